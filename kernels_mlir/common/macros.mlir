@@ -1,0 +1,85 @@
+{# Shorthand for all templates. `loops`, `layouts` and `target` come from the compiler driver. #}
+
+{# Defines %c0, %c1, ... #}
+{% macro indices() %}
+{% for value in varargs %}
+  %c{{ value }} = arith.constant {{ value }} : index
+{% endfor %}
+{% endmacro %}
+
+{# Names a tensor's dimensions: sizes("%x", "!rows", "T _") defines %T. #}
+{% macro sizes(tensor, type, names) %}
+{% for name in names.split() %}
+{% if name != "_" %}
+  %{{ name }}_axis = arith.constant {{ loop.index0 }} : index
+  %{{ name }} = tensor.dim {{ tensor }}, %{{ name }}_axis : {{ type }}
+{% endif %}
+{% endfor %}
+{% endmacro %}
+
+{# Defines `name` as a tensor that holds one constant. #}
+{% macro filled(name, value, element, type, dynamic_sizes="") %}
+  {{ name }}_value = arith.constant {{ value }} : {{ element }}
+  {{ name }}_empty = tensor.empty({{ dynamic_sizes }}) : {{ type }}
+  {{ name }} = linalg.fill ins({{ name }}_value : {{ element }}) outs({{ name }}_empty : {{ type }}) -> {{ type }}
+{% endmacro %}
+
+{# Defines the index `name` from a loaded integer. Unsigned, so that a negative one also becomes `last`. #}
+{% macro clamped(name, value, last, type="i64") %}
+  {{ name }}_unchecked = arith.index_cast {{ value }} : {{ type }} to index
+  {{ name }} = arith.minui {{ name }}_unchecked, {{ last }} : index
+{% endmacro %}
+
+{# A packed weight travels as three values: its codes, its scales and the id of its layout. #}
+{% set weight_types = "!codes, !scales, index" %}
+{% macro weight(name) %}%{{ name }}_codes, %{{ name }}_scales, %{{ name }}_layout{% endmacro %}
+{% macro weight_arguments(name) %}%{{ name }}_codes: !codes, %{{ name }}_scales: !scales, %{{ name }}_layout: index{% endmacro %}
+
+{% set ffn_types = [weight_types, weight_types, weight_types, "f32"] | join(", ") %}
+{% set ffn %}{{ weight("gate") }}, {{ weight("up") }}, {{ weight("down") }}, %limit{% endset %}
+{% set ffn_arguments %}{{ weight_arguments("gate") }}, {{ weight_arguments("up") }}, {{ weight_arguments("down") }}, %limit: f32{% endset %}
+
+{# %hidden = silu(min(%gate, cap)) * clamp(%up, -cap, cap), on scalars or vectors. #}
+{% macro swiglu(type, cap) %}
+  %one = arith.constant {{ "1.0" if type == "f32" else "dense<1.0>" }} : {{ type }}
+  %floor = arith.negf {{ cap }} : {{ type }}
+  %gate_capped = arith.minimumf %gate, {{ cap }} : {{ type }}
+  %up_capped = arith.minimumf %up, {{ cap }} : {{ type }}
+  %up_clamped = arith.maximumf %up_capped, %floor : {{ type }}
+  %negated = arith.negf %gate_capped : {{ type }}
+  %decay = math.exp %negated : {{ type }}
+  %divisor = arith.addf %decay, %one : {{ type }}
+  %silu = arith.divf %gate_capped, %divisor : {{ type }}
+  %hidden = arith.mulf %silu, %up_clamped : {{ type }}
+{% endmacro %}
+
+{# Defines the i32 `name`, which sorts as the f32 `value` does. Unlike floats, such keys always have an order. #}
+{% macro sort_key(name, value) %}
+  {{ name }}_31 = arith.constant 31 : i32
+  {{ name }}_magnitude = arith.constant 0x7FFFFFFF : i32
+  {{ name }}_bits = arith.bitcast {{ value }} : f32 to i32
+  {{ name }}_sign = arith.shrsi {{ name }}_bits, {{ name }}_31 : i32
+  {{ name }}_flip = arith.andi {{ name }}_sign, {{ name }}_magnitude : i32
+  {{ name }}_complement = arith.xori {{ name }}_bits, {{ name }}_flip : i32
+  {{ name }} = arith.subi {{ name }}_complement, {{ name }}_sign : i32
+{% endmacro %}
+
+{# Defines `name` as the tensor `value`, whose dimensions are `dynamic_sizes`, with another float type. #}
+{% macro convert(name, value, source, result, dynamic_sizes) %}
+{% set rank = dynamic_sizes.split(",") | length %}
+{% set shape = "?x" * rank %}
+{% if source == result %}
+  {{ name }} = tensor.cast {{ value }} : tensor<{{ shape }}{{ source }}> to tensor<{{ shape }}{{ result }}>
+{% else %}
+  {{ name }}_empty = tensor.empty({{ dynamic_sizes }}) : tensor<{{ shape }}{{ result }}>
+  {{ name }} = linalg.map { arith.{{ "extf" if result == "f32" else "truncf" }} }
+      ins({{ value }} : tensor<{{ shape }}{{ source }}>) outs({{ name }}_empty : tensor<{{ shape }}{{ result }}>)
+{% endif %}
+{% endmacro %}
+
+{# What operators take and return. Each has an entry point per type. #}
+{% set float_types = ["f32", "f16", "bf16"] %}
+
+{# Results go to the caller's buffers, and temporaries to its scratch memory. #}
+{% macro output(position) %}{iree.abi.output = {{ position }} : index}{% endmacro %}
+{% set scratch = "%scratch: !hal.buffer_view {iree.abi.transients}" %}

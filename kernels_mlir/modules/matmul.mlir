@@ -1,0 +1,31 @@
+{% import "common/macros.mlir" as m %}
+// The MoE, MLP and Linear operators. Sizes and layouts are given at run time.
+{% include "common/types.mlir" %}
+{% include "common/experts.mlir" %}
+
+{% macro entry(name, type, arguments) %}
+{% set rows = "tensor<?x?x%s>" % type %}
+util.func public @{{ name }}_{{ type }}(%input: {{ rows }}, {{ arguments }},
+    %out: {{ rows }} {{ m.output(0) }}, {{ m.scratch }}) -> {{ rows }} {
+  {{ m.sizes("%input", rows, "T K") }}
+  {{ m.convert("%x", "%input", type, "f32", "%T, %K") }}
+  {{ caller() }}
+  {{ m.sizes("%y", "!rows", "y_rows y_columns") }}
+  {{ m.convert("%result", "%y", "f32", type, "%y_rows, %y_columns") }}
+  util.return %result : {{ rows }}
+}
+{% endmacro %}
+
+{% for type in m.float_types %}
+{% call entry("linear", type, m.weight_arguments("w") ~ ", %N: index") %}
+  %y = util.call @linear(%x, {{ m.weight("w") }}, %N) : (!rows, {{ m.weight_types }}, index) -> !rows
+{% endcall %}
+
+{% call entry("mlp", type, m.ffn_arguments) %}
+  %y = util.call @mlp(%x, {{ m.ffn }}) : (!rows, {{ m.ffn_types }}) -> !rows
+{% endcall %}
+
+{% call entry("moe", type, "%ids: !table, %weights: !rows, " ~ m.ffn_arguments) %}
+  %y = util.call @moe(%x, %ids, %weights, {{ m.ffn }}) : (!rows, !table, !rows, {{ m.ffn_types }}) -> !rows
+{% endcall %}
+{% endfor %}

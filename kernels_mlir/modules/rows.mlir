@@ -1,0 +1,47 @@
+{% import "common/macros.mlir" as m %}
+// The operators that work on one row at a time: RMS norm, RoPE and top-k routing.
+{% include "common/types.mlir" %}
+{% include "common/norm.mlir" %}
+{% include "common/rope.mlir" %}
+{% include "common/routing.mlir" %}
+
+{% for type in m.float_types %}
+{% set rows, heads = "tensor<?x?x%s>" % type, "tensor<?x?x?x%s>" % type %}
+util.func public @rms_norm_{{ type }}(%input: {{ rows }}, %weight: !vector, %epsilon: f32,
+    %out: {{ rows }} {{ m.output(0) }}, {{ m.scratch }}) -> {{ rows }} {
+  {{ m.sizes("%input", rows, "T H") }}
+  {{ m.convert("%x", "%input", type, "f32", "%T, %H") }}
+  %y = util.call @rms_norm(%x, %weight, %epsilon) : (!rows, !vector, f32) -> !rows
+  {{ m.convert("%result", "%y", "f32", type, "%T, %H") }}
+  util.return %result : {{ rows }}
+}
+
+util.func public @add_rms_norm_{{ type }}(%input: {{ rows }}, %earlier: {{ rows }}, %weight: !vector, %epsilon: f32,
+    %out: {{ rows }} {{ m.output(0) }}, %sum_out: {{ rows }} {{ m.output(1) }}, {{ m.scratch }}) -> ({{ rows }}, {{ rows }}) {
+  {{ m.sizes("%input", rows, "T H") }}
+  {{ m.convert("%x", "%input", type, "f32", "%T, %H") }}
+  {{ m.convert("%residual", "%earlier", type, "f32", "%T, %H") }}
+  %one = arith.constant 1.0 : f32
+  %sum = util.call @add_residual(%residual, %x, %one) : (!rows, !rows, f32) -> !rows
+  %y = util.call @rms_norm(%sum, %weight, %epsilon) : (!rows, !vector, f32) -> !rows
+  {{ m.convert("%result", "%y", "f32", type, "%T, %H") }}
+  {{ m.convert("%sum_result", "%sum", "f32", type, "%T, %H") }}
+  util.return %result, %sum_result : {{ rows }}, {{ rows }}
+}
+
+util.func public @rope_{{ type }}(%input: {{ heads }}, %positions: !integers, %frequencies: !frequencies,
+    %out: {{ heads }} {{ m.output(0) }}, {{ m.scratch }}) -> {{ heads }} {
+  {{ m.sizes("%input", heads, "T H D") }}
+  {{ m.convert("%x", "%input", type, "f32", "%T, %H, %D") }}
+  %cosines, %sines = util.call @rope_angles(%positions, %frequencies) : (!integers, !frequencies) -> (!rows, !rows)
+  %y = util.call @rope(%x, %cosines, %sines) : (!heads, !rows, !rows) -> !heads
+  {{ m.convert("%result", "%y", "f32", type, "%T, %H, %D") }}
+  util.return %result : {{ heads }}
+}
+{% endfor %}
+
+util.func public @route(%logits: !rows, %k: index, %renormalize: i1,
+    %ids_out: !table {{ m.output(0) }}, %weights_out: !rows {{ m.output(1) }}, {{ m.scratch }}) -> (!table, !rows) {
+  %ids, %weights = util.call @top_k(%logits, %k, %renormalize) : (!rows, index, i1) -> (!table, !rows)
+  util.return %ids, %weights : !table, !rows
+}

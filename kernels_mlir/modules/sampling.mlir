@@ -1,0 +1,146 @@
+{% import "common/macros.mlir" as m %}
+// Chooses the next token from one row of logits. Top-k and top-p search for a cutoff, so nothing is sorted.
+{% include "common/types.mlir" %}
+!scalar = tensor<f32>
+!token = tensor<i64>
+
+// The index of the largest score; the lowest wins a tie. Scores compete with their negated index below them.
+util.func private @argmax(%scores: !vector) -> !token {
+  %c32 = arith.constant 32 : i64
+  %index_bits = arith.constant 0xFFFFFFFF : i64
+  {{ m.filled("%none", -(2 ** 63), "i64", "!token") }}
+  %winner = linalg.generic {{ loops("v->") }} ins(%scores : !vector) outs(%none : !token) {
+  ^bb0(%score: f32, %best: i64):
+    {{ m.sort_key("%key", "%score") }}
+    %position = linalg.index 0 : index
+    %id = arith.index_cast %position : index to i64
+    %wide = arith.extsi %key : i32 to i64
+    %high = arith.shli %wide, %c32 : i64
+    %low = arith.xori %id, %index_bits : i64
+    %entry = arith.ori %high, %low : i64
+    %next = arith.maxsi %entry, %best : i64
+    linalg.yield %next : i64
+  } -> !token
+  %token = linalg.map ins(%winner : !token) outs(%none_empty : !token) (%entry: i64, %unused: i64) {
+    %low = arith.andi %entry, %index_bits : i64
+    %id = arith.xori %low, %index_bits : i64
+    linalg.yield %id : i64
+  }
+  util.return %token : !token
+}
+
+// (logits - max(logits)) / temperature
+util.func private @temper(%logits: !vector, %temperature: f32) -> !vector {
+  {{ m.sizes("%logits", "!vector", "V") }}
+  {{ m.filled("%lowest", "0xFF800000", "f32", "!scalar") }}
+  %peak = linalg.reduce { arith.maximumf } ins(%logits : !vector) outs(%lowest : !scalar) dimensions = [0]
+  %empty = tensor.empty(%V) : !vector
+  %scores = linalg.generic {{ loops("v,->v") }} ins(%logits, %peak : !vector, !scalar) outs(%empty : !vector) {
+  ^bb0(%logit: f32, %largest: f32, %unused: f32):
+    %gap = arith.subf %logit, %largest : f32
+    %score = arith.divf %gap, %temperature : f32
+    linalg.yield %score : f32
+  } -> !vector
+  util.return %scores : !vector
+}
+
+{# Defines %threshold: one of 16 candidates from the sort key %base, 2^%shift apart. #}
+{% macro threshold() %}
+    %candidate = linalg.index 0 : index
+    %digit = arith.index_cast %candidate : index to i32
+    %distance = arith.shli %digit, %shift : i32
+    %threshold = arith.addi %base, %distance : i32
+{% endmacro %}
+
+// Settles four more bits of the highest sort key at or above which the weights still add up to %goal.
+util.func private @refine_cutoff(%cutoff: tensor<i32>, %shift: i32, %logits: !vector, %weights: !vector, %goal: !scalar) -> tensor<i32> {
+  {{ m.filled("%zeros", "0.0", "f32", "tensor<16xf32>") }}
+  %masses = linalg.generic {{ loops("v,v,->c") }}
+      ins(%logits, %weights, %cutoff : !vector, !vector, tensor<i32>) outs(%zeros : tensor<16xf32>) {
+  ^bb0(%logit: f32, %weight: f32, %base: i32, %mass: f32):
+    {{ threshold() }}
+    {{ m.sort_key("%key", "%logit") }}
+    %kept = arith.cmpi sge, %key, %threshold : i32
+    %term = arith.select %kept, %weight, %zeros_value : f32
+    %next = arith.addf %mass, %term : f32
+    linalg.yield %next : f32
+  } -> tensor<16xf32>
+  {{ m.filled("%lowest", -(2 ** 31), "i32", "tensor<i32>") }}
+  %refined = linalg.generic {{ loops("c,,->") }}
+      ins(%masses, %goal, %cutoff : tensor<16xf32>, !scalar, tensor<i32>) outs(%lowest : tensor<i32>) {
+  ^bb0(%mass: f32, %needed: f32, %base: i32, %best: i32):
+    {{ threshold() }}
+    %enough = arith.cmpf oge, %mass, %needed : f32
+    %offer = arith.select %enough, %threshold, %base : i32
+    %next = arith.maxsi %offer, %best : i32
+    linalg.yield %next : i32
+  } -> tensor<i32>
+  util.return %refined : tensor<i32>
+}
+
+// Keeps the highest logits whose weights add up to %goal, and any that tie with them. The rest become -inf.
+util.func private @keep_highest(%logits: !vector, %weights: !vector, %goal: !scalar) -> !vector {
+  {{ m.sizes("%logits", "!vector", "V") }}
+  {{ m.filled("%cutoff_32", -(2 ** 31), "i32", "tensor<i32>") }}
+{% for shift in range(28, -1, -4) %}
+  %shift_{{ shift }} = util.unfoldable_constant {{ shift }} : i32  // So that the rounds share their code.
+  %cutoff_{{ shift }} = util.call @refine_cutoff(%cutoff_{{ shift + 4 }}, %shift_{{ shift }}, %logits, %weights, %goal)
+      : (tensor<i32>, i32, !vector, !vector, !scalar) -> tensor<i32>
+{% endfor %}
+  %empty = tensor.empty(%V) : !vector
+  %filtered = linalg.generic {{ loops("v,->v") }} ins(%logits, %cutoff_0 : !vector, tensor<i32>) outs(%empty : !vector) {
+  ^bb0(%logit: f32, %cutoff: i32, %unused: f32):
+    {{ m.sort_key("%key", "%logit") }}
+    %never = arith.constant 0xFF800000 : f32
+    %kept = arith.cmpi sge, %key, %cutoff : i32
+    %result = arith.select %kept, %logit, %never : f32
+    linalg.yield %result : f32
+  } -> !vector
+  util.return %filtered : !vector
+}
+
+util.func public @keep_top_k(%logits: !vector, %k: f32, %out: !vector {{ m.output(0) }}, {{ m.scratch }}) -> !vector {
+  {{ m.sizes("%logits", "!vector", "V") }}
+  {{ m.filled("%ones", "1.0", "f32", "!vector", "%V") }}
+  %goal = tensor.splat %k : !scalar
+  %filtered = util.call @keep_highest(%logits, %ones, %goal) : (!vector, !vector, !scalar) -> !vector
+  util.return %filtered : !vector
+}
+
+util.func public @keep_top_p(%logits: !vector, %temperature: f32, %p: f32, %out: !vector {{ m.output(0) }}, {{ m.scratch }}) -> !vector {
+  {{ m.sizes("%logits", "!vector", "V") }}
+  %scores = util.call @temper(%logits, %temperature) : (!vector, f32) -> !vector
+  %empty = tensor.empty(%V) : !vector
+  %likelihoods = linalg.map { math.exp } ins(%scores : !vector) outs(%empty : !vector)
+  {{ m.filled("%zero", "0.0", "f32", "!scalar") }}
+  %goal = linalg.generic {{ loops("v->") }} ins(%likelihoods : !vector) outs(%zero : !scalar) {
+  ^bb0(%likelihood: f32, %sum: f32):
+    %share = arith.mulf %likelihood, %p : f32
+    %next = arith.addf %sum, %share : f32
+    linalg.yield %next : f32
+  } -> !scalar
+  %filtered = util.call @keep_highest(%logits, %likelihoods, %goal) : (!vector, !vector, !scalar) -> !vector
+  util.return %filtered : !vector
+}
+
+util.func public @greedy(%logits: !vector, %out: !token {{ m.output(0) }}, {{ m.scratch }}) -> !token {
+  %token = util.call @argmax(%logits) : (!vector) -> !token
+  util.return %token : !token
+}
+
+// Draws from softmax(logits / temperature): the argmax after adding Gumbel noise to each token's score.
+util.func public @draw(%logits: !vector, %temperature: f32, %uniform: !vector, %out: !token {{ m.output(0) }}, {{ m.scratch }}) -> !token {
+  {{ m.sizes("%logits", "!vector", "V") }}
+  %scores = util.call @temper(%logits, %temperature) : (!vector, f32) -> !vector
+  %empty = tensor.empty(%V) : !vector
+  %noisy = linalg.generic {{ loops("v,v->v") }} ins(%scores, %uniform : !vector, !vector) outs(%empty : !vector) {
+  ^bb0(%score: f32, %random: f32, %unused: f32):
+    %logarithm = math.log %random : f32
+    %exponential = arith.negf %logarithm : f32
+    %noise = math.log %exponential : f32
+    %result = arith.subf %score, %noise : f32
+    linalg.yield %result : f32
+  } -> !vector
+  %token = util.call @argmax(%noisy) : (!vector) -> !token
+  util.return %token : !token
+}

@@ -1,0 +1,33 @@
+{# Shorthand for hand-written dispatches. #}
+
+{# Declares a dispatch whose caller gives its two-dimensional grid. Workgroups run with x fastest. #}
+{% macro export(name) %}
+  stream.executable.export public @{{ name }} workgroups(%x: index, %y: index) -> (index, index, index) {
+    %z = arith.constant 1 : index
+    stream.return %x, %y, %z : index, index, index
+  }
+{% endmacro %}
+
+{# Views the argument %name_binding as the memref %name. #}
+{% macro bind(name, type, dynamic_sizes) %}
+      %{{ name }} = stream.binding.subspan %{{ name }}_binding[%c0] : !stream.binding -> {{ type }}{{ "{" ~ dynamic_sizes ~ "}" }}
+{% endmacro %}
+
+{# Loads an index that an earlier dispatch of this module wrote, and that is therefore in range. #}
+{% macro load_index(name, element, type) %}
+      {{ name }}_i32 = memref.load {{ element }} : {{ type }}
+      {{ name }} = arith.index_cast {{ name }}_i32 : i32 to index
+{% endmacro %}
+
+{% macro store_index(name, element, type) %}
+      {{ name }}_stored = arith.index_cast {{ name }} : index to i32
+      memref.store {{ name }}_stored, {{ element }} : {{ type }}
+{% endmacro %}
+
+{# Calls a microkernel. Each of the `buffers` reaches C as a pointer and an offset, without strides. #}
+{% macro microkernel(buffers) %}
+fn_def_attrs {hal.import.bitcode = true} strided_dims([{{ (["[]"] * buffers) | join(", ") }}]) -> i32{% endmacro %}
+
+{# The most slots that one workgroup multiplies: a multiple of the integer tiles' heights, whose
+   gate and up results fit IREE's 32 KiB of stack. #}
+{% set run_length = 96 %}

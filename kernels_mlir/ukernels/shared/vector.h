@@ -1,0 +1,55 @@
+// Vectors of LANES 32-bit lanes, in clang's portable notation. An ISA defines LANES first.
+//
+// Microkernels never allocate, keep state or call the system. They are compiled without implicit
+// contraction, so that a value is rounded in the same places whichever tile computes it.
+#pragma once
+#include <stdint.h>
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("unroll")
+// Keeps one copy of a callee. It goes on the call, as IREE marks every definition always_inline.
+#define OUTLINE [[clang::noinline]]
+
+#define VECTOR_OF(type) type __attribute__((ext_vector_type(LANES), aligned(2), may_alias))
+typedef VECTOR_OF(float) f32v;
+typedef VECTOR_OF(int32_t) i32v;
+typedef VECTOR_OF(uint32_t) u32v;
+typedef VECTOR_OF(uint16_t) u16v;
+typedef VECTOR_OF(_Float16) f16v;
+
+enum { CACHE_LINE = 64 };
+
+INLINE int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
+INLINE f32v as_floats(u32v bits) { return __builtin_bit_cast(f32v, bits); }
+INLINE f32v multiply_add(f32v a, f32v b, f32v c) { return __builtin_elementwise_fma(a, b, c); }
+INLINE f32v widen_bf16(u16v bits) { return as_floats(__builtin_convertvector(bits, u32v) << 16); }
+INLINE f32v widen_f16(u16v bits) { return __builtin_convertvector(__builtin_bit_cast(f16v, bits), f32v); }
+
+// A prefetch cannot fault, so the range may run past the end of a buffer.
+INLINE void prefetch(const void* start, int bytes) {
+  UNROLL for (int at = 0; at < bytes; at += CACHE_LINE) __builtin_prefetch((const char*)start + at);
+}
+
+// Runs `statement` with `constant` equal to `count` (1 to `most`, at most 8) and known at compile
+// time, which is what lets a tile keep its accumulators in registers.
+#define WITH_CONSTANT(constant, count, most, statement)                     \
+  do {                                                                      \
+    _Static_assert((most) <= 8, "add a case");                              \
+    switch (count) {                                                        \
+      CONSTANT_CASE(1, constant, most, statement)                           \
+      CONSTANT_CASE(2, constant, most, statement)                           \
+      CONSTANT_CASE(3, constant, most, statement)                           \
+      CONSTANT_CASE(4, constant, most, statement)                           \
+      CONSTANT_CASE(5, constant, most, statement)                           \
+      CONSTANT_CASE(6, constant, most, statement)                           \
+      CONSTANT_CASE(7, constant, most, statement)                           \
+      CONSTANT_CASE(8, constant, most, statement)                           \
+    }                                                                       \
+  } while (0)
+#define CONSTANT_CASE(n, constant, most, statement) \
+  case n:                                           \
+    if (n <= (most)) {                              \
+      const int constant = n;                       \
+      statement;                                    \
+    }                                               \
+    break;

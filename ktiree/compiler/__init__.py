@@ -1,0 +1,1 @@
+"""From templates and C sources to VMFB modules. Only compiling needs the compilers to be installed."""

@@ -1,0 +1,43 @@
+"""Renders the MLIR templates."""
+
+import functools
+from typing import Any
+
+import jinja2
+
+from ktiree.files import KERNEL_SOURCES
+from ktiree.layouts import LAYOUTS
+from ktiree.targets import Target
+
+
+def render(module: str, target: Target, **values: Any) -> str:
+    """The MLIR of `kernels_mlir/modules/<module>.mlir` for `target`."""
+    text = _environment(target).get_template(f"modules/{module}.mlir").render(values)
+    return "".join(f"{line}\n" for line in text.splitlines() if line.strip())
+
+
+def loops(equation: str) -> str:
+    """The attributes of a `linalg.generic`, from einsum notation.
+
+    The result's loops come first and in its order, which is how `linalg.index` counts them. The
+    others are reductions.
+    """
+    inputs, outputs = equation.split("->")
+    operands = [*(inputs.split(",") if inputs else []), *outputs.split(",")]
+    order = list(dict.fromkeys((outputs + inputs).replace(",", "")))
+    maps = ", ".join(f"affine_map<({', '.join(order)}) -> ({', '.join(axes)})>" for axes in operands)
+    kinds = ", ".join('"parallel"' if axis in outputs else '"reduction"' for axis in order)
+    return f"{{indexing_maps = [{maps}], iterator_types = [{kinds}]}}"
+
+
+@functools.cache
+def _environment(target: Target) -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(KERNEL_SOURCES),
+        undefined=jinja2.StrictUndefined,
+        # MLIR writes dynamic sizes as `{%size}`, which Jinja would take for a statement.
+        block_start_string="{% ",
+        keep_trailing_newline=True,
+    )
+    environment.globals.update(loops=loops, layouts=list(LAYOUTS.values()), target=target)
+    return environment

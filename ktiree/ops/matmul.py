@@ -1,0 +1,131 @@
+"""The operators that multiply by packed weights: Linear, MLP and MoE."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ktiree import arguments
+from ktiree.errors import ArgumentError
+from ktiree.runtime import arrays
+from ktiree.runtime.buffers import FLOAT_NAMES, Array, Buffer, empty, is_aligned
+from ktiree.runtime.device import Argument
+from ktiree.runtime.process import Lock
+from ktiree.runtime.runtime import Kernels, Runtime, kernels_of
+from ktiree.weights.quantize import pack_array
+from ktiree.weights.weight import Weight, operands
+
+# Bounds the scratch memory. A multiple of 32, so that each chunk of an aligned array is aligned.
+CHUNK_TOKENS = 1024
+_MOST_ROUTES = 4096
+
+
+class Linear:
+    """`x @ weight.T`, for a weight [N, K]. A float array is packed as bf16."""
+
+    def __init__(self, weight: Any, *, runtime: Runtime | None = None) -> None:
+        kernels = kernels_of(runtime)
+        packed = _as_weight("weight", weight, ("N", "K"), kernels)
+        outputs, inputs = packed.shape
+        self._function = _RowFunction(kernels, "linear", (*operands(packed), outputs), inputs, outputs)
+
+    def __call__(self, x: Any, *, out: Any = None) -> Any:
+        """Maps x [T, K] to [T, N]."""
+        return self._function(x, self._function.check(x), out)
+
+
+class MLP:
+    """`(silu(x @ gate.T) * (x @ up.T)) @ down.T`, for gate and up [I, H] and down [H, I].
+
+    A float array is packed as bf16. A positive `swiglu_limit` caps the gate, and clamps up on both sides.
+    """
+
+    def __init__(
+        self, gate: Any, up: Any, down: Any, *, swiglu_limit: float | None = None, runtime: Runtime | None = None
+    ) -> None:
+        self._function = _gated_function("mlp", (), gate, up, down, swiglu_limit, runtime)
+
+    def __call__(self, x: Any, *, out: Any = None) -> Any:
+        """Maps x [T, H] to [T, H]."""
+        return self._function(x, self._function.check(x), out)
+
+
+class MoE:
+    """E MLPs, of which each token takes a weighted sum: gate and up [E, I, H], down [E, H, I].
+
+    A float array is packed as bf16. A positive `swiglu_limit` caps the gate, and clamps up on both sides.
+    """
+
+    def __init__(
+        self, gate: Any, up: Any, down: Any, *, swiglu_limit: float | None = None, runtime: Runtime | None = None
+    ) -> None:
+        self._function = _gated_function("moe", ("E",), gate, up, down, swiglu_limit, runtime)
+        self._routes: tuple[Buffer, Buffer] | None = None
+        self._lock = Lock()
+
+    def __call__(self, x: Any, expert_ids: Any, expert_weights: Any, *, out: Any = None) -> Any:
+        """Maps x [T, H] to [T, H], by routes [T, k]. An id that names no expert adds nothing."""
+        rows = self._function.check(x)
+        ids = arrays.integers("expert_ids", expert_ids, len(rows), "k")
+        weights = arrays.with_shape("expert_weights", arrays.floats("expert_weights", expert_weights), ids.shape)
+        arguments.integer("the number of routes per token", ids.shape[1], 1, _MOST_ROUTES)
+        with self._lock:
+            return self._function(x, rows, out, lambda chunk: self._fill_routes(ids[chunk], weights[chunk]))
+
+    def _fill_routes(self, ids: Array, weights: Array) -> tuple[Buffer, Buffer]:
+        if self._routes is None or self._routes[0].array.shape != ids.shape:
+            self._routes = Buffer(empty(ids.shape, np.int64)), Buffer(empty(ids.shape, np.float32))
+        # An unsigned id too large for int64 turns negative, and is skipped all the same.
+        np.copyto(self._routes[0].array, ids, casting="unsafe")
+        np.copyto(self._routes[1].array, weights, casting="unsafe")
+        return self._routes
+
+
+class _RowFunction:
+    """A function of the matmul module, bound to its weights, that maps rows to rows in chunks."""
+
+    def __init__(self, kernels: Kernels, name: str, bound: tuple[Argument, ...], inputs: int, outputs: int) -> None:
+        self._kernels, self._name, self._bound = kernels, name, bound
+        self._inputs, self._outputs = inputs, outputs
+
+    def check(self, x: Any) -> Array:
+        return arrays.activations("x", x, "T", self._inputs)
+
+    def __call__(
+        self, x: Any, rows: Array, out: Any, routes: Callable[[slice], tuple[Buffer, ...]] = lambda chunk: ()
+    ) -> Any:
+        shape = len(rows), self._outputs
+        wanted = None if out is None else arrays.writable("out", out, shape, rows.dtype)
+        if wanted is not None and is_aligned(wanted) and not np.may_share_memory(wanted, rows):
+            result = wanted
+        else:
+            result = empty(shape, rows.dtype)
+        function = f"{self._name}_{FLOAT_NAMES[rows.dtype]}"
+        for start in range(0, len(rows), CHUNK_TOKENS):
+            chunk = slice(start, start + CHUNK_TOKENS)
+            source, target = Buffer(rows[chunk]), Buffer(result[chunk])
+            self._kernels.call("matmul", function, source, *routes(chunk), *self._bound, target)
+        if wanted is None:
+            return arrays.like(result, x)
+        if result is not wanted:
+            wanted[...] = result
+        return out
+
+
+def _gated_function(
+    name: str, stack: tuple[str, ...], gate: Any, up: Any, down: Any, limit: float | None, runtime: Runtime | None
+) -> _RowFunction:
+    kernels = kernels_of(runtime)
+    cap = (0 if limit is None else arguments.real("swiglu_limit", limit, 0)) or math.inf
+    gate = _as_weight("gate", gate, (*stack, "I", "H"), kernels)
+    *experts, intermediate, hidden = gate.shape
+    up = _as_weight("up", up, gate.shape, kernels)
+    down = _as_weight("down", down, (*experts, hidden, intermediate), kernels)
+    return _RowFunction(kernels, name, (*operands(gate), *operands(up), *operands(down), cap), hidden, hidden)
+
+
+def _as_weight(name: str, value: Any, shape: tuple[int | str, ...], kernels: Kernels) -> Weight:
+    if isinstance(value, Weight):
+        return arrays.with_shape(name, value, shape)
+    return pack_array(name, arrays.with_shape(name, arrays.floats(name, value), shape), "bf16", None, kernels)

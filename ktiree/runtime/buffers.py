@@ -1,0 +1,98 @@
+"""Aligned memory, and lending it to IREE without a copy."""
+
+import contextlib
+import ctypes
+import functools
+import math
+import mmap
+from collections.abc import Sequence
+from typing import Any
+
+import iree.runtime as rt
+import ml_dtypes
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from ktiree.errors import Error
+from ktiree.runtime.process import never_destroy
+
+Array = NDArray[Any]
+
+ALIGNMENT = 64  # Modules assume it, and IREE does not check.
+FLOAT_TYPES: dict[str, np.dtype[Any]] = {
+    "f32": np.dtype(np.float32),
+    "f16": np.dtype(np.float16),
+    "bf16": np.dtype(ml_dtypes.bfloat16),
+}
+FLOAT_NAMES = {dtype: name for name, dtype in FLOAT_TYPES.items()}
+
+_MAP_NORESERVE = 0x4000
+_ELEMENT_TYPES = {
+    FLOAT_TYPES["f32"]: rt.HalElementType.FLOAT_32,
+    FLOAT_TYPES["f16"]: rt.HalElementType.FLOAT_16,
+    FLOAT_TYPES["bf16"]: rt.HalElementType.BFLOAT_16,
+    np.dtype(np.float64): rt.HalElementType.FLOAT_64,
+    np.dtype(np.uint8): rt.HalElementType.INT_8,
+    np.dtype(np.uint32): rt.HalElementType.INT_32,
+    np.dtype(np.int64): rt.HalElementType.INT_64,
+}
+_MEMORY_TYPE, _USAGE = int(rt.MemoryType.DEVICE_LOCAL), int(rt.BufferUsage.DEFAULT)
+
+
+class Buffer:
+    """An aligned array and IREE's view of it. The view does not keep the memory alive; this does."""
+
+    __slots__ = ("array", "view")
+
+    def __init__(self, array: Array) -> None:
+        """Lends `array` as it is if it is aligned and contiguous, and otherwise a copy."""
+        self.array = array = aligned(array)
+        # Not DLPack, whose deleter needs the GIL on a worker thread and can deadlock a closing device.
+        # Going through the address also lets read-only arrays in.
+        memory = (ctypes.c_char * array.nbytes).from_address(array.ctypes.data)
+        imported = _allocator().import_host_allocation(memory, _MEMORY_TYPE, _USAGE)
+        self.view = rt.HalBufferView(imported, array.shape, _ELEMENT_TYPES[array.dtype])
+
+
+def is_aligned(array: Array) -> bool:
+    return bool(array.flags.c_contiguous and array.ctypes.data % ALIGNMENT == 0)
+
+
+def aligned(array: Array, dtype: DTypeLike | None = None) -> Array:
+    """`array` itself if modules can read it as `dtype`, and otherwise a copy that they can."""
+    dtype = array.dtype if dtype is None else dtype
+    if array.dtype == dtype and is_aligned(array):
+        return array
+    copy = empty(array.shape, dtype)
+    np.copyto(copy, array, casting="unsafe")
+    return copy
+
+
+def empty(shape: Sequence[int], dtype: DTypeLike) -> Array:
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.empty(size + ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % ALIGNMENT)
+
+
+def reserve(shape: Sequence[int], dtype: DTypeLike, *, huge_pages: bool) -> Array:
+    """Zeros that take up memory only once they are touched."""
+    size = max(math.prod(shape) * np.dtype(dtype).itemsize, 1)
+    try:
+        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
+    except (OSError, OverflowError) as error:
+        raise Error(f"cannot reserve {size / 2**30:,.1f} GiB of memory: {error}") from None
+    advise(memory, huge_pages=huge_pages)
+    return np.ndarray(shape, dtype, memory)
+
+
+def advise(memory: mmap.mmap, *, huge_pages: bool) -> None:
+    with contextlib.suppress(OSError):  # The kernel may be built without them.
+        memory.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
+
+
+@functools.cache
+def _allocator() -> rt.HalAllocator:
+    # A buffer must not outlive its allocator, and any CPU device accepts another's buffers.
+    device = rt.get_driver("local-sync").create_default_device()
+    never_destroy(device)
+    return device.allocator

@@ -1,0 +1,15 @@
+"""The `with` protocol, for everything that has `close`."""
+
+import abc
+from typing import Self
+
+
+class Closing(abc.ABC):
+    @abc.abstractmethod
+    def close(self) -> None: ...
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

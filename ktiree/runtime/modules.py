@@ -1,0 +1,65 @@
+"""Loads compiled modules."""
+
+import functools
+from collections.abc import Mapping
+from pathlib import Path
+
+import iree.runtime as rt
+
+from ktiree.errors import Error
+from ktiree.files import BUILT_KERNELS, IS_CHECKOUT
+from ktiree.runtime.buffers import Array
+from ktiree.targets import Target
+
+# Objects that are alive at exit, some on purpose, are no reason to print a report.
+rt._binding.disable_leak_checker()
+_INSTANCE = rt.VmInstance()
+
+
+class Module:
+    """A VMFB and the arrays that it knows as parameters. It can run on any device."""
+
+    def __init__(self, path: Path, parameters: Mapping[str, Array] | None = None) -> None:
+        self.path = path
+        self._parameters = parameters or {}
+        try:
+            self._bytecode = rt.VmModule.copy_buffer(_INSTANCE, path.read_bytes())
+        except (OSError, ValueError, RuntimeError) as error:
+            raise Error(f"cannot load the module {path}: {error}") from None
+        self._functions: dict[str, tuple[rt.VmFunction, rt.VmFunction]] = {}
+
+    def lookup(self, name: str) -> tuple[rt.VmFunction, rt.VmFunction]:
+        """A function, and the one that tells how much scratch memory it needs for the same arguments."""
+        if name not in self._functions:
+            function = self._exported(name)
+            self._functions[name] = function, self._exported(function.reflection["iree.abi.transients.size"])
+        return self._functions[name]
+
+    def instantiate(self, device: rt.HalDevice) -> rt.VmContext:
+        index = rt.ParameterIndex()
+        for name, array in self._parameters.items():
+            index.add_buffer(name, array.reshape(-1).view("uint8"))
+        parameters = rt.create_io_parameters_module(_INSTANCE, index.create_provider(scope="model"))
+        return rt.VmContext(_INSTANCE, [parameters, rt.create_hal_module(_INSTANCE, device), self._bytecode])
+
+    def _exported(self, name: str) -> rt.VmFunction:
+        function = self._bytecode.lookup_function(name)
+        if function is None:
+            raise Error(f"the module {self.path} has no function {name}")
+        return function
+
+
+def installed_modules(target: Target) -> dict[str, Path]:
+    """The operator modules that have been built for `target`, by name."""
+    return {path.name.partition("-")[0]: path for path in sorted((BUILT_KERNELS / target.name).glob("*.vmfb"))}
+
+
+@functools.cache
+def operator_module(name: str, target: Target) -> Module:
+    if IS_CHECKOUT:
+        from ktiree.compiler.operators import build_operator_module
+
+        return Module(build_operator_module(name, target))
+    if path := installed_modules(target).get(name):
+        return Module(path)
+    raise Error(f"the {name} module is missing from {BUILT_KERNELS / target.name}; reinstall ktiree")

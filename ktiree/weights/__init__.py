@@ -1,0 +1,1 @@
+"""Packed weights, and the quantizers that make them."""

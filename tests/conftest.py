@@ -1,0 +1,24 @@
+import pytest
+from hypothesis import settings
+
+import ktiree
+from ktiree.targets import host_targets, runnable_targets
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", params=host_targets(), ids=lambda target: target.name)
+def runtime(request):
+    """A runtime for each target in turn."""
+    if request.param not in runnable_targets():
+        pytest.skip(f"this CPU cannot run {request.param.name}")
+    with ktiree.Runtime(target=request.param.name) as runtime:
+        yield runtime
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_model_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("KTIREE_CACHE", str(tmp_path_factory.mktemp("model-cache")))
+        yield

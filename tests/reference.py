@@ -1,0 +1,68 @@
+"""What the operators must compute, in NumPy float64, and helpers to compare with it."""
+
+import ml_dtypes
+import numpy as np
+
+BF16 = np.dtype(ml_dtypes.bfloat16)
+DTYPES = [np.dtype(np.float32), np.dtype(np.float16), BF16]
+
+
+def normal(*shape, seed=0, scale=1.0):
+    return (np.random.default_rng([seed, *shape]).standard_normal(shape) * scale).astype(np.float32)
+
+
+def matrices(*shape, seed=0):
+    """Weights that keep activations near 1."""
+    return normal(*shape, seed=seed, scale=shape[-1] ** -0.5)
+
+
+def routes(tokens, experts, k, seed=0):
+    random = np.random.default_rng(seed)
+    ids = np.argsort(random.random((tokens, experts)), axis=1)[:, :k]
+    return ids, random.uniform(0.1, 1, (tokens, k)).astype(np.float32)
+
+
+def wide(array):
+    return np.asarray(array).astype(np.float64)
+
+
+def assert_rows_close(actual, expected, bound):
+    """Bounds each row's relative error, so that one wrong row cannot hide among many right ones."""
+    assert actual.shape == expected.shape
+    errors = np.linalg.norm(wide(actual) - expected, axis=-1)
+    wrong = ~(errors <= bound * np.linalg.norm(expected, axis=-1))
+    assert not wrong.any(), f"rows {np.argwhere(wrong)[:5].tolist()} of {actual.shape} are off by {errors[wrong][:5]}"
+
+
+def assert_same_bits(actual, expected):
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    np.testing.assert_array_equal(actual.view(f"u{actual.itemsize}"), expected.view(f"u{actual.itemsize}"))
+
+
+def mlp(x, gate, up, down, limit=np.inf):
+    gates = np.minimum(wide(x) @ wide(gate).T, limit)
+    ups = np.clip(wide(x) @ wide(up).T, -limit, limit)
+    return (gates / (1 + np.exp(-gates)) * ups) @ wide(down).T
+
+
+def moe(x, ids, weights, gate, up, down, limit=np.inf):
+    y = np.zeros(x.shape)
+    for expert in range(len(gate)):
+        share = (wide(weights) * (ids == expert)).sum(axis=1, keepdims=True)
+        y += share * mlp(x, gate[expert], up[expert], down[expert], limit)
+    return y
+
+
+def attention(queries, keys, values, scale=None):
+    """Causal, with the queries as the last positions, over keys and values rounded to f16."""
+    group = queries.shape[1] // keys.shape[1]
+    keys, values = (wide(array.astype(np.float16)).repeat(group, axis=1) for array in (keys, values))
+    scores = np.einsum("thd,shd->ths", wide(queries), keys) * (scale or queries.shape[2] ** -0.5)
+    positions = np.arange(len(keys) - len(queries), len(keys))
+    scores = np.where(np.arange(len(keys)) <= positions[:, None, None], scores, -np.inf)
+    return np.einsum("ths,shd->thd", softmax(scores), values)
+
+
+def softmax(logits):
+    likelihoods = np.exp(wide(logits) - wide(logits).max(axis=-1, keepdims=True))
+    return likelihoods / likelihoods.sum(axis=-1, keepdims=True)
