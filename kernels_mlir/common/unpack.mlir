@@ -1,38 +1,31 @@
-{# Defines the f32 %weight as value %part of the word %codes[%expert, %panel, %step, %lane], scaled.
-   The caller defines %steps_per_scale. #}
-{% macro weight_value(layout) %}
+{# Reading packed weights in linalg. `load` fetches the word %codes[%expert, %panel, %step, %lane] and
+   its scale, given %steps_per_scale. #}
+{% macro load(layout) %}
     %word = tensor.extract %codes[%expert, %panel, %step, %lane] : !codes
-    %part_i32 = arith.index_cast %part : index to i32
-    %bits = arith.constant {{ layout.bits }} : i32
-{% if layout.bits == 4 %}
-    // The low nibbles of a word's bytes are its first four values.
-    %byte = arith.remui %part_i32, %bits : i32
-    %is_high = arith.divui %part_i32, %bits : i32
-    %low_nibble = arith.addi %byte, %byte : i32
-    %field = arith.addi %low_nibble, %is_high : i32
-    %shift = arith.muli %field, %bits : i32
-{% else %}
-    %shift = arith.muli %part_i32, %bits : i32
-{% endif %}
-    %shifted = arith.shrui %word, %shift : i32
 {% if layout.group_sizes %}
-    %mask = arith.constant {{ 2 ** layout.bits - 1 }} : i32
-    %middle = arith.constant {{ 2 ** (layout.bits - 1) }} : i32
-    // Nibbles are stored with an offset; flipping the sign bit gives bytes one too.
-    %flip = arith.constant {{ 0 if layout.bits == 4 else 128 }} : i32
-    %stored = arith.andi %shifted, %mask : i32
-    %unsigned = arith.xori %stored, %flip : i32
-    %code = arith.subi %unsigned, %middle : i32
-    %level = arith.sitofp %code : i32 to f32
     %group = arith.divui %step, %steps_per_scale : index
     %narrow_scale = tensor.extract %scales[%expert, %panel, %group, %lane] : !scales
     %scale = arith.extf %narrow_scale : bf16 to f32
-    %weight = arith.mulf %level, %scale : f32
+{% endif %}
+{% endmacro %}
+
+{# Defines the f32 `name` as the value that %word holds at bit `shift`, before any scale. #}
+{% macro value(name, layout, shift) %}
+    {{ name }}_shifted = arith.shrui %word, {{ shift }} : i32
+{% if layout.group_sizes %}
+    // Flipping the sign bit turns a two's complement code into one with an offset.
+    {{ name }}_mask = arith.constant {{ 2 ** layout.bits - 1 }} : i32
+    {{ name }}_middle = arith.constant {{ 2 ** (layout.bits - 1) }} : i32
+    {{ name }}_flip = arith.constant {{ 2 ** (layout.bits - 1) - layout.offset }} : i32
+    {{ name }}_stored = arith.andi {{ name }}_shifted, {{ name }}_mask : i32
+    {{ name }}_unsigned = arith.xori {{ name }}_stored, {{ name }}_flip : i32
+    {{ name }}_code = arith.subi {{ name }}_unsigned, {{ name }}_middle : i32
+    {{ name }} = arith.sitofp {{ name }}_code : i32 to f32
 {% elif layout.bits == 16 %}
-    %half = arith.trunci %shifted : i32 to i16
-    %narrow = arith.bitcast %half : i16 to {{ layout.element }}
-    %weight = arith.extf %narrow : {{ layout.element }} to f32
+    {{ name }}_half = arith.trunci {{ name }}_shifted : i32 to i16
+    {{ name }}_narrow = arith.bitcast {{ name }}_half : i16 to {{ layout.element }}
+    {{ name }} = arith.extf {{ name }}_narrow : {{ layout.element }} to f32
 {% else %}
-    %weight = arith.bitcast %shifted : i32 to f32
+    {{ name }} = arith.bitcast {{ name }}_shifted : i32 to f32
 {% endif %}
 {% endmacro %}

@@ -2,79 +2,92 @@
 {% import "common/unpack.mlir" as unpack %}
 // Matmuls in linalg alone, on f32 activations. Each slot looks up its own expert, so nothing is sorted.
 
+!panels = tensor<?x?x16xf32>  // [slots, panels, outputs]
+
+// One vector per panel. Left alone, IREE makes the lookups below scalar.
+#whole_panels = #iree_codegen.compilation_info<
+    lowering_config = #iree_cpu.lowering_config<
+        distribution = [16, 2, 0, 0], vector_common_parallel = [1, 1, 16, 0], vector_reduction = [0, 0, 0, 1]>,
+    translation_info = #iree_codegen.translation_info<pipeline = #iree_cpu.pipeline<DoubleTilingExpert>>>
+
 // y[slot] = x[slot / routes] * w[experts[slot]]^T, for every padded output.
 {% for layout in layouts %}
-{% set inputs = "tensor<?x?x%dxf32>" % (32 // layout.bits) %}
-util.func private @project_{{ layout.name }}(%x: !rows, %routes: index, %experts: !integers, %codes: !codes, %scales: !scales)
-    -> tensor<?x?x16xf32> {
+util.func private @project_{{ layout.name }}(%x: !rows, %routes: index, %experts: !integers, %codes: !codes, %scales: !scales) -> !panels {
   {{ m.indices(1) }}
   {{ m.sizes("%x", "!rows", "_ K") }}
   {{ m.sizes("%experts", "!integers", "S") }}
   {{ m.sizes("%codes", "!codes", "E panels steps") }}
   {{ m.sizes("%scales", "!scales", "_ _ groups") }}
-  %parts = arith.constant {{ 32 // layout.bits }} : index
+  %parts = arith.constant {{ layout.shifts | length }} : index
   %last_expert = arith.subi %E, %c1 : index
   %last_column = arith.subi %K, %c1 : index
-  %some_groups = arith.maxui %groups, %c1 : index
-  %steps_per_scale = arith.divui %steps, %some_groups : index
-
-  // Padding repeats the last input, which meets weights of zero.
-  %inputs_empty = tensor.empty(%S, %steps) : {{ inputs }}
-  %inputs = linalg.generic {{ loops("->skj") }} outs(%inputs_empty : {{ inputs }}) {
-  ^bb0(%unused: f32):
+  %steps_per_scale = arith.divui %steps, %groups : index
+  %bounds = tensor.empty(%panels, %steps) : tensor<?x?xi8>  // Never read: it gives the loops their lengths.
+  {{ m.filled("%zeros", "0.0", "f32", "!panels", "%S, %panels") }}
+  %y = linalg.generic {{ loops("pk->spn") }} ins(%bounds : tensor<?x?xi8>) outs(%zeros : !panels)
+      attrs = {compilation_info = #whole_panels} {
+  ^bb0(%unused: i8, %sum: f32):
     %slot = linalg.index 0 : index
-    %step = linalg.index 1 : index
-    %part = linalg.index 2 : index
-    %row = arith.divui %slot, %routes : index
-    %first = arith.muli %step, %parts : index
-    %padded_column = arith.addi %first, %part : index
-    %column = arith.minui %padded_column, %last_column : index
-    %value = tensor.extract %x[%row, %column] : !rows
-    linalg.yield %value : f32
-  } -> {{ inputs }}
-
-  {{ m.filled("%zeros", "0.0", "f32", "tensor<?x?x16xf32>", "%S, %panels") }}
-  %y = linalg.generic {{ loops("skj,s->spn") }} ins(%inputs, %experts : {{ inputs }}, !integers) outs(%zeros : tensor<?x?x16xf32>) {
-  ^bb0(%input: f32, %id: i64, %sum: f32):
     %panel = linalg.index 1 : index
     %lane = linalg.index 2 : index
     %step = linalg.index 3 : index
-    %part = linalg.index 4 : index
+    %id = tensor.extract %experts[%slot] : !integers
     {{ m.clamped("%expert", "%id", "%last_expert") }}
-    {{ unpack.weight_value(layout) }}
-    %product = arith.mulf %input, %weight : f32
-    %next = arith.addf %sum, %product : f32
+    %row = arith.divui %slot, %routes : index
+    %first_column = arith.muli %step, %parts : index
+    {{ unpack.load(layout) }}
+{% for shift in layout.shifts %}
+{% set i = loop.index0 %}
+    %shift_{{ i }} = arith.constant {{ shift }} : i32
+    %part_{{ i }} = arith.constant {{ i }} : index
+    {{ unpack.value("%%weight_%d" % i, layout, "%%shift_%d" % i) }}
+    // Padding repeats the last input, which meets weights of zero.
+    %padded_column_{{ i }} = arith.addi %first_column, %part_{{ i }} : index
+    %column_{{ i }} = arith.minui %padded_column_{{ i }}, %last_column : index
+    %input_{{ i }} = tensor.extract %x[%row, %column_{{ i }}] : !rows
+    %{{ "dot" if loop.first else "product" }}_{{ i }} = arith.mulf %input_{{ i }}, %weight_{{ i }} : f32
+{% if not loop.first %}
+    %dot_{{ i }} = arith.addf %dot_{{ i - 1 }}, %product_{{ i }} : f32
+{% endif %}
+{% endfor %}
+{% set dot = "%%dot_%d" % (layout.shifts | length - 1) %}
+{% if layout.group_sizes %}
+    %scaled = arith.mulf {{ dot }}, %scale : f32
+{% endif %}
+    %next = arith.addf %sum, {{ "%scaled" if layout.group_sizes else dot }} : f32
     linalg.yield %next : f32
-  } -> tensor<?x?x16xf32>
-  util.return %y : tensor<?x?x16xf32>
+  } -> !panels
+  util.return %y : !panels
 }
 {% endfor %}
 
+{# Defines %y_<n> with the function of the first of `candidates` whose id is %w_layout. #}
+{% macro project_with(candidates) %}
+{% set n = candidates | length %}
+{% set project = "util.call @project_%s(%%x, %%routes, %%experts, %%w_codes, %%w_scales)" % candidates[0].name
+    ~ " : (!rows, index, !integers, !codes, !scales) -> !panels" %}
+{% if n == 1 %}
+  %y_1 = {{ project }}
+{% else %}
+  %id_{{ n }} = arith.constant {{ candidates[0].id }} : index
+  %matches_{{ n }} = arith.cmpi eq, %w_layout, %id_{{ n }} : index
+  %y_{{ n }} = scf.if %matches_{{ n }} -> !panels {
+    %matched = {{ project }}
+    scf.yield %matched : !panels
+  } else {
+    {{ project_with(candidates[1:]) }}
+    scf.yield %y_{{ n - 1 }} : !panels
+  }
+{% endif %}
+{% endmacro %}
+
 util.func private @project(%x: !rows, %routes: index, %ids: !table, {{ m.weight_arguments("w") }}) -> !rows {
   %experts = tensor.collapse_shape %ids [[0, 1]] : !table into !integers
-{% for layout in layouts recursive %}
-{% if loop.first %}
-{% if loop.length > 1 %}
-  %id{{loop.depth}} = arith.constant {{ layout.id }} : index
-  %is{{loop.depth}} = arith.cmpi eq, %w_layout, %id{{loop.depth}} : index
-  %r{{loop.depth}} = scf.if %is{{loop.depth}} -> tensor<?x?x16xf32> {
-    %result = util.call @project_{{ layout.name }}(%x, %routes, %experts, %w_codes, %w_scales)
-        : (!rows, index, !integers, !codes, !scales) -> tensor<?x?x16xf32>
-    scf.yield %result : tensor<?x?x16xf32>
-  } else {
-  {{ loop(layouts[loop.depth:]) }}
-    scf.yield %r{{loop.depth+1}} : tensor<?x?x16xf32>
-  }
-{% else %}
-    %r{{loop.depth}} = util.call @project_{{ layout.name }}(%x, %routes, %experts, %w_codes, %w_scales)
-        : (!rows, index, !integers, !codes, !scales) -> tensor<?x?x16xf32>
-{% endif %}
-{% endif %}
-{% endfor %}
   {{ m.sizes("%experts", "!integers", "S") }}
-  {{ m.sizes("%w_codes", "!codes", "_ P") }}
-  %sized = flow.tensor.tie_shape %r1 : tensor<?x?x16xf32>{%S, %P}
-  %y = tensor.collapse_shape %sized [[0], [1, 2]] : tensor<?x?x16xf32> into !rows
+  {{ m.sizes("%w_codes", "!codes", "_ panels") }}
+  {{ project_with(layouts) }}
+  %sized = flow.tensor.tie_shape %y_{{ layouts | length }} : !panels{%S, %panels}
+  %y = tensor.collapse_shape %sized [[0], [1, 2]] : !panels into !rows
   util.return %y : !rows
 }
 
