@@ -84,6 +84,8 @@ util.func private @keep_highest(%logits: !vector, %weights: !vector, %goal: !sca
   {{ m.filled("%cutoff_32", -(2 ** 31), "i32", "tensor<i32>") }}
 {% for shift in range(28, -1, -4) %}
   %shift_{{ shift }} = util.unfoldable_constant {{ shift }} : i32  // So that the rounds share their code.
+{% endfor %}
+{% for shift in range(28, -1, -4) %}
   %cutoff_{{ shift }} = util.call @refine_cutoff(%cutoff_{{ shift + 4 }}, %shift_{{ shift }}, %logits, %weights, %goal)
       : (tensor<i32>, i32, !vector, !vector, !scalar) -> tensor<i32>
 {% endfor %}

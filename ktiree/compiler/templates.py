@@ -5,7 +5,7 @@ from typing import Any
 
 import jinja2
 
-from ktiree.files import KERNEL_SOURCES
+from ktiree.files import KERNEL_SOURCES, content_hash
 from ktiree.layouts import LAYOUTS
 from ktiree.targets import Target
 
@@ -14,6 +14,10 @@ def render(module: str, target: Target, **values: Any) -> str:
     """The MLIR of `kernels_mlir/modules/<module>.mlir` for `target`."""
     text = _environment(target).get_template(f"modules/{module}.mlir").render(values)
     return "".join(f"{line}\n" for line in text.splitlines() if line.strip())
+
+
+def sources_hash() -> str:
+    return content_hash(*(path.read_bytes() for path in sorted(KERNEL_SOURCES.rglob("*.mlir"))))
 
 
 def loops(equation: str) -> str:

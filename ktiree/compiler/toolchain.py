@@ -76,6 +76,10 @@ def _iree_flags(target: Target) -> list[str]:
         "--iree-llvmcpu-reassociate-fp-reductions=false",
         # Fused bindings lose their offsets in dispatches that view them as plain memrefs.
         "--iree-scheduling-optimize-bindings=false",
+        "--iree-stream-partitioning-favor=max-concurrency",
+        # Weights are used as they are stored: nothing is to be derived from them at load time.
+        "--iree-opt-const-expr-hoisting=false",
+        "--iree-opt-const-eval=false",
         "--iree-input-demote-f64-to-f32=false",
     ]
 

@@ -1,0 +1,36 @@
+"""Reads the text and JSON files of a checkpoint, however they were saved."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from ktiree.errors import CheckpointError
+
+_LARGEST = 2**28  # The largest real tokenizers are a tenth of this.
+
+
+def read_text(path: Path) -> str:
+    try:
+        if not path.is_file():
+            raise CheckpointError(f"{path} is missing")
+        if path.stat().st_size > _LARGEST:
+            raise CheckpointError(f"{path} is larger than the limit of {_LARGEST >> 20} MiB")
+        data = path.read_bytes()
+        # Windows tools write UTF-16, byte order marks and CRLF.
+        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
+    except OSError as error:
+        raise CheckpointError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise CheckpointError(f"{path} is not UTF-8 text ({error.reason} at byte {error.start})") from None
+
+
+def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
+    if optional and not path.exists():
+        return {}
+    try:
+        content = json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"{path} is truncated or not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise CheckpointError(f"{path} must hold a JSON object")
+    return content

@@ -1,0 +1,121 @@
+"""The forward pass: one compiled call per step, over a paged cache."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ktiree.checkpoints.architecture import Architecture
+from ktiree.checkpoints.bundle import Contents
+from ktiree.compiler import templates
+from ktiree.errors import Error
+from ktiree.ops.rows import rope_turns
+from ktiree.runtime.buffers import Array, Buffer, empty
+from ktiree.runtime.modules import Module
+from ktiree.runtime.paged_cache import PagedCache, attention_chunk, batch_operands, padded_value_dim
+from ktiree.runtime.process import Lock
+from ktiree.runtime.runtime import Kernels
+from ktiree.targets import Target
+
+_CHUNK_TOKENS = 512  # Bounds the scratch memory, and how long Ctrl-C waits.
+_MOST_LOGITS = 2**23  # Per call, when every row's are wanted.
+
+
+def render_decoder(contents: Contents, target: Target) -> str:
+    model = contents.architecture
+    return templates.render(
+        "decoder",
+        target,
+        model=model,
+        packings=contents.packings,
+        vectors=contents.vectors,
+        value_width=padded_value_dim(model.head_dim),
+        rope_turns=_scaled_turns(model),
+    )
+
+
+def _scaled_turns(model: Architecture) -> Array:
+    rope = model.rope
+    turns = rope_turns(model.head_dim, rope.theta)
+    unscaled_share = np.interp(turns * (rope.original_positions or 0), [rope.low_turns, rope.high_turns], [0, 1])
+    return np.asarray(turns * (unscaled_share + (1 - unscaled_share) / rope.factor))
+
+
+@dataclass
+class History:
+    """The tokens of one sequence that are in the cache, and their blocks."""
+
+    tokens: list[int] = field(default_factory=list)
+    table: list[int] = field(default_factory=list)
+
+
+class Decoder:
+    """Any number of histories share its cache, and their steps take turns."""
+
+    def __init__(self, contents: Contents, module: Module, kernels: Kernels, context: int) -> None:
+        self.contents, self.kernels, self.context = contents, kernels, context
+        model = self.architecture = contents.architecture
+        cache = PagedCache(model.layers, model.kv_heads, model.head_dim, model.head_dim, context)
+        self._loaded: tuple[Module, PagedCache] | None = module, cache
+        self._finished: list[History] = []
+        self._lock = Lock()
+
+    def begin(self, prompt: Sequence[int] = ()) -> History:
+        """A history that holds as much of `prompt` as the last finished one did, short of its last token."""
+        with self._lock:
+            pool = self._open()[1].pool
+            history = self._finished.pop() if self._finished else History()
+            shared = 0
+            while shared < min(len(history.tokens), len(prompt) - 1) and history.tokens[shared] == prompt[shared]:
+                shared += 1
+            del history.tokens[shared:]
+            pool.truncate(history.table, shared)
+            return history
+
+    def finish(self, history: History) -> None:
+        """Gives a history up. It takes no lock, as the garbage collector may be the caller."""
+        self._finished.append(history)
+
+    def extend(self, history: History, tokens: Sequence[int]) -> Buffer:
+        """Adds tokens to a history, and returns the logits that follow the last."""
+        logits = empty((1, self.architecture.vocabulary), np.float32)
+        for chunk in self._chunks(history, tokens, _CHUNK_TOKENS):
+            self._step(history, chunk, logits)
+        return Buffer(logits[0])
+
+    def all_logits(self, history: History, tokens: Sequence[int]) -> Array:
+        """Adds tokens to a history, and returns the logits that follow each."""
+        vocabulary = self.architecture.vocabulary
+        result, done = np.empty((len(tokens), vocabulary), np.float32), 0
+        for chunk in self._chunks(history, tokens, min(_CHUNK_TOKENS, _MOST_LOGITS // vocabulary)):
+            self._step(history, chunk, logits := empty((len(chunk), vocabulary), np.float32))
+            result[done : (done := done + len(chunk))] = logits
+        return result
+
+    def close(self) -> None:
+        with self._lock:
+            self._loaded = None
+
+    def _chunks(self, history: History, tokens: Sequence[int], most: int) -> Iterator[Sequence[int]]:
+        length = max(1, len(history.tokens) + len(tokens))
+        size = attention_chunk(self.kernels.target, self.architecture.query_heads, length, most)
+        return (tokens[start : start + size] for start in range(0, len(tokens), size))
+
+    def _step(self, history: History, tokens: Sequence[int], logits: Array) -> None:
+        """Fills `logits` for as many of the last tokens as it has rows."""
+        with self._lock:
+            module, cache = self._open()
+            while self._finished:
+                cache.pool.truncate(self._finished.pop().table, 0)
+            start, end = len(history.tokens), len(history.tokens) + len(tokens)
+            cache.make_writable(history.table, start, end)
+            batch = batch_operands(0, np.arange(start, end), [history.table])
+            ids, picks = np.array(tokens, np.int64), np.arange(len(tokens) - len(logits), len(tokens))
+            operands = Buffer(ids), *batch, Buffer(picks), cache.keys, cache.values, Buffer(logits)
+            self.kernels.workers.call(module, "step", *operands)
+            history.tokens.extend(tokens)
+
+    def _open(self) -> tuple[Module, PagedCache]:
+        if self._loaded is None:
+            raise Error("this model is closed")
+        return self._loaded

@@ -1,0 +1,44 @@
+"""From a name to a model that is ready to run."""
+
+import os
+
+from ktiree import arguments
+from ktiree.checkpoints.bundle import WEIGHTS_FILE
+from ktiree.checkpoints.source import find_checkpoint
+from ktiree.engine.cache import cached_bundle, cached_module
+from ktiree.engine.decoder import Decoder
+from ktiree.engine.model import Model
+from ktiree.engine.text import Text
+from ktiree.checkpoints.family import read_config
+from ktiree.layouts import LAYOUTS
+from ktiree.runtime.archive import map_archive
+from ktiree.runtime.modules import Module
+from ktiree.runtime.runtime import Runtime, kernels_of
+
+
+def load(
+    source: str | os.PathLike[str],
+    *,
+    weights: str | None = None,
+    context: int | None = None,
+    runtime: Runtime | None = None,
+    progress: bool = True,
+) -> Model:
+    """Loads a safetensors checkpoint. The first load packs and compiles it into the on-disk cache.
+
+    Args:
+        source: A folder, or a model's id on the Hugging Face hub.
+        weights: "int4", "int8", "bf16", "f16" or "f32". By default the checkpoint's own precision.
+        context: The most tokens in the KV cache, by default the model's limit. Only those in use take memory.
+        progress: Whether downloading, packing and compiling show a bar on standard error.
+    """
+    kernels = kernels_of(runtime)
+    if weights is not None:
+        arguments.choice("weights", weights, LAYOUTS)
+    checkpoint = find_checkpoint(source, progress=progress)
+    limit = read_config(checkpoint.folder)[0].max_positions
+    context = limit if context is None else arguments.integer("context", context, 1, limit)
+    text = Text(checkpoint.folder)
+    bundle, contents = cached_bundle(checkpoint, weights, kernels, progress)
+    module = Module(cached_module(contents, kernels.target, progress), map_archive(bundle / WEIGHTS_FILE))
+    return Model(Decoder(contents, module, kernels, context), text)

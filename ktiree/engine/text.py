@@ -1,0 +1,117 @@
+"""Between text and tokens: a model's tokenizer, special tokens and suggested sampling."""
+
+import functools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
+
+from ktiree.checkpoints.small_files import read_json, read_text
+from ktiree.engine.chat_template import ChatTemplate
+from ktiree.errors import ArgumentError, CheckpointError
+
+
+class Text:
+    """Reads the text files in `folder`. Only `logits` works without a tokenizer."""
+
+    def __init__(self, folder: Path) -> None:
+        settings = read_json(folder / "special_tokens_map.json", optional=True)
+        settings |= read_json(folder / "tokenizer_config.json", optional=True)
+        self._special_tokens = _special_tokens(settings)
+        self._template_source = _template_source(folder, settings)
+        self._tokenizer = _read_tokenizer(folder / "tokenizer.json")
+        self._generation = read_json(folder / "generation_config.json", optional=True)
+
+        listed = self._generation.get("eos_token_id", read_json(folder / "config.json").get("eos_token_id"))
+        ends = [*(listed if isinstance(listed, list) else [listed]), self._special_id("eos_token")]
+        self.end_tokens = frozenset(token for token in ends if isinstance(token, int))
+
+    @property
+    def suggested_sampling(self) -> dict[str, Any]:
+        """The settings that the model's makers suggest, if they suggest sampling at all."""
+        if not self._generation.get("do_sample"):
+            return {}
+        given = {key: self._generation.get(key) for key in ("temperature", "top_k", "top_p")}
+        return {"temperature": 1.0} | {key: value for key, value in given.items() if value is not None and value != -1}
+
+    def encode_prompt(self, prompt: object) -> list[int]:
+        if tokens := self._encode(prompt, add_special_tokens=True):
+            return tokens
+        if (beginning := self._special_id("bos_token")) is None:
+            raise ArgumentError("the prompt is empty, and this model has no token to begin a text with")
+        return [beginning]
+
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+        if tokens := self._encode(self._template.render(messages), add_special_tokens=False):
+            return tokens
+        raise CheckpointError("the model's chat template made no text of these messages")
+
+    def decode(self, tokens: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
+        """Yields text as soon as it is made of whole characters. `after` decides on a leading space."""
+        tokenizer = self._required_tokenizer()
+        stream = DecodeStream(skip_special_tokens=True)
+        for token in after[-8:]:  # Enough to hold the whole of the last character.
+            stream.step(tokenizer, token)
+        for token in tokens:
+            try:
+                piece = stream.step(tokenizer, token)
+            except Exception:  # A stray byte can change how a byte-fallback tokenizer reads earlier ones.
+                stream = DecodeStream(skip_special_tokens=True)
+                piece = "\N{REPLACEMENT CHARACTER}" + (stream.step(tokenizer, token) or "")
+            if piece:
+                yield piece
+
+    @functools.cached_property
+    def _template(self) -> ChatTemplate:
+        if self._template_source is None:
+            raise CheckpointError("this model has no chat template; continue raw text with generate(), or --raw")
+        return ChatTemplate(self._template_source, self._special_tokens)
+
+    def _encode(self, text: object, *, add_special_tokens: bool) -> list[int]:
+        if not isinstance(text, str):
+            raise ArgumentError(f"a prompt must be a string, not {type(text).__name__}")
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise ArgumentError(f"the prompt is not valid Unicode at character {error.start}") from None
+        return list(self._required_tokenizer().encode(text, add_special_tokens=add_special_tokens).ids)
+
+    def _special_id(self, name: str) -> Any:
+        token = self._special_tokens.get(name)
+        return self._tokenizer.token_to_id(token) if self._tokenizer and token else None
+
+    def _required_tokenizer(self) -> Any:
+        if self._tokenizer is None:
+            raise CheckpointError("this model has no tokenizer.json; save its tokenizer into the model's folder")
+        return self._tokenizer
+
+
+def _read_tokenizer(path: Path) -> Any:
+    if not path.exists():
+        return None
+    source = read_text(path)
+    try:
+        tokenizer = Tokenizer.from_str(source)
+    except Exception as error:  # The library raises nothing more specific.
+        raise CheckpointError(f"{path} is truncated or damaged: {error}") from None
+    # A tokenizer saved after training can still have these on.
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
+def _special_tokens(settings: dict[str, Any]) -> dict[str, str]:
+    tokens = {key: value.get("content") if isinstance(value, dict) else value for key, value in settings.items()}
+    return {key: token for key, token in tokens.items() if key.endswith("_token") and isinstance(token, str)}
+
+
+def _template_source(folder: Path, settings: dict[str, Any]) -> str | None:
+    if (file := folder / "chat_template.jinja").exists():
+        return read_text(file)
+    source = settings.get("chat_template")
+    if isinstance(source, list):
+        named = (entry for entry in source if isinstance(entry, dict) and entry.get("name") == "default")
+        source = next(named, {}).get("template")
+    return source if isinstance(source, str) else None

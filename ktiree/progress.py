@@ -1,0 +1,24 @@
+"""Progress bars on standard error."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+Report = Callable[[float, float], None]  # Takes the bytes done and the bytes in all.
+
+
+@contextlib.contextmanager
+def progress_bar(description: str, *, shown: bool, in_bytes: bool = True) -> Iterator[Report]:
+    """A bar that pulses until it is told how far the work has come."""
+    if not shown:
+        yield lambda done, total: None
+        return
+    from rich import progress  # A start from the cache shows no bar, and saves this import.
+    from rich.console import Console
+
+    amounts = [progress.DownloadColumn(), progress.TransferSpeedColumn()] if in_bytes else []
+    columns = progress.TextColumn(f"{description:<11}"), progress.BarColumn(), *amounts, progress.TimeElapsedColumn()
+    with progress.Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bar:
+        task = bar.add_task(description, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
+        if not in_bytes:
+            bar.update(task, completed=1, total=1)
