@@ -82,9 +82,13 @@ def cpu_name() -> str:
     return _cpu_info().get("model name", platform.machine())
 
 
-def _missing_flags(target: Target) -> str:
+def cpu_flags() -> set[str]:
     # Linux lists a vector extension only when it also saves that extension's registers.
-    return ", ".join(sorted(target.required_flags - set(_cpu_info().get("flags", "").split())))
+    return set(_cpu_info().get("flags", "").split())
+
+
+def _missing_flags(target: Target) -> str:
+    return ", ".join(sorted(target.required_flags - cpu_flags()))
 
 
 @functools.cache

@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 from hypothesis import settings
 
@@ -22,3 +24,17 @@ def private_model_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("KTIREE_CACHE", str(tmp_path_factory.mktemp("model-cache")))
         yield
+
+
+@pytest.fixture(scope="session")
+def tiny_granite(tmp_path_factory):
+    """A folder that tests only read."""
+    import tiny_models  # Only the tests of models wait for transformers to load.
+
+    return tiny_models.save("granitemoe", tmp_path_factory.mktemp("tiny-granite"))
+
+
+@pytest.fixture
+def folder(tiny_granite, tmp_path):
+    """A copy of that model to change."""
+    return shutil.copytree(tiny_granite, tmp_path / "model")

@@ -22,7 +22,9 @@ def read_config(folder: Path) -> tuple[Architecture, Family]:
     config = read_json(path)
     families = {file.stem: file for file in sorted(MODEL_FAMILIES.glob("*.toml"))}
     try:
-        description = tomllib.loads(families[arguments.choice("model_type", config.get("model_type"), families)].read_text())
+        description = tomllib.loads(
+            families[arguments.choice("model_type", config.get("model_type"), families)].read_text()
+        )
         _refuse_missing_features(config, description["requires"])
         keys = description["config"]
         given = {field: config[key] for field, key in keys.items() if config.get(key) is not None}

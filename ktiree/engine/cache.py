@@ -21,7 +21,9 @@ from ktiree.runtime.runtime import Kernels
 from ktiree.targets import Target
 
 
-def cached_bundle(checkpoint: Checkpoint, weights: str | None, kernels: Kernels, progress: bool) -> tuple[Path, Contents]:
+def cached_bundle(
+    checkpoint: Checkpoint, weights: str | None, kernels: Kernels, progress: bool
+) -> tuple[Path, Contents]:
     """The bundle of the checkpoint as it is now, packed first if need be."""
     label = re.sub(r"[^\w.-]", "_", Path(checkpoint.name).name, flags=re.ASCII)[:60]
     slot = cache_folder() / "models" / f"{label}-{weights or 'original'}-{content_hash(checkpoint.name)[:8]}"

@@ -31,7 +31,9 @@ class ChatTemplate:
 
     def render(self, messages: Sequence[Mapping[str, Any]]) -> str:
         if not (isinstance(messages, list | tuple) and messages and all(map(_is_message, messages))):
-            raise ArgumentError('messages must be a list like [{"role": "user", "content": "Hi"}], with text as content')
+            raise ArgumentError(
+                'messages must be a list like [{"role": "user", "content": "Hi"}], with text as content'
+            )
         try:
             return self._template.render(messages=messages, add_generation_prompt=True, tools=None, documents=None)
         except ArgumentError:

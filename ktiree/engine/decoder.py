@@ -10,9 +10,9 @@ from ktiree.checkpoints.bundle import Contents
 from ktiree.compiler import templates
 from ktiree.errors import Error
 from ktiree.ops.rows import rope_turns
-from ktiree.runtime.buffers import Array, Buffer, empty
+from ktiree.runtime.buffers import Array, Buffer, Staging, empty
 from ktiree.runtime.modules import Module
-from ktiree.runtime.paged_cache import PagedCache, attention_chunk, batch_operands, padded_value_dim
+from ktiree.runtime.paged_cache import PagedCache, attention_chunk, padded_value_dim
 from ktiree.runtime.process import Lock
 from ktiree.runtime.runtime import Kernels
 from ktiree.targets import Target
@@ -58,6 +58,7 @@ class Decoder:
         cache = PagedCache(model.layers, model.kv_heads, model.head_dim, model.head_dim, context)
         self._loaded: tuple[Module, PagedCache] | None = module, cache
         self._finished: list[History] = []
+        self._ids, self._picks = Staging(np.int64), Staging(np.int64)
         self._lock = Lock()
 
     def begin(self, prompt: Sequence[int] = ()) -> History:
@@ -76,20 +77,21 @@ class Decoder:
         """Gives a history up. It takes no lock, as the garbage collector may be the caller."""
         self._finished.append(history)
 
-    def extend(self, history: History, tokens: Sequence[int]) -> Buffer:
-        """Adds tokens to a history, and returns the logits that follow the last."""
-        logits = empty((1, self.architecture.vocabulary), np.float32)
+    def logits_buffer(self, rows: int) -> Buffer:
+        return Buffer(empty((rows, self.architecture.vocabulary), np.float32))
+
+    def extend(self, history: History, tokens: Sequence[int], logits: Buffer) -> None:
+        """Adds tokens to a history, and fills a row of `logits` with those that follow the last."""
         for chunk in self._chunks(history, tokens, _CHUNK_TOKENS):
             self._step(history, chunk, logits)
-        return Buffer(logits[0])
 
     def all_logits(self, history: History, tokens: Sequence[int]) -> Array:
         """Adds tokens to a history, and returns the logits that follow each."""
         vocabulary = self.architecture.vocabulary
         result, done = np.empty((len(tokens), vocabulary), np.float32), 0
         for chunk in self._chunks(history, tokens, min(_CHUNK_TOKENS, _MOST_LOGITS // vocabulary)):
-            self._step(history, chunk, logits := empty((len(chunk), vocabulary), np.float32))
-            result[done : (done := done + len(chunk))] = logits
+            self._step(history, chunk, logits := self.logits_buffer(len(chunk)))
+            result[done : (done := done + len(chunk))] = logits.array
         return result
 
     def close(self) -> None:
@@ -101,7 +103,7 @@ class Decoder:
         size = attention_chunk(self.kernels.target, self.architecture.query_heads, length, most)
         return (tokens[start : start + size] for start in range(0, len(tokens), size))
 
-    def _step(self, history: History, tokens: Sequence[int], logits: Array) -> None:
+    def _step(self, history: History, tokens: Sequence[int], logits: Buffer) -> None:
         """Fills `logits` for as many of the last tokens as it has rows."""
         with self._lock:
             module, cache = self._open()
@@ -109,10 +111,10 @@ class Decoder:
                 cache.pool.truncate(self._finished.pop().table, 0)
             start, end = len(history.tokens), len(history.tokens) + len(tokens)
             cache.make_writable(history.table, start, end)
-            batch = batch_operands(0, np.arange(start, end), [history.table])
-            ids, picks = np.array(tokens, np.int64), np.arange(len(tokens) - len(logits), len(tokens))
-            operands = Buffer(ids), *batch, Buffer(picks), cache.keys, cache.values, Buffer(logits)
-            self.kernels.workers.call(module, "step", *operands)
+            ids = self._ids.holding(np.array(tokens))
+            batch = cache.batch(np.zeros(len(tokens), int), np.arange(start, end), [history.table])
+            picks = self._picks.holding(np.arange(len(tokens) - len(logits.array), len(tokens)))
+            self.kernels.workers.call(module, "step", ids, *batch, picks, cache.keys, cache.values, logits)
             history.tokens.extend(tokens)
 
     def _open(self) -> tuple[Module, PagedCache]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from ktiree.engine.decoder import Decoder
 from ktiree.ops.sampling import Sampler
+from ktiree.runtime.buffers import Buffer
 
 
 @dataclass
@@ -34,12 +35,15 @@ def generate_tokens(
     statistics: Statistics,
 ) -> Iterator[int]:
     """Yields tokens until an end token, `max_tokens` or the end of the context."""
+    logits = decoder.logits_buffer(1)
+    row = Buffer(logits.array[0])
     history = decoder.begin(prompt)
     try:
         pending = prompt[len(history.tokens) :]
         for count in range(min(max_tokens, decoder.context - len(prompt) + 1)):
             start = time.perf_counter()
-            token = sampler(decoder.extend(history, pending))
+            decoder.extend(history, pending, logits)
+            token = sampler(row)
             seconds = time.perf_counter() - start
             if count:
                 statistics.decoded, statistics.decode_seconds = count, statistics.decode_seconds + seconds

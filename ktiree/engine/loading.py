@@ -4,12 +4,12 @@ import os
 
 from ktiree import arguments
 from ktiree.checkpoints.bundle import WEIGHTS_FILE
+from ktiree.checkpoints.family import read_config
 from ktiree.checkpoints.source import find_checkpoint
 from ktiree.engine.cache import cached_bundle, cached_module
 from ktiree.engine.decoder import Decoder
 from ktiree.engine.model import Model
 from ktiree.engine.text import Text
-from ktiree.checkpoints.family import read_config
 from ktiree.layouts import LAYOUTS
 from ktiree.runtime.archive import map_archive
 from ktiree.runtime.modules import Module

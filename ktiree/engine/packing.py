@@ -1,6 +1,5 @@
 """Packs a checkpoint into a bundle, as a stream."""
 
-import math
 import os
 import shutil
 from collections.abc import Iterator
@@ -53,8 +52,8 @@ class Packer:
     def entry_sizes(self) -> dict[str, int]:
         sizes = dict.fromkeys(self.contents.vectors, 4 * self.contents.architecture.hidden)
         for name, packing in self.contents.packings.items():
-            sizes[f"{name}.codes"] = 4 * math.prod(packing.codes_shape)
-            sizes[f"{name}.scales"] = 2 * math.prod(packing.scales_shape)
+            sizes[f"{name}.codes"] = packing.codes_bytes
+            sizes[f"{name}.scales"] = packing.scales_bytes
         return sizes
 
     def write(self, bundle: Path, kernels: Kernels, report: Report) -> None:

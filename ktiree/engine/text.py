@@ -51,14 +51,12 @@ class Text:
     def decode(self, tokens: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
         """Yields text as soon as it is made of whole characters. `after` decides on a leading space."""
         tokenizer = self._required_tokenizer()
-        stream = DecodeStream(skip_special_tokens=True)
-        for token in after[-8:]:  # Enough to hold the whole of the last character.
-            stream.step(tokenizer, token)
+        stream = _stream_after(tokenizer, after[-8:])  # Enough to hold the whole of the last character.
         for token in tokens:
             try:
                 piece = stream.step(tokenizer, token)
             except Exception:  # A stray byte can change how a byte-fallback tokenizer reads earlier ones.
-                stream = DecodeStream(skip_special_tokens=True)
+                stream = _stream_after(tokenizer, [token])  # So that the token keeps its leading space.
                 piece = "\N{REPLACEMENT CHARACTER}" + (stream.step(tokenizer, token) or "")
             if piece:
                 yield piece
@@ -86,6 +84,13 @@ class Text:
         if self._tokenizer is None:
             raise CheckpointError("this model has no tokenizer.json; save its tokenizer into the model's folder")
         return self._tokenizer
+
+
+def _stream_after(tokenizer: Any, tokens: Sequence[int]) -> Any:
+    stream = DecodeStream(skip_special_tokens=True)
+    for token in tokens:
+        stream.step(tokenizer, token)
+    return stream
 
 
 def _read_tokenizer(path: Path) -> Any:

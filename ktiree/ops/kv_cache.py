@@ -11,7 +11,7 @@ from ktiree.errors import ArgumentError, Error
 from ktiree.runtime import arrays
 from ktiree.runtime.buffers import FLOAT_NAMES, Buffer, aligned, empty, is_aligned
 from ktiree.runtime.closing import Closing
-from ktiree.runtime.paged_cache import PagedCache, attention_chunk, batch_operands
+from ktiree.runtime.paged_cache import PagedCache, attention_chunk
 from ktiree.runtime.process import Lock
 from ktiree.runtime.runtime import Runtime, kernels_of
 
@@ -93,7 +93,7 @@ class KVCache(Closing):
             step = attention_chunk(self._kernels.target, self._query_heads, int(positions.max()) + 1, _CHUNK_TOKENS)
             for start in range(0, len(heads), step):
                 chunk = slice(start, start + step)
-                batch = batch_operands(owners[chunk], positions[chunk], [member._table for member in members])
+                batch = pages.batch(owners[chunk], positions[chunk], [member._table for member in members])
                 part = Buffer(result[chunk])
                 operands = Buffer(heads[chunk]), pages.keys, pages.values, layer, *batch, scale, self._value_dim, part
                 self._kernels.call("attention", f"attend_{FLOAT_NAMES[heads.dtype]}", *operands)
@@ -140,12 +140,13 @@ class Sequence(Closing):
             if start == end:
                 return
             pages.make_writable(self._table, start, end)
+            positions = np.arange(start, end)
             for first in range(0, len(new_keys), _CHUNK_TOKENS):
                 chunk = slice(first, first + _CHUNK_TOKENS)
-                inputs = (Buffer(aligned(new[chunk], dtype)) for new in (new_keys, new_values))
-                batch = batch_operands(0, np.asarray(range(start, end)[chunk]), [self._table])
-                operands = *inputs, pages.keys, pages.values, layer, *batch
-                cache._kernels.call("attention", f"store_{FLOAT_NAMES[dtype]}", *operands)
+                inputs = Buffer(aligned(new_keys[chunk], dtype)), Buffer(aligned(new_values[chunk], dtype))
+                batch = pages.batch(np.zeros_like(positions[chunk]), positions[chunk], [self._table])
+                function = f"store_{FLOAT_NAMES[dtype]}"
+                cache._kernels.call("attention", function, *inputs, pages.keys, pages.values, layer, *batch)
             self._lengths[layer] = end
 
     def attend(self, layer: int, queries: Any, *, scale: float | None = None) -> Any:
@@ -180,5 +181,7 @@ class Sequence(Closing):
         self._open_pages()
         length = self._lengths[layer]
         if count > length:
-            raise ArgumentError(f"there are {count} queries, but layer {layer} holds only {length} tokens; append first")
+            raise ArgumentError(
+                f"there are {count} queries, but layer {layer} holds only {length} tokens; append first"
+            )
         return np.arange(length - count, length)

@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 
 from ktiree import arguments
-from ktiree.errors import ArgumentError
 from ktiree.runtime import arrays
-from ktiree.runtime.buffers import FLOAT_NAMES, Array, Buffer, empty, is_aligned
+from ktiree.runtime.buffers import FLOAT_NAMES, Array, Buffer, Staging, empty, is_aligned
 from ktiree.runtime.device import Argument
 from ktiree.runtime.process import Lock
 from ktiree.runtime.runtime import Kernels, Runtime, kernels_of
@@ -61,7 +60,7 @@ class MoE:
         self, gate: Any, up: Any, down: Any, *, swiglu_limit: float | None = None, runtime: Runtime | None = None
     ) -> None:
         self._function = _gated_function("moe", ("E",), gate, up, down, swiglu_limit, runtime)
-        self._routes: tuple[Buffer, Buffer] | None = None
+        self._ids, self._weights = Staging(np.int64), Staging(np.float32)
         self._lock = Lock()
 
     def __call__(self, x: Any, expert_ids: Any, expert_weights: Any, *, out: Any = None) -> Any:
@@ -70,16 +69,13 @@ class MoE:
         ids = arrays.integers("expert_ids", expert_ids, len(rows), "k")
         weights = arrays.with_shape("expert_weights", arrays.floats("expert_weights", expert_weights), ids.shape)
         arguments.integer("the number of routes per token", ids.shape[1], 1, _MOST_ROUTES)
-        with self._lock:
-            return self._function(x, rows, out, lambda chunk: self._fill_routes(ids[chunk], weights[chunk]))
 
-    def _fill_routes(self, ids: Array, weights: Array) -> tuple[Buffer, Buffer]:
-        if self._routes is None or self._routes[0].array.shape != ids.shape:
-            self._routes = Buffer(empty(ids.shape, np.int64)), Buffer(empty(ids.shape, np.float32))
-        # An unsigned id too large for int64 turns negative, and is skipped all the same.
-        np.copyto(self._routes[0].array, ids, casting="unsafe")
-        np.copyto(self._routes[1].array, weights, casting="unsafe")
-        return self._routes
+        def routes(chunk: slice) -> tuple[Buffer, Buffer]:
+            # An unsigned id too large for int64 turns negative, and is skipped all the same.
+            return self._ids.holding(ids[chunk]), self._weights.holding(weights[chunk])
+
+        with self._lock:
+            return self._function(x, rows, out, routes)
 
 
 class _RowFunction:

@@ -54,6 +54,19 @@ class Buffer:
         self.view = rt.HalBufferView(imported, array.shape, _ELEMENT_TYPES[array.dtype])
 
 
+class Staging:
+    """A buffer for a small argument that changes with every call. Filling it is cheaper than lending anew."""
+
+    def __init__(self, dtype: DTypeLike) -> None:
+        self._buffer = Buffer(empty((1,), dtype))
+
+    def holding(self, values: Array) -> Buffer:
+        if self._buffer.array.shape != values.shape:
+            self._buffer = Buffer(empty(values.shape, self._buffer.array.dtype))
+        np.copyto(self._buffer.array, values, casting="unsafe")
+        return self._buffer
+
+
 def is_aligned(array: Array) -> bool:
     return bool(array.flags.c_contiguous and array.ctypes.data % ALIGNMENT == 0)
 

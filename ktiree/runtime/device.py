@@ -1,5 +1,6 @@
 """An IREE device, with the contexts and scratch memory of the calls that run on it."""
 
+import contextlib
 import os
 import weakref
 
@@ -10,7 +11,7 @@ from iree.runtime._binding import create_hal_driver  # Unlike get_driver, it rea
 from ktiree.errors import Error
 from ktiree.runtime.buffers import Buffer, reserve
 from ktiree.runtime.modules import Module
-from ktiree.runtime.process import Lock, never_destroy
+from ktiree.runtime.process import Lock, never_destroy, new_workers_confined
 
 Argument = Buffer | int | float
 
@@ -20,6 +21,10 @@ _devices: "weakref.WeakSet[Device]" = weakref.WeakSet()
 
 class Device:
     """Runs one call at a time. Its threads start on first use, and again in a forked child."""
+
+    _device: rt.HalDevice | None
+    _contexts: weakref.WeakKeyDictionary[Module, rt.VmContext]
+    _scratch: Buffer
 
     def __init__(self, workers: int, *, pinned: bool = False) -> None:
         """With no workers, calls run on the caller's thread, which saves waking one."""
@@ -51,7 +56,7 @@ class Device:
         packed = rt.VmVariantList(len(arguments) + 1)
         for argument in (*arguments, self._scratch):
             if isinstance(argument, Buffer):
-                packed.push_ref(argument.view)  # type: ignore[arg-type]
+                packed.push_ref(argument.view)
             elif isinstance(argument, int):
                 packed.push_int(argument)
             else:
@@ -76,11 +81,12 @@ class Device:
                 f"--task_topology_max_group_count={self._workers}",
                 f"--task_topology_group_count={0 if self._pinned else self._workers}",
             )
-            return create_hal_driver("local-task").create_default_device()
+            with contextlib.nullcontext() if self._pinned else new_workers_confined():
+                return create_hal_driver("local-task").create_default_device()
 
     def _reset(self) -> None:
-        self._contexts: weakref.WeakKeyDictionary[Module, rt.VmContext] = weakref.WeakKeyDictionary()
-        self._device: rt.HalDevice | None = None
+        self._contexts = weakref.WeakKeyDictionary()
+        self._device = None
         self._scratch = Buffer(reserve((1,), np.uint8, huge_pages=False))
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ktiree.runtime.block_tables import BLOCK_TOKENS, BlockPool, blocks_for
-from ktiree.runtime.buffers import Array, Buffer, empty, reserve
+from ktiree.runtime.buffers import Array, Buffer, Staging, reserve
 from ktiree.targets import Target
 
 _VALUE_PADDING = 16  # The widest vector that a microkernel loads.
@@ -30,18 +30,15 @@ class PagedCache:
         # Huge pages would make a short sequence cost 4 MiB in every layer.
         self.keys = Buffer(reserve((*outer, head_dim, BLOCK_TOKENS), np.float16, huge_pages=False))
         self.values = Buffer(reserve((*outer, BLOCK_TOKENS, padded_value_dim(value_dim)), np.float16, huge_pages=False))
+        self._sequences, self._positions, self._tables = (Staging(np.int64) for _ in range(3))
 
     def make_writable(self, table: list[int], start: int, end: int) -> None:
         for old, new in self.pool.make_writable(table, start, end):
             for buffer in (self.keys, self.values):
                 buffer.array[:, new] = buffer.array[:, old]
 
-
-def batch_operands(sequences: Array | int, positions: Array, tables: Sequence[list[int]]) -> tuple[Buffer, ...]:
-    """Each token's sequence and position, and the part of the sequences' tables that they reach."""
-    width = blocks_for(int(positions.max()) + 1)
-    operands = empty(positions.shape, np.int64), empty(positions.shape, np.int64), empty((len(tables), width), np.int64)
-    operands[0][:], operands[1][:], operands[2][:] = sequences, positions, 0
-    for row, table in zip(operands[2], tables, strict=True):
-        row[: len(table)] = table[:width]
-    return tuple(map(Buffer, operands))
+    def batch(self, sequences: Array, positions: Array, tables: Sequence[list[int]]) -> tuple[Buffer, ...]:
+        """Each token's sequence and position, and the part of the tables that they reach, until the next call."""
+        width = blocks_for(int(positions.max()) + 1)
+        padded = np.array([table[:width] + [0] * (width - len(table)) for table in tables])
+        return self._sequences.holding(sequences), self._positions.holding(positions), self._tables.holding(padded)

@@ -1,10 +1,14 @@
-"""What keeps native threads safe across `fork` and at exit."""
+"""Keeps native threads in order: within the affinity mask, across `fork` and at exit."""
 
 import atexit
+import contextlib
 import ctypes
 import os
 import threading
+import time
 import weakref
+from collections.abc import Iterator
+from pathlib import Path
 
 
 class Lock:
@@ -25,6 +29,22 @@ class Lock:
 def never_destroy(*objects: object) -> None:
     for item in objects:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(item))
+
+
+@contextlib.contextmanager
+def new_workers_confined() -> Iterator[None]:
+    """Keeps the workers that start meanwhile in the caller's affinity mask. Unpinned, IREE's ask for every CPU."""
+    tasks = Path("/proc/self/task")
+    before = set(tasks.glob("*"))
+    yield
+    deadline = time.monotonic() + 1
+    for task in set(tasks.glob("*")) - before:
+        with contextlib.suppress(OSError):  # Another library's thread may have come and gone.
+            # A worker asks as it starts, so its first sleep tells that it has done so.
+            while "(sleeping)" not in (status := (task / "status").read_text()) and time.monotonic() < deadline:
+                time.sleep(0.0002)
+            if "iree-worker" in status:
+                os.sched_setaffinity(int(task.name), os.sched_getaffinity(0))
 
 
 _locks: weakref.WeakSet[Lock] = weakref.WeakSet()

@@ -88,7 +88,7 @@ def pack_pieces(
 def require_finite(name: str, values: Array, problem: str = "holds NaN or infinity") -> None:
     # On the bits, since NumPy's isfinite is slow for 16-bit floats.
     bits = values.view(f"u{values.itemsize}")
-    info = ml_dtypes.finfo(values.dtype)
+    info = ml_dtypes.finfo(values.dtype)  # type: ignore[no-untyped-call]
     exponent = (2**info.nexp - 1) << info.nmant
     if (bits & exponent).max() == exponent:
         raise ArgumentError(f"{name} {problem}")

@@ -29,6 +29,14 @@ class Packing:
             return 1, 1, 1, PANEL  # Modules take scales with every weight, and do not read these.
         return *self.codes_shape[:2], self.shape[-1] // self.group_size, PANEL
 
+    @property
+    def codes_bytes(self) -> int:
+        return 4 * math.prod(self.codes_shape)
+
+    @property
+    def scales_bytes(self) -> int:
+        return 2 * math.prod(self.scales_shape)
+
 
 class Weight:
     """Packed weights of shape [..., N, K], which `ktiree.quantize` makes. Every target reads them."""

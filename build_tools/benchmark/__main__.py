@@ -1,0 +1,124 @@
+"""Run it as `python -m build_tools.benchmark`, on an idle machine. docs/performance.md gives the method."""
+
+import argparse
+import functools
+import json
+import statistics
+import sys
+import time
+from collections.abc import Callable
+
+import ktiree
+from build_tools.benchmark import kt_layer
+from build_tools.benchmark.limits import Limits
+from build_tools.benchmark.native import build_library
+from build_tools.benchmark.peers import Peer, turn
+from ktiree.cli import workloads
+from ktiree.targets import cpu_name
+
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+SHAPES = {"qwen": workloads.QWEN, "kimi": workloads.KIMI}
+_SETTLE_SECONDS = 0.1  # kt-kernel's workers spin for 50 ms after a call.
+
+Figures = dict[str, float]
+
+
+def interleaved(contenders: dict[str, Callable[[], float]], rounds: int) -> Figures:
+    """Each contender's median, over rounds in which they take turns."""
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, take_turn in contenders.items():
+            time.sleep(_SETTLE_SECONDS)
+            samples[name].append(take_turn())
+    return {name: statistics.median(values) for name, values in samples.items()}
+
+
+def limit_contenders(limits: Limits) -> dict[str, Callable[[], float]]:
+    return {
+        "read GB/s": lambda: turn(limits.read_bytes_per_s) / 1e9,
+        "peak GOP/s": lambda: turn(limits.operations_per_s) / 1e9,
+    }
+
+
+def expert_layer(name: str, runtime: ktiree.Runtime, limits: Limits, rounds: int) -> dict[str, Figures]:
+    shape, results = SHAPES[name], {}
+    layer = workloads.ExpertLayer(shape, "int4", runtime)
+    peers = {}
+    if kt_layer.installed_build():
+        preload = {"LD_PRELOAD": str(build_library("nospin"))}
+        for method in ("RAWINT4", "Q4_K"):
+            peers[method] = Peer("kt_layer.KtLayer", shape, method, runtime.threads, environment=preload)
+    else:
+        print("kt-kernel is left out; to add it: pip install --no-deps kt-kernel==0.7.2", file=sys.stderr)
+
+    def milliseconds(seconds: Callable[[int], float], tokens: int) -> float:
+        return 1000 * seconds(tokens)
+
+    for tokens in (1, 8, 64, 512):
+        timers = {"ktiree ms": functools.partial(turn, layer.seconds)}
+        timers |= {f"kt-kernel {method} ms": functools.partial(peer.turn, "seconds") for method, peer in peers.items()}
+        contenders = {label: functools.partial(milliseconds, timer, tokens) for label, timer in timers.items()}
+        figures = interleaved({**contenders, **limit_contenders(limits)}, rounds)
+        for method in peers:
+            figures[f"speedup over {method}"] = figures[f"kt-kernel {method} ms"] / figures["ktiree ms"]
+        results[f"{name} layer, {tokens} tokens"] = figures
+    for peer in peers.values():
+        peer.close()
+    return results
+
+
+def whole_model(runtime: ktiree.Runtime, limits: Limits, rounds: int) -> dict[str, Figures]:
+    model = ktiree.load(GRANITE, weights="int4", runtime=runtime)
+    peer = Peer("transformers_model.TransformersModel", GRANITE, runtime.threads)
+    results = {}
+    for phase, rate in [("prefill", workloads.prefill_rate), ("decode", workloads.decode_rate)]:
+        theirs = {
+            f"transformers {experts} tokens/s": functools.partial(peer.turn, f"{phase}_rate", experts)
+            for experts in ("eager", "grouped_mm")
+        }
+        figures = interleaved(
+            {"ktiree tokens/s": functools.partial(turn, rate, model), **limit_contenders(limits), **theirs}, rounds
+        )
+        figures["speedup over transformers"] = figures["ktiree tokens/s"] / max(figures[name] for name in theirs)
+        results[f"granite {phase}"] = figures
+    decode = results["granite decode"]
+    decode["MB per token"] = weight_bytes_per_token(model) / 1e6
+    decode["share of bandwidth"] = decode["MB per token"] * decode["ktiree tokens/s"] / (1000 * decode["read GB/s"])
+    peer.close()
+    return results
+
+
+def weight_bytes_per_token(model: ktiree.Model) -> float:
+    contents = model._decoder.contents
+    sizes = contents.architecture
+    total = 0.0
+    for name, packing in contents.packings.items():
+        if name != "embedding" or sizes.tied_embedding:
+            share = sizes.experts_per_token / sizes.experts if len(packing.shape) == 3 else 1
+            total += share * (packing.codes_bytes + packing.scales_bytes)
+    return total
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=[*SHAPES, "granite"], default=[*SHAPES, "granite"])
+    parser.add_argument("--threads", type=int)
+    parser.add_argument("--rounds", type=int, default=5)
+    options = parser.parse_args()
+    runtime = ktiree.Runtime(threads=options.threads)
+    limits = Limits(runtime.threads)
+    results: dict[str, Figures] = {}
+    for work in options.only:
+        print(f"Timing {work}", file=sys.stderr)
+        if work in SHAPES:
+            results |= expert_layer(work, runtime, limits, options.rounds)
+        else:
+            results |= whole_model(runtime, limits, options.rounds)
+    rounded = {
+        row: {name: float(f"{value:.3g}") for name, value in figures.items()} for row, figures in results.items()
+    }
+    print(json.dumps({"cpu": cpu_name(), "target": runtime.target, "threads": runtime.threads, **rounded}, indent=2))
+
+
+if __name__ == "__main__":
+    main()

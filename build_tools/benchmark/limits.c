@@ -1,0 +1,43 @@
+// What one thread of this machine can do at best: read memory, and multiply bytes.
+#include <stddef.h>
+#include <stdint.h>
+#if defined(__AVX2__)
+#include <immintrin.h>
+#endif
+
+typedef uint64_t Line __attribute__((vector_size(64)));
+
+// Reads `streams` equal parts side by side, since CPUs differ in how many they prefetch best.
+uint64_t read_memory(const Line* lines, size_t count, size_t streams) {
+  Line sum = {0};
+  const size_t part = count / streams;
+  for (size_t i = 0; i < part; ++i) {
+    for (size_t stream = 0; stream < streams; ++stream) {
+      __builtin_prefetch(&lines[stream * part + i + 32]);
+      sum ^= lines[stream * part + i];
+    }
+  }
+  return __builtin_reduce_xor(sum);
+}
+
+// Returns how many byte products it made and added up: none, where there is no tuned target.
+uint64_t multiply_bytes(uint64_t rounds) {
+  enum { CHAINS = 12 };
+#if defined(__AVX512VNNI__)
+  __m512i sums[CHAINS] = {}, factor = _mm512_set1_epi8(1);
+#define ADD_PRODUCTS(sum) __asm__ volatile("vpdpbusd %1, %1, %0" : "+v"(sum) : "v"(factor))
+#elif defined(__AVX2__)
+  __m256i sums[CHAINS] = {}, factor = _mm256_set1_epi8(1), pairs;
+#define ADD_PRODUCTS(sum) \
+  __asm__ volatile("vpmaddubsw %2, %2, %1; vpaddw %1, %0, %0" : "+x"(sum), "=&x"(pairs) : "x"(factor))
+#endif
+#ifdef ADD_PRODUCTS
+  for (uint64_t round = 0; round < rounds; ++round) {
+#pragma unroll
+    for (int chain = 0; chain < CHAINS; ++chain) ADD_PRODUCTS(sums[chain]);
+  }
+  return rounds * CHAINS * sizeof factor;
+#else
+  return 0;
+#endif
+}

@@ -1,0 +1,43 @@
+"""The machine's read bandwidth and integer peak."""
+
+import ctypes
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from build_tools.benchmark.native import build_library
+from ktiree.runtime.buffers import reserve
+
+_BYTES = 2**30
+
+
+class Limits:
+    def __init__(self, threads: int) -> None:
+        self._threads, self._pool = threads, ThreadPoolExecutor(threads)
+        self._library = ctypes.CDLL(str(build_library("limits")))
+        self._library.read_memory.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t]
+        self._library.multiply_bytes.argtypes = [ctypes.c_uint64]
+        self._library.multiply_bytes.restype = ctypes.c_uint64
+        self._memory = reserve((threads, _BYTES // threads // 64, 64), np.uint8, huge_pages=True)
+        self._memory.fill(1)
+
+    def read_bytes_per_s(self) -> float:
+        """The best of several access patterns."""
+
+        def read(thread: int, streams: int) -> int:
+            part = self._memory[thread]
+            self._library.read_memory(part.ctypes.data, len(part), streams)
+            return int(part.nbytes)
+
+        return max(self._rate(read, streams) for streams in (1, 2, 4))
+
+    def operations_per_s(self) -> float:
+        """A multiplication and its addition count as two."""
+        return 2 * self._rate(lambda thread, rounds: self._library.multiply_bytes(rounds), 2 * 10**7)
+
+    def _rate(self, work: Callable[[int, int], int], setting: int) -> float:
+        start = time.perf_counter()
+        done = sum(self._pool.map(work, range(self._threads), [setting] * self._threads))
+        return done / (time.perf_counter() - start)

@@ -1,0 +1,31 @@
+"""A model in transformers, in bf16."""
+
+import time
+
+import torch
+import transformers
+
+from ktiree.cli.workloads import PREFILL_TOKENS
+
+_DECODE_TOKENS = 8
+
+
+class TransformersModel:
+    def __init__(self, source: str, threads: int) -> None:
+        torch.set_num_threads(threads)
+        self._model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.bfloat16)
+
+    def prefill_rate(self, experts: str) -> float:
+        return self._rate(experts, steps=1, tokens_per_step=PREFILL_TOKENS)
+
+    def decode_rate(self, experts: str) -> float:
+        return self._rate(experts, steps=_DECODE_TOKENS, tokens_per_step=1)
+
+    def _rate(self, experts: str, steps: int, tokens_per_step: int) -> float:
+        self._model.set_experts_implementation(experts)
+        inputs, cache = torch.randint(self._model.config.vocab_size, (steps, 1, tokens_per_step)), None
+        start = time.perf_counter()
+        with torch.inference_mode():
+            for tokens in inputs:
+                cache = self._model(tokens, past_key_values=cache, use_cache=True, logits_to_keep=1).past_key_values
+        return steps * tokens_per_step / (time.perf_counter() - start)

@@ -1,0 +1,3 @@
+from ktiree.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""The `ktiree` command. Each subcommand imports the engine itself, so that `--help` is instant."""

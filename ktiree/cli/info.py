@@ -1,0 +1,44 @@
+"""`ktiree info`: what ktiree makes of this machine."""
+
+import importlib.metadata
+import json
+from typing import Any
+
+from ktiree import __version__
+from ktiree.cli.options import AsJson
+from ktiree.files import cache_folder
+from ktiree.targets import choose_target, cpu_name, runnable_targets
+
+
+def info(as_json: AsJson = False) -> None:
+    """Show the CPU, the chosen target and why, the threads and the modules."""
+    from ktiree.runtime.modules import installed_modules
+    from ktiree.runtime.topology import detect_topology
+
+    target, reason = choose_target()
+    topology = detect_topology()
+    facts = {
+        "version": __version__,
+        "iree": importlib.metadata.version("iree-base-runtime"),
+        "cpu": cpu_name(),
+        "target": target.name,
+        "target_reason": reason,
+        "runnable_targets": [each.name for each in runnable_targets()],
+        "nodes": topology.nodes,
+        "cores": topology.cores,
+        "cpu_quota": topology.quota,
+        "threads": topology.default_threads,
+        "modules": [str(path) for path in installed_modules(target).values()],
+        "cache": str(cache_folder()),
+    }
+    print_facts(facts, as_json)
+
+
+def print_facts(facts: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(facts, indent=2))
+        return
+    width = max(map(len, facts)) + 2
+    for name, value in facts.items():
+        lines = value if isinstance(value, list) else ["none" if value is None else value]
+        print(f"{name.replace('_', ' '):<{width}}" + f"\n{'':<{width}}".join(map(str, lines)))

@@ -1,0 +1,88 @@
+"""`ktiree run`: generates text."""
+
+import contextlib
+import io
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import ktiree
+from ktiree.cli.options import MODEL_HELP, TargetName, Threads, Weights
+
+if TYPE_CHECKING:
+    from ktiree.engine.model import Stream
+
+
+def run(
+    model: Annotated[str, typer.Argument(help=MODEL_HELP)],
+    prompt: Annotated[str | None, typer.Argument(help="Without one: a conversation, or what is piped in.")] = None,
+    weights: Weights = None,
+    max_tokens: Annotated[int, typer.Option(min=0, help="The most tokens in a reply.")] = 1024,
+    temperature: Annotated[float | None, typer.Option(min=0, help="0 is greedy.", show_default="the model's")] = None,
+    top_k: Annotated[int | None, typer.Option(min=0, help="Sample from this many of the likeliest tokens.")] = None,
+    top_p: Annotated[float | None, typer.Option(min=0, max=1, help="Sample from this share of probability.")] = None,
+    seed: Annotated[int | None, typer.Option(min=0, help="Makes sampling repeatable.")] = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Continue the text, without the chat template.")] = False,
+    threads: Threads = None,
+    target: TargetName = None,
+) -> None:
+    """Answer a prompt, or hold a conversation."""
+    settings: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
+    settings |= {"max_tokens": max_tokens, "stream": True}
+    for stream in (sys.stdin, sys.stdout):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")  # A terminal that lacks a character is no reason to stop.
+    if prompt is None and not sys.stdin.isatty():
+        prompt = sys.stdin.read().removesuffix("\n")
+        if not prompt:
+            raise ktiree.ArgumentError("there is no prompt; give one after the model's name, or pipe one in")
+    loaded = ktiree.load(model, weights=weights, runtime=ktiree.Runtime(threads=threads, target=target))
+    messages: list[dict[str, str]] = []
+
+    def answer(text: str) -> None:
+        turn = [*messages, {"role": "user", "content": text}]
+        reply = _show(loaded.generate(text, **settings) if raw else loaded.chat(turn, **settings))
+        messages[:] = [*turn, {"role": "assistant", "content": reply}]
+
+    if prompt is not None:
+        answer(prompt)
+        return
+    for line in _typed_lines():
+        try:
+            answer(line)
+        except KeyboardInterrupt:
+            print("\n[stopped; this turn is forgotten]", file=sys.stderr)
+        except ktiree.ArgumentError as error:
+            print(f"error: {error}", file=sys.stderr)
+
+
+def _show(reply: "Stream") -> str:
+    pieces = []
+    for piece in reply:
+        print(piece, end="", flush=True)
+        pieces.append(piece)
+    print(flush=True)
+    speeds = reply._statistics
+    print(
+        f"[prefill: {speeds.prefilled} tokens, {speeds.prefill_tokens_per_s:.0f}/s; "
+        f"decode: {speeds.decoded} tokens, {speeds.decode_tokens_per_s:.1f}/s"
+        f"{'' if speeds.ended else '; cut short by --max-tokens or the context'}]",
+        file=sys.stderr,
+    )
+    return "".join(pieces)
+
+
+def _typed_lines() -> Iterator[str]:
+    with contextlib.suppress(ImportError):
+        import readline  # noqa: F401 (importing it gives input() editing and history)
+    print("Ctrl-C stops a reply, and Ctrl-D ends the conversation.", file=sys.stderr)
+    while True:
+        try:
+            line = input("> " if sys.stdout.isatty() else "")
+        except EOFError:
+            print(file=sys.stderr)
+            return
+        if line.strip():
+            yield line

@@ -1,0 +1,77 @@
+"""What the benchmarks time, here and against other engines."""
+
+import time
+from dataclasses import dataclass
+
+import numpy as np
+
+import ktiree
+from ktiree.engine.generation import Statistics, generate_tokens
+from ktiree.ops.sampling import Sampler
+from ktiree.runtime.buffers import FLOAT_TYPES, Array
+
+PREFILL_TOKENS = 512
+DECODE_TOKENS = 64
+UNCACHED_BYTES = 512 * 10**6  # Layers take turns until they fill this, so that weights come from DRAM.
+
+_random = np.random.default_rng(0)
+
+
+@dataclass(frozen=True)
+class LayerShape:
+    experts: int
+    routes: int
+    hidden: int
+    intermediate: int
+
+    @property
+    def projections(self) -> list[tuple[int, int]]:
+        return [(self.intermediate, self.hidden)] * 2 + [(self.hidden, self.intermediate)]
+
+    def inputs(self, tokens: int) -> tuple[Array, Array, Array]:
+        """Activations in bf16, and uniform routes that differ every time."""
+        x = _random.standard_normal((tokens, self.hidden), np.float32).astype(FLOAT_TYPES["bf16"])
+        ids = np.argsort(_random.random((tokens, self.experts)))[:, : self.routes].copy()
+        return x, ids, np.full(ids.shape, 1 / self.routes, np.float32)
+
+
+QWEN = LayerShape(128, 8, 2048, 768)  # Qwen3-30B-A3B
+KIMI = LayerShape(32, 8, 7168, 2048)  # 32 of Kimi-K2's experts
+
+
+class ExpertLayer:
+    def __init__(self, shape: LayerShape, format: str, runtime: "ktiree.Runtime") -> None:
+        self._shape = shape
+        self._layers: list[ktiree.MoE] = []
+        held = 0
+        while held < UNCACHED_BYTES:
+            matrices = [_random.standard_normal(size, np.float32) * size[1] ** -0.5 for size in shape.projections]
+            stacks = [np.broadcast_to(matrix, (shape.experts, *matrix.shape)) for matrix in matrices]
+            packed = [ktiree.quantize(stack, format, runtime=runtime) for stack in stacks]
+            self._layers.append(ktiree.MoE(*packed, runtime=runtime))
+            held += sum(weight.nbytes for weight in packed)
+
+    def seconds(self, tokens: int) -> float:
+        """One public call, from routing tables to result."""
+        self._layers.append(moe := self._layers.pop(0))
+        inputs = self._shape.inputs(tokens)
+        start = time.perf_counter()
+        moe(*inputs)
+        return time.perf_counter() - start
+
+
+def prefill_rate(model: "ktiree.Model") -> float:
+    return _generate(model, PREFILL_TOKENS, 1).prefill_tokens_per_s
+
+
+def decode_rate(model: "ktiree.Model") -> float:
+    return _generate(model, 1, DECODE_TOKENS + 1).decode_tokens_per_s
+
+
+def _generate(model: "ktiree.Model", prompt_tokens: int, new_tokens: int) -> Statistics:
+    decoder, statistics = model._decoder, Statistics()
+    # A random prompt shares no prefix with the last, and sampling keeps the routes varied.
+    prompt = _random.integers(decoder.architecture.vocabulary, size=min(prompt_tokens, decoder.context)).tolist()
+    sampler = Sampler(decoder.kernels, temperature=1, top_k=None, top_p=None, seed=0)
+    list(generate_tokens(decoder, prompt, sampler, new_tokens, (), statistics))
+    return statistics

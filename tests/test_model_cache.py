@@ -1,0 +1,86 @@
+"""The on-disk cache is reused, never stale, and never trusted when damaged."""
+
+import errno
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import tiny_models
+from reference import assert_rows_close, assert_same_bits
+
+import ktiree
+from ktiree.compiler import toolchain
+from ktiree.engine import packing
+from ktiree.files import cache_folder
+
+TOKENS = [1, 2, 3]
+
+
+@pytest.fixture
+def new_files():
+    """Lists the files of the cache that were written during this test."""
+    before = set(cache_folder().rglob("*"))
+    return lambda pattern: sorted(set(cache_folder().rglob(pattern)) - before)
+
+
+def test_a_second_load_neither_packs_nor_compiles(folder, monkeypatch, capsys):
+    expected = ktiree.load(folder).logits(TOKENS)
+    assert "Packing" in capsys.readouterr().err
+    monkeypatch.delattr(packing.Packer, "write")
+    monkeypatch.delattr(toolchain, "compile_module")
+    assert_same_bits(ktiree.load(folder).logits(TOKENS), expected)
+    assert capsys.readouterr() == ("", "")
+
+
+def test_a_change_that_keeps_size_and_time_is_noticed(folder, tmp_path, new_files):
+    old, weights = ktiree.load(folder), folder / "model.safetensors"
+    before, stamp = old.logits(TOKENS), weights.stat()
+    weights.write_bytes((tiny_models.save("granitemoe", tmp_path / "other", seed=1) / weights.name).read_bytes())
+    os.utime(weights, ns=(stamp.st_atime_ns, stamp.st_mtime_ns))
+    assert weights.stat().st_size == stamp.st_size
+    assert_rows_close(ktiree.load(folder).logits(TOKENS), tiny_models.reference_logits(folder, TOKENS), 3e-3)
+    assert len(new_files("weights.irpa")) == 1  # The outdated copy is gone,
+    assert_same_bits(old.logits(TOKENS), before)  # and the model that mapped it does not mind.
+
+
+@pytest.mark.parametrize("name", ["weights.irpa", "manifest.json"])
+@pytest.mark.parametrize("damage", [os.remove, lambda path: os.truncate(path, 100)], ids=["missing", "truncated"])
+def test_a_damaged_bundle_is_packed_again(folder, new_files, name, damage):
+    expected = ktiree.load(folder).logits(TOKENS)
+    damage(*new_files(name))
+    assert_same_bits(ktiree.load(folder).logits(TOKENS), expected)
+
+
+def test_a_damaged_module_is_compiled_again(folder, new_files):
+    tiny_models.edit_json(folder / "config.json", logits_scaling=1.25)  # A module of its own.
+    expected = ktiree.load(folder).logits(TOKENS)
+    (module,) = new_files("*.vmfb")
+    module.write_bytes(module.read_bytes()[:-5000] + bytes(5000))
+    assert_same_bits(ktiree.load(folder).logits(TOKENS), expected)
+
+
+@pytest.mark.parametrize(
+    ("failure", "raised"), [(KeyboardInterrupt(), KeyboardInterrupt), (OSError(errno.ENOSPC, "No space"), ktiree.Error)]
+)
+def test_failed_packing_leaves_nothing_behind(folder, tiny_granite, new_files, monkeypatch, failure, raised):
+    def fail(*arguments):
+        raise failure
+
+    with monkeypatch.context() as patch, pytest.raises(raised):
+        patch.setattr(packing, "write_at", fail)
+        ktiree.load(folder)
+    assert not new_files("*.irpa")
+    assert_same_bits(ktiree.load(folder).logits(TOKENS), ktiree.load(tiny_granite).logits(TOKENS))
+
+
+def test_loads_at_the_same_time_pack_once(folder, new_files):
+    with ThreadPoolExecutor(3) as pool:
+        results = list(pool.map(lambda _: ktiree.load(folder, progress=False).logits(TOKENS), range(3)))
+    assert_same_bits(results[0], results[2])
+    assert len(new_files("weights.irpa")) == 1
+
+
+def test_a_cache_that_cannot_be_written(folder, monkeypatch):
+    monkeypatch.setenv("KTIREE_CACHE", str(folder / "config.json"))
+    with pytest.raises(ktiree.Error, match="set KTIREE_CACHE"):
+        ktiree.load(folder)

@@ -1,0 +1,82 @@
+"""Real Granite and SmolLM2, against transformers in float32. Run with -s to see the figures."""
+
+import functools
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+import tiny_models
+import torch
+import transformers
+from reference import assert_same_bits
+
+import ktiree
+from ktiree.files import cache_folder
+
+pytestmark = pytest.mark.slow
+
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PAGE = (Path(__file__).parent / "data/page_of_code.txt").read_text()
+QUESTION = [{"role": "user", "content": "What is the capital of France? Answer in one sentence."}]
+
+
+@functools.cache
+def page_and_logits(source):
+    # Without a tuned target, a whole page would take most of the time that CI has.
+    tokens = transformers.AutoTokenizer.from_pretrained(source)(PAGE).input_ids
+    tokens = tokens[:256] if ktiree.Runtime().target == "generic" else tokens
+    return tokens, tiny_models.reference_logits(source, tokens)
+
+
+def mean_kl(label, logits, expected):
+    theirs, ours = (torch.tensor(np.asarray(each, np.float64)).log_softmax(-1) for each in (expected, logits))
+    divergence = float((theirs.exp() * (theirs - ours)).sum(-1).mean())
+    print(f"\n{label}: mean KL {divergence:.5f} over {len(logits)} tokens")
+    return divergence
+
+
+@pytest.mark.parametrize("source", [GRANITE, SMOL])
+@pytest.mark.parametrize("weights", ["bf16", "int8"])
+def test_logits_stay_close(source, weights):
+    tokens, expected = page_and_logits(source)
+    with ktiree.load(source, weights=weights) as model:
+        logits = model.logits(tokens)
+        assert mean_kl(f"{source} {weights}", logits, expected) <= 0.01
+        assert_same_bits(np.stack(tiny_models.decoded_logits(model, tokens[:70], 60)), logits[60:70])
+
+
+def test_int4_is_no_worse_than_q4_0():
+    tokens, expected = page_and_logits(GRANITE)
+    rounded = transformers.AutoModelForCausalLM.from_pretrained(GRANITE, dtype=torch.float32)
+    q4_0 = gguf.GGMLQuantizationType.Q4_0
+    with torch.no_grad():
+        # The routers and the embedding stay exact, which only favours Q4_0.
+        for name, parameter in rounded.named_parameters():
+            if parameter.ndim > 1 and "router" not in name and "embed" not in name:
+                parameter.copy_(torch.from_numpy(gguf.dequantize(gguf.quantize(parameter.numpy(), q4_0), q4_0)))
+        baseline = mean_kl("Q4_0", rounded(torch.tensor([tokens])).logits[0].numpy(), expected)
+
+    with ktiree.load(GRANITE, weights="int4") as model:
+        logits = model.logits(tokens)
+        assert mean_kl(f"{GRANITE} int4", logits, expected) <= baseline
+        assert_same_bits(np.stack(tiny_models.decoded_logits(model, tokens[:70], 60)), logits[60:70])
+    (archive,) = cache_folder().glob("models/granite-*-int4-*/*/weights.irpa")
+    assert 8 * archive.stat().st_size / rounded.num_parameters() <= 5.2
+
+
+def test_granite_answers_on_every_target(runtime):
+    messages = [{"role": "system", "content": "Be brief."}, *QUESTION]
+    with ktiree.load(GRANITE, weights="int4", runtime=runtime) as model:
+        assert "Paris" in model.chat(messages, max_tokens=12)
+
+
+@pytest.mark.parametrize("source", [GRANITE, SMOL])
+def test_chat_prompts_are_those_of_transformers(source):
+    expected = transformers.AutoTokenizer.from_pretrained(source).apply_chat_template(
+        QUESTION, add_generation_prompt=True
+    )
+    with ktiree.load(source, weights="int8") as model:
+        assert model._text.encode_chat(QUESTION) == expected["input_ids"]
+        assert model.chat(QUESTION).endswith("Paris.")

@@ -1,0 +1,117 @@
+"""Choosing a target and threads, on mocked machines, and handing out cache blocks."""
+
+import os
+import platform
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import ktiree
+from ktiree import targets
+from ktiree.runtime.block_tables import BlockPool, blocks_for
+from ktiree.runtime.topology import detect_topology
+
+HASWELL = "sse4_2 avx avx2 fma f16c bmi1 bmi2 movbe abm"
+SKYLAKE = f"{HASWELL} avx512f avx512bw avx512cd avx512dq avx512vl"
+
+
+@pytest.fixture
+def pretend_cpu(monkeypatch):
+    def pretend(flags, machine="x86_64"):
+        monkeypatch.delenv("KTIREE_TARGET", raising=False)
+        monkeypatch.setattr(platform, "machine", lambda: machine)
+        monkeypatch.setattr(targets, "cpu_flags", lambda: set(flags.split()))
+
+    return pretend
+
+
+@pytest.mark.parametrize(
+    ("flags", "name", "reason"),
+    [
+        ("sse4_2 avx", "generic", "avx2"),
+        (HASWELL, "avx2", "avx512f"),
+        (SKYLAKE, "avx2", "lacks avx512_vnni,"),
+        (f"{SKYLAKE} avx512_vnni", "avx512", "lacks avx512_bf16,"),
+        (f"{SKYLAKE} avx512_vnni avx512_bf16", "avx512-bf16", "the best"),
+    ],
+)
+def test_the_best_legal_target_is_chosen(pretend_cpu, flags, name, reason):
+    pretend_cpu(flags)
+    target, why = targets.choose_target()
+    assert target.name == name
+    assert reason in why
+
+
+def test_other_architectures(pretend_cpu):
+    pretend_cpu("", "aarch64")
+    assert ktiree.Runtime().target == "generic"
+    pretend_cpu("", "riscv64")
+    with pytest.raises(ktiree.Error, match="not on riscv64"):
+        ktiree.Runtime()
+
+
+def test_overriding_the_target(pretend_cpu, monkeypatch):
+    pretend_cpu(HASWELL)
+    monkeypatch.setenv("KTIREE_TARGET", "generic")
+    assert (ktiree.Runtime().target, ktiree.Runtime(target="avx2").target) == ("generic", "avx2")
+    with pytest.raises(ktiree.ArgumentError, match=r"lacks avx512_vnni.*use one of: avx2, generic"):
+        ktiree.Runtime(target="avx512")
+    monkeypatch.setenv("KTIREE_TARGET", "sse")
+    with pytest.raises(ktiree.ArgumentError, match="KTIREE_TARGET names an unknown target"):
+        ktiree.Runtime()
+
+
+@pytest.mark.parametrize("bad", [{"threads": 0}, {"threads": 2.0}, {"threads": 10**6}, {"shards": 2}])
+def test_bad_runtime_arguments(bad):
+    with pytest.raises(ktiree.ArgumentError, match=next(iter(bad))):
+        ktiree.Runtime(**bad)
+
+
+@pytest.mark.parametrize(
+    ("limits", "threads"),
+    [
+        ({}, 4),
+        ({"cpu.max": "max 100000"}, 4),
+        ({"pod/cpu.max": "250000 100000", "pod/job/cpu.max": "max 100000"}, 2),
+        ({"cpu.max": "50000 100000"}, 1),
+        ({"cpu/cpu.cfs_quota_us": "300000", "cpu/cpu.cfs_period_us": "100000"}, 3),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 4),
+    ],
+)
+def test_threads_follow_cores_and_quota(tmp_path, monkeypatch, limits, threads):
+    files = {"proc/self/cgroup": "0::/pod/job"} | {f"sys/fs/cgroup/{name}": text for name, text in limits.items()}
+    for cpu in range(8):
+        files[f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"] = f"{cpu % 4},{cpu % 4 + 4}"
+        files[f"sys/devices/system/cpu/cpu{cpu}/node{cpu % 2}/cpulist"] = ""
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(8)))
+    topology = detect_topology(tmp_path)
+    assert (topology.cores, topology.nodes, topology.default_threads) == (4, 2, threads)
+
+
+@given(st.lists(st.tuples(st.sampled_from(["write", "truncate", "fork"]), st.integers(0, 9), st.integers(1, 200))))
+def test_no_block_is_leaked_or_written_while_shared(steps):
+    pool, sequences = BlockPool(8), [[[], 0]]
+    for action, which, amount in steps:
+        sequence = sequences[which % len(sequences)]
+        table, length = sequence
+        if action == "fork":
+            sequences.append([pool.share(table), length])
+        elif action == "truncate":
+            sequence[1] = min(length, amount - 1)
+            pool.truncate(table, sequence[1])
+        else:
+            try:
+                pool.make_writable(table, length, length + amount)
+                sequence[1] += amount
+                others = {block for other, _ in sequences if other is not table for block in other}
+                assert not others & set(table[length // 64 :])
+            except ktiree.CacheFullError:
+                pass
+        assert len(set(table)) == len(table) == blocks_for(sequence[1])
+        held = {block for table, _ in sequences for block in table}
+        assert held <= set(range(8))
+        assert pool.free == 8 - len(held)

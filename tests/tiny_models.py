@@ -1,0 +1,95 @@
+"""Small random models, saved by transformers, with a byte-level tokenizer."""
+
+import json
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+CHAT_TEMPLATE = (
+    "{% for message in messages %}"
+    "{% if message.role == 'tool' %}{{ raise_exception('no tools') }}{% endif %}"
+    "[{{ message.role }}]{% generation %}{{ message.content }}{% endgeneration %}{{ eos_token }}"
+    "{% endfor %}[assistant]"
+)
+SIZES = {
+    "vocab_size": 259,
+    "hidden_size": 96,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 700,
+    "rms_norm_eps": 0.01,
+    "bos_token_id": 256,
+    "eos_token_id": 257,
+}
+CONFIGS = {
+    "granitemoe": transformers.GraniteMoeConfig(
+        **SIZES,
+        num_local_experts=5,
+        num_experts_per_tok=2,
+        attention_multiplier=0.3,
+        embedding_multiplier=3.0,
+        residual_multiplier=0.7,
+        logits_scaling=2.0,
+        tie_word_embeddings=True,
+        rope_parameters={"rope_type": "linear", "factor": 2.0, "rope_theta": 500.0},
+    ),
+    "llama": transformers.LlamaConfig(
+        **SIZES,
+        head_dim=40,
+        rope_parameters={
+            "rope_type": "llama3",
+            "rope_theta": 1000.0,
+            "factor": 8.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 64,
+        },
+    ),
+}
+
+
+def save(family, folder, *, seed=0, dtype=torch.float32, **options):
+    """Every parameter is random, norms too, so that leaving any one out changes the logits."""
+    torch.manual_seed(seed)
+    model = transformers.AutoModelForCausalLM.from_config(CONFIGS[family], dtype=torch.float32)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.ndim == 1:
+                parameter.uniform_(0.5, 1.5)
+            else:
+                parameter.normal_(std=parameter.shape[-1] ** -0.5)
+    model.to(dtype).save_pretrained(folder, **options)
+
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({character: index for index, character in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<s>", "</s>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {"bos_token": {"content": "<s>"}, "eos_token": "</s>", "chat_template": CHAT_TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return folder
+
+
+def reference_logits(source, tokens):
+    model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    with torch.no_grad():
+        return model(torch.tensor([tokens])).logits[0].double().numpy()
+
+
+def decoded_logits(model, tokens, prefilled):
+    """ktiree's logits from position `prefilled` on, one token at a time."""
+    decoder = model._decoder
+    history, logits, rows = decoder.begin(), decoder.logits_buffer(1), []
+    decoder.extend(history, tokens[:prefilled], logits)
+    for token in tokens[prefilled:]:
+        decoder.extend(history, [token], logits)
+        rows.append(logits.array[0].copy())
+    decoder.finish(history)
+    return rows
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
