@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from ktiree.errors import ArgumentError, CacheFullError, CheckpointError, Error
+from ktiree.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from ktiree import ops
@@ -14,7 +15,6 @@ if TYPE_CHECKING:
     from ktiree.weights.quantize import quantize
     from ktiree.weights.weight import Weight
 
-__version__ = "0.1.0"
 __all__ = [
     "MLP",
     "ArgumentError",

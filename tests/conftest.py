@@ -22,8 +22,9 @@ def runtime(request):
 @pytest.fixture(scope="session", autouse=True)
 def private_model_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("KTIREE_CACHE", str(tmp_path_factory.mktemp("model-cache")))
+        patch.setenv("KTIREE_CACHE", str(cache := tmp_path_factory.mktemp("model-cache")))
         yield
+    shutil.rmtree(cache)  # The real models leave 5 GB.
 
 
 @pytest.fixture(scope="session")

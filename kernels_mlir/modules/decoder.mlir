@@ -60,10 +60,14 @@ util.global private @{{ name }} = #flow.parameter.named<"model"::"{{ name }}"> :
 {% endmacro %}
 
 {% macro add_residual(value, residual, update) %}
-  {{ scalar("multiplier", model.residual_multiplier) }}
-  %{{ value }} = util.call @add_residual({{ residual }}, {{ update }}, %multiplier) : (!rows, !rows, f32) -> !rows
+  {{ scalar(value ~ "_multiplier", model.residual_multiplier) }}
+  %{{ value }} = util.call @add_residual({{ residual }}, {{ update }}, %{{ value }}_multiplier) : (!rows, !rows, f32) -> !rows
 {% endmacro %}
 
+{% set routed_types = "!rows, !table, !rows" if model.experts else "!rows" %}
+{% macro routed(suffix="") %}%normal{{ suffix }}{% if model.experts %}, %ids{{ suffix }}, %weights{{ suffix }}{% endif %}{% endmacro %}
+
+// A layer is three stages, cut where its experts begin and end.
 {% for layer in range(model.layers) %}
 {% set prefix = "layers.%d." % layer %}
 util.func private @attention_{{ layer }}(%x: !rows, %cosines: !rows, %sines: !rows, %keys: !keys, %values: !values,
@@ -92,24 +96,26 @@ util.func private @attention_{{ layer }}(%x: !rows, %cosines: !rows, %sines: !ro
   util.return %y, %next_keys, %next_values : !rows, !keys, !values
 }
 
-util.func private @feed_forward_{{ layer }}(%x: !rows) -> !rows {
+// All that the experts need: their input and, unless the layer is dense, its routes.
+util.func private @route_{{ layer }}(%x: !rows) -> ({{ routed_types }}) {
   {{ norm("normal", "%x", prefix ~ "ffn_norm") }}
-{% for name in ["gate", "up", "down"] %}
-  {{ load_weight(name, prefix ~ name) }}
-{% endfor %}
-  %limit = arith.constant 0x7F800000 : f32  // None.
 {% if model.experts %}
   {{ linear("scores", "%normal", prefix ~ "router") }}
   %k = arith.constant {{ model.experts_per_token }} : index
   %renormalize = arith.constant {{ model.renormalize_routes | lower }}
   %ids, %weights = util.call @top_k(%scores, %k, %renormalize) : (!rows, index, i1) -> (!table, !rows)
-  %mixed = util.call @moe(%normal, %ids, %weights, {{ m.ffn }}) : (!rows, !table, !rows, {{ m.ffn_types }}) -> !rows
-{% else %}
-  %mixed = util.call @mlp(%normal, {{ m.ffn }}) : (!rows, {{ m.ffn_types }}) -> !rows
 {% endif %}
+  util.return {{ routed() }} : {{ routed_types }}
+}
+
+util.func private @experts_{{ layer }}(%normal: !rows{{ ", %ids: !table, %weights: !rows" if model.experts else "" }}) -> !rows {
+{% for name in ["gate", "up", "down"] %}
+  {{ load_weight(name, prefix ~ name) }}
+{% endfor %}
+  %limit = arith.constant 0x7F800000 : f32  // None.
+  %mixed = util.call @{{ "moe" if model.experts else "mlp" }}({{ routed() }}, {{ m.ffn }}) : ({{ routed_types }}, {{ m.ffn_types }}) -> !rows
   {{ known_width("update", "%mixed", model.hidden) }}
-  {{ add_residual("y", "%x", "%update") }}
-  util.return %y : !rows
+  util.return %update : !rows
 }
 {% endfor %}
 
@@ -162,7 +168,9 @@ util.func public @step(%tokens: !integers, {{ paging.batch_arguments }}, %picks:
 {% for i in range(model.layers) %}
   %attended_{{ i }}, %keys_{{ i + 1 }}, %values_{{ i + 1 }} = util.call @attention_{{ i }}(%x_{{ i }}, %cosines, %sines, %keys_{{ i }}, %values_{{ i }}, %layer_{{ i }}, {{ paging.batch }})
       : (!rows, !rows, !rows, !keys, !values, index, {{ paging.batch_types }}) -> (!rows, !keys, !values)
-  %x_{{ i + 1 }} = util.call @feed_forward_{{ i }}(%attended_{{ i }}) : (!rows) -> !rows
+  {{ routed("_%d" % i) }} = util.call @route_{{ i }}(%attended_{{ i }}) : (!rows) -> ({{ routed_types }})
+  %update_{{ i }} = util.call @experts_{{ i }}({{ routed("_%d" % i) }}) : ({{ routed_types }}) -> !rows
+  {{ add_residual("x_%d" % (i + 1), "%%attended_%d" % i, "%%update_%d" % i) }}
 {% endfor %}
   %logits = util.call @predict(%x_{{ model.layers }}, %picks) : (!rows, !integers) -> {{ logits }}
   %last_keys = tensor.cast %keys_{{ model.layers }} : !keys to {{ keys }}

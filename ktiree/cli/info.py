@@ -4,10 +4,10 @@ import importlib.metadata
 import json
 from typing import Any
 
-from ktiree import __version__
 from ktiree.cli.options import AsJson
 from ktiree.files import cache_folder
 from ktiree.targets import choose_target, cpu_name, runnable_targets
+from ktiree.version import __version__
 
 
 def info(as_json: AsJson = False) -> None:

@@ -7,18 +7,18 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from ktiree import __version__
 from ktiree.checkpoints.bundle import FORMAT_VERSION, Contents, read_manifest
 from ktiree.checkpoints.source import TEXT_FILES, Checkpoint
 from ktiree.checkpoints.tensors import weight_files
 from ktiree.compiler import templates, toolchain
+from ktiree.engine import packing
 from ktiree.engine.decoder import render_decoder
-from ktiree.engine.packing import Packer
 from ktiree.errors import CheckpointError, Error
-from ktiree.files import MODEL_FAMILIES, cache_folder, content_hash
+from ktiree.files import KERNEL_SOURCES, MODEL_FAMILIES, cache_folder, content_hash
 from ktiree.progress import progress_bar
 from ktiree.runtime.runtime import Kernels
 from ktiree.targets import Target
+from ktiree.version import __version__
 
 
 def cached_bundle(
@@ -31,7 +31,7 @@ def cached_bundle(
     with contextlib.suppress(CheckpointError):
         return bundle, read_manifest(bundle)
 
-    packer = Packer(checkpoint.folder, weights)
+    packer = packing.Packer(checkpoint.folder, weights)
     with _writing(slot):
         with contextlib.suppress(CheckpointError):  # Another process may have packed it meanwhile.
             return bundle, read_manifest(bundle)
@@ -78,8 +78,8 @@ def _fingerprint(folder: Path) -> str:
     files = [*weight_files(folder), *(folder / name for name in TEXT_FILES if (folder / name).exists())]
     # Hashing the weights would take as long as packing them. Unlike mtime, no tool can set ctime back.
     stamps = [(file.name, (s := file.stat()).st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for file in files]
-    families = [path.read_bytes() for path in sorted(MODEL_FAMILIES.glob("*.toml"))]
-    return content_hash(repr(stamps), __version__, str(FORMAT_VERSION), *families)
+    recipes = [*sorted(MODEL_FAMILIES.glob("*.toml")), KERNEL_SOURCES / "modules/packing.mlir", Path(packing.__file__)]
+    return content_hash(repr(stamps), __version__, str(FORMAT_VERSION), *(path.read_bytes() for path in recipes))
 
 
 @contextlib.contextmanager

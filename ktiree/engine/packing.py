@@ -20,8 +20,8 @@ from ktiree.runtime.buffers import FLOAT_TYPES, Array
 from ktiree.runtime.runtime import Kernels
 from ktiree.weights.quantize import pack_pieces, plan_packing, require_finite
 
-# In an int4 model these keep 8 bits: they are a small part of an MoE, and every token depends on them.
-_SENSITIVE_ROLES = {"embedding", "head", "query", "key", "value", "output"}
+# In an int4 model these keep 8 bits: they are a small part of it, and rounding them costs the most accuracy.
+_SENSITIVE_ROLES = {"embedding", "head", "key", "value"}
 
 
 @dataclass(frozen=True)

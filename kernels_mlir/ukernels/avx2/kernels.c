@@ -24,7 +24,8 @@ INLINE i32v int4_finish(i32v sum, int32_t offset) { return join_halves(sum) + of
 // One factor must be unsigned, and a weight plus 128 would saturate, so its sign moves to x.
 INLINE i32v int8_start(int32_t offset) { return 0; }
 INLINE i32v int8_add(i32v sum, u32v bytes, i32v x) {
-  return in_order(sum + join_halves(_mm256_maddubs_epi16(_mm256_abs_epi8(bytes), _mm256_sign_epi8(x, bytes))));
+  return in_order(sum +
+                  join_halves(_mm256_maddubs_epi16(_mm256_abs_epi8(bytes), _mm256_sign_epi8(x, bytes))));
 }
 
 #include "shared/attention.h"

@@ -34,7 +34,9 @@ typedef struct {
 } Rows;
 
 // Where a vector of columns starts, in an array that holds `depth` entries per column.
-INLINE int64_t column_start(int column, int64_t depth) { return column / PANEL * PANEL * depth + column % PANEL; }
+INLINE int64_t column_start(int column, int64_t depth) {
+  return column / PANEL * PANEL * depth + column % PANEL;
+}
 
 INLINE const void* row_start(Rows x, int row) { return x.words + x.sources[row] * x.stride; }
 
@@ -42,6 +44,12 @@ INLINE u32v load_codes(const uint32_t* codes, Panels w, int vector) {
   const uint32_t* at = codes + column_start(vector * LANES, w.steps);
   if (vector * LANES % PANEL == 0) prefetch((const char*)at + PREFETCH_BYTES, CACHE_LINE);
   return *(const u32v*)at;
+}
+
+INLINE void store_tile(const int rows, const int vectors, f32v total[][VECTORS], float* out) {
+  UNROLL for (int r = 0; r < rows; ++r) {
+    UNROLL for (int v = 0; v < vectors; ++v) store(out + r * COLUMNS + v * LANES, total[r][v]);
+  }
 }
 
 INLINE void integer_tile(const int bits, const int rows, const int vectors, Panels w, Rows x, float* out) {
@@ -79,14 +87,13 @@ INLINE void integer_tile(const int bits, const int rows, const int vectors, Pane
       const f32v scale = widen_bf16(*(const u16v*)at);
       UNROLL for (int r = 0; r < rows; ++r) {
         const i32v exact = bits == 4 ? int4_finish(dot[r][v], row[r][g].offset) : dot[r][v];
-        total[r][v] = multiply_add(__builtin_convertvector(exact, f32v), scale * row[r][g].scale, total[r][v]);
+        total[r][v] =
+            multiply_add(__builtin_convertvector(exact, f32v), scale * row[r][g].scale, total[r][v]);
       }
     }
     if (g + 1 == scale_end) scales += PANEL, scale_end += groups_per_scale;
   }
-  UNROLL for (int r = 0; r < rows; ++r) {
-    UNROLL for (int v = 0; v < vectors; ++v) *(f32v*)(out + r * COLUMNS + v * LANES) = total[r][v];
-  }
+  store_tile(rows, vectors, total, out);
 }
 
 // Adds one word of a float layout, times its one or two inputs, to `sum`.
@@ -98,7 +105,8 @@ INLINE f32v float_add(const int layout, f32v sum, u32v word, const void* row, in
 #endif
   const int brain = layout == LAYOUT_BF16;
   const f32v even = brain ? as_floats(word << 16) : widen_f16(__builtin_convertvector(word, u16v));
-  const f32v odd = brain ? as_floats(word & 0xFFFF0000u) : widen_f16(__builtin_convertvector(word >> 16, u16v));
+  const f32v odd =
+      brain ? as_floats(word & 0xFFFF0000u) : widen_f16(__builtin_convertvector(word >> 16, u16v));
   return multiply_add(odd, x[2 * step + 1], multiply_add(even, x[2 * step], sum));
 }
 
@@ -112,12 +120,11 @@ INLINE void float_tile(const int layout, const int rows, const int vectors, Pane
       UNROLL for (int r = 0; r < rows; ++r) total[r][v] = float_add(layout, total[r][v], word, row[r], step);
     }
   }
-  UNROLL for (int r = 0; r < rows; ++r) {
-    UNROLL for (int v = 0; v < vectors; ++v) *(f32v*)(out + r * COLUMNS + v * LANES) = total[r][v];
-  }
+  store_tile(rows, vectors, total, out);
 }
 
-INLINE void tile(const int layout, const int rows, const int vectors, Panels w, Rows x, int column, float* out) {
+INLINE void tile(const int layout, const int rows, const int vectors, Panels w, Rows x, int column,
+                 float* out) {
   w.codes += column_start(column, w.steps);
   w.scales += column_start(column, w.scale_count);
   if (layout == LAYOUT_INT4 || layout == LAYOUT_INT8) {
@@ -154,11 +161,12 @@ static void any_layout(int64_t layout, Panels w, Rows x, int64_t rows, float* ou
 
 // IREE passes each buffer as a base pointer and an offset in elements.
 int ktiree_matmul(const uint32_t* codes, int64_t codes_at, const uint16_t* scales, int64_t scales_at,
-                          const int32_t* x, int64_t x_at, const int32_t* sources, int64_t sources_at, float* out,
-                          int64_t out_at, int64_t layout, int64_t steps, int64_t scale_count, int64_t stride,
-                          int64_t rows) {
+                  const int32_t* x, int64_t x_at, const int32_t* sources, int64_t sources_at, float* out,
+                  int64_t out_at, int64_t layout, int64_t steps, int64_t scale_count, int64_t stride,
+                  int64_t rows) {
   const Panels w = {codes + codes_at, scales + scales_at, steps, scale_count};
   const Rows input = {x + x_at, sources + sources_at, stride};
-  if (rows) OUTLINE any_layout(layout, w, input, rows, out + out_at);
+  if (rows) OUTLINE
+    any_layout(layout, w, input, rows, out + out_at);
   return 0;
 }

@@ -20,6 +20,8 @@ typedef VECTOR_OF(_Float16) f16v;
 enum { CACHE_LINE = 64 };
 
 INLINE int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
+INLINE f32v load(const float* at) { return *(const f32v*)at; }
+INLINE void store(float* at, f32v values) { *(f32v*)at = values; }
 INLINE f32v as_floats(u32v bits) { return __builtin_bit_cast(f32v, bits); }
 INLINE f32v multiply_add(f32v a, f32v b, f32v c) { return __builtin_elementwise_fma(a, b, c); }
 INLINE f32v widen_bf16(u16v bits) { return as_floats(__builtin_convertvector(bits, u32v) << 16); }
@@ -32,19 +34,19 @@ INLINE void prefetch(const void* start, int bytes) {
 
 // Runs `statement` with `constant` equal to `count` (1 to `most`, at most 8) and known at compile
 // time, which is what lets a tile keep its accumulators in registers.
-#define WITH_CONSTANT(constant, count, most, statement)                     \
-  do {                                                                      \
-    _Static_assert((most) <= 8, "add a case");                              \
-    switch (count) {                                                        \
-      CONSTANT_CASE(1, constant, most, statement)                           \
-      CONSTANT_CASE(2, constant, most, statement)                           \
-      CONSTANT_CASE(3, constant, most, statement)                           \
-      CONSTANT_CASE(4, constant, most, statement)                           \
-      CONSTANT_CASE(5, constant, most, statement)                           \
-      CONSTANT_CASE(6, constant, most, statement)                           \
-      CONSTANT_CASE(7, constant, most, statement)                           \
-      CONSTANT_CASE(8, constant, most, statement)                           \
-    }                                                                       \
+#define WITH_CONSTANT(constant, count, most, statement) \
+  do {                                                  \
+    _Static_assert((most) <= 8, "add a case");          \
+    switch (count) {                                    \
+      CONSTANT_CASE(1, constant, most, statement)       \
+      CONSTANT_CASE(2, constant, most, statement)       \
+      CONSTANT_CASE(3, constant, most, statement)       \
+      CONSTANT_CASE(4, constant, most, statement)       \
+      CONSTANT_CASE(5, constant, most, statement)       \
+      CONSTANT_CASE(6, constant, most, statement)       \
+      CONSTANT_CASE(7, constant, most, statement)       \
+      CONSTANT_CASE(8, constant, most, statement)       \
+    }                                                   \
   } while (0)
 #define CONSTANT_CASE(n, constant, most, statement) \
   case n:                                           \
