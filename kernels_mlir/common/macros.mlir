@@ -77,6 +77,16 @@
 {% endif %}
 {% endmacro %}
 
+{# The attributes that fix a linalg.generic's tiles, where IREE's own choice is slow. Sizes follow the
+   loops: a workgroup's and a vector's for the parallel ones, then a vector's for the reductions. #}
+{% macro tiled(workgroup, vector, reduction=[]) %}
+{% set untiled = [0] * (reduction | length) %}
+attrs = {compilation_info = #iree_codegen.compilation_info<
+    lowering_config = #iree_cpu.lowering_config<distribution = {{ workgroup + untiled }}, vector_common_parallel = {{ vector + untiled }}
+        {% if reduction %}, vector_reduction = {{ [0] * (vector | length) + reduction }}{% endif %}>,
+    translation_info = #iree_codegen.translation_info<pipeline = #iree_cpu.pipeline<DoubleTilingExpert>>>}
+{% endmacro %}
+
 {# What operators take and return. Each has an entry point per type. #}
 {% set float_types = ["f32", "f16", "bf16"] %}
 

@@ -4,13 +4,8 @@
 
 !panels = tensor<?x?x16xf32>  // [slots, panels, outputs]
 
-// One vector per panel. Left alone, IREE makes the lookups below scalar.
-#whole_panels = #iree_codegen.compilation_info<
-    lowering_config = #iree_cpu.lowering_config<
-        distribution = [16, 2, 0, 0], vector_common_parallel = [1, 1, 16, 0], vector_reduction = [0, 0, 0, 1]>,
-    translation_info = #iree_codegen.translation_info<pipeline = #iree_cpu.pipeline<DoubleTilingExpert>>>
-
-// y[slot] = x[slot / routes] * w[experts[slot]]^T, for every padded output.
+// y[slot] = x[slot / routes] * w[experts[slot]]^T, for every padded output. IREE turns the lookups into
+// vector loads only if a vector is exactly one panel.
 {% for layout in layouts %}
 util.func private @project_{{ layout.name }}(%x: !rows, %routes: index, %experts: !integers, %codes: !codes, %scales: !scales) -> !panels {
   {{ m.indices(1) }}
@@ -25,7 +20,7 @@ util.func private @project_{{ layout.name }}(%x: !rows, %routes: index, %experts
   %bounds = tensor.empty(%panels, %steps) : tensor<?x?xi8>  // Never read: it gives the loops their lengths.
   {{ m.filled("%zeros", "0.0", "f32", "!panels", "%S, %panels") }}
   %y = linalg.generic {{ loops("pk->spn") }} ins(%bounds : tensor<?x?xi8>) outs(%zeros : !panels)
-      attrs = {compilation_info = #whole_panels} {
+      {{ m.tiled([16, 2, 0], [1, 1, 16], [1]) }} {
   ^bb0(%unused: i8, %sum: f32):
     %slot = linalg.index 0 : index
     %panel = linalg.index 1 : index

@@ -9,7 +9,8 @@
 util.func private @extremes(%x: !groups) -> !lanes {
   {{ m.sizes("%x", "!groups", "B") }}
   {{ m.filled("%zeros", "0.0", "f32", "!lanes", "%B") }}
-  %extremes = linalg.generic {{ loops("bgn->bn") }} ins(%x : !groups) outs(%zeros : !lanes) {
+  %extremes = linalg.generic {{ loops("bgn->bn") }} ins(%x : !groups) outs(%zeros : !lanes)
+      {{ m.tiled([32, 0], [1, 16], [1]) }} {
   ^bb0(%value: f32, %extreme: f32):
     %size = math.absf %value : f32
     %record = math.absf %extreme : f32
@@ -88,7 +89,8 @@ util.func private @scales_int4(%x: !groups, %extremes: !lanes) -> !scales {
   } -> ({{ sums }}, {{ sums }})
 
   %gains, %fits = linalg.generic {{ loops("bcn,bcn->bn,bn") }}
-      ins(%products, %squares : {{ sums }}, {{ sums }}) outs(%zeros, %zeros : !lanes, !lanes) {
+      ins(%products, %squares : {{ sums }}, {{ sums }}) outs(%zeros, %zeros : !lanes, !lanes)
+      {{ m.tiled([32, 0], [1, 16], [1]) }} {
   ^bb0(%product: f32, %square: f32, %best_gain: f32, %best_fit: f32):
     %fit = arith.divf %product, %square : f32
     %gain = arith.mulf %fit, %product : f32
@@ -127,7 +129,8 @@ util.func private @codes_{{ layout.name }}(%x: !groups, %scales: !scales) -> {{ 
   %shifts = arith.constant dense<{{ layout.shifts | list }}> : tensor<{{ parts }}xi32>
   {{ m.filled("%blank", 0, "i32", codes, "%B, %steps") }}
   %codes = linalg.generic {{ loops("bsjn,bn,j->bsn") }}
-      ins(%words, %inverses, %shifts : {{ words }}, !lanes, tensor<{{ parts }}xi32>) outs(%blank : {{ codes }}) {
+      ins(%words, %inverses, %shifts : {{ words }}, !lanes, tensor<{{ parts }}xi32>) outs(%blank : {{ codes }})
+      {{ m.tiled([32, 0, 0], [1, 1, 16], [1]) }} {
   ^bb0(%value: f32, %inverse: f32, %shift: i32, %word: i32):
     %ratio = arith.mulf %value, %inverse : f32
     {{ nearest_level("%ratio", -(2 ** (layout.bits - 1)), 2 ** (layout.bits - 1) - 1) }}
@@ -149,7 +152,8 @@ util.func public @quantize_{{ layout.name }}_{{ type }}(%input: {{ input }}, %G:
     %codes_out: {{ codes }} {{ m.output(0) }}, %scales_out: !scales {{ m.output(1) }}, {{ m.scratch }}) -> ({{ codes }}, !scales) {
   {{ m.sizes("%input", input, "P _ K") }}
   %empty = tensor.empty(%P, %K) : !groups
-  %turned = linalg.generic {{ loops("pnk->pkn") }} ins(%input : {{ input }}) outs(%empty : !groups) {
+  %turned = linalg.generic {{ loops("pnk->pkn") }} ins(%input : {{ input }}) outs(%empty : !groups)
+      {{ m.tiled([1, 256, 0], [1, 8, 8]) }} {
   ^bb0(%value: {{ type }}, %unused: f32):
     %wide = {{ "arith.bitcast" if type == "f32" else "arith.extf" }} %value : {{ type }} to f32
     linalg.yield %wide : f32
