@@ -26,7 +26,8 @@ util.func private @moe(%x: !rows, %ids: !table, %weights: !rows, {{ m.ffn_argume
   %routes = tensor.expand_shape %slots [[0, 1], [2]] output_shape [%T, %k, %H] : !rows into !heads
   {{ m.filled("%zeros", "0.0", "f32", "!rows", "%T, %H") }}
   %y = linalg.generic {{ loops("tkh,tk,tk->th") }}
-      ins(%routes, %ids, %weights : !heads, !table, !rows) outs(%zeros : !rows) {
+      ins(%routes, %ids, %weights : !heads, !table, !rows) outs(%zeros : !rows)
+      {{ m.tiled([4, 1024], [1, 32], [1]) }} {
   ^bb0(%value: f32, %id: i64, %weight: f32, %sum: f32):
     %routed = arith.cmpi ult, %id, %experts : i64
     %term = arith.mulf %value, %weight : f32

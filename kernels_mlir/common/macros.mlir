@@ -39,13 +39,19 @@
 {% set ffn %}{{ weight("gate") }}, {{ weight("up") }}, {{ weight("down") }}, %limit{% endset %}
 {% set ffn_arguments %}{{ weight_arguments("gate") }}, {{ weight_arguments("up") }}, {{ weight_arguments("down") }}, %limit: f32{% endset %}
 
+{# Defines `name` as `bound` where `value` is beyond it. It keeps a NaN, at a fifth of the cost of minimumf. #}
+{% macro bounded(name, value, beyond, bound, type) %}
+  {{ name }}_beyond = arith.cmpf {{ beyond }}, {{ value }}, {{ bound }} : {{ type }}
+  {{ name }} = arith.select {{ name }}_beyond, {{ bound }}, {{ value }} : {{ "" if type == "f32" else type.replace("f32", "i1") ~ ", " }}{{ type }}
+{% endmacro %}
+
 {# %hidden = silu(min(%gate, cap)) * clamp(%up, -cap, cap), on scalars or vectors. #}
 {% macro swiglu(type, cap) %}
   %one = arith.constant {{ "1.0" if type == "f32" else "dense<1.0>" }} : {{ type }}
   %floor = arith.negf {{ cap }} : {{ type }}
-  %gate_capped = arith.minimumf %gate, {{ cap }} : {{ type }}
-  %up_capped = arith.minimumf %up, {{ cap }} : {{ type }}
-  %up_clamped = arith.maximumf %up_capped, %floor : {{ type }}
+  {{ bounded("%gate_capped", "%gate", "ogt", cap, type) }}
+  {{ bounded("%up_capped", "%up", "ogt", cap, type) }}
+  {{ bounded("%up_clamped", "%up_capped", "olt", "%floor", type) }}
   %negated = arith.negf %gate_capped : {{ type }}
   %decay = math.exp %negated : {{ type }}
   %divisor = arith.addf %decay, %one : {{ type }}
@@ -84,7 +90,7 @@
 attrs = {compilation_info = #iree_codegen.compilation_info<
     lowering_config = #iree_cpu.lowering_config<distribution = {{ workgroup + untiled }}, vector_common_parallel = {{ vector + untiled }}
         {% if reduction %}, vector_reduction = {{ [0] * (vector | length) + reduction }}{% endif %}>,
-    translation_info = #iree_codegen.translation_info<pipeline = #iree_cpu.pipeline<DoubleTilingExpert>>>}
+    translation_info = #iree_codegen.translation_info<pipeline = #iree_cpu.pipeline<DoubleTilingExpert>, {enable_loop_peeling}>>}
 {% endmacro %}
 
 {# What operators take and return. Each has an entry point per type. #}

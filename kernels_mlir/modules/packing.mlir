@@ -37,10 +37,8 @@ util.func private @extremes(%x: !groups) -> !lanes {
     %low = arith.constant {{ low }}.0 : f32
     %high = arith.constant {{ high }}.0 : f32
     %rounder = arith.constant 12582912.0 : f32  // 1.5 * 2^23
-    %above = arith.cmpf ogt, {{ value }}, %low : f32
-    %raised = arith.select %above, {{ value }}, %low : f32
-    %below = arith.cmpf olt, %raised, %high : f32
-    %bounded = arith.select %below, %raised, %high : f32
+    {{ m.bounded("%raised", value, "olt", "%low", "f32") }}
+    {{ m.bounded("%bounded", "%raised", "ogt", "%high", "f32") }}
     %shifted = arith.addf %bounded, %rounder : f32
     %level = arith.subf %shifted, %rounder : f32
 {% endmacro %}

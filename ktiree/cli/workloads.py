@@ -70,8 +70,8 @@ def decode_rate(model: "ktiree.Model") -> float:
 
 def _generate(model: "ktiree.Model", prompt_tokens: int, new_tokens: int) -> Statistics:
     decoder, statistics = model._decoder, Statistics()
-    # A random prompt shares no prefix with the last, and sampling keeps the routes varied.
+    # A random prompt shares no prefix with the last.
     prompt = _random.integers(decoder.architecture.vocabulary, size=min(prompt_tokens, decoder.context)).tolist()
-    sampler = Sampler(decoder.kernels, temperature=1, top_k=None, top_p=None, seed=0)
+    sampler = Sampler(decoder.kernels, temperature=0, top_k=None, top_p=None, seed=None)
     list(generate_tokens(decoder, prompt, sampler, new_tokens, (), statistics))
     return statistics

@@ -4,7 +4,7 @@
 #define LANES 16
 #include "shared/vector.h"
 
-enum { INTEGER_ROWS = 6, FLOAT_ROWS = 8, ATTENTION_ROWS = 8 };
+enum { REGISTERS = 32, INTEGER_ROWS = 8, FLOAT_ROWS = 8, ATTENTION_ROWS = 8 };
 
 // vpdpbusd takes unsigned weights. Starting the sum at -8 * sum(x) cancels the nibbles' offset of 8.
 INLINE i32v int4_start(int32_t offset) { return offset; }

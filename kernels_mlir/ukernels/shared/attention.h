@@ -5,7 +5,11 @@
 #pragma once
 #include "shared/vector.h"
 
-enum { BLOCK = 64, NARROW = 16 / LANES };  // Values are padded to whole multiples of NARROW vectors.
+enum {
+  BLOCK = 64,
+  NARROW = 16 / LANES,  // Values are padded to a whole multiple of this many vectors.
+  WIDEST = 4,
+};
 
 // 2^x for x <= 0, to 2e-7 and exactly 1 at 0. It is 0 below -126, and keeps a NaN.
 INLINE f32v exp2_nonpositive(f32v x) {
@@ -24,15 +28,23 @@ INLINE f32v exp2_nonpositive(f32v x) {
 INLINE void product_tile(const int rows, const int vectors, const float* const* a, const uint16_t* b,
                          int64_t width, int64_t first, int64_t last, float* const* c, int64_t at,
                          const char** ahead) {
-  f32v sum[ATTENTION_ROWS][4];
+  f32v sum[ATTENTION_ROWS][WIDEST];
+  const float* row[ATTENTION_ROWS];
   UNROLL for (int r = 0; r < rows; ++r) {
+    row[r] = a[r];
     UNROLL for (int v = 0; v < vectors; ++v) sum[r][v] = load(c[r] + at + v * LANES);
   }
   for (int64_t k = first; k < last; ++k, *ahead += vectors * sizeof(u16v)) {
     prefetch(*ahead, vectors * sizeof(u16v));
-    UNROLL for (int v = 0; v < vectors; ++v) {
-      const f32v column = widen_f16(*(const u16v*)(b + k * width + at + v * LANES));
-      UNROLL for (int r = 0; r < rows; ++r) sum[r][v] = multiply_add(column, a[r][k], sum[r][v]);
+    f32v column[WIDEST];
+    UNROLL for (int v = 0; v < vectors; ++v) column[v] =
+        widen_f16(*(const u16v*)(b + k * width + at + v * LANES));
+    UNROLL for (int r = 0; r < rows; ++r) {
+      const f32v factor = row[r][k];
+      UNROLL for (int v = 0; v < vectors; ++v) {
+        sum[r][v] = multiply_add(column[v], factor, sum[r][v]);
+        IN_ORDER(sum[r][v]);
+      }
     }
   }
   UNROLL for (int r = 0; r < rows; ++r) {
@@ -42,8 +54,8 @@ INLINE void product_tile(const int rows, const int vectors, const float* const* 
 
 INLINE void product_row_of_tiles(const int rows, const float* const* a, const uint16_t* b, int64_t width,
                                  int64_t first, int64_t last, float* const* c, const char* ahead) {
-  // Few rows take wider tiles, to have enough independent sums in flight.
-  const int wide = rows * 3 <= ATTENTION_ROWS || (LANES == 16 && rows <= 4) ? 4 : 2;
+  // As wide as the registers allow, to have enough independent sums in flight.
+  const int wide = (rows + 2) * WIDEST <= REGISTERS ? WIDEST : 2;
   int64_t at = 0;
   for (; at + wide * LANES <= width; at += wide * LANES)
     product_tile(rows, wide, a, b, width, first, last, c, at, &ahead);

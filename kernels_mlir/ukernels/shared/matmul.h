@@ -10,7 +10,8 @@ enum {
   PANEL = 16,
   COLUMNS = 2 * PANEL,
   GROUP = 32,
-  VECTORS = 2,  // Per tile row: a panel of 8-lane vectors, or both panels of 16-lane ones.
+  VECTORS = 2,            // Per tile row: a panel of 8-lane vectors, or both panels of 16-lane ones.
+  WORKING_REGISTERS = 9,  // What an integer tile needs besides its sums.
   PREFETCH_BYTES = 2048,
 };
 
@@ -46,6 +47,12 @@ INLINE u32v load_codes(const uint32_t* codes, Panels w, int vector) {
   return *(const u32v*)at;
 }
 
+INLINE f32v load_scales(const uint16_t* scales, Panels w, int vector) {
+  const uint16_t* at = scales + column_start(vector * LANES, w.scale_count);
+  if (vector * LANES % PANEL == 0) prefetch((const char*)at + PREFETCH_BYTES / 4, CACHE_LINE);
+  return widen_bf16(*(const u16v*)at);
+}
+
 INLINE void store_tile(const int rows, const int vectors, f32v total[][VECTORS], float* out) {
   UNROLL for (int r = 0; r < rows; ++r) {
     UNROLL for (int v = 0; v < vectors; ++v) store(out + r * COLUMNS + v * LANES, total[r][v]);
@@ -56,8 +63,12 @@ INLINE void integer_tile(const int bits, const int rows, const int vectors, Pane
   const int steps_per_group = bits, quads_per_step = 8 / bits;
   const int64_t groups = w.steps / steps_per_group, groups_per_scale = groups / w.scale_count;
   const Int8Group* row[INTEGER_ROWS];
-  f32v total[INTEGER_ROWS][VECTORS] = {};
   UNROLL for (int r = 0; r < rows; ++r) row[r] = row_start(x, r);
+  // The float totals change only once per group, so they give way when registers are short. Left to
+  // itself, LLVM spills them to unaligned slots.
+  const int in_memory = 2 * rows * vectors + WORKING_REGISTERS > REGISTERS;
+  f32v total[INTEGER_ROWS][VECTORS] = {};
+  if (in_memory) store_tile(rows, vectors, total, out);
 
   const uint32_t* codes = w.codes;
   const uint16_t* scales = w.scales;
@@ -77,47 +88,63 @@ INLINE void integer_tile(const int bits, const int rows, const int vectors, Pane
           UNROLL for (int v = 0; v < vectors; ++v) {
             dot[r][v] = bits == 4 ? int4_add(dot[r][v], word[v] >> 4 * quad & 0x0F0F0F0Fu, inputs)
                                   : int8_add(dot[r][v], word[v], inputs);
+            IN_ORDER(dot[r][v]);
           }
         }
       }
     }
-    UNROLL for (int v = 0; v < vectors; ++v) {
-      const uint16_t* at = scales + column_start(v * LANES, w.scale_count);
-      if (v * LANES % PANEL == 0) prefetch((const char*)at + PREFETCH_BYTES / 4, CACHE_LINE);
-      const f32v scale = widen_bf16(*(const u16v*)at);
-      UNROLL for (int r = 0; r < rows; ++r) {
-        const i32v exact = bits == 4 ? int4_finish(dot[r][v], row[r][g].offset) : dot[r][v];
-        total[r][v] =
-            multiply_add(__builtin_convertvector(exact, f32v), scale * row[r][g].scale, total[r][v]);
+    f32v scale[VECTORS];
+    UNROLL for (int v = 0; v < vectors; ++v) scale[v] = load_scales(scales, w, v);
+    UNROLL for (int r = 0; r < rows; ++r) {
+      const float row_scale = row[r][g].scale;
+      const int32_t offset = row[r][g].offset;
+      UNROLL for (int v = 0; v < vectors; ++v) {
+        const i32v exact = bits == 4 ? int4_finish(dot[r][v], offset) : dot[r][v];
+        float* home = out + r * COLUMNS + v * LANES;
+        const f32v before = in_memory ? load(home) : total[r][v];
+        total[r][v] = multiply_add(__builtin_convertvector(exact, f32v), scale[v] * row_scale, before);
+        if (in_memory) store(home, total[r][v]);
       }
     }
     if (g + 1 == scale_end) scales += PANEL, scale_end += groups_per_scale;
   }
-  store_tile(rows, vectors, total, out);
+  if (!in_memory) store_tile(rows, vectors, total, out);
 }
 
-// Adds one word of a float layout, times its one or two inputs, to `sum`.
-INLINE f32v float_add(const int layout, f32v sum, u32v word, const void* row, int64_t step) {
-  const float* x = row;
-  if (layout == LAYOUT_F32) return multiply_add(as_floats(word), x[step], sum);
+// A word of a float layout is multiplied in this many parts, each by 32 bits of the input row.
+INLINE int float_parts(const int layout) {
 #ifdef BF16_ADD
-  if (layout == LAYOUT_BF16) return BF16_ADD(sum, word, (i32v)((const int32_t*)row)[step]);
+  if (layout == LAYOUT_BF16) return 1;
 #endif
-  const int brain = layout == LAYOUT_BF16;
-  const f32v even = brain ? as_floats(word << 16) : widen_f16(__builtin_convertvector(word, u16v));
-  const f32v odd =
-      brain ? as_floats(word & 0xFFFF0000u) : widen_f16(__builtin_convertvector(word >> 16, u16v));
-  return multiply_add(odd, x[2 * step + 1], multiply_add(even, x[2 * step], sum));
+  return layout == LAYOUT_F32 ? 1 : 2;
+}
+
+INLINE f32v float_add(const int layout, f32v sum, u32v word, int part, u32v x) {
+#ifdef BF16_ADD
+  if (layout == LAYOUT_BF16) return BF16_ADD(sum, word, x);
+#endif
+  f32v weights = as_floats(word);
+  if (layout == LAYOUT_BF16) weights = as_floats(part ? word & 0xFFFF0000u : word << 16);
+  if (layout == LAYOUT_F16) weights = widen_f16(__builtin_convertvector(word >> 16 * part, u16v));
+  return multiply_add(weights, as_floats(x), sum);
 }
 
 INLINE void float_tile(const int layout, const int rows, const int vectors, Panels w, Rows x, float* out) {
-  const void* row[FLOAT_ROWS];
+  const int parts = float_parts(layout);
+  const uint32_t* row[FLOAT_ROWS];
   f32v total[FLOAT_ROWS][VECTORS] = {};
   UNROLL for (int r = 0; r < rows; ++r) row[r] = row_start(x, r);
   for (int64_t step = 0; step < w.steps; ++step) {
-    UNROLL for (int v = 0; v < vectors; ++v) {
-      const u32v word = load_codes(w.codes + step * PANEL, w, v);
-      UNROLL for (int r = 0; r < rows; ++r) total[r][v] = float_add(layout, total[r][v], word, row[r], step);
+    u32v word[VECTORS];
+    UNROLL for (int v = 0; v < vectors; ++v) word[v] = load_codes(w.codes + step * PANEL, w, v);
+    UNROLL for (int part = 0; part < parts; ++part) {
+      UNROLL for (int r = 0; r < rows; ++r) {
+        const u32v inputs = row[r][step * parts + part];
+        UNROLL for (int v = 0; v < vectors; ++v) {
+          total[r][v] = float_add(layout, total[r][v], word[v], part, inputs);
+          IN_ORDER(total[r][v]);
+        }
+      }
     }
   }
   store_tile(rows, vectors, total, out);

@@ -10,6 +10,10 @@
 // Keeps one copy of a callee. It goes on the call, as IREE marks every definition always_inline.
 #define OUTLINE [[clang::noinline]]
 
+// Makes LLVM compute a sum here and now. Its own schedules for a tile spill dozens of registers.
+// It does not merge loads across this, so load each operand once.
+#define IN_ORDER(sum) __asm__ volatile("" : "+v"(sum))
+
 #define VECTOR_OF(type) type __attribute__((ext_vector_type(LANES), aligned(2), may_alias))
 typedef VECTOR_OF(float) f32v;
 typedef VECTOR_OF(int32_t) i32v;
