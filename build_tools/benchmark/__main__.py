@@ -69,22 +69,29 @@ def expert_layer(name: str, runtime: ktiree.Runtime, limits: Limits, rounds: int
 
 def whole_model(runtime: ktiree.Runtime, limits: Limits, rounds: int) -> dict[str, Figures]:
     model = ktiree.load(GRANITE, weights="int4", runtime=runtime)
-    peer = Peer("transformers_model.TransformersModel", GRANITE, runtime.threads)
+    # Without bf16 instructions, transformers is far faster in float32.
+    peers = {
+        dtype: Peer("transformers_model.TransformersModel", GRANITE, dtype, runtime.threads)
+        for dtype in ("bfloat16", "float32")
+    }
     results = {}
     for phase, rate in [("prefill", workloads.prefill_rate), ("decode", workloads.decode_rate)]:
         theirs = {
-            f"transformers {experts} tokens/s": functools.partial(peer.turn, f"{phase}_rate", experts)
+            f"transformers {dtype} {experts} tokens/s": functools.partial(peer.turn, f"{phase}_rate", experts)
+            for dtype, peer in peers.items()
             for experts in ("eager", "grouped_mm")
         }
-        figures = interleaved(
-            {"ktiree tokens/s": functools.partial(turn, rate, model), **limit_contenders(limits), **theirs}, rounds
-        )
-        figures["speedup over transformers"] = figures["ktiree tokens/s"] / max(figures[name] for name in theirs)
+        ours = {"ktiree tokens/s": functools.partial(turn, rate, model)}
+        figures = interleaved({**ours, **limit_contenders(limits), **theirs}, rounds)
+        for dtype in peers:
+            best = max(figures[name] for name in theirs if dtype in name)
+            figures[f"speedup over {dtype}"] = figures["ktiree tokens/s"] / best
         results[f"granite {phase}"] = figures
     decode = results["granite decode"]
     decode["MB per token"] = weight_bytes_per_token(model) / 1e6
     decode["share of bandwidth"] = decode["MB per token"] * decode["ktiree tokens/s"] / (1000 * decode["read GB/s"])
-    peer.close()
+    for peer in peers.values():
+        peer.close()
     return results
 
 

@@ -1,4 +1,4 @@
-"""A model in transformers, in bf16."""
+"""A model in transformers."""
 
 import time
 
@@ -11,9 +11,9 @@ _DECODE_TOKENS = 8
 
 
 class TransformersModel:
-    def __init__(self, source: str, threads: int) -> None:
+    def __init__(self, source: str, dtype: str, threads: int) -> None:
         torch.set_num_threads(threads)
-        self._model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.bfloat16)
+        self._model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
 
     def prefill_rate(self, experts: str) -> float:
         return self._rate(experts, steps=1, tokens_per_step=PREFILL_TOKENS)
