@@ -16,7 +16,7 @@ def integer(name: str, value: object, minimum: int, maximum: int = 2**31 - 1) ->
 
 
 def real(name: str, value: object, minimum: float, maximum: float = math.inf) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not math.isfinite(value):
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not _is_finite(value):
         raise ArgumentError(f"{name} must be a finite number, not {value!r}")
     if not minimum <= float(value) <= maximum:
         bounds = f"at least {minimum:g}" if maximum == math.inf else f"from {minimum:g} to {maximum:g}"
@@ -28,3 +28,10 @@ def choice(name: str, value: object, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise ArgumentError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
     return value
+
+
+def _is_finite(value: numbers.Real) -> bool:
+    try:
+        return math.isfinite(value)
+    except OverflowError:  # An integer beyond any float.
+        return False

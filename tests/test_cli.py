@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+import tiny_models
 
 import ktiree
 
@@ -45,18 +46,36 @@ def test_a_conversation_keeps_its_history(tiny_granite):
     assert "context holds 700" in err
 
 
-def test_ctrl_c_ends_a_run_quietly(tiny_granite):
-    process = subprocess.Popen(
-        [*COMMAND, "run", tiny_granite],
+def interruptible(*arguments):
+    return subprocess.Popen(
+        [*COMMAND, *arguments],
         stdin=pty.openpty()[1],
+        stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # A background job ignores it.
     )
-    while b"Ctrl-C" not in (line := process.stderr.readline()):
-        assert line
+
+
+def assert_ends_quietly_on_ctrl_c(process):
     process.send_signal(signal.SIGINT)
     assert b"Traceback" not in process.communicate(timeout=60)[1]
     assert process.returncode == 130
+
+
+def test_ctrl_c_ends_a_conversation(tiny_granite):
+    process = interruptible("run", tiny_granite)
+    while b"Ctrl-C" not in (line := process.stderr.readline()):
+        assert line
+    assert_ends_quietly_on_ctrl_c(process)
+
+
+def test_ctrl_c_stops_a_reply(folder):
+    tiny_models.edit_json(folder / "config.json", max_position_embeddings=2**20)
+    tiny_models.edit_json(folder / "generation_config.json", eos_token_id=[])
+    (folder / "tokenizer_config.json").unlink()  # Now nothing ends the text.
+    process = interruptible("run", folder, "Hi", "--raw", "--temperature", "1", "--max-tokens", "1000000")
+    assert process.stdout.read(1)
+    assert_ends_quietly_on_ctrl_c(process)
 
 
 def test_info():

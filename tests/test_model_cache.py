@@ -14,6 +14,12 @@ from ktiree.engine import packing
 from ktiree.files import cache_folder
 
 TOKENS = [1, 2, 3]
+DAMAGE = {
+    "missing": os.remove,
+    "empty": lambda path: os.truncate(path, 0),
+    "truncated": lambda path: os.truncate(path, path.stat().st_size // 2),
+    "overwritten": lambda path: path.write_bytes(bytes(path.stat().st_size)),
+}
 
 
 @pytest.fixture
@@ -44,7 +50,7 @@ def test_a_change_that_keeps_size_and_time_is_noticed(folder, tmp_path, new_file
 
 
 @pytest.mark.parametrize("name", ["weights.irpa", "manifest.json"])
-@pytest.mark.parametrize("damage", [os.remove, lambda path: os.truncate(path, 100)], ids=["missing", "truncated"])
+@pytest.mark.parametrize("damage", DAMAGE.values(), ids=DAMAGE)
 def test_a_damaged_bundle_is_packed_again(folder, new_files, name, damage):
     expected = ktiree.load(folder).logits(TOKENS)
     damage(*new_files(name))

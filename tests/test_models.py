@@ -1,6 +1,8 @@
 """Every family against transformers, on small random models."""
 
+import multiprocessing
 import resource
+import sys
 
 import numpy as np
 import pytest
@@ -56,6 +58,18 @@ def test_a_step_copies_neither_cache_nor_weights(folder):
     faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
     model.logits([2])
     assert resource.getrusage(resource.RUSAGE_SELF).ru_minflt - faults < 50
+
+
+@pytest.mark.filterwarnings("ignore:.*multi-threaded.*:DeprecationWarning")
+def test_a_model_works_in_a_forked_child(tiny_granite):
+    model = ktiree.load(tiny_granite)
+    expected = model.generate("Hi", max_tokens=5)
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: sys.exit(model.generate("Hi", max_tokens=5) != expected), daemon=True
+    )
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0
 
 
 def test_mistakes_leave_the_model_usable(tiny_granite):

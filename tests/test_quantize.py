@@ -72,6 +72,7 @@ def test_bits_per_weight(format, group_size, bits):
         ([[1.0], [1.0, 2.0]], "bf16", {}, "must be an array"),
         (np.full((4, 32), np.nan), "int4", {}, "NaN"),
         (np.full((4, 32), np.inf, BF16), "bf16", {}, "infinity"),
+        (np.full((4, 32), -3e38), "int4", {}, "above 1e37"),
         (np.full((4, 32), 1e6), "f16", {}, "too large for f16"),
     ],
 )

@@ -1,4 +1,4 @@
-"""A bundle: a folder with a model's packed weights, its text files and a manifest."""
+"""A bundle: a folder with a model's packed weights, and a manifest that describes them."""
 
 import dataclasses
 import json
@@ -9,6 +9,8 @@ from ktiree.checkpoints.architecture import Architecture, Rope
 from ktiree.checkpoints.small_files import read_json
 from ktiree.errors import CheckpointError
 from ktiree.layouts import LAYOUTS
+from ktiree.runtime.archive import map_archive
+from ktiree.runtime.buffers import Array
 from ktiree.weights.weight import Packing
 
 FORMAT_VERSION = 1
@@ -24,12 +26,24 @@ class Contents:
     packings: dict[str, Packing]
     vectors: list[str]  # The norms' gains, in float32.
 
+    @property
+    def entry_sizes(self) -> dict[str, int]:
+        sizes = dict.fromkeys(self.vectors, 4 * self.architecture.hidden)
+        for name, packing in self.packings.items():
+            sizes[f"{name}.codes"] = packing.codes_bytes
+            sizes[f"{name}.scales"] = packing.scales_bytes
+        return sizes
+
+
+@dataclass(frozen=True)
+class Bundle:
+    contents: Contents
+    entries: dict[str, Array]  # Mapped, not read.
+
 
 def write_manifest(folder: Path, contents: Contents) -> None:
-    """Completes a bundle, whose other files must be in place."""
     manifest = {
         "format_version": FORMAT_VERSION,
-        "file_sizes": {file.name: file.stat().st_size for file in sorted(folder.iterdir())},
         "architecture": dataclasses.asdict(contents.architecture),
         "weights": {
             name: {"layout": packing.layout.name, "shape": packing.shape, "group_size": packing.group_size}
@@ -40,24 +54,22 @@ def write_manifest(folder: Path, contents: Contents) -> None:
     (folder / MANIFEST_FILE).write_text(json.dumps(manifest, indent=1))
 
 
-def read_manifest(folder: Path) -> Contents:
-    """What a bundle holds, once all its files have been seen at their full length."""
+def open_bundle(folder: Path) -> Bundle:
+    """Maps a bundle, once every entry has been seen at its full length."""
     manifest = read_json(folder / MANIFEST_FILE)
     if (version := manifest.get("format_version")) != FORMAT_VERSION:
         raise CheckpointError(f"{folder} has format version {version}, and this ktiree reads {FORMAT_VERSION}")
     try:
-        sizes = {file.name: file.stat().st_size for file in folder.iterdir()}
-        for name, size in manifest["file_sizes"].items():
-            if sizes.get(name) != size:
-                raise CheckpointError(f"{folder / name} is missing or truncated")
         fields = manifest["architecture"]
-        return Contents(
-            Architecture(**fields | {"rope": Rope(**fields["rope"])}),
-            {
-                name: Packing(LAYOUTS[entry["layout"]], tuple(entry["shape"]), entry["group_size"])
-                for name, entry in manifest["weights"].items()
-            },
-            manifest["vectors"],
-        )
-    except (KeyError, TypeError, AttributeError) as error:
+        packings = {
+            name: Packing(LAYOUTS[entry["layout"]], tuple(entry["shape"]), entry["group_size"])
+            for name, entry in manifest["weights"].items()
+        }
+        contents = Contents(Architecture(**fields | {"rope": Rope(**fields["rope"])}), packings, manifest["vectors"])
+        sizes = contents.entry_sizes
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise CheckpointError(f"{folder / MANIFEST_FILE} is damaged: {error!r}") from None
+    entries = map_archive(folder / WEIGHTS_FILE)
+    if {name: entry.size for name, entry in entries.items()} != sizes:
+        raise CheckpointError(f"{folder / WEIGHTS_FILE} does not hold what its manifest lists")
+    return Bundle(contents, entries)

@@ -12,7 +12,7 @@ from ktiree.checkpoints.tensors import INDEX_FILE, weight_files
 from ktiree.errors import ArgumentError, CheckpointError
 from ktiree.progress import Report, progress_bar
 
-TEXT_FILES = (
+_TEXT_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -45,7 +45,7 @@ def find_checkpoint(source: object, *, progress: bool) -> Checkpoint:
 
 
 def _download(hub_id: str, progress: bool) -> Path:
-    folder = _snapshot(hub_id, None, [*TEXT_FILES, INDEX_FILE], lambda done, total: None)
+    folder = _snapshot(hub_id, None, [*_TEXT_FILES, INDEX_FILE], lambda done, total: None)
     read_config(folder)  # A model that cannot run is refused before its weights are fetched.
     if (folder / INDEX_FILE).exists() or (folder / "model.safetensors").exists():
         try:

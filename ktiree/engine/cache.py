@@ -7,8 +7,8 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from ktiree.checkpoints.bundle import FORMAT_VERSION, Contents, read_manifest
-from ktiree.checkpoints.source import TEXT_FILES, Checkpoint
+from ktiree.checkpoints.bundle import FORMAT_VERSION, Bundle, Contents, open_bundle
+from ktiree.checkpoints.source import Checkpoint
 from ktiree.checkpoints.tensors import weight_files
 from ktiree.compiler import templates, toolchain
 from ktiree.engine import packing
@@ -21,23 +21,21 @@ from ktiree.targets import Target
 from ktiree.version import __version__
 
 
-def cached_bundle(
-    checkpoint: Checkpoint, weights: str | None, kernels: Kernels, progress: bool
-) -> tuple[Path, Contents]:
+def cached_bundle(checkpoint: Checkpoint, weights: str | None, kernels: Kernels, progress: bool) -> Bundle:
     """The bundle of the checkpoint as it is now, packed first if need be."""
     label = re.sub(r"[^\w.-]", "_", Path(checkpoint.name).name, flags=re.ASCII)[:60]
     slot = cache_folder() / "models" / f"{label}-{weights or 'original'}-{content_hash(checkpoint.name)[:8]}"
     bundle = slot / _fingerprint(checkpoint.folder)
     with contextlib.suppress(CheckpointError):
-        return bundle, read_manifest(bundle)
+        return open_bundle(bundle)
 
     packer = packing.Packer(checkpoint.folder, weights)
     with _writing(slot):
         with contextlib.suppress(CheckpointError):  # Another process may have packed it meanwhile.
-            return bundle, read_manifest(bundle)
+            return open_bundle(bundle)
         for outdated in slot.glob("*/"):
             shutil.rmtree(outdated)
-        needed, free = sum(packer.entry_sizes.values()), shutil.disk_usage(slot).free
+        needed, free = sum(packer.contents.entry_sizes.values()), shutil.disk_usage(slot).free
         if needed > free:
             raise OSError(f"packing needs {needed / 2**30:.1f} GiB, and {free / 2**30:.1f} GiB are free")
         partial = slot / "partial"
@@ -50,7 +48,7 @@ def cached_bundle(
             partial.rename(bundle)
         finally:
             shutil.rmtree(partial, ignore_errors=True)
-    return bundle, packer.contents
+        return open_bundle(bundle)
 
 
 def cached_module(contents: Contents, target: Target, progress: bool) -> Path:
@@ -74,8 +72,8 @@ def _intact_module(slot: Path) -> Path | None:
 
 
 def _fingerprint(folder: Path) -> str:
-    """Changes with any file of the checkpoint, and with the way in which it would be packed."""
-    files = [*weight_files(folder), *(folder / name for name in TEXT_FILES if (folder / name).exists())]
+    """Changes with the checkpoint's weights and config, and with the way in which they would be packed."""
+    files = [*weight_files(folder), folder / "config.json"]
     # Hashing the weights would take as long as packing them. Unlike mtime, no tool can set ctime back.
     stamps = [(file.name, (s := file.stat()).st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for file in files]
     recipes = [*sorted(MODEL_FAMILIES.glob("*.toml")), KERNEL_SOURCES / "modules/packing.mlir", Path(packing.__file__)]

@@ -3,7 +3,6 @@
 import os
 
 from ktiree import arguments
-from ktiree.checkpoints.bundle import WEIGHTS_FILE
 from ktiree.checkpoints.family import read_config
 from ktiree.checkpoints.source import find_checkpoint
 from ktiree.engine.cache import cached_bundle, cached_module
@@ -11,7 +10,6 @@ from ktiree.engine.decoder import Decoder
 from ktiree.engine.model import Model
 from ktiree.engine.text import Text
 from ktiree.layouts import LAYOUTS
-from ktiree.runtime.archive import map_archive
 from ktiree.runtime.modules import Module
 from ktiree.runtime.runtime import Runtime, kernels_of
 
@@ -39,6 +37,6 @@ def load(
     limit = read_config(checkpoint.folder)[0].max_positions
     context = limit if context is None else arguments.integer("context", context, 1, limit)
     text = Text(checkpoint.folder)
-    bundle, contents = cached_bundle(checkpoint, weights, kernels, progress)
-    module = Module(cached_module(contents, kernels.target, progress), map_archive(bundle / WEIGHTS_FILE))
-    return Model(Decoder(contents, module, kernels, context), text)
+    bundle = cached_bundle(checkpoint, weights, kernels, progress)
+    module = Module(cached_module(bundle.contents, kernels.target, progress), bundle.entries)
+    return Model(Decoder(bundle.contents, module, kernels, context), text)

@@ -1,7 +1,6 @@
 """Packs a checkpoint into a bundle, as a stream."""
 
 import os
-import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +10,6 @@ import numpy as np
 from ktiree.checkpoints.architecture import Architecture
 from ktiree.checkpoints.bundle import WEIGHTS_FILE, Contents, write_manifest
 from ktiree.checkpoints.family import read_config
-from ktiree.checkpoints.source import TEXT_FILES
 from ktiree.checkpoints.tensors import TensorFiles, weight_files
 from ktiree.errors import ArgumentError, CheckpointError
 from ktiree.progress import Report
@@ -48,16 +46,8 @@ class Packer:
                 format = _format_for(role, weights, self._files.tensors[origin.tensor].dtype)
                 self.contents.packings[name] = plan_packing(f"the tensor {origin.tensor}", shape, format)
 
-    @property
-    def entry_sizes(self) -> dict[str, int]:
-        sizes = dict.fromkeys(self.contents.vectors, 4 * self.contents.architecture.hidden)
-        for name, packing in self.contents.packings.items():
-            sizes[f"{name}.codes"] = packing.codes_bytes
-            sizes[f"{name}.scales"] = packing.scales_bytes
-        return sizes
-
     def write(self, bundle: Path, kernels: Kernels, report: Report) -> None:
-        sizes = self.entry_sizes
+        sizes = self.contents.entry_sizes
         done, total = 0, sum(sizes.values())
         offsets = create_archive(bundle / WEIGHTS_FILE, sizes)
         with (bundle / WEIGHTS_FILE).open("r+b", buffering=0) as file:
@@ -68,9 +58,6 @@ class Packer:
             except ArgumentError as error:
                 raise CheckpointError(f"{self._folder}: {error}") from None
             os.fsync(file.fileno())
-        for name in TEXT_FILES:
-            if (self._folder / name).is_file():
-                shutil.copyfile(self._folder / name, bundle / name)
         write_manifest(bundle, self.contents)
         report(total, total)
 

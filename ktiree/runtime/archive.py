@@ -8,6 +8,7 @@ from pathlib import Path
 import iree.runtime as rt
 import numpy as np
 
+from ktiree.errors import CheckpointError
 from ktiree.runtime.buffers import Array, advise, reserve
 
 
@@ -37,8 +38,13 @@ def write_at(descriptor: int, offset: int, values: Array) -> int:
 def map_archive(path: Path) -> dict[str, Array]:
     """Every entry's bytes, read only as they are touched."""
     index = rt.ParameterIndex()
-    index.load(str(path), format="irpa")
-    with path.open("rb") as file:
-        memory = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
-    advise(memory, huge_pages=True)
-    return {name: np.frombuffer(memory, np.uint8, entry.length, entry.file_storage[1]) for name, entry in index.items()}
+    try:
+        with path.open("rb") as file:
+            memory = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+        advise(memory, huge_pages=True)
+        index.load(str(path), format="irpa")
+        return {
+            name: np.frombuffer(memory, np.uint8, entry.length, entry.file_storage[1]) for name, entry in index.items()
+        }
+    except (OSError, RuntimeError, ValueError, IndexError) as error:
+        raise CheckpointError(f"{path} is missing, truncated or damaged: {error}") from None

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from ktiree import arguments
@@ -15,6 +14,7 @@ from ktiree.runtime.runtime import Kernels, Runtime, kernels_of
 from ktiree.weights.weight import Packing, Weight
 
 _VALUES_PER_PIECE = 2**20  # The quantizer's passes over a piece this large stay in the cache.
+_LARGEST_VALUE = 1e37  # The quantizer needs each value's reciprocal to be a normal number.
 
 
 def quantize(array: Any, format: str, *, group_size: int | None = None, runtime: Runtime | None = None) -> Weight:
@@ -85,12 +85,11 @@ def pack_pieces(
                 yield _float_panels(name, rows, packing.layout.element), None
 
 
-def require_finite(name: str, values: Array, problem: str = "holds NaN or infinity") -> None:
-    # On the bits, since NumPy's isfinite is slow for 16-bit floats.
+def require_finite(name: str, values: Array, problem: str = "holds NaN or infinity, or a value above 1e37") -> None:
+    # On the bits, which sort as magnitudes do with NaN on top, since NumPy is slow on 16-bit floats.
     bits = values.view(f"u{values.itemsize}")
-    info = ml_dtypes.finfo(values.dtype)  # type: ignore[no-untyped-call]
-    exponent = (2**info.nexp - 1) << info.nmant
-    if (bits & exponent).max() == exponent:
+    largest = (bits & (np.iinfo(bits.dtype).max >> 1)).max().view(values.dtype)
+    if not float(largest) <= _LARGEST_VALUE:
         raise ArgumentError(f"{name} {problem}")
 
 
