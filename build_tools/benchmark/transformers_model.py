@@ -23,9 +23,10 @@ class TransformersModel:
 
     def _rate(self, experts: str, steps: int, tokens_per_step: int) -> float:
         self._model.set_experts_implementation(experts)
-        inputs, cache = torch.randint(self._model.config.vocab_size, (steps, 1, tokens_per_step)), None
+        inputs = torch.randint(self._model.config.vocab_size, (steps, 1, tokens_per_step))
+        cache = transformers.DynamicCache(config=self._model.config)
         start = time.perf_counter()
         with torch.inference_mode():
             for tokens in inputs:
-                cache = self._model(tokens, past_key_values=cache, use_cache=True, logits_to_keep=1).past_key_values
+                self._model(tokens, cache=cache, use_cache=True, logits_to_keep=1)
         return steps * tokens_per_step / (time.perf_counter() - start)
