@@ -1,7 +1,9 @@
 """Checkpoints load as people save them, and damaged ones are refused by name."""
 
 import json
+import shutil
 
+import huggingface_hub
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -113,3 +115,22 @@ def test_missing_things(folder):
 def test_bad_arguments(tiny_granite, bad):
     with pytest.raises(ktiree.ArgumentError, match=next(iter(bad))):
         ktiree.load(tiny_granite, **bad)
+
+
+def test_a_hub_model_is_downloaded_shard_by_shard_and_once(tmp_path, monkeypatch, capsys):
+    remote = tiny_models.save("granitemoe", tmp_path / "remote", max_shard_size="500KB")
+    local = shutil.copytree(remote, tmp_path / "revision", ignore=shutil.ignore_patterns("*.safetensors"))
+    downloads = []
+
+    def download(hub_id, name, revision, tqdm_class):
+        downloads.append((name, revision))
+        with tqdm_class(total=2000, initial=0) as bar:
+            bar.update(2000)
+        shutil.copy(remote / name, local)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda hub_id, **options: str(local))
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    for _ in range(2):
+        assert_same_bits(ktiree.load("owner/name").logits([1]), ktiree.load(remote).logits([1]))
+    assert downloads == [(shard.name, "revision") for shard in sorted(remote.glob("*.safetensors"))]
+    assert "Downloading 2/" in capsys.readouterr().err

@@ -1,25 +1,28 @@
 """Finds a checkpoint on disk or on the Hugging Face hub."""
 
+import contextlib
 import io
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ktiree.checkpoints.family import read_config
-from ktiree.checkpoints.tensors import INDEX_FILE, weight_files
+from ktiree.checkpoints.tensors import INDEX_FILE, SINGLE_FILE, shard_names
 from ktiree.errors import ArgumentError, CheckpointError
 from ktiree.progress import Report, progress_bar
 
-_TEXT_FILES = (
+_SMALL_FILES = [
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
     "generation_config.json",
     "config.json",
-)
+    INDEX_FILE,
+]
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
@@ -45,44 +48,51 @@ def find_checkpoint(source: object, *, progress: bool) -> Checkpoint:
 
 
 def _download(hub_id: str, progress: bool) -> Path:
-    folder = _snapshot(hub_id, None, [*_TEXT_FILES, INDEX_FILE], lambda done, total: None)
-    read_config(folder)  # A model that cannot run is refused before its weights are fetched.
-    if (folder / INDEX_FILE).exists() or (folder / "model.safetensors").exists():
-        try:
-            weight_files(folder)
-            return folder
-        except CheckpointError:
-            pass
-    with progress_bar("Downloading", shown=progress) as report:
-        return _snapshot(hub_id, folder.name, ["model*.safetensors"], report)
-
-
-def _snapshot(hub_id: str, revision: str | None, patterns: list[str], report: Report) -> Path:
     import huggingface_hub
-    from huggingface_hub import errors
+
+    with _explained(hub_id):
+        silent = _forwarding_bar(lambda done, total: None)
+        folder = Path(huggingface_hub.snapshot_download(hub_id, allow_patterns=_SMALL_FILES, tqdm_class=silent))
+    read_config(folder)  # A model that cannot run is refused before its weights are fetched.
+    names = shard_names(folder / INDEX_FILE) if (folder / INDEX_FILE).exists() else [SINGLE_FILE]
+    # One by one and on this thread: Ctrl-C would have to wait for snapshot_download's threads to finish.
+    for number, name in enumerate(names, 1):
+        if not (folder / name).exists():
+            label = "Downloading" if len(names) == 1 else f"Downloading {number}/{len(names)}"
+            with progress_bar(label, shown=progress) as report, _explained(hub_id):
+                huggingface_hub.hf_hub_download(hub_id, name, revision=folder.name, tqdm_class=_forwarding_bar(report))
+    return folder
+
+
+def _forwarding_bar(report: Report) -> Any:
+    """A class for the hub client's progress bars, which reports instead of drawing."""
     from tqdm import tqdm
 
-    class Forwarded(tqdm):  # type: ignore[misc]
-        """Stands in for the hub client's bars, and reports the one that counts bytes written."""
-
+    class ForwardingBar(tqdm):  # type: ignore[misc]
         def __init__(self, *arguments: Any, **options: Any) -> None:
-            self.counts = options.pop("unit", "") == "B" and "bytes" not in options.get("desc", "")
             options.pop("name", None)
             super().__init__(*arguments, **options | {"file": io.StringIO(), "mininterval": 3600})
 
         def update(self, n: float | None = 1) -> None:
             super().update(n or 0)
-            if self.counts and self.total:
+            if self.total:
                 report(self.n, self.total)
 
+    return ForwardingBar
+
+
+@contextlib.contextmanager
+def _explained(hub_id: str) -> Iterator[None]:
+    from huggingface_hub import errors
+
     try:
-        return Path(
-            huggingface_hub.snapshot_download(hub_id, revision=revision, allow_patterns=patterns, tqdm_class=Forwarded)
-        )
+        yield
     except errors.GatedRepoError:
         raise CheckpointError(f"{hub_id} is gated; accept its terms on the hub, then run `hf auth login`") from None
     except errors.RepositoryNotFoundError:
         raise CheckpointError(f"{hub_id} is not a folder, nor a hub model that you can read; check its name") from None
+    except errors.RemoteEntryNotFoundError:
+        raise CheckpointError(f"{hub_id} lacks its safetensors files, and ktiree reads no other kind") from None
     except Exception as error:  # The client passes on whatever its HTTP library raises.
         reason = str(error).strip().partition("\n")[0]
         raise CheckpointError(f"{hub_id} is not a folder, and downloading it failed: {reason}") from error

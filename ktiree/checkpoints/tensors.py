@@ -8,6 +8,7 @@ from ktiree.checkpoints.small_files import read_json
 from ktiree.errors import CheckpointError
 from ktiree.runtime.buffers import Array
 
+SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 _BYTES_PER_MAPPING = 2**26  # Pages that were read count as this process's memory until they are unmapped.
 
@@ -22,10 +23,10 @@ class TensorInfo:
 def weight_files(folder: Path) -> list[Path]:
     """The checkpoint's safetensors files, all of which exist."""
     # Saving a single file over a sharded checkpoint can leave its index behind. transformers prefers the file too.
-    if (single := folder / "model.safetensors").exists():
+    if (single := folder / SINGLE_FILE).exists():
         files = [single]
     elif (index := folder / INDEX_FILE).exists():
-        files = [folder / name for name in _shard_names(index)]
+        files = [folder / name for name in shard_names(index)]
     elif not (files := sorted(folder.glob("[!.]*.safetensors"))):
         raise CheckpointError(f"{folder} holds no safetensors files, and ktiree reads no other kind of weights")
     for file in files:
@@ -34,7 +35,7 @@ def weight_files(folder: Path) -> list[Path]:
     return files
 
 
-def _shard_names(index: Path) -> list[str]:
+def shard_names(index: Path) -> list[str]:
     weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
         raise CheckpointError(f"{index} must have a weight_map from tensors to file names")

@@ -161,6 +161,8 @@ INLINE void tile(const int layout, const int rows, const int vectors, Panels w, 
   }
 }
 
+_Static_assert(INTEGER_ROWS <= FLOAT_ROWS, "all_tiles has a case for each height up to FLOAT_ROWS");
+
 INLINE void all_tiles(const int layout, Panels w, Rows x, int64_t rows, float* out) {
   const int integer = layout == LAYOUT_INT4 || layout == LAYOUT_INT8;
   const int height = integer ? INTEGER_ROWS : FLOAT_ROWS;
