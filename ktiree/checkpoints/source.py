@@ -69,14 +69,17 @@ def _forwarding_bar(report: Report) -> Any:
     from tqdm import tqdm
 
     class ForwardingBar(tqdm):  # type: ignore[misc]
+        furthest = 0.0  # The client may keep two bars for a file: bytes received, and bytes written.
+
         def __init__(self, *arguments: Any, **options: Any) -> None:
             options.pop("name", None)
             super().__init__(*arguments, **options | {"file": io.StringIO(), "mininterval": 3600})
 
         def update(self, n: float | None = 1) -> None:
             super().update(n or 0)
+            ForwardingBar.furthest = max(ForwardingBar.furthest, self.n)
             if self.total:
-                report(self.n, self.total)
+                report(ForwardingBar.furthest, self.total)
 
     return ForwardingBar
 
