@@ -1,7 +1,8 @@
-"""The table of packed weight layouts, which `kernels_mlir/layouts.toml` holds."""
+"""The table of packed weight layouts, which `kernels_mlir/layouts.toml` holds and explains."""
 
 import tomllib
 from dataclasses import dataclass
+from typing import Any
 
 from ktiree.files import KERNEL_SOURCES
 
@@ -15,18 +16,55 @@ class Layout:
     id: int
     element: str
     bits: int
-    offset: int
-    group_sizes: tuple[int, ...]  # Empty for floats, which have no scales.
+    offset: int = 0
+    levels: tuple[int, ...] = ()
+    scale: str | None = None
+    minimum: str | None = None
+    multipliers: int = 0
+    group_sizes: tuple[int, ...] = ()
+
+    @property
+    def bit(self) -> int:
+        """Stands for the layout in a set of them."""
+        return 1 << self.id
+
+    @property
+    def is_integer(self) -> bool:
+        return self.element.startswith("i")
+
+    @property
+    def level_bits(self) -> int:
+        """The width of an integer layout's levels, which decides how they are multiplied."""
+        return max(map(abs, self.levels)).bit_length() + 1 if self.levels else self.bits
 
     @property
     def shifts(self) -> tuple[int, ...]:
-        """Where a 32-bit word holds each of its consecutive inputs."""
-        in_order = tuple(range(0, 32, self.bits))
+        """Where a 32-bit word holds each of its consecutive inputs, or their low four bits."""
         # Masking the low nibbles, then the high ones, must give four consecutive inputs as bytes.
-        return in_order[0::2] + in_order[1::2] if self.bits == 4 else in_order
+        return (0, 8, 16, 24, 4, 12, 20, 28) if self.bits < 8 else tuple(range(0, 32, self.bits))
+
+    @property
+    def leading_fields(self) -> int:
+        """How many 16-bit fields a group's scale and minimum take."""
+        return (2 if self.scale == "f32" else 1) + (self.minimum is not None)
+
+    def fields(self, group_size: int) -> int:
+        """How many 16-bit fields a group has in all."""
+        return self.leading_fields + (group_size // 32 if self.multipliers else 0)
+
+    def position(self, column: Any, bit: int) -> Any:
+        """Which bit of an output's words is this bit of its code in a column, or in an array of them."""
+        if self.bits >= 8:
+            return column * self.bits + bit
+        group, quad, byte = column // 32, column % 32 // 4, column % 4
+        # After a group's nibbles come their higher bits, each in the byte in which its code will be.
+        in_byte = 4 * quad + bit if bit < 4 else 32 + quad * (self.bits - 4) + bit - 4
+        return 32 * (group * self.bits + in_byte // 8) + 8 * byte + in_byte % 8
 
 
 LAYOUTS = {
-    name: Layout(name, row["id"], row["element"], row["bits"], row.get("offset", 0), tuple(row.get("group_sizes", ())))
+    name: Layout(name, **row | {key: tuple(value) for key, value in row.items() if isinstance(value, list)})
     for name, row in tomllib.loads((KERNEL_SOURCES / "layouts.toml").read_text()).items()
 }
+# Those that floats can be packed into. The others hold what was quantized elsewhere.
+FORMATS = {name: layout for name, layout in LAYOUTS.items() if layout.group_sizes or not layout.scale}

@@ -1,5 +1,7 @@
 """The table of CPU targets, and the choice among them."""
 
+import ctypes
+import errno
 import functools
 import os
 import platform
@@ -19,14 +21,27 @@ class Target:
     llvm_features: tuple[str, ...] = ()
     required_flags: frozenset[str] = frozenset()  # As /proc/cpuinfo spells them.
     tuned: bool = True
+    microkernels: Path | None = None  # Another source file than the one that the name implies.
     multiplies_bf16: bool = False
+    sums_in_halves: bool = False  # Byte products add up in 16 bits.
+    loads_tiles: bool = False  # AMX, which needs permission, and each expert's rows side by side.
 
 
 _AVX2 = frozenset({"avx", "avx2", "fma", "f16c", "bmi1", "bmi2", "movbe", "abm"})
 _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl", "avx512_vnni"}
+_NEON = frozenset({"asimddp"})
 
 # Best first within each architecture.
 TARGETS = (
+    Target(
+        "amx",
+        "x86_64",
+        "x86-64-v4",
+        ("avx512vnni", "avx512bf16", "amx-tile", "amx-int8", "amx-bf16"),
+        _AVX512 | {"avx512_bf16", "amx_tile", "amx_int8", "amx_bf16"},
+        multiplies_bf16=True,
+        loads_tiles=True,
+    ),
     Target(
         "avx512-bf16",
         "x86_64",
@@ -36,10 +51,14 @@ TARGETS = (
         multiplies_bf16=True,
     ),
     Target("avx512", "x86_64", "x86-64-v4", ("avx512vnni",), _AVX512),
-    Target("avx2", "x86_64", "x86-64-v3", (), _AVX2),
+    Target("avx2", "x86_64", "x86-64-v3", (), _AVX2, sums_in_halves=True),
     Target("generic", "x86_64", "x86-64-v2", tuned=False),  # NumPy needs this level too.
+    Target("i8mm", "aarch64", "generic", ("dotprod", "i8mm", "bf16"), _NEON | {"i8mm", "bf16"}, multiplies_bf16=True),
+    Target("neon", "aarch64", "generic", ("dotprod",), _NEON),
     Target("generic", "aarch64", "generic", tuned=False),
 )
+
+_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA = 158, 0x1023, 18
 
 
 def host_targets() -> list[Target]:
@@ -53,7 +72,7 @@ def host_targets() -> list[Target]:
 
 def runnable_targets() -> list[Target]:
     """The targets that this CPU runs, best first."""
-    return [target for target in host_targets() if not _missing_flags(target)]
+    return [target for target in host_targets() if not _obstacle(target)]
 
 
 def choose_target(name: str | None = None) -> tuple[Target, str]:
@@ -67,13 +86,13 @@ def choose_target(name: str | None = None) -> tuple[Target, str]:
         if best == targets[0]:
             return best, "the best target for this architecture"
         better = targets[targets.index(best) - 1]
-        return best, f"this CPU lacks {_missing_flags(better)}, which {better.name} needs"
+        return best, f"{_obstacle(better)}, which {better.name} needs"
 
     choices = ", ".join(target.name for target in runnable)
     for target in targets:
         if target.name == name:
-            if missing := _missing_flags(target):
-                raise ArgumentError(f"{origin} names {name}, but this CPU lacks {missing}; use one of: {choices}")
+            if obstacle := _obstacle(target):
+                raise ArgumentError(f"{origin} names {name}, but {obstacle}; use one of: {choices}")
             return target, f"named by {origin}"
     raise ArgumentError(f"{origin} names an unknown target, {name!r}; use one of: {choices}")
 
@@ -84,11 +103,26 @@ def cpu_name() -> str:
 
 def cpu_flags() -> set[str]:
     # Linux lists a vector extension only when it also saves that extension's registers.
-    return set(_cpu_info().get("flags", "").split())
+    info = _cpu_info()
+    return set((info.get("flags") or info.get("Features", "")).split())
 
 
-def _missing_flags(target: Target) -> str:
-    return ", ".join(sorted(target.required_flags - cpu_flags()))
+def _obstacle(target: Target) -> str | None:
+    if missing := target.required_flags - cpu_flags():
+        return f"this CPU lacks {', '.join(sorted(missing))}"
+    if target.loads_tiles and (refusal := _request_tiles()):
+        return f"Linux refuses tiles ({refusal})"
+    return None
+
+
+@functools.cache
+def _request_tiles() -> str | None:
+    """Asks for the tile registers, for all threads and children of this process. Returns why not, if so."""
+    arguments = map(ctypes.c_long, (_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA))
+    if ctypes.CDLL(None, use_errno=True).syscall(*arguments) == 0:
+        return None
+    known = {errno.EINVAL: "the kernel is older than 5.16", errno.ENOSPC: "a signal stack is too small"}
+    return known.get(ctypes.get_errno()) or os.strerror(ctypes.get_errno())
 
 
 @functools.cache

@@ -1,22 +1,38 @@
 import shutil
 
 import pytest
+from emulation import ALL_TARGETS, make_runtime
 from hypothesis import settings
 
-import ktiree
-from ktiree.targets import host_targets, runnable_targets
+from ktiree.targets import host_targets
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
 
 
-@pytest.fixture(scope="session", params=host_targets(), ids=lambda target: target.name)
-def runtime(request):
-    """A runtime for each target in turn."""
-    if request.param not in runnable_targets():
-        pytest.skip(f"this CPU cannot run {request.param.name}")
-    with ktiree.Runtime(target=request.param.name) as runtime:
+def pytest_addoption(parser):
+    parser.addoption("--emulate-all", action="store_true", help="run every operator test on the emulated targets too")
+
+
+def pytest_generate_tests(metafunc):
+    fixtures = {
+        "runtime": ALL_TARGETS if metafunc.config.getoption("--emulate-all") else host_targets(),
+        "any_runtime": ALL_TARGETS,
+        "amx_runtime": [target for target in ALL_TARGETS if target.loads_tiles],
+    }
+    for name in fixtures.keys() & metafunc.fixturenames:
+        metafunc.parametrize(name, fixtures[name], indirect=True, ids=lambda target: target.name, scope="session")
+
+
+def _each_runtime(request):
+    with make_runtime(request.param) as runtime:
         yield runtime
+
+
+# A runtime for each target of this architecture, for those of others too, or for each that uses AMX.
+runtime, any_runtime, amx_runtime = (
+    pytest.fixture(_each_runtime, scope="session", name=name) for name in ("runtime", "any_runtime", "amx_runtime")
+)
 
 
 @pytest.fixture(scope="session", autouse=True)

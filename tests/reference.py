@@ -48,8 +48,9 @@ def mlp(x, gate, up, down, limit=np.inf):
 def moe(x, ids, weights, gate, up, down, limit=np.inf):
     y = np.zeros(x.shape)
     for expert in range(len(gate)):
+        rows = (ids == expert).any(axis=1)
         share = (wide(weights) * (ids == expert)).sum(axis=1, keepdims=True)
-        y += share * mlp(x, gate[expert], up[expert], down[expert], limit)
+        y[rows] += share[rows] * mlp(x[rows], gate[expert], up[expert], down[expert], limit)
     return y
 
 

@@ -39,19 +39,19 @@ def test_a_file_names_its_folder(folder, tiny_granite):
         ({"model_type": "mamba"}, "model_type must be one of granitemoe, llama, not 'mamba'"),
         ({"hidden_size": None}, "hidden_size is missing"),
         ({"hidden_size": "96"}, "hidden_size must be an integer"),
-        ({"hidden_size": 128}, r"is \[259, 96\], but config.json implies \[259, 128\]"),
-        ({"num_hidden_layers": 3}, "has no tensor model.layers.2"),
+        ({"hidden_size": 128}, r"is \[259, 96\], but the config implies \[259, 128\]"),
+        ({"num_hidden_layers": 3}, "no tensor model.layers.2"),
         ({"num_hidden_layers": 10**9}, "num_hidden_layers must be from 1 to 1024"),
         ({"num_key_value_heads": 3}, "multiple of num_key_value_heads"),
         ({"num_experts_per_tok": 6}, "must not exceed num_local_experts"),
         ({"rms_norm_eps": float("nan")}, "rms_norm_eps must be a finite number"),
         ({"tie_word_embeddings": "false"}, "true or false"),
-        ({"tie_word_embeddings": False}, "has no tensor lm_head.weight"),
+        ({"tie_word_embeddings": False}, "no tensor lm_head.weight"),
         ({"hidden_act": "gelu"}, "hidden_act = 'gelu' is not supported"),
         ({"attention_bias": True}, "attention_bias"),
         ({"rope_parameters": {"rope_type": "yarn"}}, "not 'yarn'"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "quantized checkpoints"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quant_method must be one of"),
     ],
 )
 def test_a_config_that_cannot_run(folder, changes, message):
@@ -82,7 +82,7 @@ def test_a_file_that_is_not_safetensors(folder, content, message):
     [
         (NORM, lambda values: values * np.nan, f"{NORM} holds NaN"),
         (QUERY, lambda values: values * np.inf, f"{QUERY} holds NaN or infinity"),
-        (QUERY, lambda values: values.astype(np.int8), f"{QUERY} is i8"),
+        (QUERY, lambda values: values.astype(np.int8), f"{QUERY} is int8"),
     ],
 )
 def test_a_bad_tensor(folder, name, change, message):
@@ -105,8 +105,9 @@ def test_a_bad_index(folder, shard, message):
 def test_missing_things(folder):
     refused(folder / "nowhere", "neither a folder nor a hub id")
     pickled = (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
-    refused(folder, "holds no safetensors files")
-    refused(pickled, "not a safetensors checkpoint")
+    refused(folder, "holds no safetensors or GGUF files")
+    refused(pickled, "neither safetensors nor GGUF")
+    pickled.rename(folder / "model.safetensors")
     (folder / "config.json").unlink()
     refused(folder, r"config\.json is missing")
 

@@ -1,50 +1,31 @@
-"""The packed layouts are what docs/formats.md says, and AMX tiles can read them."""
+"""The packed layouts are what docs/formats.md says. Stored weights rely on it."""
 
-import ctypes
-import platform
-import subprocess
-import sys
-from pathlib import Path
-
+import gguf
 import numpy as np
-import pytest
-from reference import BF16, matrices, wide
 
 import ktiree
-from ktiree.targets import cpu_flags
-
-ARCH_PRCTL, REQUEST_PERMISSION, TILE_DATA = 158, 0x1023, 18
+from ktiree.layouts import LAYOUTS
 
 
-@pytest.fixture(scope="module")
-def amx_library(tmp_path_factory):
-    if platform.machine() != "x86_64":
-        pytest.skip("the AMX emulator runs on x86-64")
-    if "amx_tile" in cpu_flags() and ctypes.CDLL(None).syscall(ARCH_PRCTL, REQUEST_PERMISSION, TILE_DATA):
-        pytest.skip("this CPU has AMX, but Linux refuses its use")
-    library = tmp_path_factory.mktemp("amx") / "amx.so"
-    flags = ["-O2", "-shared", "-fPIC", "-fno-sanitize=all", "-mcpu=x86_64_v2+amx_tile+amx_int8+amx_bf16"]
-    sources = sorted((Path(__file__).parent / "amx").glob("*.c"))
-    subprocess.run([sys.executable, "-m", "ziglang", "cc", *flags, *sources, "-lm", "-o", library], check=True)
-    return ctypes.CDLL(str(library))
+def test_ids_never_change():
+    names = "int4 int8 bf16 f16 f32 fp8 uint4 mxfp4 q4_0 q4_1 q5_0 q8_0 q4_k q5_k q6_k iq4_nl iq4_xs"
+    assert [LAYOUTS[name].id for name in names.split()] == list(range(17))
 
 
-@pytest.mark.parametrize(
-    ("format", "group_size"), [("int4", 32), ("int4", 64), ("int4", 128), ("int8", 32), ("bf16", None)]
-)
-def test_an_amx_tile_reads_the_layout(amx_library, format, group_size):
-    amx_library.amx_emu_install()  # pytest's fault handler also wants SIGILL.
-    weight = ktiree.quantize(matrices(2, 32, 256), format, group_size=group_size)
-    x = np.random.default_rng(0).integers(-127, 128, (16, 256))
-    total = np.zeros((16, 16))
-    for group, codes in enumerate(weight._codes[1, 1].reshape(8, -1)):
-        rows = x[:, 32 * group : 32 * group + 32].astype(np.int8 if group_size else BF16)
-        product = np.zeros((16, 16), np.int32 if group_size else np.float32)
-        getattr(amx_library, f"multiply_{format}")(*(ctypes.c_void_p(a.ctypes.data) for a in (codes, rows, product)))
-        total += product * (wide(weight._scales[1, 1, 32 * group // group_size]) if group_size else 1)
-    np.testing.assert_allclose(
-        total, x @ wide(weight.dequantize()[1, 16:]).T, rtol=0, atol=1e-9 if group_size else 1e-3
-    )
+def test_high_bits_follow_the_nibbles():
+    values = np.zeros((1, 32), np.float32)
+    values[0, :7] = [-16, -16, -16, -16, -16, -16, 15]  # Codes 0 and 31; the zeros are 16.
+    weight = ktiree.Weight.from_gguf(gguf.quantize(values, gguf.GGMLQuantizationType.Q5_0), "Q5_0")
+    assert weight._codes[0, 0, :, 0].tobytes().hex(" ", 4) == "0000f000 00000000 00000000 00000000 fcfcfefe"
+
+
+def test_multipliers_follow_the_scale():
+    block = np.zeros((1, 210), np.uint8)
+    block[0, 192:] = [*range(1, 17), 0x00, 0x3C]
+    block[0, 128 + 21] = 0b11  # The high bits of input 21.
+    weight = ktiree.Weight.from_gguf(block, "Q6_K")
+    assert weight._scales[0, 0, :, 0].tobytes().hex(" ", 2) == "003c 0102 0304 0506 0708 090a 0b0c 0d0e 0f10"
+    assert weight._codes[0, 0, 4:6, 0].tobytes().hex(" ", 4) == "00000000 000c0000"
 
 
 def test_the_bytes_of_each_layout():

@@ -1,11 +1,16 @@
 """Every family against transformers, on small random models."""
 
+import itertools
 import multiprocessing
 import resource
+import shutil
 import sys
+from functools import partial
 
 import numpy as np
+import published
 import pytest
+import safetensors.torch
 import tiny_models
 import torch
 from reference import assert_rows_close, assert_same_bits
@@ -49,6 +54,48 @@ def test_both_spellings_of_a_checkpoint(tiny_granite, tmp_path):
     old_rope = {"rope_parameters": None, "rope_theta": 500, "rope_scaling": {"type": "linear", "factor": 2}}
     tiny_models.edit_json(tmp_path / "config.json", **old_rope)
     assert_same_bits(ktiree.load(tmp_path).logits(TOKENS[:9]), ktiree.load(tiny_granite).logits(TOKENS[:9]))
+
+
+@pytest.mark.parametrize(
+    ("family", "make"),
+    [
+        ("llama", partial(published.gptq, order=True, group=32)),
+        ("llama", partial(published.awq, group=32)),
+        ("granitemoe", partial(published.gptq, order=True, group=32, symmetric=False)),
+        ("granitemoe", published.compressed_tensors),
+        ("granitemoe", partial(published.fp8, block=(32, 32))),
+    ],
+    ids=["dense GPTQ", "AWQ", "routed GPTQ", "compressed-tensors", "FP8"],
+)
+def test_quantized_checkpoints(tmp_path, family, make):
+    """Every projection is quantized, and each expert on its own, as the quantizing tools save them."""
+    # With every expert in use, rounding cannot change a route.
+    original = tiny_models.save(
+        family, tmp_path / "floats", changes={"num_experts_per_tok": 5, "attention_multiplier": 0.1}
+    )
+    floats, quantized = safetensors.torch.load((original / "model.safetensors").read_bytes()), {}
+    for name, tensor in floats.items():
+        block = name.rpartition(".block_sparse_moe.")[0] + ".block_sparse_moe.experts"
+        if "input_linear" in name:
+            halves = [(f"{block}.{e}.w1", f"{block}.{e}.w3") for e in range(len(tensor))]
+            matrices = zip(itertools.chain(*halves), tensor.view(2 * len(tensor), -1, tensor.shape[2]), strict=True)
+        elif "output_linear" in name:
+            matrices = [(f"{block}.{e}.w2", matrix) for e, matrix in enumerate(tensor)]
+        elif "_proj" in name:
+            matrices = [(name.removesuffix(".weight"), tensor)]
+        else:
+            matrices, quantized[name] = [], tensor
+        for stem, matrix in matrices:
+            parts, matrix[...] = make(*matrix.shape, len(quantized))
+            quantized |= {f"{stem}.{part}": values for part, values in parts.items()}
+    published.save(floats, original / "model.safetensors")
+    published.save(quantized, shutil.copytree(original, tmp_path / "quantized") / "model.safetensors")
+    tiny_models.edit_json(tmp_path / "quantized/config.json", quantization_config={"weight_block_size": [32, 32]})
+
+    model = ktiree.load(tmp_path / "quantized")
+    logits = model.logits(TOKENS[:30])
+    assert_rows_close(logits, tiny_models.reference_logits(original, TOKENS[:30]), 0.05)
+    assert_rows_close(np.stack(tiny_models.decoded_logits(model, TOKENS[:30], 28)), logits[28:], 0.01)
 
 
 def test_a_step_copies_neither_cache_nor_weights(folder):

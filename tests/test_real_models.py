@@ -4,14 +4,19 @@ import functools
 from pathlib import Path
 
 import gguf
+import gguf_models
+import huggingface_hub
 import numpy as np
 import pytest
 import tiny_models
 import torch
+import tokenizers
 import transformers
 from reference import assert_same_bits
 
 import ktiree
+from ktiree.checkpoints.source import find_checkpoint
+from ktiree.engine.text import Text
 from ktiree.files import cache_folder
 
 pytestmark = pytest.mark.slow
@@ -70,6 +75,21 @@ def test_granite_answers_on_every_target(runtime):
     messages = [{"role": "system", "content": "Be brief."}, *QUESTION]
     with ktiree.load(GRANITE, weights="int4", runtime=runtime) as model:
         assert "Paris" in model.chat(messages, max_tokens=12)
+
+
+@pytest.mark.parametrize(
+    ("source", "architecture", "pre"), [(GRANITE, "granitemoe", "refact"), (SMOL, "llama", "smollm")]
+)
+def test_a_gguf_tokenizer_is_the_original(tmp_path, source, architecture, pre):
+    folder = Path(huggingface_hub.snapshot_download(source, allow_patterns=["tokenizer*.json"]))
+    writer = gguf.GGUFWriter(tmp_path / "vocabulary.gguf", architecture)
+    gguf_models.add_vocabulary(writer, folder, pre)
+    gguf_models.finish(writer)
+    text = Text(find_checkpoint(tmp_path, progress=False).vocabulary())
+    original = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    for sample in (PAGE, "x =   12.50\n\n 7th  ½ DON'T naïve 日本語 🦙", "<|im_end|><|end_of_text|> <reponame>"):
+        assert text.encode_prompt(sample) == original.encode(sample).ids
+    assert "".join(text.decode(text.encode_prompt(PAGE))) == PAGE
 
 
 @pytest.mark.parametrize("source", [GRANITE, SMOL])

@@ -51,10 +51,11 @@ CONFIGS = {
 }
 
 
-def save(family, folder, *, seed=0, dtype=torch.float32, **options):
+def save(family, folder, *, seed=0, dtype=torch.float32, changes=None, **options):
     """Every parameter is random, norms too, so that leaving any one out changes the logits."""
     torch.manual_seed(seed)
-    model = transformers.AutoModelForCausalLM.from_config(CONFIGS[family], dtype=torch.float32)
+    config = CONFIGS[family].from_dict(CONFIGS[family].to_dict() | (changes or {}))
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.ndim == 1:

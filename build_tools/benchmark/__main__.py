@@ -102,7 +102,7 @@ def weight_bytes_per_token(model: ktiree.Model) -> float:
     for name, packing in contents.packings.items():
         if name != "embedding" or sizes.tied_embedding:
             share = sizes.experts_per_token / sizes.experts if len(packing.shape) == 3 else 1
-            total += share * (packing.codes_bytes + packing.scales_bytes)
+            total += share * sum(packing.sizes.values())
     return total
 
 

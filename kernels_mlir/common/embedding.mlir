@@ -6,11 +6,11 @@
 util.func private @embed(%tokens: !integers, %codes: !codes, %scales: !scales, %H: index, %multiplier: f32) -> !rows {
   {{ m.indices(0, 1, 16) }}
   {{ m.sizes("%tokens", "!integers", "T") }}
-  {{ m.sizes("%codes", "!codes", "_ panels steps") }}
-  {{ m.sizes("%scales", "!scales", "_ _ groups") }}
+  {{ m.sizes("%codes", "!codes", "_ panels word_count") }}
+  {{ m.sizes("%scales", "!scales", "_ _ field_count") }}
+  {{ unpack.sizes(layout) }}
   %parts = arith.constant {{ parts }} : index
   %shifts = arith.constant dense<{{ layout.shifts | list }}> : tensor<{{ parts }}xi32>
-  %steps_per_scale = arith.divui %steps, %groups : index
   %row_count = arith.muli %panels, %c16 : index
   %last_row = arith.subi %row_count, %c1 : index
   %empty = tensor.empty(%T, %H) : !rows
@@ -26,10 +26,13 @@ util.func private @embed(%tokens: !integers, %codes: !codes, %scales: !scales, %
     %shift = tensor.extract %shifts[%part] : tensor<{{ parts }}xi32>
     {{ unpack.load(layout) }}
     {{ unpack.value("%level", layout, "%shift") }}
-{% if layout.group_sizes %}
-    %value = arith.mulf %level, %scale : f32
+{% if layout.scale %}
+    %scaled = arith.mulf %level, %scale : f32
 {% endif %}
-    %result = arith.mulf {{ "%value" if layout.group_sizes else "%level" }}, %multiplier : f32
+{% if layout.minimum %}
+    %moved = arith.addf %scaled, %minimum : f32
+{% endif %}
+    %result = arith.mulf {{ "%moved" if layout.minimum else "%scaled" if layout.scale else "%level" }}, %multiplier : f32
     linalg.yield %result : f32
   } -> !rows
   util.return %x : !rows

@@ -1,5 +1,6 @@
 {% import "common/macros.mlir" as m %}
 // A target supplies @linear and @expert_outputs. A slot is one (token, route) pair, in that order.
+// %reordered is 0 if %x has a row per token, and 1 if it is two copies from @reorder.
 {% include ("tuned" if target.tuned else "generic") ~ "/matmul.mlir" %}
 
 // Sends every token to expert 0, which makes dense weights a special case of routed ones.
@@ -9,8 +10,20 @@ util.func private @single_expert(%T: index) -> !table {
   util.return %ids : !table
 }
 
+// How many slots in turn read the same row of the input, and at which row up's input begins.
+util.func private @input_rows(%ids: !table, %reordered: index) -> (index, index) {
+  {{ m.indices(0, 1) }}
+  {{ m.sizes("%ids", "!table", "T k") }}
+  %S = arith.muli %T, %k : index
+  %by_token = arith.cmpi eq, %reordered, %c0 : index
+  %routes = arith.select %by_token, %k, %c1 : index
+  %up_row = arith.select %by_token, %c0, %S : index
+  util.return %routes, %up_row : index, index
+}
+
 util.func private @mlp(%x: !rows, {{ m.ffn_arguments }}) -> !rows {
-  {{ m.sizes("%x", "!rows", "T") }}
+  {{ m.sizes("%x", "!rows", "rows") }}
+  %T = arith.shrui %rows, %reordered : index
   %ids = util.call @single_expert(%T) : (index) -> !table
   %y = util.call @expert_outputs(%x, %ids, {{ m.ffn }}) : (!rows, !table, {{ m.ffn_types }}) -> !rows
   util.return %y : !rows
@@ -18,8 +31,8 @@ util.func private @mlp(%x: !rows, {{ m.ffn_arguments }}) -> !rows {
 
 // Adds up each token's routes in order. The slots of skipped routes hold nothing meaningful.
 util.func private @moe(%x: !rows, %ids: !table, %weights: !rows, {{ m.ffn_arguments }}) -> !rows {
-  {{ m.sizes("%x", "!rows", "T H") }}
-  {{ m.sizes("%ids", "!table", "_ k") }}
+  {{ m.sizes("%x", "!rows", "_ H") }}
+  {{ m.sizes("%ids", "!table", "T k") }}
   {{ m.sizes("%gate_codes", "!codes", "E") }}
   %experts = arith.index_cast %E : index to i64
   %slots = util.call @expert_outputs(%x, %ids, {{ m.ffn }}) : (!rows, !table, {{ m.ffn_types }}) -> !rows

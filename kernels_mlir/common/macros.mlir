@@ -35,9 +35,9 @@
 {% macro weight(name) %}%{{ name }}_codes, %{{ name }}_scales, %{{ name }}_layout{% endmacro %}
 {% macro weight_arguments(name) %}%{{ name }}_codes: !codes, %{{ name }}_scales: !scales, %{{ name }}_layout: index{% endmacro %}
 
-{% set ffn_types = [weight_types, weight_types, weight_types, "f32"] | join(", ") %}
-{% set ffn %}{{ weight("gate") }}, {{ weight("up") }}, {{ weight("down") }}, %limit{% endset %}
-{% set ffn_arguments %}{{ weight_arguments("gate") }}, {{ weight_arguments("up") }}, {{ weight_arguments("down") }}, %limit: f32{% endset %}
+{% set ffn_types = [weight_types, weight_types, weight_types, "f32, index"] | join(", ") %}
+{% set ffn %}{{ weight("gate") }}, {{ weight("up") }}, {{ weight("down") }}, %limit, %reordered{% endset %}
+{% set ffn_arguments %}{{ weight_arguments("gate") }}, {{ weight_arguments("up") }}, {{ weight_arguments("down") }}, %limit: f32, %reordered: index{% endset %}
 
 {# Defines `name` as `bound` where `value` is beyond it. It keeps a NaN, at a fifth of the cost of minimumf. #}
 {% macro bounded(name, value, beyond, bound, type) %}

@@ -4,6 +4,6 @@
 !integers = tensor<?xi64>             // one per token
 !table = tensor<?x?xi64>              // expert ids [tokens, k], or block tables [sequences, blocks]
 !codes = tensor<?x?x?x16xi32>         // [experts, panels, steps, 16 outputs]
-!scales = tensor<?x?x?x16xbf16>       // [experts, panels, groups, 16 outputs]
+!scales = tensor<?x?x?x16xi16>        // [experts, panels, fields, 16 outputs]
 !keys = tensor<?x?x?x?x64xf16>        // [layers, blocks, heads, channels, 64 tokens]
 !values = tensor<?x?x?x64x?xf16>      // [layers, blocks, heads, 64 tokens, channels padded to 16]

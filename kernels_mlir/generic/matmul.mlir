@@ -4,21 +4,50 @@
 
 !panels = tensor<?x?x16xf32>  // [slots, panels, outputs]
 
-// y[slot] = x[slot / routes] * w[experts[slot]]^T, for every padded output. IREE turns the lookups into
-// vector loads only if a vector is exactly one panel.
+{% set sizes = ["S", "panel_count", "rows", "K", "E", "word_count", "scale_experts", "scale_panels", "field_count"] %}
+{% set size_values = "%" ~ sizes | join(", %") %}
+{% set size_types = (["index"] * (sizes | length)) | join(", ") %}
+
+{# Reads all of the argument %name_binding as the tensor %name. #}
+{% macro load(name, type, dynamic_sizes, last=[]) %}
+{% set binding = "!iree_tensor_ext.dispatch.tensor<readonly:%s>{%s}" % (type, dynamic_sizes | join(", ")) %}
+{% set rank = (dynamic_sizes + last) | length %}
+  %{{ name }}_sized = flow.dispatch.tie_shape %{{ name }}_binding : {{ binding }}
+  %{{ name }} = iree_tensor_ext.dispatch.tensor.load %{{ name }}_sized, offsets = {{ [0] * rank }},
+      sizes = [{{ (dynamic_sizes + last) | join(", ") }}], strides = {{ [1] * rank }} : {{ binding }} -> {{ type }}
+{% endmacro %}
+
+// y[slot] = x[first_row + slot / routes] * w[experts[slot]]^T, for every padded output. IREE turns the
+// lookups into vector loads only if a vector is exactly one panel. Left to cut its own dispatches, it would
+// compile each of these anew for every caller.
 {% for layout in layouts %}
-util.func private @project_{{ layout.name }}(%x: !rows, %routes: index, %experts: !integers, %codes: !codes, %scales: !scales) -> !panels {
+flow.executable private @{{ layout.name }}_matmul {
+flow.executable.export public @project_{{ layout.name }} workgroups(%S: index, %panel_count: index) -> (index, index, index) {
+  // Only these two: IREE misnumbers a workload in which every caller gives two sizes the same value.
+  %x, %y, %z = iree_tensor_ext.dispatch.workgroup_count_from_slice(%S, %panel_count)
+  flow.return %x, %y, %z : index, index, index
+}
+builtin.module {
+func.func @project_{{ layout.name }}(
+{% for name, type in [("x", "!rows"), ("experts", "!integers"), ("codes", "!codes"), ("scales", "!scales")] %}
+    %{{ name }}_binding: !iree_tensor_ext.dispatch.tensor<readonly:{{ type }}>,
+{% endfor %}
+    {% for size in sizes %}%{{ size }}{{ "_given" if size in sizes[:2] else "" }}: index, {% endfor %}%routes: index, %first_row: index,
+    %y_binding: !iree_tensor_ext.dispatch.tensor<writeonly:!panels>) {
   {{ m.indices(1) }}
-  {{ m.sizes("%x", "!rows", "_ K") }}
-  {{ m.sizes("%experts", "!integers", "S") }}
-  {{ m.sizes("%codes", "!codes", "E panels steps") }}
-  {{ m.sizes("%scales", "!scales", "_ _ groups") }}
+{% for size in sizes[:2] %}
+  %{{ size }} = iree_tensor_ext.dispatch.workload.ordinal %{{ size }}_given, {{ loop.index0 }} : index
+{% endfor %}
+  {{ load("x", "!rows", ["%rows", "%K"]) }}
+  {{ load("experts", "!integers", ["%S"]) }}
+  {{ load("codes", "!codes", ["%E", "%panel_count", "%word_count"], [16]) }}
+  {{ load("scales", "!scales", ["%scale_experts", "%scale_panels", "%field_count"], [16]) }}
+  {{ unpack.sizes(layout) }}
   %parts = arith.constant {{ layout.shifts | length }} : index
   %last_expert = arith.subi %E, %c1 : index
   %last_column = arith.subi %K, %c1 : index
-  %steps_per_scale = arith.divui %steps, %groups : index
-  %bounds = tensor.empty(%panels, %steps) : tensor<?x?xi8>  // Never read: it gives the loops their lengths.
-  {{ m.filled("%zeros", "0.0", "f32", "!panels", "%S, %panels") }}
+  %bounds = tensor.empty(%panel_count, %steps) : tensor<?x?xi8>  // Never read: it gives the loops their lengths.
+  {{ m.filled("%zeros", "0.0", "f32", "!panels", "%S, %panel_count") }}
   %y = linalg.generic {{ loops("pk->spn") }} ins(%bounds : tensor<?x?xi8>) outs(%zeros : !panels)
       {{ m.tiled([16, 2, 0], [1, 1, 16], [1]) }} {
   ^bb0(%unused: i8, %sum: f32):
@@ -28,7 +57,8 @@ util.func private @project_{{ layout.name }}(%x: !rows, %routes: index, %experts
     %step = linalg.index 3 : index
     %id = tensor.extract %experts[%slot] : !integers
     {{ m.clamped("%expert", "%id", "%last_expert") }}
-    %row = arith.divui %slot, %routes : index
+    %token = arith.divui %slot, %routes : index
+    %row = arith.addi %first_row, %token : index
     %first_column = arith.muli %step, %parts : index
     {{ unpack.load(layout) }}
 {% for shift in layout.shifts %}
@@ -43,24 +73,38 @@ util.func private @project_{{ layout.name }}(%x: !rows, %routes: index, %experts
     %{{ "dot" if loop.first else "product" }}_{{ i }} = arith.mulf %input_{{ i }}, %weight_{{ i }} : f32
 {% if not loop.first %}
     %dot_{{ i }} = arith.addf %dot_{{ i - 1 }}, %product_{{ i }} : f32
+    %inputs_{{ i }} = arith.addf %input{{ "s" if i > 1 else "" }}_{{ i - 1 }}, %input_{{ i }} : f32
 {% endif %}
 {% endfor %}
-{% set dot = "%%dot_%d" % (layout.shifts | length - 1) %}
-{% if layout.group_sizes %}
-    %scaled = arith.mulf {{ dot }}, %scale : f32
+{% set last = layout.shifts | length - 1 %}
+{% if layout.scale %}
+    %scaled = arith.mulf %dot_{{ last }}, %scale : f32
 {% endif %}
-    %next = arith.addf %sum, {{ "%scaled" if layout.group_sizes else dot }} : f32
+{% if layout.minimum %}
+    %minima = arith.mulf %inputs_{{ last }}, %minimum : f32
+    %moved = arith.addf %scaled, %minima : f32
+{% endif %}
+    %next = arith.addf %sum, {{ "%moved" if layout.minimum else "%scaled" if layout.scale else "%dot_" ~ last }} : f32
     linalg.yield %next : f32
   } -> !panels
-  util.return %y : !panels
+{% set binding = "!iree_tensor_ext.dispatch.tensor<writeonly:!panels>{%S, %panel_count}" %}
+  %y_sized = flow.dispatch.tie_shape %y_binding : {{ binding }}
+  iree_tensor_ext.dispatch.tensor.store %y, %y_sized, offsets = [0, 0, 0], sizes = [%S, %panel_count, 16], strides = [1, 1, 1]
+      : !panels -> {{ binding }}
+  return
+}
+}
 }
 {% endfor %}
 
-{# Defines %y_<n> with the function of the first of `candidates` whose id is %w_layout. #}
+{# Defines %y_<n> with the dispatch of the first of `candidates` whose id is %w_layout. #}
 {% macro project_with(candidates) %}
 {% set n = candidates | length %}
-{% set project = "util.call @project_%s(%%x, %%routes, %%experts, %%w_codes, %%w_scales)" % candidates[0].name
-    ~ " : (!rows, index, !integers, !codes, !scales) -> !panels" %}
+{% set project -%}
+flow.dispatch @{{ candidates[0].name }}_matmul::@project_{{ candidates[0].name }}[%S, %panel_count](
+          %x, %experts, %w_codes, %w_scales, {{ size_values }}, %routes, %first_row)
+      : (!rows{%rows, %K}, !integers{%S}, !codes{%E, %panel_count, %word_count}, !scales{%scale_experts, %scale_panels, %field_count},
+         {{ size_types }}, index, index) -> !panels{%S, %panel_count}{% endset %}
 {% if n == 1 %}
   %y_1 = {{ project }}
 {% else %}
@@ -76,35 +120,38 @@ util.func private @project_{{ layout.name }}(%x: !rows, %routes: index, %experts
 {% endif %}
 {% endmacro %}
 
-util.func private @project(%x: !rows, %routes: index, %ids: !table, {{ m.weight_arguments("w") }}) -> !rows {
+util.func private @project(%x: !rows, %routes: index, %first_row: index, %ids: !table, {{ m.weight_arguments("w") }}) -> !rows {
   %experts = tensor.collapse_shape %ids [[0, 1]] : !table into !integers
   {{ m.sizes("%experts", "!integers", "S") }}
-  {{ m.sizes("%w_codes", "!codes", "_ panels") }}
+  {{ m.sizes("%x", "!rows", "rows K") }}
+  {{ m.sizes("%w_codes", "!codes", "E panel_count word_count") }}
+  {{ m.sizes("%w_scales", "!scales", "scale_experts scale_panels field_count") }}
   {{ project_with(layouts) }}
-  %sized = flow.tensor.tie_shape %y_{{ layouts | length }} : !panels{%S, %panels}
+  %sized = flow.tensor.tie_shape %y_{{ layouts | length }} : !panels{%S, %panel_count}
   %y = tensor.collapse_shape %sized [[0], [1, 2]] : !panels into !rows
   util.return %y : !rows
 }
 
-{% macro project(name, x, routes, w) %}
-  {{ name }} = util.call @project({{ x }}, {{ routes }}, %ids, {{ m.weight(w) }}) : (!rows, index, !table, {{ m.weight_types }}) -> !rows
+{% macro project(name, x, routes, first_row, w) %}
+  {{ name }} = util.call @project({{ x }}, {{ routes }}, {{ first_row }}, %ids, {{ m.weight(w) }})
+      : (!rows, index, index, !table, {{ m.weight_types }}) -> !rows
 {% endmacro %}
 
 util.func private @linear(%x: !rows, {{ m.weight_arguments("w") }}, %N: index) -> !rows {
-  {{ m.indices(1) }}
+  {{ m.indices(0, 1) }}
   {{ m.sizes("%x", "!rows", "T") }}
   %ids = util.call @single_expert(%T) : (index) -> !table
-  {{ project("%padded", "%x", "%c1", "w") }}
+  {{ project("%padded", "%x", "%c1", "%c0", "w") }}
   %y = tensor.extract_slice %padded[0, 0] [%T, %N] [1, 1] : !rows to !rows
   util.return %y : !rows
 }
 
 util.func private @expert_outputs(%x: !rows, %ids: !table, {{ m.ffn_arguments }}) -> !rows {
-  {{ m.indices(1) }}
+  {{ m.indices(0, 1) }}
   {{ m.sizes("%x", "!rows", "_ H") }}
-  {{ m.sizes("%ids", "!table", "_ routes") }}
-  {{ project("%gates", "%x", "%routes", "gate") }}
-  {{ project("%ups", "%x", "%routes", "up") }}
+  %routes, %up_row = util.call @input_rows(%ids, %reordered) : (!table, index) -> (index, index)
+  {{ project("%gates", "%x", "%routes", "%c0", "gate") }}
+  {{ project("%ups", "%x", "%routes", "%up_row", "up") }}
   {{ m.sizes("%gates", "!rows", "S I") }}
   %empty = tensor.empty(%S, %I) : !rows
   %activated = linalg.generic {{ loops("si,si->si") }} ins(%gates, %ups : !rows, !rows) outs(%empty : !rows) {
@@ -112,7 +159,7 @@ util.func private @expert_outputs(%x: !rows, %ids: !table, {{ m.ffn_arguments }}
     {{ m.swiglu("f32", "%limit") }}
     linalg.yield %hidden : f32
   } -> !rows
-  {{ project("%padded", "%activated", "%c1", "down") }}
+  {{ project("%padded", "%activated", "%c1", "%c0", "down") }}
   %y = tensor.extract_slice %padded[0, 0] [%S, %H] [1, 1] : !rows to !rows
   util.return %y : !rows
 }

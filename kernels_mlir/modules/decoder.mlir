@@ -9,16 +9,21 @@
 {% include "common/routing.mlir" %}
 {% include "common/attention.mlir" %}
 {% include "common/experts.mlir" %}
+{% include "common/reorder.mlir" %}
 {{ embedding.define(packings["embedding"].layout) }}
 
 {% macro codes_type(name) %}tensor<{{ packings[name].codes_shape | join("x") }}xi32>{% endmacro %}
-{% macro scales_type(name) %}tensor<{{ packings[name].scales_shape | join("x") }}xbf16>{% endmacro %}
+{% macro scales_type(name) %}tensor<{{ packings[name].scales_shape | join("x") }}xi16>{% endmacro %}
+{% macro columns_type(name) %}tensor<{{ packings[name].columns_shape | join("x") }}xi32>{% endmacro %}
 {% macro parameter(name, type) %}
 util.global private @{{ name }} = #flow.parameter.named<"model"::"{{ name }}"> : {{ type }}
 {% endmacro %}
 {% for name in packings %}
 {{ parameter(name ~ ".codes", codes_type(name)) }}
 {{ parameter(name ~ ".scales", scales_type(name)) }}
+{% if packings[name].reordered %}
+{{ parameter(name ~ ".columns", columns_type(name)) }}
+{% endif %}
 {% endfor %}
 {% for name in vectors %}
 {{ parameter(name, "tensor<%dxf32>" % model.hidden) }}
@@ -33,6 +38,20 @@ util.global private @{{ name }} = #flow.parameter.named<"model"::"{{ name }}"> :
   {{ load(value ~ "_codes", name ~ ".codes", codes_type(name), "!codes") }}
   {{ load(value ~ "_scales", name ~ ".scales", scales_type(name), "!scales") }}
   %{{ value }}_layout = arith.constant {{ packings[name].layout.id }} : index
+{% if packings[name].reordered %}
+  {{ load(value ~ "_columns", name ~ ".columns", columns_type(name), "!columns") }}
+{% endif %}
+{% endmacro %}
+
+{% macro reorder(value, input, ids, weights) %}
+  %{{ value }}_copies = arith.constant {{ weights | length }} : index
+  %{{ value }} = util.call @reorder({{ input }}, {{ ids }}, %{{ weights[0] }}_columns, %{{ weights[-1] }}_columns, %{{ value }}_copies)
+      : (!rows, !table, !columns, !columns, index) -> !rows
+{% endmacro %}
+
+{% macro single_expert(ids, input) %}
+  {{ m.sizes(input, "!rows", ids ~ "_rows") }}
+  %{{ ids }} = util.call @single_expert(%{{ ids }}_rows) : (index) -> !table
 {% endmacro %}
 
 {% macro scalar(value, number) %}
@@ -43,6 +62,11 @@ util.global private @{{ name }} = #flow.parameter.named<"model"::"{{ name }}"> :
 {% macro linear(value, input, name) %}
   {{ load_weight(value, name) }}
   %{{ value }}_outputs = arith.constant {{ packings[name].shape[0] }} : index
+{% if packings[name].reordered %}
+  {{ single_expert(value ~ "_ids", input) }}
+  {{ reorder(value ~ "_input", input, "%" ~ value ~ "_ids", [value]) }}
+{% set input = "%" ~ value ~ "_input" %}
+{% endif %}
   %{{ value }}_product = util.call @linear({{ input }}, {{ m.weight(value) }}, %{{ value }}_outputs) : (!rows, {{ m.weight_types }}, index) -> !rows
   {{ known_width(value, "%" ~ value ~ "_product", packings[name].shape[0]) }}
 {% endmacro %}
@@ -65,7 +89,7 @@ util.global private @{{ name }} = #flow.parameter.named<"model"::"{{ name }}"> :
 {% endmacro %}
 
 {% set routed_types = "!rows, !table, !rows" if model.experts else "!rows" %}
-{% macro routed(suffix="") %}%normal{{ suffix }}{% if model.experts %}, %ids{{ suffix }}, %weights{{ suffix }}{% endif %}{% endmacro %}
+{% macro routed(suffix="", input="%normal") %}{{ input }}{{ suffix }}{% if model.experts %}, %ids{{ suffix }}, %weights{{ suffix }}{% endif %}{% endmacro %}
 
 // A layer is three stages, cut where its experts begin and end.
 {% for layer in range(model.layers) %}
@@ -113,7 +137,16 @@ util.func private @experts_{{ layer }}(%normal: !rows{{ ", %ids: !table, %weight
   {{ load_weight(name, prefix ~ name) }}
 {% endfor %}
   %limit = arith.constant 0x7F800000 : f32  // None.
-  %mixed = util.call @{{ "moe" if model.experts else "mlp" }}({{ routed() }}, {{ m.ffn }}) : ({{ routed_types }}, {{ m.ffn_types }}) -> !rows
+{% set reordered = packings[prefix ~ "gate"].reordered %}
+  %reordered = arith.constant {{ reordered | int }} : index
+{% if reordered %}
+{% if not model.experts %}
+  {{ single_expert("ids", "%normal") }}
+{% endif %}
+  {{ reorder("slots", "%normal", "%ids", ["gate", "up"]) }}
+{% endif %}
+  %mixed = util.call @{{ "moe" if model.experts else "mlp" }}({{ routed(input="%slots" if reordered else "%normal") }}, {{ m.ffn }})
+      : ({{ routed_types }}, {{ m.ffn_types }}) -> !rows
   {{ known_width("update", "%mixed", model.hidden) }}
   util.return %update : !rows
 }

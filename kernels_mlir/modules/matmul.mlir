@@ -2,6 +2,7 @@
 // The MoE, MLP and Linear operators. Sizes and layouts are given at run time.
 {% include "common/types.mlir" %}
 {% include "common/experts.mlir" %}
+{% include "common/reorder.mlir" %}
 
 {% macro entry(name, type, arguments) %}
 {% set rows = "tensor<?x?x%s>" % type %}
@@ -27,5 +28,9 @@ util.func public @{{ name }}_{{ type }}(%input: {{ rows }}, {{ arguments }},
 
 {% call entry("moe", type, "%ids: !table, %weights: !rows, " ~ m.ffn_arguments) %}
   %y = util.call @moe(%x, %ids, %weights, {{ m.ffn }}) : (!rows, !table, !rows, {{ m.ffn_types }}) -> !rows
+{% endcall %}
+
+{% call entry("reorder", type, "%ids: !table, %first: !columns, %second: !columns, %copies: index") %}
+  %y = util.call @reorder(%x, %ids, %first, %second, %copies) : (!rows, !table, !columns, !columns, index) -> !rows
 {% endcall %}
 {% endfor %}

@@ -1,4 +1,6 @@
 {% import "common/macros.mlir" as m %}
+{% include "common/repack.mlir" %}
+
 // Quantizes panels of floats into the integer layouts. A group is turned so that its 16 outputs are
 // innermost, as they will be stored, which also makes every step below work on whole vectors.
 !groups = tensor<?x?x16xf32>     // [panels * groups, inputs of a group, outputs]

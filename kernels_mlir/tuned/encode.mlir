@@ -1,17 +1,26 @@
 {# Activations as the microkernels read them: groups of 32 values, whose width in 32-bit words tells
-   the encoding. Integer weights take int8 codes, a scale and an offset; float weights take floats. #}
-{% set int8_words, bf16_words, f32_words = 10, 16, 32 %}
+   the encoding. Integer weights take the Int8Group of ukernels/shared/groups.h, and float weights floats. #}
+{% set int8_words, bf16_words, f32_words = 12, 16, 32 %}
 
 {# Defines `name` as the width that a weight of this layout needs. #}
 {% macro width_for(name, layout_id) %}
 {% for layout in layouts %}
-{% set words = int8_words if layout.group_sizes else bf16_words if layout.element == "bf16" and target.multiplies_bf16 else f32_words %}
+{% set words = int8_words if layout.is_integer else bf16_words if layout.element in ("bf16", "f8E4M3FN") and target.multiplies_bf16 else f32_words %}
   {{ name }}_of_{{ layout.name }} = arith.constant {{ words }} : index
   {{ name }}_id_{{ layout.name }} = arith.constant {{ layout.id }} : index
   {{ name }}_is_{{ layout.name }} = arith.cmpi eq, {{ layout_id }}, {{ name }}_id_{{ layout.name }} : index
   {{ name if loop.last else name ~ "_" ~ layout.name }} = arith.select {{ name }}_is_{{ layout.name }},
       {{ name }}_of_{{ layout.name }}, {{ name ~ "_of_" ~ layout.name if loop.first else name ~ "_" ~ loop.previtem.name }} : index
 {% endfor %}
+{% endmacro %}
+
+{# Defines the vector<`size`xi16> `name` by adding the lanes `first` of `value` to those `distance` further on. #}
+{% macro fold(name, value, first, distance) %}
+{% set size = first | length %}
+          {{ name }}_left = vector.shuffle {{ value }}, {{ value }} {{ first }} : vector<{{ 2 * size }}xi16>, vector<{{ 2 * size }}xi16>
+          {{ name }}_right = vector.shuffle {{ value }}, {{ value }} [{% for lane in first %}{{ lane + distance }}{{ "" if loop.last else ", " }}{% endfor %}]
+              : vector<{{ 2 * size }}xi16>, vector<{{ 2 * size }}xi16>
+          {{ name }} = arith.addi {{ name }}_left, {{ name }}_right : vector<{{ size }}xi16>
 {% endmacro %}
 
 {# Writes the vector<32xf32> `values` as group `group` of row `row` of %encoded, %width words wide. #}
@@ -37,15 +46,33 @@
           %integers = arith.subi %rounded_bits, %rounder_bits : vector<32xi32>
           %bytes = arith.trunci %integers : vector<32xi32> to vector<32xi8>
           %words = vector.bitcast %bytes : vector<32xi8> to vector<8xi32>
-          %sum = vector.reduction <add>, %integers : vector<32xi32> into i32
-          %minus_eight = arith.constant -8 : i32
-          %offset = arith.muli %sum, %minus_eight : i32
-          %scale_bits = arith.bitcast %scale : f32 to i32
-          %tail = vector.from_elements %scale_bits, %offset : vector<2xi32>
+          // A 32-bit lane multiplies four codes, two in each of its halves. Sum them by span and half.
+          %by_code = arith.trunci %integers : vector<32xi32> to vector<32xi16>
+          {{ fold("%by_octet", "%by_code", [0, 1, 2, 3, 4, 5, 6, 7, 16, 17, 18, 19, 20, 21, 22, 23], 8) }}
+          {{ fold("%by_quad", "%by_octet", [0, 1, 2, 3, 8, 9, 10, 11], 4) }}
+          {{ fold("%by_span", "%by_quad", [0, 2, 4, 6], 1) }}
+          {{ fold("%by_half", "%by_span", [0, 1], 2) }}
+          %both_spans = vector.shuffle %by_half, %by_span [0, 1, 2, 3] : vector<2xi16>, vector<4xi16>
+          {{ fold("%narrow_sums", "%both_spans", [0, 2], 1) }}
+          %sums = arith.extsi %narrow_sums : vector<2xi16> to vector<2xi32>
+{% if target.sums_in_halves %}
+          %minus_eight = arith.constant dense<-8> : vector<4xi16>
+          %halved_offsets = arith.muli %both_spans, %minus_eight : vector<4xi16>
+          %offsets = vector.bitcast %halved_offsets : vector<4xi16> to vector<2xi32>
+{% else %}
+          %minus_eight = arith.constant dense<-8> : vector<2xi32>
+          %offsets = arith.muli %sums, %minus_eight : vector<2xi32>
+{% endif %}
+          %code_sum = vector.extract %sums[0] : i32 from vector<2xi32>
+          %float_sum = arith.sitofp %code_sum : i32 to f32
+          %value_sum = arith.mulf %float_sum, %scale : f32
+          %floats = vector.from_elements %scale, %value_sum : vector<2xf32>
+          %float_bits = arith.bitcast %floats : vector<2xf32> to vector<2xi32>
+          %tail = vector.shuffle %float_bits, %offsets [0, 1, 2, 3] : vector<2xi32>, vector<2xi32>
           %code_words = arith.constant 8 : index
           %tail_at = arith.addi %at, %code_words : index
           vector.store %words, %encoded[{{ row }}, %at] : memref<?x?xi32>, vector<8xi32>
-          vector.store %tail, %encoded[{{ row }}, %tail_at] : memref<?x?xi32>, vector<2xi32>
+          vector.store %tail, %encoded[{{ row }}, %tail_at] : memref<?x?xi32>, vector<4xi32>
           scf.yield
         }
 {% if target.multiplies_bf16 %}

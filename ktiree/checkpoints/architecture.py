@@ -8,7 +8,8 @@ from ktiree import arguments
 from ktiree.errors import ArgumentError
 
 # Far above any real model, so that an absurd file is refused before any work is done.
-_LIMITS = {"layers": 1024, "experts": 2**14, "vocabulary": 2**22, "max_positions": 2**31 - 1, "head_dim": 4096}
+MOST_EXPERTS = 2**14
+_LIMITS = {"layers": 1024, "experts": MOST_EXPERTS, "vocabulary": 2**22, "max_positions": 2**31 - 1, "head_dim": 4096}
 _OTHER_SIZES = 2**18
 
 
@@ -16,13 +17,14 @@ _OTHER_SIZES = 2**18
 class Rope:
     """Rotation speeds. Pairs that turn less than `low_turns` times within `original_positions` slow
     down by `factor`, those above `high_turns` keep their speed, and the rest blend. With no such
-    range, all slow down."""
+    range, all slow down. GGUF files list the outcome instead, as `divisors`."""
 
     theta: float = 10000.0
     factor: float = 1.0
     original_positions: int | None = None
     low_turns: float = 1.0
     high_turns: float = 4.0
+    divisors: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

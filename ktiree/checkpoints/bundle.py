@@ -20,7 +20,7 @@ WEIGHTS_FILE = "weights.irpa"
 
 @dataclass(frozen=True)
 class Contents:
-    """The parameters of a model. A packed weight has the entries `<name>.codes` and `<name>.scales`."""
+    """The parameters of a model. A packed weight has an entry for each of its arrays, such as `<name>.codes`."""
 
     architecture: Architecture
     packings: dict[str, Packing]
@@ -30,8 +30,7 @@ class Contents:
     def entry_sizes(self) -> dict[str, int]:
         sizes = dict.fromkeys(self.vectors, 4 * self.architecture.hidden)
         for name, packing in self.packings.items():
-            sizes[f"{name}.codes"] = packing.codes_bytes
-            sizes[f"{name}.scales"] = packing.scales_bytes
+            sizes |= {f"{name}.{array}": size for array, size in packing.sizes.items()}
         return sizes
 
 
@@ -46,8 +45,7 @@ def write_manifest(folder: Path, contents: Contents) -> None:
         "format_version": FORMAT_VERSION,
         "architecture": dataclasses.asdict(contents.architecture),
         "weights": {
-            name: {"layout": packing.layout.name, "shape": packing.shape, "group_size": packing.group_size}
-            for name, packing in contents.packings.items()
+            name: vars(packing) | {"layout": packing.layout.name} for name, packing in contents.packings.items()
         },
         "vectors": contents.vectors,
     }
@@ -62,10 +60,11 @@ def open_bundle(folder: Path) -> Bundle:
     try:
         fields = manifest["architecture"]
         packings = {
-            name: Packing(LAYOUTS[entry["layout"]], tuple(entry["shape"]), entry["group_size"])
+            name: Packing(LAYOUTS[entry["layout"]], tuple(entry["shape"]), entry["group_size"], entry["reordered"])
             for name, entry in manifest["weights"].items()
         }
-        contents = Contents(Architecture(**fields | {"rope": Rope(**fields["rope"])}), packings, manifest["vectors"])
+        rope = Rope(**fields["rope"] | {"divisors": tuple(fields["rope"]["divisors"])})
+        contents = Contents(Architecture(**fields | {"rope": rope}), packings, manifest["vectors"])
         sizes = contents.entry_sizes
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise CheckpointError(f"{folder / MANIFEST_FILE} is damaged: {error!r}") from None

@@ -7,6 +7,7 @@ from typing import Any
 
 from ktiree import arguments
 from ktiree.checkpoints.architecture import Architecture, Rope, checked_architecture
+from ktiree.checkpoints.quantization_config import read_settings
 from ktiree.checkpoints.small_files import read_json
 from ktiree.errors import ArgumentError, CheckpointError
 from ktiree.files import MODEL_FAMILIES
@@ -14,18 +15,23 @@ from ktiree.files import MODEL_FAMILIES
 
 @dataclass(frozen=True)
 class Family:
-    tensors: dict[str, list[str]]  # The names that each role may have, with {layer} left to fill in.
+    tensors: dict[str, list[str]]  # The stems that each role may have, with {layer} left to fill in.
+    interleaves_rope: bool = False  # The rows of a query or key head alternate between its halves.
+    refuses_other_tensors: bool = False  # Where only a tensor shows that the model has a feature.
+
+
+def family_descriptions() -> dict[str, dict[str, Any]]:
+    return {file.stem: tomllib.loads(file.read_text()) for file in sorted(MODEL_FAMILIES.glob("*.toml"))}
 
 
 def read_config(folder: Path) -> tuple[Architecture, Family]:
     path = folder / "config.json"
     config = read_json(path)
-    families = {file.stem: file for file in sorted(MODEL_FAMILIES.glob("*.toml"))}
+    families = family_descriptions()
     try:
-        description = tomllib.loads(
-            families[arguments.choice("model_type", config.get("model_type"), families)].read_text()
-        )
+        description = families[arguments.choice("model_type", config.get("model_type"), families)]
         _refuse_missing_features(config, description["requires"])
+        read_settings(folder, config)
         keys = description["config"]
         given = {field: config[key] for field, key in keys.items() if config.get(key) is not None}
         architecture = checked_architecture(description.get("defaults", {}) | given, keys, _read_rope(config))
@@ -36,8 +42,6 @@ def read_config(folder: Path) -> tuple[Architecture, Family]:
 
 
 def _refuse_missing_features(config: dict[str, Any], required: dict[str, Any]) -> None:
-    if config.get("quantization_config"):
-        raise ArgumentError("quantized checkpoints (quantization_config) are not supported; load the original one")
     for key, value in required.items():
         if config.get(key) not in (None, value):
             raise ArgumentError(f"{key} = {config[key]!r} is not supported, only {value!r}")

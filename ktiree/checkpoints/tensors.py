@@ -1,82 +1,68 @@
-"""Reads the tensors of a safetensors checkpoint, single or sharded, in bounded memory."""
+"""The tensors of a checkpoint in either file format, as matrices and vectors."""
 
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterable
 
-from ktiree.checkpoints.small_files import read_json
-from ktiree.errors import CheckpointError
-from ktiree.runtime.buffers import Array
+import numpy as np
 
-SINGLE_FILE = "model.safetensors"
-INDEX_FILE = "model.safetensors.index.json"
-_BYTES_PER_MAPPING = 2**26  # Pages that were read count as this process's memory until they are unmapped.
-
-
-@dataclass(frozen=True)
-class TensorInfo:
-    file: Path
-    shape: tuple[int, ...]
-    dtype: str  # In lower case, so that floats are called as their layouts are.
+from ktiree.checkpoints.architecture import MOST_EXPERTS
+from ktiree.checkpoints.stored import StoredTensor
+from ktiree.errors import ArgumentError
+from ktiree.runtime.buffers import FLOAT_NAMES, FLOAT_TYPES, Array
+from ktiree.weights.gguf_types import gguf_matrix
+from ktiree.weights.matrix import Matrix
+from ktiree.weights.pack import require_finite
+from ktiree.weights.schemes import CODE_PARTS, PARTS, Settings, import_matrix
 
 
-def weight_files(folder: Path) -> list[Path]:
-    """The checkpoint's safetensors files, all of which exist."""
-    # Saving a single file over a sharded checkpoint can leave its index behind. transformers prefers the file too.
-    if (single := folder / SINGLE_FILE).exists():
-        files = [single]
-    elif (index := folder / INDEX_FILE).exists():
-        files = [folder / name for name in shard_names(index)]
-    elif not (files := sorted(folder.glob("[!.]*.safetensors"))):
-        raise CheckpointError(f"{folder} holds no safetensors files, and ktiree reads no other kind of weights")
-    for file in files:
-        if not file.is_file():
-            raise CheckpointError(f"{file} is missing; download the model again")
-    return files
+class Tensors:
+    """A matrix goes by its stem: the name of its tensors without `.weight`, `.qweight`, `.scales` and so on."""
 
+    def __init__(self, stored: dict[str, StoredTensor], settings: Settings) -> None:
+        self.stored, self._settings = stored, settings
+        self.used: set[str] = set()
 
-def shard_names(index: Path) -> list[str]:
-    weight_map = read_json(index).get("weight_map")
-    if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
-        raise CheckpointError(f"{index} must have a weight_map from tensors to file names")
-    names = sorted(set(weight_map.values()))
-    for name in names:
-        if Path(name).is_absolute() or ".." in Path(name).parts or "\0" in name:
-            raise CheckpointError(f"{index} names a file outside its folder: {name}")
-    return names
+    def first_of(self, stems: Iterable[str]) -> str | None:
+        return next((stem for stem in stems if self._names(stem).keys() & CODE_PARTS), None)
 
+    def matrices(self, stem: str) -> list[Matrix]:
+        """The matrix, or those of a stack."""
+        names = self._names(stem)
+        self.used.update(names.values())
+        parts = {part: self.stored[name] for part, name in names.items()}
+        main = next(part for part in CODE_PARTS if part in parts)
+        label, codes = f"the tensor {names[main]}", parts[main]
+        # GPTQ's tools save a bias of zeros for layers that have none.
+        if any(name in self.stored and self.vector(name).any() for name in (f"{stem}.bias", f"{stem}_bias")):
+            raise ArgumentError(f"{label} has a bias, which is not supported")
+        if len(codes.shape) != 3:
+            return [self._matrix(label, parts)]
+        count = codes.shape[0]
+        parts.pop("weight_shape", None)
+        if not 0 < count <= MOST_EXPERTS or any(part.shape[:1] != (count,) for part in parts.values()):
+            raise ArgumentError(f"{label} stacks {count} matrices; up to {MOST_EXPERTS} may be, each with its scales")
+        return [self._matrix(label, {key: part.item(index) for key, part in parts.items()}) for index in range(count)]
 
-class TensorFiles:
-    def __init__(self, files: list[Path]) -> None:
-        self.tensors: dict[str, TensorInfo] = {}
-        for file in files:
-            handle = _open(file)
-            for name in handle.keys():  # noqa: SIM118 (a handle cannot be iterated)
-                if name in self.tensors:
-                    raise CheckpointError(f"the tensor {name} is in both {self.tensors[name].file} and {file}")
-                tensor = handle.get_slice(name)
-                self.tensors[name] = TensorInfo(file, tuple(tensor.get_shape()), tensor.get_dtype().lower())
-        self._mapped: tuple[Path, Any] | None = None
-        self._bytes_read = 0
-
-    def read(self, name: str, *index: slice) -> Array:
-        file = self.tensors[name].file
-        if self._mapped is None or self._mapped[0] != file or self._bytes_read > _BYTES_PER_MAPPING:
-            self._mapped, self._bytes_read = (file, _open(file)), 0
-        values: Array = self._mapped[1].get_slice(name)[index]
-        self._bytes_read += values.nbytes
+    def vector(self, name: str) -> Array:
+        tensor = self.stored[name]
+        self.used.add(name)
+        dtype = FLOAT_TYPES.get(tensor.gguf_type.lower()) if tensor.gguf_type else tensor.dtype
+        if dtype not in FLOAT_NAMES or not tensor.nbytes:
+            raise ArgumentError(
+                f"the tensor {name} must hold floats, and is {tensor.gguf_type or dtype} {list(tensor.shape)}"
+            )
+        values = tensor[:].view(dtype).astype(np.float32)
+        require_finite(f"the tensor {name}", values)
         return values
 
+    def _matrix(self, label: str, parts: dict[str, StoredTensor]) -> Matrix:
+        if (weight := parts.get("weight")) and weight.gguf_type:
+            if len(weight.shape) != 2 or len(parts) > 1:
+                raise ArgumentError(f"{label} is no matrix, or has separate scales, which GGUF types do not need")
+            return gguf_matrix(label, weight, weight.gguf_type)
+        return import_matrix(label, parts, self._settings)
 
-def _open(file: Path) -> Any:
-    from safetensors import SafetensorError, safe_open
-
-    try:
-        return safe_open(file, framework="numpy")
-    except OSError as error:
-        raise CheckpointError(f"cannot read {file}: {error}") from None
-    except SafetensorError as error:
-        with file.open("rb") as stream:
-            if stream.read(64).startswith(b"version https://git-lfs"):
-                raise CheckpointError(f"{file} is only a Git LFS pointer; run `git lfs pull` beside it") from None
-        raise CheckpointError(f"{file} is truncated or damaged ({error}); download it again") from None
+    def _names(self, stem: str) -> dict[str, str]:
+        # Stacked experts are parameters, not modules, so they and their scales have no `.weight`.
+        bare = {part: stem + part.removeprefix("weight") for part in PARTS if part.startswith("weight")}
+        spellings = [*bare.items(), *((part, f"{stem}.{part}") for part in PARTS)]
+        return {part: name for part, name in spellings if name in self.stored}

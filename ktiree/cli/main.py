@@ -1,6 +1,7 @@
 """The entry point, which turns a user's mistake into one message."""
 
 import sys
+import warnings
 
 import typer
 
@@ -20,6 +21,7 @@ for command in (run, info, bench):
 
 
 def main() -> None:
+    warnings.formatwarning = lambda message, *place: f"warning: {message}\n"
     try:
         app(prog_name="ktiree")
     except Error as error:

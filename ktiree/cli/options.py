@@ -4,11 +4,9 @@ from typing import Annotated
 
 import typer
 
-MODEL_HELP = "A folder, or a model's id on the Hugging Face hub."
+MODEL_HELP = "A folder, a GGUF file, or a model's id on the Hugging Face hub."
 
-Weights = Annotated[
-    str | None, typer.Option(help="int4, int8, bf16, f16 or f32.", show_default="the checkpoint's precision")
-]
+Weights = Annotated[str | None, typer.Option(help="int4, int8, bf16, f16 or f32.", show_default="the checkpoint's own")]
 Threads = Annotated[int | None, typer.Option(help="Worker threads.", show_default="one per core")]
 TargetName = Annotated[str | None, typer.Option("--target", help="The kernels to use.", show_default="the best")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]

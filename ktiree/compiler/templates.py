@@ -1,18 +1,20 @@
 """Renders the MLIR templates."""
 
 import functools
+from collections.abc import Collection
 from typing import Any
 
 import jinja2
 
 from ktiree.files import KERNEL_SOURCES, content_hash
-from ktiree.layouts import LAYOUTS
+from ktiree.layouts import LAYOUTS, Layout
 from ktiree.targets import Target
 
 
-def render(module: str, target: Target, **values: Any) -> str:
-    """The MLIR of `kernels_mlir/modules/<module>.mlir` for `target`."""
-    text = _environment(target).get_template(f"modules/{module}.mlir").render(values)
+def render(module: str, target: Target, layouts: Collection[Layout] = LAYOUTS.values(), **values: Any) -> str:
+    """The MLIR of `kernels_mlir/modules/<module>.mlir` for `target`, with matmuls for `layouts`."""
+    in_order = tuple(layout for layout in LAYOUTS.values() if layout in layouts)
+    text = _environment(target, in_order).get_template(f"modules/{module}.mlir").render(values)
     return "".join(f"{line}\n" for line in text.splitlines() if line.strip())
 
 
@@ -35,7 +37,7 @@ def loops(equation: str) -> str:
 
 
 @functools.cache
-def _environment(target: Target) -> jinja2.Environment:
+def _environment(target: Target, layouts: tuple[Layout, ...]) -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(KERNEL_SOURCES),
         undefined=jinja2.StrictUndefined,
@@ -43,5 +45,5 @@ def _environment(target: Target) -> jinja2.Environment:
         block_start_string="{% ",
         keep_trailing_newline=True,
     )
-    environment.globals.update(loops=loops, layouts=list(LAYOUTS.values()), target=target)
+    environment.globals.update(loops=loops, layouts=layouts, target=target)
     return environment

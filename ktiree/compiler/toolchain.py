@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ktiree.errors import Error
 from ktiree.files import BUILT_KERNELS, IS_CHECKOUT, KERNEL_SOURCES, content_hash, written_atomically
-from ktiree.layouts import LAYOUTS
+from ktiree.layouts import LAYOUTS, Layout
 from ktiree.targets import Target
 
 _MICROKERNELS = KERNEL_SOURCES / "ukernels"
@@ -34,7 +34,7 @@ def compile_module(mlir: str, target: Target, output: Path) -> None:
 
 
 def bitcode_path(target: Target) -> Path:
-    sources = (path.read_bytes() for path in sorted(_MICROKERNELS.rglob("*.[ch]")))
+    sources = (path.read_bytes() for path in [_main_source(target), *sorted(_MICROKERNELS.rglob("*.[ch]"))])
     return BUILT_KERNELS / target.name / f"ukernels-{content_hash(*sources, *_clang_flags(target))}.bc"
 
 
@@ -47,21 +47,37 @@ def build_bitcode(target: Target) -> Path:
         raise Error(f"{output} is missing; reinstall ktiree")
     if importlib.util.find_spec("ziglang") is None:
         raise Error("building microkernels needs clang from PyPI; install it with: pip install ziglang")
-    source = _MICROKERNELS / target.name / "kernels.c"
     with written_atomically(output) as partial:
         clang = [sys.executable, "-m", "ziglang", "cc", *_clang_flags(target), f"-I{_MICROKERNELS}"]
-        _run("clang", [*clang, str(source), "-o", str(partial)])
+        _run("clang", [*clang, str(_main_source(target)), "-o", str(partial)])
     return output
+
+
+def _main_source(target: Target) -> Path:
+    return target.microkernels or _MICROKERNELS / target.name / "kernels.c"
 
 
 def _clang_flags(target: Target) -> list[str]:
     return [
         f"--target={target.architecture}-freestanding",
-        "-mcpu=" + "+".join([target.llvm_cpu.replace("-", "_"), *target.llvm_features]),
+        "-mcpu=" + "+".join([target.llvm_cpu, *target.llvm_features]).replace("-", "_"),
         *("-O3", "-g0", "-c", "-emit-llvm", "-fPIC", "-ffreestanding", "-ffp-contract=off"),
         *("-fno-sanitize=all", "-fno-stack-protector", "-fomit-frame-pointer", "-Wall", "-Werror"),
-        *(f"-DLAYOUT_{name.upper()}={layout.id}" for name, layout in LAYOUTS.items()),
+        "-DEACH_LAYOUT(X)=" + " ".join(f"X({name}, {_initializer(layout)})" for name, layout in LAYOUTS.items()),
     ]
+
+
+def _initializer(layout: Layout) -> str:
+    """A layout as the microkernels' struct of that name."""
+    fields = {name: getattr(layout, name) for name in ("id", "bits", "level_bits", "multipliers", "leading_fields")}
+    fields |= {
+        "element": "INTEGER" if layout.is_integer else layout.element.upper(),
+        "scale": (layout.scale or "none").upper(),
+        "minimum": f"MINIMUM_{layout.minimum.upper()}" if layout.minimum else "NO_MINIMUM",
+        "has_levels": int(bool(layout.levels)),
+        "levels": "{" + ", ".join(map(str, layout.levels)) + "}",
+    }
+    return ", ".join(f".{name} = {value}" for name, value in fields.items())
 
 
 def _iree_flags(target: Target) -> list[str]:

@@ -8,8 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ktiree.checkpoints.bundle import FORMAT_VERSION, Bundle, Contents, open_bundle
-from ktiree.checkpoints.source import Checkpoint
-from ktiree.checkpoints.tensors import weight_files
+from ktiree.checkpoints.checkpoint import Checkpoint
 from ktiree.compiler import templates, toolchain
 from ktiree.engine import packing
 from ktiree.engine.decoder import render_decoder
@@ -25,11 +24,11 @@ def cached_bundle(checkpoint: Checkpoint, weights: str | None, kernels: Kernels,
     """The bundle of the checkpoint as it is now, packed first if need be."""
     label = re.sub(r"[^\w.-]", "_", Path(checkpoint.name).name, flags=re.ASCII)[:60]
     slot = cache_folder() / "models" / f"{label}-{weights or 'original'}-{content_hash(checkpoint.name)[:8]}"
-    bundle = slot / _fingerprint(checkpoint.folder)
+    bundle = slot / _fingerprint(checkpoint)
     with contextlib.suppress(CheckpointError):
         return open_bundle(bundle)
 
-    packer = packing.Packer(checkpoint.folder, weights)
+    packer = packing.Packer(checkpoint, weights)
     with _writing(slot):
         with contextlib.suppress(CheckpointError):  # Another process may have packed it meanwhile.
             return open_bundle(bundle)
@@ -43,8 +42,8 @@ def cached_bundle(checkpoint: Checkpoint, weights: str | None, kernels: Kernels,
         try:
             with progress_bar("Packing", shown=progress) as report:
                 packer.write(partial, kernels, report)
-            if _fingerprint(checkpoint.folder) != bundle.name:
-                raise CheckpointError(f"{checkpoint.folder} changed while it was being read; load it again")
+            if _fingerprint(checkpoint) != bundle.name:
+                raise CheckpointError(f"{checkpoint.path} changed while it was being read; load it again")
             partial.rename(bundle)
         finally:
             shutil.rmtree(partial, ignore_errors=True)
@@ -71,12 +70,17 @@ def _intact_module(slot: Path) -> Path | None:
     return next((path for path in slot.glob("*.vmfb") if content_hash(path.read_bytes()) == path.stem), None)
 
 
-def _fingerprint(folder: Path) -> str:
+def _fingerprint(checkpoint: Checkpoint) -> str:
     """Changes with the checkpoint's weights and config, and with the way in which they would be packed."""
-    files = [*weight_files(folder), folder / "config.json"]
+    files = checkpoint.files
     # Hashing the weights would take as long as packing them. Unlike mtime, no tool can set ctime back.
     stamps = [(file.name, (s := file.stat()).st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for file in files]
-    recipes = [*sorted(MODEL_FAMILIES.glob("*.toml")), KERNEL_SOURCES / "modules/packing.mlir", Path(packing.__file__)]
+    importers = (
+        path for layer in ("weights", "checkpoints") for path in (Path(__file__).parents[1] / layer).glob("*.py")
+    )
+    recipes = sorted(
+        [*MODEL_FAMILIES.glob("*.toml"), *importers, KERNEL_SOURCES / "modules/packing.mlir", Path(packing.__file__)]
+    )
     return content_hash(repr(stamps), __version__, str(FORMAT_VERSION), *(path.read_bytes() for path in recipes))
 
 

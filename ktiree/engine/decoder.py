@@ -26,6 +26,7 @@ def render_decoder(contents: Contents, target: Target) -> str:
     return templates.render(
         "decoder",
         target,
+        {packing.layout for packing in contents.packings.values()},
         model=model,
         packings=contents.packings,
         vectors=contents.vectors,
@@ -36,7 +37,7 @@ def render_decoder(contents: Contents, target: Target) -> str:
 
 def _scaled_turns(model: Architecture) -> Array:
     rope = model.rope
-    turns = rope_turns(model.head_dim, rope.theta)
+    turns = rope_turns(model.head_dim, rope.theta) / np.array(rope.divisors or 1)
     unscaled_share = np.interp(turns * (rope.original_positions or 0), [rope.low_turns, rope.high_turns], [0, 1])
     return np.asarray(turns * (unscaled_share + (1 - unscaled_share) / rope.factor))
 

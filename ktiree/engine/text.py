@@ -2,30 +2,22 @@
 
 import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
-from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
-from ktiree.checkpoints.small_files import read_json, read_text
+from ktiree.checkpoints.vocabulary import Vocabulary
 from ktiree.engine.chat_template import ChatTemplate
 from ktiree.errors import ArgumentError, CheckpointError
 
 
 class Text:
-    """Reads the text files in `folder`. Only `logits` works without a tokenizer."""
+    """Only `logits` works without a tokenizer."""
 
-    def __init__(self, folder: Path) -> None:
-        settings = read_json(folder / "special_tokens_map.json", optional=True)
-        settings |= read_json(folder / "tokenizer_config.json", optional=True)
-        self._special_tokens = _special_tokens(settings)
-        self._template_source = _template_source(folder, settings)
-        self._tokenizer = _read_tokenizer(folder / "tokenizer.json")
-        self._generation = read_json(folder / "generation_config.json", optional=True)
-
-        listed = self._generation.get("eos_token_id", read_json(folder / "config.json").get("eos_token_id"))
-        ends = [*(listed if isinstance(listed, list) else [listed]), self._special_id("eos_token")]
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._tokenizer, self._special_tokens = vocabulary.tokenizer, vocabulary.special_tokens
+        self._template_source, self._generation = vocabulary.chat_template, vocabulary.generation
+        ends = [*vocabulary.end_tokens, self._special_id("eos_token")]
         self.end_tokens = frozenset(token for token in ends if isinstance(token, int))
 
     @property
@@ -78,11 +70,11 @@ class Text:
 
     def _special_id(self, name: str) -> Any:
         token = self._special_tokens.get(name)
-        return self._tokenizer.token_to_id(token) if self._tokenizer and token else None
+        return self._tokenizer.token_to_id(token) if token and not isinstance(self._tokenizer, str) else None
 
     def _required_tokenizer(self) -> Any:
-        if self._tokenizer is None:
-            raise CheckpointError("this model has no tokenizer.json; save its tokenizer into the model's folder")
+        if isinstance(self._tokenizer, str):
+            raise CheckpointError(self._tokenizer)
         return self._tokenizer
 
 
@@ -91,32 +83,3 @@ def _stream_after(tokenizer: Any, tokens: Sequence[int]) -> Any:
     for token in tokens:
         stream.step(tokenizer, token)
     return stream
-
-
-def _read_tokenizer(path: Path) -> Any:
-    if not path.exists():
-        return None
-    source = read_text(path)
-    try:
-        tokenizer = Tokenizer.from_str(source)
-    except Exception as error:  # The library raises nothing more specific.
-        raise CheckpointError(f"{path} is truncated or damaged: {error}") from None
-    # A tokenizer saved after training can still have these on.
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    return tokenizer
-
-
-def _special_tokens(settings: dict[str, Any]) -> dict[str, str]:
-    tokens = {key: value.get("content") if isinstance(value, dict) else value for key, value in settings.items()}
-    return {key: token for key, token in tokens.items() if key.endswith("_token") and isinstance(token, str)}
-
-
-def _template_source(folder: Path, settings: dict[str, Any]) -> str | None:
-    if (file := folder / "chat_template.jinja").exists():
-        return read_text(file)
-    source = settings.get("chat_template")
-    if isinstance(source, list):
-        named = (entry for entry in source if isinstance(entry, dict) and entry.get("name") == "default")
-        source = next(named, {}).get("template")
-    return source if isinstance(source, str) else None

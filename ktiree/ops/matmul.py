@@ -1,19 +1,21 @@
 """The operators that multiply by packed weights: Linear, MLP and MoE."""
 
 import math
+import os
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from ktiree import arguments
+from ktiree.checkpoints.layer import read_experts
 from ktiree.runtime import arrays
 from ktiree.runtime.buffers import FLOAT_NAMES, Array, Buffer, Staging, empty, is_aligned
 from ktiree.runtime.device import Argument
 from ktiree.runtime.process import Lock
 from ktiree.runtime.runtime import Kernels, Runtime, kernels_of
 from ktiree.weights.quantize import pack_array
-from ktiree.weights.weight import Weight, operands
+from ktiree.weights.weight import Weight, column_order, operands
 
 # Bounds the scratch memory. A multiple of 32, so that each chunk of an aligned array is aligned.
 CHUNK_TOKENS = 1024
@@ -27,7 +29,7 @@ class Linear:
         kernels = kernels_of(runtime)
         packed = _as_weight("weight", weight, ("N", "K"), kernels)
         outputs, inputs = packed.shape
-        self._function = _RowFunction(kernels, "linear", (*operands(packed), outputs), inputs, outputs)
+        self._function = _RowFunction(kernels, "linear", (*operands(packed), outputs), inputs, outputs, [packed])
 
     def __call__(self, x: Any, *, out: Any = None) -> Any:
         """Maps x [T, K] to [T, N]."""
@@ -63,6 +65,26 @@ class MoE:
         self._ids, self._weights = Staging(np.int64), Staging(np.float32)
         self._lock = Lock()
 
+    @classmethod
+    def from_checkpoint(
+        cls,
+        path: str | os.PathLike[str],
+        layer: int,
+        *,
+        weights: str | None = None,
+        swiglu_limit: float | None = None,
+        runtime: Runtime | None = None,
+    ) -> "MoE":
+        """The routed experts of one layer of a safetensors or GGUF checkpoint, of any family.
+
+        Args:
+            path: A folder, a GGUF file, or a model's id on the Hugging Face hub.
+            weights: A format to convert to, as in `ktiree.load`. By default each projection keeps its own.
+            swiglu_limit: By default that of the checkpoint's config, if any.
+        """
+        (gate, up, down), limit = read_experts(path, layer, weights, kernels_of(runtime))
+        return cls(gate, up, down, swiglu_limit=limit if swiglu_limit is None else swiglu_limit, runtime=runtime)
+
     def __call__(self, x: Any, expert_ids: Any, expert_weights: Any, *, out: Any = None) -> Any:
         """Maps x [T, H] to [T, H], by routes [T, k]. An id that names no expert adds nothing."""
         rows = self._function.check(x)
@@ -81,7 +103,11 @@ class MoE:
 class _RowFunction:
     """A function of the matmul module, bound to its weights, that maps rows to rows in chunks."""
 
-    def __init__(self, kernels: Kernels, name: str, bound: tuple[Argument, ...], inputs: int, outputs: int) -> None:
+    def __init__(
+        self, kernels: Kernels, name: str, bound: tuple[Argument, ...], inputs: int, outputs: int, readers: list[Weight]
+    ) -> None:
+        """`readers` are the weights that the input meets."""
+        self._orders = [order for order in map(column_order, readers) if order]
         self._kernels, self._name, self._bound = kernels, name, bound
         self._inputs, self._outputs = inputs, outputs
 
@@ -100,13 +126,24 @@ class _RowFunction:
         function = f"{self._name}_{FLOAT_NAMES[rows.dtype]}"
         for start in range(0, len(rows), CHUNK_TOKENS):
             chunk = slice(start, start + CHUNK_TOKENS)
-            source, target = Buffer(rows[chunk]), Buffer(result[chunk])
-            self._kernels.call("matmul", function, source, *routes(chunk), *self._bound, target)
+            source, tables, target = Buffer(rows[chunk]), routes(chunk), Buffer(result[chunk])
+            if self._orders:
+                source = self._reordered(
+                    source, tables[0] if tables else Buffer(np.zeros((len(target.array), 1), np.int64))
+                )
+            self._kernels.call("matmul", function, source, *tables, *self._bound, target)
         if wanted is None:
             return arrays.like(result, x)
         if result is not wanted:
             wanted[...] = result
         return out
+
+    def _reordered(self, rows: Buffer, ids: Buffer) -> Buffer:
+        """A row for each weight and slot, with the inputs in the order of that slot's matrix."""
+        copies, function = len(self._orders), f"reorder_{FLOAT_NAMES[rows.array.dtype]}"
+        slots = Buffer(empty((copies * ids.array.size, self._inputs), rows.array.dtype))
+        self._kernels.call("matmul", function, rows, ids, self._orders[0], self._orders[-1], copies, slots)
+        return slots
 
 
 def _gated_function(
@@ -118,7 +155,8 @@ def _gated_function(
     *experts, intermediate, hidden = gate.shape
     up = _as_weight("up", up, gate.shape, kernels)
     down = _as_weight("down", down, (*experts, hidden, intermediate), kernels)
-    return _RowFunction(kernels, name, (*operands(gate), *operands(up), *operands(down), cap), hidden, hidden)
+    bound = *operands(gate), *operands(up), *operands(down), cap, int(column_order(gate) is not None)
+    return _RowFunction(kernels, name, bound, hidden, hidden, [gate, up])
 
 
 def _as_weight(name: str, value: Any, shape: tuple[int | str, ...], kernels: Kernels) -> Weight:

@@ -33,6 +33,7 @@ _ELEMENT_TYPES = {
     FLOAT_TYPES["bf16"]: rt.HalElementType.BFLOAT_16,
     np.dtype(np.float64): rt.HalElementType.FLOAT_64,
     np.dtype(np.uint8): rt.HalElementType.INT_8,
+    np.dtype(np.uint16): rt.HalElementType.INT_16,
     np.dtype(np.uint32): rt.HalElementType.INT_32,
     np.dtype(np.int64): rt.HalElementType.INT_64,
 }

@@ -1,1 +1,1 @@
-"""Packed weights, and the quantizers that make them."""
+"""Packed weights, and the quantizers and importers that make them."""

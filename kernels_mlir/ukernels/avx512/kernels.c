@@ -4,16 +4,15 @@
 #define LANES 16
 #include "shared/vector.h"
 
-enum { REGISTERS = 32, INTEGER_ROWS = 8, FLOAT_ROWS = 8, ATTENTION_ROWS = 8 };
+enum { REGISTERS = 32, VECTORS = 2, FEW_ROWS = 3, INTEGER_ROWS = 8, FLOAT_ROWS = 8, ATTENTION_ROWS = 8 };
+enum { BYTE_BIAS = 128 };  // vpdpbusd takes unsigned weights.
+typedef i32v offsets;
 
-// vpdpbusd takes unsigned weights. Starting the sum at -8 * sum(x) cancels the nibbles' offset of 8.
-INLINE i32v int4_start(int32_t offset) { return offset; }
-INLINE i32v int4_add(i32v sum, u32v nibbles, i32v x) { return (i32v)_mm512_dpbusd_epi32(sum, nibbles, x); }
-INLINE i32v int4_finish(i32v sum, int32_t offset) { return sum; }
-
-// Flipping the sign bit adds 128 to a byte: sixteen times the nibbles' offset.
-INLINE i32v int8_start(int32_t offset) { return offset * 16; }
-INLINE i32v int8_add(i32v sum, u32v bytes, i32v x) { return int4_add(sum, bytes ^ 0x80808080u, x); }
+INLINE i32v dot_add(const int bits, i32v sum, u32v weights, i32v x) {
+  return (i32v)_mm512_dpbusd_epi32(sum, weights, x);
+}
+INLINE i32v dot_end(const int bits, i32v sum) { return sum; }
+INLINE u32v look_up(bytes table, u32v nibbles) { return (u32v)_mm512_shuffle_epi8(table, nibbles); }
 
 #include "shared/attention.h"
 #include "shared/matmul.h"

@@ -7,19 +7,28 @@
 
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("unroll")
+#define ROLLED _Pragma("nounroll")
 // Keeps one copy of a callee. It goes on the call, as IREE marks every definition always_inline.
 #define OUTLINE [[clang::noinline]]
 
 // Makes LLVM compute a sum here and now. Its own schedules for a tile spill dozens of registers.
 // It does not merge loads across this, so load each operand once.
+#ifdef __aarch64__
+#define IN_ORDER(sum) __asm__ volatile("" : "+w"(sum))
+#else
 #define IN_ORDER(sum) __asm__ volatile("" : "+v"(sum))
+#endif
 
 #define VECTOR_OF(type) type __attribute__((ext_vector_type(LANES), aligned(2), may_alias))
 typedef VECTOR_OF(float) f32v;
 typedef VECTOR_OF(int32_t) i32v;
 typedef VECTOR_OF(uint32_t) u32v;
 typedef VECTOR_OF(uint16_t) u16v;
+typedef VECTOR_OF(int16_t) i16v;
 typedef VECTOR_OF(_Float16) f16v;
+// The same registers, cut finer.
+typedef int16_t halves __attribute__((ext_vector_type(2 * LANES)));
+typedef int8_t bytes __attribute__((ext_vector_type(4 * LANES)));
 
 enum { CACHE_LINE = 64 };
 
@@ -27,13 +36,14 @@ INLINE int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
 INLINE f32v load(const float* at) { return *(const f32v*)at; }
 INLINE void store(float* at, f32v values) { *(f32v*)at = values; }
 INLINE f32v as_floats(u32v bits) { return __builtin_bit_cast(f32v, bits); }
+INLINE f32v to_floats(i32v values) { return __builtin_convertvector(values, f32v); }
 INLINE f32v multiply_add(f32v a, f32v b, f32v c) { return __builtin_elementwise_fma(a, b, c); }
 INLINE f32v widen_bf16(u16v bits) { return as_floats(__builtin_convertvector(bits, u32v) << 16); }
 INLINE f32v widen_f16(u16v bits) { return __builtin_convertvector(__builtin_bit_cast(f16v, bits), f32v); }
 
 // A prefetch cannot fault, so the range may run past the end of a buffer.
-INLINE void prefetch(const void* start, int bytes) {
-  UNROLL for (int at = 0; at < bytes; at += CACHE_LINE) __builtin_prefetch((const char*)start + at);
+INLINE void prefetch(const void* start, int size) {
+  UNROLL for (int at = 0; at < size; at += CACHE_LINE) __builtin_prefetch((const char*)start + at);
 }
 
 // Runs `statement` with `constant` equal to `count` (1 to `most`, at most 8) and known at compile

@@ -1,0 +1,150 @@
+// Integer weights times int8 activations, added to `out`.
+#pragma once
+#include "shared/groups.h"
+
+enum { CHUNK_GROUPS = 16 };  // Unpacked, they and the totals stay in the first-level cache.
+
+#ifndef INPUTS_IN_REGISTERS
+typedef const int32_t* Inputs;
+INLINE Inputs load_inputs(const Int8Group* x) { return x->codes; }
+INLINE i32v input_quad(Inputs x, int quad) { return x[quad]; }
+#endif
+
+// A few rows are bound by memory. A panel at a time keeps the weights a single forward stream, and
+// each group stays in registers for all rows.
+INLINE void stream_integers(const Layout layout, Panels both, Rows x, int64_t rows, float* out) {
+  const Kind kind = kind_of(layout);
+  const int64_t groups = both.steps / layout.bits;
+  for (int panel = 0; panel < COLUMNS; panel += PANEL) {
+    Panels w = from_column(both, panel);
+    for (int64_t g = 0; g < groups; ++g, advance(layout, &w, 1)) {
+      UNROLL for (int column = 0; column < PANEL; column += LANES) {
+        const Group group = read_group(layout, w, column);
+        ROLLED for (int64_t r = 0; r < rows; ++r) {
+          const Int8Group* row = (const Int8Group*)row_start(x, r) + g;
+          const Inputs inputs = load_inputs(row);
+          float* home = out + r * COLUMNS + panel + column;
+          f32v total = load(home);
+          UNROLL for (int span = 0; span < GROUP / kind.span; ++span) {
+            i32v dot = dot_start(kind, row, span);
+            UNROLL for (int q = span * kind.span / 4; q < (span + 1) * kind.span / 4; ++q) {
+              dot = dot_add(kind.bits, dot, group.quads[q], input_quad(inputs, q));
+              IN_ORDER(dot);
+            }
+            total = add_span(kind, total, dot_end(kind.bits, dot), group.scales, span, row->scale, row->sum);
+          }
+          store(home, total);
+        }
+      }
+    }
+  }
+}
+
+#ifdef __ARM_FEATURE_MATMUL_INT8
+#include "i8mm/tiles.h"
+#else
+INLINE Group arranged_for_tiles(Group group) { return group; }
+
+INLINE void span_dots(const Kind kind, const int rows, const Unpacked* w, const Int8Group* const* x, int span,
+                      i32v dot[][VECTORS]) {
+  Inputs inputs[INTEGER_ROWS];
+  UNROLL for (int r = 0; r < rows; ++r) {
+    inputs[r] = load_inputs(x[r]);
+    UNROLL for (int v = 0; v < VECTORS; ++v) dot[r][v] = dot_start(kind, x[r], span);
+  }
+  UNROLL for (int q = span * kind.span / 4; q < (span + 1) * kind.span / 4; ++q) {
+    u32v weights[VECTORS];
+    UNROLL for (int v = 0; v < VECTORS; ++v) weights[v] = stored_quad(w, q, v * LANES);
+    UNROLL for (int r = 0; r < rows; ++r) {
+      const i32v quad = input_quad(inputs[r], q);
+      UNROLL for (int v = 0; v < VECTORS; ++v) {
+        dot[r][v] = dot_add(kind.bits, dot[r][v], weights[v], quad);
+        IN_ORDER(dot[r][v]);
+      }
+    }
+  }
+}
+#endif
+
+// The stored codes of the next chunk. Fetching a little with each group hides the wait for memory.
+typedef struct {
+  const char* at;
+  int64_t step, panel_bytes;
+} Ahead;
+
+INLINE void fetch_ahead(Ahead* ahead, const int panels) {
+  UNROLL for (int p = 0; p < panels; ++p) prefetch(ahead->at + p * ahead->panel_bytes, 2 * CACHE_LINE);
+  ahead->at += ahead->step;
+}
+
+INLINE Ahead next_chunk(const Layout layout, Panels w, int64_t tiles) {
+  return (Ahead){(const char*)w.codes, min(layout.bits * CACHE_LINE / tiles, 2 * CACHE_LINE),
+                 w.steps * CACHE_LINE};
+}
+
+INLINE void integer_tile(const Kind kind, const int rows, const Unpacked* w, int64_t groups, Rows x,
+                         Ahead* ahead, float* out) {
+  const Int8Group* first[INTEGER_ROWS];
+  UNROLL for (int r = 0; r < rows; ++r) first[r] = row_start(x, r);
+  ROLLED for (int64_t g = 0; g < groups; ++g, w += TILE_PANELS) {
+    fetch_ahead(ahead, TILE_PANELS);
+    const Int8Group* row[INTEGER_ROWS];
+    UNROLL for (int r = 0; r < rows; ++r) row[r] = first[r] + g;
+    UNROLL for (int span = 0; span < GROUP / kind.span; ++span) {
+      i32v dot[INTEGER_ROWS][VECTORS];
+      span_dots(kind, rows, w, row, span, dot);
+      f32v scales[VECTORS][2];
+      UNROLL for (int v = 0; v < VECTORS; ++v) stored_scales(w, v * LANES, scales[v]);
+      // The totals change only once per span, so they leave the registers to the dot products.
+      UNROLL for (int r = 0; r < rows; ++r) {
+        const float scale = row[r]->scale, sum = row[r]->sum;
+        UNROLL for (int v = 0; v < VECTORS; ++v) {
+          float* home = out + r * COLUMNS + v * LANES;
+          store(home, add_span(kind, load(home), dot_end(kind.bits, dot[r][v]), scales[v], span, scale, sum));
+        }
+      }
+    }
+  }
+}
+
+#define EACH_KIND(X) X(4, 32, 0) X(4, 32, 1) X(5, 32, 0) X(5, 32, 1) X(6, 16, 0) X(8, 32, 0)
+#define DEFINE_TILES(bits, span, has_minimum)                                                          \
+  static void tiles_##bits##_##span##_##has_minimum(const Unpacked* w, int64_t groups, Rows x,         \
+                                                    int64_t rows, Ahead ahead, float* out) {           \
+    for (int64_t first = 0; first < rows; first += INTEGER_ROWS) {                                     \
+      WITH_CONSTANT(n, min(rows - first, INTEGER_ROWS), INTEGER_ROWS,                                  \
+                    integer_tile((Kind){bits, span, has_minimum}, n, w, groups, from_row(x, first),    \
+                                 &ahead, out + first * COLUMNS));                                      \
+    }                                                                                                  \
+  }
+EACH_KIND(DEFINE_TILES)
+
+INLINE void tiles_of_kind(const Kind kind, const Unpacked* w, int64_t groups, Rows x, int64_t rows,
+                          Ahead ahead, float* out) {
+#define CALL_TILES(b, s, m)                                        \
+  if (kind.bits == b && kind.span == s && kind.has_minimum == m) { \
+    OUTLINE tiles_##b##_##s##_##m(w, groups, x, rows, ahead, out); \
+    return;                                                        \
+  }
+  EACH_KIND(CALL_TILES)
+  __builtin_trap();  // A new layout needs its kind in EACH_KIND.
+}
+
+// Many rows are bound by arithmetic. Each chunk is unpacked once, and all tiles read it from there.
+INLINE void tile_integers(const Layout layout, Panels both, Rows x, int64_t rows, float* out) {
+  const int64_t groups = both.steps / layout.bits, tiles = (rows + INTEGER_ROWS - 1) / INTEGER_ROWS;
+  for (int tile = 0; tile < COLUMNS; tile += TILE_COLUMNS) {
+    Panels w = from_column(both, tile);
+    for (int64_t first = 0; first < groups; first += CHUNK_GROUPS) {
+      const int64_t count = min(groups - first, CHUNK_GROUPS);
+      Unpacked chunk[CHUNK_GROUPS][TILE_PANELS];
+      ROLLED for (int64_t g = 0; g < count; ++g, advance(layout, &w, 1)) {
+        UNROLL for (int column = 0; column < TILE_COLUMNS; column += LANES) {
+          store_group(kind_of(layout), arranged_for_tiles(read_group(layout, w, column)), chunk[g], column);
+        }
+      }
+      tiles_of_kind(kind_of(layout), chunk[0], count, from_word(x, first * sizeof(Int8Group) / 4), rows,
+                    next_chunk(layout, w, tiles), out + tile);
+    }
+  }
+}

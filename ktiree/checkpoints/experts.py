@@ -1,0 +1,100 @@
+"""Finds a layer's routed experts, under any of the names that checkpoints give them."""
+
+import dataclasses
+import re
+from collections.abc import Sequence
+
+from ktiree.checkpoints.architecture import MOST_EXPERTS
+from ktiree.checkpoints.tensors import Tensors
+from ktiree.errors import ArgumentError
+from ktiree.weights.matrix import Matrix
+from ktiree.weights.pack import Plan, plan_import
+
+_EXPERT = re.compile(
+    r"(?P<block>(?:model\.|language_model\.)*layers\.(?P<layer>\d+)\.(?:mlp|block_sparse_moe|ffn|feed_forward)\.)"
+    r"(?:experts\.(?:(?P<index>\d+)\.)?|input_linear)"
+    r"|(?P<gguf_block>blk\.(?P<gguf_layer>\d+)\.)ffn_down(?:_exps|\.(?P<gguf_index>\d+))\."
+)
+# Gate, up and down; or gate above up in one matrix, and down. Without {e}, the experts are stacked.
+_SPELLINGS = [
+    ("experts.{e}.gate_proj", "experts.{e}.up_proj", "experts.{e}.down_proj"),
+    ("experts.{e}.w1", "experts.{e}.w3", "experts.{e}.w2"),
+    ("experts.gate_up_proj", "experts.down_proj"),
+    ("input_linear", "output_linear"),
+    ("ffn_gate_exps", "ffn_up_exps", "ffn_down_exps"),
+    ("ffn_gate_up_exps", "ffn_down_exps"),
+    ("ffn_gate.{e}", "ffn_up.{e}", "ffn_down.{e}"),
+]
+
+
+def is_of_layer(name: str, layer: int) -> bool:
+    return f"layers.{layer}." in name
+
+
+def find_experts(tensors: Tensors, layer: int, count: int | None = None) -> list[list[Matrix]]:
+    """The matrices of gate, up and down. Without a `count`, there are as many experts as the names show."""
+    marks = (f"layers.{layer}.", f"blk.{layer}.")
+    found = [
+        match for name in tensors.stored if (marks[0] in name or marks[1] in name) and (match := _EXPERT.match(name))
+    ]
+    if not found:
+        layers = sorted(
+            {int(match["layer"] or match["gguf_layer"]) for match in map(_EXPERT.match, tensors.stored) if match}
+        )
+        others = f"; layers {layers[0]} to {layers[-1]} have some" if layers else ""
+        raise ArgumentError(f"layer {layer} has no routed experts{others}")
+    block = found[0]["block"] or found[0]["gguf_block"]
+    named = 1 + max(int(match["index"] or match["gguf_index"] or 0) for match in found)
+    if named > MOST_EXPERTS:
+        raise ArgumentError(f"layer {layer} has {named} experts, and the limit is {MOST_EXPERTS}")
+
+    def present(spelling: tuple[str, ...]) -> int:
+        return sum(bool(tensors.first_of([block + stem.format(e=0)])) for stem in spelling)
+
+    stacks = [_stack(tensors, block + stem, max(named, count or 0)) for stem in max(_SPELLINGS, key=present)]
+    if len(stacks) == 2:
+        half = stacks[0][0].shape[0] // 2
+        _require_shape(stacks[0], len(stacks[0]), (2 * half, stacks[0][0].shape[1]))
+        stacks[:1] = [[both.rows(range(start, start + half)) for both in stacks[0]] for start in (0, half)]
+    intermediate, hidden = stacks[0][0].shape
+    for stack, shape in zip(stacks, [(intermediate, hidden)] * 2 + [(hidden, intermediate)], strict=True):
+        _require_shape(stack, count or len(stacks[0]), shape)
+    return stacks
+
+
+def plan_gated(matrices: Sequence[Sequence[Matrix]], stack: tuple[int, ...], format: str | None) -> list[Plan]:
+    """The plans of gate, up and down. Either both gate and up take their inputs reordered, or none does."""
+    gate, up, down = (plan_import(each, stack, format) for each in matrices)
+    if down.packing.reordered:
+        # Down gets its inputs in its own order if gate and up compute them in that order.
+        orders = [matrix.columns for matrix in down.matrices]
+        gate, up = (
+            Plan(
+                [m if order is None else m.rows(order) for m, order in zip(plan.matrices, orders, strict=True)],
+                plan.packing,
+            )
+            for plan in (gate, up)
+        )
+    reordered = gate.packing.reordered or up.packing.reordered
+    return [
+        Plan(plan.matrices, dataclasses.replace(plan.packing, reordered=reordered and plan is not down))
+        for plan in (gate, up, down)
+    ]
+
+
+def _stack(tensors: Tensors, pattern: str, count: int) -> list[Matrix]:
+    stems = [pattern.format(e=index) for index in range(count if "{e}" in pattern else 1)]
+    for stem in stems:
+        if not tensors.first_of([stem]):
+            raise ArgumentError(f"the tensor {stem}.weight is missing")
+    return [matrix for stem in stems for matrix in tensors.matrices(stem)]
+
+
+def _require_shape(stack: list[Matrix], count: int, shape: tuple[int, int]) -> None:
+    if len(stack) != count:
+        raise ArgumentError(f"{stack[0].name} is of a layer with {len(stack)} experts, not {count}")
+    for matrix in stack:
+        if matrix.shape != shape:
+            raise ArgumentError(
+                f"{matrix.name} is {list(matrix.shape)}, but the layer's first gate implies {list(shape)}"
+            )

@@ -1,0 +1,140 @@
+"""Finds the shards of a GGUF model, and reads their headers.
+
+The `gguf` package's reader takes seconds over a vocabulary, and believes every count that it finds.
+"""
+
+import mmap
+import re
+import struct
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ktiree.checkpoints.stored import StoredTensor, damaged, require_all
+from ktiree.errors import CheckpointError
+
+_MAGIC = b"GGUF"
+_SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
+_NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+_STRING, _ARRAY = 8, 9
+# Far above any real model.
+_MOST_HEADER_BYTES, _MOST_TENSORS, _MOST_KEYS, _MOST_ITEMS = 2**28, 2**18, 2**16, 2**22
+
+
+def is_gguf(file: Path) -> bool:
+    if file.suffix.lower() == ".gguf":
+        return True
+    try:
+        with file.open("rb") as stream:  # Ollama's files have no suffix.
+            return stream.read(4) == _MAGIC
+    except OSError as error:
+        raise CheckpointError(f"cannot read {file}: {error.strerror}") from None
+
+
+def shard_names(name: str) -> list[str]:
+    """The names of all shards, given any one."""
+    if not (match := _SHARD.search(name)):
+        return [name]
+    return [_SHARD.sub(f"-{number:05}-of-{match[2]}", name) for number in range(1, max(int(match[2]), 1) + 1)]
+
+
+def only_model(place: object, names: Iterable[str]) -> str | None:
+    """The first shard of the GGUF model among these files, if there is one."""
+    helpers = (".", "mmproj", "imatrix")
+    files = (name for name in names if name.lower().endswith(".gguf") and not Path(name).name.startswith(helpers))
+    models = sorted({shard_names(name)[0] for name in files})
+    if len(models) > 1:
+        raise CheckpointError(f"{place} holds several GGUF models; name one of: {', '.join(models)}")
+    return models[0] if models else None
+
+
+def all_shards(file: Path) -> list[Path]:
+    return require_all([file.with_name(name) for name in shard_names(file.name)])
+
+
+def read_header(file: Path) -> tuple[dict[str, Any], dict[str, StoredTensor]]:
+    """The metadata and the tensors, all of which lie within the file."""
+    try:
+        with file.open("rb") as stream, mmap.mmap(stream.fileno(), 0, prot=mmap.PROT_READ) as memory:
+            return _Header(file, memory).read()
+    except OSError as error:
+        raise CheckpointError(f"cannot read {file}: {error.strerror}") from None
+    except ValueError as error:
+        raise damaged(file, error) from None
+
+
+class _Header:
+    def __init__(self, file: Path, memory: mmap.mmap) -> None:
+        self._file, self._memory, self._at = file, memory, 0
+        self._end = min(len(memory), _MOST_HEADER_BYTES)
+
+    def read(self) -> tuple[dict[str, Any], dict[str, StoredTensor]]:
+        if self._take(4) != _MAGIC:
+            raise ValueError("it does not begin as a GGUF file does")
+        if (version := self._number("I")) not in (2, 3):
+            raise CheckpointError(f"{self._file} has GGUF version {version}; only 2 and 3, little-endian, are read")
+        tensor_count, key_count = self._count("tensors", _MOST_TENSORS), self._count("keys", _MOST_KEYS)
+        metadata = {self._string(): self._value(self._number("I")) for _ in range(key_count)}
+        entries = [self._entry() for _ in range(tensor_count)]
+        alignment = metadata.get("general.alignment", 32)
+        if not isinstance(alignment, int) or alignment < 1:
+            raise ValueError(f"its alignment is {alignment!r}")
+        start = self._at + -self._at % alignment
+        return metadata, {name: self._tensor(name, sizes, type, start + at) for name, sizes, type, at in entries}
+
+    def _entry(self) -> tuple[str, list[int], int, int]:
+        name, rank = self._string(), self._number("I")
+        if not 1 <= rank <= 4:
+            raise ValueError(f"the tensor {name} has {rank} dimensions")
+        return name, [self._number("Q") for _ in range(rank)], self._number("I"), self._number("Q")
+
+    def _tensor(self, name: str, sizes: list[int], type_id: int, offset: int) -> StoredTensor:
+        import gguf
+
+        if type_id not in gguf.GGML_QUANT_SIZES:
+            raise CheckpointError(
+                f"{self._file}: the tensor {name} has the unknown type {type_id}; try a newer gguf package"
+            )
+        type = gguf.GGMLQuantizationType(type_id)
+        block_values, block_bytes = gguf.GGML_QUANT_SIZES[type]
+        if sizes[0] % block_values or 0 in sizes:
+            raise ValueError(f"the tensor {name} has sizes {sizes}, which {type.name} cannot hold")
+        shape = (*reversed(sizes[1:]), sizes[0] // block_values * block_bytes)
+        tensor = StoredTensor(self._file, offset, shape, np.dtype(np.uint8), type.name)
+        if offset + tensor.nbytes > len(self._memory):
+            raise ValueError(f"it ends before the tensor {name} does")
+        return tensor
+
+    def _value(self, kind: int) -> Any:
+        if kind != _ARRAY:
+            return self._string() if kind == _STRING else self._number(self._code(kind))
+        kind, count = self._number("I"), self._count("items in a list", _MOST_ITEMS)
+        if kind == _STRING:
+            return [self._string() for _ in range(count)]
+        dtype = np.dtype(self._code(kind))
+        return np.frombuffer(self._take(count * dtype.itemsize), dtype).tolist()
+
+    def _code(self, kind: int) -> str:
+        if kind not in _NUMBERS:
+            raise ValueError(f"a value has the unknown type {kind}")
+        return "<" + _NUMBERS[kind]
+
+    def _count(self, what: str, most: int) -> int:
+        if (count := int(self._number("Q"))) > most:
+            raise ValueError(f"it declares {count:,} {what}, and the limit is {most:,}")
+        return count
+
+    def _string(self) -> str:
+        return self._take(int.from_bytes(self._take(8), "little")).decode(errors="replace")
+
+    def _number(self, code: str) -> Any:
+        return struct.unpack(code, self._take(struct.calcsize(code)))[0]
+
+    def _take(self, size: int) -> bytes:
+        start, self._at = self._at, self._at + size
+        if self._at > self._end:
+            limit = "its end" if self._end < _MOST_HEADER_BYTES else f"the limit of {_MOST_HEADER_BYTES >> 20} MiB"
+            raise ValueError(f"its header runs past {limit}")
+        return self._memory[start : self._at]

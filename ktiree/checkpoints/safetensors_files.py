@@ -1,0 +1,76 @@
+"""Lists the files and tensors of a safetensors checkpoint, single or sharded."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from ktiree.checkpoints.small_files import read_json
+from ktiree.checkpoints.stored import StoredTensor, damaged, require_all
+from ktiree.errors import CheckpointError
+
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+
+Wanted = Callable[[str], object]  # Tells by its name whether a tensor will be read.
+
+_DTYPES: dict[str, np.dtype[Any]] = {
+    **{f"{kind}{8 * size}".upper(): np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)},
+    "F64": np.dtype(np.float64),
+    "F32": np.dtype(np.float32),
+    "F16": np.dtype(np.float16),
+    "BF16": np.dtype(ml_dtypes.bfloat16),
+    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
+    "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
+    "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
+}
+
+
+def weight_files(folder: Path, wanted: Wanted = bool, *, complete: bool = True) -> list[Path]:
+    """The safetensors files that may hold wanted tensors. If `complete`, the others must exist too."""
+    # Saving a single file over a sharded checkpoint can leave its index behind. transformers prefers the file too.
+    if (single := folder / SINGLE_FILE).exists():
+        return require_all([single])
+    if (index := folder / INDEX_FILE).exists():
+        require_all([folder / name for name in shard_names(index) if complete])
+        return require_all([folder / name for name in shard_names(index, wanted)])
+    return require_all(sorted(folder.glob("[!.]*.safetensors")))
+
+
+def shard_names(index: Path, wanted: Wanted = bool) -> list[str]:
+    weight_map = read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
+        raise CheckpointError(f"{index} must have a weight_map from tensors to file names")
+    names = sorted({name for tensor, name in weight_map.items() if wanted(tensor)})
+    for name in names:
+        if Path(name).is_absolute() or ".." in Path(name).parts or "\0" in name:
+            raise CheckpointError(f"{index} names a file outside its folder: {name}")
+    return names
+
+
+def read_header(file: Path) -> dict[str, StoredTensor]:
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        # The library checks the header against the file, but tells no offsets, and reads no FP8 into NumPy.
+        safe_open(file, framework="numpy")
+        with file.open("rb") as stream:
+            header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
+            start = stream.tell()
+    except OSError as error:
+        raise CheckpointError(f"cannot read {file}: {error}") from None
+    except (SafetensorError, ValueError) as error:
+        raise damaged(file, error) from None
+    header.pop("__metadata__", None)
+    tensors = {}
+    for name, entry in header.items():
+        shape, dtype = tuple(entry["shape"]), _DTYPES.get(entry["dtype"])
+        if entry["dtype"] == "F4" and shape:
+            shape, dtype = (*shape[:-1], shape[-1] // 2), _DTYPES["U8"]
+        # Any other type only has to show its name in an error.
+        dtype = np.dtype([(entry["dtype"], "V0")]) if dtype is None else dtype
+        tensors[name] = StoredTensor(file, start + entry["data_offsets"][0], shape, dtype)
+    return tensors

@@ -1,0 +1,70 @@
+"""What a checkpoint says about text: its tokenizer, special tokens, chat template and sampling."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ktiree.checkpoints.small_files import read_json, read_text
+from ktiree.errors import CheckpointError
+
+TEXT_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "generation_config.json",
+)
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    tokenizer: Any  # Or a string that says why there is none.
+    special_tokens: dict[str, str] = field(default_factory=dict)  # By role, such as "eos_token".
+    end_tokens: list[Any] = field(default_factory=list)
+    chat_template: str | None = None
+    generation: dict[str, Any] = field(default_factory=dict)
+
+
+def read_vocabulary(folder: Path) -> Vocabulary:
+    settings = read_json(folder / "special_tokens_map.json", optional=True)
+    settings |= read_json(folder / "tokenizer_config.json", optional=True)
+    generation = read_json(folder / "generation_config.json", optional=True)
+    ends = generation.get("eos_token_id", read_json(folder / "config.json").get("eos_token_id"))
+    return Vocabulary(
+        _read_tokenizer(folder / "tokenizer.json"),
+        _special_tokens(settings),
+        ends if isinstance(ends, list) else [ends],
+        _template_source(folder, settings),
+        generation,
+    )
+
+
+def _read_tokenizer(path: Path) -> Any:
+    from tokenizers import Tokenizer
+
+    if not path.exists():
+        return "this model has no tokenizer.json; save its tokenizer into the model's folder"
+    source = read_text(path)
+    try:
+        tokenizer = Tokenizer.from_str(source)
+    except Exception as error:  # The library raises nothing more specific.
+        raise CheckpointError(f"{path} is truncated or damaged: {error}") from None
+    # A tokenizer saved after training can still have these on.
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
+def _special_tokens(settings: dict[str, Any]) -> dict[str, str]:
+    tokens = {key: value.get("content") if isinstance(value, dict) else value for key, value in settings.items()}
+    return {key: token for key, token in tokens.items() if key.endswith("_token") and isinstance(token, str)}
+
+
+def _template_source(folder: Path, settings: dict[str, Any]) -> str | None:
+    if (file := folder / "chat_template.jinja").exists():
+        return read_text(file)
+    source = settings.get("chat_template")
+    if isinstance(source, list):
+        named = (entry for entry in source if isinstance(entry, dict) and entry.get("name") == "default")
+        source = next(named, {}).get("template")
+    return source if isinstance(source, str) else None

@@ -1,0 +1,45 @@
+"""Reads packed panels back as floats, in NumPy."""
+
+import ml_dtypes
+import numpy as np
+
+from ktiree.layouts import Layout
+from ktiree.runtime.buffers import FLOAT_TYPES, Array
+
+
+def decode_panels(layout: Layout, group_size: int | None, codes: Array, scales: Array | None) -> Array:
+    """The float32 rows of `codes` [panels, steps, 16] and `scales` [panels, fields, 16]."""
+    words = _by_output(codes)
+    if scales is None or group_size is None:
+        return words.view(FLOAT_TYPES[layout.element]).astype(np.float32)
+    fields = _by_output(scales).reshape(len(words), -1, layout.fields(group_size))
+    floats = leading_floats(layout, fields).astype(np.float32)
+    scale, minimum = floats[..., :1], floats[..., -1:]
+    if layout.minimum == "zero":
+        minimum = -minimum * scale
+    if layout.multipliers:
+        multipliers = fields[..., layout.leading_fields :].view(np.int8)
+        scale = scale * (multipliers if layout.multipliers == 16 else multipliers[..., ::2])
+        minimum = minimum * multipliers[..., 1::2]
+    values = _levels(layout, words).reshape(*scale.shape, -1) * scale[..., None]
+    return np.asarray(values + minimum[..., None] if layout.minimum else values).reshape(len(words), -1)
+
+
+def leading_floats(layout: Layout, fields: Array) -> Array:
+    """The scale and any minimum of each group, given its fields along the last axis."""
+    return fields[..., : layout.leading_fields].view(FLOAT_TYPES[str(layout.scale)])
+
+
+def _levels(layout: Layout, words: Array) -> Array:
+    if layout.bits == 8:
+        return words.view(np.int8) if layout.is_integer else words.view(ml_dtypes.float8_e4m3fn).astype(np.float32)
+    quads = words.view(np.uint8).reshape(-1, layout.bits, 1, 4)
+    codes = (quads[:, :4] >> np.array([[0], [4]], np.uint8) & 15).reshape(-1, 32)
+    if high_bits := layout.bits - 4:
+        shifts = np.arange(0, 8, high_bits, dtype=np.uint8)[:, None]
+        codes |= (quads[:, 4:] >> shifts & (2**high_bits - 1)).reshape(-1, 32) << 4
+    return np.asarray(np.array(layout.levels, np.int8)[codes] if layout.levels else codes.view(np.int8) - layout.offset)
+
+
+def _by_output(panels: Array) -> Array:
+    return np.ascontiguousarray(panels.transpose(0, 2, 1)).reshape(-1, panels.shape[1])

@@ -1,0 +1,80 @@
+"""A matrix as its source holds it: what every importer returns, and what packing reads."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from ktiree.layouts import LAYOUTS, Layout
+from ktiree.runtime.buffers import FLOAT_NAMES, FLOAT_TYPES, Array
+
+# Gives some rows: their codes as the source has them, and the 16-bit fields of their groups, if any.
+Reader = Callable[[slice], tuple[Array, Array | None]]
+# Tells which bit of a source row is the given bit of each column's code.
+Position = Callable[[Array, int], Array]
+
+
+class Tensor(Protocol):
+    """A NumPy array, or a tensor in a file, which is read as it is sliced."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def dtype(self) -> np.dtype[Any]: ...
+    def __getitem__(self, rows: slice, /) -> Array: ...
+
+
+@dataclass(frozen=True)
+class InOrder:
+    """The position of codes that follow each other, this many bits apart."""
+
+    bits: int
+
+    def __call__(self, column: Array, bit: int) -> Array:
+        return np.asarray(column * self.bits + bit)
+
+
+@dataclass(frozen=True)
+class Matrix:
+    name: str  # For messages.
+    shape: tuple[int, int]
+    layout: Layout  # The one that holds it without loss.
+    group_size: int | None
+    position: Position
+    open: Callable[[], Reader]  # Nothing large is read until then.
+    columns: Array | None = None  # The source's column for each packed one, if they differ.
+    widened_from: tuple[str, int] | None = None  # A type that no layout holds, and its bytes. It is read as floats.
+
+    def rows(self, order: range | Array) -> "Matrix":
+        """Some of the rows, or all in another order."""
+
+        def open_rows() -> Reader:
+            read = self.open()
+            if isinstance(order, range):
+                return lambda rows: read(slice(order[rows].start, order[rows].stop))
+            codes, fields = read(slice(0, self.shape[0]))
+            return lambda rows: (codes[order[rows]], None if fields is None else fields[order[rows]])
+
+        return dataclasses.replace(self, shape=(len(order), self.shape[1]), open=open_rows)
+
+
+def float_matrix(name: str, values: Tensor) -> Matrix:
+    layout = LAYOUTS[FLOAT_NAMES[values.dtype]]
+    outputs, inputs = values.shape
+    return Matrix(
+        name, (outputs, inputs), layout, None, InOrder(layout.bits), lambda: lambda rows: (values[rows], None)
+    )
+
+
+def as_fields(values: Array, dtype: Any) -> Array:
+    """Scales or minima as the bits of `dtype`. Overflow gives infinity, which packing refuses."""
+    with np.errstate(over="ignore"):
+        return np.ascontiguousarray(values, dtype).view(np.uint16)
+
+
+def e8m0_fields(exponents: Array) -> Array:
+    """The fields of the mxfp4 layout: 2^(exponent - 128) in bf16, and NaN for 255."""
+    table = np.append(np.ldexp(1.0, np.arange(255) - 128), np.nan)
+    return np.asarray(as_fields(table, FLOAT_TYPES["bf16"]).take(exponents.view(np.uint8)))

@@ -1,0 +1,157 @@
+"""Packs matrices from any source, a few megabytes at a time."""
+
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ktiree import arguments
+from ktiree.errors import ArgumentError
+from ktiree.layouts import FORMATS, PADDING, PANEL
+from ktiree.runtime.buffers import FLOAT_NAMES, FLOAT_TYPES, Array, Buffer, empty, reserve
+from ktiree.runtime.runtime import Kernels
+from ktiree.weights.decode import decode_panels, leading_floats
+from ktiree.weights.matrix import InOrder, Matrix
+from ktiree.weights.repack import Repacker, field_panels, repacker_in_order
+from ktiree.weights.weight import Packing, Weight, padded
+
+_BYTES_PER_PIECE = 2**22  # Passes over a piece this large stay in the cache.
+_LARGEST_VALUE = 1e37  # The quantizer needs each value's reciprocal to be a normal number.
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Matrices of one shape, and the packing that they are to get."""
+
+    matrices: Sequence[Matrix]
+    packing: Packing
+
+
+def plan_as(matrices: Sequence[Matrix], stack: tuple[int, ...], format: str, group_size: int | None = None) -> Plan:
+    """Quantizes or converts the matrices, whatever they hold."""
+    layout = FORMATS[arguments.choice("format", format, FORMATS)]
+    name, shape = matrices[0].name, (*stack, *matrices[0].shape)
+    if not layout.group_sizes:
+        if group_size is not None:
+            raise ArgumentError(f"{format} has no groups; leave group_size out")
+        return Plan(matrices, Packing(layout, shape, None))
+    size = layout.group_sizes[0] if group_size is None else arguments.integer("group_size", group_size, 1)
+    if size not in layout.group_sizes:
+        raise ArgumentError(f"group_size must be one of {', '.join(map(str, layout.group_sizes))}, not {size}")
+    if shape[-1] % size:
+        raise ArgumentError(
+            f"{name} has {shape[-1]} inputs, which {format} cannot split into groups of {size}; bf16 takes any size"
+        )
+    return Plan(matrices, Packing(layout, shape, size))
+
+
+def plan_import(matrices: Sequence[Matrix], stack: tuple[int, ...], format: str | None = None) -> Plan:
+    """Keeps the matrices as they are, unless `format` is given. Quantizing again is only done to save bits."""
+    first = matrices[0]
+    other = next(
+        (each for each in matrices if (each.layout, each.group_size) != (first.layout, first.group_size)), None
+    )
+    if format is None:
+        if other is not None:
+            kinds = (f"{each.name} is {each.layout.name} in groups of {each.group_size}" for each in (first, other))
+            raise ArgumentError(f"{', but '.join(kinds)}; choose one format with weights=")
+        if first.widened_from:
+            return plan_as(matrices, stack, "int8")
+    elif other or not (first.layout.scale and FORMATS[format].scale and first.layout.bits <= FORMATS[format].bits):
+        return plan_as(matrices, stack, format)
+    reordered = any(matrix.columns is not None for matrix in matrices)
+    return Plan(matrices, Packing(first.layout, (*stack, *first.shape), first.group_size, reordered))
+
+
+def warn_of_widening(plans: Iterable[Plan]) -> None:
+    widened = [plan for plan in plans if plan.matrices[0].widened_from]
+    sources = [matrix.widened_from for plan in widened for matrix in plan.matrices if matrix.widened_from]
+    if sources:
+        types = ", ".join(sorted({name for name, _ in sources}))
+        formats = ", ".join(sorted({plan.packing.layout.name for plan in widened}))
+        before, after = sum(size for _, size in sources), sum(sum(plan.packing.sizes.values()) for plan in widened)
+        cost = f"{_megabytes(after)} of memory instead of {_megabytes(before)}"
+        warnings.warn(f"ktiree has no kernels for {types}; widening to {formats} takes {cost}", stacklevel=4)
+
+
+def pack(plan: Plan, kernels: Kernels) -> Weight:
+    """Packs into memory."""
+    arrays = {name: reserve(shape, dtype, huge_pages=True) for name, (shape, dtype) in plan.packing.arrays.items()}
+    filled = dict.fromkeys(arrays, 0)
+    for name, piece in pieces(plan, kernels):
+        arrays[name].reshape(-1)[filled[name] : filled[name] + piece.size] = piece.reshape(-1)
+        filled[name] += piece.size
+    return Weight(plan.packing, **arrays)
+
+
+def pieces(plan: Plan, kernels: Kernels) -> Iterator[tuple[str, Array]]:
+    """Yields the name of one of the packing's arrays, and what comes next in it."""
+    packing, (outputs, inputs) = plan.packing, plan.packing.shape[-2:]
+    for matrix in plan.matrices:
+        kept = (matrix.layout, matrix.group_size) == (packing.layout, packing.group_size)
+        rows_per_piece = PADDING * max(
+            1, _BYTES_PER_PIECE * 8 // (PADDING * inputs * (packing.layout.bits if kept else 32))
+        )
+        read = matrix.open()
+        repacker = _repacker(matrix) if matrix.layout.scale else None
+        if packing.reordered:
+            yield "columns", (np.arange(inputs) if matrix.columns is None else matrix.columns).astype(np.uint32)
+        for start in range(0, outputs, rows_per_piece):
+            rows, fields = read(slice(start, min(start + rows_per_piece, outputs)))
+            if repacker is None or fields is None:
+                yield from _from_floats(matrix.name, rows, packing, kernels)
+                continue
+            _require_numbers(matrix, rows, fields)
+            codes, scales = repacker(rows, kernels), field_panels(fields)
+            if kept:
+                yield from [("codes", codes), ("scales", scales)]
+                continue
+            values = decode_panels(matrix.layout, matrix.group_size, codes, scales)[: len(rows), :inputs]
+            values = values if matrix.columns is None else values[:, np.argsort(matrix.columns)]
+            yield from _from_floats(matrix.name, values, packing, kernels)
+
+
+def require_finite(name: str, values: Array, problem: str = "holds NaN or infinity, or a value above 1e37") -> None:
+    # On the bits, which sort as magnitudes do with NaN on top, since NumPy is slow on narrow floats.
+    bits = values.view(f"u{values.itemsize}")
+    largest = (bits & (np.iinfo(bits.dtype).max >> 1)).max().view(values.dtype)
+    if not float(largest) <= _LARGEST_VALUE:
+        raise ArgumentError(f"{name} {problem}")
+
+
+def _repacker(matrix: Matrix) -> Repacker:
+    if matrix.columns is None:
+        return repacker_in_order(matrix.layout, matrix.position, matrix.shape[1])
+    return Repacker(matrix.layout, matrix.position, matrix.columns)
+
+
+def _require_numbers(matrix: Matrix, rows: Array, fields: Array) -> None:
+    groups = fields.reshape(len(fields), -1, matrix.layout.fields(matrix.group_size or 0))
+    require_finite(matrix.name, leading_floats(matrix.layout, groups), "has a scale that is NaN, infinite or too large")
+    if not matrix.layout.is_integer:
+        require_finite(matrix.name, rows, "holds NaN")
+
+
+def _from_floats(name: str, rows: Array, packing: Packing, kernels: Kernels) -> list[tuple[str, Array]]:
+    layout = packing.layout
+    require_finite(name, rows)
+    if packing.group_size is None:
+        if rows.dtype != FLOAT_TYPES[layout.element]:
+            with np.errstate(over="ignore"):
+                rows = rows.astype(FLOAT_TYPES[layout.element])
+            require_finite(name, rows, f"holds values too large for {layout.element}")
+        return [("codes", repacker_in_order(layout, InOrder(layout.bits), rows.shape[1])(rows, kernels))]
+
+    if missing := padded(len(rows)) - len(rows):
+        rows = np.pad(rows, [(0, missing), (0, 0)])
+    groups = rows.size // PANEL // packing.group_size
+    codes = Buffer(empty((groups, packing.group_size * layout.bits // 32, PANEL), np.uint32))
+    scales = Buffer(empty((groups, PANEL), FLOAT_TYPES["bf16"]))
+    function = f"quantize_{layout.name}_{FLOAT_NAMES[rows.dtype]}"
+    kernels.call("packing", function, Buffer(rows.reshape(-1, PANEL, rows.shape[1])), packing.group_size, codes, scales)
+    return [("codes", codes.array), ("scales", scales.array.view(np.uint16))]
+
+
+def _megabytes(size: int) -> str:
+    return f"{size / 1e6:,.0f} MB" if size >= 1e8 else f"{size / 1e6:.3g} MB"

@@ -1,0 +1,201 @@
+"""Importers for the ways in which safetensors checkpoints quantize a matrix, told apart by its tensors."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import ml_dtypes
+import numpy as np
+
+from ktiree.errors import ArgumentError
+from ktiree.layouts import LAYOUTS, PADDING
+from ktiree.runtime.buffers import FLOAT_NAMES, FLOAT_TYPES, Array
+from ktiree.weights.matrix import InOrder, Matrix, Reader, Tensor, as_fields, e8m0_fields, float_matrix
+from ktiree.weights.weight import padded
+
+# The tensors that a matrix can consist of, by the last part of their names. It has one of the first kind.
+CODE_PARTS = ("weight", "weight_packed", "qweight")
+_SCALE_PARTS = ("weight_scale_inv", "weight_scale", "scale", "scales")
+PARTS = (*CODE_PARTS, *_SCALE_PARTS, "weight_zero_point", "weight_g_idx", "weight_shape", "qzeros", "g_idx")
+
+_FP8 = np.dtype(ml_dtypes.float8_e4m3fn)
+_EXPONENTS = np.dtype(np.uint8), np.dtype(ml_dtypes.float8_e8m0fnu)
+_AWQ_NIBBLES = np.argsort([0, 2, 4, 6, 1, 3, 5, 7])  # The nibble that holds each of a word's outputs.
+_ALL = slice(None)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What a checkpoint's config says, where its tensors do not tell."""
+
+    symmetric: bool = False
+    zeros_start_at: int = 1  # GPTQ's first format stores each zero point less 1.
+    block: tuple[int, int] = (128, 128)
+    packed_bits: int = 4
+
+
+def import_matrix(name: str, parts: Mapping[str, Tensor], settings: Settings) -> Matrix:
+    codes = next(parts[part] for part in CODE_PARTS if part in parts)
+    scales = next((parts[part] for part in _SCALE_PARTS if part in parts), None)
+    if len(codes.shape) != 2 or 0 in codes.shape:
+        raise ArgumentError(f"{name} has shape {list(codes.shape)}, and is no matrix")
+    if codes.dtype in FLOAT_NAMES:
+        return float_matrix(name, codes)
+    if scales is None:
+        raise ArgumentError(f"{name} is {codes.dtype}, and has no scales beside it")
+    if codes.dtype == _FP8:
+        return _fp8(name, codes, scales, settings)
+    if codes.dtype.itemsize == 1 and codes.dtype.kind in "iuV" and scales.dtype in _EXPONENTS:
+        return _mxfp4(name, codes, scales)
+    if codes.dtype.kind in "iu" and scales.dtype in FLOAT_NAMES and len(scales.shape) == 2 and 0 not in scales.shape:
+        if "weight_packed" in parts:
+            return _compressed_tensors(name, codes, scales, parts, settings)
+        if "qweight" in parts and "qzeros" in parts and codes.dtype.itemsize == 4:
+            if codes.shape[1] == scales.shape[1]:
+                return _gptq(name, codes, scales, parts, settings)
+            return _awq(name, codes, scales, parts["qzeros"])
+    found = ", ".join(f"{part} ({tensor.dtype} {list(tensor.shape)})" for part, tensor in parts.items())
+    raise ArgumentError(f"{name} is quantized in a way that ktiree does not know: it has {found}")
+
+
+def _compressed_tensors(
+    name: str, codes: Tensor, scales: Tensor, parts: Mapping[str, Tensor], settings: Settings
+) -> Matrix:
+    shape = outputs, inputs = codes.shape[0], codes.shape[1] * codes.dtype.itemsize * 2
+    declared = parts["weight_shape"][_ALL].tolist() if "weight_shape" in parts else None
+    if declared != list(shape) if declared else settings.packed_bits != 4:
+        raise ArgumentError(f"{name} is not {outputs} rows of {inputs} 4-bit codes, and no other width is supported")
+    groups = _require_shape(name, "scales", scales, (outputs, scales.shape[1])).shape[1]
+    zeros = parts.get("weight_zero_point")
+    if zeros is not None:
+        _require_shape(
+            name, "zero points", zeros, (-(-outputs // 8), groups) if zeros.dtype.itemsize == 4 else scales.shape
+        )
+    layout = "uint4" if zeros is not None else "int4" if scales.dtype == FLOAT_TYPES["bf16"] else "q4_0"
+
+    def open_codes() -> Reader:
+        if zeros is None:
+            dtype = FLOAT_TYPES[str(LAYOUTS[layout].scale)]
+            return lambda rows: (codes[rows], as_fields(scales[rows], dtype))
+        stored = zeros[_ALL]  # Packed along the outputs like the codes, or else signed.
+        points = _nibbles(stored.T, np.arange(8)).T[:outputs] if stored.itemsize == 4 else stored + 8
+        return lambda rows: (codes[rows], _with_zeros(scales[rows], points[rows]))
+
+    size = _group_size(name, inputs, groups)
+    columns = _act_order(name, parts.get("weight_g_idx"), inputs, size)
+    return Matrix(name, shape, LAYOUTS[layout], size, InOrder(4), open_codes, columns)
+
+
+def _gptq(name: str, codes: Tensor, scales: Tensor, parts: Mapping[str, Tensor], settings: Settings) -> Matrix:
+    (groups, outputs), inputs = scales.shape, 8 * codes.shape[0]
+    zeros = _require_nibbles(name, parts["qzeros"], groups, outputs)
+    middle = np.uint32(0x11111111 * (8 - settings.zeros_start_at))
+    symmetric = settings.symmetric and bool((zeros[_ALL].view(np.uint32) == middle).all())
+
+    def open_codes() -> Reader:
+        words, by_output = codes[_ALL].T, scales[_ALL].T
+        if symmetric:
+            return lambda rows: (words[rows], as_fields(by_output[rows], np.float16))
+        points = _nibbles(zeros[_ALL], np.arange(8)).T + settings.zeros_start_at
+        return lambda rows: (words[rows], _with_zeros(by_output[rows], points[rows]))
+
+    size = _group_size(name, inputs, groups)
+    columns = _act_order(name, parts.get("g_idx"), inputs, size)
+    return Matrix(
+        name, (outputs, inputs), LAYOUTS["q4_0" if symmetric else "uint4"], size, InOrder(4), open_codes, columns
+    )
+
+
+def _awq(name: str, codes: Tensor, scales: Tensor, zeros: Tensor) -> Matrix:
+    (groups, outputs), inputs = scales.shape, codes.shape[0]
+    _require_nibbles(name, codes, inputs, outputs)
+    _require_nibbles(name, zeros, groups, outputs)
+
+    def open_codes() -> Reader:
+        words = np.ascontiguousarray(codes[_ALL].T)
+        by_output = np.empty((len(words), 8, inputs), np.uint8)  # A code in the low half of each byte.
+        np.right_shift(words[:, None], 4 * _AWQ_NIBBLES[:, None].astype(words.dtype), out=by_output, casting="unsafe")
+        fields = _with_zeros(scales[_ALL].T, _nibbles(zeros[_ALL], _AWQ_NIBBLES).T)
+        return lambda rows: (by_output.reshape(outputs, inputs)[rows], fields[rows])
+
+    return Matrix(name, (outputs, inputs), LAYOUTS["uint4"], _group_size(name, inputs, groups), InOrder(8), open_codes)
+
+
+def _fp8(name: str, codes: Tensor, scales: Tensor, settings: Settings) -> Matrix:
+    outputs, inputs = codes.shape
+    counts = (*scales.shape, 1, 1)[:2]
+    if len(scales.shape) > 2 or not (scales.dtype in FLOAT_NAMES or scales.dtype in _EXPONENTS):
+        raise ArgumentError(f"{name} has scales of {scales.dtype} {list(scales.shape)}, which FP8 cannot have")
+    height, width = map(_block_side, (outputs, inputs), counts, settings.block)
+    if not height or not width or (counts[1] > 1 and width % PADDING):
+        raise ArgumentError(f"{name} is {list(codes.shape)}, which its scales {list(counts)} do not cut into blocks")
+    # A last, narrower block makes the groups as small as it is.
+    size = math.gcd(width, padded(inputs)) if counts[1] > 1 else padded(inputs)
+
+    def open_codes() -> Reader:
+        stored = scales[_ALL].reshape(counts)
+        values = stored.view(_EXPONENTS[1]) if stored.dtype in _EXPONENTS else stored
+        fields = as_fields(values[:, np.arange(0, padded(inputs), size) // width], np.float32)
+        return lambda rows: (codes[rows], fields[np.arange(outputs)[rows] // height])
+
+    return Matrix(name, (outputs, inputs), LAYOUTS["fp8"], size, InOrder(8), open_codes)
+
+
+def _mxfp4(name: str, codes: Tensor, scales: Tensor) -> Matrix:
+    outputs, inputs = codes.shape[0], 2 * codes.shape[1]
+    _require_shape(name, "scales", scales, (outputs, inputs / 32))
+    reader: Reader = lambda rows: (codes[rows], e8m0_fields(scales[rows]))  # noqa: E731
+    return Matrix(name, (outputs, inputs), LAYOUTS["mxfp4"], 32, InOrder(4), lambda: reader)
+
+
+def _block_side(size: int, count: int, usual: int) -> int:
+    """The side of the blocks that cut `size` into `count` parts, or 0 if there is none."""
+    if count == -(-size // usual):
+        return usual
+    side = size // count if count and size % count == 0 else 0
+    return side if count == 1 or side.bit_count() == 1 else 0
+
+
+def _group_size(name: str, inputs: int, groups: int) -> int:
+    if inputs % (groups * PADDING):
+        raise ArgumentError(
+            f"{name} has {groups} groups of {inputs / groups:g} inputs; only multiples of 32 are supported"
+        )
+    return inputs // groups
+
+
+def _act_order(name: str, groups: Tensor | None, inputs: int, size: int) -> Array | None:
+    """The inputs sorted by their groups, unless they already are."""
+    if groups is None:
+        return None
+    of_input = _require_shape(name, "g_idx", groups, (inputs,))[_ALL]
+    order, in_order = np.argsort(of_input, kind="stable"), np.arange(inputs) // size
+    if (of_input == in_order).all() or (of_input == -1).all():  # compressed-tensors marks an unused one so.
+        return None
+    if (of_input[order] != in_order).any():
+        raise ArgumentError(f"{name} has a g_idx that does not give each of its groups {size} inputs")
+    return order
+
+
+def _require_shape(name: str, part: str, tensor: Tensor, shape: tuple[float, ...]) -> Tensor:
+    if tensor.shape != shape:
+        wanted = ", ".join(f"{size:.10g}" for size in shape)
+        raise ArgumentError(f"{name} has {part} of shape {list(tensor.shape)}, where its codes imply [{wanted}]")
+    return tensor
+
+
+def _require_nibbles(name: str, words: Tensor, rows: int, outputs: int) -> Tensor:
+    if words.shape != (rows, outputs / 8) or words.dtype.itemsize != 4:
+        raise ArgumentError(
+            f"{name} is not 4-bit GPTQ or AWQ: {list(words.shape)} words stand for {[rows, outputs]} values"
+        )
+    return words
+
+
+def _nibbles(words: Array, order: Array) -> Array:
+    return np.asarray(words[..., None].view(np.uint32) >> 4 * order & 15).reshape(len(words), -1)
+
+
+def _with_zeros(scales: Array, zeros: Array) -> Array:
+    pairs = [as_fields(scales, np.float16), as_fields(zeros, np.float16)]
+    return np.stack(pairs, axis=-1).reshape(len(scales), -1)

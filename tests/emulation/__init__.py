@@ -1,0 +1,41 @@
+"""Runtimes for every target, on hardware where the CPU allows it and otherwise under emulation."""
+
+import dataclasses
+import platform
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+import ktiree
+from emulation import amx, arm
+from ktiree.runtime import runtime
+from ktiree.targets import TARGETS, host_targets, runnable_targets
+
+_BY_NAME = {target.name: target for target in TARGETS if target.tuned}
+# The shipped amx modules need AVX-512 around their tiles. This one lets any x86 host test the tiles.
+AMX_ON_AVX2 = dataclasses.replace(
+    _BY_NAME["avx2"],
+    name="amx-on-avx2",
+    llvm_features=("amx-tile", "amx-int8", "amx-bf16"),
+    microkernels=Path(__file__).with_name("amx_on_avx2.c"),
+    multiplies_bf16=True,
+    loads_tiles=True,
+)
+FOREIGN_TARGETS = [AMX_ON_AVX2, _BY_NAME["i8mm"], _BY_NAME["neon"]] if platform.machine() == "x86_64" else []
+ALL_TARGETS = [*host_targets(), *FOREIGN_TARGETS]
+
+
+def make_runtime(target, threads=None):
+    """Skips the test, with the reason, if there is no way to run the target."""
+    if target in runnable_targets():
+        return ktiree.Runtime(target=target.name, threads=threads)
+    if target.loads_tiles:
+        amx.prepare(target)
+    elif target not in FOREIGN_TARGETS:
+        pytest.skip(f"this CPU cannot run {target.name}")
+    with mock.patch.object(runtime, "choose_target", return_value=(target, "")):
+        made = ktiree.Runtime(threads=threads)
+    if not target.loads_tiles:
+        made._kernels.workers = made._kernels.inline = arm.QemuDevice()
+    return made

@@ -1,0 +1,128 @@
+"""Random matrices as each format publishes them, with their values by that format's own library if it has one."""
+
+import json
+
+import gguf
+import numpy as np
+import safetensors.torch
+import torch
+
+GGUF_TYPES = ["Q4_0", "Q4_1", "Q5_0", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS", "MXFP4"]
+PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+
+
+def gguf_blocks(type, *shape, seed=0):
+    """Random bytes, with scales that keep activations near 1, and their values."""
+    random, kind = np.random.default_rng([seed, *shape]), gguf.GGMLQuantizationType[type]
+    size, width = gguf.GGML_QUANT_SIZES[kind]
+    blocks = random.integers(0, 256, (np.prod(shape) // size, width), np.uint8)
+    if type == "MXFP4":
+        blocks[:, 0] = random.integers(120, 123, len(blocks))
+    else:
+        at = {"Q6_K": 208, "Q2_K": 80, "Q3_K": 108}.get(type, 0)
+        # A minimum of this many scales centres the values.
+        minimum = {"Q4_1": -7.5, "Q5_1": -15.5, "Q4_K": 7.5, "Q5_K": 15.5, "Q2_K": 1.5}.get(type)
+        scales = blocks[:, at : at + (4 if minimum else 2)].view(np.float16)
+        factors = random.uniform(0.7, 1.3, (len(blocks), 1)) * random.choice([-1, 1], (len(blocks), 1))
+        scales[...] = factors * [1, minimum][: scales.shape[1]]
+        scales *= shape[-1] ** -0.5 / gguf.dequantize(blocks, kind).std()
+    data = blocks.reshape(*shape[:-1], -1)
+    return data, gguf.dequantize(data, kind)
+
+
+def compressed_tensors(n, k, seed, *, group=32, dtype=torch.bfloat16, packed=torch.int32, zeros=False, order=False):
+    from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
+    from compressed_tensors.quantization import QuantizationArgs, dequantize
+
+    torch.manual_seed(seed)
+    group = group or k
+    levels, scales = torch.randint(-8, 8, (n, k), dtype=torch.int8), _scales(k, n, k // group).to(dtype)
+    points = torch.randint(-2, 2, scales.shape, dtype=torch.int8) if zeros else None
+    scheme = QuantizationArgs(num_bits=4, strategy="group", group_size=group, symmetric=not zeros)
+    values = dequantize(levels, scales.float(), points, scheme)
+    tensors = {"weight_scale": scales, "weight_shape": torch.tensor([n, k])}
+    if zeros:
+        tensors["weight_zero_point"] = pack_to_int32(points, 4, packed_dim=0)
+    if order:
+        shuffle = torch.randperm(k)
+        levels, values, tensors["weight_g_idx"] = levels[:, shuffle], values[:, shuffle], (shuffle // group).int()
+    return tensors | {"weight_packed": pack_to_int32(levels, 4).view(packed)}, values
+
+
+def gptq(n, k, seed, *, group=64, symmetric=True, order=False, less=1):
+    torch.manual_seed(seed)
+    codes, scales = torch.randint(0, 16, (k, n)), _scales(k, k // group, n).half()
+    zeros = torch.full(scales.shape, 8) if symmetric else torch.randint(6, 11, scales.shape)
+    groups = (torch.randperm(k) if order else torch.arange(k)) // group
+    tensors = {"qweight": _words(codes.T).T, "qzeros": _words(zeros - less), "scales": scales, "g_idx": groups.int()}
+    return tensors | {"bias": torch.zeros(n).half()}, ((codes - zeros[groups]) * scales[groups].float()).T
+
+
+def awq(n, k, seed, *, group=128):
+    torch.manual_seed(seed)
+    codes, scales = torch.randint(0, 16, (k, n)), _scales(k, k // group, n).half()
+    zeros, groups = torch.randint(6, 11, scales.shape), torch.arange(k) // group
+    outputs = (torch.arange(0, n, 8)[:, None] + torch.tensor([0, 2, 4, 6, 1, 3, 5, 7])).flatten()
+    tensors = {"qweight": _words(codes[:, outputs]), "qzeros": _words(zeros[:, outputs]), "scales": scales}
+    return tensors, ((codes - zeros[groups]) * scales[groups].float()).T
+
+
+def fp8(n, k, seed, *, block=(128, 128), name="weight_scale_inv", shape=None, dtype=torch.float32):
+    torch.manual_seed(seed)
+    codes = (64 * torch.randn(n, k)).to(torch.float8_e4m3fn)
+    codes.view(torch.uint8)[:, 0] = torch.arange(n) % 16 + torch.arange(n) // 16 % 2 * 128  # Subnormals, and zeros.
+    height, width = block[0] or n, block[1] or k
+    scales = (_scales(k, -(-n // height), -(-k // width)) / 16).to(dtype)
+    values = codes.float() * scales.float().repeat_interleave(height, 0).repeat_interleave(width, 1)[:n, :k]
+    return {"weight": codes, name: scales if shape is None else scales.reshape(shape)}, values
+
+
+def mxfp4(n, k, seed, *, names=("weight", "scale"), dtype=torch.uint8):
+    torch.manual_seed(seed)
+    codes, exponents = torch.randint(0, 16, (n, k)), torch.randint(120, 123, (n, k // 32), dtype=torch.uint8)
+    magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    values = torch.cat([magnitudes, -magnitudes])[codes] * 2 ** (exponents.float() - 127).repeat_interleave(32, 1)
+    return dict(zip(names, [_words(codes).view(torch.uint8), exponents.view(dtype)], strict=True)), values
+
+
+def floats(n, k, seed, *, dtype=torch.bfloat16):
+    torch.manual_seed(seed)
+    values = (torch.randn(n, k) * k**-0.5).to(dtype)
+    return {"weight": values}, values.float()
+
+
+def save_layer(
+    folder, make, *, experts=3, hidden=256, intermediate=128, config=None, block="model.layers.3.mlp", names=PROJECTIONS
+):
+    """Saves experts that `make(n, k, seed)` gives, and returns the values of gate, up and down."""
+    tensors, stacks = {}, [[], [], []]
+    for expert in range(experts):
+        for index, shape in enumerate([(intermediate, hidden)] * 2 + [(hidden, intermediate)]):
+            parts, values = make(*shape, 3 * expert + index)
+            tensors |= {f"{block}.experts.{expert}.{names[index]}.{part}": tensor for part, tensor in parts.items()}
+            stacks[index].append(values.numpy())
+    save(tensors, folder / "model.safetensors")
+    if config is not None:
+        (folder / "config.json").write_text(json.dumps(config))
+    return [np.stack(stack) for stack in stacks]
+
+
+def save(tensors, path):
+    safetensors.torch.save_file(
+        {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}, path
+    )
+
+
+def edit_tensors(path, change):
+    """`change` takes the tensors by name, and changes them in place."""
+    tensors = safetensors.torch.load(path.read_bytes())
+    change(tensors)
+    save(tensors, path)
+
+
+def _scales(k, *shape):
+    return (0.7 + 0.6 * torch.rand(shape)) * k**-0.5 / 4.6
+
+
+def _words(nibbles):
+    return (nibbles.reshape(len(nibbles), -1, 8) << torch.arange(0, 32, 4)).sum(-1).int()
