@@ -9,8 +9,8 @@ import huggingface_hub
 import numpy as np
 import pytest
 import tiny_models
-import torch
 import tokenizers
+import torch
 import transformers
 from reference import assert_same_bits
 

@@ -1,18 +1,23 @@
 """Run it as `python -m build_tools.benchmark`, on an idle machine. docs/performance.md gives the method."""
 
 import argparse
+import contextlib
 import functools
 import json
 import statistics
 import sys
+import tempfile
 import time
 from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
 import ktiree
-from build_tools.benchmark import kt_layer
+from build_tools.benchmark import formats, kt_layer
 from build_tools.benchmark.limits import Limits
 from build_tools.benchmark.native import build_library
 from build_tools.benchmark.peers import Peer, turn
+from build_tools.benchmark.repacking import Repacking
 from ktiree.cli import workloads
 from ktiree.targets import cpu_name
 
@@ -40,31 +45,42 @@ def limit_contenders(limits: Limits) -> dict[str, Callable[[], float]]:
     }
 
 
-def expert_layer(name: str, runtime: ktiree.Runtime, limits: Limits, rounds: int) -> dict[str, Figures]:
+def expert_layer(name: str, format: str, runtime: ktiree.Runtime, limits: Limits, options: Any) -> dict[str, Figures]:
     shape, results = SHAPES[name], {}
-    layer = workloads.ExpertLayer(shape, "int4", runtime)
+    layer = workloads.ExpertLayer(shape, format, runtime, formats.random_weight)
     peers = {}
-    if kt_layer.installed_build():
+    if build := kt_layer.installed_build(runtime.target):
         preload = {"LD_PRELOAD": str(build_library("nospin"))}
-        for method in ("RAWINT4", "Q4_K"):
-            peers[method] = Peer("kt_layer.KtLayer", shape, method, runtime.threads, environment=preload)
+        for kernel in [format, "int4-blocked"] if format == "int4" else [format]:
+            with contextlib.suppress(NotImplementedError):
+                peers[kernel] = Peer("kt_layer.KtLayer", build, shape, kernel, runtime.threads, environment=preload)
     else:
         print("kt-kernel is left out; to add it: pip install --no-deps kt-kernel==0.7.2", file=sys.stderr)
 
     def milliseconds(seconds: Callable[[int], float], tokens: int) -> float:
         return 1000 * seconds(tokens)
 
-    for tokens in (1, 8, 64, 512):
-        timers = {"ktiree ms": functools.partial(turn, layer.seconds)}
-        timers |= {f"kt-kernel {method} ms": functools.partial(peer.turn, "seconds") for method, peer in peers.items()}
+    for tokens in options.tokens:
+        theirs = {f"kt-kernel {kernel} ms": functools.partial(peer.turn, "seconds") for kernel, peer in peers.items()}
+        timers = {"ktiree ms": functools.partial(turn, layer.seconds), **theirs}
         contenders = {label: functools.partial(milliseconds, timer, tokens) for label, timer in timers.items()}
-        figures = interleaved({**contenders, **limit_contenders(limits)}, rounds)
-        for method in peers:
-            figures[f"speedup over {method}"] = figures[f"kt-kernel {method} ms"] / figures["ktiree ms"]
-        results[f"{name} layer, {tokens} tokens"] = figures
+        figures = interleaved({**contenders, **limit_contenders(limits)}, options.rounds)
+        if theirs:
+            figures["speedup"] = min(figures[label] for label in theirs) / figures["ktiree ms"]
+        touched = shape.experts * (1 - (1 - shape.routes / shape.experts) ** tokens)
+        operations = 6 * tokens * shape.routes * shape.hidden * shape.intermediate
+        figures["share of bandwidth"] = touched * layer.expert_bytes / figures["ktiree ms"] / figures["read GB/s"] / 1e6
+        figures["GOP/s"] = operations / figures["ktiree ms"] / 1e6
+        results[f"{name} {format} layer, {tokens} tokens"] = figures
     for peer in peers.values():
         peer.close()
     return results
+
+
+def repacking(runtime: ktiree.Runtime, rounds: int) -> dict[str, Figures]:
+    with tempfile.TemporaryDirectory() as folder:
+        work = Repacking(Path(folder), runtime)
+        return {"repacking kimi int4": interleaved({"GB/s": lambda: work.bytes_per_s() / 1e9}, rounds)}
 
 
 def whole_model(runtime: ktiree.Runtime, limits: Limits, rounds: int) -> dict[str, Figures]:
@@ -108,7 +124,10 @@ def weight_bytes_per_token(model: ktiree.Model) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=[*SHAPES, "granite"], default=[*SHAPES, "granite"])
+    works = [*SHAPES, "granite", "repacking"]
+    parser.add_argument("--only", nargs="+", choices=works, default=works)
+    parser.add_argument("--formats", nargs="+", choices=formats.FORMATS, help="by default all for qwen, int4 for kimi")
+    parser.add_argument("--tokens", nargs="+", type=int, choices=range(1, 513), metavar="N", default=[1, 8, 64, 512])
     parser.add_argument("--threads", type=int)
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
@@ -118,7 +137,10 @@ def main() -> None:
     for work in options.only:
         print(f"Timing {work}", file=sys.stderr)
         if work in SHAPES:
-            results |= expert_layer(work, runtime, limits, options.rounds)
+            for format in options.formats or (formats.FORMATS if work == "qwen" else ["int4"]):
+                results |= expert_layer(work, format, runtime, limits, options)
+        elif work == "repacking":
+            results |= repacking(runtime, options.rounds)
         else:
             results |= whole_model(runtime, limits, options.rounds)
     rounded = {

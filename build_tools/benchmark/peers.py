@@ -27,7 +27,12 @@ class Peer:
     def __init__(self, class_path: str, *arguments: Any, environment: dict[str, str] | None = None) -> None:
         with mock.patch.dict(os.environ, environment or {}):
             self._process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-            self._pid = self._process.submit(_start, class_path, arguments).result()
+            self._pid = self._process.submit(os.getpid).result()
+        try:
+            self._process.submit(_start, class_path, arguments).result()
+        except Exception:
+            self.close()
+            raise
 
     def turn(self, method: str, *arguments: Any) -> float:
         return self._process.submit(_turn, method, arguments).result()
@@ -37,12 +42,11 @@ class Peer:
         self._process.shutdown()
 
 
-def _start(class_path: str, arguments: tuple[Any, ...]) -> int:
+def _start(class_path: str, arguments: tuple[Any, ...]) -> None:
     global _engine
     os.dup2(2, 1)  # Standard output is for the results.
     module, _, name = class_path.rpartition(".")
     _engine = getattr(importlib.import_module(f"{__package__}.{module}"), name)(*arguments)
-    return os.getpid()
 
 
 def _turn(method: str, arguments: tuple[Any, ...]) -> float:

@@ -1,6 +1,7 @@
 """What the benchmarks time, here and against other engines."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -39,17 +40,27 @@ QWEN = LayerShape(128, 8, 2048, 768)  # Qwen3-30B-A3B
 KIMI = LayerShape(32, 8, 7168, 2048)  # 32 of Kimi-K2's experts
 
 
+def quantized_weight(format: str, runtime: "ktiree.Runtime", experts: int, *size: int) -> "ktiree.Weight":
+    matrix = _random.standard_normal(size, np.float32) * size[1] ** -0.5
+    return ktiree.quantize(np.broadcast_to(matrix, (experts, *size)), format, runtime=runtime)
+
+
 class ExpertLayer:
-    def __init__(self, shape: LayerShape, format: str, runtime: "ktiree.Runtime") -> None:
+    def __init__(
+        self,
+        shape: LayerShape,
+        format: str,
+        runtime: "ktiree.Runtime",
+        make_weight: Callable[..., "ktiree.Weight"] = quantized_weight,
+    ) -> None:
         self._shape = shape
         self._layers: list[ktiree.MoE] = []
         held = 0
         while held < UNCACHED_BYTES:
-            matrices = [_random.standard_normal(size, np.float32) * size[1] ** -0.5 for size in shape.projections]
-            stacks = [np.broadcast_to(matrix, (shape.experts, *matrix.shape)) for matrix in matrices]
-            packed = [ktiree.quantize(stack, format, runtime=runtime) for stack in stacks]
+            packed = [make_weight(format, runtime, shape.experts, *size) for size in shape.projections]
             self._layers.append(ktiree.MoE(*packed, runtime=runtime))
-            held += sum(weight.nbytes for weight in packed)
+            held += (size := sum(weight.nbytes for weight in packed))
+        self.expert_bytes = size / shape.experts
 
     def seconds(self, tokens: int) -> float:
         """One public call, from routing tables to result."""

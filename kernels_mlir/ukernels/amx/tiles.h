@@ -10,15 +10,15 @@
 enum { FEWEST_INTEGER_ROWS = 12, FEWEST_FLOAT_ROWS = 5, TILE_HEIGHT = 16 };
 
 // Tile registers are immediates. 0 to 3 hold the sums, 4 and 5 the rows, and 6 and 7 the panels.
-#define ZERO_SUMS(two)                       \
-  do {                                       \
-    _tile_zero(0), _tile_zero(1);            \
-    if (two) _tile_zero(2), _tile_zero(3);   \
+#define ZERO_SUMS(two)                     \
+  do {                                     \
+    _tile_zero(0), _tile_zero(1);          \
+    if (two) _tile_zero(2), _tile_zero(3); \
   } while (0)
-#define ADD_PRODUCTS(product, two, upper, lower, stride, left, right)     \
-  do {                                                                    \
-    _tile_loadd(4, upper, stride), _tile_loadd(6, left, CACHE_LINE);      \
-    product(0, 4, 6), _tile_loadd(7, right, CACHE_LINE), product(1, 4, 7); \
+#define ADD_PRODUCTS(product, two, upper, lower, stride, left, right)           \
+  do {                                                                          \
+    _tile_loadd(4, upper, stride), _tile_loadd(6, left, CACHE_LINE);            \
+    product(0, 4, 6), _tile_loadd(7, right, CACHE_LINE), product(1, 4, 7);      \
     if (two) _tile_loadd(5, lower, stride), product(2, 5, 6), product(3, 5, 7); \
   } while (0)
 
@@ -29,7 +29,8 @@ typedef struct {
 } Block;
 
 INLINE Block block_from(int64_t first, int64_t rows, int64_t height) {
-  return (Block){min(first, rows - height), min(first + height, rows - height), min(first + 2 * height, rows)};
+  return (Block){min(first, rows - height), min(first + height, rows - height),
+                 min(first + 2 * height, rows)};
 }
 
 // `sums` is [rows from block.upper][COLUMNS].

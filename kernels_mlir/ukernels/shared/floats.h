@@ -107,7 +107,7 @@ INLINE Panels unpack_span(Span* span, Panels w, const int columns) {
     UNROLL for (int column = 0; column < columns; column += LANES) {
       const u32v word = load_codes(w, step, column);
       uint32_t* at = span->parts + step * parts * PANEL + column_start(column, words);
-      UNROLL for (int i = 0; i < parts; ++i) *(u32v*)(at + i * PANEL) = float_part(layout_fp8, word, i);
+      UNROLL for (int i = 0; i < parts; ++i) * (u32v*)(at + i * PANEL) = float_part(layout_fp8, word, i);
     }
   }
   return (Panels){.codes = span->parts, .steps = words};

@@ -85,7 +85,7 @@ INLINE Group read_group(const Layout layout, Panels w, int column) {
 
 INLINE void store_group(const Kind kind, Group group, Unpacked* panels, int column) {
   Unpacked* panel = panels + column / PANEL;
-  UNROLL for (int q = 0; q < QUADS; ++q) *(u32v*)&panel->quads[q][column % PANEL] = group.quads[q];
+  UNROLL for (int q = 0; q < QUADS; ++q) * (u32v*)&panel->quads[q][column % PANEL] = group.quads[q];
   store(&panel->scales[0][column % PANEL], group.scales[0]);
   if (kind.has_minimum || kind.span < GROUP) store(&panel->scales[1][column % PANEL], group.scales[1]);
 }

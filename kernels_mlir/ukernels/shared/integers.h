@@ -108,14 +108,14 @@ INLINE void integer_tile(const Kind kind, const int rows, const Unpacked* w, int
 }
 
 #define EACH_KIND(X) X(4, 32, 0) X(4, 32, 1) X(5, 32, 0) X(5, 32, 1) X(6, 16, 0) X(8, 32, 0)
-#define DEFINE_TILES(bits, span, has_minimum)                                                          \
-  static void tiles_##bits##_##span##_##has_minimum(const Unpacked* w, int64_t groups, Rows x,         \
-                                                    int64_t rows, Ahead ahead, float* out) {           \
-    for (int64_t first = 0; first < rows; first += INTEGER_ROWS) {                                     \
-      WITH_CONSTANT(n, min(rows - first, INTEGER_ROWS), INTEGER_ROWS,                                  \
-                    integer_tile((Kind){bits, span, has_minimum}, n, w, groups, from_row(x, first),    \
-                                 &ahead, out + first * COLUMNS));                                      \
-    }                                                                                                  \
+#define DEFINE_TILES(bits, span, has_minimum)                                                                \
+  static void tiles_##bits##_##span##_##has_minimum(const Unpacked* w, int64_t groups, Rows x, int64_t rows, \
+                                                    Ahead ahead, float* out) {                               \
+    for (int64_t first = 0; first < rows; first += INTEGER_ROWS) {                                           \
+      WITH_CONSTANT(n, min(rows - first, INTEGER_ROWS), INTEGER_ROWS,                                        \
+                    integer_tile((Kind){bits, span, has_minimum}, n, w, groups, from_row(x, first), &ahead,  \
+                                 out + first * COLUMNS));                                                    \
+    }                                                                                                        \
   }
 EACH_KIND(DEFINE_TILES)
 

@@ -26,9 +26,9 @@ INLINE void multiply(const Layout layout, Panels w, Rows x, int64_t rows, float*
   multiply_floats(layout, w, x, rows, out);
 }
 
-#define DEFINE_MULTIPLY(name, ...)                                           \
+#define DEFINE_MULTIPLY(name, ...)                                             \
   static void multiply_by_##name(Panels w, Rows x, int64_t rows, float* out) { \
-    multiply(layout_##name, w, x, rows, out);                                \
+    multiply(layout_##name, w, x, rows, out);                                  \
   }
 EACH_LAYOUT(DEFINE_MULTIPLY)
 
@@ -40,9 +40,9 @@ int ktiree_matmul(const uint32_t* codes, int64_t codes_at, const uint16_t* scale
                   int64_t stride, int64_t rows) {
   const Panels w = {codes + codes_at, scales + scales_at, steps, fields};
   const Rows input = {x + x_at, sources + sources_at, stride};
-#define CALL_MULTIPLY(name, ...)                                              \
+#define CALL_MULTIPLY(name, ...)                                                \
   if (rows && possible >> layout_##name.id & 1 && layout == layout_##name.id) { \
-    OUTLINE multiply_by_##name(w, input, rows, out + out_at);                 \
+    OUTLINE multiply_by_##name(w, input, rows, out + out_at);                   \
   }
   EACH_LAYOUT(CALL_MULTIPLY)
   return 0;

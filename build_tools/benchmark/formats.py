@@ -1,0 +1,48 @@
+"""Random matrices in each format that both engines read, as checkpoints hold them."""
+
+import gguf
+import ml_dtypes
+import numpy as np
+
+import ktiree
+from ktiree.runtime.buffers import FLOAT_TYPES, Array
+from ktiree.runtime.runtime import kernels_of
+from ktiree.weights.gguf_types import gguf_matrix
+from ktiree.weights.pack import pack, plan_import
+from ktiree.weights.schemes import Settings, import_matrix
+
+GGUF_TYPES = ("Q4_0", "Q4_K", "Q6_K", "Q8_0")
+FORMATS = ("int4", "int8", "bf16", "fp8", "fp8-row", "mxfp4", *GGUF_TYPES)
+
+_random = np.random.default_rng(0)
+
+
+def random_matrix(format: str, outputs: int, inputs: int) -> tuple[Array, Array | None]:
+    """Codes and any scales, which keep activations near 1. Both engines quantize int8 themselves, from bf16."""
+    unit, bf16 = inputs**-0.5, FLOAT_TYPES["bf16"]
+    if format in GGUF_TYPES:
+        kind = gguf.GGMLQuantizationType[format]
+        values, size = gguf.GGML_QUANT_SIZES[kind]
+        blocks = _random.integers(0, 256, (outputs * inputs // values, size), np.uint8)
+        scales = blocks[:, 208:] if format == "Q6_K" else blocks[:, : 4 if format == "Q4_K" else 2]
+        scales.view(np.float16)[:] = [1, 7.5] if format == "Q4_K" else 1
+        scales.view(np.float16)[:] *= unit / gguf.dequantize(blocks[:64], kind).std()
+        return blocks.reshape(outputs, -1), None
+    if format in ("int4", "mxfp4"):
+        scale = np.asarray(unit / 4.6, bf16) if format == "int4" else np.asarray(unit / 3, ml_dtypes.float8_e8m0fnu)
+        return _random.integers(0, 256, (outputs, inputs // 2), np.uint8), np.full((outputs, inputs // 32), scale)
+    normal = _random.standard_normal((outputs, inputs), np.float32)
+    if format in ("int8", "bf16"):
+        return (normal * unit).astype(bf16), None
+    blocks_shape = (outputs // 128, inputs // 128) if format == "fp8" else (outputs, 1)
+    return (64 * normal).astype(ml_dtypes.float8_e4m3fn), np.full(blocks_shape, unit / 64, np.float32)
+
+
+def random_weight(format: str, runtime: ktiree.Runtime, experts: int, outputs: int, inputs: int) -> ktiree.Weight:
+    codes, scales = random_matrix(format, outputs, inputs)
+    if format in GGUF_TYPES:
+        matrix = gguf_matrix(format, codes, format)
+    else:
+        parts = {"weight_packed" if format == "int4" else "weight": codes}
+        matrix = import_matrix(format, parts if scales is None else parts | {"weight_scale": scales}, Settings())
+    return pack(plan_import([matrix] * experts, (experts,), "int8" if format == "int8" else None), kernels_of(runtime))
