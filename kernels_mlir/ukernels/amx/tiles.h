@@ -79,7 +79,7 @@ INLINE void integer_blocks(const Kind kind, const Unpacked* w, int64_t groups, R
         stored_scales(w + 2 * g, v * LANES, scales[v]);
         if (span) scales[v][0] = scales[v][1];
       }
-      fetch_ahead(&ahead, 2);
+      fetch_ahead(&ahead, 2, 2 * CACHE_LINE);
       const int32_t* words = (const int32_t*)((const Int8Group*)row_start(x, first) + g);
       for (int64_t r = first; r < block.end; ++r, words += x.stride) {
         const float scale = ((const Int8Group*)words)->scale, sum = ((const Int8Group*)words)->sum;
@@ -110,7 +110,7 @@ INLINE void integers_on_amx(const Layout layout, Panels w, Rows x, int64_t rows,
       }
     }
     integer_blocks(kind, chunk[0], count, from_word(x, first * sizeof(Int8Group) / 4), rows, height,
-                   next_chunk(layout, w, blocks), out);
+                   next_chunk(w, first + count == groups, 2, layout.bits * CACHE_LINE, blocks), out);
   }
 }
 
@@ -144,10 +144,13 @@ INLINE void floats_on_amx(const Layout layout, Panels w, Rows x, int64_t rows, f
   const int64_t height = configure_tiles(rows, CACHE_LINE);
   if (layout.element == BF16) return bf16_blocks(w, x, rows, height, 0, out);
   Span span;
-  for (int64_t word = 0; word < w.steps * float_parts(layout); word += span.words) {
-    open_span(&span, w, COLUMNS);
-    bf16_blocks(unpack_span(&span, w, COLUMNS), from_word(x, word), rows, height, span.scales, out);
-    advance(layout, &w, span.groups);
+  for (int64_t step = 0; step < w.steps; step += span.steps) {
+    const Panels start = w;
+    const float* scales = take_span(layout, &span, &w, w.steps - step, COLUMNS);
+    UNROLL for (int column = 0; column < COLUMNS; column += PANEL) {
+      prefetch(codes_at(w, 0, column), FP8_SPAN_GROUPS * QUADS * CACHE_LINE);
+    }
+    bf16_blocks(unpack_span(&span, start, COLUMNS), from_word(x, 2 * step), rows, height, scales, out);
   }
 }
 

@@ -4,7 +4,8 @@
 #define LANES 8
 #include "shared/vector.h"
 
-enum { REGISTERS = 16, VECTORS = 2, FEW_ROWS = 4, INTEGER_ROWS = 4, FLOAT_ROWS = 5, ATTENTION_ROWS = 6 };
+enum { REGISTERS = 16, VECTORS = 2, INTEGER_ROWS = 4, FLOAT_ROWS = 5, ATTENTION_ROWS = 6 };
+enum { STREAM_ROWS = 2, STREAM_VECTORS = 2, MOST_STREAMED_ROWS = 8, ALWAYS_STREAMS = 0 };
 enum { BYTE_BIAS = 0 };
 typedef halves offsets;
 

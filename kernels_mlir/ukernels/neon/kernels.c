@@ -4,7 +4,8 @@
 #define LANES 4
 #include "shared/vector.h"
 
-enum { REGISTERS = 32, VECTORS = 4, FEW_ROWS = 3, INTEGER_ROWS = 4, FLOAT_ROWS = 5, ATTENTION_ROWS = 6 };
+enum { REGISTERS = 32, VECTORS = 4, INTEGER_ROWS = 4, FLOAT_ROWS = 5, ATTENTION_ROWS = 6 };
+enum { STREAM_ROWS = 1, STREAM_VECTORS = 2, MOST_STREAMED_ROWS = 3, ALWAYS_STREAMS = 0 };
 enum { BYTE_BIAS = 0 };
 typedef i32v offsets;
 

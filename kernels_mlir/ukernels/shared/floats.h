@@ -2,7 +2,7 @@
 #pragma once
 #include "shared/operands.h"
 
-enum { FP8_SPAN_GROUPS = 4 };  // FP8 is summed for at most this many groups, and then scaled.
+enum { FP8_SPAN_GROUPS = 4, FLOAT_SPAN_STEPS = 128 };
 
 INLINE int takes_pairs(const Layout layout) {
 #ifdef BF16_ADD
@@ -24,6 +24,9 @@ INLINE u32v widen_fp8(u32v word, int byte) {
 // An f32 or a pair of bf16.
 INLINE u32v float_part(const Layout layout, u32v word, int part) {
   if (layout.element == F8E4M3FN) {
+#ifdef FP8_PAIRS
+    return FP8_PAIRS(word, part);
+#endif
     return takes_pairs(layout) ? widen_fp8(word, 2 * part) >> 16 | widen_fp8(word, 2 * part + 1)
                                : widen_fp8(word, part);
   }
@@ -44,19 +47,26 @@ INLINE void put_sum(float* home, f32v sum, const float* scales, int column) {
   store(home + column, scales ? multiply_add(sum, load(scales + column), load(home + column)) : sum);
 }
 
-INLINE void float_tile(const Layout layout, const int rows, Panels w, int64_t steps, Rows x,
-                       const float* scales, float* out) {
+// Without `ahead`, the weights are being streamed from memory.
+INLINE void float_tile(const Layout layout, const int rows, const int vectors, Panels w, int64_t steps,
+                       Rows x, const float* scales, Ahead* ahead, float* out) {
   const int parts = float_parts(layout);
   const uint32_t* row[FLOAT_ROWS];
-  f32v sum[FLOAT_ROWS][VECTORS] = {};
-  UNROLL for (int r = 0; r < rows; ++r) row[r] = row_start(x, r);
-  for (int64_t step = 0; step < steps; ++step) {
+  f32v sum[FLOAT_ROWS][VECTORS];
+  UNROLL for (int r = 0; r < rows; ++r) {
+    row[r] = row_start(x, r);
+    UNROLL for (int v = 0; v < vectors; ++v) sum[r][v] = scales ? 0 : load(out + r * COLUMNS + v * LANES);
+  }
+  ROLLED for (int64_t step = 0; step < steps; ++step) {
+    if (ahead) fetch_ahead(ahead, TILE_PANELS, CACHE_LINE);
     u32v word[VECTORS];
-    UNROLL for (int v = 0; v < VECTORS; ++v) word[v] = load_codes(w, step, v * LANES);
+    UNROLL for (int v = 0; v < vectors; ++v) {
+      word[v] = ahead ? *codes_at(w, step, v * LANES) : stream_codes(w, step, v * LANES);
+    }
     UNROLL for (int part = 0; part < parts; ++part) {
       UNROLL for (int r = 0; r < rows; ++r) {
         const u32v inputs = row[r][step * parts + part];
-        UNROLL for (int v = 0; v < VECTORS; ++v) {
+        UNROLL for (int v = 0; v < vectors; ++v) {
           sum[r][v] = float_add(layout, sum[r][v], float_part(layout, word[v], part), inputs);
           IN_ORDER(sum[r][v]);
         }
@@ -64,48 +74,42 @@ INLINE void float_tile(const Layout layout, const int rows, Panels w, int64_t st
     }
   }
   UNROLL for (int r = 0; r < rows; ++r) {
-    UNROLL for (int v = 0; v < VECTORS; ++v) put_sum(out + r * COLUMNS, sum[r][v], scales, v * LANES);
+    UNROLL for (int v = 0; v < vectors; ++v) put_sum(out + r * COLUMNS, sum[r][v], scales, v * LANES);
   }
 }
 
-INLINE void float_tiles(const Layout layout, Panels w, Rows x, int64_t rows, const float* scales,
-                        float* out) {
-  for (int64_t first = 0; first < rows; first += FLOAT_ROWS) {
-    WITH_CONSTANT(n, min(rows - first, FLOAT_ROWS), FLOAT_ROWS,
-                  float_tile(layout, n, w, w.steps, from_row(x, first), scales, out + first * COLUMNS));
-  }
-}
-
-INLINE void multiply_floats(const Layout layout, Panels w, Rows x, int64_t rows, float* out) {
-  ROLLED for (int tile = 0; tile < COLUMNS; tile += TILE_COLUMNS) {
-    float_tiles(layout, from_column(w, tile), x, rows, 0, out + tile);
-  }
-}
-
-// The FP8 weights up to the next scale, or as many of them as fit.
+// The weights that are multiplied at a time. FP8 is scaled after each such span.
 typedef struct {
   _Alignas(CACHE_LINE) uint32_t parts[COLUMNS * GROUP * FP8_SPAN_GROUPS];
   float scales[COLUMNS];
-  int64_t groups, words;  // The words are those of an input row.
+  int64_t steps;
 } Span;
 
-INLINE void open_span(Span* span, Panels w, const int columns) {
-  span->groups = min(w.groups_per_scale - w.groups_into_scale, FP8_SPAN_GROUPS);
-  span->words = span->groups * QUADS * float_parts(layout_fp8);
+// Moves `w` past the span, and returns its scales, if any.
+INLINE const float* take_span(const Layout layout, Span* span, Panels* w, int64_t steps_left,
+                              const int columns) {
+  if (!layout.scale) {
+    w->codes += (span->steps = min(steps_left, FLOAT_SPAN_STEPS)) * PANEL;
+    return 0;
+  }
   UNROLL for (int column = 0; column < columns; column += LANES) {
-    const u32v low = __builtin_convertvector(load_field(w, 0, column), u32v);
-    const u32v high = __builtin_convertvector(load_field(w, 1, column), u32v);
+    const u32v low = __builtin_convertvector(load_field(*w, 0, column), u32v);
+    const u32v high = __builtin_convertvector(load_field(*w, 1, column), u32v);
     store(span->scales + column, as_floats(high << 16 | low) * 256);
   }
+  const int64_t groups = min(w->groups_per_scale - w->groups_into_scale, FP8_SPAN_GROUPS);
+  span->steps = groups * QUADS;
+  advance(layout, w, groups);
+  return span->scales;
 }
 
-// Lays the span out as f32 or bf16 weights.
+// Lays a span of FP8 out as f32 or bf16 weights.
 INLINE Panels unpack_span(Span* span, Panels w, const int columns) {
   const int parts = float_parts(layout_fp8);
-  const int64_t words = span->words;
-  ROLLED for (int64_t step = 0; step < words / parts; ++step) {
+  const int64_t words = span->steps * parts;
+  ROLLED for (int64_t step = 0; step < span->steps; ++step) {
     UNROLL for (int column = 0; column < columns; column += LANES) {
-      const u32v word = load_codes(w, step, column);
+      const u32v word = *codes_at(w, step, column);
       uint32_t* at = span->parts + step * parts * PANEL + column_start(column, words);
       UNROLL for (int i = 0; i < parts; ++i) * (u32v*)(at + i * PANEL) = float_part(layout_fp8, word, i);
     }
@@ -113,21 +117,50 @@ INLINE Panels unpack_span(Span* span, Panels w, const int columns) {
   return (Panels){.codes = span->parts, .steps = words};
 }
 
-INLINE void multiply_fp8(Panels both, Rows x, int64_t rows, float* out) {
-  ROLLED for (int tile = 0; tile < COLUMNS; tile += TILE_COLUMNS) {
-    Panels w = from_column(both, tile);
+INLINE int few_rows(const Layout layout) { return takes_pairs(layout) ? FLOAT_ROWS : 4; }
+
+// A few rows are bound by memory, which serves one stream best. But FP8 in four parts needs more
+// sums in flight than one panel may have.
+INLINE void stream_floats(const Layout layout, Panels both, Rows x, int64_t rows, float* out) {
+  const int vectors = float_parts(layout) == 4 ? VECTORS : PANEL_VECTORS;
+  ROLLED for (int column = 0; column < COLUMNS; column += vectors * LANES) {
+    Panels w = from_column(both, column);
     Span span;
-    for (int64_t word = 0; word < w.steps * float_parts(layout_fp8); word += span.words) {
-      open_span(&span, w, TILE_COLUMNS);
-      const Rows part = from_word(x, word);
-      if (rows <= FEW_ROWS) {
-        WITH_CONSTANT(n, rows, FEW_ROWS,
-                      float_tile(layout_fp8, n, w, span.groups * QUADS, part, span.scales, out + tile));
-      } else {
-        float_tiles(takes_pairs(layout_fp8) ? layout_bf16 : layout_f32, unpack_span(&span, w, TILE_COLUMNS),
-                    part, rows, span.scales, out + tile);
-      }
-      advance(layout_fp8, &w, span.groups);
+    for (int64_t step = 0; step < w.steps; step += span.steps) {
+      const Panels start = w;
+      const float* scales = take_span(layout, &span, &w, w.steps - step, vectors * LANES);
+      const Rows part = from_word(x, step * float_parts(layout));
+      WITH_CONSTANT(n, min(rows, few_rows(layout)), FLOAT_ROWS,
+                    float_tile(layout, n, vectors, start, span.steps, part, scales, 0, out + column));
     }
   }
+}
+
+INLINE void tile_floats(const Layout layout, Panels both, Rows x, int64_t rows, float* out) {
+  const Layout unpacked = !layout.scale ? layout : takes_pairs(layout) ? layout_bf16 : layout_f32;
+  const int widening = unpacked.bits / layout.bits;
+  const int64_t tiles = (rows + FLOAT_ROWS - 1) / FLOAT_ROWS;
+  ROLLED for (int column = 0; column < COLUMNS; column += TILE_COLUMNS) {
+    Panels w = from_column(both, column);
+    Span span;
+    for (int64_t step = 0; step < w.steps; step += span.steps) {
+      Panels start = w;
+      const float* scales = take_span(layout, &span, &w, w.steps - step, TILE_COLUMNS);
+      if (layout.scale) start = unpack_span(&span, start, TILE_COLUMNS);
+      Ahead ahead =
+          next_chunk(w, step + span.steps == w.steps, TILE_PANELS, CACHE_LINE / widening + tiles - 1, tiles);
+      const Rows part = from_word(x, step * float_parts(layout));
+      for (int64_t tile = 0, first = 0, count; tile < tiles; ++tile, first += count) {
+        count = (rows - first) / (tiles - tile);  // A short tile would have too few sums in flight.
+        WITH_CONSTANT(n, count, FLOAT_ROWS,
+                      float_tile(unpacked, n, VECTORS, start, span.steps * widening, from_row(part, first),
+                                 scales, &ahead, out + first * COLUMNS + column));
+      }
+    }
+  }
+}
+
+INLINE void multiply_floats(const Layout layout, Panels w, Rows x, int64_t rows, float* out) {
+  if (rows <= few_rows(layout)) return stream_floats(layout, w, x, rows, out);
+  tile_floats(layout, w, x, rows, out);
 }

@@ -41,7 +41,7 @@ INLINE int bias_of(const Kind kind) {
 INLINE void read_quads(const Layout layout, Panels w, int column, u32v* quads) {
   const int bias = bias_of(kind_of(layout)), high_bits = layout.bits - 4;
   u32v word[QUADS];
-  UNROLL for (int step = 0; step < layout.bits; ++step) word[step] = load_codes(w, step, column);
+  UNROLL for (int step = 0; step < layout.bits; ++step) word[step] = stream_codes(w, step, column);
   UNROLL for (int q = 0; q < QUADS; ++q) {
     if (layout.bits == 8) {
       quads[q] = word[q] ^ bias * 0x01010101u;

@@ -10,31 +10,53 @@ INLINE Inputs load_inputs(const Int8Group* x) { return x->codes; }
 INLINE i32v input_quad(Inputs x, int quad) { return x[quad]; }
 #endif
 
-// A few rows are bound by memory. A panel at a time keeps the weights a single forward stream, and
-// each group stays in registers for all rows.
-INLINE void stream_integers(const Layout layout, Panels both, Rows x, int64_t rows, float* out) {
-  const Kind kind = kind_of(layout);
-  const int64_t groups = both.steps / layout.bits;
-  for (int panel = 0; panel < COLUMNS; panel += PANEL) {
-    Panels w = from_column(both, panel);
-    for (int64_t g = 0; g < groups; ++g, advance(layout, &w, 1)) {
-      UNROLL for (int column = 0; column < PANEL; column += LANES) {
-        const Group group = read_group(layout, w, column);
-        ROLLED for (int64_t r = 0; r < rows; ++r) {
-          const Int8Group* row = (const Int8Group*)row_start(x, r) + g;
-          const Inputs inputs = load_inputs(row);
-          float* home = out + r * COLUMNS + panel + column;
-          f32v total = load(home);
-          UNROLL for (int span = 0; span < GROUP / kind.span; ++span) {
-            i32v dot = dot_start(kind, row, span);
-            UNROLL for (int q = span * kind.span / 4; q < (span + 1) * kind.span / 4; ++q) {
-              dot = dot_add(kind.bits, dot, group.quads[q], input_quad(inputs, q));
-              IN_ORDER(dot);
-            }
-            total = add_span(kind, total, dot_end(kind.bits, dot), group.scales, span, row->scale, row->sum);
-          }
-          store(home, total);
+INLINE void add_group(const Kind kind, const int rows, const Group* w, const Int8Group* const* x, int64_t g,
+                      float* out) {
+  const Int8Group* row[STREAM_ROWS];
+  Inputs inputs[STREAM_ROWS];
+  UNROLL for (int r = 0; r < rows; ++r) inputs[r] = load_inputs(row[r] = x[r] + g);
+  UNROLL for (int span = 0; span < GROUP / kind.span; ++span) {
+    i32v dot[STREAM_ROWS][STREAM_VECTORS];
+    UNROLL for (int r = 0; r < rows; ++r) {
+      UNROLL for (int v = 0; v < STREAM_VECTORS; ++v) dot[r][v] = dot_start(kind, row[r], span);
+    }
+    UNROLL for (int q = span * kind.span / 4; q < (span + 1) * kind.span / 4; ++q) {
+      UNROLL for (int r = 0; r < rows; ++r) {
+        const i32v quad = input_quad(inputs[r], q);
+        UNROLL for (int v = 0; v < STREAM_VECTORS; ++v) {
+          dot[r][v] = dot_add(kind.bits, dot[r][v], w[v].quads[q], quad);
+          IN_ORDER(dot[r][v]);
         }
+      }
+    }
+    UNROLL for (int r = 0; r < rows; ++r) {
+      const float scale = row[r]->scale, sum = row[r]->sum;
+      UNROLL for (int v = 0; v < STREAM_VECTORS; ++v) {
+        float* home = out + r * COLUMNS + v * LANES;
+        store(home, add_span(kind, load(home), dot_end(kind.bits, dot[r][v]), w[v].scales, span, scale, sum));
+      }
+    }
+  }
+}
+
+// A panel at a time keeps the weights one steady forward stream, which memory serves best. Each group
+// stays in registers while it meets all rows.
+INLINE void stream_integers(const Layout layout, Panels both, Rows x, int64_t rows, float* out) {
+  const int64_t groups = both.steps / layout.bits;
+  const Int8Group* starts[MOST_STREAMED_ROWS];
+  ROLLED for (int64_t r = 0; r < rows; ++r) starts[r] = row_start(x, r);
+  ROLLED for (int panel = 0; panel < COLUMNS; panel += PANEL) {
+    Panels w = from_column(both, panel);
+    ROLLED for (int64_t g = 0; g < groups; ++g, advance(layout, &w, 1)) {
+      UNROLL for (int column = 0; column < PANEL; column += STREAM_VECTORS * LANES) {
+        Group group[STREAM_VECTORS];
+        UNROLL for (int v = 0; v < STREAM_VECTORS; ++v) group[v] = read_group(layout, w, column + v * LANES);
+        float* sums = out + panel + column;
+        int64_t r = 0;
+        ROLLED for (; STREAM_ROWS > 1 && r + STREAM_ROWS <= rows; r += STREAM_ROWS) {
+          add_group(kind_of(layout), STREAM_ROWS, group, starts + r, g, sums + r * COLUMNS);
+        }
+        ROLLED for (; r < rows; ++r) add_group(kind_of(layout), 1, group, starts + r, g, sums + r * COLUMNS);
       }
     }
   }
@@ -66,28 +88,12 @@ INLINE void span_dots(const Kind kind, const int rows, const Unpacked* w, const 
 }
 #endif
 
-// The stored codes of the next chunk. Fetching a little with each group hides the wait for memory.
-typedef struct {
-  const char* at;
-  int64_t step, panel_bytes;
-} Ahead;
-
-INLINE void fetch_ahead(Ahead* ahead, const int panels) {
-  UNROLL for (int p = 0; p < panels; ++p) prefetch(ahead->at + p * ahead->panel_bytes, 2 * CACHE_LINE);
-  ahead->at += ahead->step;
-}
-
-INLINE Ahead next_chunk(const Layout layout, Panels w, int64_t tiles) {
-  return (Ahead){(const char*)w.codes, min(layout.bits * CACHE_LINE / tiles, 2 * CACHE_LINE),
-                 w.steps * CACHE_LINE};
-}
-
 INLINE void integer_tile(const Kind kind, const int rows, const Unpacked* w, int64_t groups, Rows x,
                          Ahead* ahead, float* out) {
   const Int8Group* first[INTEGER_ROWS];
   UNROLL for (int r = 0; r < rows; ++r) first[r] = row_start(x, r);
   ROLLED for (int64_t g = 0; g < groups; ++g, w += TILE_PANELS) {
-    fetch_ahead(ahead, TILE_PANELS);
+    fetch_ahead(ahead, TILE_PANELS, 2 * CACHE_LINE);
     const Int8Group* row[INTEGER_ROWS];
     UNROLL for (int r = 0; r < rows; ++r) row[r] = first[r] + g;
     UNROLL for (int span = 0; span < GROUP / kind.span; ++span) {
@@ -130,7 +136,7 @@ INLINE void tiles_of_kind(const Kind kind, const Unpacked* w, int64_t groups, Ro
   __builtin_trap();  // A new layout needs its kind in EACH_KIND.
 }
 
-// Many rows are bound by arithmetic. Each chunk is unpacked once, and all tiles read it from there.
+// Each chunk is unpacked once, and all tiles read it from there.
 INLINE void tile_integers(const Layout layout, Panels both, Rows x, int64_t rows, float* out) {
   const int64_t groups = both.steps / layout.bits, tiles = (rows + INTEGER_ROWS - 1) / INTEGER_ROWS;
   for (int tile = 0; tile < COLUMNS; tile += TILE_COLUMNS) {
@@ -144,7 +150,17 @@ INLINE void tile_integers(const Layout layout, Panels both, Rows x, int64_t rows
         }
       }
       tiles_of_kind(kind_of(layout), chunk[0], count, from_word(x, first * sizeof(Int8Group) / 4), rows,
-                    next_chunk(layout, w, tiles), out + tile);
+                    next_chunk(w, first + count == groups, TILE_PANELS, layout.bits * CACHE_LINE, tiles),
+                    out + tile);
     }
+  }
+}
+
+INLINE void multiply_integers(const Layout layout, Panels w, Rows x, int64_t rows, float* out) {
+  if (!ALWAYS_STREAMS && rows > MOST_STREAMED_ROWS) return tile_integers(layout, w, x, rows, out);
+  // More rows at once would each miss the first-level TLB.
+  ROLLED for (int64_t first = 0; first < rows; first += MOST_STREAMED_ROWS) {
+    stream_integers(layout, w, from_row(x, first), min(rows - first, MOST_STREAMED_ROWS),
+                    out + first * COLUMNS);
   }
 }

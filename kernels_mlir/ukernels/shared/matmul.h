@@ -13,16 +13,12 @@ INLINE void multiply(const Layout layout, Panels w, Rows x, int64_t rows, float*
   if (layout.scale) {
     const int64_t groups = w.steps / layout.bits;
     w.groups_per_scale = groups * layout.leading_fields / (w.fields - (layout.multipliers ? groups : 0));
-    ROLLED for (int64_t at = 0; at < rows * COLUMNS; at += LANES) store(out + at, 0);
   }
+  ROLLED for (int64_t at = 0; at < rows * COLUMNS; at += LANES) store(out + at, 0);
 #ifdef __AMX_TILE__
   if (multiply_on_amx(layout, w, x, rows, out)) return;
 #endif
-  if (layout.element == INTEGER) {
-    if (rows <= FEW_ROWS) return stream_integers(layout, w, x, rows, out);
-    return tile_integers(layout, w, x, rows, out);
-  }
-  if (layout.element == F8E4M3FN) return multiply_fp8(w, x, rows, out);
+  if (layout.element == INTEGER) return multiply_integers(layout, w, x, rows, out);
   multiply_floats(layout, w, x, rows, out);
 }
 

@@ -9,7 +9,8 @@ enum {
   QUADS = GROUP / 4,
   TILE_COLUMNS = VECTORS * LANES,
   TILE_PANELS = TILE_COLUMNS / PANEL,
-  PREFETCH_BYTES = 2048,
+  PREFETCH_BYTES = 4096,
+  PANEL_VECTORS = PANEL / LANES,
 };
 
 // A row of layouts.toml, always known at compile time. The compiler driver defines EACH_LAYOUT(X),
@@ -57,16 +58,38 @@ INLINE void advance(const Layout layout, Panels* w, int64_t groups) {
   w->groups_into_scale = 0;
 }
 
-INLINE u32v load_codes(Panels w, int64_t step, int column) {
-  const uint32_t* at = w.codes + step * PANEL + column_start(column, w.steps);
-  if (column % PANEL == 0) prefetch((const char*)at + PREFETCH_BYTES, CACHE_LINE);
-  return *(const u32v*)at;
+INLINE const u32v* codes_at(Panels w, int64_t step, int column) {
+  return (const u32v*)(w.codes + step * PANEL + column_start(column, w.steps));
+}
+
+INLINE u32v stream_codes(Panels w, int64_t step, int column) {
+  if (column % PANEL == 0) prefetch((const char*)codes_at(w, step, column) + PREFETCH_BYTES, CACHE_LINE);
+  return *codes_at(w, step, column);
 }
 
 INLINE u16v load_field(Panels w, int64_t field, int column) {
   const uint16_t* at = w.scales + field * PANEL + column_start(column, w.fields);
   if (column % PANEL == 0) prefetch((const char*)at + PREFETCH_BYTES / 4, CACHE_LINE);
   return *(const u16v*)at;
+}
+
+// The codes that follow a chunk. Fetching a little of them with each step of its tiles hides the wait.
+typedef struct {
+  const char* at;
+  int64_t pace, panel_bytes;
+} Ahead;
+
+// `w` is past the chunk, and `tiles` will each take one step for every `step_bytes` of a panel. After
+// the last chunk of some `panels` come the next as many.
+INLINE Ahead next_chunk(Panels w, int is_last, const int panels, int64_t step_bytes, int64_t tiles) {
+  const int64_t panel_bytes = w.steps * CACHE_LINE;
+  return (Ahead){(const char*)w.codes + is_last * (panels - 1) * panel_bytes, step_bytes / tiles,
+                 panel_bytes};
+}
+
+INLINE void fetch_ahead(Ahead* ahead, const int panels, const int most_bytes) {
+  UNROLL for (int p = 0; p < panels; ++p) prefetch(ahead->at + p * ahead->panel_bytes, most_bytes);
+  ahead->at += min(ahead->pace, most_bytes);
 }
 
 INLINE const void* row_start(Rows x, int64_t row) { return x.words + x.sources[row] * x.stride; }

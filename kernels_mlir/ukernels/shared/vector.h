@@ -41,9 +41,10 @@ INLINE f32v multiply_add(f32v a, f32v b, f32v c) { return __builtin_elementwise_
 INLINE f32v widen_bf16(u16v bits) { return as_floats(__builtin_convertvector(bits, u32v) << 16); }
 INLINE f32v widen_f16(u16v bits) { return __builtin_convertvector(__builtin_bit_cast(f16v, bits), f32v); }
 
-// A prefetch cannot fault, so the range may run past the end of a buffer.
+// A prefetch cannot fault, so the range may run past the end of a buffer. It is for the second-level
+// cache, which can wait for more lines at once than the first.
 INLINE void prefetch(const void* start, int size) {
-  UNROLL for (int at = 0; at < size; at += CACHE_LINE) __builtin_prefetch((const char*)start + at);
+  UNROLL for (int at = 0; at < size; at += CACHE_LINE) __builtin_prefetch((const char*)start + at, 0, 2);
 }
 
 // Runs `statement` with `constant` equal to `count` (1 to `most`, at most 8) and known at compile
