@@ -18,6 +18,7 @@ import ktiree
 from ktiree.checkpoints.source import find_checkpoint
 from ktiree.engine.text import Text
 from ktiree.files import cache_folder
+from ktiree.targets import runnable_targets
 
 pytestmark = pytest.mark.slow
 
@@ -71,7 +72,18 @@ def test_int4_is_no_worse_than_q4_0():
     assert 8 * archive.stat().st_size / rounded.num_parameters() <= 5.2
 
 
+def test_granites_first_tokens_on_amx(amx_runtime):
+    """Emulated tiles are slow, so this is the shortest prompt that reaches them."""
+    if amx_runtime.target != "amx":
+        pytest.skip("only the modules that are shipped run a whole model")
+    tokens, expected = page_and_logits(GRANITE)
+    with ktiree.load(GRANITE, weights="int8", runtime=amx_runtime) as model:
+        assert mean_kl("amx", model.logits(tokens[:12]), expected[:12]) <= 0.01
+
+
 def test_granite_answers_on_every_target(runtime):
+    if runtime._kernels.target not in runnable_targets():
+        pytest.skip("a whole answer takes minutes under emulation")
     messages = [{"role": "system", "content": "Be brief."}, *QUESTION]
     with ktiree.load(GRANITE, weights="int4", runtime=runtime) as model:
         assert "Paris" in model.chat(messages, max_tokens=12)

@@ -80,7 +80,8 @@ def expert_layer(name: str, format: str, runtime: ktiree.Runtime, limits: Limits
 def repacking(runtime: ktiree.Runtime, rounds: int) -> dict[str, Figures]:
     with tempfile.TemporaryDirectory() as folder:
         work = Repacking(Path(folder), runtime)
-        return {"repacking kimi int4": interleaved({"GB/s": lambda: work.bytes_per_s() / 1e9}, rounds)}
+        # In a row, so that a virtual machine does not hand the freed memory back to its host in between.
+        return {"repacking kimi int4": {"GB/s": statistics.median(work.bytes_per_s() for _ in range(2 * rounds)) / 1e9}}
 
 
 def whole_model(runtime: ktiree.Runtime, limits: Limits, rounds: int) -> dict[str, Figures]:

@@ -1,41 +1,68 @@
 {% import "common/macros.mlir" as m %}
+{% import "tuned/macros.mlir" as t %}
 // Moves the bits of quantized rows into panels, whatever their format. Packed word s of an output is the
 // union, over its moves t, of the output's source word sources[s, t], rotated left and masked.
 !source_rows = tensor<?x16x?xi32>  // [panels, outputs, source words]
 !words = tensor<?x?x16xi32>        // [panels, words, outputs]
 !moves = tensor<?x?xi32>           // [packed words, moves]
+{% set tables = ["sources", "rotations", "masks"] %}
+
+// A move is one vector operation on a panel. In linalg, it would be a gather of 16 words.
+stream.executable private @repacking {
+  {{ t.export("move_bits") }}
+  builtin.module {
+    func.func @move_bits(%turned_binding: !stream.binding, {% for name in tables %}%{{ name }}_binding: !stream.binding, {% endfor %}
+        %P: index, %W: index, %S: index, %M: index, %packed_binding: !stream.binding) {
+      {{ m.indices(0, 1) }}
+      {{ t.bind("turned", "memref<?x?x16xi32>", "%P, %W") }}
+      {{ t.bind("packed", "memref<?x?x16xi32>", "%P, %S") }}
+{% for name in tables %}
+      {{ t.bind(name, "memref<?x?xi32>", "%S, %M") }}
+{% endfor %}
+      %panel = stream.dispatch.workgroup.id[0] : index
+      %last_word = arith.subi %W, %c1 : index
+      %blank = arith.constant dense<0> : vector<16xi32>
+      %last_bit = arith.constant dense<31> : vector<16xi32>
+      scf.for %step = %c0 to %S step %c1 {
+        %union = scf.for %move = %c0 to %M step %c1 iter_args(%so_far = %blank) -> vector<16xi32> {
+{% for name in tables %}
+          %{{ name }}_entry = memref.load %{{ name }}[%step, %move] : memref<?x?xi32>
+{% endfor %}
+          {{ m.clamped("%source", "%sources_entry", "%last_word", "i32") }}
+          %word = vector.load %turned[%panel, %source, %c0] : memref<?x?x16xi32>, vector<16xi32>
+          %rotation = vector.broadcast %rotations_entry : i32 to vector<16xi32>
+          %mask = vector.broadcast %masks_entry : i32 to vector<16xi32>
+          %negated = arith.subi %blank, %rotation : vector<16xi32>
+          %forth = arith.andi %rotation, %last_bit : vector<16xi32>
+          %back = arith.andi %negated, %last_bit : vector<16xi32>
+          %left = arith.shli %word, %forth : vector<16xi32>
+          %right = arith.shrui %word, %back : vector<16xi32>
+          %rotated = arith.ori %left, %right : vector<16xi32>
+          %moved = arith.andi %rotated, %mask : vector<16xi32>
+          %next = arith.ori %so_far, %moved : vector<16xi32>
+          scf.yield %next : vector<16xi32>
+        }
+        vector.store %union, %packed[%panel, %step, %c0] : memref<?x?x16xi32>, vector<16xi32>
+      }
+      return
+    }
+  }
+}
 
 util.func public @repack(%rows: !source_rows, %sources: !moves, %rotations: !moves, %masks: !moves,
     %out: !words {{ m.output(0) }}, {{ m.scratch }}) -> !words {
   {{ m.indices(1) }}
   {{ m.sizes("%rows", "!source_rows", "P _ W") }}
-  {{ m.sizes("%sources", "!moves", "S") }}
-  %last_word = arith.subi %W, %c1 : index
-  // With the outputs innermost, each move is one vector operation.
+{% for name in tables %}
+  {{ m.sizes("%" ~ name, "!moves", "{0}_steps {0}_moves".format(name)) }}
+{% endfor %}
   %empty = tensor.empty(%P, %W) : !words
   %turned = linalg.generic {{ loops("pnw->pwn") }} ins(%rows : !source_rows) outs(%empty : !words)
       {{ m.tiled([1, 1024, 0], [1, 8, 8]) }} {
   ^bb0(%word: i32, %unused: i32):
     linalg.yield %word : i32
   } -> !words
-
-  {{ m.filled("%blank", 0, "i32", "!words", "%P, %S") }}
-  %packed = linalg.generic {{ loops("st,st,st->psn") }} ins(%sources, %rotations, %masks : !moves, !moves, !moves) outs(%blank : !words)
-      {{ m.tiled([1, 1024, 0], [1, 1, 16], [1]) }} {
-  ^bb0(%listed: i32, %rotation: i32, %mask: i32, %so_far: i32):
-    %panel = linalg.index 0 : index
-    %lane = linalg.index 2 : index
-    {{ m.clamped("%source", "%listed", "%last_word", "i32") }}
-    %word = tensor.extract %turned[%panel, %source, %lane] : !words
-    %last_bit = arith.constant 31 : i32
-    %negated = arith.subi %blank_value, %rotation : i32
-    %back = arith.andi %negated, %last_bit : i32
-    %left = arith.shli %word, %rotation : i32
-    %right = arith.shrui %word, %back : i32
-    %rotated = arith.ori %left, %right : i32
-    %moved = arith.andi %rotated, %mask : i32
-    %next = arith.ori %so_far, %moved : i32
-    linalg.yield %next : i32
-  } -> !words
+  %packed = flow.dispatch @repacking::@move_bits[%P, %c1](%turned, %sources, %rotations, %masks, %P, %W, %masks_steps, %masks_moves)
+      : (!words{%P, %W}, {% for name in tables %}!moves{%{{ name }}_steps, %{{ name }}_moves}, {% endfor %}index, index, index, index) -> !words{%P, %masks_steps}
   util.return %packed : !words
 }

@@ -11,7 +11,7 @@ from iree.runtime._binding import create_hal_driver  # Unlike get_driver, it rea
 from ktiree.errors import Error
 from ktiree.runtime.buffers import Buffer, reserve
 from ktiree.runtime.modules import Module
-from ktiree.runtime.process import Lock, never_destroy, new_workers_confined
+from ktiree.runtime.process import Lock, call_without_preempting, never_destroy, new_workers_confined
 
 Argument = Buffer | int | float
 
@@ -45,7 +45,10 @@ class Device:
             if (needed := results.get_variant(0)) > self._scratch.array.size:
                 self._scratch = Buffer(reserve((2 * needed,), np.uint8, huge_pages=True))
                 packed = self._pack(arguments)
-            context.invoke(function, packed, results)
+            if self._workers:
+                call_without_preempting(context.invoke, function, packed, results)
+            else:
+                context.invoke(function, packed, results)
 
     def close(self) -> None:
         with self._lock:

@@ -7,8 +7,10 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+
+_NO_PRIORITY = os.sched_param(0)
 
 
 class Lock:
@@ -45,6 +47,22 @@ def new_workers_confined() -> Iterator[None]:
                 time.sleep(0.0002)
             if "iree-worker" in status:
                 os.sched_setaffinity(int(task.name), os.sched_getaffinity(0))
+
+
+def call_without_preempting(function: Callable[..., None], *arguments: object) -> None:
+    """A caller that IREE wakes spins until the worker that woke it has moved on. If it has just taken that
+    worker's core, it does so for a whole time slice. A batch thread waits for the core instead."""
+    try:
+        changed = os.sched_getscheduler(0) == os.SCHED_OTHER
+        if changed:
+            os.sched_setscheduler(0, os.SCHED_BATCH, _NO_PRIORITY)
+    except OSError:  # A sandbox may forbid it.
+        changed = False
+    try:
+        function(*arguments)
+    finally:
+        if changed:
+            os.sched_setscheduler(0, os.SCHED_OTHER, _NO_PRIORITY)
 
 
 _locks: weakref.WeakSet[Lock] = weakref.WeakSet()
