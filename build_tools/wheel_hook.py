@@ -15,9 +15,10 @@ class KernelBuildHook(BuildHookInterface):  # type: ignore[type-arg]
         sys.path.insert(0, self.root)
         from ktiree.compiler.operators import build_all
         from ktiree.files import KERNEL_SOURCES, MODEL_FAMILIES
-        from ktiree.targets import host_targets
+        from ktiree.targets import TARGETS, host_targets
 
-        for path in [KERNEL_SOURCES, MODEL_FAMILIES, *build_all(host_targets())]:
+        # With the microkernels of other architectures, an installed wheel can compile for those too.
+        for path in [KERNEL_SOURCES, MODEL_FAMILIES, *build_all(host_targets(), TARGETS)]:
             build_data["force_include"][str(path)] = f"ktiree/data/{path.relative_to(Path(self.root).resolve())}"
         # Modules are machine code, but link against nothing: neither Python nor libc.
         build_data.update(pure_python=False, tag=f"py3-none-linux_{platform.machine()}")

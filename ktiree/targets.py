@@ -25,6 +25,12 @@ class Target:
     multiplies_bf16: bool = False
     sums_in_halves: bool = False  # Byte products add up in 16 bits.
     loads_tiles: bool = False  # AMX, which needs permission, and each expert's rows side by side.
+    tuning: str | None = None  # An LLVM CPU to schedule for. The instructions stay those of the target.
+
+    @property
+    def label(self) -> str:
+        """Unique across architectures."""
+        return self.name if self.tuned else f"{self.name}-{self.architecture}"
 
 
 _AVX2 = frozenset({"avx", "avx2", "fma", "f16c", "bmi1", "bmi2", "movbe", "abm"})
@@ -75,11 +81,14 @@ def runnable_targets() -> list[Target]:
     return [target for target in host_targets() if not _obstacle(target)]
 
 
+def named_target(name: str | None) -> str | None:
+    return name if name is not None else os.environ.get("KTIREE_TARGET") or None
+
+
 def choose_target(name: str | None = None) -> tuple[Target, str]:
     """The target named here or by `KTIREE_TARGET`, or else the best for this CPU, and the reason."""
     origin = "the target argument" if name is not None else "KTIREE_TARGET"
-    if name is None:
-        name = os.environ.get("KTIREE_TARGET") or None
+    name = named_target(name)
     targets, runnable = host_targets(), runnable_targets()
     if name is None:
         best = runnable[0]
@@ -90,7 +99,7 @@ def choose_target(name: str | None = None) -> tuple[Target, str]:
 
     choices = ", ".join(target.name for target in runnable)
     for target in targets:
-        if target.name == name:
+        if name in (target.name, target.label):
             if obstacle := _obstacle(target):
                 raise ArgumentError(f"{origin} names {name}, but {obstacle}; use one of: {choices}")
             return target, f"named by {origin}"

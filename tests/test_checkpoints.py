@@ -36,7 +36,7 @@ def test_a_file_names_its_folder(folder, tiny_granite):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "mamba"}, "model_type must be one of granitemoe, llama, not 'mamba'"),
+        ({"model_type": "mamba"}, "model_type must be one of deepseek_v3, kimi_k2, .*, not 'mamba'"),
         ({"hidden_size": None}, "hidden_size is missing"),
         ({"hidden_size": "96"}, "hidden_size must be an integer"),
         ({"hidden_size": 128}, r"is \[259, 96\], but the config implies \[259, 128\]"),
@@ -48,8 +48,8 @@ def test_a_file_names_its_folder(folder, tiny_granite):
         ({"tie_word_embeddings": "false"}, "true or false"),
         ({"tie_word_embeddings": False}, "no tensor lm_head.weight"),
         ({"hidden_act": "gelu"}, "hidden_act = 'gelu' is not supported"),
-        ({"attention_bias": True}, "attention_bias"),
-        ({"rope_parameters": {"rope_type": "yarn"}}, "not 'yarn'"),
+        ({"attention_bias": True}, "no tensor model.layers.0.self_attn.q_proj.bias"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "not 'longrope'"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"quantization_config": {"quant_method": "hqq"}}, "quant_method must be one of"),
     ],

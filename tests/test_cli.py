@@ -3,22 +3,15 @@ import os
 import pty
 import signal
 import subprocess
-import sys
 
 import pytest
 import tiny_models
+from commands import COMMAND, run
 
 import ktiree
 
-COMMAND = [sys.executable, "-m", "ktiree"]
 SAMPLED = ["--max-tokens", "20", "--temperature", "1", "--seed", "3"]
 SETTINGS = {"max_tokens": 20, "temperature": 1, "seed": 3}
-
-
-def run(*arguments, **options):
-    options = options if "stdin" in options else {"input": b""} | options
-    result = subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, timeout=300, check=False, **options)
-    return result.returncode, result.stdout.decode(), result.stderr.decode()
 
 
 def user(content):

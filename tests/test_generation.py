@@ -5,6 +5,7 @@ import tiny_models
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import ktiree
+from ktiree.checkpoints.vocabulary import read_vocabulary
 from ktiree.engine.text import Text
 
 SAMPLED = {"max_tokens": 30, "temperature": 1.0, "seed": 5}
@@ -74,7 +75,7 @@ def test_the_generation_config_is_followed(folder, model):
 
 
 def test_streaming_never_splits_a_character(tiny_granite):
-    text = Text(tiny_granite)
+    text = Text(read_vocabulary(tiny_granite))
     tokens = text.encode_prompt("é日本🙂!")
     assert len(tokens) == 13
     assert list(text.decode(tokens)) == list("é日本🙂!")
@@ -88,7 +89,7 @@ def test_a_sentencepiece_tokenizer_keeps_spaces_and_survives_stray_bytes(folder)
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
     tokenizer.decoder = decoders.Sequence(steps)
     tokenizer.save(str(folder / "tokenizer.json"))
-    text = Text(folder)
+    text = Text(read_vocabulary(folder))
     assert "".join(text.decode([1], after=[0])) == " two"
     assert "".join(text.decode([0, 2, 3, 3, 1, 0])) == "oneé\N{REPLACEMENT CHARACTER} two one"
 
@@ -124,7 +125,7 @@ def test_bad_arguments(model, call, message):
 def test_chat_templates_run_in_a_sandbox(folder, template, message):
     (folder / "chat_template.jinja").write_text(template)
     with pytest.raises(ktiree.CheckpointError, match=message):
-        Text(folder).encode_chat(HELLO)
+        Text(read_vocabulary(folder)).encode_chat(HELLO)
 
 
 def test_a_model_without_template_or_tokenizer(folder):

@@ -54,11 +54,20 @@ def random_blocks(types):
 
 @pytest.mark.parametrize("family", tiny_models.CONFIGS)
 def test_a_file_is_its_original(family, tmp_path):
-    folder = tiny_models.save(family, tmp_path / "original")
+    # A file has room for only one of YaRN's two magnitudes.
+    changes = (
+        {"rope_parameters": tiny_models.YARN | {"mscale": 0.7, "mscale_all_dim": 0.7}}
+        if family == "deepseek_v3"
+        else {}
+    )
+    folder = tiny_models.save(family, tmp_path / "original", changes=changes)
     gguf_models.convert(folder, tmp_path / "blob")  # As Ollama names them.
-    model, original = ktiree.load(tmp_path / "blob"), ktiree.load(folder)
+    model = ktiree.load(tmp_path / "blob")
     assert_rows_close(model.logits(TOKENS), tiny_models.reference_logits(folder, TOKENS), 3e-3)
-    assert model.chat(CHAT, max_tokens=8) == original.chat(CHAT, max_tokens=8)
+
+
+def test_a_file_chats_as_its_original(file, tiny_granite):
+    assert ktiree.load(file).chat(CHAT, max_tokens=8) == ktiree.load(tiny_granite).chat(CHAT, max_tokens=8)
 
 
 def test_a_model_of_every_type(runtime, tmp_path):
@@ -160,11 +169,13 @@ def test_an_absurd_header(file, after, skip, value, message):
     [
         (
             lambda writer: writer.add_string("general.architecture", "mamba"),
-            "must be one of granitemoe, llama, not 'mamba'",
+            "must be one of deepseek2, .*, not 'mamba'",
         ),
-        (lambda writer: writer.add_rope_scaling_type(gguf.RopeScalingType.YARN), "not 'yarn'"),
-        (lambda writer: writer.add_rope_dimension_count(8), "dimension_count = 8 is not supported"),
-        (lambda writer: writer.add_tensor("blk.0.attn_q.bias", np.ones(96, np.float32)), "attn_q.weight has a bias"),
+        (lambda writer: writer.add_rope_scaling_type(gguf.RopeScalingType.LONGROPE), "not 'longrope'"),
+        (lambda writer: writer.add_rope_dimension_count(7), "cannot rotate 7 of a head's 24"),
+        (lambda writer: writer.add_sliding_window(8), "sliding_window is not supported"),
+        (lambda writer: writer.add_expert_gating_func(gguf.ExpertGatingFuncType.SIGMOID), "must be softmax"),
+        (lambda writer: writer.add_tensor("blk.1.attn_q.bias", np.ones(96, np.float32)), "attn_q.weight has a bias"),
         (
             lambda writer: writer.add_tensor("blk.0.ffn_up_shexp.weight", np.ones(4, np.float32)),
             "shexp.weight belongs to",

@@ -10,7 +10,7 @@ from reference import assert_rows_close, assert_same_bits
 
 import ktiree
 from ktiree.compiler import toolchain
-from ktiree.engine import packing
+from ktiree.engine import bundling
 from ktiree.files import cache_folder
 
 TOKENS = [1, 2, 3]
@@ -18,6 +18,7 @@ DAMAGE = {
     "missing": os.remove,
     "empty": lambda path: os.truncate(path, 0),
     "truncated": lambda path: os.truncate(path, path.stat().st_size // 2),
+    "flipped": lambda path: path.write_bytes((data := path.read_bytes())[:-9] + bytes([data[-9] ^ 1]) + data[-8:]),
     "overwritten": lambda path: path.write_bytes(bytes(path.stat().st_size)),
 }
 
@@ -32,7 +33,7 @@ def new_files():
 def test_a_second_load_neither_packs_nor_compiles(folder, monkeypatch, capsys):
     expected = ktiree.load(folder).logits(TOKENS)
     assert "Packing" in capsys.readouterr().err
-    monkeypatch.delattr(packing.Packer, "write")
+    monkeypatch.delattr(bundling._Writer, "write")
     monkeypatch.delattr(toolchain, "compile_module")
     assert_same_bits(ktiree.load(folder).logits(TOKENS), expected)
     assert capsys.readouterr() == ("", "")
@@ -49,7 +50,7 @@ def test_a_change_that_keeps_size_and_time_is_noticed(folder, tmp_path, new_file
     assert_same_bits(old.logits(TOKENS), before)  # and the model that mapped it does not mind.
 
 
-@pytest.mark.parametrize("name", ["weights.irpa", "manifest.json"])
+@pytest.mark.parametrize("name", ["weights.irpa", "manifest.json", "text.json"])
 @pytest.mark.parametrize("damage", DAMAGE.values(), ids=DAMAGE)
 def test_a_damaged_bundle_is_packed_again(folder, new_files, name, damage):
     expected = ktiree.load(folder).logits(TOKENS)
@@ -60,7 +61,7 @@ def test_a_damaged_bundle_is_packed_again(folder, new_files, name, damage):
 def test_a_damaged_module_is_compiled_again(folder, new_files):
     tiny_models.edit_json(folder / "config.json", logits_scaling=1.25)  # A module of its own.
     expected = ktiree.load(folder).logits(TOKENS)
-    (module,) = new_files("*.vmfb")
+    (module,) = new_files("modules/*-*/*.vmfb")
     module.write_bytes(module.read_bytes()[:-5000] + bytes(5000))
     assert_same_bits(ktiree.load(folder).logits(TOKENS), expected)
 
@@ -68,14 +69,14 @@ def test_a_damaged_module_is_compiled_again(folder, new_files):
 @pytest.mark.parametrize(
     ("failure", "raised"), [(KeyboardInterrupt(), KeyboardInterrupt), (OSError(errno.ENOSPC, "No space"), ktiree.Error)]
 )
-def test_failed_packing_leaves_nothing_behind(folder, tiny_granite, new_files, monkeypatch, failure, raised):
+def test_failed_packing_is_taken_up_again(folder, tiny_granite, new_files, monkeypatch, failure, raised):
     def fail(*arguments):
         raise failure
 
     with monkeypatch.context() as patch, pytest.raises(raised):
-        patch.setattr(packing, "write_at", fail)
+        patch.setattr(bundling, "write_at", fail)
         ktiree.load(folder)
-    assert not new_files("*.irpa")
+    assert not new_files("manifest.json")
     assert_same_bits(ktiree.load(folder).logits(TOKENS), ktiree.load(tiny_granite).logits(TOKENS))
 
 

@@ -1,4 +1,4 @@
-"""Every family against transformers, on small random models."""
+"""The forward pass on every target and from every kind of checkpoint, on small random models."""
 
 import itertools
 import multiprocessing
@@ -14,22 +14,15 @@ import safetensors.torch
 import tiny_models
 import torch
 from reference import assert_rows_close, assert_same_bits
+from tiny_models import TOKENS
 
 import ktiree
 
-TOKENS = np.random.default_rng(0).integers(0, 259, 530).tolist()
 
-
-@pytest.mark.parametrize("family", tiny_models.CONFIGS)
-def test_logits_by_prefill_and_decode(runtime, family, tmp_path):
+@pytest.mark.parametrize("family", ["granitemoe", "deepseek_v3"])
+def test_every_target(runtime, family, tmp_path):
     tiny_models.save(family, tmp_path)
-    with ktiree.load(tmp_path, runtime=runtime) as model:
-        logits = model.logits(TOKENS)
-        assert logits.dtype == np.float32
-        assert_rows_close(logits[:100], tiny_models.reference_logits(tmp_path, TOKENS[:100]), 3e-3)  # The cache is f16.
-        for start in (0, 60, 520):
-            decoded = tiny_models.decoded_logits(model, TOKENS[: start + 10], start)
-            assert_same_bits(np.stack(decoded), logits[start : start + 10])
+    tiny_models.assert_matches_transformers(ktiree.load(tmp_path, runtime=runtime), tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from ktiree.runtime.topology import detect_topology
 
 HASWELL = "sse4_2 avx avx2 fma f16c bmi1 bmi2 movbe abm"
 SKYLAKE = f"{HASWELL} avx512f avx512bw avx512cd avx512dq avx512vl"
-SAPPHIRE_RAPIDS = f"{SKYLAKE} avx512_vnni avx512_bf16 amx_tile amx_int8 amx_bf16"
+SAPPHIRE_RAPIDS = f"{SKYLAKE} avx512_vnni avx512_bf16 avx512vbmi amx_tile amx_int8 amx_bf16"
 
 
 @pytest.fixture
@@ -35,7 +35,7 @@ def pretend_cpu(monkeypatch):
         (HASWELL, "avx2", "avx512f"),
         (SKYLAKE, "avx2", "lacks avx512_vnni,"),
         (f"{SKYLAKE} avx512_vnni", "avx512", "lacks avx512_bf16,"),
-        (f"{SKYLAKE} avx512_vnni avx512_bf16", "avx512-bf16", "lacks amx_bf16,"),
+        (f"{SKYLAKE} avx512_vnni avx512_bf16 avx512vbmi", "avx512-bf16", "lacks amx_bf16,"),
         (SAPPHIRE_RAPIDS, "amx", "the best"),
     ],
 )

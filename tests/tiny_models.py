@@ -2,10 +2,13 @@
 
 import json
 
+import numpy as np
 import torch
 import transformers
+from reference import assert_rows_close, assert_same_bits
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+TOKENS = np.random.default_rng(0).integers(0, 259, 530).tolist()
 CHAT_TEMPLATE = (
     "{% for message in messages %}"
     "{% if message.role == 'tool' %}{{ raise_exception('no tools') }}{% endif %}"
@@ -23,6 +26,18 @@ SIZES = {
     "rms_norm_eps": 0.01,
     "bos_token_id": 256,
     "eos_token_id": 257,
+}
+YARN = {"rope_type": "yarn", "rope_theta": 1000.0, "factor": 11.0, "original_max_position_embeddings": 64}
+ROUTES = {"num_experts": 6, "num_experts_per_tok": 2}
+GROUPED_ROUTES = {
+    "moe_intermediate_size": 32,
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "n_shared_experts": 2,
+    "n_group": 4,
+    "topk_group": 2,
+    "routed_scaling_factor": 2.2,
+    "first_k_dense_replace": 1,
 }
 CONFIGS = {
     "granitemoe": transformers.GraniteMoeConfig(
@@ -48,6 +63,38 @@ CONFIGS = {
             "original_max_position_embeddings": 64,
         },
     ),
+    "mixtral": transformers.MixtralConfig(**SIZES, num_local_experts=4, num_experts_per_tok=2),
+    "qwen2_moe": transformers.Qwen2MoeConfig(
+        **SIZES, **ROUTES, moe_intermediate_size=32, shared_expert_intermediate_size=128, decoder_sparse_step=2
+    ),
+    "qwen3_moe": transformers.Qwen3MoeConfig(
+        **SIZES,
+        **ROUTES,
+        moe_intermediate_size=32,
+        head_dim=32,
+        norm_topk_prob=True,
+        mlp_only_layers=[1],
+        rope_parameters=dict(YARN),
+    ),
+    "olmoe": transformers.OlmoeConfig(**SIZES, **ROUTES, attention_bias=True),
+    "glm4_moe": transformers.Glm4MoeConfig(
+        **SIZES,
+        **GROUPED_ROUTES,
+        head_dim=32,
+        attention_bias=True,
+        use_qk_norm=True,
+        rope_parameters=YARN | {"beta_fast": 4.0},
+    ),
+    "deepseek_v3": transformers.DeepseekV3Config(
+        **SIZES | {"num_key_value_heads": 4},
+        **GROUPED_ROUTES,
+        q_lora_rank=64,
+        kv_lora_rank=96,
+        qk_nope_head_dim=32,
+        qk_rope_head_dim=16,
+        v_head_dim=24,
+        rope_parameters=YARN | {"mscale": 1.3, "mscale_all_dim": 0.7},
+    ),
 }
 
 
@@ -62,6 +109,9 @@ def save(family, folder, *, seed=0, dtype=torch.float32, changes=None, **options
                 parameter.uniform_(0.5, 1.5)
             else:
                 parameter.normal_(std=parameter.shape[-1] ** -0.5)
+        for name, buffer in model.named_buffers():
+            if "correction_bias" in name:
+                buffer.normal_(std=0.2)
     model.to(dtype).save_pretrained(folder, **options)
 
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
@@ -78,6 +128,15 @@ def reference_logits(source, tokens):
     model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
     with torch.no_grad():
         return model(torch.tensor([tokens])).logits[0].double().numpy()
+
+
+def assert_matches_transformers(model, original):
+    """By prefill, across a chunk's end too, and with the same bits by decode."""
+    logits = model.logits(TOKENS)
+    assert logits.dtype == np.float32
+    assert_rows_close(logits[:100], reference_logits(original, TOKENS[:100]), 3e-3)  # The cache is f16.
+    for start in (0, 60, 520):
+        assert_same_bits(np.stack(decoded_logits(model, TOKENS[: start + 10], start)), logits[start : start + 10])
 
 
 def decoded_logits(model, tokens, prefilled):

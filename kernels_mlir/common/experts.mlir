@@ -1,5 +1,6 @@
 {% import "common/macros.mlir" as m %}
 // A target supplies @linear and @expert_outputs. A slot is one (token, route) pair, in that order.
+// @linear has one route per row, and its ids must not descend.
 // %reordered is 0 if %x has a row per token, and 1 if it is two copies from @reorder.
 {% include ("tuned" if target.tuned else "generic") ~ "/matmul.mlir" %}
 
@@ -7,6 +8,21 @@
 util.func private @single_expert(%T: index) -> !table {
   {{ m.indices(1) }}
   {{ m.filled("%ids", 0, "i64", "!table", "%T, %c1") }}
+  util.return %ids : !table
+}
+
+// Gives each of E experts in turn an equal share of S rows.
+util.func private @equal_shares(%S: index, %E: index) -> !table {
+  {{ m.indices(1) }}
+  %empty = tensor.empty(%S, %c1) : !table
+  %ids = linalg.generic {{ loops("->sk") }} outs(%empty : !table) {
+  ^bb0(%unused: i64):
+    %row = linalg.index 0 : index
+    %scaled = arith.muli %row, %E : index
+    %expert = arith.divui %scaled, %S : index
+    %id = arith.index_cast %expert : index to i64
+    linalg.yield %id : i64
+  } -> !table
   util.return %ids : !table
 }
 

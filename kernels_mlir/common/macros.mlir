@@ -59,6 +59,14 @@
   %hidden = arith.mulf %silu, %up_clamped : {{ type }}
 {% endmacro %}
 
+{% macro sigmoid(name, value) %}
+  {{ name }}_one = arith.constant 1.0 : f32
+  {{ name }}_negated = arith.negf {{ value }} : f32
+  {{ name }}_decay = math.exp {{ name }}_negated : f32
+  {{ name }}_divisor = arith.addf {{ name }}_decay, {{ name }}_one : f32
+  {{ name }} = arith.divf {{ name }}_one, {{ name }}_divisor : f32
+{% endmacro %}
+
 {# Defines the i32 `name`, which sorts as the f32 `value` does. Unlike floats, such keys always have an order. #}
 {% macro sort_key(name, value) %}
   {{ name }}_31 = arith.constant 31 : i32

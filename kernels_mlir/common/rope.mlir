@@ -3,7 +3,8 @@
 !frequencies = tensor<?xf64>  // turns per position, one for each pair
 
 // The cosine and sine of each token's angles. Whole turns are dropped in f64, so far positions stay exact.
-util.func private @rope_angles(%positions: !integers, %frequencies: !frequencies) -> (!rows, !rows) {
+// Both are multiplied by %gain, except in pairs that stand still.
+util.func private @rope_angles(%positions: !integers, %frequencies: !frequencies, %gain: f32) -> (!rows, !rows) {
   {{ m.sizes("%positions", "!integers", "T") }}
   {{ m.sizes("%frequencies", "!frequencies", "pairs") }}
   %empty = tensor.empty(%T, %pairs) : !rows
@@ -21,7 +22,12 @@ util.func private @rope_angles(%positions: !integers, %frequencies: !frequencies
     %angle = arith.mulf %fraction, %turn : f32
     %cosine = math.cos %angle : f32
     %sine = math.sin %angle : f32
-    linalg.yield %cosine, %sine : f32, f32
+    %still = arith.constant 0.0 : f64
+    %rotates = arith.cmpf one, %frequency, %still : f64
+    %scaled_cosine = arith.mulf %cosine, %gain : f32
+    %scaled_sine = arith.mulf %sine, %gain : f32
+    %kept_cosine = arith.select %rotates, %scaled_cosine, %cosine : f32
+    linalg.yield %kept_cosine, %scaled_sine : f32, f32
   } -> (!rows, !rows)
   util.return %cosines, %sines : !rows, !rows
 }

@@ -5,13 +5,13 @@
     %gap = arith.subf %logit, %peak : f32
     %likelihood = math.exp %gap : f32
 {% endmacro %}
-// The k likeliest experts of each token, best first, with their softmax probabilities.
-// Ranking by counting needs no sort, and gives k distinct ids even when the logits hold NaN.
-util.func private @top_k(%logits: !rows, %k: index, %renormalize: i1) -> (!table, !rows) {
-  {{ m.indices(0) }}
-  {{ m.sizes("%logits", "!rows", "T E") }}
-  {{ m.filled("%no_ranks", 0, "i32", "tensor<?x?xi32>", "%T, %E") }}
-  %ranks = linalg.generic {{ loops("te,tf->te") }} ins(%logits, %logits : !rows, !rows) outs(%no_ranks : tensor<?x?xi32>) {
+!ranks = tensor<?x?xi32>
+
+// Each score's place in its row, from 0 for the best. Counting needs no sort, and gives distinct ranks even to NaN.
+util.func private @rank(%scores: !rows) -> !ranks {
+  {{ m.sizes("%scores", "!rows", "T E") }}
+  {{ m.filled("%no_ranks", 0, "i32", "!ranks", "%T, %E") }}
+  %ranks = linalg.generic {{ loops("te,tf->te") }} ins(%scores, %scores : !rows, !rows) outs(%no_ranks : !ranks) {
   ^bb0(%own: f32, %other: f32, %rank: i32):
     %own_id = linalg.index 1 : index
     %other_id = linalg.index 2 : index
@@ -25,27 +25,41 @@ util.func private @top_k(%logits: !rows, %k: index, %renormalize: i1) -> (!table
     %step = arith.extui %ahead : i1 to i32
     %next = arith.addi %rank, %step : i32
     linalg.yield %next : i32
-  } -> tensor<?x?xi32>
+  } -> !ranks
+  util.return %ranks : !ranks
+}
 
+// The columns of the k first ranks, and their values.
+util.func private @pick(%ranks: !ranks, %values: !rows, %k: index) -> (!table, !rows) {
+  {{ m.sizes("%values", "!rows", "T") }}
   {{ m.filled("%no_ids", 0, "i64", "!table", "%T, %k") }}
-  {{ m.filled("%no_logits", "0.0", "f32", "!rows", "%T, %k") }}
+  {{ m.filled("%no_values", "0.0", "f32", "!rows", "%T, %k") }}
   %ids, %best = linalg.generic {{ loops("te,te->tj,tj") }}
-      ins(%ranks, %logits : tensor<?x?xi32>, !rows) outs(%no_ids, %no_logits : !table, !rows) {
-  ^bb0(%rank: i32, %logit: f32, %found_id: i64, %found_logit: f32):
+      ins(%ranks, %values : !ranks, !rows) outs(%no_ids, %no_values : !table, !rows) {
+  ^bb0(%rank: i32, %value: f32, %found_id: i64, %found_value: f32):
     %route = linalg.index 1 : index
     %expert = linalg.index 2 : index
     %wanted = arith.index_cast %route : index to i32
     %id = arith.index_cast %expert : index to i64
     %matches = arith.cmpi eq, %rank, %wanted : i32
     %next_id = arith.select %matches, %id, %found_id : i64
-    %next_logit = arith.select %matches, %logit, %found_logit : f32
-    linalg.yield %next_id, %next_logit : i64, f32
+    %next_value = arith.select %matches, %value, %found_value : f32
+    linalg.yield %next_id, %next_value : i64, f32
   } -> (!table, !rows)
+  util.return %ids, %best : !table, !rows
+}
+
+// The k likeliest experts of each token, best first, with their softmax probabilities.
+util.func private @top_k(%logits: !rows, %k: index, %renormalize: i1) -> (!table, !rows) {
+  {{ m.indices(0) }}
+  {{ m.sizes("%logits", "!rows", "T E") }}
+  %ranks = util.call @rank(%logits) : (!rows) -> !ranks
+  %ids, %best = util.call @pick(%ranks, %logits, %k) : (!ranks, !rows, index) -> (!table, !rows)
 
   // Softmax, over the chosen experts when renormalizing and otherwise over all.
   %counted = arith.select %renormalize, %k, %E : index
   {{ m.filled("%zeros", "0.0", "f32", "!vector", "%T") }}
-  %totals = linalg.generic {{ loops("te,te->t") }} ins(%ranks, %logits : tensor<?x?xi32>, !rows) outs(%zeros : !vector) {
+  %totals = linalg.generic {{ loops("te,te->t") }} ins(%ranks, %logits : !ranks, !rows) outs(%zeros : !vector) {
   ^bb0(%rank: i32, %logit: f32, %sum: f32):
     {{ relative_likelihood() }}
     %limit = arith.index_cast %counted : index to i32
@@ -54,7 +68,8 @@ util.func private @top_k(%logits: !rows, %k: index, %renormalize: i1) -> (!table
     %next = arith.addf %sum, %term : f32
     linalg.yield %next : f32
   } -> !vector
-  %weights = linalg.generic {{ loops("tj,t->tj") }} ins(%best, %totals : !rows, !vector) outs(%no_logits_empty : !rows) {
+  %empty = tensor.empty(%T, %k) : !rows
+  %weights = linalg.generic {{ loops("tj,t->tj") }} ins(%best, %totals : !rows, !vector) outs(%empty : !rows) {
   ^bb0(%logit: f32, %total: f32, %unused: f32):
     {{ relative_likelihood() }}
     %weight = arith.divf %likelihood, %total : f32

@@ -137,10 +137,9 @@ util.func private @project(%x: !rows, %routes: index, %first_row: index, %ids: !
       : (!rows, index, index, !table, {{ m.weight_types }}) -> !rows
 {% endmacro %}
 
-util.func private @linear(%x: !rows, {{ m.weight_arguments("w") }}, %N: index) -> !rows {
+util.func private @linear(%x: !rows, %ids: !table, {{ m.weight_arguments("w") }}, %N: index) -> !rows {
   {{ m.indices(0, 1) }}
   {{ m.sizes("%x", "!rows", "T") }}
-  %ids = util.call @single_expert(%T) : (index) -> !table
   {{ project("%padded", "%x", "%c1", "%c0", "w") }}
   %y = tensor.extract_slice %padded[0, 0] [%T, %N] [1, 1] : !rows to !rows
   util.return %y : !rows

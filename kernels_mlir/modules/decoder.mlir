@@ -2,154 +2,89 @@
 {% import "common/macros.mlir" as m %}
 {% import "common/paging.mlir" as paging %}
 {% import "common/embedding.mlir" as embedding %}
+{% import "decoder/macros.mlir" as d with context %}
+{% import "decoder/attention.mlir" as attention with context %}
 // One step of a decoder. The operators are written for any size; inlining them here fixes all but the token count.
 {% include "common/types.mlir" %}
 {% include "common/norm.mlir" %}
 {% include "common/rope.mlir" %}
 {% include "common/routing.mlir" %}
+{% include "common/sigmoid_routing.mlir" %}
+{% include "common/glue.mlir" %}
 {% include "common/attention.mlir" %}
 {% include "common/experts.mlir" %}
 {% include "common/reorder.mlir" %}
 {{ embedding.define(packings["embedding"].layout) }}
 
-{% macro codes_type(name) %}tensor<{{ packings[name].codes_shape | join("x") }}xi32>{% endmacro %}
-{% macro scales_type(name) %}tensor<{{ packings[name].scales_shape | join("x") }}xi16>{% endmacro %}
-{% macro columns_type(name) %}tensor<{{ packings[name].columns_shape | join("x") }}xi32>{% endmacro %}
 {% macro parameter(name, type) %}
 util.global private @{{ name }} = #flow.parameter.named<"model"::"{{ name }}"> : {{ type }}
 {% endmacro %}
-{% for name in packings %}
-{{ parameter(name ~ ".codes", codes_type(name)) }}
-{{ parameter(name ~ ".scales", scales_type(name)) }}
-{% if packings[name].reordered %}
-{{ parameter(name ~ ".columns", columns_type(name)) }}
-{% endif %}
+{% for name, packing in packings.items() %}
+{% for array in packing.arrays %}
+{{ parameter(name ~ "." ~ array, d.array_type(name, array)) }}
+{% endfor %}
 {% endfor %}
 {% for name in vectors %}
-{{ parameter(name, "tensor<%dxf32>" % model.hidden) }}
+{{ parameter(name, d.vector_type(name)) }}
 {% endfor %}
 
-{% macro load(value, name, type, operator_type) %}
-  %{{ value }}_sized = util.global.load immutable @{{ name }} : {{ type }}
-  %{{ value }} = tensor.cast %{{ value }}_sized : {{ type }} to {{ operator_type }}
-{% endmacro %}
-
-{% macro load_weight(value, name) %}
-  {{ load(value ~ "_codes", name ~ ".codes", codes_type(name), "!codes") }}
-  {{ load(value ~ "_scales", name ~ ".scales", scales_type(name), "!scales") }}
-  %{{ value }}_layout = arith.constant {{ packings[name].layout.id }} : index
-{% if packings[name].reordered %}
-  {{ load(value ~ "_columns", name ~ ".columns", columns_type(name), "!columns") }}
-{% endif %}
-{% endmacro %}
-
-{% macro reorder(value, input, ids, weights) %}
-  %{{ value }}_copies = arith.constant {{ weights | length }} : index
-  %{{ value }} = util.call @reorder({{ input }}, {{ ids }}, %{{ weights[0] }}_columns, %{{ weights[-1] }}_columns, %{{ value }}_copies)
-      : (!rows, !table, !columns, !columns, index) -> !rows
-{% endmacro %}
-
-{% macro single_expert(ids, input) %}
-  {{ m.sizes(input, "!rows", ids ~ "_rows") }}
-  %{{ ids }} = util.call @single_expert(%{{ ids }}_rows) : (index) -> !table
-{% endmacro %}
-
-{% macro scalar(value, number) %}
-  %{{ value }} = arith.constant {{ "%.9e" % number }} : f32
-{% endmacro %}
-
-{# Defines %value as `input` times the weight `name`. #}
-{% macro linear(value, input, name) %}
-  {{ load_weight(value, name) }}
-  %{{ value }}_outputs = arith.constant {{ packings[name].shape[0] }} : index
-{% if packings[name].reordered %}
-  {{ single_expert(value ~ "_ids", input) }}
-  {{ reorder(value ~ "_input", input, "%" ~ value ~ "_ids", [value]) }}
-{% set input = "%" ~ value ~ "_input" %}
-{% endif %}
-  %{{ value }}_product = util.call @linear({{ input }}, {{ m.weight(value) }}, %{{ value }}_outputs) : (!rows, {{ m.weight_types }}, index) -> !rows
-  {{ known_width(value, "%" ~ value ~ "_product", packings[name].shape[0]) }}
-{% endmacro %}
-
-{# Defines %value as `rows`, and tells the compiler their width. #}
-{% macro known_width(value, rows, width) %}
-  %{{ value }}_sized = tensor.cast {{ rows }} : !rows to tensor<?x{{ width }}xf32>
-  %{{ value }} = tensor.cast %{{ value }}_sized : tensor<?x{{ width }}xf32> to !rows
-{% endmacro %}
-
-{% macro norm(value, input, name) %}
-  {{ load("gains", name, "tensor<%dxf32>" % model.hidden, "!vector") }}
-  {{ scalar("epsilon", model.epsilon) }}
-  %{{ value }} = util.call @rms_norm({{ input }}, %gains, %epsilon) : (!rows, !vector, f32) -> !rows
-{% endmacro %}
-
-{% macro add_residual(value, residual, update) %}
-  {{ scalar(value ~ "_multiplier", model.residual_multiplier) }}
-  %{{ value }} = util.call @add_residual({{ residual }}, {{ update }}, %{{ value }}_multiplier) : (!rows, !rows, f32) -> !rows
-{% endmacro %}
-
-{% set routed_types = "!rows, !table, !rows" if model.experts else "!rows" %}
-{% macro routed(suffix="", input="%normal") %}{{ input }}{{ suffix }}{% if model.experts %}, %ids{{ suffix }}, %weights{{ suffix }}{% endif %}{% endmacro %}
-
-// A layer is three stages, cut where its experts begin and end.
+// A layer's stages are cut where its routed experts begin and end.
 {% for layer in range(model.layers) %}
 {% set prefix = "layers.%d." % layer %}
 util.func private @attention_{{ layer }}(%x: !rows, %cosines: !rows, %sines: !rows, %keys: !keys, %values: !values,
-    %layer: index, {{ paging.batch_arguments }}) -> (!rows, !keys, !values) {
+    %layer: index, {{ paging.batch_arguments }}) -> (!rows, !rows, !keys, !values) {
   {{ m.sizes("%x", "!rows", "T") }}
-  %D = arith.constant {{ model.head_dim }} : index
-  {{ norm("normal", "%x", prefix ~ "attention_norm") }}
-{% for name, heads in [("query", model.query_heads), ("key", model.kv_heads), ("value", model.kv_heads)] %}
-  {{ linear(name, "%normal", prefix ~ name) }}
-  %{{ name }}_count = arith.constant {{ heads }} : index
-  %{{ name }}_heads = tensor.expand_shape %{{ name }} [[0], [1, 2]] output_shape [%T, %{{ name }}_count, %D] : !rows into !heads
-{% endfor %}
-  %queries = util.call @rope(%query_heads, %cosines, %sines) : (!heads, !rows, !rows) -> !heads
-  %new_keys = util.call @rope(%key_heads, %cosines, %sines) : (!heads, !rows, !rows) -> !heads
-  %next_keys, %next_values = util.call @store(%keys, %values, %new_keys, %value_heads, %layer, {{ paging.batch }})
-      : (!keys, !values, !heads, !heads, index, {{ paging.batch_types }}) -> (!keys, !values)
-  {{ scalar("scale", model.attention_scale) }}
-  %padded = util.call @attend_padded(%queries, %next_keys, %next_values, %layer, {{ paging.batch }}, %scale)
-      : (!heads, !keys, !values, index, {{ paging.batch_types }}, f32) -> !heads
-{% set padded_type = "tensor<?x%dx%dxf32>" % (model.query_heads, value_width) %}
-  %padded_sized = tensor.cast %padded : !heads to {{ padded_type }}
-  %attended = tensor.extract_slice %padded_sized[0, 0, 0] [%T, %query_count, %D] [1, 1, 1] : {{ padded_type }} to !heads
-  %joined = tensor.collapse_shape %attended [[0], [1, 2]] : !heads into !rows
-  {{ linear("update", "%joined", prefix ~ "output") }}
-  {{ add_residual("y", "%x", "%update") }}
-  util.return %y, %next_keys, %next_values : !rows, !keys, !values
+  {{ d.norm("normal", "%x", prefix ~ "attention_norm") }}
+  {{ attention.latent(prefix) if model.latent_rank else attention.grouped(prefix) }}
+  {{ d.linear("update", "%joined", prefix ~ "output") }}
+  {{ d.add("y", "%x", "%update") }}
+  {{ d.norm("ffn_input", "%y", prefix ~ "ffn_norm") }}
+  util.return %y, %ffn_input, %next_keys, %next_values : !rows, !rows, !keys, !values
 }
 
-// All that the experts need: their input and, unless the layer is dense, its routes.
-util.func private @route_{{ layer }}(%x: !rows) -> ({{ routed_types }}) {
-  {{ norm("normal", "%x", prefix ~ "ffn_norm") }}
-{% if model.experts %}
-  {{ linear("scores", "%normal", prefix ~ "router") }}
-  %k = arith.constant {{ model.experts_per_token }} : index
+{% set routed = layer not in model.dense_layers %}
+{% if model.shared_intermediate or not routed %}
+// Adds the MLP that every token takes.
+util.func private @dense_{{ layer }}(%x: !rows, %normal: !rows) -> !rows {
+  {{ d.gated("update", "%normal", prefix ~ ("shared_" if routed else "")) }}
+{% if routed and model.gates_shared %}
+  {{ d.load_vector("router", prefix ~ "shared_router") }}
+  %gated = util.call @gate_rows(%update, %normal, %router) : (!rows, !rows, !vector) -> !rows
+{% endif %}
+  {{ d.add("y", "%x", "%gated" if routed and model.gates_shared else "%update") }}
+  util.return %y : !rows
+}
+{% endif %}
+
+{% if routed %}
+util.func private @route_{{ layer }}(%normal: !rows) -> (!table, !rows) {
+  {{ d.linear("logits", "%normal", prefix ~ "router") }}
+  {{ d.size("k", model.experts_per_token) }}
   %renormalize = arith.constant {{ model.renormalize_routes | lower }}
-  %ids, %weights = util.call @top_k(%scores, %k, %renormalize) : (!rows, index, i1) -> (!table, !rows)
+{% if model.sigmoid_routes %}
+{% set by_groups = model.chosen_groups < model.route_groups %}
+  {{ d.load_vector("bias", prefix ~ "route_bias") }}
+  %scores, %steered = util.call @sigmoid_scores(%logits, %bias) : (!rows, !vector) -> (!rows, !rows)
+{% if by_groups %}
+  {{ d.size("groups", model.route_groups) }}
+  {{ d.size("chosen", model.chosen_groups) }}
+  %allowed = util.call @keep_best_groups(%steered, %groups, %chosen) : (!rows, index, index) -> !rows
 {% endif %}
-  util.return {{ routed() }} : {{ routed_types }}
+  %ranks = util.call @rank({{ "%allowed" if by_groups else "%steered" }}) : (!rows) -> !ranks
+  %ids, %picked = util.call @pick(%ranks, %scores, %k) : (!ranks, !rows, index) -> (!table, !rows)
+  {{ d.scalar("scale", model.route_scale) }}
+  %weights = util.call @scale_routes(%picked, %renormalize, %scale) : (!rows, i1, f32) -> !rows
+{% else %}
+  %ids, %weights = util.call @top_k(%logits, %k, %renormalize) : (!rows, index, i1) -> (!table, !rows)
+{% endif %}
+  util.return %ids, %weights : !table, !rows
 }
 
-util.func private @experts_{{ layer }}(%normal: !rows{{ ", %ids: !table, %weights: !rows" if model.experts else "" }}) -> !rows {
-{% for name in ["gate", "up", "down"] %}
-  {{ load_weight(name, prefix ~ name) }}
-{% endfor %}
-  %limit = arith.constant 0x7F800000 : f32  // None.
-{% set reordered = packings[prefix ~ "gate"].reordered %}
-  %reordered = arith.constant {{ reordered | int }} : index
-{% if reordered %}
-{% if not model.experts %}
-  {{ single_expert("ids", "%normal") }}
-{% endif %}
-  {{ reorder("slots", "%normal", "%ids", ["gate", "up"]) }}
-{% endif %}
-  %mixed = util.call @{{ "moe" if model.experts else "mlp" }}({{ routed(input="%slots" if reordered else "%normal") }}, {{ m.ffn }})
-      : ({{ routed_types }}, {{ m.ffn_types }}) -> !rows
-  {{ known_width("update", "%mixed", model.hidden) }}
+util.func private @experts_{{ layer }}(%normal: !rows, %ids: !table, %weights: !rows) -> !rows {
+  {{ d.gated("update", "%normal", prefix, ["%ids", "%weights"]) }}
   util.return %update : !rows
 }
+{% endif %}
 {% endfor %}
 
 {% set logits = "tensor<?x%dxf32>" % model.vocabulary %}
@@ -167,9 +102,9 @@ util.func private @predict(%x: !rows, %picks: !integers) -> {{ logits }} {
     %value = tensor.extract %x[%row, %column] : !rows
     linalg.yield %value : f32
   } -> !rows
-  {{ norm("normal", "%picked", "final_norm") }}
-  {{ linear("scores", "%normal", "embedding" if model.tied_embedding else "head") }}
-  {{ scalar("divisor", model.logits_divisor) }}
+  {{ d.norm("normal", "%picked", "final_norm") }}
+  {{ d.linear("scores", "%normal", "embedding" if model.tied_embedding else "head") }}
+  {{ d.scalar("divisor", model.logits_divisor) }}
   %empty = tensor.empty(%P) : {{ logits }}
   %logits = linalg.map ins(%scores_sized : {{ logits }}) outs(%empty : {{ logits }}) (%score: f32, %unused: f32) {
     %logit = arith.divf %score, %divisor : f32
@@ -178,9 +113,9 @@ util.func private @predict(%x: !rows, %picks: !integers) -> {{ logits }} {
   util.return %logits : {{ logits }}
 }
 
-{% set keys = "tensor<%dx?x%dx%dx64xf16>" % (model.layers, model.kv_heads, model.head_dim) %}
-{% set values = "tensor<%dx?x%dx64x%dxf16>" % (model.layers, model.kv_heads, value_width) %}
-{% set frequencies = "tensor<%dxf64>" % (model.head_dim // 2) %}
+{% set keys = "tensor<%dx?x%dx%dx64xf16>" % (model.layers, model.cache_shape[0], model.cache_shape[1]) %}
+{% set values = "tensor<%dx?x%dx64x%dxf16>" % (model.layers, model.cache_shape[0], value_width) %}
+{% set frequencies = "tensor<%dxf64>" % (rope_turns | length) %}
 // Runs a packed batch of tokens, adds them to the cache, and gives the logits of the picked rows.
 util.func public @step(%tokens: !integers, {{ paging.batch_arguments }}, %picks: !integers,
     %keys: {{ keys }} {{ m.output(0) }}, %values: {{ values }} {{ m.output(1) }}, %out: {{ logits }} {{ m.output(2) }},
@@ -193,17 +128,26 @@ util.func public @step(%tokens: !integers, {{ paging.batch_arguments }}, %picks:
   %values_0 = tensor.cast %values : {{ values }} to !values
   %frequencies_sized = arith.constant dense<[{% for turns in rope_turns %}{{ "%.17e" % turns }}{{ "" if loop.last else ", " }}{% endfor %}]> : {{ frequencies }}
   %frequencies = tensor.cast %frequencies_sized : {{ frequencies }} to !frequencies
-  %cosines, %sines = util.call @rope_angles(%positions, %frequencies) : (!integers, !frequencies) -> (!rows, !rows)
-  {{ load_weight("table", "embedding") }}
-  {{ scalar("multiplier", model.embedding_multiplier) }}
+  {{ d.scalar("gain", model.rope_gain) }}
+  %cosines, %sines = util.call @rope_angles(%positions, %frequencies, %gain) : (!integers, !frequencies, f32) -> (!rows, !rows)
+  {{ d.load_weight("table", "embedding") }}
+  {{ d.scalar("multiplier", model.embedding_multiplier) }}
   %H = arith.constant {{ model.hidden }} : index
   %x_0 = util.call @embed(%tokens, %table_codes, %table_scales, %H, %multiplier) : (!integers, !codes, !scales, index, f32) -> !rows
 {% for i in range(model.layers) %}
-  %attended_{{ i }}, %keys_{{ i + 1 }}, %values_{{ i + 1 }} = util.call @attention_{{ i }}(%x_{{ i }}, %cosines, %sines, %keys_{{ i }}, %values_{{ i }}, %layer_{{ i }}, {{ paging.batch }})
-      : (!rows, !rows, !rows, !keys, !values, index, {{ paging.batch_types }}) -> (!rows, !keys, !values)
-  {{ routed("_%d" % i) }} = util.call @route_{{ i }}(%attended_{{ i }}) : (!rows) -> ({{ routed_types }})
-  %update_{{ i }} = util.call @experts_{{ i }}({{ routed("_%d" % i) }}) : ({{ routed_types }}) -> !rows
-  {{ add_residual("x_%d" % (i + 1), "%%attended_%d" % i, "%%update_%d" % i) }}
+  %attended_{{ i }}, %normal_{{ i }}, %keys_{{ i + 1 }}, %values_{{ i + 1 }} = util.call @attention_{{ i }}(
+      %x_{{ i }}, %cosines, %sines, %keys_{{ i }}, %values_{{ i }}, %layer_{{ i }}, {{ paging.batch }})
+      : (!rows, !rows, !rows, !keys, !values, index, {{ paging.batch_types }}) -> (!rows, !rows, !keys, !values)
+{% if i in model.dense_layers %}
+  %x_{{ i + 1 }} = util.call @dense_{{ i }}(%attended_{{ i }}, %normal_{{ i }}) : (!rows, !rows) -> !rows
+{% else %}
+  %ids_{{ i }}, %weights_{{ i }} = util.call @route_{{ i }}(%normal_{{ i }}) : (!rows) -> (!table, !rows)
+  %update_{{ i }} = util.call @experts_{{ i }}(%normal_{{ i }}, %ids_{{ i }}, %weights_{{ i }}) : (!rows, !table, !rows) -> !rows
+{% if model.shared_intermediate %}
+  %shared_{{ i }} = util.call @dense_{{ i }}(%attended_{{ i }}, %normal_{{ i }}) : (!rows, !rows) -> !rows
+{% endif %}
+  {{ d.add("x_%d" % (i + 1), ("%%shared_%d" if model.shared_intermediate else "%%attended_%d") % i, "%%update_%d" % i) }}
+{% endif %}
 {% endfor %}
   %logits = util.call @predict(%x_{{ model.layers }}, %picks) : (!rows, !integers) -> {{ logits }}
   %last_keys = tensor.cast %keys_{{ model.layers }} : !keys to {{ keys }}

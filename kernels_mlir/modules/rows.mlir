@@ -33,7 +33,8 @@ util.func public @rope_{{ type }}(%input: {{ heads }}, %positions: !integers, %f
     %out: {{ heads }} {{ m.output(0) }}, {{ m.scratch }}) -> {{ heads }} {
   {{ m.sizes("%input", heads, "T H D") }}
   {{ m.convert("%x", "%input", type, "f32", "%T, %H, %D") }}
-  %cosines, %sines = util.call @rope_angles(%positions, %frequencies) : (!integers, !frequencies) -> (!rows, !rows)
+  %gain = arith.constant 1.0 : f32
+  %cosines, %sines = util.call @rope_angles(%positions, %frequencies, %gain) : (!integers, !frequencies, f32) -> (!rows, !rows)
   %y = util.call @rope(%x, %cosines, %sines) : (!heads, !rows, !rows) -> !heads
   {{ m.convert("%result", "%y", "f32", type, "%T, %H, %D") }}
   util.return %result : {{ heads }}

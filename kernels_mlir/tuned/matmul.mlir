@@ -247,11 +247,10 @@ util.func private @project(%input: !encoded, %order: !order, %runs: !runs, {{ m.
   util.return %y : !rows
 }
 
-util.func private @linear(%x: !rows, {{ m.weight_arguments("w") }}, %N: index) -> !rows {
-  {{ m.indices(0, 1) }}
-  {{ m.sizes("%x", "!rows", "T") }}
-  %ids = util.call @single_expert(%T) : (index) -> !table
-  %order, %runs = util.call @sort_slots(%ids, %c1) : (!table, index) -> (!order, !runs)
+util.func private @linear(%x: !rows, %ids: !table, {{ m.weight_arguments("w") }}, %N: index) -> !rows {
+  {{ m.indices(0) }}
+  {{ m.sizes("%w_codes", "!codes", "E") }}
+  %order, %runs = util.call @sort_slots(%ids, %E) : (!table, index) -> (!order, !runs)
   %input, %unused = util.call @encode(%x, %c0, %w_layout, %w_layout) : (!rows, index, index, index) -> (!encoded, index)
   %y = util.call @project(%input, %order, %runs, {{ m.weight("w") }}, %N)
       : (!encoded, !order, !runs, {{ m.weight_types }}, index) -> !rows

@@ -5,78 +5,138 @@ from dataclasses import dataclass
 from typing import Any
 
 from ktiree import arguments
+from ktiree.checkpoints.rope import read_rope
 from ktiree.errors import ArgumentError
 
 # Far above any real model, so that an absurd file is refused before any work is done.
 MOST_EXPERTS = 2**14
-_LIMITS = {"layers": 1024, "experts": MOST_EXPERTS, "vocabulary": 2**22, "max_positions": 2**31 - 1, "head_dim": 4096}
+_LIMITS = {"layers": 1024, "experts": MOST_EXPERTS, "vocabulary": 2**22, "max_positions": 2**31 - 1}
+_LIMITS |= dict.fromkeys(("head_dim", "plain_dim", "rotary_dim", "value_dim", "latent_rank"), 4096)
 _OTHER_SIZES = 2**18
 
 
 @dataclass(frozen=True, kw_only=True)
-class Rope:
-    """Rotation speeds. Pairs that turn less than `low_turns` times within `original_positions` slow
-    down by `factor`, those above `high_turns` keep their speed, and the rest blend. With no such
-    range, all slow down. GGUF files list the outcome instead, as `divisors`."""
-
-    theta: float = 10000.0
-    factor: float = 1.0
-    original_positions: int | None = None
-    low_turns: float = 1.0
-    high_turns: float = 4.0
-    divisors: tuple[float, ...] = ()
-
-
-@dataclass(frozen=True, kw_only=True)
 class Architecture:
-    """A field with a default may be missing from a config. The zeros are worked out from other fields."""
+    """Bundles store these fields, so a new one needs a default. A size of 0 means that there is no such part."""
 
     layers: int
     hidden: int
-    intermediate: int
     vocabulary: int
-    query_heads: int
-    kv_heads: int = 0
-    head_dim: int = 0
     max_positions: int = 2048
-    experts: int = 0  # None in a dense model.
-    experts_per_token: int = 0
-    renormalize_routes: bool = False
     tied_embedding: bool = False
     epsilon: float = 1e-6
-    attention_scale: float = 0.0
     embedding_multiplier: float = 1.0
     residual_multiplier: float = 1.0
     logits_divisor: float = 1.0
-    rope: Rope = dataclasses.field(default_factory=Rope)
+
+    query_heads: int
+    kv_heads: int = 0
+    head_dim: int = 0
+    attention_scale: float = 0.0
+    input_biases: bool = False  # Of queries, keys and values.
+    output_bias: bool = False
+    head_norms: bool = False  # Queries and keys are normalized head by head,
+    row_norms: bool = False  # or across all heads.
+    rotary_dim: int = 0  # The first channels of a head, or with latent attention the last.
+    rope_turns: tuple[float, ...] = ()  # Per position, for each pair of rotary channels.
+    rope_gain: float = 1.0
+    latent_rank: int = 0
+    query_rank: int = 0
+    value_dim: int = 0
+
+    intermediate: int  # Of a dense layer.
+    dense_layers: tuple[int, ...] = ()
+    experts: int = 0
+    expert_intermediate: int = 0
+    experts_per_token: int = 0
+    renormalize_routes: bool = False
+    sigmoid_routes: bool = False  # With a bias that only steers the choice. Otherwise a softmax.
+    route_groups: int = 1
+    chosen_groups: int = 1
+    route_scale: float = 1.0
+    shared_intermediate: int = 0
+    gates_shared: bool = False
+
+    @property
+    def cache_shape(self) -> tuple[int, int, int]:
+        """The heads in the KV cache, and the widths of their keys and values."""
+        if self.latent_rank:
+            return 1, self.latent_rank + self.rotary_dim, self.latent_rank
+        return self.kv_heads, self.head_dim, self.head_dim
 
 
-def checked_architecture(values: dict[str, Any], keys: dict[str, str], rope: Rope) -> Architecture:
-    """Checks a config's values and fills in the rest. Messages call each field by its name in `keys`."""
+@dataclass(frozen=True, kw_only=True)
+class _Indirect:
+    """What configs give in place of some fields."""
+
+    first_routed_layer: int = 0
+    routed_every: int = 1
+    shared_experts: int = 0
+    plain_dim: int = 0  # The channels of a latent head that do not rotate.
+    rotary_share: float = 1.0
+
+
+def checked_architecture(values: dict[str, Any], keys: dict[str, str], rope: dict[str, Any]) -> Architecture:
+    """Checks a config's values and works out the rest. Messages call each field by its name in `keys`."""
+    given, indirect = _checked(Architecture, values, keys), _Indirect(**_checked(_Indirect, values, keys))
+    if "latent_rank" in given:
+        if missing := [name for name in ("plain_dim", "rotary_dim", "value_dim") if not values.get(name)]:
+            raise ArgumentError(f"{keys[missing[0]]} is missing")
+        given["head_dim"] = indirect.plain_dim + given["rotary_dim"]
+    given.setdefault("kv_heads", given["query_heads"])
+    given.setdefault("head_dim", max(1, given["hidden"] // given["query_heads"]))
+    given.setdefault("rotary_dim", int(given["head_dim"] * indirect.rotary_share))
+    if "experts" in given:
+        given.setdefault("expert_intermediate", given["intermediate"])
+        given.setdefault("shared_intermediate", indirect.shared_experts * given["expert_intermediate"])
+    model = Architecture(**given)
+    _require_consistency(model, keys)
+
+    listed = values.get("dense_layers", [])
+    if not isinstance(listed, list):
+        raise ArgumentError(f"{keys['dense_layers']} must be a list of layers, not {listed!r}")
+    routed = range(indirect.routed_every - 1, model.layers if model.experts else 0, indirect.routed_every)
+    dense = (i for i in range(model.layers) if i not in routed or i < indirect.first_routed_layer or i in listed)
+    turns, gain, latent_gain = read_rope(rope, model.rotary_dim, model.max_positions)
+    scale = (model.attention_scale or model.head_dim**-0.5) * (latent_gain if model.latent_rank else 1)
+    return dataclasses.replace(
+        model, dense_layers=tuple(dense), rope_turns=turns, rope_gain=gain, attention_scale=scale
+    )
+
+
+def _checked(kind: Any, values: dict[str, Any], keys: dict[str, str]) -> dict[str, Any]:
     checked: dict[str, Any] = {}
-    for field in dataclasses.fields(Architecture):
+    for field in dataclasses.fields(kind):
         key, value = keys.get(field.name, field.name), values.get(field.name)
         if value is None:
-            if field.default is field.default_factory is dataclasses.MISSING:
+            if field.default is dataclasses.MISSING:
                 raise ArgumentError(f"{key} is missing")
         elif field.type is int:
             whole = int(value) if isinstance(value, float) and value.is_integer() else value
-            checked[field.name] = arguments.integer(key, whole, 1, _LIMITS.get(field.name, _OTHER_SIZES))
+            if size := arguments.integer(key, whole, int(field.default != 0), _LIMITS.get(field.name, _OTHER_SIZES)):
+                checked[field.name] = size
         elif field.type is float:
             checked[field.name] = arguments.real(key, value, 1e-30, 1e30)
-        elif value in (True, False):
+        elif field.type is bool:
+            if value not in (True, False):
+                raise ArgumentError(f"{key} must be true or false, not {value!r}")
             checked[field.name] = bool(value)
-        else:
-            raise ArgumentError(f"{key} must be true or false, not {value!r}")
+    return checked
 
-    checked.setdefault("kv_heads", checked["query_heads"])
-    checked.setdefault("head_dim", max(1, checked["hidden"] // checked["query_heads"]))
-    checked.setdefault("attention_scale", checked["head_dim"] ** -0.5)
-    model = Architecture(**checked, rope=rope)
-    if model.query_heads % model.kv_heads:
-        raise ArgumentError(f"{keys['query_heads']} must be a multiple of {keys['kv_heads']}")
-    if model.head_dim % 2:
-        raise ArgumentError(f"heads must have an even size, not {model.head_dim}")
-    if model.experts_per_token > model.experts:
-        raise ArgumentError(f"{keys['experts_per_token']} must not exceed {keys['experts']}")
-    return model
+
+def _require_consistency(model: Architecture, keys: dict[str, str]) -> None:
+    def require(holds: object, problem: str) -> None:
+        if not holds:
+            raise ArgumentError(problem.format_map({name: name for name in vars(model)} | keys))
+
+    require(model.query_heads % model.kv_heads == 0, "{query_heads} must be a multiple of {kv_heads}")
+    require(model.latent_rank or model.head_dim % 2 == 0, f"heads must have an even size, not {model.head_dim}")
+    rotates = model.rotary_dim in range(2, model.head_dim + 1, 2)
+    require(rotates, f"RoPE cannot rotate {model.rotary_dim} of a head's {model.head_dim} channels")
+    require(model.experts_per_token <= model.experts, "{experts_per_token} must not exceed {experts}")
+    require(model.experts_per_token or not model.experts, "{experts_per_token} is missing")
+    require(model.chosen_groups <= model.route_groups, "{chosen_groups} must not exceed {route_groups}")
+    if model.route_groups > 1:
+        size, rest = divmod(model.experts, model.route_groups)
+        require(size >= 2 and not rest, "{experts} must make {route_groups} equal groups of at least 2")
+        require(model.experts_per_token <= size * model.chosen_groups, "{chosen_groups} leaves too few experts")

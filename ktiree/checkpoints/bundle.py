@@ -1,74 +1,127 @@
-"""A bundle: a folder with a model's packed weights, and a manifest that describes them."""
+"""Opens and checks a bundle: a folder with a model's packed weights, tokenizer and modules."""
 
-import dataclasses
-import json
-from dataclasses import dataclass
+import os
+import zlib
+from collections.abc import Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from ktiree.checkpoints.architecture import Architecture, Rope
+from ktiree.checkpoints.manifest import read_manifest
 from ktiree.checkpoints.small_files import read_json
-from ktiree.errors import CheckpointError
-from ktiree.layouts import LAYOUTS
-from ktiree.runtime.archive import map_archive
-from ktiree.runtime.buffers import Array
-from ktiree.weights.weight import Packing
+from ktiree.checkpoints.vocabulary import Vocabulary, read_tokenizer
+from ktiree.errors import ArgumentError, CheckpointError
+from ktiree.files import Memo, file_checksum, stamp
+from ktiree.progress import progress_bar
+from ktiree.runtime.archive import Archive
+from ktiree.weights.weight import Weight
 
-FORMAT_VERSION = 1
 MANIFEST_FILE = "manifest.json"
 WEIGHTS_FILE = "weights.irpa"
+TOKENIZER_FILE = "tokenizer.json"
+TEXT_FILE = "text.json"
+JOURNAL_FILE = "unfinished.jsonl"
+
+_QUICKLY_CHECKED = 2**31  # Bytes that need no progress bar.
 
 
-@dataclass(frozen=True)
-class Contents:
-    """The parameters of a model. A packed weight has an entry for each of its arrays, such as `<name>.codes`."""
+def find_bundle(source: object) -> "Bundle | None":
+    """Opens `source` if it is a bundle, or what is left of one, or one of its own files."""
+    if not isinstance(source, str | os.PathLike) or not os.fspath(source):
+        return None
+    path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
+    folder = path.parent if path.name in (MANIFEST_FILE, WEIGHTS_FILE) else path
 
-    architecture: Architecture
-    packings: dict[str, Packing]
-    vectors: list[str]  # The norms' gains, in float32.
+    def holds(name: str) -> bool:
+        return os.path.lexists(folder / name)
 
-    @property
-    def entry_sizes(self) -> dict[str, int]:
-        sizes = dict.fromkeys(self.vectors, 4 * self.architecture.hidden)
-        for name, packing in self.packings.items():
-            sizes |= {f"{name}.{array}": size for array, size in packing.sizes.items()}
-        return sizes
+    if holds(WEIGHTS_FILE) or holds(JOURNAL_FILE) or (holds(MANIFEST_FILE) and holds(TEXT_FILE)):
+        return Bundle(folder)
+    return None
 
 
-@dataclass(frozen=True)
+def is_unfinished(folder: Path) -> bool:
+    return (folder / JOURNAL_FILE).exists() and not (folder / MANIFEST_FILE).exists()
+
+
 class Bundle:
-    contents: Contents
-    entries: dict[str, Array]  # Mapped, not read.
+    """Opening one checks all but the contents of its weights, which are mapped."""
 
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        if is_unfinished(folder):
+            raise CheckpointError(f"{folder} is unfinished; run the same `ktiree bundle` command again to resume it")
+        self.manifest = read_manifest(folder / MANIFEST_FILE)
+        self.contents = self.manifest.contents
+        for name, checksum in self.manifest.files.items():
+            if file_checksum(path := self._file(name)) != checksum:
+                raise _fails_checksum(path)
+        self._archive = Archive(self.contents.entry_sizes)
+        self._data = self._archive.map(weights := self._file(WEIGHTS_FILE))
+        self.entries = self._archive.entries(self._data)
+        self.checked = Memo("checked", stamp(weights), self.manifest.entries)
 
-def write_manifest(folder: Path, contents: Contents) -> None:
-    manifest = {
-        "format_version": FORMAT_VERSION,
-        "architecture": dataclasses.asdict(contents.architecture),
-        "weights": {
-            name: vars(packing) | {"layout": packing.layout.name} for name, packing in contents.packings.items()
-        },
-        "vectors": contents.vectors,
-    }
-    (folder / MANIFEST_FILE).write_text(json.dumps(manifest, indent=1))
+    def __str__(self) -> str:
+        targets = ", ".join(self.manifest.modules)
+        return f"{self.folder}, with {self._archive.size / 1e6:,.1f} MB of weights and modules for {targets}"
 
+    def check_weights(self, *, progress: bool) -> None:
+        """Reads all weights, unless this very file has passed before."""
+        if not self.checked.holds():
+            self.verify(progress=progress and self._data.size > _QUICKLY_CHECKED)
 
-def open_bundle(folder: Path) -> Bundle:
-    """Maps a bundle, once every entry has been seen at its full length."""
-    manifest = read_json(folder / MANIFEST_FILE)
-    if (version := manifest.get("format_version")) != FORMAT_VERSION:
-        raise CheckpointError(f"{folder} has format version {version}, and this ktiree reads {FORMAT_VERSION}")
-    try:
-        fields = manifest["architecture"]
-        packings = {
-            name: Packing(LAYOUTS[entry["layout"]], tuple(entry["shape"]), entry["group_size"], entry["reordered"])
-            for name, entry in manifest["weights"].items()
+    def verify(self, *, progress: bool) -> None:
+        with progress_bar("Checking", shown=progress) as report:
+            done, total = 0, sum(self._archive.sizes.values())
+            for size in self._check(self.entries):
+                report(done := done + size, total)
+        if not self._archive.gaps_are_blank(self._data):
+            raise CheckpointError(f"{self.folder / WEIGHTS_FILE} is damaged between its entries; copy it again")
+        self.checked.record()
+
+    def weight(self, name: str) -> Weight:
+        """Checked, and still mapped."""
+        packing = self.contents.packings[name]
+        if not self.checked.holds():
+            list(self._check([f"{name}.{array}" for array in packing.arrays]))
+        arrays = {
+            array: self.entries[f"{name}.{array}"].view(dtype).reshape(shape)
+            for array, (shape, dtype) in packing.arrays.items()
         }
-        rope = Rope(**fields["rope"] | {"divisors": tuple(fields["rope"]["divisors"])})
-        contents = Contents(Architecture(**fields | {"rope": rope}), packings, manifest["vectors"])
-        sizes = contents.entry_sizes
-    except (LookupError, TypeError, ValueError, AttributeError) as error:
-        raise CheckpointError(f"{folder / MANIFEST_FILE} is damaged: {error!r}") from None
-    entries = map_archive(folder / WEIGHTS_FILE)
-    if {name: entry.size for name, entry in entries.items()} != sizes:
-        raise CheckpointError(f"{folder / WEIGHTS_FILE} does not hold what its manifest lists")
-    return Bundle(contents, entries)
+        return Weight(packing, **arrays)
+
+    def vocabulary(self) -> Vocabulary:
+        fields = read_json(self.folder / TEXT_FILE)
+        return Vocabulary(fields.pop("why_no_tokenizer") or read_tokenizer(self.folder / TOKENIZER_FILE), **fields)
+
+    def require_weights(self, wanted: str | None) -> None:
+        if wanted not in (None, held := self.manifest.requested_weights):
+            raise ArgumentError(
+                f"{self.folder} was bundled with {held or 'its original'} weights, and cannot become {wanted}; "
+                "leave weights out, or bundle the checkpoint again"
+            )
+
+    def _check(self, names: Collection[str]) -> Iterator[int]:
+        """Yields the size of each entry that has passed."""
+        pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
+        try:
+            for name, found in zip(
+                names, pool.map(lambda name: zlib.crc32(self.entries[name].data), names), strict=True
+            ):
+                if found != self.manifest.entries[name]:
+                    raise _fails_checksum(f"{name} in {self.folder / WEIGHTS_FILE}")
+                yield self.entries[name].size
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def _file(self, name: str) -> Path:
+        path = self.folder / name
+        if not path.is_file():
+            raise CheckpointError(f"{path} is missing; copy the bundle again")
+        # The hub's cache links each file to one of its blobs.
+        if not (real := path.resolve()).is_relative_to(self.folder.resolve()) and real.parent.name != "blobs":
+            raise CheckpointError(f"{path} is a link that leaves its folder, for {real}")
+        return path
+
+
+def _fails_checksum(what: object) -> CheckpointError:
+    return CheckpointError(f"{what} is damaged: it fails its checksum; copy the bundle again")

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ktiree import arguments
-from ktiree.checkpoints.architecture import Architecture, Rope, checked_architecture
+from ktiree.checkpoints.architecture import Architecture, checked_architecture
 from ktiree.checkpoints.quantization_config import read_settings
 from ktiree.checkpoints.small_files import read_json
 from ktiree.errors import ArgumentError, CheckpointError
@@ -16,12 +16,18 @@ from ktiree.files import MODEL_FAMILIES
 @dataclass(frozen=True)
 class Family:
     tensors: dict[str, list[str]]  # The stems that each role may have, with {layer} left to fill in.
-    interleaves_rope: bool = False  # The rows of a query or key head alternate between its halves.
-    refuses_other_tensors: bool = False  # Where only a tensor shows that the model has a feature.
+    interleaves_rope: bool  # The rotary rows of a head alternate between its halves.
 
 
 def family_descriptions() -> dict[str, dict[str, Any]]:
-    return {file.stem: tomllib.loads(file.read_text()) for file in sorted(MODEL_FAMILIES.glob("*.toml"))}
+    """By model type. Each file's tables add to those that transformers' models have in common."""
+    files = {file.stem: tomllib.loads(file.read_text()) for file in sorted(MODEL_FAMILIES.glob("*.toml"))}
+    common = files.pop("_common")
+    families: dict[str, dict[str, Any]] = {}
+    for name, own in files.items():
+        description = own | {table: entries | own.get(table, {}) for table, entries in common.items()}
+        families |= dict.fromkeys([name, *own.get("aliases", [])], description)
+    return families
 
 
 def read_config(folder: Path) -> tuple[Architecture, Family]:
@@ -30,44 +36,44 @@ def read_config(folder: Path) -> tuple[Architecture, Family]:
     families = family_descriptions()
     try:
         description = families[arguments.choice("model_type", config.get("model_type"), families)]
+        rope = _rope_settings(config)
+        config |= {key: rope.get(key) for key in ("rope_theta", "partial_rotary_factor")}
         _refuse_missing_features(config, description["requires"])
         read_settings(folder, config)
-        keys = description["config"]
-        given = {field: config[key] for field, key in keys.items() if config.get(key) is not None}
-        architecture = checked_architecture(description.get("defaults", {}) | given, keys, _read_rope(config))
+        keys = {
+            field: next((key for key in listed(names) if config.get(key) is not None), listed(names)[0])
+            for field, names in description["config"].items()
+        }
+        values = description["defaults"] | {
+            field: config[key] for field, key in keys.items() if config.get(key) is not None
+        }
+        architecture = checked_architecture(values, keys, rope | {"rope_theta": values["rope_theta"]})
     except ArgumentError as error:
         raise CheckpointError(f"{path}: {error}") from None
-    names = {role: [name] if isinstance(name, str) else name for role, name in description["tensors"].items()}
-    return architecture, Family(names)
+    names = {role: listed(stems) for role, stems in description["tensors"].items()}
+    return architecture, Family(names, bool(values.get("interleaves_rope")))
+
+
+def listed(names: str | list[str]) -> list[str]:
+    return [names] if isinstance(names, str) else names
 
 
 def _refuse_missing_features(config: dict[str, Any], required: dict[str, Any]) -> None:
     for key, value in required.items():
-        if config.get(key) not in (None, value):
-            raise ArgumentError(f"{key} = {config[key]!r} is not supported, only {value!r}")
+        found = config.get(key)
+        for each in found if isinstance(found, list) else [found]:  # A list has an entry for each layer.
+            if each not in (None, value):
+                raise ArgumentError(f"{key} = {each!r} is not supported" + f", only {value!r}" * bool(value))
 
 
-def _read_rope(config: dict[str, Any]) -> Rope:
-    # transformers 5 writes rope_parameters. Version 4 wrote rope_theta and rope_scaling.
-    settings = {key: config.get(key) for key in ("rope_theta", "partial_rotary_factor")}
+def _rope_settings(config: dict[str, Any]) -> dict[str, Any]:
+    # transformers 5 writes rope_parameters. Version 4 wrote rope_scaling, and these beside it.
+    settings = {
+        key: config.get(key) for key in ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
+    }
     for key in ("rope_parameters", "rope_scaling"):
-        if not isinstance(config.get(key) or {}, dict):
-            raise ArgumentError(f"{key} must be an object")
-        settings |= config.get(key) or {}
-    if settings["partial_rotary_factor"] not in (None, 1):
-        raise ArgumentError("partial_rotary_factor is not supported")
-
-    def number(key: str) -> float:
-        return arguments.real(key, settings.get(key), 1e-6, 1e30)
-
-    theta = Rope.theta if settings["rope_theta"] is None else number("rope_theta")
-    kind = settings.get("rope_type") or settings.get("type") or "default"
-    if arguments.choice("rope_type", kind, ["default", "linear", "llama3"]) == "default":
-        return Rope(theta=theta)
-    if kind == "linear":
-        return Rope(theta=theta, factor=number("factor"))
-    low, high = number("low_freq_factor"), number("high_freq_factor")
-    if low >= high:
-        raise ArgumentError("low_freq_factor must be below high_freq_factor")
-    positions = int(number("original_max_position_embeddings"))
-    return Rope(theta=theta, factor=number("factor"), original_positions=positions, low_turns=low, high_turns=high)
+        given = config.get(key) or {}
+        if not isinstance(given, dict) or any(isinstance(value, dict) for value in given.values()):
+            raise ArgumentError(f"{key} must be an object with one RoPE's settings")
+        settings |= given
+    return settings

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, processors
 
+from ktiree.checkpoints.byte_pairs import LLAMA3, SPLITS, byte_pair_tokenizer
 from ktiree.checkpoints.vocabulary import Vocabulary
 from ktiree.errors import ArgumentError
 
@@ -12,30 +13,8 @@ _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
 _ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 # A file has room for one end token, and many models have several.
 _TURN_ENDS = {"<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|endoftext|>", "<|end_of_text|>"}
-
-# A file only names the way in which text is cut before merging. These are the models' own patterns.
-_SPACES = r"\s+(?!\S)|\s+"
-_GPT2 = rf"'s|'t|'re|'ve|'m|'ll|'d| ?\p{{L}}+| ?\p{{N}}+| ?[^\s\p{{L}}\p{{N}}]+|{_SPACES}"
-_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+"
-_MARKS = rf" ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|\s*[\r\n]+|{_SPACES}"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_CASED_WORDS = rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*"
-_LLAMA3 = ("llama3", "llama-v3", "llama-bpe")
-_SPLITS = {
-    ("gpt-2", "phi-2", "olmo", "mpt"): [_GPT2],
-    ("starcoder", "refact", "smollm", "command-r", "minerva-7b"): [r"\p{N}", _GPT2],
-    (*_LLAMA3, "dbrx", "smaug-bpe", "glm4"): [rf"{_WORDS}|\p{{N}}{{1,3}}|{_MARKS}"],
-    ("qwen2", "deepseek-r1-qwen", "stablelm2"): [rf"{_WORDS}|\p{{N}}|{_MARKS}"],
-    ("tekken",): [rf"{_CASED_WORDS}|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|\s*[\r\n]+|{_SPACES}"],
-    ("deepseek-coder",): [
-        r"[\r\n]",
-        r"\s?\p{L}+",
-        r"\s?\p{P}+",
-        "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+",
-        r"\p{N}",
-    ],
-}
-_WHOLE_WORDS_FIRST = (*_LLAMA3, "glm4", "tekken")
+_TURN_ENDS |= {"<|user|>", "<|observation|>"}  # GLM ends its turn by naming the next.
+_WHOLE_WORDS_FIRST = (*LLAMA3, "glm4", "tekken", "kimi-k2")
 
 
 def gguf_vocabulary(metadata: dict[str, Any]) -> Vocabulary:
@@ -64,18 +43,18 @@ def _tokenizer(given: dict[str, Any], tokens: list[str], kinds: list[int], named
         scores = _list(given, "scores", float, len(tokens)) or [0.0] * len(tokens)
         tokenizer = _sentence_pieces(ids, scores, kinds, named, bool(given.get("add_space_prefix", True)))
     else:
-        patterns = next((patterns for names, patterns in _SPLITS.items() if pre in names), None)
+        patterns = SPLITS.get(str(pre))
         if patterns is None:
             return f"this file's pre-tokenizer ({pre}) is not supported, so it can only give logits"
         if pre == "refact" and str(given.get("general.architecture")).startswith("granite"):
-            patterns = [_GPT2]  # The converter takes Granite's for Refact's, but Granite does not cut at digits.
+            patterns = SPLITS["gpt-2"]  # The converter takes it for Refact's, but Granite does not cut at digits.
         tokenizer = _byte_pairs(ids, _list(given, "merges", str, None), patterns, pre in _WHOLE_WORDS_FIRST)
         if pre in ("qwen2", "olmo"):
             tokenizer.normalizer = normalizers.NFC()
 
     listed = [(token, kind) for token, kind in zip(tokens, kinds, strict=True) if _UNKNOWN <= kind <= _USER_DEFINED]
     tokenizer.add_tokens([AddedToken(token, special=kind != _USER_DEFINED, normalized=False) for token, kind in listed])
-    if "bos" in named and given.get("add_bos_token", kind == "llama" or pre in _LLAMA3):
+    if "bos" in named and given.get("add_bos_token", kind == "llama" or pre in LLAMA3):
         beginning = {"id": "bos", "ids": [ids[named["bos"]]], "tokens": [named["bos"]]}
         tokenizer.post_processor = processors.TemplateProcessing(single="bos $A", special_tokens=[beginning])
     return tokenizer
@@ -85,13 +64,7 @@ def _byte_pairs(ids: dict[str, int], merges: list[str], patterns: list[str], who
     pairs = [merge.partition(" ")[::2] for merge in merges]
     if not all(left in ids and right in ids and left + right in ids for left, right in pairs):
         raise ArgumentError("tokenizer.ggml.merges names tokens that the vocabulary lacks")
-    tokenizer = Tokenizer(models.BPE(ids, pairs, ignore_merges=whole_words_first))
-    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in patterns]
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
-        [*splits, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
-    )
-    tokenizer.decoder = decoders.ByteLevel()
-    return tokenizer
+    return byte_pair_tokenizer(ids, pairs, patterns, whole_words_first=whole_words_first)
 
 
 def _sentence_pieces(

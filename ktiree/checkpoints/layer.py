@@ -1,9 +1,11 @@
-"""Reads the experts of one layer from a checkpoint of any family."""
+"""Reads the experts of one layer from a bundle, or from a checkpoint of any family."""
 
 from ktiree import arguments
 from ktiree.checkpoints.architecture import MOST_EXPERTS
+from ktiree.checkpoints.bundle import find_bundle
 from ktiree.checkpoints.experts import find_experts, is_of_layer, plan_gated
 from ktiree.checkpoints.source import find_checkpoint
+from ktiree.errors import CheckpointError
 from ktiree.layouts import FORMATS
 from ktiree.runtime.runtime import Kernels
 from ktiree.weights.pack import pack, warn_of_widening
@@ -17,6 +19,14 @@ def read_experts(source: object, layer: int, format: str | None, kernels: Kernel
     layer = arguments.integer("layer", layer, 0)
     if format is not None:
         arguments.choice("weights", format, FORMATS)
+    if bundle := find_bundle(source):
+        bundle.require_weights(format)
+        model = bundle.contents.architecture
+        if layer in model.dense_layers or layer >= model.layers:
+            routed = [index for index in range(model.layers) if index not in model.dense_layers]
+            others = f"; layers {routed[0]} to {routed[-1]} have some" if routed else ""
+            raise CheckpointError(f"{bundle.folder}: layer {layer} has no routed experts{others}")
+        return [bundle.weight(f"layers.{layer}.{role}") for role in ("gate", "up", "down")], None
     checkpoint = find_checkpoint(source, progress=True, wanted=lambda name: is_of_layer(name, layer))
     config = checkpoint.config()
     with checkpoint.blamed():

@@ -8,7 +8,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from ktiree.checkpoints.small_files import read_json
+from ktiree.checkpoints.small_files import read_json, require_inside
 from ktiree.checkpoints.stored import StoredTensor, damaged, require_all
 from ktiree.errors import CheckpointError
 
@@ -46,8 +46,7 @@ def shard_names(index: Path, wanted: Wanted = bool) -> list[str]:
         raise CheckpointError(f"{index} must have a weight_map from tensors to file names")
     names = sorted({name for tensor, name in weight_map.items() if wanted(tensor)})
     for name in names:
-        if Path(name).is_absolute() or ".." in Path(name).parts or "\0" in name:
-            raise CheckpointError(f"{index} names a file outside its folder: {name}")
+        require_inside(index, name)
     return names
 
 

@@ -32,8 +32,9 @@ class Tensors:
         main = next(part for part in CODE_PARTS if part in parts)
         label, codes = f"the tensor {names[main]}", parts[main]
         # GPTQ's tools save a bias of zeros for layers that have none.
-        if any(name in self.stored and self.vector(name).any() for name in (f"{stem}.bias", f"{stem}_bias")):
-            raise ArgumentError(f"{label} has a bias, which is not supported")
+        unread = (name for name in (f"{stem}.bias", f"{stem}_bias") if name in self.stored and name not in self.used)
+        if any(self.vector(name).any() for name in unread):
+            raise ArgumentError(f"{label} has a bias, which is not supported there")
         if len(codes.shape) != 3:
             return [self._matrix(label, parts)]
         count = codes.shape[0]

@@ -9,6 +9,7 @@ from ktiree.errors import CheckpointError
 
 TEXT_FILES = (
     "tokenizer.json",
+    "tiktoken.model",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
@@ -30,8 +31,16 @@ def read_vocabulary(folder: Path) -> Vocabulary:
     settings |= read_json(folder / "tokenizer_config.json", optional=True)
     generation = read_json(folder / "generation_config.json", optional=True)
     ends = generation.get("eos_token_id", read_json(folder / "config.json").get("eos_token_id"))
+    if (folder / "tokenizer.json").exists():
+        tokenizer = read_tokenizer(folder / "tokenizer.json")
+    elif (folder / "tiktoken.model").exists():
+        from ktiree.checkpoints.tiktoken_file import read_tiktoken
+
+        tokenizer = read_tiktoken(folder / "tiktoken.model", settings)
+    else:
+        tokenizer = "this model has no tokenizer.json or tiktoken.model; save its tokenizer into the model's folder"
     return Vocabulary(
-        _read_tokenizer(folder / "tokenizer.json"),
+        tokenizer,
         _special_tokens(settings),
         ends if isinstance(ends, list) else [ends],
         _template_source(folder, settings),
@@ -39,11 +48,9 @@ def read_vocabulary(folder: Path) -> Vocabulary:
     )
 
 
-def _read_tokenizer(path: Path) -> Any:
+def read_tokenizer(path: Path) -> Any:
     from tokenizers import Tokenizer
 
-    if not path.exists():
-        return "this model has no tokenizer.json; save its tokenizer into the model's folder"
     source = read_text(path)
     try:
         tokenizer = Tokenizer.from_str(source)

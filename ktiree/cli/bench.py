@@ -33,7 +33,7 @@ def bench(
             facts[f"ms_at_{tokens}_tokens"] = round(1000 * statistics.median(seconds), 2)
     else:
         loaded = ktiree.load(model, weights=weights, runtime=runtime)
-        facts |= {"model": model, "weights": weights or "original"}
+        facts |= {"target": loaded._decoder.target.name, "model": model, "weights": weights or "original"}
         for name, rate in [("prefill", workloads.prefill_rate), ("decode", workloads.decode_rate)]:
             facts[f"{name}_tokens_per_s"] = round(statistics.median(rate(loaded) for _ in range(_ROUNDS)), 1)
     print_facts(facts, as_json)

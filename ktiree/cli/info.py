@@ -6,16 +6,17 @@ from typing import Any
 
 from ktiree.cli.options import AsJson
 from ktiree.files import cache_folder
-from ktiree.targets import choose_target, cpu_name, runnable_targets
+from ktiree.targets import cpu_name, runnable_targets
 from ktiree.version import __version__
 
 
 def info(as_json: AsJson = False) -> None:
     """Show the CPU, the chosen target and why, the threads and the modules."""
+    from ktiree.compiler.module_folder import choose_modules
     from ktiree.runtime.modules import installed_modules
     from ktiree.runtime.topology import detect_topology
 
-    target, reason = choose_target()
+    target, reason, modules = choose_modules(None)
     topology = detect_topology()
     facts = {
         "version": __version__,
@@ -23,12 +24,13 @@ def info(as_json: AsJson = False) -> None:
         "cpu": cpu_name(),
         "target": target.name,
         "target_reason": reason,
+        "tuned_for": target.tuning,
         "runnable_targets": [each.name for each in runnable_targets()],
         "nodes": topology.nodes,
         "cores": topology.cores,
         "cpu_quota": topology.quota,
         "threads": topology.default_threads,
-        "modules": [str(path) for path in installed_modules(target).values()],
+        "modules": [str(path) for path in (modules or installed_modules(target)).values()],
         "cache": str(cache_folder()),
     }
     print_facts(facts, as_json)

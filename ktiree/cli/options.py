@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-MODEL_HELP = "A folder, a GGUF file, or a model's id on the Hugging Face hub."
+MODEL_HELP = "A folder, a GGUF file, a bundle, or a model's id on the Hugging Face hub."
 
 Weights = Annotated[str | None, typer.Option(help="int4, int8, bf16, f16 or f32.", show_default="the checkpoint's own")]
 Threads = Annotated[int | None, typer.Option(help="Worker threads.", show_default="one per core")]

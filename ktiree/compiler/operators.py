@@ -1,6 +1,8 @@
 """Builds the operator modules, which take every size at run time and so serve all models."""
 
+import contextlib
 import os
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -22,9 +24,20 @@ def build_operator_module(name: str, target: Target) -> Path:
     return output
 
 
-def build_all(targets: list[Target]) -> list[Path]:
+@contextlib.contextmanager
+def compiling_pool() -> Iterator[ThreadPoolExecutor]:
+    pool = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 8))
+    try:
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)  # After an error or Ctrl-C, nothing more starts.
+
+
+def build_all(targets: Sequence[Target], microkernels_only: Sequence[Target] = ()) -> list[Path]:
     """Builds the microkernels and the operator modules of each target, and lists the files."""
-    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 8)) as pool:
-        bitcode = list(pool.map(toolchain.build_bitcode, [target for target in targets if target.tuned]))
+    with compiling_pool() as pool:
+        bitcode = list(
+            pool.map(toolchain.build_bitcode, {target for target in [*targets, *microkernels_only] if target.tuned})
+        )
         jobs = [pool.submit(build_operator_module, name, target) for name in OPERATOR_MODULES for target in targets]
         return bitcode + [job.result() for job in jobs]

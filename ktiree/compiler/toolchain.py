@@ -3,39 +3,93 @@
 import functools
 import importlib.metadata
 import importlib.util
+import re
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 from ktiree.errors import Error
-from ktiree.files import BUILT_KERNELS, IS_CHECKOUT, KERNEL_SOURCES, content_hash, written_atomically
+from ktiree.files import BUILT_KERNELS, IS_CHECKOUT, KERNEL_SOURCES, cache_folder, content_hash, written_atomically
 from ktiree.layouts import LAYOUTS, Layout
 from ktiree.targets import Target
 
 _MICROKERNELS = KERNEL_SOURCES / "ukernels"
+_ARM_BASELINE = {"neon", "fp-armv8"}  # LLVM lists none for its generic CPU.
+_IREE_FLAGS = [
+    "--iree-hal-target-device=local",
+    "--iree-hal-local-target-device-backends=llvm-cpu",
+    "--iree-llvmcpu-debug-symbols=false",
+    # Sums keep the order of their source, so a row's bits do not depend on how it was tiled.
+    "--iree-llvmcpu-reassociate-fp-reductions=false",
+    # Fused bindings lose their offsets in dispatches that view them as plain memrefs.
+    "--iree-scheduling-optimize-bindings=false",
+    "--iree-stream-partitioning-favor=max-concurrency",
+    # Weights are used as they are stored: nothing is to be derived from them at load time.
+    "--iree-opt-const-expr-hoisting=false",
+    "--iree-opt-const-eval=false",
+    "--iree-input-demote-f64-to-f32=false",
+]
 
 
 def module_hash(mlir: str, target: Target) -> str:
     """Changes with everything that goes into a module, and needs no compiler."""
     bitcode = bitcode_path(target).name if target.tuned else ""
-    return content_hash(mlir, bitcode, _iree_version(), *_iree_flags(target))
+    return content_hash(
+        mlir,
+        bitcode,
+        iree_version(),
+        *_IREE_FLAGS,
+        repr([target.architecture, target.llvm_cpu, target.llvm_features, target.tuning]),
+    )
 
 
-def compile_module(mlir: str, target: Target, output: Path) -> None:
-    try:
-        from iree.compiler.tools.binaries import find_tool
-    except ImportError:
-        raise Error("compiling needs IREE's compiler; install it with: pip install iree-base-compiler") from None
-    flags = _iree_flags(target)
+def compile_module(mlir: str, target: Target, output: Path, *, assembly: Path | None = None) -> None:
+    cpu, features = target.llvm_cpu, [f"+{name}" for name in target.llvm_features]
+    if target.tuning:
+        # Without what else the CPU has, the module is safe wherever its target is.
+        cpu = target.tuning
+        own = llvm_features(target.architecture, target.llvm_cpu, target.llvm_features)
+        unwanted = llvm_features(target.architecture, target.tuning) - own - _ARM_BASELINE
+        features = [*(f"-{name}" for name in sorted(unwanted)), *(f"+{name}" for name in sorted(own))]
+    command = [_iree_compile(), "-", *_IREE_FLAGS, *_cpu_flags(target.architecture, cpu, features)]
     if target.tuned:
-        flags.append(f"--iree-link-bitcode={build_bitcode(target)}")
-    with written_atomically(output) as partial:
-        _run("iree-compile", [find_tool("iree-compile"), "-", *flags, "-o", str(partial)], mlir)
+        command.append(f"--iree-link-bitcode={build_bitcode(target)}")
+    with written_atomically(output) as partial, tempfile.TemporaryDirectory() as dump:
+        if assembly:
+            command.append(f"--iree-hal-dump-executable-intermediates-to={dump}")
+        _run("iree-compile", [*command, "-o", str(partial)], mlir)
+        if assembly:
+            assembly.write_text("".join(path.read_text() for path in sorted(Path(dump).glob("*.s"))))
+
+
+@functools.cache
+def llvm_features(architecture: str, cpu: str, more: tuple[str, ...] = ()) -> frozenset[str]:
+    """What LLVM may use on a CPU that has `more` features besides."""
+    listed = re.search(r'cpu_features = "([^"]*)"', _describe(architecture, cpu))
+    return frozenset([*re.findall(r"\+([^,]+)", listed[1] if listed else ""), *more])
+
+
+def known_cpus(architecture: str) -> list[str]:
+    listed = re.search(r"accepted CPUs: (.*)", _describe(architecture, "?"))
+    return listed[1].split(", ") if listed else []
+
+
+def has_clang() -> bool:
+    return is_installed("ziglang")
+
+
+def is_installed(module: str) -> bool:
+    try:
+        return importlib.util.find_spec(module) is not None
+    except (ImportError, ValueError):
+        return False
 
 
 def bitcode_path(target: Target) -> Path:
     sources = (path.read_bytes() for path in [_main_source(target), *sorted(_MICROKERNELS.rglob("*.[ch]"))])
-    return BUILT_KERNELS / target.name / f"ukernels-{content_hash(*sources, *_clang_flags(target))}.bc"
+    folder = cache_folder() / "microkernels" if _retunes(target) else BUILT_KERNELS
+    return folder / target.name / f"ukernels-{content_hash(*sources, *_clang_flags(target))}.bc"
 
 
 def build_bitcode(target: Target) -> Path:
@@ -43,14 +97,18 @@ def build_bitcode(target: Target) -> Path:
     output = bitcode_path(target)
     if output.exists():
         return output
-    if not IS_CHECKOUT:
+    if not (IS_CHECKOUT or _retunes(target)):
         raise Error(f"{output} is missing; reinstall ktiree")
-    if importlib.util.find_spec("ziglang") is None:
+    if not has_clang():
         raise Error("building microkernels needs clang from PyPI; install it with: pip install ziglang")
     with written_atomically(output) as partial:
         clang = [sys.executable, "-m", "ziglang", "cc", *_clang_flags(target), f"-I{_MICROKERNELS}"]
         _run("clang", [*clang, str(_main_source(target)), "-o", str(partial)])
     return output
+
+
+def _retunes(target: Target) -> bool:
+    return bool(target.tuning) and has_clang()
 
 
 def _main_source(target: Target) -> Path:
@@ -61,6 +119,7 @@ def _clang_flags(target: Target) -> list[str]:
     return [
         f"--target={target.architecture}-freestanding",
         "-mcpu=" + "+".join([target.llvm_cpu, *target.llvm_features]).replace("-", "_"),
+        *(["-Xclang", "-tune-cpu", "-Xclang", str(target.tuning)] if _retunes(target) else []),
         *("-O3", "-g0", "-c", "-emit-llvm", "-fPIC", "-ffreestanding", "-ffp-contract=off"),
         *("-fno-sanitize=all", "-fno-stack-protector", "-fomit-frame-pointer", "-Wall", "-Werror"),
         "-DEACH_LAYOUT(X)=" + " ".join(f"X({name}, {_initializer(layout)})" for name, layout in LAYOUTS.items()),
@@ -80,28 +139,31 @@ def _initializer(layout: Layout) -> str:
     return ", ".join(f".{name} = {value}" for name, value in fields.items())
 
 
-def _iree_flags(target: Target) -> list[str]:
+def _iree_compile() -> str:
+    try:
+        from iree.compiler.tools.binaries import find_tool
+    except ImportError:
+        raise Error("compiling needs IREE's compiler; install it with: pip install iree-base-compiler") from None
+    return str(find_tool("iree-compile"))
+
+
+def _describe(architecture: str, cpu: str) -> str:
+    """What IREE makes of a CPU's name, or what it says against it."""
+    command = [_iree_compile(), "-", *_IREE_FLAGS, *_cpu_flags(architecture, cpu, []), "--compile-to=preprocessing"]
+    result = subprocess.run(command, input="module {}", capture_output=True, text=True, check=False)
+    return result.stdout + result.stderr
+
+
+def _cpu_flags(architecture: str, cpu: str, features: list[str]) -> list[str]:
     return [
-        "--iree-hal-target-device=local",
-        "--iree-hal-local-target-device-backends=llvm-cpu",
-        f"--iree-llvmcpu-target-triple={target.architecture}-unknown-unknown-eabi-elf",
-        f"--iree-llvmcpu-target-cpu={target.llvm_cpu}",
-        "--iree-llvmcpu-target-cpu-features=" + ",".join(f"+{name}" for name in target.llvm_features),
-        "--iree-llvmcpu-debug-symbols=false",
-        # Sums keep the order of their source, so a row's bits do not depend on how it was tiled.
-        "--iree-llvmcpu-reassociate-fp-reductions=false",
-        # Fused bindings lose their offsets in dispatches that view them as plain memrefs.
-        "--iree-scheduling-optimize-bindings=false",
-        "--iree-stream-partitioning-favor=max-concurrency",
-        # Weights are used as they are stored: nothing is to be derived from them at load time.
-        "--iree-opt-const-expr-hoisting=false",
-        "--iree-opt-const-eval=false",
-        "--iree-input-demote-f64-to-f32=false",
+        f"--iree-llvmcpu-target-triple={architecture}-unknown-unknown-eabi-elf",
+        f"--iree-llvmcpu-target-cpu={cpu}",
+        f"--iree-llvmcpu-target-cpu-features={','.join(features)}",
     ]
 
 
 @functools.cache
-def _iree_version() -> str:
+def iree_version() -> str:
     # The two packages are pinned to one version, and either may be installed without the other.
     try:
         return importlib.metadata.version("iree-base-runtime")

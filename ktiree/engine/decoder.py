@@ -5,41 +5,17 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ktiree.checkpoints.architecture import Architecture
-from ktiree.checkpoints.bundle import Contents
-from ktiree.compiler import templates
+from ktiree.checkpoints.manifest import Contents
 from ktiree.errors import Error
-from ktiree.ops.rows import rope_turns
 from ktiree.runtime.buffers import Array, Buffer, Staging, empty
 from ktiree.runtime.modules import Module
-from ktiree.runtime.paged_cache import PagedCache, attention_chunk, padded_value_dim
+from ktiree.runtime.paged_cache import PagedCache, attention_chunk
 from ktiree.runtime.process import Lock
 from ktiree.runtime.runtime import Kernels
 from ktiree.targets import Target
 
 _CHUNK_TOKENS = 512  # Bounds the scratch memory, and how long Ctrl-C waits.
 _MOST_LOGITS = 2**23  # Per call, when every row's are wanted.
-
-
-def render_decoder(contents: Contents, target: Target) -> str:
-    model = contents.architecture
-    return templates.render(
-        "decoder",
-        target,
-        {packing.layout for packing in contents.packings.values()},
-        model=model,
-        packings=contents.packings,
-        vectors=contents.vectors,
-        value_width=padded_value_dim(model.head_dim),
-        rope_turns=_scaled_turns(model),
-    )
-
-
-def _scaled_turns(model: Architecture) -> Array:
-    rope = model.rope
-    turns = rope_turns(model.head_dim, rope.theta) / np.array(rope.divisors or 1)
-    unscaled_share = np.interp(turns * (rope.original_positions or 0), [rope.low_turns, rope.high_turns], [0, 1])
-    return np.asarray(turns * (unscaled_share + (1 - unscaled_share) / rope.factor))
 
 
 @dataclass
@@ -53,10 +29,11 @@ class History:
 class Decoder:
     """Any number of histories share its cache, and their steps take turns."""
 
-    def __init__(self, contents: Contents, module: Module, kernels: Kernels, context: int) -> None:
-        self.contents, self.kernels, self.context = contents, kernels, context
+    def __init__(self, contents: Contents, module: Module, target: Target, kernels: Kernels, context: int) -> None:
+        """The module's target may be lower than that of `kernels`, if it is the best that a bundle has."""
+        self.contents, self.target, self.kernels, self.context = contents, target, kernels, context
         model = self.architecture = contents.architecture
-        cache = PagedCache(model.layers, model.kv_heads, model.head_dim, model.head_dim, context)
+        cache = PagedCache(model.layers, *model.cache_shape, context)
         self._loaded: tuple[Module, PagedCache] | None = module, cache
         self._finished: list[History] = []
         self._ids, self._picks = Staging(np.int64), Staging(np.int64)
@@ -101,7 +78,7 @@ class Decoder:
 
     def _chunks(self, history: History, tokens: Sequence[int], most: int) -> Iterator[Sequence[int]]:
         length = max(1, len(history.tokens) + len(tokens))
-        size = attention_chunk(self.kernels.target, self.architecture.query_heads, length, most)
+        size = attention_chunk(self.target, self.architecture.query_heads, length, most)
         return (tokens[start : start + size] for start in range(0, len(tokens), size))
 
     def _step(self, history: History, tokens: Sequence[int], logits: Buffer) -> None:

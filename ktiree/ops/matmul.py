@@ -78,7 +78,7 @@ class MoE:
         """The routed experts of one layer of a safetensors or GGUF checkpoint, of any family.
 
         Args:
-            path: A folder, a GGUF file, or a model's id on the Hugging Face hub.
+            path: A folder, a GGUF file, a bundle, or a model's id on the Hugging Face hub.
             weights: A format to convert to, as in `ktiree.load`. By default each projection keeps its own.
             swiglu_limit: By default that of the checkpoint's config, if any.
         """

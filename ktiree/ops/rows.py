@@ -1,14 +1,14 @@
 """The operators without packed weights: RMS norm, RoPE and top-k routing."""
 
-import math
 from typing import Any
 
 import numpy as np
 
 from ktiree import arguments
+from ktiree.checkpoints.rope import plain_turns
 from ktiree.errors import ArgumentError
 from ktiree.runtime import arrays
-from ktiree.runtime.buffers import FLOAT_NAMES, Array, Buffer, aligned, empty
+from ktiree.runtime.buffers import FLOAT_NAMES, Buffer, aligned, empty
 from ktiree.runtime.runtime import Runtime, kernels_of
 
 
@@ -42,16 +42,11 @@ def rope(x: Any, positions: Any, *, theta: float = 10000.0, runtime: Runtime | N
     places = aligned(arrays.integers("positions", positions, len(heads)), np.int64)
     if heads.shape[2] % 2:
         raise ArgumentError(f"x must have an even number of channels, not {heads.shape[2]}")
-    turns = rope_turns(heads.shape[2], arguments.real("theta", theta, 1))
+    turns = plain_turns(heads.shape[2], arguments.real("theta", theta, 1))
     result = empty(heads.shape, heads.dtype)
     if heads.size:
         kernels.call("rows", f"rope_{FLOAT_NAMES[heads.dtype]}", *map(Buffer, (heads, places, turns, result)))
     return arrays.like(result, x)
-
-
-def rope_turns(head_dim: int, theta: float) -> Array:
-    """How many turns each pair of channels makes per position."""
-    return np.asarray(theta ** (-np.arange(0, head_dim, 2) / head_dim) / (2 * math.pi))
 
 
 def top_k_routing(logits: Any, k: int, *, renormalize: bool = True, runtime: Runtime | None = None) -> tuple[Any, Any]:

@@ -1,50 +1,82 @@
-"""Writes and maps IRPA, IREE's parameter archive."""
+"""Lays out, writes and maps IRPA, IREE's parameter archive.
+
+IREE's own writer needs all the data at once. This lets an archive be filled in piece by piece, and keeps its
+bytes the same with every version of IREE.
+"""
 
 import mmap
 import os
+import struct
 from collections.abc import Mapping
 from pathlib import Path
 
-import iree.runtime as rt
 import numpy as np
 
 from ktiree.errors import CheckpointError
-from ktiree.runtime.buffers import Array, advise, reserve
+from ktiree.runtime.buffers import ALIGNMENT, Array, advise
+
+# As in IREE's schemas/parameter_archive.h, version 0. The table and each entry of it start at a multiple of 16.
+_HEADER, _ENTRY = struct.Struct("<4sHHQQQQ6Q8x"), struct.Struct("<QIQ4QQ2Q4x")
+_DATA_ENTRY = 2
 
 
-def create_archive(path: Path, sizes: Mapping[str, int]) -> dict[str, int]:
-    """Creates an archive of zeros, to be filled in piece by piece. Returns each entry's offset."""
-    zeros = reserve((max(sizes.values()),), np.uint8, huge_pages=True)
-    index = rt.ParameterIndex()
-    for name, size in sizes.items():
-        index.add_buffer(name, zeros[:size])
-    written = rt.ParameterIndex()
-    try:
-        index.create_archive_file(str(path), target_index=written)
-    except (RuntimeError, ValueError) as error:
-        raise OSError(str(error)) from None
-    return {name: entry.file_storage[1] for name, entry in written.items()}
+class Archive:
+    """The shape of an archive with these entries, in this order."""
+
+    def __init__(self, sizes: Mapping[str, int]) -> None:
+        self.sizes, self.offsets = dict(sizes), {}
+        names_at = _HEADER.size + len(sizes) * _ENTRY.size
+        data_at = self.size = _aligned(names_at + sum(len(name.encode()) for name in sizes))
+        table, names = bytearray(), bytearray()
+        for name, size in sizes.items():
+            self.offsets[name] = at = _aligned(self.size)
+            table += _ENTRY.pack(
+                _ENTRY.size - 4, _DATA_ENTRY, 0, len(names), len(name.encode()), 0, 0, ALIGNMENT, at - data_at, size
+            )
+            names += name.encode()
+            self.size = at + size
+        segments = _HEADER.size, len(table), names_at, len(names), data_at, self.size - data_at
+        self.header = _HEADER.pack(b"IRPA", 0, 0, _HEADER.size - 8, 0, 0, len(sizes), *segments) + table + names
+
+    def begin(self, descriptor: int) -> None:
+        """Takes the disk space and writes the header. Entries that the file holds already stay."""
+        os.posix_fallocate(descriptor, 0, self.size)
+        write_at(descriptor, 0, np.frombuffer(self.header, np.uint8))
+
+    def map(self, path: Path) -> Array:
+        """All of the file's bytes, read only as they are touched."""
+        try:
+            with path.open("rb") as file:
+                if (size := os.fstat(file.fileno()).st_size) != self.size:
+                    raise CheckpointError(f"{path} is truncated or damaged: it has {size:,} bytes, not {self.size:,}")
+                memory = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+        except OSError as error:
+            raise CheckpointError(f"cannot read {path}: {error.strerror}") from None
+        advise(memory, huge_pages=True)
+        if memory[: len(self.header)] != self.header:
+            raise CheckpointError(f"{path} is damaged: its header does not list what the manifest does")
+        return np.frombuffer(memory, np.uint8)
+
+    def entries(self, data: Array) -> dict[str, Array]:
+        return {name: data[at : at + self.sizes[name]] for name, at in self.offsets.items()}
+
+    def gaps_are_blank(self, data: Array) -> bool:
+        ends = [len(self.header), *(at + self.sizes[name] for name, at in self.offsets.items())]
+        return not any(data[end:start].any() for end, start in zip(ends, self.offsets.values(), strict=False))
 
 
 def write_at(descriptor: int, offset: int, values: Array) -> int:
     """Writes all of `values`, and returns the offset after them."""
-    data = np.ascontiguousarray(values).reshape(-1).view(np.uint8).data
+    data = as_bytes(values).data
     while data:
         count = os.pwrite(descriptor, data, offset)
         data, offset = data[count:], offset + count
     return offset
 
 
-def map_archive(path: Path) -> dict[str, Array]:
-    """Every entry's bytes, read only as they are touched."""
-    index = rt.ParameterIndex()
-    try:
-        with path.open("rb") as file:
-            memory = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
-        advise(memory, huge_pages=True)
-        index.load(str(path), format="irpa")
-        return {
-            name: np.frombuffer(memory, np.uint8, entry.length, entry.file_storage[1]) for name, entry in index.items()
-        }
-    except (OSError, RuntimeError, ValueError, IndexError) as error:
-        raise CheckpointError(f"{path} is missing, truncated or damaged: {error}") from None
+def as_bytes(values: Array) -> Array:
+    return np.ascontiguousarray(values).reshape(-1).view(np.uint8)
+
+
+def _aligned(offset: int) -> int:
+    return offset + -offset % ALIGNMENT

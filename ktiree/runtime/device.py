@@ -38,7 +38,7 @@ class Device:
         """Runs a function to its end. Results are among the arguments."""
         function, scratch_size = module.lookup(name)
         with self._lock:
-            context = self._contexts.get(module) or self._instantiate(module)
+            context = self._contexts.get(module) or self.load(module)
             packed, results = self._pack(arguments), rt.VmVariantList(2)
             context.invoke(scratch_size, packed, results)
             # IREE would overrun a scratch buffer that is too small.
@@ -49,6 +49,19 @@ class Device:
                 call_without_preempting(context.invoke, function, packed, results)
             else:
                 context.invoke(function, packed, results)
+
+    def start(self) -> rt.HalDevice:
+        with self._lock:
+            if self._closed:
+                raise Error("this runtime is closed")
+            self._device = self._device or self._create()
+            return self._device
+
+    def load(self, module: Module) -> rt.VmContext:
+        """Happens at a module's first call, unless it is wanted earlier."""
+        with self._lock:
+            self._contexts[module] = context = module.instantiate(self.start())
+            return context
 
     def close(self) -> None:
         with self._lock:
@@ -66,15 +79,7 @@ class Device:
                 packed.push_float(argument)
         return packed
 
-    def _instantiate(self, module: Module) -> rt.VmContext:
-        if self._closed:
-            raise Error("this runtime is closed")
-        if self._device is None:
-            self._device = self._start()
-        self._contexts[module] = context = module.instantiate(self._device)
-        return context
-
-    def _start(self) -> rt.HalDevice:
+    def _create(self) -> rt.HalDevice:
         if not self._workers:
             return create_hal_driver("local-sync").create_default_device()
         with _flags_lock:

@@ -40,7 +40,10 @@ class Module:
         for name, array in self._parameters.items():
             index.add_buffer(name, array.reshape(-1).view("uint8"))
         parameters = rt.create_io_parameters_module(_INSTANCE, index.create_provider(scope="model"))
-        return rt.VmContext(_INSTANCE, [parameters, rt.create_hal_module(_INSTANCE, device), self._bytecode])
+        try:
+            return rt.VmContext(_INSTANCE, [parameters, rt.create_hal_module(_INSTANCE, device), self._bytecode])
+        except (ValueError, RuntimeError, LookupError) as error:
+            raise Error(f"cannot load the module {self.path}: {error}") from None
 
     def _exported(self, name: str) -> rt.VmFunction:
         function = self._bytecode.lookup_function(name)

@@ -1,13 +1,16 @@
 """The public handle on a target and a pool of worker threads."""
 
+from pathlib import Path
+
 from ktiree import arguments
+from ktiree.compiler.module_folder import choose_modules
 from ktiree.errors import ArgumentError
 from ktiree.runtime.closing import Closing
 from ktiree.runtime.device import Argument, Device
 from ktiree.runtime.modules import Module, operator_module
 from ktiree.runtime.process import Lock
 from ktiree.runtime.topology import detect_topology
-from ktiree.targets import Target, choose_target
+from ktiree.targets import Target, named_target
 
 _MOST_THREADS = 1024
 
@@ -27,9 +30,10 @@ class Runtime(Closing):
         topology = detect_topology()
         wanted = topology.default_threads if threads is None else threads
         self._threads = arguments.integer("threads", wanted, 1, _MOST_THREADS)
-        target_row, _ = choose_target(target)
+        target_row, _, modules = choose_modules(target)
         # Pinning to some of the cores would crowd every such process onto the same ones.
-        self._kernels = Kernels(target_row, Device(self._threads, pinned=self._threads == topology.cores))
+        workers = Device(self._threads, pinned=self._threads == topology.cores)
+        self._kernels = Kernels(target_row, workers, modules, is_named=bool(named_target(target)))
 
     @property
     def threads(self) -> int:
@@ -50,13 +54,15 @@ class Runtime(Closing):
 class Kernels:
     """The side of a runtime that the rest of the package uses."""
 
-    def __init__(self, target: Target, workers: Device) -> None:
-        self.target = target
+    def __init__(self, target: Target, workers: Device, modules: dict[str, Path], *, is_named: bool) -> None:
+        """`modules` replace the installed ones. `is_named` tells that the user chose the target."""
+        self.target, self.is_named = target, is_named
+        self._modules = {name: Module(path) for name, path in modules.items()}
         self.workers = workers
         self.inline = Device(0)
 
     def module(self, name: str) -> Module:
-        return operator_module(name, self.target)
+        return self._modules.get(name) or operator_module(name, self.target)
 
     def call(self, module: str, function: str, *operands: Argument) -> None:
         self.workers.call(self.module(module), function, *operands)

@@ -8,11 +8,11 @@ import numpy as np
 
 from ktiree import arguments
 from ktiree.errors import ArgumentError
-from ktiree.layouts import FORMATS, PADDING, PANEL
+from ktiree.layouts import FORMATS, LAYOUTS, PADDING, PANEL
 from ktiree.runtime.buffers import FLOAT_NAMES, FLOAT_TYPES, Array, Buffer, empty, reserve
 from ktiree.runtime.runtime import Kernels
 from ktiree.weights.decode import decode_panels, leading_floats
-from ktiree.weights.matrix import InOrder, Matrix
+from ktiree.weights.matrix import InOrder, Matrix, Reader
 from ktiree.weights.repack import Repacker, field_panels, repacker_in_order
 from ktiree.weights.weight import Packing, Weight, padded
 
@@ -85,9 +85,23 @@ def pack(plan: Plan, kernels: Kernels) -> Weight:
     return Weight(plan.packing, **arrays)
 
 
+def as_floats(matrix: Matrix, kernels: Kernels, *, transposed: bool = False) -> Matrix:
+    """A small matrix, decoded when it is opened. It is to be stored in its own float type, or else in f16."""
+    layout = LAYOUTS["f16"] if matrix.layout.scale else matrix.layout
+
+    def open_values() -> Reader:
+        values = pack(plan_as([matrix], (), "f32"), kernels).dequantize()
+        return lambda rows: ((values.T if transposed else values)[rows], None)
+
+    outputs, inputs = reversed(matrix.shape) if transposed else matrix.shape
+    return Matrix(matrix.name, (outputs, inputs), layout, None, InOrder(layout.bits), open_values)
+
+
 def pieces(plan: Plan, kernels: Kernels) -> Iterator[tuple[str, Array]]:
     """Yields the name of one of the packing's arrays, and what comes next in it."""
     packing, (outputs, inputs) = plan.packing, plan.packing.shape[-2:]
+    if packing.group_size is None:
+        yield "scales", np.zeros(packing.scales_shape, np.uint16)
     for matrix in plan.matrices:
         kept = (matrix.layout, matrix.group_size) == (packing.layout, packing.group_size)
         rows_per_piece = PADDING * max(

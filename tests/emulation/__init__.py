@@ -34,7 +34,7 @@ def make_runtime(target, threads=None):
         amx.prepare(target)
     elif target not in FOREIGN_TARGETS:
         pytest.skip(f"this CPU cannot run {target.name}")
-    with mock.patch.object(runtime, "choose_target", return_value=(target, "")):
+    with mock.patch.object(runtime, "choose_modules", return_value=(target, "", {})):
         made = ktiree.Runtime(threads=threads)
     if not target.loads_tiles:
         made._kernels.workers = made._kernels.inline = arm.QemuDevice()

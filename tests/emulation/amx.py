@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from ktiree import targets
-from ktiree.files import BUILT_KERNELS
+from ktiree.files import BUILT_KERNELS, written_atomically
 
 # As amx.c numbers them.
 _COUNTERS = ["configure", "", "release", "load", "load", "store", "zero", "int8", "", "", "", "bf16", "", ""]
@@ -41,12 +41,10 @@ def take_counts():
 
 @functools.cache
 def _library():
-    BUILT_KERNELS.mkdir(exist_ok=True)
-    library, flags = (
-        BUILT_KERNELS / "amx-emulator.so",
-        ["-O3", "-march=native", "-shared", "-fPIC", "-fno-sanitize=all"],
-    )
-    subprocess.run(
-        [sys.executable, "-m", "ziglang", "cc", *flags, Path(__file__).with_name("amx.c"), "-o", library], check=True
-    )
+    flags = ["-O3", "-march=native", "-shared", "-fPIC", "-fno-sanitize=all"]
+    with written_atomically(library := BUILT_KERNELS / "amx-emulator.so") as partial:
+        subprocess.run(
+            [sys.executable, "-m", "ziglang", "cc", *flags, Path(__file__).with_name("amx.c"), "-o", partial],
+            check=True,
+        )
     return ctypes.CDLL(str(library))

@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ktiree.files import BUILT_KERNELS
-from ktiree.runtime.archive import create_archive, write_at
+from ktiree.files import BUILT_KERNELS, locked
+from ktiree.runtime.archive import Archive, write_at
 from ktiree.runtime.buffers import FLOAT_NAMES, Buffer
 
 LIBRARIES = Path("/usr/aarch64-linux-gnu")
@@ -57,10 +57,11 @@ def _spelled(argument, file):
 
 
 def _archive(parameters, path):
-    offsets = create_archive(path, {name: array.nbytes for name, array in parameters.items()})
-    with path.open("r+b") as file:
+    archive = Archive({name: array.nbytes for name, array in parameters.items()})
+    with path.open("wb") as file:
+        archive.begin(file.fileno())
         for name, array in parameters.items():
-            write_at(file.fileno(), offsets[name], array)
+            write_at(file.fileno(), archive.offsets[name], array)
     return path
 
 
@@ -68,7 +69,10 @@ def _archive(parameters, path):
 def _tool():
     version = importlib.metadata.version("iree-base-runtime")
     folder = BUILT_KERNELS / f"iree-{version}-aarch64"
-    if not folder.exists():
-        options = ["--quiet", "--no-deps", "--platform=manylinux_2_28_aarch64", f"--target={folder}"]
-        subprocess.run([sys.executable, "-m", "pip", "install", *options, f"iree-base-runtime=={version}"], check=True)
+    with locked(BUILT_KERNELS):
+        if not folder.exists():
+            options = ["--quiet", "--no-deps", "--platform=manylinux_2_28_aarch64", f"--target={folder}"]
+            subprocess.run(
+                [sys.executable, "-m", "pip", "install", *options, f"iree-base-runtime=={version}"], check=True
+            )
     return folder / "iree/_runtime_libs/iree-run-module"

@@ -1,0 +1,59 @@
+"""Builds byte-level BPE tokenizers, for files that hold less than a `tokenizer.json` does."""
+
+from typing import Any
+
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
+
+# The models' own ways of cutting text before merging, under the names that GGUF files give them.
+_SPACES = r"\s+(?!\S)|\s+"
+_GPT2 = rf"'s|'t|'re|'ve|'m|'ll|'d| ?\p{{L}}+| ?\p{{N}}+| ?[^\s\p{{L}}\p{{N}}]+|{_SPACES}"
+_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+"
+_MARKS = rf" ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|\s*[\r\n]+|{_SPACES}"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_CASED_WORDS = rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*"
+_KIMI_WORDS = "(?:" + _CASED_WORDS.replace(r"\p{M}]", r"\p{M}&&[^\p{Han}]]") + ")(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+LLAMA3 = ("llama3", "llama-v3", "llama-bpe")
+_NAMED = {
+    ("gpt-2", "phi-2", "olmo", "mpt"): [_GPT2],
+    ("starcoder", "refact", "smollm", "command-r", "minerva-7b"): [r"\p{N}", _GPT2],
+    (*LLAMA3, "dbrx", "smaug-bpe", "glm4"): [rf"{_WORDS}|\p{{N}}{{1,3}}|{_MARKS}"],
+    ("qwen2", "deepseek-r1-qwen", "stablelm2"): [rf"{_WORDS}|\p{{N}}|{_MARKS}"],
+    ("tekken",): [rf"{_CASED_WORDS}|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|\s*[\r\n]+|{_SPACES}"],
+    ("kimi-k2",): [
+        rf"\p{{Han}}+|{_KIMI_WORDS}|\p{{N}}{{1,3}}|{_MARKS}",
+    ],
+    ("deepseek-v3",): [
+        r"\p{N}{1,3}",
+        "[\u4e00-\u9fa5\u3040-\u30ff]+",
+        rf"[!-/:-@\[-`{{-~][A-Za-z]+|[^\r\n\p{{L}}\p{{P}}\p{{S}}]?[\p{{L}}\p{{M}}]+|"
+        rf" ?[\p{{P}}\p{{S}}]+[\r\n]*|\s*[\r\n]+|{_SPACES}",
+    ],
+    ("deepseek-coder",): [
+        r"[\r\n]",
+        r"\s?\p{L}+",
+        r"\s?\p{P}+",
+        "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+",
+        r"\p{N}",
+    ],
+}
+SPLITS = {name: patterns for names, patterns in _NAMED.items() for name in names}
+
+# Tokens spell each byte as a visible character. Those that are not one already take the next from 256 on.
+_HIDDEN_BYTES = [*range(33), *range(127, 161), 173]
+_SPELLING = {byte: 256 + index for index, byte in enumerate(_HIDDEN_BYTES)}
+
+
+def spelled(data: bytes) -> str:
+    return data.decode("latin-1").translate(_SPELLING)
+
+
+def byte_pair_tokenizer(
+    ids: dict[str, int], merges: list[tuple[str, str]], patterns: list[str], *, whole_words_first: bool
+) -> Any:
+    tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=whole_words_first))
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in patterns]
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+        [*splits, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
+    )
+    tokenizer.decoder = decoders.ByteLevel()
+    return tokenizer

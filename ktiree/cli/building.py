@@ -1,0 +1,75 @@
+"""`ktiree compile`, `bundle` and `verify`: what is built once, to be run elsewhere."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ktiree.cli.options import MODEL_HELP, Threads, Weights
+from ktiree.errors import ArgumentError
+from ktiree.progress import progress_bar
+
+Output = Annotated[Path, typer.Option("--output", "-o", help="The folder to write.")]
+Targets = Annotated[
+    list[str] | None,
+    typer.Option("--target", metavar="NAME...", help="Of any architecture.", show_default="the best for the CPU"),
+]
+Cpu = Annotated[str | None, typer.Option(help="An LLVM CPU name to tune for, such as znver4.")]
+
+
+def compile(
+    output: Output,
+    targets: Targets = None,
+    cpu: Cpu = None,
+    keep_sources: Annotated[
+        bool, typer.Option("--keep-sources", help="Also write each module's MLIR and assembly.")
+    ] = False,
+) -> None:
+    """Compile the operator modules, to be loaded with KTIREE_MODULES."""
+    from ktiree.compiler.module_folder import compile_into
+    from ktiree.compiler.toolchain import has_clang
+    from ktiree.compiler.tuning import targets_to_compile
+
+    chosen = targets_to_compile(targets or [], cpu)
+    if cpu and not has_clang():
+        print("note: to tune the microkernels' C too, first run: pip install 'ktiree[tuning]'", file=sys.stderr)
+    with progress_bar("Compiling", shown=True, in_bytes=False):
+        compile_into(output, chosen, keep_sources=keep_sources)
+    print(
+        f"Compiled {', '.join(target.label for target in chosen)}. To load them, set KTIREE_MODULES={output.absolute()}"
+    )
+
+
+def bundle(
+    model: Annotated[str, typer.Argument(help=MODEL_HELP)],
+    output: Output,
+    weights: Weights = None,
+    targets: Targets = None,
+    cpu: Cpu = None,
+    threads: Threads = None,
+) -> None:
+    """Pack and compile a model into a folder that runs with no compiler. Run it again to resume."""
+    from ktiree.compiler.tuning import targets_to_compile
+    from ktiree.engine.bundling import write_bundle
+    from ktiree.engine.sources import find_source
+    from ktiree.runtime.runtime import Runtime, kernels_of
+
+    chosen = targets_to_compile(targets or [], cpu)
+    source = find_source(model, weights, kernels_of(Runtime(threads=threads)))
+    print(f"Bundled {write_bundle(source, output, chosen, progress=True)}.")
+
+
+def verify(folder: Annotated[Path, typer.Argument(help="A bundle.")]) -> None:
+    """Check every byte of a bundle, and load the modules that this CPU runs."""
+    from ktiree.checkpoints.bundle import find_bundle
+    from ktiree.engine.forward_module import bundled_targets, stored_module
+    from ktiree.runtime.runtime import kernels_of
+
+    if not (found := find_bundle(folder)):
+        raise ArgumentError(f"{folder} is not a bundle: it has no manifest.json and weights.irpa")
+    found.verify(progress=True)
+    found.vocabulary()
+    for target in (usable := bundled_targets(found)):
+        stored_module(found, target, kernels_of(None))
+    print(f"Intact: {found}. This CPU runs {usable[0].label if usable else 'none of them'}.")

@@ -1,0 +1,85 @@
+"""A folder of operator modules that `ktiree compile` writes, and that `KTIREE_MODULES` names."""
+
+import dataclasses
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from ktiree.compiler import templates, toolchain
+from ktiree.compiler.operators import OPERATOR_MODULES, compiling_pool
+from ktiree.errors import ArgumentError, Error
+from ktiree.files import file_checksum, written_atomically
+from ktiree.targets import Target, choose_target, named_target, runnable_targets
+from ktiree.version import __version__
+
+_LISTING = "modules.json"
+
+
+def compile_into(folder: Path, targets: Sequence[Target], *, keep_sources: bool) -> None:
+    """Each target has a folder of its own, so others that are there stay usable."""
+
+    def compile_one(target: Target, name: str) -> str:
+        mlir, output = templates.render(name, target), folder / target.label / f"{name}.vmfb"
+        toolchain.compile_module(mlir, target, output, assembly=output.with_suffix(".s") if keep_sources else None)
+        if keep_sources:
+            output.with_suffix(".mlir").write_text(mlir)
+        return file_checksum(output)
+
+    try:
+        with compiling_pool() as pool:
+            list(pool.map(toolchain.build_bitcode, [target for target in targets if target.tuned]))
+            jobs = {
+                target: {name: pool.submit(compile_one, target, name) for name in OPERATOR_MODULES}
+                for target in targets
+            }
+            for target, modules in jobs.items():
+                listing = {
+                    "format_version": 1,
+                    "built_by": _versions(),
+                    "sources": _sources(target),
+                    "cpu": target.tuning,
+                }
+                checksums = {name: job.result() for name, job in modules.items()}
+                with written_atomically(folder / target.label / _LISTING) as partial:
+                    partial.write_text(json.dumps(listing | {"modules": checksums}, indent=1))
+    except OSError as error:
+        raise Error(f"cannot write the modules in {folder}: {error.strerror}") from None
+
+
+def choose_modules(name: str | None) -> tuple[Target, str, dict[str, Path]]:
+    """As `choose_target`, but among those in `KTIREE_MODULES` if that is set. Then its checked modules follow."""
+    target, reason = choose_target(name)
+    if not (given := os.environ.get("KTIREE_MODULES")):
+        return target, reason, {}
+    folder = Path(os.path.expanduser(given))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
+    held = sorted(path.parent.name for path in folder.glob(f"*/{_LISTING}"))
+    is_named = named_target(name)
+    remedy = f"run: ktiree compile --target {target.label} -o {folder}"
+    usable = [each for each in ([target] if is_named else runnable_targets()) if each.label in held]
+    if not usable:
+        others = f", only for {', '.join(held)}" if held else ""
+        raise ArgumentError(
+            f"KTIREE_MODULES has no modules for {target.name if is_named else 'this CPU'}{others}; {remedy}"
+        )
+    path = folder / usable[0].label / _LISTING
+    try:
+        listing = json.loads(path.read_text())
+        if listing["sources"] != _sources(usable[0]):
+            raise Error(f"{path.parent} is outdated (from {listing['built_by']}, for {_versions()}); {remedy}")
+        modules = {module: path.with_name(f"{module}.vmfb") for module in OPERATOR_MODULES}
+        # A damaged module can crash the process.
+        if damaged := [file for module, file in modules.items() if file_checksum(file) != listing["modules"][module]]:
+            raise Error(f"{damaged[0]} is damaged: it fails its checksum; {remedy}")
+        target = dataclasses.replace(usable[0], tuning=listing["cpu"] and str(listing["cpu"]))
+    except (OSError, ValueError, LookupError, TypeError):
+        raise Error(f"{path} is damaged; {remedy}") from None
+    return target, reason if is_named else "the best in KTIREE_MODULES", modules
+
+
+def _versions() -> str:
+    return f"ktiree {__version__} with IREE {toolchain.iree_version()}"
+
+
+def _sources(target: Target) -> str:
+    return toolchain.module_hash(templates.sources_hash(), dataclasses.replace(target, tuning=None))

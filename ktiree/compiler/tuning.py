@@ -1,0 +1,48 @@
+"""Chooses the targets to compile for, on this machine or another, and fits them to an LLVM CPU name."""
+
+import dataclasses
+import difflib
+import platform
+from collections.abc import Sequence
+
+from ktiree.compiler.toolchain import known_cpus, llvm_features
+from ktiree.errors import ArgumentError
+from ktiree.targets import TARGETS, Target, choose_target
+
+
+def targets_to_compile(names: Sequence[str], cpu: str | None) -> list[Target]:
+    """With no names, the best target for `cpu`, or else for this machine. A name may list several, with commas."""
+    architecture = platform.machine() if cpu is None else _architecture_of(cpu)
+    known = {target.label: target for target in TARGETS}
+    known["generic"] = known[f"generic-{architecture}"]
+    chosen = []
+    for name in (part.strip() for listed in names for part in listed.split(",")):
+        if name not in known:
+            raise ArgumentError(f"there is no target {name!r}; use one of: {', '.join(known)}")
+        chosen.append(known[name])
+    if cpu is None:
+        return list(dict.fromkeys(chosen)) or [choose_target()[0]]
+
+    features = llvm_features(architecture, cpu)
+    fitting = [
+        target
+        for target in TARGETS
+        if target.architecture == architecture
+        and llvm_features(architecture, target.llvm_cpu, target.llvm_features) <= features
+    ]
+    if not fitting or (unfit := [target.label for target in chosen if target not in fitting]):
+        choices = ", ".join(target.label for target in fitting)
+        raise ArgumentError(
+            f"{cpu} cannot run {unfit[0]}; use one of: {choices}" if fitting else f"{cpu} runs no target"
+        )
+    return [dataclasses.replace(target, tuning=cpu) for target in dict.fromkeys(chosen or fitting[:1])]
+
+
+def _architecture_of(cpu: str) -> str:
+    known = {
+        name: each for each in dict.fromkeys(target.architecture for target in TARGETS) for name in known_cpus(each)
+    }
+    if cpu not in known:
+        similar = ", ".join(difflib.get_close_matches(cpu, known) or ["znver4", "sapphirerapids", "neoverse-v2"])
+        raise ArgumentError(f"LLVM knows no CPU {cpu!r}; its names are like {similar}")
+    return known[cpu]
