@@ -20,6 +20,7 @@ from tiny_models import TOKENS
 
 import ktiree
 from ktiree.checkpoints.bundle import Bundle
+from ktiree.checkpoints.manifest import read_manifest
 from ktiree.compiler import toolchain
 from ktiree.files import file_checksum
 from ktiree.targets import runnable_targets
@@ -56,19 +57,17 @@ def refused(folder, message):
 
 def rewrite_manifest(folder, **changes):
     """As another version would have written it."""
-    from ktiree.checkpoints.manifest import read_manifest
-
     manifest = read_manifest(path := folder / "manifest.json")
     files = {name: file_checksum(folder / name) for name in manifest.files}
     path.write_text(dataclasses.replace(manifest, files=files, **changes).to_json())
 
 
 def test_it_runs_read_only_without_the_packages_that_built_it(bundle, tiny_granite, tmp_path):
+    expected = ktiree.load(tiny_granite, weights="int8").chat([{"role": "user", "content": "Hi"}], max_tokens=9)
     subprocess.run(["chmod", "-R", "a-w", bundle], check=True)
     before = {path: path.stat().st_mtime_ns for path in bundle.rglob("*")}
     environment = os.environ | {"KTIREE_CACHE": "/dev/null/none", "HF_HUB_OFFLINE": "1"}
     status, out, err = run("run", bundle, "Hi", "--max-tokens", 9, missing=NOT_DEPLOYED, env=environment)
-    expected = ktiree.load(tiny_granite, weights="int8").chat([{"role": "user", "content": "Hi"}], max_tokens=9)
     assert (status, out) == (0, f"{expected}\n"), err
     assert "Intact" in run("verify", bundle, missing=NOT_DEPLOYED, env=environment)[1]
     assert json.loads(run("bench", bundle, "--json", missing=NOT_DEPLOYED)[1])["decode_tokens_per_s"] > 0
@@ -188,10 +187,12 @@ def test_a_module_that_this_version_refuses(bundle, module, cause, tmp_path, mon
 
 @pytest.mark.filterwarnings("ignore:.*rebuilt")
 def test_version_1_still_opens(tmp_path):
-    """Never make this fixture again. Its logits are those of transformers on the checkpoint that it came from."""
+    """Never make this fixture again. Beside it are its logits at the time, and those of its original in transformers."""
     folder, expected = DATA / "bundle_v1", safetensors.numpy.load_file(DATA / "bundle_v1_logits.safetensors")
     if runnable_targets()[0].architecture != "x86_64":  # It has a module for x86-64 alone.
-        assert run("bundle", folder, "-o", folder := tmp_path / "migrated")[0] == 0
+        assert run("bundle", folder, "-o", tmp_path, "--target", "generic")[0] == 0
+        folder = tmp_path
     model = ktiree.load(folder)
-    assert_rows_close(model.logits(expected["tokens"]), expected["logits"], 0.03)
+    assert_rows_close(logits := model.logits(expected["tokens"]), expected["version_1"], 2e-3)
+    assert_rows_close(logits, expected["transformers"], 0.08)  # It is int8, and narrow.
     assert model._text.encode_chat([{"role": "user", "content": "Hi"}]) == expected["chat"].tolist()

@@ -1,11 +1,15 @@
-"""Real Granite and SmolLM2, against transformers in float32. Run with -s to see the figures."""
+"""Real Granite and SmolLM2, against transformers in float32. Run with -n0 -s to see the figures."""
 
 import functools
+import re
+import shlex
+import subprocess
 from pathlib import Path
 
 import gguf
 import gguf_models
 import huggingface_hub
+import iree.runtime
 import numpy as np
 import pytest
 import tiny_models
@@ -25,6 +29,7 @@ pytestmark = pytest.mark.slow
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PAGE = (Path(__file__).parent / "data/page_of_code.txt").read_text()
+DOCS = Path(__file__).parent.parent / "docs"
 QUESTION = [{"role": "user", "content": "What is the capital of France? Answer in one sentence."}]
 
 
@@ -70,6 +75,18 @@ def test_int4_is_no_worse_than_q4_0():
         assert_same_bits(np.stack(tiny_models.decoded_logits(model, tokens[:70], 60)), logits[60:70])
     (archive,) = cache_folder().glob("models/granite-*-int4-*/*/weights.irpa")
     assert 8 * archive.stat().st_size / rounded.num_parameters() <= 5.2
+
+
+def test_the_documented_step_runs_without_python(tmp_path):
+    """What the cache holds is a bundle too."""
+    with ktiree.load(GRANITE, weights="int4") as model:
+        expected, target = model.logits([1318, 18926, 432])[-1:], model._decoder.target
+    (manifest,) = cache_folder().glob("models/granite-*-int4-*/*/manifest.json")
+    (command,) = re.findall(r"^iree-run-module (.*?)```", (DOCS / "bundles.md").read_text(), re.DOTALL | re.MULTILINE)
+    command = command.replace("\\\n", "").replace("avx2", target.label).replace("granite/", f"{manifest.parent}/")
+    tool = Path(iree.runtime.__file__).parents[1] / "_runtime_libs/iree-run-module"
+    subprocess.run([tool, *shlex.split(command)], cwd=tmp_path, check=True)
+    assert_same_bits(np.load(tmp_path / "logits.npy"), expected)
 
 
 def test_granites_first_tokens_on_amx(amx_runtime):

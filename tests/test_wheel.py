@@ -60,3 +60,12 @@ def test_a_model_needs_the_compiler_only_once(site, tiny_granite):
     assert "pip install iree-base-compiler" in run(site, ["iree.compiler"], script).stderr
     assert run(site, [], script).stdout == "(2, 259)\n"
     assert run(site, ["iree.compiler"], script).stdout == "(2, 259)\n"
+
+
+def test_it_compiles_for_another_architecture(site, tiny_granite, tmp_path):
+    other = "i8mm" if host_targets()[0].architecture == "x86_64" else "avx512"
+    words = ["ktiree", "bundle", str(tiny_granite), "-o", str(tmp_path), "--target", other]
+    result = run(site, [], f"sys.argv = {words}; from ktiree.cli.main import main; main()")
+    assert result.returncode == 0, result.stderr
+    module = (tmp_path / f"modules/{other}.vmfb").read_bytes()
+    assert module[module.index(b"\x7fELF") + 18] == {"i8mm": 183, "avx512": 62}[other]  # ELF's number for the machine.

@@ -14,6 +14,7 @@ from typing import Any
 
 import ktiree
 from build_tools.benchmark import formats, kt_layer
+from build_tools.benchmark.bundling import bundling_figures
 from build_tools.benchmark.limits import Limits
 from build_tools.benchmark.native import build_library
 from build_tools.benchmark.peers import Peer, turn
@@ -125,7 +126,7 @@ def weight_bytes_per_token(model: ktiree.Model) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    works = [*SHAPES, "granite", "repacking"]
+    works = [*SHAPES, "granite", "repacking", "bundling"]
     parser.add_argument("--only", nargs="+", choices=works, default=works)
     parser.add_argument("--formats", nargs="+", choices=formats.FORMATS, help="by default all for qwen, int4 for kimi")
     parser.add_argument("--tokens", nargs="+", type=int, choices=range(1, 513), metavar="N", default=[1, 8, 64, 512])
@@ -142,6 +143,9 @@ def main() -> None:
                 results |= expert_layer(work, format, runtime, limits, options)
         elif work == "repacking":
             results |= repacking(runtime, options.rounds)
+        elif work == "bundling":
+            for sizes in [(2, 8, 4096), (16, 8, 4096), (1, 64, 163840)]:
+                results["bundling {} layers, {} experts, {} tokens".format(*sizes)] = bundling_figures(*sizes)
         else:
             results |= whole_model(runtime, limits, options.rounds)
     rounded = {

@@ -15,7 +15,7 @@ from ktiree.layouts import LAYOUTS, Layout
 from ktiree.targets import Target
 
 _MICROKERNELS = KERNEL_SOURCES / "ukernels"
-_ARM_BASELINE = {"neon", "fp-armv8"}  # LLVM lists none for its generic CPU.
+_ALWAYS_PRESENT = {"cmov", "neon", "fp-armv8"}  # LLVM lists these for some CPUs only.
 _IREE_FLAGS = [
     "--iree-hal-target-device=local",
     "--iree-hal-local-target-device-backends=llvm-cpu",
@@ -50,7 +50,7 @@ def compile_module(mlir: str, target: Target, output: Path, *, assembly: Path | 
         # Without what else the CPU has, the module is safe wherever its target is.
         cpu = target.tuning
         own = llvm_features(target.architecture, target.llvm_cpu, target.llvm_features)
-        unwanted = llvm_features(target.architecture, target.tuning) - own - _ARM_BASELINE
+        unwanted = llvm_features(target.architecture, target.tuning) - own
         features = [*(f"-{name}" for name in sorted(unwanted)), *(f"+{name}" for name in sorted(own))]
     command = [_iree_compile(), "-", *_IREE_FLAGS, *_cpu_flags(target.architecture, cpu, features)]
     if target.tuned:
@@ -67,7 +67,7 @@ def compile_module(mlir: str, target: Target, output: Path, *, assembly: Path | 
 def llvm_features(architecture: str, cpu: str, more: tuple[str, ...] = ()) -> frozenset[str]:
     """What LLVM may use on a CPU that has `more` features besides."""
     listed = re.search(r'cpu_features = "([^"]*)"', _describe(architecture, cpu))
-    return frozenset([*re.findall(r"\+([^,]+)", listed[1] if listed else ""), *more])
+    return frozenset([*re.findall(r"\+([^,]+)", listed[1] if listed else ""), *more]) - _ALWAYS_PRESENT
 
 
 def known_cpus(architecture: str) -> list[str]:
