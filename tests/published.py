@@ -107,6 +107,20 @@ def save_layer(
     return [np.stack(stack) for stack in stacks]
 
 
+def gpu_buffers(folder, expert, ranks):
+    """For each rank, the bytes of its slices of an expert that `save_layer` saved."""
+    tensors, buffers = safetensors.torch.load((folder / "model.safetensors").read_bytes()), [{} for _ in range(ranks)]
+    for part in ("weight", "weight_packed", "weight_scale", "weight_scale_inv"):
+        names = [f"model.layers.3.mlp.experts.{expert}.{projection}.{part}" for projection in PROJECTIONS]
+        if names[0] in tensors:
+            gate, up, down = (tensors[name] for name in names)
+            columns = [down] * ranks if down.shape[1] == 1 else down.chunk(ranks, 1)
+            for own, *slices in zip(buffers, gate.chunk(ranks), up.chunk(ranks), columns, strict=True):
+                gates, ups, downs = (each.contiguous().view(torch.uint8).numpy().tobytes() for each in slices)
+                own |= {"w13" + "_scale" * ("scale" in part): gates + ups, "w2" + "_scale" * ("scale" in part): downs}
+    return buffers
+
+
 def save(tensors, path):
     safetensors.torch.save_file(
         {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}, path

@@ -1,5 +1,9 @@
 """What the operators must compute, in NumPy float64, and helpers to compare with it."""
 
+import gc
+import os
+from pathlib import Path
+
 import ml_dtypes
 import numpy as np
 
@@ -67,3 +71,8 @@ def attention(queries, keys, values, scale=None):
 def softmax(logits):
     likelihoods = np.exp(wide(logits) - wide(logits).max(axis=-1, keepdims=True))
     return likelihoods / likelihoods.sum(axis=-1, keepdims=True)
+
+
+def resident_bytes():
+    gc.collect()
+    return os.sysconf("SC_PAGESIZE") * int(Path("/proc/self/statm").read_text().split()[1])

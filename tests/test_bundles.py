@@ -75,12 +75,21 @@ def test_it_runs_read_only_without_the_packages_that_built_it(bundle, tiny_grani
     subprocess.run(["chmod", "-R", "u+w", bundle], check=True)
 
 
+def test_it_serves_any_number_of_shards_and_then_is_not_mapped(bundle):
+    with ktiree.load(bundle) as model:
+        expected = model.logits(TOKENS[:9])
+        assert str(bundle) in Path("/proc/self/maps").read_text()
+    model = ktiree.load(bundle, runtime=ktiree.Runtime(shards=2))
+    moe = ktiree.MoE.from_checkpoint(bundle, 0, runtime=ktiree.Runtime(shards=3))
+    assert str(bundle) not in Path("/proc/self/maps").read_text()
+    assert_rows_close(model.logits(TOKENS[:9]), expected, 0.02)
+    assert moe(reference.normal(1, 96), [[0]], [[1.0]]).any()
+    assert run("run", bundle, "Hi", "--max-tokens", 2, "--shards", 2, missing=NOT_DEPLOYED)[0] == 0
+
+
 def test_what_it_holds(original):
-    modules = [
-        f"modules/{name}.{kind}"
-        for name in (runnable_targets()[0].label, OTHER_ARCHITECTURE)
-        for kind in ("mlir", "vmfb")
-    ]
+    names = [name + kind for name in (runnable_targets()[0].label, OTHER_ARCHITECTURE) for kind in ("", "-staged")]
+    modules = [f"modules/{name}.{kind}" for name in names for kind in ("mlir", "vmfb")]
     others = ["manifest.json", "weights.irpa", "tokenizer.json", "text.json", "requirements.txt"]
     assert {str(path.relative_to(original)) for path in original.rglob("*.*")} == {*modules, *others}
     assert (original / "manifest.json").read_text().startswith('{\n "format_version": 1,')
@@ -187,7 +196,7 @@ def test_a_module_that_this_version_refuses(bundle, module, cause, tmp_path, mon
 
 @pytest.mark.filterwarnings("ignore:.*rebuilt")
 def test_version_1_still_opens(tmp_path):
-    """Never make this fixture again. Beside it are its logits at the time, and those of its original in transformers."""
+    """Never make this fixture again. Beside it are its logits at the time, and its original's in transformers."""
     folder, expected = DATA / "bundle_v1", safetensors.numpy.load_file(DATA / "bundle_v1_logits.safetensors")
     if runnable_targets()[0].architecture != "x86_64":  # It has a module for x86-64 alone.
         assert run("bundle", folder, "-o", tmp_path, "--target", "generic")[0] == 0

@@ -15,12 +15,15 @@ from commands import mistake, run
 
 import ktiree
 from ktiree.engine import bundling, sources
+from ktiree.engine.forward_module import Build
 from ktiree.runtime.runtime import kernels_of
 
 
 def write(model, folder, weights="int4"):
     kernels = kernels_of(None)
-    return bundling.write_bundle(sources.find_source(model, weights, kernels), folder, [kernels.target], progress=False)
+    return bundling.write_bundle(
+        sources.find_source(model, weights, kernels), folder, [Build(kernels.target, False)], progress=False
+    )
 
 
 def contents(folder):

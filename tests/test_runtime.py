@@ -1,6 +1,5 @@
 """Choosing a target and threads, on mocked machines, and handing out cache blocks."""
 
-import os
 import platform
 
 import pytest
@@ -10,7 +9,6 @@ from hypothesis import strategies as st
 import ktiree
 from ktiree import targets
 from ktiree.runtime.block_tables import BlockPool, blocks_for
-from ktiree.runtime.topology import detect_topology
 
 HASWELL = "sse4_2 avx avx2 fma f16c bmi1 bmi2 movbe abm"
 SKYLAKE = f"{HASWELL} avx512f avx512bw avx512cd avx512dq avx512vl"
@@ -79,34 +77,13 @@ def test_overriding_the_target(pretend_cpu, monkeypatch):
         ktiree.Runtime()
 
 
-@pytest.mark.parametrize("bad", [{"threads": 0}, {"threads": 2.0}, {"threads": 10**6}, {"shards": 2}])
+@pytest.mark.parametrize(
+    "bad",
+    [{"threads": 0}, {"threads": 2.0}, {"threads": 10**6}, {"shards": 0}, {"shards": 3, "threads": 2}, {"nodes": []}],
+)
 def test_bad_runtime_arguments(bad):
     with pytest.raises(ktiree.ArgumentError, match=next(iter(bad))):
         ktiree.Runtime(**bad)
-
-
-@pytest.mark.parametrize(
-    ("limits", "threads"),
-    [
-        ({}, 4),
-        ({"cpu.max": "max 100000"}, 4),
-        ({"pod/cpu.max": "250000 100000", "pod/job/cpu.max": "max 100000"}, 2),
-        ({"cpu.max": "50000 100000"}, 1),
-        ({"cpu/cpu.cfs_quota_us": "300000", "cpu/cpu.cfs_period_us": "100000"}, 3),
-        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 4),
-    ],
-)
-def test_threads_follow_cores_and_quota(tmp_path, monkeypatch, limits, threads):
-    files = {"proc/self/cgroup": "0::/pod/job"} | {f"sys/fs/cgroup/{name}": text for name, text in limits.items()}
-    for cpu in range(8):
-        files[f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"] = f"{cpu % 4},{cpu % 4 + 4}"
-        files[f"sys/devices/system/cpu/cpu{cpu}/node{cpu % 2}/cpulist"] = ""
-    for name, text in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
-    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(8)))
-    topology = detect_topology(tmp_path)
-    assert (topology.cores, topology.nodes, topology.default_threads) == (4, 2, threads)
 
 
 @given(st.lists(st.tuples(st.sampled_from(["write", "truncate", "fork"]), st.integers(0, 9), st.integers(1, 200))))

@@ -63,7 +63,7 @@ def write_blank_kimi(folder: Path, layers: int, experts: int, vocabulary: int) -
 
 def bundling_figures(layers: int, experts: int, vocabulary: int) -> dict[str, float]:
     """The first run compiles too, in a child process. The second finds its module in the cache."""
-    figures = {}
+    figures: dict[str, float] = {}
     with tempfile.TemporaryDirectory() as name:
         write_blank_kimi(folder := Path(name), layers, experts, vocabulary)
         for run in ("compiling and packing", "packing"):

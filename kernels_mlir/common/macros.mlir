@@ -106,4 +106,5 @@ attrs = {compilation_info = #iree_codegen.compilation_info<
 
 {# Results go to the caller's buffers, and temporaries to its scratch memory. #}
 {% macro output(position) %}{iree.abi.output = {{ position }} : index}{% endmacro %}
+{% set queued = 'attributes {iree.abi.model = "coarse-fences"}' %}{# Returns at once, and takes two fences. #}
 {% set scratch = "%scratch: !hal.buffer_view {iree.abi.transients}" %}

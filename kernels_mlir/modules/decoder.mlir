@@ -1,4 +1,5 @@
-{# A whole model. `model` is its Architecture; `packings` and `vectors` describe its parameters by name. #}
+{# A whole model. `model` is its Architecture; `packings` and `vectors` describe its parameters by name.
+   If `staged`, its routed experts run elsewhere, between its stages. #}
 {% import "common/macros.mlir" as m %}
 {% import "common/paging.mlir" as paging %}
 {% import "common/embedding.mlir" as embedding %}
@@ -11,6 +12,7 @@
 {% include "common/routing.mlir" %}
 {% include "common/sigmoid_routing.mlir" %}
 {% include "common/glue.mlir" %}
+{% include "common/merge.mlir" %}
 {% include "common/attention.mlir" %}
 {% include "common/experts.mlir" %}
 {% include "common/reorder.mlir" %}
@@ -79,7 +81,9 @@ util.func private @route_{{ layer }}(%normal: !rows) -> (!table, !rows) {
 {% endif %}
   util.return %ids, %weights : !table, !rows
 }
+{% endif %}
 
+{% if routed and not staged %}
 util.func private @experts_{{ layer }}(%normal: !rows, %ids: !table, %weights: !rows) -> !rows {
   {{ d.gated("update", "%normal", prefix, ["%ids", "%weights"]) }}
   util.return %update : !rows
@@ -116,41 +120,92 @@ util.func private @predict(%x: !rows, %picks: !integers) -> {{ logits }} {
 {% set keys = "tensor<%dx?x%dx%dx64xf16>" % (model.layers, model.cache_shape[0], model.cache_shape[1]) %}
 {% set values = "tensor<%dx?x%dx64x%dxf16>" % (model.layers, model.cache_shape[0], value_width) %}
 {% set frequencies = "tensor<%dxf64>" % (rope_turns | length) %}
-// Runs a packed batch of tokens, adds them to the cache, and gives the logits of the picked rows.
-util.func public @step(%tokens: !integers, {{ paging.batch_arguments }}, %picks: !integers,
-    %keys: {{ keys }} {{ m.output(0) }}, %values: {{ values }} {{ m.output(1) }}, %out: {{ logits }} {{ m.output(2) }},
-    {{ m.scratch }}) -> ({{ keys }}, {{ values }}, {{ logits }}) {
-  // Opaque numbers let the layers share their code. They come first, since each would end a command buffer.
-{% for i in range(model.layers) %}
-  %layer_{{ i }} = util.unfoldable_constant {{ i }} : index
-{% endfor %}
-  %keys_0 = tensor.cast %keys : {{ keys }} to !keys
-  %values_0 = tensor.cast %values : {{ values }} to !values
-  %frequencies_sized = arith.constant dense<[{% for turns in rope_turns %}{{ "%.17e" % turns }}{{ "" if loop.last else ", " }}{% endfor %}]> : {{ frequencies }}
-  %frequencies = tensor.cast %frequencies_sized : {{ frequencies }} to !frequencies
-  {{ d.scalar("gain", model.rope_gain) }}
-  %cosines, %sines = util.call @rope_angles(%positions, %frequencies, %gain) : (!integers, !frequencies, f32) -> (!rows, !rows)
+{% set cache = "%%keys: %s %s, %%values: %s %s" % (keys, m.output(0), values, m.output(1)) %}
+
+{# Defines %x_0. #}
+{% macro embed() %}
   {{ d.load_weight("table", "embedding") }}
   {{ d.scalar("multiplier", model.embedding_multiplier) }}
   %H = arith.constant {{ model.hidden }} : index
   %x_0 = util.call @embed(%tokens, %table_codes, %table_scales, %H, %multiplier) : (!integers, !codes, !scales, index, f32) -> !rows
-{% for i in range(model.layers) %}
-  %attended_{{ i }}, %normal_{{ i }}, %keys_{{ i + 1 }}, %values_{{ i + 1 }} = util.call @attention_{{ i }}(
+{% endmacro %}
+
+{# Takes %x_<first> through `layers`, and defines %last_keys and %last_values. A staged layer stops short of its experts. #}
+{% macro run(layers) %}
+  // Opaque numbers let the layers share their code. They come first, since each would end a command buffer.
+{% for i in layers %}
+  %layer_{{ i }} = util.unfoldable_constant {{ i }} : index
+{% endfor %}
+  {{ caller() }}
+  %keys_{{ layers.start }} = tensor.cast %keys : {{ keys }} to !keys
+  %values_{{ layers.start }} = tensor.cast %values : {{ values }} to !values
+  %frequencies_sized = arith.constant dense<[{% for turns in rope_turns %}{{ "%.17e" % turns }}{{ "" if loop.last else ", " }}{% endfor %}]> : {{ frequencies }}
+  %frequencies = tensor.cast %frequencies_sized : {{ frequencies }} to !frequencies
+  {{ d.scalar("gain", model.rope_gain) }}
+  %cosines, %sines = util.call @rope_angles(%positions, %frequencies, %gain) : (!integers, !frequencies, f32) -> (!rows, !rows)
+{% for i in layers %}
+{% set takes_mlp = model.shared_intermediate or i in model.dense_layers %}
+{% set carried = ("%%x_%d" % (i + 1)) if staged or i in model.dense_layers else "%%carried_%d" % i %}
+  {{ "%%attended_%d" % i if takes_mlp else carried }}, %normal_{{ i }}, %keys_{{ i + 1 }}, %values_{{ i + 1 }} = util.call @attention_{{ i }}(
       %x_{{ i }}, %cosines, %sines, %keys_{{ i }}, %values_{{ i }}, %layer_{{ i }}, {{ paging.batch }})
       : (!rows, !rows, !rows, !keys, !values, index, {{ paging.batch_types }}) -> (!rows, !rows, !keys, !values)
-{% if i in model.dense_layers %}
-  %x_{{ i + 1 }} = util.call @dense_{{ i }}(%attended_{{ i }}, %normal_{{ i }}) : (!rows, !rows) -> !rows
-{% else %}
-  %ids_{{ i }}, %weights_{{ i }} = util.call @route_{{ i }}(%normal_{{ i }}) : (!rows) -> (!table, !rows)
-  %update_{{ i }} = util.call @experts_{{ i }}(%normal_{{ i }}, %ids_{{ i }}, %weights_{{ i }}) : (!rows, !table, !rows) -> !rows
-{% if model.shared_intermediate %}
-  %shared_{{ i }} = util.call @dense_{{ i }}(%attended_{{ i }}, %normal_{{ i }}) : (!rows, !rows) -> !rows
+{% if takes_mlp %}
+  {{ carried }} = util.call @dense_{{ i }}(%attended_{{ i }}, %normal_{{ i }}) : (!rows, !rows) -> !rows
 {% endif %}
-  {{ d.add("x_%d" % (i + 1), ("%%shared_%d" if model.shared_intermediate else "%%attended_%d") % i, "%%update_%d" % i) }}
+{% if i not in model.dense_layers %}
+  %ids_{{ i }}, %weights_{{ i }} = util.call @route_{{ i }}(%normal_{{ i }}) : (!rows) -> (!table, !rows)
+{% if not staged %}
+  %update_{{ i }} = util.call @experts_{{ i }}(%normal_{{ i }}, %ids_{{ i }}, %weights_{{ i }}) : (!rows, !table, !rows) -> !rows
+  {{ d.add("x_%d" % (i + 1), carried, "%%update_%d" % i) }}
+{% endif %}
 {% endif %}
 {% endfor %}
+  %last_keys = tensor.cast %keys_{{ layers.stop }} : !keys to {{ keys }}
+  %last_values = tensor.cast %values_{{ layers.stop }} : !values to {{ values }}
+{% endmacro %}
+
+{% macro return_logits() %}
   %logits = util.call @predict(%x_{{ model.layers }}, %picks) : (!rows, !integers) -> {{ logits }}
-  %last_keys = tensor.cast %keys_{{ model.layers }} : !keys to {{ keys }}
-  %last_values = tensor.cast %values_{{ model.layers }} : !values to {{ values }}
   util.return %last_keys, %last_values, %logits : {{ keys }}, {{ values }}, {{ logits }}
+{% endmacro %}
+
+{% if not staged %}
+// Runs a packed batch of tokens, adds them to the cache, and gives the logits of the picked rows.
+util.func public @step(%tokens: !integers, {{ paging.batch_arguments }}, %picks: !integers,
+    {{ cache }}, %out: {{ logits }} {{ m.output(2) }}, {{ m.scratch }}) -> ({{ keys }}, {{ values }}, {{ logits }}) {
+  {% call run(range(model.layers)) %}{{ embed() }}{% endcall %}
+  {{ return_logits() }}
 }
+{% else %}
+// The same step, in stages. Each adds the parts that the last experts gave, and ends with the next ones' input and routes.
+{% set hidden = "tensor<?x%dxf32>" % model.hidden %}
+{% for last in model.routed_layers + [model.layers - 1] %}
+{% set first = 0 if loop.first else loop.previtem + 1 %}
+util.func public @stage_{{ loop.index0 }}({{ "%tokens: !integers" if loop.first else "%carried: " ~ hidden ~ ", %parts: !heads" }},
+    {{ paging.batch_arguments }}, {{ cache }},
+{% if loop.last %}
+    %picks: !integers, %out: {{ logits }} {{ m.output(2) }}, {{ m.scratch }}) -> ({{ keys }}, {{ values }}, {{ logits }})
+{% else %}
+    %x_out: !rows {{ m.output(2) }}, %normal_out: !rows {{ m.output(3) }}, %ids_out: !table {{ m.output(4) }},
+    %weights_out: !rows {{ m.output(5) }}, {{ m.scratch }}) -> ({{ keys }}, {{ values }}, !rows, !rows, !table, !rows)
+{% endif %}
+    {{ m.queued }} {
+  {% call run(range(first, last + 1)) %}
+{% if first == 0 %}
+  {{ embed() }}
+{% else %}
+  %residual = tensor.cast %carried : {{ hidden }} to !rows
+  {{ m.sizes("%residual", "!rows", "T H") }}
+  %update = util.call @merge(%parts, %T, %H) : (!heads, index, index) -> !rows
+  {{ d.add("x_%d" % first, "%residual", "%update") }}
+{% endif %}
+  {% endcall %}
+{% if loop.last %}
+  {{ return_logits() }}
+{% else %}
+  util.return %last_keys, %last_values, %x_{{ last + 1 }}, %normal_{{ last }}, %ids_{{ last }}, %weights_{{ last }}
+      : {{ keys }}, {{ values }}, !rows, !rows, !table, !rows
+{% endif %}
+}
+{% endfor %}
+{% endif %}

@@ -3,6 +3,7 @@
 {% include "common/types.mlir" %}
 {% include "common/experts.mlir" %}
 {% include "common/reorder.mlir" %}
+{% include "common/merge.mlir" %}
 
 {% macro entry(name, type, arguments) %}
 {% set rows = "tensor<?x?x%s>" % type %}
@@ -30,6 +31,32 @@ util.func public @{{ name }}_{{ type }}(%input: {{ rows }}, {{ arguments }},
 {% call entry("moe", type, "%ids: !table, %weights: !rows, " ~ m.ffn_arguments) %}
   %y = util.call @moe(%x, %ids, %weights, {{ m.ffn }}) : (!rows, !table, !rows, {{ m.ffn_types }}) -> !rows
 {% endcall %}
+
+{% set rows = "tensor<?x?x%s>" % type %}
+// A shard's part of an expert layer.
+util.func public @part_{{ type }}(%input: {{ rows }}, %ids: !table, %weights: !rows, {{ m.ffn_arguments }},
+    %out: !rows {{ m.output(0) }}, {{ m.scratch }}) -> !rows {{ m.queued }} {
+  {{ m.sizes("%input", rows, "T K") }}
+  {{ m.convert("%x", "%input", type, "f32", "%T, %K") }}
+  %y = util.call @moe(%x, %ids, %weights, {{ m.ffn }}) : (!rows, !table, !rows, {{ m.ffn_types }}) -> !rows
+  util.return %y : !rows
+}
+
+// The sum of the parts, and of %earlier if %incremental, rounded once. %earlier may be the memory of %out.
+util.func public @merge_{{ type }}(%parts: !heads, %earlier: {{ rows }}, %incremental: i1,
+    %out: {{ rows }} {{ m.output(0) }}, {{ m.scratch }}) -> {{ rows }} {{ m.queued }} {
+  {{ m.sizes("%earlier", rows, "T H") }}
+  %sum = util.call @merge(%parts, %T, %H) : (!heads, index, index) -> !rows
+  {{ m.convert("%base", "%earlier", type, "f32", "%T, %H") }}
+  %empty = tensor.empty(%T, %H) : !rows
+  %y = linalg.map ins(%sum, %base : !rows, !rows) outs(%empty : !rows) (%new: f32, %old: f32, %unused: f32) {
+    %both = arith.addf %new, %old : f32
+    %kept = arith.select %incremental, %both, %new : f32
+    linalg.yield %kept : f32
+  }
+  {{ m.convert("%result", "%y", "f32", type, "%T, %H") }}
+  util.return %result : {{ rows }}
+}
 
 {% call entry("reorder", type, "%ids: !table, %first: !columns, %second: !columns, %copies: index") %}
   %y = util.call @reorder(%x, %ids, %first, %second, %copies) : (!rows, !table, !columns, !columns, index) -> !rows

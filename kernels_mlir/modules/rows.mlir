@@ -1,5 +1,5 @@
 {% import "common/macros.mlir" as m %}
-// The operators that work on one row at a time: RMS norm, RoPE and top-k routing.
+// The operators that work on one row at a time: RMS norm, RoPE, top-k routing, and moving rows by their routes.
 {% include "common/types.mlir" %}
 {% include "common/norm.mlir" %}
 {% include "common/rope.mlir" %}
@@ -46,3 +46,46 @@ util.func public @route(%logits: !rows, %k: index, %renormalize: i1,
   %ids, %weights = util.call @top_k(%logits, %k, %renormalize) : (!rows, index, i1) -> (!table, !rows)
   util.return %ids, %weights : !table, !rows
 }
+
+{% for type in m.float_types %}
+{% set rows = "tensor<?x?x%s>" % type %}
+util.func public @gather_{{ type }}(%x: {{ rows }}, %sources: !integers, %out: {{ rows }} {{ m.output(0) }}, {{ m.scratch }}) -> {{ rows }} {
+  {{ m.indices(1) }}
+  {{ m.sizes("%x", rows, "T H") }}
+  {{ m.sizes("%sources", "!integers", "S") }}
+  %last_row = arith.subi %T, %c1 : index
+  %empty = tensor.empty(%S, %H) : {{ rows }}
+  %y = linalg.generic {{ loops("s->sh") }} ins(%sources : !integers) outs(%empty : {{ rows }}) {
+  ^bb0(%source: i64, %unused: {{ type }}):
+    {{ m.clamped("%row", "%source", "%last_row") }}
+    %column = linalg.index 1 : index
+    %value = tensor.extract %x[%row, %column] : {{ rows }}
+    linalg.yield %value : {{ type }}
+  } -> {{ rows }}
+  util.return %y : {{ rows }}
+}
+
+// Each token's weighted sum of the rows that %places names. A place that is no row adds nothing.
+util.func public @combine_{{ type }}(%x: {{ rows }}, %places: !table, %weights: !rows, %out: {{ rows }} {{ m.output(0) }},
+    {{ m.scratch }}) -> {{ rows }} {
+  {{ m.indices(1) }}
+  {{ m.sizes("%x", rows, "S H") }}
+  {{ m.sizes("%places", "!table", "T") }}
+  %last_row = arith.subi %S, %c1 : index
+  {{ m.filled("%zeros", "0.0", "f32", "!rows", "%T, %H") }}
+  %y = linalg.generic {{ loops("tk,tk->th") }} ins(%places, %weights : !table, !rows) outs(%zeros : !rows) {
+  ^bb0(%place: i64, %weight: f32, %sum: f32):
+    {{ m.clamped("%row", "%place", "%last_row") }}
+    %column = linalg.index 1 : index
+    %stored = tensor.extract %x[%row, %column] : {{ rows }}
+    %value = {{ "arith.bitcast" if type == "f32" else "arith.extf" }} %stored : {{ type }} to f32
+    %routed = arith.cmpi eq, %row, %row_unchecked : index
+    %term = arith.mulf %value, %weight : f32
+    %kept = arith.select %routed, %term, %zeros_value : f32
+    %next = arith.addf %sum, %kept : f32
+    linalg.yield %next : f32
+  } -> !rows
+  {{ m.convert("%result", "%y", "f32", type, "%T, %H") }}
+  util.return %result : {{ rows }}
+}
+{% endfor %}

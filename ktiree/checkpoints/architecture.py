@@ -58,6 +58,10 @@ class Architecture:
     gates_shared: bool = False
 
     @property
+    def routed_layers(self) -> list[int]:
+        return [layer for layer in range(self.layers) if layer not in self.dense_layers]
+
+    @property
     def cache_shape(self) -> tuple[int, int, int]:
         """The heads in the KV cache, and the widths of their keys and values."""
         if self.latent_rank:

@@ -1,12 +1,15 @@
 """Opens and checks a bundle: a folder with a model's packed weights, tokenizer and modules."""
 
+import mmap
 import os
 import zlib
 from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from ktiree.checkpoints.manifest import read_manifest
+import numpy as np
+
+from ktiree.checkpoints.manifest import expert_names, read_manifest
 from ktiree.checkpoints.small_files import read_json
 from ktiree.checkpoints.vocabulary import Vocabulary, read_tokenizer
 from ktiree.errors import ArgumentError, CheckpointError
@@ -35,7 +38,9 @@ def find_bundle(source: object) -> "Bundle | None":
         return os.path.lexists(folder / name)
 
     if holds(WEIGHTS_FILE) or holds(JOURNAL_FILE) or (holds(MANIFEST_FILE) and holds(TEXT_FILE)):
-        return Bundle(folder)
+        if not (bundle := Bundle(folder)).manifest.modules:
+            raise CheckpointError(f"{folder} holds only one rank's experts; load the checkpoint that it came from")
+        return bundle
     return None
 
 
@@ -56,12 +61,14 @@ class Bundle:
             if file_checksum(path := self._file(name)) != checksum:
                 raise _fails_checksum(path)
         self._archive = Archive(self.contents.entry_sizes)
-        self._data = self._archive.map(weights := self._file(WEIGHTS_FILE))
+        self._memory = self._archive.map(weights := self._file(WEIGHTS_FILE))
+        self._data = np.frombuffer(self._memory, np.uint8)
         self.entries = self._archive.entries(self._data)
+        self._passed = False
         self.checked = Memo("checked", stamp(weights), self.manifest.entries)
 
     def __str__(self) -> str:
-        targets = ", ".join(self.manifest.modules)
+        targets = ", ".join(self.manifest.targets)
         return f"{self.folder}, with {self._archive.size / 1e6:,.1f} MB of weights and modules for {targets}"
 
     def check_weights(self, *, progress: bool) -> None:
@@ -76,18 +83,26 @@ class Bundle:
                 report(done := done + size, total)
         if not self._archive.gaps_are_blank(self._data):
             raise CheckpointError(f"{self.folder / WEIGHTS_FILE} is damaged between its entries; copy it again")
+        self._passed = True
         self.checked.record()
 
     def weight(self, name: str) -> Weight:
         """Checked, and still mapped."""
         packing = self.contents.packings[name]
-        if not self.checked.holds():
+        if not (self._passed or self.checked.holds()):
             list(self._check([f"{name}.{array}" for array in packing.arrays]))
         arrays = {
             array: self.entries[f"{name}.{array}"].view(dtype).reshape(shape)
             for array, (shape, dtype) in packing.arrays.items()
         }
         return Weight(packing, **arrays)
+
+    def experts(self, layer: int) -> list[Weight]:
+        return [self.weight(name) for name in expert_names(layer)]
+
+    def release(self) -> None:
+        """Takes the pages that have been read out of this process's memory. They come back if they are used."""
+        self._memory.madvise(mmap.MADV_DONTNEED)
 
     def vocabulary(self) -> Vocabulary:
         fields = read_json(self.folder / TEXT_FILE)
@@ -110,6 +125,8 @@ class Bundle:
                 if found != self.manifest.entries[name]:
                     raise _fails_checksum(f"{name} in {self.folder / WEIGHTS_FILE}")
                 yield self.entries[name].size
+                if self.entries[name].size > _QUICKLY_CHECKED // 32:
+                    self.release()  # Shards and ranks will not use the mapping.
         finally:
             pool.shutdown(cancel_futures=True)
 

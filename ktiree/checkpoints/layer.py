@@ -1,5 +1,7 @@
 """Reads the experts of one layer from a bundle, or from a checkpoint of any family."""
 
+from collections.abc import Callable, Sequence
+
 from ktiree import arguments
 from ktiree.checkpoints.architecture import MOST_EXPERTS
 from ktiree.checkpoints.bundle import find_bundle
@@ -9,24 +11,32 @@ from ktiree.errors import CheckpointError
 from ktiree.layouts import FORMATS
 from ktiree.runtime.runtime import Kernels
 from ktiree.weights.pack import pack, warn_of_widening
+from ktiree.weights.slicing import chosen_matrices
 from ktiree.weights.weight import Weight
 
 _COUNT_KEYS = ("n_routed_experts", "num_local_experts", "num_experts")
 
 
-def read_experts(source: object, layer: int, format: str | None, kernels: Kernels) -> tuple[list[Weight], float | None]:
-    """Gate, up and down, and the config's limit on their activation."""
+def read_experts(
+    source: object,
+    layer: int,
+    format: str | None,
+    kernels: Kernels,
+    choose: Callable[[int], Sequence[int]] | None = None,
+) -> tuple[list[Weight], float | None]:
+    """Gate, up and down, and the config's limit on their activation. `choose` is told how many experts there are."""
+    choose = choose or range
     layer = arguments.integer("layer", layer, 0)
     if format is not None:
         arguments.choice("weights", format, FORMATS)
     if bundle := find_bundle(source):
         bundle.require_weights(format)
         model = bundle.contents.architecture
-        if layer in model.dense_layers or layer >= model.layers:
-            routed = [index for index in range(model.layers) if index not in model.dense_layers]
+        if layer not in (routed := model.routed_layers):
             others = f"; layers {routed[0]} to {routed[-1]} have some" if routed else ""
             raise CheckpointError(f"{bundle.folder}: layer {layer} has no routed experts{others}")
-        return [bundle.weight(f"layers.{layer}.{role}") for role in ("gate", "up", "down")], None
+        chosen = choose(model.experts)
+        return [chosen_matrices(weight, chosen) for weight in bundle.experts(layer)], None
     checkpoint = find_checkpoint(source, progress=True, wanted=lambda name: is_of_layer(name, layer))
     config = checkpoint.config()
     with checkpoint.blamed():
@@ -34,6 +44,8 @@ def read_experts(source: object, layer: int, format: str | None, kernels: Kernel
         limit = arguments.real("swiglu_limit", config["swiglu_limit"], 0) if config.get("swiglu_limit") else None
         counts = (arguments.integer(key, config[key], 1, MOST_EXPERTS) for key in _COUNT_KEYS if config.get(key))
         matrices = find_experts(checkpoint.tensors(), layer, next(counts, None))
-        plans = plan_gated(matrices, (len(matrices[0]),), format)
+    chosen = choose(len(matrices[0]))
+    with checkpoint.blamed():
+        plans = plan_gated([[stack[index] for index in chosen] for stack in matrices], (len(chosen),), format)
         warn_of_widening(plans)
         return [pack(plan, kernels) for plan in plans], limit

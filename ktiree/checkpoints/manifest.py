@@ -31,6 +31,16 @@ class Contents:
             sizes |= {f"{name}.{array}": size for array, size in packing.sizes.items()}
         return sizes
 
+    def without_experts(self) -> "Contents":
+        routed = {name for layer in self.architecture.routed_layers for name in expert_names(layer)}
+        return dataclasses.replace(
+            self, packings={name: each for name, each in self.packings.items() if name not in routed}
+        )
+
+
+def expert_names(layer: int) -> list[str]:
+    return [f"layers.{layer}.{role}" for role in ("gate", "up", "down")]
+
 
 @dataclass(frozen=True)
 class Manifest:
@@ -38,9 +48,13 @@ class Manifest:
     requested_weights: str | None
     built_by: dict[str, str]  # The versions of "ktiree" and "iree".
     module_interface: int
-    modules: dict[str, str]  # Each target's VMFB.
+    modules: dict[str, str]  # The VMFB of each target, and of each `<target>-staged`.
     files: dict[str, str]  # The SHA-256 of every file but the weights.
     entries: dict[str, int]  # The CRC-32 of each entry of the weights.
+
+    @property
+    def targets(self) -> list[str]:
+        return list(dict.fromkeys(name.removesuffix("-staged") for name in self.modules))
 
     def to_json(self) -> str:
         fields = {"format_version": FORMAT_VERSION, **vars(self)}

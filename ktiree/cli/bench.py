@@ -7,7 +7,7 @@ import typer
 
 import ktiree
 from ktiree.cli.info import print_facts
-from ktiree.cli.options import MODEL_HELP, AsJson, TargetName, Threads, Weights
+from ktiree.cli.options import MODEL_HELP, AsJson, Shards, TargetName, Threads, Weights
 from ktiree.targets import cpu_name
 
 _ROUNDS = 3
@@ -17,14 +17,20 @@ def bench(
     model: Annotated[str | None, typer.Argument(help=f"{MODEL_HELP} Without one: an int4 expert layer.")] = None,
     weights: Weights = None,
     threads: Threads = None,
+    shards: Shards = None,
     target: TargetName = None,
     as_json: AsJson = False,
 ) -> None:
     """Time a model's prefill of 512 tokens and its decoding, or one expert layer. Figures are medians."""
     from ktiree.cli import workloads
 
-    runtime = ktiree.Runtime(threads=threads, target=target)
-    facts: dict[str, Any] = {"cpu": cpu_name(), "target": runtime.target, "threads": runtime.threads}
+    runtime = ktiree.Runtime(threads=threads, shards=shards, target=target)
+    facts: dict[str, Any] = {
+        "cpu": cpu_name(),
+        "target": runtime.target,
+        "threads": runtime.threads,
+        "shards": runtime.shards,
+    }
     if model is None:
         layer = workloads.ExpertLayer(workloads.QWEN, weights or "int4", runtime)
         facts |= {"layer": "128 experts of 2048 x 768, top 8", "weights": weights or "int4"}

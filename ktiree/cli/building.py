@@ -52,18 +52,21 @@ def bundle(
     """Pack and compile a model into a folder that runs with no compiler. Run it again to resume."""
     from ktiree.compiler.tuning import targets_to_compile
     from ktiree.engine.bundling import write_bundle
+    from ktiree.engine.forward_module import Build
     from ktiree.engine.sources import find_source
     from ktiree.runtime.runtime import Runtime, kernels_of
 
     chosen = targets_to_compile(targets or [], cpu)
     source = find_source(model, weights, kernels_of(Runtime(threads=threads)))
-    print(f"Bundled {write_bundle(source, output, chosen, progress=True)}.")
+    kinds = (False, True) if source.contents.architecture.routed_layers else (False,)
+    builds = [Build(target, staged) for target in chosen for staged in kinds]
+    print(f"Bundled {write_bundle(source, output, builds, progress=True)}.")
 
 
 def verify(folder: Annotated[Path, typer.Argument(help="A bundle.")]) -> None:
     """Check every byte of a bundle, and load the modules that this CPU runs."""
     from ktiree.checkpoints.bundle import find_bundle
-    from ktiree.engine.forward_module import bundled_targets, stored_module
+    from ktiree.engine.forward_module import Build, bundled_targets, stored_module
     from ktiree.runtime.runtime import kernels_of
 
     if not (found := find_bundle(folder)):
@@ -71,5 +74,7 @@ def verify(folder: Annotated[Path, typer.Argument(help="A bundle.")]) -> None:
     found.verify(progress=True)
     found.vocabulary()
     for target in (usable := bundled_targets(found)):
-        stored_module(found, target, kernels_of(None))
+        for build in (Build(target, False), Build(target, True)):
+            if build.name in found.manifest.modules:
+                stored_module(found, build, found.entries, kernels_of(None))
     print(f"Intact: {found}. This CPU runs {usable[0].label if usable else 'none of them'}.")

@@ -18,6 +18,7 @@ def info(as_json: AsJson = False) -> None:
 
     target, reason, modules = choose_modules(None)
     topology = detect_topology()
+    threads = topology.default_threads
     facts = {
         "version": __version__,
         "iree": importlib.metadata.version("iree-base-runtime"),
@@ -26,10 +27,12 @@ def info(as_json: AsJson = False) -> None:
         "target_reason": reason,
         "tuned_for": target.tuning,
         "runnable_targets": [each.name for each in runnable_targets()],
-        "nodes": topology.nodes,
+        "nodes": len(topology.working_nodes),
+        "topology": topology.describe(),
         "cores": topology.cores,
         "cpu_quota": topology.quota,
-        "threads": topology.default_threads,
+        "threads": threads,
+        "shards": list(map(str, topology.place(threads, min(threads, len(topology.working_nodes))))),
         "modules": [str(path) for path in (modules or installed_modules(target)).values()],
         "cache": str(cache_folder()),
     }

@@ -8,5 +8,6 @@ MODEL_HELP = "A folder, a GGUF file, a bundle, or a model's id on the Hugging Fa
 
 Weights = Annotated[str | None, typer.Option(help="int4, int8, bf16, f16 or f32.", show_default="the checkpoint's own")]
 Threads = Annotated[int | None, typer.Option(help="Worker threads.", show_default="one per core")]
+Shards = Annotated[int | None, typer.Option(help="Parts to split the experts into.", show_default="one per NUMA node")]
 TargetName = Annotated[str | None, typer.Option("--target", help="The kernels to use.", show_default="the best")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import ktiree
-from ktiree.cli.options import MODEL_HELP, TargetName, Threads, Weights
+from ktiree.cli.options import MODEL_HELP, Shards, TargetName, Threads, Weights
 
 if TYPE_CHECKING:
     from ktiree.engine.model import Stream
@@ -26,6 +26,7 @@ def run(
     seed: Annotated[int | None, typer.Option(min=0, help="Makes sampling repeatable.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, without the chat template.")] = False,
     threads: Threads = None,
+    shards: Shards = None,
     target: TargetName = None,
 ) -> None:
     """Answer a prompt, or hold a conversation."""
@@ -38,7 +39,7 @@ def run(
         prompt = sys.stdin.read().removesuffix("\n")
         if not prompt:
             raise ktiree.ArgumentError("there is no prompt; give one after the model's name, or pipe one in")
-    loaded = ktiree.load(model, weights=weights, runtime=ktiree.Runtime(threads=threads, target=target))
+    loaded = ktiree.load(model, weights=weights, runtime=ktiree.Runtime(threads=threads, shards=shards, target=target))
     messages: list[dict[str, str]] = []
 
     def answer(text: str) -> None:

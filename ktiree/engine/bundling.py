@@ -25,25 +25,24 @@ from ktiree.checkpoints.bundle import (
 )
 from ktiree.checkpoints.manifest import Manifest
 from ktiree.compiler import toolchain
-from ktiree.engine.forward_module import MODULE_INTERFACE, cached_module, render_decoder
+from ktiree.engine.forward_module import MODULE_INTERFACE, Build, cached_module, render_decoder
 from ktiree.engine.sources import PIECE_BYTES, Source
 from ktiree.errors import ArgumentError, CheckpointError, Error
 from ktiree.files import LOCK_FILE, Memo, file_checksum, locked
 from ktiree.progress import Report, progress_bar
 from ktiree.runtime.archive import Archive, as_bytes, write_at
 from ktiree.runtime.buffers import Array
-from ktiree.targets import Target
 from ktiree.version import __version__
 
 _RUNNING_NEEDS = ("iree-base-runtime", "jinja2", "ml-dtypes", "numpy", "rich", "tokenizers", "typer")
 
 
-def write_bundle(source: Source, folder: Path, targets: Sequence[Target], *, progress: bool) -> Bundle:
+def write_bundle(source: Source, folder: Path, builds: Sequence[Build], *, progress: bool) -> Bundle:
     """`folder` must be new, empty, an unfinished bundle, or this very bundle."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with locked(folder):
-            return _Writer(source, folder, targets, progress).write()
+            return _Writer(source, folder, builds, progress).write()
     except FileExistsError:
         raise ArgumentError(f"{folder} is a file; name a new or empty folder") from None
     except OSError as error:
@@ -53,8 +52,8 @@ def write_bundle(source: Source, folder: Path, targets: Sequence[Target], *, pro
 
 
 class _Writer:
-    def __init__(self, source: Source, folder: Path, targets: Sequence[Target], progress: bool) -> None:
-        self._source, self._folder, self._targets, self._progress = source, folder, targets, progress
+    def __init__(self, source: Source, folder: Path, builds: Sequence[Build], progress: bool) -> None:
+        self._source, self._folder, self._builds, self._progress = source, folder, builds, progress
         self._key, self._journal = source.fingerprint(), folder / JOURNAL_FILE
         self._archive = Archive(source.contents.entry_sizes)
 
@@ -71,7 +70,7 @@ class _Writer:
             raise ArgumentError(f"{folder} is not empty, and was left as it is; name a new or empty folder")
 
         # Compiling comes first, so that a missing compiler shows before an hour of packing.
-        modules = {target: cached_module(self._source.contents, target, self._progress) for target in self._targets}
+        modules = {build: cached_module(self._source.contents, build, self._progress) for build in self._builds}
         done = self._resume()
         files = {name: self._write_file(name, content) for name, content in self._small_files(modules)}
         with progress_bar("Packing", shown=self._progress) as report:
@@ -79,7 +78,7 @@ class _Writer:
         if self._source.fingerprint() != self._key:
             raise CheckpointError("the checkpoint changed while it was being read; try again")
         versions = {"ktiree": __version__, "iree": toolchain.iree_version()}
-        names = {target.label: f"modules/{target.label}.vmfb" for target in modules}
+        names = {build.name: f"modules/{build.name}.vmfb" for build in modules}
         manifest = Manifest(
             self._source.contents, self._source.requested_weights, versions, MODULE_INTERFACE, names, files, entries
         )
@@ -97,7 +96,7 @@ class _Writer:
             "made",
             self._key,
             vocabulary,
-            [(each.label, each.tuning) for each in self._targets],
+            [(each.name, each.target.tuning) for each in self._builds],
             manifest.files,
             manifest.entries,
         )
@@ -159,16 +158,16 @@ class _Writer:
         report(total, total)
         return {name: entries[name] for name in archive.sizes}
 
-    def _small_files(self, modules: dict[Target, Path]) -> Iterator[tuple[str, bytes]]:
+    def _small_files(self, modules: dict[Build, Path]) -> Iterator[tuple[str, bytes]]:
         text = dict(vars(self._source.vocabulary))
         missing = isinstance(tokenizer := text.pop("tokenizer"), str)
         if not missing:
             yield TOKENIZER_FILE, tokenizer.to_str().encode()
         yield TEXT_FILE, json.dumps(text | {"why_no_tokenizer": tokenizer if missing else None}, indent=1).encode()
         yield "requirements.txt", _requirements().encode()
-        for target, module in modules.items():
-            yield f"modules/{target.label}.mlir", render_decoder(self._source.contents, target).encode()
-            yield f"modules/{target.label}.vmfb", module.read_bytes()
+        for build, module in modules.items():
+            yield f"modules/{build.name}.mlir", render_decoder(self._source.contents, build).encode()
+            yield f"modules/{build.name}.vmfb", module.read_bytes()
 
     def _write_file(self, name: str, content: bytes) -> str:
         (path := self._folder / name).parent.mkdir(exist_ok=True)

@@ -8,21 +8,27 @@ from pathlib import Path
 from ktiree.checkpoints.bundle import Bundle, is_unfinished
 from ktiree.checkpoints.checkpoint import Checkpoint
 from ktiree.engine.bundling import write_bundle
+from ktiree.engine.forward_module import Build
+from ktiree.engine.parameters import Share
 from ktiree.engine.sources import checkpoint_source, fingerprint
 from ktiree.errors import CheckpointError, Error
 from ktiree.files import cache_folder, content_hash, locked
 from ktiree.runtime.runtime import Kernels
 
 
-def cached_bundle(checkpoint: Checkpoint, weights: str | None, kernels: Kernels, progress: bool) -> Bundle:
-    """The bundle of the checkpoint as it is now, packed first if need be."""
+def cached_bundle(
+    checkpoint: Checkpoint, weights: str | None, build: Build, share: Share | None, kernels: Kernels, progress: bool
+) -> Bundle:
+    """The bundle of the checkpoint as it is now, packed first if need be. One of a `share` gets no module."""
     label = re.sub(r"[^\w.-]", "_", Path(checkpoint.name).name, flags=re.ASCII)[:60]
-    slot = cache_folder() / "models" / f"{label}-{weights or 'original'}-{content_hash(checkpoint.name)[:8]}"
-    folder = slot / fingerprint(checkpoint, weights)
+    slot = (
+        cache_folder() / "models" / f"{label}-{weights or 'original'}-{content_hash(checkpoint.name, repr(share))[:8]}"
+    )
+    folder = slot / fingerprint(checkpoint, weights, share)
     if bundle := _intact_bundle(folder, progress):
         return bundle
 
-    source = checkpoint_source(checkpoint, weights, kernels)
+    source = checkpoint_source(checkpoint, weights, kernels, share)
     try:
         slot.mkdir(parents=True, exist_ok=True)
         with locked(slot):
@@ -32,7 +38,7 @@ def cached_bundle(checkpoint: Checkpoint, weights: str | None, kernels: Kernels,
                 if other != folder or not is_unfinished(other):
                     shutil.rmtree(other)
             try:
-                return write_bundle(source, folder, [kernels.target], progress=progress)
+                return write_bundle(source, folder, [] if share else [build], progress=progress)
             except CheckpointError:
                 shutil.rmtree(folder)  # With such a checkpoint it can never be resumed.
                 raise

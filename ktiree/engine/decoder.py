@@ -1,13 +1,17 @@
-"""The forward pass: one compiled call per step, over a paged cache."""
+"""The forward pass over a paged cache: one compiled call per step, or its stages with the experts in between."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
 import numpy as np
 
+from ktiree.checkpoints.architecture import Architecture
 from ktiree.checkpoints.manifest import Contents
 from ktiree.errors import Error
+from ktiree.ops.gated import Parts
 from ktiree.runtime.buffers import Array, Buffer, Staging, empty
+from ktiree.runtime.chain import Call, Chain
 from ktiree.runtime.modules import Module
 from ktiree.runtime.paged_cache import PagedCache, attention_chunk
 from ktiree.runtime.process import Lock
@@ -26,15 +30,48 @@ class History:
     table: list[int] = field(default_factory=list)
 
 
+class Experts(Protocol):
+    """One layer's routed experts, on shards or on other hosts."""
+
+    @property
+    def part_count(self) -> int: ...
+    def start(self, chain: Chain, x: Buffer, ids: Buffer, weights: Buffer, parts: Parts) -> None:
+        """Has the parts of the result written, after what is in the chain and before what follows."""
+
+
+class _Handover:
+    """What passes between the stages of a step."""
+
+    def __init__(self, tokens: int, model: Architecture, part_counts: set[int]) -> None:
+        self.tokens = tokens
+        self.residuals = [Buffer(empty((tokens, model.hidden), np.float32)) for _ in range(2)]  # They take turns.
+        routes = tokens, model.experts_per_token
+        self.routed = (
+            Buffer(empty((tokens, model.hidden), np.float32)),
+            Buffer(empty(routes, np.int64)),
+            Buffer(empty(routes, np.float32)),
+        )
+        self.parts = {count: Parts(count, tokens, model.hidden) for count in part_counts}
+
+
 class Decoder:
     """Any number of histories share its cache, and their steps take turns."""
 
-    def __init__(self, contents: Contents, module: Module, target: Target, kernels: Kernels, context: int) -> None:
-        """The module's target may be lower than that of `kernels`, if it is the best that a bundle has."""
+    def __init__(
+        self,
+        contents: Contents,
+        module: Module,
+        target: Target,
+        experts: Sequence[Experts],
+        kernels: Kernels,
+        context: int,
+    ) -> None:
+        """A staged module comes with `experts`. Its target may be a bundle's best, and not that of `kernels`."""
         self.contents, self.target, self.kernels, self.context = contents, target, kernels, context
         model = self.architecture = contents.architecture
         cache = PagedCache(model.layers, *model.cache_shape, context)
-        self._loaded: tuple[Module, PagedCache] | None = module, cache
+        self._loaded: tuple[Module, PagedCache, Sequence[Experts]] | None = module, cache, experts
+        self._handover: _Handover | None = None
         self._finished: list[History] = []
         self._ids, self._picks = Staging(np.int64), Staging(np.int64)
         self._lock = Lock()
@@ -74,7 +111,7 @@ class Decoder:
 
     def close(self) -> None:
         with self._lock:
-            self._loaded = None
+            self._loaded = self._handover = None
 
     def _chunks(self, history: History, tokens: Sequence[int], most: int) -> Iterator[Sequence[int]]:
         length = max(1, len(history.tokens) + len(tokens))
@@ -84,7 +121,7 @@ class Decoder:
     def _step(self, history: History, tokens: Sequence[int], logits: Buffer) -> None:
         """Fills `logits` for as many of the last tokens as it has rows."""
         with self._lock:
-            module, cache = self._open()
+            module, cache, experts = self._open()
             while self._finished:
                 cache.pool.truncate(self._finished.pop().table, 0)
             start, end = len(history.tokens), len(history.tokens) + len(tokens)
@@ -92,10 +129,32 @@ class Decoder:
             ids = self._ids.holding(np.array(tokens))
             batch = cache.batch(np.zeros(len(tokens), int), np.arange(start, end), [history.table])
             picks = self._picks.holding(np.arange(len(tokens) - len(logits.array), len(tokens)))
-            self.kernels.workers.call(module, "step", ids, *batch, picks, cache.keys, cache.values, logits)
+            if experts:
+                self._run_stages(module, experts, ids, (*batch, cache.keys, cache.values), (picks, logits))
+            else:
+                self.kernels.workers.call(module, "step", ids, *batch, picks, cache.keys, cache.values, logits)
             history.tokens.extend(tokens)
 
-    def _open(self) -> tuple[Module, PagedCache]:
+    def _run_stages(
+        self,
+        module: Module,
+        experts: Sequence[Experts],
+        ids: Buffer,
+        paging: Sequence[Buffer],
+        results: Sequence[Buffer],
+    ) -> None:
+        if self._handover is None or self._handover.tokens != len(ids.array):
+            self._handover = _Handover(len(ids.array), self.architecture, {layer.part_count for layer in experts})
+        handover, workers, inputs = self._handover, self.kernels.workers, [ids]
+        with self.kernels.chain() as chain:
+            for stage, layer in enumerate(experts):
+                residual, parts = handover.residuals[stage % 2], handover.parts[layer.part_count]
+                chain.then([Call(workers, module, f"stage_{stage}", (*inputs, *paging, residual, *handover.routed))])
+                layer.start(chain, *handover.routed, parts)
+                inputs = [residual, parts.all]
+            chain.then([Call(workers, module, f"stage_{len(experts)}", (*inputs, *paging, *results))])
+
+    def _open(self) -> tuple[Module, PagedCache, Sequence[Experts]]:
         if self._loaded is None:
             raise Error("this model is closed")
         return self._loaded

@@ -2,7 +2,9 @@
 
 import contextlib
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from ktiree.checkpoints.bundle import Bundle
 from ktiree.checkpoints.manifest import Contents
@@ -10,6 +12,7 @@ from ktiree.compiler import templates, toolchain
 from ktiree.errors import CheckpointError, Error
 from ktiree.files import cache_folder, content_hash, locked
 from ktiree.progress import progress_bar
+from ktiree.runtime.buffers import Array
 from ktiree.runtime.modules import Module
 from ktiree.runtime.paged_cache import padded_value_dim
 from ktiree.runtime.runtime import Kernels
@@ -20,14 +23,25 @@ from ktiree.version import __version__
 MODULE_INTERFACE = 1
 
 
-def render_decoder(contents: Contents, target: Target) -> str:
+class Build(NamedTuple):
+    target: Target
+    staged: bool  # In stages, without the routed experts, which shards or other hosts run in between.
+
+    @property
+    def name(self) -> str:
+        return self.target.label + "-staged" * self.staged
+
+
+def render_decoder(contents: Contents, build: Build) -> str:
+    contents = contents.without_experts() if build.staged else contents
     model = contents.architecture
     still_pairs = 0 if model.latent_rank else (model.head_dim - model.rotary_dim) // 2
     return templates.render(
         "decoder",
-        target,
+        build.target,
         {packing.layout for packing in contents.packings.values()},
         model=model,
+        staged=build.staged,
         packings=contents.packings,
         vectors=contents.vectors,
         value_width=padded_value_dim(model.cache_shape[2]),
@@ -35,9 +49,9 @@ def render_decoder(contents: Contents, target: Target) -> str:
     )
 
 
-def cached_module(contents: Contents, target: Target, progress: bool) -> Path:
+def cached_module(contents: Contents, build: Build, progress: bool) -> Path:
     """Models with the same sizes and layouts share one."""
-    slot = _slot(contents, target)
+    slot = _slot(contents, build)
     if module := _intact_module(slot):
         return module
     try:
@@ -45,8 +59,8 @@ def cached_module(contents: Contents, target: Target, progress: bool) -> Path:
         with locked(slot):
             if module := _intact_module(slot):
                 return module
-            with progress_bar(f"Compiling {target.label}", shown=progress, in_bytes=False):
-                toolchain.compile_module(render_decoder(contents, target), target, unnamed := slot / "unnamed")
+            with progress_bar(f"Compiling {build.name}", shown=progress, in_bytes=False):
+                toolchain.compile_module(render_decoder(contents, build), build.target, unnamed := slot / "unnamed")
             return unnamed.replace(slot / f"{content_hash(unnamed.read_bytes())}.vmfb")
     except OSError as error:
         raise Error(f"cannot write to the cache in {slot}: {error.strerror}; make room, or set KTIREE_CACHE") from None
@@ -54,38 +68,47 @@ def cached_module(contents: Contents, target: Target, progress: bool) -> Path:
 
 def bundled_targets(bundle: Bundle) -> list[Target]:
     """Those that this CPU runs, best first."""
-    return [target for target in runnable_targets() if target.label in bundle.manifest.modules]
+    return [target for target in runnable_targets() if target.label in bundle.manifest.targets]
 
 
-def bundled_module(bundle: Bundle, kernels: Kernels, progress: bool) -> tuple[Module, Target]:
-    """The bundle's best module for this CPU, or for the target that the user named."""
-    usable = [each for each in bundled_targets(bundle) if not kernels.is_named or each.name == kernels.target.name]
-    if not usable:
-        wanted = f"the target {kernels.target.name}" if kernels.is_named else "this CPU"
-        raise CheckpointError(
-            f"{bundle.folder} has no module for {wanted}, only for {', '.join(bundle.manifest.modules)}; "
-            f"{_rebuilding(bundle, [*bundle.manifest.modules, kernels.target.label])}"
-        )
+def best_bundled_target(bundle: Bundle, kernels: Kernels) -> Target:
+    """For this CPU, unless the user named one."""
+    for target in bundled_targets(bundle):
+        if not kernels.is_named or target.name == kernels.target.name:
+            return target
+    wanted = f"the target {kernels.target.name}" if kernels.is_named else "this CPU"
+    raise CheckpointError(
+        f"{bundle.folder} has no module for {wanted}, only for {', '.join(bundle.manifest.targets)}; "
+        f"{_rebuilding(bundle, [*bundle.manifest.targets, kernels.target.label])}"
+    )
+
+
+def bundled_module(
+    bundle: Bundle, build: Build, parameters: Mapping[str, Array], kernels: Kernels, progress: bool
+) -> Module:
+    """The bundle's own or, if that cannot be used, one that is compiled now."""
     try:
-        return stored_module(bundle, usable[0], kernels), usable[0]
+        return stored_module(bundle, build, parameters, kernels)
     except CheckpointError as refusal:
-        if not (_intact_module(_slot(bundle.contents, usable[0])) or toolchain.is_installed("iree.compiler")):
+        if not (_intact_module(_slot(bundle.contents, build)) or toolchain.is_installed("iree.compiler")):
             raise
-        warnings.warn(f"{refusal}. Meanwhile, one that is rebuilt in the cache stands in", stacklevel=3)
-    return Module(cached_module(bundle.contents, usable[0], progress), bundle.entries), usable[0]
+        warnings.warn(f"{refusal}. Meanwhile, one that is rebuilt in the cache stands in", stacklevel=4)
+    return Module(cached_module(bundle.contents, build, progress), parameters)
 
 
-def stored_module(bundle: Bundle, target: Target, kernels: Kernels) -> Module:
-    manifest = bundle.manifest
+def stored_module(bundle: Bundle, build: Build, parameters: Mapping[str, Array], kernels: Kernels) -> Module:
+    manifest, remedy = bundle.manifest, _rebuilding(bundle, bundle.manifest.targets)
+    if build.name not in manifest.modules:
+        raise CheckpointError(f"{bundle.folder} has no {build.name} module; {remedy}")
     if manifest.module_interface == MODULE_INTERFACE:
         kernels.workers.start()  # So that a closed runtime is not taken for a bad module.
         with contextlib.suppress(Error):
-            kernels.workers.load(module := Module(bundle.folder / manifest.modules[target.label], bundle.entries))
+            kernels.workers.load(module := Module(bundle.folder / manifest.modules[build.name], parameters))
             return module
     raise CheckpointError(
-        f"the {target.label} module of {bundle.folder} was built by ktiree {manifest.built_by['ktiree']} with IREE "
+        f"the {build.name} module of {bundle.folder} was built by ktiree {manifest.built_by['ktiree']} with IREE "
         f"{manifest.built_by['iree']}, and ktiree {__version__} with IREE {toolchain.iree_version()} cannot run it; "
-        f"{_rebuilding(bundle, list(manifest.modules))}"
+        f"{remedy}"
     )
 
 
@@ -94,10 +117,11 @@ def _rebuilding(bundle: Bundle, labels: list[str]) -> str:
     return f"where iree-base-compiler is installed, run: ktiree bundle {bundle.folder} -o NEW_FOLDER{flags}"
 
 
-def _slot(contents: Contents, target: Target) -> Path:
+def _slot(contents: Contents, build: Build) -> Path:
     # Rendering is slower than hashing what goes into it.
-    key = toolchain.module_hash(content_hash(__version__, templates.sources_hash(), repr(contents)), target)
-    return cache_folder() / "modules" / f"{target.label}-{key}"
+    described = repr(contents.without_experts() if build.staged else contents)
+    key = toolchain.module_hash(content_hash(__version__, templates.sources_hash(), described), build.target)
+    return cache_folder() / "modules" / f"{build.name}-{key}"
 
 
 def _intact_module(slot: Path) -> Path | None:

@@ -1,19 +1,26 @@
 """From a name to a model that is ready to run."""
 
 import os
+from collections.abc import Mapping
+from typing import Protocol
 
 from ktiree import arguments
-from ktiree.checkpoints.architecture import Architecture
-from ktiree.checkpoints.bundle import find_bundle
+from ktiree.checkpoints.bundle import Bundle, find_bundle
 from ktiree.checkpoints.source import find_checkpoint
 from ktiree.engine.cache import cached_bundle
-from ktiree.engine.decoder import Decoder
-from ktiree.engine.forward_module import bundled_module, cached_module
+from ktiree.engine.decoder import Decoder, Experts
+from ktiree.engine.forward_module import Build, best_bundled_target, bundled_module, cached_module
 from ktiree.engine.model import Model
 from ktiree.engine.text import Text
 from ktiree.layouts import FORMATS
+from ktiree.ops.gated import Gated
+from ktiree.progress import progress_bar
+from ktiree.runtime.buffers import Array
 from ktiree.runtime.modules import Module
-from ktiree.runtime.runtime import Runtime, kernels_of
+from ktiree.runtime.numa import copy_to
+from ktiree.runtime.runtime import Kernels, Runtime, kernels_of
+from ktiree.weights.slicing import chosen_matrices
+from ktiree.weights.weight import Weight
 
 
 def load(
@@ -33,23 +40,58 @@ def load(
         context: The most tokens in the KV cache, by default the model's limit. Only those in use take memory.
         progress: Whether downloading, packing and compiling show a bar on standard error.
     """
-    kernels = kernels_of(runtime)
+    return load_model(source, weights, context, kernels_of(runtime), progress, None)
+
+
+class Hosts(Protocol):
+    """Other processes that hold some of the experts."""
+
+    def own_experts(self, layer: int, count: int) -> list[int]: ...
+    def join(self, layer: int, own: list[Weight]) -> Experts: ...
+
+
+def load_model(
+    source: object, weights: str | None, context: int | None, kernels: Kernels, progress: bool, hosts: Hosts | None
+) -> Model:
     if weights is not None:
         arguments.choice("weights", weights, FORMATS)
-    if bundle := find_bundle(source):
-        bundle.require_weights(weights)
-        context = _checked_context(context, bundle.contents.architecture)
-        module, target = bundled_module(bundle, kernels, progress)
+    origin = find_bundle(source) or find_checkpoint(source, progress=progress)
+    model = origin.contents.architecture if isinstance(origin, Bundle) else origin.describe()[0]
+    context = model.max_positions if context is None else arguments.integer("context", context, 1, model.max_positions)
+    share = None if hosts is None else {layer: hosts.own_experts(layer, model.experts) for layer in model.routed_layers}
+    staged = bool(model.routed_layers) and (hosts is not None or len(kernels.shards) > 1)
+    text = Text(origin.vocabulary())  # Not a cached bundle's, which outlives a change to it.
+    if isinstance(origin, Bundle):
+        (bundle := origin).require_weights(weights)
+        build = Build(best_bundled_target(bundle, kernels), staged)
         bundle.check_weights(progress=progress)
-        text = Text(bundle.vocabulary())
+        module = bundled_module(bundle, build, _parameters(bundle, staged, kernels), kernels, progress)
     else:
-        checkpoint = find_checkpoint(source, progress=progress)
-        context = _checked_context(context, checkpoint.describe()[0])
-        text = Text(checkpoint.vocabulary())  # Not the cached bundle's, which outlives a change to it.
-        bundle, target = cached_bundle(checkpoint, weights, kernels, progress), kernels.target
-        module = Module(cached_module(bundle.contents, target, progress), bundle.entries)
-    return Model(Decoder(bundle.contents, module, target, kernels, context), text)
+        build = Build(kernels.target, staged)
+        bundle = cached_bundle(origin, weights, build, share, kernels, progress)
+        module = Module(cached_module(bundle.contents, build, progress), _parameters(bundle, staged, kernels))
+
+    experts: list[Experts] = []
+    with progress_bar("Placing", shown=progress and staged) as report:
+        total = sum(bundle.contents.entry_sizes.values())
+        for layer in model.routed_layers if staged else []:
+            own = bundle.experts(layer)
+            if share and bundle is origin:
+                own = [chosen_matrices(weight, share[layer]) for weight in own]
+            experts.append(hosts.join(layer, own) if hosts else Gated(own, None, kernels, sharded=True))
+            bundle.release()
+            report(total * len(experts) / len(model.routed_layers), total)
+    return Model(Decoder(bundle.contents, module, build.target, experts, kernels, context), text)
 
 
-def _checked_context(context: int | None, model: Architecture) -> int:
-    return model.max_positions if context is None else arguments.integer("context", context, 1, model.max_positions)
+def _parameters(bundle: Bundle, staged: bool, kernels: Kernels) -> Mapping[str, Array]:
+    if not staged:
+        return bundle.entries
+    entries = {name: bundle.entries[name] for name in bundle.contents.without_experts().entry_sizes}
+    if len(kernels.shards) == 1:
+        return entries
+    # All cores read these, so they are spread over all nodes. Then nothing is left that needs the mapping.
+    for name, entry in entries.items():
+        (entries[name],) = copy_to(kernels.whole, [entry])
+        bundle.release()
+    return entries

@@ -22,12 +22,14 @@ _LAYER = re.compile(r"(?:layers|blk)\.(\d+)\.")
 # What is derived from the config, or only says how to quantize activations.
 _HARMLESS = re.compile(r"\.(inv_freq|(input|output|activation|[qkv]|kv|prob)_(scale|zero_point)(_ub)?)$")
 
+Share = dict[int, list[int]]  # The experts of each layer that one rank holds.
+
 
 class Parameters:
     """Checks that a checkpoint is complete and fits its config. It reads only the vectors."""
 
-    def __init__(self, checkpoint: Checkpoint, weights: str | None, kernels: Kernels) -> None:
-        self._weights, self._kernels = weights, kernels
+    def __init__(self, checkpoint: Checkpoint, weights: str | None, kernels: Kernels, share: Share | None) -> None:
+        self._weights, self._kernels, self._share = weights, kernels, share
         self._model, self._family = checkpoint.describe()
         self._tensors = checkpoint.tensors()
         self._layer: int | None = None
@@ -116,7 +118,9 @@ class Parameters:
             self._add_vector("route_bias", model.experts)
         stacks = find_experts(self._tensors, layer, model.experts)
         _require_shape(stacks[0][0].name, stacks[0][0].shape, (model.expert_intermediate, model.hidden))
-        self._add_gated("", stacks, (model.experts,))
+        if self._share is not None:
+            stacks = [[stack[expert] for expert in self._share[layer]] for stack in stacks]
+        self._add_gated("", stacks, (len(stacks[0]),))
         if model.shared_intermediate:
             self._add_mlp("shared_", model.shared_intermediate)
             if model.gates_shared:

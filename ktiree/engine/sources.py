@@ -12,6 +12,7 @@ from ktiree.checkpoints.manifest import FORMAT_VERSION, Contents
 from ktiree.checkpoints.source import find_checkpoint
 from ktiree.checkpoints.vocabulary import Vocabulary
 from ktiree.engine import parameters
+from ktiree.engine.parameters import Share
 from ktiree.files import KERNEL_SOURCES, MODEL_FAMILIES, content_hash, stamp
 from ktiree.layouts import FORMATS
 from ktiree.runtime.buffers import Array
@@ -43,8 +44,10 @@ def find_source(model: str, weights: str | None, kernels: Kernels) -> Source:
     return checkpoint_source(find_checkpoint(model, progress=True), weights, kernels)
 
 
-def checkpoint_source(checkpoint: Checkpoint, weights: str | None, kernels: Kernels) -> Source:
-    found = parameters.Parameters(checkpoint, weights, kernels)
+def checkpoint_source(
+    checkpoint: Checkpoint, weights: str | None, kernels: Kernels, share: Share | None = None
+) -> Source:
+    found = parameters.Parameters(checkpoint, weights, kernels, share)
 
     def packed(name: str) -> Pieces:
         with checkpoint.blamed():
@@ -52,7 +55,9 @@ def checkpoint_source(checkpoint: Checkpoint, weights: str | None, kernels: Kern
 
     parts: dict[str, Callable[[], Pieces]] = {"vectors": lambda: iter(found.vectors.items())}
     parts |= {name: functools.partial(packed, name) for name in found.plans}
-    return Source(found.contents, weights, checkpoint.vocabulary(), parts, lambda: fingerprint(checkpoint, weights))
+    return Source(
+        found.contents, weights, checkpoint.vocabulary(), parts, lambda: fingerprint(checkpoint, weights, share)
+    )
 
 
 def _bundle_source(bundle: Bundle) -> Source:
@@ -67,12 +72,12 @@ def _bundle_source(bundle: Bundle) -> Source:
     return Source(bundle.contents, held, bundle.vocabulary(), parts, lambda: content_hash(checksums))
 
 
-def fingerprint(checkpoint: Checkpoint, weights: str | None) -> str:
+def fingerprint(checkpoint: Checkpoint, weights: str | None, share: Share | None) -> str:
     """Changes with the checkpoint's weights and config, and with the way in which they would be packed."""
     package = Path(__file__).parents[1]
     recipes = [*MODEL_FAMILIES.glob("*.toml"), KERNEL_SOURCES / "modules/packing.mlir", Path(parameters.__file__)]
     recipes += [*package.glob("weights/*.py"), *package.glob("checkpoints/*.py")]
     stamps = [(file.name, stamp(file)) for file in checkpoint.files]
     return content_hash(
-        repr([stamps, weights, __version__, FORMAT_VERSION]), *(path.read_bytes() for path in sorted(recipes))
+        repr([stamps, weights, share, __version__, FORMAT_VERSION]), *(path.read_bytes() for path in sorted(recipes))
     )

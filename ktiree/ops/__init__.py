@@ -1,7 +1,9 @@
 """The operators. `MoE`, `MLP`, `Linear` and `KVCache` are also exported by `ktiree` itself."""
 
+from ktiree.ops.dispatching import combine, dispatch, expert_ffn
 from ktiree.ops.kv_cache import KVCache
-from ktiree.ops.matmul import MLP, Linear, MoE
+from ktiree.ops.matmul import MLP, Linear
+from ktiree.ops.moe import MoE
 from ktiree.ops.rows import rms_norm, rope, top_k_routing
 
-__all__ = ["MLP", "KVCache", "Linear", "MoE", "rms_norm", "rope", "top_k_routing"]
+__all__ = ["MLP", "KVCache", "Linear", "MoE", "combine", "dispatch", "expert_ffn", "rms_norm", "rope", "top_k_routing"]

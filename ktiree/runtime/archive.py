@@ -43,7 +43,7 @@ class Archive:
         os.posix_fallocate(descriptor, 0, self.size)
         write_at(descriptor, 0, np.frombuffer(self.header, np.uint8))
 
-    def map(self, path: Path) -> Array:
+    def map(self, path: Path) -> mmap.mmap:
         """All of the file's bytes, read only as they are touched."""
         try:
             with path.open("rb") as file:
@@ -55,7 +55,7 @@ class Archive:
         advise(memory, huge_pages=True)
         if memory[: len(self.header)] != self.header:
             raise CheckpointError(f"{path} is damaged: its header does not list what the manifest does")
-        return np.frombuffer(memory, np.uint8)
+        return memory
 
     def entries(self, data: Array) -> dict[str, Array]:
         return {name: data[at : at + self.sizes[name]] for name, at in self.offsets.items()}

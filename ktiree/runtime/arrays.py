@@ -54,6 +54,14 @@ def integers(name: str, value: Any, *shape: int | str) -> Array:
     return with_shape(name, array, shape)
 
 
+def indices(name: str, value: Any, count: int) -> list[int]:
+    """Checks a list of one or more numbers below `count`."""
+    array = integers(name, value, "N")
+    if not array.size or array.min() < 0 or array.max() >= count:
+        raise ArgumentError(f"{name} must list one or more numbers from 0 to {count - 1}")
+    return list(array.tolist())
+
+
 def with_shape(name: str, array: _Shaped, shape: tuple[int | str, ...]) -> _Shaped:
     if len(array.shape) != len(shape) or any(
         size != wanted for size, wanted in zip(array.shape, shape, strict=True) if not isinstance(wanted, str)

@@ -1,8 +1,8 @@
 """An IREE device, with the contexts and scratch memory of the calls that run on it."""
 
-import contextlib
 import os
 import weakref
+from collections.abc import Sequence
 
 import iree.runtime as rt
 import numpy as np
@@ -11,9 +11,12 @@ from iree.runtime._binding import create_hal_driver  # Unlike get_driver, it rea
 from ktiree.errors import Error
 from ktiree.runtime.buffers import Buffer, reserve
 from ktiree.runtime.modules import Module
+from ktiree.runtime.numa import reserve_on
 from ktiree.runtime.process import Lock, call_without_preempting, never_destroy, new_workers_confined
+from ktiree.runtime.topology import Placement
 
 Argument = Buffer | int | float
+Timepoint = tuple[rt.HalSemaphore, int]
 
 _flags_lock = Lock()  # IREE's flags belong to the whole process.
 _devices: "weakref.WeakSet[Device]" = weakref.WeakSet()
@@ -25,30 +28,52 @@ class Device:
     _device: rt.HalDevice | None
     _contexts: weakref.WeakKeyDictionary[Module, rt.VmContext]
     _scratch: Buffer
+    _submitted: Timepoint | None
+    _in_use: list[object]  # What submitted calls need, which IREE does not keep alive.
 
-    def __init__(self, workers: int, *, pinned: bool = False) -> None:
-        """With no workers, calls run on the caller's thread, which saves waking one."""
-        self._workers, self._pinned = workers, pinned
-        self._lock = Lock(held_at_exit=True)
+    def __init__(self, placement: Placement | None = None, lock: Lock | None = None, *, binds: bool = False) -> None:
+        """With no placement, calls run on the caller's thread, which saves waking one.
+
+        Devices that share a `lock` take turns. `binds` keeps the scratch memory on the placement's nodes.
+        """
+        self.placement, self._nodes = placement, placement.nodes if placement and binds else ()
+        self._lock = lock or Lock(held_at_exit=True)
         self._closed = False
         self._reset()
         _devices.add(self)
 
     def call(self, module: Module, name: str, *arguments: Argument) -> None:
         """Runs a function to its end. Results are among the arguments."""
-        function, scratch_size = module.lookup(name)
         with self._lock:
-            context = self._contexts.get(module) or self.load(module)
-            packed, results = self._pack(arguments), rt.VmVariantList(2)
-            context.invoke(scratch_size, packed, results)
-            # IREE would overrun a scratch buffer that is too small.
-            if (needed := results.get_variant(0)) > self._scratch.array.size:
-                self._scratch = Buffer(reserve((2 * needed,), np.uint8, huge_pages=True))
-                packed = self._pack(arguments)
-            if self._workers:
-                call_without_preempting(context.invoke, function, packed, results)
+            if self._in_use:
+                self.finish()
+            context, *invocation = self._prepare(module, name, arguments, ())
+            if self.placement:
+                call_without_preempting(context.invoke, *invocation)
             else:
-                context.invoke(function, packed, results)
+                context.invoke(*invocation)
+
+    def submit(self, after: Sequence[Timepoint], module: Module, name: str, *arguments: Argument) -> Timepoint:
+        """Queues a function that takes fences. `after` must imply the end of this device's earlier calls."""
+        with self._lock:
+            semaphore, last = self._submitted or (self.start().create_semaphore(0), 0)
+            wait = rt.HalFence(len(after))
+            for timepoint in after:
+                wait.insert(*timepoint)
+            context, *invocation = self._prepare(
+                module, name, arguments, (wait, rt.HalFence.create_at(semaphore, last + 1))
+            )
+            self._in_use.append((module, arguments, self._scratch))
+            context.invoke(*invocation)
+            self._submitted = semaphore, last + 1
+            return self._submitted
+
+    def finish(self) -> None:
+        """Waits for what has been submitted."""
+        with self._lock:
+            if self._in_use and self._submitted:
+                call_without_preempting(self._submitted[0].wait, self._submitted[1])
+            self._in_use.clear()
 
     def start(self) -> rt.HalDevice:
         with self._lock:
@@ -65,11 +90,25 @@ class Device:
 
     def close(self) -> None:
         with self._lock:
+            self.finish()
             self._closed = True
             self._reset()
 
-    def _pack(self, arguments: tuple[Argument, ...]) -> rt.VmVariantList:
-        packed = rt.VmVariantList(len(arguments) + 1)
+    def _prepare(
+        self, module: Module, name: str, arguments: tuple[Argument, ...], fences: tuple[rt.HalFence, ...]
+    ) -> tuple[rt.VmContext, rt.VmFunction, rt.VmVariantList, rt.VmVariantList]:
+        function, scratch_size = module.lookup(name)
+        context = self._contexts.get(module) or self.load(module)
+        packed, results = self._pack(arguments, fences), rt.VmVariantList(2)
+        context.invoke(scratch_size, packed, results)
+        # IREE would overrun a scratch buffer that is too small.
+        if (needed := results.get_variant(0)) > self._scratch.array.size:
+            self._scratch = Buffer(reserve_on(self._nodes, (2 * needed,), np.uint8))
+            packed = self._pack(arguments, fences)
+        return context, function, packed, results
+
+    def _pack(self, arguments: tuple[Argument, ...], fences: tuple[rt.HalFence, ...]) -> rt.VmVariantList:
+        packed = rt.VmVariantList(len(arguments) + 3)
         for argument in (*arguments, self._scratch):
             if isinstance(argument, Buffer):
                 packed.push_ref(argument.view)
@@ -77,22 +116,23 @@ class Device:
                 packed.push_int(argument)
             else:
                 packed.push_float(argument)
+        for fence in fences:
+            packed.push_ref(fence)
         return packed
 
     def _create(self) -> rt.HalDevice:
-        if not self._workers:
+        if self.placement is None:
             return create_hal_driver("local-sync").create_default_device()
+        masks = self.placement.masks
         with _flags_lock:
-            # Without a group count, IREE pins a worker to each core in the caller's affinity mask.
-            rt.flags.parse_flags(
-                "--task_topology_nodes=all",
-                f"--task_topology_max_group_count={self._workers}",
-                f"--task_topology_group_count={0 if self._pinned else self._workers}",
-            )
-            with contextlib.nullcontext() if self._pinned else new_workers_confined():
+            # One pool of unpinned workers. Naming more nodes would make a pool for each.
+            counts = (f"--task_topology_{flag}={len(masks)}" for flag in ("group_count", "max_group_count"))
+            rt.flags.parse_flags("--task_topology_nodes=0", *counts)
+            with new_workers_confined(masks):
                 return create_hal_driver("local-task").create_default_device()
 
     def _reset(self) -> None:
+        self._submitted, self._in_use = None, []
         self._contexts = weakref.WeakKeyDictionary()
         self._device = None
         self._scratch = Buffer(reserve((1,), np.uint8, huge_pages=False))
@@ -101,7 +141,7 @@ class Device:
 def _abandon_inherited_devices() -> None:
     # Their threads did not come along, so using or destroying one would wait for ever.
     for device in _devices:
-        never_destroy(device._device, *device._contexts.values())
+        never_destroy(device._device, device._submitted, *device._contexts.values())
         device._reset()
 
 

@@ -7,7 +7,7 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 
 _NO_PRIORITY = os.sched_param(0)
@@ -34,19 +34,23 @@ def never_destroy(*objects: object) -> None:
 
 
 @contextlib.contextmanager
-def new_workers_confined() -> Iterator[None]:
-    """Keeps the workers that start meanwhile in the caller's affinity mask. Unpinned, IREE's ask for every CPU."""
+def new_workers_confined(masks: Sequence[Collection[int]]) -> Iterator[None]:
+    """Gives each worker that starts meanwhile its affinity mask.
+
+    IREE could pin them itself, but only to cores of its own choice, and with a pool for each node.
+    """
     tasks = Path("/proc/self/task")
     before = set(tasks.glob("*"))
     yield
     deadline = time.monotonic() + 1
-    for task in set(tasks.glob("*")) - before:
+    unused = list(masks)
+    for task in sorted(set(tasks.glob("*")) - before):
         with contextlib.suppress(OSError):  # Another library's thread may have come and gone.
-            # A worker asks as it starts, so its first sleep tells that it has done so.
+            # A worker asks for every CPU as it starts, so its first sleep tells that it has done so.
             while "(sleeping)" not in (status := (task / "status").read_text()) and time.monotonic() < deadline:
                 time.sleep(0.0002)
-            if "iree-worker" in status:
-                os.sched_setaffinity(int(task.name), os.sched_getaffinity(0))
+            if "iree-worker" in status and unused:
+                os.sched_setaffinity(int(task.name), unused.pop(0))
 
 
 def call_without_preempting(function: Callable[..., None], *arguments: object) -> None:

@@ -1,30 +1,117 @@
-"""The CPUs that this process may use."""
+"""The CPUs and memory nodes that this process may use, and how workers are placed on them."""
 
+import itertools
 import math
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
+
+from ktiree.errors import ArgumentError
+
+_Item = TypeVar("_Item")
+Core = frozenset[int]  # Its hardware threads that the affinity mask allows.
+
+
+@dataclass(frozen=True)
+class Placement:
+    """A pool of workers."""
+
+    masks: tuple[frozenset[int], ...]  # The CPUs that each may run on.
+    nodes: tuple[int, ...]  # Where its memory belongs.
+
+    def __str__(self) -> str:
+        cpus = ranges(sorted(frozenset().union(*self.masks)))
+        return (
+            f"{len(self.masks)} thread{'s' * (len(self.masks) > 1)} on CPUs {cpus}, memory on node {ranges(self.nodes)}"
+        )
 
 
 @dataclass(frozen=True)
 class Topology:
-    cpus: frozenset[int]  # The affinity mask.
-    cores: int  # Physical cores among them.
-    nodes: int  # NUMA nodes among them.
+    nodes: dict[int, tuple[Core, ...]]  # One with only memory, or outside the affinity mask, has no cores.
     quota: int | None  # Whole CPUs that the cgroup allows, if it sets a limit.
+
+    @property
+    def cores(self) -> int:
+        return sum(map(len, self.nodes.values()))
+
+    @property
+    def working_nodes(self) -> list[int]:
+        return [node for node, cores in self.nodes.items() if cores]
 
     @property
     def default_threads(self) -> int:
         """A worker per core. Workers beyond a quota would be stopped while the others wait for them."""
         return min(self.cores, self.quota or self.cores)
 
+    def only(self, nodes: Sequence[int]) -> "Topology":
+        if unusable := [node for node in nodes if node not in self.working_nodes]:
+            raise ArgumentError(f"node {unusable[0]} has no CPU for this process; use any of {self.working_nodes}")
+        return Topology({node: self.nodes[node] for node in nodes}, self.quota)
+
+    def place(self, threads: int, shards: int) -> list[Placement]:
+        """Nodes are dealt out to the shards, or else shards to the nodes. There are at least as many threads."""
+        nodes = self.working_nodes
+        if shards <= len(nodes):
+            homes = [tuple(part) for part in _cut(nodes, shards)]
+            cores = [[core for node in home for core in self.nodes[node]] for home in homes]
+        else:
+            counts = shares(shards, [len(self.nodes[node]) for node in nodes], least=1)
+            homes = [(node,) for node, count in zip(nodes, counts, strict=True) for _ in range(count)]
+            cores = [
+                part or list(self.nodes[node])
+                for node, count in zip(nodes, counts, strict=True)
+                for part in _cut(self.nodes[node], count)
+            ]
+        placements = []
+        for home, own, count in zip(homes, cores, shares(threads, list(map(len, cores)), least=1), strict=True):
+            # Pinning to only some of the cores would crowd every such process onto the same ones.
+            masks = own if count == len(own) else [frozenset().union(*own)] * count
+            placements.append(Placement(tuple(masks), home))
+        return placements
+
+    def describe(self) -> list[str]:
+        return [
+            f"node {node}: {len(cores)} cores, CPUs {ranges(sorted(frozenset().union(*cores)))}"
+            if cores
+            else f"node {node}: no CPUs"
+            for node, cores in self.nodes.items()
+        ]
+
 
 def detect_topology(root: Path = Path("/")) -> Topology:
-    cpus = frozenset(os.sched_getaffinity(0))
-    folders = [root / f"sys/devices/system/cpu/cpu{cpu}" for cpu in cpus]
-    cores = {_read(folder / "topology/thread_siblings_list") or folder.name for folder in folders}
-    nodes = {node.name for folder in folders for node in folder.glob("node[0-9]*")}
-    return Topology(cpus, len(cores), len(nodes) or 1, _cpu_quota(root))
+    system = root / "sys/devices/system"
+    nodes: dict[int, dict[str, set[int]]] = {int(path.name[4:]): {} for path in system.glob("node/node[0-9]*")}
+    for cpu in sorted(os.sched_getaffinity(0)):
+        folder = system / f"cpu/cpu{cpu}"
+        node = next((int(path.name[4:]) for path in folder.glob("node[0-9]*")), 0)
+        core = _read(folder / "topology/thread_siblings_list") or folder.name
+        nodes.setdefault(node, {}).setdefault(core, set()).add(cpu)
+    return Topology({node: tuple(map(frozenset, nodes[node].values())) for node in sorted(nodes)}, _cpu_quota(root))
+
+
+def shares(total: int, weights: Sequence[int], *, least: int = 0) -> list[int]:
+    """Whole parts of `total` in proportion to `weights`. The earlier ones get what is left over."""
+    parts = [least] * len(weights)
+    for _ in range(total - sum(parts)):
+        parts[min(range(len(parts)), key=lambda index: (parts[index] + 0.5) / weights[index])] += 1
+    return parts
+
+
+def ranges(numbers: Sequence[int]) -> str:
+    """As Linux lists CPUs: 0-3,8."""
+    runs = (
+        [number for _, number in run]
+        for _, run in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
+    )
+    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+
+
+def _cut(items: Sequence[_Item], count: int) -> list[list[_Item]]:
+    remaining = iter(items)
+    return [list(itertools.islice(remaining, size)) for size in shares(len(items), [1] * count)]
 
 
 def _cpu_quota(root: Path) -> int | None:

@@ -100,6 +100,11 @@ class Weight:
         return f"Weight({self.format!r}, shape={self.shape}{groups})"
 
 
+def arrays_of(weight: Weight) -> dict[str, Array]:
+    columns = {} if weight._columns is None else {"columns": weight._columns}
+    return {"codes": weight._codes, "scales": weight._scales, **columns}
+
+
 def operands(weight: Weight) -> tuple[Argument, ...]:
     """A weight as modules take it."""
     return Buffer(weight._codes), Buffer(weight._scales), weight._packing.layout.id

@@ -29,13 +29,13 @@ ALL_TARGETS = [*host_targets(), *FOREIGN_TARGETS]
 def make_runtime(target, threads=None):
     """Skips the test, with the reason, if there is no way to run the target."""
     if target in runnable_targets():
-        return ktiree.Runtime(target=target.name, threads=threads)
+        return ktiree.Runtime(target=target.name, threads=threads, shards=1)
     if target.loads_tiles:
         amx.prepare(target)
     elif target not in FOREIGN_TARGETS:
         pytest.skip(f"this CPU cannot run {target.name}")
     with mock.patch.object(runtime, "choose_modules", return_value=(target, "", {})):
-        made = ktiree.Runtime(threads=threads)
+        made = ktiree.Runtime(threads=threads, shards=1)
     if not target.loads_tiles:
         made._kernels.workers = made._kernels.inline = arm.QemuDevice()
     return made

@@ -1,0 +1,242 @@
+"""Expert parallelism across hosts, on `torch.distributed` with Gloo.
+
+Ranks meet in rounds. In each, every rank sends rows for one layer, or none, and runs its own experts on what it is
+sent. So ranks need not agree on their prompts or layers, and one that has finished serves the others.
+"""
+
+import contextlib
+import datetime
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from ktiree import arguments
+from ktiree.checkpoints.layer import read_experts
+from ktiree.engine.loading import load_model
+from ktiree.engine.model import Model
+from ktiree.errors import ArgumentError, Error
+from ktiree.integrations.placement import ExpertPlacement
+from ktiree.ops import MoE, combine, dispatch
+from ktiree.ops.gated import Parts
+from ktiree.ops.moe import checked_routes
+from ktiree.runtime import arrays
+from ktiree.runtime.buffers import Array, Buffer, aligned, empty
+from ktiree.runtime.chain import Chain
+from ktiree.runtime.closing import Closing
+from ktiree.runtime.runtime import Runtime, kernels_of
+from ktiree.weights.weight import Weight
+
+__all__ = ["ExpertGroup"]
+
+_FINISHED = -1  # In place of a layer's number.
+_LOADING_TIME = datetime.timedelta(days=1)  # One rank may be packing weights while the others wait.
+
+
+class ExpertGroup(Closing):
+    """All ranks make one, load the same things into it in the same order, and close it.
+
+    Args:
+        timeout: The seconds that a rank waits for the others, other than while they load.
+        redundant: How many more copies of experts each layer has.
+        loads: The `loads` of an earlier group, by which experts are copied and placed.
+    """
+
+    def __init__(
+        self,
+        *,
+        timeout: float = 300,
+        redundant: int = 0,
+        loads: Mapping[Any, Any] | None = None,
+        runtime: Runtime | None = None,
+    ) -> None:
+        self._timeout = arguments.real("timeout", timeout, 0.01, 1e6)
+        self._redundant, self._runtime = arguments.integer("redundant", redundant, 0), runtime
+        if not isinstance(loads or {}, Mapping):
+            raise ArgumentError("loads must map each layer to its experts' counts")
+        self._expected = {
+            str(layer): arrays.as_array("loads", counts) for layer, counts in (loads or {}).items()
+        }  # JSON's keys are strings.
+        self._kernels = kernels_of(runtime)
+        self._lock = self._kernels.lock  # A lock of its own would be taken in both orders with this one.
+        self._layers: list[DistributedMoE] = []
+        self._ended: str | None = None
+        if not dist.is_initialized() and "RANK" not in os.environ:
+            raise Error("this process is in no group; start it with torchrun, or call init_process_group first")
+        with self._communicating():
+            patience = datetime.timedelta(seconds=self._timeout)
+            if not dist.is_initialized():
+                dist.init_process_group("gloo", timeout=max(patience, datetime.timedelta(minutes=5)))
+            self._rounds, self._setup = (
+                dist.new_group(backend="gloo", timeout=time) for time in (patience, _LOADING_TIME)
+            )
+        self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
+        self._random = np.random.default_rng(self.rank)
+
+    @property
+    def loads(self) -> dict[int, list[int]]:
+        """For each layer, how many routes named each expert: this rank's, and once closed, those of all."""
+        totals: dict[int, Any] = {}
+        for each in self._layers:
+            totals[each.layer] = totals.get(each.layer, 0) + each._placement.loads
+        return {layer: counts.tolist() for layer, counts in totals.items()}
+
+    def load(
+        self,
+        source: str | os.PathLike[str],
+        *,
+        weights: str | None = None,
+        context: int | None = None,
+        progress: bool = True,
+    ) -> Model:
+        """As `ktiree.load`, with only this rank's experts."""
+        with self._loading():
+            return load_model(source, weights, context, self._kernels, progress and self.rank == 0, _Joining(self))
+
+    def moe(self, path: str | os.PathLike[str], layer: int, *, weights: str | None = None) -> "DistributedMoE":
+        """As `MoE.from_checkpoint`, with only this rank's experts."""
+        with self._loading():
+            joining = _Joining(self)
+            own, limit = read_experts(
+                path, layer, weights, self._kernels, lambda count: joining.own_experts(layer, count)
+            )
+            return joining.join(layer, own, limit)
+
+    def close(self) -> None:
+        """Serves the other ranks until they have all closed."""
+        with self._lock:
+            if self._ended:
+                return
+            while self._round(None, empty((0, 0), np.float32), np.zeros(0, np.int64)) is not None:
+                pass
+            with self._communicating():
+                for each in self._layers:
+                    dist.all_reduce(torch.from_numpy(each._placement.loads), group=self._rounds)
+            self._end("this group is closed")
+
+    def __exit__(self, *exception: object) -> None:
+        if exception[0] is None:
+            self.close()
+        else:
+            self._end("this group is closed")  # Serving on would hide the error for as long as the others run.
+
+    def _round(self, layer: "DistributedMoE | None", rows: Array, counts: Array) -> Array | None:
+        """Sends `counts` rows to each place, and returns their results. Returns None if all ranks have finished."""
+        with self._lock, self._communicating():
+            asked = np.zeros(
+                (self.ranks, 1 + max((each._placement.width for each in self._layers), default=0)), np.int64
+            )
+            asked[:, 0] = _FINISHED if layer is None else self._layers.index(layer)
+            by_rank = counts.reshape(self.ranks, len(counts) // self.ranks)
+            asked[:, 1 : 1 + by_rank.shape[1]] = by_rank
+            header = [asked.shape[1]] * self.ranks
+            asking = self._exchange(asked, header, header).reshape(asked.shape)
+            if (asking[:, 0] == _FINISHED).all():
+                return None
+            sent = (asked[:, 1:].sum(1) * rows.shape[1]).tolist()
+            received = [
+                0 if number == _FINISHED else int(sum(own)) * self._layers[number]._hidden for number, *own in asking
+            ]
+            inputs = np.split(values := self._exchange(rows, sent, received), np.cumsum(received)[:-1])
+            # Ranks that are at the same layer share one pass over its weights.
+            for number in set(asking[:, 0].tolist()) - {_FINISHED}:
+                served, senders = self._layers[number], np.flatnonzero(asking[:, 0] == number)
+                slots = np.concatenate([np.repeat(np.arange(asked.shape[1] - 1), asking[rank, 1:]) for rank in senders])
+                x = np.concatenate([inputs[rank] for rank in senders]).reshape(len(slots), served._hidden)
+                y = served._own(x, slots[:, None], np.ones((len(slots), 1), np.float32)).reshape(-1)
+                for rank, part in zip(senders, np.split(y, np.cumsum(np.take(received, senders))[:-1]), strict=True):
+                    inputs[rank][:] = part
+            return self._exchange(values, received, sent).reshape(rows.shape)
+
+    def _exchange(self, values: Array, sent: list[int], received: list[int]) -> Array:
+        result = empty((sum(received),), values.dtype)
+        dist.all_to_all_single(
+            torch.from_numpy(result), torch.from_numpy(values.reshape(-1)), received, sent, self._rounds
+        )
+        return result
+
+    @contextlib.contextmanager
+    def _loading(self) -> Iterator[None]:
+        """Ends with all ranks comparing what they hold, so that one's mistake is an error on all."""
+        with self._lock:
+            before, failure = len(self._layers), None
+            try:
+                yield
+            except Error as error:
+                failure = error
+            held = [(each.layer, each._hidden, each._placement.held) for each in self._layers]
+            reports: list[Any] = [None] * self.ranks
+            with self._communicating():
+                dist.all_gather_object(reports, str(failure) if failure else held, self._setup)
+            if other := next(((rank, report) for rank, report in enumerate(reports) if report != held), None):
+                del self._layers[before:]
+                problem = other[1] if isinstance(other[1], str) else "it has other layers, or places them otherwise"
+                raise failure or Error(f"rank {other[0]} did not load the same as rank {self.rank}: {problem}")
+
+    @contextlib.contextmanager
+    def _communicating(self) -> Iterator[None]:
+        if self._ended:
+            raise Error(self._ended)
+        try:
+            yield
+        except RuntimeError as error:
+            reason = str(error).strip().partition("\n")[0]
+            self._end(f"another rank has died, or has not answered within {self._timeout:g} s ({reason})")
+            raise Error(self._ended) from None
+        except BaseException:
+            self._end("this group was interrupted in the middle of an exchange")
+            raise
+
+    def _end(self, reason: str) -> None:
+        if not self._ended:
+            self._ended = reason
+            for name in ("_rounds", "_setup"):  # Closing their connections tells the others at once.
+                if group := vars(self).pop(name, None):
+                    dist.destroy_process_group(group)
+
+
+class DistributedMoE:
+    """One layer's experts, wherever they are."""
+
+    part_count = 1
+
+    def __init__(self, group: ExpertGroup, layer: int, placement: ExpertPlacement, own: MoE) -> None:
+        self.layer, self._group, self._placement, self._own, self._hidden = layer, group, placement, own, own._hidden
+
+    def __call__(self, x: Any, expert_ids: Any, expert_weights: Any) -> Any:
+        """As an `MoE` is called. Rows travel in float32."""
+        group, given = self._group, arrays.activations("x", x, "T", self._hidden)
+        ids, weights = checked_routes(expert_ids, expert_weights, len(given))
+        with group._lock:
+            slots = self._placement.route(aligned(ids, np.int64), group._random)
+            rows, places, offsets = dispatch(
+                aligned(given, np.float32), slots, group.ranks * self._placement.width, runtime=group._runtime
+            )
+            results = group._round(self, rows, np.diff(offsets))
+        return arrays.like(aligned(combine(results, places, weights, runtime=group._runtime), given.dtype), x)
+
+    def start(self, chain: Chain, x: Buffer, ids: Buffer, weights: Buffer, parts: Parts) -> None:
+        chain.wait()
+        parts.each[0].array[...] = self(x.array, ids.array, weights.array)
+
+
+class _Joining:
+    """The group as loading sees it."""
+
+    def __init__(self, group: ExpertGroup) -> None:
+        self._group = group
+        self._placements: dict[int, ExpertPlacement] = {}
+
+    def own_experts(self, layer: int, count: int) -> list[int]:
+        group = self._group
+        self._placements[layer] = ExpertPlacement(count, group.ranks, group._redundant, group._expected.get(str(layer)))
+        return self._placements[layer].held[group.rank]
+
+    def join(self, layer: int, own: list[Weight], limit: float | None = None) -> DistributedMoE:
+        group = self._group
+        moe = MoE(*own, swiglu_limit=limit, runtime=group._runtime)
+        group._layers.append(joined := DistributedMoE(group, layer, self._placements[layer], moe))
+        return joined

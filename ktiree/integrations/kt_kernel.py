@@ -1,0 +1,277 @@
+"""A drop-in for kt-kernel's inference wrapper. docs/integrations.md lists the differences."""
+
+import ctypes
+import functools
+import warnings
+import weakref
+from collections.abc import Sequence
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+
+from ktiree import arguments
+from ktiree.errors import ArgumentError, Error
+from ktiree.integrations import kt_weights, streams
+from ktiree.ops import MoE
+from ktiree.ops.moe import checked_routes
+from ktiree.runtime import arrays
+from ktiree.runtime.runtime import Runtime, kernels_of
+from ktiree.weights.quantize import quantize
+
+__all__ = ["KTMoEWrapper", "generate_gpu_experts_masks"]
+
+_TRAINING_OPTIONS = {
+    "lora_rank",
+    "lora_alpha",
+    "lora_dropout",
+    "max_cache_depth",
+    "group_size",
+    "zero_point",
+    "full_weight_grad",
+}
+
+
+def generate_gpu_experts_masks(activation_freq: torch.Tensor, num_gpu_experts: int) -> torch.Tensor:
+    """Marks the experts that are used most, of all in `activation_freq` [layers, experts]."""
+    ranks = activation_freq.cpu().flatten().argsort(descending=True, stable=True).argsort()
+    return (ranks < num_gpu_experts).reshape(activation_freq.shape)
+
+
+@functools.cache
+def _shared_runtime(threads: int | None, shards: int | None, nodes: tuple[int, ...] | None) -> Runtime:
+    return Runtime(threads=threads, shards=shards, nodes=nodes)
+
+
+class KTMoEWrapper:
+    """One layer's experts. All layers with the same threads share a runtime, and its queue."""
+
+    # By weight path and layer, so that each finds what the one before it deferred.
+    _layers: ClassVar["weakref.WeakValueDictionary[tuple[str, int], KTMoEWrapper]"] = weakref.WeakValueDictionary()
+    _capture_batch_sizes: ClassVar[list[int]] = []
+
+    def __init__(
+        self,
+        layer_idx: int,
+        num_experts: int,
+        num_experts_per_tok: int,
+        hidden_size: int,
+        moe_intermediate_size: int,
+        gpu_experts_mask: Any = None,
+        cpuinfer_threads: int | None = None,
+        threadpool_count: int | None = None,
+        weight_path: str = "",
+        chunked_prefill_size: int = 0,
+        cpu_save: bool = False,
+        max_deferred_experts_per_token: int | None = None,
+        method: str = "AMXINT4",
+        numa_nodes: Sequence[int] | None = None,
+        mode: str = "inference",
+        num_gpu_experts: int = 0,
+        *,
+        swiglu_limit: float = 0.0,
+        swiglu_alpha: float = 0.0,
+        **training_options: Any,
+    ) -> None:
+        arguments.choice("mode", mode, ["inference"])
+        if unknown := sorted(training_options.keys() - _TRAINING_OPTIONS):
+            raise ArgumentError(f"KTMoEWrapper has no argument {unknown[0]}")
+        if swiglu_alpha:
+            raise ArgumentError(f"swiglu_alpha = {swiglu_alpha} is not supported, only plain SwiGLU")
+        if cpu_save:
+            warnings.warn("cpu_save writes nothing here; `ktiree bundle` saves converted weights", stacklevel=2)
+        self.layer_idx = arguments.integer("layer_idx", layer_idx, 0)
+        self.num_experts = arguments.integer("num_experts", num_experts, 1)
+        self.num_experts_per_tok = arguments.integer("num_experts_per_tok", num_experts_per_tok, 1, num_experts)
+        self.hidden_size = arguments.integer("hidden_size", hidden_size, 1)
+        self.moe_intermediate_size = arguments.integer("moe_intermediate_size", moe_intermediate_size, 1)
+        self.max_deferred_experts_per_token = arguments.integer(
+            "max_deferred_experts_per_token", max_deferred_experts_per_token or 0, 0
+        )
+        self.weight_path, self.chunked_prefill_size, self.method = weight_path, chunked_prefill_size, method
+        self.swiglu_limit, self._format = (
+            arguments.real("swiglu_limit", swiglu_limit or 0, 0),
+            kt_weights.format_of(method),
+        )
+
+        # SGLang changes this in place as it moves experts. Older callers give a count in its place.
+        if isinstance(gpu_experts_mask, int) or gpu_experts_mask is None:
+            gpu_experts_mask = np.arange(num_experts) < arguments.integer(
+                "num_gpu_experts", gpu_experts_mask or num_gpu_experts, 0, num_experts
+            )
+        given = torch.as_tensor(gpu_experts_mask, device="cpu")
+        self.gpu_experts_mask = arrays.with_shape("gpu_experts_mask", given, (num_experts,)).to(torch.bool, copy=True)
+        self.num_gpu_experts = int(self.gpu_experts_mask.sum())
+
+        if numa_nodes is not None and threadpool_count not in (None, len(numa_nodes)):
+            raise ArgumentError(f"numa_nodes must list a node for each of the {threadpool_count} thread pools")
+        self.cpu_infer = _shared_runtime(
+            cpuinfer_threads, threadpool_count, None if numa_nodes is None else tuple(numa_nodes)
+        )
+        self.moe: MoE | None = None
+        self._queue = kernels_of(self.cpu_infer).queue
+        self._immediate: Future[Any] | None = None
+        self._deferred: Future[Any] | None = None
+        self._exports: list[Future[Any]] = []
+        self._layers[str(weight_path), self.layer_idx] = self
+
+    def load_weights(self, physical_to_logical_map_cpu: Any = None) -> None:
+        """From `weight_path`: an original checkpoint, GGUF files or a bundle."""
+        kt_weights.refuse_converted(Path(self.weight_path))
+        options = self._options(physical_to_logical_map_cpu)
+        self._adopt(MoE.from_checkpoint(self.weight_path, self.layer_idx, weights=self._format, **options))
+
+    def load_weights_from_tensors(
+        self, gate_proj: Any, up_proj: Any, down_proj: Any, physical_to_logical_map_cpu: Any = None
+    ) -> None:
+        """Floats of shape [E, I, H], [E, I, H] and [E, H, I], which may be freed afterwards."""
+        if not (format := self._format or ("bf16" if self.method == "BF16" else None)):
+            raise ArgumentError(f"{self.method} cannot be made from floats; call load_weights, or use AMXINT4")
+        packed = [
+            quantize(stack.cpu(), format, runtime=self.cpu_infer)
+            for stack in map(torch.as_tensor, (gate_proj, up_proj, down_proj))
+        ]
+        self._adopt(MoE(*packed, **self._options(physical_to_logical_map_cpu)))
+
+    def submit_forward(
+        self, hidden_states: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor, cuda_stream: Any = None
+    ) -> None:
+        """Returns at once. The inputs may be changed afterwards."""
+        moe = self._loaded()
+        if not all(isinstance(each, torch.Tensor) and each.ndim for each in (hidden_states, topk_ids, topk_weights)):
+            raise ArgumentError("hidden_states, topk_ids and topk_weights must be torch tensors")
+        flat = [
+            each.flatten(0, -2) if each.ndim > 1 else each[None] for each in (hidden_states, topk_ids, topk_weights)
+        ]
+        (x, ids, weights), wait_for_inputs = streams.fetch(flat, cuda_stream)
+        checked_routes(ids, weights, len(arrays.activations("hidden_states", x, "T", self.hidden_size)))
+        protected = self.num_experts_per_tok - self.max_deferred_experts_per_token
+        before = self._layers.get((str(self.weight_path), self.layer_idx - 1))
+        carried = before._take_deferred() if before else None
+
+        @functools.cache
+        def routes() -> tuple[torch.Tensor, torch.Tensor | None]:
+            wait_for_inputs()
+            return (
+                self.select_deferred_experts(ids, weights, protected)
+                if self.max_deferred_experts_per_token
+                else (ids, None)
+            )
+
+        def run_immediate() -> torch.Tensor:
+            earlier = carried.result() if carried else None
+            if earlier is not None and earlier.shape != x.shape:
+                raise ArgumentError(
+                    f"layer {self.layer_idx - 1} deferred {len(earlier)} tokens, and this layer was given {len(x)}"
+                )
+            return moe(x, routes()[0], weights, out=earlier, incremental=earlier is not None)
+
+        self._immediate, self._deferred = self._queue.submit(run_immediate), None
+        if self.max_deferred_experts_per_token:
+            self._deferred = self._queue.submit(lambda: moe(x, routes()[1], weights))
+
+    def sync_forward(self, hidden_states: torch.Tensor, cuda_stream: Any = None) -> torch.Tensor:
+        """The result [T, H], on the device of `hidden_states`. The deferred experts' goes to the next layer's."""
+        if (future := self._immediate) is None:
+            raise Error("sync_forward must follow submit_forward")
+        self._immediate = None
+        return streams.deliver(future.result(), hidden_states.device, cuda_stream)
+
+    def forward(
+        self, hidden_states: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor, cuda_stream: Any = None
+    ) -> torch.Tensor:
+        self.submit_forward(hidden_states, topk_ids, topk_weights, cuda_stream)
+        return self.sync_forward(hidden_states, cuda_stream)
+
+    def select_deferred_experts(
+        self, expert_ids: torch.Tensor, expert_scores: torch.Tensor, protected_k: int
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """The immediate and the deferred ids. An expert is immediate if any token has it among its heaviest."""
+        heaviest = expert_scores.argsort(dim=-1, descending=True, stable=True)[:, : max(protected_k, 0)]
+        ids = expert_ids.long()
+        immediate = torch.isin(ids, ids.gather(-1, heaviest))
+        return ids.masked_fill(~immediate, -1), ids.masked_fill(immediate, -1)
+
+    def submit_write_weight_scale_to_buffer(
+        self,
+        gpu_tp_count: int,
+        expert_id: int,
+        w13_weight_ptrs: Any,
+        w13_scale_ptrs: Any,
+        w2_weight_ptrs: Any,
+        w2_scale_ptrs: Any,
+    ) -> None:
+        """Each list has a host buffer for each GPU rank: a tensor, or an address, whose size cannot be checked."""
+        moe = self._loaded()
+        lists = {"w13": w13_weight_ptrs, "w13_scale": w13_scale_ptrs, "w2": w2_weight_ptrs, "w2_scale": w2_scale_ptrs}
+
+        def write() -> None:
+            for rank, exported in enumerate(moe.export(expert_id, gpu_tp_count)):
+                for name, array in exported.items():
+                    if len(lists[name]) != gpu_tp_count:
+                        raise ArgumentError(f"there must be a {name} buffer for each of the {gpu_tp_count} ranks")
+                    ctypes.memmove(_address(name, lists[name][rank], array.nbytes), array.ctypes.data, array.nbytes)
+
+        self._exports.append(self._queue.submit(write))
+
+    def sync_write_weight_scale_to_buffer(self) -> None:
+        exports, self._exports = self._exports, []
+        for failure in [future.exception() for future in exports]:
+            if failure:
+                raise failure
+
+    def warm_up(self) -> None:
+        self._loaded().warm_up()
+
+    @classmethod
+    def set_capture_batch_sizes(cls, capture_bs: Sequence[int]) -> None:
+        """Only remembered, since no buffer here depends on the batch size."""
+        cls._capture_batch_sizes[:] = capture_bs
+
+    @classmethod
+    def get_capture_batch_sizes(cls) -> list[int]:
+        return list(cls._capture_batch_sizes)
+
+    @classmethod
+    def clear_buffer_cache(cls) -> None:
+        """Drops what the layers have deferred, which is all that they keep between calls."""
+        for layer in list(cls._layers.values()):
+            layer._take_deferred()
+
+    def _take_deferred(self) -> Future[Any] | None:
+        future, self._deferred = self._deferred, None
+        return future
+
+    def _options(self, expert_map: Any) -> dict[str, Any]:
+        if expert_map is not None:
+            expert_map = arrays.integers(
+                "physical_to_logical_map", torch.as_tensor(expert_map, device="cpu"), self.num_experts
+            )
+        limit = self.swiglu_limit or None
+        return {
+            "swiglu_limit": limit,
+            "runtime": self.cpu_infer,
+            "expert_map": expert_map,
+            "gpu_experts_mask": self.gpu_experts_mask,
+        }
+
+    def _adopt(self, moe: MoE) -> None:
+        expected = self.num_experts, self.moe_intermediate_size, self.hidden_size
+        if (found := moe._gated.packings[0].shape) != expected:
+            raise ArgumentError(f"the gate weights are {list(found)}, but the wrapper was made for {list(expected)}")
+        self.moe = moe
+
+    def _loaded(self) -> MoE:
+        if self.moe is None:
+            raise Error(f"layer {self.layer_idx} has no weights yet; call load_weights first")
+        return self.moe
+
+
+def _address(name: str, buffer: Any, size: int) -> int:
+    if not isinstance(buffer, torch.Tensor):
+        return arguments.integer(f"the address of a {name} buffer", buffer, 4096, 2**63)
+    if buffer.device.type != "cpu" or not buffer.is_contiguous() or buffer.nbytes < size:
+        raise ArgumentError(f"a {name} buffer must be contiguous, on the CPU, and of at least {size} bytes")
+    return int(buffer.data_ptr())

@@ -1,0 +1,57 @@
+"""An expert layer in three steps, between which rows can travel to other hosts."""
+
+from typing import Any
+
+import numpy as np
+
+from ktiree import arguments
+from ktiree.checkpoints.architecture import MOST_EXPERTS
+from ktiree.errors import ArgumentError
+from ktiree.ops.moe import MoE, checked_routes
+from ktiree.runtime import arrays
+from ktiree.runtime.buffers import FLOAT_NAMES, Buffer, aligned, empty
+from ktiree.runtime.runtime import Runtime, kernels_of
+
+
+def dispatch(x: Any, expert_ids: Any, experts: int, *, runtime: Runtime | None = None) -> tuple[Any, Any, Any]:
+    """Copies a row of x [T, H] for each route [T, k], ordered by expert, token and route.
+
+    Returns those rows, the place of each route among them, and each expert's first place followed by their count.
+    A route that names no expert gets no row, and the place -1.
+    """
+    kernels, rows = kernels_of(runtime), arrays.activations("x", x, "T", "H")
+    ids = aligned(arrays.integers("expert_ids", expert_ids, len(rows), "k"), np.int64)
+    experts = arguments.integer("experts", experts, 1, 16 * MOST_EXPERTS)
+    slots = np.flatnonzero((ids >= 0) & (ids < experts))
+    slots = slots[np.argsort(ids.flat[slots], kind="stable")]
+    places = np.full(ids.shape, -1)
+    places.flat[slots] = np.arange(len(slots))
+    result = empty((len(slots), rows.shape[1]), rows.dtype)
+    if result.size:
+        kernels.call("rows", f"gather_{FLOAT_NAMES[rows.dtype]}", *map(Buffer, (rows, slots // ids.shape[1], result)))
+    offsets = np.searchsorted(ids.flat[slots], np.arange(experts + 1))
+    return arrays.like(result, x), arrays.like(places, x), arrays.like(offsets, x)
+
+
+def expert_ffn(moe: MoE, rows: Any, offsets: Any) -> Any:
+    """Takes the rows from `offsets[e]` up to `offsets[e + 1]` through expert e, with no weighting."""
+    if not isinstance(moe, MoE):
+        raise ArgumentError(f"moe must be a ktiree.MoE, not {type(moe).__name__}")
+    count = len(arrays.activations("rows", rows, "S", moe._hidden))
+    starts = arrays.integers("offsets", offsets, moe._experts + 1).astype(np.int64)
+    if starts[0] != 0 or starts[-1] != count or (starts[1:] < starts[:-1]).any():
+        raise ArgumentError(f"offsets must rise from 0 to the {count} rows")
+    return moe(rows, np.repeat(np.arange(moe._experts), np.diff(starts))[:, None], np.ones((count, 1), np.float32))
+
+
+def combine(rows: Any, places: Any, expert_weights: Any, *, runtime: Runtime | None = None) -> Any:
+    """Each token's weighted sum of the rows [S, H] at its places [T, k]. A place that is no row adds nothing."""
+    kernels, values = kernels_of(runtime), arrays.activations("rows", rows, "S", "H")
+    where, weights = checked_routes(places, expert_weights, len(arrays.integers("places", places, "T", "k")))
+    result = empty((len(where), values.shape[1]), values.dtype)
+    if values.size and result.size:
+        operands = values, aligned(where, np.int64), aligned(weights, np.float32), result
+        kernels.call("rows", f"combine_{FLOAT_NAMES[values.dtype]}", *map(Buffer, operands))
+    else:
+        result[...] = 0
+    return arrays.like(result, rows)

@@ -1,0 +1,79 @@
+"""Turns packed experts back into the bytes of their checkpoint, cut for tensor-parallel GPUs."""
+
+from collections.abc import Sequence
+
+import ml_dtypes
+import numpy as np
+
+from ktiree.errors import ArgumentError
+from ktiree.layouts import PANEL
+from ktiree.ops.gated import Gated
+from ktiree.runtime.buffers import FLOAT_TYPES, Array, Buffer, empty
+from ktiree.runtime.runtime import Kernels
+from ktiree.weights.weight import Packing, Weight, padded
+
+_CODE_TYPES = {"int4": np.dtype(np.uint8), "fp8": np.dtype(ml_dtypes.float8_e4m3fn), **FLOAT_TYPES}
+
+
+def export_experts(gated: Gated, experts: Sequence[int], ranks: int) -> list[dict[str, Array]]:
+    gate, _, down = gated.packings
+    intermediate = gate.shape[1]
+    if len({packing.layout for packing in gated.packings}) > 1 or gate.layout.name not in _CODE_TYPES or gate.reordered:
+        formats = ", ".join(packing.layout.name for packing in gated.packings) + " in act-order" * gate.reordered
+        raise ArgumentError(f"only experts all in one of {', '.join(_CODE_TYPES)} can be exported, not {formats}")
+    unit = 2 if _by_row(down) or not down.group_size else down.group_size
+    if intermediate % (ranks * unit):
+        raise ArgumentError(
+            f"{ranks} ranks cannot each take a multiple of {unit} of the {intermediate} intermediate rows"
+        )
+
+    pieces: list[dict[str, list[Array]]] = [{} for _ in range(ranks)]
+    for expert in experts:
+        gates, ups, downs = (_source_arrays(gated, projection, expert) for projection in range(3))
+        for suffix, whole in downs.items():
+            columns = [whole] * ranks if suffix and _by_row(down) else np.split(whole, ranks, axis=1)
+            for own, *rows, part in zip(
+                pieces, np.split(gates[suffix], ranks), np.split(ups[suffix], ranks), columns, strict=True
+            ):
+                own.setdefault(f"w13{suffix}", []).append(np.concatenate(rows))
+                own.setdefault(f"w2{suffix}", []).append(np.ascontiguousarray(part))
+    return [{name: each[0][None] if len(each) == 1 else np.stack(each) for name, each in own.items()} for own in pieces]
+
+
+def _source_arrays(gated: Gated, projection: int, expert: int) -> dict[str, Array]:
+    """The codes, and any scales, of a whole matrix."""
+    packing, axis = gated.packings[projection], int(projection == 2)
+    weights = [each.weights[projection] for each in gated.slices]
+    arrays = {"": _joined([_codes(weight, expert, gated.kernels) for weight in weights], axis)}
+    if packing.group_size:
+        scales = [_scales(weight, expert) for weight in weights]
+        arrays["_scale"] = whole = scales[0] if axis and _by_row(packing) else _joined(scales, axis)
+        if packing.layout.name == "fp8" and not all(map(_by_row, gated.packings)):
+            side = min(each.group_size or 0 for each in gated.packings)
+            arrays["_scale"] = whole[::side]
+            if packing.group_size != side or len(whole) % side or (whole != whole[::side].repeat(side, 0)).any():
+                raise ArgumentError(
+                    "FP8 can only be exported with a scale for each row, or for each whole square block"
+                )
+    return arrays
+
+
+def _codes(weight: Weight, expert: int, kernels: Kernels) -> Array:
+    panels, layout = weight._codes[expert], weight._packing.layout
+    rows = Buffer(empty((len(panels), PANEL, panels.shape[1]), np.uint32))
+    kernels.call("packing", "unpack", Buffer(panels), int(layout.bits == 4), rows)
+    values: Array = rows.array.reshape(len(panels) * PANEL, -1).view(_CODE_TYPES[layout.name])
+    return values[: weight.shape[1], : weight.shape[2] * layout.bits // (8 * values.itemsize)]
+
+
+def _scales(weight: Weight, expert: int) -> Array:
+    fields = np.ascontiguousarray(weight._scales[expert].transpose(0, 2, 1))
+    return fields.reshape(-1, fields.shape[2]).view(FLOAT_TYPES[str(weight._packing.layout.scale)])[: weight.shape[1]]
+
+
+def _joined(parts: list[Array], axis: int) -> Array:
+    return parts[0] if len(parts) == 1 else np.concatenate(parts, axis)
+
+
+def _by_row(packing: Packing) -> bool:
+    return packing.group_size == padded(packing.shape[-1])

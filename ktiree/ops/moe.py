@@ -1,0 +1,159 @@
+"""The expert layer."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ktiree import arguments
+from ktiree.checkpoints.layer import read_experts
+from ktiree.errors import ArgumentError
+from ktiree.ops.export import export_experts
+from ktiree.ops.gated import Gated, Parts, reordered
+from ktiree.ops.matmul import Operator, checked_limit, gated_weights, in_chunks
+from ktiree.runtime import arrays
+from ktiree.runtime.buffers import FLOAT_NAMES, Array, Buffer, Staging
+from ktiree.runtime.chain import Call
+from ktiree.runtime.runtime import Runtime, kernels_of
+from ktiree.weights.slicing import chosen_matrices
+
+MOST_ROUTES = 4096
+
+
+class MoE(Operator):
+    """E MLPs, of which each token takes a weighted sum: gate and up [E, I, H], down [E, H, I].
+
+    Each is a `Weight`, a float array, which is packed as bf16, or a list with one of those for each expert.
+
+    Args:
+        swiglu_limit: If positive, it caps the gate, and clamps up on both sides.
+        expert_map: The expert that each slot holds, with repeats if wanted. Ids and the mask then name slots.
+        gpu_experts_mask: A boolean for each expert, which is read at every call. Those that are set add nothing.
+    """
+
+    def __init__(
+        self,
+        gate: Any,
+        up: Any,
+        down: Any,
+        *,
+        swiglu_limit: float | None = None,
+        runtime: Runtime | None = None,
+        expert_map: Any = None,
+        gpu_experts_mask: Any = None,
+    ) -> None:
+        self._kernels = kernels_of(runtime)
+        weights = gated_weights(gate, up, down, ("E",), self._kernels)
+        if expert_map is not None:
+            slots = arrays.indices("expert_map", expert_map, weights[0].shape[0])
+            weights = [chosen_matrices(weight, slots) for weight in weights]
+        self._experts, _, self._hidden = weights[0].shape
+        self._mask = None if gpu_experts_mask is None else arrays.as_array("gpu_experts_mask", gpu_experts_mask)
+        if (
+            self._mask is not None
+            and arrays.with_shape("gpu_experts_mask", self._mask, (self._experts,)).dtype.kind not in "biu"
+        ):
+            raise ArgumentError(f"gpu_experts_mask must hold booleans, not {self._mask.dtype}")
+        self._gated = Gated(weights, checked_limit(swiglu_limit), self._kernels, sharded=True)
+        self._ids, self._weights = Staging(np.int64), Staging(np.float32)
+
+    @classmethod
+    def from_checkpoint(
+        cls,
+        path: str | os.PathLike[str],
+        layer: int,
+        *,
+        weights: str | None = None,
+        swiglu_limit: float | None = None,
+        runtime: Runtime | None = None,
+        expert_map: Any = None,
+        gpu_experts_mask: Any = None,
+    ) -> "MoE":
+        """The routed experts of one layer of a bundle, or of a safetensors or GGUF checkpoint of any family.
+
+        Args:
+            path: A folder, a GGUF file, a bundle, or a model's id on the Hugging Face hub.
+            weights: A format to convert to, as in `ktiree.load`. By default each projection keeps its own.
+            swiglu_limit: By default that of the checkpoint's config, if any.
+            expert_map: Only the experts that it names are read.
+        """
+        choose = None if expert_map is None else lambda count: arrays.indices("expert_map", expert_map, count)
+        (gate, up, down), limit = read_experts(path, layer, weights, kernels_of(runtime), choose)
+        limit = limit if swiglu_limit is None else swiglu_limit
+        return cls(gate, up, down, swiglu_limit=limit, runtime=runtime, gpu_experts_mask=gpu_experts_mask)
+
+    def __call__(
+        self,
+        x: Any,
+        expert_ids: Any,
+        expert_weights: Any,
+        *,
+        out: Any = None,
+        incremental: bool = False,
+        batch_size: Any = None,
+    ) -> Any:
+        """Maps x [T, H] to [T, H], by routes [T, k]. An id that names no expert adds nothing.
+
+        Args:
+            incremental: Adds the result to what `out` holds, and rounds once.
+            batch_size: An integer, or an array of one. Only so many rows are computed, and the rest of `out` stays.
+        """
+        rows = arrays.activations("x", x, "T", self._hidden)
+        ids, weights = checked_routes(expert_ids, expert_weights, len(rows))
+        if incremental and out is None:
+            raise ArgumentError("incremental=True adds to out, which is missing")
+        if batch_size is not None:
+            given = arrays.as_array("batch_size", batch_size)
+            batch_size = arguments.integer("batch_size", given.item() if given.size == 1 else given, 0, len(rows))
+        kernels, gated, type = self._kernels, self._gated, FLOAT_NAMES[rows.dtype]
+
+        def run(chunk: slice, target: Buffer) -> None:
+            # An unsigned id too large for int64 turns negative, and is skipped all the same.
+            source, routes = Buffer(rows[chunk]), (self._ids.holding(ids[chunk]), self._weights.holding(weights[chunk]))
+            if self._mask is not None:
+                routes[0].array[self._mask.take(routes[0].array, mode="clip") != 0] = -1
+            if len(kernels.shards) == 1 and not incremental:
+                source = reordered(kernels, source, routes[0], gated.orders)
+                return kernels.call("matmul", f"moe_{type}", source, *routes, *gated.slices[0].operands, target)
+            parts = Parts(gated.part_count, *target.array.shape)
+            with kernels.chain() as chain:
+                gated.start(chain, source, *routes, parts)
+                # Waking all the other workers would take longer than adding a few rows.
+                device = kernels.workers if target.array.size > 2**18 else kernels.shards[0]
+                chain.then(
+                    [
+                        Call(
+                            device,
+                            kernels.module("matmul"),
+                            f"merge_{type}",
+                            (parts.all, target, int(bool(incremental)), target),
+                        )
+                    ]
+                )
+            return None
+
+        with kernels.lock:
+            return in_chunks(run, x, rows, self._hidden, out, count=batch_size, reads_out=incremental)
+
+    def warm_up(self) -> None:
+        """Starts the threads, and has every expert's weights read once."""
+        ids = np.arange(self._experts)[:, None]
+        self(np.zeros((self._experts, self._hidden), np.float32), ids, np.zeros(ids.shape, np.float32))
+
+    def export(self, experts: int | Sequence[int], ranks: int = 1) -> list[dict[str, Array]]:
+        """For each tensor-parallel GPU rank, its `w13`, `w2` and their `_scale`s, as a checkpoint holds them.
+
+        A list of experts gives each array a first axis. docs/integrations.md has the shapes.
+        """
+        is_one = not np.ndim(experts)
+        slots = arrays.indices("experts", [experts] if is_one else experts, self._experts)
+        exported = export_experts(self._gated, slots, arguments.integer("ranks", ranks, 1))
+        return [{name: array[0] if is_one else array for name, array in each.items()} for each in exported]
+
+
+def checked_routes(expert_ids: Any, expert_weights: Any, tokens: int) -> tuple[Array, Array]:
+    ids = arrays.integers("expert_ids", expert_ids, tokens, "k")
+    weights = arrays.with_shape("expert_weights", arrays.floats("expert_weights", expert_weights), ids.shape)
+    arguments.integer("the number of routes per token", ids.shape[1], 1, MOST_ROUTES)
+    return ids, weights

@@ -1,0 +1,42 @@
+"""Calls on several devices that follow each other by fences, so that Python waits only at the end."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, Self
+
+from ktiree.runtime.device import Argument, Device, Timepoint
+from ktiree.runtime.modules import Module
+from ktiree.runtime.process import Lock
+
+
+class Call(NamedTuple):
+    device: Device
+    module: Module
+    name: str
+    arguments: Sequence[Argument]
+
+
+class Chain:
+    """Within `with`, the devices are this thread's alone. Leaving waits for them, also on an error."""
+
+    def __init__(self, devices: Sequence[Device], lock: Lock) -> None:
+        self._devices, self._lock = devices, lock
+        self._last: list[Timepoint] = []
+
+    def then(self, calls: Iterable[Call]) -> None:
+        """These run at once, each on a device of its own, after all earlier ones."""
+        self._last = [call.device.submit(self._last, call.module, call.name, *call.arguments) for call in calls]
+
+    def wait(self) -> None:
+        for device in self._devices:
+            device.finish()
+        self._last = []
+
+    def __enter__(self) -> Self:
+        self._lock.__enter__()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        try:
+            self.wait()
+        finally:
+            self._lock.__exit__()
