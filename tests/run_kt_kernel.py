@@ -6,8 +6,13 @@ import sys
 import torch
 
 os.environ["KT_FORCE_SYNC_SUBMIT"] = "1"
-for name in ("zeros", "empty", "full"):
-    setattr(torch, name, lambda *sizes, made=getattr(torch, name), pin_memory=False, **options: made(*sizes, **options))
+
+
+def unpinned(make):
+    return lambda *sizes, pin_memory=False, **options: make(*sizes, **options)
+
+
+torch.zeros, torch.empty, torch.full = map(unpinned, (torch.zeros, torch.empty, torch.full))
 
 import kt_kernel  # noqa: E402
 

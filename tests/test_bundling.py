@@ -22,7 +22,10 @@ from ktiree.runtime.runtime import kernels_of
 def write(model, folder, weights="int4"):
     kernels = kernels_of(None)
     return bundling.write_bundle(
-        sources.find_source(model, weights, kernels), folder, [Build(kernels.target, False)], progress=False
+        sources.find_source(model, weights, kernels),
+        folder,
+        [Build(kernels.target, staged) for staged in (False, True)],
+        progress=False,
     )
 
 

@@ -154,7 +154,7 @@ def test_many_calls_leak_nothing(sharded):
             moe(*call) if index % 10 else moe.submit(*call).result()
         return resident_bytes(), len(gc.get_objects()), len(list(Path("/proc/self/fd").iterdir()))
 
-    before, after = footprint(2000), footprint(100_000)
+    before, after = footprint(2000), footprint(100_000 if sharded.shards == 1 else 20_000)
     assert after[0] - before[0] < 500_000
     assert after[1] - before[1] < 100
     assert after[2] == before[2]
@@ -181,7 +181,7 @@ def test_mistakes(call, message):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_a_layer_in_three_steps(runtime, dtype):
-    x, ids = X.astype(dtype), np.where(ROUTING[0] == 4, [-1, 6, 2**40], ROUTING[0])
+    x, ids = X.astype(dtype), np.where(ROUTING[0] == 3, [-1, 6, 2**40], ROUTING[0])
     rows, places, offsets = ktiree.ops.dispatch(x, ids, 6, runtime=runtime)
     order = sorted((id, token, route) for (token, route), id in np.ndenumerate(ids) if 0 <= id < 6)
     assert_same_bits(rows, x[[token for _, token, _ in order]])

@@ -22,6 +22,7 @@ import ktiree
 from ktiree.checkpoints.source import find_checkpoint
 from ktiree.engine.text import Text
 from ktiree.files import cache_folder
+from ktiree.integrations.transformers import pack_experts
 from ktiree.targets import runnable_targets
 
 pytestmark = pytest.mark.slow
@@ -75,6 +76,14 @@ def test_int4_is_no_worse_than_q4_0():
         assert_same_bits(np.stack(tiny_models.decoded_logits(model, tokens[:70], 60)), logits[60:70])
     (archive,) = cache_folder().glob("models/granite-*-int4-*/*/weights.irpa")
     assert 8 * archive.stat().st_size / rounded.num_parameters() <= 5.2
+
+
+def test_granite_in_transformers_with_our_experts():
+    tokens, expected = page_and_logits(GRANITE)
+    model = transformers.AutoModelForCausalLM.from_pretrained(GRANITE, dtype=torch.float32)
+    pack_experts(model, weights="bf16")
+    with torch.no_grad():
+        assert mean_kl("ktiree experts", model(torch.tensor([tokens[:200]])).logits[0], expected[:200]) <= 0.001
 
 
 def test_the_documented_step_runs_without_python(tmp_path):

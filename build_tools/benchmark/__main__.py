@@ -78,6 +78,30 @@ def expert_layer(name: str, format: str, runtime: ktiree.Runtime, limits: Limits
     return results
 
 
+def sharding(runtime: ktiree.Runtime, options: Any) -> dict[str, Figures]:
+    """The same threads as one shard and as two."""
+    runtimes = {f"{count} shard": ktiree.Runtime(threads=runtime.threads, shards=count) for count in (1, 2)}
+    layers = {
+        name: workloads.ExpertLayer(workloads.KIMI, "int4", each, formats.random_weight)
+        for name, each in runtimes.items()
+    }
+    models = {name: ktiree.load(GRANITE, weights="int4", runtime=each) for name, each in runtimes.items()}
+
+    def calls_per_s(name: str, tokens: int) -> float:
+        return 1 / layers[name].seconds(tokens)
+
+    rates: dict[str, Callable[[str], float]] = {
+        **{f"kimi layer, {tokens} tokens": functools.partial(calls_per_s, tokens=tokens) for tokens in options.tokens},
+        "granite prefill": lambda name: workloads.prefill_rate(models[name]),
+        "granite decode": lambda name: workloads.decode_rate(models[name]),
+    }
+    results = {}
+    for work, rate in rates.items():
+        figures = interleaved({name: functools.partial(turn, rate, name) for name in runtimes}, 2 * options.rounds)
+        results[f"sharding {work}, per second"] = figures | {"ratio": figures["2 shard"] / figures["1 shard"]}
+    return results
+
+
 def repacking(runtime: ktiree.Runtime, rounds: int) -> dict[str, Figures]:
     with tempfile.TemporaryDirectory() as folder:
         work = Repacking(Path(folder), runtime)
@@ -92,6 +116,12 @@ def whole_model(runtime: ktiree.Runtime, limits: Limits, rounds: int) -> dict[st
         dtype: Peer("transformers_model.TransformersModel", GRANITE, dtype, runtime.threads)
         for dtype in ("bfloat16", "float32")
     }
+    plugged = {
+        f"transformers with ktiree {weights} experts tokens/s": Peer(
+            "transformers_model.TransformersModel", GRANITE, "bfloat16", runtime.threads, weights
+        )
+        for weights in ("bf16", "int4")
+    }
     results = {}
     for phase, rate in [("prefill", workloads.prefill_rate), ("decode", workloads.decode_rate)]:
         theirs = {
@@ -100,6 +130,7 @@ def whole_model(runtime: ktiree.Runtime, limits: Limits, rounds: int) -> dict[st
             for experts in ("eager", "grouped_mm")
         }
         ours = {"ktiree tokens/s": functools.partial(turn, rate, model)}
+        ours |= {label: functools.partial(peer.turn, f"{phase}_rate", "ktiree") for label, peer in plugged.items()}
         figures = interleaved({**ours, **limit_contenders(limits), **theirs}, rounds)
         for dtype in peers:
             best = max(figures[name] for name in theirs if dtype in name)
@@ -108,7 +139,7 @@ def whole_model(runtime: ktiree.Runtime, limits: Limits, rounds: int) -> dict[st
     decode = results["granite decode"]
     decode["MB per token"] = weight_bytes_per_token(model) / 1e6
     decode["share of bandwidth"] = decode["MB per token"] * decode["ktiree tokens/s"] / (1000 * decode["read GB/s"])
-    for peer in peers.values():
+    for peer in [*peers.values(), *plugged.values()]:
         peer.close()
     return results
 
@@ -126,7 +157,7 @@ def weight_bytes_per_token(model: ktiree.Model) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    works = [*SHAPES, "granite", "repacking", "bundling"]
+    works = [*SHAPES, "granite", "sharding", "repacking", "bundling"]
     parser.add_argument("--only", nargs="+", choices=works, default=works)
     parser.add_argument("--formats", nargs="+", choices=formats.FORMATS, help="by default all for qwen, int4 for kimi")
     parser.add_argument("--tokens", nargs="+", type=int, choices=range(1, 513), metavar="N", default=[1, 8, 64, 512])
@@ -141,6 +172,8 @@ def main() -> None:
         if work in SHAPES:
             for format in options.formats or (formats.FORMATS if work == "qwen" else ["int4"]):
                 results |= expert_layer(work, format, runtime, limits, options)
+        elif work == "sharding":
+            results |= sharding(runtime, options)
         elif work == "repacking":
             results |= repacking(runtime, options.rounds)
         elif work == "bundling":

@@ -5,15 +5,19 @@ import time
 import torch
 import transformers
 
+import ktiree
 from ktiree.cli.workloads import PREFILL_TOKENS
+from ktiree.integrations.transformers import pack_experts
 
 _DECODE_TOKENS = 8
 
 
 class TransformersModel:
-    def __init__(self, source: str, dtype: str, threads: int) -> None:
+    def __init__(self, source: str, dtype: str, threads: int, ktiree_weights: str | None = None) -> None:
         torch.set_num_threads(threads)
         self._model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
+        if ktiree_weights:
+            pack_experts(self._model, weights=ktiree_weights, runtime=ktiree.Runtime(threads=threads))
 
     def prefill_rate(self, experts: str) -> float:
         return self._rate(experts, steps=1, tokens_per_step=PREFILL_TOKENS)

@@ -1,12 +1,11 @@
 {% import "common/macros.mlir" as m %}
-// residual + update * multiplier
+// residual + update * multiplier. Left to the compiler, it is an fma in some fusions and not in others.
 util.func private @add_residual(%residual: !rows, %update: !rows, %multiplier: f32) -> !rows {
   {{ m.sizes("%residual", "!rows", "T H") }}
   %empty = tensor.empty(%T, %H) : !rows
   %sum = linalg.generic {{ loops("th,th->th") }} ins(%residual, %update : !rows, !rows) outs(%empty : !rows) {
   ^bb0(%old: f32, %new: f32, %unused: f32):
-    %scaled = arith.mulf %new, %multiplier : f32
-    %next = arith.addf %old, %scaled : f32
+    %next = math.fma %new, %multiplier, %old : f32
     linalg.yield %next : f32
   } -> !rows
   util.return %sum : !rows

@@ -178,8 +178,7 @@ class ExpertGroup(Closing):
 
     @contextlib.contextmanager
     def _communicating(self) -> Iterator[None]:
-        if self._ended:
-            raise Error(self._ended)
+        self._require_open()
         try:
             yield
         except RuntimeError as error:
@@ -189,6 +188,10 @@ class ExpertGroup(Closing):
         except BaseException:
             self._end("this group was interrupted in the middle of an exchange")
             raise
+
+    def _require_open(self) -> None:
+        if self._ended:
+            raise Error(self._ended)
 
     def _end(self, reason: str) -> None:
         if not self._ended:
@@ -211,6 +214,7 @@ class DistributedMoE:
         group, given = self._group, arrays.activations("x", x, "T", self._hidden)
         ids, weights = checked_routes(expert_ids, expert_weights, len(given))
         with group._lock:
+            group._require_open()
             slots = self._placement.route(aligned(ids, np.int64), group._random)
             rows, places, offsets = dispatch(
                 aligned(given, np.float32), slots, group.ranks * self._placement.width, runtime=group._runtime

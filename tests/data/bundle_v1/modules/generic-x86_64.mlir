@@ -360,6 +360,26 @@ util.func private @join_channels(%first: !heads, %second: !heads) -> !heads {
   %y = tensor.insert_slice %second into %begun[0, 0, %A] [%T, %H, %B] [1, 1, 1] : !heads into !heads
   util.return %y : !heads
 }
+// Adds the shards' results in order. Each has at least %T rows, so that all of them are aligned.
+util.func private @merge(%parts: !heads, %T: index, %H: index) -> !rows {
+  %start_value = arith.constant 0.0 : f32
+  %start_empty = tensor.empty(%T, %H) : !rows
+  %start = linalg.fill ins(%start_value : f32) outs(%start_empty : !rows) -> !rows
+  %N_axis = arith.constant 0 : index
+  %N = tensor.dim %parts, %N_axis : !heads
+  %used = tensor.extract_slice %parts[0, 0, 0] [%N, %T, %H] [1, 1, 1] : !heads to !heads
+  %sum = linalg.generic {indexing_maps = [affine_map<(t, h, n) -> (n, t, h)>, affine_map<(t, h, n) -> (t, h)>], iterator_types = ["parallel", "parallel", "reduction"]} ins(%used : !heads) outs(%start : !rows) 
+attrs = {compilation_info = #iree_codegen.compilation_info<
+    lowering_config = #iree_cpu.lowering_config<distribution = [4, 1024, 0], vector_common_parallel = [1, 32, 0]
+        , vector_reduction = [0, 0, 1]>,
+    translation_info = #iree_codegen.translation_info<pipeline = #iree_cpu.pipeline<DoubleTilingExpert>, {enable_loop_peeling}>>}
+ {
+  ^bb0(%part: f32, %so_far: f32):
+    %next = arith.addf %so_far, %part : f32
+    linalg.yield %next : f32
+  } -> !rows
+  util.return %sum : !rows
+}
 // A target supplies @attend_padded, whose result is as wide as the cache's padded values.
 // Attention in linalg alone. It holds every score at once, so callers limit tokens * heads * positions.
 !scores = tensor<?x?x?x64xf32>  // [tokens, heads, pages, 64]
@@ -1609,17 +1629,10 @@ util.func private @predict(%x: !rows, %picks: !integers) -> tensor<?x259xf32> {
 }
 // Runs a packed batch of tokens, adds them to the cache, and gives the logits of the picked rows.
 util.func public @step(%tokens: !integers, %sequences: !integers, %positions: !integers, %tables: !table, %picks: !integers,
-    %keys: tensor<2x?x1x40x64xf16> {iree.abi.output = 0 : index}, %values: tensor<2x?x1x64x32xf16> {iree.abi.output = 1 : index}, %out: tensor<?x259xf32> {iree.abi.output = 2 : index},
-    %scratch: !hal.buffer_view {iree.abi.transients}) -> (tensor<2x?x1x40x64xf16>, tensor<2x?x1x64x32xf16>, tensor<?x259xf32>) {
+    %keys: tensor<2x?x1x40x64xf16> {iree.abi.output = 0 : index}, %values: tensor<2x?x1x64x32xf16> {iree.abi.output = 1 : index}, %out: tensor<?x259xf32> {iree.abi.output = 2 : index}, %scratch: !hal.buffer_view {iree.abi.transients}) -> (tensor<2x?x1x40x64xf16>, tensor<2x?x1x64x32xf16>, tensor<?x259xf32>) {
   // Opaque numbers let the layers share their code. They come first, since each would end a command buffer.
   %layer_0 = util.unfoldable_constant 0 : index
   %layer_1 = util.unfoldable_constant 1 : index
-  %keys_0 = tensor.cast %keys : tensor<2x?x1x40x64xf16> to !keys
-  %values_0 = tensor.cast %values : tensor<2x?x1x64x32xf16> to !values
-  %frequencies_sized = arith.constant dense<[1.59154943091895346e-01, 1.54375613621582156e-02, 4.57538291858973088e-04, 8.13630923717191198e-05]> : tensor<4xf64>
-  %frequencies = tensor.cast %frequencies_sized : tensor<4xf64> to !frequencies
-  %gain = arith.constant 1.123195091e+00 : f32
-  %cosines, %sines = util.call @rope_angles(%positions, %frequencies, %gain) : (!integers, !frequencies, f32) -> (!rows, !rows)
   %table_codes_sized = util.global.load immutable @embedding.codes : tensor<1x18x8x16xi32>
   %table_codes = tensor.cast %table_codes_sized : tensor<1x18x8x16xi32> to !codes
   %table_scales_sized = util.global.load immutable @embedding.scales : tensor<1x18x1x16xi16>
@@ -1628,6 +1641,12 @@ util.func public @step(%tokens: !integers, %sequences: !integers, %positions: !i
   %multiplier = arith.constant 1.000000000e+00 : f32
   %H = arith.constant 32 : index
   %x_0 = util.call @embed(%tokens, %table_codes, %table_scales, %H, %multiplier) : (!integers, !codes, !scales, index, f32) -> !rows
+  %keys_0 = tensor.cast %keys : tensor<2x?x1x40x64xf16> to !keys
+  %values_0 = tensor.cast %values : tensor<2x?x1x64x32xf16> to !values
+  %frequencies_sized = arith.constant dense<[1.59154943091895346e-01, 1.54375613621582156e-02, 4.57538291858973088e-04, 8.13630923717191198e-05]> : tensor<4xf64>
+  %frequencies = tensor.cast %frequencies_sized : tensor<4xf64> to !frequencies
+  %gain = arith.constant 1.123195091e+00 : f32
+  %cosines, %sines = util.call @rope_angles(%positions, %frequencies, %gain) : (!integers, !frequencies, f32) -> (!rows, !rows)
   %attended_0, %normal_0, %keys_1, %values_1 = util.call @attention_0(
       %x_0, %cosines, %sines, %keys_0, %values_0, %layer_0, %sequences, %positions, %tables)
       : (!rows, !rows, !rows, !keys, !values, index, !integers, !integers, !table) -> (!rows, !rows, !keys, !values)
@@ -1635,13 +1654,13 @@ util.func public @step(%tokens: !integers, %sequences: !integers, %positions: !i
   %attended_1, %normal_1, %keys_2, %values_2 = util.call @attention_1(
       %x_1, %cosines, %sines, %keys_1, %values_1, %layer_1, %sequences, %positions, %tables)
       : (!rows, !rows, !rows, !keys, !values, index, !integers, !integers, !table) -> (!rows, !rows, !keys, !values)
+  %carried_1 = util.call @dense_1(%attended_1, %normal_1) : (!rows, !rows) -> !rows
   %ids_1, %weights_1 = util.call @route_1(%normal_1) : (!rows) -> (!table, !rows)
   %update_1 = util.call @experts_1(%normal_1, %ids_1, %weights_1) : (!rows, !table, !rows) -> !rows
-  %shared_1 = util.call @dense_1(%attended_1, %normal_1) : (!rows, !rows) -> !rows
   %x_2_multiplier = arith.constant 1.000000000e+00 : f32
-  %x_2 = util.call @add_residual(%shared_1, %update_1, %x_2_multiplier) : (!rows, !rows, f32) -> !rows
-  %logits = util.call @predict(%x_2, %picks) : (!rows, !integers) -> tensor<?x259xf32>
+  %x_2 = util.call @add_residual(%carried_1, %update_1, %x_2_multiplier) : (!rows, !rows, f32) -> !rows
   %last_keys = tensor.cast %keys_2 : !keys to tensor<2x?x1x40x64xf16>
   %last_values = tensor.cast %values_2 : !values to tensor<2x?x1x64x32xf16>
+  %logits = util.call @predict(%x_2, %picks) : (!rows, !integers) -> tensor<?x259xf32>
   util.return %last_keys, %last_values, %logits : tensor<2x?x1x40x64xf16>, tensor<2x?x1x64x32xf16>, tensor<?x259xf32>
 }

@@ -1,0 +1,1660 @@
+// One step of a decoder. The operators are written for any size; inlining them here fixes all but the token count.
+!vector = tensor<?xf32>
+!rows = tensor<?x?xf32>               // [tokens, features]
+!heads = tensor<?x?x?xf32>            // [tokens, heads, channels]
+!integers = tensor<?xi64>             // one per token
+!table = tensor<?x?xi64>              // expert ids [tokens, k], or block tables [sequences, blocks]
+!codes = tensor<?x?x?x16xi32>         // [experts, panels, steps, 16 outputs]
+!scales = tensor<?x?x?x16xi16>        // [experts, panels, fields, 16 outputs]
+!keys = tensor<?x?x?x?x64xf16>        // [layers, blocks, heads, channels, 64 tokens]
+!values = tensor<?x?x?x64x?xf16>      // [layers, blocks, heads, 64 tokens, channels padded to 16]
+// residual + update * multiplier
+util.func private @add_residual(%residual: !rows, %update: !rows, %multiplier: f32) -> !rows {
+  %T_axis = arith.constant 0 : index
+  %T = tensor.dim %residual, %T_axis : !rows
+  %H_axis = arith.constant 1 : index
+  %H = tensor.dim %residual, %H_axis : !rows
+  %empty = tensor.empty(%T, %H) : !rows
+  %sum = linalg.generic {indexing_maps = [affine_map<(t, h) -> (t, h)>, affine_map<(t, h) -> (t, h)>, affine_map<(t, h) -> (t, h)>], iterator_types = ["parallel", "parallel"]} ins(%residual, %update : !rows, !rows) outs(%empty : !rows) {
+  ^bb0(%old: f32, %new: f32, %unused: f32):
+    %scaled = arith.mulf %new, %multiplier : f32
+    %next = arith.addf %old, %scaled : f32
+    linalg.yield %next : f32
+  } -> !rows
+  util.return %sum : !rows
+}
+// x / sqrt(mean(x^2) + epsilon) * weight
+util.func private @rms_norm(%x: !rows, %weight: !vector, %epsilon: f32) -> !rows {
+  %T_axis = arith.constant 0 : index
+  %T = tensor.dim %x, %T_axis : !rows
+  %H_axis = arith.constant 1 : index
+  %H = tensor.dim %x, %H_axis : !rows
+  %zeros_value = arith.constant 0.0 : f32
+  %zeros_empty = tensor.empty(%T) : !vector
+  %zeros = linalg.fill ins(%zeros_value : f32) outs(%zeros_empty : !vector) -> !vector
+  %squares = linalg.generic {indexing_maps = [affine_map<(t, h) -> (t, h)>, affine_map<(t, h) -> (t)>], iterator_types = ["parallel", "reduction"]} ins(%x : !rows) outs(%zeros : !vector) {
+  ^bb0(%value: f32, %sum: f32):
+    %square = arith.mulf %value, %value : f32
+    %next = arith.addf %sum, %square : f32
+    linalg.yield %next : f32
+  } -> !vector
+  %factors = linalg.generic {indexing_maps = [affine_map<(t) -> (t)>, affine_map<(t) -> (t)>], iterator_types = ["parallel"]} ins(%squares : !vector) outs(%zeros_empty : !vector) {
+  ^bb0(%sum: f32, %unused: f32):
+    %count_i32 = arith.index_cast %H : index to i32
+    %count = arith.sitofp %count_i32 : i32 to f32
+    %mean = arith.divf %sum, %count : f32
+    %padded = arith.addf %mean, %epsilon : f32
+    %factor = math.rsqrt %padded : f32
+    linalg.yield %factor : f32
+  } -> !vector
+  %empty = tensor.empty(%T, %H) : !rows
+  %y = linalg.generic {indexing_maps = [affine_map<(t, h) -> (t, h)>, affine_map<(t, h) -> (t)>, affine_map<(t, h) -> (h)>, affine_map<(t, h) -> (t, h)>], iterator_types = ["parallel", "parallel"]} ins(%x, %factors, %weight : !rows, !vector, !vector) outs(%empty : !rows) {
+  ^bb0(%value: f32, %factor: f32, %gain: f32, %unused: f32):
+    %normal = arith.mulf %value, %factor : f32
+    %result = arith.mulf %normal, %gain : f32
+    linalg.yield %result : f32
+  } -> !rows
+  util.return %y : !rows
+}
+// Rotary position embedding. Channel i pairs with channel i + D/2, as in transformers.
+!frequencies = tensor<?xf64>  // turns per position, one for each pair
+// The cosine and sine of each token's angles. Whole turns are dropped in f64, so far positions stay exact.
+// Both are multiplied by %gain, except in pairs that stand still.
+util.func private @rope_angles(%positions: !integers, %frequencies: !frequencies, %gain: f32) -> (!rows, !rows) {
+  %T_axis = arith.constant 0 : index
+  %T = tensor.dim %positions, %T_axis : !integers
+  %pairs_axis = arith.constant 0 : index
+  %pairs = tensor.dim %frequencies, %pairs_axis : !frequencies
+  %empty = tensor.empty(%T, %pairs) : !rows
+  %cosines, %sines = linalg.generic {indexing_maps = [affine_map<(t, i) -> (t)>, affine_map<(t, i) -> (i)>, affine_map<(t, i) -> (t, i)>, affine_map<(t, i) -> (t, i)>], iterator_types = ["parallel", "parallel"]}
+      ins(%positions, %frequencies : !integers, !frequencies) outs(%empty, %empty : !rows, !rows) {
+  ^bb0(%position: i64, %frequency: f64, %unused_cosine: f32, %unused_sine: f32):
+    %rounder = arith.constant 6755399441055744.0 : f64  // 1.5 * 2^52
+    %turn = arith.constant 6.28318530717958648 : f32
+    %steps = arith.sitofp %position : i64 to f64
+    %turns = arith.mulf %steps, %frequency : f64
+    %shifted = arith.addf %turns, %rounder : f64
+    %whole = arith.subf %shifted, %rounder : f64
+    %part = arith.subf %turns, %whole : f64
+    %fraction = arith.truncf %part : f64 to f32
+    %angle = arith.mulf %fraction, %turn : f32
+    %cosine = math.cos %angle : f32
+    %sine = math.sin %angle : f32
+    %still = arith.constant 0.0 : f64
+    %rotates = arith.cmpf one, %frequency, %still : f64
+    %scaled_cosine = arith.mulf %cosine, %gain : f32
+    %scaled_sine = arith.mulf %sine, %gain : f32
+    %kept_cosine = arith.select %rotates, %scaled_cosine, %cosine : f32
+    linalg.yield %kept_cosine, %scaled_sine : f32, f32
+  } -> (!rows, !rows)
+  util.return %cosines, %sines : !rows, !rows
+}
+util.func private @rope(%x: !heads, %cosines: !rows, %sines: !rows) -> !heads {
+  %c0 = arith.constant 0 : index
+  %c1 = arith.constant 1 : index
+  %T_axis = arith.constant 0 : index
+  %T = tensor.dim %x, %T_axis : !heads
+  %H_axis = arith.constant 1 : index
+  %H = tensor.dim %x, %H_axis : !heads
+  %pairs_axis = arith.constant 1 : index
+  %pairs = tensor.dim %cosines, %pairs_axis : !rows
+  %halves = tensor.expand_shape %x [[0], [1], [2, 3]] output_shape [%T, %H, 2, %pairs] : !heads into tensor<?x?x2x?xf32>
+  %empty = tensor.empty(%T, %H, %pairs) : tensor<?x?x2x?xf32>
+  %rotated = linalg.generic {indexing_maps = [affine_map<(t, h, s, i) -> (t, h, s, i)>, affine_map<(t, h, s, i) -> (t, i)>, affine_map<(t, h, s, i) -> (t, i)>, affine_map<(t, h, s, i) -> (t, h, s, i)>], iterator_types = ["parallel", "parallel", "parallel", "parallel"]}
+      ins(%halves, %cosines, %sines : tensor<?x?x2x?xf32>, !rows, !rows) outs(%empty : tensor<?x?x2x?xf32>) {
+  ^bb0(%value: f32, %cosine: f32, %sine: f32, %unused: f32):
+    %token = linalg.index 0 : index
+    %head = linalg.index 1 : index
+    %half = linalg.index 2 : index
+    %pair = linalg.index 3 : index
+    %other_half = arith.subi %c1, %half : index
+    %partner = tensor.extract %halves[%token, %head, %other_half, %pair] : tensor<?x?x2x?xf32>
+    %is_first = arith.cmpi eq, %half, %c0 : index
+    %negated = arith.negf %sine : f32
+    %signed_sine = arith.select %is_first, %negated, %sine : f32
+    %along = arith.mulf %value, %cosine : f32
+    %result = math.fma %partner, %signed_sine, %along : f32
+    linalg.yield %result : f32
+  } -> tensor<?x?x2x?xf32>
+  %y = tensor.collapse_shape %rotated [[0], [1], [2, 3]] : tensor<?x?x2x?xf32> into !heads
+  util.return %y : !heads
+}
+!ranks = tensor<?x?xi32>
+// Each score's place in its row, from 0 for the best. Counting needs no sort, and gives distinct ranks even to NaN.
+util.func private @rank(%scores: !rows) -> !ranks {
+  %T_axis = arith.constant 0 : index
+  %T = tensor.dim %scores, %T_axis : !rows
+  %E_axis = arith.constant 1 : index
+  %E = tensor.dim %scores, %E_axis : !rows
+  %no_ranks_value = arith.constant 0 : i32
+  %no_ranks_empty = tensor.empty(%T, %E) : !ranks
+  %no_ranks = linalg.fill ins(%no_ranks_value : i32) outs(%no_ranks_empty : !ranks) -> !ranks
+  %ranks = linalg.generic {indexing_maps = [affine_map<(t, e, f) -> (t, e)>, affine_map<(t, e, f) -> (t, f)>, affine_map<(t, e, f) -> (t, e)>], iterator_types = ["parallel", "parallel", "reduction"]} ins(%scores, %scores : !rows, !rows) outs(%no_ranks : !ranks) {
+  ^bb0(%own: f32, %other: f32, %rank: i32):
+    %own_id = linalg.index 1 : index
+    %other_id = linalg.index 2 : index
+  %own_key_31 = arith.constant 31 : i32
+  %own_key_magnitude = arith.constant 0x7FFFFFFF : i32
+  %own_key_bits = arith.bitcast %own : f32 to i32
+  %own_key_sign = arith.shrsi %own_key_bits, %own_key_31 : i32
+  %own_key_flip = arith.andi %own_key_sign, %own_key_magnitude : i32
+  %own_key_complement = arith.xori %own_key_bits, %own_key_flip : i32
+  %own_key = arith.subi %own_key_complement, %own_key_sign : i32
+  %other_key_31 = arith.constant 31 : i32
+  %other_key_magnitude = arith.constant 0x7FFFFFFF : i32
+  %other_key_bits = arith.bitcast %other : f32 to i32
+  %other_key_sign = arith.shrsi %other_key_bits, %other_key_31 : i32
+  %other_key_flip = arith.andi %other_key_sign, %other_key_magnitude : i32
+  %other_key_complement = arith.xori %other_key_bits, %other_key_flip : i32
+  %other_key = arith.subi %other_key_complement, %other_key_sign : i32
+    %higher = arith.cmpi sgt, %other_key, %own_key : i32
+    %equal = arith.cmpi eq, %other_key, %own_key : i32
+    %earlier = arith.cmpi ult, %other_id, %own_id : index
+    %wins_tie = arith.andi %equal, %earlier : i1
+    %ahead = arith.ori %higher, %wins_tie : i1
+    %step = arith.extui %ahead : i1 to i32
+    %next = arith.addi %rank, %step : i32
+    linalg.yield %next : i32
+  } -> !ranks
+  util.return %ranks : !ranks
+}
+// The columns of the k first ranks, and their values.
+util.func private @pick(%ranks: !ranks, %values: !rows, %k: index) -> (!table, !rows) {
+  %T_axis = arith.constant 0 : index
+  %T = tensor.dim %values, %T_axis : !rows
+  %no_ids_value = arith.constant 0 : i64
+  %no_ids_empty = tensor.empty(%T, %k) : !table
+  %no_ids = linalg.fill ins(%no_ids_value : i64) outs(%no_ids_empty : !table) -> !table
+  %no_values_value = arith.constant 0.0 : f32
+  %no_values_empty = tensor.empty(%T, %k) : !rows
+  %no_values = linalg.fill ins(%no_values_value : f32) outs(%no_values_empty : !rows) -> !rows
+  %ids, %best = linalg.generic {indexing_maps = [affine_map<(t, j, e) -> (t, e)>, affine_map<(t, j, e) -> (t, e)>, affine_map<(t, j, e) -> (t, j)>, affine_map<(t, j, e) -> (t, j)>], iterator_types = ["parallel", "parallel", "reduction"]}
+      ins(%ranks, %values : !ranks, !rows) outs(%no_ids, %no_values : !table, !rows) {
+  ^bb0(%rank: i32, %value: f32, %found_id: i64, %found_value: f32):
+    %route = linalg.index 1 : index
+    %expert = linalg.index 2 : index
+    %wanted = arith.index_cast %route : index to i32
+    %id = arith.index_cast %expert : index to i64
+    %matches = arith.cmpi eq, %rank, %wanted : i32
+    %next_id = arith.select %matches, %id, %found_id : i64
+    %next_value = arith.select %matches, %value, %found_value : f32
+    linalg.yield %next_id, %next_value : i64, f32
+  } -> (!table, !rows)
+  util.return %ids, %best : !table, !rows
+}
+// The k likeliest experts of each token, best first, with their softmax probabilities.
+util.func private @top_k(%logits: !rows, %k: index, %renormalize: i1) -> (!table, !rows) {
+  %c0 = arith.constant 0 : index
+  %T_axis = arith.constant 0 : index
+  %T = tensor.dim %logits, %T_axis : !rows
+  %E_axis = arith.constant 1 : index
+  %E = tensor.dim %logits, %E_axis : !rows
+  %ranks = util.call @rank(%logits) : (!rows) -> !ranks
+  %ids, %best = util.call @pick(%ranks, %logits, %k) : (!ranks, !rows, index) -> (!table, !rows)
+  // Softmax, over the chosen experts when renormalizing and otherwise over all.
+  %counted = arith.select %renormalize, %k, %E : index
+  %zeros_value = arith.constant 0.0 : f32
+  %zeros_empty = tensor.empty(%T) : !vector
+  %zeros = linalg.fill ins(%zeros_value : f32) outs(%zeros_empty : !vector) -> !vector
+  %totals = linalg.generic {indexing_maps = [affine_map<(t, e) -> (t, e)>, affine_map<(t, e) -> (t, e)>, affine_map<(t, e) -> (t)>], iterator_types = ["parallel", "reduction"]} ins(%ranks, %logits : !ranks, !rows) outs(%zeros : !vector) {
+  ^bb0(%rank: i32, %logit: f32, %sum: f32):
+    %token = linalg.index 0 : index
+    %peak = tensor.extract %best[%token, %c0] : !rows
+    %gap = arith.subf %logit, %peak : f32
+    %likelihood = math.exp %gap : f32
+    %limit = arith.index_cast %counted : index to i32
+    %counts = arith.cmpi ult, %rank, %limit : i32
+    %term = arith.select %counts, %likelihood, %zeros_value : f32
+    %next = arith.addf %sum, %term : f32
+    linalg.yield %next : f32
+  } -> !vector
+  %empty = tensor.empty(%T, %k) : !rows
+  %weights = linalg.generic {indexing_maps = [affine_map<(t, j) -> (t, j)>, affine_map<(t, j) -> (t)>, affine_map<(t, j) -> (t, j)>], iterator_types = ["parallel", "parallel"]} ins(%best, %totals : !rows, !vector) outs(%empty : !rows) {
+  ^bb0(%logit: f32, %total: f32, %unused: f32):
+    %token = linalg.index 0 : index
+    %peak = tensor.extract %best[%token, %c0] : !rows
+    %gap = arith.subf %logit, %peak : f32
+    %likelihood = math.exp %gap : f32
+    %weight = arith.divf %likelihood, %total : f32
+    linalg.yield %weight : f32
+  } -> !rows
+  util.return %ids, %weights : !table, !rows
+}
+// DeepSeek-V3's routing, on top of common/routing.mlir. A bias steers the choice of experts, but not their weights.
+// Each expert's score, and that plus its bias.
+util.func private @sigmoid_scores(%logits: !rows, %bias: !vector) -> (!rows, !rows) {
+  %T_axis = arith.constant 0 : index
+  %T = tensor.dim %logits, %T_axis : !rows
+  %E_axis = arith.constant 1 : index
+  %E = tensor.dim %logits, %E_axis : !rows
+  %empty = tensor.empty(%T, %E) : !rows
+  %scores, %steered = linalg.generic {indexing_maps = [affine_map<(t, e) -> (t, e)>, affine_map<(t, e) -> (e)>, affine_map<(t, e) -> (t, e)>, affine_map<(t, e) -> (t, e)>], iterator_types = ["parallel", "parallel"]} ins(%logits, %bias : !rows, !vector) outs(%empty, %empty : !rows, !rows) {
+  ^bb0(%logit: f32, %nudge: f32, %unused: f32, %also_unused: f32):
+  %score_one = arith.constant 1.0 : f32
+  %score_negated = arith.negf %logit : f32
+  %score_decay = math.exp %score_negated : f32
+  %score_divisor = arith.addf %score_decay, %score_one : f32
+  %score = arith.divf %score_one, %score_divisor : f32
+    %sum = arith.addf %score, %nudge : f32
+    linalg.yield %score, %sum : f32, f32
+  } -> (!rows, !rows)
+  util.return %scores, %steered : !rows, !rows
+}
+// Sets scores to -infinity outside the %chosen groups whose two best add up to the most.
+util.func private @keep_best_groups(%scores: !rows, %G: index, %chosen: index) -> !rows {
+  %T_axis = arith.constant 0 : index
+  %T = tensor.dim %scores, %T_axis : !rows
+  %E_axis = arith.constant 1 : index
+  %E = tensor.dim %scores, %E_axis : !rows
+  %size = arith.divui %E, %G : index
+  %grouped = tensor.expand_shape %scores [[0], [1, 2]] output_shape [%T, %G, %size] : !rows into !heads
+  %lowest_value = arith.constant 0xFF800000 : f32
+  %lowest_empty = tensor.empty(%T, %G) : !rows
+  %lowest = linalg.fill ins(%lowest_value : f32) outs(%lowest_empty : !rows) -> !rows
+  %firsts, %seconds = linalg.generic {indexing_maps = [affine_map<(t, g, e) -> (t, g, e)>, affine_map<(t, g, e) -> (t, g)>, affine_map<(t, g, e) -> (t, g)>], iterator_types = ["parallel", "parallel", "reduction"]} ins(%grouped : !heads) outs(%lowest, %lowest : !rows, !rows) {
+  ^bb0(%score: f32, %first: f32, %second: f32):
+    %leads = arith.cmpf ogt, %score, %first : f32
+    %winner = arith.select %leads, %score, %first : f32
+    %loser = arith.select %leads, %first, %score : f32
+    %follows = arith.cmpf ogt, %loser, %second : f32
+    %runner_up = arith.select %follows, %loser, %second : f32
+    linalg.yield %winner, %runner_up : f32, f32
+  } -> (!rows, !rows)
+  %sums = linalg.map { arith.addf } ins(%firsts, %seconds : !rows, !rows) outs(%lowest_empty : !rows)
+  %ranks = util.call @rank(%sums) : (!rows) -> !ranks
+  %empty = tensor.empty(%T, %G, %size) : !heads
+  %kept = linalg.generic {indexing_maps = [affine_map<(t, g, e) -> (t, g, e)>, affine_map<(t, g, e) -> (t, g)>, affine_map<(t, g, e) -> (t, g, e)>], iterator_types = ["parallel", "parallel", "parallel"]} ins(%grouped, %ranks : !heads, !ranks) outs(%empty : !heads) {
+  ^bb0(%score: f32, %rank: i32, %unused: f32):
+    %limit = arith.index_cast %chosen : index to i32
+    %stays = arith.cmpi ult, %rank, %limit : i32
+    %result = arith.select %stays, %score, %lowest_value : f32
+    linalg.yield %result : f32
+  } -> !heads
+  %flat = tensor.collapse_shape %kept [[0], [1, 2]] : !heads into !rows
+  util.return %flat : !rows
+}
+// Scales each token's weights by %scale, after making them add up to 1 if asked.
+util.func private @scale_routes(%weights: !rows, %renormalize: i1, %scale: f32) -> !rows {
+  %T_axis = arith.constant 0 : index
+  %T = tensor.dim %weights, %T_axis : !rows
+  %k_axis = arith.constant 1 : index
+  %k = tensor.dim %weights, %k_axis : !rows
+  %tiny_value = arith.constant 1.0e-20 : f32
+  %tiny_empty = tensor.empty(%T) : !vector
+  %tiny = linalg.fill ins(%tiny_value : f32) outs(%tiny_empty : !vector) -> !vector
+  %totals = linalg.reduce { arith.addf } ins(%weights : !rows) outs(%tiny : !vector) dimensions = [1]
+  %empty = tensor.empty(%T, %k) : !rows
+  %scaled = linalg.generic {indexing_maps = [affine_map<(t, j) -> (t, j)>, affine_map<(t, j) -> (t)>, affine_map<(t, j) -> (t, j)>], iterator_types = ["parallel", "parallel"]} ins(%weights, %totals : !rows, !vector) outs(%empty : !rows) {
+  ^bb0(%weight: f32, %total: f32, %unused: f32):
+    %share = arith.divf %weight, %total : f32
+    %plain = arith.select %renormalize, %share, %weight : f32
+    %result = arith.mulf %plain, %scale : f32
+    linalg.yield %result : f32
+  } -> !rows
+  util.return %scaled : !rows
+}
+// The small steps that some families take between operators.
+util.func private @add_bias(%x: !rows, %bias: !vector) -> !rows {
+  %T_axis = arith.constant 0 : index
+  %T = tensor.dim %x, %T_axis : !rows
+  %H_axis = arith.constant 1 : index
+  %H = tensor.dim %x, %H_axis : !rows
+  %empty = tensor.empty(%T, %H) : !rows
+  %y = linalg.generic {indexing_maps = [affine_map<(t, h) -> (t, h)>, affine_map<(t, h) -> (h)>, affine_map<(t, h) -> (t, h)>], iterator_types = ["parallel", "parallel"]} ins(%x, %bias : !rows, !vector) outs(%empty : !rows) {
+  ^bb0(%value: f32, %offset: f32, %unused: f32):
+    %sum = arith.addf %value, %offset : f32
+    linalg.yield %sum : f32
+  } -> !rows
+  util.return %y : !rows
+}
+// values * sigmoid(x . weight)
+util.func private @gate_rows(%values: !rows, %x: !rows, %weight: !vector) -> !rows {
+  %T_axis = arith.constant 0 : index
+  %T = tensor.dim %x, %T_axis : !rows
+  %H_axis = arith.constant 1 : index
+  %H = tensor.dim %x, %H_axis : !rows
+  %zeros_value = arith.constant 0.0 : f32
+  %zeros_empty = tensor.empty(%T) : !vector
+  %zeros = linalg.fill ins(%zeros_value : f32) outs(%zeros_empty : !vector) -> !vector
+  %logits = linalg.generic {indexing_maps = [affine_map<(t, h) -> (t, h)>, affine_map<(t, h) -> (h)>, affine_map<(t, h) -> (t)>], iterator_types = ["parallel", "reduction"]} ins(%x, %weight : !rows, !vector) outs(%zeros : !vector) {
+  ^bb0(%value: f32, %factor: f32, %sum: f32):
+    %next = math.fma %value, %factor, %sum : f32
+    linalg.yield %next : f32
+  } -> !vector
+  %empty = tensor.empty(%T, %H) : !rows
+  %y = linalg.generic {indexing_maps = [affine_map<(t, h) -> (t, h)>, affine_map<(t, h) -> (t)>, affine_map<(t, h) -> (t, h)>], iterator_types = ["parallel", "parallel"]} ins(%values, %logits : !rows, !vector) outs(%empty : !rows) {
+  ^bb0(%value: f32, %logit: f32, %unused: f32):
+  %share_one = arith.constant 1.0 : f32
+  %share_negated = arith.negf %logit : f32
+  %share_decay = math.exp %share_negated : f32
+  %share_divisor = arith.addf %share_decay, %share_one : f32
+  %share = arith.divf %share_one, %share_divisor : f32
+    %result = arith.mulf %value, %share : f32
+    linalg.yield %result : f32
+  } -> !rows
+  util.return %y : !rows
+}
+util.func private @swap_outer_axes(%x: !heads) -> !heads {
+  %A_axis = arith.constant 0 : index
+  %A = tensor.dim %x, %A_axis : !heads
+  %B_axis = arith.constant 1 : index
+  %B = tensor.dim %x, %B_axis : !heads
+  %D_axis = arith.constant 2 : index
+  %D = tensor.dim %x, %D_axis : !heads
+  %empty = tensor.empty(%B, %A, %D) : !heads
+  %y = linalg.transpose ins(%x : !heads) outs(%empty : !heads) permutation = [1, 0, 2]
+  util.return %y : !heads
+}
+util.func private @join_channels(%first: !heads, %second: !heads) -> !heads {
+  %T_axis = arith.constant 0 : index
+  %T = tensor.dim %first, %T_axis : !heads
+  %H_axis = arith.constant 1 : index
+  %H = tensor.dim %first, %H_axis : !heads
+  %A_axis = arith.constant 2 : index
+  %A = tensor.dim %first, %A_axis : !heads
+  %B_axis = arith.constant 2 : index
+  %B = tensor.dim %second, %B_axis : !heads
+  %D = arith.addi %A, %B : index
+  %empty = tensor.empty(%T, %H, %D) : !heads
+  %begun = tensor.insert_slice %first into %empty[0, 0, 0] [%T, %H, %A] [1, 1, 1] : !heads into !heads
+  %y = tensor.insert_slice %second into %begun[0, 0, %A] [%T, %H, %B] [1, 1, 1] : !heads into !heads
+  util.return %y : !heads
+}
+// Adds the shards' results in order. Each has at least %T rows, so that all of them are aligned.
+util.func private @merge(%parts: !heads, %T: index, %H: index) -> !rows {
+  %start_value = arith.constant 0.0 : f32
+  %start_empty = tensor.empty(%T, %H) : !rows
+  %start = linalg.fill ins(%start_value : f32) outs(%start_empty : !rows) -> !rows
+  %N_axis = arith.constant 0 : index
+  %N = tensor.dim %parts, %N_axis : !heads
+  %used = tensor.extract_slice %parts[0, 0, 0] [%N, %T, %H] [1, 1, 1] : !heads to !heads
+  %sum = linalg.generic {indexing_maps = [affine_map<(t, h, n) -> (n, t, h)>, affine_map<(t, h, n) -> (t, h)>], iterator_types = ["parallel", "parallel", "reduction"]} ins(%used : !heads) outs(%start : !rows) 
+attrs = {compilation_info = #iree_codegen.compilation_info<
+    lowering_config = #iree_cpu.lowering_config<distribution = [4, 1024, 0], vector_common_parallel = [1, 32, 0]
+        , vector_reduction = [0, 0, 1]>,
+    translation_info = #iree_codegen.translation_info<pipeline = #iree_cpu.pipeline<DoubleTilingExpert>, {enable_loop_peeling}>>}
+ {
+  ^bb0(%part: f32, %so_far: f32):
+    %next = arith.addf %so_far, %part : f32
+    linalg.yield %next : f32
+  } -> !rows
+  util.return %sum : !rows
+}
+// A target supplies @attend_padded, whose result is as wide as the cache's padded values.
+// Attention in linalg alone. It holds every score at once, so callers limit tokens * heads * positions.
+!scores = tensor<?x?x?x64xf32>  // [tokens, heads, pages, 64]
+util.func private @attend_padded(%queries: !heads, %keys: !keys, %values: !values, %layer: index,
+    %sequences: !integers, %positions: !integers, %tables: !table, %scale: f32) -> !heads {
+  %T_axis = arith.constant 0 : index
+  %T = tensor.dim %queries, %T_axis : !heads
+  %H_axis = arith.constant 1 : index
+  %H = tensor.dim %queries, %H_axis : !heads
+  %blocks_axis = arith.constant 1 : index
+  %blocks = tensor.dim %values, %blocks_axis : !values
+  %kv_heads_axis = arith.constant 2 : index
+  %kv_heads = tensor.dim %values, %kv_heads_axis : !values
+  %width_axis = arith.constant 4 : index
+  %width = tensor.dim %values, %width_axis : !values
+  %B_axis = arith.constant 0 : index
+  %B = tensor.dim %tables, %B_axis : !table
+  %M_axis = arith.constant 1 : index
+  %M = tensor.dim %tables, %M_axis : !table
+  %c0 = arith.constant 0 : index
+  %c1 = arith.constant 1 : index
+  %c64 = arith.constant 64 : index
+  %last_sequence = arith.subi %B, %c1 : index
+  %last_block = arith.subi %blocks, %c1 : index
+  %capacity = arith.muli %M, %c64 : index
+  %last_position = arith.subi %capacity, %c1 : index
+  %group = arith.divui %H, %kv_heads : index
+  %no_scores_value = arith.constant 0.0 : f32
+  %no_scores_empty = tensor.empty(%T, %H, %M) : !scores
+  %no_scores = linalg.fill ins(%no_scores_value : f32) outs(%no_scores_empty : !scores) -> !scores
+  %no_peaks_value = arith.constant 0xFF800000 : f32
+  %no_peaks_empty = tensor.empty(%T, %H) : !rows
+  %no_peaks = linalg.fill ins(%no_peaks_value : f32) outs(%no_peaks_empty : !rows) -> !rows
+  %scores = linalg.generic {indexing_maps = [affine_map<(t, h, p, n, d) -> (t, h, d)>, affine_map<(t, h, p, n, d) -> (t)>, affine_map<(t, h, p, n, d) -> (t)>, affine_map<(t, h, p, n, d) -> (t, h, p, n)>], iterator_types = ["parallel", "parallel", "parallel", "parallel", "reduction"]}
+      ins(%queries, %sequences, %positions : !heads, !integers, !integers) outs(%no_scores : !scores) {
+  ^bb0(%query: f32, %sequence_id: i64, %position_id: i64, %sum: f32):
+    %head = linalg.index 1 : index
+    %page = linalg.index 2 : index
+    %place = linalg.index 3 : index
+    %kv_head = arith.divui %head, %group : index
+  %sequence_unchecked = arith.index_cast %sequence_id : i64 to index
+  %sequence = arith.minui %sequence_unchecked, %last_sequence : index
+    %block_id = tensor.extract %tables[%sequence, %page] : !table
+  %block_unchecked = arith.index_cast %block_id : i64 to index
+  %block = arith.minui %block_unchecked, %last_block : index
+  %position_unchecked = arith.index_cast %position_id : i64 to index
+  %position = arith.minui %position_unchecked, %last_position : index
+    %page_start = arith.muli %page, %c64 : index
+    %key_position = arith.addi %page_start, %place : index
+    %visible = arith.cmpi ule, %key_position, %position : index
+    %channel = linalg.index 4 : index
+    %stored = tensor.extract %keys[%layer, %block, %kv_head, %channel, %place] : !keys
+    %key = arith.extf %stored : f16 to f32
+    %scaled = arith.mulf %query, %scale : f32
+    %product = arith.mulf %scaled, %key : f32
+    %term = arith.select %visible, %product, %no_peaks_value : f32
+    %next = arith.addf %sum, %term : f32
+    linalg.yield %next : f32
+  } -> !scores
+  %peaks = linalg.reduce { arith.maximumf } ins(%scores : !scores) outs(%no_peaks : !rows) dimensions = [2, 3]
+  %likelihoods = linalg.generic {indexing_maps = [affine_map<(t, h, p, n) -> (t, h, p, n)>, affine_map<(t, h, p, n) -> (t, h)>, affine_map<(t, h, p, n) -> (t, h, p, n)>], iterator_types = ["parallel", "parallel", "parallel", "parallel"]} ins(%scores, %peaks : !scores, !rows) outs(%no_scores_empty : !scores) {
+  ^bb0(%score: f32, %peak: f32, %unused: f32):
+    %gap = arith.subf %score, %peak : f32
+    %likelihood = math.exp %gap : f32
+    linalg.yield %likelihood : f32
+  } -> !scores
+  // Hidden places add exact zeros, so that neither stale values nor the tables' width changes a bit.
+  %zeros_value = arith.constant 0.0 : f32
+  %zeros_empty = tensor.empty(%T, %H, %width) : !heads
+  %zeros = linalg.fill ins(%zeros_value : f32) outs(%zeros_empty : !heads) -> !heads
+  %sums, %totals = linalg.generic {indexing_maps = [affine_map<(t, h, d, p, n) -> (t, h, p, n)>, affine_map<(t, h, d, p, n) -> (t)>, affine_map<(t, h, d, p, n) -> (t)>, affine_map<(t, h, d, p, n) -> (t, h, d)>, affine_map<(t, h, d, p, n) -> (t, h, d)>], iterator_types = ["parallel", "parallel", "parallel", "reduction", "reduction"]}
+      ins(%likelihoods, %sequences, %positions : !scores, !integers, !integers) outs(%zeros, %zeros : !heads, !heads) {
+  ^bb0(%likelihood: f32, %sequence_id: i64, %position_id: i64, %sum: f32, %total: f32):
+    %head = linalg.index 1 : index
+    %page = linalg.index 3 : index
+    %place = linalg.index 4 : index
+    %kv_head = arith.divui %head, %group : index
+  %sequence_unchecked = arith.index_cast %sequence_id : i64 to index
+  %sequence = arith.minui %sequence_unchecked, %last_sequence : index
+    %block_id = tensor.extract %tables[%sequence, %page] : !table
+  %block_unchecked = arith.index_cast %block_id : i64 to index
+  %block = arith.minui %block_unchecked, %last_block : index
+  %position_unchecked = arith.index_cast %position_id : i64 to index
+  %position = arith.minui %position_unchecked, %last_position : index
+    %page_start = arith.muli %page, %c64 : index
+    %key_position = arith.addi %page_start, %place : index
+    %visible = arith.cmpi ule, %key_position, %position : index
+    %channel = linalg.index 2 : index
+    %stored = tensor.extract %values[%layer, %block, %kv_head, %place, %channel] : !values
+    %value = arith.extf %stored : f16 to f32
+    %product = arith.mulf %likelihood, %value : f32
+    %term = arith.select %visible, %product, %zeros_value : f32
+    %share = arith.select %visible, %likelihood, %zeros_value : f32
+    %next_sum = arith.addf %sum, %term : f32
+    %next_total = arith.addf %total, %share : f32
+    linalg.yield %next_sum, %next_total : f32, f32
+  } -> (!heads, !heads)
+  %y = linalg.map { arith.divf } ins(%sums, %totals : !heads, !heads) outs(%zeros_empty : !heads)
+  util.return %y : !heads
+}
+// Causal grouped-query attention: each token sees its own sequence, up to its own position.
+util.func private @attend(%queries: !heads, %keys: !keys, %values: !values, %layer: index, %sequences: !integers, %positions: !integers, %tables: !table,
+    %scale: f32, %value_width: index) -> !heads {
+  %T_axis = arith.constant 0 : index
+  %T = tensor.dim %queries, %T_axis : !heads
+  %H_axis = arith.constant 1 : index
+  %H = tensor.dim %queries, %H_axis : !heads
+  %padded = util.call @attend_padded(%queries, %keys, %values, %layer, %sequences, %positions, %tables, %scale)
+      : (!heads, !keys, !values, index, !integers, !integers, !table, f32) -> !heads
+  %y = tensor.extract_slice %padded[0, 0, 0] [%T, %H, %value_width] [1, 1, 1] : !heads to !heads
+  util.return %y : !heads
+}
+// Writes new tokens into a layer of the cache, in place. Reading the old cache afterwards would silently copy all of it.
+util.func private @store_keys(%cache: !keys, %new: !heads, %layer: index, %sequences: !integers, %positions: !integers, %tables: !table) -> !keys {
+  %T_axis = arith.constant 0 : index
+  %T = tensor.dim %new, %T_axis : !heads
+  %H_axis = arith.constant 1 : index
+  %H = tensor.dim %new, %H_axis : !heads
+  %D_axis = arith.constant 2 : index
+  %D = tensor.dim %new, %D_axis : !heads
+  %blocks_axis = arith.constant 1 : index
+  %blocks = tensor.dim %cache, %blocks_axis : !keys
+  %B_axis = arith.constant 0 : index
+  %B = tensor.dim %tables, %B_axis : !table
+  %M_axis = arith.constant 1 : index
+  %M = tensor.dim %tables, %M_axis : !table
+  %c0 = arith.constant 0 : index
+  %c1 = arith.constant 1 : index
+  %c64 = arith.constant 64 : index
+  %last_sequence = arith.subi %B, %c1 : index
+  %last_block = arith.subi %blocks, %c1 : index
+  %capacity = arith.muli %M, %c64 : index
+  %last_position = arith.subi %capacity, %c1 : index
+  %halves_empty = tensor.empty(%T, %H, %D) : tensor<?x?x?xf16>
+  %halves = linalg.map { arith.truncf }
+      ins(%new : tensor<?x?x?xf32>) outs(%halves_empty : tensor<?x?x?xf16>)
+  %updated = iree_linalg_ext.map_store %halves into %cache {
+  ^bb0(%token: index, %head: index, %channel: index):
+    %sequence_id = tensor.extract %sequences[%token] : !integers
+    %position_id = tensor.extract %positions[%token] : !integers
+  %position_unchecked = arith.index_cast %position_id : i64 to index
+  %position = arith.minui %position_unchecked, %last_position : index
+    %page = arith.divui %position, %c64 : index
+    %place = arith.remui %position, %c64 : index
+  %sequence_unchecked = arith.index_cast %sequence_id : i64 to index
+  %sequence = arith.minui %sequence_unchecked, %last_sequence : index
+    %block_id = tensor.extract %tables[%sequence, %page] : !table
+  %block_unchecked = arith.index_cast %block_id : i64 to index
+  %block = arith.minui %block_unchecked, %last_block : index
+    %always = arith.constant true
+    iree_linalg_ext.yield %layer, %block, %head, %channel, %place, %always : index, index, index, index, index, i1
+  } : tensor<?x?x?xf16> into !keys -> !keys
+  util.return %updated : !keys
+}
+util.func private @store_values(%cache: !values, %new: !heads, %layer: index, %sequences: !integers, %positions: !integers, %tables: !table) -> !values {
+  %T_axis = arith.constant 0 : index
+  %T = tensor.dim %new, %T_axis : !heads
+  %H_axis = arith.constant 1 : index
+  %H = tensor.dim %new, %H_axis : !heads
+  %D_axis = arith.constant 2 : index
+  %D = tensor.dim %new, %D_axis : !heads
+  %blocks_axis = arith.constant 1 : index
+  %blocks = tensor.dim %cache, %blocks_axis : !values
+  %B_axis = arith.constant 0 : index
+  %B = tensor.dim %tables, %B_axis : !table
+  %M_axis = arith.constant 1 : index
+  %M = tensor.dim %tables, %M_axis : !table
+  %c0 = arith.constant 0 : index
+  %c1 = arith.constant 1 : index
+  %c64 = arith.constant 64 : index
+  %last_sequence = arith.subi %B, %c1 : index
+  %last_block = arith.subi %blocks, %c1 : index
+  %capacity = arith.muli %M, %c64 : index
+  %last_position = arith.subi %capacity, %c1 : index
+  %halves_empty = tensor.empty(%T, %H, %D) : tensor<?x?x?xf16>
+  %halves = linalg.map { arith.truncf }
+      ins(%new : tensor<?x?x?xf32>) outs(%halves_empty : tensor<?x?x?xf16>)
+  %updated = iree_linalg_ext.map_store %halves into %cache {
+  ^bb0(%token: index, %head: index, %channel: index):
+    %sequence_id = tensor.extract %sequences[%token] : !integers
+    %position_id = tensor.extract %positions[%token] : !integers
+  %position_unchecked = arith.index_cast %position_id : i64 to index
+  %position = arith.minui %position_unchecked, %last_position : index
+    %page = arith.divui %position, %c64 : index
+    %place = arith.remui %position, %c64 : index
+  %sequence_unchecked = arith.index_cast %sequence_id : i64 to index
+  %sequence = arith.minui %sequence_unchecked, %last_sequence : index
+    %block_id = tensor.extract %tables[%sequence, %page] : !table
+  %block_unchecked = arith.index_cast %block_id : i64 to index
+  %block = arith.minui %block_unchecked, %last_block : index
+    %always = arith.constant true
+    iree_linalg_ext.yield %layer, %block, %head, %place, %channel, %always : index, index, index, index, index, i1
+  } : tensor<?x?x?xf16> into !values -> !values
+  util.return %updated : !values
+}
+util.func private @store(%keys: !keys, %values: !values, %new_keys: !heads, %new_values: !heads, %layer: index,
+    %sequences: !integers, %positions: !integers, %tables: !table) -> (!keys, !values) {
+  %next_keys = util.call @store_keys(%keys, %new_keys, %layer, %sequences, %positions, %tables)
+      : (!keys, !heads, index, !integers, !integers, !table) -> !keys
+  %next_values = util.call @store_values(%values, %new_values, %layer, %sequences, %positions, %tables)
+      : (!values, !heads, index, !integers, !integers, !table) -> !values
+  util.return %next_keys, %next_values : !keys, !values
+}
+// A target supplies @linear and @expert_outputs. A slot is one (token, route) pair, in that order.
+// @linear has one route per row, and its ids must not descend.
+// %reordered is 0 if %x has a row per token, and 1 if it is two copies from @reorder.
+// Matmuls in linalg alone, on f32 activations. Each slot looks up its own expert, so nothing is sorted.
+!panels = tensor<?x?x16xf32>  // [slots, panels, outputs]
+// y[slot] = x[first_row + slot / routes] * w[experts[slot]]^T, for every padded output. IREE turns the
+// lookups into vector loads only if a vector is exactly one panel. Left to cut its own dispatches, it would
+// compile each of these anew for every caller.
+flow.executable private @int8_matmul {
+flow.executable.export public @project_int8 workgroups(%S: index, %panel_count: index) -> (index, index, index) {
+  // Only these two: IREE misnumbers a workload in which every caller gives two sizes the same value.
+  %x, %y, %z = iree_tensor_ext.dispatch.workgroup_count_from_slice(%S, %panel_count)
+  flow.return %x, %y, %z : index, index, index
+}
+builtin.module {
+func.func @project_int8(
+    %x_binding: !iree_tensor_ext.dispatch.tensor<readonly:!rows>,
+    %experts_binding: !iree_tensor_ext.dispatch.tensor<readonly:!integers>,
+    %codes_binding: !iree_tensor_ext.dispatch.tensor<readonly:!codes>,
+    %scales_binding: !iree_tensor_ext.dispatch.tensor<readonly:!scales>,
+    %S_given: index, %panel_count_given: index, %rows: index, %K: index, %E: index, %word_count: index, %scale_experts: index, %scale_panels: index, %field_count: index, %routes: index, %first_row: index,
+    %y_binding: !iree_tensor_ext.dispatch.tensor<writeonly:!panels>) {
+  %c1 = arith.constant 1 : index
+  %S = iree_tensor_ext.dispatch.workload.ordinal %S_given, 0 : index
+  %panel_count = iree_tensor_ext.dispatch.workload.ordinal %panel_count_given, 1 : index
+  %x_sized = flow.dispatch.tie_shape %x_binding : !iree_tensor_ext.dispatch.tensor<readonly:!rows>{%rows, %K}
+  %x = iree_tensor_ext.dispatch.tensor.load %x_sized, offsets = [0, 0],
+      sizes = [%rows, %K], strides = [1, 1] : !iree_tensor_ext.dispatch.tensor<readonly:!rows>{%rows, %K} -> !rows
+  %experts_sized = flow.dispatch.tie_shape %experts_binding : !iree_tensor_ext.dispatch.tensor<readonly:!integers>{%S}
+  %experts = iree_tensor_ext.dispatch.tensor.load %experts_sized, offsets = [0],
+      sizes = [%S], strides = [1] : !iree_tensor_ext.dispatch.tensor<readonly:!integers>{%S} -> !integers
+  %codes_sized = flow.dispatch.tie_shape %codes_binding : !iree_tensor_ext.dispatch.tensor<readonly:!codes>{%E, %panel_count, %word_count}
+  %codes = iree_tensor_ext.dispatch.tensor.load %codes_sized, offsets = [0, 0, 0, 0],
+      sizes = [%E, %panel_count, %word_count, 16], strides = [1, 1, 1, 1] : !iree_tensor_ext.dispatch.tensor<readonly:!codes>{%E, %panel_count, %word_count} -> !codes
+  %scales_sized = flow.dispatch.tie_shape %scales_binding : !iree_tensor_ext.dispatch.tensor<readonly:!scales>{%scale_experts, %scale_panels, %field_count}
+  %scales = iree_tensor_ext.dispatch.tensor.load %scales_sized, offsets = [0, 0, 0, 0],
+      sizes = [%scale_experts, %scale_panels, %field_count, 16], strides = [1, 1, 1, 1] : !iree_tensor_ext.dispatch.tensor<readonly:!scales>{%scale_experts, %scale_panels, %field_count} -> !scales
+  %words_per_group = arith.constant 8 : index
+  %steps_per_group = arith.constant 8 : index
+  %groups = arith.divui %word_count, %words_per_group : index
+  %steps = arith.muli %groups, %steps_per_group : index
+  %leading_fields = arith.constant 1 : index
+  %scale_count = arith.divui %field_count, %leading_fields : index
+  %steps_per_scale = arith.divui %steps, %scale_count : index
+  %fields_per_scale = arith.divui %field_count, %scale_count : index
+  %parts = arith.constant 4 : index
+  %last_expert = arith.subi %E, %c1 : index
+  %last_column = arith.subi %K, %c1 : index
+  %bounds = tensor.empty(%panel_count, %steps) : tensor<?x?xi8>  // Never read: it gives the loops their lengths.
+  %zeros_value = arith.constant 0.0 : f32
+  %zeros_empty = tensor.empty(%S, %panel_count) : !panels
+  %zeros = linalg.fill ins(%zeros_value : f32) outs(%zeros_empty : !panels) -> !panels
+  %y = linalg.generic {indexing_maps = [affine_map<(s, p, n, k) -> (p, k)>, affine_map<(s, p, n, k) -> (s, p, n)>], iterator_types = ["parallel", "parallel", "parallel", "reduction"]} ins(%bounds : tensor<?x?xi8>) outs(%zeros : !panels)
+attrs = {compilation_info = #iree_codegen.compilation_info<
+    lowering_config = #iree_cpu.lowering_config<distribution = [16, 2, 0, 0], vector_common_parallel = [1, 1, 16, 0]
+        , vector_reduction = [0, 0, 0, 1]>,
+    translation_info = #iree_codegen.translation_info<pipeline = #iree_cpu.pipeline<DoubleTilingExpert>, {enable_loop_peeling}>>}
+ {
+  ^bb0(%unused: i8, %sum: f32):
+    %slot = linalg.index 0 : index
+    %panel = linalg.index 1 : index
+    %lane = linalg.index 2 : index
+    %step = linalg.index 3 : index
+    %id = tensor.extract %experts[%slot] : !integers
+  %expert_unchecked = arith.index_cast %id : i64 to index
+  %expert = arith.minui %expert_unchecked, %last_expert : index
+    %token = arith.divui %slot, %routes : index
+    %row = arith.addi %first_row, %token : index
+    %first_column = arith.muli %step, %parts : index
+    %group = arith.divui %step, %steps_per_group : index
+    %step_in_group = arith.remui %step, %steps_per_group : index
+    %first_word = arith.muli %group, %words_per_group : index
+    %word_at = arith.addi %first_word, %step_in_group : index
+    %word = tensor.extract %codes[%expert, %panel, %word_at, %lane] : !codes
+    %scale_index = arith.divui %step, %steps_per_scale : index
+    %first_field = arith.muli %scale_index, %fields_per_scale : index
+    %scale_field_at_number = arith.constant 0 : index
+    %scale_field_at = arith.addi %first_field, %scale_field_at_number : index
+    %scale_field = tensor.extract %scales[%expert, %panel, %scale_field_at, %lane] : !scales
+    %scale_narrow = arith.bitcast %scale_field : i16 to bf16
+    %scale = arith.extf %scale_narrow : bf16 to f32
+    %shift_0 = arith.constant 0 : i32
+    %part_0 = arith.constant 0 : index
+    %weight_0_level_shifted = arith.shrui %word, %shift_0 : i32
+    %weight_0_level_top_number = arith.constant 24 : i32
+    %weight_0_level_top = arith.shli %weight_0_level_shifted, %weight_0_level_top_number : i32
+    %weight_0_level_number = arith.constant 24 : i32
+    %weight_0_level = arith.shrsi %weight_0_level_top, %weight_0_level_number : i32
+    %weight_0 = arith.sitofp %weight_0_level : i32 to f32
+    // Padding repeats the last input, which meets weights of zero.
+    %padded_column_0 = arith.addi %first_column, %part_0 : index
+    %column_0 = arith.minui %padded_column_0, %last_column : index
+    %input_0 = tensor.extract %x[%row, %column_0] : !rows
+    %dot_0 = arith.mulf %input_0, %weight_0 : f32
+    %shift_1 = arith.constant 8 : i32
+    %part_1 = arith.constant 1 : index
+    %weight_1_level_shifted = arith.shrui %word, %shift_1 : i32
+    %weight_1_level_top_number = arith.constant 24 : i32
+    %weight_1_level_top = arith.shli %weight_1_level_shifted, %weight_1_level_top_number : i32
+    %weight_1_level_number = arith.constant 24 : i32
+    %weight_1_level = arith.shrsi %weight_1_level_top, %weight_1_level_number : i32
+    %weight_1 = arith.sitofp %weight_1_level : i32 to f32
+    // Padding repeats the last input, which meets weights of zero.
+    %padded_column_1 = arith.addi %first_column, %part_1 : index
+    %column_1 = arith.minui %padded_column_1, %last_column : index
+    %input_1 = tensor.extract %x[%row, %column_1] : !rows
+    %product_1 = arith.mulf %input_1, %weight_1 : f32
+    %dot_1 = arith.addf %dot_0, %product_1 : f32
+    %inputs_1 = arith.addf %input_0, %input_1 : f32
+    %shift_2 = arith.constant 16 : i32
+    %part_2 = arith.constant 2 : index
+    %weight_2_level_shifted = arith.shrui %word, %shift_2 : i32
+    %weight_2_level_top_number = arith.constant 24 : i32
+    %weight_2_level_top = arith.shli %weight_2_level_shifted, %weight_2_level_top_number : i32
+    %weight_2_level_number = arith.constant 24 : i32
+    %weight_2_level = arith.shrsi %weight_2_level_top, %weight_2_level_number : i32
+    %weight_2 = arith.sitofp %weight_2_level : i32 to f32
+    // Padding repeats the last input, which meets weights of zero.
+    %padded_column_2 = arith.addi %first_column, %part_2 : index
+    %column_2 = arith.minui %padded_column_2, %last_column : index
+    %input_2 = tensor.extract %x[%row, %column_2] : !rows
+    %product_2 = arith.mulf %input_2, %weight_2 : f32
+    %dot_2 = arith.addf %dot_1, %product_2 : f32
+    %inputs_2 = arith.addf %inputs_1, %input_2 : f32
+    %shift_3 = arith.constant 24 : i32
+    %part_3 = arith.constant 3 : index
+    %weight_3_level_shifted = arith.shrui %word, %shift_3 : i32
+    %weight_3_level_top_number = arith.constant 24 : i32
+    %weight_3_level_top = arith.shli %weight_3_level_shifted, %weight_3_level_top_number : i32
+    %weight_3_level_number = arith.constant 24 : i32
+    %weight_3_level = arith.shrsi %weight_3_level_top, %weight_3_level_number : i32
+    %weight_3 = arith.sitofp %weight_3_level : i32 to f32
+    // Padding repeats the last input, which meets weights of zero.
+    %padded_column_3 = arith.addi %first_column, %part_3 : index
+    %column_3 = arith.minui %padded_column_3, %last_column : index
+    %input_3 = tensor.extract %x[%row, %column_3] : !rows
+    %product_3 = arith.mulf %input_3, %weight_3 : f32
+    %dot_3 = arith.addf %dot_2, %product_3 : f32
+    %inputs_3 = arith.addf %inputs_2, %input_3 : f32
+    %scaled = arith.mulf %dot_3, %scale : f32
+    %next = arith.addf %sum, %scaled : f32
+    linalg.yield %next : f32
+  } -> !panels
+  %y_sized = flow.dispatch.tie_shape %y_binding : !iree_tensor_ext.dispatch.tensor<writeonly:!panels>{%S, %panel_count}
+  iree_tensor_ext.dispatch.tensor.store %y, %y_sized, offsets = [0, 0, 0], sizes = [%S, %panel_count, 16], strides = [1, 1, 1]
+      : !panels -> !iree_tensor_ext.dispatch.tensor<writeonly:!panels>{%S, %panel_count}
+  return
+}
+}
+}
+flow.executable private @f32_matmul {
+flow.executable.export public @project_f32 workgroups(%S: index, %panel_count: index) -> (index, index, index) {
+  // Only these two: IREE misnumbers a workload in which every caller gives two sizes the same value.
+  %x, %y, %z = iree_tensor_ext.dispatch.workgroup_count_from_slice(%S, %panel_count)
+  flow.return %x, %y, %z : index, index, index
+}
+builtin.module {
+func.func @project_f32(
+    %x_binding: !iree_tensor_ext.dispatch.tensor<readonly:!rows>,
+    %experts_binding: !iree_tensor_ext.dispatch.tensor<readonly:!integers>,
+    %codes_binding: !iree_tensor_ext.dispatch.tensor<readonly:!codes>,
+    %scales_binding: !iree_tensor_ext.dispatch.tensor<readonly:!scales>,
+    %S_given: index, %panel_count_given: index, %rows: index, %K: index, %E: index, %word_count: index, %scale_experts: index, %scale_panels: index, %field_count: index, %routes: index, %first_row: index,
+    %y_binding: !iree_tensor_ext.dispatch.tensor<writeonly:!panels>) {
+  %c1 = arith.constant 1 : index
+  %S = iree_tensor_ext.dispatch.workload.ordinal %S_given, 0 : index
+  %panel_count = iree_tensor_ext.dispatch.workload.ordinal %panel_count_given, 1 : index
+  %x_sized = flow.dispatch.tie_shape %x_binding : !iree_tensor_ext.dispatch.tensor<readonly:!rows>{%rows, %K}
+  %x = iree_tensor_ext.dispatch.tensor.load %x_sized, offsets = [0, 0],
+      sizes = [%rows, %K], strides = [1, 1] : !iree_tensor_ext.dispatch.tensor<readonly:!rows>{%rows, %K} -> !rows
+  %experts_sized = flow.dispatch.tie_shape %experts_binding : !iree_tensor_ext.dispatch.tensor<readonly:!integers>{%S}
+  %experts = iree_tensor_ext.dispatch.tensor.load %experts_sized, offsets = [0],
+      sizes = [%S], strides = [1] : !iree_tensor_ext.dispatch.tensor<readonly:!integers>{%S} -> !integers
+  %codes_sized = flow.dispatch.tie_shape %codes_binding : !iree_tensor_ext.dispatch.tensor<readonly:!codes>{%E, %panel_count, %word_count}
+  %codes = iree_tensor_ext.dispatch.tensor.load %codes_sized, offsets = [0, 0, 0, 0],
+      sizes = [%E, %panel_count, %word_count, 16], strides = [1, 1, 1, 1] : !iree_tensor_ext.dispatch.tensor<readonly:!codes>{%E, %panel_count, %word_count} -> !codes
+  %scales_sized = flow.dispatch.tie_shape %scales_binding : !iree_tensor_ext.dispatch.tensor<readonly:!scales>{%scale_experts, %scale_panels, %field_count}
+  %scales = iree_tensor_ext.dispatch.tensor.load %scales_sized, offsets = [0, 0, 0, 0],
+      sizes = [%scale_experts, %scale_panels, %field_count, 16], strides = [1, 1, 1, 1] : !iree_tensor_ext.dispatch.tensor<readonly:!scales>{%scale_experts, %scale_panels, %field_count} -> !scales
+  %words_per_group = arith.constant 32 : index
+  %steps_per_group = arith.constant 32 : index
+  %groups = arith.divui %word_count, %words_per_group : index
+  %steps = arith.muli %groups, %steps_per_group : index
+  %leading_fields = arith.constant 1 : index
+  %scale_count = arith.divui %field_count, %leading_fields : index
+  %steps_per_scale = arith.divui %steps, %scale_count : index
+  %fields_per_scale = arith.divui %field_count, %scale_count : index
+  %parts = arith.constant 1 : index
+  %last_expert = arith.subi %E, %c1 : index
+  %last_column = arith.subi %K, %c1 : index
+  %bounds = tensor.empty(%panel_count, %steps) : tensor<?x?xi8>  // Never read: it gives the loops their lengths.
+  %zeros_value = arith.constant 0.0 : f32
+  %zeros_empty = tensor.empty(%S, %panel_count) : !panels
+  %zeros = linalg.fill ins(%zeros_value : f32) outs(%zeros_empty : !panels) -> !panels
+  %y = linalg.generic {indexing_maps = [affine_map<(s, p, n, k) -> (p, k)>, affine_map<(s, p, n, k) -> (s, p, n)>], iterator_types = ["parallel", "parallel", "parallel", "reduction"]} ins(%bounds : tensor<?x?xi8>) outs(%zeros : !panels)
+attrs = {compilation_info = #iree_codegen.compilation_info<
+    lowering_config = #iree_cpu.lowering_config<distribution = [16, 2, 0, 0], vector_common_parallel = [1, 1, 16, 0]
+        , vector_reduction = [0, 0, 0, 1]>,
+    translation_info = #iree_codegen.translation_info<pipeline = #iree_cpu.pipeline<DoubleTilingExpert>, {enable_loop_peeling}>>}
+ {
+  ^bb0(%unused: i8, %sum: f32):
+    %slot = linalg.index 0 : index
+    %panel = linalg.index 1 : index
+    %lane = linalg.index 2 : index
+    %step = linalg.index 3 : index
+    %id = tensor.extract %experts[%slot] : !integers
+  %expert_unchecked = arith.index_cast %id : i64 to index
+  %expert = arith.minui %expert_unchecked, %last_expert : index
+    %token = arith.divui %slot, %routes : index
+    %row = arith.addi %first_row, %token : index
+    %first_column = arith.muli %step, %parts : index
+    %group = arith.divui %step, %steps_per_group : index
+    %step_in_group = arith.remui %step, %steps_per_group : index
+    %first_word = arith.muli %group, %words_per_group : index
+    %word_at = arith.addi %first_word, %step_in_group : index
+    %word = tensor.extract %codes[%expert, %panel, %word_at, %lane] : !codes
+    %shift_0 = arith.constant 0 : i32
+    %part_0 = arith.constant 0 : index
+    %weight_0_shifted = arith.shrui %word, %shift_0 : i32
+    %weight_0 = arith.bitcast %weight_0_shifted : i32 to f32
+    // Padding repeats the last input, which meets weights of zero.
+    %padded_column_0 = arith.addi %first_column, %part_0 : index
+    %column_0 = arith.minui %padded_column_0, %last_column : index
+    %input_0 = tensor.extract %x[%row, %column_0] : !rows
+    %dot_0 = arith.mulf %input_0, %weight_0 : f32
+    %next = arith.addf %sum, %dot_0 : f32
+    linalg.yield %next : f32
+  } -> !panels
+  %y_sized = flow.dispatch.tie_shape %y_binding : !iree_tensor_ext.dispatch.tensor<writeonly:!panels>{%S, %panel_count}
+  iree_tensor_ext.dispatch.tensor.store %y, %y_sized, offsets = [0, 0, 0], sizes = [%S, %panel_count, 16], strides = [1, 1, 1]
+      : !panels -> !iree_tensor_ext.dispatch.tensor<writeonly:!panels>{%S, %panel_count}
+  return
+}
+}
+}
+util.func private @project(%x: !rows, %routes: index, %first_row: index, %ids: !table, %w_codes: !codes, %w_scales: !scales, %w_layout: index) -> !rows {
+  %experts = tensor.collapse_shape %ids [[0, 1]] : !table into !integers
+  %S_axis = arith.constant 0 : index
+  %S = tensor.dim %experts, %S_axis : !integers
+  %rows_axis = arith.constant 0 : index
+  %rows = tensor.dim %x, %rows_axis : !rows
+  %K_axis = arith.constant 1 : index
+  %K = tensor.dim %x, %K_axis : !rows
+  %E_axis = arith.constant 0 : index
+  %E = tensor.dim %w_codes, %E_axis : !codes
+  %panel_count_axis = arith.constant 1 : index
+  %panel_count = tensor.dim %w_codes, %panel_count_axis : !codes
+  %word_count_axis = arith.constant 2 : index
+  %word_count = tensor.dim %w_codes, %word_count_axis : !codes
+  %scale_experts_axis = arith.constant 0 : index
+  %scale_experts = tensor.dim %w_scales, %scale_experts_axis : !scales
+  %scale_panels_axis = arith.constant 1 : index
+  %scale_panels = tensor.dim %w_scales, %scale_panels_axis : !scales
+  %field_count_axis = arith.constant 2 : index
+  %field_count = tensor.dim %w_scales, %field_count_axis : !scales
+  %id_2 = arith.constant 1 : index
+  %matches_2 = arith.cmpi eq, %w_layout, %id_2 : index
+  %y_2 = scf.if %matches_2 -> !panels {
+    %matched = flow.dispatch @int8_matmul::@project_int8[%S, %panel_count](
+          %x, %experts, %w_codes, %w_scales, %S, %panel_count, %rows, %K, %E, %word_count, %scale_experts, %scale_panels, %field_count, %routes, %first_row)
+      : (!rows{%rows, %K}, !integers{%S}, !codes{%E, %panel_count, %word_count}, !scales{%scale_experts, %scale_panels, %field_count},
+         index, index, index, index, index, index, index, index, index, index, index) -> !panels{%S, %panel_count}
+    scf.yield %matched : !panels
+  } else {
+  %y_1 = flow.dispatch @f32_matmul::@project_f32[%S, %panel_count](
+          %x, %experts, %w_codes, %w_scales, %S, %panel_count, %rows, %K, %E, %word_count, %scale_experts, %scale_panels, %field_count, %routes, %first_row)
+      : (!rows{%rows, %K}, !integers{%S}, !codes{%E, %panel_count, %word_count}, !scales{%scale_experts, %scale_panels, %field_count},
+         index, index, index, index, index, index, index, index, index, index, index) -> !panels{%S, %panel_count}
+    scf.yield %y_1 : !panels
+  }
+  %sized = flow.tensor.tie_shape %y_2 : !panels{%S, %panel_count}
+  %y = tensor.collapse_shape %sized [[0], [1, 2]] : !panels into !rows
+  util.return %y : !rows
+}
+util.func private @linear(%x: !rows, %ids: !table, %w_codes: !codes, %w_scales: !scales, %w_layout: index, %N: index) -> !rows {
+  %c0 = arith.constant 0 : index
+  %c1 = arith.constant 1 : index
+  %T_axis = arith.constant 0 : index
+  %T = tensor.dim %x, %T_axis : !rows
+  %padded = util.call @project(%x, %c1, %c0, %ids, %w_codes, %w_scales, %w_layout)
+      : (!rows, index, index, !table, !codes, !scales, index) -> !rows
+  %y = tensor.extract_slice %padded[0, 0] [%T, %N] [1, 1] : !rows to !rows
+  util.return %y : !rows
+}
+util.func private @expert_outputs(%x: !rows, %ids: !table, %gate_codes: !codes, %gate_scales: !scales, %gate_layout: index, %up_codes: !codes, %up_scales: !scales, %up_layout: index, %down_codes: !codes, %down_scales: !scales, %down_layout: index, %limit: f32, %reordered: index) -> !rows {
+  %c0 = arith.constant 0 : index
+  %c1 = arith.constant 1 : index
+  %H_axis = arith.constant 1 : index
+  %H = tensor.dim %x, %H_axis : !rows
+  %routes, %up_row = util.call @input_rows(%ids, %reordered) : (!table, index) -> (index, index)
+  %gates = util.call @project(%x, %routes, %c0, %ids, %gate_codes, %gate_scales, %gate_layout)
+      : (!rows, index, index, !table, !codes, !scales, index) -> !rows
+  %ups = util.call @project(%x, %routes, %up_row, %ids, %up_codes, %up_scales, %up_layout)
+      : (!rows, index, index, !table, !codes, !scales, index) -> !rows
+  %S_axis = arith.constant 0 : index
+  %S = tensor.dim %gates, %S_axis : !rows
+  %I_axis = arith.constant 1 : index
+  %I = tensor.dim %gates, %I_axis : !rows
+  %empty = tensor.empty(%S, %I) : !rows
+  %activated = linalg.generic {indexing_maps = [affine_map<(s, i) -> (s, i)>, affine_map<(s, i) -> (s, i)>, affine_map<(s, i) -> (s, i)>], iterator_types = ["parallel", "parallel"]} ins(%gates, %ups : !rows, !rows) outs(%empty : !rows) {
+  ^bb0(%gate: f32, %up: f32, %unused: f32):
+  %one = arith.constant 1.0 : f32
+  %floor = arith.negf %limit : f32
+  %gate_capped_beyond = arith.cmpf ogt, %gate, %limit : f32
+  %gate_capped = arith.select %gate_capped_beyond, %limit, %gate : f32
+  %up_capped_beyond = arith.cmpf ogt, %up, %limit : f32
+  %up_capped = arith.select %up_capped_beyond, %limit, %up : f32
+  %up_clamped_beyond = arith.cmpf olt, %up_capped, %floor : f32
+  %up_clamped = arith.select %up_clamped_beyond, %floor, %up_capped : f32
+  %negated = arith.negf %gate_capped : f32
+  %decay = math.exp %negated : f32
+  %divisor = arith.addf %decay, %one : f32
+  %silu = arith.divf %gate_capped, %divisor : f32
+  %hidden = arith.mulf %silu, %up_clamped : f32
+    linalg.yield %hidden : f32
+  } -> !rows
+  %padded = util.call @project(%activated, %c1, %c0, %ids, %down_codes, %down_scales, %down_layout)
+      : (!rows, index, index, !table, !codes, !scales, index) -> !rows
+  %y = tensor.extract_slice %padded[0, 0] [%S, %H] [1, 1] : !rows to !rows
+  util.return %y : !rows
+}
+// Sends every token to expert 0, which makes dense weights a special case of routed ones.
+util.func private @single_expert(%T: index) -> !table {
+  %c1 = arith.constant 1 : index
+  %ids_value = arith.constant 0 : i64
+  %ids_empty = tensor.empty(%T, %c1) : !table
+  %ids = linalg.fill ins(%ids_value : i64) outs(%ids_empty : !table) -> !table
+  util.return %ids : !table
+}
+// Gives each of E experts in turn an equal share of S rows.
+util.func private @equal_shares(%S: index, %E: index) -> !table {
+  %c1 = arith.constant 1 : index
+  %empty = tensor.empty(%S, %c1) : !table
+  %ids = linalg.generic {indexing_maps = [affine_map<(s, k) -> (s, k)>], iterator_types = ["parallel", "parallel"]} outs(%empty : !table) {
+  ^bb0(%unused: i64):
+    %row = linalg.index 0 : index
+    %scaled = arith.muli %row, %E : index
+    %expert = arith.divui %scaled, %S : index
+    %id = arith.index_cast %expert : index to i64
+    linalg.yield %id : i64
+  } -> !table
+  util.return %ids : !table
+}
+// How many slots in turn read the same row of the input, and at which row up's input begins.
+util.func private @input_rows(%ids: !table, %reordered: index) -> (index, index) {
+  %c0 = arith.constant 0 : index
+  %c1 = arith.constant 1 : index
+  %T_axis = arith.constant 0 : index
+  %T = tensor.dim %ids, %T_axis : !table
+  %k_axis = arith.constant 1 : index
+  %k = tensor.dim %ids, %k_axis : !table
+  %S = arith.muli %T, %k : index
+  %by_token = arith.cmpi eq, %reordered, %c0 : index
+  %routes = arith.select %by_token, %k, %c1 : index
+  %up_row = arith.select %by_token, %c0, %S : index
+  util.return %routes, %up_row : index, index
+}
+util.func private @mlp(%x: !rows, %gate_codes: !codes, %gate_scales: !scales, %gate_layout: index, %up_codes: !codes, %up_scales: !scales, %up_layout: index, %down_codes: !codes, %down_scales: !scales, %down_layout: index, %limit: f32, %reordered: index) -> !rows {
+  %rows_axis = arith.constant 0 : index
+  %rows = tensor.dim %x, %rows_axis : !rows
+  %T = arith.shrui %rows, %reordered : index
+  %ids = util.call @single_expert(%T) : (index) -> !table
+  %y = util.call @expert_outputs(%x, %ids, %gate_codes, %gate_scales, %gate_layout, %up_codes, %up_scales, %up_layout, %down_codes, %down_scales, %down_layout, %limit, %reordered) : (!rows, !table, !codes, !scales, index, !codes, !scales, index, !codes, !scales, index, f32, index) -> !rows
+  util.return %y : !rows
+}
+// Adds up each token's routes in order. The slots of skipped routes hold nothing meaningful.
+util.func private @moe(%x: !rows, %ids: !table, %weights: !rows, %gate_codes: !codes, %gate_scales: !scales, %gate_layout: index, %up_codes: !codes, %up_scales: !scales, %up_layout: index, %down_codes: !codes, %down_scales: !scales, %down_layout: index, %limit: f32, %reordered: index) -> !rows {
+  %H_axis = arith.constant 1 : index
+  %H = tensor.dim %x, %H_axis : !rows
+  %T_axis = arith.constant 0 : index
+  %T = tensor.dim %ids, %T_axis : !table
+  %k_axis = arith.constant 1 : index
+  %k = tensor.dim %ids, %k_axis : !table
+  %E_axis = arith.constant 0 : index
+  %E = tensor.dim %gate_codes, %E_axis : !codes
+  %experts = arith.index_cast %E : index to i64
+  %slots = util.call @expert_outputs(%x, %ids, %gate_codes, %gate_scales, %gate_layout, %up_codes, %up_scales, %up_layout, %down_codes, %down_scales, %down_layout, %limit, %reordered) : (!rows, !table, !codes, !scales, index, !codes, !scales, index, !codes, !scales, index, f32, index) -> !rows
+  %routes = tensor.expand_shape %slots [[0, 1], [2]] output_shape [%T, %k, %H] : !rows into !heads
+  %zeros_value = arith.constant 0.0 : f32
+  %zeros_empty = tensor.empty(%T, %H) : !rows
+  %zeros = linalg.fill ins(%zeros_value : f32) outs(%zeros_empty : !rows) -> !rows
+  %y = linalg.generic {indexing_maps = [affine_map<(t, h, k) -> (t, k, h)>, affine_map<(t, h, k) -> (t, k)>, affine_map<(t, h, k) -> (t, k)>, affine_map<(t, h, k) -> (t, h)>], iterator_types = ["parallel", "parallel", "reduction"]}
+      ins(%routes, %ids, %weights : !heads, !table, !rows) outs(%zeros : !rows)
+attrs = {compilation_info = #iree_codegen.compilation_info<
+    lowering_config = #iree_cpu.lowering_config<distribution = [4, 1024, 0], vector_common_parallel = [1, 32, 0]
+        , vector_reduction = [0, 0, 1]>,
+    translation_info = #iree_codegen.translation_info<pipeline = #iree_cpu.pipeline<DoubleTilingExpert>, {enable_loop_peeling}>>}
+ {
+  ^bb0(%value: f32, %id: i64, %weight: f32, %sum: f32):
+    %routed = arith.cmpi ult, %id, %experts : i64
+    %term = arith.mulf %value, %weight : f32
+    %kept = arith.select %routed, %term, %zeros_value : f32
+    %next = arith.addf %sum, %kept : f32
+    linalg.yield %next : f32
+  } -> !rows
+  util.return %y : !rows
+}
+// GPTQ's act-order groups each matrix's inputs in an order of its own, in which they are packed.
+!columns = tensor<?x?xi32>  // [experts, inputs]: the input that each packed column takes
+// A row for each slot: its token's inputs, in the order that `first` gives its expert. With 2 copies, the
+// same for `second` follow, which makes the input of an expert layer that is told that it is reordered.
+util.func private @reorder(%x: !rows, %ids: !table, %first: !columns, %second: !columns, %copies: index) -> !rows {
+  %c1 = arith.constant 1 : index
+  %T_axis = arith.constant 0 : index
+  %T = tensor.dim %x, %T_axis : !rows
+  %K_axis = arith.constant 1 : index
+  %K = tensor.dim %x, %K_axis : !rows
+  %k_axis = arith.constant 1 : index
+  %k = tensor.dim %ids, %k_axis : !table
+  %E_axis = arith.constant 0 : index
+  %E = tensor.dim %first, %E_axis : !columns
+  %last_expert = arith.subi %E, %c1 : index
+  %last_input = arith.subi %K, %c1 : index
+  %S = arith.muli %T, %k : index
+  %rows = arith.muli %S, %copies : index
+  %empty = tensor.empty(%rows, %K) : !rows
+  %slots = linalg.generic {indexing_maps = [affine_map<(r, c) -> (r, c)>], iterator_types = ["parallel", "parallel"]} outs(%empty : !rows) {
+  ^bb0(%unused: f32):
+    %row = linalg.index 0 : index
+    %column = linalg.index 1 : index
+    %slot = arith.remui %row, %S : index
+    %token = arith.divui %slot, %k : index
+    %route = arith.remui %slot, %k : index
+    %id = tensor.extract %ids[%token, %route] : !table
+  %expert_unchecked = arith.index_cast %id : i64 to index
+  %expert = arith.minui %expert_unchecked, %last_expert : index
+    %first_input = tensor.extract %first[%expert, %column] : !columns
+    %second_input = tensor.extract %second[%expert, %column] : !columns
+    %is_first = arith.cmpi ult, %row, %S : index
+    %listed = arith.select %is_first, %first_input, %second_input : i32
+  %input_unchecked = arith.index_cast %listed : i32 to index
+  %input = arith.minui %input_unchecked, %last_input : index
+    %value = tensor.extract %x[%token, %input] : !rows
+    linalg.yield %value : f32
+  } -> !rows
+  util.return %slots : !rows
+}
+util.func private @embed(%tokens: !integers, %codes: !codes, %scales: !scales, %H: index, %multiplier: f32) -> !rows {
+  %c0 = arith.constant 0 : index
+  %c1 = arith.constant 1 : index
+  %c16 = arith.constant 16 : index
+  %T_axis = arith.constant 0 : index
+  %T = tensor.dim %tokens, %T_axis : !integers
+  %panels_axis = arith.constant 1 : index
+  %panels = tensor.dim %codes, %panels_axis : !codes
+  %word_count_axis = arith.constant 2 : index
+  %word_count = tensor.dim %codes, %word_count_axis : !codes
+  %field_count_axis = arith.constant 2 : index
+  %field_count = tensor.dim %scales, %field_count_axis : !scales
+  %words_per_group = arith.constant 8 : index
+  %steps_per_group = arith.constant 8 : index
+  %groups = arith.divui %word_count, %words_per_group : index
+  %steps = arith.muli %groups, %steps_per_group : index
+  %leading_fields = arith.constant 1 : index
+  %scale_count = arith.divui %field_count, %leading_fields : index
+  %steps_per_scale = arith.divui %steps, %scale_count : index
+  %fields_per_scale = arith.divui %field_count, %scale_count : index
+  %parts = arith.constant 4 : index
+  %shifts = arith.constant dense<[0, 8, 16, 24]> : tensor<4xi32>
+  %row_count = arith.muli %panels, %c16 : index
+  %last_row = arith.subi %row_count, %c1 : index
+  %empty = tensor.empty(%T, %H) : !rows
+  %x = linalg.generic {indexing_maps = [affine_map<(t, h) -> (t)>, affine_map<(t, h) -> (t, h)>], iterator_types = ["parallel", "parallel"]} ins(%tokens : !integers) outs(%empty : !rows) {
+  ^bb0(%token: i64, %unused: f32):
+  %row_unchecked = arith.index_cast %token : i64 to index
+  %row = arith.minui %row_unchecked, %last_row : index
+    %column = linalg.index 1 : index
+    %expert = arith.constant 0 : index
+    %panel = arith.divui %row, %c16 : index
+    %lane = arith.remui %row, %c16 : index
+    %step = arith.divui %column, %parts : index
+    %part = arith.remui %column, %parts : index
+    %shift = tensor.extract %shifts[%part] : tensor<4xi32>
+    %group = arith.divui %step, %steps_per_group : index
+    %step_in_group = arith.remui %step, %steps_per_group : index
+    %first_word = arith.muli %group, %words_per_group : index
+    %word_at = arith.addi %first_word, %step_in_group : index
+    %word = tensor.extract %codes[%expert, %panel, %word_at, %lane] : !codes
+    %scale_index = arith.divui %step, %steps_per_scale : index
+    %first_field = arith.muli %scale_index, %fields_per_scale : index
+    %scale_field_at_number = arith.constant 0 : index
+    %scale_field_at = arith.addi %first_field, %scale_field_at_number : index
+    %scale_field = tensor.extract %scales[%expert, %panel, %scale_field_at, %lane] : !scales
+    %scale_narrow = arith.bitcast %scale_field : i16 to bf16
+    %scale = arith.extf %scale_narrow : bf16 to f32
+    %level_level_shifted = arith.shrui %word, %shift : i32
+    %level_level_top_number = arith.constant 24 : i32
+    %level_level_top = arith.shli %level_level_shifted, %level_level_top_number : i32
+    %level_level_number = arith.constant 24 : i32
+    %level_level = arith.shrsi %level_level_top, %level_level_number : i32
+    %level = arith.sitofp %level_level : i32 to f32
+    %scaled = arith.mulf %level, %scale : f32
+    %result = arith.mulf %scaled, %multiplier : f32
+    linalg.yield %result : f32
+  } -> !rows
+  util.return %x : !rows
+}
+util.global private @embedding.codes = #flow.parameter.named<"model"::"embedding.codes"> : tensor<1x18x8x16xi32>
+util.global private @embedding.scales = #flow.parameter.named<"model"::"embedding.scales"> : tensor<1x18x1x16xi16>
+util.global private @layers.0.query_latent.codes = #flow.parameter.named<"model"::"layers.0.query_latent.codes"> : tensor<1x2x8x16xi32>
+util.global private @layers.0.query_latent.scales = #flow.parameter.named<"model"::"layers.0.query_latent.scales"> : tensor<1x2x1x16xi16>
+util.global private @layers.0.query.codes = #flow.parameter.named<"model"::"layers.0.query.codes"> : tensor<1x4x8x16xi32>
+util.global private @layers.0.query.scales = #flow.parameter.named<"model"::"layers.0.query.scales"> : tensor<1x4x1x16xi16>
+util.global private @layers.0.rotary_query.codes = #flow.parameter.named<"model"::"layers.0.rotary_query.codes"> : tensor<1x2x8x16xi32>
+util.global private @layers.0.rotary_query.scales = #flow.parameter.named<"model"::"layers.0.rotary_query.scales"> : tensor<1x2x1x16xi16>
+util.global private @layers.0.latent.codes = #flow.parameter.named<"model"::"layers.0.latent.codes"> : tensor<1x2x8x16xi32>
+util.global private @layers.0.latent.scales = #flow.parameter.named<"model"::"layers.0.latent.scales"> : tensor<1x2x1x16xi16>
+util.global private @layers.0.rotary_key.codes = #flow.parameter.named<"model"::"layers.0.rotary_key.codes"> : tensor<1x2x8x16xi32>
+util.global private @layers.0.rotary_key.scales = #flow.parameter.named<"model"::"layers.0.rotary_key.scales"> : tensor<1x2x1x16xi16>
+util.global private @layers.0.key.codes = #flow.parameter.named<"model"::"layers.0.key.codes"> : tensor<2x2x8x16xi32>
+util.global private @layers.0.key.scales = #flow.parameter.named<"model"::"layers.0.key.scales"> : tensor<2x2x1x16xi16>
+util.global private @layers.0.value.codes = #flow.parameter.named<"model"::"layers.0.value.codes"> : tensor<2x2x8x16xi32>
+util.global private @layers.0.value.scales = #flow.parameter.named<"model"::"layers.0.value.scales"> : tensor<2x2x1x16xi16>
+util.global private @layers.0.output.codes = #flow.parameter.named<"model"::"layers.0.output.codes"> : tensor<1x2x8x16xi32>
+util.global private @layers.0.output.scales = #flow.parameter.named<"model"::"layers.0.output.scales"> : tensor<1x2x1x16xi16>
+util.global private @layers.0.gate.codes = #flow.parameter.named<"model"::"layers.0.gate.codes"> : tensor<1x2x8x16xi32>
+util.global private @layers.0.gate.scales = #flow.parameter.named<"model"::"layers.0.gate.scales"> : tensor<1x2x1x16xi16>
+util.global private @layers.0.up.codes = #flow.parameter.named<"model"::"layers.0.up.codes"> : tensor<1x2x8x16xi32>
+util.global private @layers.0.up.scales = #flow.parameter.named<"model"::"layers.0.up.scales"> : tensor<1x2x1x16xi16>
+util.global private @layers.0.down.codes = #flow.parameter.named<"model"::"layers.0.down.codes"> : tensor<1x2x8x16xi32>
+util.global private @layers.0.down.scales = #flow.parameter.named<"model"::"layers.0.down.scales"> : tensor<1x2x1x16xi16>
+util.global private @layers.1.query_latent.codes = #flow.parameter.named<"model"::"layers.1.query_latent.codes"> : tensor<1x2x8x16xi32>
+util.global private @layers.1.query_latent.scales = #flow.parameter.named<"model"::"layers.1.query_latent.scales"> : tensor<1x2x1x16xi16>
+util.global private @layers.1.query.codes = #flow.parameter.named<"model"::"layers.1.query.codes"> : tensor<1x4x8x16xi32>
+util.global private @layers.1.query.scales = #flow.parameter.named<"model"::"layers.1.query.scales"> : tensor<1x4x1x16xi16>
+util.global private @layers.1.rotary_query.codes = #flow.parameter.named<"model"::"layers.1.rotary_query.codes"> : tensor<1x2x8x16xi32>
+util.global private @layers.1.rotary_query.scales = #flow.parameter.named<"model"::"layers.1.rotary_query.scales"> : tensor<1x2x1x16xi16>
+util.global private @layers.1.latent.codes = #flow.parameter.named<"model"::"layers.1.latent.codes"> : tensor<1x2x8x16xi32>
+util.global private @layers.1.latent.scales = #flow.parameter.named<"model"::"layers.1.latent.scales"> : tensor<1x2x1x16xi16>
+util.global private @layers.1.rotary_key.codes = #flow.parameter.named<"model"::"layers.1.rotary_key.codes"> : tensor<1x2x8x16xi32>
+util.global private @layers.1.rotary_key.scales = #flow.parameter.named<"model"::"layers.1.rotary_key.scales"> : tensor<1x2x1x16xi16>
+util.global private @layers.1.key.codes = #flow.parameter.named<"model"::"layers.1.key.codes"> : tensor<2x2x8x16xi32>
+util.global private @layers.1.key.scales = #flow.parameter.named<"model"::"layers.1.key.scales"> : tensor<2x2x1x16xi16>
+util.global private @layers.1.value.codes = #flow.parameter.named<"model"::"layers.1.value.codes"> : tensor<2x2x8x16xi32>
+util.global private @layers.1.value.scales = #flow.parameter.named<"model"::"layers.1.value.scales"> : tensor<2x2x1x16xi16>
+util.global private @layers.1.output.codes = #flow.parameter.named<"model"::"layers.1.output.codes"> : tensor<1x2x8x16xi32>
+util.global private @layers.1.output.scales = #flow.parameter.named<"model"::"layers.1.output.scales"> : tensor<1x2x1x16xi16>
+util.global private @layers.1.router.codes = #flow.parameter.named<"model"::"layers.1.router.codes"> : tensor<1x2x32x16xi32>
+util.global private @layers.1.router.scales = #flow.parameter.named<"model"::"layers.1.router.scales"> : tensor<1x1x1x16xi16>
+util.global private @layers.1.shared_gate.codes = #flow.parameter.named<"model"::"layers.1.shared_gate.codes"> : tensor<1x2x8x16xi32>
+util.global private @layers.1.shared_gate.scales = #flow.parameter.named<"model"::"layers.1.shared_gate.scales"> : tensor<1x2x1x16xi16>
+util.global private @layers.1.shared_up.codes = #flow.parameter.named<"model"::"layers.1.shared_up.codes"> : tensor<1x2x8x16xi32>
+util.global private @layers.1.shared_up.scales = #flow.parameter.named<"model"::"layers.1.shared_up.scales"> : tensor<1x2x1x16xi16>
+util.global private @layers.1.shared_down.codes = #flow.parameter.named<"model"::"layers.1.shared_down.codes"> : tensor<1x2x8x16xi32>
+util.global private @layers.1.shared_down.scales = #flow.parameter.named<"model"::"layers.1.shared_down.scales"> : tensor<1x2x1x16xi16>
+util.global private @layers.0.attention_norm = #flow.parameter.named<"model"::"layers.0.attention_norm"> : tensor<32xf32>
+util.global private @layers.0.query_latent_norm = #flow.parameter.named<"model"::"layers.0.query_latent_norm"> : tensor<32xf32>
+util.global private @layers.0.latent_norm = #flow.parameter.named<"model"::"layers.0.latent_norm"> : tensor<32xf32>
+util.global private @layers.0.ffn_norm = #flow.parameter.named<"model"::"layers.0.ffn_norm"> : tensor<32xf32>
+util.global private @layers.1.attention_norm = #flow.parameter.named<"model"::"layers.1.attention_norm"> : tensor<32xf32>
+util.global private @layers.1.query_latent_norm = #flow.parameter.named<"model"::"layers.1.query_latent_norm"> : tensor<32xf32>
+util.global private @layers.1.latent_norm = #flow.parameter.named<"model"::"layers.1.latent_norm"> : tensor<32xf32>
+util.global private @layers.1.ffn_norm = #flow.parameter.named<"model"::"layers.1.ffn_norm"> : tensor<32xf32>
+util.global private @layers.1.route_bias = #flow.parameter.named<"model"::"layers.1.route_bias"> : tensor<4xf32>
+util.global private @final_norm = #flow.parameter.named<"model"::"final_norm"> : tensor<32xf32>
+// A layer's stages are cut where its routed experts begin and end.
+util.func private @attention_0(%x: !rows, %cosines: !rows, %sines: !rows, %keys: !keys, %values: !values,
+    %layer: index, %sequences: !integers, %positions: !integers, %tables: !table) -> (!rows, !rows, !keys, !values) {
+  %T_axis = arith.constant 0 : index
+  %T = tensor.dim %x, %T_axis : !rows
+  %normal_gains_sized = util.global.load immutable @layers.0.attention_norm : tensor<32xf32>
+  %normal_gains = tensor.cast %normal_gains_sized : tensor<32xf32> to !vector
+  %normal_epsilon = arith.constant 1.000000000e-02 : f32
+  %normal = util.call @rms_norm(%x, %normal_gains, %normal_epsilon) : (!rows, !vector, f32) -> !rows
+  %query_latent_codes_sized = util.global.load immutable @layers.0.query_latent.codes : tensor<1x2x8x16xi32>
+  %query_latent_codes = tensor.cast %query_latent_codes_sized : tensor<1x2x8x16xi32> to !codes
+  %query_latent_scales_sized = util.global.load immutable @layers.0.query_latent.scales : tensor<1x2x1x16xi16>
+  %query_latent_scales = tensor.cast %query_latent_scales_sized : tensor<1x2x1x16xi16> to !scales
+  %query_latent_layout = arith.constant 1 : index
+  %query_latent_outputs = arith.constant 32 : index
+  %query_latent_S_axis = arith.constant 0 : index
+  %query_latent_S = tensor.dim %normal, %query_latent_S_axis : !rows
+  %query_latent_ids = util.call @single_expert(%query_latent_S) : (index) -> !table
+  %query_latent_product = util.call @linear(%normal, %query_latent_ids, %query_latent_codes, %query_latent_scales, %query_latent_layout, %query_latent_outputs)
+      : (!rows, !table, !codes, !scales, index, index) -> !rows
+  %query_latent_sized = tensor.cast %query_latent_product : !rows to tensor<?x32xf32>
+  %query_latent = tensor.cast %query_latent_sized : tensor<?x32xf32> to !rows
+  %query_normal_gains_sized = util.global.load immutable @layers.0.query_latent_norm : tensor<32xf32>
+  %query_normal_gains = tensor.cast %query_normal_gains_sized : tensor<32xf32> to !vector
+  %query_normal_epsilon = arith.constant 1.000000000e-06 : f32
+  %query_normal = util.call @rms_norm(%query_latent, %query_normal_gains, %query_normal_epsilon) : (!rows, !vector, f32) -> !rows
+  %rotary_query_codes_sized = util.global.load immutable @layers.0.rotary_query.codes : tensor<1x2x8x16xi32>
+  %rotary_query_codes = tensor.cast %rotary_query_codes_sized : tensor<1x2x8x16xi32> to !codes
+  %rotary_query_scales_sized = util.global.load immutable @layers.0.rotary_query.scales : tensor<1x2x1x16xi16>
+  %rotary_query_scales = tensor.cast %rotary_query_scales_sized : tensor<1x2x1x16xi16> to !scales
+  %rotary_query_layout = arith.constant 1 : index
+  %rotary_query_outputs = arith.constant 16 : index
+  %rotary_query_S_axis = arith.constant 0 : index
+  %rotary_query_S = tensor.dim %query_normal, %rotary_query_S_axis : !rows
+  %rotary_query_ids = util.call @single_expert(%rotary_query_S) : (index) -> !table
+  %rotary_query_product = util.call @linear(%query_normal, %rotary_query_ids, %rotary_query_codes, %rotary_query_scales, %rotary_query_layout, %rotary_query_outputs)
+      : (!rows, !table, !codes, !scales, index, index) -> !rows
+  %rotary_query_sized = tensor.cast %rotary_query_product : !rows to tensor<?x16xf32>
+  %rotary_query = tensor.cast %rotary_query_sized : tensor<?x16xf32> to !rows
+  %rotary_query_heads_count = arith.constant 2 : index
+  %rotary_query_heads_width = arith.constant 8 : index
+  %rotary_query_heads = tensor.expand_shape %rotary_query [[0], [1, 2]] output_shape [%T, %rotary_query_heads_count, %rotary_query_heads_width] : !rows into !heads
+  %rotary_query_turned = util.call @rope(%rotary_query_heads, %cosines, %sines) : (!heads, !rows, !rows) -> !heads
+  %rotary_key_codes_sized = util.global.load immutable @layers.0.rotary_key.codes : tensor<1x2x8x16xi32>
+  %rotary_key_codes = tensor.cast %rotary_key_codes_sized : tensor<1x2x8x16xi32> to !codes
+  %rotary_key_scales_sized = util.global.load immutable @layers.0.rotary_key.scales : tensor<1x2x1x16xi16>
+  %rotary_key_scales = tensor.cast %rotary_key_scales_sized : tensor<1x2x1x16xi16> to !scales
+  %rotary_key_layout = arith.constant 1 : index
+  %rotary_key_outputs = arith.constant 8 : index
+  %rotary_key_S_axis = arith.constant 0 : index
+  %rotary_key_S = tensor.dim %normal, %rotary_key_S_axis : !rows
+  %rotary_key_ids = util.call @single_expert(%rotary_key_S) : (index) -> !table
+  %rotary_key_product = util.call @linear(%normal, %rotary_key_ids, %rotary_key_codes, %rotary_key_scales, %rotary_key_layout, %rotary_key_outputs)
+      : (!rows, !table, !codes, !scales, index, index) -> !rows
+  %rotary_key_sized = tensor.cast %rotary_key_product : !rows to tensor<?x8xf32>
+  %rotary_key = tensor.cast %rotary_key_sized : tensor<?x8xf32> to !rows
+  %rotary_key_heads_count = arith.constant 1 : index
+  %rotary_key_heads_width = arith.constant 8 : index
+  %rotary_key_heads = tensor.expand_shape %rotary_key [[0], [1, 2]] output_shape [%T, %rotary_key_heads_count, %rotary_key_heads_width] : !rows into !heads
+  %rotary_key_turned = util.call @rope(%rotary_key_heads, %cosines, %sines) : (!heads, !rows, !rows) -> !heads
+  %query_codes_sized = util.global.load immutable @layers.0.query.codes : tensor<1x4x8x16xi32>
+  %query_codes = tensor.cast %query_codes_sized : tensor<1x4x8x16xi32> to !codes
+  %query_scales_sized = util.global.load immutable @layers.0.query.scales : tensor<1x4x1x16xi16>
+  %query_scales = tensor.cast %query_scales_sized : tensor<1x4x1x16xi16> to !scales
+  %query_layout = arith.constant 1 : index
+  %query_outputs = arith.constant 64 : index
+  %query_S_axis = arith.constant 0 : index
+  %query_S = tensor.dim %query_normal, %query_S_axis : !rows
+  %query_ids = util.call @single_expert(%query_S) : (index) -> !table
+  %query_product = util.call @linear(%query_normal, %query_ids, %query_codes, %query_scales, %query_layout, %query_outputs)
+      : (!rows, !table, !codes, !scales, index, index) -> !rows
+  %query_sized = tensor.cast %query_product : !rows to tensor<?x64xf32>
+  %query = tensor.cast %query_sized : tensor<?x64xf32> to !rows
+  %query_heads_count = arith.constant 2 : index
+  %query_heads_width = arith.constant 32 : index
+  %query_heads = tensor.expand_shape %query [[0], [1, 2]] output_shape [%T, %query_heads_count, %query_heads_width] : !rows into !heads
+  %absorbed_sorted = util.call @swap_outer_axes(%query_heads) : (!heads) -> !heads
+  %absorbed_rows = tensor.collapse_shape %absorbed_sorted [[0, 1], [2]] : !heads into !rows
+  %absorbed_each_codes_sized = util.global.load immutable @layers.0.key.codes : tensor<2x2x8x16xi32>
+  %absorbed_each_codes = tensor.cast %absorbed_each_codes_sized : tensor<2x2x8x16xi32> to !codes
+  %absorbed_each_scales_sized = util.global.load immutable @layers.0.key.scales : tensor<2x2x1x16xi16>
+  %absorbed_each_scales = tensor.cast %absorbed_each_scales_sized : tensor<2x2x1x16xi16> to !scales
+  %absorbed_each_layout = arith.constant 1 : index
+  %absorbed_each_outputs = arith.constant 32 : index
+  %absorbed_each_S_axis = arith.constant 0 : index
+  %absorbed_each_S = tensor.dim %absorbed_rows, %absorbed_each_S_axis : !rows
+  %absorbed_each_E = arith.constant 2 : index
+  %absorbed_each_ids = util.call @equal_shares(%absorbed_each_S, %absorbed_each_E) : (index, index) -> !table
+  %absorbed_each_product = util.call @linear(%absorbed_rows, %absorbed_each_ids, %absorbed_each_codes, %absorbed_each_scales, %absorbed_each_layout, %absorbed_each_outputs)
+      : (!rows, !table, !codes, !scales, index, index) -> !rows
+  %absorbed_each_sized = tensor.cast %absorbed_each_product : !rows to tensor<?x32xf32>
+  %absorbed_each = tensor.cast %absorbed_each_sized : tensor<?x32xf32> to !rows
+  %absorbed_stack = tensor.expand_shape %absorbed_each [[0, 1], [2]]
+      output_shape [%absorbed_each_E, %T, %absorbed_each_outputs] : !rows into !heads
+  %absorbed = util.call @swap_outer_axes(%absorbed_stack) : (!heads) -> !heads
+  %latent_codes_sized = util.global.load immutable @layers.0.latent.codes : tensor<1x2x8x16xi32>
+  %latent_codes = tensor.cast %latent_codes_sized : tensor<1x2x8x16xi32> to !codes
+  %latent_scales_sized = util.global.load immutable @layers.0.latent.scales : tensor<1x2x1x16xi16>
+  %latent_scales = tensor.cast %latent_scales_sized : tensor<1x2x1x16xi16> to !scales
+  %latent_layout = arith.constant 1 : index
+  %latent_outputs = arith.constant 32 : index
+  %latent_S_axis = arith.constant 0 : index
+  %latent_S = tensor.dim %normal, %latent_S_axis : !rows
+  %latent_ids = util.call @single_expert(%latent_S) : (index) -> !table
+  %latent_product = util.call @linear(%normal, %latent_ids, %latent_codes, %latent_scales, %latent_layout, %latent_outputs)
+      : (!rows, !table, !codes, !scales, index, index) -> !rows
+  %latent_sized = tensor.cast %latent_product : !rows to tensor<?x32xf32>
+  %latent = tensor.cast %latent_sized : tensor<?x32xf32> to !rows
+  %latent_normal_gains_sized = util.global.load immutable @layers.0.latent_norm : tensor<32xf32>
+  %latent_normal_gains = tensor.cast %latent_normal_gains_sized : tensor<32xf32> to !vector
+  %latent_normal_epsilon = arith.constant 1.000000000e-06 : f32
+  %latent_normal = util.call @rms_norm(%latent, %latent_normal_gains, %latent_normal_epsilon) : (!rows, !vector, f32) -> !rows
+  %new_values_count = arith.constant 1 : index
+  %new_values_width = arith.constant 32 : index
+  %new_values = tensor.expand_shape %latent_normal [[0], [1, 2]] output_shape [%T, %new_values_count, %new_values_width] : !rows into !heads
+  %queries = util.call @join_channels(%absorbed, %rotary_query_turned) : (!heads, !heads) -> !heads
+  %new_keys = util.call @join_channels(%new_values, %rotary_key_turned) : (!heads, !heads) -> !heads
+  %next_keys, %next_values = util.call @store(%keys, %values, %new_keys, %new_values, %layer, %sequences, %positions, %tables)
+      : (!keys, !values, !heads, !heads, index, !integers, !integers, !table) -> (!keys, !values)
+  %scale = arith.constant 2.156483401e-01 : f32
+  %padded = util.call @attend_padded(%queries, %next_keys, %next_values, %layer, %sequences, %positions, %tables, %scale)
+      : (!heads, !keys, !values, index, !integers, !integers, !table, f32) -> !heads
+  %padded_sized = tensor.cast %padded : !heads to tensor<?x2x32xf32>
+  %heads = arith.constant 2 : index
+  %V = arith.constant 32 : index
+  %attended = tensor.extract_slice %padded_sized[0, 0, 0] [%T, %heads, %V] [1, 1, 1] : tensor<?x2x32xf32> to !heads
+  %expanded_sorted = util.call @swap_outer_axes(%attended) : (!heads) -> !heads
+  %expanded_rows = tensor.collapse_shape %expanded_sorted [[0, 1], [2]] : !heads into !rows
+  %expanded_each_codes_sized = util.global.load immutable @layers.0.value.codes : tensor<2x2x8x16xi32>
+  %expanded_each_codes = tensor.cast %expanded_each_codes_sized : tensor<2x2x8x16xi32> to !codes
+  %expanded_each_scales_sized = util.global.load immutable @layers.0.value.scales : tensor<2x2x1x16xi16>
+  %expanded_each_scales = tensor.cast %expanded_each_scales_sized : tensor<2x2x1x16xi16> to !scales
+  %expanded_each_layout = arith.constant 1 : index
+  %expanded_each_outputs = arith.constant 16 : index
+  %expanded_each_S_axis = arith.constant 0 : index
+  %expanded_each_S = tensor.dim %expanded_rows, %expanded_each_S_axis : !rows
+  %expanded_each_E = arith.constant 2 : index
+  %expanded_each_ids = util.call @equal_shares(%expanded_each_S, %expanded_each_E) : (index, index) -> !table
+  %expanded_each_product = util.call @linear(%expanded_rows, %expanded_each_ids, %expanded_each_codes, %expanded_each_scales, %expanded_each_layout, %expanded_each_outputs)
+      : (!rows, !table, !codes, !scales, index, index) -> !rows
+  %expanded_each_sized = tensor.cast %expanded_each_product : !rows to tensor<?x16xf32>
+  %expanded_each = tensor.cast %expanded_each_sized : tensor<?x16xf32> to !rows
+  %expanded_stack = tensor.expand_shape %expanded_each [[0, 1], [2]]
+      output_shape [%expanded_each_E, %T, %expanded_each_outputs] : !rows into !heads
+  %expanded = util.call @swap_outer_axes(%expanded_stack) : (!heads) -> !heads
+  %joined = tensor.collapse_shape %expanded [[0], [1, 2]] : !heads into !rows
+  %update_codes_sized = util.global.load immutable @layers.0.output.codes : tensor<1x2x8x16xi32>
+  %update_codes = tensor.cast %update_codes_sized : tensor<1x2x8x16xi32> to !codes
+  %update_scales_sized = util.global.load immutable @layers.0.output.scales : tensor<1x2x1x16xi16>
+  %update_scales = tensor.cast %update_scales_sized : tensor<1x2x1x16xi16> to !scales
+  %update_layout = arith.constant 1 : index
+  %update_outputs = arith.constant 32 : index
+  %update_S_axis = arith.constant 0 : index
+  %update_S = tensor.dim %joined, %update_S_axis : !rows
+  %update_ids = util.call @single_expert(%update_S) : (index) -> !table
+  %update_product = util.call @linear(%joined, %update_ids, %update_codes, %update_scales, %update_layout, %update_outputs)
+      : (!rows, !table, !codes, !scales, index, index) -> !rows
+  %update_sized = tensor.cast %update_product : !rows to tensor<?x32xf32>
+  %update = tensor.cast %update_sized : tensor<?x32xf32> to !rows
+  %y_multiplier = arith.constant 1.000000000e+00 : f32
+  %y = util.call @add_residual(%x, %update, %y_multiplier) : (!rows, !rows, f32) -> !rows
+  %ffn_input_gains_sized = util.global.load immutable @layers.0.ffn_norm : tensor<32xf32>
+  %ffn_input_gains = tensor.cast %ffn_input_gains_sized : tensor<32xf32> to !vector
+  %ffn_input_epsilon = arith.constant 1.000000000e-02 : f32
+  %ffn_input = util.call @rms_norm(%y, %ffn_input_gains, %ffn_input_epsilon) : (!rows, !vector, f32) -> !rows
+  util.return %y, %ffn_input, %next_keys, %next_values : !rows, !rows, !keys, !values
+}
+// Adds the MLP that every token takes.
+util.func private @dense_0(%x: !rows, %normal: !rows) -> !rows {
+  %gate_codes_sized = util.global.load immutable @layers.0.gate.codes : tensor<1x2x8x16xi32>
+  %gate_codes = tensor.cast %gate_codes_sized : tensor<1x2x8x16xi32> to !codes
+  %gate_scales_sized = util.global.load immutable @layers.0.gate.scales : tensor<1x2x1x16xi16>
+  %gate_scales = tensor.cast %gate_scales_sized : tensor<1x2x1x16xi16> to !scales
+  %gate_layout = arith.constant 1 : index
+  %up_codes_sized = util.global.load immutable @layers.0.up.codes : tensor<1x2x8x16xi32>
+  %up_codes = tensor.cast %up_codes_sized : tensor<1x2x8x16xi32> to !codes
+  %up_scales_sized = util.global.load immutable @layers.0.up.scales : tensor<1x2x1x16xi16>
+  %up_scales = tensor.cast %up_scales_sized : tensor<1x2x1x16xi16> to !scales
+  %up_layout = arith.constant 1 : index
+  %down_codes_sized = util.global.load immutable @layers.0.down.codes : tensor<1x2x8x16xi32>
+  %down_codes = tensor.cast %down_codes_sized : tensor<1x2x8x16xi32> to !codes
+  %down_scales_sized = util.global.load immutable @layers.0.down.scales : tensor<1x2x1x16xi16>
+  %down_scales = tensor.cast %down_scales_sized : tensor<1x2x1x16xi16> to !scales
+  %down_layout = arith.constant 1 : index
+  %limit = arith.constant 0x7F800000 : f32  // None.
+  %reordered = arith.constant 0 : index
+  %update_sum = util.call @mlp(%normal, %gate_codes, %gate_scales, %gate_layout, %up_codes, %up_scales, %up_layout, %down_codes, %down_scales, %down_layout, %limit, %reordered)
+      : (!rows, !codes, !scales, index, !codes, !scales, index, !codes, !scales, index, f32, index) -> !rows
+  %update_sized = tensor.cast %update_sum : !rows to tensor<?x32xf32>
+  %update = tensor.cast %update_sized : tensor<?x32xf32> to !rows
+  %y_multiplier = arith.constant 1.000000000e+00 : f32
+  %y = util.call @add_residual(%x, %update, %y_multiplier) : (!rows, !rows, f32) -> !rows
+  util.return %y : !rows
+}
+util.func private @attention_1(%x: !rows, %cosines: !rows, %sines: !rows, %keys: !keys, %values: !values,
+    %layer: index, %sequences: !integers, %positions: !integers, %tables: !table) -> (!rows, !rows, !keys, !values) {
+  %T_axis = arith.constant 0 : index
+  %T = tensor.dim %x, %T_axis : !rows
+  %normal_gains_sized = util.global.load immutable @layers.1.attention_norm : tensor<32xf32>
+  %normal_gains = tensor.cast %normal_gains_sized : tensor<32xf32> to !vector
+  %normal_epsilon = arith.constant 1.000000000e-02 : f32
+  %normal = util.call @rms_norm(%x, %normal_gains, %normal_epsilon) : (!rows, !vector, f32) -> !rows
+  %query_latent_codes_sized = util.global.load immutable @layers.1.query_latent.codes : tensor<1x2x8x16xi32>
+  %query_latent_codes = tensor.cast %query_latent_codes_sized : tensor<1x2x8x16xi32> to !codes
+  %query_latent_scales_sized = util.global.load immutable @layers.1.query_latent.scales : tensor<1x2x1x16xi16>
+  %query_latent_scales = tensor.cast %query_latent_scales_sized : tensor<1x2x1x16xi16> to !scales
+  %query_latent_layout = arith.constant 1 : index
+  %query_latent_outputs = arith.constant 32 : index
+  %query_latent_S_axis = arith.constant 0 : index
+  %query_latent_S = tensor.dim %normal, %query_latent_S_axis : !rows
+  %query_latent_ids = util.call @single_expert(%query_latent_S) : (index) -> !table
+  %query_latent_product = util.call @linear(%normal, %query_latent_ids, %query_latent_codes, %query_latent_scales, %query_latent_layout, %query_latent_outputs)
+      : (!rows, !table, !codes, !scales, index, index) -> !rows
+  %query_latent_sized = tensor.cast %query_latent_product : !rows to tensor<?x32xf32>
+  %query_latent = tensor.cast %query_latent_sized : tensor<?x32xf32> to !rows
+  %query_normal_gains_sized = util.global.load immutable @layers.1.query_latent_norm : tensor<32xf32>
+  %query_normal_gains = tensor.cast %query_normal_gains_sized : tensor<32xf32> to !vector
+  %query_normal_epsilon = arith.constant 1.000000000e-06 : f32
+  %query_normal = util.call @rms_norm(%query_latent, %query_normal_gains, %query_normal_epsilon) : (!rows, !vector, f32) -> !rows
+  %rotary_query_codes_sized = util.global.load immutable @layers.1.rotary_query.codes : tensor<1x2x8x16xi32>
+  %rotary_query_codes = tensor.cast %rotary_query_codes_sized : tensor<1x2x8x16xi32> to !codes
+  %rotary_query_scales_sized = util.global.load immutable @layers.1.rotary_query.scales : tensor<1x2x1x16xi16>
+  %rotary_query_scales = tensor.cast %rotary_query_scales_sized : tensor<1x2x1x16xi16> to !scales
+  %rotary_query_layout = arith.constant 1 : index
+  %rotary_query_outputs = arith.constant 16 : index
+  %rotary_query_S_axis = arith.constant 0 : index
+  %rotary_query_S = tensor.dim %query_normal, %rotary_query_S_axis : !rows
+  %rotary_query_ids = util.call @single_expert(%rotary_query_S) : (index) -> !table
+  %rotary_query_product = util.call @linear(%query_normal, %rotary_query_ids, %rotary_query_codes, %rotary_query_scales, %rotary_query_layout, %rotary_query_outputs)
+      : (!rows, !table, !codes, !scales, index, index) -> !rows
+  %rotary_query_sized = tensor.cast %rotary_query_product : !rows to tensor<?x16xf32>
+  %rotary_query = tensor.cast %rotary_query_sized : tensor<?x16xf32> to !rows
+  %rotary_query_heads_count = arith.constant 2 : index
+  %rotary_query_heads_width = arith.constant 8 : index
+  %rotary_query_heads = tensor.expand_shape %rotary_query [[0], [1, 2]] output_shape [%T, %rotary_query_heads_count, %rotary_query_heads_width] : !rows into !heads
+  %rotary_query_turned = util.call @rope(%rotary_query_heads, %cosines, %sines) : (!heads, !rows, !rows) -> !heads
+  %rotary_key_codes_sized = util.global.load immutable @layers.1.rotary_key.codes : tensor<1x2x8x16xi32>
+  %rotary_key_codes = tensor.cast %rotary_key_codes_sized : tensor<1x2x8x16xi32> to !codes
+  %rotary_key_scales_sized = util.global.load immutable @layers.1.rotary_key.scales : tensor<1x2x1x16xi16>
+  %rotary_key_scales = tensor.cast %rotary_key_scales_sized : tensor<1x2x1x16xi16> to !scales
+  %rotary_key_layout = arith.constant 1 : index
+  %rotary_key_outputs = arith.constant 8 : index
+  %rotary_key_S_axis = arith.constant 0 : index
+  %rotary_key_S = tensor.dim %normal, %rotary_key_S_axis : !rows
+  %rotary_key_ids = util.call @single_expert(%rotary_key_S) : (index) -> !table
+  %rotary_key_product = util.call @linear(%normal, %rotary_key_ids, %rotary_key_codes, %rotary_key_scales, %rotary_key_layout, %rotary_key_outputs)
+      : (!rows, !table, !codes, !scales, index, index) -> !rows
+  %rotary_key_sized = tensor.cast %rotary_key_product : !rows to tensor<?x8xf32>
+  %rotary_key = tensor.cast %rotary_key_sized : tensor<?x8xf32> to !rows
+  %rotary_key_heads_count = arith.constant 1 : index
+  %rotary_key_heads_width = arith.constant 8 : index
+  %rotary_key_heads = tensor.expand_shape %rotary_key [[0], [1, 2]] output_shape [%T, %rotary_key_heads_count, %rotary_key_heads_width] : !rows into !heads
+  %rotary_key_turned = util.call @rope(%rotary_key_heads, %cosines, %sines) : (!heads, !rows, !rows) -> !heads
+  %query_codes_sized = util.global.load immutable @layers.1.query.codes : tensor<1x4x8x16xi32>
+  %query_codes = tensor.cast %query_codes_sized : tensor<1x4x8x16xi32> to !codes
+  %query_scales_sized = util.global.load immutable @layers.1.query.scales : tensor<1x4x1x16xi16>
+  %query_scales = tensor.cast %query_scales_sized : tensor<1x4x1x16xi16> to !scales
+  %query_layout = arith.constant 1 : index
+  %query_outputs = arith.constant 64 : index
+  %query_S_axis = arith.constant 0 : index
+  %query_S = tensor.dim %query_normal, %query_S_axis : !rows
+  %query_ids = util.call @single_expert(%query_S) : (index) -> !table
+  %query_product = util.call @linear(%query_normal, %query_ids, %query_codes, %query_scales, %query_layout, %query_outputs)
+      : (!rows, !table, !codes, !scales, index, index) -> !rows
+  %query_sized = tensor.cast %query_product : !rows to tensor<?x64xf32>
+  %query = tensor.cast %query_sized : tensor<?x64xf32> to !rows
+  %query_heads_count = arith.constant 2 : index
+  %query_heads_width = arith.constant 32 : index
+  %query_heads = tensor.expand_shape %query [[0], [1, 2]] output_shape [%T, %query_heads_count, %query_heads_width] : !rows into !heads
+  %absorbed_sorted = util.call @swap_outer_axes(%query_heads) : (!heads) -> !heads
+  %absorbed_rows = tensor.collapse_shape %absorbed_sorted [[0, 1], [2]] : !heads into !rows
+  %absorbed_each_codes_sized = util.global.load immutable @layers.1.key.codes : tensor<2x2x8x16xi32>
+  %absorbed_each_codes = tensor.cast %absorbed_each_codes_sized : tensor<2x2x8x16xi32> to !codes
+  %absorbed_each_scales_sized = util.global.load immutable @layers.1.key.scales : tensor<2x2x1x16xi16>
+  %absorbed_each_scales = tensor.cast %absorbed_each_scales_sized : tensor<2x2x1x16xi16> to !scales
+  %absorbed_each_layout = arith.constant 1 : index
+  %absorbed_each_outputs = arith.constant 32 : index
+  %absorbed_each_S_axis = arith.constant 0 : index
+  %absorbed_each_S = tensor.dim %absorbed_rows, %absorbed_each_S_axis : !rows
+  %absorbed_each_E = arith.constant 2 : index
+  %absorbed_each_ids = util.call @equal_shares(%absorbed_each_S, %absorbed_each_E) : (index, index) -> !table
+  %absorbed_each_product = util.call @linear(%absorbed_rows, %absorbed_each_ids, %absorbed_each_codes, %absorbed_each_scales, %absorbed_each_layout, %absorbed_each_outputs)
+      : (!rows, !table, !codes, !scales, index, index) -> !rows
+  %absorbed_each_sized = tensor.cast %absorbed_each_product : !rows to tensor<?x32xf32>
+  %absorbed_each = tensor.cast %absorbed_each_sized : tensor<?x32xf32> to !rows
+  %absorbed_stack = tensor.expand_shape %absorbed_each [[0, 1], [2]]
+      output_shape [%absorbed_each_E, %T, %absorbed_each_outputs] : !rows into !heads
+  %absorbed = util.call @swap_outer_axes(%absorbed_stack) : (!heads) -> !heads
+  %latent_codes_sized = util.global.load immutable @layers.1.latent.codes : tensor<1x2x8x16xi32>
+  %latent_codes = tensor.cast %latent_codes_sized : tensor<1x2x8x16xi32> to !codes
+  %latent_scales_sized = util.global.load immutable @layers.1.latent.scales : tensor<1x2x1x16xi16>
+  %latent_scales = tensor.cast %latent_scales_sized : tensor<1x2x1x16xi16> to !scales
+  %latent_layout = arith.constant 1 : index
+  %latent_outputs = arith.constant 32 : index
+  %latent_S_axis = arith.constant 0 : index
+  %latent_S = tensor.dim %normal, %latent_S_axis : !rows
+  %latent_ids = util.call @single_expert(%latent_S) : (index) -> !table
+  %latent_product = util.call @linear(%normal, %latent_ids, %latent_codes, %latent_scales, %latent_layout, %latent_outputs)
+      : (!rows, !table, !codes, !scales, index, index) -> !rows
+  %latent_sized = tensor.cast %latent_product : !rows to tensor<?x32xf32>
+  %latent = tensor.cast %latent_sized : tensor<?x32xf32> to !rows
+  %latent_normal_gains_sized = util.global.load immutable @layers.1.latent_norm : tensor<32xf32>
+  %latent_normal_gains = tensor.cast %latent_normal_gains_sized : tensor<32xf32> to !vector
+  %latent_normal_epsilon = arith.constant 1.000000000e-06 : f32
+  %latent_normal = util.call @rms_norm(%latent, %latent_normal_gains, %latent_normal_epsilon) : (!rows, !vector, f32) -> !rows
+  %new_values_count = arith.constant 1 : index
+  %new_values_width = arith.constant 32 : index
+  %new_values = tensor.expand_shape %latent_normal [[0], [1, 2]] output_shape [%T, %new_values_count, %new_values_width] : !rows into !heads
+  %queries = util.call @join_channels(%absorbed, %rotary_query_turned) : (!heads, !heads) -> !heads
+  %new_keys = util.call @join_channels(%new_values, %rotary_key_turned) : (!heads, !heads) -> !heads
+  %next_keys, %next_values = util.call @store(%keys, %values, %new_keys, %new_values, %layer, %sequences, %positions, %tables)
+      : (!keys, !values, !heads, !heads, index, !integers, !integers, !table) -> (!keys, !values)
+  %scale = arith.constant 2.156483401e-01 : f32
+  %padded = util.call @attend_padded(%queries, %next_keys, %next_values, %layer, %sequences, %positions, %tables, %scale)
+      : (!heads, !keys, !values, index, !integers, !integers, !table, f32) -> !heads
+  %padded_sized = tensor.cast %padded : !heads to tensor<?x2x32xf32>
+  %heads = arith.constant 2 : index
+  %V = arith.constant 32 : index
+  %attended = tensor.extract_slice %padded_sized[0, 0, 0] [%T, %heads, %V] [1, 1, 1] : tensor<?x2x32xf32> to !heads
+  %expanded_sorted = util.call @swap_outer_axes(%attended) : (!heads) -> !heads
+  %expanded_rows = tensor.collapse_shape %expanded_sorted [[0, 1], [2]] : !heads into !rows
+  %expanded_each_codes_sized = util.global.load immutable @layers.1.value.codes : tensor<2x2x8x16xi32>
+  %expanded_each_codes = tensor.cast %expanded_each_codes_sized : tensor<2x2x8x16xi32> to !codes
+  %expanded_each_scales_sized = util.global.load immutable @layers.1.value.scales : tensor<2x2x1x16xi16>
+  %expanded_each_scales = tensor.cast %expanded_each_scales_sized : tensor<2x2x1x16xi16> to !scales
+  %expanded_each_layout = arith.constant 1 : index
+  %expanded_each_outputs = arith.constant 16 : index
+  %expanded_each_S_axis = arith.constant 0 : index
+  %expanded_each_S = tensor.dim %expanded_rows, %expanded_each_S_axis : !rows
+  %expanded_each_E = arith.constant 2 : index
+  %expanded_each_ids = util.call @equal_shares(%expanded_each_S, %expanded_each_E) : (index, index) -> !table
+  %expanded_each_product = util.call @linear(%expanded_rows, %expanded_each_ids, %expanded_each_codes, %expanded_each_scales, %expanded_each_layout, %expanded_each_outputs)
+      : (!rows, !table, !codes, !scales, index, index) -> !rows
+  %expanded_each_sized = tensor.cast %expanded_each_product : !rows to tensor<?x16xf32>
+  %expanded_each = tensor.cast %expanded_each_sized : tensor<?x16xf32> to !rows
+  %expanded_stack = tensor.expand_shape %expanded_each [[0, 1], [2]]
+      output_shape [%expanded_each_E, %T, %expanded_each_outputs] : !rows into !heads
+  %expanded = util.call @swap_outer_axes(%expanded_stack) : (!heads) -> !heads
+  %joined = tensor.collapse_shape %expanded [[0], [1, 2]] : !heads into !rows
+  %update_codes_sized = util.global.load immutable @layers.1.output.codes : tensor<1x2x8x16xi32>
+  %update_codes = tensor.cast %update_codes_sized : tensor<1x2x8x16xi32> to !codes
+  %update_scales_sized = util.global.load immutable @layers.1.output.scales : tensor<1x2x1x16xi16>
+  %update_scales = tensor.cast %update_scales_sized : tensor<1x2x1x16xi16> to !scales
+  %update_layout = arith.constant 1 : index
+  %update_outputs = arith.constant 32 : index
+  %update_S_axis = arith.constant 0 : index
+  %update_S = tensor.dim %joined, %update_S_axis : !rows
+  %update_ids = util.call @single_expert(%update_S) : (index) -> !table
+  %update_product = util.call @linear(%joined, %update_ids, %update_codes, %update_scales, %update_layout, %update_outputs)
+      : (!rows, !table, !codes, !scales, index, index) -> !rows
+  %update_sized = tensor.cast %update_product : !rows to tensor<?x32xf32>
+  %update = tensor.cast %update_sized : tensor<?x32xf32> to !rows
+  %y_multiplier = arith.constant 1.000000000e+00 : f32
+  %y = util.call @add_residual(%x, %update, %y_multiplier) : (!rows, !rows, f32) -> !rows
+  %ffn_input_gains_sized = util.global.load immutable @layers.1.ffn_norm : tensor<32xf32>
+  %ffn_input_gains = tensor.cast %ffn_input_gains_sized : tensor<32xf32> to !vector
+  %ffn_input_epsilon = arith.constant 1.000000000e-02 : f32
+  %ffn_input = util.call @rms_norm(%y, %ffn_input_gains, %ffn_input_epsilon) : (!rows, !vector, f32) -> !rows
+  util.return %y, %ffn_input, %next_keys, %next_values : !rows, !rows, !keys, !values
+}
+// Adds the MLP that every token takes.
+util.func private @dense_1(%x: !rows, %normal: !rows) -> !rows {
+  %gate_codes_sized = util.global.load immutable @layers.1.shared_gate.codes : tensor<1x2x8x16xi32>
+  %gate_codes = tensor.cast %gate_codes_sized : tensor<1x2x8x16xi32> to !codes
+  %gate_scales_sized = util.global.load immutable @layers.1.shared_gate.scales : tensor<1x2x1x16xi16>
+  %gate_scales = tensor.cast %gate_scales_sized : tensor<1x2x1x16xi16> to !scales
+  %gate_layout = arith.constant 1 : index
+  %up_codes_sized = util.global.load immutable @layers.1.shared_up.codes : tensor<1x2x8x16xi32>
+  %up_codes = tensor.cast %up_codes_sized : tensor<1x2x8x16xi32> to !codes
+  %up_scales_sized = util.global.load immutable @layers.1.shared_up.scales : tensor<1x2x1x16xi16>
+  %up_scales = tensor.cast %up_scales_sized : tensor<1x2x1x16xi16> to !scales
+  %up_layout = arith.constant 1 : index
+  %down_codes_sized = util.global.load immutable @layers.1.shared_down.codes : tensor<1x2x8x16xi32>
+  %down_codes = tensor.cast %down_codes_sized : tensor<1x2x8x16xi32> to !codes
+  %down_scales_sized = util.global.load immutable @layers.1.shared_down.scales : tensor<1x2x1x16xi16>
+  %down_scales = tensor.cast %down_scales_sized : tensor<1x2x1x16xi16> to !scales
+  %down_layout = arith.constant 1 : index
+  %limit = arith.constant 0x7F800000 : f32  // None.
+  %reordered = arith.constant 0 : index
+  %update_sum = util.call @mlp(%normal, %gate_codes, %gate_scales, %gate_layout, %up_codes, %up_scales, %up_layout, %down_codes, %down_scales, %down_layout, %limit, %reordered)
+      : (!rows, !codes, !scales, index, !codes, !scales, index, !codes, !scales, index, f32, index) -> !rows
+  %update_sized = tensor.cast %update_sum : !rows to tensor<?x32xf32>
+  %update = tensor.cast %update_sized : tensor<?x32xf32> to !rows
+  %y_multiplier = arith.constant 1.000000000e+00 : f32
+  %y = util.call @add_residual(%x, %update, %y_multiplier) : (!rows, !rows, f32) -> !rows
+  util.return %y : !rows
+}
+util.func private @route_1(%normal: !rows) -> (!table, !rows) {
+  %logits_codes_sized = util.global.load immutable @layers.1.router.codes : tensor<1x2x32x16xi32>
+  %logits_codes = tensor.cast %logits_codes_sized : tensor<1x2x32x16xi32> to !codes
+  %logits_scales_sized = util.global.load immutable @layers.1.router.scales : tensor<1x1x1x16xi16>
+  %logits_scales = tensor.cast %logits_scales_sized : tensor<1x1x1x16xi16> to !scales
+  %logits_layout = arith.constant 4 : index
+  %logits_outputs = arith.constant 4 : index
+  %logits_S_axis = arith.constant 0 : index
+  %logits_S = tensor.dim %normal, %logits_S_axis : !rows
+  %logits_ids = util.call @single_expert(%logits_S) : (index) -> !table
+  %logits_product = util.call @linear(%normal, %logits_ids, %logits_codes, %logits_scales, %logits_layout, %logits_outputs)
+      : (!rows, !table, !codes, !scales, index, index) -> !rows
+  %logits_sized = tensor.cast %logits_product : !rows to tensor<?x4xf32>
+  %logits = tensor.cast %logits_sized : tensor<?x4xf32> to !rows
+  %k = arith.constant 2 : index
+  %renormalize = arith.constant true
+  %bias_sized = util.global.load immutable @layers.1.route_bias : tensor<4xf32>
+  %bias = tensor.cast %bias_sized : tensor<4xf32> to !vector
+  %scores, %steered = util.call @sigmoid_scores(%logits, %bias) : (!rows, !vector) -> (!rows, !rows)
+  %groups = arith.constant 2 : index
+  %chosen = arith.constant 1 : index
+  %allowed = util.call @keep_best_groups(%steered, %groups, %chosen) : (!rows, index, index) -> !rows
+  %ranks = util.call @rank(%allowed) : (!rows) -> !ranks
+  %ids, %picked = util.call @pick(%ranks, %scores, %k) : (!ranks, !rows, index) -> (!table, !rows)
+  %scale = arith.constant 2.200000000e+00 : f32
+  %weights = util.call @scale_routes(%picked, %renormalize, %scale) : (!rows, i1, f32) -> !rows
+  util.return %ids, %weights : !table, !rows
+}
+// The logits of the rows named by %picks.
+util.func private @predict(%x: !rows, %picks: !integers) -> tensor<?x259xf32> {
+  %c1 = arith.constant 1 : index
+  %T_axis = arith.constant 0 : index
+  %T = tensor.dim %x, %T_axis : !rows
+  %H_axis = arith.constant 1 : index
+  %H = tensor.dim %x, %H_axis : !rows
+  %P_axis = arith.constant 0 : index
+  %P = tensor.dim %picks, %P_axis : !integers
+  %last_row = arith.subi %T, %c1 : index
+  %picked_empty = tensor.empty(%P, %H) : !rows
+  %picked = linalg.generic {indexing_maps = [affine_map<(p, h) -> (p)>, affine_map<(p, h) -> (p, h)>], iterator_types = ["parallel", "parallel"]} ins(%picks : !integers) outs(%picked_empty : !rows) {
+  ^bb0(%pick: i64, %unused: f32):
+  %row_unchecked = arith.index_cast %pick : i64 to index
+  %row = arith.minui %row_unchecked, %last_row : index
+    %column = linalg.index 1 : index
+    %value = tensor.extract %x[%row, %column] : !rows
+    linalg.yield %value : f32
+  } -> !rows
+  %normal_gains_sized = util.global.load immutable @final_norm : tensor<32xf32>
+  %normal_gains = tensor.cast %normal_gains_sized : tensor<32xf32> to !vector
+  %normal_epsilon = arith.constant 1.000000000e-02 : f32
+  %normal = util.call @rms_norm(%picked, %normal_gains, %normal_epsilon) : (!rows, !vector, f32) -> !rows
+  %scores_codes_sized = util.global.load immutable @embedding.codes : tensor<1x18x8x16xi32>
+  %scores_codes = tensor.cast %scores_codes_sized : tensor<1x18x8x16xi32> to !codes
+  %scores_scales_sized = util.global.load immutable @embedding.scales : tensor<1x18x1x16xi16>
+  %scores_scales = tensor.cast %scores_scales_sized : tensor<1x18x1x16xi16> to !scales
+  %scores_layout = arith.constant 1 : index
+  %scores_outputs = arith.constant 259 : index
+  %scores_S_axis = arith.constant 0 : index
+  %scores_S = tensor.dim %normal, %scores_S_axis : !rows
+  %scores_ids = util.call @single_expert(%scores_S) : (index) -> !table
+  %scores_product = util.call @linear(%normal, %scores_ids, %scores_codes, %scores_scales, %scores_layout, %scores_outputs)
+      : (!rows, !table, !codes, !scales, index, index) -> !rows
+  %scores_sized = tensor.cast %scores_product : !rows to tensor<?x259xf32>
+  %scores = tensor.cast %scores_sized : tensor<?x259xf32> to !rows
+  %divisor = arith.constant 1.000000000e+00 : f32
+  %empty = tensor.empty(%P) : tensor<?x259xf32>
+  %logits = linalg.map ins(%scores_sized : tensor<?x259xf32>) outs(%empty : tensor<?x259xf32>) (%score: f32, %unused: f32) {
+    %logit = arith.divf %score, %divisor : f32
+    linalg.yield %logit : f32
+  }
+  util.return %logits : tensor<?x259xf32>
+}
+// The same step, in stages. Each adds the parts that the last experts gave, and ends with the next ones' input and routes.
+util.func public @stage_0(%tokens: !integers,
+    %sequences: !integers, %positions: !integers, %tables: !table, %keys: tensor<2x?x1x40x64xf16> {iree.abi.output = 0 : index}, %values: tensor<2x?x1x64x32xf16> {iree.abi.output = 1 : index},
+    %x_out: !rows {iree.abi.output = 2 : index}, %normal_out: !rows {iree.abi.output = 3 : index}, %ids_out: !table {iree.abi.output = 4 : index},
+    %weights_out: !rows {iree.abi.output = 5 : index}, %scratch: !hal.buffer_view {iree.abi.transients}) -> (tensor<2x?x1x40x64xf16>, tensor<2x?x1x64x32xf16>, !rows, !rows, !table, !rows)
+    attributes {iree.abi.model = "coarse-fences"} {
+  // Opaque numbers let the layers share their code. They come first, since each would end a command buffer.
+  %layer_0 = util.unfoldable_constant 0 : index
+  %layer_1 = util.unfoldable_constant 1 : index
+  %table_codes_sized = util.global.load immutable @embedding.codes : tensor<1x18x8x16xi32>
+  %table_codes = tensor.cast %table_codes_sized : tensor<1x18x8x16xi32> to !codes
+  %table_scales_sized = util.global.load immutable @embedding.scales : tensor<1x18x1x16xi16>
+  %table_scales = tensor.cast %table_scales_sized : tensor<1x18x1x16xi16> to !scales
+  %table_layout = arith.constant 1 : index
+  %multiplier = arith.constant 1.000000000e+00 : f32
+  %H = arith.constant 32 : index
+  %x_0 = util.call @embed(%tokens, %table_codes, %table_scales, %H, %multiplier) : (!integers, !codes, !scales, index, f32) -> !rows
+  %keys_0 = tensor.cast %keys : tensor<2x?x1x40x64xf16> to !keys
+  %values_0 = tensor.cast %values : tensor<2x?x1x64x32xf16> to !values
+  %frequencies_sized = arith.constant dense<[1.59154943091895346e-01, 1.54375613621582156e-02, 4.57538291858973088e-04, 8.13630923717191198e-05]> : tensor<4xf64>
+  %frequencies = tensor.cast %frequencies_sized : tensor<4xf64> to !frequencies
+  %gain = arith.constant 1.123195091e+00 : f32
+  %cosines, %sines = util.call @rope_angles(%positions, %frequencies, %gain) : (!integers, !frequencies, f32) -> (!rows, !rows)
+  %attended_0, %normal_0, %keys_1, %values_1 = util.call @attention_0(
+      %x_0, %cosines, %sines, %keys_0, %values_0, %layer_0, %sequences, %positions, %tables)
+      : (!rows, !rows, !rows, !keys, !values, index, !integers, !integers, !table) -> (!rows, !rows, !keys, !values)
+  %x_1 = util.call @dense_0(%attended_0, %normal_0) : (!rows, !rows) -> !rows
+  %attended_1, %normal_1, %keys_2, %values_2 = util.call @attention_1(
+      %x_1, %cosines, %sines, %keys_1, %values_1, %layer_1, %sequences, %positions, %tables)
+      : (!rows, !rows, !rows, !keys, !values, index, !integers, !integers, !table) -> (!rows, !rows, !keys, !values)
+  %x_2 = util.call @dense_1(%attended_1, %normal_1) : (!rows, !rows) -> !rows
+  %ids_1, %weights_1 = util.call @route_1(%normal_1) : (!rows) -> (!table, !rows)
+  %last_keys = tensor.cast %keys_2 : !keys to tensor<2x?x1x40x64xf16>
+  %last_values = tensor.cast %values_2 : !values to tensor<2x?x1x64x32xf16>
+  util.return %last_keys, %last_values, %x_2, %normal_1, %ids_1, %weights_1
+      : tensor<2x?x1x40x64xf16>, tensor<2x?x1x64x32xf16>, !rows, !rows, !table, !rows
+}
+util.func public @stage_1(%carried: tensor<?x32xf32>, %parts: !heads,
+    %sequences: !integers, %positions: !integers, %tables: !table, %keys: tensor<2x?x1x40x64xf16> {iree.abi.output = 0 : index}, %values: tensor<2x?x1x64x32xf16> {iree.abi.output = 1 : index},
+    %picks: !integers, %out: tensor<?x259xf32> {iree.abi.output = 2 : index}, %scratch: !hal.buffer_view {iree.abi.transients}) -> (tensor<2x?x1x40x64xf16>, tensor<2x?x1x64x32xf16>, tensor<?x259xf32>)
+    attributes {iree.abi.model = "coarse-fences"} {
+  // Opaque numbers let the layers share their code. They come first, since each would end a command buffer.
+  %residual = tensor.cast %carried : tensor<?x32xf32> to !rows
+  %T_axis = arith.constant 0 : index
+  %T = tensor.dim %residual, %T_axis : !rows
+  %H_axis = arith.constant 1 : index
+  %H = tensor.dim %residual, %H_axis : !rows
+  %update = util.call @merge(%parts, %T, %H) : (!heads, index, index) -> !rows
+  %x_2_multiplier = arith.constant 1.000000000e+00 : f32
+  %x_2 = util.call @add_residual(%residual, %update, %x_2_multiplier) : (!rows, !rows, f32) -> !rows
+  %keys_2 = tensor.cast %keys : tensor<2x?x1x40x64xf16> to !keys
+  %values_2 = tensor.cast %values : tensor<2x?x1x64x32xf16> to !values
+  %frequencies_sized = arith.constant dense<[1.59154943091895346e-01, 1.54375613621582156e-02, 4.57538291858973088e-04, 8.13630923717191198e-05]> : tensor<4xf64>
+  %frequencies = tensor.cast %frequencies_sized : tensor<4xf64> to !frequencies
+  %gain = arith.constant 1.123195091e+00 : f32
+  %cosines, %sines = util.call @rope_angles(%positions, %frequencies, %gain) : (!integers, !frequencies, f32) -> (!rows, !rows)
+  %last_keys = tensor.cast %keys_2 : !keys to tensor<2x?x1x40x64xf16>
+  %last_values = tensor.cast %values_2 : !values to tensor<2x?x1x64x32xf16>
+  %logits = util.call @predict(%x_2, %picks) : (!rows, !integers) -> tensor<?x259xf32>
+  util.return %last_keys, %last_values, %logits : tensor<2x?x1x40x64xf16>, tensor<2x?x1x64x32xf16>, tensor<?x259xf32>
+}
