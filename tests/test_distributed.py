@@ -12,7 +12,7 @@ import pytest
 from commands import run
 from hypothesis import given
 from hypothesis import strategies as st
-from reference import assert_rows_close
+from reference import assert_rows_close, assert_same_bits
 
 import ktiree
 from ktiree.files import cache_folder
@@ -40,11 +40,11 @@ def torchrun(scenario, source, folder):
 @pytest.mark.slow
 def test_granite_generates(tmp_path):
     source = "ibm-granite/granite-3.1-1b-a400m-instruct"
-    with ktiree.load(source, weights="int4") as model:
+    with ktiree.load(source, weights="int4", runtime=ktiree.Runtime(shards=1)) as model:
         expected = model.logits(TOKENS)
     first, second = torchrun("generate", source, tmp_path)
     assert first["held"] == second["held"] == [16] * 24
-    assert_rows_close(first["logits"], expected, 0.03)
+    assert_same_bits(first["logits"], expected)
     assert "Paris" in first["text"]
 
 

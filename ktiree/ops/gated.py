@@ -1,6 +1,7 @@
 """The weights of a gated MLP or of a layer's experts, cut along the intermediate dimension for each shard."""
 
 import math
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -27,8 +28,19 @@ class Parts:
     """Room for each slice's float32 result."""
 
     def __init__(self, count: int, tokens: int, hidden: int) -> None:
+        self.sizes = count, tokens, hidden
         self.all = Buffer(empty((count, tokens + -tokens % 16, hidden), np.float32))  # So that each is aligned.
         self.each = [Buffer(part[:tokens]) for part in self.all.array]
+
+
+_last_parts: "weakref.WeakKeyDictionary[Kernels, Parts]" = weakref.WeakKeyDictionary()
+
+
+def shared_parts(kernels: Kernels, *sizes: int) -> Parts:
+    """For use under the runtime's lock. Its layers share them, which spares each call the page faults."""
+    if (parts := _last_parts.get(kernels)) is None or parts.sizes != sizes:
+        parts = _last_parts[kernels] = Parts(*sizes)
+    return parts
 
 
 class Gated:

@@ -10,7 +10,7 @@ from ktiree import arguments
 from ktiree.checkpoints.layer import read_experts
 from ktiree.errors import ArgumentError
 from ktiree.ops.export import export_experts
-from ktiree.ops.gated import Gated, Parts, reordered
+from ktiree.ops.gated import Gated, reordered, shared_parts
 from ktiree.ops.matmul import Operator, checked_limit, gated_weights, in_chunks
 from ktiree.runtime import arrays
 from ktiree.runtime.buffers import FLOAT_NAMES, Array, Buffer, Staging
@@ -116,7 +116,7 @@ class MoE(Operator):
             if len(kernels.shards) == 1 and not incremental:
                 source = reordered(kernels, source, routes[0], gated.orders)
                 return kernels.call("matmul", f"moe_{type}", source, *routes, *gated.slices[0].operands, target)
-            parts = Parts(gated.part_count, *target.array.shape)
+            parts = shared_parts(kernels, gated.part_count, *target.array.shape)
             with kernels.chain() as chain:
                 gated.start(chain, source, *routes, parts)
                 # Waking all the other workers would take longer than adding a few rows.

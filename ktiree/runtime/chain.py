@@ -1,11 +1,14 @@
 """Calls on several devices that follow each other by fences, so that Python waits only at the end."""
 
+import ctypes
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Self
 
 from ktiree.runtime.device import Argument, Device, Timepoint
 from ktiree.runtime.modules import Module
 from ktiree.runtime.process import Lock
+
+_current_cpu = ctypes.PyDLL(None).sched_getcpu
 
 
 class Call(NamedTuple):
@@ -24,7 +27,10 @@ class Chain:
 
     def then(self, calls: Iterable[Call]) -> None:
         """These run at once, each on a device of its own, after all earlier ones."""
-        self._last = [call.device.submit(self._last, call.module, call.name, *call.arguments) for call in calls]
+        # A worker that wakes on this thread's CPU may take it over, so that one is woken last.
+        cpu = _current_cpu()
+        in_turn = sorted(calls, key=lambda call: cpu in call.device.cpus)
+        self._last = [call.device.submit(self._last, call.module, call.name, *call.arguments) for call in in_turn]
 
     def wait(self) -> None:
         for device in self._devices:

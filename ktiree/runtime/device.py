@@ -37,6 +37,7 @@ class Device:
         Devices that share a `lock` take turns. `binds` keeps the scratch memory on the placement's nodes.
         """
         self.placement, self._nodes = placement, placement.nodes if placement and binds else ()
+        self.cpus = placement.cpus if placement else frozenset()
         self._lock = lock or Lock(held_at_exit=True)
         self._closed = False
         self._reset()

@@ -38,7 +38,7 @@ def copy_to(placement: Placement, arrays: Sequence[Array]) -> list[Array]:
 
     def move_here() -> None:
         with contextlib.suppress(OSError):
-            os.sched_setaffinity(0, frozenset().union(*placement.masks))
+            os.sched_setaffinity(0, placement.cpus)
 
     copies = [reserve_on(placement.nodes, array.shape, array.dtype) for array in arrays]
     threads = min(len(placement.masks), 16)

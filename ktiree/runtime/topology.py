@@ -21,8 +21,12 @@ class Placement:
     masks: tuple[frozenset[int], ...]  # The CPUs that each may run on.
     nodes: tuple[int, ...]  # Where its memory belongs.
 
+    @property
+    def cpus(self) -> frozenset[int]:
+        return frozenset().union(*self.masks)
+
     def __str__(self) -> str:
-        cpus = ranges(sorted(frozenset().union(*self.masks)))
+        cpus = ranges(sorted(self.cpus))
         return (
             f"{len(self.masks)} thread{'s' * (len(self.masks) > 1)} on CPUs {cpus}, memory on node {ranges(self.nodes)}"
         )
