@@ -1,4 +1,6 @@
+import os
 import shutil
+import tempfile
 
 import pytest
 from emulation import ALL_TARGETS, make_runtime
@@ -12,6 +14,12 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--emulate-all", action="store_true", help="run every operator test on the emulated targets too")
+
+
+def pytest_configure(config):
+    if not hasattr(config, "workerinput"):  # The workers inherit it, and so pack and compile each model once.
+        os.environ["KTIREE_CACHE"] = cache = tempfile.mkdtemp(prefix="ktiree-test-cache-")
+        config.add_cleanup(lambda: shutil.rmtree(cache))
 
 
 def pytest_generate_tests(metafunc):
@@ -33,14 +41,6 @@ def _each_runtime(request):
 runtime, any_runtime, amx_runtime = (
     pytest.fixture(_each_runtime, scope="session", name=name) for name in ("runtime", "any_runtime", "amx_runtime")
 )
-
-
-@pytest.fixture(scope="session", autouse=True)
-def private_model_cache(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("KTIREE_CACHE", str(cache := tmp_path_factory.mktemp("model-cache")))
-        yield
-    shutil.rmtree(cache)  # The real models leave 5 GB.
 
 
 @pytest.fixture(scope="session")

@@ -118,6 +118,8 @@ def _renamed(tensors, architecture, config):
                 part := source.split(".")[-2], part.removesuffix("_proj")
             )
             yield f"{block}.ffn_{part}_exps.weight", np.stack(stack)
+        elif source.endswith(("mlp.gate_proj.weight", "mlp.up_proj.weight", "mlp.down_proj.weight")):
+            yield f"{block}.ffn_{source.split('.')[-2].removesuffix('_proj')}.weight", tensor
         elif ".experts." not in source:
             yield names.get_name(source, try_suffixes=[".weight", ".bias"]), tensor
 

@@ -76,7 +76,7 @@ def test_it_runs_read_only_without_the_packages_that_built_it(bundle, tiny_grani
 
 
 def test_it_serves_any_number_of_shards_and_then_is_not_mapped(bundle):
-    with ktiree.load(bundle) as model:
+    with ktiree.load(bundle, runtime=ktiree.Runtime(shards=1)) as model:
         expected = model.logits(TOKENS[:9])
         assert str(bundle) in Path("/proc/self/maps").read_text()
     model = ktiree.load(bundle, runtime=ktiree.Runtime(shards=2))

@@ -139,6 +139,7 @@ def test_idle_workers_sleep(sharded):
         return [rest.split()[11:13] for name, _, rest in lines if "iree" in name]
 
     layer(sharded).submit(X, *ROUTING).result()
+    gc.collect()  # Other tests' runtimes must not end in between.
     time.sleep(0.2)
     before = cpu_ticks()
     time.sleep(0.5)
@@ -154,10 +155,12 @@ def test_many_calls_leak_nothing(sharded):
             moe(*call) if index % 10 else moe.submit(*call).result()
         return resident_bytes(), len(gc.get_objects()), len(list(Path("/proc/self/fd").iterdir()))
 
-    before, after = footprint(2000), footprint(100_000 if sharded.shards == 1 else 20_000)
-    assert after[0] - before[0] < 500_000
-    assert after[1] - before[1] < 100
-    assert after[2] == before[2]
+    # A leak shows in every quarter, whereas the allocators' own growth comes in rare steps.
+    footprints = [footprint(25_000 if sharded.shards == 1 else 5_000) for _ in range(5)]
+    memory, objects, files = np.diff(footprints, axis=0).min(axis=0)
+    assert memory < 50_000
+    assert objects < 20
+    assert files <= 0
 
 
 @pytest.mark.parametrize(

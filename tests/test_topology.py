@@ -2,6 +2,7 @@
 
 import ctypes
 import errno
+import gc
 import os
 import platform
 import re
@@ -149,6 +150,7 @@ def memory_policy(array):
 
 def test_what_linux_reports(monkeypatch):
     monkeypatch.setattr(numa, "_refused", False)
+    gc.collect()  # Other tests' workers must not end while they are listed.
     with ktiree.Runtime(shards=max(2, len(detect_topology().working_nodes))) as made:
         for device in made._kernels.shards:
             before = workers()

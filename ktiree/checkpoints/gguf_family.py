@@ -90,7 +90,7 @@ def read_metadata(metadata: dict[str, Any], tensors: Tensors) -> tuple[Architect
     _refuse_missing_features(name, own, bool(values.get("sigmoid_routes")))
 
     def size(key: str, older_key: str = "") -> int:
-        return arguments.integer(f"{name}.{key}", own.get(key, own.get(older_key, 0)), 0)
+        return arguments.integer(f"{name}.{key}", own.get(key, own.get(older_key, 0)), 0, 2**64)
 
     values["layers"] = size("block_count") - size("nextn_predict_layers")  # Those are for speculation.
     values["rotary_dim"] = size("rope.dimension_count")

@@ -25,7 +25,7 @@ from ktiree.checkpoints.bundle import (
 )
 from ktiree.checkpoints.manifest import Manifest
 from ktiree.compiler import toolchain
-from ktiree.engine.forward_module import MODULE_INTERFACE, Build, cached_module, render_decoder
+from ktiree.engine.forward_module import MODULE_INTERFACE, Build, cached_modules, render_decoder
 from ktiree.engine.sources import PIECE_BYTES, Source
 from ktiree.errors import ArgumentError, CheckpointError, Error
 from ktiree.files import LOCK_FILE, Memo, file_checksum, locked
@@ -70,7 +70,7 @@ class _Writer:
             raise ArgumentError(f"{folder} is not empty, and was left as it is; name a new or empty folder")
 
         # Compiling comes first, so that a missing compiler shows before an hour of packing.
-        modules = {build: cached_module(self._source.contents, build, self._progress) for build in self._builds}
+        modules = cached_modules(self._source.contents, self._builds, self._progress)
         done = self._resume()
         files = {name: self._write_file(name, content) for name, content in self._small_files(modules)}
         with progress_bar("Packing", shown=self._progress) as report:

@@ -2,13 +2,14 @@
 
 import contextlib
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from ktiree.checkpoints.bundle import Bundle
 from ktiree.checkpoints.manifest import Contents
 from ktiree.compiler import templates, toolchain
+from ktiree.compiler.operators import compiling_pool
 from ktiree.errors import CheckpointError, Error
 from ktiree.files import cache_folder, content_hash, locked
 from ktiree.progress import progress_bar
@@ -64,6 +65,18 @@ def cached_module(contents: Contents, build: Build, progress: bool) -> Path:
             return unnamed.replace(slot / f"{content_hash(unnamed.read_bytes())}.vmfb")
     except OSError as error:
         raise Error(f"cannot write to the cache in {slot}: {error.strerror}; make room, or set KTIREE_CACHE") from None
+
+
+def cached_modules(contents: Contents, builds: Sequence[Build], progress: bool) -> dict[Build, Path]:
+    """Compiles several at once."""
+    missing = [build for build in builds if not _intact_module(_slot(contents, build))]
+    if len(missing) > 1:
+        with (
+            progress_bar(f"Compiling {len(missing)} modules", shown=progress, in_bytes=False),
+            compiling_pool() as pool,
+        ):
+            list(pool.map(lambda build: cached_module(contents, build, False), missing))
+    return {build: cached_module(contents, build, progress) for build in builds}
 
 
 def bundled_targets(bundle: Bundle) -> list[Target]:

@@ -19,6 +19,7 @@ from ktiree.checkpoints.layer import read_experts
 from ktiree.engine.loading import load_model
 from ktiree.engine.model import Model
 from ktiree.errors import ArgumentError, Error
+from ktiree.files import content_hash
 from ktiree.integrations.placement import ExpertPlacement
 from ktiree.ops import MoE, combine, dispatch
 from ktiree.ops.gated import Parts
@@ -33,6 +34,7 @@ from ktiree.weights.weight import Weight
 __all__ = ["ExpertGroup"]
 
 _FINISHED = -1  # In place of a layer's number.
+_REPORT_BYTES = 1024
 _LOADING_TIME = datetime.timedelta(days=1)  # One rank may be packing weights while the others wait.
 
 
@@ -57,9 +59,8 @@ class ExpertGroup(Closing):
         self._redundant, self._runtime = arguments.integer("redundant", redundant, 0), runtime
         if not isinstance(loads or {}, Mapping):
             raise ArgumentError("loads must map each layer to its experts' counts")
-        self._expected = {
-            str(layer): arrays.as_array("loads", counts) for layer, counts in (loads or {}).items()
-        }  # JSON's keys are strings.
+        # By strings, as they come back from JSON.
+        self._expected = {str(layer): arrays.as_array("loads", counts) for layer, counts in (loads or {}).items()}
         self._kernels = kernels_of(runtime)
         self._lock = self._kernels.lock  # A lock of its own would be taken in both orders with this one.
         self._layers: list[DistributedMoE] = []
@@ -167,14 +168,20 @@ class ExpertGroup(Closing):
                 yield
             except Error as error:
                 failure = error
-            held = [(each.layer, each._hidden, each._placement.held) for each in self._layers]
-            reports: list[Any] = [None] * self.ranks
-            with self._communicating():
-                dist.all_gather_object(reports, str(failure) if failure else held, self._setup)
+            held = "#" + content_hash(repr([(each.layer, each._hidden, each._placement.held) for each in self._layers]))
+            reports = self._gather(str(failure) if failure else held)
             if other := next(((rank, report) for rank, report in enumerate(reports) if report != held), None):
                 del self._layers[before:]
-                problem = other[1] if isinstance(other[1], str) else "it has other layers, or places them otherwise"
+                problem = "it has other layers, or places them otherwise" if other[1].startswith("#") else other[1]
                 raise failure or Error(f"rank {other[0]} did not load the same as rank {self.rank}: {problem}")
+
+    def _gather(self, text: str) -> list[str]:
+        """Each rank's text. Not by `all_gather_object`, which would unpickle what the network sends."""
+        own = torch.tensor(list(text.encode(errors="replace")[:_REPORT_BYTES].ljust(_REPORT_BYTES)), dtype=torch.uint8)
+        reports = [torch.empty_like(own) for _ in range(self.ranks)]
+        with self._communicating():
+            dist.all_gather(reports, own, self._setup)
+        return [bytes(report.tolist()).decode(errors="replace").rstrip() for report in reports]
 
     @contextlib.contextmanager
     def _communicating(self) -> Iterator[None]:
