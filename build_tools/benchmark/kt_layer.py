@@ -46,6 +46,11 @@ class KtLayer:
         assert spec and spec.loader
         self._extension: Any = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(self._extension)
+        # Before there are threads, since they would keep the error from ending this object.
+        names = (name for name in _KERNELS[format][0] if "VNNI" not in name or "avx_vnni" in cpu_flags())
+        self._class: Any = next(filter(None, (getattr(self._extension.moe, name, None) for name in names)), None)
+        if self._class is None:
+            raise NotImplementedError(format)
         pools = self._extension.WorkerPoolConfig()
         pools.subpool_count, pools.subpool_numa_map, pools.subpool_thread_count = 1, [0], [threads]
         self._shape, self._pool = shape, self._extension.CPUInfer(pools)
@@ -68,10 +73,7 @@ class KtLayer:
 
     def _load(self, format: str) -> Any:
         shape, kinds, types = self._shape, self._extension.moe, self._extension.kvcache.ggml_type
-        names, bits, group_size = _KERNELS[format]
-        usable = [name for name in names if hasattr(kinds, name) and ("VNNI" not in name or "avx_vnni" in cpu_flags())]
-        if not usable:
-            raise NotImplementedError(format)
+        _, bits, group_size = _KERNELS[format]
         config = kinds.MOEConfig(shape.experts, shape.routes, shape.hidden, shape.intermediate, 0)
         config.pool, config.max_len = self._pool.backend_, _MOST_TOKENS
         for name, (codes, scales) in zip(("gate", "up", "down"), self._matrices, strict=True):
@@ -91,7 +93,7 @@ class KtLayer:
             settings = config.quant_config
             settings.bits, settings.group_size, settings.zero_point = bits, group_size, False
             settings.per_channel = format == "fp8-row"
-        layer = getattr(kinds, usable[0])(config)
+        layer = self._class(config)
         self._borrowed.append(identity := np.arange(shape.experts))
         self._run(layer.load_weights_task(identity.ctypes.data))
         return layer

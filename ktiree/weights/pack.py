@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,6 +18,7 @@ from ktiree.weights.repack import Repacker, field_panels, repacker_in_order
 from ktiree.weights.weight import Packing, Weight, padded
 
 _BYTES_PER_PIECE = 2**22  # Passes over a piece this large stay in the cache.
+_MOST_READERS = 8
 _LARGEST_VALUE = 1e37  # The quantizer needs each value's reciprocal to be a normal number.
 
 
@@ -78,10 +80,22 @@ def warn_of_widening(plans: Iterable[Plan]) -> None:
 def pack(plan: Plan, kernels: Kernels) -> Weight:
     """Packs into memory."""
     arrays = {name: reserve(shape, dtype, huge_pages=True) for name, (shape, dtype) in plan.packing.arrays.items()}
-    filled = dict.fromkeys(arrays, 0)
-    for name, piece in pieces(plan, kernels):
-        arrays[name].reshape(-1)[filled[name] : filled[name] + piece.size] = piece.reshape(-1)
-        filled[name] += piece.size
+
+    def fill(index: int) -> None:
+        filled = dict.fromkeys(arrays, 0)
+        for name, piece in _matrix_pieces(plan.matrices[index], plan.packing, kernels):
+            arrays[name][index].reshape(-1)[filled[name] : filled[name] + piece.size] = piece.reshape(-1)
+            filled[name] += piece.size
+
+    # Reading and copying take longer than the kernels do, so several matrices are under way at once.
+    threads = min(
+        len(kernels.whole.masks), _MOST_READERS, len(plan.matrices), 1 + arrays["codes"].nbytes // _BYTES_PER_PIECE
+    )
+    pool = ThreadPoolExecutor(threads)
+    try:
+        list((pool.map if threads > 1 else map)(fill, range(len(plan.matrices))))
+    finally:
+        pool.shutdown(cancel_futures=True)
     return Weight(plan.packing, **arrays)
 
 
@@ -99,31 +113,35 @@ def as_floats(matrix: Matrix, kernels: Kernels, *, transposed: bool = False) -> 
 
 def pieces(plan: Plan, kernels: Kernels) -> Iterator[tuple[str, Array]]:
     """Yields the name of one of the packing's arrays, and what comes next in it."""
-    packing, (outputs, inputs) = plan.packing, plan.packing.shape[-2:]
-    if packing.group_size is None:
-        yield "scales", np.zeros(packing.scales_shape, np.uint16)
+    if plan.packing.group_size is None:
+        yield "scales", np.zeros(plan.packing.scales_shape, np.uint16)
     for matrix in plan.matrices:
-        kept = (matrix.layout, matrix.group_size) == (packing.layout, packing.group_size)
-        rows_per_piece = PADDING * max(
-            1, _BYTES_PER_PIECE * 8 // (PADDING * inputs * (packing.layout.bits if kept else 32))
-        )
-        read = matrix.open()
-        repacker = _repacker(matrix) if matrix.layout.scale else None
-        if packing.reordered:
-            yield "columns", (np.arange(inputs) if matrix.columns is None else matrix.columns).astype(np.uint32)
-        for start in range(0, outputs, rows_per_piece):
-            rows, fields = read(slice(start, min(start + rows_per_piece, outputs)))
-            if repacker is None or fields is None:
-                yield from _from_floats(matrix.name, rows, packing, kernels)
-                continue
-            _require_numbers(matrix, rows, fields)
-            codes, scales = repacker(rows, kernels), field_panels(fields)
-            if kept:
-                yield from [("codes", codes), ("scales", scales)]
-                continue
-            values = decode_panels(matrix.layout, matrix.group_size, codes, scales)[: len(rows), :inputs]
-            values = values if matrix.columns is None else values[:, np.argsort(matrix.columns)]
-            yield from _from_floats(matrix.name, values, packing, kernels)
+        yield from _matrix_pieces(matrix, plan.packing, kernels)
+
+
+def _matrix_pieces(matrix: Matrix, packing: Packing, kernels: Kernels) -> Iterator[tuple[str, Array]]:
+    outputs, inputs = packing.shape[-2:]
+    kept = (matrix.layout, matrix.group_size) == (packing.layout, packing.group_size)
+    rows_per_piece = PADDING * max(
+        1, _BYTES_PER_PIECE * 8 // (PADDING * inputs * (packing.layout.bits if kept else 32))
+    )
+    read = matrix.open()
+    repacker = _repacker(matrix) if matrix.layout.scale else None
+    if packing.reordered:
+        yield "columns", (np.arange(inputs) if matrix.columns is None else matrix.columns).astype(np.uint32)
+    for start in range(0, outputs, rows_per_piece):
+        rows, fields = read(slice(start, min(start + rows_per_piece, outputs)))
+        if repacker is None or fields is None:
+            yield from _from_floats(matrix.name, rows, packing, kernels)
+            continue
+        _require_numbers(matrix, rows, fields)
+        codes, scales = repacker(rows, kernels), field_panels(fields)
+        if kept:
+            yield from [("codes", codes), ("scales", scales)]
+            continue
+        values = decode_panels(matrix.layout, matrix.group_size, codes, scales)[: len(rows), :inputs]
+        values = values if matrix.columns is None else values[:, np.argsort(matrix.columns)]
+        yield from _from_floats(matrix.name, values, packing, kernels)
 
 
 def require_finite(name: str, values: Array, problem: str = "holds NaN or infinity, or a value above 1e37") -> None:
