@@ -60,12 +60,17 @@ def moe(x, ids, weights, gate, up, down, limit=np.inf):
 
 def attention(queries, keys, values, scale=None):
     """Causal, with the queries as the last positions, over keys and values rounded to f16."""
-    group = queries.shape[1] // keys.shape[1]
-    keys, values = (wide(array.astype(np.float16)).repeat(group, axis=1) for array in (keys, values))
+    return exact_attention(queries, keys.astype(np.float16), values.astype(np.float16), scale)[0]
+
+
+def exact_attention(queries, keys, values, scale=None, causal=True):
+    """The result, and the log-sum-exp."""
+    keys, values = (wide(array).repeat(queries.shape[1] // keys.shape[1], axis=1) for array in (keys, values))
     scores = np.einsum("thd,shd->ths", wide(queries), keys) * (scale or queries.shape[2] ** -0.5)
-    positions = np.arange(len(keys) - len(queries), len(keys))
-    scores = np.where(np.arange(len(keys)) <= positions[:, None, None], scores, -np.inf)
-    return np.einsum("ths,shd->thd", softmax(scores), values)
+    if causal:
+        positions = np.arange(len(keys) - len(queries), len(keys))
+        scores = np.where(np.arange(len(keys)) <= positions[:, None, None], scores, -np.inf)
+    return np.einsum("ths,shd->thd", softmax(scores), values), np.logaddexp.reduce(scores, axis=-1)
 
 
 def softmax(logits):

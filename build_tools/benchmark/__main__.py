@@ -14,6 +14,7 @@ from typing import Any
 
 import ktiree
 from build_tools.benchmark import formats, kt_layer
+from build_tools.benchmark.attention import Attention
 from build_tools.benchmark.bundling import bundling_figures
 from build_tools.benchmark.limits import Limits
 from build_tools.benchmark.native import build_library
@@ -102,6 +103,18 @@ def sharding(runtime: ktiree.Runtime, options: Any) -> dict[str, Figures]:
     return results
 
 
+def attention(runtime: ktiree.Runtime, limits: Limits, rounds: int) -> dict[str, Figures]:
+    caches = {dtype: Attention(dtype, runtime) for dtype in ("f16", "q8_0", "q4_0")}
+    timers = {f"{dtype} ms": functools.partial(turn, cache.decode_ms) for dtype, cache in caches.items()}
+    decode = interleaved({**timers, **limit_contenders(limits)}, rounds)
+    decode["f16's share of bandwidth"] = caches["f16"].layer_bytes / decode["f16 ms"] / decode["read GB/s"] / 1e6
+    peer = Peer("attention.TorchAttention", runtime.threads)
+    timers = {f"{dtype} ms": functools.partial(turn, cache.prefill_ms) for dtype, cache in caches.items()}
+    prefill = interleaved({**timers, "torch bf16 ms": functools.partial(peer.turn, "prefill_ms")}, rounds)
+    peer.close()
+    return {"attention decode at 32K": decode, "attention prefill of 4K": prefill}
+
+
 def repacking(runtime: ktiree.Runtime, rounds: int) -> dict[str, Figures]:
     with tempfile.TemporaryDirectory() as folder:
         work = Repacking(Path(folder), runtime)
@@ -157,7 +170,7 @@ def weight_bytes_per_token(model: ktiree.Model) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    works = [*SHAPES, "granite", "sharding", "repacking", "bundling"]
+    works = [*SHAPES, "granite", "attention", "sharding", "repacking", "bundling"]
     parser.add_argument("--only", nargs="+", choices=works, default=works)
     parser.add_argument("--formats", nargs="+", choices=formats.FORMATS, help="by default all for qwen, int4 for kimi")
     parser.add_argument("--tokens", nargs="+", type=int, choices=range(1, 513), metavar="N", default=[1, 8, 64, 512])
@@ -172,6 +185,8 @@ def main() -> None:
         if work in SHAPES:
             for format in options.formats or (formats.FORMATS if work == "qwen" else ["int4"]):
                 results |= expert_layer(work, format, runtime, limits, options)
+        elif work == "attention":
+            results |= attention(runtime, limits, options.rounds)
         elif work == "sharding":
             results |= sharding(runtime, options)
         elif work == "repacking":

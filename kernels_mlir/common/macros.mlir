@@ -59,6 +59,23 @@
   %hidden = arith.mulf %silu, %up_clamped : {{ type }}
 {% endmacro %}
 
+{# Defines `name` as a softmax's `total`, or as 1 if it had no terms. #}
+{% macro nonzero(name, total) %}
+  {{ name }}_zero = arith.constant 0.0 : f32
+  {{ name }}_one = arith.constant 1.0 : f32
+  {{ name }}_is_empty = arith.cmpf oeq, {{ total }}, {{ name }}_zero : f32
+  {{ name }} = arith.select {{ name }}_is_empty, {{ name }}_one, {{ total }} : f32
+{% endmacro %}
+
+{# Defines `name` as the log-sum-exp behind a softmax's `total` and `peak`. #}
+{% macro log_sum(name, total, peak) %}
+  {{ nonzero(name ~ "_total", total) }}
+  {{ name }}_of_total = math.log {{ name }}_total : f32
+  {{ name }}_sum = arith.addf {{ name }}_of_total, {{ peak }} : f32
+  {{ name }}_of_nothing = arith.constant 0xFF800000 : f32
+  {{ name }} = arith.select {{ name }}_total_is_empty, {{ name }}_of_nothing, {{ name }}_sum : f32
+{% endmacro %}
+
 {% macro sigmoid(name, value) %}
   {{ name }}_one = arith.constant 1.0 : f32
   {{ name }}_negated = arith.negf {{ value }} : f32

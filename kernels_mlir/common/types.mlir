@@ -5,5 +5,4 @@
 !table = tensor<?x?xi64>              // expert ids [tokens, k], or block tables [sequences, blocks]
 !codes = tensor<?x?x?x16xi32>         // [experts, panels, steps, 16 outputs]
 !scales = tensor<?x?x?x16xi16>        // [experts, panels, fields, 16 outputs]
-!keys = tensor<?x?x?x?x64xf16>        // [layers, blocks, heads, channels, 64 tokens]
-!values = tensor<?x?x?x64x?xf16>      // [layers, blocks, heads, 64 tokens, channels padded to 16]
+!pages = tensor<?x?x?x?xi16>          // [layers, blocks, heads, the keys and values of 64 tokens]

@@ -1,20 +1,19 @@
-{# The two kinds of attention. Each takes %normal, and defines %joined, %next_keys and %next_values. #}
+{# The two kinds of attention. Each takes %normal, and defines %joined and %next_pages. #}
 {% import "common/macros.mlir" as m %}
 {% import "common/paging.mlir" as paging %}
 {% import "decoder/macros.mlir" as d with context %}
 
 {# Stores %new_keys and %new_values, and defines %attended for %queries. #}
 {% macro attend() %}
-  %next_keys, %next_values = util.call @store(%keys, %values, %new_keys, %new_values, %layer, {{ paging.batch }})
-      : (!keys, !values, !heads, !heads, index, {{ paging.batch_types }}) -> (!keys, !values)
+  %next_pages = util.call @store(%pages, %bits, %new_keys, %new_values, %layer, {{ paging.batch }})
+      : (!pages, index, !heads, !heads, index, {{ paging.batch_types }}) -> !pages
   {{ d.scalar("scale", model.attention_scale) }}
-  %padded = util.call @attend_padded(%queries, %next_keys, %next_values, %layer, {{ paging.batch }}, %scale)
-      : (!heads, !keys, !values, index, {{ paging.batch_types }}, f32) -> !heads
-{% set padded_type = "tensor<?x%dx%dxf32>" % (model.query_heads, value_width) %}
-  %padded_sized = tensor.cast %padded : !heads to {{ padded_type }}
-  {{ d.size("heads", model.query_heads) }}
   {{ d.size("V", model.cache_shape[2]) }}
-  %attended = tensor.extract_slice %padded_sized[0, 0, 0] [%T, %heads, %V] [1, 1, 1] : {{ padded_type }} to !heads
+  %unsized, %lse = util.call @attend(%queries, %next_pages, %bits, %layer, {{ paging.batch }}, %scale, %V)
+      : (!heads, !pages, index, index, {{ paging.batch_types }}, f32, index) -> (!heads, !rows)
+{% set sized = "tensor<?x%dx%dxf32>" % (model.query_heads, model.cache_shape[2]) %}
+  %sized = tensor.cast %unsized : !heads to {{ sized }}
+  %attended = tensor.cast %sized : {{ sized }} to !heads
 {% endmacro %}
 
 {% macro grouped(prefix) %}

@@ -3,39 +3,88 @@
 // Attention in linalg alone. It holds every score at once, so callers limit tokens * heads * positions.
 !scores = tensor<?x?x?x64xf32>  // [tokens, heads, pages, 64]
 
-{# Defines %block, %place and %kv_head, and whether the token at %position may see that place. #}
+{# Defines %block, %place and %kv_head, and whether the token at %position_id may see that place. #}
 {% macro locate(page_loop) %}
     %head = linalg.index 1 : index
     %page = linalg.index {{ page_loop }} : index
     %place = linalg.index {{ page_loop + 1 }} : index
     %kv_head = arith.divui %head, %group : index
-    {{ paging.find_block("%page") }}
-    {{ m.clamped("%position", "%position_id", "%last_position") }}
+    {{ m.clamped("%sequence", "%sequence_id", "%last_sequence") }}
+    %block_id = tensor.extract %tables[%sequence, %page] : !table
+    {{ m.clamped("%block", "%block_id", "%last_block") }}
+    {{ paging.seen() }}
     %page_start = arith.muli %page, %c64 : index
     %key_position = arith.addi %page_start, %place : index
-    %visible = arith.cmpi ule, %key_position, %position : index
+    %visible = arith.cmpi ult, %key_position, %seen : index
 {% endmacro %}
 
-util.func private @attend_padded(%queries: !heads, %keys: !keys, %values: !values, %layer: index,
-    {{ paging.batch_arguments }}, %scale: f32) -> !heads {
-  {{ m.sizes("%queries", "!heads", "T H") }}
-  {{ m.sizes("%values", "!values", "_ blocks kv_heads _ width") }}
-  {{ m.sizes("%tables", "!table", "B M") }}
+{# Defines `name` as the 16 bits of the page that hold entry `index` of a part, whose entries have `size` bytes. #}
+{% macro half_at(name, part, index, size) %}
+    {{ name }}_offset = arith.muli {{ index }}, {{ size }} : index
+    {{ name }}_byte = arith.addi %{{ part }}_at, {{ name }}_offset : index
+    {{ name }}_half = arith.shrui {{ name }}_byte, %c1 : index
+    {{ name }}_inside = arith.minui {{ name }}_half, %last_half : index
+    {{ name }} = tensor.extract %pages[%layer, %block, %kv_head, {{ name }}_inside] : !pages
+{% endmacro %}
+
+{# Defines %stored, the %channel of a key or a value, in any type of cache. #}
+{% macro read(side) %}
+    %channel_group = arith.divui %channel, %c32 : index
+    %first_pair = arith.muli %channel_group, %c16 : index
+    %pair_in_group = arith.remui %channel, %c16 : index
+    %pair = arith.addi %first_pair, %pair_in_group : index
+    %entry = arith.select %is_q4, %pair, %channel : index
+    {{ paging.entry_index("%code_index", side, "%entry", "%value_entries") }}
+    {{ paging.entry_index("%scale_index", side, "%channel_group", "%value_groups") }}
+    {{ half_at("%code", side ~ "_codes", "%code_index", "%entry_bytes") }}
+    {{ half_at("%scale_bits", side ~ "_scales", "%scale_index", "%c2") }}
+    %odd = arith.andi %code_byte, %c1 : index
+    %byte_shift = arith.muli %odd, %c8 : index
+    %upper = arith.andi %channel, %c16 : index
+    %nibble_shift = arith.shrui %upper, %c2 : index
+    %extra_shift = arith.select %is_q4, %nibble_shift, %c0 : index
+    %shift = arith.addi %byte_shift, %extra_shift : index
+    %short_shift = arith.index_cast %shift : index to i16
+    %shifted = arith.shrui %code, %short_shift : i16
+    %byte = arith.trunci %shifted : i16 to i8
+    %fifteen = arith.constant 15 : i8
+    %eight = arith.constant 8 : i8
+    %nibble = arith.andi %byte, %fifteen : i8
+    %centred = arith.subi %nibble, %eight : i8
+    %level = arith.select %is_q4, %centred, %byte : i8
+    %float_level = arith.sitofp %level : i8 to f32
+    %float_bits = arith.select %is_f16, %code, %scale_bits : i16
+    %half = arith.bitcast %float_bits : i16 to f16
+    %single = arith.extf %half : f16 to f32
+    %dequantized = arith.mulf %float_level, %single : f32
+    %stored = arith.select %is_f16, %single, %dequantized : f32
+{% endmacro %}
+
+util.func private @attend(%queries: !heads, %pages: !pages, %bits: index, %layer: index, {{ paging.batch_arguments }},
+    %scale: f32, %V: index) -> (!heads, !rows) {
+  {{ m.sizes("%queries", "!heads", "T H depth") }}
+  {{ paging.sizes() }}
   {{ paging.limits() }}
+  {{ paging.offsets() }}
   %group = arith.divui %H, %kv_heads : index
+  %last_half = arith.subi %page_size, %c1 : index
+  %entry_bytes = arith.select %is_f16, %c2, %c1 : index
+  %value_pairs = arith.divui %width, %c2 : index
+  %value_entries = arith.select %is_q4, %value_pairs, %width : index
+  %value_groups = arith.divui %width, %c32 : index
+  %hidden_score = arith.constant 0xFF800000 : f32
 
   {{ m.filled("%no_scores", "0.0", "f32", "!scores", "%T, %H, %M") }}
-  {{ m.filled("%no_peaks", "0xFF800000", "f32", "!rows", "%T, %H") }}
+  {{ m.filled("%no_peaks", "-3.0e38", "f32", "!rows", "%T, %H") }}
   %scores = linalg.generic {{ loops("thd,t,t->thpn") }}
       ins(%queries, %sequences, %positions : !heads, !integers, !integers) outs(%no_scores : !scores) {
   ^bb0(%query: f32, %sequence_id: i64, %position_id: i64, %sum: f32):
     {{ locate(2) }}
     %channel = linalg.index 4 : index
-    %stored = tensor.extract %keys[%layer, %block, %kv_head, %channel, %place] : !keys
-    %key = arith.extf %stored : f16 to f32
+    {{ read("key") }}
     %scaled = arith.mulf %query, %scale : f32
-    %product = arith.mulf %scaled, %key : f32
-    %term = arith.select %visible, %product, %no_peaks_value : f32
+    %product = arith.mulf %scaled, %stored : f32
+    %term = arith.select %visible, %product, %hidden_score : f32
     %next = arith.addf %sum, %term : f32
     linalg.yield %next : f32
   } -> !scores
@@ -45,25 +94,35 @@ util.func private @attend_padded(%queries: !heads, %keys: !keys, %values: !value
   ^bb0(%score: f32, %peak: f32, %unused: f32):
     %gap = arith.subf %score, %peak : f32
     %likelihood = math.exp %gap : f32
-    linalg.yield %likelihood : f32
+    %is_hidden = arith.cmpf oeq, %score, %hidden_score : f32
+    %kept = arith.select %is_hidden, %no_scores_value, %likelihood : f32
+    linalg.yield %kept : f32
   } -> !scores
 
   // Hidden places add exact zeros, so that neither stale values nor the tables' width changes a bit.
-  {{ m.filled("%zeros", "0.0", "f32", "!heads", "%T, %H, %width") }}
-  %sums, %totals = linalg.generic {{ loops("thpn,t,t->thd,thd") }}
-      ins(%likelihoods, %sequences, %positions : !scores, !integers, !integers) outs(%zeros, %zeros : !heads, !heads) {
-  ^bb0(%likelihood: f32, %sequence_id: i64, %position_id: i64, %sum: f32, %total: f32):
+  {{ m.filled("%no_totals", "0.0", "f32", "!rows", "%T, %H") }}
+  %totals = linalg.reduce { arith.addf } ins(%likelihoods : !scores) outs(%no_totals : !rows) dimensions = [2, 3]
+  {{ m.filled("%zeros", "0.0", "f32", "!heads", "%T, %H, %V") }}
+  %sums = linalg.generic {{ loops("thpn,t,t->thd") }}
+      ins(%likelihoods, %sequences, %positions : !scores, !integers, !integers) outs(%zeros : !heads) {
+  ^bb0(%likelihood: f32, %sequence_id: i64, %position_id: i64, %sum: f32):
     {{ locate(3) }}
     %channel = linalg.index 2 : index
-    %stored = tensor.extract %values[%layer, %block, %kv_head, %place, %channel] : !values
-    %value = arith.extf %stored : f16 to f32
-    %product = arith.mulf %likelihood, %value : f32
+    {{ read("value") }}
+    %product = arith.mulf %likelihood, %stored : f32
     %term = arith.select %visible, %product, %zeros_value : f32
-    %share = arith.select %visible, %likelihood, %zeros_value : f32
-    %next_sum = arith.addf %sum, %term : f32
-    %next_total = arith.addf %total, %share : f32
-    linalg.yield %next_sum, %next_total : f32, f32
-  } -> (!heads, !heads)
-  %y = linalg.map { arith.divf } ins(%sums, %totals : !heads, !heads) outs(%zeros_empty : !heads)
-  util.return %y : !heads
+    %next = arith.addf %sum, %term : f32
+    linalg.yield %next : f32
+  } -> !heads
+  %y = linalg.generic {{ loops("thd,th->thd") }} ins(%sums, %totals : !heads, !rows) outs(%zeros_empty : !heads) {
+  ^bb0(%sum: f32, %total: f32, %unused: f32):
+    {{ m.nonzero("%divisor", "%total") }}
+    %mean = arith.divf %sum, %divisor : f32
+    linalg.yield %mean : f32
+  } -> !heads
+  %lse = linalg.map ins(%totals, %peaks : !rows, !rows) outs(%no_totals_empty : !rows) (%total: f32, %peak: f32, %unused: f32) {
+    {{ m.log_sum("%result", "%total", "%peak") }}
+    linalg.yield %result : f32
+  }
+  util.return %y, %lse : !heads, !rows
 }

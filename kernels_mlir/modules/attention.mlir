@@ -1,30 +1,63 @@
 {% import "common/macros.mlir" as m %}
 {% import "common/paging.mlir" as paging %}
-// The operators of a paged KV cache.
+// The operators of a paged KV cache. %bits tells its type: 16 for f16, 8 for q8_0 and 4 for q4_0.
 {% include "common/types.mlir" %}
 {% include "common/attention.mlir" %}
 
 {% for type in m.float_types %}
 {% set heads = "tensor<?x?x?x%s>" % type %}
-util.func public @store_{{ type }}(%key_input: {{ heads }}, %value_input: {{ heads }},
-    %keys: !keys {{ m.output(0) }}, %values: !values {{ m.output(1) }}, %layer: index, {{ paging.batch_arguments }},
-    {{ m.scratch }}) -> (!keys, !values) {
+util.func public @store_{{ type }}(%key_input: {{ heads }}, %value_input: {{ heads }}, %pages: !pages {{ m.output(0) }}, %bits: index,
+    %layer: index, {{ paging.batch_arguments }}, {{ m.scratch }}) -> !pages {
   {{ m.sizes("%key_input", heads, "T H D") }}
   {{ m.sizes("%value_input", heads, "_ _ V") }}
-  {{ m.convert("%new_keys", "%key_input", type, "f32", "%T, %H, %D") }}
-  {{ m.convert("%new_values", "%value_input", type, "f32", "%T, %H, %V") }}
-  %next_keys, %next_values = util.call @store(%keys, %values, %new_keys, %new_values, %layer, {{ paging.batch }})
-      : (!keys, !values, !heads, !heads, index, {{ paging.batch_types }}) -> (!keys, !values)
-  util.return %next_keys, %next_values : !keys, !values
+  {{ m.convert("%keys", "%key_input", type, "f32", "%T, %H, %D") }}
+  {{ m.convert("%values", "%value_input", type, "f32", "%T, %H, %V") }}
+  %updated = util.call @store(%pages, %bits, %keys, %values, %layer, {{ paging.batch }})
+      : (!pages, index, !heads, !heads, index, {{ paging.batch_types }}) -> !pages
+  util.return %updated : !pages
 }
 
-util.func public @attend_{{ type }}(%input: {{ heads }}, %keys: !keys, %values: !values, %layer: index,
-    {{ paging.batch_arguments }}, %scale: f32, %V: index, %out: {{ heads }} {{ m.output(0) }}, {{ m.scratch }}) -> {{ heads }} {
+util.func public @attend_{{ type }}(%input: {{ heads }}, %pages: !pages, %bits: index, %layer: index, {{ paging.batch_arguments }},
+    %scale: f32, %V: index, %out: {{ heads }} {{ m.output(0) }}, %lse_out: !rows {{ m.output(1) }}, {{ m.scratch }}) -> ({{ heads }}, !rows) {
   {{ m.sizes("%input", heads, "T H D") }}
   {{ m.convert("%queries", "%input", type, "f32", "%T, %H, %D") }}
-  %y = util.call @attend(%queries, %keys, %values, %layer, {{ paging.batch }}, %scale, %V)
-      : (!heads, !keys, !values, index, {{ paging.batch_types }}, f32, index) -> !heads
+  %y, %lse = util.call @attend(%queries, %pages, %bits, %layer, {{ paging.batch }}, %scale, %V)
+      : (!heads, !pages, index, index, {{ paging.batch_types }}, f32, index) -> (!heads, !rows)
   {{ m.convert("%result", "%y", "f32", type, "%T, %H, %V") }}
-  util.return %result : {{ heads }}
+  util.return %result, %lse : {{ heads }}, !rows
 }
 {% endfor %}
+
+// Joins attention over N disjoint sets of keys, for R queries: %parts is [N, R, V], and %lses [N, R].
+util.func public @merge(%parts: !heads, %lses: !rows, %out: !rows {{ m.output(0) }}, %lse_out: !vector {{ m.output(1) }},
+    {{ m.scratch }}) -> (!rows, !vector) {
+  {{ m.sizes("%parts", "!heads", "N R V") }}
+  %empty_part = arith.constant 0xFF800000 : f32
+  {{ m.filled("%no_peaks", "-3.0e38", "f32", "!vector", "%R") }}
+  {{ m.filled("%no_totals", "0.0", "f32", "!vector", "%R") }}
+  {{ m.filled("%zeros", "0.0", "f32", "!rows", "%R, %V") }}
+  %peaks = linalg.reduce { arith.maximumf } ins(%lses : !rows) outs(%no_peaks : !vector) dimensions = [0]
+  %no_weights = tensor.empty(%N, %R) : !rows
+  %weights = linalg.generic {{ loops("nr,r->nr") }} ins(%lses, %peaks : !rows, !vector) outs(%no_weights : !rows) {
+  ^bb0(%lse: f32, %peak: f32, %unused: f32):
+    %gap = arith.subf %lse, %peak : f32
+    %weight = math.exp %gap : f32
+    %is_empty = arith.cmpf oeq, %lse, %empty_part : f32
+    %kept = arith.select %is_empty, %zeros_value, %weight : f32
+    linalg.yield %kept : f32
+  } -> !rows
+  %totals = linalg.reduce { arith.addf } ins(%weights : !rows) outs(%no_totals : !vector) dimensions = [0]
+  %y = linalg.generic {{ loops("nrv,nr,r->rv") }} ins(%parts, %weights, %totals : !heads, !rows, !vector) outs(%zeros : !rows) {
+  ^bb0(%value: f32, %weight: f32, %total: f32, %sum: f32):
+    {{ m.nonzero("%divisor", "%total") }}
+    %share = arith.divf %weight, %divisor : f32
+    %term = arith.mulf %value, %share : f32
+    %next = arith.addf %sum, %term : f32
+    linalg.yield %next : f32
+  } -> !rows
+  %lse = linalg.map ins(%totals, %peaks : !vector, !vector) outs(%no_totals_empty : !vector) (%total: f32, %peak: f32, %unused: f32) {
+    {{ m.log_sum("%result", "%total", "%peak") }}
+    linalg.yield %result : f32
+  }
+  util.return %y, %lse : !rows, !vector
+}

@@ -33,15 +33,15 @@ util.global private @{{ name }} = #flow.parameter.named<"model"::"{{ name }}"> :
 // A layer's stages are cut where its routed experts begin and end.
 {% for layer in range(model.layers) %}
 {% set prefix = "layers.%d." % layer %}
-util.func private @attention_{{ layer }}(%x: !rows, %cosines: !rows, %sines: !rows, %keys: !keys, %values: !values,
-    %layer: index, {{ paging.batch_arguments }}) -> (!rows, !rows, !keys, !values) {
+util.func private @attention_{{ layer }}(%x: !rows, %cosines: !rows, %sines: !rows, %pages: !pages, %bits: index,
+    %layer: index, {{ paging.batch_arguments }}) -> (!rows, !rows, !pages) {
   {{ m.sizes("%x", "!rows", "T") }}
   {{ d.norm("normal", "%x", prefix ~ "attention_norm") }}
   {{ attention.latent(prefix) if model.latent_rank else attention.grouped(prefix) }}
   {{ d.linear("update", "%joined", prefix ~ "output") }}
   {{ d.add("y", "%x", "%update") }}
   {{ d.norm("ffn_input", "%y", prefix ~ "ffn_norm") }}
-  util.return %y, %ffn_input, %next_keys, %next_values : !rows, !rows, !keys, !values
+  util.return %y, %ffn_input, %next_pages : !rows, !rows, !pages
 }
 
 {% set routed = layer not in model.dense_layers %}
@@ -117,10 +117,9 @@ util.func private @predict(%x: !rows, %picks: !integers) -> {{ logits }} {
   util.return %logits : {{ logits }}
 }
 
-{% set keys = "tensor<%dx?x%dx%dx64xf16>" % (model.layers, model.cache_shape[0], model.cache_shape[1]) %}
-{% set values = "tensor<%dx?x%dx64x%dxf16>" % (model.layers, model.cache_shape[0], value_width) %}
+{% set pages = "tensor<%dx?x%dx?xi16>" % (model.layers, model.cache_shape[0]) %}
 {% set frequencies = "tensor<%dxf64>" % (rope_turns | length) %}
-{% set cache = "%%keys: %s %s, %%values: %s %s" % (keys, m.output(0), values, m.output(1)) %}
+{% set cache = "%%pages: %s %s, %%bits: index" % (pages, m.output(0)) %}
 
 {# Defines %x_0. #}
 {% macro embed() %}
@@ -130,15 +129,14 @@ util.func private @predict(%x: !rows, %picks: !integers) -> {{ logits }} {
   %x_0 = util.call @embed(%tokens, %table_codes, %table_scales, %H, %multiplier) : (!integers, !codes, !scales, index, f32) -> !rows
 {% endmacro %}
 
-{# Takes %x_<first> through `layers`, and defines %last_keys and %last_values. A staged layer stops short of its experts. #}
+{# Takes %x_<first> through `layers`, and defines %last_pages. A staged layer stops short of its experts. #}
 {% macro run(layers) %}
   // Opaque numbers let the layers share their code. They come first, since each would end a command buffer.
 {% for i in layers %}
   %layer_{{ i }} = util.unfoldable_constant {{ i }} : index
 {% endfor %}
   {{ caller() }}
-  %keys_{{ layers.start }} = tensor.cast %keys : {{ keys }} to !keys
-  %values_{{ layers.start }} = tensor.cast %values : {{ values }} to !values
+  %pages_{{ layers.start }} = tensor.cast %pages : {{ pages }} to !pages
   %frequencies_sized = arith.constant dense<[{% for turns in rope_turns %}{{ "%.17e" % turns }}{{ "" if loop.last else ", " }}{% endfor %}]> : {{ frequencies }}
   %frequencies = tensor.cast %frequencies_sized : {{ frequencies }} to !frequencies
   {{ d.scalar("gain", model.rope_gain) }}
@@ -146,9 +144,9 @@ util.func private @predict(%x: !rows, %picks: !integers) -> {{ logits }} {
 {% for i in layers %}
 {% set takes_mlp = model.shared_intermediate or i in model.dense_layers %}
 {% set carried = ("%%x_%d" % (i + 1)) if staged or i in model.dense_layers else "%%carried_%d" % i %}
-  {{ "%%attended_%d" % i if takes_mlp else carried }}, %normal_{{ i }}, %keys_{{ i + 1 }}, %values_{{ i + 1 }} = util.call @attention_{{ i }}(
-      %x_{{ i }}, %cosines, %sines, %keys_{{ i }}, %values_{{ i }}, %layer_{{ i }}, {{ paging.batch }})
-      : (!rows, !rows, !rows, !keys, !values, index, {{ paging.batch_types }}) -> (!rows, !rows, !keys, !values)
+  {{ "%%attended_%d" % i if takes_mlp else carried }}, %normal_{{ i }}, %pages_{{ i + 1 }} = util.call @attention_{{ i }}(
+      %x_{{ i }}, %cosines, %sines, %pages_{{ i }}, %bits, %layer_{{ i }}, {{ paging.batch }})
+      : (!rows, !rows, !rows, !pages, index, index, {{ paging.batch_types }}) -> (!rows, !rows, !pages)
 {% if takes_mlp %}
   {{ carried }} = util.call @dense_{{ i }}(%attended_{{ i }}, %normal_{{ i }}) : (!rows, !rows) -> !rows
 {% endif %}
@@ -160,19 +158,18 @@ util.func private @predict(%x: !rows, %picks: !integers) -> {{ logits }} {
 {% endif %}
 {% endif %}
 {% endfor %}
-  %last_keys = tensor.cast %keys_{{ layers.stop }} : !keys to {{ keys }}
-  %last_values = tensor.cast %values_{{ layers.stop }} : !values to {{ values }}
+  %last_pages = tensor.cast %pages_{{ layers.stop }} : !pages to {{ pages }}
 {% endmacro %}
 
 {% macro return_logits() %}
   %logits = util.call @predict(%x_{{ model.layers }}, %picks) : (!rows, !integers) -> {{ logits }}
-  util.return %last_keys, %last_values, %logits : {{ keys }}, {{ values }}, {{ logits }}
+  util.return %last_pages, %logits : {{ pages }}, {{ logits }}
 {% endmacro %}
 
 {% if not staged %}
 // Runs a packed batch of tokens, adds them to the cache, and gives the logits of the picked rows.
 util.func public @step(%tokens: !integers, {{ paging.batch_arguments }}, %picks: !integers,
-    {{ cache }}, %out: {{ logits }} {{ m.output(2) }}, {{ m.scratch }}) -> ({{ keys }}, {{ values }}, {{ logits }}) {
+    {{ cache }}, %out: {{ logits }} {{ m.output(1) }}, {{ m.scratch }}) -> ({{ pages }}, {{ logits }}) {
   {% call run(range(model.layers)) %}{{ embed() }}{% endcall %}
   {{ return_logits() }}
 }
@@ -184,10 +181,10 @@ util.func public @step(%tokens: !integers, {{ paging.batch_arguments }}, %picks:
 util.func public @stage_{{ loop.index0 }}({{ "%tokens: !integers" if loop.first else "%carried: " ~ hidden ~ ", %parts: !heads" }},
     {{ paging.batch_arguments }}, {{ cache }},
 {% if loop.last %}
-    %picks: !integers, %out: {{ logits }} {{ m.output(2) }}, {{ m.scratch }}) -> ({{ keys }}, {{ values }}, {{ logits }})
+    %picks: !integers, %out: {{ logits }} {{ m.output(1) }}, {{ m.scratch }}) -> ({{ pages }}, {{ logits }})
 {% else %}
-    %x_out: !rows {{ m.output(2) }}, %normal_out: !rows {{ m.output(3) }}, %ids_out: !table {{ m.output(4) }},
-    %weights_out: !rows {{ m.output(5) }}, {{ m.scratch }}) -> ({{ keys }}, {{ values }}, !rows, !rows, !table, !rows)
+    %x_out: !rows {{ m.output(1) }}, %normal_out: !rows {{ m.output(2) }}, %ids_out: !table {{ m.output(3) }},
+    %weights_out: !rows {{ m.output(4) }}, {{ m.scratch }}) -> ({{ pages }}, !rows, !rows, !table, !rows)
 {% endif %}
     {{ m.queued }} {
   {% call run(range(first, last + 1)) %}
@@ -203,8 +200,8 @@ util.func public @stage_{{ loop.index0 }}({{ "%tokens: !integers" if loop.first 
 {% if loop.last %}
   {{ return_logits() }}
 {% else %}
-  util.return %last_keys, %last_values, %x_{{ last + 1 }}, %normal_{{ last }}, %ids_{{ last }}, %weights_{{ last }}
-      : {{ keys }}, {{ values }}, !rows, !rows, !table, !rows
+  util.return %last_pages, %x_{{ last + 1 }}, %normal_{{ last }}, %ids_{{ last }}, %weights_{{ last }}
+      : {{ pages }}, !rows, !rows, !table, !rows
 {% endif %}
 }
 {% endfor %}

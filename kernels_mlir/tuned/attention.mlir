@@ -2,58 +2,69 @@
 {% import "common/paging.mlir" as paging %}
 {% import "tuned/macros.mlir" as t %}
 // Attention by online softmax. A query is one (token, head) pair. A workgroup takes some queries of one
-// KV head through the cache block by block, so that it reads each block once for all of them.
+// KV head through one segment of the cache block by block, so that it reads each block once for all of them.
+// Segments begin at fixed positions and are joined in order, so prefill and decode give the same bits.
 {% set most_queries = 48 %}
 {% set lookup, state = "memref<%dxi32>" % most_queries, "memref<%dxf32>" % most_queries %}
-{% set cache = "memref<?x?x?x?x?xf16>" %}
-{% set cache_block = "memref<1x1x1x1x1xf16, strided<[?, ?, ?, ?, 1], offset: ?>>" %}
+{% set cache = "memref<?x?x?x?xi16>" %}
+{% set cache_page = "memref<1x1x1x1xi16, strided<[?, ?, ?, 1], offset: ?>>" %}
+{% set segment_sums = "memref<1x1x1xf32, strided<[?, ?, 1], offset: ?>>" %}
 
-{# Defines `name` as the start of entry `page` of the sequence's table within `source`. #}
-{% macro block_of(name, source, page) %}
+{# Defines `name` as the page for entry `page` of the sequence's table. #}
+{% macro page_of(name, page) %}
           {{ name }}_id = memref.load %tables[%sequence, {{ page }}] : memref<?x?xi64>
-          {{ m.clamped(name ~ "_index", name ~ "_id", "%last_block") }}
-          {{ name }} = memref.subview {{ source }}[%layer, {{ name }}_index, %kv_head, 0, 0] [1, 1, 1, 1, 1] [1, 1, 1, 1, 1]
-              : {{ cache }} to {{ cache_block }}
+          {{ m.clamped(name ~ "_block", name ~ "_id", "%last_block") }}
+          {{ name }} = memref.subview %pages[%layer, {{ name }}_block, %kv_head, 0] [1, 1, 1, 1] [1, 1, 1, 1] : {{ cache }} to {{ cache_page }}
 {% endmacro %}
 
-{# Loops over the 16-channel pieces of the results of the first `count` queries. #}
-{% macro each_piece(count) %}
-        scf.for %i = %c0 to {{ count }} step %c1 {
-          {{ t.load_index("%row", "%query_rows[%i]", lookup) }}
-          scf.for %channel = %c0 to %width step %c16 {
-            {{ caller() }}
-          }
-        }
+{# For each segment and query: its weighted sum, and the maximum and total behind that, in base 2. #}
+{% macro bind_segments() %}
+      {{ t.bind("sums", "memref<?x?x?xf32>", "%segments, %all_rows, %width") }}
+      {{ t.bind("states", "memref<?x?x2xf32>", "%segments, %all_rows") }}
+      %zero = arith.constant 0.0 : f32
+      %zeros = arith.constant dense<0.0> : vector<16xf32>
+      %lowest = arith.constant -3.0e38 : f32
+{% endmacro %}
+
+{% macro segment_weight() %}
+          %maximum = memref.load %states[%segment, %row, %c0] : memref<?x?x2xf32>
+          %gap = arith.subf %maximum, %peak : f32
+          %natural_gap = arith.mulf %gap, %ln_2 : f32
+          %weight = math.exp %natural_gap : f32
 {% endmacro %}
 
 stream.executable private @attention {
   {{ t.export("attend") }}
+  {{ t.export("join") }}
   builtin.module {
-    func.func @attend(%queries_binding: !stream.binding, %keys_binding: !stream.binding, %values_binding: !stream.binding,
+    func.func @attend(%queries_binding: !stream.binding, %pages_binding: !stream.binding,
         %sequences_binding: !stream.binding, %positions_binding: !stream.binding, %tables_binding: !stream.binding,
-        %T: index, %H: index, %depth: index, %width: index, %layers: index, %blocks: index, %kv_heads: index,
-        %B: index, %M: index, %layer: index, %tile: index, %scale: f32, %y_binding: !stream.binding) {
+        %T: index, %H: index, %depth: index, %width: index, %bits: index, %layers: index, %blocks: index, %kv_heads: index,
+        %page_size: index, %B: index, %M: index, %layer: index, %tile: index, %segments: index, %scale: f32,
+        %sums_binding: !stream.binding, %states_binding: !stream.binding) {
       {{ paging.limits() }}
-      {{ m.indices(16) }}
       %all_rows = arith.muli %T, %H : index
       {{ t.bind("queries", "memref<?x?xf32>", "%all_rows, %depth") }}
-      {{ t.bind("keys", cache, "%layers, %blocks, %kv_heads, %depth, %c64") }}
-      {{ t.bind("values", cache, "%layers, %blocks, %kv_heads, %c64, %width") }}
+      {{ t.bind("pages", cache, "%layers, %blocks, %kv_heads, %page_size") }}
       {{ t.bind("sequences", "memref<?xi64>", "%T") }}
       {{ t.bind("positions", "memref<?xi64>", "%T") }}
       {{ t.bind("tables", "memref<?x?xi64>", "%B, %M") }}
-      {{ t.bind("y", "memref<?x?xf32>", "%all_rows, %width") }}
+      {{ bind_segments() }}
       %query_rows = memref.alloca() : {{ lookup }}
-      %query_positions = memref.alloca() : {{ lookup }}
+      %query_lengths = memref.alloca() : {{ lookup }}
       %maxima = memref.alloca() : {{ state }}
       %totals = memref.alloca() : {{ state }}
-      %zero = arith.constant 0.0 : f32
-      %lowest = arith.constant -3.0e38 : f32
       %log2_e = arith.constant 1.44269504089 : f32
       %base2_scale = arith.mulf %scale, %log2_e : f32
 
       %tile_index = stream.dispatch.workgroup.id[0] : index
-      %kv_head = stream.dispatch.workgroup.id[1] : index
+      %stretch = stream.dispatch.workgroup.id[1] : index
+      %kv_head = arith.divui %stretch, %segments : index
+      %segment = arith.remui %stretch, %segments : index
+      %segment_pages = arith.constant {{ segment_blocks }} : index
+      %first_page = arith.muli %segment, %segment_pages : index
+      %segment_end = arith.addi %first_page, %segment_pages : index
+      %own_sums = memref.subview %sums[%segment, 0, 0] [1, 1, 1] [1, 1, 1] : memref<?x?x?xf32> to {{ segment_sums }}
       %group = arith.divui %H, %kv_heads : index
       %first_head = arith.muli %kv_head, %group : index
       %query_count = arith.muli %T, %group : index
@@ -70,17 +81,17 @@ stream.executable private @attention {
         %first_token = arith.divui %first, %group : index
         %sequence_id = memref.load %sequences[%first_token] : memref<?xi64>
         {{ m.clamped("%sequence", "%sequence_id", "%last_sequence") }}
-        %count, %farthest = scf.for %query = %first to %tile_end step %c1 iter_args(%taken = %c0, %reach = %c0) -> (index, index) {
+        %count, %longest = scf.for %query = %first to %tile_end step %c1 iter_args(%taken = %c0, %reach = %c0) -> (index, index) {
           %token = arith.divui %query, %group : index
           %member = arith.remui %query, %group : index
           %token_row = arith.muli %token, %H : index
           %head = arith.addi %first_head, %member : index
           %row = arith.addi %token_row, %head : index
           %position_id = memref.load %positions[%token] : memref<?xi64>
-          {{ m.clamped("%position", "%position_id", "%last_position") }}
+          {{ paging.seen() }}
           %i = arith.subi %query, %first : index
           {{ t.store_index("%row", "%query_rows[%i]", lookup) }}
-          {{ t.store_index("%position", "%query_positions[%i]", lookup) }}
+          {{ t.store_index("%seen", "%query_lengths[%i]", lookup) }}
           memref.store %lowest, %maxima[%i] : {{ state }}
           memref.store %zero, %totals[%i] : {{ state }}
 
@@ -89,56 +100,110 @@ stream.executable private @attention {
           %unbroken = arith.cmpi eq, %i, %taken : index
           %joins = arith.andi %same, %unbroken : i1
           %one_more = arith.addi %taken, %c1 : index
-          %farther = arith.maxui %reach, %position : index
+          %farther = arith.maxui %reach, %seen : index
           %next_taken = arith.select %joins, %one_more, %taken : index
           %next_reach = arith.select %joins, %farther, %reach : index
           scf.yield %next_taken, %next_reach : index, index
         }
 
-        {% call each_piece("%count") %}
-            %zeros = arith.constant dense<0.0> : vector<16xf32>
-            vector.store %zeros, %y[%row, %channel] : memref<?x?xf32>, vector<16xf32>
-        {% endcall %}
-        %last_page = arith.divui %farthest, %c64 : index
-        %pages = arith.addi %last_page, %c1 : index
-        scf.for %page = %c0 to %pages step %c1 {
+        scf.for %i = %c0 to %count step %c1 {
+          {{ t.load_index("%row", "%query_rows[%i]", lookup) }}
+          scf.for %channel = %c0 to %width step %c16 {
+            vector.store %zeros, %sums[%segment, %row, %channel] : memref<?x?x?xf32>, vector<16xf32>
+          }
+        }
+        %pages_seen = arith.ceildivui %longest, %c64 : index
+        %end_page = arith.minui %pages_seen, %segment_end : index
+        %last_page = arith.subi %end_page, %c1 : index
+        scf.for %page = %first_page to %end_page step %c1 {
           %start = arith.muli %page, %c64 : index
           %following = arith.addi %page, %c1 : index
           %next_page = arith.minui %following, %last_page : index
-          {{ block_of("%key_block", "%keys", "%page") }}
-          {{ block_of("%value_block", "%values", "%page") }}
-          {{ block_of("%next_key_block", "%keys", "%next_page") }}
+          {{ page_of("%this", "%page") }}
+          {{ page_of("%coming", "%next_page") }}
           %status = iree_codegen.ukernel.generic "ktiree_attend_block"
-              ins(%queries, %key_block, %value_block, %next_key_block, %query_rows, %query_positions
-                  : memref<?x?xf32>, {{ cache_block }}, {{ cache_block }}, {{ cache_block }}, {{ lookup }}, {{ lookup }})
-              outs(%maxima, %totals, %y : {{ state }}, {{ state }}, memref<?x?xf32>)
-              (%count, %depth, %width, %start, %base2_scale : index, index, index, index, f32)
-              {{ t.microkernel(9) }}
+              ins(%queries, %this, %coming, %query_rows, %query_lengths
+                  : memref<?x?xf32>, {{ cache_page }}, {{ cache_page }}, {{ lookup }}, {{ lookup }})
+              outs(%maxima, %totals, %own_sums : {{ state }}, {{ state }}, {{ segment_sums }})
+              (%count, %depth, %width, %bits, %start, %base2_scale : index, index, index, index, index, f32)
+              {{ t.microkernel(8) }}
         }
-        {% call each_piece("%count") %}
-            %total = memref.load %totals[%i] : {{ state }}
-            %divisor = vector.broadcast %total : f32 to vector<16xf32>
-            %sum = vector.load %y[%row, %channel] : memref<?x?xf32>, vector<16xf32>
-            %mean = arith.divf %sum, %divisor : vector<16xf32>
-            vector.store %mean, %y[%row, %channel] : memref<?x?xf32>, vector<16xf32>
-        {% endcall %}
+        scf.for %i = %c0 to %count step %c1 {
+          {{ t.load_index("%row", "%query_rows[%i]", lookup) }}
+          %maximum = memref.load %maxima[%i] : {{ state }}
+          %total = memref.load %totals[%i] : {{ state }}
+          memref.store %maximum, %states[%segment, %row, %c0] : memref<?x?x2xf32>
+          memref.store %total, %states[%segment, %row, %c1] : memref<?x?x2xf32>
+        }
         %after = arith.addi %first, %count : index
         scf.yield %after : index
+      }
+      return
+    }
+
+    // A workgroup joins the segments of one token. Those that it does not see add exact zeros.
+    func.func @join(%sums_binding: !stream.binding, %states_binding: !stream.binding, %all_rows: index, %H: index,
+        %segments: index, %width: index, %V: index, %y_binding: !stream.binding, %lse_binding: !stream.binding) {
+      {{ m.indices(0, 1, 16) }}
+      {{ bind_segments() }}
+      {{ t.bind("y", "memref<?x?xf32>", "%all_rows, %V") }}
+      {{ t.bind("lse", "memref<?xf32>", "%all_rows") }}
+      %ln_2 = arith.constant 0.69314718056 : f32
+      %token = stream.dispatch.workgroup.id[0] : index
+      %first_row = arith.muli %token, %H : index
+      %end_row = arith.addi %first_row, %H : index
+      scf.for %row = %first_row to %end_row step %c1 {
+        %peak = scf.for %segment = %c0 to %segments step %c1 iter_args(%so_far = %lowest) -> f32 {
+          %maximum = memref.load %states[%segment, %row, %c0] : memref<?x?x2xf32>
+          {{ m.bounded("%higher", "%so_far", "olt", "%maximum", "f32") }}
+          scf.yield %higher : f32
+        }
+        %total = scf.for %segment = %c0 to %segments step %c1 iter_args(%so_far = %zero) -> f32 {
+          %own = memref.load %states[%segment, %row, %c1] : memref<?x?x2xf32>
+          {{ segment_weight() }}
+          %next = math.fma %own, %weight, %so_far : f32
+          scf.yield %next : f32
+        }
+        {{ m.nonzero("%divisor", "%total") }}
+        %natural_peak = arith.mulf %peak, %ln_2 : f32
+        {{ m.log_sum("%logarithm", "%total", "%natural_peak") }}
+        memref.store %logarithm, %lse[%row] : memref<?xf32>
+        scf.for %segment = %c0 to %segments step %c1 {
+          {{ segment_weight() }}
+          %share = arith.divf %weight, %divisor : f32
+          %shares = vector.broadcast %share : f32 to vector<16xf32>
+          %is_first = arith.cmpi eq, %segment, %c0 : index
+          scf.for %channel = %c0 to %V step %c16 {
+            %sum = vector.load %sums[%segment, %row, %channel] : memref<?x?x?xf32>, vector<16xf32>
+            %channel_end = arith.addi %channel, %c16 : index
+            %whole = arith.cmpi ule, %channel_end, %V : index
+            // Masked access is slow on some CPUs.
+            scf.if %whole {
+              %earlier = vector.load %y[%row, %channel] : memref<?x?xf32>, vector<16xf32>
+              %base = arith.select %is_first, %zeros, %earlier : vector<16xf32>
+              %next = vector.fma %sum, %shares, %base : vector<16xf32>
+              vector.store %next, %y[%row, %channel] : memref<?x?xf32>, vector<16xf32>
+            } else {
+              %earlier = vector.transfer_read %y[%row, %channel], %zero : memref<?x?xf32>, vector<16xf32>
+              %base = arith.select %is_first, %zeros, %earlier : vector<16xf32>
+              %next = vector.fma %sum, %shares, %base : vector<16xf32>
+              vector.transfer_write %next, %y[%row, %channel] : vector<16xf32>, memref<?x?xf32>
+            }
+          }
+        }
       }
       return
     }
   }
 }
 
-util.func private @attend_padded(%queries: !heads, %keys: !keys, %values: !values, %layer: index,
-    {{ paging.batch_arguments }}, %scale: f32) -> !heads {
-  {{ m.indices(8, most_queries) }}
+util.func private @attend(%queries: !heads, %pages: !pages, %bits: index, %layer: index, {{ paging.batch_arguments }},
+    %scale: f32, %V: index) -> (!heads, !rows) {
+  {{ m.indices(1, 8, 16, most_queries) }}
   {{ m.sizes("%queries", "!heads", "T H depth") }}
-  {{ m.sizes("%keys", "!keys", "key_layers key_blocks key_heads key_depth") }}
-  {{ m.sizes("%values", "!values", "layers blocks kv_heads _ width") }}
-  {{ m.sizes("%sequences", "!integers", "sequence_count") }}
-  {{ m.sizes("%positions", "!integers", "position_count") }}
-  {{ m.sizes("%tables", "!table", "B M") }}
+  {{ paging.sizes() }}
+  %vectors = arith.ceildivui %V, %c16 : index
+  %width = arith.muli %vectors, %c16 : index
   // Few tokens are likely from different sequences, so they get a workgroup each.
   %group = arith.divui %H, %kv_heads : index
   %tokens_per_tile = arith.ceildivui %T, %c8 : index
@@ -146,10 +211,16 @@ util.func private @attend_padded(%queries: !heads, %keys: !keys, %values: !value
   %tile = arith.minui %wanted, %c{{ most_queries }} : index
   %query_count = arith.muli %T, %group : index
   %tiles = arith.ceildivui %query_count, %tile : index
-  %y = flow.dispatch @attention::@attend[%tiles, %kv_heads](%queries, %keys, %values, {{ paging.batch }},
-      %T, %H, %depth, %width, %layers, %blocks, %kv_heads, %B, %M, %layer, %tile, %scale)
-      : (!heads{%T, %H, %depth}, !keys{%key_layers, %key_blocks, %key_heads, %key_depth}, !values{%layers, %blocks, %kv_heads, %width},
-         !integers{%sequence_count}, !integers{%position_count}, !table{%B, %M},
-         index, index, index, index, index, index, index, index, index, index, index, f32) -> !heads{%T, %H, %width}
-  util.return %y : !heads
+  %segment_pages = arith.constant {{ segment_blocks }} : index
+  %segments = arith.ceildivui %M, %segment_pages : index
+  %stretches = arith.muli %segments, %kv_heads : index
+  %all_rows = arith.muli %T, %H : index
+{% set segment_types = "!heads{%segments, %all_rows, %width}, tensor<?x?x2xf32>{%segments, %all_rows}" %}
+  %sums, %states = flow.dispatch @attention::@attend[%tiles, %stretches](%queries, %pages, {{ paging.batch }},
+      %T, %H, %depth, %width, %bits, %layers, %blocks, %kv_heads, %page_size, %B, %M, %layer, %tile, %segments, %scale)
+      : (!heads{%T, %H, %depth}, {{ paging.sized_pages }}, {{ paging.sized_batch }}, {{ (["index"] * 14) | join(", ") }}, f32)
+      -> ({{ segment_types }})
+  %y, %lse = flow.dispatch @attention::@join[%T, %c1](%sums, %states, %all_rows, %H, %segments, %width, %V)
+      : ({{ segment_types }}, index, index, index, index, index) -> (!heads{%T, %H, %V}, !rows{%T, %H})
+  util.return %y, %lse : !heads, !rows
 }

@@ -2,8 +2,10 @@
 
 import contextlib
 import io
+import os
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -25,6 +27,13 @@ def run(
     top_p: Annotated[float | None, typer.Option(min=0, max=1, help="Sample from this share of probability.")] = None,
     seed: Annotated[int | None, typer.Option(min=0, help="Makes sampling repeatable.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, without the chat template.")] = False,
+    prompt_file: Annotated[
+        Path | None, typer.Option(help="Text that comes before the prompt, or is all of it.")
+    ] = None,
+    prompt_cache: Annotated[
+        Path | None, typer.Option(help="Resume from this file, and save the KV cache to it.")
+    ] = None,
+    cache_dtype: Annotated[str, typer.Option(help="The KV cache's type: f16, q8_0 or q4_0.")] = "f16",
     threads: Threads = None,
     shards: Shards = None,
     target: TargetName = None,
@@ -35,17 +44,30 @@ def run(
     for stream in (sys.stdin, sys.stdout):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")  # A terminal that lacks a character is no reason to stop.
+    if prompt_file is not None:
+        from ktiree.checkpoints.small_files import read_text
+
+        prompt = read_text(prompt_file) + (prompt or "")
     if prompt is None and not sys.stdin.isatty():
         prompt = sys.stdin.read().removesuffix("\n")
         if not prompt:
             raise ktiree.ArgumentError("there is no prompt; give one after the model's name, or pipe one in")
-    loaded = ktiree.load(model, weights=weights, runtime=ktiree.Runtime(threads=threads, shards=shards, target=target))
+    loaded = ktiree.load(
+        model,
+        weights=weights,
+        cache_dtype=cache_dtype,
+        runtime=ktiree.Runtime(threads=threads, shards=shards, target=target),
+    )
+    if prompt_cache is not None and os.path.isfile(prompt_cache) and prompt_cache.stat().st_size:  # noqa: PTH113
+        loaded.load_prompt(prompt_cache)
     messages: list[dict[str, str]] = []
 
     def answer(text: str) -> None:
         turn = [*messages, {"role": "user", "content": text}]
         reply = _show(loaded.generate(text, **settings) if raw else loaded.chat(turn, **settings))
         messages[:] = [*turn, {"role": "assistant", "content": reply}]
+        if prompt_cache is not None and max_tokens:
+            loaded.save_prompt(prompt_cache)
 
     if prompt is not None:
         answer(prompt)

@@ -7,7 +7,7 @@ from typing import Any
 import jinja2
 
 from ktiree.files import KERNEL_SOURCES, content_hash
-from ktiree.layouts import LAYOUTS, Layout
+from ktiree.layouts import LAYOUTS, SEGMENT_BLOCKS, Layout
 from ktiree.targets import Target
 
 
@@ -45,5 +45,5 @@ def _environment(target: Target, layouts: tuple[Layout, ...]) -> jinja2.Environm
         block_start_string="{% ",
         keep_trailing_newline=True,
     )
-    environment.globals.update(loops=loops, layouts=layouts, target=target)
+    environment.globals.update(loops=loops, layouts=layouts, target=target, segment_blocks=SEGMENT_BLOCKS)
     return environment

@@ -10,10 +10,13 @@ from ktiree.checkpoints.architecture import Architecture
 from ktiree.checkpoints.manifest import Contents
 from ktiree.errors import Error
 from ktiree.ops.gated import Parts
+from ktiree.runtime import cache_dump
 from ktiree.runtime.buffers import Array, Buffer, Staging, empty
 from ktiree.runtime.chain import Call, Chain
+from ktiree.runtime.device import Argument
 from ktiree.runtime.modules import Module
-from ktiree.runtime.paged_cache import PagedCache, attention_chunk
+from ktiree.runtime.paged_cache import PagedCache
+from ktiree.runtime.pages import PageFormat
 from ktiree.runtime.process import Lock
 from ktiree.runtime.runtime import Kernels
 from ktiree.targets import Target
@@ -65,11 +68,12 @@ class Decoder:
         experts: Sequence[Experts],
         kernels: Kernels,
         context: int,
+        format: PageFormat,
     ) -> None:
         """A staged module comes with `experts`. Its target may be a bundle's best, and not that of `kernels`."""
         self.contents, self.target, self.kernels, self.context = contents, target, kernels, context
         model = self.architecture = contents.architecture
-        cache = PagedCache(model.layers, *model.cache_shape, context)
+        cache = PagedCache(model.layers, model.cache_shape[0], format, context)
         self._loaded: tuple[Module, PagedCache, Sequence[Experts]] | None = module, cache, experts
         self._handover: _Handover | None = None
         self._finished: list[History] = []
@@ -91,6 +95,23 @@ class Decoder:
     def finish(self, history: History) -> None:
         """Gives a history up. It takes no lock, as the garbage collector may be the caller."""
         self._finished.append(history)
+
+    def save(self, path: object, model: str) -> None:
+        """Writes the last finished history."""
+        with self._lock:
+            cache = self._open()[1]
+            if not (self._finished and (history := self._finished[-1]).tokens):
+                raise Error("there is nothing to save; generate or chat first")
+            lengths = [len(history.tokens)] * self.architecture.layers
+            cache_dump.save(path, cache, cache_dump.Saved(history.table, lengths, history.tokens), model)
+
+    def restore(self, path: object, model: str) -> None:
+        """Makes a saved history the last finished one."""
+        with self._lock:
+            cache = self._open()[1]
+            self._drop_finished(cache)
+            saved = cache_dump.load(path, cache, model)
+            self._finished.append(History(saved.tokens[: min(saved.lengths)], saved.table))
 
     def logits_buffer(self, rows: int) -> Buffer:
         return Buffer(empty((rows, self.architecture.vocabulary), np.float32))
@@ -115,24 +136,23 @@ class Decoder:
 
     def _chunks(self, history: History, tokens: Sequence[int], most: int) -> Iterator[Sequence[int]]:
         length = max(1, len(history.tokens) + len(tokens))
-        size = attention_chunk(self.target, self.architecture.query_heads, length, most)
+        size = self._open()[1].chunk(self.target, self.architecture.query_heads, length, most)
         return (tokens[start : start + size] for start in range(0, len(tokens), size))
 
     def _step(self, history: History, tokens: Sequence[int], logits: Buffer) -> None:
         """Fills `logits` for as many of the last tokens as it has rows."""
         with self._lock:
             module, cache, experts = self._open()
-            while self._finished:
-                cache.pool.truncate(self._finished.pop().table, 0)
+            self._drop_finished(cache)
             start, end = len(history.tokens), len(history.tokens) + len(tokens)
             cache.make_writable(history.table, start, end)
             ids = self._ids.holding(np.array(tokens))
             batch = cache.batch(np.zeros(len(tokens), int), np.arange(start, end), [history.table])
             picks = self._picks.holding(np.arange(len(tokens) - len(logits.array), len(tokens)))
             if experts:
-                self._run_stages(module, experts, ids, (*batch, cache.keys, cache.values), (picks, logits))
+                self._run_stages(module, experts, ids, (*batch, *cache.operands), (picks, logits))
             else:
-                self.kernels.workers.call(module, "step", ids, *batch, picks, cache.keys, cache.values, logits)
+                self.kernels.workers.call(module, "step", ids, *batch, picks, *cache.operands, logits)
             history.tokens.extend(tokens)
 
     def _run_stages(
@@ -140,7 +160,7 @@ class Decoder:
         module: Module,
         experts: Sequence[Experts],
         ids: Buffer,
-        paging: Sequence[Buffer],
+        paging: Sequence[Argument],
         results: Sequence[Buffer],
     ) -> None:
         if self._handover is None or self._handover.tokens != len(ids.array):
@@ -153,6 +173,10 @@ class Decoder:
                 layer.start(chain, *handover.routed, parts)
                 inputs = [residual, parts.all]
             chain.then([Call(workers, module, f"stage_{len(experts)}", (*inputs, *paging, *results))])
+
+    def _drop_finished(self, cache: PagedCache) -> None:
+        while self._finished:
+            cache.pool.truncate(self._finished.pop().table, 0)
 
     def _open(self) -> tuple[Module, PagedCache, Sequence[Experts]]:
         if self._loaded is None:

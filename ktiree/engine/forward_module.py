@@ -15,7 +15,6 @@ from ktiree.files import cache_folder, content_hash, locked
 from ktiree.progress import progress_bar
 from ktiree.runtime.buffers import Array
 from ktiree.runtime.modules import Module
-from ktiree.runtime.paged_cache import padded_value_dim
 from ktiree.runtime.runtime import Kernels
 from ktiree.targets import Target, runnable_targets
 from ktiree.version import __version__
@@ -45,7 +44,6 @@ def render_decoder(contents: Contents, build: Build) -> str:
         staged=build.staged,
         packings=contents.packings,
         vectors=contents.vectors,
-        value_width=padded_value_dim(model.cache_shape[2]),
         rope_turns=[*model.rope_turns, *[0.0] * still_pairs],
     )
 

@@ -12,12 +12,14 @@ from ktiree.engine.decoder import Decoder, Experts
 from ktiree.engine.forward_module import Build, best_bundled_target, bundled_module, cached_module
 from ktiree.engine.model import Model
 from ktiree.engine.text import Text
+from ktiree.files import content_hash
 from ktiree.layouts import FORMATS
 from ktiree.ops.gated import Gated
 from ktiree.progress import progress_bar
 from ktiree.runtime.buffers import Array
 from ktiree.runtime.modules import Module
 from ktiree.runtime.numa import copy_to
+from ktiree.runtime.pages import PageFormat
 from ktiree.runtime.runtime import Kernels, Runtime, kernels_of
 from ktiree.weights.slicing import chosen_matrices
 from ktiree.weights.weight import Weight
@@ -28,6 +30,7 @@ def load(
     *,
     weights: str | None = None,
     context: int | None = None,
+    cache_dtype: str = "f16",
     runtime: Runtime | None = None,
     progress: bool = True,
 ) -> Model:
@@ -38,9 +41,10 @@ def load(
         weights: "int4", "int8", "bf16", "f16" or "f32". By default the checkpoint's own formats. What is
             quantized already is only quantized again if that saves bits.
         context: The most tokens in the KV cache, by default the model's limit. Only those in use take memory.
+        cache_dtype: The KV cache's type: "f16", "q8_0" or "q4_0".
         progress: Whether downloading, packing and compiling show a bar on standard error.
     """
-    return load_model(source, weights, context, kernels_of(runtime), progress, None)
+    return load_model(source, weights, context, cache_dtype, kernels_of(runtime), progress, None)
 
 
 class Hosts(Protocol):
@@ -51,13 +55,20 @@ class Hosts(Protocol):
 
 
 def load_model(
-    source: object, weights: str | None, context: int | None, kernels: Kernels, progress: bool, hosts: Hosts | None
+    source: object,
+    weights: str | None,
+    context: int | None,
+    cache_dtype: str,
+    kernels: Kernels,
+    progress: bool,
+    hosts: Hosts | None,
 ) -> Model:
     if weights is not None:
         arguments.choice("weights", weights, FORMATS)
     origin = find_bundle(source) or find_checkpoint(source, progress=progress)
     model = origin.contents.architecture if isinstance(origin, Bundle) else origin.describe()[0]
     context = model.max_positions if context is None else arguments.integer("context", context, 1, model.max_positions)
+    format = PageFormat(cache_dtype, *model.cache_shape[1:])
     share = None if hosts is None else {layer: hosts.own_experts(layer, model.experts) for layer in model.routed_layers}
     staged = bool(model.routed_layers) and (hosts is not None or len(kernels.shards) > 1)
     text = Text(origin.vocabulary())  # Not a cached bundle's, which outlives a change to it.
@@ -81,7 +92,8 @@ def load_model(
             experts.append(hosts.join(layer, own) if hosts else Gated(own, None, kernels, sharded=True))
             bundle.release()
             report(total * len(experts) / len(model.routed_layers), total)
-    return Model(Decoder(bundle.contents, module, build.target, experts, kernels, context), text)
+    identity = content_hash(repr([model, sorted(bundle.manifest.entries.items())]))
+    return Model(Decoder(bundle.contents, module, build.target, experts, kernels, context, format), text, identity)
 
 
 def _parameters(bundle: Bundle, staged: bool, kernels: Kernels) -> Mapping[str, Array]:

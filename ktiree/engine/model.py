@@ -1,5 +1,6 @@
 """A loaded model's public interface."""
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -35,8 +36,8 @@ class Model(Closing):
     not ask for sampling, and no setting is given, decoding is greedy, as it is with `temperature=0`.
     """
 
-    def __init__(self, decoder: Decoder, text: Text) -> None:
-        self._decoder, self._text = decoder, text
+    def __init__(self, decoder: Decoder, text: Text, identity: str) -> None:
+        self._decoder, self._text, self._identity = decoder, text, identity
 
     def generate(
         self,
@@ -86,6 +87,14 @@ class Model(Closing):
             return self._decoder.all_logits(history, tokens)
         finally:
             self._decoder.finish(history)
+
+    def save_prompt(self, path: str | os.PathLike[str]) -> None:
+        """Writes the KV cache of the last prompt and its reply to a file."""
+        self._decoder.save(path, self._identity)
+
+    def load_prompt(self, path: str | os.PathLike[str]) -> None:
+        """Reads such a file. The next prompt is then only computed from where it differs from the saved one."""
+        self._decoder.restore(path, self._identity)
 
     def close(self) -> None:
         """Frees the weights and the KV cache."""

@@ -91,11 +91,14 @@ class ExpertGroup(Closing):
         *,
         weights: str | None = None,
         context: int | None = None,
+        cache_dtype: str = "f16",
         progress: bool = True,
     ) -> Model:
         """As `ktiree.load`, with only this rank's experts."""
         with self._loading():
-            return load_model(source, weights, context, self._kernels, progress and self.rank == 0, _Joining(self))
+            return load_model(
+                source, weights, context, cache_dtype, self._kernels, progress and self.rank == 0, _Joining(self)
+            )
 
     def moe(self, path: str | os.PathLike[str], layer: int, *, weights: str | None = None) -> "DistributedMoE":
         """As `MoE.from_checkpoint`, with only this rank's experts."""

@@ -4,6 +4,18 @@ from ktiree.ops.dispatching import combine, dispatch, expert_ffn
 from ktiree.ops.kv_cache import KVCache
 from ktiree.ops.matmul import MLP, Linear
 from ktiree.ops.moe import MoE
-from ktiree.ops.rows import rms_norm, rope, top_k_routing
+from ktiree.ops.rows import merge_attention, rms_norm, rope, top_k_routing
 
-__all__ = ["MLP", "KVCache", "Linear", "MoE", "combine", "dispatch", "expert_ffn", "rms_norm", "rope", "top_k_routing"]
+__all__ = [
+    "MLP",
+    "KVCache",
+    "Linear",
+    "MoE",
+    "combine",
+    "dispatch",
+    "expert_ffn",
+    "merge_attention",
+    "rms_norm",
+    "rope",
+    "top_k_routing",
+]

@@ -1,4 +1,4 @@
-"""The operators without packed weights: RMS norm, RoPE and top-k routing."""
+"""The operators without packed weights: RMS norm, RoPE, top-k routing, and merging attention."""
 
 from typing import Any
 
@@ -61,3 +61,27 @@ def top_k_routing(logits: Any, k: int, *, renormalize: bool = True, runtime: Run
     if len(scores):
         kernels.call("rows", "route", Buffer(scores), k, int(bool(renormalize)), Buffer(ids), Buffer(weights))
     return arrays.like(ids, logits), arrays.like(weights, logits)
+
+
+def merge_attention(parts: Any, *, runtime: Runtime | None = None) -> tuple[Any, Any]:
+    """Joins a list of (result, log-sum-exp) pairs of the same queries over different keys into one such pair."""
+    kernels = kernels_of(runtime)
+    if not (
+        isinstance(parts, list | tuple)
+        and parts
+        and all(isinstance(each, list | tuple) and len(each) == 2 for each in parts)
+    ):
+        raise ArgumentError("parts must list one or more pairs, as attend gives them with return_lse=True")
+    first = arrays.activations("each result", parts[0][0], "T", "heads", "D")
+    results = np.array([arrays.activations("each result", result, *first.shape) for result, _ in parts], np.float32)
+    lses = np.array([arrays.activations("each log-sum-exp", lse, *first.shape[:2]) for _, lse in parts], np.float32)
+    result, lse = empty(first.shape, np.float32), empty(first.shape[:2], np.float32)
+    if result.size:
+        flat = (
+            results.reshape(len(parts), lse.size, -1),
+            lses.reshape(len(parts), -1),
+            result.reshape(lse.size, -1),
+            lse.reshape(-1),
+        )
+        kernels.call("attention", "merge", *map(Buffer, flat))
+    return arrays.like(aligned(result, first.dtype), parts[0][0]), arrays.like(lse, parts[0][0])

@@ -3,9 +3,8 @@
 import heapq
 from collections import Counter
 
-from ktiree.errors import CacheFullError
-
-BLOCK_TOKENS = 64
+from ktiree.errors import ArgumentError, CacheFullError
+from ktiree.layouts import BLOCK_TOKENS
 
 
 def blocks_for(tokens: int) -> int:
@@ -19,6 +18,9 @@ class BlockPool:
         self.capacity = capacity
         self._owners: Counter[int] = Counter()
         self._returned: list[int] = []  # A heap: reusing the lowest blocks touches the least memory.
+        self._is_returned: set[int] = set()
+        self._untouched = 0  # No block from here on has been handed out.
+        self._lent: Counter[int] = Counter()  # The owners that are callers' own tables.
 
     @property
     def free(self) -> int:
@@ -27,6 +29,25 @@ class BlockPool:
     def share(self, table: list[int]) -> list[int]:
         self._owners.update(table)
         return list(table)
+
+    def lend(self, table: list[int]) -> None:
+        """Keeps the blocks of a caller's own table from being handed out. Such tables may overlap."""
+        if len(set(table)) < len(table):
+            raise ArgumentError("a block table must not name a block twice")
+        for block in table:
+            if not 0 <= block < self.capacity:
+                raise ArgumentError(f"the block table names {block}, and the cache has blocks 0 to {self.capacity - 1}")
+            if self._owners[block] > self._lent[block]:
+                raise ArgumentError(f"block {block} belongs to a sequence whose table the cache keeps")
+        self._owners.update(table)
+        self._lent.update(table)
+
+    def take_back(self, table: list[int]) -> None:
+        self._lent.subtract(table)
+        self.truncate(table, 0)
+
+    def is_shared(self, block: int) -> bool:
+        return self._owners[block] > 1
 
     def truncate(self, table: list[int], tokens: int) -> None:
         while len(table) > blocks_for(tokens):
@@ -46,7 +67,7 @@ class BlockPool:
             )
         copies = []
         for page in lacking:
-            block = heapq.heappop(self._returned) if self._returned else len(self._owners)
+            block = self._free_block()
             self._owners[block] = 1
             if page == len(table):
                 table.append(block)
@@ -56,8 +77,20 @@ class BlockPool:
                 table[page] = block
         return copies
 
+    def _free_block(self) -> int:
+        while True:
+            if self._returned:
+                block = heapq.heappop(self._returned)
+            else:
+                block, self._untouched = self._untouched, self._untouched + 1
+            self._is_returned.discard(block)
+            if block not in self._owners:  # It may have been lent meanwhile.
+                return block
+
     def _release(self, block: int) -> None:
         self._owners[block] -= 1
         if not self._owners[block]:
             del self._owners[block]
-            heapq.heappush(self._returned, block)
+            if block < self._untouched and block not in self._is_returned:
+                self._is_returned.add(block)
+                heapq.heappush(self._returned, block)

@@ -99,9 +99,11 @@ def reserve(shape: Sequence[int], dtype: DTypeLike, *, huge_pages: bool) -> Arra
     return np.ndarray(shape, dtype, memory)
 
 
-def advise(memory: mmap.mmap, *, huge_pages: bool) -> None:
+def advise(memory: Any, *, huge_pages: bool, part: range | None = None) -> None:
+    """For a mapping, or for a `part` of its bytes."""
+    span = () if part is None else (part.start - part.start % mmap.PAGESIZE, len(part))
     with contextlib.suppress(OSError):  # The kernel may be built without them.
-        memory.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
+        memory.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE, *span)
 
 
 @functools.cache

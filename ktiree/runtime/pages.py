@@ -1,0 +1,78 @@
+"""The bytes of a page: the keys and values of one head for a block of tokens. docs/cache.md draws one."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ktiree import arguments
+from ktiree.errors import ArgumentError
+from ktiree.layouts import BLOCK_TOKENS
+from ktiree.runtime.buffers import Array
+
+_BITS = {"f16": 16, "q8_0": 8, "q4_0": 4}
+_GROUP = 32
+_VALUE_PADDING = 16  # The widest vector that a microkernel loads.
+
+
+@dataclass(frozen=True)
+class PageFormat:
+    dtype: str
+    key_dim: int
+    value_dim: int
+
+    def __post_init__(self) -> None:
+        if arguments.choice("the cache's dtype", self.dtype, _BITS) != "f16" and (
+            self.key_dim % _GROUP or self.value_dim % _GROUP
+        ):
+            sizes = f"{self.key_dim} and {self.value_dim}"
+            raise ArgumentError(
+                f"a {self.dtype} cache needs keys and values in multiples of {_GROUP}, not {sizes}; use f16"
+            )
+
+    @property
+    def bits(self) -> int:
+        return _BITS[self.dtype]
+
+    @property
+    def value_width(self) -> int:
+        return self.value_dim + -self.value_dim % _VALUE_PADDING
+
+    @property
+    def size(self) -> int:
+        """In 16-bit words."""
+        return sum(self._part_sizes)
+
+    def parts(self, pages: Array) -> list[Array]:
+        """Views of pages [..., size] as the keys' codes and scales and the values', each [..., tokens, entries]."""
+        views = []
+        for index, part in enumerate(np.split(pages, np.cumsum(self._part_sizes)[:-1], axis=-1)):
+            entries = part.view(np.float16 if index % 2 or self.bits == 16 else np.uint8)
+            count = entries.shape[-1] // BLOCK_TOKENS
+            if index < 2:  # Keys have their tokens innermost, ready to be multiplied.
+                views.append(entries.reshape(*pages.shape[:-1], count, BLOCK_TOKENS).swapaxes(-1, -2))
+            else:
+                views.append(entries.reshape(*pages.shape[:-1], BLOCK_TOKENS, count))
+        return views
+
+    def decode(self, pages: Array) -> tuple[Array, Array]:
+        """The float32 keys and values [tokens, heads, channels] of pages [blocks, heads, size]."""
+        parts = [
+            part.swapaxes(1, 2).reshape(len(pages) * BLOCK_TOKENS, pages.shape[1], part.shape[3])
+            for part in self.parts(pages)
+        ]
+        return self._dequantized(*parts[:2]), self._dequantized(*parts[2:])[..., : self.value_dim]
+
+    def _dequantized(self, codes: Array, scales: Array) -> Array:
+        if self.bits == 16:
+            return codes.astype(np.float32)
+        levels = codes.reshape(*scales.shape, _GROUP * self.bits // 8).view(np.int8)
+        if self.bits == 4:
+            levels = np.concatenate([levels & 15, levels >> 4 & 15], axis=-1) - 8
+        return np.asarray(levels * scales[..., None].astype(np.float32)).reshape(
+            *scales.shape[:2], scales.shape[2] * _GROUP
+        )
+
+    @property
+    def _part_sizes(self) -> list[int]:
+        per_channel = BLOCK_TOKENS * self.bits // 16, 0 if self.bits == 16 else BLOCK_TOKENS // _GROUP
+        return [channels * size for channels in (self.key_dim, self.value_width) for size in per_channel]
