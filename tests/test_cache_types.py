@@ -46,7 +46,10 @@ def test_it_holds_what_ggml_would(any_runtime, dtype):
     sequence.append(1, keys[:41], values[:41])
     sequence.append(1, keys[41:], values[41:])
     for found, given in zip(sequence.read(1), (keys, values), strict=True):
-        np.testing.assert_array_equal(found, rounded(dtype, given))
+        # Without an instruction for it, IREE turns f16's subnormals into zeros.
+        np.testing.assert_allclose(
+            found, rounded(dtype, given), rtol=0, atol=6.2e-5 * (any_runtime.target == "generic")
+        )
     for count in (1, 5):
         queries = normal(count, 6, 64, scale=0.5)
         assert_rows_close(sequence.attend(1, queries), expected(dtype, queries, keys, values)[0], 1e-4)

@@ -11,6 +11,7 @@ from ktiree.runtime.buffers import Array
 
 _BITS = {"f16": 16, "q8_0": 8, "q4_0": 4}
 _GROUP = 32
+_WIDEST_QUANTIZED = 1024  # The microkernel keeps a page's scales on its stack.
 _VALUE_PADDING = 16  # The widest vector that a microkernel loads.
 
 
@@ -21,12 +22,13 @@ class PageFormat:
     value_dim: int
 
     def __post_init__(self) -> None:
-        if arguments.choice("the cache's dtype", self.dtype, _BITS) != "f16" and (
-            self.key_dim % _GROUP or self.value_dim % _GROUP
-        ):
-            sizes = f"{self.key_dim} and {self.value_dim}"
+        sizes = self.key_dim, self.value_dim
+        if arguments.choice("the cache's dtype", self.dtype, _BITS) == "f16":
+            return
+        if any(size % _GROUP or size > _WIDEST_QUANTIZED for size in sizes):
             raise ArgumentError(
-                f"a {self.dtype} cache needs keys and values in multiples of {_GROUP}, not {sizes}; use f16"
+                f"a {self.dtype} cache needs up to {_WIDEST_QUANTIZED} channels in multiples of {_GROUP}, "
+                f"not {sizes[0]} and {sizes[1]}; use f16"
             )
 
     @property

@@ -9,6 +9,7 @@ enum {
   BLOCK = 64,
   NARROW = 16 / LANES,  // Values are padded to a whole multiple of this many vectors.
   WIDEST = 4,
+  MOST_SCALES = BLOCK * 1024 / 32,  // A quantized cache has at most 1,024 channels.
 };
 
 // 2^x for x <= 0, to 2e-7 and exactly 1 at 0. It is 0 below -126, and keeps a NaN.
@@ -27,23 +28,23 @@ INLINE f32v exp2_nonpositive(f32v x) {
 // token.
 typedef struct {
   const uint8_t* codes;
-  const uint16_t* scales;
+  const float* scales;
   int64_t width;
 } Side;
 
 typedef int8_t i8v __attribute__((ext_vector_type(LANES), aligned(1), may_alias));
 
 INLINE f32v read_side(const int bits, const int is_keys, Side side, int64_t row, int64_t at) {
-  const int64_t width = is_keys ? BLOCK : side.width;
+  const uint64_t width = is_keys ? BLOCK : side.width;
   if (bits == 16) return widen_f16(*(const u16v*)((const uint16_t*)side.codes + row * width + at));
   // A group's first 16 channels are the low nibbles, and its others the high ones.
   const uint64_t channel = is_keys ? row : at, group = channel / 32, pair = group * 16 + channel % 16;
   const int64_t byte = bits == 8 ? row * width + at : is_keys ? pair * BLOCK + at : row * (width / 2) + pair;
   i32v levels = __builtin_convertvector(*(const i8v*)(side.codes + byte), i32v);
   if (bits == 4) levels = (levels >> (int32_t)(channel & 16) / 4 & 15) - 8;
-  const u16v scales =
-      is_keys ? *(const u16v*)(side.scales + group * BLOCK + at) : side.scales[row * (width / 32) + group];
-  return to_floats(levels) * widen_f16(scales);
+  const f32v scales =
+      is_keys ? load(side.scales + group * BLOCK + at) : side.scales[row * (width / 32) + group];
+  return to_floats(levels) * scales;
 }
 
 // c[r][at ...] += a[r][k] * b[k][at ...] for k from `first` up to `last`.
@@ -141,6 +142,12 @@ INLINE void soften(float* scores, int visible, float scale, float* maximum, floa
   *total += sums[0];
 }
 
+INLINE void widen_scales(const uint16_t* halves, int64_t channels, float* scales) {
+  const int64_t count = min(channels / 32 * BLOCK, MOST_SCALES);
+  ROLLED for (int64_t at = 0; at < count; at += LANES)
+      store(scales + at, widen_f16(*(const u16v*)(halves + at)));
+}
+
 // Row r is row heads[r] of `queries` and of `out`, and sees lengths[r] tokens. The page holds those from
 // position `start` on. `scale` includes log2(e).
 int ktiree_attend_block(const float* queries, int64_t queries_at, const uint16_t* page, int64_t page_at,
@@ -151,8 +158,13 @@ int ktiree_attend_block(const float* queries, int64_t queries_at, const uint16_t
                         float scale) {
   page += page_at, next_page += next_page_at;
   const int64_t halves = BLOCK * bits / 16, values_at = depth * (halves + (bits == 16 ? 0 : BLOCK / 32));
-  const Side keys = {(const uint8_t*)page, page + depth * halves, BLOCK};
-  const Side values = {(const uint8_t*)(page + values_at), page + values_at + width * halves, width};
+  _Alignas(CACHE_LINE) float key_scales[MOST_SCALES], value_scales[MOST_SCALES];
+  if (bits < 16) {
+    widen_scales(page + depth * halves, depth, key_scales);
+    widen_scales(page + values_at + width * halves, width, value_scales);
+  }
+  const Side keys = {(const uint8_t*)page, key_scales, BLOCK};
+  const Side values = {(const uint8_t*)(page + values_at), value_scales, width};
   for (int64_t first = 0; first < rows; first += ATTENTION_ROWS) {
     const int count = min(rows - first, ATTENTION_ROWS);
     _Alignas(CACHE_LINE) float scores[ATTENTION_ROWS][BLOCK];

@@ -6,9 +6,8 @@
 !table = tensor<?x?xi64>              // expert ids [tokens, k], or block tables [sequences, blocks]
 !codes = tensor<?x?x?x16xi32>         // [experts, panels, steps, 16 outputs]
 !scales = tensor<?x?x?x16xi16>        // [experts, panels, fields, 16 outputs]
-!keys = tensor<?x?x?x?x64xf16>        // [layers, blocks, heads, channels, 64 tokens]
-!values = tensor<?x?x?x64x?xf16>      // [layers, blocks, heads, 64 tokens, channels padded to 16]
-// residual + update * multiplier
+!pages = tensor<?x?x?x?xi16>          // [layers, blocks, heads, the keys and values of 64 tokens]
+// residual + update * multiplier. Left to the compiler, it is an fma in some fusions and not in others.
 util.func private @add_residual(%residual: !rows, %update: !rows, %multiplier: f32) -> !rows {
   %T_axis = arith.constant 0 : index
   %T = tensor.dim %residual, %T_axis : !rows
@@ -17,8 +16,7 @@ util.func private @add_residual(%residual: !rows, %update: !rows, %multiplier: f
   %empty = tensor.empty(%T, %H) : !rows
   %sum = linalg.generic {indexing_maps = [affine_map<(t, h) -> (t, h)>, affine_map<(t, h) -> (t, h)>, affine_map<(t, h) -> (t, h)>], iterator_types = ["parallel", "parallel"]} ins(%residual, %update : !rows, !rows) outs(%empty : !rows) {
   ^bb0(%old: f32, %new: f32, %unused: f32):
-    %scaled = arith.mulf %new, %multiplier : f32
-    %next = arith.addf %old, %scaled : f32
+    %next = math.fma %new, %multiplier, %old : f32
     linalg.yield %next : f32
   } -> !rows
   util.return %sum : !rows
@@ -380,37 +378,69 @@ attrs = {compilation_info = #iree_codegen.compilation_info<
   } -> !rows
   util.return %sum : !rows
 }
-// A target supplies @attend_padded, whose result is as wide as the cache's padded values.
+// A target supplies @attend: grouped-query attention in which each token sees its own sequence, up to its own
+// position. It also gives the log-sum-exp of the scores. A token that sees nothing gets zeros and -infinity.
 // Attention in linalg alone. It holds every score at once, so callers limit tokens * heads * positions.
 !scores = tensor<?x?x?x64xf32>  // [tokens, heads, pages, 64]
-util.func private @attend_padded(%queries: !heads, %keys: !keys, %values: !values, %layer: index,
-    %sequences: !integers, %positions: !integers, %tables: !table, %scale: f32) -> !heads {
+util.func private @attend(%queries: !heads, %pages: !pages, %bits: index, %layer: index, %sequences: !integers, %positions: !integers, %tables: !table,
+    %scale: f32, %V: index) -> (!heads, !rows) {
   %T_axis = arith.constant 0 : index
   %T = tensor.dim %queries, %T_axis : !heads
   %H_axis = arith.constant 1 : index
   %H = tensor.dim %queries, %H_axis : !heads
+  %depth_axis = arith.constant 2 : index
+  %depth = tensor.dim %queries, %depth_axis : !heads
+  %layers_axis = arith.constant 0 : index
+  %layers = tensor.dim %pages, %layers_axis : !pages
   %blocks_axis = arith.constant 1 : index
-  %blocks = tensor.dim %values, %blocks_axis : !values
+  %blocks = tensor.dim %pages, %blocks_axis : !pages
   %kv_heads_axis = arith.constant 2 : index
-  %kv_heads = tensor.dim %values, %kv_heads_axis : !values
-  %width_axis = arith.constant 4 : index
-  %width = tensor.dim %values, %width_axis : !values
+  %kv_heads = tensor.dim %pages, %kv_heads_axis : !pages
+  %page_size_axis = arith.constant 3 : index
+  %page_size = tensor.dim %pages, %page_size_axis : !pages
+  %sequence_count_axis = arith.constant 0 : index
+  %sequence_count = tensor.dim %sequences, %sequence_count_axis : !integers
+  %position_count_axis = arith.constant 0 : index
+  %position_count = tensor.dim %positions, %position_count_axis : !integers
   %B_axis = arith.constant 0 : index
   %B = tensor.dim %tables, %B_axis : !table
   %M_axis = arith.constant 1 : index
   %M = tensor.dim %tables, %M_axis : !table
   %c0 = arith.constant 0 : index
   %c1 = arith.constant 1 : index
+  %c2 = arith.constant 2 : index
+  %c4 = arith.constant 4 : index
+  %c8 = arith.constant 8 : index
+  %c16 = arith.constant 16 : index
+  %c32 = arith.constant 32 : index
   %c64 = arith.constant 64 : index
   %last_sequence = arith.subi %B, %c1 : index
   %last_block = arith.subi %blocks, %c1 : index
   %capacity = arith.muli %M, %c64 : index
   %last_position = arith.subi %capacity, %c1 : index
+  %value_vectors = arith.ceildivui %V, %c16 : index
+  %width = arith.muli %value_vectors, %c16 : index
+  %is_f16 = arith.cmpi eq, %bits, %c16 : index
+  %is_q4 = arith.cmpi eq, %bits, %c4 : index
+  %channel_bytes = arith.muli %bits, %c8 : index
+  %channel_scale_bytes = arith.select %is_f16, %c0, %c4 : index
+  %key_codes_at = arith.constant 0 : index
+  %key_scales_at = arith.muli %depth, %channel_bytes : index
+  %key_scale_bytes = arith.muli %depth, %channel_scale_bytes : index
+  %value_codes_at = arith.addi %key_scales_at, %key_scale_bytes : index
+  %value_code_bytes = arith.muli %width, %channel_bytes : index
+  %value_scales_at = arith.addi %value_codes_at, %value_code_bytes : index
   %group = arith.divui %H, %kv_heads : index
+  %last_half = arith.subi %page_size, %c1 : index
+  %entry_bytes = arith.select %is_f16, %c2, %c1 : index
+  %value_pairs = arith.divui %width, %c2 : index
+  %value_entries = arith.select %is_q4, %value_pairs, %width : index
+  %value_groups = arith.divui %width, %c32 : index
+  %hidden_score = arith.constant 0xFF800000 : f32
   %no_scores_value = arith.constant 0.0 : f32
   %no_scores_empty = tensor.empty(%T, %H, %M) : !scores
   %no_scores = linalg.fill ins(%no_scores_value : f32) outs(%no_scores_empty : !scores) -> !scores
-  %no_peaks_value = arith.constant 0xFF800000 : f32
+  %no_peaks_value = arith.constant -3.0e38 : f32
   %no_peaks_empty = tensor.empty(%T, %H) : !rows
   %no_peaks = linalg.fill ins(%no_peaks_value : f32) outs(%no_peaks_empty : !rows) -> !rows
   %scores = linalg.generic {indexing_maps = [affine_map<(t, h, p, n, d) -> (t, h, d)>, affine_map<(t, h, p, n, d) -> (t)>, affine_map<(t, h, p, n, d) -> (t)>, affine_map<(t, h, p, n, d) -> (t, h, p, n)>], iterator_types = ["parallel", "parallel", "parallel", "parallel", "reduction"]}
@@ -425,17 +455,56 @@ util.func private @attend_padded(%queries: !heads, %keys: !keys, %values: !value
     %block_id = tensor.extract %tables[%sequence, %page] : !table
   %block_unchecked = arith.index_cast %block_id : i64 to index
   %block = arith.minui %block_unchecked, %last_block : index
-  %position_unchecked = arith.index_cast %position_id : i64 to index
-  %position = arith.minui %position_unchecked, %last_position : index
+    %signed_position = arith.index_cast %position_id : i64 to index
+    %bounded_position = arith.minsi %signed_position, %last_position : index
+    %signed_seen = arith.addi %bounded_position, %c1 : index
+    %seen = arith.maxsi %signed_seen, %c0 : index
     %page_start = arith.muli %page, %c64 : index
     %key_position = arith.addi %page_start, %place : index
-    %visible = arith.cmpi ule, %key_position, %position : index
+    %visible = arith.cmpi ult, %key_position, %seen : index
     %channel = linalg.index 4 : index
-    %stored = tensor.extract %keys[%layer, %block, %kv_head, %channel, %place] : !keys
-    %key = arith.extf %stored : f16 to f32
+    %channel_group = arith.divui %channel, %c32 : index
+    %first_pair = arith.muli %channel_group, %c16 : index
+    %pair_in_group = arith.remui %channel, %c16 : index
+    %pair = arith.addi %first_pair, %pair_in_group : index
+    %entry = arith.select %is_q4, %pair, %channel : index
+    %code_index_row = arith.muli %entry, %c64 : index
+    %code_index = arith.addi %code_index_row, %place : index
+    %scale_index_row = arith.muli %channel_group, %c64 : index
+    %scale_index = arith.addi %scale_index_row, %place : index
+    %code_offset = arith.muli %code_index, %entry_bytes : index
+    %code_byte = arith.addi %key_codes_at, %code_offset : index
+    %code_half = arith.shrui %code_byte, %c1 : index
+    %code_inside = arith.minui %code_half, %last_half : index
+    %code = tensor.extract %pages[%layer, %block, %kv_head, %code_inside] : !pages
+    %scale_bits_offset = arith.muli %scale_index, %c2 : index
+    %scale_bits_byte = arith.addi %key_scales_at, %scale_bits_offset : index
+    %scale_bits_half = arith.shrui %scale_bits_byte, %c1 : index
+    %scale_bits_inside = arith.minui %scale_bits_half, %last_half : index
+    %scale_bits = tensor.extract %pages[%layer, %block, %kv_head, %scale_bits_inside] : !pages
+    %odd = arith.andi %code_byte, %c1 : index
+    %byte_shift = arith.muli %odd, %c8 : index
+    %upper = arith.andi %channel, %c16 : index
+    %nibble_shift = arith.shrui %upper, %c2 : index
+    %extra_shift = arith.select %is_q4, %nibble_shift, %c0 : index
+    %shift = arith.addi %byte_shift, %extra_shift : index
+    %short_shift = arith.index_cast %shift : index to i16
+    %shifted = arith.shrui %code, %short_shift : i16
+    %byte = arith.trunci %shifted : i16 to i8
+    %fifteen = arith.constant 15 : i8
+    %eight = arith.constant 8 : i8
+    %nibble = arith.andi %byte, %fifteen : i8
+    %centred = arith.subi %nibble, %eight : i8
+    %level = arith.select %is_q4, %centred, %byte : i8
+    %float_level = arith.sitofp %level : i8 to f32
+    %float_bits = arith.select %is_f16, %code, %scale_bits : i16
+    %half = arith.bitcast %float_bits : i16 to f16
+    %single = arith.extf %half : f16 to f32
+    %dequantized = arith.mulf %float_level, %single : f32
+    %stored = arith.select %is_f16, %single, %dequantized : f32
     %scaled = arith.mulf %query, %scale : f32
-    %product = arith.mulf %scaled, %key : f32
-    %term = arith.select %visible, %product, %no_peaks_value : f32
+    %product = arith.mulf %scaled, %stored : f32
+    %term = arith.select %visible, %product, %hidden_score : f32
     %next = arith.addf %sum, %term : f32
     linalg.yield %next : f32
   } -> !scores
@@ -444,15 +513,21 @@ util.func private @attend_padded(%queries: !heads, %keys: !keys, %values: !value
   ^bb0(%score: f32, %peak: f32, %unused: f32):
     %gap = arith.subf %score, %peak : f32
     %likelihood = math.exp %gap : f32
-    linalg.yield %likelihood : f32
+    %is_hidden = arith.cmpf oeq, %score, %hidden_score : f32
+    %kept = arith.select %is_hidden, %no_scores_value, %likelihood : f32
+    linalg.yield %kept : f32
   } -> !scores
   // Hidden places add exact zeros, so that neither stale values nor the tables' width changes a bit.
+  %no_totals_value = arith.constant 0.0 : f32
+  %no_totals_empty = tensor.empty(%T, %H) : !rows
+  %no_totals = linalg.fill ins(%no_totals_value : f32) outs(%no_totals_empty : !rows) -> !rows
+  %totals = linalg.reduce { arith.addf } ins(%likelihoods : !scores) outs(%no_totals : !rows) dimensions = [2, 3]
   %zeros_value = arith.constant 0.0 : f32
-  %zeros_empty = tensor.empty(%T, %H, %width) : !heads
+  %zeros_empty = tensor.empty(%T, %H, %V) : !heads
   %zeros = linalg.fill ins(%zeros_value : f32) outs(%zeros_empty : !heads) -> !heads
-  %sums, %totals = linalg.generic {indexing_maps = [affine_map<(t, h, d, p, n) -> (t, h, p, n)>, affine_map<(t, h, d, p, n) -> (t)>, affine_map<(t, h, d, p, n) -> (t)>, affine_map<(t, h, d, p, n) -> (t, h, d)>, affine_map<(t, h, d, p, n) -> (t, h, d)>], iterator_types = ["parallel", "parallel", "parallel", "reduction", "reduction"]}
-      ins(%likelihoods, %sequences, %positions : !scores, !integers, !integers) outs(%zeros, %zeros : !heads, !heads) {
-  ^bb0(%likelihood: f32, %sequence_id: i64, %position_id: i64, %sum: f32, %total: f32):
+  %sums = linalg.generic {indexing_maps = [affine_map<(t, h, d, p, n) -> (t, h, p, n)>, affine_map<(t, h, d, p, n) -> (t)>, affine_map<(t, h, d, p, n) -> (t)>, affine_map<(t, h, d, p, n) -> (t, h, d)>], iterator_types = ["parallel", "parallel", "parallel", "reduction", "reduction"]}
+      ins(%likelihoods, %sequences, %positions : !scores, !integers, !integers) outs(%zeros : !heads) {
+  ^bb0(%likelihood: f32, %sequence_id: i64, %position_id: i64, %sum: f32):
     %head = linalg.index 1 : index
     %page = linalg.index 3 : index
     %place = linalg.index 4 : index
@@ -462,126 +537,426 @@ util.func private @attend_padded(%queries: !heads, %keys: !keys, %values: !value
     %block_id = tensor.extract %tables[%sequence, %page] : !table
   %block_unchecked = arith.index_cast %block_id : i64 to index
   %block = arith.minui %block_unchecked, %last_block : index
-  %position_unchecked = arith.index_cast %position_id : i64 to index
-  %position = arith.minui %position_unchecked, %last_position : index
+    %signed_position = arith.index_cast %position_id : i64 to index
+    %bounded_position = arith.minsi %signed_position, %last_position : index
+    %signed_seen = arith.addi %bounded_position, %c1 : index
+    %seen = arith.maxsi %signed_seen, %c0 : index
     %page_start = arith.muli %page, %c64 : index
     %key_position = arith.addi %page_start, %place : index
-    %visible = arith.cmpi ule, %key_position, %position : index
+    %visible = arith.cmpi ult, %key_position, %seen : index
     %channel = linalg.index 2 : index
-    %stored = tensor.extract %values[%layer, %block, %kv_head, %place, %channel] : !values
-    %value = arith.extf %stored : f16 to f32
-    %product = arith.mulf %likelihood, %value : f32
+    %channel_group = arith.divui %channel, %c32 : index
+    %first_pair = arith.muli %channel_group, %c16 : index
+    %pair_in_group = arith.remui %channel, %c16 : index
+    %pair = arith.addi %first_pair, %pair_in_group : index
+    %entry = arith.select %is_q4, %pair, %channel : index
+    %code_index_row = arith.muli %place, %value_entries : index
+    %code_index = arith.addi %code_index_row, %entry : index
+    %scale_index_row = arith.muli %place, %value_groups : index
+    %scale_index = arith.addi %scale_index_row, %channel_group : index
+    %code_offset = arith.muli %code_index, %entry_bytes : index
+    %code_byte = arith.addi %value_codes_at, %code_offset : index
+    %code_half = arith.shrui %code_byte, %c1 : index
+    %code_inside = arith.minui %code_half, %last_half : index
+    %code = tensor.extract %pages[%layer, %block, %kv_head, %code_inside] : !pages
+    %scale_bits_offset = arith.muli %scale_index, %c2 : index
+    %scale_bits_byte = arith.addi %value_scales_at, %scale_bits_offset : index
+    %scale_bits_half = arith.shrui %scale_bits_byte, %c1 : index
+    %scale_bits_inside = arith.minui %scale_bits_half, %last_half : index
+    %scale_bits = tensor.extract %pages[%layer, %block, %kv_head, %scale_bits_inside] : !pages
+    %odd = arith.andi %code_byte, %c1 : index
+    %byte_shift = arith.muli %odd, %c8 : index
+    %upper = arith.andi %channel, %c16 : index
+    %nibble_shift = arith.shrui %upper, %c2 : index
+    %extra_shift = arith.select %is_q4, %nibble_shift, %c0 : index
+    %shift = arith.addi %byte_shift, %extra_shift : index
+    %short_shift = arith.index_cast %shift : index to i16
+    %shifted = arith.shrui %code, %short_shift : i16
+    %byte = arith.trunci %shifted : i16 to i8
+    %fifteen = arith.constant 15 : i8
+    %eight = arith.constant 8 : i8
+    %nibble = arith.andi %byte, %fifteen : i8
+    %centred = arith.subi %nibble, %eight : i8
+    %level = arith.select %is_q4, %centred, %byte : i8
+    %float_level = arith.sitofp %level : i8 to f32
+    %float_bits = arith.select %is_f16, %code, %scale_bits : i16
+    %half = arith.bitcast %float_bits : i16 to f16
+    %single = arith.extf %half : f16 to f32
+    %dequantized = arith.mulf %float_level, %single : f32
+    %stored = arith.select %is_f16, %single, %dequantized : f32
+    %product = arith.mulf %likelihood, %stored : f32
     %term = arith.select %visible, %product, %zeros_value : f32
-    %share = arith.select %visible, %likelihood, %zeros_value : f32
-    %next_sum = arith.addf %sum, %term : f32
-    %next_total = arith.addf %total, %share : f32
-    linalg.yield %next_sum, %next_total : f32, f32
-  } -> (!heads, !heads)
-  %y = linalg.map { arith.divf } ins(%sums, %totals : !heads, !heads) outs(%zeros_empty : !heads)
-  util.return %y : !heads
+    %next = arith.addf %sum, %term : f32
+    linalg.yield %next : f32
+  } -> !heads
+  %y = linalg.generic {indexing_maps = [affine_map<(t, h, d) -> (t, h, d)>, affine_map<(t, h, d) -> (t, h)>, affine_map<(t, h, d) -> (t, h, d)>], iterator_types = ["parallel", "parallel", "parallel"]} ins(%sums, %totals : !heads, !rows) outs(%zeros_empty : !heads) {
+  ^bb0(%sum: f32, %total: f32, %unused: f32):
+  %divisor_zero = arith.constant 0.0 : f32
+  %divisor_one = arith.constant 1.0 : f32
+  %divisor_is_empty = arith.cmpf oeq, %total, %divisor_zero : f32
+  %divisor = arith.select %divisor_is_empty, %divisor_one, %total : f32
+    %mean = arith.divf %sum, %divisor : f32
+    linalg.yield %mean : f32
+  } -> !heads
+  %lse = linalg.map ins(%totals, %peaks : !rows, !rows) outs(%no_totals_empty : !rows) (%total: f32, %peak: f32, %unused: f32) {
+  %result_total_zero = arith.constant 0.0 : f32
+  %result_total_one = arith.constant 1.0 : f32
+  %result_total_is_empty = arith.cmpf oeq, %total, %result_total_zero : f32
+  %result_total = arith.select %result_total_is_empty, %result_total_one, %total : f32
+  %result_of_total = math.log %result_total : f32
+  %result_sum = arith.addf %result_of_total, %peak : f32
+  %result_of_nothing = arith.constant 0xFF800000 : f32
+  %result = arith.select %result_total_is_empty, %result_of_nothing, %result_sum : f32
+    linalg.yield %result : f32
+  }
+  util.return %y, %lse : !heads, !rows
 }
-// Causal grouped-query attention: each token sees its own sequence, up to its own position.
-util.func private @attend(%queries: !heads, %keys: !keys, %values: !values, %layer: index, %sequences: !integers, %positions: !integers, %tables: !table,
-    %scale: f32, %value_width: index) -> !heads {
-  %T_axis = arith.constant 0 : index
-  %T = tensor.dim %queries, %T_axis : !heads
-  %H_axis = arith.constant 1 : index
-  %H = tensor.dim %queries, %H_axis : !heads
-  %padded = util.call @attend_padded(%queries, %keys, %values, %layer, %sequences, %positions, %tables, %scale)
-      : (!heads, !keys, !values, index, !integers, !integers, !table, f32) -> !heads
-  %y = tensor.extract_slice %padded[0, 0, 0] [%T, %H, %value_width] [1, 1, 1] : !heads to !heads
-  util.return %y : !heads
-}
-// Writes new tokens into a layer of the cache, in place. Reading the old cache afterwards would silently copy all of it.
-util.func private @store_keys(%cache: !keys, %new: !heads, %layer: index, %sequences: !integers, %positions: !integers, %tables: !table) -> !keys {
-  %T_axis = arith.constant 0 : index
-  %T = tensor.dim %new, %T_axis : !heads
-  %H_axis = arith.constant 1 : index
-  %H = tensor.dim %new, %H_axis : !heads
-  %D_axis = arith.constant 2 : index
-  %D = tensor.dim %new, %D_axis : !heads
-  %blocks_axis = arith.constant 1 : index
-  %blocks = tensor.dim %cache, %blocks_axis : !keys
-  %B_axis = arith.constant 0 : index
-  %B = tensor.dim %tables, %B_axis : !table
-  %M_axis = arith.constant 1 : index
-  %M = tensor.dim %tables, %M_axis : !table
+// Writes new tokens into a layer of the cache, in place. A token's bytes depend on no other token.
+stream.executable private @storing {
+  stream.executable.export public @store workgroups(%x: index, %y: index) -> (index, index, index) {
+    %z = arith.constant 1 : index
+    stream.return %x, %y, %z : index, index, index
+  }
+  builtin.module {
+    // A workgroup takes 64 tokens of one head, since neighbouring keys share cache lines.
+    func.func @store(%pages_binding: !stream.binding, %keys_binding: !stream.binding, %values_binding: !stream.binding,
+        %sequences_binding: !stream.binding, %positions_binding: !stream.binding, %tables_binding: !stream.binding,
+        %T: index, %depth: index, %V: index, %bits: index, %layers: index, %blocks: index, %kv_heads: index, %page_size: index,
+        %B: index, %M: index, %layer: index) {
   %c0 = arith.constant 0 : index
   %c1 = arith.constant 1 : index
+  %c2 = arith.constant 2 : index
+  %c4 = arith.constant 4 : index
+  %c8 = arith.constant 8 : index
+  %c16 = arith.constant 16 : index
+  %c32 = arith.constant 32 : index
   %c64 = arith.constant 64 : index
   %last_sequence = arith.subi %B, %c1 : index
   %last_block = arith.subi %blocks, %c1 : index
   %capacity = arith.muli %M, %c64 : index
   %last_position = arith.subi %capacity, %c1 : index
-  %halves_empty = tensor.empty(%T, %H, %D) : tensor<?x?x?xf16>
-  %halves = linalg.map { arith.truncf }
-      ins(%new : tensor<?x?x?xf32>) outs(%halves_empty : tensor<?x?x?xf16>)
-  %updated = iree_linalg_ext.map_store %halves into %cache {
-  ^bb0(%token: index, %head: index, %channel: index):
-    %sequence_id = tensor.extract %sequences[%token] : !integers
-    %position_id = tensor.extract %positions[%token] : !integers
-  %position_unchecked = arith.index_cast %position_id : i64 to index
-  %position = arith.minui %position_unchecked, %last_position : index
-    %page = arith.divui %position, %c64 : index
-    %place = arith.remui %position, %c64 : index
+  %value_vectors = arith.ceildivui %V, %c16 : index
+  %width = arith.muli %value_vectors, %c16 : index
+  %is_f16 = arith.cmpi eq, %bits, %c16 : index
+  %is_q4 = arith.cmpi eq, %bits, %c4 : index
+  %channel_bytes = arith.muli %bits, %c8 : index
+  %channel_scale_bytes = arith.select %is_f16, %c0, %c4 : index
+  %key_codes_at = arith.constant 0 : index
+  %key_scales_at = arith.muli %depth, %channel_bytes : index
+  %key_scale_bytes = arith.muli %depth, %channel_scale_bytes : index
+  %value_codes_at = arith.addi %key_scales_at, %key_scale_bytes : index
+  %value_code_bytes = arith.muli %width, %channel_bytes : index
+  %value_scales_at = arith.addi %value_codes_at, %value_code_bytes : index
+      %page_bytes = arith.muli %page_size, %c2 : index
+      %layer_pages = arith.muli %blocks, %kv_heads : index
+      %all_pages = arith.muli %layers, %layer_pages : index
+      %all_halves = arith.muli %all_pages, %page_size : index
+      %all_bytes = arith.muli %all_pages, %page_bytes : index
+      %f16s = stream.binding.subspan %pages_binding[%c0] : !stream.binding -> memref<?xf16>{%all_halves}
+      %i8s = stream.binding.subspan %pages_binding[%c0] : !stream.binding -> memref<?xi8>{%all_bytes}
+      %keys = stream.binding.subspan %keys_binding[%c0] : !stream.binding -> memref<?x?x?xf32>{%T, %kv_heads, %depth}
+      %values = stream.binding.subspan %values_binding[%c0] : !stream.binding -> memref<?x?x?xf32>{%T, %kv_heads, %V}
+      %sequences = stream.binding.subspan %sequences_binding[%c0] : !stream.binding -> memref<?xi64>{%T}
+      %positions = stream.binding.subspan %positions_binding[%c0] : !stream.binding -> memref<?xi64>{%T}
+      %tables = stream.binding.subspan %tables_binding[%c0] : !stream.binding -> memref<?x?xi64>{%B, %M}
+      %head = stream.dispatch.workgroup.id[0] : index
+      %chunk = stream.dispatch.workgroup.id[1] : index
+      %first_token = arith.muli %chunk, %c64 : index
+      %chunk_end = arith.addi %first_token, %c64 : index
+      %end = arith.minui %chunk_end, %T : index
+      %layer_start = arith.muli %layer, %layer_pages : index
+      %head_start = arith.addi %layer_start, %head : index
+      scf.for %token = %first_token to %end step %c1 {
+        %sequence_id = memref.load %sequences[%token] : memref<?xi64>
+        %position_id = memref.load %positions[%token] : memref<?xi64>
   %sequence_unchecked = arith.index_cast %sequence_id : i64 to index
   %sequence = arith.minui %sequence_unchecked, %last_sequence : index
-    %block_id = tensor.extract %tables[%sequence, %page] : !table
+  %position_unchecked = arith.index_cast %position_id : i64 to index
+  %position = arith.minui %position_unchecked, %last_position : index
+        %page = arith.divui %position, %c64 : index
+        %place = arith.remui %position, %c64 : index
+        %block_id = memref.load %tables[%sequence, %page] : memref<?x?xi64>
   %block_unchecked = arith.index_cast %block_id : i64 to index
   %block = arith.minui %block_unchecked, %last_block : index
-    %always = arith.constant true
-    iree_linalg_ext.yield %layer, %block, %head, %channel, %place, %always : index, index, index, index, index, i1
-  } : tensor<?x?x?xf16> into !keys -> !keys
-  util.return %updated : !keys
+        %block_start = arith.muli %block, %kv_heads : index
+        %page_index = arith.addi %head_start, %block_start : index
+        %page_start = arith.muli %page_index, %page_bytes : index
+        %key_groups = arith.divui %depth, %c32 : index
+        scf.index_switch %bits
+        case 8 {
+          scf.for %group = %c0 to %key_groups step %c1 {
+          %first_channel = arith.muli %group, %c32 : index
+          %members = vector.load %keys[%token, %head, %first_channel] : memref<?x?x?xf32>, vector<32xf32>
+          %highest = vector.reduction <maximumf>, %members : vector<32xf32> into f32
+          %lowest = vector.reduction <minimumf>, %members : vector<32xf32> into f32
+          %deepest = arith.negf %lowest : f32
+          %is_negative = arith.cmpf ogt, %deepest, %highest : f32
+          %extreme = arith.select %is_negative, %deepest, %highest : f32
+          %level = arith.constant 127.0 : f32
+          %scale = arith.divf %extreme, %level : f32
+          %one = arith.constant 1.0 : f32
+          %inverse = arith.divf %one, %scale : f32
+          %inverses = vector.broadcast %inverse : f32 to vector<32xf32>
+          %scaled = arith.mulf %members, %inverses : vector<32xf32>
+          // Zeros give NaN here, and so does NaN, which stays in the scale.
+          %zeros = arith.constant dense<0.0> : vector<32xf32>
+          %magnitudes = math.absf %scaled : vector<32xf32>
+          %bound = arith.constant dense<127.4> : vector<32xf32>
+          %in_range = arith.cmpf olt, %magnitudes, %bound : vector<32xf32>
+          %safe = arith.select %in_range, %scaled, %zeros : vector<32xi1>, vector<32xf32>
+          %nudge = arith.constant dense<0.5> : vector<32xf32>
+          %outward = math.copysign %nudge, %safe : vector<32xf32>
+          %nudged = arith.addf %safe, %outward : vector<32xf32>
+          %words = arith.fptosi %nudged : vector<32xf32> to vector<32xi32>
+          %levels = arith.trunci %words : vector<32xi32> to vector<32xi8>
+          %first_byte = arith.muli %group, %c32 : index
+          %bytes = arith.muli %key_groups, %c32 : index
+          scf.for %i = %c0 to %c32 step %c1 {
+            %byte = vector.extract %levels[%i] : i8 from vector<32xi8>
+            %entry = arith.addi %first_byte, %i : index
+    %byte_codes_row = arith.muli %entry, %c64 : index
+    %byte_codes = arith.addi %byte_codes_row, %place : index
+          %byte_codes_byte = arith.addi %page_start, %key_codes_at : index
+          %byte_codes_first = arith.divui %byte_codes_byte, %c1 : index
+          %byte_codes_at = arith.addi %byte_codes_first, %byte_codes : index
+          memref.store %byte, %i8s[%byte_codes_at] : memref<?xi8>
+          }
+          %half = arith.truncf %scale : f32 to f16
+    %half_scales_row = arith.muli %group, %c64 : index
+    %half_scales = arith.addi %half_scales_row, %place : index
+          %half_scales_byte = arith.addi %page_start, %key_scales_at : index
+          %half_scales_first = arith.divui %half_scales_byte, %c2 : index
+          %half_scales_at = arith.addi %half_scales_first, %half_scales : index
+          memref.store %half, %f16s[%half_scales_at] : memref<?xf16>
+          }
+          scf.yield
+        }
+        case 4 {
+          scf.for %group = %c0 to %key_groups step %c1 {
+          %first_channel = arith.muli %group, %c32 : index
+          %members = vector.load %keys[%token, %head, %first_channel] : memref<?x?x?xf32>, vector<32xf32>
+          %highest = vector.reduction <maximumf>, %members : vector<32xf32> into f32
+          %lowest = vector.reduction <minimumf>, %members : vector<32xf32> into f32
+          %deepest = arith.negf %lowest : f32
+          %is_negative = arith.cmpf ogt, %deepest, %highest : f32
+          %extreme = arith.select %is_negative, %lowest, %highest : f32
+          %level = arith.constant -8.0 : f32
+          %scale = arith.divf %extreme, %level : f32
+          %one = arith.constant 1.0 : f32
+          %inverse = arith.divf %one, %scale : f32
+          %inverses = vector.broadcast %inverse : f32 to vector<32xf32>
+          %scaled = arith.mulf %members, %inverses : vector<32xf32>
+          // Zeros give NaN here, and so does NaN, which stays in the scale.
+          %zeros = arith.constant dense<0.0> : vector<32xf32>
+          %magnitudes = math.absf %scaled : vector<32xf32>
+          %bound = arith.constant dense<127.4> : vector<32xf32>
+          %in_range = arith.cmpf olt, %magnitudes, %bound : vector<32xf32>
+          %safe = arith.select %in_range, %scaled, %zeros : vector<32xi1>, vector<32xf32>
+          %nudge = arith.constant dense<8.5> : vector<32xf32>
+          %nudged = arith.addf %safe, %nudge : vector<32xf32>
+          %words = arith.fptosi %nudged : vector<32xf32> to vector<32xi32>
+          %levels = arith.trunci %words : vector<32xi32> to vector<32xi8>
+          %fifteen = arith.constant dense<15> : vector<32xi8>
+          %nibbles = arith.minui %levels, %fifteen : vector<32xi8>
+          %low = vector.shuffle %nibbles, %nibbles [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15] : vector<32xi8>, vector<32xi8>
+          %high = vector.shuffle %nibbles, %nibbles [16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 30, 31] : vector<32xi8>, vector<32xi8>
+          %four = arith.constant dense<4> : vector<16xi8>
+          %raised = arith.shli %high, %four : vector<16xi8>
+          %pairs = arith.ori %low, %raised : vector<16xi8>
+          %first_byte = arith.muli %group, %c16 : index
+          %bytes = arith.muli %key_groups, %c16 : index
+          scf.for %i = %c0 to %c16 step %c1 {
+            %byte = vector.extract %pairs[%i] : i8 from vector<16xi8>
+            %entry = arith.addi %first_byte, %i : index
+    %byte_codes_row = arith.muli %entry, %c64 : index
+    %byte_codes = arith.addi %byte_codes_row, %place : index
+          %byte_codes_byte = arith.addi %page_start, %key_codes_at : index
+          %byte_codes_first = arith.divui %byte_codes_byte, %c1 : index
+          %byte_codes_at = arith.addi %byte_codes_first, %byte_codes : index
+          memref.store %byte, %i8s[%byte_codes_at] : memref<?xi8>
+          }
+          %half = arith.truncf %scale : f32 to f16
+    %half_scales_row = arith.muli %group, %c64 : index
+    %half_scales = arith.addi %half_scales_row, %place : index
+          %half_scales_byte = arith.addi %page_start, %key_scales_at : index
+          %half_scales_first = arith.divui %half_scales_byte, %c2 : index
+          %half_scales_at = arith.addi %half_scales_first, %half_scales : index
+          memref.store %half, %f16s[%half_scales_at] : memref<?xf16>
+          }
+          scf.yield
+        }
+        default {
+          scf.for %channel = %c0 to %depth step %c1 {
+            %single = memref.load %keys[%token, %head, %channel] : memref<?x?x?xf32>
+            %half = arith.truncf %single : f32 to f16
+    %half_codes_row = arith.muli %channel, %c64 : index
+    %half_codes = arith.addi %half_codes_row, %place : index
+          %half_codes_byte = arith.addi %page_start, %key_codes_at : index
+          %half_codes_first = arith.divui %half_codes_byte, %c2 : index
+          %half_codes_at = arith.addi %half_codes_first, %half_codes : index
+          memref.store %half, %f16s[%half_codes_at] : memref<?xf16>
+          }
+          scf.yield
+        }
+        %value_groups = arith.divui %V, %c32 : index
+        scf.index_switch %bits
+        case 8 {
+          scf.for %group = %c0 to %value_groups step %c1 {
+          %first_channel = arith.muli %group, %c32 : index
+          %members = vector.load %values[%token, %head, %first_channel] : memref<?x?x?xf32>, vector<32xf32>
+          %highest = vector.reduction <maximumf>, %members : vector<32xf32> into f32
+          %lowest = vector.reduction <minimumf>, %members : vector<32xf32> into f32
+          %deepest = arith.negf %lowest : f32
+          %is_negative = arith.cmpf ogt, %deepest, %highest : f32
+          %extreme = arith.select %is_negative, %deepest, %highest : f32
+          %level = arith.constant 127.0 : f32
+          %scale = arith.divf %extreme, %level : f32
+          %one = arith.constant 1.0 : f32
+          %inverse = arith.divf %one, %scale : f32
+          %inverses = vector.broadcast %inverse : f32 to vector<32xf32>
+          %scaled = arith.mulf %members, %inverses : vector<32xf32>
+          // Zeros give NaN here, and so does NaN, which stays in the scale.
+          %zeros = arith.constant dense<0.0> : vector<32xf32>
+          %magnitudes = math.absf %scaled : vector<32xf32>
+          %bound = arith.constant dense<127.4> : vector<32xf32>
+          %in_range = arith.cmpf olt, %magnitudes, %bound : vector<32xf32>
+          %safe = arith.select %in_range, %scaled, %zeros : vector<32xi1>, vector<32xf32>
+          %nudge = arith.constant dense<0.5> : vector<32xf32>
+          %outward = math.copysign %nudge, %safe : vector<32xf32>
+          %nudged = arith.addf %safe, %outward : vector<32xf32>
+          %words = arith.fptosi %nudged : vector<32xf32> to vector<32xi32>
+          %levels = arith.trunci %words : vector<32xi32> to vector<32xi8>
+          %first_byte = arith.muli %group, %c32 : index
+          %bytes = arith.muli %value_groups, %c32 : index
+          scf.for %i = %c0 to %c32 step %c1 {
+            %byte = vector.extract %levels[%i] : i8 from vector<32xi8>
+            %entry = arith.addi %first_byte, %i : index
+    %byte_codes_row = arith.muli %place, %bytes : index
+    %byte_codes = arith.addi %byte_codes_row, %entry : index
+          %byte_codes_byte = arith.addi %page_start, %value_codes_at : index
+          %byte_codes_first = arith.divui %byte_codes_byte, %c1 : index
+          %byte_codes_at = arith.addi %byte_codes_first, %byte_codes : index
+          memref.store %byte, %i8s[%byte_codes_at] : memref<?xi8>
+          }
+          %half = arith.truncf %scale : f32 to f16
+    %half_scales_row = arith.muli %place, %value_groups : index
+    %half_scales = arith.addi %half_scales_row, %group : index
+          %half_scales_byte = arith.addi %page_start, %value_scales_at : index
+          %half_scales_first = arith.divui %half_scales_byte, %c2 : index
+          %half_scales_at = arith.addi %half_scales_first, %half_scales : index
+          memref.store %half, %f16s[%half_scales_at] : memref<?xf16>
+          }
+          scf.yield
+        }
+        case 4 {
+          scf.for %group = %c0 to %value_groups step %c1 {
+          %first_channel = arith.muli %group, %c32 : index
+          %members = vector.load %values[%token, %head, %first_channel] : memref<?x?x?xf32>, vector<32xf32>
+          %highest = vector.reduction <maximumf>, %members : vector<32xf32> into f32
+          %lowest = vector.reduction <minimumf>, %members : vector<32xf32> into f32
+          %deepest = arith.negf %lowest : f32
+          %is_negative = arith.cmpf ogt, %deepest, %highest : f32
+          %extreme = arith.select %is_negative, %lowest, %highest : f32
+          %level = arith.constant -8.0 : f32
+          %scale = arith.divf %extreme, %level : f32
+          %one = arith.constant 1.0 : f32
+          %inverse = arith.divf %one, %scale : f32
+          %inverses = vector.broadcast %inverse : f32 to vector<32xf32>
+          %scaled = arith.mulf %members, %inverses : vector<32xf32>
+          // Zeros give NaN here, and so does NaN, which stays in the scale.
+          %zeros = arith.constant dense<0.0> : vector<32xf32>
+          %magnitudes = math.absf %scaled : vector<32xf32>
+          %bound = arith.constant dense<127.4> : vector<32xf32>
+          %in_range = arith.cmpf olt, %magnitudes, %bound : vector<32xf32>
+          %safe = arith.select %in_range, %scaled, %zeros : vector<32xi1>, vector<32xf32>
+          %nudge = arith.constant dense<8.5> : vector<32xf32>
+          %nudged = arith.addf %safe, %nudge : vector<32xf32>
+          %words = arith.fptosi %nudged : vector<32xf32> to vector<32xi32>
+          %levels = arith.trunci %words : vector<32xi32> to vector<32xi8>
+          %fifteen = arith.constant dense<15> : vector<32xi8>
+          %nibbles = arith.minui %levels, %fifteen : vector<32xi8>
+          %low = vector.shuffle %nibbles, %nibbles [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15] : vector<32xi8>, vector<32xi8>
+          %high = vector.shuffle %nibbles, %nibbles [16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 30, 31] : vector<32xi8>, vector<32xi8>
+          %four = arith.constant dense<4> : vector<16xi8>
+          %raised = arith.shli %high, %four : vector<16xi8>
+          %pairs = arith.ori %low, %raised : vector<16xi8>
+          %first_byte = arith.muli %group, %c16 : index
+          %bytes = arith.muli %value_groups, %c16 : index
+          scf.for %i = %c0 to %c16 step %c1 {
+            %byte = vector.extract %pairs[%i] : i8 from vector<16xi8>
+            %entry = arith.addi %first_byte, %i : index
+    %byte_codes_row = arith.muli %place, %bytes : index
+    %byte_codes = arith.addi %byte_codes_row, %entry : index
+          %byte_codes_byte = arith.addi %page_start, %value_codes_at : index
+          %byte_codes_first = arith.divui %byte_codes_byte, %c1 : index
+          %byte_codes_at = arith.addi %byte_codes_first, %byte_codes : index
+          memref.store %byte, %i8s[%byte_codes_at] : memref<?xi8>
+          }
+          %half = arith.truncf %scale : f32 to f16
+    %half_scales_row = arith.muli %place, %value_groups : index
+    %half_scales = arith.addi %half_scales_row, %group : index
+          %half_scales_byte = arith.addi %page_start, %value_scales_at : index
+          %half_scales_first = arith.divui %half_scales_byte, %c2 : index
+          %half_scales_at = arith.addi %half_scales_first, %half_scales : index
+          memref.store %half, %f16s[%half_scales_at] : memref<?xf16>
+          }
+          scf.yield
+        }
+        default {
+          scf.for %channel = %c0 to %V step %c1 {
+            %single = memref.load %values[%token, %head, %channel] : memref<?x?x?xf32>
+            %half = arith.truncf %single : f32 to f16
+    %half_codes_row = arith.muli %place, %width : index
+    %half_codes = arith.addi %half_codes_row, %channel : index
+          %half_codes_byte = arith.addi %page_start, %value_codes_at : index
+          %half_codes_first = arith.divui %half_codes_byte, %c2 : index
+          %half_codes_at = arith.addi %half_codes_first, %half_codes : index
+          memref.store %half, %f16s[%half_codes_at] : memref<?xf16>
+          }
+          scf.yield
+        }
+      }
+      return
+    }
+  }
 }
-util.func private @store_values(%cache: !values, %new: !heads, %layer: index, %sequences: !integers, %positions: !integers, %tables: !table) -> !values {
-  %T_axis = arith.constant 0 : index
-  %T = tensor.dim %new, %T_axis : !heads
-  %H_axis = arith.constant 1 : index
-  %H = tensor.dim %new, %H_axis : !heads
-  %D_axis = arith.constant 2 : index
-  %D = tensor.dim %new, %D_axis : !heads
+// Reading the old cache afterwards would silently copy all of it.
+util.func private @store(%pages: !pages, %bits: index, %keys: !heads, %values: !heads, %layer: index, %sequences: !integers, %positions: !integers, %tables: !table) -> !pages {
+  %c64 = arith.constant 64 : index
+  %layers_axis = arith.constant 0 : index
+  %layers = tensor.dim %pages, %layers_axis : !pages
   %blocks_axis = arith.constant 1 : index
-  %blocks = tensor.dim %cache, %blocks_axis : !values
+  %blocks = tensor.dim %pages, %blocks_axis : !pages
+  %kv_heads_axis = arith.constant 2 : index
+  %kv_heads = tensor.dim %pages, %kv_heads_axis : !pages
+  %page_size_axis = arith.constant 3 : index
+  %page_size = tensor.dim %pages, %page_size_axis : !pages
+  %sequence_count_axis = arith.constant 0 : index
+  %sequence_count = tensor.dim %sequences, %sequence_count_axis : !integers
+  %position_count_axis = arith.constant 0 : index
+  %position_count = tensor.dim %positions, %position_count_axis : !integers
   %B_axis = arith.constant 0 : index
   %B = tensor.dim %tables, %B_axis : !table
   %M_axis = arith.constant 1 : index
   %M = tensor.dim %tables, %M_axis : !table
-  %c0 = arith.constant 0 : index
-  %c1 = arith.constant 1 : index
-  %c64 = arith.constant 64 : index
-  %last_sequence = arith.subi %B, %c1 : index
-  %last_block = arith.subi %blocks, %c1 : index
-  %capacity = arith.muli %M, %c64 : index
-  %last_position = arith.subi %capacity, %c1 : index
-  %halves_empty = tensor.empty(%T, %H, %D) : tensor<?x?x?xf16>
-  %halves = linalg.map { arith.truncf }
-      ins(%new : tensor<?x?x?xf32>) outs(%halves_empty : tensor<?x?x?xf16>)
-  %updated = iree_linalg_ext.map_store %halves into %cache {
-  ^bb0(%token: index, %head: index, %channel: index):
-    %sequence_id = tensor.extract %sequences[%token] : !integers
-    %position_id = tensor.extract %positions[%token] : !integers
-  %position_unchecked = arith.index_cast %position_id : i64 to index
-  %position = arith.minui %position_unchecked, %last_position : index
-    %page = arith.divui %position, %c64 : index
-    %place = arith.remui %position, %c64 : index
-  %sequence_unchecked = arith.index_cast %sequence_id : i64 to index
-  %sequence = arith.minui %sequence_unchecked, %last_sequence : index
-    %block_id = tensor.extract %tables[%sequence, %page] : !table
-  %block_unchecked = arith.index_cast %block_id : i64 to index
-  %block = arith.minui %block_unchecked, %last_block : index
-    %always = arith.constant true
-    iree_linalg_ext.yield %layer, %block, %head, %place, %channel, %always : index, index, index, index, index, i1
-  } : tensor<?x?x?xf16> into !values -> !values
-  util.return %updated : !values
-}
-util.func private @store(%keys: !keys, %values: !values, %new_keys: !heads, %new_values: !heads, %layer: index,
-    %sequences: !integers, %positions: !integers, %tables: !table) -> (!keys, !values) {
-  %next_keys = util.call @store_keys(%keys, %new_keys, %layer, %sequences, %positions, %tables)
-      : (!keys, !heads, index, !integers, !integers, !table) -> !keys
-  %next_values = util.call @store_values(%values, %new_values, %layer, %sequences, %positions, %tables)
-      : (!values, !heads, index, !integers, !integers, !table) -> !values
-  util.return %next_keys, %next_values : !keys, !values
+  %T_axis = arith.constant 0 : index
+  %T = tensor.dim %keys, %T_axis : !heads
+  %H_axis = arith.constant 1 : index
+  %H = tensor.dim %keys, %H_axis : !heads
+  %depth_axis = arith.constant 2 : index
+  %depth = tensor.dim %keys, %depth_axis : !heads
+  %value_tokens_axis = arith.constant 0 : index
+  %value_tokens = tensor.dim %values, %value_tokens_axis : !heads
+  %value_heads_axis = arith.constant 1 : index
+  %value_heads = tensor.dim %values, %value_heads_axis : !heads
+  %V_axis = arith.constant 2 : index
+  %V = tensor.dim %values, %V_axis : !heads
+  %chunks = arith.ceildivui %T, %c64 : index
+  %updated = flow.dispatch @storing::@store[%kv_heads, %chunks](%pages, %keys, %values, %sequences, %positions, %tables,
+      %T, %depth, %V, %bits, %layers, %blocks, %kv_heads, %page_size, %B, %M, %layer)
+      : (!pages{%layers, %blocks, %kv_heads, %page_size}, !heads{%T, %H, %depth}, !heads{%value_tokens, %value_heads, %V}, !integers{%sequence_count}, !integers{%position_count}, !table{%B, %M},
+         index, index, index, index, index, index, index, index, index, index, index) -> %pages{%layers, %blocks, %kv_heads, %page_size}
+  util.return %updated : !pages
 }
 // A target supplies @linear and @expert_outputs. A slot is one (token, route) pair, in that order.
 // @linear has one route per row, and its ids must not descend.
@@ -1145,8 +1520,8 @@ util.global private @layers.1.ffn_norm = #flow.parameter.named<"model"::"layers.
 util.global private @layers.1.route_bias = #flow.parameter.named<"model"::"layers.1.route_bias"> : tensor<4xf32>
 util.global private @final_norm = #flow.parameter.named<"model"::"final_norm"> : tensor<32xf32>
 // A layer's stages are cut where its routed experts begin and end.
-util.func private @attention_0(%x: !rows, %cosines: !rows, %sines: !rows, %keys: !keys, %values: !values,
-    %layer: index, %sequences: !integers, %positions: !integers, %tables: !table) -> (!rows, !rows, !keys, !values) {
+util.func private @attention_0(%x: !rows, %cosines: !rows, %sines: !rows, %pages: !pages, %bits: index,
+    %layer: index, %sequences: !integers, %positions: !integers, %tables: !table) -> (!rows, !rows, !pages) {
   %T_axis = arith.constant 0 : index
   %T = tensor.dim %x, %T_axis : !rows
   %normal_gains_sized = util.global.load immutable @layers.0.attention_norm : tensor<32xf32>
@@ -1261,15 +1636,14 @@ util.func private @attention_0(%x: !rows, %cosines: !rows, %sines: !rows, %keys:
   %new_values = tensor.expand_shape %latent_normal [[0], [1, 2]] output_shape [%T, %new_values_count, %new_values_width] : !rows into !heads
   %queries = util.call @join_channels(%absorbed, %rotary_query_turned) : (!heads, !heads) -> !heads
   %new_keys = util.call @join_channels(%new_values, %rotary_key_turned) : (!heads, !heads) -> !heads
-  %next_keys, %next_values = util.call @store(%keys, %values, %new_keys, %new_values, %layer, %sequences, %positions, %tables)
-      : (!keys, !values, !heads, !heads, index, !integers, !integers, !table) -> (!keys, !values)
+  %next_pages = util.call @store(%pages, %bits, %new_keys, %new_values, %layer, %sequences, %positions, %tables)
+      : (!pages, index, !heads, !heads, index, !integers, !integers, !table) -> !pages
   %scale = arith.constant 2.156483401e-01 : f32
-  %padded = util.call @attend_padded(%queries, %next_keys, %next_values, %layer, %sequences, %positions, %tables, %scale)
-      : (!heads, !keys, !values, index, !integers, !integers, !table, f32) -> !heads
-  %padded_sized = tensor.cast %padded : !heads to tensor<?x2x32xf32>
-  %heads = arith.constant 2 : index
   %V = arith.constant 32 : index
-  %attended = tensor.extract_slice %padded_sized[0, 0, 0] [%T, %heads, %V] [1, 1, 1] : tensor<?x2x32xf32> to !heads
+  %unsized, %lse = util.call @attend(%queries, %next_pages, %bits, %layer, %sequences, %positions, %tables, %scale, %V)
+      : (!heads, !pages, index, index, !integers, !integers, !table, f32, index) -> (!heads, !rows)
+  %sized = tensor.cast %unsized : !heads to tensor<?x2x32xf32>
+  %attended = tensor.cast %sized : tensor<?x2x32xf32> to !heads
   %expanded_sorted = util.call @swap_outer_axes(%attended) : (!heads) -> !heads
   %expanded_rows = tensor.collapse_shape %expanded_sorted [[0, 1], [2]] : !heads into !rows
   %expanded_each_codes_sized = util.global.load immutable @layers.0.value.codes : tensor<2x2x8x16xi32>
@@ -1309,7 +1683,7 @@ util.func private @attention_0(%x: !rows, %cosines: !rows, %sines: !rows, %keys:
   %ffn_input_gains = tensor.cast %ffn_input_gains_sized : tensor<32xf32> to !vector
   %ffn_input_epsilon = arith.constant 1.000000000e-02 : f32
   %ffn_input = util.call @rms_norm(%y, %ffn_input_gains, %ffn_input_epsilon) : (!rows, !vector, f32) -> !rows
-  util.return %y, %ffn_input, %next_keys, %next_values : !rows, !rows, !keys, !values
+  util.return %y, %ffn_input, %next_pages : !rows, !rows, !pages
 }
 // Adds the MLP that every token takes.
 util.func private @dense_0(%x: !rows, %normal: !rows) -> !rows {
@@ -1338,8 +1712,8 @@ util.func private @dense_0(%x: !rows, %normal: !rows) -> !rows {
   %y = util.call @add_residual(%x, %update, %y_multiplier) : (!rows, !rows, f32) -> !rows
   util.return %y : !rows
 }
-util.func private @attention_1(%x: !rows, %cosines: !rows, %sines: !rows, %keys: !keys, %values: !values,
-    %layer: index, %sequences: !integers, %positions: !integers, %tables: !table) -> (!rows, !rows, !keys, !values) {
+util.func private @attention_1(%x: !rows, %cosines: !rows, %sines: !rows, %pages: !pages, %bits: index,
+    %layer: index, %sequences: !integers, %positions: !integers, %tables: !table) -> (!rows, !rows, !pages) {
   %T_axis = arith.constant 0 : index
   %T = tensor.dim %x, %T_axis : !rows
   %normal_gains_sized = util.global.load immutable @layers.1.attention_norm : tensor<32xf32>
@@ -1454,15 +1828,14 @@ util.func private @attention_1(%x: !rows, %cosines: !rows, %sines: !rows, %keys:
   %new_values = tensor.expand_shape %latent_normal [[0], [1, 2]] output_shape [%T, %new_values_count, %new_values_width] : !rows into !heads
   %queries = util.call @join_channels(%absorbed, %rotary_query_turned) : (!heads, !heads) -> !heads
   %new_keys = util.call @join_channels(%new_values, %rotary_key_turned) : (!heads, !heads) -> !heads
-  %next_keys, %next_values = util.call @store(%keys, %values, %new_keys, %new_values, %layer, %sequences, %positions, %tables)
-      : (!keys, !values, !heads, !heads, index, !integers, !integers, !table) -> (!keys, !values)
+  %next_pages = util.call @store(%pages, %bits, %new_keys, %new_values, %layer, %sequences, %positions, %tables)
+      : (!pages, index, !heads, !heads, index, !integers, !integers, !table) -> !pages
   %scale = arith.constant 2.156483401e-01 : f32
-  %padded = util.call @attend_padded(%queries, %next_keys, %next_values, %layer, %sequences, %positions, %tables, %scale)
-      : (!heads, !keys, !values, index, !integers, !integers, !table, f32) -> !heads
-  %padded_sized = tensor.cast %padded : !heads to tensor<?x2x32xf32>
-  %heads = arith.constant 2 : index
   %V = arith.constant 32 : index
-  %attended = tensor.extract_slice %padded_sized[0, 0, 0] [%T, %heads, %V] [1, 1, 1] : tensor<?x2x32xf32> to !heads
+  %unsized, %lse = util.call @attend(%queries, %next_pages, %bits, %layer, %sequences, %positions, %tables, %scale, %V)
+      : (!heads, !pages, index, index, !integers, !integers, !table, f32, index) -> (!heads, !rows)
+  %sized = tensor.cast %unsized : !heads to tensor<?x2x32xf32>
+  %attended = tensor.cast %sized : tensor<?x2x32xf32> to !heads
   %expanded_sorted = util.call @swap_outer_axes(%attended) : (!heads) -> !heads
   %expanded_rows = tensor.collapse_shape %expanded_sorted [[0, 1], [2]] : !heads into !rows
   %expanded_each_codes_sized = util.global.load immutable @layers.1.value.codes : tensor<2x2x8x16xi32>
@@ -1502,7 +1875,7 @@ util.func private @attention_1(%x: !rows, %cosines: !rows, %sines: !rows, %keys:
   %ffn_input_gains = tensor.cast %ffn_input_gains_sized : tensor<32xf32> to !vector
   %ffn_input_epsilon = arith.constant 1.000000000e-02 : f32
   %ffn_input = util.call @rms_norm(%y, %ffn_input_gains, %ffn_input_epsilon) : (!rows, !vector, f32) -> !rows
-  util.return %y, %ffn_input, %next_keys, %next_values : !rows, !rows, !keys, !values
+  util.return %y, %ffn_input, %next_pages : !rows, !rows, !pages
 }
 // Adds the MLP that every token takes.
 util.func private @dense_1(%x: !rows, %normal: !rows) -> !rows {
@@ -1629,7 +2002,7 @@ util.func private @predict(%x: !rows, %picks: !integers) -> tensor<?x259xf32> {
 }
 // Runs a packed batch of tokens, adds them to the cache, and gives the logits of the picked rows.
 util.func public @step(%tokens: !integers, %sequences: !integers, %positions: !integers, %tables: !table, %picks: !integers,
-    %keys: tensor<2x?x1x40x64xf16> {iree.abi.output = 0 : index}, %values: tensor<2x?x1x64x32xf16> {iree.abi.output = 1 : index}, %out: tensor<?x259xf32> {iree.abi.output = 2 : index}, %scratch: !hal.buffer_view {iree.abi.transients}) -> (tensor<2x?x1x40x64xf16>, tensor<2x?x1x64x32xf16>, tensor<?x259xf32>) {
+    %pages: tensor<2x?x1x?xi16> {iree.abi.output = 0 : index}, %bits: index, %out: tensor<?x259xf32> {iree.abi.output = 1 : index}, %scratch: !hal.buffer_view {iree.abi.transients}) -> (tensor<2x?x1x?xi16>, tensor<?x259xf32>) {
   // Opaque numbers let the layers share their code. They come first, since each would end a command buffer.
   %layer_0 = util.unfoldable_constant 0 : index
   %layer_1 = util.unfoldable_constant 1 : index
@@ -1641,26 +2014,24 @@ util.func public @step(%tokens: !integers, %sequences: !integers, %positions: !i
   %multiplier = arith.constant 1.000000000e+00 : f32
   %H = arith.constant 32 : index
   %x_0 = util.call @embed(%tokens, %table_codes, %table_scales, %H, %multiplier) : (!integers, !codes, !scales, index, f32) -> !rows
-  %keys_0 = tensor.cast %keys : tensor<2x?x1x40x64xf16> to !keys
-  %values_0 = tensor.cast %values : tensor<2x?x1x64x32xf16> to !values
+  %pages_0 = tensor.cast %pages : tensor<2x?x1x?xi16> to !pages
   %frequencies_sized = arith.constant dense<[1.59154943091895346e-01, 1.54375613621582156e-02, 4.57538291858973088e-04, 8.13630923717191198e-05]> : tensor<4xf64>
   %frequencies = tensor.cast %frequencies_sized : tensor<4xf64> to !frequencies
   %gain = arith.constant 1.123195091e+00 : f32
   %cosines, %sines = util.call @rope_angles(%positions, %frequencies, %gain) : (!integers, !frequencies, f32) -> (!rows, !rows)
-  %attended_0, %normal_0, %keys_1, %values_1 = util.call @attention_0(
-      %x_0, %cosines, %sines, %keys_0, %values_0, %layer_0, %sequences, %positions, %tables)
-      : (!rows, !rows, !rows, !keys, !values, index, !integers, !integers, !table) -> (!rows, !rows, !keys, !values)
+  %attended_0, %normal_0, %pages_1 = util.call @attention_0(
+      %x_0, %cosines, %sines, %pages_0, %bits, %layer_0, %sequences, %positions, %tables)
+      : (!rows, !rows, !rows, !pages, index, index, !integers, !integers, !table) -> (!rows, !rows, !pages)
   %x_1 = util.call @dense_0(%attended_0, %normal_0) : (!rows, !rows) -> !rows
-  %attended_1, %normal_1, %keys_2, %values_2 = util.call @attention_1(
-      %x_1, %cosines, %sines, %keys_1, %values_1, %layer_1, %sequences, %positions, %tables)
-      : (!rows, !rows, !rows, !keys, !values, index, !integers, !integers, !table) -> (!rows, !rows, !keys, !values)
+  %attended_1, %normal_1, %pages_2 = util.call @attention_1(
+      %x_1, %cosines, %sines, %pages_1, %bits, %layer_1, %sequences, %positions, %tables)
+      : (!rows, !rows, !rows, !pages, index, index, !integers, !integers, !table) -> (!rows, !rows, !pages)
   %carried_1 = util.call @dense_1(%attended_1, %normal_1) : (!rows, !rows) -> !rows
   %ids_1, %weights_1 = util.call @route_1(%normal_1) : (!rows) -> (!table, !rows)
   %update_1 = util.call @experts_1(%normal_1, %ids_1, %weights_1) : (!rows, !table, !rows) -> !rows
   %x_2_multiplier = arith.constant 1.000000000e+00 : f32
   %x_2 = util.call @add_residual(%carried_1, %update_1, %x_2_multiplier) : (!rows, !rows, f32) -> !rows
-  %last_keys = tensor.cast %keys_2 : !keys to tensor<2x?x1x40x64xf16>
-  %last_values = tensor.cast %values_2 : !values to tensor<2x?x1x64x32xf16>
+  %last_pages = tensor.cast %pages_2 : !pages to tensor<2x?x1x?xi16>
   %logits = util.call @predict(%x_2, %picks) : (!rows, !integers) -> tensor<?x259xf32>
-  util.return %last_keys, %last_values, %logits : tensor<2x?x1x40x64xf16>, tensor<2x?x1x64x32xf16>, tensor<?x259xf32>
+  util.return %last_pages, %logits : tensor<2x?x1x?xi16>, tensor<?x259xf32>
 }
