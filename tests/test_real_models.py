@@ -109,12 +109,12 @@ def test_the_documented_step_runs_without_python(tmp_path):
 
 
 def test_granites_first_tokens_on_amx(amx_runtime):
-    """Emulated tiles are slow, so this is the shortest prompt that reaches them."""
+    """Emulated tiles are slow, so the prompt is short. On a shorter one, the first token's error rules the mean."""
     if amx_runtime.target != "amx":
         pytest.skip("only the modules that are shipped run a whole model")
     tokens, expected = page_and_logits(GRANITE)
     with ktiree.load(GRANITE, weights="int8", runtime=amx_runtime) as model:
-        assert mean_kl("amx", model.logits(tokens[:12]), expected[:12]) <= 0.01
+        assert mean_kl("amx", model.logits(tokens[:48]), expected[:48]) <= 0.01
 
 
 def test_granite_answers_on_every_target(runtime):
