@@ -8,7 +8,7 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
-from ktiree.errors import CheckpointError
+from ktiree.errors import CheckpointError, Error
 
 _PACKAGED = Path(__file__).parent / "data"
 
@@ -79,6 +79,17 @@ def locked(folder: Path) -> Iterator[None]:
         with contextlib.suppress(OSError):
             fcntl.flock(descriptor, fcntl.LOCK_UN)  # Closing would not release it in a forked child's copy.
         os.close(descriptor)
+
+
+@contextlib.contextmanager
+def writing_to_cache(slot: Path) -> Iterator[None]:
+    """Makes and locks a folder of the cache."""
+    try:
+        slot.mkdir(parents=True, exist_ok=True)
+        with locked(slot):
+            yield
+    except OSError as error:
+        raise Error(f"cannot write to the cache in {slot}: {error.strerror}; make room, or set KTIREE_CACHE") from None
 
 
 class Memo:

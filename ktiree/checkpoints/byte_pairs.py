@@ -1,5 +1,6 @@
 """Builds byte-level BPE tokenizers, for files that hold less than a `tokenizer.json` does."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
@@ -45,6 +46,12 @@ _SPELLING = {byte: 256 + index for index, byte in enumerate(_HIDDEN_BYTES)}
 
 def spelled(data: bytes) -> str:
     return data.decode("latin-1").translate(_SPELLING)
+
+
+def implied_merges(best_first: Iterable[str], ids: dict[str, int]) -> list[tuple[str, str]]:
+    """SentencePiece and tiktoken join the neighbours that make the best token, so every cut in two is a merge."""
+    cuts = ((token[:at], token[at:]) for token in best_first for at in range(1, len(token)))
+    return [(left, right) for left, right in cuts if left in ids and right in ids]
 
 
 def byte_pair_tokenizer(

@@ -5,7 +5,7 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, processors
 
-from ktiree.checkpoints.byte_pairs import LLAMA3, SPLITS, byte_pair_tokenizer
+from ktiree.checkpoints.byte_pairs import LLAMA3, SPLITS, byte_pair_tokenizer, implied_merges
 from ktiree.checkpoints.vocabulary import Vocabulary
 from ktiree.errors import ArgumentError
 
@@ -70,14 +70,12 @@ def _byte_pairs(ids: dict[str, int], merges: list[str], patterns: list[str], who
 def _sentence_pieces(
     ids: dict[str, int], scores: Sequence[float], kinds: Sequence[int], named: dict[str, str], space_first: bool
 ) -> Any:
-    # SentencePiece joins the neighbours that make the piece of the best score, so the merges are all
-    # ways to cut a piece in two. The longest real pieces have a few dozen characters.
+    # The longest real pieces have a few dozen characters.
     pieces = sorted(
         (piece for piece, id in ids.items() if kinds[id] == _NORMAL and len(piece) < 256),
         key=lambda piece: -scores[ids[piece]],
     )
-    cuts = ((piece[:at], piece[at:]) for piece in pieces for at in range(1, len(piece)))
-    merges = [(left, right) for left, right in cuts if left in ids and right in ids]
+    merges = implied_merges(pieces, ids)
     tokenizer = Tokenizer(models.BPE(ids, merges, unk_token=named.get("unknown"), fuse_unk=True, byte_fallback=True))
     space = "\N{LOWER ONE EIGHTH BLOCK}"
     tokenizer.normalizer = normalizers.Sequence(

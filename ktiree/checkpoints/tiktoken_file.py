@@ -5,7 +5,7 @@ import binascii
 from pathlib import Path
 from typing import Any
 
-from ktiree.checkpoints.byte_pairs import SPLITS, byte_pair_tokenizer, spelled
+from ktiree.checkpoints.byte_pairs import SPLITS, byte_pair_tokenizer, implied_merges, spelled
 from ktiree.checkpoints.small_files import read_text
 from ktiree.errors import CheckpointError
 
@@ -23,9 +23,7 @@ def read_tiktoken(path: Path, settings: dict[str, Any]) -> Any:
             raise ValueError("it does not rank every byte, and each token once")
     except (ValueError, binascii.Error) as error:
         raise CheckpointError(f"{path} is truncated or damaged: {error}") from None
-    # tiktoken joins the neighbours that make the token of the lowest rank, so every cut in two is a merge.
-    cuts = ((token[:at], token[at:]) for token in sorted(ranks, key=ranks.__getitem__) for at in range(1, len(token)))
-    merges = [(left, right) for left, right in cuts if left in ranks and right in ranks]
+    merges = implied_merges(sorted(ranks, key=ranks.__getitem__), ranks)
     try:
         added = {int(id): entry for id, entry in settings.get("added_tokens_decoder", {}).items()}
         if added and not len(ranks) == min(added) <= max(added) < len(ranks) + 2**16:

@@ -11,8 +11,8 @@ from ktiree.engine.bundling import write_bundle
 from ktiree.engine.forward_module import Build
 from ktiree.engine.parameters import Share
 from ktiree.engine.sources import checkpoint_source, fingerprint
-from ktiree.errors import CheckpointError, Error
-from ktiree.files import cache_folder, content_hash, locked
+from ktiree.errors import CheckpointError
+from ktiree.files import cache_folder, content_hash, writing_to_cache
 from ktiree.runtime.runtime import Kernels
 
 
@@ -29,21 +29,17 @@ def cached_bundle(
         return bundle
 
     source = checkpoint_source(checkpoint, weights, kernels, share)
-    try:
-        slot.mkdir(parents=True, exist_ok=True)
-        with locked(slot):
-            if bundle := _intact_bundle(folder, progress):  # Another process may have packed it meanwhile.
-                return bundle
-            for other in slot.glob("*/"):
-                if other != folder or not is_unfinished(other):
-                    shutil.rmtree(other)
-            try:
-                return write_bundle(source, folder, [] if share else [build], progress=progress)
-            except CheckpointError:
-                shutil.rmtree(folder)  # With such a checkpoint it can never be resumed.
-                raise
-    except OSError as error:
-        raise Error(f"cannot write to the cache in {slot}: {error.strerror}; make room, or set KTIREE_CACHE") from None
+    with writing_to_cache(slot):
+        if bundle := _intact_bundle(folder, progress):  # Another process may have packed it meanwhile.
+            return bundle
+        for other in slot.glob("*/"):
+            if other != folder or not is_unfinished(other):
+                shutil.rmtree(other)
+        try:
+            return write_bundle(source, folder, [] if share else [build], progress=progress)
+        except CheckpointError:
+            shutil.rmtree(folder)  # With such a checkpoint it can never be resumed.
+            raise
 
 
 def _intact_bundle(folder: Path, progress: bool) -> Bundle | None:

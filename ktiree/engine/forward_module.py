@@ -11,7 +11,7 @@ from ktiree.checkpoints.manifest import Contents
 from ktiree.compiler import templates, toolchain
 from ktiree.compiler.operators import compiling_pool
 from ktiree.errors import CheckpointError, Error
-from ktiree.files import cache_folder, content_hash, locked
+from ktiree.files import cache_folder, content_hash, writing_to_cache
 from ktiree.progress import progress_bar
 from ktiree.runtime.buffers import Array
 from ktiree.runtime.modules import Module
@@ -53,16 +53,12 @@ def cached_module(contents: Contents, build: Build, progress: bool) -> Path:
     slot = _slot(contents, build)
     if module := _intact_module(slot):
         return module
-    try:
-        slot.mkdir(parents=True, exist_ok=True)
-        with locked(slot):
-            if module := _intact_module(slot):
-                return module
-            with progress_bar(f"Compiling {build.name}", shown=progress, in_bytes=False):
-                toolchain.compile_module(render_decoder(contents, build), build.target, unnamed := slot / "unnamed")
-            return unnamed.replace(slot / f"{content_hash(unnamed.read_bytes())}.vmfb")
-    except OSError as error:
-        raise Error(f"cannot write to the cache in {slot}: {error.strerror}; make room, or set KTIREE_CACHE") from None
+    with writing_to_cache(slot):
+        if module := _intact_module(slot):
+            return module
+        with progress_bar(f"Compiling {build.name}", shown=progress, in_bytes=False):
+            toolchain.compile_module(render_decoder(contents, build), build.target, unnamed := slot / "unnamed")
+        return unnamed.replace(slot / f"{content_hash(unnamed.read_bytes())}.vmfb")
 
 
 def cached_modules(contents: Contents, builds: Sequence[Build], progress: bool) -> dict[Build, Path]:

@@ -10,7 +10,8 @@ from ktiree.layouts import PANEL
 from ktiree.ops.gated import Gated
 from ktiree.runtime.buffers import FLOAT_TYPES, Array, Buffer, empty
 from ktiree.runtime.runtime import Kernels
-from ktiree.weights.weight import Packing, Weight, padded
+from ktiree.weights.slicing import has_row_scales
+from ktiree.weights.weight import Weight
 
 _CODE_TYPES = {"int4": np.dtype(np.uint8), "fp8": np.dtype(ml_dtypes.float8_e4m3fn), **FLOAT_TYPES}
 
@@ -21,7 +22,7 @@ def export_experts(gated: Gated, experts: Sequence[int], ranks: int) -> list[dic
     if len({packing.layout for packing in gated.packings}) > 1 or gate.layout.name not in _CODE_TYPES or gate.reordered:
         formats = ", ".join(packing.layout.name for packing in gated.packings) + " in act-order" * gate.reordered
         raise ArgumentError(f"only experts all in one of {', '.join(_CODE_TYPES)} can be exported, not {formats}")
-    unit = 2 if _by_row(down) or not down.group_size else down.group_size
+    unit = 2 if has_row_scales(down) or not down.group_size else down.group_size
     if intermediate % (ranks * unit):
         raise ArgumentError(
             f"{ranks} ranks cannot each take a multiple of {unit} of the {intermediate} intermediate rows"
@@ -31,7 +32,7 @@ def export_experts(gated: Gated, experts: Sequence[int], ranks: int) -> list[dic
     for expert in experts:
         gates, ups, downs = (_source_arrays(gated, projection, expert) for projection in range(3))
         for suffix, whole in downs.items():
-            columns = [whole] * ranks if suffix and _by_row(down) else np.split(whole, ranks, axis=1)
+            columns = [whole] * ranks if suffix and has_row_scales(down) else np.split(whole, ranks, axis=1)
             for own, *rows, part in zip(
                 pieces, np.split(gates[suffix], ranks), np.split(ups[suffix], ranks), columns, strict=True
             ):
@@ -47,8 +48,8 @@ def _source_arrays(gated: Gated, projection: int, expert: int) -> dict[str, Arra
     arrays = {"": _joined([_codes(weight, expert, gated.kernels) for weight in weights], axis)}
     if packing.group_size:
         scales = [_scales(weight, expert) for weight in weights]
-        arrays["_scale"] = whole = scales[0] if axis and _by_row(packing) else _joined(scales, axis)
-        if packing.layout.name == "fp8" and not all(map(_by_row, gated.packings)):
+        arrays["_scale"] = whole = scales[0] if axis and has_row_scales(packing) else _joined(scales, axis)
+        if packing.layout.name == "fp8" and not all(map(has_row_scales, gated.packings)):
             side = min(each.group_size or 0 for each in gated.packings)
             arrays["_scale"] = whole[::side]
             if packing.group_size != side or len(whole) % side or (whole != whole[::side].repeat(side, 0)).any():
@@ -73,7 +74,3 @@ def _scales(weight: Weight, expert: int) -> Array:
 
 def _joined(parts: list[Array], axis: int) -> Array:
     return parts[0] if len(parts) == 1 else np.concatenate(parts, axis)
-
-
-def _by_row(packing: Packing) -> bool:
-    return packing.group_size == padded(packing.shape[-1])

@@ -16,7 +16,7 @@ from ktiree.weights.weight import Packing, Weight, arrays_of, padded
 def intermediate_ranges(down: Packing, proportions: Sequence[int]) -> list[range]:
     """Where a gated MLP can be cut, which is between the groups of `down`. A range may be empty."""
     size = down.shape[-1]
-    unit = PADDING if down.group_size is None or _has_row_scales(down) else down.group_size
+    unit = PADDING if down.group_size is None or has_row_scales(down) else down.group_size
     ends = list(itertools.accumulate(unit * count for count in shares(-(-size // unit), proportions)))
     return [range(min(start, size), min(end, size)) for start, end in zip([0, *ends], ends, strict=False)]
 
@@ -32,7 +32,7 @@ def some_inputs(weight: Weight, inputs: range) -> Weight:
     packing, arrays, size = weight._packing, arrays_of(weight), weight.group_size
     start, end, layout = inputs.start, padded(inputs.stop), packing.layout
     arrays["codes"] = arrays["codes"][:, :, start * layout.bits // 32 : end * layout.bits // 32]
-    if _has_row_scales(packing):
+    if has_row_scales(packing):
         size = end - start
     elif size:
         arrays["scales"] = arrays["scales"][
@@ -62,5 +62,5 @@ def stacked(name: str, matrices: Sequence[Weight]) -> Weight:
     return Weight(packing, **arrays)
 
 
-def _has_row_scales(packing: Packing) -> bool:
+def has_row_scales(packing: Packing) -> bool:
     return packing.group_size == padded(packing.shape[-1]) and not packing.layout.multipliers
