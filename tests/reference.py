@@ -63,14 +63,48 @@ def attention(queries, keys, values, scale=None):
     return exact_attention(queries, keys.astype(np.float16), values.astype(np.float16), scale)[0]
 
 
-def exact_attention(queries, keys, values, scale=None, causal=True):
-    """The result, and the log-sum-exp."""
+def exact_attention(queries, keys, values, scale=None, causal=True, visible=True):
+    """The result, and the log-sum-exp. `visible` is [heads, tokens]."""
     keys, values = (wide(array).repeat(queries.shape[1] // keys.shape[1], axis=1) for array in (keys, values))
     scores = np.einsum("thd,shd->ths", wide(queries), keys) * (scale or queries.shape[2] ** -0.5)
+    scores = np.where(visible, scores, -np.inf)
     if causal:
         positions = np.arange(len(keys) - len(queries), len(keys))
         scores = np.where(np.arange(len(keys)) <= positions[:, None, None], scores, -np.inf)
     return np.einsum("ths,shd->thd", softmax(scores), values), np.logaddexp.reduce(scores, axis=-1)
+
+
+def block_score(query, keys, importance, sparse):
+    """For one head. Anchors are kept in f16."""
+    count = sparse.anchor_keys
+    if sparse.anchor == "quest":
+        return np.maximum(*(query * each.astype(np.float16) for each in (keys.max(axis=0), keys.min(axis=0)))).sum()
+    if sparse.anchor == "fixed":
+        keys = keys[:: 64 // count][:count]
+    elif sparse.anchor == "dynamic":
+        keys = keys[np.argsort(-importance, kind="stable")[:count]]
+    return query @ (keys.max(axis=0) if sparse.anchor == "block_max" else keys.mean(axis=0)).astype(np.float16)
+
+
+def selected_tokens(queries, keys, importance, sparse):
+    """Which tokens [heads, tokens] a fresh selection attends to."""
+    heads, candidates = queries.shape[1], range(sparse.initial, len(keys) // 64 - sparse.local)
+    group, mean = heads // keys.shape[1], wide(queries).mean(axis=0)
+    importance = np.zeros((len(keys), heads)) if importance is None else importance
+    together = {"layer": heads, "kv_head": group, "query_head": 1}[sparse.retrieval]
+    visible = np.ones((heads, len(keys)), bool)
+    for first in range(0, heads, together):
+        blocks = [slice(64 * block, 64 * block + 64) for block in candidates]
+        scores = [
+            sum(
+                block_score(mean[head], wide(keys[block, head // group]), importance[block, head], sparse)
+                for head in range(first, first + together)
+            )
+            for block in blocks
+        ]
+        for loser in np.argsort(np.negative(scores), kind="stable")[sparse.pick :]:
+            visible[first : first + together, blocks[loser]] = False
+    return visible
 
 
 def softmax(logits):

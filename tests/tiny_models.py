@@ -145,7 +145,7 @@ def decoded_logits(model, tokens, prefilled):
     history, logits, rows = decoder.begin(), decoder.logits_buffer(1), []
     decoder.extend(history, tokens[:prefilled], logits)
     for token in tokens[prefilled:]:
-        decoder.extend(history, [token], logits)
+        decoder.decode(history, token, logits)
         rows.append(logits.array[0].copy())
     decoder.finish(history)
     return rows

@@ -18,8 +18,7 @@ util.func private @equal_shares(%S: index, %E: index) -> !table {
   %ids = linalg.generic {{ loops("->sk") }} outs(%empty : !table) {
   ^bb0(%unused: i64):
     %row = linalg.index 0 : index
-    %scaled = arith.muli %row, %E : index
-    %expert = arith.divui %scaled, %S : index
+    {{ m.share("%expert", "%row", "%E", "%S") }}
     %id = arith.index_cast %expert : index to i64
     linalg.yield %id : i64
   } -> !table

@@ -30,6 +30,32 @@
   {{ name }} = arith.minui {{ name }}_unchecked, {{ last }} : index
 {% endmacro %}
 
+{# Defines `name` as `index` * `count` / `total`: which of `count` equal shares of `total` holds `index`. #}
+{% macro share(name, index, count, total) %}
+  {{ name }}_scaled = arith.muli {{ index }}, {{ count }} : index
+  {{ name }} = arith.divui {{ name }}_scaled, {{ total }} : index
+{% endmacro %}
+
+{# Defines `name` as the sum of a vector of `size` f32s or, given a comparison, its extreme. Halving it is
+   quicker than a reduction in order, and has the same order on every target. #}
+{% macro folded(name, value, size, beyond=none) %}
+{% if size == 1 %}
+  {{ name }} = vector.extract {{ value }}[0] : f32 from vector<1xf32>
+{% else %}
+{% set half, type = name ~ "_" ~ size // 2, "vector<%dxf32>" % (size // 2) %}
+{% for side, first in [("low", 0), ("high", size // 2)] %}
+  {{ half }}_{{ side }} = vector.shuffle {{ value }}, {{ value }} {{ range(first, first + size // 2) | list }} : vector<{{ size }}xf32>, vector<{{ size }}xf32>
+{% endfor %}
+{% if beyond %}
+  {{ half }}_wins = arith.cmpf {{ beyond }}, {{ half }}_low, {{ half }}_high : {{ type }}
+  {{ half }} = arith.select {{ half }}_wins, {{ half }}_low, {{ half }}_high : {{ type.replace("f32", "i1") }}, {{ type }}
+{% else %}
+  {{ half }} = arith.addf {{ half }}_low, {{ half }}_high : {{ type }}
+{% endif %}
+  {{ folded(name, half, size // 2, beyond) }}
+{% endif %}
+{% endmacro %}
+
 {# A packed weight travels as three values: its codes, its scales and the id of its layout. #}
 {% set weight_types = "!codes, !scales, index" %}
 {% macro weight(name) %}%{{ name }}_codes, %{{ name }}_scales, %{{ name }}_layout{% endmacro %}

@@ -1,9 +1,18 @@
 {# How a token finds its place in the cache. A batch is three tensors: each token's sequence, each
    token's position, and the block table of each sequence. docs/cache.md draws a page. #}
 {% import "common/macros.mlir" as m %}
+{% import "tuned/macros.mlir" as t %}
 {% set batch = "%sequences, %positions, %tables" %}
 {% set batch_types = "!integers, !integers, !table" %}
 {% set batch_arguments = "%sequences: !integers, %positions: !integers, %tables: !table" %}
+
+{# What selection.mlir needs, besides the queries. #}
+{% set search = "%anchors, %spans, %streams, %initial, %kept" %}
+{% set search_types = "!anchors, tensor<?x3xi64>, index, index, index" %}
+{% set search_arguments = "%anchors: !anchors, %spans: tensor<?x3xi64>, %streams: index, %initial: index, %kept: index" %}
+{% macro select() %}
+  %chosen = util.call @select(%queries, %layer, %tables, {{ search }}) : (!heads, index, !table, {{ search_types }}) -> !chosen
+{% endmacro %}
 
 {# The sizes of %pages and of a batch, and their types at a dispatch. #}
 {% macro sizes() %}
@@ -53,4 +62,68 @@
 {% macro entry_index(name, side, entry, count) %}
     {{ name }}_row = arith.muli {{ entry ~ ", %c64" if side == "key" else "%place, " ~ count }} : index
     {{ name }} = arith.addi {{ name }}_row, {{ "%place" if side == "key" else entry }} : index
+{% endmacro %}
+
+{# Defines %entry, the row of codes that holds a %channel, and %upper, which is 16 if that is a high nibble. #}
+{% macro quantized_entry() %}
+    %channel_group = arith.divui %channel, %c32 : index
+    %first_pair = arith.muli %channel_group, %c16 : index
+    %pair_in_group = arith.remui %channel, %c16 : index
+    %pair = arith.addi %first_pair, %pair_in_group : index
+    %entry = arith.select %is_q4, %pair, %channel : index
+    %upper = arith.andi %channel, %c16 : index
+{% endmacro %}
+
+{# Defines `name` as the page at place `entry` of a selection, which `listed` reads, with `@` for the place.
+   Nothing is visible in a page beyond the table. #}
+{% macro selected_page(name, entry, listed) %}
+    {{ name }}_nearest = arith.minui {{ entry }}, %last_entry : index
+    {{ name }}_listed_id = {{ listed.replace("@", name ~ "_nearest") }}
+    {{ m.clamped(name ~ "_listed", name ~ "_listed_id", "%M") }}
+    {{ name }}_beyond = arith.subi {{ entry }}, {{ name }}_nearest : index
+    {{ name }} = arith.addi {{ name }}_listed, {{ name }}_beyond : index
+    {{ name }}_in_table = arith.minui {{ name }}, %last_in_table : index
+{% endmacro %}
+
+{# The limits of a selection of %selections by %S by %C. Sequences share its last row. #}
+{% macro selection_limits() %}
+  %last_selection = arith.subi %selections, %c1 : index
+  %last_entry = arith.subi %C, %c1 : index
+  %last_in_table = arith.subi %M, %c1 : index
+{% endmacro %}
+
+{# The rest is for hand-written dispatches. This views the cache as %f16s and as %i8s. #}
+{% macro bind_flat_pages() %}
+      {{ offsets() }}
+      %page_bytes = arith.muli %page_size, %c2 : index
+      %layer_pages = arith.muli %blocks, %kv_heads : index
+      %all_pages = arith.muli %layers, %layer_pages : index
+      %all_halves = arith.muli %all_pages, %page_size : index
+      %all_bytes = arith.muli %all_pages, %page_bytes : index
+      %f16s = stream.binding.subspan %pages_binding[%c0] : !stream.binding -> memref<?xf16>{%all_halves}
+      %i8s = stream.binding.subspan %pages_binding[%c0] : !stream.binding -> memref<?xi8>{%all_bytes}
+{% endmacro %}
+
+{# Defines %page_start, the first byte of the page of a %layer, %block and %kv_head. #}
+{% macro page_start() %}
+        %layer_start = arith.muli %layer, %layer_pages : index
+        %head_start = arith.addi %layer_start, %kv_head : index
+        %block_start = arith.muli %block, %kv_heads : index
+        %page_index = arith.addi %head_start, %block_start : index
+        %page_start = arith.muli %page_index, %page_bytes : index
+{% endmacro %}
+
+{% macro bind_batch(tokens) %}
+      {{ t.bind("sequences", "memref<?xi64>", tokens) }}
+      {{ t.bind("positions", "memref<?xi64>", tokens) }}
+      {{ t.bind("tables", "memref<?x?xi64>", "%B, %M") }}
+{% endmacro %}
+
+{# Defines the %sequence, %position and %page of a %token. #}
+{% macro find_token() %}
+        %sequence_id = memref.load %sequences[%token] : memref<?xi64>
+        %position_id = memref.load %positions[%token] : memref<?xi64>
+        {{ m.clamped("%sequence", "%sequence_id", "%last_sequence") }}
+        {{ m.clamped("%position", "%position_id", "%last_position") }}
+        %page = arith.divui %position, %c64 : index
 {% endmacro %}

@@ -16,7 +16,7 @@
 {# ggml's Q8_0 or Q4_0, on the 32 values of a %group. #}
 {% macro quantize_group(side, size, bits) %}
           %first_channel = arith.muli %group, %c32 : index
-          %members = vector.load %{{ side }}s[%token, %head, %first_channel] : memref<?x?x?xf32>, vector<32xf32>
+          %members = vector.load %{{ side }}s[%token, %kv_head, %first_channel] : memref<?x?x?xf32>, vector<32xf32>
           %highest = vector.reduction <maximumf>, %members : vector<32xf32> into f32
           %lowest = vector.reduction <minimumf>, %members : vector<32xf32> into f32
           %deepest = arith.negf %lowest : f32
@@ -71,38 +71,21 @@ stream.executable private @storing {
         %T: index, %depth: index, %V: index, %bits: index, %layers: index, %blocks: index, %kv_heads: index, %page_size: index,
         %B: index, %M: index, %layer: index) {
       {{ paging.limits() }}
-      {{ paging.offsets() }}
-      %page_bytes = arith.muli %page_size, %c2 : index
-      %layer_pages = arith.muli %blocks, %kv_heads : index
-      %all_pages = arith.muli %layers, %layer_pages : index
-      %all_halves = arith.muli %all_pages, %page_size : index
-      %all_bytes = arith.muli %all_pages, %page_bytes : index
-      %f16s = stream.binding.subspan %pages_binding[%c0] : !stream.binding -> memref<?xf16>{%all_halves}
-      %i8s = stream.binding.subspan %pages_binding[%c0] : !stream.binding -> memref<?xi8>{%all_bytes}
+      {{ paging.bind_flat_pages() }}
       {{ t.bind("keys", "memref<?x?x?xf32>", "%T, %kv_heads, %depth") }}
       {{ t.bind("values", "memref<?x?x?xf32>", "%T, %kv_heads, %V") }}
-      {{ t.bind("sequences", "memref<?xi64>", "%T") }}
-      {{ t.bind("positions", "memref<?xi64>", "%T") }}
-      {{ t.bind("tables", "memref<?x?xi64>", "%B, %M") }}
-      %head = stream.dispatch.workgroup.id[0] : index
+      {{ paging.bind_batch("%T") }}
+      %kv_head = stream.dispatch.workgroup.id[0] : index
       %chunk = stream.dispatch.workgroup.id[1] : index
       %first_token = arith.muli %chunk, %c64 : index
       %chunk_end = arith.addi %first_token, %c64 : index
       %end = arith.minui %chunk_end, %T : index
-      %layer_start = arith.muli %layer, %layer_pages : index
-      %head_start = arith.addi %layer_start, %head : index
       scf.for %token = %first_token to %end step %c1 {
-        %sequence_id = memref.load %sequences[%token] : memref<?xi64>
-        %position_id = memref.load %positions[%token] : memref<?xi64>
-        {{ m.clamped("%sequence", "%sequence_id", "%last_sequence") }}
-        {{ m.clamped("%position", "%position_id", "%last_position") }}
-        %page = arith.divui %position, %c64 : index
+        {{ paging.find_token() }}
         %place = arith.remui %position, %c64 : index
         %block_id = memref.load %tables[%sequence, %page] : memref<?x?xi64>
         {{ m.clamped("%block", "%block_id", "%last_block") }}
-        %block_start = arith.muli %block, %kv_heads : index
-        %page_index = arith.addi %head_start, %block_start : index
-        %page_start = arith.muli %page_index, %page_bytes : index
+        {{ paging.page_start() }}
 {% for side, size, stride in [("key", "%depth", "%depth"), ("value", "%V", "%width")] %}
         %{{ side }}_groups = arith.divui {{ size }}, %c32 : index
         scf.index_switch %bits
@@ -116,7 +99,7 @@ stream.executable private @storing {
 {% endfor %}
         default {
           scf.for %channel = %c0 to {{ size }} step %c1 {
-            %single = memref.load %{{ side }}s[%token, %head, %channel] : memref<?x?x?xf32>
+            %single = memref.load %{{ side }}s[%token, %kv_head, %channel] : memref<?x?x?xf32>
             %half = arith.truncf %single : f32 to f16
             {{ put("%half", "f16", side, "codes", "%channel", stride) }}
           }

@@ -9,8 +9,20 @@
       : (!pages, index, !heads, !heads, index, {{ paging.batch_types }}) -> !pages
   {{ d.scalar("scale", model.attention_scale) }}
   {{ d.size("V", model.cache_shape[2]) }}
-  %unsized, %lse = util.call @attend(%queries, %next_pages, %bits, %layer, {{ paging.batch }}, %scale, %V)
-      : (!heads, !pages, index, index, {{ paging.batch_types }}, f32, index) -> (!heads, !rows)
+{% if sparse %}
+  {{ paging.select() }}
+{% else %}
+  // Every page. Zeros would do, but would be filled in anew for each layer.
+  %every_page = arith.constant dense<[[[0, 1]]]> : tensor<1x1x2xi64>
+  %chosen = tensor.cast %every_page : tensor<1x1x2xi64> to !chosen
+  {{ m.sizes("%tables", "!table", "_ reach") }}
+{% endif %}
+  %unsized, %lse = util.call @attend(%queries, %next_pages, %bits, %layer, {{ paging.batch }}, %chosen, %reach, %scale, %V)
+      : (!heads, !pages, index, index, {{ paging.batch_types }}, !chosen, index, f32, index) -> (!heads, !rows)
+{% if sparse %}
+  %next_importance = util.call @receive(%importance, %queries, %lse, %next_pages, %bits, %layer, {{ paging.batch }}, %scale, %V, %raters)
+      : (!importance, !heads, !rows, !pages, index, index, {{ paging.batch_types }}, f32, index, index) -> !importance
+{% endif %}
 {% set sized = "tensor<?x%dx%dxf32>" % (model.query_heads, model.cache_shape[2]) %}
   %sized = tensor.cast %unsized : !heads to {{ sized }}
   %attended = tensor.cast %sized : {{ sized }} to !heads

@@ -6,11 +6,14 @@
 {# Defines %block, %place and %kv_head, and whether the token at %position_id may see that place. #}
 {% macro locate(page_loop) %}
     %head = linalg.index 1 : index
-    %page = linalg.index {{ page_loop }} : index
+    %rank = linalg.index {{ page_loop }} : index
     %place = linalg.index {{ page_loop + 1 }} : index
     %kv_head = arith.divui %head, %group : index
     {{ m.clamped("%sequence", "%sequence_id", "%last_sequence") }}
-    %block_id = tensor.extract %tables[%sequence, %page] : !table
+    %selection = arith.minui %sequence, %last_selection : index
+    {{ m.share("%stream", "%head", "%S", "%H") }}
+    {{ paging.selected_page("%page", "%rank", "tensor.extract %chosen[%selection, %stream, @] : !chosen") }}
+    %block_id = tensor.extract %tables[%sequence, %page_in_table] : !table
     {{ m.clamped("%block", "%block_id", "%last_block") }}
     {{ paging.seen() }}
     %page_start = arith.muli %page, %c64 : index
@@ -29,18 +32,13 @@
 
 {# Defines %stored, the %channel of a key or a value, in any type of cache. #}
 {% macro read(side) %}
-    %channel_group = arith.divui %channel, %c32 : index
-    %first_pair = arith.muli %channel_group, %c16 : index
-    %pair_in_group = arith.remui %channel, %c16 : index
-    %pair = arith.addi %first_pair, %pair_in_group : index
-    %entry = arith.select %is_q4, %pair, %channel : index
+    {{ paging.quantized_entry() }}
     {{ paging.entry_index("%code_index", side, "%entry", "%value_entries") }}
     {{ paging.entry_index("%scale_index", side, "%channel_group", "%value_groups") }}
     {{ half_at("%code", side ~ "_codes", "%code_index", "%entry_bytes") }}
     {{ half_at("%scale_bits", side ~ "_scales", "%scale_index", "%c2") }}
     %odd = arith.andi %code_byte, %c1 : index
     %byte_shift = arith.muli %odd, %c8 : index
-    %upper = arith.andi %channel, %c16 : index
     %nibble_shift = arith.shrui %upper, %c2 : index
     %extra_shift = arith.select %is_q4, %nibble_shift, %c0 : index
     %shift = arith.addi %byte_shift, %extra_shift : index
@@ -61,10 +59,12 @@
 {% endmacro %}
 
 util.func private @attend(%queries: !heads, %pages: !pages, %bits: index, %layer: index, {{ paging.batch_arguments }},
-    %scale: f32, %V: index) -> (!heads, !rows) {
+    %chosen: !chosen, %reach: index, %scale: f32, %V: index) -> (!heads, !rows) {
   {{ m.sizes("%queries", "!heads", "T H depth") }}
   {{ paging.sizes() }}
   {{ paging.limits() }}
+  {{ m.sizes("%chosen", "!chosen", "selections S C") }}
+  {{ paging.selection_limits() }}
   {{ paging.offsets() }}
   %group = arith.divui %H, %kv_heads : index
   %last_half = arith.subi %page_size, %c1 : index
@@ -74,7 +74,7 @@ util.func private @attend(%queries: !heads, %pages: !pages, %bits: index, %layer
   %value_groups = arith.divui %width, %c32 : index
   %hidden_score = arith.constant 0xFF800000 : f32
 
-  {{ m.filled("%no_scores", "0.0", "f32", "!scores", "%T, %H, %M") }}
+  {{ m.filled("%no_scores", "0.0", "f32", "!scores", "%T, %H, %reach") }}
   {{ m.filled("%no_peaks", "-3.0e38", "f32", "!rows", "%T, %H") }}
   %scores = linalg.generic {{ loops("thd,t,t->thpn") }}
       ins(%queries, %sequences, %positions : !heads, !integers, !integers) outs(%no_scores : !scores) {

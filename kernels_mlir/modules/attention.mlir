@@ -3,6 +3,8 @@
 // The operators of a paged KV cache. %bits tells its type: 16 for f16, 8 for q8_0 and 4 for q4_0.
 {% include "common/types.mlir" %}
 {% include "common/attention.mlir" %}
+{% include "common/summaries.mlir" %}
+{% include "common/selection.mlir" %}
 
 {% for type in m.float_types %}
 {% set heads = "tensor<?x?x?x%s>" % type %}
@@ -18,15 +20,29 @@ util.func public @store_{{ type }}(%key_input: {{ heads }}, %value_input: {{ hea
 }
 
 util.func public @attend_{{ type }}(%input: {{ heads }}, %pages: !pages, %bits: index, %layer: index, {{ paging.batch_arguments }},
-    %scale: f32, %V: index, %out: {{ heads }} {{ m.output(0) }}, %lse_out: !rows {{ m.output(1) }}, {{ m.scratch }}) -> ({{ heads }}, !rows) {
+    %chosen: !chosen, %reach: index, %scale: f32, %V: index,
+    %out: {{ heads }} {{ m.output(0) }}, %lse_out: !rows {{ m.output(1) }}, {{ m.scratch }}) -> ({{ heads }}, !rows) {
   {{ m.sizes("%input", heads, "T H D") }}
   {{ m.convert("%queries", "%input", type, "f32", "%T, %H, %D") }}
-  %y, %lse = util.call @attend(%queries, %pages, %bits, %layer, {{ paging.batch }}, %scale, %V)
-      : (!heads, !pages, index, index, {{ paging.batch_types }}, f32, index) -> (!heads, !rows)
+  %y, %lse = util.call @attend(%queries, %pages, %bits, %layer, {{ paging.batch }}, %chosen, %reach, %scale, %V)
+      : (!heads, !pages, index, index, {{ paging.batch_types }}, !chosen, index, f32, index) -> (!heads, !rows)
   {{ m.convert("%result", "%y", "f32", type, "%T, %H, %V") }}
   util.return %result, %lse : {{ heads }}, !rows
 }
 {% endfor %}
+
+util.func public @refresh(%anchors: !anchors {{ m.output(0) }}, %pages: !pages, %bits: index, %depth: index, %V: index,
+    %importance: !importance, %stale: tensor<?x2xi64>, %kind: index, %count: index, {{ m.scratch }}) -> !anchors {
+  %updated = util.call @summarize(%anchors, %pages, %bits, %depth, %V, %importance, %stale, %kind, %count)
+      : (!anchors, !pages, index, index, index, !importance, tensor<?x2xi64>, index, index) -> !anchors
+  util.return %updated : !anchors
+}
+
+util.func public @pick(%queries: !heads, %layer: index, %tables: !table, {{ paging.search_arguments }},
+    %out: !chosen {{ m.output(0) }}, {{ m.scratch }}) -> !chosen {
+  {{ paging.select() }}
+  util.return %chosen : !chosen
+}
 
 // Joins attention over N disjoint sets of keys, for R queries: %parts is [N, R, V], and %lses [N, R].
 util.func public @merge(%parts: !heads, %lses: !rows, %out: !rows {{ m.output(0) }}, %lse_out: !vector {{ m.output(1) }},

@@ -1,5 +1,5 @@
 {# A whole model. `model` is its Architecture; `packings` and `vectors` describe its parameters by name.
-   If `staged`, its routed experts run elsewhere, between its stages. #}
+   If `staged`, its routed experts run elsewhere, between its stages. If `sparse`, its attention selects blocks. #}
 {% import "common/macros.mlir" as m %}
 {% import "common/paging.mlir" as paging %}
 {% import "common/embedding.mlir" as embedding %}
@@ -14,9 +14,19 @@
 {% include "common/glue.mlir" %}
 {% include "common/merge.mlir" %}
 {% include "common/attention.mlir" %}
+{% if sparse %}
+{% include "common/summaries.mlir" %}
+{% include "common/selection.mlir" %}
+{% endif %}
 {% include "common/experts.mlir" %}
 {% include "common/reorder.mlir" %}
 {{ embedding.define(packings["embedding"].layout) }}
+
+{# A sparse step takes these last, and threads the importance through its layers as it does the pages. #}
+{% macro if_sparse(text) %}{{ ", " ~ text if sparse else "" }}{% endmacro %}
+{% macro sparse_arguments(importance="") -%}
+{{ if_sparse(paging.search_arguments ~ ", %reach: index, %raters: index, %importance: !importance " ~ importance) }}{% endmacro %}
+{% set importance_type = if_sparse("!importance") %}
 
 {% macro parameter(name, type) %}
 util.global private @{{ name }} = #flow.parameter.named<"model"::"{{ name }}"> : {{ type }}
@@ -34,14 +44,14 @@ util.global private @{{ name }} = #flow.parameter.named<"model"::"{{ name }}"> :
 {% for layer in range(model.layers) %}
 {% set prefix = "layers.%d." % layer %}
 util.func private @attention_{{ layer }}(%x: !rows, %cosines: !rows, %sines: !rows, %pages: !pages, %bits: index,
-    %layer: index, {{ paging.batch_arguments }}) -> (!rows, !rows, !pages) {
+    %layer: index, {{ paging.batch_arguments }}{{ sparse_arguments() }}) -> (!rows, !rows, !pages{{ importance_type }}) {
   {{ m.sizes("%x", "!rows", "T") }}
   {{ d.norm("normal", "%x", prefix ~ "attention_norm") }}
   {{ attention.latent(prefix) if model.latent_rank else attention.grouped(prefix) }}
   {{ d.linear("update", "%joined", prefix ~ "output") }}
   {{ d.add("y", "%x", "%update") }}
   {{ d.norm("ffn_input", "%y", prefix ~ "ffn_norm") }}
-  util.return %y, %ffn_input, %next_pages : !rows, !rows, !pages
+  util.return %y, %ffn_input, %next_pages{{ if_sparse("%next_importance") }} : !rows, !rows, !pages{{ importance_type }}
 }
 
 {% set routed = layer not in model.dense_layers %}
@@ -144,9 +154,11 @@ util.func private @predict(%x: !rows, %picks: !integers) -> {{ logits }} {
 {% for i in layers %}
 {% set takes_mlp = model.shared_intermediate or i in model.dense_layers %}
 {% set carried = ("%%x_%d" % (i + 1)) if staged or i in model.dense_layers else "%%carried_%d" % i %}
-  {{ "%%attended_%d" % i if takes_mlp else carried }}, %normal_{{ i }}, %pages_{{ i + 1 }} = util.call @attention_{{ i }}(
-      %x_{{ i }}, %cosines, %sines, %pages_{{ i }}, %bits, %layer_{{ i }}, {{ paging.batch }})
-      : (!rows, !rows, !rows, !pages, index, index, {{ paging.batch_types }}) -> (!rows, !rows, !pages)
+  {{ "%%attended_%d" % i if takes_mlp else carried }}, %normal_{{ i }}, %pages_{{ i + 1 }}{{ if_sparse("%last_importance" if loop.last else "%%importance_%d" % (i + 1)) }}
+      = util.call @attention_{{ i }}(%x_{{ i }}, %cosines, %sines, %pages_{{ i }}, %bits, %layer_{{ i }}, {{ paging.batch }}
+          {{ if_sparse(paging.search ~ ", %reach, %raters, " ~ ("%importance" if loop.first else "%%importance_%d" % i)) }})
+      : (!rows, !rows, !rows, !pages, index, index, {{ paging.batch_types }}{{ if_sparse(paging.search_types ~ ", index, index, !importance") }})
+      -> (!rows, !rows, !pages{{ importance_type }})
 {% if takes_mlp %}
   {{ carried }} = util.call @dense_{{ i }}(%attended_{{ i }}, %normal_{{ i }}) : (!rows, !rows) -> !rows
 {% endif %}
@@ -158,18 +170,22 @@ util.func private @predict(%x: !rows, %picks: !integers) -> {{ logits }} {
 {% endif %}
 {% endif %}
 {% endfor %}
+{% if sparse and not layers %}
+  %last_importance = tensor.cast %importance : !importance to !importance
+{% endif %}
   %last_pages = tensor.cast %pages_{{ layers.stop }} : !pages to {{ pages }}
 {% endmacro %}
 
 {% macro return_logits() %}
   %logits = util.call @predict(%x_{{ model.layers }}, %picks) : (!rows, !integers) -> {{ logits }}
-  util.return %last_pages, %logits : {{ pages }}, {{ logits }}
+  util.return %last_pages, %logits{{ if_sparse("%last_importance") }} : {{ pages }}, {{ logits }}{{ importance_type }}
 {% endmacro %}
 
 {% if not staged %}
 // Runs a packed batch of tokens, adds them to the cache, and gives the logits of the picked rows.
 util.func public @step(%tokens: !integers, {{ paging.batch_arguments }}, %picks: !integers,
-    {{ cache }}, %out: {{ logits }} {{ m.output(1) }}, {{ m.scratch }}) -> ({{ pages }}, {{ logits }}) {
+    {{ cache }}, %out: {{ logits }} {{ m.output(1) }}{{ sparse_arguments(m.output(2)) }}, {{ m.scratch }})
+    -> ({{ pages }}, {{ logits }}{{ importance_type }}) {
   {% call run(range(model.layers)) %}{{ embed() }}{% endcall %}
   {{ return_logits() }}
 }
@@ -181,10 +197,12 @@ util.func public @step(%tokens: !integers, {{ paging.batch_arguments }}, %picks:
 util.func public @stage_{{ loop.index0 }}({{ "%tokens: !integers" if loop.first else "%carried: " ~ hidden ~ ", %parts: !heads" }},
     {{ paging.batch_arguments }}, {{ cache }},
 {% if loop.last %}
-    %picks: !integers, %out: {{ logits }} {{ m.output(1) }}, {{ m.scratch }}) -> ({{ pages }}, {{ logits }})
+    %picks: !integers, %out: {{ logits }} {{ m.output(1) }}{{ sparse_arguments(m.output(2)) }}, {{ m.scratch }})
+    -> ({{ pages }}, {{ logits }}{{ importance_type }})
 {% else %}
     %x_out: !rows {{ m.output(1) }}, %normal_out: !rows {{ m.output(2) }}, %ids_out: !table {{ m.output(3) }},
-    %weights_out: !rows {{ m.output(4) }}, {{ m.scratch }}) -> ({{ pages }}, !rows, !rows, !table, !rows)
+    %weights_out: !rows {{ m.output(4) }}{{ sparse_arguments(m.output(5)) }}, {{ m.scratch }})
+    -> ({{ pages }}, !rows, !rows, !table, !rows{{ importance_type }})
 {% endif %}
     {{ m.queued }} {
   {% call run(range(first, last + 1)) %}
@@ -200,8 +218,8 @@ util.func public @stage_{{ loop.index0 }}({{ "%tokens: !integers" if loop.first 
 {% if loop.last %}
   {{ return_logits() }}
 {% else %}
-  util.return %last_pages, %x_{{ last + 1 }}, %normal_{{ last }}, %ids_{{ last }}, %weights_{{ last }}
-      : {{ pages }}, !rows, !rows, !table, !rows
+  util.return %last_pages, %x_{{ last + 1 }}, %normal_{{ last }}, %ids_{{ last }}, %weights_{{ last }}{{ if_sparse("%last_importance") }}
+      : {{ pages }}, !rows, !rows, !table, !rows{{ importance_type }}
 {% endif %}
 }
 {% endfor %}

@@ -1,8 +1,9 @@
 {% import "common/macros.mlir" as m %}
 {% import "common/paging.mlir" as paging %}
 {% import "tuned/macros.mlir" as t %}
-// Attention by online softmax. A query is one (token, head) pair. A workgroup takes some queries of one
-// KV head through one segment of the cache block by block, so that it reads each block once for all of them.
+// Attention by online softmax. A query is one (token, head) pair. A team is the heads that share both a KV
+// head and a selection. A workgroup takes some queries of one team through one segment of its pages, so that
+// it reads each page once for all of them.
 // Segments begin at fixed positions and are joined in order, so prefill and decode give the same bits.
 {% set most_queries = 48 %}
 {% set lookup, state = "memref<%dxi32>" % most_queries, "memref<%dxf32>" % most_queries %}
@@ -10,9 +11,12 @@
 {% set cache_page = "memref<1x1x1x1xi16, strided<[?, ?, ?, 1], offset: ?>>" %}
 {% set segment_sums = "memref<1x1x1xf32, strided<[?, ?, 1], offset: ?>>" %}
 
-{# Defines `name` as the page for entry `page` of the sequence's table. #}
-{% macro page_of(name, page) %}
-          {{ name }}_id = memref.load %tables[%sequence, {{ page }}] : memref<?x?xi64>
+{% set listed = "memref.load %chosen[%selection, %stream, @] : memref<?x?x?xi64>" %}
+
+{# Defines `name` as the page at place `entry` of the selection, and `name`_page as its place in the sequence. #}
+{% macro page_of(name, entry) %}
+          {{ paging.selected_page(name ~ "_page", entry, listed) }}
+          {{ name }}_id = memref.load %tables[%sequence, {{ name }}_page_in_table] : memref<?x?xi64>
           {{ m.clamped(name ~ "_block", name ~ "_id", "%last_block") }}
           {{ name }} = memref.subview %pages[%layer, {{ name }}_block, %kv_head, 0] [1, 1, 1, 1] [1, 1, 1, 1] : {{ cache }} to {{ cache_page }}
 {% endmacro %}
@@ -39,6 +43,7 @@ stream.executable private @attention {
   builtin.module {
     func.func @attend(%queries_binding: !stream.binding, %pages_binding: !stream.binding,
         %sequences_binding: !stream.binding, %positions_binding: !stream.binding, %tables_binding: !stream.binding,
+        %chosen_binding: !stream.binding, %selections: index, %S: index, %C: index,
         %T: index, %H: index, %depth: index, %width: index, %bits: index, %layers: index, %blocks: index, %kv_heads: index,
         %page_size: index, %B: index, %M: index, %layer: index, %tile: index, %segments: index, %scale: f32,
         %sums_binding: !stream.binding, %states_binding: !stream.binding) {
@@ -46,9 +51,9 @@ stream.executable private @attention {
       %all_rows = arith.muli %T, %H : index
       {{ t.bind("queries", "memref<?x?xf32>", "%all_rows, %depth") }}
       {{ t.bind("pages", cache, "%layers, %blocks, %kv_heads, %page_size") }}
-      {{ t.bind("sequences", "memref<?xi64>", "%T") }}
-      {{ t.bind("positions", "memref<?xi64>", "%T") }}
-      {{ t.bind("tables", "memref<?x?xi64>", "%B, %M") }}
+      {{ paging.bind_batch("%T") }}
+      {{ t.bind("chosen", "memref<?x?x?xi64>", "%selections, %S, %C") }}
+      {{ paging.selection_limits() }}
       {{ bind_segments() }}
       %query_rows = memref.alloca() : {{ lookup }}
       %query_lengths = memref.alloca() : {{ lookup }}
@@ -59,14 +64,17 @@ stream.executable private @attention {
 
       %tile_index = stream.dispatch.workgroup.id[0] : index
       %stretch = stream.dispatch.workgroup.id[1] : index
-      %kv_head = arith.divui %stretch, %segments : index
+      %team = arith.divui %stretch, %segments : index
+      %teams = arith.maxui %kv_heads, %S : index
+      {{ m.share("%kv_head", "%team", "%kv_heads", "%teams") }}
+      {{ m.share("%stream", "%team", "%S", "%teams") }}
       %segment = arith.remui %stretch, %segments : index
       %segment_pages = arith.constant {{ segment_blocks }} : index
-      %first_page = arith.muli %segment, %segment_pages : index
-      %segment_end = arith.addi %first_page, %segment_pages : index
+      %first_entry = arith.muli %segment, %segment_pages : index
+      %segment_end = arith.addi %first_entry, %segment_pages : index
       %own_sums = memref.subview %sums[%segment, 0, 0] [1, 1, 1] [1, 1, 1] : memref<?x?x?xf32> to {{ segment_sums }}
-      %group = arith.divui %H, %kv_heads : index
-      %first_head = arith.muli %kv_head, %group : index
+      %group = arith.divui %H, %teams : index
+      %first_head = arith.muli %team, %group : index
       %query_count = arith.muli %T, %group : index
       %tile_start = arith.muli %tile_index, %tile : index
       %tile_limit = arith.addi %tile_start, %tile : index
@@ -113,14 +121,19 @@ stream.executable private @attention {
           }
         }
         %pages_seen = arith.ceildivui %longest, %c64 : index
-        %end_page = arith.minui %pages_seen, %segment_end : index
-        %last_page = arith.subi %end_page, %c1 : index
-        scf.for %page = %first_page to %end_page step %c1 {
-          %start = arith.muli %page, %c64 : index
-          %following = arith.addi %page, %c1 : index
-          %next_page = arith.minui %following, %last_page : index
-          {{ page_of("%this", "%page") }}
-          {{ page_of("%coming", "%next_page") }}
+        %selection = arith.minui %sequence, %last_selection : index
+        {{ paging.selected_page("%tail", "%last_entry", listed) }}
+        %tail_end = arith.maxui %pages_seen, %tail : index
+        %tail_pages = arith.subi %tail_end, %tail : index
+        %entries = arith.addi %last_entry, %tail_pages : index
+        %end_entry = arith.minui %entries, %segment_end : index
+        %final_entry = arith.subi %end_entry, %c1 : index
+        scf.for %entry = %first_entry to %end_entry step %c1 {
+          %following = arith.addi %entry, %c1 : index
+          %next_entry = arith.minui %following, %final_entry : index
+          {{ page_of("%this", "%entry") }}
+          {{ page_of("%coming", "%next_entry") }}
+          %start = arith.muli %this_page, %c64 : index
           %status = iree_codegen.ukernel.generic "ktiree_attend_block"
               ins(%queries, %this, %coming, %query_rows, %query_lengths
                   : memref<?x?xf32>, {{ cache_page }}, {{ cache_page }}, {{ lookup }}, {{ lookup }})
@@ -198,27 +211,30 @@ stream.executable private @attention {
 }
 
 util.func private @attend(%queries: !heads, %pages: !pages, %bits: index, %layer: index, {{ paging.batch_arguments }},
-    %scale: f32, %V: index) -> (!heads, !rows) {
+    %chosen: !chosen, %reach: index, %scale: f32, %V: index) -> (!heads, !rows) {
   {{ m.indices(1, 8, 16, most_queries) }}
   {{ m.sizes("%queries", "!heads", "T H depth") }}
   {{ paging.sizes() }}
   %vectors = arith.ceildivui %V, %c16 : index
   %width = arith.muli %vectors, %c16 : index
+  {{ m.sizes("%chosen", "!chosen", "selections S C") }}
+  %teams = arith.maxui %kv_heads, %S : index
   // Few tokens are likely from different sequences, so they get a workgroup each.
-  %group = arith.divui %H, %kv_heads : index
+  %group = arith.divui %H, %teams : index
   %tokens_per_tile = arith.ceildivui %T, %c8 : index
   %wanted = arith.muli %tokens_per_tile, %group : index
   %tile = arith.minui %wanted, %c{{ most_queries }} : index
   %query_count = arith.muli %T, %group : index
   %tiles = arith.ceildivui %query_count, %tile : index
   %segment_pages = arith.constant {{ segment_blocks }} : index
-  %segments = arith.ceildivui %M, %segment_pages : index
-  %stretches = arith.muli %segments, %kv_heads : index
+  %segments = arith.ceildivui %reach, %segment_pages : index
+  %stretches = arith.muli %segments, %teams : index
   %all_rows = arith.muli %T, %H : index
 {% set segment_types = "!heads{%segments, %all_rows, %width}, tensor<?x?x2xf32>{%segments, %all_rows}" %}
-  %sums, %states = flow.dispatch @attention::@attend[%tiles, %stretches](%queries, %pages, {{ paging.batch }},
+  %sums, %states = flow.dispatch @attention::@attend[%tiles, %stretches](%queries, %pages, {{ paging.batch }}, %chosen, %selections, %S, %C,
       %T, %H, %depth, %width, %bits, %layers, %blocks, %kv_heads, %page_size, %B, %M, %layer, %tile, %segments, %scale)
-      : (!heads{%T, %H, %depth}, {{ paging.sized_pages }}, {{ paging.sized_batch }}, {{ (["index"] * 14) | join(", ") }}, f32)
+      : (!heads{%T, %H, %depth}, {{ paging.sized_pages }}, {{ paging.sized_batch }}, !chosen{%selections, %S, %C},
+         {{ (["index"] * 17) | join(", ") }}, f32)
       -> ({{ segment_types }})
   %y, %lse = flow.dispatch @attention::@join[%T, %c1](%sums, %states, %all_rows, %H, %segments, %width, %V)
       : ({{ segment_types }}, index, index, index, index, index) -> (!heads{%T, %H, %V}, !rows{%T, %H})

@@ -48,13 +48,13 @@ class Manifest:
     requested_weights: str | None
     built_by: dict[str, str]  # The versions of "ktiree" and "iree".
     module_interface: int
-    modules: dict[str, str]  # The VMFB of each target, and of each `<target>-staged`.
+    modules: dict[str, str]  # The VMFB of each target, and of its `-staged` and `-sparse` kinds.
     files: dict[str, str]  # The SHA-256 of every file but the weights.
     entries: dict[str, int]  # The CRC-32 of each entry of the weights.
 
     @property
     def targets(self) -> list[str]:
-        return list(dict.fromkeys(name.removesuffix("-staged") for name in self.modules))
+        return list(dict.fromkeys(name.removesuffix("-sparse").removesuffix("-staged") for name in self.modules))
 
     def to_json(self) -> str:
         fields = {"format_version": FORMAT_VERSION, **vars(self)}

@@ -1,5 +1,6 @@
 """`ktiree compile`, `bundle` and `verify`: what is built once, to be run elsewhere."""
 
+import itertools
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -48,6 +49,7 @@ def bundle(
     targets: Targets = None,
     cpu: Cpu = None,
     threads: Threads = None,
+    sparse: Annotated[bool, typer.Option("--sparse", help="Add the modules for sparse attention.")] = False,
 ) -> None:
     """Pack and compile a model into a folder that runs with no compiler. Run it again to resume."""
     from ktiree.compiler.tuning import targets_to_compile
@@ -59,7 +61,7 @@ def bundle(
     chosen = targets_to_compile(targets or [], cpu)
     source = find_source(model, weights, kernels_of(Runtime(threads=threads)))
     kinds = (False, True) if source.contents.architecture.routed_layers else (False,)
-    builds = [Build(target, staged) for target in chosen for staged in kinds]
+    builds = [Build(*each) for each in itertools.product(chosen, kinds, (False, True) if sparse else (False,))]
     print(f"Bundled {write_bundle(source, output, builds, progress=True)}.")
 
 
@@ -74,7 +76,7 @@ def verify(folder: Annotated[Path, typer.Argument(help="A bundle.")]) -> None:
     found.verify(progress=True)
     found.vocabulary()
     for target in (usable := bundled_targets(found)):
-        for build in (Build(target, False), Build(target, True)):
+        for build in (Build(target, *each) for each in itertools.product((False, True), repeat=2)):
             if build.name in found.manifest.modules:
                 stored_module(found, build, found.entries, kernels_of(None))
     print(f"Intact: {found}. This CPU runs {usable[0].label if usable else 'none of them'}.")

@@ -34,6 +34,13 @@ def run(
         Path | None, typer.Option(help="Resume from this file, and save the KV cache to it.")
     ] = None,
     cache_dtype: Annotated[str, typer.Option(help="The KV cache's type: f16, q8_0 or q4_0.")] = "f16",
+    sparse_tokens: Annotated[
+        int | None, typer.Option(help="Attend to at most so many tokens while generating.", show_default="all")
+    ] = None,
+    anchor: Annotated[
+        str, typer.Option(help="With --sparse-tokens: quest, block_mean, block_max, fixed or dynamic.")
+    ] = "quest",
+    retrieval: Annotated[str, typer.Option(help="With --sparse-tokens: layer, kv_head or query_head.")] = "kv_head",
     threads: Threads = None,
     shards: Shards = None,
     target: TargetName = None,
@@ -56,6 +63,9 @@ def run(
         model,
         weights=weights,
         cache_dtype=cache_dtype,
+        sparse_tokens=sparse_tokens,
+        anchor=anchor,
+        retrieval=retrieval,
         runtime=ktiree.Runtime(threads=threads, shards=shards, target=target),
     )
     if prompt_cache is not None and os.path.isfile(prompt_cache) and prompt_cache.stat().st_size:  # noqa: PTH113

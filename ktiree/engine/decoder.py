@@ -8,17 +8,21 @@ import numpy as np
 
 from ktiree.checkpoints.architecture import Architecture
 from ktiree.checkpoints.manifest import Contents
-from ktiree.errors import Error
+from ktiree.errors import CheckpointError, Error
+from ktiree.layouts import BLOCK_TOKENS
 from ktiree.ops.gated import Parts
+from ktiree.ops.selection import Span, dense_operands, search_operands
 from ktiree.runtime import cache_dump
+from ktiree.runtime.block_tables import blocks_for, stacked
 from ktiree.runtime.buffers import Array, Buffer, Staging, empty
 from ktiree.runtime.chain import Call, Chain
 from ktiree.runtime.device import Argument
 from ktiree.runtime.modules import Module
-from ktiree.runtime.paged_cache import PagedCache
+from ktiree.runtime.paged_cache import EVERY_LAYER, PagedCache
 from ktiree.runtime.pages import PageFormat
 from ktiree.runtime.process import Lock
 from ktiree.runtime.runtime import Kernels
+from ktiree.runtime.sparse import Sparse, tail_page
 from ktiree.targets import Target
 
 _CHUNK_TOKENS = 512  # Bounds the scratch memory, and how long Ctrl-C waits.
@@ -69,11 +73,13 @@ class Decoder:
         kernels: Kernels,
         context: int,
         format: PageFormat,
+        sparse: Sparse | None,
     ) -> None:
-        """A staged module comes with `experts`. Its target may be a bundle's best, and not that of `kernels`."""
+        """A staged module comes with `experts`, and a sparse one with `sparse`. Its target need not be `kernels`'."""
         self.contents, self.target, self.kernels, self.context = contents, target, kernels, context
         model = self.architecture = contents.architecture
-        cache = PagedCache(model.layers, model.cache_shape[0], format, context)
+        cache = PagedCache(model.layers, model.cache_shape[0], model.query_heads, format, context)
+        self.sparse, cache.is_rated = sparse, bool(sparse and sparse.anchor == "dynamic")
         self._loaded: tuple[Module, PagedCache, Sequence[Experts]] | None = module, cache, experts
         self._handover: _Handover | None = None
         self._finished: list[History] = []
@@ -83,13 +89,17 @@ class Decoder:
     def begin(self, prompt: Sequence[int] = ()) -> History:
         """A history that holds as much of `prompt` as the last finished one did, short of its last token."""
         with self._lock:
-            pool = self._open()[1].pool
+            cache = self._open()[1]
             history = self._finished.pop() if self._finished else History()
             shared = 0
             while shared < min(len(history.tokens), len(prompt) - 1) and history.tokens[shared] == prompt[shared]:
                 shared += 1
+            if cache.is_rated and shared < len(history.tokens):
+                # A block's importance is a sum over the next one's tokens, which must start anew.
+                shared -= shared % BLOCK_TOKENS
+                cache.replace(EVERY_LAYER, history.table, max(shared - BLOCK_TOKENS, 0), shared)
             del history.tokens[shared:]
-            pool.truncate(history.table, shared)
+            cache.pool.truncate(history.table, shared)
             return history
 
     def finish(self, history: History) -> None:
@@ -103,14 +113,24 @@ class Decoder:
             if not (self._finished and (history := self._finished[-1]).tokens):
                 raise Error("there is nothing to save; generate or chat first")
             lengths = [len(history.tokens)] * self.architecture.layers
-            cache_dump.save(path, cache, cache_dump.Saved(history.table, lengths, history.tokens), model)
+            saved = cache_dump.Saved(history.table, lengths, history.tokens, is_rated=cache.is_rated)
+            cache_dump.save(path, cache, saved, model)
 
     def restore(self, path: object, model: str) -> None:
         """Makes a saved history the last finished one."""
         with self._lock:
             cache = self._open()[1]
             self._drop_finished(cache)
-            saved = cache_dump.load(path, cache, model)
+            needs_importance = cache.is_rated
+            try:
+                saved = cache_dump.load(path, cache, model)
+            finally:
+                cache.is_rated = needs_importance
+            if needs_importance and not saved.is_rated:
+                cache.pool.truncate(saved.table, 0)
+                raise CheckpointError(
+                    f"{path} was saved without the dynamic anchor, and lacks the importance that it needs"
+                )
             self._finished.append(History(saved.tokens[: min(saved.lengths)], saved.table))
 
     def logits_buffer(self, rows: int) -> Buffer:
@@ -120,6 +140,10 @@ class Decoder:
         """Adds tokens to a history, and fills a row of `logits` with those that follow the last."""
         for chunk in self._chunks(history, tokens, _CHUNK_TOKENS):
             self._step(history, chunk, logits)
+
+    def decode(self, history: History, token: int, logits: Buffer) -> None:
+        """As `extend`, for a generated token. Only those attend sparsely."""
+        self._step(history, [token], logits, self.sparse)
 
     def all_logits(self, history: History, tokens: Sequence[int]) -> Array:
         """Adds tokens to a history, and returns the logits that follow each."""
@@ -136,23 +160,34 @@ class Decoder:
 
     def _chunks(self, history: History, tokens: Sequence[int], most: int) -> Iterator[Sequence[int]]:
         length = max(1, len(history.tokens) + len(tokens))
-        size = self._open()[1].chunk(self.target, self.architecture.query_heads, length, most)
+        size = self._open()[1].chunk(self.target, length, most)
         return (tokens[start : start + size] for start in range(0, len(tokens), size))
 
-    def _step(self, history: History, tokens: Sequence[int], logits: Buffer) -> None:
+    def _step(self, history: History, tokens: Sequence[int], logits: Buffer, sparse: Sparse | None = None) -> None:
         """Fills `logits` for as many of the last tokens as it has rows."""
         with self._lock:
             module, cache, experts = self._open()
             self._drop_finished(cache)
             start, end = len(history.tokens), len(history.tokens) + len(tokens)
             cache.make_writable(history.table, start, end)
-            ids = self._ids.holding(np.array(tokens))
-            batch = cache.batch(np.zeros(len(tokens), int), np.arange(start, end), [history.table])
+            cache.replace(EVERY_LAYER, history.table, start, end)
+            ids, tables = self._ids.holding(np.array(tokens)), stacked([history.table])
+            batch = cache.batch(np.zeros(len(tokens), int), np.arange(start, end), tables)
             picks = self._picks.holding(np.arange(len(tokens) - len(logits.array), len(tokens)))
+            search: tuple[Argument, ...] = ()
+            if self.sparse:
+                if sparse and (tail := tail_page(sparse, start)):
+                    search = search_operands(
+                        self.kernels, cache, sparse, range(cache.layers), tables, [Span(0, 1, tail)]
+                    )
+                    reach = sparse.initial + sparse.pick + blocks_for(end) - tail
+                else:
+                    search, reach = dense_operands(cache, self.sparse, 1), blocks_for(end)
+                search += reach, len(tokens) * cache.is_rated, cache.importance
             if experts:
-                self._run_stages(module, experts, ids, (*batch, *cache.operands), (picks, logits))
+                self._run_stages(module, experts, ids, (*batch, *cache.operands), (picks, logits), search)
             else:
-                self.kernels.workers.call(module, "step", ids, *batch, picks, *cache.operands, logits)
+                self.kernels.workers.call(module, "step", ids, *batch, picks, *cache.operands, logits, *search)
             history.tokens.extend(tokens)
 
     def _run_stages(
@@ -162,6 +197,7 @@ class Decoder:
         ids: Buffer,
         paging: Sequence[Argument],
         results: Sequence[Buffer],
+        search: Sequence[Argument],
     ) -> None:
         if self._handover is None or self._handover.tokens != len(ids.array):
             self._handover = _Handover(len(ids.array), self.architecture, {layer.part_count for layer in experts})
@@ -169,10 +205,11 @@ class Decoder:
         with self.kernels.chain() as chain:
             for stage, layer in enumerate(experts):
                 residual, parts = handover.residuals[stage % 2], handover.parts[layer.part_count]
-                chain.then([Call(workers, module, f"stage_{stage}", (*inputs, *paging, residual, *handover.routed))])
+                operands = *inputs, *paging, residual, *handover.routed, *search
+                chain.then([Call(workers, module, f"stage_{stage}", operands)])
                 layer.start(chain, *handover.routed, parts)
                 inputs = [residual, parts.all]
-            chain.then([Call(workers, module, f"stage_{len(experts)}", (*inputs, *paging, *results))])
+            chain.then([Call(workers, module, f"stage_{len(experts)}", (*inputs, *paging, *results, *search))])
 
     def _drop_finished(self, cache: PagedCache) -> None:
         while self._finished:

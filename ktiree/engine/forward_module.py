@@ -26,10 +26,11 @@ MODULE_INTERFACE = 1
 class Build(NamedTuple):
     target: Target
     staged: bool  # In stages, without the routed experts, which shards or other hosts run in between.
+    sparse: bool = False
 
     @property
     def name(self) -> str:
-        return self.target.label + "-staged" * self.staged
+        return self.target.label + "-staged" * self.staged + "-sparse" * self.sparse
 
 
 def render_decoder(contents: Contents, build: Build) -> str:
@@ -42,6 +43,7 @@ def render_decoder(contents: Contents, build: Build) -> str:
         {packing.layout for packing in contents.packings.values()},
         model=model,
         staged=build.staged,
+        sparse=build.sparse,
         packings=contents.packings,
         vectors=contents.vectors,
         rope_turns=[*model.rope_turns, *[0.0] * still_pairs],
@@ -104,7 +106,7 @@ def bundled_module(
 
 
 def stored_module(bundle: Bundle, build: Build, parameters: Mapping[str, Array], kernels: Kernels) -> Module:
-    manifest, remedy = bundle.manifest, _rebuilding(bundle, bundle.manifest.targets)
+    manifest, remedy = bundle.manifest, _rebuilding(bundle, bundle.manifest.targets) + " --sparse" * build.sparse
     if build.name not in manifest.modules:
         raise CheckpointError(f"{bundle.folder} has no {build.name} module; {remedy}")
     if manifest.module_interface == MODULE_INTERFACE:

@@ -42,7 +42,10 @@ def generate_tokens(
         pending = prompt[len(history.tokens) :]
         for count in range(min(max_tokens, decoder.context - len(prompt) + 1)):
             start = time.perf_counter()
-            decoder.extend(history, pending, logits)
+            if count:
+                decoder.decode(history, pending[0], logits)
+            else:
+                decoder.extend(history, pending, logits)
             token = sampler(row)
             seconds = time.perf_counter() - start
             if count:

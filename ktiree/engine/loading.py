@@ -21,6 +21,7 @@ from ktiree.runtime.modules import Module
 from ktiree.runtime.numa import copy_to
 from ktiree.runtime.pages import PageFormat
 from ktiree.runtime.runtime import Kernels, Runtime, kernels_of
+from ktiree.runtime.sparse import Sparse, within_budget
 from ktiree.weights.slicing import chosen_matrices
 from ktiree.weights.weight import Weight
 
@@ -31,6 +32,9 @@ def load(
     weights: str | None = None,
     context: int | None = None,
     cache_dtype: str = "f16",
+    sparse_tokens: int | None = None,
+    anchor: str = "quest",
+    retrieval: str = "kv_head",
     runtime: Runtime | None = None,
     progress: bool = True,
 ) -> Model:
@@ -42,9 +46,12 @@ def load(
             quantized already is only quantized again if that saves bits.
         context: The most tokens in the KV cache, by default the model's limit. Only those in use take memory.
         cache_dtype: The KV cache's type: "f16", "q8_0" or "q4_0".
+        sparse_tokens: A generated token attends to at most so many, in selected blocks. By default to all.
+        anchor: With `sparse_tokens`, as in `ktiree.ops.Sparse`. So is `retrieval`.
         progress: Whether downloading, packing and compiling show a bar on standard error.
     """
-    return load_model(source, weights, context, cache_dtype, kernels_of(runtime), progress, None)
+    sparse = None if sparse_tokens is None else within_budget(sparse_tokens, anchor, retrieval)
+    return load_model(source, weights, context, cache_dtype, kernels_of(runtime), progress, None, sparse)
 
 
 class Hosts(Protocol):
@@ -62,6 +69,7 @@ def load_model(
     kernels: Kernels,
     progress: bool,
     hosts: Hosts | None,
+    sparse: Sparse | None = None,
 ) -> Model:
     if weights is not None:
         arguments.choice("weights", weights, FORMATS)
@@ -74,11 +82,11 @@ def load_model(
     text = Text(origin.vocabulary())  # Not a cached bundle's, which outlives a change to it.
     if isinstance(origin, Bundle):
         (bundle := origin).require_weights(weights)
-        build = Build(best_bundled_target(bundle, kernels), staged)
+        build = Build(best_bundled_target(bundle, kernels), staged, bool(sparse))
         bundle.check_weights(progress=progress)
         module = bundled_module(bundle, build, _parameters(bundle, staged, kernels), kernels, progress)
     else:
-        build = Build(kernels.target, staged)
+        build = Build(kernels.target, staged, bool(sparse))
         bundle = cached_bundle(origin, weights, build, share, kernels, progress)
         module = Module(cached_module(bundle.contents, build, progress), _parameters(bundle, staged, kernels))
 
@@ -93,7 +101,8 @@ def load_model(
             bundle.release()
             report(total * len(experts) / len(model.routed_layers), total)
     identity = content_hash(repr([model, sorted(bundle.manifest.entries.items())]))
-    return Model(Decoder(bundle.contents, module, build.target, experts, kernels, context, format), text, identity)
+    decoder = Decoder(bundle.contents, module, build.target, experts, kernels, context, format, sparse)
+    return Model(decoder, text, identity)
 
 
 def _parameters(bundle: Bundle, staged: bool, kernels: Kernels) -> Mapping[str, Array]:

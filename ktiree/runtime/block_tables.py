@@ -2,6 +2,10 @@
 
 import heapq
 from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
 
 from ktiree.errors import ArgumentError, CacheFullError
 from ktiree.layouts import BLOCK_TOKENS
@@ -9,6 +13,14 @@ from ktiree.layouts import BLOCK_TOKENS
 
 def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_TOKENS)
+
+
+def stacked(tables: Sequence[list[int]]) -> NDArray[np.int64]:
+    """Tables as modules take them."""
+    array = np.zeros((len(tables), max([1, *map(len, tables)])), np.int64)
+    for row, table in zip(array, tables, strict=True):
+        row[: len(table)] = table
+    return array
 
 
 class BlockPool:

@@ -15,9 +15,11 @@ from ktiree.errors import ArgumentError, CheckpointError, Error
 from ktiree.files import written_atomically
 from ktiree.layouts import BLOCK_TOKENS
 from ktiree.runtime.block_tables import blocks_for
-from ktiree.runtime.paged_cache import PagedCache
+from ktiree.runtime.buffers import Array
+from ktiree.runtime.paged_cache import EVERY_LAYER, PagedCache
+from ktiree.runtime.sparse import Selections
 
-_MAGIC, _VERSION = b"KTIREEKV", 1
+_MAGIC, _VERSION = b"KTIREEKV", 2
 _PREFIX = struct.Struct("<8sIII")  # Then the header's length and CRC-32.
 _LONGEST_HEADER = 2**28
 
@@ -26,12 +28,21 @@ class Saved(NamedTuple):
     table: list[int]
     lengths: list[int]
     tokens: list[int]
+    selections: Selections | None = None
+    is_rated: bool = False  # Its tokens have an importance.
 
 
 def save(path: object, cache: PagedCache, sequence: Saved, model: str | None) -> None:
     file_path = _checked_path(path)
     header = json.dumps(
-        {"cache": _shape(cache), "model": model, "lengths": sequence.lengths, "tokens": sequence.tokens}
+        {
+            "cache": _shape(cache, bool(sequence.is_rated or sequence.selections)),
+            "model": model,
+            "lengths": sequence.lengths,
+            "tokens": sequence.tokens,
+            "importance": sequence.is_rated,
+            "selections": sequence.selections and sequence.selections.to_json(),
+        }
     ).encode()
     try:
         with contextlib.suppress(FileNotFoundError), file_path.open("rb") as existing:
@@ -41,12 +52,14 @@ def save(path: object, cache: PagedCache, sequence: Saved, model: str | None) ->
             file.write(_PREFIX.pack(_MAGIC, _VERSION, len(header), zlib.crc32(header)) + header)
             checksum = 0
             for layer, block, count in _blocks(sequence):
-                pages = cache.pages.array[layer, block]
+                held = _arrays(cache, sequence, layer, block)
                 if count < BLOCK_TOKENS:  # The rest may be left from another sequence.
-                    for part in cache.format.parts(pages := pages.copy()):
+                    pages, *importance = held = [array.copy() for array in held]
+                    for part in [*cache.format.parts(pages), *importance]:
                         part[:, count:] = 0
-                file.write(pages.data)
-                checksum = zlib.crc32(pages.data, checksum)
+                for array in held:
+                    file.write(array.data)
+                    checksum = zlib.crc32(array.data, checksum)
             file.write(checksum.to_bytes(4, "little"))
     except OSError as error:
         raise Error(f"cannot write {file_path}: {error.strerror}") from None
@@ -57,12 +70,15 @@ def load(path: object, cache: PagedCache, model: str | None) -> Saved:
     file_path, table = _checked_path(path), list[int]()
     try:
         with file_path.open("rb") as file:
-            sequence = Saved(table, *_read_header(file_path, file, cache, model))
+            sequence = _read_header(file_path, file, cache, model, table)
             cache.make_writable(table, 0, max(sequence.lengths))
+            cache.replace(EVERY_LAYER, table, 0, max(sequence.lengths))
+            cache.is_rated |= sequence.is_rated
             checksum = 0
             for layer, block, _ in _blocks(sequence):
-                file.readinto(pages := cache.pages.array[layer, block].reshape(-1).view(np.uint8).data)
-                checksum = zlib.crc32(pages, checksum)
+                for array in _arrays(cache, sequence, layer, block):
+                    file.readinto(data := array.reshape(-1).view(np.uint8).data)
+                    checksum = zlib.crc32(data, checksum)
             if file.read(5) != checksum.to_bytes(4, "little"):
                 raise _damaged(file_path)
         return sequence
@@ -73,7 +89,7 @@ def load(path: object, cache: PagedCache, model: str | None) -> Saved:
         raise
 
 
-def _read_header(path: Path, file: BinaryIO, cache: PagedCache, model: str | None) -> tuple[list[int], list[int]]:
+def _read_header(path: Path, file: BinaryIO, cache: PagedCache, model: str | None, table: list[int]) -> Saved:
     magic, version, size, checksum = _PREFIX.unpack(file.read(_PREFIX.size).ljust(_PREFIX.size, b"\0"))
     if magic != _MAGIC:
         raise CheckpointError(f"{path} is not a saved sequence")
@@ -83,19 +99,25 @@ def _read_header(path: Path, file: BinaryIO, cache: PagedCache, model: str | Non
         if version < 1 or size > _LONGEST_HEADER or zlib.crc32(text := file.read(size)) != checksum:
             raise _damaged(path)
         header = json.loads(text)
-        for name, wanted in _shape(cache).items():
+        is_rated, stored = (header["importance"], header["selections"]) if version > 1 else (False, None)
+        for name, wanted in _shape(cache, bool(is_rated or stored)).items():
             if (found := header["cache"][name]) != wanted:
                 raise CheckpointError(f"{path} is from a cache with {name} = {found}, and this one has {wanted}")
         if header["model"] != model:
             raise CheckpointError(f"{path} is from another model, or from other weights of it")
         lengths, tokens = header["lengths"], header["tokens"]
-        if len(lengths) != len(cache.pages.array) or not all(
-            type(each) is int and each >= 0 for each in [*lengths, *tokens]
-        ):
+        if len(lengths) != cache.layers or not all(type(each) is int and each >= 0 for each in [*lengths, *tokens]):
             raise _damaged(path)
-    except (ValueError, LookupError, TypeError, RecursionError):
+        selections = Selections.from_json(stored, cache.layers, cache.kv_heads, cache.query_heads) if stored else None
+    except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
         raise _damaged(path) from None
-    return lengths, tokens
+    return Saved(table, lengths, tokens, selections, bool(is_rated))
+
+
+def _arrays(cache: PagedCache, sequence: Saved, layer: int, block: int) -> list[Array]:
+    return [
+        each.array[layer, block] for each in ([cache.pages, cache.importance] if sequence.is_rated else [cache.pages])
+    ]
 
 
 def _blocks(sequence: Saved) -> Iterator[tuple[int, int, int]]:
@@ -105,9 +127,10 @@ def _blocks(sequence: Saved) -> Iterator[tuple[int, int, int]]:
             yield layer, block, length - page * BLOCK_TOKENS
 
 
-def _shape(cache: PagedCache) -> dict[str, Any]:
-    layers, _, heads, _ = cache.pages.array.shape
-    return {"layers": layers, "kv_heads": heads, **vars(cache.format)}
+def _shape(cache: PagedCache, is_sparse: bool) -> dict[str, Any]:
+    """Only importance and selections depend on the query heads."""
+    sizes = {"layers": cache.layers, "kv_heads": cache.kv_heads, **vars(cache.format)}
+    return sizes | {"query_heads": cache.query_heads} if is_sparse else sizes
 
 
 def _checked_path(path: object) -> Path:

@@ -1,44 +1,94 @@
 """The memory of a paged KV cache, and how modules are told where tokens are."""
 
+import functools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from ktiree.layouts import SEGMENT_BLOCKS
+from ktiree.layouts import BLOCK_TOKENS, SEGMENT_BLOCKS
 from ktiree.runtime.block_tables import BlockPool, blocks_for
 from ktiree.runtime.buffers import Array, Buffer, Staging, advise, reserve
 from ktiree.runtime.pages import PageFormat
 from ktiree.targets import Target
 
+EVERY_LAYER = slice(None)
 _MOST_TEMPORARIES = 2**25  # Floats in one call of attention.
 _SMALL_PAGES = 2**23  # The bytes of a layer that short sequences use. Huge pages would cost each of them 2 MiB.
 
 
+class AnchorKind(NamedTuple):
+    keys: int | None  # How many it is the mean of. Otherwise it holds extremes.
+    by_importance: bool
+    rows: int
+
+
+class Anchors(NamedTuple):
+    values: Buffer  # [layers, blocks, heads, rows, channels]
+    fresh: Array  # [layers, blocks]
+
+
 class PagedCache:
-    def __init__(self, layers: int, kv_heads: int, format: PageFormat, max_tokens: int) -> None:
+    def __init__(self, layers: int, kv_heads: int, query_heads: int, format: PageFormat, max_tokens: int) -> None:
+        self.layers, self.kv_heads, self.query_heads = layers, kv_heads, query_heads
         self.format, self.pool = format, BlockPool(blocks_for(max_tokens))
-        self.pages = Buffer(reserve((layers, self.pool.capacity, kv_heads, format.size), np.uint16, huge_pages=False))
-        if (layer_bytes := self.pages.array[0].nbytes) > _SMALL_PAGES:
-            for start in range(0, self.pages.array.nbytes, layer_bytes):
-                advise(self.pages.array.base, huge_pages=True, part=range(start + _SMALL_PAGES, start + layer_bytes))
+        self.pages = self._by_block((kv_heads, format.size), np.uint16)
+        self.is_rated = False  # Whether any token has had an importance.
+        self._anchors: dict[AnchorKind, Anchors] = {}
         self._sequences, self._positions, self._tables = (Staging(np.int64) for _ in range(3))
 
     @property
     def operands(self) -> tuple[Buffer, int]:
         return self.pages, self.format.bits
 
+    @functools.cached_property
+    def importance(self) -> Buffer:
+        return self._by_block((self.query_heads, BLOCK_TOKENS), np.float32)
+
+    def anchors(self, kind: AnchorKind) -> Anchors:
+        if kind not in self._anchors:
+            heads, channels = self.query_heads if kind.by_importance else self.kv_heads, self.format.key_dim
+            self._anchors[kind] = Anchors(
+                self._by_block((heads, kind.rows, channels + -channels % 16), np.float16),
+                reserve((self.layers, self.pool.capacity), bool, huge_pages=False),
+            )
+        return self._anchors[kind]
+
     def make_writable(self, table: list[int], start: int, end: int) -> None:
         for old, new in self.pool.make_writable(table, start, end):
             self.pages.array[:, new] = self.pages.array[:, old]
+            if self.is_rated:
+                self.importance.array[:, new] = self.importance.array[:, old]
+            self.outdate(EVERY_LAYER, [new])
 
-    def batch(self, sequences: Array, positions: Array, tables: Sequence[list[int]]) -> tuple[Buffer, ...]:
+    def replace(self, layers: int | slice, table: list[int], start: int, end: int) -> None:
+        """Forgets what was known of these positions, which are getting new tokens."""
+        if self._anchors:
+            self.outdate(layers, table[start // BLOCK_TOKENS : blocks_for(end)])
+        for page in range(start // BLOCK_TOKENS, blocks_for(end)) if self.is_rated else ():
+            first = page * BLOCK_TOKENS
+            self.importance.array[layers, table[page], :, max(start - first, 0) : end - first] = 0
+
+    def outdate(self, layers: int | slice, blocks: list[int], *, keys_changed: bool = True) -> None:
+        for kind, anchors in self._anchors.items():
+            if keys_changed or kind.by_importance:
+                anchors.fresh[layers, blocks] = False
+
+    def batch(self, sequences: Array, positions: Array, tables: Array) -> tuple[Buffer, ...]:
         """Each token's sequence and position, and the part of the tables that they reach, until the next call."""
-        width = max(1, blocks_for(int(positions.max()) + 1))
-        padded = np.array([table[:width] + [0] * (width - len(table)) for table in tables])
-        return self._sequences.holding(sequences), self._positions.holding(positions), self._tables.holding(padded)
+        reached = tables[:, : max(1, blocks_for(int(positions.max()) + 1))]
+        return self._sequences.holding(sequences), self._positions.holding(positions), self._tables.holding(reached)
 
-    def chunk(self, target: Target, query_heads: int, length: int, most: int) -> int:
+    def chunk(self, target: Target, length: int, most: int) -> int:
         """How many tokens to attend in one call. It holds each segment's sums or, on the generic target, all scores."""
         segments = -(-blocks_for(length) // SEGMENT_BLOCKS)
         per_query = segments * self.format.value_width if target.tuned else 2 * length
-        return max(1, min(most, _MOST_TEMPORARIES // (query_heads * max(1, per_query))))
+        return max(1, min(most, _MOST_TEMPORARIES // (self.query_heads * max(1, per_query))))
+
+    def _by_block(self, shape: Sequence[int], dtype: DTypeLike) -> Buffer:
+        array = reserve((self.layers, self.pool.capacity, *shape), dtype, huge_pages=False)
+        if (layer_bytes := array[0].nbytes) > _SMALL_PAGES:
+            for start in range(0, array.nbytes, layer_bytes):
+                advise(array.base, huge_pages=True, part=range(start + _SMALL_PAGES, start + layer_bytes))
+        return Buffer(array)
