@@ -9,6 +9,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from build_tools.benchmark.interleaving import Results
+
 _HIDDEN, _HEADS, _INTERMEDIATE = 7168, 64, 2048
 _CONFIG = {
     "model_type": "kimi_k2",
@@ -61,7 +63,7 @@ def write_blank_kimi(folder: Path, layers: int, experts: int, vocabulary: int) -
     (folder / "config.json").write_text(json.dumps(_CONFIG | sizes))
 
 
-def bundling_figures(layers: int, experts: int, vocabulary: int) -> dict[str, float]:
+def _figures(layers: int, experts: int, vocabulary: int) -> dict[str, float]:
     """The first run compiles too, in a child process. The second finds its module in the cache."""
     figures: dict[str, float] = {}
     with tempfile.TemporaryDirectory() as name:
@@ -77,3 +79,8 @@ def bundling_figures(layers: int, experts: int, vocabulary: int) -> dict[str, fl
                 figures |= {f"{run}, peak MB": usage.ru_maxrss * 1024 / 1e6, f"{run}, s": time.perf_counter() - start}
                 figures["weights GB"] = Path(output, "weights.irpa").stat().st_size / 1e9
     return figures
+
+
+def bundling() -> Results:
+    sizes = [(2, 8, 4096), (16, 8, 4096), (1, 64, 163840)]
+    return {"bundling {} layers, {} experts, {} tokens".format(*each): _figures(*each) for each in sizes}

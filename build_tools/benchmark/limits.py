@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from build_tools.benchmark.interleaving import Contenders, turn
 from build_tools.benchmark.native import build_library
 from ktiree.runtime.buffers import reserve
 
@@ -22,6 +23,12 @@ class Limits:
         self._library.multiply_bytes.restype = ctypes.c_uint64
         self._memory = reserve((threads, _BYTES // threads // 64, 64), np.uint8, huge_pages=True)
         self._memory.fill(1)
+
+    def contenders(self) -> Contenders:
+        return {
+            "read GB/s": lambda: turn(self.read_bytes_per_s) / 1e9,
+            "peak GOP/s": lambda: turn(self.operations_per_s) / 1e9,
+        }
 
     def read_bytes_per_s(self) -> float:
         """The best of several access patterns."""

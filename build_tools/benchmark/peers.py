@@ -4,23 +4,13 @@ import importlib
 import multiprocessing
 import os
 import signal
-import statistics
-import time
-from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 from unittest import mock
 
-_SHORTEST_TURN = 0.3  # Seconds.
+from build_tools.benchmark.interleaving import turn
+
 _engine: Any = None
-
-
-def turn(measure: Callable[..., float], *arguments: Any) -> float:
-    """The median of measurements that follow each other closely, as calls do in a model."""
-    start, figures = time.perf_counter(), [measure(*arguments)]
-    while time.perf_counter() - start < _SHORTEST_TURN:
-        figures.append(measure(*arguments))
-    return statistics.median(figures)
 
 
 class Peer:

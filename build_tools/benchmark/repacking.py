@@ -1,5 +1,7 @@
 """Loading a layer of Kimi-K2's int4 experts from a checkpoint in the page cache."""
 
+import statistics
+import tempfile
 import time
 from pathlib import Path
 
@@ -8,6 +10,7 @@ import safetensors.numpy
 
 import ktiree
 from build_tools.benchmark.formats import random_matrix
+from build_tools.benchmark.interleaving import Results
 from ktiree.cli.workloads import KIMI
 from ktiree.runtime.buffers import Array
 
@@ -28,3 +31,10 @@ class Repacking:
         start = time.perf_counter()
         ktiree.MoE.from_checkpoint(self._file, 0, runtime=self._runtime)
         return self._file.stat().st_size / (time.perf_counter() - start)
+
+
+def repacking(runtime: ktiree.Runtime, rounds: int) -> Results:
+    with tempfile.TemporaryDirectory() as folder:
+        work = Repacking(Path(folder), runtime)
+        # In a row, so that a virtual machine does not hand the freed memory back to its host in between.
+        return {"repacking kimi int4": {"GB/s": statistics.median(work.bytes_per_s() for _ in range(2 * rounds)) / 1e9}}

@@ -12,6 +12,10 @@ enum {
   MOST_SCALES = BLOCK * 1024 / 32,  // A quantized cache has at most 1,024 channels.
 };
 
+#ifndef NIBBLE_LEVELS
+INLINE f32v nibble_levels(i32v codes) { return to_floats((codes & 15) - 8); }
+#endif
+
 // 2^x for x <= 0, to 2e-7 and exactly 1 at 0. It is 0 below -126, and keeps a NaN.
 INLINE f32v exp2_nonpositive(f32v x) {
   const float rounder = 0x1.8p23f;  // Adding it leaves round(x) in the low bits.
@@ -28,52 +32,102 @@ INLINE f32v exp2_nonpositive(f32v x) {
 // token.
 typedef struct {
   const uint8_t* codes;
-  const float* scales;
+  const float* scales;  // [groups][BLOCK]
   int64_t width;
 } Side;
 
 typedef int8_t i8v __attribute__((ext_vector_type(LANES), aligned(1), may_alias));
 
-INLINE f32v read_side(const int bits, const int is_keys, Side side, int64_t row, int64_t at) {
-  const uint64_t width = is_keys ? BLOCK : side.width;
-  if (bits == 16) return widen_f16(*(const u16v*)((const uint16_t*)side.codes + row * width + at));
-  // A group's first 16 channels are the low nibbles, and its others the high ones.
-  const uint64_t channel = is_keys ? row : at, group = channel / 32, pair = group * 16 + channel % 16;
-  const int64_t byte = bits == 8 ? row * width + at : is_keys ? pair * BLOCK + at : row * (width / 2) + pair;
-  i32v levels = __builtin_convertvector(*(const i8v*)(side.codes + byte), i32v);
-  if (bits == 4) levels = (levels >> (int32_t)(channel & 16) / 4 & 15) - 8;
-  const f32v scales =
-      is_keys ? load(side.scales + group * BLOCK + at) : side.scales[row * (width / 32) + group];
-  return to_floats(levels) * scales;
+// Without their scales. A group's first 16 channels are the low nibbles, and its others the high ones.
+INLINE f32v read_levels(const int bits, const uint8_t* at, const int is_high) {
+  if (bits == 16) return widen_f16(*(const u16v*)at);
+  const i32v levels = __builtin_convertvector(*(const i8v*)at, i32v);
+  return bits == 8 ? to_floats(levels) : nibble_levels(is_high ? levels >> 4 : levels);
 }
 
-// c[r][at ...] += a[r][k] * b[k][at ...] for k from `first` up to `last`.
-// Each step also prefetches as many bytes from *ahead as it reads.
+INLINE void add_outer_product(const int rows, const int vectors, f32v sum[][WIDEST], const f32v* column,
+                              const float* const* a, int64_t k, const int group_stride) {
+  UNROLL for (int r = 0; r < rows; ++r) {
+    f32v factor;
+    UNROLL for (int v = 0; v < vectors; ++v) {
+      if (!v || (group_stride && v * LANES % 32 == 0)) factor = a[r][k + v * LANES / 32 * group_stride];
+      sum[r][v] = multiply_add(column[v], factor, sum[r][v]);
+      IN_ORDER(sum[r][v]);
+    }
+  }
+}
+
+// Each step of a tile prefetches as many bytes as it reads.
+INLINE void keep_ahead(const int bits, const int values, const char** ahead) {
+  const int bytes = (values * (bits == 16 ? 32 : 2 * bits + 1) + 15) / 16;
+  prefetch(*ahead, bytes);
+  *ahead += bytes;
+}
+
+// scores[r][at ...] += queries[r][k] * keys[k][at ...]. A group is scaled once, after it has been summed.
+INLINE void key_tile(const int bits, const int rows, const int vectors, const float* const* queries, Side keys,
+                     int64_t depth, float* const* scores, int64_t at, const char** ahead) {
+  const int size = bits == 16 ? 2 : 1, per_code = bits == 4 ? 2 : 1;
+  const int64_t span = bits == 16 ? depth : 32;
+  const float* row[ATTENTION_ROWS];
+  UNROLL for (int r = 0; r < rows; ++r) row[r] = queries[r];
+  const uint8_t* codes = keys.codes + at * size;
+  ROLLED for (int64_t first = 0; first < depth; first += span) {
+    f32v sum[ATTENTION_ROWS][WIDEST] = {};
+    ROLLED for (int64_t k = first; k < first + span / per_code; ++k, codes += BLOCK * size) {
+      keep_ahead(bits, vectors * LANES * per_code, ahead);
+      UNROLL for (int is_high = 0; is_high < per_code; ++is_high) {
+        f32v column[WIDEST];
+        UNROLL for (int v = 0; v < vectors; ++v) column[v] = read_levels(bits, codes + v * LANES * size, is_high);
+        add_outer_product(rows, vectors, sum, column, row, k + 16 * is_high, 0);
+      }
+    }
+    UNROLL for (int v = 0; v < vectors; ++v) {
+      const int64_t token = at + v * LANES;
+      // Repeated rows share their scores, so all are read before any is written.
+      UNROLL for (int r = 0; r < rows && bits < 16; ++r) {
+        sum[r][v] = multiply_add(sum[r][v], load(keys.scales + first / 32 * BLOCK + token), load(scores[r] + token));
+      }
+      UNROLL for (int r = 0; r < rows; ++r) store(scores[r] + token, sum[r][v]);
+    }
+  }
+}
+
+// out[r][at ...] += weights[r][k] * values[k][at ...] for k from `first` up to `last`. The scales go into the weights.
+INLINE void value_tile(const int bits, const int rows, const int vectors, const float* const* weights, Side values,
+                       int64_t first, int64_t last, float* const* out, int64_t at, const char** ahead) {
+  _Alignas(CACHE_LINE) float scaled[ATTENTION_ROWS][(WIDEST * LANES + 31) / 32 * BLOCK];
+  f32v sum[ATTENTION_ROWS][WIDEST];
+  const float* row[ATTENTION_ROWS];
+  UNROLL for (int r = 0; r < rows; ++r) row[r] = bits == 16 ? weights[r] : scaled[r];
+  ROLLED for (int i = 0; bits < 16 && i < (vectors * LANES + 31) / 32 * BLOCK; i += LANES) {
+    const f32v scales = load(values.scales + at / 32 * BLOCK + i);
+    UNROLL for (int r = 0; r < rows; ++r) store(scaled[r] + i, load(weights[r] + i % BLOCK) * scales);
+  }
+  UNROLL for (int r = 0; r < rows; ++r) {
+    UNROLL for (int v = 0; v < vectors; ++v) sum[r][v] = load(out[r] + at + v * LANES);
+  }
+  const int64_t stride = values.width * bits / 8;
+  const uint8_t* codes = values.codes + first * stride;
+  ROLLED for (int64_t k = first; k < last; ++k, codes += stride) {
+    keep_ahead(bits, vectors * LANES, ahead);
+    f32v column[WIDEST];
+    UNROLL for (int v = 0; v < vectors; ++v) {
+      const uint64_t channel = (vectors * LANES < 32 || bits > 4 ? at : at / 32 * 32) + v * LANES;
+      column[v] = read_levels(bits, codes + (bits == 4 ? channel / 32 * 16 + channel % 16 : channel * bits / 8), channel & 16);
+    }
+    add_outer_product(rows, vectors, sum, column, row, k, bits == 16 ? 0 : BLOCK);
+  }
+  UNROLL for (int r = 0; r < rows; ++r) {
+    UNROLL for (int v = 0; v < vectors; ++v) store(out[r] + at + v * LANES, sum[r][v]);
+  }
+}
+
 INLINE void product_tile(const int bits, const int is_keys, const int rows, const int vectors,
                          const float* const* a, Side b, int64_t first, int64_t last, float* const* c,
                          int64_t at, const char** ahead) {
-  const int bytes = (vectors * LANES * (bits == 16 ? 32 : 2 * bits + 1) + 15) / 16;
-  f32v sum[ATTENTION_ROWS][WIDEST];
-  const float* row[ATTENTION_ROWS];
-  UNROLL for (int r = 0; r < rows; ++r) {
-    row[r] = a[r];
-    UNROLL for (int v = 0; v < vectors; ++v) sum[r][v] = load(c[r] + at + v * LANES);
-  }
-  ROLLED for (int64_t k = first; k < last; ++k, *ahead += bytes) {
-    prefetch(*ahead, bytes);
-    f32v column[WIDEST];
-    UNROLL for (int v = 0; v < vectors; ++v) column[v] = read_side(bits, is_keys, b, k, at + v * LANES);
-    UNROLL for (int r = 0; r < rows; ++r) {
-      const f32v factor = row[r][k];
-      UNROLL for (int v = 0; v < vectors; ++v) {
-        sum[r][v] = multiply_add(column[v], factor, sum[r][v]);
-        IN_ORDER(sum[r][v]);
-      }
-    }
-  }
-  UNROLL for (int r = 0; r < rows; ++r) {
-    UNROLL for (int v = 0; v < vectors; ++v) store(c[r] + at + v * LANES, sum[r][v]);
-  }
+  if (is_keys) return key_tile(bits, rows, vectors, a, b, last, c, at, ahead);
+  value_tile(bits, rows, vectors, a, b, first, last, c, at, ahead);
 }
 
 INLINE void product_row_of_tiles(const int bits, const int is_keys, const int rows, const float* const* a,
@@ -142,10 +196,14 @@ INLINE void soften(float* scores, int visible, float scale, float* maximum, floa
   *total += sums[0];
 }
 
-INLINE void widen_scales(const uint16_t* halves, int64_t channels, float* scales) {
-  const int64_t count = min(channels / 32 * BLOCK, MOST_SCALES);
-  ROLLED for (int64_t at = 0; at < count; at += LANES)
-      store(scales + at, widen_f16(*(const u16v*)(halves + at)));
+// Those of values have their groups innermost, and are transposed on the way.
+INLINE void widen_scales(const int is_keys, const uint16_t* halves, int64_t channels, float* scales) {
+  const int64_t groups = min(channels / 32, MOST_SCALES / BLOCK);
+  ROLLED for (int64_t at = 0; at < groups * BLOCK; at += LANES) {
+    u16v bits;
+    UNROLL for (int i = 0; i < LANES; ++i) bits[i] = halves[is_keys ? at + i : (at % BLOCK + i) * groups + at / BLOCK];
+    store(scales + at, widen_f16(bits));
+  }
 }
 
 // Row r is row heads[r] of `queries` and of `out`, and sees lengths[r] tokens. The page holds those from
@@ -160,8 +218,8 @@ int ktiree_attend_block(const float* queries, int64_t queries_at, const uint16_t
   const int64_t halves = BLOCK * bits / 16, values_at = depth * (halves + (bits == 16 ? 0 : BLOCK / 32));
   _Alignas(CACHE_LINE) float key_scales[MOST_SCALES], value_scales[MOST_SCALES];
   if (bits < 16) {
-    widen_scales(page + depth * halves, depth, key_scales);
-    widen_scales(page + values_at + width * halves, width, value_scales);
+    widen_scales(1, page + depth * halves, depth, key_scales);
+    widen_scales(0, page + values_at + width * halves, width, value_scales);
   }
   const Side keys = {(const uint8_t*)page, key_scales, BLOCK};
   const Side values = {(const uint8_t*)(page + values_at), value_scales, width};

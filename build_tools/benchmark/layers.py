@@ -1,0 +1,58 @@
+"""One expert layer, against kt-kernel."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import ktiree
+from build_tools.benchmark import formats, kt_layer
+from build_tools.benchmark.interleaving import Results, interleaved, turn
+from build_tools.benchmark.limits import Limits
+from build_tools.benchmark.native import build_library
+from build_tools.benchmark.peers import Peer
+from ktiree.cli import workloads
+
+SHAPES = {"qwen": workloads.QWEN, "kimi": workloads.KIMI}
+
+
+def expert_layers(
+    name: str, default_formats: Sequence[str], runtime: ktiree.Runtime, limits: Limits, options: Any
+) -> Results:
+    results: Results = {}
+    for format in options.formats or default_formats:
+        results |= _expert_layer(name, format, runtime, limits, options)
+    return results
+
+
+def _expert_layer(name: str, format: str, runtime: ktiree.Runtime, limits: Limits, options: Any) -> Results:
+    shape, results = SHAPES[name], {}
+    layer = workloads.ExpertLayer(shape, format, runtime, formats.random_weight)
+    peers = {}
+    if build := kt_layer.installed_build(runtime.target):
+        preload = {"LD_PRELOAD": str(build_library("nospin"))}
+        for kernel in [format, "int4-blocked"] if format == "int4" else [format]:
+            with contextlib.suppress(NotImplementedError):
+                peers[kernel] = Peer("kt_layer.KtLayer", build, shape, kernel, runtime.threads, environment=preload)
+    else:
+        print("kt-kernel is left out; to add it: pip install --no-deps kt-kernel==0.7.2", file=sys.stderr)
+
+    def milliseconds(seconds: Callable[[int], float], tokens: int) -> float:
+        return 1000 * seconds(tokens)
+
+    for tokens in options.tokens:
+        theirs = {f"kt-kernel {kernel} ms": functools.partial(peer.turn, "seconds") for kernel, peer in peers.items()}
+        timers = {"ktiree ms": functools.partial(turn, layer.seconds), **theirs}
+        contenders = {label: functools.partial(milliseconds, timer, tokens) for label, timer in timers.items()}
+        figures = interleaved({**contenders, **limits.contenders()}, options.rounds)
+        if theirs:
+            figures["speedup"] = min(figures[label] for label in theirs) / figures["ktiree ms"]
+        touched = shape.experts * (1 - (1 - shape.routes / shape.experts) ** tokens)
+        operations = 6 * tokens * shape.routes * shape.hidden * shape.intermediate
+        figures["share of bandwidth"] = touched * layer.expert_bytes / figures["ktiree ms"] / figures["read GB/s"] / 1e6
+        figures["GOP/s"] = operations / figures["ktiree ms"] / 1e6
+        results[f"{name} {format} layer, {tokens} tokens"] = figures
+    for peer in peers.values():
+        peer.close()
+    return results
