@@ -19,16 +19,21 @@ util.func public @store_{{ type }}(%key_input: {{ heads }}, %value_input: {{ hea
   util.return %updated : !pages
 }
 
-util.func public @attend_{{ type }}(%input: {{ heads }}, %pages: !pages, %bits: index, %layer: index, {{ paging.batch_arguments }},
-    %chosen: !chosen, %reach: index, %scale: f32, %V: index,
-    %out: {{ heads }} {{ m.output(0) }}, %lse_out: !rows {{ m.output(1) }}, {{ m.scratch }}) -> ({{ heads }}, !rows) {
+{% for picks in [false, true] %}
+{% set picked = ", !chosen" if picks else "" %}
+util.func public @{{ "pick_and_" if picks else "" }}attend_{{ type }}(%input: {{ heads }}, %pages: !pages, %bits: index, %layer: index,
+    {{ paging.batch_arguments }}, %reach: index, %scale: f32, %V: index, %out: {{ heads }} {{ m.output(0) }}, %lse_out: !rows {{ m.output(1) }},
+    {{ paging.search_arguments ~ ", %chosen_out: !chosen " ~ m.output(2) if picks else "%chosen: !chosen" }},
+    {{ m.scratch }}) -> ({{ heads }}, !rows{{ picked }}) {
   {{ m.sizes("%input", heads, "T H D") }}
   {{ m.convert("%queries", "%input", type, "f32", "%T, %H, %D") }}
+  {{ paging.select() if picks else "" }}
   %y, %lse = util.call @attend(%queries, %pages, %bits, %layer, {{ paging.batch }}, %chosen, %reach, %scale, %V)
       : (!heads, !pages, index, index, {{ paging.batch_types }}, !chosen, index, f32, index) -> (!heads, !rows)
   {{ m.convert("%result", "%y", "f32", type, "%T, %H, %V") }}
-  util.return %result, %lse : {{ heads }}, !rows
+  util.return %result, %lse{{ ", %chosen" if picks else "" }} : {{ heads }}, !rows{{ picked }}
 }
+{% endfor %}
 {% endfor %}
 
 util.func public @refresh(%anchors: !anchors {{ m.output(0) }}, %pages: !pages, %bits: index, %depth: index, %V: index,

@@ -13,7 +13,7 @@ from ktiree.layouts import BLOCK_TOKENS
 from ktiree.ops.gated import Parts
 from ktiree.ops.selection import Span, dense_operands, search_operands
 from ktiree.runtime import cache_dump
-from ktiree.runtime.block_tables import blocks_for, stacked
+from ktiree.runtime.block_tables import Table, blocks_for, new_table, stacked
 from ktiree.runtime.buffers import Array, Buffer, Staging, empty
 from ktiree.runtime.chain import Call, Chain
 from ktiree.runtime.device import Argument
@@ -34,7 +34,7 @@ class History:
     """The tokens of one sequence that are in the cache, and their blocks."""
 
     tokens: list[int] = field(default_factory=list)
-    table: list[int] = field(default_factory=list)
+    table: Table = field(default_factory=new_table)
 
 
 class Experts(Protocol):

@@ -1,6 +1,5 @@
 """A paged KV cache, and attention over its sequences."""
 
-import itertools
 import os
 from collections.abc import Iterable
 from typing import Any
@@ -11,16 +10,16 @@ from ktiree import arguments
 from ktiree.errors import ArgumentError, Error
 from ktiree.layouts import BLOCK_TOKENS
 from ktiree.ops.kv_sequence import CHUNK_TOKENS, Sequence, checked_name
-from ktiree.ops.selection import Span, select
+from ktiree.ops.selection import Choice
 from ktiree.runtime import arrays, cache_dump
-from ktiree.runtime.block_tables import blocks_for, stacked
+from ktiree.runtime.block_tables import Table, blocks_for, stacked
 from ktiree.runtime.buffers import FLOAT_NAMES, Array, Buffer, empty, is_aligned
 from ktiree.runtime.closing import Closing
 from ktiree.runtime.paged_cache import PagedCache
 from ktiree.runtime.pages import PageFormat
 from ktiree.runtime.process import Lock
 from ktiree.runtime.runtime import Runtime, kernels_of
-from ktiree.runtime.sparse import Sparse, stream_count, tail_page
+from ktiree.runtime.sparse import Sparse
 
 _MOST = 4096  # Layers, heads or channels.
 
@@ -55,7 +54,7 @@ class KVCache(Closing):
         format = PageFormat(dtype, self._head_dim, self._value_dim)
         self._pages: PagedCache | None = PagedCache(self._layers, self._kv_heads, self._query_heads, format, capacity)
         self._every_page = Buffer(np.zeros((1, 1, 1), np.int64))
-        self._abandoned: list[tuple[list[int], bool]] = []
+        self._abandoned: list[tuple[Table, bool]] = []
         self._lock = Lock()
 
     def sequence(self, *, blocks: Any = None, length: int = 0) -> Sequence:
@@ -71,8 +70,7 @@ class KVCache(Closing):
             while table and table[-1] == -1:
                 table.pop()
             length = arguments.integer("length", length, 0, BLOCK_TOKENS * len(table))
-            pool.lend(table)
-            return Sequence(self, table, [length] * self._layers, is_lent=blocks is not None)
+            return Sequence(self, pool.lend(table), [length] * self._layers, is_lent=blocks is not None)
 
     def load(self, path: str | os.PathLike[str], *, model: str | None = None) -> Sequence:
         """A sequence that was saved from a cache of this shape and type, with the same `model`."""
@@ -121,26 +119,8 @@ class KVCache(Closing):
         with self._lock:
             pages = self._open_pages()
             spans = [member._positions(layer, size, causal) for member, size in zip(members, sizes, strict=True)]
-            owners, positions = np.repeat(range(len(members)), sizes), np.concatenate([[], *spans]).astype(np.int64)
-            tables = stacked([member._table for member in members])
-            lengths = np.array([blocks_for(member._lengths[layer]) for member in members], np.int64)
-            chosen = self._choose(pages, sparse, layer, members, heads, sizes, tables) if sparse else None
-            if chosen is None:
-                selection, reach = self._every_page, int(lengths.max(initial=1))
-            else:
-                selection = Buffer(chosen)
-                reach = chosen.shape[2] - 1 + int((lengths - chosen[:, 0, -1]).max(initial=1))
-            step = pages.chunk(self._kernels.target, reach * BLOCK_TOKENS, CHUNK_TOKENS)
-            for start in range(0, len(heads), step):
-                chunk = slice(start, start + step)
-                batch = pages.batch(owners[chunk], positions[chunk], tables)
-                seen = selection, min(reach, batch[2].array.shape[1])
-                targets = Buffer(result[chunk]), Buffer(lse[chunk])
-                operands = Buffer(heads[chunk]), *pages.operands, layer, *batch, *seen, scale, self._value_dim, *targets
-                self._kernels.call("attention", f"attend_{FLOAT_NAMES[heads.dtype]}", *operands)
-                for whole, target in zip((result, lse), targets, strict=True):
-                    if not is_aligned(whole[chunk]):
-                        whole[chunk] = target.array
+            if len(heads):
+                self._attend(pages, layer, members, spans, heads, scale, sparse, (result, lse))
         return (arrays.like(result, queries), arrays.like(lse, queries)) if return_lse else arrays.like(result, queries)
 
     def close(self) -> None:
@@ -148,38 +128,42 @@ class KVCache(Closing):
         with self._lock:
             self._pages = None
 
-    def _choose(
+    def _attend(
         self,
         pages: PagedCache,
-        sparse: Sparse,
         layer: int,
         members: list[Sequence],
+        spans: list[Array],
         queries: Array,
-        sizes: list[int],
-        tables: Array,
-    ) -> Array | None:
-        """Each sequence's selection, new or stored, or None if all are dense."""
-        active = {index: member._selections_for(sparse) for index, member in enumerate(members) if sizes[index]}
-        chosen = {index: None if own.is_due(layer) else own.stored(layer) for index, own in active.items()}
-        firsts = [0, *itertools.accumulate(sizes)]
-        spans = {
-            index: Span(firsts[index], sizes[index], tail)
-            for index, own in active.items()
-            if own.is_due(layer) and (tail := tail_page(sparse, members[index]._lengths[layer]))
-        }
-        if spans:
-            new = select(self._kernels, pages, sparse, layer, queries, tables[list(spans)], list(spans.values()))
-            chosen.update(zip(spans, new, strict=True))
-        for index, own in active.items():
-            own.record(layer, chosen[index])
-        if all(each is None for each in chosen.values()):
-            return None
-        streams = stream_count(sparse, self._kv_heads, self._query_heads)
-        batch = np.tile(np.arange(sparse.initial + sparse.pick + 1), (len(members), streams, 1))
-        for index, each in chosen.items():
-            if each is not None:
-                batch[index] = each
-        return batch
+        scale: float,
+        sparse: Sparse | None,
+        results: tuple[Array, Array],
+    ) -> None:
+        counts, lengths = [len(span) for span in spans], [member._lengths[layer] for member in members]
+        owners, positions = np.arange(len(members)).repeat(counts), np.concatenate(spans)
+        tables = stacked([member._table for member in members])
+        choice = sparse and Choice(
+            pages, sparse, layer, [each._selections_for(sparse) for each in members], lengths, counts
+        )
+        reach = choice.reach if choice else max(1, blocks_for(max(lengths)))
+        step = pages.chunk(self._kernels.target, reach * BLOCK_TOKENS, CHUNK_TOKENS)
+        function = f"attend_{FLOAT_NAMES[queries.dtype]}"
+        if choice and choice.is_all_new and len(queries) <= step:  # Decoding, where a second call would show.
+            function, selection = f"pick_and_{function}", choice.picking(self._kernels, tables)
+        else:
+            selection = ((choice and choice.pick(self._kernels, queries, tables)) or self._every_page,)
+        for start in range(0, len(queries), step):
+            chunk = slice(start, start + step)
+            batch = pages.batch(owners[chunk], positions[chunk], tables)
+            targets = [Buffer(whole[chunk]) for whole in results]
+            sizes = min(reach, batch[2].array.shape[1]), scale, self._value_dim
+            operands = Buffer(queries[chunk]), *pages.operands, layer, *batch, *sizes, *targets, *selection
+            self._kernels.call("attention", function, *operands)
+            for whole, target in zip(results, targets, strict=True):
+                if not is_aligned(whole[chunk]):
+                    whole[chunk] = target.array
+        if choice:
+            choice.record()
 
     def _open_pages(self) -> PagedCache:
         if self._pages is None:

@@ -10,7 +10,7 @@ from ktiree import arguments
 from ktiree.errors import ArgumentError, CacheFullError, Error
 from ktiree.layouts import BLOCK_TOKENS
 from ktiree.runtime import arrays, cache_dump
-from ktiree.runtime.block_tables import blocks_for, stacked
+from ktiree.runtime.block_tables import Table, blocks_for, new_table, stacked
 from ktiree.runtime.buffers import FLOAT_NAMES, Array, Buffer, aligned
 from ktiree.runtime.closing import Closing
 from ktiree.runtime.paged_cache import EVERY_LAYER, PagedCache
@@ -25,7 +25,7 @@ CHUNK_TOKENS = 1024
 class Sequence(Closing):
     """The tokens of one sequence in a `KVCache`. Each layer is appended to on its own."""
 
-    def __init__(self, cache: "KVCache", table: list[int], lengths: list[int], *, is_lent: bool = False) -> None:
+    def __init__(self, cache: "KVCache", table: Table, lengths: list[int], *, is_lent: bool = False) -> None:
         self._cache, self._table, self._lengths, self._is_lent = cache, table, lengths, is_lent
         self._selections: Selections | None = None
         # The collector can run in the middle of another call, so it only queues the blocks for release.
@@ -135,7 +135,7 @@ class Sequence(Closing):
         """Empties the sequence, and overwrites the blocks that it does not share with zeros."""
         with self._cache._lock:
             pages = self._open_pages()
-            own = [block for block in self._table if not pages.pool.is_shared(block)]
+            own = new_table(block for block in self._table if not pages.pool.is_shared(block))
             pages.pages.array[:, own] = 0
             pages.replace(EVERY_LAYER, own, 0, BLOCK_TOKENS * len(own))
             self.truncate(0)
@@ -170,7 +170,7 @@ class Sequence(Closing):
             raise Error("this sequence is closed")
         return self._cache._open_pages()
 
-    def _own_importance(self, layers: int | slice, tokens: int) -> tuple[PagedCache, list[int]]:
+    def _own_importance(self, layers: int | slice, tokens: int) -> tuple[PagedCache, Table]:
         """Prepares for a change to the first tokens' totals, and gives their blocks."""
         pages = self._open_pages()
         if not self._is_lent:

@@ -6,11 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from ktiree.layouts import BLOCK_TOKENS
+from ktiree.runtime.block_tables import blocks_for
 from ktiree.runtime.buffers import Array, Buffer, aligned, empty
 from ktiree.runtime.device import Argument
 from ktiree.runtime.paged_cache import AnchorKind, PagedCache
 from ktiree.runtime.runtime import Kernels
-from ktiree.runtime.sparse import Sparse, stream_count
+from ktiree.runtime.sparse import Selections, Sparse, stream_count, tail_page
 
 _SPACED, _IMPORTANT, _EXTREME = range(3)  # As summaries.mlir numbers them.
 
@@ -30,7 +31,7 @@ def search_operands(
     kind = _anchor_kind(sparse)
     anchors = cache.anchors(kind)
     blocks = np.concatenate([table[sparse.initial : span.tail] for table, span in zip(tables, spans, strict=True)])
-    if not anchors.fresh[layers.start : layers.stop, blocks].all():
+    if not anchors.fresh[layers.start : layers.stop].take(blocks, axis=1).all():
         blocks = np.unique(blocks)
         rows, columns = np.nonzero(~anchors.fresh[layers.start : layers.stop, blocks])
         stale = rows + layers.start, blocks[columns]
@@ -57,21 +58,65 @@ def dense_operands(cache: PagedCache, sparse: Sparse, sequences: int) -> tuple[A
     return cache.anchors(_anchor_kind(sparse)).values, Buffer(np.zeros((sequences, 3), np.int64)), 1, 0, 0
 
 
-def select(
-    kernels: Kernels,
-    cache: PagedCache,
-    sparse: Sparse,
-    layer: int,
-    queries: Array,
-    tables: Array,
-    spans: Sequence[Span],
-) -> Array:
-    """A selection for each of the sequences."""
-    search = search_operands(kernels, cache, sparse, range(layer, layer + 1), tables, spans)
-    shape = len(spans), stream_count(sparse, cache.kv_heads, cache.query_heads), sparse.initial + sparse.pick + 1
-    chosen = Buffer(empty(shape, np.int64))
-    kernels.call("attention", "pick", Buffer(aligned(queries, np.float32)), layer, Buffer(tables), *search, chosen)
-    return chosen.array
+class Choice:
+    """The pages that each sequence of one call attends to: newly picked, stored, or all of them."""
+
+    def __init__(
+        self,
+        cache: PagedCache,
+        sparse: Sparse,
+        layer: int,
+        selections: Sequence[Selections],
+        lengths: Sequence[int],
+        counts: Sequence[int],
+    ) -> None:
+        self._cache, self._sparse, self._layer, self._selections, self._counts = (
+            cache,
+            sparse,
+            layer,
+            selections,
+            counts,
+        )
+        self._spans: dict[int, Span] = {}
+        self._chosen: dict[int, Array] = {}
+        kept, first, self.reach = sparse.initial + sparse.pick, 0, 1
+        for index, (own, length, count) in enumerate(zip(selections, lengths, counts, strict=True)):
+            tail = kept
+            if not own.is_due(layer) and (stored := own.stored(layer)) is not None:
+                self._chosen[index], tail = stored, int(stored[0, -1])
+            elif count and own.is_due(layer) and (page := tail_page(sparse, length)):
+                self._spans[index], tail = Span(first, count, page), page
+            first, self.reach = first + count, max(self.reach, blocks_for(length) - tail + kept)
+        self._shape = stream_count(sparse, cache.kv_heads, cache.query_heads), kept + 1
+
+    @property
+    def is_all_new(self) -> bool:
+        return len(self._spans) == len(self._counts)
+
+    def picking(self, kernels: Kernels, tables: Array) -> tuple[Argument, ...]:
+        """The last operands of a call that makes the new selections, from those sequences' tables."""
+        layers, spans = range(self._layer, self._layer + 1), list(self._spans.values())
+        picked = Buffer(empty((len(spans), *self._shape), np.int64))
+        self._chosen.update(zip(self._spans, picked.array, strict=True))
+        return *search_operands(kernels, self._cache, self._sparse, layers, tables, spans), picked
+
+    def pick(self, kernels: Kernels, queries: Array, tables: Array) -> Buffer | None:
+        """Every sequence's selection, or None if all are dense."""
+        if self._spans:
+            own = tables[list(self._spans)]
+            operands = Buffer(aligned(queries, np.float32)), self._layer, Buffer(own), *self.picking(kernels, own)
+            kernels.call("attention", "pick", *operands)
+        if not self._chosen:
+            return None
+        batch = Buffer(empty((len(self._counts), *self._shape), np.int64))
+        for index, row in enumerate(batch.array):
+            row[...] = self._chosen[index] if index in self._chosen else np.arange(self._shape[1])
+        return batch
+
+    def record(self) -> None:
+        for index, (own, count) in enumerate(zip(self._selections, self._counts, strict=True)):
+            if count:
+                own.record(self._layer, self._chosen.get(index))
 
 
 def _anchor_kind(sparse: Sparse) -> AnchorKind:

@@ -1,8 +1,10 @@
 """Which blocks of a paged cache belong to which sequence. It holds no keys or values."""
 
+import array
 import heapq
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,17 +12,23 @@ from numpy.typing import NDArray
 from ktiree.errors import ArgumentError, CacheFullError
 from ktiree.layouts import BLOCK_TOKENS
 
+Table: TypeAlias = "array.array[int]"  # Unlike a list, NumPy reads it at once, which a long sequence's step shows.
+
+
+def new_table(blocks: Iterable[int] = ()) -> Table:
+    return array.array("q", blocks)
+
 
 def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_TOKENS)
 
 
-def stacked(tables: Sequence[list[int]]) -> NDArray[np.int64]:
+def stacked(tables: Sequence[Table]) -> NDArray[np.int64]:
     """Tables as modules take them."""
-    array = np.zeros((len(tables), max([1, *map(len, tables)])), np.int64)
-    for row, table in zip(array, tables, strict=True):
+    rows = np.zeros((len(tables), max([1, *map(len, tables)])), np.int64)
+    for row, table in zip(rows, tables, strict=True):
         row[: len(table)] = table
-    return array
+    return rows
 
 
 class BlockPool:
@@ -38,11 +46,11 @@ class BlockPool:
     def free(self) -> int:
         return self.capacity - len(self._owners)
 
-    def share(self, table: list[int]) -> list[int]:
+    def share(self, table: Table) -> Table:
         self._owners.update(table)
-        return list(table)
+        return table[:]
 
-    def lend(self, table: list[int]) -> None:
+    def lend(self, table: list[int]) -> Table:
         """Keeps the blocks of a caller's own table from being handed out. Such tables may overlap."""
         if len(set(table)) < len(table):
             raise ArgumentError("a block table must not name a block twice")
@@ -53,19 +61,20 @@ class BlockPool:
                 raise ArgumentError(f"block {block} belongs to a sequence whose table the cache keeps")
         self._owners.update(table)
         self._lent.update(table)
+        return new_table(table)
 
-    def take_back(self, table: list[int]) -> None:
+    def take_back(self, table: Table) -> None:
         self._lent.subtract(table)
         self.truncate(table, 0)
 
     def is_shared(self, block: int) -> bool:
         return self._owners[block] > 1
 
-    def truncate(self, table: list[int], tokens: int) -> None:
+    def truncate(self, table: Table, tokens: int) -> None:
         while len(table) > blocks_for(tokens):
             self._release(table.pop())
 
-    def make_writable(self, table: list[int], start: int, end: int) -> list[tuple[int, int]]:
+    def make_writable(self, table: Table, start: int, end: int) -> list[tuple[int, int]]:
         """Gives `table` blocks of its own for the positions from `start` up to `end`, or changes nothing.
 
         Returns the shared blocks that were replaced as (old, new) pairs, for the caller to copy.

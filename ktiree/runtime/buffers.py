@@ -47,10 +47,12 @@ class Buffer:
 
     def __init__(self, array: Array) -> None:
         """Lends `array` as it is if it is aligned and contiguous, and otherwise a copy."""
-        self.array = array = aligned(array)
+        if not array.flags.c_contiguous or (address := _address(array)) % ALIGNMENT:
+            address = _address(array := aligned(array))
+        self.array = array
         # Not DLPack, whose deleter needs the GIL on a worker thread and can deadlock a closing device.
         # Going through the address also lets read-only arrays in.
-        memory = (ctypes.c_char * array.nbytes).from_address(array.ctypes.data)
+        memory = (ctypes.c_char * array.nbytes).from_address(address)
         imported = _allocator().import_host_allocation(memory, _MEMORY_TYPE, _USAGE)
         self.view = rt.HalBufferView(imported, array.shape, _ELEMENT_TYPES[array.dtype])
 
@@ -69,7 +71,7 @@ class Staging:
 
 
 def is_aligned(array: Array) -> bool:
-    return bool(array.flags.c_contiguous and array.ctypes.data % ALIGNMENT == 0)
+    return bool(array.flags.c_contiguous and _address(array) % ALIGNMENT == 0)
 
 
 def aligned(array: Array, dtype: DTypeLike | None = None) -> Array:
@@ -85,7 +87,7 @@ def aligned(array: Array, dtype: DTypeLike | None = None) -> Array:
 def empty(shape: Sequence[int], dtype: DTypeLike) -> Array:
     size = math.prod(shape) * np.dtype(dtype).itemsize
     memory = np.empty(size + ALIGNMENT, np.uint8)
-    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % ALIGNMENT)
+    return np.ndarray(shape, dtype, memory, -_address(memory) % ALIGNMENT)
 
 
 def reserve(shape: Sequence[int], dtype: DTypeLike, *, huge_pages: bool) -> Array:
@@ -104,6 +106,11 @@ def advise(memory: Any, *, huge_pages: bool, part: range | None = None) -> None:
     span = () if part is None else (part.start - part.start % mmap.PAGESIZE, len(part))
     with contextlib.suppress(OSError):  # The kernel may be built without them.
         memory.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE, *span)
+
+
+def _address(array: Array) -> int:
+    # As `array.ctypes.data`, in a fifth of the time. The pointer follows the object's header in NumPy's ABI.
+    return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value
 
 
 @functools.cache

@@ -14,7 +14,7 @@ import numpy as np
 from ktiree.errors import ArgumentError, CheckpointError, Error
 from ktiree.files import written_atomically
 from ktiree.layouts import BLOCK_TOKENS
-from ktiree.runtime.block_tables import blocks_for
+from ktiree.runtime.block_tables import Table, blocks_for, new_table
 from ktiree.runtime.buffers import Array
 from ktiree.runtime.paged_cache import EVERY_LAYER, PagedCache
 from ktiree.runtime.sparse import Selections
@@ -25,7 +25,7 @@ _LONGEST_HEADER = 2**28
 
 
 class Saved(NamedTuple):
-    table: list[int]
+    table: Table
     lengths: list[int]
     tokens: list[int]
     selections: Selections | None = None
@@ -67,7 +67,7 @@ def save(path: object, cache: PagedCache, sequence: Saved, model: str | None) ->
 
 def load(path: object, cache: PagedCache, model: str | None) -> Saved:
     """Takes new blocks from the cache's pool, or none if it fails."""
-    file_path, table = _checked_path(path), list[int]()
+    file_path, table = _checked_path(path), new_table()
     try:
         with file_path.open("rb") as file:
             sequence = _read_header(file_path, file, cache, model, table)
@@ -89,7 +89,7 @@ def load(path: object, cache: PagedCache, model: str | None) -> Saved:
         raise
 
 
-def _read_header(path: Path, file: BinaryIO, cache: PagedCache, model: str | None, table: list[int]) -> Saved:
+def _read_header(path: Path, file: BinaryIO, cache: PagedCache, model: str | None, table: Table) -> Saved:
     magic, version, size, checksum = _PREFIX.unpack(file.read(_PREFIX.size).ljust(_PREFIX.size, b"\0"))
     if magic != _MAGIC:
         raise CheckpointError(f"{path} is not a saved sequence")

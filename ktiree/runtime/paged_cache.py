@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ktiree.layouts import BLOCK_TOKENS, SEGMENT_BLOCKS
-from ktiree.runtime.block_tables import BlockPool, blocks_for
+from ktiree.runtime.block_tables import BlockPool, Table, blocks_for, new_table
 from ktiree.runtime.buffers import Array, Buffer, Staging, advise, reserve
 from ktiree.runtime.pages import PageFormat
 from ktiree.targets import Target
@@ -55,14 +55,14 @@ class PagedCache:
             )
         return self._anchors[kind]
 
-    def make_writable(self, table: list[int], start: int, end: int) -> None:
+    def make_writable(self, table: Table, start: int, end: int) -> None:
         for old, new in self.pool.make_writable(table, start, end):
             self.pages.array[:, new] = self.pages.array[:, old]
             if self.is_rated:
                 self.importance.array[:, new] = self.importance.array[:, old]
-            self.outdate(EVERY_LAYER, [new])
+            self.outdate(EVERY_LAYER, new_table([new]))
 
-    def replace(self, layers: int | slice, table: list[int], start: int, end: int) -> None:
+    def replace(self, layers: int | slice, table: Table, start: int, end: int) -> None:
         """Forgets what was known of these positions, which are getting new tokens."""
         if self._anchors:
             self.outdate(layers, table[start // BLOCK_TOKENS : blocks_for(end)])
@@ -70,7 +70,7 @@ class PagedCache:
             first = page * BLOCK_TOKENS
             self.importance.array[layers, table[page], :, max(start - first, 0) : end - first] = 0
 
-    def outdate(self, layers: int | slice, blocks: list[int], *, keys_changed: bool = True) -> None:
+    def outdate(self, layers: int | slice, blocks: Table, *, keys_changed: bool = True) -> None:
         for kind, anchors in self._anchors.items():
             if keys_changed or kind.by_importance:
                 anchors.fresh[layers, blocks] = False

@@ -9,7 +9,7 @@ enum {
   BLOCK = 64,
   NARROW = 16 / LANES,  // Values are padded to a whole multiple of this many vectors.
   WIDEST = 4,
-  MOST_SCALES = BLOCK * 1024 / 32,  // A quantized cache has at most 1,024 channels.
+  MOST_GROUPS = 1024 / 32,  // A quantized cache has at most 1,024 channels.
 };
 
 #ifndef NIBBLE_LEVELS
@@ -59,7 +59,7 @@ INLINE void add_outer_product(const int rows, const int vectors, f32v sum[][WIDE
 
 // Each step of a tile prefetches as many bytes as it reads.
 INLINE void keep_ahead(const int bits, const int values, const char** ahead) {
-  const int bytes = (values * (bits == 16 ? 32 : 2 * bits + 1) + 15) / 16;
+  const int bytes = values * bits / 8;
   prefetch(*ahead, bytes);
   *ahead += bytes;
 }
@@ -196,13 +196,30 @@ INLINE void soften(float* scores, int visible, float scale, float* maximum, floa
   *total += sums[0];
 }
 
-// Those of values have their groups innermost, and are transposed on the way.
-INLINE void widen_scales(const int is_keys, const uint16_t* halves, int64_t channels, float* scales) {
-  const int64_t groups = min(channels / 32, MOST_SCALES / BLOCK);
-  ROLLED for (int64_t at = 0; at < groups * BLOCK; at += LANES) {
-    u16v bits;
-    UNROLL for (int i = 0; i < LANES; ++i) bits[i] = halves[is_keys ? at + i : (at % BLOCK + i) * groups + at / BLOCK];
-    store(scales + at, widen_f16(bits));
+INLINE void widen_scales(const uint16_t* halves, int64_t groups, float* scales) {
+  ROLLED for (int64_t at = 0; at < groups * BLOCK; at += LANES) store(scales + at, widen_f16(*(const u16v*)(halves + at)));
+}
+
+// Those of values have their groups innermost. The usual heads, of 64 and 128, need only shuffles.
+INLINE void transpose_scales(const uint16_t* halves, int64_t groups, float* scales) {
+  typedef uint16_t Twice __attribute__((ext_vector_type(2 * LANES), aligned(2), may_alias));
+  typedef uint16_t Wide __attribute__((ext_vector_type(4 * LANES), aligned(2), may_alias));
+  ROLLED for (int token = 0; token < BLOCK; token += LANES) {
+    const uint16_t* own = halves + token * groups;
+    if (groups == 2) {
+      const Twice both = *(const Twice*)own;
+      store(scales + token, widen_f16(both.even)), store(scales + BLOCK + token, widen_f16(both.odd));
+    } else if (groups == 4) {
+      const Wide all = *(const Wide*)own;
+      const u16v each[] = {all.even.even, all.odd.even, all.even.odd, all.odd.odd};
+      UNROLL for (int g = 0; g < 4; ++g) store(scales + g * BLOCK + token, widen_f16(each[g]));
+    } else {
+      ROLLED for (int64_t g = 0; g < groups; ++g) {
+        u16v gathered;
+        UNROLL for (int i = 0; i < LANES; ++i) gathered[i] = own[i * groups + g];
+        store(scales + g * BLOCK + token, widen_f16(gathered));
+      }
+    }
   }
 }
 
@@ -216,10 +233,13 @@ int ktiree_attend_block(const float* queries, int64_t queries_at, const uint16_t
                         float scale) {
   page += page_at, next_page += next_page_at;
   const int64_t halves = BLOCK * bits / 16, values_at = depth * (halves + (bits == 16 ? 0 : BLOCK / 32));
-  _Alignas(CACHE_LINE) float key_scales[MOST_SCALES], value_scales[MOST_SCALES];
+  _Alignas(CACHE_LINE) float key_scales[MOST_GROUPS * BLOCK], value_scales[MOST_GROUPS * BLOCK];
   if (bits < 16) {
-    widen_scales(1, page + depth * halves, depth, key_scales);
-    widen_scales(0, page + values_at + width * halves, width, value_scales);
+    // The scales are stored last and needed first.
+    for (int64_t at = 0; at < depth * BLOCK / 32; at += CACHE_LINE / 2) prefetch(next_page + depth * halves + at, 1);
+    for (int64_t at = 0; at < width * BLOCK / 32; at += CACHE_LINE / 2) prefetch(next_page + values_at + width * halves + at, 1);
+    widen_scales(page + depth * halves, min(depth / 32, MOST_GROUPS), key_scales);
+    transpose_scales(page + values_at + width * halves, min(width / 32, MOST_GROUPS), value_scales);
   }
   const Side keys = {(const uint8_t*)page, key_scales, BLOCK};
   const Side values = {(const uint8_t*)(page + values_at), value_scales, width};
