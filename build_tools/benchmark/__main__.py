@@ -22,7 +22,8 @@ Work = Callable[[ktiree.Runtime, Limits, argparse.Namespace], Results]
 WORKS: dict[str, Work] = {
     "qwen": lambda runtime, limits, options: layers.expert_layers("qwen", formats.FORMATS, runtime, limits, options),
     "kimi": lambda runtime, limits, options: layers.expert_layers("kimi", ["int4"], runtime, limits, options),
-    "granite": lambda runtime, limits, options: models.whole_model(runtime, limits, options.rounds),
+    "granite": lambda runtime, limits, options: models.against_transformers(runtime, limits, options.rounds),
+    "gguf": lambda runtime, limits, options: models.against_llama(runtime, limits, options.rounds, options.keep),
     "attention": lambda runtime, limits, options: attention.dense_attention(runtime, limits, options.rounds),
     "sparse": lambda runtime, _, options: attention.sparse_attention(runtime, options.rounds),
     "pass-key": lambda runtime, _, options: pass_key(runtime, options.keep),

@@ -1,9 +1,12 @@
-"""Granite, against transformers."""
+"""Granite, against llama.cpp and transformers."""
 
 import functools
+import importlib.util
+import sys
+from pathlib import Path
 
 import ktiree
-from build_tools.benchmark.interleaving import Results, interleaved, turn
+from build_tools.benchmark.interleaving import Figures, Results, interleaved, turn
 from build_tools.benchmark.limits import Limits
 from build_tools.benchmark.peers import Peer
 from ktiree.cli import workloads
@@ -11,7 +14,36 @@ from ktiree.cli import workloads
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
-def whole_model(runtime: ktiree.Runtime, limits: Limits, rounds: int) -> Results:
+GGUF_KINDS = ("Q4_0", "Q4_K_M")
+DEPTH = 4096
+
+
+def against_llama(runtime: ktiree.Runtime, limits: Limits, rounds: int, folder: Path) -> Results:
+    if not importlib.util.find_spec("llama_cpp"):
+        print("llama.cpp is left out; docs/performance.md tells how to add it", file=sys.stderr)
+        return {}
+    from build_tools.benchmark.llama_model import gguf_file
+
+    results = {}
+    for kind in GGUF_KINDS:
+        model = ktiree.load(file := gguf_file(GRANITE, kind, folder), runtime=runtime)
+        peers = {
+            f"llama.cpp{name} tokens/s": Peer("llama_model.LlamaModel", file, runtime.threads, flash)
+            for name, flash in [("", False), (" with flash attention", True)]
+        }
+        for work, depth in [("prefill", None), ("decode", 1), (f"decode at {DEPTH}", DEPTH)]:
+            method, settings = ("decode_rate", [depth]) if depth else ("prefill_rate", [])
+            theirs = {label: functools.partial(peer.turn, method, *settings) for label, peer in peers.items()}
+            ours = functools.partial(turn, getattr(workloads, method), model, *settings)
+            figures = interleaved({"ktiree tokens/s": ours, **limits.contenders(), **theirs}, rounds)
+            figures["speedup"] = figures["ktiree tokens/s"] / max(figures[label] for label in peers)
+            results[f"granite {kind} {work}"] = figures | (_bandwidth_figures(model, depth, figures) if depth else {})
+        for peer in peers.values():
+            peer.close()
+    return results
+
+
+def against_transformers(runtime: ktiree.Runtime, limits: Limits, rounds: int) -> Results:
     model = ktiree.load(GRANITE, weights="int4", runtime=runtime)
     # Without bf16 instructions, transformers is far faster in float32.
     peers = {
@@ -39,19 +71,21 @@ def whole_model(runtime: ktiree.Runtime, limits: Limits, rounds: int) -> Results
             figures[f"speedup over {dtype}"] = figures["ktiree tokens/s"] / best
         results[f"granite {phase}"] = figures
     decode = results["granite decode"]
-    decode["MB per token"] = weight_bytes_per_token(model) / 1e6
-    decode["share of bandwidth"] = decode["MB per token"] * decode["ktiree tokens/s"] / (1000 * decode["read GB/s"])
+    decode |= _bandwidth_figures(model, 1, decode)
     for peer in [*peers.values(), *plugged.values()]:
         peer.close()
     return results
 
 
-def weight_bytes_per_token(model: ktiree.Model) -> float:
+def _bandwidth_figures(model: ktiree.Model, depth: int, figures: Figures) -> Figures:
+    """A token reads its share of the weights, and all of the f16 cache."""
     contents = model._decoder.contents
     sizes = contents.architecture
-    total = 0.0
+    heads, key_dim, value_dim = sizes.cache_shape
+    total = 2.0 * sizes.layers * heads * (key_dim + value_dim) * (depth + workloads.DECODE_TOKENS / 2)
     for name, packing in contents.packings.items():
         if name != "embedding" or sizes.tied_embedding:
             share = sizes.experts_per_token / sizes.experts if len(packing.shape) == 3 else 1
             total += share * sum(packing.sizes.values())
-    return total
+    share = total * figures["ktiree tokens/s"] / (1e9 * figures["read GB/s"])
+    return {"MB per token": total / 1e6, "share of bandwidth": share}

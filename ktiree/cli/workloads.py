@@ -71,18 +71,19 @@ class ExpertLayer:
         return time.perf_counter() - start
 
 
-def prefill_rate(model: "ktiree.Model") -> float:
-    return _generate(model, PREFILL_TOKENS, 1).prefill_tokens_per_s
+def prefill_rate(model: "ktiree.Model", tokens: int = PREFILL_TOKENS) -> float:
+    return _generate(model, 0, tokens, 1).prefill_tokens_per_s
 
 
-def decode_rate(model: "ktiree.Model") -> float:
-    return _generate(model, 1, DECODE_TOKENS + 1).decode_tokens_per_s
+def decode_rate(model: "ktiree.Model", depth: int = 1) -> float:
+    return _generate(model, depth - 1, 1, DECODE_TOKENS + 1).decode_tokens_per_s
 
 
-def _generate(model: "ktiree.Model", prompt_tokens: int, new_tokens: int) -> Statistics:
+def _generate(model: "ktiree.Model", same_tokens: int, other_tokens: int, new_tokens: int) -> Statistics:
+    """The prompt begins with the same tokens each time, which stay in the cache, and goes on with others."""
     decoder, statistics = model._decoder, Statistics()
-    # A random prompt shares no prefix with the last.
-    prompt = _random.integers(decoder.architecture.vocabulary, size=min(prompt_tokens, decoder.context)).tolist()
+    parts = [(np.random.default_rng(0), same_tokens), (_random, other_tokens)]
+    prompt = np.concatenate([random.integers(decoder.architecture.vocabulary, size=size) for random, size in parts])
     sampler = Sampler(decoder.kernels, temperature=0, top_k=None, top_p=None, seed=None)
-    list(generate_tokens(decoder, prompt, sampler, new_tokens, (), statistics))
+    list(generate_tokens(decoder, prompt[: decoder.context].tolist(), sampler, new_tokens, (), statistics))
     return statistics
