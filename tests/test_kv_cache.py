@@ -185,3 +185,13 @@ def test_closed_and_impossible_caches():
         left_open.append(0, *tokens(1)[1:])
     with pytest.raises(ktiree.Error, match="cannot reserve"):
         small_cache(layers=4096, head_dim=4096, max_tokens=2**31 - 1)
+
+
+def test_workgroups_that_take_several_segments(runtime):
+    cache = ktiree.KVCache(layers=1, kv_heads=64, query_heads=64, head_dim=4, max_tokens=8000, runtime=runtime)
+    (keys, values), queries = normal(2, 6200, 64, 4), normal(2, 64, 4)
+    long, short = cache.sequence(), cache.sequence()
+    long.append(0, keys, values)
+    short.append(0, keys[:9], values[:9])
+    wanted = [reference.attention(queries[i][None], keys[:end], values[:end]) for i, end in enumerate([6200, 9])]
+    assert_rows_close(cache.attend(0, [long, short], queries), np.concatenate(wanted), 2e-3)

@@ -44,13 +44,18 @@ util.func private @mlp(%x: !rows, {{ m.ffn_arguments }}) -> !rows {
   util.return %y : !rows
 }
 
-// Adds up each token's routes in order. The slots of skipped routes hold nothing meaningful.
 util.func private @moe(%x: !rows, %ids: !table, %weights: !rows, {{ m.ffn_arguments }}) -> !rows {
-  {{ m.sizes("%x", "!rows", "_ H") }}
-  {{ m.sizes("%ids", "!table", "T k") }}
   {{ m.sizes("%gate_codes", "!codes", "E") }}
-  %experts = arith.index_cast %E : index to i64
   %slots = util.call @expert_outputs(%x, %ids, {{ m.ffn }}) : (!rows, !table, {{ m.ffn_types }}) -> !rows
+  %y = util.call @sum_routes(%slots, %ids, %weights, %E) : (!rows, !table, !rows, index) -> !rows
+  util.return %y : !rows
+}
+
+// Adds up each token's routes in order. The slots of skipped routes hold nothing meaningful.
+util.func private @sum_routes(%slots: !rows, %ids: !table, %weights: !rows, %E: index) -> !rows {
+  {{ m.sizes("%slots", "!rows", "_ H") }}
+  {{ m.sizes("%ids", "!table", "T k") }}
+  %experts = arith.index_cast %E : index to i64
   %routes = tensor.expand_shape %slots [[0, 1], [2]] output_shape [%T, %k, %H] : !rows into !heads
   {{ m.filled("%zeros", "0.0", "f32", "!rows", "%T, %H") }}
   %y = linalg.generic {{ loops("tkh,tk,tk->th") }}

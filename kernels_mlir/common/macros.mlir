@@ -102,6 +102,15 @@
   {{ name }} = arith.select {{ name }}_total_is_empty, {{ name }}_of_nothing, {{ name }}_sum : f32
 {% endmacro %}
 
+{# Defines `name` as 1 / sqrt(`squares` / %H + %epsilon). #}
+{% macro inverse_rms(name, squares) %}
+  {{ name }}_count_i32 = arith.index_cast %H : index to i32
+  {{ name }}_count = arith.sitofp {{ name }}_count_i32 : i32 to f32
+  {{ name }}_mean = arith.divf {{ squares }}, {{ name }}_count : f32
+  {{ name }}_padded = arith.addf {{ name }}_mean, %epsilon : f32
+  {{ name }} = math.rsqrt {{ name }}_padded : f32
+{% endmacro %}
+
 {% macro sigmoid(name, value) %}
   {{ name }}_one = arith.constant 1.0 : f32
   {{ name }}_negated = arith.negf {{ value }} : f32

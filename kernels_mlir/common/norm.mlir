@@ -23,11 +23,7 @@ util.func private @rms_norm(%x: !rows, %weight: !vector, %epsilon: f32) -> !rows
   } -> !vector
   %factors = linalg.generic {{ loops("t->t") }} ins(%squares : !vector) outs(%zeros_empty : !vector) {
   ^bb0(%sum: f32, %unused: f32):
-    %count_i32 = arith.index_cast %H : index to i32
-    %count = arith.sitofp %count_i32 : i32 to f32
-    %mean = arith.divf %sum, %count : f32
-    %padded = arith.addf %mean, %epsilon : f32
-    %factor = math.rsqrt %padded : f32
+    {{ m.inverse_rms("%factor", "%sum") }}
     linalg.yield %factor : f32
   } -> !vector
   %empty = tensor.empty(%T, %H) : !rows

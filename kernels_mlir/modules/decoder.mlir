@@ -20,6 +20,9 @@
 {% endif %}
 {% include "common/experts.mlir" %}
 {% include "common/reorder.mlir" %}
+{% if d.fuses_norms %}
+{% include "tuned/norm.mlir" %}
+{% endif %}
 {{ embedding.define(packings["embedding"].layout) }}
 
 {# A sparse step takes these last, and threads the importance through its layers as it does the pages. #}
@@ -44,20 +47,23 @@ util.global private @{{ name }} = #flow.parameter.named<"model"::"{{ name }}"> :
 {% for layer in range(model.layers) %}
 {% set prefix = "layers.%d." % layer %}
 util.func private @attention_{{ layer }}(%x: !rows, %cosines: !rows, %sines: !rows, %pages: !pages, %bits: index,
-    %layer: index, {{ paging.batch_arguments }}{{ sparse_arguments() }}) -> (!rows, !rows, !pages{{ importance_type }}) {
+    %layer: index, {{ paging.batch_arguments }}{{ sparse_arguments() }}) -> (!rows, !pages{{ importance_type }}) {
   {{ m.sizes("%x", "!rows", "T") }}
-  {{ d.norm("normal", "%x", prefix ~ "attention_norm") }}
+  {{ d.hidden_norm("normal", "%x", prefix ~ "attention_norm") }}
   {{ attention.latent(prefix) if model.latent_rank else attention.grouped(prefix) }}
+  util.return %joined, %next_pages{{ if_sparse("%next_importance") }} : !rows, !pages{{ importance_type }}
+}
+
+util.func private @output_{{ layer }}(%x: !rows, %joined: !rows) -> (!rows, {{ d.normal_types }}) {
   {{ d.linear("update", "%joined", prefix ~ "output") }}
-  {{ d.add("y", "%x", "%update") }}
-  {{ d.norm("ffn_input", "%y", prefix ~ "ffn_norm") }}
-  util.return %y, %ffn_input, %next_pages{{ if_sparse("%next_importance") }} : !rows, !rows, !pages{{ importance_type }}
+  {{ d.hidden_norm("normal", "%x", prefix ~ "ffn_norm", "%update") }}
+  util.return %normal_input, {{ d.normal() }} : !rows, {{ d.normal_types }}
 }
 
 {% set routed = layer not in model.dense_layers %}
 {% if model.shared_intermediate or not routed %}
 // Adds the MLP that every token takes.
-util.func private @dense_{{ layer }}(%x: !rows, %normal: !rows) -> !rows {
+util.func private @dense_{{ layer }}(%x: !rows, {{ d.normal_arguments }}) -> !rows {
   {{ d.gated("update", "%normal", prefix ~ ("shared_" if routed else "")) }}
 {% if routed and model.gates_shared %}
   {{ d.load_vector("router", prefix ~ "shared_router") }}
@@ -69,7 +75,7 @@ util.func private @dense_{{ layer }}(%x: !rows, %normal: !rows) -> !rows {
 {% endif %}
 
 {% if routed %}
-util.func private @route_{{ layer }}(%normal: !rows) -> (!table, !rows) {
+util.func private @route_{{ layer }}({{ d.normal_arguments }}) -> (!table, !rows) {
   {{ d.linear("logits", "%normal", prefix ~ "router") }}
   {{ d.size("k", model.experts_per_token) }}
   %renormalize = arith.constant {{ model.renormalize_routes | lower }}
@@ -94,7 +100,7 @@ util.func private @route_{{ layer }}(%normal: !rows) -> (!table, !rows) {
 {% endif %}
 
 {% if routed and not staged %}
-util.func private @experts_{{ layer }}(%normal: !rows, %ids: !table, %weights: !rows) -> !rows {
+util.func private @experts_{{ layer }}({{ d.normal_arguments }}, %ids: !table, %weights: !rows) -> !rows {
   {{ d.gated("update", "%normal", prefix, ["%ids", "%weights"]) }}
   util.return %update : !rows
 }
@@ -102,8 +108,7 @@ util.func private @experts_{{ layer }}(%normal: !rows, %ids: !table, %weights: !
 {% endfor %}
 
 {% set logits = "tensor<?x%dxf32>" % model.vocabulary %}
-// The logits of the rows named by %picks.
-util.func private @predict(%x: !rows, %picks: !integers) -> {{ logits }} {
+util.func private @pick_rows(%x: !rows, %picks: !integers) -> !rows {
   {{ m.indices(1) }}
   {{ m.sizes("%x", "!rows", "T H") }}
   {{ m.sizes("%picks", "!integers", "P") }}
@@ -116,7 +121,12 @@ util.func private @predict(%x: !rows, %picks: !integers) -> {{ logits }} {
     %value = tensor.extract %x[%row, %column] : !rows
     linalg.yield %value : f32
   } -> !rows
-  {{ d.norm("normal", "%picked", "final_norm") }}
+  util.return %picked : !rows
+}
+
+util.func private @predict(%x: !rows) -> {{ logits }} {
+  {{ m.sizes("%x", "!rows", "P") }}
+  {{ d.hidden_norm("normal", "%x", "final_norm") }}
   {{ d.linear("scores", "%normal", "embedding" if model.tied_embedding else "head") }}
   {{ d.scalar("divisor", model.logits_divisor) }}
   %empty = tensor.empty(%P) : {{ logits }}
@@ -139,11 +149,12 @@ util.func private @predict(%x: !rows, %picks: !integers) -> {{ logits }} {
   %x_0 = util.call @embed(%tokens, %table_codes, %table_scales, %H, %multiplier) : (!integers, !codes, !scales, index, f32) -> !rows
 {% endmacro %}
 
-{# Takes %x_<first> through `layers`, and defines %last_pages. A staged layer stops short of its experts. #}
-{% macro run(layers) %}
-  // Opaque numbers let the layers share their code. They come first, since each would end a command buffer.
+{# Takes %x_<first> through `layers`, and defines %last_pages. A staged layer stops short of its experts.
+   If it `narrows`, only the rows in %picks go on from the last attention. #}
+{% macro run(layers, narrows=false) %}
+  // Opaque numbers let the layers share linalg's code. They come first, since each would end a command buffer.
 {% for i in layers %}
-  %layer_{{ i }} = util.unfoldable_constant {{ i }} : index
+  %layer_{{ i }} = {{ "arith.constant" if target.tuned else "util.unfoldable_constant" }} {{ i }} : index
 {% endfor %}
   {{ caller() }}
   %pages_{{ layers.start }} = tensor.cast %pages : {{ pages }} to !pages
@@ -154,18 +165,25 @@ util.func private @predict(%x: !rows, %picks: !integers) -> {{ logits }} {
 {% for i in layers %}
 {% set takes_mlp = model.shared_intermediate or i in model.dense_layers %}
 {% set carried = ("%%x_%d" % (i + 1)) if staged or i in model.dense_layers else "%%carried_%d" % i %}
-  {{ "%%attended_%d" % i if takes_mlp else carried }}, %normal_{{ i }}, %pages_{{ i + 1 }}{{ if_sparse("%last_importance" if loop.last else "%%importance_%d" % (i + 1)) }}
+{% set normal = d.normal("%%normal_%d" % i) %}
+  %joined_{{ i }}, %pages_{{ i + 1 }}{{ if_sparse("%last_importance" if loop.last else "%%importance_%d" % (i + 1)) }}
       = util.call @attention_{{ i }}(%x_{{ i }}, %cosines, %sines, %pages_{{ i }}, %bits, %layer_{{ i }}, {{ paging.batch }}
           {{ if_sparse(paging.search ~ ", %reach, %raters, " ~ ("%importance" if loop.first else "%%importance_%d" % i)) }})
       : (!rows, !rows, !rows, !pages, index, index, {{ paging.batch_types }}{{ if_sparse(paging.search_types ~ ", index, index, !importance") }})
-      -> (!rows, !rows, !pages{{ importance_type }})
+      -> (!rows, !pages{{ importance_type }})
+{% set kept = "picked" if narrows and loop.last else i %}
+{% for name in (["x", "joined"] if kept == "picked" else []) %}
+  %{{ name }}_picked = util.call @pick_rows(%{{ name }}_{{ i }}, %picks) : (!rows, !integers) -> !rows
+{% endfor %}
+  {{ "%%attended_%d" % i if takes_mlp else carried }}, {{ normal }} = util.call @output_{{ i }}(%x_{{ kept }}, %joined_{{ kept }})
+      : (!rows, !rows) -> (!rows, {{ d.normal_types }})
 {% if takes_mlp %}
-  {{ carried }} = util.call @dense_{{ i }}(%attended_{{ i }}, %normal_{{ i }}) : (!rows, !rows) -> !rows
+  {{ carried }} = util.call @dense_{{ i }}(%attended_{{ i }}, {{ normal }}) : (!rows, {{ d.normal_types }}) -> !rows
 {% endif %}
 {% if i not in model.dense_layers %}
-  %ids_{{ i }}, %weights_{{ i }} = util.call @route_{{ i }}(%normal_{{ i }}) : (!rows) -> (!table, !rows)
+  %ids_{{ i }}, %weights_{{ i }} = util.call @route_{{ i }}({{ normal }}) : ({{ d.normal_types }}) -> (!table, !rows)
 {% if not staged %}
-  %update_{{ i }} = util.call @experts_{{ i }}(%normal_{{ i }}, %ids_{{ i }}, %weights_{{ i }}) : (!rows, !table, !rows) -> !rows
+  %update_{{ i }} = util.call @experts_{{ i }}({{ normal }}, %ids_{{ i }}, %weights_{{ i }}) : ({{ d.normal_types }}, !table, !rows) -> !rows
   {{ d.add("x_%d" % (i + 1), carried, "%%update_%d" % i) }}
 {% endif %}
 {% endif %}
@@ -176,8 +194,8 @@ util.func private @predict(%x: !rows, %picks: !integers) -> {{ logits }} {
   %last_pages = tensor.cast %pages_{{ layers.stop }} : !pages to {{ pages }}
 {% endmacro %}
 
-{% macro return_logits() %}
-  %logits = util.call @predict(%x_{{ model.layers }}, %picks) : (!rows, !integers) -> {{ logits }}
+{% macro return_logits(rows) %}
+  %logits = util.call @predict({{ rows }}) : (!rows) -> {{ logits }}
   util.return %last_pages, %logits{{ if_sparse("%last_importance") }} : {{ pages }}, {{ logits }}{{ importance_type }}
 {% endmacro %}
 
@@ -186,9 +204,29 @@ util.func private @predict(%x: !rows, %picks: !integers) -> {{ logits }} {
 util.func public @step(%tokens: !integers, {{ paging.batch_arguments }}, %picks: !integers,
     {{ cache }}, %out: {{ logits }} {{ m.output(1) }}{{ sparse_arguments(m.output(2)) }}, {{ m.scratch }})
     -> ({{ pages }}, {{ logits }}{{ importance_type }}) {
-  {% call run(range(model.layers)) %}{{ embed() }}{% endcall %}
-  {{ return_logits() }}
+  {% call run(range(model.layers), narrows=true) %}{{ embed() }}{% endcall %}
+  {{ return_logits("%%x_%d" % model.layers) }}
 }
+{% if full_cache %}
+// The step of one token, in an f16 cache of the model's whole context. With every size fixed, IREE records its
+// commands only once. The size of a scratch buffer would count as a dynamic one.
+{% set one, table, whole = "tensor<1xi64>", "tensor<1x%dxi64>" % full_cache[1], "tensor<%sxi16>" % (full_cache | join("x")) %}
+{% set row = "tensor<1x%dxf32>" % model.vocabulary %}
+util.func public @decode(%token: {{ one }}, %sequence: {{ one }}, %position: {{ one }}, %table_of_one: {{ table }},
+    %whole: {{ whole }} {{ m.output(0) }}, %out: {{ row }} {{ m.output(1) }}) -> ({{ whole }}, {{ row }}) {
+{% for name in ["token", "sequence", "position"] %}
+  %{{ name }}s = tensor.cast %{{ name }} : {{ one }} to !integers
+{% endfor %}
+  %tables = tensor.cast %table_of_one : {{ table }} to !table
+  %pages = tensor.cast %whole : {{ whole }} to {{ pages }}
+  {{ d.size("bits", 16) }}
+  {% call run(range(model.layers)) %}{{ embed() }}{% endcall %}
+  %logits = util.call @predict(%x_{{ model.layers }}) : (!rows) -> {{ logits }}
+  %updated = tensor.cast %last_pages : {{ pages }} to {{ whole }}
+  %row = tensor.cast %logits : {{ logits }} to {{ row }}
+  util.return %updated, %row : {{ whole }}, {{ row }}
+}
+{% endif %}
 {% else %}
 // The same step, in stages. Each adds the parts that the last experts gave, and ends with the next ones' input and routes.
 {% set hidden = "tensor<?x%dxf32>" % model.hidden %}
@@ -216,7 +254,8 @@ util.func public @stage_{{ loop.index0 }}({{ "%tokens: !integers" if loop.first 
 {% endif %}
   {% endcall %}
 {% if loop.last %}
-  {{ return_logits() }}
+  %picked = util.call @pick_rows(%x_{{ model.layers }}, %picks) : (!rows, !integers) -> !rows
+  {{ return_logits("%picked") }}
 {% else %}
   util.return %last_pages, %x_{{ last + 1 }}, %normal_{{ last }}, %ids_{{ last }}, %weights_{{ last }}{{ if_sparse("%last_importance") }}
       : {{ pages }}, !rows, !rows, !table, !rows{{ importance_type }}

@@ -5,7 +5,7 @@
 // head and a selection. A workgroup takes some queries of one team through one segment of its pages, so that
 // it reads each page once for all of them.
 // Segments begin at fixed positions and are joined in order, so prefill and decode give the same bits.
-{% set most_queries = 48 %}
+{% set most_queries, enough_workgroups = 48, 120 %}
 {% set lookup, state = "memref<%dxi32>" % most_queries, "memref<%dxf32>" % most_queries %}
 {% set cache = "memref<?x?x?x?xi16>" %}
 {% set cache_page = "memref<1x1x1x1xi16, strided<[?, ?, ?, 1], offset: ?>>" %}
@@ -21,10 +21,12 @@
           {{ name }} = memref.subview %pages[%layer, {{ name }}_block, %kv_head, 0] [1, 1, 1, 1] [1, 1, 1, 1] : {{ cache }} to {{ cache_page }}
 {% endmacro %}
 
-{# For each segment and query: its weighted sum, and the maximum and total behind that, in base 2. #}
+{# For each segment and query: its weighted sum, and the maximum and total behind that, in base 2. A query's
+   extent is how many of its segments are written. #}
 {% macro bind_segments() %}
       {{ t.bind("sums", "memref<?x?x?xf32>", "%segments, %all_rows, %width") }}
       {{ t.bind("states", "memref<?x?x2xf32>", "%segments, %all_rows") }}
+      {{ t.bind("extents", "memref<?xi32>", "%all_rows") }}
       %zero = arith.constant 0.0 : f32
       %zeros = arith.constant dense<0.0> : vector<16xf32>
       %lowest = arith.constant -3.0e38 : f32
@@ -45,8 +47,8 @@ stream.executable private @attention {
         %sequences_binding: !stream.binding, %positions_binding: !stream.binding, %tables_binding: !stream.binding,
         %chosen_binding: !stream.binding, %selections: index, %S: index, %C: index,
         %T: index, %H: index, %depth: index, %width: index, %bits: index, %layers: index, %blocks: index, %kv_heads: index,
-        %page_size: index, %B: index, %M: index, %layer: index, %tile: index, %segments: index, %scale: f32,
-        %sums_binding: !stream.binding, %states_binding: !stream.binding) {
+        %page_size: index, %B: index, %M: index, %layer: index, %tile: index, %segments: index, %turns: index, %scale: f32,
+        %sums_binding: !stream.binding, %states_binding: !stream.binding, %extents_binding: !stream.binding) {
       {{ paging.limits() }}
       %all_rows = arith.muli %T, %H : index
       {{ t.bind("queries", "memref<?x?xf32>", "%all_rows, %depth") }}
@@ -64,15 +66,13 @@ stream.executable private @attention {
 
       %tile_index = stream.dispatch.workgroup.id[0] : index
       %stretch = stream.dispatch.workgroup.id[1] : index
-      %team = arith.divui %stretch, %segments : index
+      %team = arith.divui %stretch, %turns : index
       %teams = arith.maxui %kv_heads, %S : index
       {{ m.share("%kv_head", "%team", "%kv_heads", "%teams") }}
       {{ m.share("%stream", "%team", "%S", "%teams") }}
-      %segment = arith.remui %stretch, %segments : index
+      %first_segment = arith.remui %stretch, %turns : index
+      %is_first_turn = arith.cmpi eq, %first_segment, %c0 : index
       %segment_pages = arith.constant {{ segment_blocks }} : index
-      %first_entry = arith.muli %segment, %segment_pages : index
-      %segment_end = arith.addi %first_entry, %segment_pages : index
-      %own_sums = memref.subview %sums[%segment, 0, 0] [1, 1, 1] [1, 1, 1] : memref<?x?x?xf32> to {{ segment_sums }}
       %group = arith.divui %H, %teams : index
       %first_head = arith.muli %team, %group : index
       %query_count = arith.muli %T, %group : index
@@ -100,8 +100,6 @@ stream.executable private @attention {
           %i = arith.subi %query, %first : index
           {{ t.store_index("%row", "%query_rows[%i]", lookup) }}
           {{ t.store_index("%seen", "%query_lengths[%i]", lookup) }}
-          memref.store %lowest, %maxima[%i] : {{ state }}
-          memref.store %zero, %totals[%i] : {{ state }}
 
           %own_sequence = memref.load %sequences[%token] : memref<?xi64>
           %same = arith.cmpi eq, %own_sequence, %sequence_id : i64
@@ -114,39 +112,55 @@ stream.executable private @attention {
           scf.yield %next_taken, %next_reach : index, index
         }
 
-        scf.for %i = %c0 to %count step %c1 {
-          {{ t.load_index("%row", "%query_rows[%i]", lookup) }}
-          scf.for %channel = %c0 to %width step %c16 {
-            vector.store %zeros, %sums[%segment, %row, %channel] : memref<?x?x?xf32>, vector<16xf32>
-          }
-        }
         %pages_seen = arith.ceildivui %longest, %c64 : index
         %selection = arith.minui %sequence, %last_selection : index
         {{ paging.selected_page("%tail", "%last_entry", listed) }}
         %tail_end = arith.maxui %pages_seen, %tail : index
         %tail_pages = arith.subi %tail_end, %tail : index
         %entries = arith.addi %last_entry, %tail_pages : index
-        %end_entry = arith.minui %entries, %segment_end : index
-        %final_entry = arith.subi %end_entry, %c1 : index
-        scf.for %entry = %first_entry to %end_entry step %c1 {
-          %following = arith.addi %entry, %c1 : index
-          %next_entry = arith.minui %following, %final_entry : index
-          {{ page_of("%this", "%entry") }}
-          {{ page_of("%coming", "%next_entry") }}
-          %start = arith.muli %this_page, %c64 : index
-          %status = iree_codegen.ukernel.generic "ktiree_attend_block"
-              ins(%queries, %this, %coming, %query_rows, %query_lengths
-                  : memref<?x?xf32>, {{ cache_page }}, {{ cache_page }}, {{ lookup }}, {{ lookup }})
-              outs(%maxima, %totals, %own_sums : {{ state }}, {{ state }}, {{ segment_sums }})
-              (%count, %depth, %width, %bits, %start, %base2_scale : index, index, index, index, index, f32)
-              {{ t.microkernel(8) }}
+        %needed = arith.ceildivui %entries, %segment_pages : index
+        %wanted = arith.maxui %needed, %c1 : index
+        %used = arith.minui %wanted, %segments : index
+        scf.for %segment = %first_segment to %used step %turns {
+          scf.for %i = %c0 to %count step %c1 {
+            memref.store %lowest, %maxima[%i] : {{ state }}
+            memref.store %zero, %totals[%i] : {{ state }}
+            {{ t.load_index("%row", "%query_rows[%i]", lookup) }}
+            scf.for %channel = %c0 to %width step %c16 {
+              vector.store %zeros, %sums[%segment, %row, %channel] : memref<?x?x?xf32>, vector<16xf32>
+            }
+          }
+          %own_sums = memref.subview %sums[%segment, 0, 0] [1, 1, 1] [1, 1, 1] : memref<?x?x?xf32> to {{ segment_sums }}
+          %first_entry = arith.muli %segment, %segment_pages : index
+          %segment_end = arith.addi %first_entry, %segment_pages : index
+          %end_entry = arith.minui %entries, %segment_end : index
+          %final_entry = arith.subi %end_entry, %c1 : index
+          scf.for %entry = %first_entry to %end_entry step %c1 {
+            %following = arith.addi %entry, %c1 : index
+            %next_entry = arith.minui %following, %final_entry : index
+            {{ page_of("%this", "%entry") }}
+            {{ page_of("%coming", "%next_entry") }}
+            %start = arith.muli %this_page, %c64 : index
+            %status = iree_codegen.ukernel.generic "ktiree_attend_block"
+                ins(%queries, %this, %coming, %query_rows, %query_lengths
+                    : memref<?x?xf32>, {{ cache_page }}, {{ cache_page }}, {{ lookup }}, {{ lookup }})
+                outs(%maxima, %totals, %own_sums : {{ state }}, {{ state }}, {{ segment_sums }})
+                (%count, %depth, %width, %bits, %start, %base2_scale : index, index, index, index, index, f32)
+                {{ t.microkernel(8) }}
+          }
+          scf.for %i = %c0 to %count step %c1 {
+            {{ t.load_index("%row", "%query_rows[%i]", lookup) }}
+            %maximum = memref.load %maxima[%i] : {{ state }}
+            %total = memref.load %totals[%i] : {{ state }}
+            memref.store %maximum, %states[%segment, %row, %c0] : memref<?x?x2xf32>
+            memref.store %total, %states[%segment, %row, %c1] : memref<?x?x2xf32>
+          }
         }
-        scf.for %i = %c0 to %count step %c1 {
-          {{ t.load_index("%row", "%query_rows[%i]", lookup) }}
-          %maximum = memref.load %maxima[%i] : {{ state }}
-          %total = memref.load %totals[%i] : {{ state }}
-          memref.store %maximum, %states[%segment, %row, %c0] : memref<?x?x2xf32>
-          memref.store %total, %states[%segment, %row, %c1] : memref<?x?x2xf32>
+        scf.if %is_first_turn {
+          scf.for %i = %c0 to %count step %c1 {
+            {{ t.load_index("%row", "%query_rows[%i]", lookup) }}
+            {{ t.store_index("%used", "%extents[%row]", "memref<?xi32>") }}
+          }
         }
         %after = arith.addi %first, %count : index
         scf.yield %after : index
@@ -155,7 +169,7 @@ stream.executable private @attention {
     }
 
     // A workgroup joins the segments of one token. Those that it does not see add exact zeros.
-    func.func @join(%sums_binding: !stream.binding, %states_binding: !stream.binding, %all_rows: index, %H: index,
+    func.func @join(%sums_binding: !stream.binding, %states_binding: !stream.binding, %extents_binding: !stream.binding, %all_rows: index, %H: index,
         %segments: index, %width: index, %V: index, %y_binding: !stream.binding, %lse_binding: !stream.binding) {
       {{ m.indices(0, 1, 16) }}
       {{ bind_segments() }}
@@ -166,12 +180,13 @@ stream.executable private @attention {
       %first_row = arith.muli %token, %H : index
       %end_row = arith.addi %first_row, %H : index
       scf.for %row = %first_row to %end_row step %c1 {
-        %peak = scf.for %segment = %c0 to %segments step %c1 iter_args(%so_far = %lowest) -> f32 {
+        {{ t.load_index("%extent", "%extents[%row]", "memref<?xi32>") }}
+        %peak = scf.for %segment = %c0 to %extent step %c1 iter_args(%so_far = %lowest) -> f32 {
           %maximum = memref.load %states[%segment, %row, %c0] : memref<?x?x2xf32>
           {{ m.bounded("%higher", "%so_far", "olt", "%maximum", "f32") }}
           scf.yield %higher : f32
         }
-        %total = scf.for %segment = %c0 to %segments step %c1 iter_args(%so_far = %zero) -> f32 {
+        %total = scf.for %segment = %c0 to %extent step %c1 iter_args(%so_far = %zero) -> f32 {
           %own = memref.load %states[%segment, %row, %c1] : memref<?x?x2xf32>
           {{ segment_weight() }}
           %next = math.fma %own, %weight, %so_far : f32
@@ -181,7 +196,7 @@ stream.executable private @attention {
         %natural_peak = arith.mulf %peak, %ln_2 : f32
         {{ m.log_sum("%logarithm", "%total", "%natural_peak") }}
         memref.store %logarithm, %lse[%row] : memref<?xf32>
-        scf.for %segment = %c0 to %segments step %c1 {
+        scf.for %segment = %c0 to %extent step %c1 {
           {{ segment_weight() }}
           %share = arith.divf %weight, %divisor : f32
           %shares = vector.broadcast %share : f32 to vector<16xf32>
@@ -212,7 +227,7 @@ stream.executable private @attention {
 
 util.func private @attend(%queries: !heads, %pages: !pages, %bits: index, %layer: index, {{ paging.batch_arguments }},
     %chosen: !chosen, %reach: index, %scale: f32, %V: index) -> (!heads, !rows) {
-  {{ m.indices(1, 8, 16, most_queries) }}
+  {{ m.indices(1, 8, 16, most_queries, enough_workgroups) }}
   {{ m.sizes("%queries", "!heads", "T H depth") }}
   {{ paging.sizes() }}
   %vectors = arith.ceildivui %V, %c16 : index
@@ -228,15 +243,18 @@ util.func private @attend(%queries: !heads, %pages: !pages, %bits: index, %layer
   %tiles = arith.ceildivui %query_count, %tile : index
   %segment_pages = arith.constant {{ segment_blocks }} : index
   %segments = arith.ceildivui %reach, %segment_pages : index
-  %stretches = arith.muli %segments, %teams : index
+  // The table may be far wider than the sequences, so beyond a point workgroups take several segments in turn.
+  %most_turns = arith.ceildivui %c{{ enough_workgroups }}, %teams : index
+  %turns = arith.minui %segments, %most_turns : index
+  %stretches = arith.muli %turns, %teams : index
   %all_rows = arith.muli %T, %H : index
-{% set segment_types = "!heads{%segments, %all_rows, %width}, tensor<?x?x2xf32>{%segments, %all_rows}" %}
-  %sums, %states = flow.dispatch @attention::@attend[%tiles, %stretches](%queries, %pages, {{ paging.batch }}, %chosen, %selections, %S, %C,
-      %T, %H, %depth, %width, %bits, %layers, %blocks, %kv_heads, %page_size, %B, %M, %layer, %tile, %segments, %scale)
+{% set segment_types = "!heads{%segments, %all_rows, %width}, tensor<?x?x2xf32>{%segments, %all_rows}, tensor<?xi32>{%all_rows}" %}
+  %sums, %states, %extents = flow.dispatch @attention::@attend[%tiles, %stretches](%queries, %pages, {{ paging.batch }}, %chosen, %selections, %S, %C,
+      %T, %H, %depth, %width, %bits, %layers, %blocks, %kv_heads, %page_size, %B, %M, %layer, %tile, %segments, %turns, %scale)
       : (!heads{%T, %H, %depth}, {{ paging.sized_pages }}, {{ paging.sized_batch }}, !chosen{%selections, %S, %C},
-         {{ (["index"] * 17) | join(", ") }}, f32)
+         {{ (["index"] * 18) | join(", ") }}, f32)
       -> ({{ segment_types }})
-  %y, %lse = flow.dispatch @attention::@join[%T, %c1](%sums, %states, %all_rows, %H, %segments, %width, %V)
+  %y, %lse = flow.dispatch @attention::@join[%T, %c1](%sums, %states, %extents, %all_rows, %H, %segments, %width, %V)
       : ({{ segment_types }}, index, index, index, index, index) -> (!heads{%T, %H, %V}, !rows{%T, %H})
   util.return %y, %lse : !heads, !rows
 }

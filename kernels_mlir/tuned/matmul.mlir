@@ -168,8 +168,14 @@ stream.executable private @matmul {
         %N: index, %y_binding: !stream.binding) {
       {{ open_run(by_place=true) }}
       {{ t.bind("y", "memref<?x?xf32>", "%S, %N") }}
-      {{ multiply("w", "%c0") }}
       %column = arith.muli %pair, %c32 : index
+      {{ m.indices(16) }}
+      %second_line = arith.addi %column, %c16 : index
+      {% call each_slot() %}
+        memref.prefetch %y[%slot, %column], write, locality<2>, data : memref<?x?xf32>
+        memref.prefetch %y[%slot, %second_line], write, locality<2>, data : memref<?x?xf32>
+      {% endcall %}
+      {{ multiply("w", "%c0") }}
       {{ whole_group("%N") }}
       {% call each_slot() %}
         %values = vector.load %w_tile[%i, %c0] : {{ tile }}, vector<32xf32>
@@ -247,24 +253,36 @@ util.func private @project(%input: !encoded, %order: !order, %runs: !runs, {{ m.
   util.return %y : !rows
 }
 
-util.func private @linear(%x: !rows, %ids: !table, {{ m.weight_arguments("w") }}, %N: index) -> !rows {
-  {{ m.indices(0) }}
+util.func private @encoded_linear(%input: !encoded, %ids: !table, {{ m.weight_arguments("w") }}, %N: index) -> !rows {
   {{ m.sizes("%w_codes", "!codes", "E") }}
   %order, %runs = util.call @sort_slots(%ids, %E) : (!table, index) -> (!order, !runs)
-  %input, %unused = util.call @encode(%x, %c0, %w_layout, %w_layout) : (!rows, index, index, index) -> (!encoded, index)
   %y = util.call @project(%input, %order, %runs, {{ m.weight("w") }}, %N)
       : (!encoded, !order, !runs, {{ m.weight_types }}, index) -> !rows
   util.return %y : !rows
 }
 
+util.func private @linear(%x: !rows, %ids: !table, {{ m.weight_arguments("w") }}, %N: index) -> !rows {
+  {{ m.indices(0) }}
+  %input, %unused = util.call @encode(%x, %c0, %w_layout, %w_layout) : (!rows, index, index, index) -> (!encoded, index)
+  %y = util.call @encoded_linear(%input, %ids, {{ m.weight("w") }}, %N) : (!encoded, !table, {{ m.weight_types }}, index) -> !rows
+  util.return %y : !rows
+}
+
 util.func private @expert_outputs(%x: !rows, %ids: !table, {{ m.ffn_arguments }}) -> !rows {
   {{ m.sizes("%x", "!rows", "_ H") }}
+  %routes, %up_row = util.call @input_rows(%ids, %reordered) : (!table, index) -> (index, index)
+  %input, %up_first_row = util.call @encode(%x, %up_row, %gate_layout, %up_layout) : (!rows, index, index, index) -> (!encoded, index)
+  %y = util.call @encoded_expert_outputs(%input, %up_first_row, %H, %ids, {{ m.ffn }})
+      : (!encoded, index, index, !table, {{ m.ffn_types }}) -> !rows
+  util.return %y : !rows
+}
+
+util.func private @encoded_expert_outputs({{ "%unsorted: !encoded, %unsorted_up_row" if target.loads_tiles else "%input: !encoded, %up_first_row" }}: index,
+    %H: index, %ids: !table, {{ m.ffn_arguments }}) -> !rows {
   {{ weight_sizes("gate") }}
   {{ weight_sizes("up") }}
   %order, %runs = util.call @sort_slots(%ids, %gate_experts) : (!table, index) -> (!order, !runs)
-  %routes, %up_row = util.call @input_rows(%ids, %reordered) : (!table, index) -> (index, index)
-  {{ "%unsorted, %unsorted_up_row" if target.loads_tiles else "%input, %up_first_row" }} = util.call @encode(%x, %up_row, %gate_layout, %up_layout)
-      : (!rows, index, index, index) -> (!encoded, index)
+  %routes, %unused = util.call @input_rows(%ids, %reordered) : (!table, index) -> (index, index)
 {% if target.loads_tiles %}
   %input, %up_first_row = util.call @gather(%unsorted, %order, %routes, %unsorted_up_row) : (!encoded, !order, index, index) -> (!encoded, index)
 {% endif %}

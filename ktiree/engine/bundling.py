@@ -30,7 +30,7 @@ from ktiree.engine.sources import PIECE_BYTES, Source
 from ktiree.errors import ArgumentError, CheckpointError, Error
 from ktiree.files import LOCK_FILE, Memo, file_checksum, locked
 from ktiree.progress import Report, progress_bar
-from ktiree.runtime.archive import Archive, as_bytes, write_at
+from ktiree.runtime.archive import Archive, as_bytes, prepare_huge_pages, write_at
 from ktiree.runtime.buffers import Array
 from ktiree.version import __version__
 
@@ -149,6 +149,7 @@ class _Writer:
                 checksums: dict[str, int] = {}
                 for name, piece in read():
                     data: Array = as_bytes(piece)
+                    prepare_huge_pages(file.fileno(), offsets[name], data.size)
                     offsets[name] = write_at(file.fileno(), offsets[name], data)
                     checksums[name] = zlib.crc32(data.data, checksums.get(name, 0))
                     report(written := written + data.size, total)

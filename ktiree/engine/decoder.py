@@ -46,6 +46,27 @@ class Experts(Protocol):
         """Has the parts of the result written, after what is in the chain and before what follows."""
 
 
+def full_cache_shape(model: Architecture) -> tuple[int, ...]:
+    """That of the default cache, for which a module may have a `decode` function."""
+    heads, *channels = model.cache_shape
+    return model.layers, blocks_for(model.max_positions), heads, PageFormat("f16", *channels).size
+
+
+class _OneToken:
+    """The arguments of `decode`, which stay in place from step to step."""
+
+    def __init__(self, cache: PagedCache) -> None:
+        shapes = (1,), (1,), (1,), (1, cache.pool.capacity)
+        self.buffers = [Buffer(np.zeros(shape, np.int64)) for shape in shapes]
+        self._token, _, self._position, self._table = (
+            each.array.reshape(-1).data.cast("B").cast("q") for each in self.buffers
+        )
+
+    def hold(self, token: int, history: History) -> None:
+        self._token[0], self._position[0] = token, len(history.tokens)
+        self._table[: len(history.table)] = history.table
+
+
 class _Handover:
     """What passes between the stages of a step."""
 
@@ -82,6 +103,8 @@ class Decoder:
         self.sparse, cache.is_rated = sparse, bool(sparse and sparse.anchor == "dynamic")
         self._loaded: tuple[Module, PagedCache, Sequence[Experts]] | None = module, cache, experts
         self._handover: _Handover | None = None
+        is_default = format.dtype == "f16" and cache.pages.array.shape == full_cache_shape(model)
+        self._one_token = _OneToken(cache) if is_default and module.exports("decode") else None
         self._finished: list[History] = []
         self._ids, self._picks = Staging(np.int64), Staging(np.int64)
         self._lock = Lock()
@@ -170,6 +193,11 @@ class Decoder:
             self._drop_finished(cache)
             start, end = len(history.tokens), len(history.tokens) + len(tokens)
             cache.make_writable(history.table, start, end)
+            if self._one_token and end - start == 1:
+                self._one_token.hold(tokens[0], history)
+                self.kernels.workers.call(module, "decode", *self._one_token.buffers, cache.pages, logits)
+                history.tokens.extend(tokens)
+                return
             cache.replace(EVERY_LAYER, history.table, start, end)
             ids, tables = self._ids.holding(np.array(tokens)), stacked([history.table])
             batch = cache.batch(np.zeros(len(tokens), int), np.arange(start, end), tables)

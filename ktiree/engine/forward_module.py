@@ -10,6 +10,7 @@ from ktiree.checkpoints.bundle import Bundle
 from ktiree.checkpoints.manifest import Contents
 from ktiree.compiler import templates, toolchain
 from ktiree.compiler.operators import compiling_pool
+from ktiree.engine.decoder import full_cache_shape
 from ktiree.errors import CheckpointError, Error
 from ktiree.files import cache_folder, content_hash, writing_to_cache
 from ktiree.progress import progress_bar
@@ -44,6 +45,7 @@ def render_decoder(contents: Contents, build: Build) -> str:
         model=model,
         staged=build.staged,
         sparse=build.sparse,
+        full_cache=build.target.tuned and not build.sparse and full_cache_shape(model),
         packings=contents.packings,
         vectors=contents.vectors,
         rope_turns=[*model.rope_turns, *[0.0] * still_pairs],

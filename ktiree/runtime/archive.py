@@ -4,6 +4,7 @@ IREE's own writer needs all the data at once. This lets an archive be filled in 
 bytes the same with every version of IREE.
 """
 
+import contextlib
 import mmap
 import os
 import struct
@@ -18,6 +19,7 @@ from ktiree.runtime.buffers import ALIGNMENT, Array, advise
 # As in IREE's schemas/parameter_archive.h, version 0. The table and each entry of it start at a multiple of 16.
 _HEADER, _ENTRY = struct.Struct("<4sHHQQQQ6Q8x"), struct.Struct("<QIQ4QQ2Q4x")
 _DATA_ENTRY = 2
+_HUGE_PAGE, _MADV_POPULATE_READ = 2**21, 22
 
 
 class Archive:
@@ -63,6 +65,21 @@ class Archive:
     def gaps_are_blank(self, data: Array) -> bool:
         ends = [len(self.header), *(at + self.sizes[name] for name, at in self.offsets.items())]
         return not any(data[end:start].any() for end, start in zip(ends, self.offsets.values(), strict=False))
+
+
+def prepare_huge_pages(descriptor: int, offset: int, size: int) -> None:
+    """Has the page cache hold a part of a file, which is about to be written, in huge pages.
+
+    Left to itself, it would take its page sizes from the writes, and decoding would be 5% slower until it was evicted.
+    """
+    start = offset - offset % _HUGE_PAGE
+    end = min(offset + size + -(offset + size) % _HUGE_PAGE, os.fstat(descriptor).st_size)
+    with (
+        contextlib.suppress(OSError, ValueError),
+        mmap.mmap(descriptor, end - start, prot=mmap.PROT_READ, offset=start) as memory,
+    ):
+        for advice in (mmap.MADV_HUGEPAGE, _MADV_POPULATE_READ):
+            memory.madvise(advice)
 
 
 def write_at(descriptor: int, offset: int, values: Array) -> int:

@@ -100,26 +100,16 @@ class Device:
     ) -> tuple[rt.VmContext, rt.VmFunction, rt.VmVariantList, rt.VmVariantList]:
         function, scratch_size = module.lookup(name)
         context = self._contexts.get(module) or self.load(module)
-        packed, results = self._pack(arguments, fences), rt.VmVariantList(2)
+        results = rt.VmVariantList(2)
+        if scratch_size is None:
+            return context, function, _pack(arguments, fences), results
+        packed = _pack((*arguments, self._scratch), fences)
         context.invoke(scratch_size, packed, results)
         # IREE would overrun a scratch buffer that is too small.
         if (needed := results.get_variant(0)) > self._scratch.array.size:
             self._scratch = Buffer(reserve_on(self._nodes, (2 * needed,), np.uint8))
-            packed = self._pack(arguments, fences)
+            packed = _pack((*arguments, self._scratch), fences)
         return context, function, packed, results
-
-    def _pack(self, arguments: tuple[Argument, ...], fences: tuple[rt.HalFence, ...]) -> rt.VmVariantList:
-        packed = rt.VmVariantList(len(arguments) + 3)
-        for argument in (*arguments, self._scratch):
-            if isinstance(argument, Buffer):
-                packed.push_ref(argument.view)
-            elif isinstance(argument, int):
-                packed.push_int(argument)
-            else:
-                packed.push_float(argument)
-        for fence in fences:
-            packed.push_ref(fence)
-        return packed
 
     def _create(self) -> rt.HalDevice:
         if self.placement is None:
@@ -137,6 +127,20 @@ class Device:
         self._contexts = weakref.WeakKeyDictionary()
         self._device = None
         self._scratch = Buffer(reserve((1,), np.uint8, huge_pages=False))
+
+
+def _pack(arguments: tuple[Argument, ...], fences: tuple[rt.HalFence, ...]) -> rt.VmVariantList:
+    packed = rt.VmVariantList(len(arguments) + len(fences))
+    for argument in arguments:
+        if isinstance(argument, Buffer):
+            packed.push_ref(argument.view)
+        elif isinstance(argument, int):
+            packed.push_int(argument)
+        else:
+            packed.push_float(argument)
+    for fence in fences:
+        packed.push_ref(fence)
+    return packed
 
 
 def _abandon_inherited_devices() -> None:

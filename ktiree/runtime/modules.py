@@ -26,14 +26,18 @@ class Module:
             self._bytecode = rt.VmModule.copy_buffer(_INSTANCE, path.read_bytes())
         except (OSError, ValueError, RuntimeError) as error:
             raise Error(f"cannot load the module {path}: {error}") from None
-        self._functions: dict[str, tuple[rt.VmFunction, rt.VmFunction]] = {}
+        self._functions: dict[str, tuple[rt.VmFunction, rt.VmFunction | None]] = {}
 
-    def lookup(self, name: str) -> tuple[rt.VmFunction, rt.VmFunction]:
-        """A function, and the one that tells how much scratch memory it needs for the same arguments."""
+    def lookup(self, name: str) -> tuple[rt.VmFunction, rt.VmFunction | None]:
+        """A function, and any that tells how much scratch memory it needs for the same arguments."""
         if name not in self._functions:
             function = self._exported(name)
-            self._functions[name] = function, self._exported(function.reflection["iree.abi.transients.size"])
+            query = function.reflection.get("iree.abi.transients.size")
+            self._functions[name] = function, self._exported(query) if query else None
         return self._functions[name]
+
+    def exports(self, name: str) -> bool:
+        return self._bytecode.lookup_function(name) is not None
 
     def instantiate(self, device: rt.HalDevice) -> rt.VmContext:
         index = rt.ParameterIndex()

@@ -65,8 +65,8 @@ INLINE void keep_ahead(const int bits, const int values, const char** ahead) {
 }
 
 // scores[r][at ...] += queries[r][k] * keys[k][at ...]. A group is scaled once, after it has been summed.
-INLINE void key_tile(const int bits, const int rows, const int vectors, const float* const* queries, Side keys,
-                     int64_t depth, float* const* scores, int64_t at, const char** ahead) {
+INLINE void key_tile(const int bits, const int rows, const int vectors, const float* const* queries,
+                     Side keys, int64_t depth, float* const* scores, int64_t at, const char** ahead) {
   const int size = bits == 16 ? 2 : 1, per_code = bits == 4 ? 2 : 1;
   const int64_t span = bits == 16 ? depth : 32;
   const float* row[ATTENTION_ROWS];
@@ -78,7 +78,8 @@ INLINE void key_tile(const int bits, const int rows, const int vectors, const fl
       keep_ahead(bits, vectors * LANES * per_code, ahead);
       UNROLL for (int is_high = 0; is_high < per_code; ++is_high) {
         f32v column[WIDEST];
-        UNROLL for (int v = 0; v < vectors; ++v) column[v] = read_levels(bits, codes + v * LANES * size, is_high);
+        UNROLL for (int v = 0; v < vectors; ++v) column[v] =
+            read_levels(bits, codes + v * LANES * size, is_high);
         add_outer_product(rows, vectors, sum, column, row, k + 16 * is_high, 0);
       }
     }
@@ -86,16 +87,19 @@ INLINE void key_tile(const int bits, const int rows, const int vectors, const fl
       const int64_t token = at + v * LANES;
       // Repeated rows share their scores, so all are read before any is written.
       UNROLL for (int r = 0; r < rows && bits < 16; ++r) {
-        sum[r][v] = multiply_add(sum[r][v], load(keys.scales + first / 32 * BLOCK + token), load(scores[r] + token));
+        sum[r][v] =
+            multiply_add(sum[r][v], load(keys.scales + first / 32 * BLOCK + token), load(scores[r] + token));
       }
       UNROLL for (int r = 0; r < rows; ++r) store(scores[r] + token, sum[r][v]);
     }
   }
 }
 
-// out[r][at ...] += weights[r][k] * values[k][at ...] for k from `first` up to `last`. The scales go into the weights.
-INLINE void value_tile(const int bits, const int rows, const int vectors, const float* const* weights, Side values,
-                       int64_t first, int64_t last, float* const* out, int64_t at, const char** ahead) {
+// out[r][at ...] += weights[r][k] * values[k][at ...] for k from `first` up to `last`. The scales go into the
+// weights.
+INLINE void value_tile(const int bits, const int rows, const int vectors, const float* const* weights,
+                       Side values, int64_t first, int64_t last, float* const* out, int64_t at,
+                       const char** ahead) {
   _Alignas(CACHE_LINE) float scaled[ATTENTION_ROWS][(WIDEST * LANES + 31) / 32 * BLOCK];
   f32v sum[ATTENTION_ROWS][WIDEST];
   const float* row[ATTENTION_ROWS];
@@ -114,7 +118,8 @@ INLINE void value_tile(const int bits, const int rows, const int vectors, const 
     f32v column[WIDEST];
     UNROLL for (int v = 0; v < vectors; ++v) {
       const uint64_t channel = (vectors * LANES < 32 || bits > 4 ? at : at / 32 * 32) + v * LANES;
-      column[v] = read_levels(bits, codes + (bits == 4 ? channel / 32 * 16 + channel % 16 : channel * bits / 8), channel & 16);
+      column[v] = read_levels(
+          bits, codes + (bits == 4 ? channel / 32 * 16 + channel % 16 : channel * bits / 8), channel & 16);
     }
     add_outer_product(rows, vectors, sum, column, row, k, bits == 16 ? 0 : BLOCK);
   }
@@ -197,7 +202,8 @@ INLINE void soften(float* scores, int visible, float scale, float* maximum, floa
 }
 
 INLINE void widen_scales(const uint16_t* halves, int64_t groups, float* scales) {
-  ROLLED for (int64_t at = 0; at < groups * BLOCK; at += LANES) store(scales + at, widen_f16(*(const u16v*)(halves + at)));
+  ROLLED for (int64_t at = 0; at < groups * BLOCK; at += LANES)
+      store(scales + at, widen_f16(*(const u16v*)(halves + at)));
 }
 
 // Those of values have their groups innermost. The usual heads, of 64 and 128, need only shuffles.
@@ -236,8 +242,10 @@ int ktiree_attend_block(const float* queries, int64_t queries_at, const uint16_t
   _Alignas(CACHE_LINE) float key_scales[MOST_GROUPS * BLOCK], value_scales[MOST_GROUPS * BLOCK];
   if (bits < 16) {
     // The scales are stored last and needed first.
-    for (int64_t at = 0; at < depth * BLOCK / 32; at += CACHE_LINE / 2) prefetch(next_page + depth * halves + at, 1);
-    for (int64_t at = 0; at < width * BLOCK / 32; at += CACHE_LINE / 2) prefetch(next_page + values_at + width * halves + at, 1);
+    for (int64_t at = 0; at < depth * BLOCK / 32; at += CACHE_LINE / 2)
+      prefetch(next_page + depth * halves + at, 1);
+    for (int64_t at = 0; at < width * BLOCK / 32; at += CACHE_LINE / 2)
+      prefetch(next_page + values_at + width * halves + at, 1);
     widen_scales(page + depth * halves, min(depth / 32, MOST_GROUPS), key_scales);
     transpose_scales(page + values_at + width * halves, min(width / 32, MOST_GROUPS), value_scales);
   }

@@ -22,9 +22,11 @@ INLINE void multiply(const Layout layout, Panels w, Rows x, int64_t rows, float*
   multiply_floats(layout, w, x, rows, out);
 }
 
-#define DEFINE_MULTIPLY(name, ...)                                             \
-  static void multiply_by_##name(Panels w, Rows x, int64_t rows, float* out) { \
-    multiply(layout_##name, w, x, rows, out);                                  \
+// Passing the structs by value would copy them with wider loads than their stores, which then wait for all
+// earlier ones.
+#define DEFINE_MULTIPLY(name, ...)                                                              \
+  static void multiply_by_##name(const Panels* w, const Rows* x, int64_t rows, float* out) {    \
+    multiply(layout_##name, (Panels){w->codes, w->scales, w->steps, w->fields}, *x, rows, out); \
   }
 EACH_LAYOUT(DEFINE_MULTIPLY)
 
@@ -38,7 +40,7 @@ int ktiree_matmul(const uint32_t* codes, int64_t codes_at, const uint16_t* scale
   const Rows input = {x + x_at, sources + sources_at, stride};
 #define CALL_MULTIPLY(name, ...)                                                \
   if (rows && possible >> layout_##name.id & 1 && layout == layout_##name.id) { \
-    OUTLINE multiply_by_##name(w, input, rows, out + out_at);                   \
+    OUTLINE multiply_by_##name(&w, &input, rows, out + out_at);                 \
   }
   EACH_LAYOUT(CALL_MULTIPLY)
   return 0;
