@@ -15,6 +15,7 @@ from build_tools.benchmark.limits import Limits
 from build_tools.benchmark.pass_key import pass_key
 from build_tools.benchmark.plots import draw_plots
 from build_tools.benchmark.repacking import repacking
+from build_tools.benchmark.scaling import scaling
 from build_tools.benchmark.sharding import sharding
 from ktiree.targets import cpu_name
 
@@ -22,11 +23,13 @@ Work = Callable[[ktiree.Runtime, Limits, argparse.Namespace], Results]
 WORKS: dict[str, Work] = {
     "qwen": lambda runtime, limits, options: layers.expert_layers("qwen", formats.FORMATS, runtime, limits, options),
     "kimi": lambda runtime, limits, options: layers.expert_layers("kimi", ["int4"], runtime, limits, options),
+    "avx2": lambda runtime, limits, options: layers.held_to_avx2(runtime.threads, limits, options),
     "granite": lambda runtime, limits, options: models.against_transformers(runtime, limits, options.rounds),
     "gguf": lambda runtime, limits, options: models.against_llama(runtime, limits, options.rounds, options.keep),
     "attention": lambda runtime, limits, options: attention.dense_attention(runtime, limits, options.rounds),
     "sparse": lambda runtime, _, options: attention.sparse_attention(runtime, options.rounds),
     "pass-key": lambda runtime, _, options: pass_key(runtime, options.keep),
+    "scaling": lambda runtime, _, options: scaling(runtime.threads, options.rounds),
     "sharding": lambda runtime, _, options: sharding(runtime, options),
     "repacking": lambda runtime, _, options: repacking(runtime, options.rounds),
     "bundling": lambda *_: bundling(),

@@ -13,7 +13,9 @@ from build_tools.benchmark.limits import Limits
 from build_tools.benchmark.native import build_library
 from build_tools.benchmark.peers import Peer
 from ktiree.cli import workloads
+from ktiree.targets import runnable_targets
 
+_FLOAT_FORMATS = ("bf16", "fp8", "fp8-row")
 SHAPES = {"qwen": workloads.QWEN, "kimi": workloads.KIMI}
 
 
@@ -26,7 +28,15 @@ def expert_layers(
     return results
 
 
-def _expert_layer(name: str, format: str, runtime: ktiree.Runtime, limits: Limits, options: Any) -> Results:
+def held_to_avx2(threads: int, limits: Limits, options: Any) -> Results:
+    if "avx2" not in [target.name for target in runnable_targets()]:
+        return {}
+    return _expert_layer("qwen", "int4", ktiree.Runtime(threads=threads, target="avx2"), limits, options, ", avx2")
+
+
+def _expert_layer(
+    name: str, format: str, runtime: ktiree.Runtime, limits: Limits, options: Any, suffix: str = ""
+) -> Results:
     shape, results = SHAPES[name], {}
     layer = workloads.ExpertLayer(shape, format, runtime, formats.random_weight)
     peers = {}
@@ -45,14 +55,18 @@ def _expert_layer(name: str, format: str, runtime: ktiree.Runtime, limits: Limit
         theirs = {f"kt-kernel {kernel} ms": functools.partial(peer.turn, "seconds") for kernel, peer in peers.items()}
         timers = {"ktiree ms": functools.partial(turn, layer.seconds), **theirs}
         contenders = {label: functools.partial(milliseconds, timer, tokens) for label, timer in timers.items()}
-        figures = interleaved({**contenders, **limits.contenders()}, options.rounds)
+        figures = interleaved(
+            {**contenders, **limits.contenders("floats" if format in _FLOAT_FORMATS else "bytes")}, options.rounds
+        )
         if theirs:
             figures["speedup"] = min(figures[label] for label in theirs) / figures["ktiree ms"]
         touched = shape.experts * (1 - (1 - shape.routes / shape.experts) ** tokens)
         operations = 6 * tokens * shape.routes * shape.hidden * shape.intermediate
         figures["share of bandwidth"] = touched * layer.expert_bytes / figures["ktiree ms"] / figures["read GB/s"] / 1e6
         figures["GOP/s"] = operations / figures["ktiree ms"] / 1e6
-        results[f"{name} {format} layer, {tokens} tokens"] = figures
+        if figures["peak GOP/s"]:
+            figures["share of peak"] = figures["GOP/s"] / figures["peak GOP/s"]
+        results[f"{name} {format} layer, {tokens} tokens{suffix}"] = figures
     for peer in peers.values():
         peer.close()
     return results

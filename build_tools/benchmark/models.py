@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import sys
+import time
 from pathlib import Path
 
 import ktiree
@@ -35,12 +36,24 @@ def against_llama(runtime: ktiree.Runtime, limits: Limits, rounds: int, folder: 
             method, settings = ("decode_rate", [depth]) if depth else ("prefill_rate", [])
             theirs = {label: functools.partial(peer.turn, method, *settings) for label, peer in peers.items()}
             ours = functools.partial(turn, getattr(workloads, method), model, *settings)
-            figures = interleaved({"ktiree tokens/s": ours, **limits.contenders(), **theirs}, rounds)
+            figures = interleaved(
+                {"ktiree tokens/s": ours, **limits.contenders(None if depth else "bytes"), **theirs}, rounds
+            )
             figures["speedup"] = figures["ktiree tokens/s"] / max(figures[label] for label in peers)
             results[f"granite {kind} {work}"] = figures | (_bandwidth_figures(model, depth, figures) if depth else {})
         for peer in peers.values():
             peer.close()
+        results[f"granite {kind} decode"]["share outside kernels"] = _share_outside_kernels(model)
     return results
+
+
+def _share_outside_kernels(model: ktiree.Model) -> float:
+    """The calling thread's time, for which the workers wait: Python, submitting, and sampling."""
+    workloads.decode_rate(model)
+    busy, start = time.thread_time(), time.perf_counter()
+    for _ in range(4):
+        workloads.decode_rate(model)
+    return (time.thread_time() - busy) / (time.perf_counter() - start)
 
 
 def against_transformers(runtime: ktiree.Runtime, limits: Limits, rounds: int) -> Results:

@@ -5,10 +5,13 @@ from typing import Any
 
 import matplotlib.pyplot as plt
 
+from build_tools.benchmark.formats import FORMATS
 from build_tools.benchmark.interleaving import Results
+from build_tools.benchmark.models import DEPTH, GGUF_KINDS
 from build_tools.benchmark.pass_key import CONTEXT, DEPTHS
 
 _OURS, _MISS, _THEIRS = "#1f6fb2", "#d1495b", "#9aa0a6"
+_TOKENS, _TIMES = (1, 8, 64, 512), "%.1f\N{MULTIPLICATION SIGN}"
 _STYLE = {
     "svg.fonttype": "none",
     "svg.hashsalt": "ktiree",
@@ -20,10 +23,49 @@ _STYLE = {
 
 
 def draw_plots(results: Results, folder: Path) -> None:
-    for name, draw in [("pass-key", _pass_key)]:
+    for name, draw in [("headline", _headline), ("layers", _layers), ("pass-key", _pass_key)]:
         with plt.rc_context(_STYLE):
             if figure := draw(results):
                 figure.savefig(folder / f"{name}.svg", metadata={"Date": None, "Creator": None})
+
+
+def _headline(results: Results) -> Any:
+    layers = {
+        f"{model} int4 expert layer, {tokens} token{'s' * (tokens > 1)}": f"{shape} int4 layer, {tokens} tokens"
+        for shape, model in [("qwen", "Qwen3-30B"), ("kimi", "Kimi-K2")]
+        for tokens in _TOKENS
+    }
+    works = {"prefill": "prefill", "decode": "decoding", f"decode at {DEPTH}": f"decoding at depth {DEPTH:,}"}
+    models = {
+        f"Granite {kind}, {name}": f"granite {kind} {work}" for kind in GGUF_KINDS for work, name in works.items()
+    }
+    panels = {"kt-kernel": layers, "llama.cpp": models}
+    if not all("speedup" in results.get(row, {}) for rows in panels.values() for row in rows.values()):
+        return None
+    figure, axes = plt.subplots(2, sharex=True, figsize=(7, 4.4), height_ratios=[len(layers), len(models)])
+    for panel, (peer, rows) in zip(axes, panels.items(), strict=True):
+        speedups = [results[row]["speedup"] for row in rows.values()]
+        panel.bar_label(panel.barh(list(rows), speedups, color=_OURS), fmt=_TIMES, padding=2)
+        panel.axvline(1, color=_THEIRS)
+        panel.invert_yaxis()
+        panel.set_title(f"Times as fast as {peer}", loc="left")
+    return figure
+
+
+def _layers(results: Results) -> Any:
+    rows = [[results.get(f"qwen {format} layer, {tokens} tokens", {}) for format in FORMATS] for tokens in _TOKENS]
+    if not all("speedup" in figures for row in rows for figures in row):
+        return None
+    figure, axes = plt.subplots(1, len(_TOKENS), sharex=True, sharey=True, figsize=(8, 2.8))
+    for panel, tokens, row in zip(axes, _TOKENS, rows, strict=True):
+        speedups = [figures["speedup"] for figures in row]
+        bars = panel.barh(FORMATS, speedups, color=[_OURS if each >= 1 else _MISS for each in speedups])
+        panel.bar_label(bars, fmt=_TIMES, padding=2)
+        panel.axvline(1, color=_THEIRS)
+        panel.set(title=f"{tokens} token{'s' * (tokens > 1)}", xmargin=0.2)
+    axes[0].invert_yaxis()
+    figure.suptitle("A Qwen3-30B expert layer: times as fast as kt-kernel")
+    return figure
 
 
 def _pass_key(results: Results) -> Any:

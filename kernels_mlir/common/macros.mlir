@@ -119,15 +119,16 @@
   {{ name }} = arith.divf {{ name }}_one, {{ name }}_divisor : f32
 {% endmacro %}
 
-{# Defines the i32 `name`, which sorts as the f32 `value` does. Unlike floats, such keys always have an order. #}
-{% macro sort_key(name, value) %}
-  {{ name }}_31 = arith.constant 31 : i32
-  {{ name }}_magnitude = arith.constant 0x7FFFFFFF : i32
-  {{ name }}_bits = arith.bitcast {{ value }} : f32 to i32
-  {{ name }}_sign = arith.shrsi {{ name }}_bits, {{ name }}_31 : i32
-  {{ name }}_flip = arith.andi {{ name }}_sign, {{ name }}_magnitude : i32
-  {{ name }}_complement = arith.xori {{ name }}_bits, {{ name }}_flip : i32
-  {{ name }} = arith.subi {{ name }}_complement, {{ name }}_sign : i32
+{# Defines the i32 `name`, which sorts as the f32 `value` does, or a vector of them. Unlike floats, such keys always have an order. #}
+{% macro sort_key(name, value, lanes=none) %}
+{% set key, splat = ("vector<%dxi32>" % lanes, "dense<%d>") if lanes else ("i32", "%d") %}
+  {{ name }}_31 = arith.constant {{ splat % 31 }} : {{ key }}
+  {{ name }}_magnitude = arith.constant {{ splat % (2 ** 31 - 1) }} : {{ key }}
+  {{ name }}_bits = arith.bitcast {{ value }} : {{ key.replace("i32", "f32") }} to {{ key }}
+  {{ name }}_sign = arith.shrsi {{ name }}_bits, {{ name }}_31 : {{ key }}
+  {{ name }}_flip = arith.andi {{ name }}_sign, {{ name }}_magnitude : {{ key }}
+  {{ name }}_complement = arith.xori {{ name }}_bits, {{ name }}_flip : {{ key }}
+  {{ name }} = arith.subi {{ name }}_complement, {{ name }}_sign : {{ key }}
 {% endmacro %}
 
 {# Defines `name` as the tensor `value`, whose dimensions are `dynamic_sizes`, with another float type. #}

@@ -1,76 +1,95 @@
 {% import "common/macros.mlir" as m %}
+{% import "tuned/macros.mlir" as t %}
+{% set entries = "vector<8xi64>" %}
 {% macro relative_likelihood() %}
     %token = linalg.index 0 : index
     %peak = tensor.extract %best[%token, %c0] : !rows
     %gap = arith.subf %logit, %peak : f32
     %likelihood = math.exp %gap : f32
 {% endmacro %}
-!ranks = tensor<?x?xi32>
 
-// Each score's place in its row, from 0 for the best. Counting needs no sort, and gives distinct ranks even to NaN.
-util.func private @rank(%scores: !rows) -> !ranks {
-  {{ m.sizes("%scores", "!rows", "T E") }}
-  {{ m.filled("%no_ranks", 0, "i32", "!ranks", "%T, %E") }}
-  %ranks = linalg.generic {{ loops("te,tf->te") }} ins(%scores, %scores : !rows, !rows) outs(%no_ranks : !ranks) {
-  ^bb0(%own: f32, %other: f32, %rank: i32):
-    %own_id = linalg.index 1 : index
-    %other_id = linalg.index 2 : index
-    {{ m.sort_key("%own_key", "%own") }}
-    {{ m.sort_key("%other_key", "%other") }}
-    %higher = arith.cmpi sgt, %other_key, %own_key : i32
-    %equal = arith.cmpi eq, %other_key, %own_key : i32
-    %earlier = arith.cmpi ult, %other_id, %own_id : index
-    %wins_tie = arith.andi %equal, %earlier : i1
-    %ahead = arith.ori %higher, %wins_tie : i1
-    %step = arith.extui %ahead : i1 to i32
-    %next = arith.addi %rank, %step : i32
-    linalg.yield %next : i32
-  } -> !ranks
-  util.return %ranks : !ranks
+stream.executable private @picking {
+  {{ t.export("pick") }}
+  builtin.module {
+    // A workgroup takes one row, and finds its k best in as many passes. An entry is a score's sort key above its
+    // negated column, so all are distinct and have an order, even with NaN.
+    func.func @pick(%scores_binding: !stream.binding, %values_binding: !stream.binding, %T: index, %E: index, %k: index,
+        %ids_binding: !stream.binding, %best_binding: !stream.binding) {
+      {{ m.indices(0, 1, 8) }}
+{% for name, type, width in [("scores", "f32", "%E"), ("values", "f32", "%E"), ("ids", "i64", "%k"), ("best", "f32", "%k")] %}
+      {{ t.bind(name, "memref<?x?x%s>" % type, "%T, " ~ width) }}
+{% endfor %}
+      %row = stream.dispatch.workgroup.id[0] : index
+      %zero = arith.constant 0.0 : f32
+      %column_bits = arith.constant 0x7FFFFFFF : i64
+      %no_ceiling = arith.constant {{ 2 ** 63 - 1 }} : i64
+      %none = arith.constant dense<{{ -(2 ** 63) }}> : {{ entries }}
+      %half_word = arith.constant dense<32> : {{ entries }}
+      %first_lows = arith.constant dense<{{ range(2 ** 31 - 1, 2 ** 31 - 9, -1) | list }}> : {{ entries }}
+      %low_step = arith.constant dense<8> : {{ entries }}
+      %count = arith.index_cast %E : index to i64
+      %beyond = arith.subi %column_bits, %count : i64
+      %all_beyond = vector.broadcast %beyond : i64 to {{ entries }}
+      %last = scf.for %route = %c0 to %k step %c1 iter_args(%ceiling = %no_ceiling) -> i64 {
+        %ceilings = vector.broadcast %ceiling : i64 to {{ entries }}
+        %leaders, %unused = scf.for %column = %c0 to %E step %c8 iter_args(%so_far = %none, %lows = %first_lows) -> ({{ entries }}, {{ entries }}) {
+          %some = vector.transfer_read %scores[%row, %column], %zero : memref<?x?xf32>, vector<8xf32>
+          {{ m.sort_key("%keys", "%some", 8) }}
+          %wide = arith.extsi %keys : vector<8xi32> to {{ entries }}
+          %highs = arith.shli %wide, %half_word : {{ entries }}
+          %own = arith.ori %highs, %lows : {{ entries }}
+          %exists = arith.cmpi sgt, %lows, %all_beyond : {{ entries }}
+          %is_left = arith.cmpi slt, %own, %ceilings : {{ entries }}
+          %competes = arith.andi %exists, %is_left : vector<8xi1>
+          %offers = arith.select %competes, %own, %none : vector<8xi1>, {{ entries }}
+          %next = arith.maxsi %offers, %so_far : {{ entries }}
+          %next_lows = arith.subi %lows, %low_step : {{ entries }}
+          scf.yield %next, %next_lows : {{ entries }}, {{ entries }}
+        }
+        %winner = vector.reduction <maxsi>, %leaders : {{ entries }} into i64
+        %low = arith.andi %winner, %column_bits : i64
+        %id = arith.subi %column_bits, %low : i64
+        %column = arith.index_cast %id : i64 to index
+        %value = memref.load %values[%row, %column] : memref<?x?xf32>
+        memref.store %id, %ids[%row, %route] : memref<?x?xi64>
+        memref.store %value, %best[%row, %route] : memref<?x?xf32>
+        scf.yield %winner : i64
+      }
+      return
+    }
+  }
 }
 
-// The columns of the k first ranks, and their values.
-util.func private @pick(%ranks: !ranks, %values: !rows, %k: index) -> (!table, !rows) {
-  {{ m.sizes("%values", "!rows", "T") }}
-  {{ m.filled("%no_ids", 0, "i64", "!table", "%T, %k") }}
-  {{ m.filled("%no_values", "0.0", "f32", "!rows", "%T, %k") }}
-  %ids, %best = linalg.generic {{ loops("te,te->tj,tj") }}
-      ins(%ranks, %values : !ranks, !rows) outs(%no_ids, %no_values : !table, !rows) {
-  ^bb0(%rank: i32, %value: f32, %found_id: i64, %found_value: f32):
-    %route = linalg.index 1 : index
-    %expert = linalg.index 2 : index
-    %wanted = arith.index_cast %route : index to i32
-    %id = arith.index_cast %expert : index to i64
-    %matches = arith.cmpi eq, %rank, %wanted : i32
-    %next_id = arith.select %matches, %id, %found_id : i64
-    %next_value = arith.select %matches, %value, %found_value : f32
-    linalg.yield %next_id, %next_value : i64, f32
-  } -> (!table, !rows)
+// The columns of each row's k highest scores, best first, and their %values. The lower column wins a tie.
+util.func private @pick(%scores: !rows, %values: !rows, %k: index) -> (!table, !rows) {
+  {{ m.indices(1) }}
+  {{ m.sizes("%scores", "!rows", "T E") }}
+  {{ m.sizes("%values", "!rows", "value_rows value_columns") }}
+  %ids, %best = flow.dispatch @picking::@pick[%T, %c1](%scores, %values, %T, %E, %k)
+      : (!rows{%T, %E}, !rows{%value_rows, %value_columns}, index, index, index) -> (!table{%T, %k}, !rows{%T, %k})
   util.return %ids, %best : !table, !rows
 }
 
 // The k likeliest experts of each token, best first, with their softmax probabilities.
 util.func private @top_k(%logits: !rows, %k: index, %renormalize: i1) -> (!table, !rows) {
   {{ m.indices(0) }}
-  {{ m.sizes("%logits", "!rows", "T E") }}
-  %ranks = util.call @rank(%logits) : (!rows) -> !ranks
-  %ids, %best = util.call @pick(%ranks, %logits, %k) : (!ranks, !rows, index) -> (!table, !rows)
+  {{ m.sizes("%logits", "!rows", "T") }}
+  %ids, %best = util.call @pick(%logits, %logits, %k) : (!rows, !rows, index) -> (!table, !rows)
 
   // Softmax, over the chosen experts when renormalizing and otherwise over all.
-  %counted = arith.select %renormalize, %k, %E : index
   {{ m.filled("%zeros", "0.0", "f32", "!vector", "%T") }}
-  %totals = linalg.generic {{ loops("te,te->t") }} ins(%ranks, %logits : !ranks, !rows) outs(%zeros : !vector) {
-  ^bb0(%rank: i32, %logit: f32, %sum: f32):
+{% for name in ["best", "logits"] %}
+  %{{ name }}_totals = linalg.generic {{ loops("te->t") }} ins(%{{ name }} : !rows) outs(%zeros : !vector) {
+  ^bb0(%logit: f32, %sum: f32):
     {{ relative_likelihood() }}
-    %limit = arith.index_cast %counted : index to i32
-    %counts = arith.cmpi ult, %rank, %limit : i32
-    %term = arith.select %counts, %likelihood, %zeros_value : f32
-    %next = arith.addf %sum, %term : f32
+    %next = arith.addf %sum, %likelihood : f32
     linalg.yield %next : f32
   } -> !vector
+{% endfor %}
   %empty = tensor.empty(%T, %k) : !rows
-  %weights = linalg.generic {{ loops("tj,t->tj") }} ins(%best, %totals : !rows, !vector) outs(%empty : !rows) {
-  ^bb0(%logit: f32, %total: f32, %unused: f32):
+  %weights = linalg.generic {{ loops("tj,t,t->tj") }} ins(%best, %best_totals, %logits_totals : !rows, !vector, !vector) outs(%empty : !rows) {
+  ^bb0(%logit: f32, %of_chosen: f32, %of_all: f32, %unused: f32):
+    %total = arith.select %renormalize, %of_chosen, %of_all : f32
     {{ relative_likelihood() }}
     %weight = arith.divf %likelihood, %total : f32
     linalg.yield %weight : f32

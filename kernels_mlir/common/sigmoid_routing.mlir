@@ -1,6 +1,30 @@
 {% import "common/macros.mlir" as m %}
 // DeepSeek-V3's routing, on top of common/routing.mlir. A bias steers the choice of experts, but not their weights.
 
+!ranks = tensor<?x?xi32>
+
+// Each score's place in its row, from 0 for the best. Counting needs no sort, and gives distinct ranks even to NaN.
+util.func private @rank(%scores: !rows) -> !ranks {
+  {{ m.sizes("%scores", "!rows", "T E") }}
+  {{ m.filled("%no_ranks", 0, "i32", "!ranks", "%T, %E") }}
+  %ranks = linalg.generic {{ loops("te,tf->te") }} ins(%scores, %scores : !rows, !rows) outs(%no_ranks : !ranks) {
+  ^bb0(%own: f32, %other: f32, %rank: i32):
+    %own_id = linalg.index 1 : index
+    %other_id = linalg.index 2 : index
+    {{ m.sort_key("%own_key", "%own") }}
+    {{ m.sort_key("%other_key", "%other") }}
+    %higher = arith.cmpi sgt, %other_key, %own_key : i32
+    %equal = arith.cmpi eq, %other_key, %own_key : i32
+    %earlier = arith.cmpi ult, %other_id, %own_id : index
+    %wins_tie = arith.andi %equal, %earlier : i1
+    %ahead = arith.ori %higher, %wins_tie : i1
+    %step = arith.extui %ahead : i1 to i32
+    %next = arith.addi %rank, %step : i32
+    linalg.yield %next : i32
+  } -> !ranks
+  util.return %ranks : !ranks
+}
+
 // Each expert's score, and that plus its bias.
 util.func private @sigmoid_scores(%logits: !rows, %bias: !vector) -> (!rows, !rows) {
   {{ m.sizes("%logits", "!rows", "T E") }}

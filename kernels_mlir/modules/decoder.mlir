@@ -88,8 +88,7 @@ util.func private @route_{{ layer }}({{ d.normal_arguments }}) -> (!table, !rows
   {{ d.size("chosen", model.chosen_groups) }}
   %allowed = util.call @keep_best_groups(%steered, %groups, %chosen) : (!rows, index, index) -> !rows
 {% endif %}
-  %ranks = util.call @rank({{ "%allowed" if by_groups else "%steered" }}) : (!rows) -> !ranks
-  %ids, %picked = util.call @pick(%ranks, %scores, %k) : (!ranks, !rows, index) -> (!table, !rows)
+  %ids, %picked = util.call @pick({{ "%allowed" if by_groups else "%steered" }}, %scores, %k) : (!rows, !rows, index) -> (!table, !rows)
   {{ d.scalar("scale", model.route_scale) }}
   %weights = util.call @scale_routes(%picked, %renormalize, %scale) : (!rows, i1, f32) -> !rows
 {% else %}

@@ -99,8 +99,13 @@ INLINE void stored_scales(const Unpacked* panels, int column, f32v* scales) {
 }
 
 INLINE i32v dot_start(const Kind kind, const Int8Group* x, int span) {
-  const offsets all = (offsets)(i32v)x->offset, first = (offsets)(i32v)x->offset_16;
-  return (i32v)((kind.span == GROUP ? all : span ? all - first : first) * (offsets)(bias_of(kind) / 8));
+  offsets all = (offsets)(i32v)x->offset, first = (offsets)(i32v)x->offset_16;
+  if (bias_of(kind) > 8) {  // LLVM would work on one lane, and then pay for spreading it.
+    OPAQUE(all);
+    OPAQUE(first);
+  }
+  all *= (offsets)(bias_of(kind) / 8), first *= (offsets)(bias_of(kind) / 8);
+  return (i32v)(kind.span == GROUP ? all : span ? all - first : first);
 }
 
 // Every path ends a span here, which is why they all give the same bits.

@@ -15,6 +15,7 @@ INLINE void add_group(const Kind kind, const int rows, const Group* w, const Int
   const Int8Group* row[STREAM_ROWS];
   Inputs inputs[STREAM_ROWS];
   UNROLL for (int r = 0; r < rows; ++r) inputs[r] = load_inputs(row[r] = x[r] + g);
+  f32v total[STREAM_ROWS][STREAM_VECTORS];
   UNROLL for (int span = 0; span < GROUP / kind.span; ++span) {
     i32v dot[STREAM_ROWS][STREAM_VECTORS];
     UNROLL for (int r = 0; r < rows; ++r) {
@@ -33,7 +34,9 @@ INLINE void add_group(const Kind kind, const int rows, const Group* w, const Int
       const float scale = row[r]->scale, sum = row[r]->sum;
       UNROLL for (int v = 0; v < STREAM_VECTORS; ++v) {
         float* home = out + r * COLUMNS + v * LANES;
-        store(home, add_span(kind, load(home), dot_end(kind.bits, dot[r][v]), w[v].scales, span, scale, sum));
+        total[r][v] = add_span(kind, span ? total[r][v] : load(home), dot_end(kind.bits, dot[r][v]),
+                               w[v].scales, span, scale, sum);
+        if ((span + 1) * kind.span == GROUP) store(home, total[r][v]);
       }
     }
   }

@@ -13,10 +13,13 @@
 
 // Makes LLVM compute a sum here and now. Its own schedules for a tile spill dozens of registers.
 // It does not merge loads across this, so load each operand once.
+#define IN_ORDER(sum) __asm__ volatile("" : IN_VECTOR_REGISTER(sum))
+// Hides where a vector came from.
+#define OPAQUE(value) __asm__("" : IN_VECTOR_REGISTER(value))
 #ifdef __aarch64__
-#define IN_ORDER(sum) __asm__ volatile("" : "+w"(sum))
+#define IN_VECTOR_REGISTER "+w"
 #else
-#define IN_ORDER(sum) __asm__ volatile("" : "+v"(sum))
+#define IN_VECTOR_REGISTER "+v"
 #endif
 
 #define VECTOR_OF(type) type __attribute__((ext_vector_type(LANES), aligned(2), may_alias))
