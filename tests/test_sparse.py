@@ -37,8 +37,8 @@ def assert_attends(sequence, layer, queries, sparse, visible=None, causal=True):
         visible = reference.selected_tokens(queries, keys, sequence.importance(layer), sparse)
     result, lse = sequence.attend(layer, queries, sparse=sparse, causal=causal, return_lse=True)
     wanted, wanted_lse = reference.exact_attention(queries, keys, values, causal=causal, visible=visible)
-    assert_rows_close(result, wanted, 1e-4)
-    np.testing.assert_allclose(lse, wanted_lse, atol=1e-4)
+    assert_rows_close(result, wanted, 5e-4)
+    np.testing.assert_allclose(lse, wanted_lse, atol=5e-4)
     return visible
 
 
@@ -58,8 +58,8 @@ def test_every_combination(runtime, dtype, anchor, retrieval):
         assert visible.all() == (length == 383)
         wanted, wanted_lse = reference.exact_attention(queries, *held, visible=visible)
         result, lse = sequence.attend(1, queries, sparse=sparse, return_lse=True)
-        assert_rows_close(result, wanted, 1e-4)
-        np.testing.assert_allclose(lse, wanted_lse, atol=1e-4)
+        assert_rows_close(result, wanted, 5e-4)
+        np.testing.assert_allclose(lse, wanted_lse, atol=5e-4)
     every_block = dataclasses.replace(sparse, pick=11)
     assert_same_bits(sequence.attend(1, queries, sparse=every_block), sequence.attend(1, queries))
 

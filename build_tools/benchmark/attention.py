@@ -25,7 +25,7 @@ _random = np.random.default_rng(0)
 def dense_attention(runtime: ktiree.Runtime, limits: Limits, rounds: int) -> Results:
     caches = {dtype: Attention(dtype, 32768, runtime) for dtype in _BITS}
     timers = {f"{dtype} ms": functools.partial(turn, cache.decode_ms) for dtype, cache in caches.items()}
-    decode = interleaved({**timers, **limits.contenders()}, rounds)
+    decode = interleaved({**timers, **limits.contenders()}, 4 * rounds)
     decode["f16's share of bandwidth"] = caches["f16"].layer_bytes / decode["f16 ms"] / decode["read GB/s"] / 1e6
     peer = Peer("attention.TorchAttention", runtime.threads)
     timers = {f"{dtype} ms": functools.partial(turn, cache.prefill_ms) for dtype, cache in caches.items()}

@@ -135,8 +135,18 @@ INLINE void product_tile(const int bits, const int is_keys, const int rows, cons
   value_tile(bits, rows, vectors, a, b, first, last, c, at, ahead);
 }
 
+#ifdef __AVX512VNNI__
+#include "avx512/q8_pages.h"
+enum { Q8_IN_WORDS = 1 };
+#else
+enum { Q8_IN_WORDS = 0 };
+#endif
+
 INLINE void product_row_of_tiles(const int bits, const int is_keys, const int rows, const float* const* a,
                                  Side b, int64_t first, int64_t last, float* const* c, const char* ahead) {
+#ifdef __AVX512VNNI__
+  if (bits == 8) return is_keys ? word_keys(rows, a, b, last, c, ahead) : word_values(rows, a, b, c, ahead);
+#endif
   // As wide as the registers allow, to have enough independent sums in flight.
   const int wide = (rows + 2) * WIDEST <= REGISTERS ? WIDEST : 2, narrow = bits == 16 ? NARROW : 2;
   const int64_t width = is_keys ? BLOCK : b.width;
@@ -275,7 +285,7 @@ int ktiree_attend_block(const float* queries, int64_t queries_at, const uint16_t
     }
     const float* const* weighing = (const float* const*)weights;
     product(bits, 0, count, weighing, values, 0, visible_to_all, result, next_page + values_at);
-    for (int r = 0; r < count; ++r) {
+    for (int r = 0; r < count && !(Q8_IN_WORDS && bits == 8); ++r) {
       if (visible[r] == visible_to_all) continue;
       product(bits, 0, 1, weighing + r, values, visible_to_all, visible[r], result + r, page);
     }

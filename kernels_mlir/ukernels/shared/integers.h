@@ -59,6 +59,10 @@ INLINE void stream_integers(const Layout layout, Panels both, Rows x, int64_t ro
         ROLLED for (; STREAM_ROWS > 1 && r + STREAM_ROWS <= rows; r += STREAM_ROWS) {
           add_group(kind_of(layout), STREAM_ROWS, group, starts + r, g, sums + r * COLUMNS);
         }
+        if (STREAM_ROWS > 2 && r + 2 <= rows) {
+          add_group(kind_of(layout), 2, group, starts + r, g, sums + r * COLUMNS);
+          r += 2;
+        }
         ROLLED for (; r < rows; ++r) add_group(kind_of(layout), 1, group, starts + r, g, sums + r * COLUMNS);
       }
     }
