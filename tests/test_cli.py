@@ -80,7 +80,10 @@ def test_info():
 
 
 def test_bench(tiny_granite):
-    facts = json.loads(run("bench", tiny_granite, "--json")[1])
+    facts = json.loads(run("bench", tiny_granite, "--json", "--profile")[1])
+    for phase in ("prefill", "decode"):
+        assert {"store", "pick"} <= facts[f"{phase}_ms_by_kernel"].keys()
+        assert sum(facts[f"{phase}_ms_by_kernel"].values()) > 0
     assert facts["prefill_tokens_per_s"] > 0
     assert facts["decode_tokens_per_s"] > 0
 

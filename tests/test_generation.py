@@ -52,13 +52,14 @@ def test_a_repeated_prefix_is_not_recomputed(model):
     assert again._statistics.prefilled == 1
 
 
-def test_the_context_ends_generation_and_dropped_streams_free_it(tiny_granite):
+def test_the_context_ends_generation_and_a_paused_stream_gives_way(tiny_granite):
     model = ktiree.load(tiny_granite, context=64)
-    unfinished = model.generate("a", stream=True, **SAMPLED)
-    next(unfinished)
-    with pytest.raises(ktiree.CacheFullError):
-        model.generate("b")
-    del unfinished
+    paused, dropped = (model.generate("a", stream=True, **SAMPLED) for _ in range(2))
+    begun = next(paused) + next(dropped)[:0]
+    del dropped
+    model.generate("b")
+    assert begun + "".join(paused) == model.generate("a", **SAMPLED)
+    assert not model._engine._scheduler.requests
     stream = model.generate("b" * 60, stream=True)
     list(stream)
     assert (stream._statistics.decoded, stream._statistics.ended) == (4, False)
@@ -74,12 +75,16 @@ def test_the_generation_config_is_followed(folder, model):
     assert ktiree.load(folder).generate("a") == ""
 
 
+def decoded(text, tokens, after=()):
+    return filter(None, map(text.reader(after).read, tokens))
+
+
 def test_streaming_never_splits_a_character(tiny_granite):
     text = Text(read_vocabulary(tiny_granite))
     tokens = text.encode_prompt("é日本🙂!")
     assert len(tokens) == 13
-    assert list(text.decode(tokens)) == list("é日本🙂!")
-    assert list(text.decode(tokens[:-2])) == list("é日本")
+    assert list(decoded(text, tokens)) == list("é日本🙂!")
+    assert list(decoded(text, tokens[:-2])) == list("é日本")
 
 
 def test_a_sentencepiece_tokenizer_keeps_spaces_and_survives_stray_bytes(folder):
@@ -90,8 +95,8 @@ def test_a_sentencepiece_tokenizer_keeps_spaces_and_survives_stray_bytes(folder)
     tokenizer.decoder = decoders.Sequence(steps)
     tokenizer.save(str(folder / "tokenizer.json"))
     text = Text(read_vocabulary(folder))
-    assert "".join(text.decode([1], after=[0])) == " two"
-    assert "".join(text.decode([0, 2, 3, 3, 1, 0])) == "oneé\N{REPLACEMENT CHARACTER} two one"
+    assert "".join(decoded(text, [1], after=[0])) == " two"
+    assert "".join(decoded(text, [0, 2, 3, 3, 1, 0])) == "oneé\N{REPLACEMENT CHARACTER} two one"
 
 
 @pytest.mark.parametrize(

@@ -96,7 +96,7 @@ def test_granite_in_transformers_with_our_experts():
 def test_the_documented_step_runs_without_python(tmp_path):
     """What the cache holds is a bundle too."""
     with ktiree.load(GRANITE, weights="int4", runtime=ktiree.Runtime(shards=1)) as model:
-        expected, module = model.logits([1318, 18926, 432])[-1:], model._decoder._open()[0].path
+        expected, module = model.logits([1318, 18926, 432])[-1:], model._decoder.module.path
     (command,) = re.findall(r"^iree-run-module (.*?)```", (DOCS / "bundles.md").read_text(), re.DOTALL | re.MULTILINE)
     command = (
         command.replace("\\\n", "")
@@ -148,3 +148,13 @@ def test_chat_prompts_are_those_of_transformers(source):
     with ktiree.load(source, weights="int8") as model:
         assert model._text.encode_chat(QUESTION) == expected["input_ids"]
         assert model.chat(QUESTION).endswith("Paris.")
+
+
+def test_granite_batched_and_speculating_says_what_it_says_alone():
+    words = (Path(__file__).parent / "data/page_of_code.txt").read_text()
+    prompts = [words[29 * index :][: 5 + index * 37 % 190] for index in range(32)]
+    with ktiree.load(GRANITE, weights="int4") as model:
+        alone = [model.generate(prompt, max_tokens=16) for prompt in prompts]
+    with ktiree.load(GRANITE, weights="int4", context=384) as model:
+        assert model.generate(prompts, max_tokens=16, draft="lookup") == alone
+        assert model._engine._scheduler.preemptions

@@ -3,15 +3,12 @@ import pytest
 from reference import normal, softmax
 
 import ktiree
-from ktiree.ops.sampling import Sampler
-from ktiree.runtime.buffers import Buffer
-from ktiree.runtime.runtime import kernels_of
+from ktiree.ops import Sampler, top_p_candidates
 
 
 def draws(runtime, logits, count, temperature=1.0, top_k=None, top_p=None, seed=0):
-    sampler = Sampler(kernels_of(runtime), temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
-    buffer = Buffer(np.asarray(logits, np.float32))
-    return [sampler(buffer) for _ in range(count)]
+    sampler = Sampler(runtime=runtime, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
+    return [sampler(np.asarray(logits, np.float32)) for _ in range(count)]
 
 
 @pytest.mark.parametrize("size", [1, 7, 49155])
@@ -57,3 +54,30 @@ def test_broken_logits_still_name_a_token(runtime, value):
 def test_bad_settings(bad):
     with pytest.raises(ktiree.ArgumentError, match=next(iter(bad))):
         draws(None, normal(4), 1, **bad)
+
+
+@pytest.mark.parametrize(
+    ("repetition", "frequency", "presence"), [(1.5, 0, 0), (1, 0.2, 0), (1, 0, 0.7), (0.9, 0.3, -0.1)]
+)
+def test_penalties_bans_and_the_minimum_length(runtime, repetition, frequency, presence):
+    logits = normal(13) - 0.8
+    banned, *ends = np.argsort(-logits)[:3].tolist()
+    penalties = {"repetition_penalty": repetition, "frequency_penalty": frequency, "presence_penalty": presence}
+    sampler = Sampler(
+        temperature=0, banned_tokens={banned}, end_tokens=ends, min_tokens=20, runtime=runtime, **penalties
+    )
+    counts = np.zeros(13)
+    for step in range(40):
+        penalized = np.where(logits < 0, logits * repetition, logits / repetition) - counts * frequency - presence
+        scores = np.where(counts > 0, penalized, logits)
+        scores[[banned, *ends] if step < 20 else banned] = -np.inf
+        assert sampler(logits) == scores.argmax()
+        counts[scores.argmax()] += 1
+    assert counts[ends].any()
+
+
+def test_top_p_candidates(runtime):
+    logits = np.log(np.array([[0.1, 0.4, 0.1, 0.3, 0.1]] * 4, np.float32))
+    ids, shares, counts = top_p_candidates(logits, [0, 0.5, 0.75, 1], 4, runtime=runtime)
+    assert (ids.tolist(), counts.tolist()) == ([[1, 3, 0, 2]] * 4, [1, 2, 3, 4])
+    np.testing.assert_allclose(shares, [[0.4, 0.3, 0.1, 0.1]] * 4, rtol=1e-5)

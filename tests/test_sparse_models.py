@@ -73,8 +73,7 @@ def test_on_shards(tiny_granite):
 
 def test_a_resumed_prompt_has_the_same_importance(tiny_granite, tmp_path):
     def importance(model):
-        decoder = model._decoder
-        return decoder._loaded[1].importance.array[:, decoder._finished[-1].table]
+        return model._decoder.cache.importance.array[:, model._engine._scheduler.remembered[-1].table]
 
     text, dump = "A long text, and more. " * 20, tmp_path / "kv"
     options = ["--raw", "--max-tokens", 60, "--sparse-tokens", 256, "--anchor", "dynamic", "--prompt-cache", dump]

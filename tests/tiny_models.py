@@ -8,6 +8,8 @@ import transformers
 from reference import assert_rows_close, assert_same_bits
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from ktiree.engine.generation import Generation
+
 TOKENS = np.random.default_rng(0).integers(0, 259, 530).tolist()
 CHAT_TEMPLATE = (
     "{% for message in messages %}"
@@ -141,14 +143,15 @@ def assert_matches_transformers(model, original):
 
 def decoded_logits(model, tokens, prefilled):
     """ktiree's logits from position `prefilled` on, one token at a time."""
-    decoder = model._decoder
-    history, logits, rows = decoder.begin(), decoder.logits_buffer(1), []
-    decoder.extend(history, tokens[:prefilled], logits)
-    for token in tokens[prefilled:]:
-        decoder.decode(history, token, logits)
-        rows.append(logits.array[0].copy())
-    decoder.finish(history)
-    return rows
+    prompt, rows = tokens[: max(prefilled, 1)], []
+
+    def next_token(logits):
+        rows.append(logits.array.copy())
+        return [*tokens, 0][len(prompt) + len(rows) - 1]
+
+    with model._engine.running([job := Generation(prompt, next_token, len(tokens) - len(prompt) + 1)]):
+        model._engine.finish(job)
+    return rows[bool(prefilled) :]
 
 
 def edit_json(path, **changes):

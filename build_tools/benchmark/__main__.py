@@ -16,6 +16,7 @@ from build_tools.benchmark.pass_key import pass_key
 from build_tools.benchmark.plots import draw_plots
 from build_tools.benchmark.repacking import repacking
 from build_tools.benchmark.scaling import scaling
+from build_tools.benchmark.serving import serving
 from build_tools.benchmark.sharding import sharding
 from ktiree.targets import cpu_name
 
@@ -29,6 +30,7 @@ WORKS: dict[str, Work] = {
     "attention": lambda runtime, limits, options: attention.dense_attention(runtime, limits, options.rounds),
     "sparse": lambda runtime, _, options: attention.sparse_attention(runtime, options.rounds),
     "pass-key": lambda runtime, _, options: pass_key(runtime, options.keep),
+    "serving": lambda runtime, _, options: serving(runtime, options.rounds),
     "scaling": lambda runtime, _, options: scaling(runtime.threads, options.rounds),
     "sharding": lambda runtime, _, options: sharding(runtime, options),
     "repacking": lambda runtime, _, options: repacking(runtime, options.rounds),

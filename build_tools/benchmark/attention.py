@@ -3,6 +3,7 @@
 import functools
 import itertools
 import time
+from typing import Any
 
 import numpy as np
 
@@ -50,7 +51,7 @@ def sparse_attention(runtime: ktiree.Runtime, rounds: int) -> Results:
 
 class Attention:
     def __init__(self, dtype: str, tokens: int, runtime: ktiree.Runtime, layers: int | None = None) -> None:
-        sizes = {"kv_heads": KV_HEADS, "query_heads": QUERY_HEADS, "head_dim": HEAD_DIM}
+        sizes: dict[str, Any] = {"kv_heads": KV_HEADS, "query_heads": QUERY_HEADS, "head_dim": HEAD_DIM}
         self.layer_bytes = 2 * tokens * KV_HEADS * HEAD_DIM * _BITS[dtype] / 8
         self._layers = list(range(layers or int(-(-UNCACHED_BYTES // self.layer_bytes))))
         cache = ktiree.KVCache(

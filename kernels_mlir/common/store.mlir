@@ -23,8 +23,9 @@
           %is_negative = arith.cmpf ogt, %deepest, %highest : f32
           %extreme = arith.select %is_negative, {{ "%deepest" if bits == 8 else "%lowest" }}, %highest : f32
           %level = arith.constant {{ "127.0" if bits == 8 else "-8.0" }} : f32
-          %scale = arith.divf %extreme, %level : f32
+          %fitted = arith.divf %extreme, %level : f32
           %one = arith.constant 1.0 : f32
+          %scale = arith.select %are_codes, %one, %fitted : f32
           %inverse = arith.divf %one, %scale : f32
           %inverses = vector.broadcast %inverse : f32 to vector<32xf32>
           %scaled = arith.mulf %members, %inverses : vector<32xf32>
@@ -69,7 +70,7 @@ stream.executable private @storing {
     func.func @store(%pages_binding: !stream.binding, %keys_binding: !stream.binding, %values_binding: !stream.binding,
         %sequences_binding: !stream.binding, %positions_binding: !stream.binding, %tables_binding: !stream.binding,
         %T: index, %depth: index, %V: index, %bits: index, %layers: index, %blocks: index, %kv_heads: index, %page_size: index,
-        %B: index, %M: index, %layer: index) {
+        %B: index, %M: index, %layer: index, %are_codes: i1) {
       {{ paging.limits() }}
       {{ paging.bind_flat_pages() }}
       {{ t.bind("keys", "memref<?x?x?xf32>", "%T, %kv_heads, %depth") }}
@@ -112,16 +113,17 @@ stream.executable private @storing {
   }
 }
 
-// Reading the old cache afterwards would silently copy all of it.
-util.func private @store(%pages: !pages, %bits: index, %keys: !heads, %values: !heads, %layer: index, {{ paging.batch_arguments }}) -> !pages {
+// Values that %are_codes already get a scale of 1. Reading the old cache afterwards would silently copy all of it.
+util.func private @store(%pages: !pages, %bits: index, %keys: !heads, %values: !heads, %layer: index, {{ paging.batch_arguments }},
+    %are_codes: i1) -> !pages {
   {{ m.indices(64) }}
   {{ paging.sizes() }}
   {{ m.sizes("%keys", "!heads", "T H depth") }}
   {{ m.sizes("%values", "!heads", "value_tokens value_heads V") }}
   %chunks = arith.ceildivui %T, %c64 : index
   %updated = flow.dispatch @storing::@store[%kv_heads, %chunks](%pages, %keys, %values, {{ paging.batch }},
-      %T, %depth, %V, %bits, %layers, %blocks, %kv_heads, %page_size, %B, %M, %layer)
+      %T, %depth, %V, %bits, %layers, %blocks, %kv_heads, %page_size, %B, %M, %layer, %are_codes)
       : ({{ paging.sized_pages }}, !heads{%T, %H, %depth}, !heads{%value_tokens, %value_heads, %V}, {{ paging.sized_batch }},
-         {{ (["index"] * 11) | join(", ") }}) -> %pages{%layers, %blocks, %kv_heads, %page_size}
+         {{ (["index"] * 11) | join(", ") }}, i1) -> %pages{%layers, %blocks, %kv_heads, %page_size}
   util.return %updated : !pages
 }

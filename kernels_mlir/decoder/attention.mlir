@@ -5,8 +5,9 @@
 
 {# Stores %new_keys and %new_values, and defines %attended for %queries. #}
 {% macro attend() %}
-  %next_pages = util.call @store(%pages, %bits, %new_keys, %new_values, %layer, {{ paging.batch }})
-      : (!pages, index, !heads, !heads, index, {{ paging.batch_types }}) -> !pages
+  %are_codes = arith.constant false
+  %next_pages = util.call @store(%pages, %bits, %new_keys, %new_values, %layer, {{ paging.batch }}, %are_codes)
+      : (!pages, index, !heads, !heads, index, {{ paging.batch_types }}, i1) -> !pages
   {{ d.scalar("scale", model.attention_scale) }}
   {{ d.size("V", model.cache_shape[2]) }}
 {% if sparse %}

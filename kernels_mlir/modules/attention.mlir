@@ -9,13 +9,13 @@
 {% for type in m.float_types %}
 {% set heads = "tensor<?x?x?x%s>" % type %}
 util.func public @store_{{ type }}(%key_input: {{ heads }}, %value_input: {{ heads }}, %pages: !pages {{ m.output(0) }}, %bits: index,
-    %layer: index, {{ paging.batch_arguments }}, {{ m.scratch }}) -> !pages {
+    %layer: index, {{ paging.batch_arguments }}, %are_codes: i1, {{ m.scratch }}) -> !pages {
   {{ m.sizes("%key_input", heads, "T H D") }}
   {{ m.sizes("%value_input", heads, "_ _ V") }}
   {{ m.convert("%keys", "%key_input", type, "f32", "%T, %H, %D") }}
   {{ m.convert("%values", "%value_input", type, "f32", "%T, %H, %V") }}
-  %updated = util.call @store(%pages, %bits, %keys, %values, %layer, {{ paging.batch }})
-      : (!pages, index, !heads, !heads, index, {{ paging.batch_types }}) -> !pages
+  %updated = util.call @store(%pages, %bits, %keys, %values, %layer, {{ paging.batch }}, %are_codes)
+      : (!pages, index, !heads, !heads, index, {{ paging.batch_types }}, i1) -> !pages
   util.return %updated : !pages
 }
 

@@ -18,6 +18,11 @@ util.func public @{{ name }}_{{ type }}(%input: {{ rows }}, {{ arguments }},
 }
 {% endmacro %}
 
+// Each row times the matrix of its own expert. The ids must not descend.
+{% call entry("by_expert", "f32", "%ids: !table, " ~ m.weight_arguments("w") ~ ", %N: index") %}
+  %y = util.call @linear(%x, %ids, {{ m.weight("w") }}, %N) : (!rows, !table, {{ m.weight_types }}, index) -> !rows
+{% endcall %}
+
 {% for type in m.float_types %}
 {% call entry("linear", type, m.weight_arguments("w") ~ ", %N: index") %}
   %ids = util.call @single_expert(%T) : (index) -> !table

@@ -1,6 +1,7 @@
 {% import "common/macros.mlir" as m %}
 // Chooses the next token from one row of logits. Top-k and top-p search for a cutoff, so nothing is sorted.
 {% include "common/types.mlir" %}
+{% include "common/routing.mlir" %}
 !scalar = tensor<f32>
 !token = tensor<i64>
 
@@ -145,4 +146,62 @@ util.func public @draw(%logits: !vector, %temperature: f32, %uniform: !vector, %
   } -> !vector
   %token = util.call @argmax(%noisy) : (!vector) -> !token
   util.return %token : !token
+}
+
+// %counts tells how often each token has occurred, and is negative for one that is banned.
+util.func public @penalize(%logits: !vector, %counts: !vector, %repetition: f32, %frequency: f32, %presence: f32,
+    %out: !vector {{ m.output(0) }}, {{ m.scratch }}) -> !vector {
+  {{ m.sizes("%logits", "!vector", "V") }}
+  %empty = tensor.empty(%V) : !vector
+  %penalized = linalg.map ins(%logits, %counts : !vector, !vector) outs(%empty : !vector) (%logit: f32, %count: f32, %unused: f32) {
+    %zero = arith.constant 0.0 : f32
+    %never = arith.constant 0xFF800000 : f32
+    %is_negative = arith.cmpf olt, %logit, %zero : f32
+    %multiplied = arith.mulf %logit, %repetition : f32
+    %divided = arith.divf %logit, %repetition : f32
+    %repeated = arith.select %is_negative, %multiplied, %divided : f32
+    %loss = math.fma %count, %frequency, %presence : f32
+    %lowered = arith.subf %repeated, %loss : f32
+    %has_occurred = arith.cmpf ogt, %count, %zero : f32
+    %is_banned = arith.cmpf olt, %count, %zero : f32
+    %allowed = arith.select %has_occurred, %lowered, %logit : f32
+    %result = arith.select %is_banned, %never, %allowed : f32
+    linalg.yield %result : f32
+  }
+  util.return %penalized : !vector
+}
+
+// Each row's k likeliest tokens, their probabilities, and how many of them it takes to reach its %top_p.
+util.func public @candidates(%logits: !rows, %top_p: !vector, %k: index, %temperature: f32, %ids_out: !table {{ m.output(0) }},
+    %shares_out: !rows {{ m.output(1) }}, %counts_out: !integers {{ m.output(2) }}, {{ m.scratch }}) -> (!table, !rows, !integers) {
+  {{ m.sizes("%logits", "!rows", "T V") }}
+  %empty = tensor.empty(%T, %V) : !rows
+  %scores = linalg.map ins(%logits : !rows) outs(%empty : !rows) (%logit: f32, %unused: f32) {
+    %score = arith.divf %logit, %temperature : f32
+    linalg.yield %score : f32
+  }
+  %false = arith.constant false
+  %ids, %shares = util.call @top_k(%scores, %k, %false) : (!rows, index, i1) -> (!table, !rows)
+  {{ m.filled("%zeros", "0.0", "f32", "!rows", "%T, %k") }}
+  %before = linalg.generic {{ loops("ti->tj") }} ins(%shares : !rows) outs(%zeros : !rows) {
+  ^bb0(%share: f32, %sum: f32):
+    %own = linalg.index 1 : index
+    %other = linalg.index 2 : index
+    %precedes = arith.cmpi ult, %other, %own : index
+    %term = arith.select %precedes, %share, %zeros_value : f32
+    %next = arith.addf %sum, %term : f32
+    linalg.yield %next : f32
+  } -> !rows
+  {{ m.filled("%ones", 1, "i64", "!integers", "%T") }}
+  %counts = linalg.generic {{ loops("tj,t->t") }} ins(%before, %top_p : !rows, !vector) outs(%ones : !integers) {
+  ^bb0(%mass: f32, %goal: f32, %count: i64):
+    %place = linalg.index 1 : index
+    %rank = arith.index_cast %place : index to i64
+    %including = arith.addi %rank, %ones_value : i64
+    %falls_short = arith.cmpf olt, %mass, %goal : f32
+    %offer = arith.select %falls_short, %including, %ones_value : i64
+    %next = arith.maxsi %offer, %count : i64
+    linalg.yield %next : i64
+  } -> !integers
+  util.return %ids, %shares, %counts : !table, !rows, !integers
 }

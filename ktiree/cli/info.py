@@ -45,5 +45,7 @@ def print_facts(facts: dict[str, Any], as_json: bool) -> None:
         return
     width = max(map(len, facts)) + 2
     for name, value in facts.items():
+        if isinstance(value, dict):
+            value = [f"{figure:>9.3f}  {part}" for part, figure in value.items()]
         lines = value if isinstance(value, list) else ["none" if value is None else value]
         print(f"{name.replace('_', ' '):<{width}}" + f"\n{'':<{width}}".join(map(str, lines)))

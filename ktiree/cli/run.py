@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import ktiree
+from ktiree.cli.batch import answer_all, read_requests
 from ktiree.cli.options import MODEL_HELP, Shards, TargetName, Threads, Weights
 
 if TYPE_CHECKING:
@@ -26,6 +27,12 @@ def run(
     top_k: Annotated[int | None, typer.Option(min=0, help="Sample from this many of the likeliest tokens.")] = None,
     top_p: Annotated[float | None, typer.Option(min=0, max=1, help="Sample from this share of probability.")] = None,
     seed: Annotated[int | None, typer.Option(min=0, help="Makes sampling repeatable.")] = None,
+    repetition_penalty: Annotated[float | None, typer.Option(help="Above 1, tokens of the reply repeat less.")] = None,
+    stop: Annotated[list[str] | None, typer.Option(help="Ends the reply. It can be given several times.")] = None,
+    draft: Annotated[
+        str | None, typer.Option(help="Speculate with 'lookup' in the prompt, or a smaller model.")
+    ] = None,
+    batch: Annotated[Path | None, typer.Option(help="A JSON Lines file of prompts, to answer in JSON Lines.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, without the chat template.")] = False,
     prompt_file: Annotated[
         Path | None, typer.Option(help="Text that comes before the prompt, or is all of it.")
@@ -47,18 +54,24 @@ def run(
 ) -> None:
     """Answer a prompt, or hold a conversation."""
     settings: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
-    settings |= {"max_tokens": max_tokens, "stream": True}
+    settings |= {"max_tokens": max_tokens, "repetition_penalty": repetition_penalty, "stop": stop}
     for stream in (sys.stdin, sys.stdout):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")  # A terminal that lacks a character is no reason to stop.
+    if batch is not None and (prompt is not None or prompt_cache is not None):
+        raise ktiree.ArgumentError(
+            "--batch takes its prompts from the file, so leave out the prompt and --prompt-cache"
+        )
     if prompt_file is not None:
         from ktiree.checkpoints.small_files import read_text
 
         prompt = read_text(prompt_file) + (prompt or "")
-    if prompt is None and not sys.stdin.isatty():
+    requests = None if batch is None else read_requests(batch, raw=raw, preamble=prompt or "")
+    if prompt is None and not requests and not sys.stdin.isatty():
         prompt = sys.stdin.read().removesuffix("\n")
         if not prompt:
             raise ktiree.ArgumentError("there is no prompt; give one after the model's name, or pipe one in")
+    runtime = ktiree.Runtime(threads=threads, shards=shards, target=target)
     loaded = ktiree.load(
         model,
         weights=weights,
@@ -66,8 +79,15 @@ def run(
         sparse_tokens=sparse_tokens,
         anchor=anchor,
         retrieval=retrieval,
-        runtime=ktiree.Runtime(threads=threads, shards=shards, target=target),
+        runtime=runtime,
     )
+    settings["draft"] = (
+        draft if draft is None or draft == "lookup" else ktiree.load(draft, weights=weights, runtime=runtime)
+    )
+    if requests:
+        answer_all(loaded, requests, settings)
+        return
+    settings["stream"] = True
     if prompt_cache is not None and os.path.isfile(prompt_cache) and prompt_cache.stat().st_size:  # noqa: PTH113
         loaded.load_prompt(prompt_cache)
     messages: list[dict[str, str]] = []
@@ -101,6 +121,7 @@ def _show(reply: "Stream") -> str:
     print(
         f"[prefill: {speeds.prefilled} tokens, {speeds.prefill_tokens_per_s:.0f}/s; "
         f"decode: {speeds.decoded} tokens, {speeds.decode_tokens_per_s:.1f}/s"
+        f"{f'; {speeds.accepted} of {speeds.drafted} drafted tokens accepted' if speeds.drafted else ''}"
         f"{'' if speeds.ended else '; cut short by --max-tokens or the context'}]",
         file=sys.stderr,
     )

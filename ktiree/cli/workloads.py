@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 import ktiree
-from ktiree.engine.generation import Statistics, generate_tokens
+from ktiree.engine.generation import Generation, Statistics
 from ktiree.ops.sampling import Sampler
 from ktiree.runtime.buffers import FLOAT_TYPES, Array
 
@@ -53,19 +53,19 @@ class ExpertLayer:
         runtime: "ktiree.Runtime",
         make_weight: Callable[..., "ktiree.Weight"] = quantized_weight,
     ) -> None:
-        self._shape = shape
-        self._layers: list[ktiree.MoE] = []
+        self.shape = shape
+        self.layers: list[ktiree.MoE] = []
         held = 0
         while held < UNCACHED_BYTES:
             packed = [make_weight(format, runtime, shape.experts, *size) for size in shape.projections]
-            self._layers.append(ktiree.MoE(*packed, runtime=runtime))
+            self.layers.append(ktiree.MoE(*packed, runtime=runtime))
             held += (size := sum(weight.nbytes for weight in packed))
         self.expert_bytes = size / shape.experts
 
     def seconds(self, tokens: int) -> float:
         """One public call, from routing tables to result."""
-        self._layers.append(moe := self._layers.pop(0))
-        inputs = self._shape.inputs(tokens)
+        self.layers.append(moe := self.layers.pop(0))
+        inputs = self.shape.inputs(tokens)
         start = time.perf_counter()
         moe(*inputs)
         return time.perf_counter() - start
@@ -79,11 +79,26 @@ def decode_rate(model: "ktiree.Model", depth: int = 1) -> float:
     return _generate(model, depth - 1, 1, DECODE_TOKENS + 1).decode_tokens_per_s
 
 
-def _generate(model: "ktiree.Model", same_tokens: int, other_tokens: int, new_tokens: int) -> Statistics:
+def batch_decode_rate(model: "ktiree.Model", requests: int) -> float:
+    """The tokens per second of all requests together."""
+    jobs = [_job(model, 0, 8, DECODE_TOKENS + 1) for _ in range(requests)]
+    with model._engine.running(jobs):
+        for job in jobs:
+            model._engine.finish(job)
+    return sum(job.statistics.decode_tokens_per_s for job in jobs)
+
+
+def _generate(model: "ktiree.Model", *sizes: int) -> Statistics:
+    with model._engine.running([job := _job(model, *sizes)]):
+        model._engine.finish(job)
+    return job.statistics
+
+
+def _job(model: "ktiree.Model", same_tokens: int, other_tokens: int, new_tokens: int) -> Generation:
     """The prompt begins with the same tokens each time, which stay in the cache, and goes on with others."""
-    decoder, statistics = model._decoder, Statistics()
+    decoder = model._decoder
     parts = [(np.random.default_rng(0), same_tokens), (_random, other_tokens)]
-    prompt = np.concatenate([random.integers(decoder.architecture.vocabulary, size=size) for random, size in parts])
-    sampler = Sampler(decoder.kernels, temperature=0, top_k=None, top_p=None, seed=None)
-    list(generate_tokens(decoder, prompt[: decoder.context].tolist(), sampler, new_tokens, (), statistics))
-    return statistics
+    tokens = np.concatenate([random.integers(decoder.architecture.vocabulary, size=size) for random, size in parts])
+    prompt = tokens[: decoder.context].tolist()
+    limit = min(new_tokens, decoder.context - len(prompt) + 1)
+    return Generation(prompt, Sampler(runtime=decoder.kernels, temperature=0), limit)

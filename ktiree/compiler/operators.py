@@ -10,7 +10,7 @@ from ktiree.compiler import templates, toolchain
 from ktiree.files import BUILT_KERNELS
 from ktiree.targets import Target
 
-OPERATOR_MODULES = ("matmul", "attention", "rows", "sampling", "packing")
+OPERATOR_MODULES = ("matmul", "attention", "rows", "sampling", "serving", "packing")
 
 
 def build_operator_module(name: str, target: Target) -> Path:

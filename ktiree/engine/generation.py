@@ -1,10 +1,15 @@
-"""The loop that turns a prompt into tokens."""
+"""What a request does with its logits: choosing tokens and making text of them, or keeping them."""
 
-import time
-from collections.abc import Collection, Iterator
+import abc
+import collections
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from ktiree.engine.decoder import Decoder
+import numpy as np
+
+from ktiree.engine.scheduler import Request
+from ktiree.engine.speculation import Speculation
+from ktiree.engine.text import Reader
 from ktiree.ops.sampling import Sampler
 from ktiree.runtime.buffers import Buffer
 
@@ -13,49 +18,94 @@ from ktiree.runtime.buffers import Buffer
 class Statistics:
     prefilled: int = 0  # Prompt tokens that were not in the cache.
     prefill_seconds: float = 0.0
-    decoded: int = 0  # Steps after the first token.
+    decoded: int = 0  # Tokens after the first.
     decode_seconds: float = 0.0
-    ended: bool = False  # By an end token, not by a limit.
+    drafted: int = 0
+    accepted: int = 0
+    ended: bool = False  # By an end token or a stop string, not by a limit.
 
     @property
     def prefill_tokens_per_s(self) -> float:
-        return self.prefilled / self.prefill_seconds if self.prefilled else 0.0
+        return self.prefilled / self.prefill_seconds if self.prefill_seconds else 0.0
 
     @property
     def decode_tokens_per_s(self) -> float:
         return self.decoded / self.decode_seconds if self.decoded else 0.0
 
 
-def generate_tokens(
-    decoder: Decoder,
-    prompt: list[int],
-    sampler: Sampler,
-    max_tokens: int,
-    end_tokens: Collection[int],
-    statistics: Statistics,
-) -> Iterator[int]:
-    """Yields tokens until an end token, `max_tokens` or the end of the context."""
-    logits = decoder.logits_buffer(1)
-    row = Buffer(logits.array[0])
-    history = decoder.begin(prompt)
-    try:
-        pending = prompt[len(history.tokens) :]
-        for count in range(min(max_tokens, decoder.context - len(prompt) + 1)):
-            start = time.perf_counter()
-            if count:
-                decoder.decode(history, pending[0], logits)
-            else:
-                decoder.extend(history, pending, logits)
-            token = sampler(row)
-            seconds = time.perf_counter() - start
-            if count:
-                statistics.decoded, statistics.decode_seconds = count, statistics.decode_seconds + seconds
-            else:
-                statistics.prefilled, statistics.prefill_seconds = len(pending), seconds
-            if token in end_tokens:
-                statistics.ended = True
-                return
-            yield token
-            pending = [token]
-    finally:
-        decoder.finish(history)
+class Job(Request, abc.ABC):
+    def __init__(self, prompt: Sequence[int]) -> None:
+        super().__init__(list(prompt))
+        self.prompt_length, self.statistics, self.done = len(prompt), Statistics(), False
+
+    @abc.abstractmethod
+    def take(self, computed: list[int], rows: Sequence[Buffer]) -> None:
+        """Moves past the tokens that a step has computed, given the logits of the last."""
+
+
+class Scoring(Job):
+    def __init__(self, tokens: Sequence[int], vocabulary: int) -> None:
+        super().__init__(tokens)
+        self.logits = np.empty((len(tokens), vocabulary), np.float32)
+        self.scores_all, self.done = True, not tokens
+
+    def take(self, computed: list[int], rows: Sequence[Buffer]) -> None:
+        for position, row in enumerate(rows, self.cached):
+            self.logits[position] = row.array
+        self.cached += len(computed)
+        self.done = self.cached == len(self.tokens)
+
+
+class Generation(Job):
+    """Adds tokens until an end token, a stop string, or `limit` of them. With a `reader` it also makes text."""
+
+    def __init__(
+        self,
+        prompt: Sequence[int],
+        sampler: Sampler,
+        limit: int,
+        end_tokens: Collection[int] = (),
+        reader: Reader | None = None,
+        speculation: Speculation | None = None,
+    ) -> None:
+        super().__init__(prompt)
+        self._sampler, self._end_tokens, self._reader, self._speculation = sampler, end_tokens, reader, speculation
+        self._left, self._chosen, self.done = limit, 0, not limit
+        self.pieces = collections.deque[str]()
+
+    def take(self, computed: list[int], rows: Sequence[Buffer]) -> None:
+        draft, known = computed[len(self.tokens) - self.cached :], len(self.tokens)
+        self.cached += len(computed) - len(draft)
+        if not self._chosen:
+            self.statistics.prefilled += len(computed)
+        if not rows:
+            return
+        speculation, goes_on = self._speculation, True
+        for token in speculation.verify(self._sampler, rows, draft) if speculation else [self._sampler(rows[0])]:
+            if not (goes_on := self._add(token)):
+                break
+        # What the cache holds of a rejected draft is simply written over.
+        self.cached = max(known, len(self.tokens) - 1)
+        if not goes_on:
+            if self._reader and (rest := self._reader.finish()):
+                self.pieces.append(rest)
+            self.done = True
+        elif speculation:
+            if draft:
+                speculation.adapt(len(draft), accepted := self.cached - known)
+                self.statistics.drafted += len(draft)
+                self.statistics.accepted += accepted
+            self.draft = speculation.draft(self.tokens, self._left - 1)
+
+    def _add(self, token: int) -> bool:
+        """Whether more may follow."""
+        self.statistics.decoded, self._chosen, self._left = self._chosen, self._chosen + 1, self._left - 1
+        if token in self._end_tokens:
+            self.statistics.ended = True
+            return False
+        self.tokens.append(token)
+        if self._reader:
+            if piece := self._reader.read(token):
+                self.pieces.append(piece)
+            self.statistics.ended = self._reader.stopped
+        return self._left > 0 and not self.statistics.ended

@@ -5,20 +5,23 @@ from collections.abc import Mapping
 from typing import Protocol
 
 from ktiree import arguments
-from ktiree.checkpoints.bundle import Bundle, find_bundle
+from ktiree.checkpoints.bundle import WEIGHTS_FILE, Bundle, find_bundle
 from ktiree.checkpoints.source import find_checkpoint
 from ktiree.engine.cache import cached_bundle
 from ktiree.engine.decoder import Decoder, Experts
 from ktiree.engine.forward_module import Build, best_bundled_target, bundled_module, cached_module
 from ktiree.engine.model import Model
 from ktiree.engine.text import Text
+from ktiree.errors import ArgumentError
 from ktiree.files import content_hash
-from ktiree.layouts import FORMATS
+from ktiree.layouts import BLOCK_TOKENS, FORMATS
 from ktiree.ops.gated import Gated
 from ktiree.progress import progress_bar
+from ktiree.runtime.block_tables import blocks_for
 from ktiree.runtime.buffers import Array
 from ktiree.runtime.modules import Module
 from ktiree.runtime.numa import copy_to
+from ktiree.runtime.paged_cache import PagedCache
 from ktiree.runtime.pages import PageFormat
 from ktiree.runtime.runtime import Kernels, Runtime, kernels_of
 from ktiree.runtime.sparse import Sparse, within_budget
@@ -35,6 +38,7 @@ def load(
     sparse_tokens: int | None = None,
     anchor: str = "quest",
     retrieval: str = "kv_head",
+    shared_cache: str | None = None,
     runtime: Runtime | None = None,
     progress: bool = True,
 ) -> Model:
@@ -48,10 +52,11 @@ def load(
         cache_dtype: The KV cache's type: "f16", "q8_0" or "q4_0".
         sparse_tokens: A generated token attends to at most so many, in selected blocks. By default to all.
         anchor: With `sparse_tokens`, as in `ktiree.ops.Sparse`. So is `retrieval`.
+        shared_cache: Names shared memory in which two processes each get `context` tokens, and can lend prompts.
         progress: Whether downloading, packing and compiling show a bar on standard error.
     """
     sparse = None if sparse_tokens is None else within_budget(sparse_tokens, anchor, retrieval)
-    return load_model(source, weights, context, cache_dtype, kernels_of(runtime), progress, None, sparse)
+    return load_model(source, weights, context, cache_dtype, kernels_of(runtime), progress, None, sparse, shared_cache)
 
 
 class Hosts(Protocol):
@@ -70,7 +75,12 @@ def load_model(
     progress: bool,
     hosts: Hosts | None,
     sparse: Sparse | None = None,
+    shared_cache: str | None = None,
 ) -> Model:
+    if shared_cache is not None and (context is None or (sparse and sparse.anchor == "dynamic")):
+        raise ArgumentError(
+            "a shared cache needs context=, as it takes all its memory at once, and an anchor other than dynamic"
+        )
     if weights is not None:
         arguments.choice("weights", weights, FORMATS)
     origin = find_bundle(source) or find_checkpoint(source, progress=progress)
@@ -101,8 +111,12 @@ def load_model(
             bundle.release()
             report(total * len(experts) / len(model.routed_layers), total)
     identity = content_hash(repr([model, sorted(bundle.manifest.entries.items())]))
-    decoder = Decoder(bundle.contents, module, build.target, experts, kernels, context, format, sparse)
-    return Model(decoder, text, identity)
+    tokens = context if shared_cache is None else 2 * BLOCK_TOKENS * blocks_for(context)
+    cache = PagedCache(model.layers, model.cache_shape[0], model.query_heads, format, tokens, shared_cache)
+    if shared_cache is not None:
+        cache.share_halves()
+    decoder = Decoder(bundle.contents, module, build.target, experts, kernels, cache, context, sparse)
+    return Model(decoder, text, identity, bundle.folder / WEIGHTS_FILE)
 
 
 def _parameters(bundle: Bundle, staged: bool, kernels: Kernels) -> Mapping[str, Array]:

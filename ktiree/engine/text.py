@@ -1,7 +1,7 @@
 """Between text and tokens: a model's tokenizer, special tokens and suggested sampling."""
 
 import functools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tokenizers.decoders import DecodeStream
@@ -40,18 +40,15 @@ class Text:
             return tokens
         raise CheckpointError("the model's chat template made no text of these messages")
 
-    def decode(self, tokens: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
-        """Yields text as soon as it is made of whole characters. `after` decides on a leading space."""
-        tokenizer = self._required_tokenizer()
-        stream = _stream_after(tokenizer, after[-8:])  # Enough to hold the whole of the last character.
-        for token in tokens:
-            try:
-                piece = stream.step(tokenizer, token)
-            except Exception:  # A stray byte can change how a byte-fallback tokenizer reads earlier ones.
-                stream = _stream_after(tokenizer, [token])  # So that the token keeps its leading space.
-                piece = "\N{REPLACEMENT CHARACTER}" + (stream.step(tokenizer, token) or "")
-            if piece:
-                yield piece
+    def reader(self, after: Sequence[int] = (), stop: Sequence[str] = ()) -> "Reader":
+        return Reader(self._required_tokenizer(), after, stop)
+
+    def shares_tokens_with(self, other: "Text") -> bool:
+        return self._tokens_hash == other._tokens_hash
+
+    @functools.cached_property
+    def _tokens_hash(self) -> int:
+        return hash(frozenset(self._required_tokenizer().get_vocab(with_added_tokens=False).items()))
 
     @functools.cached_property
     def _template(self) -> ChatTemplate:
@@ -76,6 +73,34 @@ class Text:
         if isinstance(self._tokenizer, str):
             raise CheckpointError(self._tokenizer)
         return self._tokenizer
+
+
+class Reader:
+    """Gives text as soon as it is made of whole characters, and can no longer become a stop string."""
+
+    def __init__(self, tokenizer: Any, after: Sequence[int], stop: Sequence[str]) -> None:
+        """`after` decides on a leading space."""
+        self._tokenizer, self._stop, self._held, self.stopped = tokenizer, stop, "", False
+        self._stream = _stream_after(tokenizer, after[-8:])  # Enough to hold the whole of the last character.
+
+    def read(self, token: int) -> str:
+        try:
+            piece = self._stream.step(self._tokenizer, token) or ""
+        except Exception:  # A stray byte can change how a byte-fallback tokenizer reads earlier ones.
+            self._stream = _stream_after(self._tokenizer, [token])  # So that the token keeps its leading space.
+            piece = "\N{REPLACEMENT CHARACTER}" + (self._stream.step(self._tokenizer, token) or "")
+        if not self._stop:
+            return piece
+        text = self._held + piece
+        if found := [text.find(each) for each in self._stop if each in text]:
+            self._held, self.stopped = "", True
+            return text[: min(found)]
+        safe = next(at for at in range(len(text) + 1) if any(each.startswith(text[at:]) for each in self._stop))
+        self._held = text[safe:]
+        return text[:safe]
+
+    def finish(self) -> str:
+        return self._held
 
 
 def _stream_after(tokenizer: Any, tokens: Sequence[int]) -> Any:

@@ -8,8 +8,9 @@ from ktiree import arguments
 from ktiree.checkpoints.architecture import MOST_EXPERTS
 from ktiree.errors import ArgumentError
 from ktiree.ops.moe import MoE, checked_routes
+from ktiree.ops.packed_batch import gather_rows
 from ktiree.runtime import arrays
-from ktiree.runtime.buffers import FLOAT_NAMES, Buffer, aligned, empty
+from ktiree.runtime.buffers import FLOAT_NAMES, Array, Buffer, aligned, empty
 from ktiree.runtime.runtime import Runtime, kernels_of
 
 
@@ -19,18 +20,16 @@ def dispatch(x: Any, expert_ids: Any, experts: int, *, runtime: Runtime | None =
     Returns those rows, the place of each route among them, and each expert's first place followed by their count.
     A route that names no expert gets no row, and the place -1.
     """
-    kernels, rows = kernels_of(runtime), arrays.activations("x", x, "T", "H")
+    rows = arrays.activations("x", x, "T", "H")
     ids = aligned(arrays.integers("expert_ids", expert_ids, len(rows), "k"), np.int64)
     experts = arguments.integer("experts", experts, 1, 16 * MOST_EXPERTS)
     slots = np.flatnonzero((ids >= 0) & (ids < experts))
     slots = slots[np.argsort(ids.flat[slots], kind="stable")]
     places = np.full(ids.shape, -1)
     places.flat[slots] = np.arange(len(slots))
-    result = empty((len(slots), rows.shape[1]), rows.dtype)
-    if result.size:
-        kernels.call("rows", f"gather_{FLOAT_NAMES[rows.dtype]}", *map(Buffer, (rows, slots // ids.shape[1], result)))
+    result = gather_rows(x, slots // ids.shape[1], runtime=runtime)
     offsets = np.searchsorted(ids.flat[slots], np.arange(experts + 1))
-    return arrays.like(result, x), arrays.like(places, x), arrays.like(offsets, x)
+    return result, arrays.like(places, x), arrays.like(offsets, x)
 
 
 def expert_ffn(moe: MoE, rows: Any, offsets: Any) -> Any:
@@ -38,10 +37,14 @@ def expert_ffn(moe: MoE, rows: Any, offsets: Any) -> Any:
     if not isinstance(moe, MoE):
         raise ArgumentError(f"moe must be a ktiree.MoE, not {type(moe).__name__}")
     count = len(arrays.activations("rows", rows, "S", moe._hidden))
-    starts = arrays.integers("offsets", offsets, moe._experts + 1).astype(np.int64)
-    if starts[0] != 0 or starts[-1] != count or (starts[1:] < starts[:-1]).any():
-        raise ArgumentError(f"offsets must rise from 0 to the {count} rows")
-    return moe(rows, np.repeat(np.arange(moe._experts), np.diff(starts))[:, None], np.ones((count, 1), np.float32))
+    return moe(rows, experts_of_rows(offsets, moe._experts, count)[:, None], np.ones((count, 1), np.float32))
+
+
+def experts_of_rows(offsets: Any, experts: int, rows: int) -> Array:
+    starts = arrays.integers("offsets", offsets, experts + 1).astype(np.int64)
+    if starts[0] != 0 or starts[-1] != rows or (starts[1:] < starts[:-1]).any():
+        raise ArgumentError(f"offsets must rise from 0 to the {rows} rows")
+    return np.repeat(np.arange(experts), np.diff(starts))
 
 
 def combine(rows: Any, places: Any, expert_weights: Any, *, runtime: Runtime | None = None) -> Any:

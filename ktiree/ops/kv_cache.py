@@ -15,7 +15,7 @@ from ktiree.runtime import arrays, cache_dump
 from ktiree.runtime.block_tables import Table, blocks_for, stacked
 from ktiree.runtime.buffers import FLOAT_NAMES, Array, Buffer, empty, is_aligned
 from ktiree.runtime.closing import Closing
-from ktiree.runtime.paged_cache import PagedCache
+from ktiree.runtime.paged_cache import EVERY_LAYER, PagedCache
 from ktiree.runtime.pages import PageFormat
 from ktiree.runtime.process import Lock
 from ktiree.runtime.runtime import Runtime, kernels_of
@@ -28,6 +28,7 @@ class KVCache(Closing):
     """Keys and values for any number of sequences, which share `max_tokens` in blocks of 64.
 
     Memory is taken only as blocks are used. `value_dim` defaults to `head_dim`, and `dtype` is "f16", "q8_0" or "q4_0".
+    `shared` names shared memory to keep them in, which the first cache to name it creates.
     """
 
     def __init__(
@@ -40,6 +41,7 @@ class KVCache(Closing):
         max_tokens: int,
         value_dim: int | None = None,
         dtype: str = "f16",
+        shared: str | None = None,
         runtime: Runtime | None = None,
     ) -> None:
         self._kernels = kernels_of(runtime)
@@ -52,7 +54,9 @@ class KVCache(Closing):
             raise ArgumentError(f"query_heads ({query_heads}) must be a multiple of kv_heads ({kv_heads})")
         capacity = arguments.integer("max_tokens", max_tokens, 1)
         format = PageFormat(dtype, self._head_dim, self._value_dim)
-        self._pages: PagedCache | None = PagedCache(self._layers, self._kv_heads, self._query_heads, format, capacity)
+        self._pages: PagedCache | None = PagedCache(
+            self._layers, self._kv_heads, self._query_heads, format, capacity, shared
+        )
         self._every_page = Buffer(np.zeros((1, 1, 1), np.int64))
         self._abandoned: list[tuple[Table, bool]] = []
         self._lock = Lock()
@@ -65,12 +69,13 @@ class KVCache(Closing):
             length: How many tokens those blocks hold already, in every layer.
         """
         with self._lock:
-            pool = self._open_pages().pool
+            pages = self._open_pages()
             table = [] if blocks is None else arrays.integers("blocks", blocks, "N").tolist()
             while table and table[-1] == -1:
                 table.pop()
             length = arguments.integer("length", length, 0, BLOCK_TOKENS * len(table))
-            return Sequence(self, pool.lend(table), [length] * self._layers, is_lent=blocks is not None)
+            pages.outdate(EVERY_LAYER, own := pages.pool.lend(table))  # Another process may have written them.
+            return Sequence(self, own, [length] * self._layers, is_lent=blocks is not None)
 
     def load(self, path: str | os.PathLike[str], *, model: str | None = None) -> Sequence:
         """A sequence that was saved from a cache of this shape and type, with the same `model`."""
@@ -105,9 +110,7 @@ class KVCache(Closing):
         layer = arguments.integer("layer", layer, 0, self._layers - 1)
         heads = arrays.activations("queries", queries, "T", self._query_heads, self._head_dim)
         scale = self._head_dim**-0.5 if scale is None else arguments.real("scale", scale, 0, 1e30)
-        members = list(sequences) if isinstance(sequences, Iterable) else None
-        if members is None or not all(isinstance(member, Sequence) and member._cache is self for member in members):
-            raise ArgumentError("sequences must be a list of this cache's sequences")
+        members = self._own_sequences(sequences)
         sizes = [1] * len(members) if counts is None else arrays.integers("counts", counts, len(members)).tolist()
         if sum(sizes) != len(heads) or min(sizes, default=0) < 0:
             raise ArgumentError(f"counts must split the {len(heads)} queries among the sequences, but is {sizes}")
@@ -126,6 +129,8 @@ class KVCache(Closing):
     def close(self) -> None:
         """Frees the memory. The cache and its sequences raise an error from then on."""
         with self._lock:
+            if self._pages:
+                self._pages.close()
             self._pages = None
 
     def _attend(
@@ -164,6 +169,12 @@ class KVCache(Closing):
                     whole[chunk] = target.array
         if choice:
             choice.record()
+
+    def _own_sequences(self, sequences: object) -> list[Sequence]:
+        members = list(sequences) if isinstance(sequences, Iterable) else None
+        if members is None or not all(isinstance(member, Sequence) and member._cache is self for member in members):
+            raise ArgumentError("sequences must be a list of this cache's sequences")
+        return members
 
     def _open_pages(self) -> PagedCache:
         if self._pages is None:

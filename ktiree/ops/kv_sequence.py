@@ -38,29 +38,7 @@ class Sequence(Closing):
 
     def append(self, layer: int, keys: Any, values: Any) -> None:
         """Stores keys [T, kv_heads, head_dim], already rotated, and values [T, kv_heads, value_dim]."""
-        cache = self._cache
-        layer = arguments.integer("layer", layer, 0, cache._layers - 1)
-        new_keys = arrays.activations("keys", keys, "T", cache._kv_heads, cache._head_dim)
-        new_values = arrays.activations("values", values, len(new_keys), cache._kv_heads, cache._value_dim)
-        dtype = new_keys.dtype if new_keys.dtype == new_values.dtype else np.dtype(np.float32)
-        with cache._lock:
-            pages = self._open_pages()
-            start, end = self._lengths[layer], self._lengths[layer] + len(new_keys)
-            if start == end:
-                return
-            if not self._is_lent:
-                pages.make_writable(self._table, start, end)
-            elif end > BLOCK_TOKENS * len(self._table):
-                raise CacheFullError(f"the sequence's own {len(self._table)} blocks cannot hold {end} tokens")
-            pages.replace(layer, self._table, start, end)
-            positions, tables = np.arange(start, end), stacked([self._table])
-            for first in range(0, len(new_keys), CHUNK_TOKENS):
-                chunk = slice(first, first + CHUNK_TOKENS)
-                inputs = Buffer(aligned(new_keys[chunk], dtype)), Buffer(aligned(new_values[chunk], dtype))
-                batch = pages.batch(np.zeros_like(positions[chunk]), positions[chunk], tables)
-                function = f"store_{FLOAT_NAMES[dtype]}"
-                cache._kernels.call("attention", function, *inputs, *pages.operands, layer, *batch)
-            self._lengths[layer] = end
+        self._append(layer, keys, values, are_codes=False)
 
     def attend(
         self,
@@ -164,6 +142,35 @@ class Sequence(Closing):
         """Returns the blocks to the cache, as dropping the sequence also does."""
         with self._cache._lock:
             self._release()
+
+    def _append(self, layer: int, keys: Any, values: Any, *, are_codes: bool) -> None:
+        cache = self._cache
+        layer = arguments.integer("layer", layer, 0, cache._layers - 1)
+        new_keys = arrays.activations("keys", keys, "T", cache._kv_heads, cache._head_dim)
+        new_values = arrays.activations("values", values, len(new_keys), cache._kv_heads, cache._value_dim)
+        dtype = new_keys.dtype if new_keys.dtype == new_values.dtype else np.dtype(np.float32)
+        with cache._lock:
+            pages = self._open_pages()
+            start, end = self._lengths[layer], self._lengths[layer] + len(new_keys)
+            if start == end:
+                return
+            if not self._is_lent:
+                pages.make_writable(self._table, start, end)
+            elif end > BLOCK_TOKENS * len(self._table):
+                raise CacheFullError(f"the sequence's own {len(self._table)} blocks cannot hold {end} tokens")
+            pages.replace(layer, self._table, start, end)
+            positions, tables = np.arange(start, end), stacked([self._table])
+            for first in range(0, len(new_keys), CHUNK_TOKENS):
+                chunk = slice(first, first + CHUNK_TOKENS)
+                inputs = Buffer(aligned(new_keys[chunk], dtype)), Buffer(aligned(new_values[chunk], dtype))
+                batch = pages.batch(np.zeros_like(positions[chunk]), positions[chunk], tables)
+                function = f"store_{FLOAT_NAMES[dtype]}"
+                cache._kernels.call("attention", function, *inputs, *pages.operands, layer, *batch, int(are_codes))
+            self._lengths[layer] = end
+
+    def _take_back(self, layer: int, length: int) -> None:
+        self._lengths[layer] = length
+        self.truncate(max(self._lengths))
 
     def _open_pages(self) -> PagedCache:
         if not self._release.alive:

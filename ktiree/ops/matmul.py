@@ -10,6 +10,7 @@ import numpy as np
 
 from ktiree import arguments
 from ktiree.errors import ArgumentError
+from ktiree.ops.elementwise import shifted
 from ktiree.ops.gated import Gated, reordered
 from ktiree.runtime import arrays
 from ktiree.runtime.buffers import FLOAT_NAMES, Array, Buffer, empty, is_aligned
@@ -39,6 +40,7 @@ class _Dense(Operator):
     _sizes: tuple[int, int]  # Outputs and inputs.
     _operands: tuple[Argument, ...]
     _orders: list[Buffer]
+    _bias: Array | None = None
 
     def __call__(self, x: Any, *, out: Any = None) -> Any:
         """Maps each row of x [T, inputs]."""
@@ -47,18 +49,21 @@ class _Dense(Operator):
         def run(chunk: slice, target: Buffer) -> None:
             source = reordered(self._kernels, Buffer(rows[chunk]), None, self._orders)
             self._kernels.call("matmul", f"{self._name}_{FLOAT_NAMES[rows.dtype]}", source, *self._operands, target)
+            if self._bias is not None:
+                target.array[...] = shifted(self._kernels, target.array, self._bias, np.ones_like(self._bias))
 
         return in_chunks(run, x, rows, self._sizes[0], out)
 
 
 class Linear(_Dense):
-    """`x @ weight.T`, for a weight [N, K]. A float array is packed as bf16."""
+    """`x @ weight.T + bias`, for a weight [N, K] and a bias [N]. A float array is packed as bf16."""
 
-    def __init__(self, weight: Any, *, runtime: Runtime | None = None) -> None:
+    def __init__(self, weight: Any, *, bias: Any = None, runtime: Runtime | None = None) -> None:
         self._kernels, self._name = kernels_of(runtime), "linear"
         packed = as_weight("weight", weight, ("N", "K"), self._kernels)
         self._sizes, self._operands = (packed.shape[0], packed.shape[1]), (*operands(packed), packed.shape[0])
         self._orders = [order] if (order := column_order(packed)) else []
+        self._bias = None if bias is None else arrays.per_item("bias", bias, packed.shape[0]).copy()
 
 
 class MLP(_Dense):

@@ -7,15 +7,28 @@ import numpy as np
 from ktiree import arguments
 from ktiree.checkpoints.rope import plain_turns
 from ktiree.errors import ArgumentError
+from ktiree.ops.elementwise import computed, quantize_rows, shifted
 from ktiree.runtime import arrays
-from ktiree.runtime.buffers import FLOAT_NAMES, Buffer, aligned, empty
-from ktiree.runtime.runtime import Runtime, kernels_of
+from ktiree.runtime.buffers import FLOAT_NAMES, Array, Buffer, aligned, empty
+from ktiree.runtime.runtime import Kernels, Runtime, kernels_of
 
 
-def rms_norm(x: Any, weight: Any, *, eps: float = 1e-6, residual: Any = None, runtime: Runtime | None = None) -> Any:
-    """`x / sqrt(mean(x**2) + eps) * weight`, for x [T, H] and weight [H].
+def rms_norm(
+    x: Any,
+    weight: Any,
+    *,
+    eps: float = 1e-6,
+    residual: Any = None,
+    bias: Any = None,
+    norm_bias: Any = None,
+    int8_scale: float | None = None,
+    rounding: str = "half_even",
+    runtime: Runtime | None = None,
+) -> Any:
+    """`r / sqrt(mean(r**2) + eps) * weight + norm_bias`, where r is `x + bias + residual`, for x [T, H].
 
-    With `residual` [T, H], it normalizes `x + residual`, and returns the result and that sum.
+    With `residual` [T, H], it returns the result and r. The others are [H]. With `int8_scale`, the result is the codes
+    that `quantize_rows` gives for that scale and `rounding`.
     """
     kernels = kernels_of(runtime)
     rows = arrays.activations("x", x, "T", "H")
@@ -26,40 +39,81 @@ def rms_norm(x: Any, weight: Any, *, eps: float = 1e-6, residual: Any = None, ru
         inputs.append(arrays.activations("residual", residual, *rows.shape))
         if inputs[1].dtype != rows.dtype:
             raise ArgumentError(f"residual must be {rows.dtype} like x, not {inputs[1].dtype}")
-    results = [empty(rows.shape, rows.dtype) for _ in inputs]
+    if is_extended := bias is not None or norm_bias is not None or int8_scale is not None:
+        inputs, ones = [aligned(each, np.float32) for each in inputs], np.ones(gains.shape, np.float32)
+    if bias is not None:
+        inputs[0] = shifted(kernels, inputs[0], arrays.per_item("bias", bias, len(ones)), ones)
+    results = [empty(rows.shape, inputs[0].dtype) for _ in inputs]
     if rows.size:
-        function = f"{'rms_norm' if residual is None else 'add_rms_norm'}_{FLOAT_NAMES[rows.dtype]}"
+        function = f"{'rms_norm' if residual is None else 'add_rms_norm'}_{FLOAT_NAMES[inputs[0].dtype]}"
         gains_buffer = Buffer(aligned(gains, np.float32))
         kernels.call("rows", function, *map(Buffer, inputs), gains_buffer, eps, *map(Buffer, results))
-    given = tuple(arrays.like(result, x) for result in results)
-    return given[0] if residual is None else given
+    if norm_bias is not None:
+        results[0] = shifted(kernels, results[0], arrays.per_item("norm_bias", norm_bias, len(ones)), ones)
+    given = [aligned(result, rows.dtype) if is_extended else result for result in results]
+    if int8_scale is not None:
+        scale = arguments.real("int8_scale", int8_scale, 1e-30, 1e30)
+        given[0] = quantize_rows(results[0], scale, rounding=rounding, runtime=runtime)[0]
+    return arrays.like(given[0], x) if residual is None else tuple(arrays.like(each, x) for each in given)
 
 
-def rope(x: Any, positions: Any, *, theta: float = 10000.0, runtime: Runtime | None = None) -> Any:
-    """Rotates x [T, heads, D] to `positions` [T]. Channel i pairs with i + D/2, as in transformers."""
-    kernels = kernels_of(runtime)
+def rope(
+    x: Any,
+    positions: Any = None,
+    *,
+    theta: float = 10000.0,
+    interleaved: bool = False,
+    angles: Any = None,
+    runtime: Runtime | None = None,
+) -> Any:
+    """Rotates x [T, heads, D] to `positions` [T]. Channel i pairs with i + D/2, as in transformers.
+
+    Args:
+        interleaved: Channel 2i pairs with 2i + 1 instead.
+        angles: Each token's own cosines and sines, as two arrays [T, D/2], in place of `positions`.
+    """
     heads = arrays.activations("x", x, "T", "heads", "D")
-    places = aligned(arrays.integers("positions", positions, len(heads)), np.int64)
-    if heads.shape[2] % 2:
+    return arrays.like(rotated(kernels_of(runtime), heads, positions, theta, interleaved, angles), x)
+
+
+def rotated(kernels: Kernels, heads: Array, positions: Any, theta: float, interleaved: bool, angles: Any) -> Array:
+    pairs, odd = divmod(heads.shape[2], 2)
+    if odd:
         raise ArgumentError(f"x must have an even number of channels, not {heads.shape[2]}")
-    turns = plain_turns(heads.shape[2], arguments.real("theta", theta, 1))
-    result = empty(heads.shape, heads.dtype)
-    if heads.size:
-        kernels.call("rows", f"rope_{FLOAT_NAMES[heads.dtype]}", *map(Buffer, (heads, places, turns, result)))
-    return arrays.like(result, x)
+    if angles is None:
+        places = aligned(arrays.integers("positions", positions, len(heads)), np.int64)
+        turns = plain_turns(heads.shape[2], arguments.real("theta", theta, 1))
+        if not (interleaved and heads.size):
+            result = empty(heads.shape, heads.dtype)
+            if heads.size:
+                kernels.call("rows", f"rope_{FLOAT_NAMES[heads.dtype]}", *map(Buffer, (heads, places, turns, result)))
+            return result
+        angles = [empty((len(heads), pairs), np.float32) for _ in range(2)]
+        kernels.call("serving", "angles", *map(Buffer, (places, turns, *angles)))
+    elif positions is not None or not (isinstance(angles, list | tuple) and len(angles) == 2):
+        raise ArgumentError("angles must be a pair of cosines and sines, and come without positions")
+    waves = [arrays.with_shape("each of angles", arrays.floats("angles", each), (len(heads), pairs)) for each in angles]
+    return aligned(
+        computed(kernels, "rotate", heads.shape, np.float32, heads, *waves, int(bool(interleaved))), heads.dtype
+    )
 
 
-def top_k_routing(logits: Any, k: int, *, renormalize: bool = True, runtime: Runtime | None = None) -> tuple[Any, Any]:
+def top_k_routing(
+    logits: Any, k: int, *, renormalize: bool = True, bias: Any = None, runtime: Runtime | None = None
+) -> tuple[Any, Any]:
     """The ids (int64) and softmax probabilities (float32) of each token's k best experts, best first.
 
     `logits` is [T, E], and the lower id wins a tie. With `renormalize`, a token's weights add up to 1.
+    A `bias` [E] is added to the probabilities for the choice, but not for the weights.
     """
     kernels = kernels_of(runtime)
     scores = aligned(arrays.activations("logits", logits, "T", "E"), np.float32)
     k = arguments.integer("k", k, 1, scores.shape[1])
     ids, weights = empty((len(scores), k), np.int64), empty((len(scores), k), np.float32)
+    biases = [] if bias is None else [Buffer(arrays.per_item("bias", bias, scores.shape[1]))]
+    module, function = ("serving", "route_with_bias") if biases else ("rows", "route")
     if len(scores):
-        kernels.call("rows", "route", Buffer(scores), k, int(bool(renormalize)), Buffer(ids), Buffer(weights))
+        kernels.call(module, function, Buffer(scores), *biases, k, int(bool(renormalize)), Buffer(ids), Buffer(weights))
     return arrays.like(ids, logits), arrays.like(weights, logits)
 
 

@@ -1,43 +1,129 @@
 """Chooses tokens from logits."""
 
+import functools
+from collections.abc import Collection
+from typing import Any
+
 import numpy as np
 
 from ktiree import arguments
-from ktiree.runtime.buffers import Buffer, empty
+from ktiree.errors import ArgumentError
+from ktiree.runtime import arrays
+from ktiree.runtime.buffers import Buffer, aligned, empty
 from ktiree.runtime.device import Argument
-from ktiree.runtime.runtime import Kernels
+from ktiree.runtime.runtime import Kernels, Runtime, kernels_of
 
 _COLDEST = 1e-30  # Below this, dividing by the temperature is no longer defined in float32.
 
 
 class Sampler:
-    """The settings and random state of one generation. Top-k applies before top-p, as in transformers."""
+    """The settings, history and random state of one request.
+
+    Penalties apply first, to the tokens that it has chosen or recorded; then the temperature, top-k and top-p.
+    `end_tokens` are banned until it has had `min_tokens`.
+    """
 
     def __init__(
-        self, kernels: Kernels, *, temperature: float, top_k: int | None, top_p: float | None, seed: int | None
+        self,
+        *,
+        temperature: float = 1.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+        repetition_penalty: float = 1.0,
+        frequency_penalty: float = 0.0,
+        presence_penalty: float = 0.0,
+        banned_tokens: Collection[int] = (),
+        min_tokens: int = 0,
+        end_tokens: Collection[int] = (),
+        runtime: Runtime | Kernels | None = None,
     ) -> None:
-        self._kernels = kernels
+        self._kernels = runtime if isinstance(runtime, Kernels) else kernels_of(runtime)
         self._temperature = arguments.real("temperature", temperature, 0, 1e6)
         self._top_k = 0 if top_k is None else arguments.integer("top_k", top_k, 0)
         self._top_p = 1.0 if top_p is None else arguments.real("top_p", top_p, 0, 1)
+        self._is_greedy = min(self._temperature, self._top_p) < _COLDEST
         self._random = np.random.default_rng(None if seed is None else arguments.integer("seed", seed, 0, 2**64 - 1))
+        self._penalties = (
+            arguments.real("repetition_penalty", repetition_penalty, 1e-3, 1e3),
+            arguments.real("frequency_penalty", frequency_penalty, -1e6, 1e6),
+            arguments.real("presence_penalty", presence_penalty, -1e6, 1e6),
+        )
+        self._banned, self._ends = banned_tokens, end_tokens
+        self._min_tokens, self._seen = arguments.integer("min_tokens", min_tokens, 0), 0
+        self._vocabulary = 0
+        self._barred: list[int] = []
         self._token = Buffer(empty((), np.int64))
 
-    def __call__(self, logits: Buffer) -> int:
-        """Chooses from float32 logits [vocabulary]."""
-        if self._temperature < _COLDEST or self._top_p < _COLDEST:
-            self._call("greedy", logits, self._token)
-            return int(self._token.array)
-        if 0 < self._top_k < logits.array.size:
-            logits = self._filter("keep_top_k", logits, float(self._top_k))
-        if self._top_p < 1:
-            logits = self._filter("keep_top_p", logits, self._temperature, self._top_p)
-        uniform = Buffer(empty(logits.array.shape, np.float32))
-        self._random.random(dtype=np.float32, out=uniform.array)
-        self._call("draw", logits, self._temperature, uniform, self._token)
-        return int(self._token.array)
+    def prepare(self, vocabulary: int) -> None:
+        """Checks the tokens in the settings. The first logits do that too."""
+        self._banned = arrays.token_ids("banned_tokens", self._banned, vocabulary)
+        ends = arrays.token_ids("end_tokens", self._ends, vocabulary)
+        self._barred = sorted({*self._banned, *(ends if self._min_tokens else ())})
+        if len(self._barred) == vocabulary:
+            raise ArgumentError("banned_tokens and min_tokens leave no token to choose")
+        self._vocabulary = vocabulary
 
-    def _filter(self, function: str, logits: Buffer, *settings: float) -> Buffer:
+    def __call__(self, logits: Any) -> int:
+        """Chooses from logits [vocabulary], and records the choice."""
+        row = self._penalized(logits)
+        if self._is_greedy:
+            self._call("greedy", row, self._token)
+        else:
+            if self._top_p < 1:
+                row = self._filter("keep_top_p", row, self._temperature, self._top_p)
+            uniform = Buffer(empty(row.array.shape, np.float32))
+            self._random.random(dtype=np.float32, out=uniform.array)
+            self._call("draw", row, self._temperature, uniform, self._token)
+        return self.record(int(self._token.array))
+
+    def candidates(self, logits: Any, count: int) -> tuple[list[int], int]:
+        """The likeliest tokens that could be chosen, best first, and how many of them it takes to reach top-p."""
+        row = self._penalized(logits)
+        ids, _, within = _candidates(
+            self._kernels,
+            row.array[None],
+            [0.0 if self._is_greedy else self._top_p],
+            min(arguments.integer("count", count, 1), self._vocabulary),
+            1.0 if self._is_greedy else self._temperature,
+        )
+        possible = [token for token in ids[0].tolist() if row.array[token] > -np.inf]
+        return possible, min(int(within[0]), len(possible))
+
+    def record(self, token: int) -> int:
+        """Adds a token that was chosen elsewhere to the history, and returns it."""
+        if not self._vocabulary:
+            raise ArgumentError("the sampler has seen no logits; call prepare(vocabulary) first")
+        if counts := self._counts:
+            token = arguments.integer("token", token, 0, self._vocabulary - 1)
+            counts.array[token] += counts.array[token] >= 0
+        self._seen += 1
+        return token
+
+    @functools.cached_property
+    def _counts(self) -> Buffer | None:
+        """How often each token has occurred, or -1 while it is banned. Not made before, as many requests may wait."""
+        if not self._barred and self._penalties == (1, 0, 0):
+            return None
+        (counts := Buffer(np.zeros(self._vocabulary, np.float32))).array[self._barred] = -1
+        return counts
+
+    def _penalized(self, logits: Any) -> Buffer:
+        """And cut to the top k."""
+        if not isinstance(row := logits, Buffer):
+            row = Buffer(aligned(arrays.activations("logits", logits, self._vocabulary or "V"), np.float32))
+        if not self._vocabulary:
+            self.prepare(arguments.integer("the number of logits", row.array.size, 1))
+        if self._counts:
+            if self._seen >= self._min_tokens and len(self._barred) > len(set(self._banned)):
+                self._counts.array[list(set(self._barred).difference(self._banned))] = 0
+                self._barred = []
+            row = self._filter("penalize", row, self._counts, *self._penalties)
+        if 0 < self._top_k < self._vocabulary and not self._is_greedy:
+            row = self._filter("keep_top_k", row, float(self._top_k))
+        return row
+
+    def _filter(self, function: str, logits: Buffer, *settings: Argument) -> Buffer:
         kept = Buffer(empty(logits.array.shape, np.float32))
         self._call(function, logits, *settings, kept)
         return kept
@@ -45,3 +131,26 @@ class Sampler:
     def _call(self, function: str, *operands: Argument) -> None:
         # One row is too little work to wake the workers for.
         self._kernels.inline.call(self._kernels.module("sampling"), function, *operands)
+
+
+def top_p_candidates(logits: Any, top_p: Any, count: int, *, runtime: Runtime | None = None) -> tuple[Any, Any, Any]:
+    """Each row's `count` likeliest ids, their probabilities, and how many of them it takes to reach its `top_p`.
+
+    `logits` is [T, vocabulary], and `top_p` a number or [T]. The lower id wins a tie.
+    """
+    rows = arrays.activations("logits", logits, "T", "V")
+    shares = arrays.per_item("top_p", top_p, len(rows))
+    found = _candidates(kernels_of(runtime), rows, shares, arguments.integer("count", count, 1, rows.shape[1]), 1.0)
+    ids, probabilities, within = (arrays.like(each, logits) for each in found)
+    return ids, probabilities, within
+
+
+def _candidates(kernels: Kernels, logits: Any, top_p: Any, count: int, temperature: float) -> tuple[Any, ...]:
+    shape = len(logits), count
+    results = empty(shape, np.int64), empty(shape, np.float32), empty(shape[:1], np.int64)
+    if len(logits):
+        inputs = (Buffer(aligned(np.asarray(each), np.float32)) for each in (logits, top_p))
+        kernels.inline.call(
+            kernels.module("sampling"), "candidates", *inputs, count, temperature, *map(Buffer, results)
+        )
+    return results

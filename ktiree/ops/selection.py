@@ -30,7 +30,9 @@ def search_operands(
     """What a module needs to select in `layers`. It first renews the anchors that are out of date."""
     kind = _anchor_kind(sparse)
     anchors = cache.anchors(kind)
-    blocks = np.concatenate([table[sparse.initial : span.tail] for table, span in zip(tables, spans, strict=True)])
+    blocks = np.concatenate(
+        [table[sparse.initial : span.tail] for table, span in zip(tables, spans, strict=True) if span.queries]
+    )
     if not anchors.fresh[layers.start : layers.stop].take(blocks, axis=1).all():
         blocks = np.unique(blocks)
         rows, columns = np.nonzero(~anchors.fresh[layers.start : layers.stop, blocks])

@@ -62,6 +62,20 @@ def indices(name: str, value: Any, count: int) -> list[int]:
     return list(array.tolist())
 
 
+def token_ids(name: str, value: Any, vocabulary: int) -> list[int]:
+    tokens = integers(name, list(value) if isinstance(value, set | frozenset) else value, "N")
+    if len(unknown := tokens[(tokens < 0) | (tokens >= vocabulary)]):
+        raise ArgumentError(f"{name}: the token id {unknown[0]} is outside the model's vocabulary of {vocabulary}")
+    return list(tokens.tolist())
+
+
+def per_item(name: str, value: Any, *shape: int) -> Array:
+    """Float32 values of this shape, from those or from one number for all."""
+    array = as_array(name, value)
+    array = array.astype(np.float32) if array.dtype.kind in "iu" else floats(name, array)
+    return aligned(with_shape(name, array, shape) if array.ndim else np.broadcast_to(array, shape), np.float32)
+
+
 def with_shape(name: str, array: _Shaped, shape: tuple[int | str, ...]) -> _Shaped:
     if len(array.shape) != len(shape) or any(
         size != wanted for size, wanted in zip(array.shape, shape, strict=True) if not isinstance(wanted, str)

@@ -74,13 +74,17 @@ class BlockPool:
         while len(table) > blocks_for(tokens):
             self._release(table.pop())
 
+    def lacking(self, table: Table, start: int, end: int) -> list[int]:
+        """The pages of these positions that have no block of their own."""
+        pages = range(start // BLOCK_TOKENS, blocks_for(end))
+        return [page for page in pages if page >= len(table) or self._owners[table[page]] > 1]
+
     def make_writable(self, table: Table, start: int, end: int) -> list[tuple[int, int]]:
         """Gives `table` blocks of its own for the positions from `start` up to `end`, or changes nothing.
 
         Returns the shared blocks that were replaced as (old, new) pairs, for the caller to copy.
         """
-        pages = range(start // BLOCK_TOKENS, blocks_for(end))
-        lacking = [page for page in pages if page >= len(table) or self._owners[table[page]] > 1]
+        lacking = self.lacking(table, start, end)
         if len(lacking) > self.free:
             raise CacheFullError(
                 f"the KV cache is full: {end - start} more tokens need {len(lacking)} blocks of {BLOCK_TOKENS}, "

@@ -32,6 +32,7 @@ _ELEMENT_TYPES = {
     FLOAT_TYPES["f16"]: rt.HalElementType.FLOAT_16,
     FLOAT_TYPES["bf16"]: rt.HalElementType.BFLOAT_16,
     np.dtype(np.float64): rt.HalElementType.FLOAT_64,
+    np.dtype(np.int8): rt.HalElementType.INT_8,
     np.dtype(np.uint8): rt.HalElementType.INT_8,
     np.dtype(np.uint16): rt.HalElementType.INT_16,
     np.dtype(np.uint32): rt.HalElementType.INT_32,

@@ -76,6 +76,12 @@ class Device:
                 call_without_preempting(self._submitted[0].wait, self._submitted[1])
             self._in_use.clear()
 
+    def scratch_bytes(self, module: Module, name: str, *arguments: Argument) -> int:
+        """Enough for such a call."""
+        with self._lock:
+            self._prepare(module, name, arguments, ())
+            return self._scratch.array.size
+
     def start(self) -> rt.HalDevice:
         with self._lock:
             if self._closed:

@@ -11,6 +11,7 @@ from ktiree.layouts import BLOCK_TOKENS, SEGMENT_BLOCKS
 from ktiree.runtime.block_tables import BlockPool, Table, blocks_for, new_table
 from ktiree.runtime.buffers import Array, Buffer, Staging, advise, reserve
 from ktiree.runtime.pages import PageFormat
+from ktiree.runtime.shared_memory import SharedArray
 from ktiree.targets import Target
 
 EVERY_LAYER = slice(None)
@@ -30,10 +31,22 @@ class Anchors(NamedTuple):
 
 
 class PagedCache:
-    def __init__(self, layers: int, kv_heads: int, query_heads: int, format: PageFormat, max_tokens: int) -> None:
+    def __init__(
+        self,
+        layers: int,
+        kv_heads: int,
+        query_heads: int,
+        format: PageFormat,
+        max_tokens: int,
+        shared: str | None = None,
+    ) -> None:
+        """`shared` names the memory of its pages, which the first to name it creates."""
         self.layers, self.kv_heads, self.query_heads = layers, kv_heads, query_heads
         self.format, self.pool = format, BlockPool(blocks_for(max_tokens))
-        self.pages = self._by_block((kv_heads, format.size), np.uint16)
+        shape = layers, self.pool.capacity, kv_heads, format.size
+        self._shared = None if shared is None else SharedArray(shared, shape, np.uint16, create=None)
+        self.pages = Buffer(self._shared.array) if self._shared else self._by_block(shape[2:], np.uint16)
+        self.foreign_blocks = range(0)
         self.is_rated = False  # Whether any token has had an importance.
         self._anchors: dict[AnchorKind, Anchors] = {}
         self._sequences, self._positions, self._tables = (Staging(np.int64) for _ in range(3))
@@ -56,11 +69,29 @@ class PagedCache:
         return self._anchors[kind]
 
     def make_writable(self, table: Table, start: int, end: int) -> None:
-        for old, new in self.pool.make_writable(table, start, end):
+        self.copy_blocks(self.pool.make_writable(table, start, end))
+
+    def copy_blocks(self, copies: list[tuple[int, int]]) -> None:
+        """Empties the list as it goes."""
+        while copies:
+            old, new = copies[0]
             self.pages.array[:, new] = self.pages.array[:, old]
             if self.is_rated:
                 self.importance.array[:, new] = self.importance.array[:, old]
             self.outdate(EVERY_LAYER, new_table([new]))
+            del copies[0]
+
+    def share_halves(self) -> None:
+        """Takes one half of a shared cache's blocks, and leaves the other to a second process."""
+        assert self._shared
+        half = self.pool.capacity // 2
+        other = 1 - self._shared.claim_side()
+        self.foreign_blocks = range(other * half, (other + 1) * half)
+        self.pool.lend(list(self.foreign_blocks))
+
+    def close(self) -> None:
+        if self._shared:
+            self._shared.close()
 
     def replace(self, layers: int | slice, table: Table, start: int, end: int) -> None:
         """Forgets what was known of these positions, which are getting new tokens."""

@@ -69,6 +69,13 @@ class Weight:
 
         return pack_gguf(data, type, runtime)
 
+    @staticmethod
+    def from_rows(codes: Any, scales: Any, *, bits: int = 8, runtime: Runtime | None = None) -> "Weight":
+        """Packs the int8 codes [..., N, K], or K/2 with 4 bits, and scales [..., N] of `ops.quantize_rows`."""
+        from ktiree.weights.quantize import pack_rows
+
+        return pack_rows(codes, scales, bits, runtime)
+
     @property
     def shape(self) -> tuple[int, ...]:
         return self._packing.shape

@@ -14,7 +14,7 @@ import pytest
 
 from ktiree.files import BUILT_KERNELS, locked
 from ktiree.runtime.archive import Archive, write_at
-from ktiree.runtime.buffers import FLOAT_NAMES, Buffer
+from ktiree.runtime.profiler import input_flags
 
 LIBRARIES = Path("/usr/aarch64-linux-gnu")
 SCRATCH_BYTES = 2**27
@@ -33,8 +33,9 @@ class QemuDevice:
         outputs = re.findall(r"%input(\d+): [^%]*iree\.abi\.output = (\d+)", declaration)
         results = [arguments[int(index)].array for index, _ in sorted(outputs, key=lambda pair: pair[1])]
         with tempfile.TemporaryDirectory() as folder:
-            flags = [f"--input={_spelled(argument, Path(folder, f'{i}.bin'))}" for i, argument in enumerate(arguments)]
-            flags += [f"--input={SCRATCH_BYTES}xi8", *(f"--output=@{folder}/out{i}.bin" for i in range(len(results)))]
+            flags = input_flags(arguments, Path(folder))
+            flags += [f"--input={SCRATCH_BYTES}xi8"] if module.lookup(name)[1] else []
+            flags += [f"--output=@{folder}/out{i}.bin" for i in range(len(results))]
             if module._parameters:
                 flags.append(f"--parameters=model={_archive(module._parameters, Path(folder, 'model.irpa'))}")
             command = [*self._command, f"--module={module.path}", f"--function={name}", *flags]
@@ -45,15 +46,6 @@ class QemuDevice:
 
     def close(self):
         pass
-
-
-def _spelled(argument, file):
-    if not isinstance(argument, Buffer):
-        return argument
-    array = argument.array
-    array.tofile(file)
-    element = FLOAT_NAMES.get(array.dtype) or f"{array.dtype.kind.replace('u', 'i')}{8 * array.itemsize}"
-    return f"{'x'.join(map(str, array.shape))}x{element}=@{file}"
 
 
 def _archive(parameters, path):

@@ -1,0 +1,145 @@
+"""Drafts, their verification, and how their length adapts."""
+
+import collections
+
+import numpy as np
+import pytest
+import tiny_models
+from reference import softmax
+
+import ktiree
+from ktiree.engine.speculation import PromptLookup, Speculation
+from ktiree.ops import Sampler
+
+FEW_LETTERS = [token for token in range(259) if not 64 <= token < 67]
+
+
+@pytest.fixture(scope="module")
+def model(tiny_granite):
+    return ktiree.load(tiny_granite)
+
+
+@pytest.mark.parametrize(
+    "sampling", [{}, {"temperature": 0.1, "seed": 1, "frequency_penalty": 0.01}], ids=["greedy", "sampled"]
+)
+@pytest.mark.parametrize("kind", ["lookup", "same", "short", "other"])
+def test_a_draft_does_not_change_the_text(model, tiny_granite, tmp_path, kind, sampling):
+    sources = {"same": lambda: ktiree.load(tiny_granite), "short": lambda: ktiree.load(tiny_granite, context=100)}
+    sources["other"] = lambda: ktiree.load(tiny_models.save("granitemoe", tmp_path, seed=1))
+    draft, prompts = sources.get(kind, lambda: kind)(), ["abc" * 20, "The end", "x" * 690]
+    settings = sampling | {
+        "max_tokens": 150,
+        "end_tokens": [],
+        "banned_tokens": FEW_LETTERS if kind == "lookup" else [],
+    }
+    plain = model.generate(prompts, **settings)
+    assert model.generate(prompts, draft=draft, **settings) == plain
+    stream = model.generate(prompts[0], draft=draft, stream=True, **settings)
+    assert "".join(stream) == plain[0]
+    counts = stream._statistics
+    assert counts.decoded == 149
+    if not sampling:
+        assert {"lookup": 20, "same": 100, "short": 10, "other": 0}[kind] <= counts.accepted <= counts.drafted
+
+
+def test_sampled_speculation_has_the_models_distribution(model):
+    """Three tokens of three letters, with a draft that is always made."""
+    prompt, count = [64, 65, 66, 64], 900
+    rows = {
+        (first, second): model.logits([*prompt, 64 + first, 64 + second])[-3:, 64:67]
+        for first in range(3)
+        for second in range(3)
+    }
+    seen = collections.Counter()
+    for seed in range(count):
+        job = model._job(
+            "abca", {"temperature": 1.0, "seed": seed, "max_tokens": 3, "banned_tokens": FEW_LETTERS, "draft": "lookup"}
+        )
+        job.draft = [65, 66]
+        with model._engine.running([job]):
+            model._engine.finish(job)
+        seen[tuple(token - 64 for token in job.tokens[4:])] += 1
+    assert seen[1, 2, 0] + seen[1, 2, 1] + seen[1, 2, 2] > 0
+    for (first, second), logits in rows.items():
+        shares = softmax(logits)
+        for third, expected in enumerate(count * shares[0, first] * shares[1, second] * shares[2]):
+            assert abs(seen[first, second, third] - expected) <= 4 * np.sqrt(expected) + 1
+
+
+def test_lookup_prefers_the_longest_and_then_the_latest_match():
+    assert PromptLookup().propose([1, 2, 3, 4, 5, 9, 2, 3, 6, 1, 2, 3], 2) == [4, 5]
+    assert PromptLookup().propose([2, 3, 4, 2, 3, 6, 7, 2, 3], 2) == [6, 7]
+    assert PromptLookup().propose([1, 2, 1, 2], 5) == [1, 2, 1, 2, 1]
+    assert PromptLookup().propose([1, 2, 3], 5) == PromptLookup().propose([1], 5) == []
+
+
+def test_the_length_grows_and_falls_to_zero_with_occasional_probes():
+    class Zeros:
+        probe_interval, calls = 10, 0
+
+        def propose(self, tokens, count):
+            self.calls += 1
+            return [0] * count
+
+    speculation, lengths = Speculation(drafter := Zeros(), 7, "exact", 0), []
+
+    def steps(count, token):
+        lengths.clear()
+        drafter.calls = 0
+        for _ in range(count):
+            lengths.append(len(draft := speculation.draft([token], 99)))
+            if draft:
+                speculation.adapt(len(draft), 0 if token else len(draft))
+
+    steps(7, token=0)
+    assert lengths == [0, 0, 2, 4, 6, 7, 7]
+    steps(100, token=1)
+    assert (sum(lengths), drafter.calls) == (7, 10)
+    steps(20, token=0)
+    assert lengths[-1] == 7
+
+
+@pytest.mark.parametrize(
+    ("draft", "window", "wanted"),
+    [
+        ([1, 0, 1], 0, [1, 0, 1, 3]),  # All within top-p.
+        ([0, 2, 0], 0, [0]),
+        ([0, 0, 0, 1, 3, 3], 0, [0, 0, 0, 3]),
+        ([0, 0, 0, 1, 3, 3], 2, [0, 0, 0, 1, 3, 3, 3]),  # The second best, and then two of the best.
+        ([0, 0, 0, 1, 3, 3], 1, [0, 0, 0, 1, 3, 3]),
+        ([0, 0, 0, 1, 3, 1], 2, [0, 0, 0, 3]),
+        ([0, 0, 0, 2, 3, 3], 2, [0, 0, 0, 3]),
+        ([0, 0, 0, 1, 3], 2, [0, 0, 0, 3]),
+    ],
+)
+def test_the_top_p_and_window_rules(draft, window, wanted):
+    rows = np.log(np.array([[0.5, 0.3, 0.15, 0.05]] * 3 + [[0.01, 0.07, 0.02, 0.9]] * 4, np.float32))
+    found = list(Speculation(PromptLookup(), 8, "top_p", window).verify(Sampler(top_p=0.7, seed=0), rows, draft))
+    assert found == wanted or (len(found) == 2 and found[:1] == wanted and found[1] in (0, 1))
+
+
+def test_the_rules_in_a_model_and_mistakes(model, tiny_granite, folder):
+    stream = model.generate(
+        "abc" * 9,
+        draft="lookup",
+        accept="top_p",
+        accept_window=2,
+        top_p=0.99,
+        temperature=0.1,
+        seed=1,
+        max_tokens=200,
+        banned_tokens=FEW_LETTERS,
+        stream=True,
+    )
+    assert len("".join(stream)) == 200
+    assert stream._statistics.accepted > 20
+    (folder / "tokenizer.json").write_text((folder / "tokenizer.json").read_text().replace('"a"', '"aa"'))
+    for target, settings, message in [
+        (model, {"draft": "ngram"}, '"lookup" or another loaded model'),
+        (model, {"draft": model}, "another loaded model"),
+        (model, {"draft": ktiree.load(folder)}, "another tokenizer"),
+        (model, {"draft": "lookup", "accept_window": 2}, "needs accept"),
+        (ktiree.load(tiny_granite, sparse_tokens=256), {"draft": "lookup"}, "sparse attention"),
+    ]:
+        with pytest.raises(ktiree.ArgumentError, match=message):
+            target.generate("a", **settings)
