@@ -4,6 +4,7 @@ import tomllib
 from dataclasses import dataclass
 from typing import Any
 
+from ktiree import arguments
 from ktiree.files import KERNEL_SOURCES
 
 PANEL = 16  # Outputs per panel.
@@ -70,3 +71,9 @@ LAYOUTS = {
 }
 # Those that floats can be packed into. The others hold what was quantized elsewhere.
 FORMATS = {name: layout for name, layout in LAYOUTS.items() if layout.group_sizes or not layout.scale}
+
+
+def check_format(weights: object) -> None:
+    """None stands for each tensor's own."""
+    if weights is not None:
+        arguments.choice("weights", weights, FORMATS)

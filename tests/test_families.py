@@ -123,7 +123,7 @@ def test_a_tiktoken_file_is_read_as_tiktoken_reads_it(folder):
     text = Text(read_vocabulary(folder))
     for sample in samples:
         assert text.encode_prompt(sample) == original.encode(sample, allowed_special="all")
-    assert "".join(text.decode(original.encode(page))) == page
+    assert "".join(map(text.reader().read, original.encode(page))) == page
 
     lines = (folder / "tiktoken.model").read_text().splitlines(keepends=True)
     for damaged in ("".join(lines[:-1]), "".join(lines)[:-6], "".join(lines[1:])):

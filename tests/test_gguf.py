@@ -212,4 +212,4 @@ def test_sentence_pieces(tmp_path):
     text = Text(find_checkpoint(tmp_path, progress=False).vocabulary())
     ids = text.encode_prompt("abc abé")
     assert [tokens[id] for id in ids] == ["<s>", "▁a", "bc", "▁ab", "<0xC3>", "<0xA9>"]
-    assert "".join(text.decode(ids)) == "abc abé"
+    assert "".join(map(text.reader().read, ids)) == "abc abé"

@@ -128,6 +128,16 @@ def test_deferred_experts_land_in_the_next_layer():
     layers[0].forward(x, ids, shares, 0)
     with pytest.raises(ktiree.ArgumentError, match="deferred 2 tokens"):
         layers[1].forward(x[:1], ids[:1], shares[:1], 0)
+    layers[0].forward(x, ids, shares, 0)
+    KTMoEWrapper.clear_buffer_cache()
+    assert_rows_close(layers[1].forward(x, ids, shares, 0).float().numpy(), part(1, now), 0.02)
+
+
+def test_capture_sizes_are_remembered(monkeypatch):
+    monkeypatch.setattr(KTMoEWrapper, "_capture_batch_sizes", [])
+    KTMoEWrapper.set_capture_batch_sizes((1, 2, 4))
+    KTMoEWrapper.get_capture_batch_sizes().clear()
+    assert KTMoEWrapper.get_capture_batch_sizes() == [1, 2, 4]
 
 
 @pytest.mark.parametrize("method", ["RAWINT4", "BF16"])

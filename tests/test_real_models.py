@@ -137,7 +137,7 @@ def test_a_gguf_tokenizer_is_the_original(tmp_path, source, architecture, pre):
     original = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     for sample in (PAGE, "x =   12.50\n\n 7th  ½ DON'T naïve 日本語 🦙", "<|im_end|><|end_of_text|> <reponame>"):
         assert text.encode_prompt(sample) == original.encode(sample).ids
-    assert "".join(text.decode(text.encode_prompt(PAGE))) == PAGE
+    assert "".join(map(text.reader().read, text.encode_prompt(PAGE))) == PAGE
 
 
 @pytest.mark.parametrize("source", [GRANITE, SMOL])
@@ -151,10 +151,11 @@ def test_chat_prompts_are_those_of_transformers(source):
 
 
 def test_granite_batched_and_speculating_says_what_it_says_alone():
-    words = (Path(__file__).parent / "data/page_of_code.txt").read_text()
-    prompts = [words[29 * index :][: 5 + index * 37 % 190] for index in range(32)]
     with ktiree.load(GRANITE, weights="int4") as model:
-        alone = [model.generate(prompt, max_tokens=16) for prompt in prompts]
+        # Every other prompt ends just before a block does, so its reply needs another.
+        tokens, lengths = model._text.encode_prompt(PAGE), [63 - i % 5 if i % 2 else 1 + i for i in range(32)]
+        prompts = [model._text._tokenizer.decode(tokens[7 * i :][:length]) for i, length in enumerate(lengths)]
+        alone = [model.generate(prompt, max_tokens=12) for prompt in prompts]
     with ktiree.load(GRANITE, weights="int4", context=384) as model:
-        assert model.generate(prompts, max_tokens=16, draft="lookup") == alone
+        assert model.generate(prompts, max_tokens=12, draft="lookup") == alone
         assert model._engine._scheduler.preemptions

@@ -47,7 +47,7 @@ def run(site, missing, script):
 
 def test_it_holds_every_target(site):
     for target in host_targets():
-        assert len(list(site.glob(f"ktiree/data/build/{target.name}/*.vmfb"))) == 5
+        assert len(list(site.glob(f"ktiree/data/build/{target.name}/*.vmfb"))) == 6
 
 
 def test_operators_need_no_compiler(site):

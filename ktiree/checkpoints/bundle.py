@@ -4,7 +4,6 @@ import mmap
 import os
 import zlib
 from collections.abc import Collection, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +15,7 @@ from ktiree.errors import ArgumentError, CheckpointError
 from ktiree.files import Memo, file_checksum, stamp
 from ktiree.progress import progress_bar
 from ktiree.runtime.archive import Archive
+from ktiree.threads import thread_pool
 from ktiree.weights.weight import Weight
 
 MANIFEST_FILE = "manifest.json"
@@ -117,8 +117,7 @@ class Bundle:
 
     def _check(self, names: Collection[str]) -> Iterator[int]:
         """Yields the size of each entry that has passed."""
-        pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
-        try:
+        with thread_pool() as pool:
             for name, found in zip(
                 names, pool.map(lambda name: zlib.crc32(self.entries[name].data), names), strict=True
             ):
@@ -127,8 +126,6 @@ class Bundle:
                 yield self.entries[name].size
                 if self.entries[name].size > _QUICKLY_CHECKED // 32:
                     self.release()  # Shards and ranks will not use the mapping.
-        finally:
-            pool.shutdown(cancel_futures=True)
 
     def _file(self, name: str) -> Path:
         path = self.folder / name

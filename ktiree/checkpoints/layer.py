@@ -8,7 +8,7 @@ from ktiree.checkpoints.bundle import find_bundle
 from ktiree.checkpoints.experts import find_experts, is_of_layer, plan_gated
 from ktiree.checkpoints.source import find_checkpoint
 from ktiree.errors import CheckpointError
-from ktiree.layouts import FORMATS
+from ktiree.layouts import check_format
 from ktiree.runtime.runtime import Kernels
 from ktiree.weights.pack import pack, warn_of_widening
 from ktiree.weights.slicing import chosen_matrices
@@ -27,8 +27,7 @@ def read_experts(
     """Gate, up and down, and the config's limit on their activation. `choose` is told how many experts there are."""
     choose = choose or range
     layer = arguments.integer("layer", layer, 0)
-    if format is not None:
-        arguments.choice("weights", format, FORMATS)
+    check_format(format)
     if bundle := find_bundle(source):
         bundle.require_weights(format)
         model = bundle.contents.architecture

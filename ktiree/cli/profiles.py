@@ -6,6 +6,7 @@ import ktiree
 from ktiree.cli.workloads import PREFILL_TOKENS, ExpertLayer
 from ktiree.runtime.block_tables import blocks_for
 from ktiree.runtime.buffers import Buffer, empty
+from ktiree.runtime.device import Argument
 from ktiree.runtime.profiler import kernel_seconds
 
 Profiles = dict[str, dict[str, float]]
@@ -18,7 +19,8 @@ def model_profiles(model: "ktiree.Model") -> Profiles:
         tokens, table = np.random.default_rng(0).integers(vocabulary, size=count), np.arange(blocks_for(count))
         pages = np.zeros((cache.layers, len(table), *cache.pages.array.shape[2:]), np.uint16)
         inputs = tokens, 0 * tokens, np.arange(count), table[None], np.array([count - 1]), pages
-        arguments = *map(Buffer, inputs), cache.format.bits, Buffer(empty((1, vocabulary), np.float32))
+        logits = Buffer(empty((1, vocabulary), np.float32))
+        arguments: list[Argument] = [*map(Buffer, inputs), cache.format.bits, logits]
         seconds = kernel_seconds(decoder.kernels, decoder.module, "step", arguments, repeats, model._weights_file)
         profiles[f"{name}_ms_by_kernel"] = _milliseconds(seconds)
     return profiles

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ktiree.compiler import templates, toolchain
-from ktiree.compiler.operators import OPERATOR_MODULES, compiling_pool
+from ktiree.compiler.operators import MOST_COMPILERS, OPERATOR_MODULES
 from ktiree.errors import ArgumentError, Error
 from ktiree.files import file_checksum, written_atomically
 from ktiree.targets import Target, choose_target, named_target, runnable_targets
+from ktiree.threads import thread_pool
 from ktiree.version import __version__
 
 _LISTING = "modules.json"
@@ -27,7 +28,7 @@ def compile_into(folder: Path, targets: Sequence[Target], *, keep_sources: bool)
         return file_checksum(output)
 
     try:
-        with compiling_pool() as pool:
+        with thread_pool(MOST_COMPILERS) as pool:
             list(pool.map(toolchain.build_bitcode, [target for target in targets if target.tuned]))
             jobs = {
                 target: {name: pool.submit(compile_one, target, name) for name in OPERATOR_MODULES}

@@ -1,16 +1,15 @@
 """Builds the operator modules, which take every size at run time and so serve all models."""
 
-import contextlib
-import os
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from pathlib import Path
 
 from ktiree.compiler import templates, toolchain
 from ktiree.files import BUILT_KERNELS
 from ktiree.targets import Target
+from ktiree.threads import thread_pool
 
 OPERATOR_MODULES = ("matmul", "attention", "rows", "sampling", "serving", "packing")
+MOST_COMPILERS = 8  # Each takes hundreds of megabytes.
 
 
 def build_operator_module(name: str, target: Target) -> Path:
@@ -24,18 +23,9 @@ def build_operator_module(name: str, target: Target) -> Path:
     return output
 
 
-@contextlib.contextmanager
-def compiling_pool() -> Iterator[ThreadPoolExecutor]:
-    pool = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 8))
-    try:
-        yield pool
-    finally:
-        pool.shutdown(cancel_futures=True)  # After an error or Ctrl-C, nothing more starts.
-
-
 def build_all(targets: Sequence[Target], microkernels_only: Sequence[Target] = ()) -> list[Path]:
     """Builds the microkernels and the operator modules of each target, and lists the files."""
-    with compiling_pool() as pool:
+    with thread_pool(MOST_COMPILERS) as pool:
         bitcode = list(
             pool.map(toolchain.build_bitcode, {target for target in [*targets, *microkernels_only] if target.tuned})
         )

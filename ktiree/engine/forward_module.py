@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ktiree.checkpoints.bundle import Bundle
 from ktiree.checkpoints.manifest import Contents
 from ktiree.compiler import templates, toolchain
-from ktiree.compiler.operators import compiling_pool
+from ktiree.compiler.operators import MOST_COMPILERS
 from ktiree.engine.decoder import full_cache_shape
 from ktiree.errors import CheckpointError, Error
 from ktiree.files import cache_folder, content_hash, writing_to_cache
@@ -18,6 +18,7 @@ from ktiree.runtime.buffers import Array
 from ktiree.runtime.modules import Module
 from ktiree.runtime.runtime import Kernels
 from ktiree.targets import Target, runnable_targets
+from ktiree.threads import thread_pool
 from ktiree.version import __version__
 
 # Counts the changes to how a model's module is called, or to the layout of the cache that it is given.
@@ -71,7 +72,7 @@ def cached_modules(contents: Contents, builds: Sequence[Build], progress: bool) 
     if len(missing) > 1:
         with (
             progress_bar(f"Compiling {len(missing)} modules", shown=progress, in_bytes=False),
-            compiling_pool() as pool,
+            thread_pool(MOST_COMPILERS) as pool,
         ):
             list(pool.map(lambda build: cached_module(contents, build, False), missing))
     return {build: cached_module(contents, build, progress) for build in builds}

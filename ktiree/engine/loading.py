@@ -14,7 +14,7 @@ from ktiree.engine.model import Model
 from ktiree.engine.text import Text
 from ktiree.errors import ArgumentError
 from ktiree.files import content_hash
-from ktiree.layouts import BLOCK_TOKENS, FORMATS
+from ktiree.layouts import BLOCK_TOKENS, check_format
 from ktiree.ops.gated import Gated
 from ktiree.progress import progress_bar
 from ktiree.runtime.block_tables import blocks_for
@@ -81,8 +81,7 @@ def load_model(
         raise ArgumentError(
             "a shared cache needs context=, as it takes all its memory at once, and an anchor other than dynamic"
         )
-    if weights is not None:
-        arguments.choice("weights", weights, FORMATS)
+    check_format(weights)
     origin = find_bundle(source) or find_checkpoint(source, progress=progress)
     model = origin.contents.architecture if isinstance(origin, Bundle) else origin.describe()[0]
     context = model.max_positions if context is None else arguments.integer("context", context, 1, model.max_positions)

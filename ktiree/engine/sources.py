@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from ktiree import arguments
 from ktiree.checkpoints.bundle import Bundle, find_bundle
 from ktiree.checkpoints.checkpoint import Checkpoint
 from ktiree.checkpoints.manifest import FORMAT_VERSION, Contents
@@ -14,7 +13,7 @@ from ktiree.checkpoints.vocabulary import Vocabulary
 from ktiree.engine import parameters
 from ktiree.engine.parameters import Share
 from ktiree.files import KERNEL_SOURCES, MODEL_FAMILIES, content_hash, stamp
-from ktiree.layouts import FORMATS
+from ktiree.layouts import check_format
 from ktiree.runtime.buffers import Array
 from ktiree.runtime.runtime import Kernels
 from ktiree.version import __version__
@@ -35,8 +34,7 @@ class Source:
 
 
 def find_source(model: str, weights: str | None, kernels: Kernels) -> Source:
-    if weights is not None:
-        arguments.choice("weights", weights, FORMATS)
+    check_format(weights)
     if bundle := find_bundle(model):
         bundle.require_weights(weights)
         bundle.check_weights(progress=True)

@@ -5,10 +5,9 @@ from typing import Any
 import torch
 from transformers.integrations import moe as their_moe
 
-from ktiree import arguments
 from ktiree.errors import ArgumentError
 from ktiree.integrations.torch import Experts
-from ktiree.layouts import FORMATS
+from ktiree.layouts import check_format
 from ktiree.ops import MoE
 from ktiree.runtime.runtime import Runtime
 from ktiree.weights.quantize import quantize
@@ -24,8 +23,7 @@ def pack_experts(model: Any, *, weights: str | None = None, runtime: Runtime | N
 
     Without this, a model with `experts_implementation="ktiree"` does so at its first call, in its own precision.
     """
-    if weights is not None:
-        arguments.choice("weights", weights, FORMATS)
+    check_format(weights)
     layers = [module for module in model.modules() if hasattr(module, "is_concatenated")]
     if not layers:
         raise ArgumentError(f"{type(model).__name__} has no layers that take an experts implementation")

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +11,7 @@ from ktiree.errors import ArgumentError
 from ktiree.layouts import FORMATS, LAYOUTS, PADDING, PANEL
 from ktiree.runtime.buffers import FLOAT_NAMES, FLOAT_TYPES, Array, Buffer, empty, reserve
 from ktiree.runtime.runtime import Kernels
+from ktiree.threads import thread_pool
 from ktiree.weights.decode import decode_panels, leading_floats
 from ktiree.weights.matrix import InOrder, Matrix, Reader
 from ktiree.weights.repack import Repacker, field_panels, repacker_in_order
@@ -91,11 +91,8 @@ def pack(plan: Plan, kernels: Kernels) -> Weight:
     threads = min(
         len(kernels.whole.masks), _MOST_READERS, len(plan.matrices), 1 + arrays["codes"].nbytes // _BYTES_PER_PIECE
     )
-    pool = ThreadPoolExecutor(threads)
-    try:
+    with thread_pool(threads) as pool:
         list((pool.map if threads > 1 else map)(fill, range(len(plan.matrices))))
-    finally:
-        pool.shutdown(cancel_futures=True)
     return Weight(plan.packing, **arrays)
 
 
