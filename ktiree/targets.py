@@ -34,7 +34,8 @@ class Target:
 
 
 _AVX2 = frozenset({"avx", "avx2", "fma", "f16c", "bmi1", "bmi2", "movbe", "abm"})
-_AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl", "avx512_vnni"}
+_AVX512_BASE = _AVX2 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
+_AVX512 = _AVX512_BASE | {"avx512_vnni"}
 _NEON = frozenset({"asimddp"})
 
 # Best first within each architecture.
@@ -57,6 +58,7 @@ TARGETS = (
         multiplies_bf16=True,
     ),
     Target("avx512", "x86_64", "x86-64-v4", ("avx512vnni",), _AVX512),
+    Target("avx512-base", "x86_64", "x86-64-v4", (), _AVX512_BASE, sums_in_halves=True),
     Target("avx2", "x86_64", "x86-64-v3", (), _AVX2, sums_in_halves=True),
     Target("generic", "x86_64", "x86-64-v2", tuned=False),  # NumPy needs this level too.
     Target("i8mm", "aarch64", "generic", ("dotprod", "i8mm", "bf16"), _NEON | {"i8mm", "bf16"}, multiplies_bf16=True),

@@ -15,6 +15,7 @@ OWN_FEATURES = {
     "amx": {"amx_tile", "amx_int8", "amx_bf16", "avx512_vnni"},
     "avx512-bf16": {"avx512_bf16", "avx512_vnni"},
     "avx512": {"avx512_vnni"},
+    "avx512-base": {"avx512f", "avx512bw"},
     "avx2": {"avx2", "fma", "f16c"},
     "generic": set(),
 }

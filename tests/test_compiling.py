@@ -90,6 +90,7 @@ def test_what_cannot_be_loaded(modules, monkeypatch):
     [
         (["avx2,neon", "avx2", "generic-aarch64"], None, ["avx2", "neon", "generic-aarch64"]),
         ([], "sapphirerapids", ["amx"]),
+        ([], "skylake-avx512", ["avx512-base"]),
         ([], "znver3", ["avx2"]),
         ([], "neoverse-n1", ["neon"]),
         (["generic", "i8mm"], "neoverse-v2", ["generic-aarch64", "i8mm"]),

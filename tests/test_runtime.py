@@ -31,7 +31,7 @@ def pretend_cpu(monkeypatch):
     [
         ("sse4_2 avx", "generic", "avx2"),
         (HASWELL, "avx2", "avx512f"),
-        (SKYLAKE, "avx2", "lacks avx512_vnni,"),
+        (SKYLAKE, "avx512-base", "lacks avx512_vnni,"),
         (f"{SKYLAKE} avx512_vnni", "avx512", "lacks avx512_bf16,"),
         (f"{SKYLAKE} avx512_vnni avx512_bf16 avx512vbmi", "avx512-bf16", "lacks amx_bf16,"),
         (SAPPHIRE_RAPIDS, "amx", "the best"),

@@ -13,7 +13,13 @@ from ktiree.runtime.buffers import FLOAT_TYPES, Array
 from ktiree.targets import cpu_flags
 
 # kt-kernel's builds, best first, each with the last CPU flag that it needs.
-_BUILDS = {"amx": "amx_int8", "avx512_bf16": "avx512_bf16", "avx512_vnni": "avx512_vnni", "avx2": "avx2"}
+_BUILDS = {
+    "amx": "amx_int8",
+    "avx512_bf16": "avx512_bf16",
+    "avx512_vnni": "avx512_vnni",
+    "avx512_base": "avx512bw",
+    "avx2": "avx2",
+}
 _MOST_TOKENS = 512
 # For each format, the classes that kt-kernel's wrapper tries in turn, and the bits and group size that it gives them.
 _KERNELS = {

@@ -27,9 +27,13 @@ uint64_t multiply_bytes(uint64_t rounds) {
   __m512i sums[CHAINS] = {}, factor = _mm512_set1_epi8(1);
 #define ADD_PRODUCTS(sum) __asm__ volatile("vpdpbusd %1, %1, %0" : "+v"(sum) : "v"(factor))
 #elif defined(__AVX2__)
+#ifdef __AVX512BW__
+  __m512i sums[CHAINS] = {}, factor = _mm512_set1_epi8(1), pairs;
+#else
   __m256i sums[CHAINS] = {}, factor = _mm256_set1_epi8(1), pairs;
+#endif
 #define ADD_PRODUCTS(sum) \
-  __asm__ volatile("vpmaddubsw %2, %2, %1; vpaddw %1, %0, %0" : "+x"(sum), "=&x"(pairs) : "x"(factor))
+  __asm__ volatile("vpmaddubsw %2, %2, %1; vpaddw %1, %0, %0" : "+v"(sum), "=&v"(pairs) : "v"(factor))
 #endif
 #ifdef ADD_PRODUCTS
   for (uint64_t round = 0; round < rounds; ++round) {

@@ -16,10 +16,5 @@ INLINE i32v dot_add(const int bits, i32v sum, u32v weights, i32v x) {
 INLINE i32v dot_end(const int bits, i32v sum) { return sum; }
 INLINE u32v look_up(bytes table, u32v nibbles) { return (u32v)_mm512_shuffle_epi8(table, nibbles); }
 
-#define NIBBLE_LEVELS
-INLINE f32v nibble_levels(i32v codes) {
-  return _mm512_permutexvar_ps(codes, (f32v){-8, -7, -6, -5, -4, -3, -2, -1, 0, 1, 2, 3, 4, 5, 6, 7});
-}
-
 #include "shared/attention.h"
 #include "shared/matmul.h"

@@ -12,9 +12,13 @@ enum {
   MOST_GROUPS = 1024 / 32,  // A quantized cache has at most 1,024 channels.
 };
 
-#ifndef NIBBLE_LEVELS
-INLINE f32v nibble_levels(i32v codes) { return to_floats((codes & 15) - 8); }
+INLINE f32v nibble_levels(i32v codes) {
+#ifdef __AVX512F__
+  return _mm512_permutexvar_ps(codes, (f32v){-8, -7, -6, -5, -4, -3, -2, -1, 0, 1, 2, 3, 4, 5, 6, 7});
+#else
+  return to_floats((codes & 15) - 8);
 #endif
+}
 
 // 2^x for x <= 0, to 2e-7 and exactly 1 at 0. It is 0 below -126, and keeps a NaN.
 INLINE f32v exp2_nonpositive(f32v x) {
