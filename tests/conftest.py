@@ -14,12 +14,25 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--emulate-all", action="store_true", help="run every operator test on the emulated targets too")
+    parser.addoption("--exhaustive", action="store_true", help="add the cases for which CI has no time")
 
 
 def pytest_configure(config):
     if not hasattr(config, "workerinput"):  # The workers inherit it, and so pack and compile each model once.
         os.environ["KTIREE_CACHE"] = cache = tempfile.mkdtemp(prefix="ktiree-test-cache-")
         config.add_cleanup(lambda: shutil.rmtree(cache))
+        os.environ["OMP_NUM_THREADS"] = "1"  # The references' threads would spin, waiting for the other worker's core.
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_exhaustive(item):
+        """Always, or where the marker's `when` holds for the test's parameters."""
+        marker = item.get_closest_marker("exhaustive")
+        return marker and ("when" not in marker.kwargs or marker.kwargs["when"](**item.callspec.params))
+
+    if not config.getoption("--exhaustive"):
+        config.hook.pytest_deselected(items=list(filter(is_exhaustive, items)))
+        items[:] = [item for item in items if not is_exhaustive(item)]
 
 
 def pytest_generate_tests(metafunc):

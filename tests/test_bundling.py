@@ -50,7 +50,7 @@ def in_a_child(work):
 
 
 @pytest.mark.filterwarnings("ignore:.*multi-threaded.*:DeprecationWarning")
-def test_killed_before_each_change_to_the_disk(tiny_granite, expected, tmp_path):
+def test_killed_before_each_change_to_the_disk(tiny_granite, expected, tmp_path, pytestconfig):
     def write_until(folder, last):
         count = itertools.count()
 
@@ -66,7 +66,7 @@ def test_killed_before_each_change_to_the_disk(tiny_granite, expected, tmp_path)
             setattr(os, name, deadly(getattr(os, name)))
         write(tiny_granite, folder)
 
-    for last in itertools.count():
+    for last in itertools.count(step=1 if pytestconfig.getoption("--exhaustive") else 7):
         status = in_a_child(lambda: write_until(tmp_path / str(last), last))  # noqa: B023
         folder = tmp_path / str(last)
         with contextlib.suppress(ktiree.CheckpointError):

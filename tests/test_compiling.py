@@ -59,6 +59,7 @@ def test_tuning_changes_the_code_but_adds_no_instructions(modules):
         assert features_used(module) <= TARGET.required_flags
 
 
+@pytest.mark.exhaustive
 def test_tuning_for_arm_adds_no_instructions(tmp_path):
     (target,) = targets_to_compile(["neon"], "neoverse-v2")
     toolchain.compile_module(templates.render("packing", target), target, tmp_path / "module", assembly=tmp_path / "s")

@@ -38,6 +38,7 @@ def torchrun(scenario, source, folder):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_granite_generates(tmp_path):
     source = "ibm-granite/granite-3.1-1b-a400m-instruct"
     with ktiree.load(source, weights="int4", runtime=ktiree.Runtime(shards=1)) as model:

@@ -44,6 +44,7 @@ KIMI_PATTERN = "|".join(
         ),
     ],
 )
+@pytest.mark.exhaustive(when=lambda family, changes: changes)
 def test_logits_by_prefill_and_decode(family, changes, tmp_path):
     tiny_models.save(family, tmp_path, changes=changes)
     tiny_models.assert_matches_transformers(ktiree.load(tmp_path), tmp_path)

@@ -13,6 +13,7 @@ import pytest
 import reference
 import safetensors.numpy
 import tiny_models
+from emulation import is_not_the_best
 from reference import assert_rows_close, assert_same_bits
 
 import ktiree
@@ -53,6 +54,7 @@ def random_blocks(types):
 
 
 @pytest.mark.parametrize("family", tiny_models.CONFIGS)
+@pytest.mark.exhaustive(when=lambda family: family not in ("granitemoe", "llama", "deepseek_v3"))
 def test_a_file_is_its_original(family, tmp_path):
     # A file has room for only one of YaRN's two magnitudes.
     changes = (
@@ -70,6 +72,7 @@ def test_a_file_chats_as_its_original(file, tiny_granite):
     assert ktiree.load(file).chat(CHAT, max_tokens=8) == ktiree.load(tiny_granite).chat(CHAT, max_tokens=8)
 
 
+@pytest.mark.exhaustive(when=is_not_the_best)
 def test_a_model_of_every_type(runtime, tmp_path):
     sizes = {"hidden_size": 256, "intermediate_size": 256, "num_experts_per_tok": 5, "attention_multiplier": 0.1}
     folder = tiny_models.save("granitemoe", tmp_path / "original", changes=sizes)

@@ -147,7 +147,7 @@ def test_idle_workers_sleep(sharded):
 
 
 @pytest.mark.slow
-def test_many_calls_leak_nothing(sharded):
+def test_many_calls_leak_nothing(sharded, pytestconfig):
     moe, call = layer(sharded), (X[:1], ROUTING[0][:1], ROUTING[1][:1])
 
     def footprint(calls):
@@ -156,7 +156,8 @@ def test_many_calls_leak_nothing(sharded):
         return resident_bytes(), len(gc.get_objects()), len(list(Path("/proc/self/fd").iterdir()))
 
     # A leak shows in every quarter, whereas the allocators' own growth comes in rare steps.
-    footprints = [footprint(25_000 if sharded.shards == 1 else 5_000) for _ in range(5)]
+    calls = 25_000 if pytestconfig.getoption("--exhaustive") else 5_000
+    footprints = [footprint(calls if sharded.shards == 1 else calls // 5) for _ in range(5)]
     memory, objects, files = np.diff(footprints, axis=0).min(axis=0)
     assert memory < 50_000
     assert objects < 20

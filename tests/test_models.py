@@ -19,7 +19,7 @@ from tiny_models import TOKENS
 import ktiree
 
 
-@pytest.mark.parametrize("family", ["granitemoe", "deepseek_v3"])
+@pytest.mark.parametrize("family", ["granitemoe", pytest.param("deepseek_v3", marks=pytest.mark.exhaustive)])
 def test_every_target(runtime, family, tmp_path):
     tiny_models.save(family, tmp_path)
     tiny_models.assert_matches_transformers(ktiree.load(tmp_path, runtime=runtime), tmp_path)
@@ -34,6 +34,7 @@ def test_every_target(runtime, family, tmp_path):
         (torch.float32, "int4", 0.4),
     ],
 )
+@pytest.mark.exhaustive(when=lambda dtype, weights, **_: dtype == torch.float16 or weights == "int8")
 def test_formats_from_a_sharded_checkpoint(tmp_path, dtype, weights, bound):
     tiny_models.save("llama", tmp_path, dtype=dtype, max_shard_size="100KB")
     assert len(list(tmp_path.glob("*.safetensors"))) > 1
@@ -60,6 +61,7 @@ def test_both_spellings_of_a_checkpoint(tiny_granite, tmp_path):
     ],
     ids=["dense GPTQ", "AWQ", "routed GPTQ", "compressed-tensors", "FP8"],
 )
+@pytest.mark.exhaustive(when=lambda family, make: family == "llama" or make is published.compressed_tensors)
 def test_quantized_checkpoints(tmp_path, family, make):
     """Every projection is quantized, and each expert on its own, as the quantizing tools save them."""
     # With every expert in use, rounding cannot change a route.

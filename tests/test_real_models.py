@@ -1,4 +1,4 @@
-"""Real Granite and SmolLM2, against transformers in float32. Run with -n0 -s to see the figures."""
+"""Real Granite and SmolLM2, against transformers in float32. Run with -n0 -s --exhaustive to see the figures."""
 
 import functools
 import re
@@ -16,6 +16,7 @@ import tiny_models
 import tokenizers
 import torch
 import transformers
+from emulation import is_not_the_best
 from reference import assert_same_bits
 
 import ktiree
@@ -56,17 +57,26 @@ def mean_kl(label, logits, expected):
     return divergence
 
 
-@pytest.mark.parametrize("source", [GRANITE, SMOL])
-@pytest.mark.parametrize("weights", ["bf16", "int8"])
-def test_logits_stay_close(source, weights):
+@pytest.mark.parametrize(
+    ("source", "weights", "bound"),
+    [
+        pytest.param(GRANITE, "bf16", 0.01, marks=pytest.mark.exhaustive),
+        (GRANITE, "int8", 0.01),
+        (GRANITE, "int4", 0.139),  # What Q4_0 gives.
+        (SMOL, "bf16", 0.01),
+        (SMOL, "int8", 0.01),
+    ],
+)
+def test_logits_stay_close(source, weights, bound):
     tokens, expected = page_and_logits(source)
     with ktiree.load(source, weights=weights) as model:
         logits = model.logits(tokens)
-        assert mean_kl(f"{source} {weights}", logits, expected) <= 0.01
+        assert mean_kl(f"{source} {weights}", logits, expected) <= bound
         if (weights, model._decoder.target.name) != ("bf16", "amx"):  # Its two paths add floats in different orders.
             assert_same_bits(np.stack(tiny_models.decoded_logits(model, tokens[:70], 60)), logits[60:70])
 
 
+@pytest.mark.exhaustive
 def test_int4_is_no_worse_than_q4_0():
     tokens, expected = page_and_logits(GRANITE)
     rounded = transformers.AutoModelForCausalLM.from_pretrained(GRANITE, dtype=torch.float32)
@@ -79,9 +89,7 @@ def test_int4_is_no_worse_than_q4_0():
         baseline = mean_kl("Q4_0", rounded(torch.tensor([tokens])).logits[0].numpy(), expected)
 
     with ktiree.load(GRANITE, weights="int4") as model:
-        logits = model.logits(tokens)
-        assert mean_kl(f"{GRANITE} int4", logits, expected) <= baseline
-        assert_same_bits(np.stack(tiny_models.decoded_logits(model, tokens[:70], 60)), logits[60:70])
+        assert mean_kl(f"{GRANITE} int4", model.logits(tokens), expected) <= baseline
     assert 8 * (cached_int4_granite() / "weights.irpa").stat().st_size / rounded.num_parameters() <= 5.2
 
 
@@ -108,6 +116,7 @@ def test_the_documented_step_runs_without_python(tmp_path):
     assert_same_bits(np.load(tmp_path / "logits.npy"), expected)
 
 
+@pytest.mark.exhaustive
 def test_granites_first_tokens_on_amx(amx_runtime):
     """Emulated tiles are slow, so the prompt is short. On a shorter one, the first token's error rules the mean."""
     if amx_runtime.target != "amx":
@@ -117,6 +126,7 @@ def test_granites_first_tokens_on_amx(amx_runtime):
         assert mean_kl("amx", model.logits(tokens[:48]), expected[:48]) <= 0.01
 
 
+@pytest.mark.exhaustive(when=is_not_the_best)
 def test_granite_answers_on_every_target(runtime):
     if runtime._kernels.target not in runnable_targets():
         pytest.skip("a whole answer takes minutes under emulation")

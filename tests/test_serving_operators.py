@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import reference
 import torch
+from emulation import is_foreign
 from reference import BF16, assert_rows_close, assert_same_bits, matrices, normal, softmax, wide
 
 import ktiree
@@ -73,6 +74,7 @@ def test_norm_with_biases_and_int8(runtime):
     assert ops.rms_norm(x.astype(BF16), weight, bias=bias, runtime=runtime).dtype == BF16
 
 
+@pytest.mark.exhaustive(when=is_foreign)
 def test_quantizing_rows(any_runtime):
     x = np.array([[0.5, 1.5, -2.5, 127, 0.49999997, -126.5], [0] * 6, [np.nan, 1, 2, 3, 4, 5]], np.float32)
     codes, scales = ops.quantize_rows(x, runtime=any_runtime)

@@ -105,6 +105,7 @@ def test_only_one_copy_stays(sharded):
 @pytest.mark.parametrize(
     ("family", "shards"), [("granitemoe", 2), ("granitemoe", 4), ("deepseek_v3", 3), ("qwen3_moe", 2), ("llama", 2)]
 )
+@pytest.mark.exhaustive(when=lambda family, shards: family in ("qwen3_moe", "llama"))
 def test_whole_models(family, shards, tmp_path):
     """Dense layers come first in one, last in another, and are all that one has."""
     tiny_models.save(family, tmp_path, changes={"moe_intermediate_size": 96})

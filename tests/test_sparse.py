@@ -6,6 +6,7 @@ import zlib
 import numpy as np
 import pytest
 import reference
+from emulation import is_foreign
 from reference import assert_rows_close, assert_same_bits, normal
 from test_cache_types import DATA, make_cache, rounded, tokens
 
@@ -65,6 +66,7 @@ def test_every_combination(runtime, dtype, anchor, retrieval):
 
 
 @pytest.mark.parametrize(("dtype", "anchor"), [("f16", "quest"), ("q4_0", "dynamic")])
+@pytest.mark.exhaustive(when=is_foreign)
 def test_on_every_target(any_runtime, dtype, anchor):
     sequence = filled(make_cache(dtype, any_runtime, layers=1), 500)
     assert_attends(sequence, 0, normal(1, 6, 64), Sparse(pick=2, anchor=anchor, retrieval="query_head"))

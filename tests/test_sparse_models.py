@@ -66,6 +66,7 @@ def test_a_budget_that_holds_everything_is_dense(tiny_granite):
     assert_same_bits(decoded(ktiree.load(tiny_granite, sparse_tokens=512)), decoded(ktiree.load(tiny_granite)))
 
 
+@pytest.mark.exhaustive
 def test_on_shards(tiny_granite):
     model = ktiree.load(tiny_granite, sparse_tokens=320, anchor="dynamic", runtime=ktiree.Runtime(shards=2))
     assert_rows_close(decoded(model), sparse_reference(tiny_granite, Sparse(pick=2, anchor="dynamic")), 3e-3)

@@ -42,6 +42,7 @@ def stacks(tmp_path_factory):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.exhaustive(when=lambda any_runtime, layout: any_runtime.name == "i8mm" and layout in ("f16", "f32"))
 def test_every_tile_height(any_runtime, stacks, layout):
     packed, values = stacks(layout)
     assert {weight.format for weight in packed} == {layout}

@@ -62,6 +62,7 @@ def test_a_model_needs_the_compiler_only_once(site, tiny_granite):
     assert run(site, ["iree.compiler"], script).stdout == "(2, 259)\n"
 
 
+@pytest.mark.exhaustive
 def test_it_compiles_for_another_architecture(site, tiny_granite, tmp_path):
     other = "i8mm" if host_targets()[0].architecture == "x86_64" else "avx512"
     words = ["ktiree", "bundle", str(tiny_granite), "-o", str(tmp_path), "--target", other]

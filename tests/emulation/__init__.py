@@ -26,6 +26,16 @@ FOREIGN_TARGETS = [AMX_ON_AVX2, _BY_NAME["i8mm"], _BY_NAME["neon"]] if platform.
 ALL_TARGETS = [*host_targets(), *FOREIGN_TARGETS]
 
 
+def is_not_the_best(runtime, **_):
+    """For the `exhaustive` marker, on tests that compile a model for each target."""
+    return runtime != runnable_targets()[0]
+
+
+def is_foreign(any_runtime, **_):
+    """The same, on tests that compile a module whose microkernels other tests emulate."""
+    return any_runtime in FOREIGN_TARGETS
+
+
 def make_runtime(target, threads=None):
     """Skips the test, with the reason, if there is no way to run the target."""
     if target in runnable_targets():
