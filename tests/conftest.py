@@ -33,6 +33,8 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("--exhaustive"):
         config.hook.pytest_deselected(items=list(filter(is_exhaustive, items)))
         items[:] = [item for item in items if not is_exhaustive(item)]
+    # A slow file that started last would leave the other worker idle.
+    items.sort(key=lambda item: not item.get_closest_marker("slow"))
 
 
 def pytest_generate_tests(metafunc):
