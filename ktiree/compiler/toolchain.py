@@ -34,7 +34,7 @@ _IREE_FLAGS = [
 
 def module_hash(mlir: str, target: Target) -> str:
     """Changes with everything that goes into a module, and needs no compiler."""
-    bitcode = bitcode_path(target).name if target.tuned else ""
+    bitcode = bitcode_path(target).name if _calls_microkernels(mlir) else ""
     return content_hash(
         mlir,
         bitcode,
@@ -53,7 +53,7 @@ def compile_module(mlir: str, target: Target, output: Path, *, assembly: Path | 
         unwanted = llvm_features(target.architecture, target.tuning) - own
         features = [*(f"-{name}" for name in sorted(unwanted)), *(f"+{name}" for name in sorted(own))]
     command = [_iree_compile(), "-", *_IREE_FLAGS, *_cpu_flags(target.architecture, cpu, features)]
-    if target.tuned:
+    if _calls_microkernels(mlir):
         command.append(f"--iree-link-bitcode={build_bitcode(target)}")
     with written_atomically(output) as partial, tempfile.TemporaryDirectory() as dump:
         if assembly:
@@ -105,6 +105,11 @@ def build_bitcode(target: Target) -> Path:
         clang = [sys.executable, "-m", "ziglang", "cc", *_clang_flags(target), f"-I{_MICROKERNELS}"]
         _run("clang", [*clang, str(_main_source(target)), "-o", str(partial)])
     return output
+
+
+def _calls_microkernels(mlir: str) -> bool:
+    """IREE compiles all the bitcode that it is given, called or not, which takes seconds."""
+    return "iree_codegen.ukernel" in mlir
 
 
 def _retunes(target: Target) -> bool:
