@@ -1,5 +1,6 @@
 """What the operators must compute, in NumPy float64, and helpers to compare with it."""
 
+import ctypes
 import gc
 import os
 from pathlib import Path
@@ -114,4 +115,5 @@ def softmax(logits):
 
 def resident_bytes():
     gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # Or tens of freed megabytes count, depending on the tests before.
     return os.sysconf("SC_PAGESIZE") * int(Path("/proc/self/statm").read_text().split()[1])
