@@ -22,6 +22,7 @@ def model(tiny_granite):
 
 
 @pytest.mark.parametrize("options", [{}, {"sparse_tokens": 256, "anchor": "dynamic"}], ids=["dense", "sparse"])
+@pytest.mark.exhaustive(when=lambda options: options)
 def test_a_batch_gives_the_text_of_each_prompt_alone(tiny_granite, options):
     settings = {"max_tokens": 100, "end_tokens": [], "repetition_penalty": 3}
     alone = [ktiree.load(tiny_granite, **options).generate(prompt, **settings) for prompt in PROMPTS]

@@ -49,7 +49,7 @@ def test_granite_generates(tmp_path):
     assert "Paris" in first["text"]
 
 
-@pytest.mark.parametrize("bundled", [False, True])
+@pytest.mark.parametrize("bundled", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
 def test_each_rank_has_its_own_work(tiny_granite, tmp_path, bundled):
     if bundled:
         assert run("bundle", tiny_granite, "-o", tmp_path / "bundle")[0] == 0

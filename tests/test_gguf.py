@@ -85,6 +85,7 @@ def test_a_model_of_every_type(runtime, tmp_path):
     assert_same_bits(np.stack(tiny_models.decoded_logits(model, TOKENS[:20], 18)), logits[18:])
 
 
+@pytest.mark.exhaustive
 def test_widened_types_warn_once(tiny_granite, tmp_path):
     gguf_models.convert(tiny_granite, path := tmp_path / "wide.gguf", encode=random_blocks(itertools.repeat("Q5_1")))
     with pytest.warns(UserWarning, match=r"Q5_1; widening to int8 takes [\d.]+ MB of memory instead of") as warnings:
@@ -194,6 +195,7 @@ def test_a_file_that_cannot_run(tiny_granite, tmp_path, edit, message):
     refused(tmp_path / "odd.gguf", message)
 
 
+@pytest.mark.exhaustive
 def test_nan_weights(tiny_granite, tmp_path):
     def encode(name, values):
         return (np.full((5, 96, 36), 255, np.uint8), "Q4_0", values) if name == "blk.1.ffn_down_exps.weight" else None

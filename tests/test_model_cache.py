@@ -65,6 +65,7 @@ def test_a_damaged_bundle_is_packed_again(folder, new_files, name, damage):
     assert_same_bits(ktiree.load(folder).logits(TOKENS), expected)
 
 
+@pytest.mark.exhaustive
 def test_a_damaged_module_is_compiled_again(folder, new_files):
     tiny_models.edit_json(folder / "config.json", logits_scaling=1.25)  # A module of its own.
     expected = ktiree.load(folder).logits(TOKENS)

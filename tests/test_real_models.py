@@ -61,9 +61,9 @@ def mean_kl(label, logits, expected):
     ("source", "weights", "bound"),
     [
         pytest.param(GRANITE, "bf16", 0.01, marks=pytest.mark.exhaustive),
-        (GRANITE, "int8", 0.01),
+        pytest.param(GRANITE, "int8", 0.01, marks=pytest.mark.exhaustive),
         (GRANITE, "int4", 0.139),  # What Q4_0 gives.
-        (SMOL, "bf16", 0.01),
+        pytest.param(SMOL, "bf16", 0.01, marks=pytest.mark.exhaustive),
         (SMOL, "int8", 0.01),
     ],
 )
@@ -93,6 +93,7 @@ def test_int4_is_no_worse_than_q4_0():
     assert 8 * (cached_int4_granite() / "weights.irpa").stat().st_size / rounded.num_parameters() <= 5.2
 
 
+@pytest.mark.exhaustive
 def test_granite_in_transformers_with_our_experts():
     tokens, expected = page_and_logits(GRANITE)
     model = transformers.AutoModelForCausalLM.from_pretrained(GRANITE, dtype=torch.float32)
@@ -150,12 +151,12 @@ def test_a_gguf_tokenizer_is_the_original(tmp_path, source, architecture, pre):
     assert "".join(map(text.reader().read, text.encode_prompt(PAGE))) == PAGE
 
 
-@pytest.mark.parametrize("source", [GRANITE, SMOL])
-def test_chat_prompts_are_those_of_transformers(source):
+@pytest.mark.parametrize(("source", "weights"), [(GRANITE, "int4"), (SMOL, "int8")])
+def test_chat_prompts_are_those_of_transformers(source, weights):
     expected = transformers.AutoTokenizer.from_pretrained(source).apply_chat_template(
         QUESTION, add_generation_prompt=True
     )
-    with ktiree.load(source, weights="int8") as model:
+    with ktiree.load(source, weights=weights) as model:
         assert model._text.encode_chat(QUESTION) == expected["input_ids"]
         assert model.chat(QUESTION).endswith("Paris.")
 

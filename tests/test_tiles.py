@@ -41,17 +41,28 @@ def stacks(tmp_path_factory):
     return of_layout
 
 
+@pytest.fixture(scope="module")
+def every_height(stacks):
+    @functools.cache
+    def of_layout(name):
+        """Inputs that give each expert its rows, and the result, which all targets share."""
+        ids = np.random.default_rng(0).permutation(np.repeat(np.arange(len(ROWS)), ROWS))
+        ids = np.stack([ids, np.full_like(ids, -1)], axis=1)
+        inputs = normal(len(ids), HIDDEN), ids, np.ones(ids.shape, np.float32)
+        return inputs, reference.moe(*inputs, *stacks(name)[1])
+
+    return of_layout
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.exhaustive(when=lambda any_runtime, layout: any_runtime.name == "i8mm" and layout in ("f16", "f32"))
-def test_every_tile_height(any_runtime, stacks, layout):
-    packed, values = stacks(layout)
+@pytest.mark.exhaustive(when=lambda any_runtime, layout: any_runtime.name == "i8mm" and layout in ("f16", "f32", "fp8"))
+def test_every_tile_height(any_runtime, stacks, every_height, layout):
+    packed, _ = stacks(layout)
     assert {weight.format for weight in packed} == {layout}
-    ids = np.random.default_rng(0).permutation(np.repeat(np.arange(len(ROWS)), ROWS))
-    ids = np.stack([ids, np.full_like(ids, -1)], axis=1)
-    x, shares = normal(len(ids), HIDDEN), np.ones(ids.shape, np.float32)
+    (x, ids, shares), expected = every_height(layout)
     moe = ktiree.MoE(*packed, runtime=any_runtime)
     y = moe(x, ids, shares)
-    assert_rows_close(y, reference.moe(x, ids, shares, *values), 0.03 if LAYOUTS[layout].is_integer else 0.01)
+    assert_rows_close(y, expected, 0.03 if LAYOUTS[layout].is_integer else 0.01)
 
     one_of_each = np.unique(ids[:, 0], return_index=True)[1]
     alone = moe(x[one_of_each], ids[one_of_each], shares[one_of_each])
