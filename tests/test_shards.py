@@ -89,10 +89,13 @@ def test_what_cannot_be_exported(tmp_path):
 
 
 def test_only_one_copy_stays(sharded):
+    packer = ktiree.Runtime(threads=1)  # Other threads' heaps would keep freed pieces, out of malloc_trim's reach.
+
     def make():
         shapes = [(1536, 2048), (1536, 2048), (2048, 1536)]
         packed = [
-            ktiree.quantize(np.broadcast_to(np.ones(shape, np.float32), (16, *shape)), "bf16") for shape in shapes
+            ktiree.quantize(np.broadcast_to(np.ones(shape, np.float32), (16, *shape)), "bf16", runtime=packer)
+            for shape in shapes
         ]
         return ktiree.MoE(*packed, runtime=sharded)
 
