@@ -8,6 +8,7 @@ import pytest
 import reference
 import tiny_models
 from commands import mistake, run
+from emulation import has_tiles_on_avx2
 from reference import assert_rows_close, assert_same_bits, normal
 from tiny_models import TOKENS
 
@@ -39,6 +40,7 @@ def expected(dtype, queries, keys, values, **options):
     return reference.exact_attention(queries, rounded(dtype, keys), rounded(dtype, values), **options)
 
 
+@pytest.mark.exhaustive(when=has_tiles_on_avx2)
 def test_it_holds_what_ggml_would(any_runtime, dtype):
     keys, values = tokens(70)
     keys[3], values[4, 0, :32], values[5] = 0, 1e-30, 1000 * values[5]
@@ -190,6 +192,7 @@ def test_memory_is_taken_as_blocks_are_used(dtype):
     assert sequence.length(31) == 100
 
 
+@pytest.mark.exhaustive(when=lambda dtype: dtype != "q8_0")
 def test_models(dtype, tmp_path):
     folder, dump = tiny_models.save("llama", tmp_path / "model", changes={"head_dim": 32}), tmp_path / "prompt.kv"
     model = ktiree.load(folder, cache_dtype=dtype)

@@ -54,7 +54,7 @@ def random_blocks(types):
 
 
 @pytest.mark.parametrize("family", tiny_models.CONFIGS)
-@pytest.mark.exhaustive(when=lambda family: family not in ("granitemoe", "llama", "deepseek_v3"))
+@pytest.mark.exhaustive(when=lambda family: family not in ("granitemoe", "deepseek_v3"))
 def test_a_file_is_its_original(family, tmp_path):
     # A file has room for only one of YaRN's two magnitudes.
     changes = (

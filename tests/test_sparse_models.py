@@ -93,6 +93,7 @@ def test_a_resumed_prompt_has_the_same_importance(tiny_granite, tmp_path):
     assert "sparse_tokens must be from 256" in mistake("run", tiny_granite, text, "--sparse-tokens", 10)
 
 
+@pytest.mark.exhaustive
 def test_a_bundle_can_hold_the_sparse_modules(tiny_granite, tmp_path, monkeypatch):
     run("bundle", tiny_granite, "-o", tmp_path / "dense")
     with pytest.warns(UserWarning, match=r"no \S+-sparse module.*--sparse"):

@@ -6,7 +6,7 @@ import numpy as np
 import published
 import pytest
 import reference
-from emulation import amx
+from emulation import amx, has_tiles_on_avx2
 from reference import assert_rows_close, assert_same_bits, matrices, normal
 
 import ktiree
@@ -99,6 +99,7 @@ def test_gate_and_up_may_need_different_encodings(any_runtime, stacks):
     assert_rows_close(y, reference.moe(x, *routing, *(values for _, values in parts)), 0.03)
 
 
+@pytest.mark.exhaustive(when=has_tiles_on_avx2)
 def test_attention(any_runtime):
     cache = ktiree.KVCache(layers=1, kv_heads=2, query_heads=6, head_dim=40, max_tokens=200, runtime=any_runtime)
     keys, values, queries = normal(150, 2, 40), normal(150, 2, 40, seed=1), normal(29, 6, 40)

@@ -36,6 +36,11 @@ def is_foreign(any_runtime, **_):
     return any_runtime in FOREIGN_TARGETS
 
 
+def has_tiles_on_avx2(any_runtime, **_):
+    """The same, on tests that use no tiles, for which that target is plain avx2."""
+    return any_runtime == AMX_ON_AVX2
+
+
 def make_runtime(target, threads=None):
     """Skips the test, with the reason, if there is no way to run the target."""
     if target in runnable_targets():
