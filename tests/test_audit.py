@@ -3,6 +3,7 @@
 import platform
 
 import pytest
+from emulation import OUT_OF_REACH
 
 from ktiree.targets import TARGETS
 
@@ -25,5 +26,6 @@ OWN_FEATURES = {
 @pytest.mark.parametrize(
     "target", [each for each in TARGETS if each.architecture == "x86_64"], ids=lambda each: each.name
 )
+@pytest.mark.exhaustive(when=lambda target: target.name in OUT_OF_REACH)
 def test_instructions(target):
     assert OWN_FEATURES[target.name] <= target_features(target) <= target.required_flags
