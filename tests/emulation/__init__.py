@@ -10,7 +10,7 @@ import pytest
 import ktiree
 from emulation import amx, arm
 from ktiree.runtime import runtime
-from ktiree.targets import TARGETS, cpu_flags, host_targets, runnable_targets
+from ktiree.targets import TARGETS, host_targets, runnable_targets
 
 _BY_NAME = {target.name: target for target in TARGETS if target.tuned}
 # The shipped amx modules need AVX-512 around their tiles. This one lets any x86 host test the tiles.
@@ -24,12 +24,8 @@ AMX_ON_AVX2 = dataclasses.replace(
 )
 FOREIGN_TARGETS = [AMX_ON_AVX2, _BY_NAME["i8mm"], _BY_NAME["neon"]] if platform.machine() == "x86_64" else []
 ALL_TARGETS = [*host_targets(), *FOREIGN_TARGETS]
-# Not even the emulator runs these here. Only old CPUs have any, and they are too slow to compile them in CI.
-OUT_OF_REACH = [
-    target.name
-    for target in host_targets()
-    if any(not flag.startswith("amx") for flag in target.required_flags - cpu_flags())
-]
+# Not even the emulator runs these here. CI has no time to compile them.
+OUT_OF_REACH = [target.name for target in host_targets() if amx.missing_flags(target)]
 
 
 def is_not_the_best(runtime, **_):

@@ -16,8 +16,13 @@ from ktiree.files import BUILT_KERNELS, written_atomically
 _COUNTERS = ["configure", "", "release", "load", "load", "store", "zero", "int8", "", "", "", "bf16", "", ""]
 
 
+def missing_flags(target):
+    """What the target needs that neither the CPU nor the emulator has."""
+    return sorted(flag for flag in target.required_flags - targets.cpu_flags() if not flag.startswith("amx"))
+
+
 def prepare(target):
-    if missing := sorted(flag for flag in target.required_flags - targets.cpu_flags() if not flag.startswith("amx")):
+    if missing := missing_flags(target):
         pytest.skip(f"the AMX emulator leaves the rest of {target.name} to the CPU, which lacks {', '.join(missing)}")
     if is_real():
         if refusal := targets._request_tiles():
