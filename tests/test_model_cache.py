@@ -1,17 +1,24 @@
 """The on-disk cache is reused, never stale, and never trusted when damaged."""
 
+import dataclasses
 import errno
 import os
+import shutil
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import tiny_models
 from reference import assert_rows_close, assert_same_bits
 
 import ktiree
-from ktiree.compiler import toolchain
-from ktiree.engine import bundling
+from ktiree.checkpoints import family
+from ktiree.checkpoints.source import find_checkpoint
+from ktiree.compiler import module_folder, toolchain
+from ktiree.engine import bundling, sources
 from ktiree.files import cache_folder
+from ktiree.layouts import LAYOUTS
+from ktiree.targets import runnable_targets
 
 TOKENS = [1, 2, 3]
 DAMAGE = {
@@ -99,3 +106,34 @@ def test_a_cache_that_cannot_be_written(folder, monkeypatch):
     monkeypatch.setenv("KTIREE_CACHE", str(folder / "config.json"))
     with pytest.raises(ktiree.Error, match="set KTIREE_CACHE"):
         ktiree.load(folder)
+
+
+def test_a_change_to_a_microkernel_gives_a_new_module(folder, tmp_path, monkeypatch):
+    if not (target := runnable_targets()[0]).tuned:
+        pytest.skip("the generic target has no microkernels")
+    expected, folder_key = ktiree.load(folder).logits(TOKENS), module_folder._sources(target)
+    changed = shutil.copytree(toolchain._MICROKERNELS, tmp_path / "ukernels")
+    monkeypatch.setattr(toolchain, "_MICROKERNELS", changed)
+    monkeypatch.setattr(toolchain, "compile_module", mock.Mock(side_effect=ktiree.Error("compiled anew")))
+    assert_same_bits(ktiree.load(folder).logits(TOKENS), expected)
+    with (changed / "shared/attention.h").open("a") as file:
+        file.write("enum { ANOTHER };")
+    with pytest.raises(ktiree.Error, match="compiled anew"):
+        ktiree.load(folder)
+    assert module_folder._sources(target) != folder_key  # KTIREE_MODULES would be refused as outdated.
+
+
+def test_a_model_is_packed_again_only_if_its_bytes_may_change(folder, tmp_path, monkeypatch):
+    def fingerprint():
+        return sources.fingerprint(find_checkpoint(folder, progress=False), "int4", None)
+
+    original = fingerprint()
+    monkeypatch.setattr(family, "MODEL_FAMILIES", shutil.copytree(family.MODEL_FAMILIES, tmp_path / "models"))
+    description = tmp_path / "models/granitemoe.toml"
+    description.write_text("# A comment.\n" + description.read_text())
+    assert fingerprint() == original
+    with monkeypatch.context() as patch:
+        patch.setitem(LAYOUTS, "int4", dataclasses.replace(LAYOUTS["int4"], group_sizes=(64,)))
+        assert fingerprint() != original
+    description.write_text(description.read_text().replace("[defaults]", "[defaults]\ninterleaves_rope = true"))
+    assert fingerprint() != original

@@ -9,7 +9,7 @@ from pathlib import Path
 from ktiree.compiler import templates, toolchain
 from ktiree.compiler.operators import MOST_COMPILERS, OPERATOR_MODULES
 from ktiree.errors import ArgumentError, Error
-from ktiree.files import file_checksum, written_atomically
+from ktiree.files import content_hash, file_checksum, written_atomically
 from ktiree.targets import Target, choose_target, named_target, runnable_targets
 from ktiree.threads import thread_pool
 from ktiree.version import __version__
@@ -83,4 +83,4 @@ def _versions() -> str:
 
 
 def _sources(target: Target) -> str:
-    return toolchain.module_hash(templates.sources_hash(), dataclasses.replace(target, tuning=None))
+    return content_hash(templates.sources_hash(), toolchain.toolchain_hash(dataclasses.replace(target, tuning=None)))

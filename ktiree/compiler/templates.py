@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Collection
+from pathlib import Path
 from typing import Any
 
 import jinja2
@@ -19,7 +20,9 @@ def render(module: str, target: Target, layouts: Collection[Layout] = LAYOUTS.va
 
 
 def sources_hash() -> str:
-    return content_hash(*(path.read_bytes() for path in sorted(KERNEL_SOURCES.rglob("*.mlir"))))
+    """Changes with everything that `render` reads, and is much quicker."""
+    sources = [*sorted(KERNEL_SOURCES.rglob("*.mlir")), KERNEL_SOURCES / "layouts.toml", Path(__file__)]
+    return content_hash(str(SEGMENT_BLOCKS), *(path.read_bytes() for path in sources))
 
 
 def loops(equation: str) -> str:

@@ -33,15 +33,13 @@ _IREE_FLAGS = [
 
 
 def module_hash(mlir: str, target: Target) -> str:
-    """Changes with everything that goes into a module, and needs no compiler."""
-    bitcode = bitcode_path(target).name if _calls_microkernels(mlir) else ""
-    return content_hash(
-        mlir,
-        bitcode,
-        iree_version(),
-        *_IREE_FLAGS,
-        repr([target.architecture, target.llvm_cpu, target.llvm_features, target.tuning]),
-    )
+    """Changes with everything that goes into the module of this MLIR text. It needs no compiler."""
+    return content_hash(mlir, _settings_hash(target), bitcode_path(target).name if _calls_microkernels(mlir) else "")
+
+
+def toolchain_hash(target: Target) -> str:
+    """Changes with everything but the MLIR that can go into a module: microkernels, flags and IREE's version."""
+    return content_hash(_settings_hash(target), bitcode_path(target).name if target.tuned else "")
 
 
 def compile_module(mlir: str, target: Target, output: Path, *, assembly: Path | None = None) -> None:
@@ -105,6 +103,11 @@ def build_bitcode(target: Target) -> Path:
         clang = [sys.executable, "-m", "ziglang", "cc", *_clang_flags(target), f"-I{_MICROKERNELS}"]
         _run("clang", [*clang, str(_main_source(target)), "-o", str(partial)])
     return output
+
+
+def _settings_hash(target: Target) -> str:
+    cpu = [target.architecture, target.llvm_cpu, *target.llvm_features, target.tuning or ""]
+    return content_hash(iree_version(), *_IREE_FLAGS, *cpu)
 
 
 def _calls_microkernels(mlir: str) -> bool:

@@ -132,7 +132,7 @@ def _rebuilding(bundle: Bundle, labels: list[str]) -> str:
 def _slot(contents: Contents, build: Build) -> Path:
     # Rendering is slower than hashing what goes into it.
     described = repr(contents.without_experts() if build.staged else contents)
-    key = toolchain.module_hash(content_hash(__version__, templates.sources_hash(), described), build.target)
+    key = content_hash(__version__, templates.sources_hash(), toolchain.toolchain_hash(build.target), described)
     return cache_folder() / "modules" / f"{build.name}-{key}"
 
 

@@ -1,9 +1,10 @@
 """What a bundle is written from: a checkpoint, or another bundle."""
 
+import dataclasses
 import functools
+import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 from ktiree.checkpoints.bundle import Bundle, find_bundle
 from ktiree.checkpoints.checkpoint import Checkpoint
@@ -12,14 +13,16 @@ from ktiree.checkpoints.source import find_checkpoint
 from ktiree.checkpoints.vocabulary import Vocabulary
 from ktiree.engine import parameters
 from ktiree.engine.parameters import Share
-from ktiree.files import KERNEL_SOURCES, MODEL_FAMILIES, content_hash, stamp
-from ktiree.layouts import check_format
+from ktiree.files import content_hash, stamp
+from ktiree.layouts import LAYOUTS, check_format
 from ktiree.runtime.buffers import Array
 from ktiree.runtime.runtime import Kernels
-from ktiree.version import __version__
 from ktiree.weights.pack import pieces
 
 PIECE_BYTES = 2**22
+# Raise it when a change to an importer or a quantizer gives other bytes, so that cached models are packed again.
+# A test pins the bytes of each version.
+PACKING_VERSION = 1
 
 Pieces = Iterator[tuple[str, Array]]  # An entry's name, and what comes next in it.
 
@@ -71,11 +74,15 @@ def _bundle_source(bundle: Bundle) -> Source:
 
 
 def fingerprint(checkpoint: Checkpoint, weights: str | None, share: Share | None) -> str:
-    """Changes with the checkpoint's weights and config, and with the way in which they would be packed."""
-    package = Path(__file__).parents[1]
-    recipes = [*MODEL_FAMILIES.glob("*.toml"), KERNEL_SOURCES / "modules/packing.mlir", Path(parameters.__file__)]
-    recipes += [*package.glob("weights/*.py"), *package.glob("checkpoints/*.py")]
-    stamps = [(file.name, stamp(file)) for file in checkpoint.files]
-    return content_hash(
-        repr([stamps, weights, share, __version__, FORMAT_VERSION]), *(path.read_bytes() for path in sorted(recipes))
-    )
+    """Changes with the checkpoint's weights and config, and with whatever decides the bytes that they are packed to."""
+    model, family = checkpoint.describe()
+    facts = {
+        "files": [(file.name, stamp(file)) for file in checkpoint.files],
+        "model": dataclasses.asdict(model),
+        "family": dataclasses.asdict(family),
+        "weights": weights,
+        "share": share,
+        "layouts": [dataclasses.asdict(layout) for layout in LAYOUTS.values()],
+        "versions": [FORMAT_VERSION, PACKING_VERSION],
+    }
+    return content_hash(json.dumps(facts, sort_keys=True))
