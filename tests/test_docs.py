@@ -1,11 +1,10 @@
 """The manual's Python examples run."""
 
 import re
-from pathlib import Path
 
 import pytest
+from paths import ROOT
 
-ROOT = Path(__file__).parent.parent
 EXAMPLES = [
     pytest.param(code, id=f"{page.name}-{number}")
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -12,8 +12,8 @@ from build_tools.benchmark.interleaving import Results, interleaved, turn
 from build_tools.benchmark.limits import Limits
 from build_tools.benchmark.peers import Peer
 from ktiree.cli.workloads import UNCACHED_BYTES
+from ktiree.kvcache.sparse import ANCHORS, within_budget
 from ktiree.ops import Sparse
-from ktiree.runtime.sparse import ANCHORS, within_budget
 
 KV_HEADS, QUERY_HEADS, HEAD_DIM = 8, 32, 128
 PREFILL_TOKENS = SPARSE_TOKENS = 4096

@@ -6,10 +6,11 @@ import numpy as np
 
 import ktiree
 from ktiree.runtime.buffers import FLOAT_TYPES, Array
-from ktiree.runtime.runtime import kernels_of
+from ktiree.runtime.runtime import execution_of
 from ktiree.weights.gguf_types import gguf_matrix
-from ktiree.weights.pack import pack, plan_import
+from ktiree.weights.pack import plan_import
 from ktiree.weights.schemes import Settings, import_matrix
+from ktiree.weights.weight import pack
 
 GGUF_TYPES = ("Q4_0", "Q4_K", "Q6_K", "Q8_0")
 FORMATS = ("int4", "int8", "bf16", "fp8", "fp8-row", "mxfp4", *GGUF_TYPES)
@@ -45,4 +46,6 @@ def random_weight(format: str, runtime: ktiree.Runtime, experts: int, outputs: i
     else:
         parts = {"weight_packed" if format == "int4" else "weight": codes}
         matrix = import_matrix(format, parts if scales is None else parts | {"weight_scale": scales}, Settings())
-    return pack(plan_import([matrix] * experts, (experts,), "int8" if format == "int8" else None), kernels_of(runtime))
+    return pack(
+        plan_import([matrix] * experts, (experts,), "int8" if format == "int8" else None), execution_of(runtime)
+    )

@@ -9,7 +9,7 @@ import numpy as np
 import ktiree
 from build_tools.benchmark.interleaving import Results
 from build_tools.benchmark.models import GRANITE
-from ktiree.runtime.sparse import ANCHORS, within_budget
+from ktiree.kvcache.sparse import ANCHORS, within_budget
 
 CONTEXT = 16384
 BUDGETS = (512, 1024, 4096)

@@ -2,7 +2,7 @@
 // A target supplies @linear and @expert_outputs. A slot is one (token, route) pair, in that order.
 // @linear has one route per row, and its ids must not descend.
 // %reordered is 0 if %x has a row per token, and 1 if it is two copies from @reorder.
-{% include ("tuned" if target.tuned else "generic") ~ "/matmul.mlir" %}
+{% include ("tiled" if target.tuned else "portable") ~ "/matmul.mlir" %}
 
 // Sends every token to expert 0, which makes dense weights a special case of routed ones.
 util.func private @single_expert(%T: index) -> !table {

@@ -1,7 +1,7 @@
 {# How a token finds its place in the cache. A batch is three tensors: each token's sequence, each
    token's position, and the block table of each sequence. docs/cache.md draws a page. #}
 {% import "common/macros.mlir" as m %}
-{% import "tuned/macros.mlir" as t %}
+{% import "tiled/macros.mlir" as t %}
 {% set batch = "%sequences, %positions, %tables" %}
 {% set batch_types = "!integers, !integers, !table" %}
 {% set batch_arguments = "%sequences: !integers, %positions: !integers, %tables: !table" %}

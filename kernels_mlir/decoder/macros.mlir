@@ -1,6 +1,6 @@
 {# Shorthand for a model's stages, to be imported with context. Each macro defines %value. #}
 {% import "common/macros.mlir" as m %}
-{% import "tuned/encode.mlir" as encode %}
+{% import "tiled/encode.mlir" as encode %}
 
 {% macro array_type(name, array) %}tensor<{{ packings[name].arrays[array][0] | join("x") }}x{{ "i16" if array == "scales" else "i32" }}>{% endmacro %}
 {% macro vector_type(name) %}tensor<{{ vectors[name] }}xf32>{% endmacro %}

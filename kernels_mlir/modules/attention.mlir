@@ -3,8 +3,8 @@
 // The operators of a paged KV cache. %bits tells its type: 16 for f16, 8 for q8_0 and 4 for q4_0.
 {% include "common/types.mlir" %}
 {% include "common/attention.mlir" %}
-{% include "common/summaries.mlir" %}
-{% include "common/selection.mlir" %}
+{% include "tiled/summaries.mlir" %}
+{% include "tiled/selection.mlir" %}
 
 {% for type in m.float_types %}
 {% set heads = "tensor<?x?x?x%s>" % type %}

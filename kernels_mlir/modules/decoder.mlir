@@ -2,26 +2,26 @@
    If `staged`, its routed experts run elsewhere, between its stages. If `sparse`, its attention selects blocks. #}
 {% import "common/macros.mlir" as m %}
 {% import "common/paging.mlir" as paging %}
-{% import "common/embedding.mlir" as embedding %}
+{% import "portable/embedding.mlir" as embedding %}
 {% import "decoder/macros.mlir" as d with context %}
 {% import "decoder/attention.mlir" as attention with context %}
 // One step of a decoder. The operators are written for any size; inlining them here fixes all but the token count.
 {% include "common/types.mlir" %}
-{% include "common/norm.mlir" %}
-{% include "common/rope.mlir" %}
-{% include "common/routing.mlir" %}
-{% include "common/sigmoid_routing.mlir" %}
-{% include "common/glue.mlir" %}
-{% include "common/merge.mlir" %}
+{% include "portable/norm.mlir" %}
+{% include "portable/rope.mlir" %}
+{% include "tiled/routing.mlir" %}
+{% include "portable/sigmoid_routing.mlir" %}
+{% include "portable/glue.mlir" %}
+{% include "portable/merge.mlir" %}
 {% include "common/attention.mlir" %}
 {% if sparse %}
-{% include "common/summaries.mlir" %}
-{% include "common/selection.mlir" %}
+{% include "tiled/summaries.mlir" %}
+{% include "tiled/selection.mlir" %}
 {% endif %}
 {% include "common/experts.mlir" %}
-{% include "common/reorder.mlir" %}
+{% include "portable/reorder.mlir" %}
 {% if d.fuses_norms %}
-{% include "tuned/norm.mlir" %}
+{% include "tiled/norm.mlir" %}
 {% endif %}
 {{ embedding.define(packings["embedding"].layout) }}
 

@@ -2,8 +2,8 @@
 // The MoE, MLP and Linear operators. Sizes and layouts are given at run time.
 {% include "common/types.mlir" %}
 {% include "common/experts.mlir" %}
-{% include "common/reorder.mlir" %}
-{% include "common/merge.mlir" %}
+{% include "portable/reorder.mlir" %}
+{% include "portable/merge.mlir" %}
 
 {% macro entry(name, type, arguments) %}
 {% set rows = "tensor<?x?x%s>" % type %}

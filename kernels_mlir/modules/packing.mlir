@@ -1,5 +1,5 @@
 {% import "common/macros.mlir" as m %}
-{% include "common/repack.mlir" %}
+{% include "tiled/repack.mlir" %}
 
 // Quantizes panels of floats into the integer layouts. A group is turned so that its 16 outputs are
 // innermost, as they will be stored, which also makes every step below work on whole vectors.

@@ -1,9 +1,9 @@
 {% import "common/macros.mlir" as m %}
 // The operators that work on one row at a time: RMS norm, RoPE, top-k routing, and moving rows by their routes.
 {% include "common/types.mlir" %}
-{% include "common/norm.mlir" %}
-{% include "common/rope.mlir" %}
-{% include "common/routing.mlir" %}
+{% include "portable/norm.mlir" %}
+{% include "portable/rope.mlir" %}
+{% include "tiled/routing.mlir" %}
 
 {% for type in m.float_types %}
 {% set rows, heads = "tensor<?x?x%s>" % type, "tensor<?x?x?x%s>" % type %}

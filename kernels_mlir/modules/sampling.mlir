@@ -1,7 +1,7 @@
 {% import "common/macros.mlir" as m %}
 // Chooses the next token from one row of logits. Top-k and top-p search for a cutoff, so nothing is sorted.
 {% include "common/types.mlir" %}
-{% include "common/routing.mlir" %}
+{% include "tiled/routing.mlir" %}
 !scalar = tensor<f32>
 !token = tensor<i64>
 

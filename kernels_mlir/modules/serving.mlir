@@ -1,9 +1,9 @@
 {% import "common/macros.mlir" as m %}
 // What serving engines need around their matmuls, in f32: shifts, int8 codes, rotations and biased routes.
 {% include "common/types.mlir" %}
-{% include "common/rope.mlir" %}
-{% include "common/routing.mlir" %}
-{% include "common/sigmoid_routing.mlir" %}
+{% include "portable/rope.mlir" %}
+{% include "tiled/routing.mlir" %}
+{% include "portable/sigmoid_routing.mlir" %}
 !bytes = tensor<?x?xi8>
 
 // (x + shift) * factor, where each row takes the shifts and factors of its owner.

@@ -1,1 +1,1 @@
-"""Reading checkpoints, which are untrusted, and the bundles that they are packed into."""
+"""Finding and reading checkpoints, which are untrusted."""

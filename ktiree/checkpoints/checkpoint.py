@@ -7,16 +7,19 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ktiree.checkpoints import gguf_files, safetensors_files
-from ktiree.checkpoints.architecture import Architecture
-from ktiree.checkpoints.family import Family, read_config
-from ktiree.checkpoints.gguf_family import read_metadata
-from ktiree.checkpoints.quantization_config import OLDER_FILES, read_settings
+from ktiree.checkpoints.family import read_config
+from ktiree.checkpoints.gguf import files as gguf_files
+from ktiree.checkpoints.gguf.metadata import read_metadata
+from ktiree.checkpoints.safetensors import files as safetensors_files
+from ktiree.checkpoints.safetensors.quantization import OLDER_FILES, read_settings
+from ktiree.checkpoints.safetensors.vocabulary import read_vocabulary
 from ktiree.checkpoints.small_files import read_json
 from ktiree.checkpoints.stored import merged
 from ktiree.checkpoints.tensors import Tensors
-from ktiree.checkpoints.vocabulary import Vocabulary, read_vocabulary
 from ktiree.errors import ArgumentError, CheckpointError
+from ktiree.modeling.architecture import Architecture
+from ktiree.modeling.families import Family
+from ktiree.text.vocabulary import Vocabulary
 from ktiree.weights.schemes import Settings
 
 
@@ -91,7 +94,7 @@ class GgufCheckpoint(Checkpoint):
         return self._tensors
 
     def vocabulary(self) -> Vocabulary:
-        from ktiree.checkpoints.gguf_vocabulary import gguf_vocabulary
+        from ktiree.checkpoints.gguf.vocabulary import gguf_vocabulary
 
         with self.blamed():
             return gguf_vocabulary(self._metadata)

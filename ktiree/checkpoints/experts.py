@@ -4,9 +4,9 @@ import dataclasses
 import re
 from collections.abc import Sequence
 
-from ktiree.checkpoints.architecture import MOST_EXPERTS
 from ktiree.checkpoints.tensors import Tensors
 from ktiree.errors import ArgumentError
+from ktiree.modeling.architecture import MOST_EXPERTS
 from ktiree.weights.matrix import Matrix
 from ktiree.weights.pack import Plan, plan_import
 

@@ -1,33 +1,14 @@
 """Reads a `config.json` by the description of its family in `models/`."""
 
-import tomllib
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ktiree import arguments
-from ktiree.checkpoints.architecture import Architecture, checked_architecture
-from ktiree.checkpoints.quantization_config import read_settings
+from ktiree.checkpoints.safetensors.quantization import read_settings
 from ktiree.checkpoints.small_files import read_json
 from ktiree.errors import ArgumentError, CheckpointError
-from ktiree.files import MODEL_FAMILIES
-
-
-@dataclass(frozen=True)
-class Family:
-    tensors: dict[str, list[str]]  # The stems that each role may have, with {layer} left to fill in.
-    interleaves_rope: bool  # The rotary rows of a head alternate between its halves.
-
-
-def family_descriptions() -> dict[str, dict[str, Any]]:
-    """By model type. Each file's tables add to those that transformers' models have in common."""
-    files = {file.stem: tomllib.loads(file.read_text()) for file in sorted(MODEL_FAMILIES.glob("*.toml"))}
-    common = files.pop("_common")
-    families: dict[str, dict[str, Any]] = {}
-    for name, own in files.items():
-        description = own | {table: entries | own.get(table, {}) for table, entries in common.items()}
-        families |= dict.fromkeys([name, *own.get("aliases", [])], description)
-    return families
+from ktiree.modeling.architecture import Architecture, checked_architecture
+from ktiree.modeling.families import Family, family_descriptions, listed
 
 
 def read_config(folder: Path) -> tuple[Architecture, Family]:
@@ -52,10 +33,6 @@ def read_config(folder: Path) -> tuple[Architecture, Family]:
         raise CheckpointError(f"{path}: {error}") from None
     names = {role: listed(stems) for role, stems in description["tensors"].items()}
     return architecture, Family(names, bool(values.get("interleaves_rope")))
-
-
-def listed(names: str | list[str]) -> list[str]:
-    return [names] if isinstance(names, str) else names
 
 
 def _refuse_missing_features(config: dict[str, Any], required: dict[str, Any]) -> None:

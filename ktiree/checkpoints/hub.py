@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ktiree.checkpoints import gguf_files
 from ktiree.checkpoints.family import read_config
-from ktiree.checkpoints.quantization_config import OLDER_FILES
-from ktiree.checkpoints.safetensors_files import INDEX_FILE, SINGLE_FILE, Wanted, shard_names
-from ktiree.checkpoints.vocabulary import TEXT_FILES
+from ktiree.checkpoints.gguf import files as gguf_files
+from ktiree.checkpoints.safetensors.files import INDEX_FILE, SINGLE_FILE, Wanted, shard_names
+from ktiree.checkpoints.safetensors.quantization import OLDER_FILES
+from ktiree.checkpoints.safetensors.vocabulary import TEXT_FILES
 from ktiree.errors import CheckpointError
 from ktiree.progress import Report, progress_bar
 

@@ -3,9 +3,10 @@
 import os
 from pathlib import Path
 
-from ktiree.checkpoints import gguf_files, hub
+from ktiree.checkpoints import hub
 from ktiree.checkpoints.checkpoint import Checkpoint, GgufCheckpoint, SafetensorsCheckpoint
-from ktiree.checkpoints.safetensors_files import Wanted, weight_files
+from ktiree.checkpoints.gguf import files as gguf_files
+from ktiree.checkpoints.safetensors.files import Wanted, weight_files
 from ktiree.errors import ArgumentError, CheckpointError
 
 

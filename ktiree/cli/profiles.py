@@ -4,7 +4,7 @@ import numpy as np
 
 import ktiree
 from ktiree.cli.workloads import PREFILL_TOKENS, ExpertLayer
-from ktiree.runtime.block_tables import blocks_for
+from ktiree.kvcache.block_tables import blocks_for
 from ktiree.runtime.buffers import Buffer, empty
 from ktiree.runtime.device import Argument
 from ktiree.runtime.profiler import kernel_seconds
@@ -21,7 +21,7 @@ def model_profiles(model: "ktiree.Model") -> Profiles:
         inputs = tokens, 0 * tokens, np.arange(count), table[None], np.array([count - 1]), pages
         logits = Buffer(empty((1, vocabulary), np.float32))
         arguments: list[Argument] = [*map(Buffer, inputs), cache.format.bits, logits]
-        seconds = kernel_seconds(decoder.kernels, decoder.module, "step", arguments, repeats, model._weights_file)
+        seconds = kernel_seconds(decoder.execution, decoder.module, "step", arguments, repeats, model._weights_file)
         profiles[f"{name}_ms_by_kernel"] = _milliseconds(seconds)
     return profiles
 
@@ -31,7 +31,7 @@ def layer_profiles(layer: ExpertLayer) -> Profiles:
     for tokens, repeats in [(1, 50), (PREFILL_TOKENS, 3)]:
         x, *routes = layer.shape.inputs(tokens)
         arguments = *map(Buffer, (x, *routes)), *moe._gated.slices[0].operands, Buffer(x)
-        seconds = kernel_seconds(moe._kernels, moe._kernels.module("matmul"), "moe_bf16", arguments, repeats)
+        seconds = kernel_seconds(moe._execution, moe._execution.module("matmul"), "moe_bf16", arguments, repeats)
         profiles[f"ms_by_kernel_at_{tokens}_tokens"] = _milliseconds(seconds)
     return profiles
 

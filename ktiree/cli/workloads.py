@@ -101,4 +101,4 @@ def _job(model: "ktiree.Model", same_tokens: int, other_tokens: int, new_tokens:
     tokens = np.concatenate([random.integers(decoder.architecture.vocabulary, size=size) for random, size in parts])
     prompt = tokens[: decoder.context].tolist()
     limit = min(new_tokens, decoder.context - len(prompt) + 1)
-    return Generation(prompt, Sampler(runtime=decoder.kernels, temperature=0), limit)
+    return Generation(prompt, Sampler(runtime=decoder.execution, temperature=0), limit)

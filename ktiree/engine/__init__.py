@@ -1,1 +1,1 @@
-"""Whole models: packing and compiling them, the forward pass, and text generation."""
+"""Running models: loading, scheduling, generation and speculation."""

@@ -6,22 +6,22 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from ktiree.checkpoints.architecture import Architecture
-from ktiree.checkpoints.manifest import Contents
+from ktiree.bundles.modules import full_cache_shape
 from ktiree.errors import Error
+from ktiree.kvcache.block_tables import Table, blocks_for, stacked
+from ktiree.kvcache.paged_cache import EVERY_LAYER, PagedCache
+from ktiree.kvcache.selection import Span, dense_operands, search_operands
+from ktiree.kvcache.sparse import Sparse, tail_page
 from ktiree.layouts import BLOCK_TOKENS
-from ktiree.ops.gated import Parts
+from ktiree.modeling.architecture import Architecture
+from ktiree.modeling.contents import Contents
+from ktiree.ops.gated import PartialSums
 from ktiree.ops.packed_batch import PackedBatch
-from ktiree.ops.selection import Span, dense_operands, search_operands
-from ktiree.runtime.block_tables import Table, blocks_for, stacked
 from ktiree.runtime.buffers import Array, Buffer, Staging, empty
 from ktiree.runtime.chain import Call, Chain
 from ktiree.runtime.device import Argument
+from ktiree.runtime.execution import ExecutionContext
 from ktiree.runtime.modules import Module
-from ktiree.runtime.paged_cache import EVERY_LAYER, PagedCache
-from ktiree.runtime.pages import PageFormat
-from ktiree.runtime.runtime import Kernels
-from ktiree.runtime.sparse import Sparse, tail_page
 from ktiree.targets import Target
 
 _CHUNK_TOKENS = 512  # Bounds the scratch memory, and how long Ctrl-C waits.
@@ -43,14 +43,8 @@ class Experts(Protocol):
 
     @property
     def part_count(self) -> int: ...
-    def start(self, chain: Chain, x: Buffer, ids: Buffer, weights: Buffer, parts: Parts) -> None:
+    def start(self, chain: Chain, x: Buffer, ids: Buffer, weights: Buffer, parts: PartialSums) -> None:
         """Has the parts of the result written, after what is in the chain and before what follows."""
-
-
-def full_cache_shape(model: Architecture) -> tuple[int, ...]:
-    """That of the default cache, for which a module may have a `decode` function."""
-    heads, *channels = model.cache_shape
-    return model.layers, blocks_for(model.max_positions), heads, PageFormat("f16", *channels).size
 
 
 class _OneToken:
@@ -80,7 +74,7 @@ class _Handover:
             Buffer(empty(routes, np.int64)),
             Buffer(empty(routes, np.float32)),
         )
-        self.parts = {count: Parts(count, tokens, model.hidden) for count in part_counts}
+        self.parts = {count: PartialSums(count, tokens, model.hidden) for count in part_counts}
 
 
 class Decoder:
@@ -92,15 +86,15 @@ class Decoder:
         module: Module,
         target: Target,
         experts: Sequence[Experts],
-        kernels: Kernels,
+        execution: ExecutionContext,
         cache: PagedCache,
         context: int,
         sparse: Sparse | None,
     ) -> None:
-        """A staged module comes with `experts`, and a sparse one with `sparse`. Its target need not be `kernels`'."""
-        self.contents, self.target, self.kernels, self.context = contents, target, kernels, context
+        """A staged module comes with `experts`, and a sparse one with `sparse`. It may be of any target."""
+        self.contents, self.target, self.execution, self.context = contents, target, execution, context
         model = self.architecture = contents.architecture
-        self.sparse, cache.is_rated = sparse, bool(sparse and sparse.anchor == "dynamic")
+        self.sparse, cache.tracks_importance = sparse, bool(sparse and sparse.anchor == "dynamic")
         self.most_rows = max(1, _MOST_LOGITS // model.vocabulary)
         self._loaded: tuple[Module, PagedCache, Sequence[Experts]] | None = module, cache, experts
         self._handover: _Handover | None = None
@@ -127,7 +121,7 @@ class Decoder:
         module, cache, experts = self._open()
         if self._one_token and len(segments) == 1 and len(segments[0].tokens) == 1:
             self._one_token.hold(segments[0])
-            self.kernels.workers.call(module, "decode", *self._one_token.buffers, cache.pages, self._logits)
+            self.execution.workers.call(module, "decode", *self._one_token.buffers, cache.pages, self._logits)
             return self._only_row if segments[0].rows else [[]]
         packed = PackedBatch([len(each.tokens) for each in segments], [each.start for each in segments])
         ids = self._ids.holding(np.array([token for each in segments for token in each.tokens]))
@@ -142,7 +136,7 @@ class Decoder:
         if experts:
             self._run_stages(module, experts, ids, (*batch, *cache.operands), (picks, logits), search)
         else:
-            self.kernels.workers.call(module, "step", ids, *batch, picks, *cache.operands, logits, *search)
+            self.execution.workers.call(module, "step", ids, *batch, picks, *cache.operands, logits, *search)
         rows = map(Buffer, logits.array)
         return [list(itertools.islice(rows, each.rows)) for each in segments]
 
@@ -160,7 +154,9 @@ class Decoder:
         for each, first in zip(segments, packed.offsets.tolist(), strict=False):
             end = each.start + len(each.tokens)
             cache.replace(EVERY_LAYER, each.table, each.start, end)
-            if cache.is_rated:  # A block's importance is a sum over the next one's tokens, which starts with the first.
+            if (
+                cache.tracks_importance
+            ):  # A block's importance is a sum over the next one's tokens, which starts with the first.
                 cache.replace(
                     EVERY_LAYER,
                     each.table,
@@ -171,10 +167,10 @@ class Decoder:
             spans.append(Span(first, 1, tail) if tail else Span(0, 0, kept))
             reach = max(reach, blocks_for(end) + kept - spans[-1].tail)
         if any(span.queries for span in spans):
-            search = search_operands(self.kernels, cache, sparse, range(cache.layers), tables, spans)
+            search = search_operands(self.execution, cache, sparse, range(cache.layers), tables, spans)
         else:
             search = dense_operands(cache, sparse, len(spans))
-        return *search, reach, len(packed.owners) * cache.is_rated, cache.importance
+        return *search, reach, len(packed.owners) * cache.tracks_importance, cache.importance
 
     def _run_stages(
         self,
@@ -187,8 +183,8 @@ class Decoder:
     ) -> None:
         if self._handover is None or self._handover.tokens != len(ids.array):
             self._handover = _Handover(len(ids.array), self.architecture, {layer.part_count for layer in experts})
-        handover, workers, inputs = self._handover, self.kernels.workers, [ids]
-        with self.kernels.chain() as chain:
+        handover, workers, inputs = self._handover, self.execution.workers, [ids]
+        with self.execution.chain() as chain:
             for stage, layer in enumerate(experts):
                 residual, parts = handover.residuals[stage % 2], handover.parts[layer.part_count]
                 operands = *inputs, *paging, residual, *handover.routed, *search

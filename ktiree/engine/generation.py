@@ -9,9 +9,9 @@ import numpy as np
 
 from ktiree.engine.scheduler import Request
 from ktiree.engine.speculation import Speculation
-from ktiree.engine.text import Reader
 from ktiree.ops.sampling import Sampler
 from ktiree.runtime.buffers import Buffer
+from ktiree.text.streaming import StreamingDecoder
 
 
 @dataclass
@@ -65,7 +65,7 @@ class Generation(Job):
         sampler: Sampler,
         limit: int,
         end_tokens: Collection[int] = (),
-        reader: Reader | None = None,
+        reader: StreamingDecoder | None = None,
         speculation: Speculation | None = None,
     ) -> None:
         super().__init__(prompt)

@@ -5,26 +5,27 @@ from collections.abc import Mapping
 from typing import Protocol
 
 from ktiree import arguments
-from ktiree.checkpoints.bundle import WEIGHTS_FILE, Bundle, find_bundle
+from ktiree.bundles.disk_cache import cached_bundle
+from ktiree.bundles.modules import Build, best_bundled_target, bundled_module, cached_module
+from ktiree.bundles.reader import WEIGHTS_FILE, Bundle, find_bundle
 from ktiree.checkpoints.source import find_checkpoint
-from ktiree.engine.cache import cached_bundle
 from ktiree.engine.decoder import Decoder, Experts
-from ktiree.engine.forward_module import Build, best_bundled_target, bundled_module, cached_module
 from ktiree.engine.model import Model
-from ktiree.engine.text import Text
 from ktiree.errors import ArgumentError
 from ktiree.files import content_hash
+from ktiree.kvcache.block_tables import blocks_for
+from ktiree.kvcache.paged_cache import PagedCache
+from ktiree.kvcache.pages import PageFormat
+from ktiree.kvcache.sparse import Sparse, within_budget
 from ktiree.layouts import BLOCK_TOKENS, check_format
-from ktiree.ops.gated import Gated
+from ktiree.ops.gated import GatedMLP
 from ktiree.progress import progress_bar
-from ktiree.runtime.block_tables import blocks_for
 from ktiree.runtime.buffers import Array
+from ktiree.runtime.execution import ExecutionContext
 from ktiree.runtime.modules import Module
 from ktiree.runtime.numa import copy_to
-from ktiree.runtime.paged_cache import PagedCache
-from ktiree.runtime.pages import PageFormat
-from ktiree.runtime.runtime import Kernels, Runtime, kernels_of
-from ktiree.runtime.sparse import Sparse, within_budget
+from ktiree.runtime.runtime import Runtime, execution_of
+from ktiree.text.codec import TextCodec
 from ktiree.weights.slicing import chosen_matrices
 from ktiree.weights.weight import Weight
 
@@ -56,7 +57,9 @@ def load(
         progress: Whether downloading, packing and compiling show a bar on standard error.
     """
     sparse = None if sparse_tokens is None else within_budget(sparse_tokens, anchor, retrieval)
-    return load_model(source, weights, context, cache_dtype, kernels_of(runtime), progress, None, sparse, shared_cache)
+    return load_model(
+        source, weights, context, cache_dtype, execution_of(runtime), progress, None, sparse, shared_cache
+    )
 
 
 class Hosts(Protocol):
@@ -71,7 +74,7 @@ def load_model(
     weights: str | None,
     context: int | None,
     cache_dtype: str,
-    kernels: Kernels,
+    execution: ExecutionContext,
     progress: bool,
     hosts: Hosts | None,
     sparse: Sparse | None = None,
@@ -87,17 +90,17 @@ def load_model(
     context = model.max_positions if context is None else arguments.integer("context", context, 1, model.max_positions)
     format = PageFormat(cache_dtype, *model.cache_shape[1:])
     share = None if hosts is None else {layer: hosts.own_experts(layer, model.experts) for layer in model.routed_layers}
-    staged = bool(model.routed_layers) and (hosts is not None or len(kernels.shards) > 1)
-    text = Text(origin.vocabulary())  # Not a cached bundle's, which outlives a change to it.
+    staged = bool(model.routed_layers) and (hosts is not None or len(execution.shards) > 1)
+    text = TextCodec(origin.vocabulary())  # Not a cached bundle's, which outlives a change to it.
     if isinstance(origin, Bundle):
         (bundle := origin).require_weights(weights)
-        build = Build(best_bundled_target(bundle, kernels), staged, bool(sparse))
+        build = Build(best_bundled_target(bundle, execution), staged, bool(sparse))
         bundle.check_weights(progress=progress)
-        module = bundled_module(bundle, build, _parameters(bundle, staged, kernels), kernels, progress)
+        module = bundled_module(bundle, build, _parameters(bundle, staged, execution), execution, progress)
     else:
-        build = Build(kernels.target, staged, bool(sparse))
-        bundle = cached_bundle(origin, weights, build, share, kernels, progress)
-        module = Module(cached_module(bundle.contents, build, progress), _parameters(bundle, staged, kernels))
+        build = Build(execution.target, staged, bool(sparse))
+        bundle = cached_bundle(origin, weights, build, share, execution, progress)
+        module = Module(cached_module(bundle.contents, build, progress), _parameters(bundle, staged, execution))
 
     experts: list[Experts] = []
     with progress_bar("Placing", shown=progress and staged) as report:
@@ -106,7 +109,7 @@ def load_model(
             own = bundle.experts(layer)
             if share and bundle is origin:
                 own = [chosen_matrices(weight, share[layer]) for weight in own]
-            experts.append(hosts.join(layer, own) if hosts else Gated(own, None, kernels, sharded=True))
+            experts.append(hosts.join(layer, own) if hosts else GatedMLP(own, None, execution, sharded=True))
             bundle.release()
             report(total * len(experts) / len(model.routed_layers), total)
     identity = content_hash(repr([model, sorted(bundle.manifest.entries.items())]))
@@ -114,18 +117,18 @@ def load_model(
     cache = PagedCache(model.layers, model.cache_shape[0], model.query_heads, format, tokens, shared_cache)
     if shared_cache is not None:
         cache.share_halves()
-    decoder = Decoder(bundle.contents, module, build.target, experts, kernels, cache, context, sparse)
+    decoder = Decoder(bundle.contents, module, build.target, experts, execution, cache, context, sparse)
     return Model(decoder, text, identity, bundle.folder / WEIGHTS_FILE)
 
 
-def _parameters(bundle: Bundle, staged: bool, kernels: Kernels) -> Mapping[str, Array]:
+def _parameters(bundle: Bundle, staged: bool, execution: ExecutionContext) -> Mapping[str, Array]:
     if not staged:
         return bundle.entries
     entries = {name: bundle.entries[name] for name in bundle.contents.without_experts().entry_sizes}
-    if len(kernels.shards) == 1:
+    if len(execution.shards) == 1:
         return entries
     # All cores read these, so they are spread over all nodes. Then nothing is left that needs the mapping.
     for name, entry in entries.items():
-        (entries[name],) = copy_to(kernels.whole, [entry])
+        (entries[name],) = copy_to(execution.whole, [entry])
         bundle.release()
     return entries

@@ -11,11 +11,11 @@ from ktiree.engine.decoder import Decoder
 from ktiree.engine.generation import Generation, Scoring
 from ktiree.engine.serving import Engine
 from ktiree.engine.settings import Settings, generation_for
-from ktiree.engine.text import Text
 from ktiree.errors import ArgumentError, Error
 from ktiree.runtime import arrays
 from ktiree.runtime.buffers import Array
 from ktiree.runtime.closing import Closing
+from ktiree.text.codec import TextCodec
 
 
 class Stream(Iterator[str]):
@@ -35,7 +35,7 @@ class Model(Closing):
     not ask for sampling, and no setting is given, decoding is greedy, as it is with `temperature=0`.
     """
 
-    def __init__(self, decoder: Decoder, text: Text, identity: str, weights_file: Path) -> None:
+    def __init__(self, decoder: Decoder, text: TextCodec, identity: str, weights_file: Path) -> None:
         self._weights_file = weights_file
         self._decoder, self._engine, self._text, self._identity = decoder, Engine(decoder), text, identity
 

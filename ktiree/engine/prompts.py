@@ -7,18 +7,19 @@ from collections.abc import Iterator
 from ktiree.engine.scheduler import History
 from ktiree.engine.serving import Engine, last_history
 from ktiree.errors import ArgumentError, CheckpointError
-from ktiree.runtime import arrays, cache_dump
-from ktiree.runtime.block_tables import blocks_for, new_table
-from ktiree.runtime.paged_cache import EVERY_LAYER
+from ktiree.kvcache import dump
+from ktiree.kvcache.block_tables import blocks_for, new_table
+from ktiree.kvcache.paged_cache import EVERY_LAYER
+from ktiree.runtime import arrays
 
 
 def save(engine: Engine, path: object, model: str) -> None:
     with engine.paused() as scheduler:
         cache, history = engine.decoder.cache, last_history(scheduler)
-        saved = cache_dump.Saved(
-            history.table, [history.cached] * cache.layers, history.tokens, is_rated=cache.is_rated
+        saved = dump.Saved(
+            history.table, [history.cached] * cache.layers, history.tokens, tracks_importance=cache.tracks_importance
         )
-        cache_dump.save(path, cache, saved, model)
+        dump.save(path, cache, saved, model)
 
 
 def load(engine: Engine, path: object, model: str) -> None:
@@ -26,12 +27,12 @@ def load(engine: Engine, path: object, model: str) -> None:
         for history in list(scheduler.remembered):
             scheduler.forget(history)
         cache = engine.decoder.cache
-        needs_importance = cache.is_rated
+        needs_importance = cache.tracks_importance
         try:
-            saved = cache_dump.load(path, cache, model)
+            saved = dump.load(path, cache, model)
         finally:
-            cache.is_rated = needs_importance
-        if needs_importance and not saved.is_rated:
+            cache.tracks_importance = needs_importance
+        if needs_importance and not saved.tracks_importance:
             cache.pool.truncate(saved.table, 0)
             raise CheckpointError(
                 f"{path} was saved without the dynamic anchor, and lacks the importance that it needs"

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
 from ktiree.errors import CacheFullError
+from ktiree.kvcache.block_tables import BlockPool, Table, blocks_for, new_table
 from ktiree.layouts import BLOCK_TOKENS
-from ktiree.runtime.block_tables import BlockPool, Table, blocks_for, new_table
 
 _REMEMBERED_SEQUENCES, _REMEMBERED_BLOCKS = 64, 128  # Besides the last. Free blocks that hold them still take memory.
 
@@ -29,7 +29,7 @@ class Request(History):
     wanted: bool = True  # Otherwise it is paused, and the first to be preempted.
     draft: list[int] = field(default_factory=list)  # Guesses at the next tokens, to be computed if there is room.
     scores_all: bool = False  # Every token's logits are needed, so no prefix can be reused.
-    singly_from: int | None = None  # From this position on, a step takes one token.
+    one_token_steps_from: int | None = None  # From this position on, a step takes one token.
 
 
 _Request = TypeVar("_Request", bound=Request)
@@ -44,10 +44,10 @@ class Work(NamedTuple, Generic[_Request]):
 
 
 class Scheduler(Generic[_Request]):
-    """With `looks_back`, computing a token also changes the block before its own."""
+    """With `writes_previous_block`, computing a token also changes the block before its own."""
 
-    def __init__(self, pool: BlockPool, *, looks_back: bool = False) -> None:
-        self.pool, self._capacity, self._looks_back = pool, pool.free, looks_back
+    def __init__(self, pool: BlockPool, *, writes_previous_block: bool = False) -> None:
+        self.pool, self._capacity, self._writes_previous_block = pool, pool.free, writes_previous_block
         self.requests: dict[_Request, None] = {}
         self.remembered: list[History] = []  # Finished and preempted sequences. The first loses its blocks first.
         self.copies: list[tuple[int, int]] = []  # Of blocks, from and to. They must be made before the next step.
@@ -104,7 +104,11 @@ class Scheduler(Generic[_Request]):
             if min(most_tokens, most_rows) <= 0 or not self._make_room(request, planned):
                 break
             start, known = request.cached, len(request.tokens)
-            end = known if request.singly_from is None else min(known, max(request.singly_from, start + 1))
+            end = (
+                known
+                if request.one_token_steps_from is None
+                else min(known, max(request.one_token_steps_from, start + 1))
+            )
             end = min(end, start + (min(most_tokens, most_rows) if request.scores_all else most_tokens))
             tokens, rows = request.tokens[start:end], end - start if request.scores_all else int(end == known)
             if rows and request.draft:
@@ -121,7 +125,7 @@ class Scheduler(Generic[_Request]):
         is_new = request not in self._holders
         if is_new and not self._admit(request, planned):
             return False
-        start = max(request.cached - BLOCK_TOKENS * self._looks_back, 0)
+        start = max(request.cached - BLOCK_TOKENS * self._writes_previous_block, 0)
         while len(self.pool.lacking(request.table, start, len(request.tokens))) > self.pool.free:
             if self.remembered:
                 self._shorten(self.remembered[0])
@@ -168,7 +172,7 @@ class Scheduler(Generic[_Request]):
         for step in (16 * BLOCK_TOKENS, BLOCK_TOKENS, 1):
             while shared + step <= most and mine[shared : shared + step] == theirs[shared : shared + step]:
                 shared += step
-        return shared - shared % BLOCK_TOKENS if self._looks_back and shared < cached else shared
+        return shared - shared % BLOCK_TOKENS if self._writes_previous_block and shared < cached else shared
 
     def _release(self, request: _Request) -> History:
         del self._holders[request]

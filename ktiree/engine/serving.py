@@ -16,7 +16,7 @@ from ktiree.runtime.process import Lock
 class Engine:
     def __init__(self, decoder: Decoder) -> None:
         self.decoder = decoder
-        self._scheduler = Scheduler[Job](decoder.cache.pool, looks_back=decoder.cache.is_rated)
+        self._scheduler = Scheduler[Job](decoder.cache.pool, writes_previous_block=decoder.cache.tracks_importance)
         # These need no lock, so a request can join while a step runs, and the garbage collector can cancel one.
         self._arrived, self._left = collections.deque[Job](), collections.deque[Job]()
         self._lock = Lock()
@@ -26,7 +26,7 @@ class Engine:
         """Within `with`, any step advances those of the jobs that are wanted."""
         try:
             for job in jobs:
-                job.singly_from = job.prompt_length if self.decoder.sparse else None
+                job.one_token_steps_from = job.prompt_length if self.decoder.sparse else None
                 self._arrived.append(job)
             yield
         finally:
@@ -91,7 +91,7 @@ class DraftModel:
 
     def __init__(self, engine: Engine, vocabulary: int) -> None:
         self._engine, self._vocabulary = engine, vocabulary
-        self._sampler = Sampler(runtime=engine.decoder.kernels, temperature=0)
+        self._sampler = Sampler(runtime=engine.decoder.execution, temperature=0)
 
     def propose(self, tokens: list[int], count: int) -> list[int]:
         job = Generation(tokens, self._sampler, max(0, min(count, self._engine.decoder.context - len(tokens))))

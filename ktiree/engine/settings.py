@@ -7,10 +7,10 @@ from ktiree import arguments
 from ktiree.engine.generation import Generation
 from ktiree.engine.serving import DraftModel, Engine
 from ktiree.engine.speculation import RULES, Drafter, PromptLookup, Speculation
-from ktiree.engine.text import Text
 from ktiree.errors import ArgumentError
 from ktiree.ops.sampling import Sampler
 from ktiree.runtime import arrays
+from ktiree.text.codec import TextCodec
 
 if TYPE_CHECKING:
     from ktiree.engine.model import Model
@@ -44,7 +44,7 @@ class Settings(TypedDict, total=False):
 
 
 def generation_for(
-    engine: Engine, text: Text, prompt: list[int], settings: Mapping[str, Any], *, continues_text: bool
+    engine: Engine, text: TextCodec, prompt: list[int], settings: Mapping[str, Any], *, continues_text: bool
 ) -> Generation:
     """Checks everything, and computes nothing."""
     if unknown := [name for name in settings if name not in Settings.__annotations__]:
@@ -56,9 +56,9 @@ def generation_for(
     own_ends = [token for token in text.end_tokens if 0 <= token < vocabulary]
     ends = frozenset(arrays.token_ids("end_tokens", given.get("end_tokens", own_ends), vocabulary))
     sampling = {name: given[name] for name in _SAMPLING if name in given}
-    (sampler := Sampler(runtime=decoder.kernels, end_tokens=ends, **sampling)).prepare(vocabulary)
+    (sampler := Sampler(runtime=decoder.execution, end_tokens=ends, **sampling)).prepare(vocabulary)
     limit = arguments.integer("max_tokens", given.get("max_tokens", DEFAULT_MAX_TOKENS), 0)
-    reader = text.reader(prompt if continues_text else (), _stop_strings(given.get("stop", ())))
+    reader = text.streaming_decoder(prompt if continues_text else (), _stop_strings(given.get("stop", ())))
     room = decoder.context - len(prompt) + 1
     return Generation(prompt, sampler, min(limit, room), ends, reader, _speculation(engine, text, given))
 
@@ -70,7 +70,7 @@ def _stop_strings(stop: Any) -> Sequence[str]:
     return strings
 
 
-def _speculation(engine: Engine, text: Text, given: Mapping[str, Any]) -> Speculation | None:
+def _speculation(engine: Engine, text: TextCodec, given: Mapping[str, Any]) -> Speculation | None:
     most = arguments.integer("draft_tokens", given.get("draft_tokens", 16), 1, 256)
     rule = arguments.choice("accept", given.get("accept", "exact"), RULES)
     window = arguments.integer("accept_window", given.get("accept_window", 0), 0, 256)

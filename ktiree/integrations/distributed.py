@@ -15,20 +15,20 @@ import torch
 import torch.distributed as dist
 
 from ktiree import arguments
-from ktiree.checkpoints.layer import read_experts
+from ktiree.bundles.experts import read_experts
 from ktiree.engine.loading import load_model
 from ktiree.engine.model import Model
 from ktiree.errors import ArgumentError, Error
 from ktiree.files import content_hash
 from ktiree.integrations.placement import ExpertPlacement
 from ktiree.ops import MoE, combine, dispatch
-from ktiree.ops.gated import Parts
+from ktiree.ops.gated import PartialSums
 from ktiree.ops.moe import checked_routes
 from ktiree.runtime import arrays
 from ktiree.runtime.buffers import Array, Buffer, aligned, empty
 from ktiree.runtime.chain import Chain
 from ktiree.runtime.closing import Closing
-from ktiree.runtime.runtime import Runtime, kernels_of
+from ktiree.runtime.runtime import Runtime, execution_of
 from ktiree.weights.weight import Weight
 
 __all__ = ["ExpertGroup"]
@@ -61,8 +61,8 @@ class ExpertGroup(Closing):
             raise ArgumentError("loads must map each layer to its experts' counts")
         # By strings, as they come back from JSON.
         self._expected = {str(layer): arrays.as_array("loads", counts) for layer, counts in (loads or {}).items()}
-        self._kernels = kernels_of(runtime)
-        self._lock = self._kernels.lock  # A lock of its own would be taken in both orders with this one.
+        self._execution = execution_of(runtime)
+        self._lock = self._execution.lock  # A lock of its own would be taken in both orders with this one.
         self._layers: list[DistributedMoE] = []
         self._ended: str | None = None
         if not dist.is_initialized() and "RANK" not in os.environ:
@@ -97,7 +97,7 @@ class ExpertGroup(Closing):
         """As `ktiree.load`, with only this rank's experts."""
         with self._loading():
             return load_model(
-                source, weights, context, cache_dtype, self._kernels, progress and self.rank == 0, _Joining(self)
+                source, weights, context, cache_dtype, self._execution, progress and self.rank == 0, _Joining(self)
             )
 
     def moe(self, path: str | os.PathLike[str], layer: int, *, weights: str | None = None) -> "DistributedMoE":
@@ -105,7 +105,7 @@ class ExpertGroup(Closing):
         with self._loading():
             joining = _Joining(self)
             own, limit = read_experts(
-                path, layer, weights, self._kernels, lambda count: joining.own_experts(layer, count)
+                path, layer, weights, self._execution, lambda count: joining.own_experts(layer, count)
             )
             return joining.join(layer, own, limit)
 
@@ -232,7 +232,7 @@ class DistributedMoE:
             results = group._round(self, rows, np.diff(offsets))
         return arrays.like(aligned(combine(results, places, weights, runtime=group._runtime), given.dtype), x)
 
-    def start(self, chain: Chain, x: Buffer, ids: Buffer, weights: Buffer, parts: Parts) -> None:
+    def start(self, chain: Chain, x: Buffer, ids: Buffer, weights: Buffer, parts: PartialSums) -> None:
         chain.wait()
         parts.each[0].array[...] = self(x.array, ids.array, weights.array)
 

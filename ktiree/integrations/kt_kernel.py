@@ -18,7 +18,7 @@ from ktiree.integrations import kt_weights, streams
 from ktiree.ops import MoE
 from ktiree.ops.moe import checked_routes
 from ktiree.runtime import arrays
-from ktiree.runtime.runtime import Runtime, kernels_of
+from ktiree.runtime.runtime import Runtime, execution_of
 from ktiree.weights.quantize import quantize
 
 __all__ = ["KTMoEWrapper", "generate_gpu_experts_masks"]
@@ -111,7 +111,7 @@ class KTMoEWrapper:
             cpuinfer_threads, threadpool_count, None if numa_nodes is None else tuple(numa_nodes)
         )
         self.moe: MoE | None = None
-        self._queue = kernels_of(self.cpu_infer).queue
+        self._queue = execution_of(self.cpu_infer).queue
         self._immediate: Future[Any] | None = None
         self._deferred: Future[Any] | None = None
         self._exports: list[Future[Any]] = []

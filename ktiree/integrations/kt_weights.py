@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from ktiree import arguments
-from ktiree.checkpoints.safetensors_files import read_header
+from ktiree.checkpoints.safetensors.files import read_header
 from ktiree.errors import CheckpointError
 
 # The format that each method converts to. The others keep what the checkpoint has.

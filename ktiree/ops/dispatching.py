@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 
 from ktiree import arguments
-from ktiree.checkpoints.architecture import MOST_EXPERTS
 from ktiree.errors import ArgumentError
+from ktiree.modeling.architecture import MOST_EXPERTS
 from ktiree.ops.moe import MoE, checked_routes
 from ktiree.ops.packed_batch import gather_rows
 from ktiree.runtime import arrays
 from ktiree.runtime.buffers import FLOAT_NAMES, Array, Buffer, aligned, empty
-from ktiree.runtime.runtime import Runtime, kernels_of
+from ktiree.runtime.runtime import Runtime, execution_of
 
 
 def dispatch(x: Any, expert_ids: Any, experts: int, *, runtime: Runtime | None = None) -> tuple[Any, Any, Any]:
@@ -49,12 +49,12 @@ def experts_of_rows(offsets: Any, experts: int, rows: int) -> Array:
 
 def combine(rows: Any, places: Any, expert_weights: Any, *, runtime: Runtime | None = None) -> Any:
     """Each token's weighted sum of the rows [S, H] at its places [T, k]. A place that is no row adds nothing."""
-    kernels, values = kernels_of(runtime), arrays.activations("rows", rows, "S", "H")
+    execution, values = execution_of(runtime), arrays.activations("rows", rows, "S", "H")
     where, weights = checked_routes(places, expert_weights, len(arrays.integers("places", places, "T", "k")))
     result = empty((len(where), values.shape[1]), values.dtype)
     if values.size and result.size:
         operands = values, aligned(where, np.int64), aligned(weights, np.float32), result
-        kernels.call("rows", f"combine_{FLOAT_NAMES[values.dtype]}", *map(Buffer, operands))
+        execution.call("rows", f"combine_{FLOAT_NAMES[values.dtype]}", *map(Buffer, operands))
     else:
         result[...] = 0
     return arrays.like(result, rows)

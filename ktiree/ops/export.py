@@ -7,16 +7,16 @@ import numpy as np
 
 from ktiree.errors import ArgumentError
 from ktiree.layouts import PANEL
-from ktiree.ops.gated import Gated
+from ktiree.ops.gated import GatedMLP
 from ktiree.runtime.buffers import FLOAT_TYPES, Array, Buffer, empty
-from ktiree.runtime.runtime import Kernels
+from ktiree.runtime.execution import ExecutionContext
 from ktiree.weights.slicing import has_row_scales
-from ktiree.weights.weight import Weight
+from ktiree.weights.weight import Weight, arrays_of, packing_of
 
 _CODE_TYPES = {"int4": np.dtype(np.uint8), "fp8": np.dtype(ml_dtypes.float8_e4m3fn), **FLOAT_TYPES}
 
 
-def export_experts(gated: Gated, experts: Sequence[int], ranks: int) -> list[dict[str, Array]]:
+def export_experts(gated: GatedMLP, experts: Sequence[int], ranks: int) -> list[dict[str, Array]]:
     gate, _, down = gated.packings
     intermediate = gate.shape[1]
     if len({packing.layout for packing in gated.packings}) > 1 or gate.layout.name not in _CODE_TYPES or gate.reordered:
@@ -41,11 +41,11 @@ def export_experts(gated: Gated, experts: Sequence[int], ranks: int) -> list[dic
     return [{name: each[0][None] if len(each) == 1 else np.stack(each) for name, each in own.items()} for own in pieces]
 
 
-def _source_arrays(gated: Gated, projection: int, expert: int) -> dict[str, Array]:
+def _source_arrays(gated: GatedMLP, projection: int, expert: int) -> dict[str, Array]:
     """The codes, and any scales, of a whole matrix."""
     packing, axis = gated.packings[projection], int(projection == 2)
     weights = [each.weights[projection] for each in gated.slices]
-    arrays = {"": _joined([_codes(weight, expert, gated.kernels) for weight in weights], axis)}
+    arrays = {"": _joined([_codes(weight, expert, gated.execution) for weight in weights], axis)}
     if packing.group_size:
         scales = [_scales(weight, expert) for weight in weights]
         arrays["_scale"] = whole = scales[0] if axis and has_row_scales(packing) else _joined(scales, axis)
@@ -59,17 +59,19 @@ def _source_arrays(gated: Gated, projection: int, expert: int) -> dict[str, Arra
     return arrays
 
 
-def _codes(weight: Weight, expert: int, kernels: Kernels) -> Array:
-    panels, layout = weight._codes[expert], weight._packing.layout
+def _codes(weight: Weight, expert: int, execution: ExecutionContext) -> Array:
+    panels, layout = arrays_of(weight)["codes"][expert], packing_of(weight).layout
     rows = Buffer(empty((len(panels), PANEL, panels.shape[1]), np.uint32))
-    kernels.call("packing", "unpack", Buffer(panels), int(layout.bits == 4), rows)
+    execution.call("packing", "unpack", Buffer(panels), int(layout.bits == 4), rows)
     values: Array = rows.array.reshape(len(panels) * PANEL, -1).view(_CODE_TYPES[layout.name])
     return values[: weight.shape[1], : weight.shape[2] * layout.bits // (8 * values.itemsize)]
 
 
 def _scales(weight: Weight, expert: int) -> Array:
-    fields = np.ascontiguousarray(weight._scales[expert].transpose(0, 2, 1))
-    return fields.reshape(-1, fields.shape[2]).view(FLOAT_TYPES[str(weight._packing.layout.scale)])[: weight.shape[1]]
+    fields = np.ascontiguousarray(arrays_of(weight)["scales"][expert].transpose(0, 2, 1))
+    return fields.reshape(-1, fields.shape[2]).view(FLOAT_TYPES[str(packing_of(weight).layout.scale)])[
+        : weight.shape[1]
+    ]
 
 
 def _joined(parts: list[Array], axis: int) -> Array:

@@ -10,10 +10,10 @@ import numpy as np
 from ktiree.runtime.buffers import FLOAT_NAMES, Buffer, empty
 from ktiree.runtime.chain import Call, Chain
 from ktiree.runtime.device import Argument, Device
+from ktiree.runtime.execution import ExecutionContext
 from ktiree.runtime.numa import copy_to
-from ktiree.runtime.runtime import Kernels
 from ktiree.weights.slicing import intermediate_ranges, some_inputs, some_outputs
-from ktiree.weights.weight import Weight, arrays_of, column_order, operands
+from ktiree.weights.weight import Weight, arrays_of, column_order, operands, packing_of
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Slice:
     operands: tuple[Argument, ...]
 
 
-class Parts:
+class PartialSums:
     """Room for each slice's float32 result."""
 
     def __init__(self, count: int, tokens: int, hidden: int) -> None:
@@ -33,26 +33,28 @@ class Parts:
         self.each = [Buffer(part[:tokens]) for part in self.all.array]
 
 
-_last_parts: "weakref.WeakKeyDictionary[Kernels, Parts]" = weakref.WeakKeyDictionary()
+_last_parts: "weakref.WeakKeyDictionary[ExecutionContext, PartialSums]" = weakref.WeakKeyDictionary()
 
 
-def shared_parts(kernels: Kernels, *sizes: int) -> Parts:
+def shared_partial_sums(execution: ExecutionContext, *sizes: int) -> PartialSums:
     """For use under the runtime's lock. Its layers share them, which spares each call the page faults."""
-    if (parts := _last_parts.get(kernels)) is None or parts.sizes != sizes:
-        parts = _last_parts[kernels] = Parts(*sizes)
+    if (parts := _last_parts.get(execution)) is None or parts.sizes != sizes:
+        parts = _last_parts[execution] = PartialSums(*sizes)
     return parts
 
 
-class Gated:
+class GatedMLP:
     """With several shards it holds copies of the slices, and nothing of the weights that it was given."""
 
-    def __init__(self, weights: Sequence[Weight], limit: float | None, kernels: Kernels, *, sharded: bool) -> None:
+    def __init__(
+        self, weights: Sequence[Weight], limit: float | None, execution: ExecutionContext, *, sharded: bool
+    ) -> None:
         gate, up, down = weights
-        self.kernels, self.packings = kernels, [weight._packing for weight in weights]
+        self.execution, self.packings = execution, [packing_of(weight) for weight in weights]
         self.slices: list[Slice] = []
-        devices = kernels.shards if sharded else [kernels.workers]
-        threads = [len(each.masks) for each in kernels.placements] if sharded else [1]
-        for device, cut in zip(devices, intermediate_ranges(down._packing, threads), strict=True):
+        devices = execution.shards if sharded else [execution.workers]
+        threads = [len(each.masks) for each in execution.placements] if sharded else [1]
+        for device, cut in zip(devices, intermediate_ranges(packing_of(down), threads), strict=True):
             own = weights
             if not cut:
                 continue
@@ -64,7 +66,7 @@ class Gated:
             bound = (
                 *(each for weight in own for each in operands(weight)),
                 limit or math.inf,
-                int(gate._packing.reordered),
+                int(packing_of(gate).reordered),
             )
             self.slices.append(Slice(device, cut, own, bound))
         self.orders = [order for order in map(column_order, self.slices[0].weights[:2]) if order]
@@ -73,29 +75,29 @@ class Gated:
     def part_count(self) -> int:
         return len(self.slices)
 
-    def start(self, chain: Chain, x: Buffer, ids: Buffer, weights: Buffer, parts: Parts) -> None:
+    def start(self, chain: Chain, x: Buffer, ids: Buffer, weights: Buffer, parts: PartialSums) -> None:
         """Queues the experts on all their shards at once."""
         if self.orders:
             chain.wait()
-            x = reordered(self.kernels, x, ids, self.orders)
-        module, name = self.kernels.module("matmul"), f"part_{FLOAT_NAMES[x.array.dtype]}"
+            x = reordered(self.execution, x, ids, self.orders)
+        module, name = self.execution.module("matmul"), f"part_{FLOAT_NAMES[x.array.dtype]}"
         chain.then(
             Call(own.device, module, name, (x, ids, weights, *own.operands, part))
             for own, part in zip(self.slices, parts.each, strict=True)
         )
 
 
-def reordered(kernels: Kernels, x: Buffer, ids: Buffer | None, orders: Sequence[Buffer]) -> Buffer:
+def reordered(execution: ExecutionContext, x: Buffer, ids: Buffer | None, orders: Sequence[Buffer]) -> Buffer:
     """For act-order weights: a row for each of them and each slot, with the inputs in that slot's order."""
     if not orders:
         return x
     ids = ids or Buffer(np.zeros((len(x.array), 1), np.int64))
     slots = Buffer(empty((len(orders) * ids.array.size, x.array.shape[1]), x.array.dtype))
-    kernels.call("matmul", f"reorder_{FLOAT_NAMES[x.array.dtype]}", x, ids, orders[0], orders[-1], len(orders), slots)
+    execution.call("matmul", f"reorder_{FLOAT_NAMES[x.array.dtype]}", x, ids, orders[0], orders[-1], len(orders), slots)
     return slots
 
 
 def _copied(device: Device, view: Weight) -> Weight:
     assert device.placement
     arrays = arrays_of(view)
-    return Weight(view._packing, **dict(zip(arrays, copy_to(device.placement, list(arrays.values())), strict=True)))
+    return Weight(packing_of(view), **dict(zip(arrays, copy_to(device.placement, list(arrays.values())), strict=True)))

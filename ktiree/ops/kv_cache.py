@@ -8,18 +8,19 @@ import numpy as np
 
 from ktiree import arguments
 from ktiree.errors import ArgumentError, Error
+from ktiree.kvcache import dump
+from ktiree.kvcache.block_tables import Table, blocks_for, stacked
+from ktiree.kvcache.paged_cache import EVERY_LAYER, PagedCache
+from ktiree.kvcache.pages import PageFormat
+from ktiree.kvcache.selection import Choice
+from ktiree.kvcache.sparse import Sparse
 from ktiree.layouts import BLOCK_TOKENS
 from ktiree.ops.kv_sequence import CHUNK_TOKENS, Sequence, checked_name
-from ktiree.ops.selection import Choice
-from ktiree.runtime import arrays, cache_dump
-from ktiree.runtime.block_tables import Table, blocks_for, stacked
+from ktiree.runtime import arrays
 from ktiree.runtime.buffers import FLOAT_NAMES, Array, Buffer, empty, is_aligned
 from ktiree.runtime.closing import Closing
-from ktiree.runtime.paged_cache import EVERY_LAYER, PagedCache
-from ktiree.runtime.pages import PageFormat
 from ktiree.runtime.process import Lock
-from ktiree.runtime.runtime import Runtime, kernels_of
-from ktiree.runtime.sparse import Sparse
+from ktiree.runtime.runtime import Runtime, execution_of
 
 _MOST = 4096  # Layers, heads or channels.
 
@@ -44,7 +45,7 @@ class KVCache(Closing):
         shared: str | None = None,
         runtime: Runtime | None = None,
     ) -> None:
-        self._kernels = kernels_of(runtime)
+        self._execution = execution_of(runtime)
         self._layers = arguments.integer("layers", layers, 1, _MOST)
         self._kv_heads = arguments.integer("kv_heads", kv_heads, 1, _MOST)
         self._query_heads = arguments.integer("query_heads", query_heads, 1, _MOST)
@@ -80,7 +81,7 @@ class KVCache(Closing):
     def load(self, path: str | os.PathLike[str], *, model: str | None = None) -> Sequence:
         """A sequence that was saved from a cache of this shape and type, with the same `model`."""
         with self._lock:
-            saved = cache_dump.load(path, self._open_pages(), checked_name(model))
+            saved = dump.load(path, self._open_pages(), checked_name(model))
             sequence = Sequence(self, saved.table, saved.lengths)
             sequence._selections = saved.selections
             return sequence
@@ -151,19 +152,19 @@ class KVCache(Closing):
             pages, sparse, layer, [each._selections_for(sparse) for each in members], lengths, counts
         )
         reach = choice.reach if choice else max(1, blocks_for(max(lengths)))
-        step = pages.chunk(self._kernels.target, reach * BLOCK_TOKENS, CHUNK_TOKENS)
+        step = pages.chunk(self._execution.target, reach * BLOCK_TOKENS, CHUNK_TOKENS)
         function = f"attend_{FLOAT_NAMES[queries.dtype]}"
         if choice and choice.is_all_new and len(queries) <= step:  # Decoding, where a second call would show.
-            function, selection = f"pick_and_{function}", choice.picking(self._kernels, tables)
+            function, selection = f"pick_and_{function}", choice.picking(self._execution, tables)
         else:
-            selection = ((choice and choice.pick(self._kernels, queries, tables)) or self._every_page,)
+            selection = ((choice and choice.pick(self._execution, queries, tables)) or self._every_page,)
         for start in range(0, len(queries), step):
             chunk = slice(start, start + step)
             batch = pages.batch(owners[chunk], positions[chunk], tables)
             targets = [Buffer(whole[chunk]) for whole in results]
             sizes = min(reach, batch[2].array.shape[1]), scale, self._value_dim
             operands = Buffer(queries[chunk]), *pages.operands, layer, *batch, *sizes, *targets, *selection
-            self._kernels.call("attention", function, *operands)
+            self._execution.call("attention", function, *operands)
             for whole, target in zip(results, targets, strict=True):
                 if not is_aligned(whole[chunk]):
                     whole[chunk] = target.array

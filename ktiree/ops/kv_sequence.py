@@ -8,13 +8,14 @@ import numpy as np
 
 from ktiree import arguments
 from ktiree.errors import ArgumentError, CacheFullError, Error
+from ktiree.kvcache import dump
+from ktiree.kvcache.block_tables import Table, blocks_for, new_table, stacked
+from ktiree.kvcache.paged_cache import EVERY_LAYER, PagedCache
+from ktiree.kvcache.sparse import Selections, Sparse
 from ktiree.layouts import BLOCK_TOKENS
-from ktiree.runtime import arrays, cache_dump
-from ktiree.runtime.block_tables import Table, blocks_for, new_table, stacked
+from ktiree.runtime import arrays
 from ktiree.runtime.buffers import FLOAT_NAMES, Array, Buffer, aligned
 from ktiree.runtime.closing import Closing
-from ktiree.runtime.paged_cache import EVERY_LAYER, PagedCache
-from ktiree.runtime.sparse import Selections, Sparse
 
 if TYPE_CHECKING:
     from ktiree.ops.kv_cache import KVCache
@@ -91,7 +92,7 @@ class Sequence(Closing):
     def clear_importance(self) -> None:
         """Sets the totals of every layer to zero."""
         with self._cache._lock:
-            if self._open_pages().is_rated:
+            if self._open_pages().tracks_importance:
                 pages, blocks = self._own_importance(EVERY_LAYER, max(self._lengths))
                 pages.importance.array[:, blocks] = 0
 
@@ -106,8 +107,8 @@ class Sequence(Closing):
         """Writes a file for `KVCache.load`, which must be given the same name for the `model`."""
         with self._cache._lock:
             pages = self._open_pages()
-            saved = cache_dump.Saved(self._table, self._lengths, [], self._selections, pages.is_rated)
-            cache_dump.save(path, pages, saved, checked_name(model))
+            saved = dump.Saved(self._table, self._lengths, [], self._selections, pages.tracks_importance)
+            dump.save(path, pages, saved, checked_name(model))
 
     def clear(self) -> None:
         """Empties the sequence, and overwrites the blocks that it does not share with zeros."""
@@ -165,7 +166,7 @@ class Sequence(Closing):
                 inputs = Buffer(aligned(new_keys[chunk], dtype)), Buffer(aligned(new_values[chunk], dtype))
                 batch = pages.batch(np.zeros_like(positions[chunk]), positions[chunk], tables)
                 function = f"store_{FLOAT_NAMES[dtype]}"
-                cache._kernels.call("attention", function, *inputs, *pages.operands, layer, *batch, int(are_codes))
+                cache._execution.call("attention", function, *inputs, *pages.operands, layer, *batch, int(are_codes))
             self._lengths[layer] = end
 
     def _take_back(self, layer: int, length: int) -> None:
@@ -182,7 +183,7 @@ class Sequence(Closing):
         pages = self._open_pages()
         if not self._is_lent:
             pages.make_writable(self._table, 0, tokens)
-        pages.is_rated = True
+        pages.tracks_importance = True
         pages.outdate(layers, blocks := self._table[: blocks_for(tokens)], keys_changed=False)
         return pages, blocks
 

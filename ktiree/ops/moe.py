@@ -7,21 +7,21 @@ from typing import Any
 import numpy as np
 
 from ktiree import arguments
-from ktiree.checkpoints.layer import read_experts
+from ktiree.bundles.experts import read_experts
 from ktiree.errors import ArgumentError
 from ktiree.ops.export import export_experts
-from ktiree.ops.gated import Gated, reordered, shared_parts
-from ktiree.ops.matmul import Operator, checked_limit, gated_weights, in_chunks
+from ktiree.ops.gated import GatedMLP, reordered, shared_partial_sums
+from ktiree.ops.matmul import Submittable, checked_limit, gated_weights, in_chunks
 from ktiree.runtime import arrays
 from ktiree.runtime.buffers import FLOAT_NAMES, Array, Buffer, Staging
 from ktiree.runtime.chain import Call
-from ktiree.runtime.runtime import Runtime, kernels_of
+from ktiree.runtime.runtime import Runtime, execution_of
 from ktiree.weights.slicing import chosen_matrices
 
 MOST_ROUTES = 4096
 
 
-class MoE(Operator):
+class MoE(Submittable):
     """E MLPs, of which each token takes a weighted sum: gate and up [E, I, H], down [E, H, I].
 
     Each is a `Weight`, a float array, which is packed as bf16, or a list with one of those for each expert.
@@ -43,8 +43,8 @@ class MoE(Operator):
         expert_map: Any = None,
         gpu_experts_mask: Any = None,
     ) -> None:
-        self._kernels = kernels_of(runtime)
-        weights = gated_weights(gate, up, down, ("E",), self._kernels)
+        self._execution = execution_of(runtime)
+        weights = gated_weights(gate, up, down, ("E",), self._execution)
         if expert_map is not None:
             slots = arrays.indices("expert_map", expert_map, weights[0].shape[0])
             weights = [chosen_matrices(weight, slots) for weight in weights]
@@ -55,7 +55,7 @@ class MoE(Operator):
             and arrays.with_shape("gpu_experts_mask", self._mask, (self._experts,)).dtype.kind not in "biu"
         ):
             raise ArgumentError(f"gpu_experts_mask must hold booleans, not {self._mask.dtype}")
-        self._gated = Gated(weights, checked_limit(swiglu_limit), self._kernels, sharded=True)
+        self._gated = GatedMLP(weights, checked_limit(swiglu_limit), self._execution, sharded=True)
         self._ids, self._weights = Staging(np.int64), Staging(np.float32)
 
     @classmethod
@@ -79,7 +79,7 @@ class MoE(Operator):
             expert_map: Only the experts that it names are read.
         """
         choose = None if expert_map is None else lambda count: arrays.indices("expert_map", expert_map, count)
-        (gate, up, down), limit = read_experts(path, layer, weights, kernels_of(runtime), choose)
+        (gate, up, down), limit = read_experts(path, layer, weights, execution_of(runtime), choose)
         limit = limit if swiglu_limit is None else swiglu_limit
         return cls(gate, up, down, swiglu_limit=limit, runtime=runtime, gpu_experts_mask=gpu_experts_mask)
 
@@ -106,26 +106,26 @@ class MoE(Operator):
         if batch_size is not None:
             given = arrays.as_array("batch_size", batch_size)
             batch_size = arguments.integer("batch_size", given.item() if given.size == 1 else given, 0, len(rows))
-        kernels, gated, type = self._kernels, self._gated, FLOAT_NAMES[rows.dtype]
+        execution, gated, type = self._execution, self._gated, FLOAT_NAMES[rows.dtype]
 
         def run(chunk: slice, target: Buffer) -> None:
             # An unsigned id too large for int64 turns negative, and is skipped all the same.
             source, routes = Buffer(rows[chunk]), (self._ids.holding(ids[chunk]), self._weights.holding(weights[chunk]))
             if self._mask is not None:
                 routes[0].array[self._mask.take(routes[0].array, mode="clip") != 0] = -1
-            if len(kernels.shards) == 1 and not incremental:
-                source = reordered(kernels, source, routes[0], gated.orders)
-                return kernels.call("matmul", f"moe_{type}", source, *routes, *gated.slices[0].operands, target)
-            parts = shared_parts(kernels, gated.part_count, *target.array.shape)
-            with kernels.chain() as chain:
+            if len(execution.shards) == 1 and not incremental:
+                source = reordered(execution, source, routes[0], gated.orders)
+                return execution.call("matmul", f"moe_{type}", source, *routes, *gated.slices[0].operands, target)
+            parts = shared_partial_sums(execution, gated.part_count, *target.array.shape)
+            with execution.chain() as chain:
                 gated.start(chain, source, *routes, parts)
                 # Waking all the other workers would take longer than adding a few rows.
-                device = kernels.workers if target.array.size > 2**18 else kernels.shards[0]
+                device = execution.workers if target.array.size > 2**18 else execution.shards[0]
                 chain.then(
                     [
                         Call(
                             device,
-                            kernels.module("matmul"),
+                            execution.module("matmul"),
                             f"merge_{type}",
                             (parts.all, target, int(bool(incremental)), target),
                         )
@@ -133,7 +133,7 @@ class MoE(Operator):
                 )
             return None
 
-        with kernels.lock:
+        with execution.lock:
             return in_chunks(run, x, rows, self._hidden, out, count=batch_size, reads_out=incremental)
 
     def warm_up(self) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 from ktiree.errors import ArgumentError
 from ktiree.runtime import arrays
 from ktiree.runtime.buffers import FLOAT_NAMES, Array, Buffer, aligned, empty
-from ktiree.runtime.runtime import Runtime, kernels_of
+from ktiree.runtime.runtime import Runtime, execution_of
 
 _MOST_ROWS = 2**28
 
@@ -53,13 +53,13 @@ class PackedBatch:
 
 def gather_rows(x: Any, rows: Any, *, runtime: Runtime | None = None) -> Any:
     """`x[rows]`, for x [T, H]."""
-    kernels, values = kernels_of(runtime), arrays.activations("x", x, "T", "H")
+    execution, values = execution_of(runtime), arrays.activations("x", x, "T", "H")
     sources = _counts("rows", rows, "S")
     if (sources >= len(values)).any():
         raise ArgumentError(f"rows must be below the {len(values)} of x")
     result = empty((len(sources), values.shape[1]), values.dtype)
     if result.size:
-        kernels.call("rows", f"gather_{FLOAT_NAMES[values.dtype]}", *map(Buffer, (values, sources, result)))
+        execution.call("rows", f"gather_{FLOAT_NAMES[values.dtype]}", *map(Buffer, (values, sources, result)))
     return arrays.like(result, x)
 
 

@@ -5,12 +5,13 @@ from typing import Any
 import numpy as np
 
 from ktiree import arguments
-from ktiree.checkpoints.rope import plain_turns
 from ktiree.errors import ArgumentError
+from ktiree.modeling.rope import rope_frequencies
 from ktiree.ops.elementwise import computed, quantize_rows, shifted
 from ktiree.runtime import arrays
 from ktiree.runtime.buffers import FLOAT_NAMES, Array, Buffer, aligned, empty
-from ktiree.runtime.runtime import Kernels, Runtime, kernels_of
+from ktiree.runtime.execution import ExecutionContext
+from ktiree.runtime.runtime import Runtime, execution_of
 
 
 def rms_norm(
@@ -30,9 +31,9 @@ def rms_norm(
     With `residual` [T, H], it returns the result and r. The others are [H]. With `int8_scale`, the result is the codes
     that `quantize_rows` gives for that scale and `rounding`.
     """
-    kernels = kernels_of(runtime)
+    execution = execution_of(runtime)
     rows = arrays.activations("x", x, "T", "H")
-    gains = arrays.with_shape("weight", arrays.floats("weight", weight), rows.shape[1:])
+    norm_weight = arrays.with_shape("weight", arrays.floats("weight", weight), rows.shape[1:])
     eps = arguments.real("eps", eps, 0)
     inputs = [rows]
     if residual is not None:
@@ -40,16 +41,16 @@ def rms_norm(
         if inputs[1].dtype != rows.dtype:
             raise ArgumentError(f"residual must be {rows.dtype} like x, not {inputs[1].dtype}")
     if is_extended := bias is not None or norm_bias is not None or int8_scale is not None:
-        inputs, ones = [aligned(each, np.float32) for each in inputs], np.ones(gains.shape, np.float32)
+        inputs, ones = [aligned(each, np.float32) for each in inputs], np.ones(norm_weight.shape, np.float32)
     if bias is not None:
-        inputs[0] = shifted(kernels, inputs[0], arrays.per_item("bias", bias, len(ones)), ones)
+        inputs[0] = shifted(execution, inputs[0], arrays.per_item("bias", bias, len(ones)), ones)
     results = [empty(rows.shape, inputs[0].dtype) for _ in inputs]
     if rows.size:
         function = f"{'rms_norm' if residual is None else 'add_rms_norm'}_{FLOAT_NAMES[inputs[0].dtype]}"
-        gains_buffer = Buffer(aligned(gains, np.float32))
-        kernels.call("rows", function, *map(Buffer, inputs), gains_buffer, eps, *map(Buffer, results))
+        weight_buffer = Buffer(aligned(norm_weight, np.float32))
+        execution.call("rows", function, *map(Buffer, inputs), weight_buffer, eps, *map(Buffer, results))
     if norm_bias is not None:
-        results[0] = shifted(kernels, results[0], arrays.per_item("norm_bias", norm_bias, len(ones)), ones)
+        results[0] = shifted(execution, results[0], arrays.per_item("norm_bias", norm_bias, len(ones)), ones)
     given = [aligned(result, rows.dtype) if is_extended else result for result in results]
     if int8_scale is not None:
         scale = arguments.real("int8_scale", int8_scale, 1e-30, 1e30)
@@ -73,28 +74,30 @@ def rope(
         angles: Each token's own cosines and sines, as two arrays [T, D/2], in place of `positions`.
     """
     heads = arrays.activations("x", x, "T", "heads", "D")
-    return arrays.like(rotated(kernels_of(runtime), heads, positions, theta, interleaved, angles), x)
+    return arrays.like(rotated(execution_of(runtime), heads, positions, theta, interleaved, angles), x)
 
 
-def rotated(kernels: Kernels, heads: Array, positions: Any, theta: float, interleaved: bool, angles: Any) -> Array:
+def rotated(
+    execution: ExecutionContext, heads: Array, positions: Any, theta: float, interleaved: bool, angles: Any
+) -> Array:
     pairs, odd = divmod(heads.shape[2], 2)
     if odd:
         raise ArgumentError(f"x must have an even number of channels, not {heads.shape[2]}")
     if angles is None:
         places = aligned(arrays.integers("positions", positions, len(heads)), np.int64)
-        turns = plain_turns(heads.shape[2], arguments.real("theta", theta, 1))
+        turns = rope_frequencies(heads.shape[2], arguments.real("theta", theta, 1))
         if not (interleaved and heads.size):
             result = empty(heads.shape, heads.dtype)
             if heads.size:
-                kernels.call("rows", f"rope_{FLOAT_NAMES[heads.dtype]}", *map(Buffer, (heads, places, turns, result)))
+                execution.call("rows", f"rope_{FLOAT_NAMES[heads.dtype]}", *map(Buffer, (heads, places, turns, result)))
             return result
         angles = [empty((len(heads), pairs), np.float32) for _ in range(2)]
-        kernels.call("serving", "angles", *map(Buffer, (places, turns, *angles)))
+        execution.call("serving", "angles", *map(Buffer, (places, turns, *angles)))
     elif positions is not None or not (isinstance(angles, list | tuple) and len(angles) == 2):
         raise ArgumentError("angles must be a pair of cosines and sines, and come without positions")
     waves = [arrays.with_shape("each of angles", arrays.floats("angles", each), (len(heads), pairs)) for each in angles]
     return aligned(
-        computed(kernels, "rotate", heads.shape, np.float32, heads, *waves, int(bool(interleaved))), heads.dtype
+        computed(execution, "rotate", heads.shape, np.float32, heads, *waves, int(bool(interleaved))), heads.dtype
     )
 
 
@@ -106,20 +109,22 @@ def top_k_routing(
     `logits` is [T, E], and the lower id wins a tie. With `renormalize`, a token's weights add up to 1.
     A `bias` [E] is added to the probabilities for the choice, but not for the weights.
     """
-    kernels = kernels_of(runtime)
+    execution = execution_of(runtime)
     scores = aligned(arrays.activations("logits", logits, "T", "E"), np.float32)
     k = arguments.integer("k", k, 1, scores.shape[1])
     ids, weights = empty((len(scores), k), np.int64), empty((len(scores), k), np.float32)
     biases = [] if bias is None else [Buffer(arrays.per_item("bias", bias, scores.shape[1]))]
     module, function = ("serving", "route_with_bias") if biases else ("rows", "route")
     if len(scores):
-        kernels.call(module, function, Buffer(scores), *biases, k, int(bool(renormalize)), Buffer(ids), Buffer(weights))
+        execution.call(
+            module, function, Buffer(scores), *biases, k, int(bool(renormalize)), Buffer(ids), Buffer(weights)
+        )
     return arrays.like(ids, logits), arrays.like(weights, logits)
 
 
 def merge_attention(parts: Any, *, runtime: Runtime | None = None) -> tuple[Any, Any]:
     """Joins a list of (result, log-sum-exp) pairs of the same queries over different keys into one such pair."""
-    kernels = kernels_of(runtime)
+    execution = execution_of(runtime)
     if not (
         isinstance(parts, list | tuple)
         and parts
@@ -137,5 +142,5 @@ def merge_attention(parts: Any, *, runtime: Runtime | None = None) -> tuple[Any,
             result.reshape(lse.size, -1),
             lse.reshape(-1),
         )
-        kernels.call("attention", "merge", *map(Buffer, flat))
+        execution.call("attention", "merge", *map(Buffer, flat))
     return arrays.like(aligned(result, first.dtype), parts[0][0]), arrays.like(lse, parts[0][0])

@@ -11,7 +11,8 @@ from ktiree.errors import ArgumentError
 from ktiree.runtime import arrays
 from ktiree.runtime.buffers import Buffer, aligned, empty
 from ktiree.runtime.device import Argument
-from ktiree.runtime.runtime import Kernels, Runtime, kernels_of
+from ktiree.runtime.execution import ExecutionContext
+from ktiree.runtime.runtime import Runtime, execution_of
 
 _COLDEST = 1e-30  # Below this, dividing by the temperature is no longer defined in float32.
 
@@ -36,9 +37,9 @@ class Sampler:
         banned_tokens: Collection[int] = (),
         min_tokens: int = 0,
         end_tokens: Collection[int] = (),
-        runtime: Runtime | Kernels | None = None,
+        runtime: Runtime | ExecutionContext | None = None,
     ) -> None:
-        self._kernels = runtime if isinstance(runtime, Kernels) else kernels_of(runtime)
+        self._execution = runtime if isinstance(runtime, ExecutionContext) else execution_of(runtime)
         self._temperature = arguments.real("temperature", temperature, 0, 1e6)
         self._top_k = 0 if top_k is None else arguments.integer("top_k", top_k, 0)
         self._top_p = 1.0 if top_p is None else arguments.real("top_p", top_p, 0, 1)
@@ -81,7 +82,7 @@ class Sampler:
         """The likeliest tokens that could be chosen, best first, and how many of them it takes to reach top-p."""
         row = self._penalized(logits)
         ids, _, within = _candidates(
-            self._kernels,
+            self._execution,
             row.array[None],
             [0.0 if self._is_greedy else self._top_p],
             min(arguments.integer("count", count, 1), self._vocabulary),
@@ -130,7 +131,7 @@ class Sampler:
 
     def _call(self, function: str, *operands: Argument) -> None:
         # One row is too little work to wake the workers for.
-        self._kernels.inline.call(self._kernels.module("sampling"), function, *operands)
+        self._execution.inline.call(self._execution.module("sampling"), function, *operands)
 
 
 def top_p_candidates(logits: Any, top_p: Any, count: int, *, runtime: Runtime | None = None) -> tuple[Any, Any, Any]:
@@ -140,17 +141,19 @@ def top_p_candidates(logits: Any, top_p: Any, count: int, *, runtime: Runtime | 
     """
     rows = arrays.activations("logits", logits, "T", "V")
     shares = arrays.per_item("top_p", top_p, len(rows))
-    found = _candidates(kernels_of(runtime), rows, shares, arguments.integer("count", count, 1, rows.shape[1]), 1.0)
+    found = _candidates(execution_of(runtime), rows, shares, arguments.integer("count", count, 1, rows.shape[1]), 1.0)
     ids, probabilities, within = (arrays.like(each, logits) for each in found)
     return ids, probabilities, within
 
 
-def _candidates(kernels: Kernels, logits: Any, top_p: Any, count: int, temperature: float) -> tuple[Any, ...]:
+def _candidates(
+    execution: ExecutionContext, logits: Any, top_p: Any, count: int, temperature: float
+) -> tuple[Any, ...]:
     shape = len(logits), count
     results = empty(shape, np.int64), empty(shape, np.float32), empty(shape[:1], np.int64)
     if len(logits):
         inputs = (Buffer(aligned(np.asarray(each), np.float32)) for each in (logits, top_p))
-        kernels.inline.call(
-            kernels.module("sampling"), "candidates", *inputs, count, temperature, *map(Buffer, results)
+        execution.inline.call(
+            execution.module("sampling"), "candidates", *inputs, count, temperature, *map(Buffer, results)
         )
     return results

@@ -13,14 +13,14 @@ import iree.runtime as rt
 from ktiree.errors import Error
 from ktiree.runtime.buffers import FLOAT_NAMES, Buffer
 from ktiree.runtime.device import Argument
+from ktiree.runtime.execution import ExecutionContext
 from ktiree.runtime.modules import Module
-from ktiree.runtime.runtime import Kernels
 
 _TOOLS = Path(rt.__file__).parents[1] / "_runtime_libs"
 
 
 def kernel_seconds(
-    kernels: Kernels,
+    execution: ExecutionContext,
     module: Module,
     name: str,
     arguments: Sequence[Argument],
@@ -28,7 +28,7 @@ def kernel_seconds(
     parameters: Path | None = None,
 ) -> dict[str, float]:
     """Each kernel's time in one call, as a mean over the threads, longest first."""
-    threads, scratch = len(kernels.whole.masks), kernels.workers.scratch_bytes(module, name, *arguments)
+    threads, scratch = len(execution.whole.masks), execution.workers.scratch_bytes(module, name, *arguments)
     with tempfile.TemporaryDirectory() as folder:
         profile = Path(folder, "profile")
         _run(

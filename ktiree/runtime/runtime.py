@@ -1,19 +1,15 @@
 """The public handle on a target and its worker threads."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from ktiree import arguments
 from ktiree.compiler.module_folder import choose_modules
 from ktiree.errors import ArgumentError
-from ktiree.runtime.chain import Chain
 from ktiree.runtime.closing import Closing
-from ktiree.runtime.device import Argument, Device
-from ktiree.runtime.modules import Module, operator_module
+from ktiree.runtime.execution import ExecutionContext
 from ktiree.runtime.process import Lock
-from ktiree.runtime.task_queue import TaskQueue
-from ktiree.runtime.topology import Placement, detect_topology
-from ktiree.targets import Target, named_target
+from ktiree.runtime.topology import detect_topology
+from ktiree.targets import named_target
 
 _MOST_THREADS = 1024
 
@@ -50,67 +46,37 @@ class Runtime(Closing):
             raise ArgumentError(f"{shards} shards need at least as many threads, not {count}")
         target_row, _, modules = choose_modules(target)
         whole, parts = topology.place(count, 1)[0], topology.place(max(count, shards), shards)
-        self._kernels = Kernels(target_row, modules, whole, parts, is_named=bool(named_target(target)))
+        self._execution = ExecutionContext(target_row, modules, whole, parts, is_named=bool(named_target(target)))
 
     @property
     def threads(self) -> int:
-        return sum(len(placement.masks) for placement in self._kernels.placements)
+        return sum(len(placement.masks) for placement in self._execution.placements)
 
     @property
     def shards(self) -> int:
-        return len(self._kernels.shards)
+        return len(self._execution.shards)
 
     @property
     def target(self) -> str:
-        return self._kernels.target.name
+        return self._execution.target.name
 
     def sync(self, allow_pending: int = 0) -> None:
         """Waits until at most `allow_pending` submitted calls remain, and raises the first failure since last time."""
-        self._kernels.queue.sync(arguments.integer("allow_pending", allow_pending, 0))
+        self._execution.queue.sync(arguments.integer("allow_pending", allow_pending, 0))
 
     def close(self) -> None:
         """Finishes what has been submitted, and stops the threads. Whatever uses them raises an error from then on."""
-        self._kernels.close()
+        self._execution.close()
 
     def __repr__(self) -> str:
         return f"Runtime(threads={self.threads}, shards={self.shards}, target={self.target!r})"
-
-
-class Kernels:
-    """The side of a runtime that the rest of the package uses."""
-
-    def __init__(
-        self, target: Target, modules: dict[str, Path], whole: Placement, parts: list[Placement], *, is_named: bool
-    ) -> None:
-        """`modules` replace the installed ones. `is_named` tells that the user chose the target."""
-        self.target, self.is_named, self.whole, self.placements = target, is_named, whole, parts
-        self._modules = {name: Module(path) for name, path in modules.items()}
-        # The shards have the same cores as `workers`, so they take turns with it.
-        self.lock = Lock(held_at_exit=True)
-        self.workers, self.inline = Device(whole, self.lock), Device()
-        self.shards = [Device(part, self.lock, binds=True) for part in parts] if len(parts) > 1 else [self.workers]
-        self.queue = TaskQueue()
-
-    def module(self, name: str) -> Module:
-        return self._modules.get(name) or operator_module(name, self.target)
-
-    def call(self, module: str, function: str, *operands: Argument) -> None:
-        self.workers.call(self.module(module), function, *operands)
-
-    def chain(self) -> Chain:
-        return Chain([self.workers, *self.shards], self.lock)
-
-    def close(self) -> None:
-        self.queue.close()
-        for device in (self.workers, self.inline, *self.shards):
-            device.close()
 
 
 _default: Runtime | None = None
 _default_lock = Lock()
 
 
-def kernels_of(runtime: Runtime | None) -> Kernels:
+def execution_of(runtime: Runtime | None) -> ExecutionContext:
     """Resolves a `runtime=` argument. Everything that is given none shares one."""
     global _default
     if runtime is None:
@@ -118,4 +84,4 @@ def kernels_of(runtime: Runtime | None) -> Kernels:
             runtime = _default = _default or Runtime()
     if not isinstance(runtime, Runtime):
         raise ArgumentError(f"runtime must be a ktiree.Runtime, not {type(runtime).__name__}")
-    return runtime._kernels
+    return runtime._execution

@@ -5,6 +5,18 @@ import numpy as np
 
 from ktiree.layouts import Layout
 from ktiree.runtime.buffers import FLOAT_TYPES, Array
+from ktiree.weights.packing import Packing
+
+
+def dequantized(packing: Packing, codes: Array, scales: Array, columns: Array | None = None) -> Array:
+    """The float32 values of a packed weight."""
+    *_, outputs, inputs = packing.shape
+    result = np.empty((len(codes), outputs, inputs), np.float32)
+    for index, matrix in enumerate(result):
+        own_scales = scales[index] if packing.group_size else None
+        values = decode_panels(packing.layout, packing.group_size, codes[index], own_scales)
+        matrix[:, slice(None) if columns is None else columns[index]] = values[:outputs, :inputs]
+    return result.reshape(packing.shape)
 
 
 def decode_panels(layout: Layout, group_size: int | None, codes: Array, scales: Array | None) -> Array:

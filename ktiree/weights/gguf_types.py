@@ -3,19 +3,13 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from ktiree.errors import ArgumentError
 from ktiree.layouts import LAYOUTS
-from ktiree.runtime import arrays
 from ktiree.runtime.buffers import FLOAT_TYPES, Array
-from ktiree.runtime.runtime import Runtime, kernels_of
 from ktiree.weights.matrix import InOrder, Matrix, Position, Tensor, e8m0_fields
-from ktiree.weights.pack import pack, plan_import, warn_of_widening
-from ktiree.weights.quantize import unstacked
-from ktiree.weights.weight import Weight
 
 
 @dataclass(frozen=True)
@@ -76,19 +70,6 @@ _TYPES = {
     "IQ4_XS": _Type(_Planes(8, 16, 4), fields=_iq4_xs_fields),
     "MXFP4": _Type(_Planes(1, 16, 4), fields=lambda blocks: e8m0_fields(blocks[..., :1])),
 }
-
-
-def pack_gguf(data: Any, type: Any, runtime: Runtime | None) -> Weight:
-    type_name = type.upper() if isinstance(type, str) else getattr(type, "name", None)
-    stack = arrays.as_array("data", data)
-    if type_name is None:
-        raise ArgumentError(f'type must be a name such as "Q4_K", or a gguf.GGMLQuantizationType, not {type!r}')
-    if stack.dtype != FLOAT_TYPES.get(type_name.lower(), np.uint8) and stack.dtype != np.uint8:
-        raise ArgumentError(f"data must be uint8, not {stack.dtype}; ktiree.quantize packs floats")
-    rows = (np.ascontiguousarray(matrix).view(np.uint8) for matrix in unstacked("data", stack))
-    plan = plan_import([gguf_matrix("data", matrix, type_name) for matrix in rows], stack.shape[:-2])
-    warn_of_widening([plan])
-    return pack(plan, kernels_of(runtime))
 
 
 def gguf_matrix(name: str, data: Tensor, type_name: str) -> Matrix:

@@ -10,12 +10,12 @@ from ktiree import arguments
 from ktiree.errors import ArgumentError
 from ktiree.layouts import FORMATS, LAYOUTS, PADDING, PANEL
 from ktiree.runtime.buffers import FLOAT_NAMES, FLOAT_TYPES, Array, Buffer, empty, reserve
-from ktiree.runtime.runtime import Kernels
+from ktiree.runtime.execution import ExecutionContext
 from ktiree.threads import thread_pool
-from ktiree.weights.decode import decode_panels, leading_floats
+from ktiree.weights.decode import decode_panels, dequantized, leading_floats
 from ktiree.weights.matrix import InOrder, Matrix, Reader
+from ktiree.weights.packing import Packing, padded
 from ktiree.weights.repack import Repacker, field_panels, repacker_in_order
-from ktiree.weights.weight import Packing, Weight, padded
 
 _BYTES_PER_PIECE = 2**22  # Passes over a piece this large stay in the cache.
 _MOST_READERS = 8
@@ -74,49 +74,50 @@ def warn_of_widening(plans: Iterable[Plan]) -> None:
         formats = ", ".join(sorted({plan.packing.layout.name for plan in widened}))
         before, after = sum(size for _, size in sources), sum(sum(plan.packing.sizes.values()) for plan in widened)
         cost = f"{_megabytes(after)} of memory instead of {_megabytes(before)}"
-        warnings.warn(f"ktiree has no kernels for {types}; widening to {formats} takes {cost}", stacklevel=4)
+        warnings.warn(f"ktiree has no kernels for {types}; widening to {formats} takes {cost}", stacklevel=3)
 
 
-def pack(plan: Plan, kernels: Kernels) -> Weight:
-    """Packs into memory."""
+def packed_arrays(plan: Plan, execution: ExecutionContext) -> dict[str, Array]:
+    """The arrays of the plan's packing, by name."""
     arrays = {name: reserve(shape, dtype, huge_pages=True) for name, (shape, dtype) in plan.packing.arrays.items()}
 
     def fill(index: int) -> None:
         filled = dict.fromkeys(arrays, 0)
-        for name, piece in _matrix_pieces(plan.matrices[index], plan.packing, kernels):
+        for name, piece in _matrix_pieces(plan.matrices[index], plan.packing, execution):
             arrays[name][index].reshape(-1)[filled[name] : filled[name] + piece.size] = piece.reshape(-1)
             filled[name] += piece.size
 
     # Reading and copying take longer than the kernels do, so several matrices are under way at once.
     threads = min(
-        len(kernels.whole.masks), _MOST_READERS, len(plan.matrices), 1 + arrays["codes"].nbytes // _BYTES_PER_PIECE
+        len(execution.whole.masks), _MOST_READERS, len(plan.matrices), 1 + arrays["codes"].nbytes // _BYTES_PER_PIECE
     )
     with thread_pool(threads) as pool:
         list((pool.map if threads > 1 else map)(fill, range(len(plan.matrices))))
-    return Weight(plan.packing, **arrays)
+    return arrays
 
 
-def as_floats(matrix: Matrix, kernels: Kernels, *, transposed: bool = False) -> Matrix:
+def as_floats(matrix: Matrix, execution: ExecutionContext, *, transposed: bool = False) -> Matrix:
     """A small matrix, decoded when it is opened. It is to be stored in its own float type, or else in f16."""
     layout = LAYOUTS["f16"] if matrix.layout.scale else matrix.layout
 
     def open_values() -> Reader:
-        values = pack(plan_as([matrix], (), "f32"), kernels).dequantize()
+        plan = plan_as([matrix], (), "f32")
+        values = dequantized(plan.packing, **packed_arrays(plan, execution))
         return lambda rows: ((values.T if transposed else values)[rows], None)
 
     outputs, inputs = reversed(matrix.shape) if transposed else matrix.shape
     return Matrix(matrix.name, (outputs, inputs), layout, None, InOrder(layout.bits), open_values)
 
 
-def pieces(plan: Plan, kernels: Kernels) -> Iterator[tuple[str, Array]]:
+def pieces(plan: Plan, execution: ExecutionContext) -> Iterator[tuple[str, Array]]:
     """Yields the name of one of the packing's arrays, and what comes next in it."""
     if plan.packing.group_size is None:
         yield "scales", np.zeros(plan.packing.scales_shape, np.uint16)
     for matrix in plan.matrices:
-        yield from _matrix_pieces(matrix, plan.packing, kernels)
+        yield from _matrix_pieces(matrix, plan.packing, execution)
 
 
-def _matrix_pieces(matrix: Matrix, packing: Packing, kernels: Kernels) -> Iterator[tuple[str, Array]]:
+def _matrix_pieces(matrix: Matrix, packing: Packing, execution: ExecutionContext) -> Iterator[tuple[str, Array]]:
     outputs, inputs = packing.shape[-2:]
     kept = (matrix.layout, matrix.group_size) == (packing.layout, packing.group_size)
     rows_per_piece = PADDING * max(
@@ -129,16 +130,16 @@ def _matrix_pieces(matrix: Matrix, packing: Packing, kernels: Kernels) -> Iterat
     for start in range(0, outputs, rows_per_piece):
         rows, fields = read(slice(start, min(start + rows_per_piece, outputs)))
         if repacker is None or fields is None:
-            yield from _from_floats(matrix.name, rows, packing, kernels)
+            yield from _from_floats(matrix.name, rows, packing, execution)
             continue
         _require_numbers(matrix, rows, fields)
-        codes, scales = repacker(rows, kernels), field_panels(fields)
+        codes, scales = repacker(rows, execution), field_panels(fields)
         if kept:
             yield from [("codes", codes), ("scales", scales)]
             continue
         values = decode_panels(matrix.layout, matrix.group_size, codes, scales)[: len(rows), :inputs]
         values = values if matrix.columns is None else values[:, np.argsort(matrix.columns)]
-        yield from _from_floats(matrix.name, values, packing, kernels)
+        yield from _from_floats(matrix.name, values, packing, execution)
 
 
 def require_finite(name: str, values: Array, problem: str = "holds NaN or infinity, or a value above 1e37") -> None:
@@ -162,7 +163,7 @@ def _require_numbers(matrix: Matrix, rows: Array, fields: Array) -> None:
         require_finite(matrix.name, rows, "holds NaN")
 
 
-def _from_floats(name: str, rows: Array, packing: Packing, kernels: Kernels) -> list[tuple[str, Array]]:
+def _from_floats(name: str, rows: Array, packing: Packing, execution: ExecutionContext) -> list[tuple[str, Array]]:
     layout = packing.layout
     require_finite(name, rows)
     if packing.group_size is None:
@@ -170,7 +171,7 @@ def _from_floats(name: str, rows: Array, packing: Packing, kernels: Kernels) -> 
             with np.errstate(over="ignore"):
                 rows = rows.astype(FLOAT_TYPES[layout.element])
             require_finite(name, rows, f"holds values too large for {layout.element}")
-        return [("codes", repacker_in_order(layout, InOrder(layout.bits), rows.shape[1])(rows, kernels))]
+        return [("codes", repacker_in_order(layout, InOrder(layout.bits), rows.shape[1])(rows, execution))]
 
     if missing := padded(len(rows)) - len(rows):
         rows = np.pad(rows, [(0, missing), (0, 0)])
@@ -178,7 +179,9 @@ def _from_floats(name: str, rows: Array, packing: Packing, kernels: Kernels) -> 
     codes = Buffer(empty((groups, packing.group_size * layout.bits // 32, PANEL), np.uint32))
     scales = Buffer(empty((groups, PANEL), FLOAT_TYPES["bf16"]))
     function = f"quantize_{layout.name}_{FLOAT_NAMES[rows.dtype]}"
-    kernels.call("packing", function, Buffer(rows.reshape(-1, PANEL, rows.shape[1])), packing.group_size, codes, scales)
+    execution.call(
+        "packing", function, Buffer(rows.reshape(-1, PANEL, rows.shape[1])), packing.group_size, codes, scales
+    )
     return [("codes", codes.array), ("scales", scales.array.view(np.uint16))]
 
 

@@ -6,9 +6,9 @@ import numpy as np
 
 from ktiree.layouts import PANEL, Layout
 from ktiree.runtime.buffers import Array, Buffer, empty
-from ktiree.runtime.runtime import Kernels
+from ktiree.runtime.execution import ExecutionContext
 from ktiree.weights.matrix import Position
-from ktiree.weights.weight import padded
+from ktiree.weights.packing import padded
 
 
 class Repacker:
@@ -31,7 +31,7 @@ class Repacker:
         tables[:, steps, turns] = source_words, rotations, masks
         self._tables = [Buffer(table) for table in tables]
 
-    def __call__(self, rows: Array, kernels: Kernels) -> Array:
+    def __call__(self, rows: Array, execution: ExecutionContext) -> Array:
         """The codes [panels, steps, 16] of `rows`, padded with zeros."""
         data = np.ascontiguousarray(rows).view(np.uint8)
         missing_rows, missing_bytes = padded(len(data)) - len(data), -data.shape[1] % 4
@@ -39,7 +39,7 @@ class Repacker:
             data = np.pad(data, [(0, missing_rows), (0, missing_bytes)])
         codes = Buffer(empty((len(data) // PANEL, self._steps, PANEL), np.uint32))
         words = Buffer(data.view(np.uint32).reshape(len(codes.array), PANEL, -1))
-        kernels.call("packing", "repack", words, *self._tables, codes)
+        execution.call("packing", "repack", words, *self._tables, codes)
         return codes.array
 
 

@@ -11,7 +11,7 @@ from ktiree.errors import ArgumentError
 from ktiree.layouts import LAYOUTS, PADDING
 from ktiree.runtime.buffers import FLOAT_NAMES, FLOAT_TYPES, Array
 from ktiree.weights.matrix import InOrder, Matrix, Reader, Tensor, as_fields, e8m0_fields, float_matrix
-from ktiree.weights.weight import padded
+from ktiree.weights.packing import padded
 
 # The tensors that a matrix can consist of, by the last part of their names. It has one of the first kind.
 CODE_PARTS = ("weight", "weight_packed", "qweight")

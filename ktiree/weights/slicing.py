@@ -10,7 +10,8 @@ from ktiree.errors import ArgumentError
 from ktiree.layouts import PADDING, PANEL
 from ktiree.runtime.buffers import reserve
 from ktiree.runtime.topology import shares
-from ktiree.weights.weight import Packing, Weight, arrays_of, padded
+from ktiree.weights.packing import Packing, padded
+from ktiree.weights.weight import Weight, arrays_of
 
 
 def intermediate_ranges(down: Packing, proportions: Sequence[int]) -> list[range]:

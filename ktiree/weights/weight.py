@@ -1,54 +1,15 @@
 """A matrix, or a stack of them, in a packed layout."""
 
-import math
-from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from ktiree.layouts import PADDING, PANEL, Layout
 from ktiree.runtime.buffers import Array, Buffer
 from ktiree.runtime.device import Argument
-from ktiree.runtime.runtime import Runtime
-from ktiree.weights.decode import decode_panels
-
-
-@dataclass(frozen=True)
-class Packing:
-    """How weights of shape [..., N, K] are laid out in their arrays."""
-
-    layout: Layout
-    shape: tuple[int, ...]
-    group_size: int | None
-    reordered: bool = False  # Each matrix has its columns in an order of its own, which a third array lists.
-
-    @property
-    def codes_shape(self) -> tuple[int, int, int, int]:
-        *stack, outputs, inputs = self.shape
-        return math.prod(stack), padded(outputs) // PANEL, padded(inputs) * self.layout.bits // 32, PANEL
-
-    @property
-    def scales_shape(self) -> tuple[int, int, int, int]:
-        if self.group_size is None:
-            return 1, 1, 1, PANEL  # Modules take scales with every weight, and do not read these.
-        groups = padded(self.shape[-1]) // self.group_size
-        return *self.codes_shape[:2], groups * self.layout.fields(self.group_size), PANEL
-
-    @property
-    def columns_shape(self) -> tuple[int, int]:
-        return self.codes_shape[0], self.shape[-1]
-
-    @property
-    def arrays(self) -> dict[str, tuple[tuple[int, ...], np.dtype[Any]]]:
-        """The shape and type of each array, by name."""
-        words, fields = np.dtype(np.uint32), np.dtype(np.uint16)
-        columns = {"columns": (self.columns_shape, words)} if self.reordered else {}
-        return {"codes": (self.codes_shape, words), "scales": (self.scales_shape, fields), **columns}
-
-    @property
-    def sizes(self) -> dict[str, int]:
-        """The bytes of each array, by name."""
-        return {name: math.prod(shape) * dtype.itemsize for name, (shape, dtype) in self.arrays.items()}
+from ktiree.runtime.execution import ExecutionContext
+from ktiree.runtime.runtime import Runtime, execution_of
+from ktiree.weights.decode import dequantized
+from ktiree.weights.from_arrays import plan_gguf, plan_rows
+from ktiree.weights.pack import Plan, packed_arrays, warn_of_widening
+from ktiree.weights.packing import Packing
 
 
 class Weight:
@@ -65,16 +26,14 @@ class Weight:
             type: Its name, such as "Q4_K", or its `gguf.GGMLQuantizationType`.
             runtime: Whose threads do the work. The result can be used with any runtime.
         """
-        from ktiree.weights.gguf_types import pack_gguf
-
-        return pack_gguf(data, type, runtime)
+        plan = plan_gguf(data, type)
+        warn_of_widening([plan])
+        return pack(plan, execution_of(runtime))
 
     @staticmethod
     def from_rows(codes: Any, scales: Any, *, bits: int = 8, runtime: Runtime | None = None) -> "Weight":
         """Packs the int8 codes [..., N, K], or K/2 with 4 bits, and scales [..., N] of `ops.quantize_rows`."""
-        from ktiree.weights.quantize import pack_rows
-
-        return pack_rows(codes, scales, bits, runtime)
+        return pack(plan_rows(codes, scales, bits), execution_of(runtime))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -94,13 +53,7 @@ class Weight:
 
     def dequantize(self) -> Array:
         """The values that the kernels use, as float32."""
-        *_, outputs, inputs = self.shape
-        result = np.empty((len(self._codes), outputs, inputs), np.float32)
-        for index, matrix in enumerate(result):
-            scales = self._scales[index] if self.group_size else None
-            values = decode_panels(self._packing.layout, self.group_size, self._codes[index], scales)
-            matrix[:, slice(None) if self._columns is None else self._columns[index]] = values[:outputs, :inputs]
-        return result.reshape(self.shape)
+        return dequantized(self._packing, **arrays_of(self))
 
     def __repr__(self) -> str:
         groups = f", group_size={self.group_size}" if self.group_size else ""
@@ -122,5 +75,10 @@ def column_order(weight: Weight) -> Buffer | None:
     return None if weight._columns is None else Buffer(weight._columns)
 
 
-def padded(size: int) -> int:
-    return -(-size // PADDING) * PADDING
+def packing_of(weight: Weight) -> Packing:
+    return weight._packing
+
+
+def pack(plan: Plan, execution: ExecutionContext) -> Weight:
+    """Packs the matrices of a plan into memory."""
+    return Weight(plan.packing, **packed_arrays(plan, execution))

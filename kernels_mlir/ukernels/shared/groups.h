@@ -2,7 +2,7 @@
 #pragma once
 #include "shared/operands.h"
 
-// 32 activations as tuned/encode.mlir writes them for integer weights.
+// 32 activations as tiled/encode.mlir writes them for integer weights.
 typedef struct {
   int32_t codes[QUADS];
   float scale, sum;           // The sum is of the values that the codes stand for.

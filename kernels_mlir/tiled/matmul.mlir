@@ -1,0 +1,301 @@
+{% import "common/macros.mlir" as m %}
+{% import "tiled/macros.mlir" as t %}
+{% import "tiled/encode.mlir" as encode %}
+{% include "tiled/sort.mlir" %}
+// Matmuls on microkernels. A workgroup multiplies one run of slots by 32 outputs of that run's expert.
+!encoded = tensor<?x?xi32>
+{% set tile = "memref<%dx32xf32>" % t.run_length %}
+{% set sources = "memref<%dxi32>" % t.run_length %}
+{% set layout_mask = layouts | sum(attribute="bit") %}
+
+{# A packed weight at the call site, in the dispatch's signature, and the types of the former. #}
+{% macro weight_sizes(w) %}
+  {{ m.sizes("%" ~ w ~ "_codes", "!codes", "{0}_experts {0}_panels {0}_steps".format(w)) }}
+  {{ m.sizes("%" ~ w ~ "_scales", "!scales", "{0}_scale_experts {0}_scale_panels {0}_fields".format(w)) }}
+{% endmacro %}
+{% macro weight_operands(w) %}{{ m.weight(w) }}, %{{ w }}_experts, %{{ w }}_panels, %{{ w }}_steps, %{{ w }}_fields{% endmacro %}
+{% macro weight_parameters(w) -%}
+%{{ w }}_codes_binding: !stream.binding, %{{ w }}_scales_binding: !stream.binding, %{{ w }}_layout: index,
+        %{{ w }}_experts: index, %{{ w }}_panels: index, %{{ w }}_steps: index, %{{ w }}_fields: index{% endmacro %}
+{% macro weight_types(w) -%}
+!codes{%{{ w }}_experts, %{{ w }}_panels, %{{ w }}_steps}, !scales{%{{ w }}_scale_experts, %{{ w }}_scale_panels, %{{ w }}_fields},
+         index, index, index, index, index{% endmacro %}
+
+{# What both matmul dispatches take first. #}
+{% set run_operands = "%input, %order, %runs, %input_rows, %stride, %S, %R" %}
+{% set run_types = "!encoded{%input_rows, %stride}, !order{%S}, !runs{%R}, index, index, index, index" %}
+{% set run_parameters -%}
+%input_binding: !stream.binding, %order_binding: !stream.binding, %runs_binding: !stream.binding,
+        %input_rows: index, %stride: index, %S: index, %R: index{% endset %}
+
+{# Loops over this workgroup's slots, defining %i, %slot and its %place in the order. #}
+{% macro each_slot() %}
+      scf.for %i = %c0 to %length step %c1 {
+        %place = arith.addi %first, %i : index
+        {{ t.load_index("%slot", "%order[%place]", "memref<?xi32>") }}
+        {{ caller() }}
+      }
+{% endmacro %}
+
+{# Finds this workgroup's outputs, its run, and the input rows of that run: one for each place in the
+   order, or else one for each %routes slots. #}
+{% macro open_run(by_place) %}
+      {{ m.indices(0, 1, 2, 32) }}
+      {{ t.bind("input", "memref<?x?xi32>", "%input_rows, %stride") }}
+      {{ t.bind("order", "memref<?xi32>", "%S") }}
+      {{ t.bind("runs", "memref<?x3xi32>", "%R") }}
+      %pair = stream.dispatch.workgroup.id[0] : index
+      %run = stream.dispatch.workgroup.id[1] : index
+      %panel = arith.muli %pair, %c2 : index
+      {{ t.load_index("%expert", "%runs[%run, %c0]", "memref<?x3xi32>") }}
+      {{ t.load_index("%first", "%runs[%run, %c1]", "memref<?x3xi32>") }}
+      {{ t.load_index("%length", "%runs[%run, %c2]", "memref<?x3xi32>") }}
+      %sources = memref.alloca() : {{ sources }}
+      {% call each_slot() %}
+{% if not by_place %}
+        %source = arith.divui %slot, %routes : index
+{% endif %}
+        {{ t.store_index("%place" if by_place else "%source", "%sources[%i]", sources) }}
+      {% endcall %}
+{% endmacro %}
+
+{# Defines %w_tile, the run times this workgroup's panels of `w`, reading the input from `first_row`. #}
+{% macro multiply(w, first_row) %}
+{% set codes, scales = "memref<16xi32, strided<[1], offset: ?>>", "memref<16xi16, strided<[1], offset: ?>>" %}
+{% set row = "memref<1x1xi32, strided<[?, 1], offset: ?>>" %}
+      {{ t.bind(w ~ "_codes", "memref<?x?x?x16xi32>", "%{0}_experts, %{0}_panels, %{0}_steps".format(w)) }}
+      {{ t.bind(w ~ "_scales", "memref<?x?x?x16xi16>", "%{0}_experts, %{0}_panels, %{0}_fields".format(w)) }}
+      %{{ w }}_first_codes = memref.subview %{{ w }}_codes[%expert, %panel, 0, 0] [1, 1, 1, 16] [1, 1, 1, 1]
+          : memref<?x?x?x16xi32> to {{ codes }}
+      %{{ w }}_first_scales = memref.subview %{{ w }}_scales[%expert, %panel, 0, 0] [1, 1, 1, 16] [1, 1, 1, 1]
+          : memref<?x?x?x16xi16> to {{ scales }}
+      %{{ w }}_input = memref.subview %input[{{ first_row }}, 0] [1, 1] [1, 1] : memref<?x?xi32> to {{ row }}
+      %{{ w }}_tile = memref.alloca() alignment = 64 : {{ tile }}
+      %{{ w }}_possible = arith.constant {{ layout_mask }} : index
+      %{{ w }}_status = iree_codegen.ukernel.generic "ktiree_matmul"
+          ins(%{{ w }}_first_codes, %{{ w }}_first_scales, %{{ w }}_input, %sources : {{ codes }}, {{ scales }}, {{ row }}, {{ sources }})
+          outs(%{{ w }}_tile : {{ tile }})
+          (%{{ w }}_layout, %{{ w }}_possible, %{{ w }}_steps, %{{ w }}_fields, %stride, %length : index, index, index, index, index, index)
+          {{ t.microkernel(5) }}
+{% endmacro %}
+
+{# Defines %whole: whether 32 values from %column lie within `width`. Masked access is slow on some CPUs. #}
+{% macro whole_group(width) %}
+        %column_end = arith.addi %column, %c32 : index
+        %whole = arith.cmpi ule, %column_end, {{ width }} : index
+{% endmacro %}
+
+stream.executable private @matmul {
+  {{ t.export("encode") }}
+  {{ t.export("gate_up") }}
+  {{ t.export("project") }}
+{% if target.loads_tiles %}
+  {{ t.export("gather") }}
+{% endif %}
+  builtin.module {
+    // A workgroup encodes one row. Rows from %each on have the second width, and wrap around the input.
+    func.func @encode(%x_binding: !stream.binding, %T: index, %K: index, %first_width: index, %second_width: index,
+                      %each: index, %rows: index, %stride: index, %encoded_binding: !stream.binding) {
+      {{ m.indices(0, 32) }}
+      {{ t.bind("x", "memref<?x?xf32>", "%T, %K") }}
+      {{ t.bind("encoded", "memref<?x?xi32>", "%rows, %stride") }}
+      %row = stream.dispatch.workgroup.id[0] : index
+      %token = arith.remui %row, %T : index
+      %is_first = arith.cmpi ult, %row, %each : index
+      %width = arith.select %is_first, %first_width, %second_width : index
+      scf.for %column = %c0 to %K step %c32 {
+        {{ whole_group("%K") }}
+        %values = scf.if %whole -> vector<32xf32> {
+          %all = vector.load %x[%token, %column] : memref<?x?xf32>, vector<32xf32>
+          scf.yield %all : vector<32xf32>
+        } else {
+          %zero = arith.constant 0.0 : f32
+          %padded = vector.transfer_read %x[%token, %column], %zero : memref<?x?xf32>, vector<32xf32>
+          scf.yield %padded : vector<32xf32>
+        }
+        %group = arith.divui %column, %c32 : index
+        {{ encode.store_group("%values", "%row", "%group") }}
+      }
+      return
+    }
+
+{% if target.loads_tiles %}
+    // Copies encoded rows into the order of their slots, once for gate and perhaps again for up.
+    func.func @gather(%input_binding: !stream.binding, %order_binding: !stream.binding, %input_rows: index, %stride: index,
+                      %S: index, %routes: index, %up_first_row: index, %rows: index, %sorted_binding: !stream.binding) {
+      {{ m.indices(0, 1, 4) }}
+      {{ t.bind("input", "memref<?x?xi32>", "%input_rows, %stride") }}
+      {{ t.bind("order", "memref<?xi32>", "%S") }}
+      {{ t.bind("sorted", "memref<?x?xi32>", "%rows, %stride") }}
+      %row = stream.dispatch.workgroup.id[0] : index
+      %place = arith.remui %row, %S : index
+      %copy = arith.divui %row, %S : index
+      %last_slot = arith.subi %S, %c1 : index
+      %listed = memref.load %order[%place] : memref<?xi32>  // Skipped slots leave the last places unwritten.
+      {{ m.clamped("%slot", "%listed", "%last_slot", "i32") }}
+      %token = arith.divui %slot, %routes : index
+      %first_row = arith.muli %copy, %up_first_row : index
+      %source = arith.addi %first_row, %token : index
+      scf.for %at = %c0 to %stride step %c4 {
+        %words = vector.load %input[%source, %at] : memref<?x?xi32>, vector<4xi32>
+        vector.store %words, %sorted[%row, %at] : memref<?x?xi32>, vector<4xi32>
+      }
+      return
+    }
+{% endif %}
+
+    // Gate, up, the activation and its encoding for the down projection.
+    func.func @gate_up({{ run_parameters }},
+        {{ weight_parameters("gate") }},
+        {{ weight_parameters("up") }},
+        %routes: index, %up_first_row: index, %limit: f32, %width: index, %hidden_stride: index, %encoded_binding: !stream.binding) {
+      {{ open_run(by_place=target.loads_tiles) }}
+      {{ t.bind("encoded", "memref<?x?xi32>", "%S, %hidden_stride") }}
+      {{ multiply("gate", "%c0") }}
+      {{ multiply("up", "%up_first_row") }}
+      %cap = vector.broadcast %limit : f32 to vector<32xf32>
+      {% call each_slot() %}
+        %gate = vector.load %gate_tile[%i, %c0] : {{ tile }}, vector<32xf32>
+        %up = vector.load %up_tile[%i, %c0] : {{ tile }}, vector<32xf32>
+        {{ m.swiglu("vector<32xf32>", "%cap") }}
+        {{ encode.store_group("%hidden", "%place", "%pair") }}
+      {% endcall %}
+      return
+    }
+
+    func.func @project({{ run_parameters }},
+        {{ weight_parameters("w") }},
+        %N: index, %y_binding: !stream.binding) {
+      {{ open_run(by_place=true) }}
+      {{ t.bind("y", "memref<?x?xf32>", "%S, %N") }}
+      %column = arith.muli %pair, %c32 : index
+      {{ m.indices(16) }}
+      %second_line = arith.addi %column, %c16 : index
+      {% call each_slot() %}
+        memref.prefetch %y[%slot, %column], write, locality<2>, data : memref<?x?xf32>
+        memref.prefetch %y[%slot, %second_line], write, locality<2>, data : memref<?x?xf32>
+      {% endcall %}
+      {{ multiply("w", "%c0") }}
+      {{ whole_group("%N") }}
+      {% call each_slot() %}
+        %values = vector.load %w_tile[%i, %c0] : {{ tile }}, vector<32xf32>
+        scf.if %whole {
+          vector.store %values, %y[%slot, %column] : memref<?x?xf32>, vector<32xf32>
+        } else {
+          vector.transfer_write %values, %y[%slot, %column] : vector<32xf32>, memref<?x?xf32>
+        }
+      {% endcall %}
+      return
+    }
+  }
+}
+
+util.func private @encoded_width(%layout: index) -> index {
+  {{ encode.width_for("%width", "%layout") }}
+  util.return %width : index
+}
+
+// The extra cache line keeps a tile's rows from all falling into the same cache sets.
+util.func private @row_stride(%groups: index, %width: index) -> index {
+  {{ m.indices(16) }}
+  %words = arith.muli %groups, %width : index
+  %stride = arith.addi %words, %c16 : index
+  util.return %stride : index
+}
+
+// Encodes %x for two weights, of which the second reads it from %second_input on: once if they agree in
+// all, otherwise twice. Also returns the second's first row.
+util.func private @encode(%x: !rows, %second_input: index, %first_layout: index, %second_layout: index) -> (!encoded, index) {
+  {{ m.indices(0, 1, 32) }}
+  {{ m.sizes("%x", "!rows", "T K") }}
+  %first_width = util.call @encoded_width(%first_layout) : (index) -> index
+  %second_width = util.call @encoded_width(%second_layout) : (index) -> index
+  %agree = arith.cmpi eq, %first_width, %second_width : index
+  %each = arith.subi %T, %second_input : index
+  %second_row = arith.select %agree, %second_input, %each : index
+  %rows = arith.addi %second_row, %each : index
+  %groups = arith.ceildivui %K, %c32 : index
+  %width = arith.maxui %first_width, %second_width : index
+  %stride = util.call @row_stride(%groups, %width) : (index, index) -> index
+  %encoded = flow.dispatch @matmul::@encode[%rows, %c1](%x, %T, %K, %first_width, %second_width, %each, %rows, %stride)
+      : (!rows{%T, %K}, index, index, index, index, index, index, index) -> !encoded{%rows, %stride}
+  util.return %encoded, %second_row : !encoded, index
+}
+
+{% if target.loads_tiles %}
+util.func private @gather(%input: !encoded, %order: !order, %routes: index, %up_first_row: index) -> (!encoded, index) {
+  {{ m.indices(0, 1) }}
+  {{ m.sizes("%input", "!encoded", "input_rows stride") }}
+  {{ m.sizes("%order", "!order", "S") }}
+  %shared = arith.cmpi eq, %up_first_row, %c0 : index
+  %second_row = arith.select %shared, %c0, %S : index
+  %rows = arith.addi %second_row, %S : index
+  %sorted = flow.dispatch @matmul::@gather[%rows, %c1](%input, %order, %input_rows, %stride, %S, %routes, %up_first_row, %rows)
+      : (!encoded{%input_rows, %stride}, !order{%S}, index, index, index, index, index, index) -> !encoded{%rows, %stride}
+  util.return %sorted, %second_row : !encoded, index
+}
+{% endif %}
+
+{% macro run_sizes() %}
+  {{ m.indices(1, 2) }}
+  {{ m.sizes("%input", "!encoded", "input_rows stride") }}
+  {{ m.sizes("%order", "!order", "S") }}
+  {{ m.sizes("%runs", "!runs", "R") }}
+{% endmacro %}
+
+util.func private @project(%input: !encoded, %order: !order, %runs: !runs, {{ m.weight_arguments("w") }}, %N: index) -> !rows {
+  {{ run_sizes() }}
+  {{ weight_sizes("w") }}
+  %pairs = arith.divui %w_panels, %c2 : index
+  %y = flow.dispatch @matmul::@project[%pairs, %R]({{ run_operands }}, {{ weight_operands("w") }}, %N)
+      : ({{ run_types }},
+         {{ weight_types("w") }}, index) -> !rows{%S, %N}
+  util.return %y : !rows
+}
+
+util.func private @encoded_linear(%input: !encoded, %ids: !table, {{ m.weight_arguments("w") }}, %N: index) -> !rows {
+  {{ m.sizes("%w_codes", "!codes", "E") }}
+  %order, %runs = util.call @sort_slots(%ids, %E) : (!table, index) -> (!order, !runs)
+  %y = util.call @project(%input, %order, %runs, {{ m.weight("w") }}, %N)
+      : (!encoded, !order, !runs, {{ m.weight_types }}, index) -> !rows
+  util.return %y : !rows
+}
+
+util.func private @linear(%x: !rows, %ids: !table, {{ m.weight_arguments("w") }}, %N: index) -> !rows {
+  {{ m.indices(0) }}
+  %input, %unused = util.call @encode(%x, %c0, %w_layout, %w_layout) : (!rows, index, index, index) -> (!encoded, index)
+  %y = util.call @encoded_linear(%input, %ids, {{ m.weight("w") }}, %N) : (!encoded, !table, {{ m.weight_types }}, index) -> !rows
+  util.return %y : !rows
+}
+
+util.func private @expert_outputs(%x: !rows, %ids: !table, {{ m.ffn_arguments }}) -> !rows {
+  {{ m.sizes("%x", "!rows", "_ H") }}
+  %routes, %up_row = util.call @input_rows(%ids, %reordered) : (!table, index) -> (index, index)
+  %input, %up_first_row = util.call @encode(%x, %up_row, %gate_layout, %up_layout) : (!rows, index, index, index) -> (!encoded, index)
+  %y = util.call @encoded_expert_outputs(%input, %up_first_row, %H, %ids, {{ m.ffn }})
+      : (!encoded, index, index, !table, {{ m.ffn_types }}) -> !rows
+  util.return %y : !rows
+}
+
+util.func private @encoded_expert_outputs({{ "%unsorted: !encoded, %unsorted_up_row" if target.loads_tiles else "%input: !encoded, %up_first_row" }}: index,
+    %H: index, %ids: !table, {{ m.ffn_arguments }}) -> !rows {
+  {{ weight_sizes("gate") }}
+  {{ weight_sizes("up") }}
+  %order, %runs = util.call @sort_slots(%ids, %gate_experts) : (!table, index) -> (!order, !runs)
+  %routes, %unused = util.call @input_rows(%ids, %reordered) : (!table, index) -> (index, index)
+{% if target.loads_tiles %}
+  %input, %up_first_row = util.call @gather(%unsorted, %order, %routes, %unsorted_up_row) : (!encoded, !order, index, index) -> (!encoded, index)
+{% endif %}
+  {{ run_sizes() }}
+  %pairs = arith.divui %gate_panels, %c2 : index
+  %width = util.call @encoded_width(%down_layout) : (index) -> index
+  %hidden_stride = util.call @row_stride(%pairs, %width) : (index, index) -> index
+  %hidden = flow.dispatch @matmul::@gate_up[%pairs, %R]({{ run_operands }},
+      {{ weight_operands("gate") }}, {{ weight_operands("up") }}, %routes, %up_first_row, %limit, %width, %hidden_stride)
+      : ({{ run_types }},
+         {{ weight_types("gate") }},
+         {{ weight_types("up") }}, index, index, f32, index, index) -> !encoded{%S, %hidden_stride}
+  %y = util.call @project(%hidden, %order, %runs, {{ m.weight("down") }}, %H)
+      : (!encoded, !order, !runs, {{ m.weight_types }}, index) -> !rows
+  util.return %y : !rows
+}

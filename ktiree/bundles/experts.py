@@ -1,0 +1,50 @@
+"""Reads the experts of one layer from a bundle, or from a checkpoint of any family."""
+
+from collections.abc import Callable, Sequence
+
+from ktiree import arguments
+from ktiree.bundles.reader import find_bundle
+from ktiree.checkpoints.experts import find_experts, is_of_layer, plan_gated
+from ktiree.checkpoints.source import find_checkpoint
+from ktiree.errors import CheckpointError
+from ktiree.layouts import check_format
+from ktiree.modeling.architecture import MOST_EXPERTS
+from ktiree.runtime.execution import ExecutionContext
+from ktiree.weights.pack import warn_of_widening
+from ktiree.weights.slicing import chosen_matrices
+from ktiree.weights.weight import Weight, pack
+
+_COUNT_KEYS = ("n_routed_experts", "num_local_experts", "num_experts")
+
+
+def read_experts(
+    source: object,
+    layer: int,
+    format: str | None,
+    execution: ExecutionContext,
+    choose: Callable[[int], Sequence[int]] | None = None,
+) -> tuple[list[Weight], float | None]:
+    """Gate, up and down, and the config's limit on their activation. `choose` is told how many experts there are."""
+    choose = choose or range
+    layer = arguments.integer("layer", layer, 0)
+    check_format(format)
+    if bundle := find_bundle(source):
+        bundle.require_weights(format)
+        model = bundle.contents.architecture
+        if layer not in (routed := model.routed_layers):
+            others = f"; layers {routed[0]} to {routed[-1]} have some" if routed else ""
+            raise CheckpointError(f"{bundle.folder}: layer {layer} has no routed experts{others}")
+        chosen = choose(model.experts)
+        return [chosen_matrices(weight, chosen) for weight in bundle.experts(layer)], None
+    checkpoint = find_checkpoint(source, progress=True, wanted=lambda name: is_of_layer(name, layer))
+    config = checkpoint.config()
+    with checkpoint.blamed():
+        arguments.choice("hidden_act", config.get("hidden_act") or "silu", ["silu", "swish"])
+        limit = arguments.real("swiglu_limit", config["swiglu_limit"], 0) if config.get("swiglu_limit") else None
+        counts = (arguments.integer(key, config[key], 1, MOST_EXPERTS) for key in _COUNT_KEYS if config.get(key))
+        matrices = find_experts(checkpoint.tensors(), layer, next(counts, None))
+    chosen = choose(len(matrices[0]))
+    with checkpoint.blamed():
+        plans = plan_gated([[stack[index] for index in chosen] for stack in matrices], (len(chosen),), format)
+        warn_of_widening(plans)
+        return [pack(plan, execution) for plan in plans], limit

@@ -1,0 +1,143 @@
+"""Opens and checks a bundle: a folder with a model's packed weights, tokenizer and modules."""
+
+import mmap
+import os
+import zlib
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+import numpy as np
+
+from ktiree.bundles.archive import Archive
+from ktiree.bundles.manifest import read_manifest
+from ktiree.checkpoints.safetensors.vocabulary import read_tokenizer
+from ktiree.checkpoints.small_files import read_json
+from ktiree.errors import ArgumentError, CheckpointError
+from ktiree.files import Memo, file_checksum, stamp
+from ktiree.modeling.contents import expert_names
+from ktiree.progress import progress_bar
+from ktiree.text.vocabulary import Vocabulary
+from ktiree.threads import thread_pool
+from ktiree.weights.weight import Weight
+
+MANIFEST_FILE = "manifest.json"
+WEIGHTS_FILE = "weights.irpa"
+TOKENIZER_FILE = "tokenizer.json"
+TEXT_FILE = "text.json"
+JOURNAL_FILE = "unfinished.jsonl"
+
+_QUICKLY_CHECKED = 2**31  # Bytes that need no progress bar.
+
+
+def find_bundle(source: object) -> "Bundle | None":
+    """Opens `source` if it is a bundle, or what is left of one, or one of its own files."""
+    if not isinstance(source, str | os.PathLike) or not os.fspath(source):
+        return None
+    path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
+    folder = path.parent if path.name in (MANIFEST_FILE, WEIGHTS_FILE) else path
+
+    def holds(name: str) -> bool:
+        return os.path.lexists(folder / name)
+
+    if holds(WEIGHTS_FILE) or holds(JOURNAL_FILE) or (holds(MANIFEST_FILE) and holds(TEXT_FILE)):
+        if not (bundle := Bundle(folder)).manifest.modules:
+            raise CheckpointError(f"{folder} holds only one rank's experts; load the checkpoint that it came from")
+        return bundle
+    return None
+
+
+def is_unfinished(folder: Path) -> bool:
+    return (folder / JOURNAL_FILE).exists() and not (folder / MANIFEST_FILE).exists()
+
+
+class Bundle:
+    """Opening one checks all but the contents of its weights, which are mapped."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        if is_unfinished(folder):
+            raise CheckpointError(f"{folder} is unfinished; run the same `ktiree bundle` command again to resume it")
+        self.manifest = read_manifest(folder / MANIFEST_FILE)
+        self.contents = self.manifest.contents
+        for name, checksum in self.manifest.files.items():
+            if file_checksum(path := self._file(name)) != checksum:
+                raise _fails_checksum(path)
+        self._archive = Archive(self.contents.entry_sizes)
+        self._memory = self._archive.map(weights := self._file(WEIGHTS_FILE))
+        self._data = np.frombuffer(self._memory, np.uint8)
+        self.entries = self._archive.entries(self._data)
+        self._passed = False
+        self.checked = Memo("checked", stamp(weights), self.manifest.entries)
+
+    def __str__(self) -> str:
+        targets = ", ".join(self.manifest.targets)
+        return f"{self.folder}, with {self._archive.size / 1e6:,.1f} MB of weights and modules for {targets}"
+
+    def check_weights(self, *, progress: bool) -> None:
+        """Reads all weights, unless this very file has passed before."""
+        if not self.checked.holds():
+            self.verify(progress=progress and self._data.size > _QUICKLY_CHECKED)
+
+    def verify(self, *, progress: bool) -> None:
+        with progress_bar("Checking", shown=progress) as report:
+            done, total = 0, sum(self._archive.sizes.values())
+            for size in self._check(self.entries):
+                report(done := done + size, total)
+        if not self._archive.gaps_are_blank(self._data):
+            raise CheckpointError(f"{self.folder / WEIGHTS_FILE} is damaged between its entries; copy it again")
+        self._passed = True
+        self.checked.record()
+
+    def weight(self, name: str) -> Weight:
+        """Checked, and still mapped."""
+        packing = self.contents.packings[name]
+        if not (self._passed or self.checked.holds()):
+            list(self._check([f"{name}.{array}" for array in packing.arrays]))
+        arrays = {
+            array: self.entries[f"{name}.{array}"].view(dtype).reshape(shape)
+            for array, (shape, dtype) in packing.arrays.items()
+        }
+        return Weight(packing, **arrays)
+
+    def experts(self, layer: int) -> list[Weight]:
+        return [self.weight(name) for name in expert_names(layer)]
+
+    def release(self) -> None:
+        """Takes the pages that have been read out of this process's memory. They come back if they are used."""
+        self._memory.madvise(mmap.MADV_DONTNEED)
+
+    def vocabulary(self) -> Vocabulary:
+        fields = read_json(self.folder / TEXT_FILE)
+        return Vocabulary(fields.pop("why_no_tokenizer") or read_tokenizer(self.folder / TOKENIZER_FILE), **fields)
+
+    def require_weights(self, wanted: str | None) -> None:
+        if wanted not in (None, held := self.manifest.requested_weights):
+            raise ArgumentError(
+                f"{self.folder} was bundled with {held or 'its original'} weights, and cannot become {wanted}; "
+                "leave weights out, or bundle the checkpoint again"
+            )
+
+    def _check(self, names: Collection[str]) -> Iterator[int]:
+        """Yields the size of each entry that has passed."""
+        with thread_pool() as pool:
+            for name, found in zip(
+                names, pool.map(lambda name: zlib.crc32(self.entries[name].data), names), strict=True
+            ):
+                if found != self.manifest.entries[name]:
+                    raise _fails_checksum(f"{name} in {self.folder / WEIGHTS_FILE}")
+                yield self.entries[name].size
+                if self.entries[name].size > _QUICKLY_CHECKED // 32:
+                    self.release()  # Shards and ranks will not use the mapping.
+
+    def _file(self, name: str) -> Path:
+        path = self.folder / name
+        if not path.is_file():
+            raise CheckpointError(f"{path} is missing; copy the bundle again")
+        # The hub's cache links each file to one of its blobs.
+        if not (real := path.resolve()).is_relative_to(self.folder.resolve()) and real.parent.name != "blobs":
+            raise CheckpointError(f"{path} is a link that leaves its folder, for {real}")
+        return path
+
+
+def _fails_checksum(what: object) -> CheckpointError:
+    return CheckpointError(f"{what} is damaged: it fails its checksum; copy the bundle again")

@@ -1,0 +1,102 @@
+"""Builds a tokenizer from a GGUF file's metadata."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, processors
+
+from ktiree.errors import ArgumentError
+from ktiree.text.byte_pairs import LLAMA3, SPLITS, byte_pair_tokenizer, implied_merges
+from ktiree.text.vocabulary import Vocabulary
+
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
+_ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+# A file has room for one end token, and many models have several.
+_TURN_ENDS = {"<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|endoftext|>", "<|end_of_text|>"}
+_TURN_ENDS |= {"<|user|>", "<|observation|>"}  # GLM ends its turn by naming the next.
+_WHOLE_WORDS_FIRST = (*LLAMA3, "glm4", "tekken", "kimi-k2")
+
+
+def gguf_vocabulary(metadata: dict[str, Any]) -> Vocabulary:
+    given = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
+    tokens = _list(given, "tokens", str, None)
+    kinds = _list(given, "token_type", int, len(tokens)) or [_NORMAL] * len(tokens)
+    ids = {role: given.get(f"{role}_token_id") for role in (*_ROLES.values(), "eot", "eom")}
+    named = {role: tokens[id] for role, id in ids.items() if isinstance(id, int) and 0 <= id < len(tokens)}
+    ends = [id for id, token in enumerate(tokens) if kinds[id] == _CONTROL and token in _TURN_ENDS]
+    template = metadata.get("tokenizer.chat_template")
+    return Vocabulary(
+        _tokenizer(given, tokens, kinds, named),
+        {role: named[key] for role, key in _ROLES.items() if key in named},
+        [ids["eos"], ids["eot"], ids["eom"], *ends],
+        template if isinstance(template, str) else None,
+    )
+
+
+def _tokenizer(given: dict[str, Any], tokens: list[str], kinds: list[int], named: dict[str, str]) -> Any:
+    """A tokenizer, or why there can be none."""
+    kind, pre = given.get("model"), given.get("pre")
+    if kind not in ("gpt2", "llama") or not tokens:
+        return f"this file's tokenizer ({kind}) is not supported, so it can only give logits"
+    ids = {token: id for id, token in reversed(list(enumerate(tokens)))}
+    if kind == "llama":
+        scores = _list(given, "scores", float, len(tokens)) or [0.0] * len(tokens)
+        tokenizer = _sentence_pieces(ids, scores, kinds, named, bool(given.get("add_space_prefix", True)))
+    else:
+        patterns = SPLITS.get(str(pre))
+        if patterns is None:
+            return f"this file's pre-tokenizer ({pre}) is not supported, so it can only give logits"
+        if pre == "refact" and str(given.get("general.architecture")).startswith("granite"):
+            patterns = SPLITS["gpt-2"]  # The converter takes it for Refact's, but Granite does not cut at digits.
+        tokenizer = _byte_pairs(ids, _list(given, "merges", str, None), patterns, pre in _WHOLE_WORDS_FIRST)
+        if pre in ("qwen2", "olmo"):
+            tokenizer.normalizer = normalizers.NFC()
+
+    listed = [(token, kind) for token, kind in zip(tokens, kinds, strict=True) if _UNKNOWN <= kind <= _USER_DEFINED]
+    tokenizer.add_tokens([AddedToken(token, special=kind != _USER_DEFINED, normalized=False) for token, kind in listed])
+    if "bos" in named and given.get("add_bos_token", kind == "llama" or pre in LLAMA3):
+        beginning = {"id": "bos", "ids": [ids[named["bos"]]], "tokens": [named["bos"]]}
+        tokenizer.post_processor = processors.TemplateProcessing(single="bos $A", special_tokens=[beginning])
+    return tokenizer
+
+
+def _byte_pairs(ids: dict[str, int], merges: list[str], patterns: list[str], whole_words_first: bool) -> Any:
+    pairs = [merge.partition(" ")[::2] for merge in merges]
+    if not all(left in ids and right in ids and left + right in ids for left, right in pairs):
+        raise ArgumentError("tokenizer.ggml.merges names tokens that the vocabulary lacks")
+    return byte_pair_tokenizer(ids, pairs, patterns, whole_words_first=whole_words_first)
+
+
+def _sentence_pieces(
+    ids: dict[str, int], scores: Sequence[float], kinds: Sequence[int], named: dict[str, str], space_first: bool
+) -> Any:
+    # The longest real pieces have a few dozen characters.
+    pieces = sorted(
+        (piece for piece, id in ids.items() if kinds[id] == _NORMAL and len(piece) < 256),
+        key=lambda piece: -scores[ids[piece]],
+    )
+    merges = implied_merges(pieces, ids)
+    tokenizer = Tokenizer(models.BPE(ids, merges, unk_token=named.get("unknown"), fuse_unk=True, byte_fallback=True))
+    space = "\N{LOWER ONE EIGHTH BLOCK}"
+    tokenizer.normalizer = normalizers.Sequence(
+        [*([normalizers.Prepend(space)] * space_first), normalizers.Replace(" ", space)]
+    )
+    steps = [
+        decoders.Replace(space, " "),
+        decoders.ByteFallback(),
+        decoders.Fuse(),
+        decoders.Strip(" ", left=int(space_first)),
+    ]
+    tokenizer.decoder = decoders.Sequence(steps)
+    return tokenizer
+
+
+def _list(given: dict[str, Any], key: str, kind: type, length: int | None) -> list[Any]:
+    values = given.get(key, [])
+    if not isinstance(values, list) or (
+        values and (not isinstance(values[0], kind) or length not in (None, len(values)))
+    ):
+        raise ArgumentError(
+            f"tokenizer.ggml.{key} must be a list of {kind.__name__}" + " for each token" * bool(length)
+        )
+    return values

@@ -1,0 +1,1 @@
+"""Safetensors checkpoints, with the JSON files beside them."""

@@ -1,0 +1,1 @@
+"""Memory and queues that processes share."""

@@ -1,0 +1,1 @@
+"""The state of sequences: pages, block tables, sparse selection and dumps."""

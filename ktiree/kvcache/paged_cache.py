@@ -1,0 +1,125 @@
+"""The memory of a paged KV cache, and how modules are told where tokens are."""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from ktiree.ipc.shared_memory import SharedArray
+from ktiree.kvcache.block_tables import BlockPool, Table, blocks_for, new_table
+from ktiree.kvcache.pages import PageFormat
+from ktiree.layouts import BLOCK_TOKENS, SEGMENT_BLOCKS
+from ktiree.runtime.buffers import Array, Buffer, Staging, advise, reserve
+from ktiree.targets import Target
+
+EVERY_LAYER = slice(None)
+_MOST_TEMPORARIES = 2**25  # Floats in one call of attention.
+_SMALL_PAGES = 2**23  # The bytes of a layer that short sequences use. Huge pages would cost each of them 2 MiB.
+
+
+class AnchorKind(NamedTuple):
+    keys: int | None  # How many it is the mean of. Otherwise it holds extremes.
+    by_importance: bool
+    rows: int
+
+
+class Anchors(NamedTuple):
+    values: Buffer  # [layers, blocks, heads, rows, channels]
+    fresh: Array  # [layers, blocks]
+
+
+class PagedCache:
+    def __init__(
+        self,
+        layers: int,
+        kv_heads: int,
+        query_heads: int,
+        format: PageFormat,
+        max_tokens: int,
+        shared: str | None = None,
+    ) -> None:
+        """`shared` names the memory of its pages, which the first to name it creates."""
+        self.layers, self.kv_heads, self.query_heads = layers, kv_heads, query_heads
+        self.format, self.pool = format, BlockPool(blocks_for(max_tokens))
+        shape = layers, self.pool.capacity, kv_heads, format.size
+        self._shared = None if shared is None else SharedArray(shared, shape, np.uint16, create=None)
+        self.pages = Buffer(self._shared.array) if self._shared else self._by_block(shape[2:], np.uint16)
+        self.foreign_blocks = range(0)
+        self.tracks_importance = False  # Whether any token has had an importance.
+        self._anchors: dict[AnchorKind, Anchors] = {}
+        self._sequences, self._positions, self._tables = (Staging(np.int64) for _ in range(3))
+
+    @property
+    def operands(self) -> tuple[Buffer, int]:
+        return self.pages, self.format.bits
+
+    @functools.cached_property
+    def importance(self) -> Buffer:
+        return self._by_block((self.query_heads, BLOCK_TOKENS), np.float32)
+
+    def anchors(self, kind: AnchorKind) -> Anchors:
+        if kind not in self._anchors:
+            heads, channels = self.query_heads if kind.by_importance else self.kv_heads, self.format.key_dim
+            self._anchors[kind] = Anchors(
+                self._by_block((heads, kind.rows, channels + -channels % 16), np.float16),
+                reserve((self.layers, self.pool.capacity), bool, huge_pages=False),
+            )
+        return self._anchors[kind]
+
+    def make_writable(self, table: Table, start: int, end: int) -> None:
+        self.copy_blocks(self.pool.make_writable(table, start, end))
+
+    def copy_blocks(self, copies: list[tuple[int, int]]) -> None:
+        """Empties the list as it goes."""
+        while copies:
+            old, new = copies[0]
+            self.pages.array[:, new] = self.pages.array[:, old]
+            if self.tracks_importance:
+                self.importance.array[:, new] = self.importance.array[:, old]
+            self.outdate(EVERY_LAYER, new_table([new]))
+            del copies[0]
+
+    def share_halves(self) -> None:
+        """Takes one half of a shared cache's blocks, and leaves the other to a second process."""
+        assert self._shared
+        half = self.pool.capacity // 2
+        other = 1 - self._shared.claim_side()
+        self.foreign_blocks = range(other * half, (other + 1) * half)
+        self.pool.lend(list(self.foreign_blocks))
+
+    def close(self) -> None:
+        if self._shared:
+            self._shared.close()
+
+    def replace(self, layers: int | slice, table: Table, start: int, end: int) -> None:
+        """Forgets what was known of these positions, which are getting new tokens."""
+        if self._anchors:
+            self.outdate(layers, table[start // BLOCK_TOKENS : blocks_for(end)])
+        for page in range(start // BLOCK_TOKENS, blocks_for(end)) if self.tracks_importance else ():
+            first = page * BLOCK_TOKENS
+            self.importance.array[layers, table[page], :, max(start - first, 0) : end - first] = 0
+
+    def outdate(self, layers: int | slice, blocks: Table, *, keys_changed: bool = True) -> None:
+        for kind, anchors in self._anchors.items():
+            if keys_changed or kind.by_importance:
+                anchors.fresh[layers, blocks] = False
+
+    def batch(self, sequences: Array, positions: Array, tables: Array) -> tuple[Buffer, ...]:
+        """Each token's sequence and position, and the part of the tables that they reach, until the next call."""
+        reached = tables[:, : max(1, blocks_for(int(positions.max()) + 1))]
+        return self._sequences.holding(sequences), self._positions.holding(positions), self._tables.holding(reached)
+
+    def chunk(self, target: Target, length: int, most: int) -> int:
+        """How many tokens to attend in one call. It holds each segment's sums or, on the generic target, all scores."""
+        segments = -(-blocks_for(length) // SEGMENT_BLOCKS)
+        per_query = segments * self.format.value_width if target.tuned else 2 * length
+        return max(1, min(most, _MOST_TEMPORARIES // (self.query_heads * max(1, per_query))))
+
+    def _by_block(self, shape: Sequence[int], dtype: DTypeLike) -> Buffer:
+        array = reserve((self.layers, self.pool.capacity, *shape), dtype, huge_pages=False)
+        if (layer_bytes := array[0].nbytes) > _SMALL_PAGES:
+            for start in range(0, array.nbytes, layer_bytes):
+                advise(array.base, huge_pages=True, part=range(start + _SMALL_PAGES, start + layer_bytes))
+        return Buffer(array)

@@ -1,0 +1,1 @@
+"""A model's description by layer, and its forward pass as MLIR."""

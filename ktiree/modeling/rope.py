@@ -1,0 +1,52 @@
+"""Works out rotation speeds from RoPE settings, which are named as in transformers."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ktiree import arguments
+from ktiree.errors import ArgumentError
+from ktiree.runtime.buffers import Array
+
+
+def rope_frequencies(channels: int, theta: float) -> Array:
+    """How many turns each pair of channels makes per position."""
+    return np.asarray(theta ** (-np.arange(0, channels, 2) / channels) / (2 * math.pi))
+
+
+def read_rope(settings: dict[str, Any], channels: int, positions: int) -> tuple[tuple[float, ...], float, float]:
+    """Each pair's turns per position, the gain of rotary channels, and the gain of latent attention's scores."""
+
+    def number(key: str, default: float | None = None) -> float:
+        return arguments.real(key, settings.get(key) or default, 1e-6, 1e30)
+
+    kind = settings.get("rope_type") or settings.get("type") or "default"
+    arguments.choice("rope_type", kind, ["default", "linear", "llama3", "yarn"])
+    theta = arguments.real("rope_theta", number("rope_theta", 10000), 1.001)
+    turns = rope_frequencies(channels, theta)
+    original = number("original_max_position_embeddings", positions if kind != "llama3" else None)
+    factor = 1.0 if kind == "default" else number("factor", positions / original if kind == "yarn" else None)
+
+    def magnitude(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    slowed, gain = np.ones_like(turns), 1.0  # The share of each speed that the factor divides.
+    if kind == "llama3":
+        low, high = number("low_freq_factor"), number("high_freq_factor")
+        if low >= high:
+            raise ArgumentError("low_freq_factor must be below high_freq_factor")
+        slowed = np.interp(turns * original, [low, high], [1, 0])
+    elif kind == "yarn":
+        # The pairs that turn so many times within the original context.
+        counts = number("beta_fast", 32), number("beta_slow", 1)
+        first, last = (channels / 2 * math.log(original / (2 * math.pi * count), theta) for count in counts)
+        if settings.get("truncate", True):
+            first, last = math.floor(first), math.ceil(last)
+        first, last = max(first, 0), min(last, channels - 1)
+        slowed = np.clip((np.arange(len(turns)) - first) / (last - first or 0.001), 0, 1)
+        both = settings.get("mscale") and settings.get("mscale_all_dim")
+        usual = magnitude(number("mscale")) / magnitude(number("mscale_all_dim")) if both else magnitude(1)
+        gain = number("attention_factor", usual)
+    latent_gain = magnitude(number("mscale_all_dim")) ** 2 if settings.get("mscale_all_dim") else 1.0
+    return tuple((turns * (1 - slowed + slowed / factor)).tolist()), gain, latent_gain

@@ -1,0 +1,144 @@
+"""A layer's whole attention in one call, from its fused projection to its smoothed result."""
+
+from collections.abc import Sequence as Many
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ktiree.errors import ArgumentError, CacheFullError
+from ktiree.ipc.messages import LayerSignals
+from ktiree.ops.elementwise import rounded, shifted
+from ktiree.ops.kv_cache import KVCache
+from ktiree.ops.kv_sequence import Sequence
+from ktiree.ops.packed_batch import PackedBatch
+from ktiree.ops.rows import rotated
+from ktiree.runtime import arrays
+from ktiree.runtime.buffers import Array, aligned
+
+
+class _Calibration(NamedTuple):
+    """A value is stored as `round(x * scale + zero)`."""
+
+    scale: Array
+    zero: Array
+
+
+class BlockAttention:
+    """Splits, rotates, stores and attends the tokens of several sequences in one `layer` of a cache.
+
+    Args:
+        theta: As in `rope`. So is `interleaved`.
+        key_scale: With `value_scale`, makes a q8_0 cache hold `round(x * scale + zero)`, clipped to 127. These and the
+            zeros are numbers or [kv_heads * channels].
+        shift: The result is `(out + shift) * smooth`, each a number or [query_heads * value_dim].
+        signals: Is told when the layer's keys and values are stored.
+    """
+
+    def __init__(
+        self,
+        cache: KVCache,
+        layer: int,
+        *,
+        theta: float = 10000.0,
+        interleaved: bool = False,
+        key_scale: Any = None,
+        value_scale: Any = None,
+        key_zero: Any = 0,
+        value_zero: Any = 0,
+        shift: Any = 0,
+        smooth: Any = 1,
+        signals: LayerSignals | None = None,
+    ) -> None:
+        if not (isinstance(cache, KVCache) and isinstance(signals, LayerSignals | None)):
+            raise ArgumentError("cache must be a ktiree.KVCache, and signals a ktiree.ops.LayerSignals")
+        self._cache, self._layer, self._theta, self._interleaved, self._signals = (
+            cache,
+            layer,
+            theta,
+            interleaved,
+            signals,
+        )
+        width = cache._query_heads * cache._value_dim
+        self._smoothing = [arrays.per_item(*each, width).copy() for each in [("shift", shift), ("smooth", smooth)]]
+        self._int8: list[_Calibration] = []
+        if key_scale is not None or value_scale is not None:
+            if cache._open_pages().format.dtype != "q8_0" or key_scale is None or value_scale is None:
+                raise ArgumentError('int8 needs both key_scale and value_scale, and a cache with dtype="q8_0"')
+            for side, scale, zero, size in [
+                ("key", key_scale, key_zero, cache._head_dim),
+                ("value", value_scale, value_zero, cache._value_dim),
+            ]:
+                given = (f"{side}_scale", scale), (f"{side}_zero", zero)
+                self._int8.append(
+                    own := _Calibration(*(arrays.per_item(*each, cache._kv_heads * size).copy() for each in given))
+                )
+                if not (np.isfinite(own).all() and (own.scale > 0).all()):
+                    raise ArgumentError(f"{side}_scale must be positive and finite, and {side}_zero finite")
+
+    def __call__(
+        self, qkv: Any, sequences: Many[Sequence], counts: Any, *, positions: Any = None, angles: Any = None
+    ) -> Any:
+        """Maps qkv [T, q + k + v] to [T, query_heads * value_dim], for `counts[i]` tokens of each sequence.
+
+        `positions` and `angles` are as in `rope`. By default tokens go on from where their sequences end.
+        """
+        cache, execution, layer = self._cache, self._cache._execution, self._layer
+        members = cache._own_sequences(sequences)
+        if len(set(members)) < len(members):
+            raise ArgumentError("sequences must not name one twice")
+        shapes = [
+            (cache._query_heads, cache._head_dim),
+            (cache._kv_heads, cache._head_dim),
+            (cache._kv_heads, cache._value_dim),
+        ]
+        edges = np.cumsum([heads * size for heads, size in shapes])
+        with cache._lock:
+            batch = PackedBatch(
+                arrays.integers("counts", counts, len(members)), [each.length(layer) for each in members]
+            )
+            rows = arrays.activations("qkv", qkv, len(batch.owners), int(edges[-1]))
+            parts = np.split(rows, edges[:-1], axis=1)
+            queries, keys, values = (
+                aligned(part.reshape(len(rows), *shape), np.float32) for part, shape in zip(parts, shapes, strict=True)
+            )
+            places = batch.positions if positions is None and angles is None else positions
+            queries, keys = (
+                rotated(execution, each, places, self._theta, self._interleaved, angles) for each in (queries, keys)
+            )
+            if self._int8:
+                keys, values = map(self._codes, (keys, values), self._int8)
+                # The keys' zeros add the same to all of a query's scores.
+                queries = self._by_query_head(queries, np.zeros_like(self._int8[0].zero), 1 / self._int8[0].scale)
+            self._store(members, batch, keys, values)
+            out = cache.attend(layer, members, queries, counts=batch.counts)
+        if self._int8:
+            out = self._by_query_head(out, -self._int8[1].zero, 1 / self._int8[1].scale)
+        flat = out.reshape(len(rows), len(self._smoothing[0]))
+        return arrays.like(aligned(shifted(execution, flat, self._smoothing[0], self._smoothing[1]), rows.dtype), qkv)
+
+    def _store(self, members: list[Sequence], batch: PackedBatch, keys: Array, values: Array) -> None:
+        """For all sequences, or for none."""
+        try:
+            for member, first, end in zip(members, batch.offsets, batch.offsets[1:], strict=False):
+                member._append(self._layer, keys[first:end], values[first:end], are_codes=bool(self._int8))
+        except CacheFullError:
+            for member, length in zip(members, batch.cached.tolist(), strict=True):
+                member._take_back(self._layer, length)
+            raise
+        if self._signals:
+            self._signals.send(self._layer, np.stack([np.arange(len(members)), batch.cached, batch.counts], axis=1))
+
+    def _codes(self, heads: Array, calibration: _Calibration) -> Array:
+        execution, rows = self._cache._execution, heads.reshape(len(heads), len(calibration.scale))
+        levels = shifted(execution, rows, calibration.zero / calibration.scale, calibration.scale)
+        return aligned(
+            rounded(execution, levels, np.full(len(rows), 127, np.float32), 127.0).reshape(heads.shape), np.float32
+        )
+
+    def _by_query_head(self, heads: Array, shifts: Array, factors: Array) -> Array:
+        """Applies to each query head what is given for its KV head."""
+        kv_heads, group = self._cache._kv_heads, self._cache._query_heads // self._cache._kv_heads
+        shifts, factors = (each.reshape(kv_heads, -1).repeat(group, axis=0).reshape(-1) for each in (shifts, factors))
+        return shifted(self._cache._execution, heads.reshape(len(heads), len(shifts)), shifts, factors).reshape(
+            heads.shape
+        )

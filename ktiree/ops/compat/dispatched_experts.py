@@ -1,0 +1,90 @@
+"""Experts with biases, smoothing and a Hadamard transform, for rows that have been dispatched to them."""
+
+from typing import Any
+
+import numpy as np
+
+from ktiree.errors import ArgumentError
+from ktiree.ops.dispatching import experts_of_rows
+from ktiree.ops.elementwise import checked_block, computed, shifted
+from ktiree.ops.gated import reordered
+from ktiree.ops.matmul import CHUNK_TOKENS, as_weight
+from ktiree.ops.packed_batch import PackedBatch
+from ktiree.runtime import arrays
+from ktiree.runtime.buffers import Array, Buffer, aligned, empty
+from ktiree.runtime.runtime import Runtime, execution_of
+from ktiree.weights.weight import Weight, column_order, operands
+
+
+class DispatchedExperts:
+    """Each expert is `first` [E, 2I, H], whose gate half comes first, SwiGLU, and `second` [E, H, I].
+
+    Between the two come `(h + shift) * smooth`, each a number, [I] or [E, I], and a Hadamard transform of each
+    `hadamard` channels. The biases are [E, 2I] and [E, H]. Without any of those, `expert_ffn` is faster.
+    """
+
+    def __init__(
+        self,
+        first: Any,
+        second: Any,
+        *,
+        first_bias: Any = 0,
+        second_bias: Any = 0,
+        shift: Any = 0,
+        smooth: Any = 1,
+        hadamard: int | None = None,
+        runtime: Runtime | None = None,
+    ) -> None:
+        self._execution = execution_of(runtime)
+        self._second = as_weight("second", second, ("E", "H", "I"), self._execution)
+        experts, hidden, intermediate = self._second.shape
+        self._first = as_weight("first", first, (experts, 2 * intermediate, hidden), self._execution)
+        self._biases = [
+            arrays.per_item("first_bias", first_bias, experts, 2 * intermediate).copy(),
+            arrays.per_item("second_bias", second_bias, experts, hidden).copy(),
+        ]
+        self._smoothing = [
+            np.broadcast_to(
+                arrays.per_item(name, value, *(experts, intermediate)[np.ndim(value) == 1 :]), (experts, intermediate)
+            ).copy()
+            for name, value in [("shift", shift), ("smooth", smooth)]
+        ]
+        self._block = None if hadamard is None else checked_block(hadamard, intermediate)
+
+    def __call__(self, rows: Any, offsets: Any = None, *, counts: Any = None) -> Any:
+        """Maps rows [S, H] with `offsets` from `dispatch`, or the first `counts[e]` of rows [E, capacity, H]."""
+        experts, hidden, _ = self._second.shape
+        if (offsets is None) == (counts is None):
+            raise ArgumentError("give either offsets or counts")
+        if counts is None:
+            given = arrays.activations("rows", rows, "S", hidden)
+            return arrays.like(
+                aligned(self._run(given, experts_of_rows(offsets, experts, len(given))), given.dtype), rows
+            )
+        given = arrays.activations("rows", rows, experts, "capacity", hidden)
+        if (arrays.integers("counts", counts, experts) > given.shape[1]).any():
+            raise ArgumentError(f"counts must be at most the capacity of {given.shape[1]}")
+        batch, result = PackedBatch(counts), np.zeros_like(given)
+        result[batch.owners, batch.positions] = self._run(given[batch.owners, batch.positions], batch.owners)
+        return arrays.like(result, rows)
+
+    def _run(self, rows: Array, owners: Array) -> Array:
+        execution, result = self._execution, empty(rows.shape, np.float32)
+        for start in range(0, len(rows), CHUNK_TOKENS):
+            chunk = slice(start, start + CHUNK_TOKENS)
+            both = self._project(rows[chunk], owners[chunk], self._first, self._biases[0])
+            shape = len(both), both.shape[1] // 2
+            hidden = computed(execution, "activate", shape, np.float32, both, shape[1])
+            hidden = shifted(execution, hidden, self._smoothing[0], self._smoothing[1], owners[chunk])
+            if self._block:
+                blocks = hidden.reshape(-1, self._block)
+                hidden = computed(execution, "hadamard", blocks.shape, np.float32, blocks).reshape(shape)
+            result[chunk] = self._project(hidden, owners[chunk], self._second, self._biases[1])
+        return result
+
+    def _project(self, rows: Array, owners: Array, weight: Weight, bias: Array) -> Array:
+        ids, outputs, order = Buffer(owners[:, None]), weight.shape[1], column_order(weight)
+        source = reordered(self._execution, Buffer(aligned(rows, np.float32)), ids, [order] if order else [])
+        product = Buffer(empty((len(rows), outputs), np.float32))
+        self._execution.call("matmul", "by_expert_f32", source, ids, *operands(weight), outputs, product)
+        return shifted(self._execution, product.array, bias, np.ones_like(bias), owners)

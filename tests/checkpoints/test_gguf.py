@@ -1,0 +1,220 @@
+"""A GGUF file needs nothing beside it, and a damaged one is refused by name."""
+
+import itertools
+import shutil
+import struct
+
+import gguf
+import gguf_models
+import huggingface_hub
+import numpy as np
+import published
+import pytest
+import reference
+import safetensors.numpy
+import tiny_models
+from emulation import is_not_the_best
+from reference import assert_rows_close, assert_same_bits
+
+import ktiree
+from ktiree.checkpoints.source import find_checkpoint
+from ktiree.text.codec import TextCodec
+
+TOKENS = np.random.default_rng(0).integers(0, 259, 70).tolist()
+CHAT = [{"role": "user", "content": "Héllo"}]
+
+
+@pytest.fixture
+def file(tiny_granite, tmp_path):
+    gguf_models.convert(tiny_granite, path := tmp_path / "tiny.gguf")
+    return path
+
+
+@pytest.fixture
+def shards(tiny_granite, tmp_path):
+    gguf_models.convert(tiny_granite, tmp_path / "tiny-Q4_K_M.gguf", split_max_tensors=8, small_first_shard=True)
+    return sorted(tmp_path.glob("*.gguf"))
+
+
+def refused(source, message):
+    with pytest.raises(ktiree.CheckpointError, match=message):
+        ktiree.load(source).generate("a", max_tokens=1)
+
+
+def random_blocks(types):
+    seeds = itertools.count()
+
+    def encode(name, values):
+        if "gate_inp" not in name:
+            data, decoded = published.gguf_blocks(type := next(types), *values.shape, seed=next(seeds))
+            return data, type, decoded
+        return None
+
+    return encode
+
+
+@pytest.mark.parametrize("family", tiny_models.CONFIGS)
+@pytest.mark.exhaustive(when=lambda family: family not in ("granitemoe", "deepseek_v3"))
+def test_a_file_is_its_original(family, tmp_path):
+    # A file has room for only one of YaRN's two magnitudes.
+    changes = (
+        {"rope_parameters": tiny_models.YARN | {"mscale": 0.7, "mscale_all_dim": 0.7}}
+        if family == "deepseek_v3"
+        else {}
+    )
+    folder = tiny_models.save(family, tmp_path / "original", changes=changes)
+    gguf_models.convert(folder, tmp_path / "blob")  # As Ollama names them.
+    model = ktiree.load(tmp_path / "blob")
+    assert_rows_close(model.logits(TOKENS), tiny_models.reference_logits(folder, TOKENS), 3e-3)
+
+
+def test_a_file_chats_as_its_original(file, tiny_granite):
+    assert ktiree.load(file).chat(CHAT, max_tokens=8) == ktiree.load(tiny_granite).chat(CHAT, max_tokens=8)
+
+
+@pytest.mark.exhaustive(when=is_not_the_best)
+def test_a_model_of_every_type(runtime, tmp_path):
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "num_experts_per_tok": 5, "attention_multiplier": 0.1}
+    folder = tiny_models.save("granitemoe", tmp_path / "original", changes=sizes)
+    encode = random_blocks(itertools.cycle(["Q6_K", *published.GGUF_TYPES]))
+    tensors = gguf_models.convert(folder, path := tmp_path / "mixed.gguf", encode=encode)
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors")
+    model = ktiree.load(path, runtime=runtime)
+    logits = model.logits(TOKENS[:20])
+    assert_rows_close(logits, tiny_models.reference_logits(folder, TOKENS[:20]), 0.04)
+    assert_same_bits(np.stack(tiny_models.decoded_logits(model, TOKENS[:20], 18)), logits[18:])
+
+
+@pytest.mark.exhaustive
+def test_widened_types_warn_once(tiny_granite, tmp_path):
+    gguf_models.convert(tiny_granite, path := tmp_path / "wide.gguf", encode=random_blocks(itertools.repeat("Q5_1")))
+    with pytest.warns(UserWarning, match=r"Q5_1; widening to int8 takes [\d.]+ MB of memory instead of") as warnings:
+        ktiree.load(path)
+    assert len(warnings) == 1
+
+
+def test_one_layer_with_a_type_for_each_projection(tiny_granite, tmp_path):
+    encode = random_blocks(itertools.cycle(["Q4_0", "Q8_0", "Q5_0", "IQ4_NL"]))
+    tensors = gguf_models.convert(tiny_granite, path := tmp_path / "mixed.gguf", encode=encode)
+    both, down = (tensors[f"model.layers.1.block_sparse_moe.{side}_linear.weight"] for side in ("input", "output"))
+    x, routing = reference.normal(6, 96), reference.routes(6, 5, 2)
+    expected = reference.moe(x, *routing, *np.split(both, 2, axis=1), down)
+    assert_rows_close(ktiree.MoE.from_checkpoint(path, layer=1)(x, *routing), expected, 0.03)
+
+
+def test_shards_open_from_any_one_or_their_folder(shards, tiny_granite):
+    assert len(shards) > 3
+    (shards[0].parent / "mmproj-f16.gguf").touch()
+    expected = ktiree.load(tiny_granite).logits(TOKENS)
+    for source in (shards[0], shards[2], shards[0].parent):
+        assert_rows_close(ktiree.load(source).logits(TOKENS), expected, 1e-3)
+
+
+def test_missing_and_ambiguous_files(shards):
+    folder = shards[0].parent
+    shards[2].unlink()
+    refused(shards[1], f"{shards[2].name} is missing")
+    refused(shards[0].rename(folder / "renamed.gguf"), f"renamed.gguf is one of {len(shards)} shards")
+    refused(folder, f"several GGUF models; name one of: renamed.gguf, {shards[0].name}")
+    refused(folder / "other.gguf", "other.gguf does not exist")
+
+
+def test_a_file_from_the_hub(shards, tmp_path, monkeypatch):
+    (local := tmp_path / "revision").mkdir()
+    listed = [shard.name for shard in shards] + ["README.md", "tiny-Q4_K_S.gguf"]
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda hub_id, **options: str(local))
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda hub_id, revision: listed)
+    monkeypatch.setattr(
+        huggingface_hub, "hf_hub_download", lambda _, name, **options: shutil.copy(tmp_path / name, local)
+    )
+    refused("owner/name", "several GGUF models")
+    refused("owner/name:Q4_K", "no GGUF file for Q4_K")
+    expected = ktiree.load(shards[0]).logits([1])
+    assert_same_bits(ktiree.load("owner/name:q4_k_m").logits([1]), expected)
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", None)  # Offline.
+    assert_same_bits(ktiree.load("owner/name:q4_k_m").logits([1]), expected)
+
+
+@pytest.mark.parametrize("kept", [0, 3, 20, 1000, 6000, -1])
+def test_a_truncated_file(file, kept):
+    ktiree.load(file)  # A cached copy must not hide the damage.
+    file.write_bytes(file.read_bytes()[:kept])
+    refused(file, "tiny.gguf is truncated")
+
+
+@pytest.mark.parametrize(
+    ("after", "skip", "value", "message"),
+    [
+        (b"", 0, b"GGML", "does not begin as a GGUF file"),
+        (b"GGUF", 0, struct.pack(">I", 3), "only 2 and 3, little-endian"),
+        (b"GGUF", 4, struct.pack("<Q", 2**60), "tensors, and the limit"),
+        (b"GGUF", 12, struct.pack("<Q", 2**60), "keys, and the limit"),
+        (b"GGUF", 20, struct.pack("<Q", 2**63), "header runs past its end"),
+        (b"tokenizer.ggml.tokens", 8, struct.pack("<Q", 2**40), "items in a list, and the limit"),
+        (b"block_count", 0, struct.pack("<I", 99), "a value has the unknown type 99"),
+        (b"block_count", 4, struct.pack("<I", 2**31), "block_count must be from 1 to 1024"),
+        (b"block_count", 4, struct.pack("<I", 3), r"no tensor blk\.2\.attn_norm\.weight"),
+        (b"blk.1.attn_q.weight", 0, struct.pack("<I", 9), r"blk\.1\.attn_q\.weight has 9 dimensions"),
+        (b"blk.1.attn_q.weight", 4, struct.pack("<Q", 2**62), r"ends before the tensor blk\.1\.attn_q\.weight"),
+        (b"blk.1.attn_q.weight", 20, struct.pack("<I", 99), r"blk\.1\.attn_q\.weight has the unknown type 99"),
+        (b"blk.1.attn_q.weight", 20, struct.pack("<I", 26), r"blk\.1\.attn_q\.weight has the type I32"),
+    ],
+)
+def test_an_absurd_header(file, after, skip, value, message):
+    data = bytearray(file.read_bytes())
+    at = data.index(after) + len(after) + skip
+    data[at : at + len(value)] = value
+    file.write_bytes(data)
+    refused(file, f"tiny.gguf.*{message}")
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (
+            lambda writer: writer.add_string("general.architecture", "mamba"),
+            "must be one of deepseek2, .*, not 'mamba'",
+        ),
+        (lambda writer: writer.add_rope_scaling_type(gguf.RopeScalingType.LONGROPE), "not 'longrope'"),
+        (lambda writer: writer.add_rope_dimension_count(7), "cannot rotate 7 of a head's 24"),
+        (lambda writer: writer.add_sliding_window(8), "sliding_window is not supported"),
+        (lambda writer: writer.add_expert_gating_func(gguf.ExpertGatingFuncType.SIGMOID), "must be softmax"),
+        (lambda writer: writer.add_tensor("blk.1.attn_q.bias", np.ones(96, np.float32)), "attn_q.weight has a bias"),
+        (
+            lambda writer: writer.add_tensor("blk.0.ffn_up_shexp.weight", np.ones(4, np.float32)),
+            "shexp.weight belongs to",
+        ),
+        (lambda writer: writer.add_tokenizer_pre("novel"), r"pre-tokenizer \(novel\) is not supported"),
+        (lambda writer: writer.add_tokenizer_model("rwkv"), r"tokenizer \(rwkv\) is not supported"),
+        (lambda writer: writer.add_token_merges(["a bc"]), "merges names tokens that the vocabulary lacks"),
+        (lambda writer: writer.add_token_types([1]), "token_type must be a list of int for each token"),
+    ],
+)
+def test_a_file_that_cannot_run(tiny_granite, tmp_path, edit, message):
+    gguf_models.convert(tiny_granite, tmp_path / "odd.gguf", edit=edit)
+    refused(tmp_path / "odd.gguf", message)
+
+
+@pytest.mark.exhaustive
+def test_nan_weights(tiny_granite, tmp_path):
+    def encode(name, values):
+        return (np.full((5, 96, 36), 255, np.uint8), "Q4_0", values) if name == "blk.1.ffn_down_exps.weight" else None
+
+    gguf_models.convert(tiny_granite, tmp_path / "nan.gguf", encode=encode)
+    refused(tmp_path / "nan.gguf", r"nan\.gguf: the tensor blk\.1\.ffn_down_exps\.weight has a scale that is NaN")
+
+
+def test_sentence_pieces(tmp_path):
+    pieces = {"▁": -9.0, "a": -9.0, "b": -9.0, "c": -9.0, "ab": -3.0, "bc": -1.0, "▁a": -2.0, "▁ab": -4.0}
+    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *pieces]
+    writer = gguf.GGUFWriter(tmp_path / "pieces.gguf", "llama")
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list(tokens)
+    writer.add_token_scores([pieces.get(token, 0.0) for token in tokens])
+    writer.add_token_types([2, 3, 3, *[6] * 256, *[1] * len(pieces)])
+    writer.add_bos_token_id(1)
+    gguf_models.finish(writer)
+    text = TextCodec(find_checkpoint(tmp_path, progress=False).vocabulary())
+    ids = text.encode_prompt("abc abé")
+    assert [tokens[id] for id in ids] == ["<s>", "▁a", "bc", "▁ab", "<0xC3>", "<0xA9>"]
+    assert "".join(map(text.streaming_decoder().read, ids)) == "abc abé"

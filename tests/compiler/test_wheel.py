@@ -1,0 +1,83 @@
+"""The wheel works outside the checkout, with nothing but its declared packages."""
+
+import os
+import subprocess
+import sys
+import zipfile
+
+import pytest
+from emulation import OUT_OF_REACH
+from paths import ROOT
+
+from ktiree.targets import host_targets
+
+pytestmark = pytest.mark.slow
+
+# A name that maps to None cannot be imported.
+WITHOUT = "import sys; sys.modules.update(dict.fromkeys({}))\n"
+BUILD = """
+import hatchling.cli, ktiree.targets
+ktiree.targets.TARGETS = [target for target in ktiree.targets.TARGETS if target.name not in {}]
+hatchling.cli.hatchling()
+"""
+OPERATORS = """
+import numpy as np, ktiree
+from ktiree.targets import runnable_targets
+assert "site" in ktiree.__file__
+for target in runnable_targets():
+    runtime, ones = ktiree.Runtime(target=target.name), np.ones((1, 1, 32), np.float32)
+    weight = ktiree.quantize(np.ones((32, 32)), "int4", runtime=runtime)
+    np.testing.assert_allclose(ktiree.Linear(weight, runtime=runtime)(ones[0]), 32, rtol=0.01)
+    np.testing.assert_allclose(ktiree.ops.rms_norm(3 * ones[0], ones[0, 0], runtime=runtime), 1, rtol=1e-5)
+    cache = ktiree.KVCache(layers=1, kv_heads=1, query_heads=1, head_dim=32, max_tokens=1, runtime=runtime)
+    (sequence := cache.sequence()).append(0, ones, 2 * ones)
+    np.testing.assert_allclose(sequence.attend(0, ones), 2)
+"""
+
+
+@pytest.fixture(scope="module")
+def left_out(pytestconfig):
+    return [] if pytestconfig.getoption("--exhaustive") else OUT_OF_REACH
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory, left_out):
+    folder = tmp_path_factory.mktemp("wheel")
+    build = [sys.executable, "-c", BUILD.format(left_out), "build", "--target", "wheel", "--directory", folder]
+    subprocess.run(build, cwd=ROOT, check=True)
+    with zipfile.ZipFile(*folder.glob("*.whl")) as wheel:
+        wheel.extractall(folder / "site")
+    return folder / "site"
+
+
+def run(site, missing, script):
+    environment = os.environ | {"PYTHONPATH": str(site), "PATH": "", "KTIREE_CACHE": str(site.parent / "cache")}
+    command = [sys.executable, "-c", WITHOUT.format(["torch", "transformers", "ziglang", *missing]) + script]
+    return subprocess.run(command, cwd=site.parent, env=environment, capture_output=True, text=True, check=False)
+
+
+def test_it_holds_every_target(site, left_out):
+    for name in {target.name for target in host_targets()} - set(left_out):
+        assert len(list(site.glob(f"ktiree/data/build/{name}/*.vmfb"))) == 6
+
+
+def test_operators_need_no_compiler(site):
+    result = run(site, ["iree.compiler", "huggingface_hub", "safetensors"], OPERATORS)
+    assert result.returncode == 0, result.stderr
+
+
+def test_a_model_needs_the_compiler_only_once(site, tiny_granite):
+    script = f"import ktiree; print(ktiree.load({str(tiny_granite)!r}).logits([1, 2]).shape)"
+    assert "pip install iree-base-compiler" in run(site, ["iree.compiler"], script).stderr
+    assert run(site, [], script).stdout == "(2, 259)\n"
+    assert run(site, ["iree.compiler"], script).stdout == "(2, 259)\n"
+
+
+@pytest.mark.exhaustive
+def test_it_compiles_for_another_architecture(site, tiny_granite, tmp_path):
+    other = "i8mm" if host_targets()[0].architecture == "x86_64" else "avx512"
+    words = ["ktiree", "bundle", str(tiny_granite), "-o", str(tmp_path), "--target", other]
+    result = run(site, [], f"sys.argv = {words}; from ktiree.cli.main import main; main()")
+    assert result.returncode == 0, result.stderr
+    module = (tmp_path / f"modules/{other}.vmfb").read_bytes()
+    assert module[module.index(b"\x7fELF") + 18] == {"i8mm": 183, "avx512": 62}[other]  # ELF's number for the machine.

@@ -1,0 +1,163 @@
+"""Every family against transformers, on small random models."""
+
+import base64
+import json
+import shutil
+
+import numpy as np
+import published
+import pytest
+import safetensors.torch
+import tiktoken
+import tiny_models
+import torch
+from paths import DATA
+from reference import assert_rows_close, assert_same_bits
+from tiktoken._educational import bpe_train
+from tiny_models import TOKENS
+
+import ktiree
+from ktiree.checkpoints.family import read_config
+from ktiree.checkpoints.safetensors.vocabulary import read_vocabulary
+from ktiree.text.codec import TextCodec
+
+# As moonshotai/Kimi-K2-Instruct's tokenization_kimi.py gives it.
+KIMI_PATTERN = "|".join(
+    [
+        r"[\p{Han}]+",
+        r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]*[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]+"
+        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
+        r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]+[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]*"
+        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
+        r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+    ]
+)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        *((family, {}) for family in tiny_models.CONFIGS),
+        (
+            "deepseek_v3",
+            {"q_lora_rank": None, "rope_interleave": False, "norm_topk_prob": False, "qk_nope_head_dim": 20},
+        ),
+    ],
+)
+@pytest.mark.exhaustive(when=lambda family, changes: changes)
+def test_logits_by_prefill_and_decode(family, changes, tmp_path):
+    tiny_models.save(family, tmp_path, changes=changes)
+    tiny_models.assert_matches_transformers(ktiree.load(tmp_path), tmp_path)
+
+
+@pytest.mark.parametrize("family", tiny_models.CONFIGS)
+def test_as_transformers_4_wrote_it_and_5_holds_it(family, tmp_path):
+    new, other = (tiny_models.save(family, tmp_path / str(kept), save_original_format=kept) for kept in (True, False))
+    config = json.loads((other / "config.json").read_text())
+    rope = config.pop("rope_parameters")
+    config |= {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+    config["rope_scaling"] = None if rope["rope_type"] == "default" else {"type": rope.pop("rope_type")} | rope
+    for key in ("layer_types", "qkv_bias", "rope_interleave", *["head_dim"] * (family == "deepseek_v3")):
+        config.pop(key, None)
+    if family == "qwen3_moe" and "num_local_experts" in config:
+        config["num_experts"] = config.pop("num_local_experts")
+    (other / "config.json").write_text(json.dumps(config))
+    assert_same_bits(ktiree.load(other).logits(TOKENS[:9]), ktiree.load(new).logits(TOKENS[:9]))
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "message"),
+    [
+        ("mixtral", {"sliding_window": 16}, "sliding_window = 16 is not supported"),
+        ("qwen2_moe", {"use_sliding_window": True}, "use_sliding_window"),
+        ("qwen2_moe", {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types = 'sliding_attention'"),
+        ("qwen3_moe", {"mlp_only_layers": 1}, "mlp_only_layers must be a list"),
+        ("qwen3_moe", {"rope_parameters": {"full_attention": {"rope_theta": 9}}}, "one RoPE's settings"),
+        ("olmoe", {"clip_qkv": 8.0}, "clip_qkv"),
+        ("olmoe", {"attention_bias": False}, r"q_proj\.weight has a bias"),
+        ("glm4_moe", {"use_qk_norm": False}, r"k_norm\.weight belongs to a feature"),
+        ("glm4_moe", {"n_group": 5}, "n_routed_experts must make n_group equal groups"),
+        ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func = 'softmax'"),
+        ("deepseek_v3", {"topk_group": 1, "num_experts_per_tok": 4}, "topk_group leaves too few"),
+        ("deepseek_v3", {"v_head_dim": None}, "v_head_dim is missing"),
+        ("deepseek_v3", {"n_shared_experts": 0}, r"shared_experts\.down_proj\.weight belongs to a feature"),
+    ],
+)
+def test_a_feature_that_is_lacking_or_left_out(family, changes, message, tmp_path):
+    tiny_models.edit_json(tiny_models.save(family, tmp_path) / "config.json", **changes)
+    with pytest.raises(ktiree.CheckpointError, match=message):
+        ktiree.load(tmp_path)
+
+
+def test_layers_for_speculation_are_left_alone(tmp_path):
+    tiny_models.save("mixtral", tmp_path)
+    expected = ktiree.load(tmp_path).logits([1])
+    extra = {"model.layers.2.enorm.weight": torch.ones(96), "model.layers.0.self_attn.k_scale": torch.ones(1)}
+    published.edit_tensors(tmp_path / "model.safetensors", lambda tensors: tensors.update(extra))
+    assert_same_bits(ktiree.load(tmp_path).logits([1]), expected)
+
+
+def test_the_latent_cache_is_compressed(tmp_path):
+    sizes = {"num_attention_heads": 64, "kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128}
+    tiny_models.CONFIGS["deepseek_v3"].save_pretrained(tmp_path)
+    tiny_models.edit_json(tmp_path / "config.json", **sizes)
+    assert read_config(tmp_path)[0].cache_shape == (1, 576, 512)
+
+
+def add_tiktoken_file(folder, ranks, specials):
+    (folder / "tokenizer.json").unlink(missing_ok=True)
+    (folder / "tiktoken.model").write_text(
+        "".join(f"{base64.b64encode(token).decode()} {rank}\n" for token, rank in ranks.items())
+    )
+    (folder / "tokenization_kimi.py").write_text("raise SystemExit('remote code ran')")
+    added = {str(id): {"content": token, "special": True} for token, id in specials.items()}
+    auto_map = {"AutoTokenizer": ["tokenization_kimi.TikTokenTokenizer", None]}
+    tiny_models.edit_json(folder / "tokenizer_config.json", added_tokens_decoder=added, auto_map=auto_map)
+
+
+def test_a_tiktoken_file_is_read_as_tiktoken_reads_it(folder):
+    page = (DATA / "page_of_code.txt").read_text()
+    samples = [page, "I'LL don't McDonald's 汉字abc漢 12345.5 naïve 🦙\r\n\n  x<|im_end|></s>" * 3]
+    ranks = bpe_train("".join(samples), 600, r"\s?\S+|\s+", visualise=None)  # Some merges cross Kimi's cuts.
+    add_tiktoken_file(folder, ranks, specials := {"</s>": 600, "<|im_end|>": 603})
+    original = tiktoken.Encoding("kimi", pat_str=KIMI_PATTERN, mergeable_ranks=ranks, special_tokens=specials)
+    text = TextCodec(read_vocabulary(folder))
+    for sample in samples:
+        assert text.encode_prompt(sample) == original.encode(sample, allowed_special="all")
+    assert "".join(map(text.streaming_decoder().read, original.encode(page))) == page
+
+    lines = (folder / "tiktoken.model").read_text().splitlines(keepends=True)
+    for damaged in ("".join(lines[:-1]), "".join(lines)[:-6], "".join(lines[1:])):
+        (folder / "tiktoken.model").write_text(damaged)
+        with pytest.raises(ktiree.CheckpointError, match=r"tiktoken\.model is truncated"):
+            read_vocabulary(folder)
+
+
+def test_a_kimi_k2_with_int4_experts(tmp_path):
+    """Its proportions and files: one group of experts, of which only the routed ones are quantized."""
+    rope = tiny_models.YARN | {"beta_fast": 1.0, "beta_slow": 1.0, "mscale": 1.0, "mscale_all_dim": 1.0}
+    shape = {"hidden_size": 224, "moe_intermediate_size": 64, "n_routed_experts": 24, "num_experts_per_tok": 8}
+    shape |= {"n_group": 1, "topk_group": 1, "n_shared_experts": 1, "routed_scaling_factor": 2.827}
+    original = tiny_models.save("deepseek_v3", tmp_path / "floats", seed=1, changes=shape | {"rope_parameters": rope})
+    floats, quantized = safetensors.torch.load((original / "model.safetensors").read_bytes()), {}
+    for name, tensor in floats.items():
+        if ".experts." in name:
+            parts, tensor[...] = published.compressed_tensors(*tensor.shape, len(quantized))
+            quantized |= {name.removesuffix("weight") + part: values for part, values in parts.items()}
+        else:
+            quantized[name] = tensor
+    published.save(floats, original / "model.safetensors")
+    kimi = shutil.copytree(original, tmp_path / "kimi")
+    published.save(quantized, kimi / "model.safetensors")
+    scheme = {"quant_method": "compressed-tensors", "config_groups": {"group_0": {"weights": {"num_bits": 4}}}}
+    tiny_models.edit_json(
+        kimi / "config.json", model_type="kimi_k2", quantization_config=scheme, topk_method="noaux_tc"
+    )
+    add_tiktoken_file(kimi, {bytes([byte]): byte for byte in range(256)}, {"<s>": 256, "</s>": 257})
+
+    model = ktiree.load(kimi)
+    assert model._decoder.contents.packings["layers.1.down"].layout.name == "int4"
+    logits = model.logits(TOKENS[:40])
+    assert_rows_close(logits, tiny_models.reference_logits(original, TOKENS[:40]), 0.03)
+    assert_rows_close(np.stack(tiny_models.decoded_logits(model, TOKENS[:40], 37)), logits[37:], 1e-6)
+    assert model.chat([{"role": "user", "content": "Hi"}], max_tokens=20)

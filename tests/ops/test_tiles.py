@@ -1,0 +1,130 @@
+"""Every layout meets every tile on every target, in few enough calls for an emulator."""
+
+import functools
+
+import numpy as np
+import published
+import pytest
+import reference
+from emulation import amx, has_tiles_on_avx2
+from reference import assert_rows_close, assert_same_bits, matrices, normal
+
+import ktiree
+from ktiree.bundles.experts import read_experts
+from ktiree.layouts import FORMATS, LAYOUTS
+from ktiree.runtime.runtime import execution_of
+
+ROWS = [*range(1, 14), 16, 17, 33, 49, 97]  # Of each expert in turn.
+HIDDEN, INTERMEDIATE = 768, 256  # Hidden is more than one chunk of unpacked weights.
+
+
+@pytest.fixture(scope="module")
+def stacks(tmp_path_factory):
+    @functools.cache
+    def of_layout(name):
+        """Gate, up and down, and their values."""
+        shapes = [(len(ROWS), INTERMEDIATE, HIDDEN)] * 2 + [(len(ROWS), HIDDEN, INTERMEDIATE)]
+        if name in FORMATS:
+            size = 64 if name == "int4" else None
+            packed = [
+                ktiree.quantize(matrices(*shape, seed=i), name, group_size=size) for i, shape in enumerate(shapes)
+            ]
+            return packed, [weight.dequantize() for weight in packed]
+        if name.upper() in published.GGUF_TYPES:
+            blocks = [published.gguf_blocks(name.upper(), *shape, seed=i) for i, shape in enumerate(shapes)]
+            return [ktiree.Weight.from_gguf(data, name) for data, _ in blocks], [values for _, values in blocks]
+        make = {"fp8": published.fp8, "uint4": functools.partial(published.gptq, symmetric=False, order=True)}[name]
+        folder = tmp_path_factory.mktemp(name)
+        values = published.save_layer(folder, make, experts=len(ROWS), hidden=HIDDEN, intermediate=INTERMEDIATE)
+        return read_experts(folder, 3, None, execution_of(None))[0], values
+
+    return of_layout
+
+
+@pytest.fixture(scope="module")
+def every_height(stacks):
+    @functools.cache
+    def of_layout(name):
+        """Inputs that give each expert its rows, and the result, which all targets share."""
+        ids = np.random.default_rng(0).permutation(np.repeat(np.arange(len(ROWS)), ROWS))
+        ids = np.stack([ids, np.full_like(ids, -1)], axis=1)
+        inputs = normal(len(ids), HIDDEN), ids, np.ones(ids.shape, np.float32)
+        return inputs, reference.moe(*inputs, *stacks(name)[1])
+
+    return of_layout
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.exhaustive(when=lambda any_runtime, layout: any_runtime.name == "i8mm" and layout in ("f16", "f32", "fp8"))
+def test_every_tile_height(any_runtime, stacks, every_height, layout):
+    packed, _ = stacks(layout)
+    assert {weight.format for weight in packed} == {layout}
+    (x, ids, shares), expected = every_height(layout)
+    moe = ktiree.MoE(*packed, runtime=any_runtime)
+    y = moe(x, ids, shares)
+    assert_rows_close(y, expected, 0.03 if LAYOUTS[layout].is_integer else 0.01)
+
+    one_of_each = np.unique(ids[:, 0], return_index=True)[1]
+    alone = moe(x[one_of_each], ids[one_of_each], shares[one_of_each])
+    if execution_of(any_runtime).target.loads_tiles and layout in ("bf16", "fp8"):
+        assert_rows_close(alone, reference.wide(y[one_of_each]), 0.003)  # AMX adds floats in another order.
+    else:
+        assert_same_bits(alone, y[one_of_each])
+
+
+@pytest.mark.parametrize("type", published.GGUF_TYPES)
+def test_extreme_integers_are_exact(any_runtime, type):
+    """Each output has one byte throughout, which gives every sum that could overflow."""
+    import gguf
+
+    kind = gguf.GGMLQuantizationType[type]
+    data = np.repeat(np.arange(256, dtype=np.uint8)[:, None], gguf.GGML_QUANT_SIZES[kind][1], axis=1)
+    if type == "MXFP4":
+        data[:, 0] = 128
+    else:
+        data[:, 208 if type == "Q6_K" else 0 :].view(np.float16)[:, : 2 if type in ("Q4_1", "Q4_K", "Q5_K") else 1] = 1
+    values = gguf.dequantize(data, kind)
+    x = np.zeros((14, values.shape[1]), np.float32)
+    x[:, :32] = np.random.default_rng(0).integers(-127, 128, (14, 32))
+    x[:, 0], x[0, :32], x[1, :32] = 127, 127, -127
+    linear = ktiree.Linear(ktiree.Weight.from_gguf(data, kind), runtime=any_runtime)
+    for rows in (x, x[:2]):
+        np.testing.assert_array_equal(linear(rows), reference.wide(rows) @ values.T)
+
+
+def test_gate_and_up_may_need_different_encodings(any_runtime, stacks):
+    parts = [(stacks(name)[0][i], stacks(name)[1][i]) for i, name in enumerate(["fp8", "q4_k", "q6_k"])]
+    x, routing = normal(40, HIDDEN), reference.routes(40, 5, 2)
+    y = ktiree.MoE(*(weight for weight, _ in parts), runtime=any_runtime)(x, *routing)
+    assert_rows_close(y, reference.moe(x, *routing, *(values for _, values in parts)), 0.03)
+
+
+@pytest.mark.exhaustive(when=has_tiles_on_avx2)
+def test_attention(any_runtime):
+    cache = ktiree.KVCache(layers=1, kv_heads=2, query_heads=6, head_dim=40, max_tokens=200, runtime=any_runtime)
+    keys, values, queries = normal(150, 2, 40), normal(150, 2, 40, seed=1), normal(29, 6, 40)
+    (sequence := cache.sequence()).append(0, keys, values)
+    result = sequence.attend(0, queries)
+    assert_rows_close(result, reference.attention(queries, keys, values), 1e-4)
+    assert_same_bits(sequence.attend(0, queries[-1:]), result[-1:])
+
+
+@pytest.mark.parametrize("layout", [name for name in LAYOUTS if name not in ("f16", "f32")])
+def test_amx_instruction_counts(amx_runtime, stacks, layout):
+    if amx.is_real():
+        pytest.skip("only the emulator counts instructions")
+    moe, kind = ktiree.MoE(*stacks(layout)[0], runtime=amx_runtime), LAYOUTS[layout]
+
+    def counts(rows):
+        amx.take_counts()
+        moe(normal(rows, HIDDEN), np.zeros((rows, 1), int), np.ones((rows, 1)))
+        return amx.take_counts()
+
+    full = counts(96)
+    products = full["int8" if kind.is_integer else "bf16"]
+    # A product is 16 rows by 16 outputs by the inputs that share a scale.
+    assert products == 96 * 3 * HIDDEN * INTERMEDIATE // (16 * 16 * (kind.multipliers or 32))
+    assert products >= 0.8 * full["load"]
+    # Once for each 32 outputs, however many inputs and rows they have.
+    assert full["configure"] == counts(16)["configure"] == (2 * INTERMEDIATE + HIDDEN) // 32
+    assert counts(4).total() == 0

@@ -1,0 +1,58 @@
+"""Runtimes for every target, on hardware where the CPU allows it and otherwise under emulation."""
+
+import dataclasses
+import platform
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+import ktiree
+from emulation import amx, arm
+from ktiree.runtime import runtime
+from ktiree.targets import TARGETS, host_targets, runnable_targets
+
+_BY_NAME = {target.name: target for target in TARGETS if target.tuned}
+# The shipped amx modules need AVX-512 around their tiles. This one lets any x86 host test the tiles.
+AMX_ON_AVX2 = dataclasses.replace(
+    _BY_NAME["avx2"],
+    name="amx-on-avx2",
+    llvm_features=("amx-tile", "amx-int8", "amx-bf16"),
+    microkernels=Path(__file__).with_name("amx_on_avx2.c"),
+    multiplies_bf16=True,
+    loads_tiles=True,
+)
+FOREIGN_TARGETS = [AMX_ON_AVX2, _BY_NAME["i8mm"], _BY_NAME["neon"]] if platform.machine() == "x86_64" else []
+ALL_TARGETS = [*host_targets(), *FOREIGN_TARGETS]
+# Not even the emulator runs these here. CI has no time to compile them.
+OUT_OF_REACH = [target.name for target in host_targets() if amx.missing_flags(target)]
+
+
+def is_not_the_best(runtime, **_):
+    """For the `exhaustive` marker, on tests that compile a model for each target."""
+    return runtime != runnable_targets()[0]
+
+
+def is_foreign(any_runtime, **_):
+    """The same, on tests that compile a module whose microkernels other tests emulate."""
+    return any_runtime in FOREIGN_TARGETS
+
+
+def has_tiles_on_avx2(any_runtime, **_):
+    """The same, on tests that use no tiles, for which that target is plain avx2."""
+    return any_runtime == AMX_ON_AVX2
+
+
+def make_runtime(target, threads=None):
+    """Skips the test, with the reason, if there is no way to run the target."""
+    if target in runnable_targets():
+        return ktiree.Runtime(target=target.name, threads=threads, shards=1)
+    if target.loads_tiles:
+        amx.prepare(target)
+    elif target not in FOREIGN_TARGETS:
+        pytest.skip(f"this CPU cannot run {target.name}")
+    with mock.patch.object(runtime, "choose_modules", return_value=(target, "", {})):
+        made = ktiree.Runtime(threads=threads, shards=1)
+    if not target.loads_tiles:
+        made._execution.workers = made._execution.inline = arm.QemuDevice()
+    return made

@@ -1,0 +1,7 @@
+"""Where the tests' files are."""
+
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+DATA = ROOT / "tests/data"
+SUPPORT = ROOT / "tests/support"
