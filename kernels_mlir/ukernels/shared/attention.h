@@ -192,8 +192,8 @@ INLINE void product(int bits, const int is_keys, int rows, const float* const* a
 }
 
 // Turns a row's scores into weights under its new maximum, and rescales what it has summed so far.
-INLINE void online_softmax_update(float* scores, int visible, float scale, float* maximum, float* total, float* out,
-                   int64_t width) {
+INLINE void online_softmax_update(float* scores, int visible, float scale, float* maximum, float* total,
+                                  float* out, int64_t width) {
   f32v* score = (f32v*)scores;
   UNROLL for (int v = 0; v < BLOCK / LANES; ++v) score[v] *= scale;
   for (int token = visible; token < BLOCK; ++token) scores[token] = -__builtin_inff();
@@ -284,8 +284,8 @@ int ktiree_attend_block(const float* queries, int64_t queries_at, const uint16_t
 
     product(bits, 1, count, query, keys, 0, depth, weights, next_page);
     for (int r = 0; r < count; ++r) {
-      online_softmax_update(scores[r], visible[r], scale, &maxima[maxima_at + first + r], &totals[totals_at + first + r],
-             result[r], width);
+      online_softmax_update(scores[r], visible[r], scale, &maxima[maxima_at + first + r],
+                            &totals[totals_at + first + r], result[r], width);
     }
     const float* const* weighing = (const float* const*)weights;
     product(bits, 0, count, weighing, values, 0, visible_to_all, result, next_page + values_at);
