@@ -6,13 +6,14 @@ from pathlib import Path
 import numpy as np
 
 import ktiree
+from ktiree.engine.model import parts_of
 
 _WINDOW = 512
 
 
 def perplexity(model: ktiree.Model, text: str) -> float:
     """Over the second half of each whole window. The first half is only context."""
-    tokens, losses = np.array(model._text.encode_prompt(text)), []
+    tokens, losses = np.array(parts_of(model).text.encode_prompt(text)), []
     for window in tokens[: len(tokens) // _WINDOW * _WINDOW].reshape(-1, _WINDOW):
         logits, following = model.logits(window)[_WINDOW // 2 : -1].astype(np.float64), window[_WINDOW // 2 + 1 :]
         logits -= logits.max(axis=1, keepdims=True)

@@ -14,7 +14,8 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--emulate-all", action="store_true", help="run every operator test on the emulated targets too")
-    parser.addoption("--exhaustive", action="store_true", help="add the cases for which CI has no time")
+    parser.addoption("--exhaustive", action="store_true", help="add the costly variations of other tests")
+    parser.addoption("--only-exhaustive", action="store_true", help="run just those, as CI does after the others")
 
 
 def pytest_configure(config):
@@ -28,11 +29,12 @@ def pytest_collection_modifyitems(config, items):
     def is_exhaustive(item):
         """Always, or where the marker's `when` holds for the test's parameters."""
         marker = item.get_closest_marker("exhaustive")
-        return marker and ("when" not in marker.kwargs or marker.kwargs["when"](**item.callspec.params))
+        return bool(marker and ("when" not in marker.kwargs or marker.kwargs["when"](**item.callspec.params)))
 
     if not config.getoption("--exhaustive"):
-        config.hook.pytest_deselected(items=list(filter(is_exhaustive, items)))
-        items[:] = [item for item in items if not is_exhaustive(item)]
+        wanted = config.getoption("--only-exhaustive")
+        config.hook.pytest_deselected(items=[item for item in items if is_exhaustive(item) != wanted])
+        items[:] = [item for item in items if is_exhaustive(item) == wanted]
     # A slow file that started last would leave the other worker idle.
     items.sort(key=lambda item: not item.get_closest_marker("slow"))
 

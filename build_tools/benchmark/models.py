@@ -11,6 +11,8 @@ from build_tools.benchmark.interleaving import Figures, Results, interleaved, tu
 from build_tools.benchmark.limits import Limits
 from build_tools.benchmark.peers import Peer
 from ktiree.cli import workloads
+from ktiree.engine.model import parts_of
+from ktiree.modeling.contents import expert_names
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
@@ -92,13 +94,13 @@ def against_transformers(runtime: ktiree.Runtime, limits: Limits, rounds: int) -
 
 def _bandwidth_figures(model: ktiree.Model, depth: int, figures: Figures) -> Figures:
     """A token reads its share of the weights, and all of the f16 cache."""
-    contents = model._decoder.contents
-    sizes = contents.architecture
-    heads, key_dim, value_dim = sizes.cache_shape
-    total = 2.0 * sizes.layers * heads * (key_dim + value_dim) * (depth + workloads.DECODE_TOKENS / 2)
-    for name, packing in contents.packings.items():
-        if name != "embedding" or sizes.tied_embedding:
-            share = sizes.experts_per_token / sizes.experts if len(packing.shape) == 3 else 1
-            total += share * sum(packing.sizes.values())
+    contents = parts_of(model).runner.contents
+    spec, shares = contents.model, {"embedding": float(contents.model.tied_embedding)}
+    for layer, ffn in spec.routed_layers.items():
+        shares |= dict.fromkeys(expert_names(layer), ffn.router.top_k / ffn.experts)
+    total = sum(shares.get(name, 1) * sum(packing.sizes.values()) for name, packing in contents.packings.items())
+    for shape, layers in spec.cache_groups.items():
+        token_bytes = 2 * len(layers) * shape.kv_heads * (shape.key_dim + shape.value_dim)
+        total += token_bytes * (depth + workloads.DECODE_TOKENS / 2)
     share = total * figures["ktiree tokens/s"] / (1e9 * figures["read GB/s"])
     return {"MB per token": total / 1e6, "share of bandwidth": share}

@@ -3,12 +3,14 @@
 import statistics
 import sys
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 import ktiree
 from build_tools.benchmark.interleaving import Results
 from build_tools.benchmark.models import GRANITE
+from ktiree.engine.model import parts_of, statistics_of
 from ktiree.kvcache.sparse import ANCHORS, within_budget
 
 CONTEXT = 16384
@@ -19,11 +21,12 @@ _FILLER = "The grass is green. The sky is blue. The sun is yellow. Here we go. T
 
 def pass_key(runtime: ktiree.Runtime, prompts: Path) -> Results:
     """Each prompt is computed once into `prompts`, since prefill is dense whatever the anchor."""
+    # Room for one prompt at a time, as each model would otherwise keep them all.
+    options: dict[str, Any] = {"weights": "int8", "cache_tokens": CONTEXT + CONTEXT // 8, "runtime": runtime}
     models = {
-        anchor: ktiree.load(GRANITE, weights="int8", sparse_tokens=BUDGETS[0], anchor=anchor, runtime=runtime)
-        for anchor in ANCHORS
-    } | {"dense": ktiree.load(GRANITE, weights="int8", runtime=runtime)}
-    repeats = CONTEXT * 100 // len(models["dense"]._text.encode_prompt(_FILLER * 100)) + 1
+        anchor: ktiree.load(GRANITE, sparse_tokens=BUDGETS[0], anchor=anchor, **options) for anchor in ANCHORS
+    } | {"dense": ktiree.load(GRANITE, **options)}
+    repeats = CONTEXT * 100 // len(parts_of(models["dense"]).text.encode_prompt(_FILLER * 100)) + 1
     keys = np.random.default_rng(0).integers(10**5, 10**6, len(DEPTHS))
     chats = {depth: _chat(key, repeats * depth // 100, repeats) for depth, key in zip(DEPTHS, keys, strict=True)}
     for depth, chat in chats.items():
@@ -38,11 +41,11 @@ def pass_key(runtime: ktiree.Runtime, prompts: Path) -> Results:
         for name, model in models.items():
             model.load_prompt(prompts / f"pass-key-{depth}.kv")
             for budget in BUDGETS if name in ANCHORS else [None]:
-                model._decoder.sparse = within_budget(budget, name, "kv_head") if budget else None
+                parts_of(model).runner.sparse = within_budget(budget, name, "kv_head") if budget else None
                 reply = model.chat(chat, max_tokens=20, temperature=0, stream=True)
                 label = f"pass key, {name}" + (f", {budget} tokens" if budget else "")
                 results.setdefault(label, {})[f"found at {depth}%"] = str(key) in "".join(reply)
-                speeds.setdefault(label, []).append(reply._statistics.decode_tokens_per_s)
+                speeds.setdefault(label, []).append(statistics_of(reply).decode_tokens_per_s)
     return {label: found | {"tokens/s": statistics.median(speeds[label])} for label, found in results.items()}
 
 

@@ -14,6 +14,7 @@ from build_tools.benchmark.interleaving import Results, interleaved
 from build_tools.benchmark.models import GRANITE
 from build_tools.benchmark.peers import Peer
 from ktiree.cli import workloads
+from ktiree.engine.model import parts_of
 
 _TOKENS = workloads.PREFILL_TOKENS
 
@@ -51,13 +52,11 @@ class Prompt(_Job):
     def __init__(self, factor: int, threads: int) -> None:
         self._tokens = tokens = factor * _TOKENS
         self._model = ktiree.load(GRANITE, weights="int4", runtime=ktiree.Runtime(threads=threads))
-        model = self._model._decoder.architecture
-        projections = (
-            2 * (model.query_heads + model.kv_heads) * model.head_dim + 3 * model.experts_per_token * model.intermediate
-        )
-        self.products = (
-            model.layers * tokens * (model.hidden * projections + model.query_heads * model.head_dim * tokens)
-        )
+        model = parts_of(self._model).runner.model
+        attention, ffn = model.layers[0].mixer.cache_shape, model.routed_layers[0]
+        attention_outputs = 2 * (attention.query_heads + attention.kv_heads) * attention.key_dim
+        weights = model.hidden * (attention_outputs + 3 * ffn.router.top_k * ffn.expert.intermediate)
+        self.products = len(model.layers) * tokens * (weights + attention.query_heads * attention.key_dim * tokens)
 
     def seconds(self) -> float:
         return self._tokens / workloads.prefill_rate(self._model, self._tokens)

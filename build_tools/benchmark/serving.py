@@ -8,6 +8,7 @@ import ktiree
 from build_tools.benchmark.interleaving import Results, interleaved
 from build_tools.benchmark.models import GRANITE
 from ktiree.cli import workloads
+from ktiree.engine.model import statistics_of
 
 _CODE = (Path(__file__).parents[2] / "tests/data/page_of_code.txt").read_text()
 _TASKS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -33,8 +34,8 @@ def serving(runtime: ktiree.Runtime, rounds: int) -> Results:
                 messages, draft=draft, max_tokens=_REPLY_TOKENS, min_tokens=_REPLY_TOKENS, stream=True, **settings
             )
         )
-        counts[task] = {"drafted": reply._statistics.drafted, "accepted": reply._statistics.accepted}
-        return float(reply._statistics.decode_tokens_per_s)
+        counts[task] = {"drafted": statistics_of(reply).drafted, "accepted": statistics_of(reply).accepted}
+        return float(statistics_of(reply).decode_tokens_per_s)
 
     counts: Results = {}
     for task in _TASKS:

@@ -6,6 +6,17 @@
 {% include "tiled/summaries.mlir" %}
 {% include "tiled/selection.mlir" %}
 
+{# Defines %name as `value`. Fused with what each entry point does around it, linalg's attention would compile six times. #}
+{% macro unfused(name, value, type) %}
+{% if target.tuned %}
+  %{{ name }} = tensor.cast {{ value }} : {{ type }} to {{ type }}
+{% else %}
+  {{ m.sizes(value, type, "%s_0 %s_1 %s_2" % (name, name, name)) }}
+  %{{ name }}_unsized = util.optimization_barrier {{ value }} : {{ type }}
+  %{{ name }} = flow.tensor.tie_shape %{{ name }}_unsized : {{ type }}{%{{ name }}_0, %{{ name }}_1, %{{ name }}_2}
+{% endif %}
+{% endmacro %}
+
 {% for type in m.float_types %}
 {% set heads = "tensor<?x?x?x%s>" % type %}
 util.func public @store_{{ type }}(%key_input: {{ heads }}, %value_input: {{ heads }}, %pages: !pages {{ m.output(0) }}, %bits: index,
@@ -28,8 +39,11 @@ util.func public @{{ "pick_and_" if picks else "" }}attend_{{ type }}(%input: {{
   {{ m.sizes("%input", heads, "T H D") }}
   {{ m.convert("%queries", "%input", type, "f32", "%T, %H, %D") }}
   {{ paging.select() if picks else "" }}
-  %y, %lse = util.call @attend(%queries, %pages, %bits, %layer, {{ paging.batch }}, %chosen, %reach, %scale, %V)
+  {{ unfused("attending", "%queries", "!heads") }}
+  {{ unfused("pages_to_read", "%chosen", "!chosen") }}
+  %attended, %lse = util.call @attend(%attending, %pages, %bits, %layer, {{ paging.batch }}, %pages_to_read, %reach, %scale, %V)
       : (!heads, !pages, index, index, {{ paging.batch_types }}, !chosen, index, f32, index) -> (!heads, !rows)
+  {{ unfused("y", "%attended", "!heads") }}
   {{ m.convert("%result", "%y", "f32", type, "%T, %H, %V") }}
   util.return %result, %lse{{ ", %chosen" if picks else "" }} : {{ heads }}, !rows{{ picked }}
 }

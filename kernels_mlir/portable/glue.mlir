@@ -30,19 +30,12 @@ util.func private @gate_rows(%values: !rows, %x: !rows, %weight: !vector) -> !ro
   util.return %y : !rows
 }
 
-util.func private @swap_outer_axes(%x: !heads) -> !heads {
-  {{ m.sizes("%x", "!heads", "A B D") }}
-  %empty = tensor.empty(%B, %A, %D) : !heads
-  %y = linalg.transpose ins(%x : !heads) outs(%empty : !heads) permutation = [1, 0, 2]
-  util.return %y : !heads
-}
-
-util.func private @join_channels(%first: !heads, %second: !heads) -> !heads {
-  {{ m.sizes("%first", "!heads", "T H A") }}
-  {{ m.sizes("%second", "!heads", "_ _ B") }}
-  %D = arith.addi %A, %B : index
-  %empty = tensor.empty(%T, %H, %D) : !heads
-  %begun = tensor.insert_slice %first into %empty[0, 0, 0] [%T, %H, %A] [1, 1, 1] : !heads into !heads
-  %y = tensor.insert_slice %second into %begun[0, 0, %A] [%T, %H, %B] [1, 1, 1] : !heads into !heads
-  util.return %y : !heads
+util.func private @divide(%x: !rows, %divisor: f32) -> !rows {
+  {{ m.sizes("%x", "!rows", "T H") }}
+  %empty = tensor.empty(%T, %H) : !rows
+  %y = linalg.map ins(%x : !rows) outs(%empty : !rows) (%value: f32, %unused: f32) {
+    %quotient = arith.divf %value, %divisor : f32
+    linalg.yield %quotient : f32
+  }
+  util.return %y : !rows
 }

@@ -1,14 +1,10 @@
 {# Activations as the microkernels read them: groups of 32 values, whose width in 32-bit words tells
    the encoding. Integer weights take the Int8Group of ukernels/shared/groups.h, and float weights floats. #}
-{% set int8_words, bf16_words, f32_words = 12, 16, 32 %}
-
-{% macro words_for(layout) -%}
-{{ int8_words if layout.is_integer else bf16_words if layout.element in ("bf16", "f8E4M3FN") and target.multiplies_bf16 else f32_words }}{% endmacro %}
 
 {# Defines `name` as the width that a weight of this layout needs. #}
 {% macro width_for(name, layout_id) %}
 {% for layout in layouts %}
-  {{ name }}_of_{{ layout.name }} = arith.constant {{ words_for(layout) }} : index
+  {{ name }}_of_{{ layout.name }} = arith.constant {{ encoded_words(layout, target) }} : index
   {{ name }}_id_{{ layout.name }} = arith.constant {{ layout.id }} : index
   {{ name }}_is_{{ layout.name }} = arith.cmpi eq, {{ layout_id }}, {{ name }}_id_{{ layout.name }} : index
   {{ name if loop.last else name ~ "_" ~ layout.name }} = arith.select {{ name }}_is_{{ layout.name }},

@@ -69,3 +69,10 @@ util.func private @{{ name }}(%x: !rows, {{ "%update: !rows, %multiplier: f32, "
   util.return {{ "%sum" if adds else "%x" }}, %normed, %encoded : !rows, !rows, !encoded
 }
 {% endfor %}
+
+// Float rows of whole groups are already what f32 weights read.
+util.func private @as_encoded(%x: !rows, %H: index) -> !encoded {
+  {{ m.sizes("%x", "!rows", "T") }}
+  %bits = flow.tensor.bitcast %x : !rows{%T, %H} -> !encoded{%T, %H}
+  util.return %bits : !encoded
+}

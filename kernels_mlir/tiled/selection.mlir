@@ -178,28 +178,28 @@ stream.executable private @selection {
 }
 
 util.func private @select(%queries: !heads, %layer: index, %tables: !table, %anchors: !anchors, %spans: tensor<?x3xi64>,
-    %S: index, %initial: index, %kept: index) -> !chosen {
+    %streams: index, %initial: index, %kept: index) -> !chosen {
   {{ m.indices(1, 64) }}
   {{ m.sizes("%queries", "!heads", "T H depth") }}
   {{ m.sizes("%anchors", "!anchors", "layers blocks N R W") }}
   {{ m.sizes("%tables", "!table", "B M") }}
   {{ m.sizes("%spans", "tensor<?x3xi64>", "span_count") }}
-  %P = arith.maxui %N, %S : index
+  %P = arith.maxui %N, %streams : index
   %anchor_size = arith.muli %R, %W : index
   %A = arith.muli %N, %anchor_size : index
-  {{ m.share("%L", "%anchor_size", "%P", "%S") }}
+  {{ m.share("%L", "%anchor_size", "%P", "%streams") }}
   %pages = arith.maxui %M, %kept : index
   %chunks = arith.ceildivui %pages, %c64 : index
   %K = arith.muli %chunks, %c64 : index
   %width = arith.addi %kept, %c1 : index
-{% set sized_spans, sized_probes, sized_keys = "tensor<?x3xi64>{%span_count}", "tensor<?x?x?x?xf32>{%B, %P, %R, %W}", "tensor<?x?x?xi32>{%B, %S, %K}" %}
+{% set sized_spans, sized_probes, sized_keys = "tensor<?x3xi64>{%span_count}", "tensor<?x?x?x?xf32>{%B, %P, %R, %W}", "tensor<?x?x?xi32>{%B, %streams, %K}" %}
   %probes = flow.dispatch @selection::@probe[%P, %B](%queries, %spans, %T, %H, %depth, %B, %P, %R, %W)
       : (!heads{%T, %H, %depth}, {{ sized_spans }}, {{ (["index"] * 7) | join(", ") }}) -> {{ sized_probes }}
   %keys = flow.dispatch @selection::@score[%chunks, %B](%probes, %anchors, %tables, %spans,
-      %layers, %blocks, %A, %L, %B, %M, %S, %K, %layer, %initial, %kept)
+      %layers, %blocks, %A, %L, %B, %M, %streams, %K, %layer, %initial, %kept)
       : ({{ sized_probes }}, !anchors{%layers, %blocks, %N, %R, %W}, !table{%B, %M}, {{ sized_spans }},
          {{ (["index"] * 11) | join(", ") }}) -> {{ sized_keys }}
-  %chosen = flow.dispatch @selection::@choose[%S, %B](%keys, %spans, %B, %M, %S, %K, %kept)
-      : ({{ sized_keys }}, {{ sized_spans }}, {{ (["index"] * 5) | join(", ") }}) -> !chosen{%B, %S, %width}
+  %chosen = flow.dispatch @selection::@choose[%streams, %B](%keys, %spans, %B, %M, %streams, %K, %kept)
+      : ({{ sized_keys }}, {{ sized_spans }}, {{ (["index"] * 5) | join(", ") }}) -> !chosen{%B, %streams, %width}
   util.return %chosen : !chosen
 }

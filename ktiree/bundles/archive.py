@@ -8,12 +8,12 @@ import contextlib
 import mmap
 import os
 import struct
-from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 
 from ktiree.errors import CheckpointError
+from ktiree.modeling.contents import WHOLE_ENTRY, Contents
 from ktiree.runtime.buffers import ALIGNMENT, Array, advise
 
 # As in IREE's schemas/parameter_archive.h, version 0. The table and each entry of it start at a multiple of 16.
@@ -23,22 +23,24 @@ _HUGE_PAGE, _MADV_POPULATE_READ = 2**21, 22
 
 
 class Archive:
-    """The shape of an archive with these entries, in this order."""
+    """The shape of the archive that holds `contents`, in a bundle of this format version."""
 
-    def __init__(self, sizes: Mapping[str, int]) -> None:
-        self.sizes, self.offsets = dict(sizes), {}
-        names_at = _HEADER.size + len(sizes) * _ENTRY.size
-        data_at = self.size = _aligned(names_at + sum(len(name.encode()) for name in sizes))
+    def __init__(self, contents: Contents, version: int) -> None:
+        spans = contents.entry_spans
+        whole = range(max(span.stop for span in spans.values()))
+        listed = spans if version == 1 else spans | {WHOLE_ENTRY: whole}
         table, names = bytearray(), bytearray()
-        for name, size in sizes.items():
-            self.offsets[name] = at = _aligned(self.size)
-            table += _ENTRY.pack(
-                _ENTRY.size - 4, _DATA_ENTRY, 0, len(names), len(name.encode()), 0, 0, ALIGNMENT, at - data_at, size
-            )
+        for name, span in listed.items():
+            place = len(names), len(name.encode()), 0, 0, ALIGNMENT, span.start, len(span)
+            table += _ENTRY.pack(_ENTRY.size - 4, _DATA_ENTRY, 0, *place)
             names += name.encode()
-            self.size = at + size
-        segments = _HEADER.size, len(table), names_at, len(names), data_at, self.size - data_at
-        self.header = _HEADER.pack(b"IRPA", 0, 0, _HEADER.size - 8, 0, 0, len(sizes), *segments) + table + names
+        names_at = _HEADER.size + len(table)
+        self.data_at = _aligned(names_at + len(names))
+        self.size = self.data_at + len(whole)
+        self.sizes = contents.entry_sizes
+        self.offsets = {name: self.data_at + span.start for name, span in spans.items()}
+        segments = _HEADER.size, len(table), names_at, len(names), self.data_at, len(whole)
+        self.header = _HEADER.pack(b"IRPA", 0, 0, _HEADER.size - 8, 0, 0, len(listed), *segments) + table + names
 
     def begin(self, descriptor: int) -> None:
         """Takes the disk space and writes the header. Entries that the file holds already stay."""
@@ -58,9 +60,6 @@ class Archive:
         if memory[: len(self.header)] != self.header:
             raise CheckpointError(f"{path} is damaged: its header does not list what the manifest does")
         return memory
-
-    def entries(self, data: Array) -> dict[str, Array]:
-        return {name: data[at : at + self.sizes[name]] for name, at in self.offsets.items()}
 
     def gaps_are_blank(self, data: Array) -> bool:
         ends = [len(self.header), *(at + self.sizes[name] for name, at in self.offsets.items())]

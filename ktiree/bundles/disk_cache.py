@@ -5,7 +5,6 @@ import re
 import shutil
 from pathlib import Path
 
-from ktiree.bundles.modules import Build
 from ktiree.bundles.reader import Bundle, is_unfinished
 from ktiree.bundles.sources import checkpoint_source, fingerprint
 from ktiree.bundles.writer import write_bundle
@@ -13,6 +12,7 @@ from ktiree.checkpoints.checkpoint import Checkpoint
 from ktiree.checkpoints.parameters import Share
 from ktiree.errors import CheckpointError
 from ktiree.files import cache_folder, content_hash, writing_to_cache
+from ktiree.modeling.program import Build
 from ktiree.runtime.execution import ExecutionContext
 
 

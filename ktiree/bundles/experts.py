@@ -8,7 +8,7 @@ from ktiree.checkpoints.experts import find_experts, is_of_layer, plan_gated
 from ktiree.checkpoints.source import find_checkpoint
 from ktiree.errors import CheckpointError
 from ktiree.layouts import check_format
-from ktiree.modeling.architecture import MOST_EXPERTS
+from ktiree.modeling.config import MOST_EXPERTS
 from ktiree.runtime.execution import ExecutionContext
 from ktiree.weights.pack import warn_of_widening
 from ktiree.weights.slicing import chosen_matrices
@@ -30,11 +30,11 @@ def read_experts(
     check_format(format)
     if bundle := find_bundle(source):
         bundle.require_weights(format)
-        model = bundle.contents.architecture
-        if layer not in (routed := model.routed_layers):
-            others = f"; layers {routed[0]} to {routed[-1]} have some" if routed else ""
+        routed = bundle.contents.model.routed_layers
+        if layer not in routed:
+            others = f"; layers {min(routed)} to {max(routed)} have some" if routed else ""
             raise CheckpointError(f"{bundle.folder}: layer {layer} has no routed experts{others}")
-        chosen = choose(model.experts)
+        chosen = choose(routed[layer].experts)
         return [chosen_matrices(weight, chosen) for weight in bundle.experts(layer)], None
     checkpoint = find_checkpoint(source, progress=True, wanted=lambda name: is_of_layer(name, layer))
     config = checkpoint.config()

@@ -1,44 +1,49 @@
 """A bundle's `manifest.json`, which docs/bundles.md describes."""
 
-import dataclasses
 import hashlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ktiree.bundles import format_1
 from ktiree.checkpoints.small_files import read_json, require_inside
 from ktiree.errors import CheckpointError
+from ktiree.files import content_hash
 from ktiree.layouts import LAYOUTS, PADDING
-from ktiree.modeling.architecture import Architecture
 from ktiree.modeling.contents import Contents
+from ktiree.modeling.program import EntryPoints
+from ktiree.modeling.spec import ModelSpec
 from ktiree.weights.packing import Packing, padded
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
 class Manifest:
+    format_version: int  # Of the folder. The other fields are always those of the latest.
     contents: Contents
     requested_weights: str | None
     built_by: dict[str, str]  # The versions of "ktiree" and "iree".
     module_interface: int
     modules: dict[str, str]  # The VMFB of each target, and of its `-staged` and `-sparse` kinds.
+    entry_points: dict[str, EntryPoints]  # Those of each module.
     files: dict[str, str]  # The SHA-256 of every file but the weights.
     entries: dict[str, int]  # The CRC-32 of each entry of the weights.
+    former_identity: str  # What prompts that were saved beside format 1 call this model.
 
     @property
     def targets(self) -> list[str]:
         return list(dict.fromkeys(name.removesuffix("-sparse").removesuffix("-staged") for name in self.modules))
 
+    @property
+    def identity(self) -> str:
+        """Names the model and its weights, so that a saved or lent prompt is not taken for another's."""
+        return content_hash(json.dumps([self.contents.model.to_json(), self.entries], sort_keys=True))
+
     def to_json(self) -> str:
-        fields = {"format_version": FORMAT_VERSION, **vars(self)}
-        packings = fields.pop("contents").packings
-        fields |= {
-            "architecture": dataclasses.asdict(self.contents.architecture),
-            "weights": {name: vars(packing) | {"layout": packing.layout.name} for name, packing in packings.items()},
-            "vectors": self.contents.vectors,
-        }
+        fields = dict(vars(self))
+        fields |= fields.pop("contents").to_json()
         return json.dumps(fields | {"checksum": _checksum(fields)}, indent=1) + "\n"
 
 
@@ -52,17 +57,15 @@ def read_manifest(path: Path) -> Manifest:
     try:
         for name in [*fields["files"], *fields["modules"].values()]:
             require_inside(path, name)
-        if fields.pop("checksum") != _checksum(fields) or fields.pop("format_version") != FORMAT_VERSION:
+        if fields.pop("checksum") != _checksum(fields) or version not in (1, FORMAT_VERSION):
             raise ValueError("it fails its checksum")
-        model: dict[str, Any] = {
-            name: tuple(value) if isinstance(value, list) else value
-            for name, value in fields.pop("architecture").items()
-        }
+        if version == 1:
+            fields = format_1.migrated(fields)
         packings = {name: _packing(**entry) for name, entry in fields.pop("weights").items()}
-        manifest = Manifest(Contents(Architecture(**model), packings, fields.pop("vectors")), **fields)
-        if manifest.entries.keys() != manifest.contents.entry_sizes.keys() or set(manifest.modules.values()) - set(
-            manifest.files
-        ):
+        contents = Contents(ModelSpec.from_json(fields.pop("model")), packings, fields.pop("vectors"))
+        manifest = Manifest(contents=contents, **fields)
+        unchecked_modules = set(manifest.modules.values()) - manifest.files.keys()
+        if manifest.entries.keys() != contents.entry_sizes.keys() or unchecked_modules:
             raise ValueError("it lacks checksums")
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         reason = f"{error} is missing or unknown" if isinstance(error, KeyError) else error

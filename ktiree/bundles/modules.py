@@ -7,70 +7,48 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ktiree.bundles.reader import Bundle
-from ktiree.compiler import templates, toolchain
+from ktiree.compiler import toolchain
 from ktiree.compiler.operators import MOST_COMPILERS
 from ktiree.errors import CheckpointError, Error
 from ktiree.files import cache_folder, content_hash, writing_to_cache
-from ktiree.kvcache.block_tables import blocks_for
-from ktiree.kvcache.pages import PageFormat
-from ktiree.modeling.architecture import Architecture
 from ktiree.modeling.contents import Contents
+from ktiree.modeling.program import Build, EntryPoints, emit_program, program_hash
 from ktiree.progress import progress_bar
 from ktiree.runtime.buffers import Array
+from ktiree.runtime.device import Argument
 from ktiree.runtime.execution import ExecutionContext
 from ktiree.runtime.modules import Module
 from ktiree.targets import Target, runnable_targets
 from ktiree.threads import thread_pool
 from ktiree.version import __version__
 
-# Counts the changes to how a model's module is called, or to the layout of the cache that it is given.
+# Counts the changes to what an argument of a model's module means, such as the layout of the cache.
 MODULE_INTERFACE = 1
 
 
-class Build(NamedTuple):
+class ModelModule(NamedTuple):
+    """A model's loaded module, and how it is called."""
+
+    module: Module
     target: Target
-    staged: bool  # In stages, without the routed experts, which shards or other hosts run in between.
-    sparse: bool = False
+    entry_points: EntryPoints
 
-    @property
-    def name(self) -> str:
-        return self.target.label + "-staged" * self.staged + "-sparse" * self.sparse
-
-
-def full_cache_shape(model: Architecture) -> tuple[int, ...]:
-    """That of the default cache, for which a module may have a `decode` function."""
-    heads, *channels = model.cache_shape
-    return model.layers, blocks_for(model.max_positions), heads, PageFormat("f16", *channels).size
-
-
-def render_decoder(contents: Contents, build: Build) -> str:
-    contents = contents.without_experts() if build.staged else contents
-    model = contents.architecture
-    still_pairs = 0 if model.latent_rank else (model.head_dim - model.rotary_dim) // 2
-    return templates.render(
-        "decoder",
-        build.target,
-        {packing.layout for packing in contents.packings.values()},
-        model=model,
-        staged=build.staged,
-        sparse=build.sparse,
-        full_cache=build.target.tuned and not build.sparse and full_cache_shape(model),
-        packings=contents.packings,
-        vectors=contents.vectors,
-        rope_turns=[*model.rope_turns, *[0.0] * still_pairs],
-    )
+    def in_order(self, entry_point: str, arguments: Mapping[str, Argument]) -> list[Argument]:
+        """Those of the named arguments that an entry point takes."""
+        return [arguments[name] for name in self.entry_points[entry_point]]
 
 
 def cached_module(contents: Contents, build: Build, progress: bool) -> Path:
-    """Models with the same sizes and layouts share one."""
+    """The module's file in the cache, compiled first if need be. Models with equal sizes and layouts share one."""
     slot = _slot(contents, build)
     if module := _intact_module(slot):
         return module
     with writing_to_cache(slot):
         if module := _intact_module(slot):
             return module
+        unnamed = slot / "unnamed"
         with progress_bar(f"Compiling {build.name}", shown=progress, in_bytes=False):
-            toolchain.compile_module(render_decoder(contents, build), build.target, unnamed := slot / "unnamed")
+            toolchain.compile_module(emit_program(contents, build).mlir, build.target, unnamed)
         return unnamed.replace(slot / f"{content_hash(unnamed.read_bytes())}.vmfb")
 
 
@@ -84,6 +62,12 @@ def cached_modules(contents: Contents, builds: Sequence[Build], progress: bool) 
         ):
             list(pool.map(lambda build: cached_module(contents, build, False), missing))
     return {build: cached_module(contents, build, progress) for build in builds}
+
+
+def compiled_module(contents: Contents, build: Build, parameters: Mapping[str, Array], progress: bool) -> ModelModule:
+    """Loads the `cached_module`."""
+    module = Module(cached_module(contents, build, progress), parameters)
+    return ModelModule(module, build.target, module.argument_names())
 
 
 def bundled_targets(bundle: Bundle) -> list[Target]:
@@ -105,7 +89,7 @@ def best_bundled_target(bundle: Bundle, execution: ExecutionContext) -> Target:
 
 def bundled_module(
     bundle: Bundle, build: Build, parameters: Mapping[str, Array], execution: ExecutionContext, progress: bool
-) -> Module:
+) -> ModelModule:
     """The bundle's own or, if that cannot be used, one that is compiled now."""
     try:
         return stored_module(bundle, build, parameters, execution)
@@ -113,18 +97,21 @@ def bundled_module(
         if not (_intact_module(_slot(bundle.contents, build)) or toolchain.is_installed("iree.compiler")):
             raise
         warnings.warn(f"{refusal}. Meanwhile, one that is rebuilt in the cache stands in", stacklevel=4)
-    return Module(cached_module(bundle.contents, build, progress), parameters)
+    return compiled_module(bundle.contents, build, parameters, progress)
 
 
-def stored_module(bundle: Bundle, build: Build, parameters: Mapping[str, Array], execution: ExecutionContext) -> Module:
+def stored_module(
+    bundle: Bundle, build: Build, parameters: Mapping[str, Array], execution: ExecutionContext
+) -> ModelModule:
     manifest, remedy = bundle.manifest, _rebuilding(bundle, bundle.manifest.targets) + " --sparse" * build.sparse
     if build.name not in manifest.modules:
         raise CheckpointError(f"{bundle.folder} has no {build.name} module; {remedy}")
     if manifest.module_interface == MODULE_INTERFACE:
         execution.workers.start()  # So that a closed runtime is not taken for a bad module.
         with contextlib.suppress(Error):
-            execution.workers.load(module := Module(bundle.folder / manifest.modules[build.name], parameters))
-            return module
+            module = Module(bundle.folder / manifest.modules[build.name], parameters)
+            execution.workers.load(module)
+            return ModelModule(module, build.target, manifest.entry_points[build.name])
     raise CheckpointError(
         f"the {build.name} module of {bundle.folder} was built by ktiree {manifest.built_by['ktiree']} with IREE "
         f"{manifest.built_by['iree']}, and ktiree {__version__} with IREE {toolchain.iree_version()} cannot run it; "
@@ -138,9 +125,7 @@ def _rebuilding(bundle: Bundle, labels: list[str]) -> str:
 
 
 def _slot(contents: Contents, build: Build) -> Path:
-    # Rendering is slower than hashing what goes into it.
-    described = repr(contents.without_experts() if build.staged else contents)
-    key = content_hash(__version__, templates.sources_hash(), toolchain.toolchain_hash(build.target), described)
+    key = content_hash(program_hash(contents, build), toolchain.toolchain_hash(build.target))
     return cache_folder() / "modules" / f"{build.name}-{key}"
 
 

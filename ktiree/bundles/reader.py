@@ -14,8 +14,11 @@ from ktiree.checkpoints.safetensors.vocabulary import read_tokenizer
 from ktiree.checkpoints.small_files import read_json
 from ktiree.errors import ArgumentError, CheckpointError
 from ktiree.files import Memo, file_checksum, stamp
-from ktiree.modeling.contents import expert_names
+from ktiree.modeling.contents import WHOLE_ENTRY, expert_names
 from ktiree.progress import progress_bar
+from ktiree.runtime.buffers import Array
+from ktiree.runtime.execution import ExecutionContext
+from ktiree.runtime.numa import copy_on, reserve_on
 from ktiree.text.vocabulary import Vocabulary
 from ktiree.threads import thread_pool
 from ktiree.weights.weight import Weight
@@ -62,10 +65,11 @@ class Bundle:
         for name, checksum in self.manifest.files.items():
             if file_checksum(path := self._file(name)) != checksum:
                 raise _fails_checksum(path)
-        self._archive = Archive(self.contents.entry_sizes)
+        self._archive = Archive(self.contents, self.manifest.format_version)
         self._memory = self._archive.map(weights := self._file(WEIGHTS_FILE))
         self._data = np.frombuffer(self._memory, np.uint8)
-        self.entries = self._archive.entries(self._data)
+        self._whole = self._data[self._archive.data_at :]
+        self.entries = self.contents.entries(self._whole)
         self._passed = False
         self.checked = Memo("checked", stamp(weights), self.manifest.entries)
 
@@ -98,6 +102,23 @@ class Bundle:
             for array, (shape, dtype) in packing.arrays.items()
         }
         return Weight(packing, **arrays)
+
+    def parameters(self, execution: ExecutionContext, *, staged: bool) -> dict[str, Array]:
+        """What a module reads: the mapped weights or, if it is staged, a copy of them without the experts.
+
+        Modules of format 1 read the entries one by one, and later ones read the whole.
+        """
+        if not staged:
+            return self.entries | {WHOLE_ENTRY: self._whole}
+        contents = self.contents.without_experts()
+        size = max(span.stop for span in contents.entry_spans.values())
+        # All cores read these, so they are spread over the shards' nodes.
+        whole = reserve_on(execution.whole.nodes if len(execution.shards) > 1 else (), (size,), np.uint8)
+        entries = contents.entries(whole)
+        for name, entry in entries.items():
+            copy_on(execution.whole, [entry], [self.entries[name]])
+            self.release()
+        return entries | {WHOLE_ENTRY: whole}
 
     def experts(self, layer: int) -> list[Weight]:
         return [self.weight(name) for name in expert_names(layer)]

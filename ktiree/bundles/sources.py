@@ -6,6 +6,7 @@ import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from ktiree.bundles import format_1
 from ktiree.bundles.manifest import FORMAT_VERSION
 from ktiree.bundles.reader import Bundle, find_bundle
 from ktiree.checkpoints.checkpoint import Checkpoint
@@ -34,6 +35,7 @@ class Source:
     vocabulary: Vocabulary
     parts: dict[str, Callable[[], Pieces]]  # Each fills whole entries.
     fingerprint: Callable[[], str]
+    former_identity: Callable[[dict[str, int]], str]  # Given the checksums of the entries.
 
 
 def find_source(model: str, weights: str | None, execution: ExecutionContext) -> Source:
@@ -57,7 +59,12 @@ def checkpoint_source(
     parts: dict[str, Callable[[], Pieces]] = {"vectors": lambda: iter(found.vectors.items())}
     parts |= {name: functools.partial(packed, name) for name in found.plans}
     return Source(
-        found.contents, weights, checkpoint.vocabulary(), parts, lambda: fingerprint(checkpoint, weights, share)
+        found.contents,
+        weights,
+        checkpoint.vocabulary(),
+        parts,
+        lambda: fingerprint(checkpoint, weights, share),
+        functools.partial(format_1.identity, found.config),
     )
 
 
@@ -69,16 +76,24 @@ def _bundle_source(bundle: Bundle) -> Source:
         return ((name, entry[start : start + PIECE_BYTES]) for start in range(0, entry.size, PIECE_BYTES))
 
     parts: dict[str, Callable[[], Pieces]] = {name: functools.partial(copied, name) for name in bundle.entries}
-    held, checksums = bundle.manifest.requested_weights, repr(bundle.manifest.entries)
-    return Source(bundle.contents, held, bundle.vocabulary(), parts, lambda: content_hash(checksums))
+    manifest = bundle.manifest
+    return Source(
+        bundle.contents,
+        manifest.requested_weights,
+        bundle.vocabulary(),
+        parts,
+        lambda: content_hash(manifest.identity, str(FORMAT_VERSION)),
+        lambda entries: manifest.former_identity,
+    )
 
 
 def fingerprint(checkpoint: Checkpoint, weights: str | None, share: Share | None) -> str:
     """Changes with the checkpoint's weights and config, and with whatever decides the bytes that they are packed to."""
-    model, family = checkpoint.describe()
+    config, family = checkpoint.describe()
     facts = {
         "files": [(file.name, stamp(file)) for file in checkpoint.files],
-        "model": dataclasses.asdict(model),
+        "config": dataclasses.asdict(config),
+        "model": config.spec().to_json(),
         "family": dataclasses.asdict(family),
         "weights": weights,
         "share": share,

@@ -15,8 +15,8 @@ from pathlib import Path
 import numpy as np
 
 from ktiree.bundles.archive import Archive, as_bytes, prepare_huge_pages, write_at
-from ktiree.bundles.manifest import Manifest
-from ktiree.bundles.modules import MODULE_INTERFACE, Build, cached_modules, render_decoder
+from ktiree.bundles.manifest import FORMAT_VERSION, Manifest
+from ktiree.bundles.modules import MODULE_INTERFACE, cached_modules
 from ktiree.bundles.reader import (
     JOURNAL_FILE,
     MANIFEST_FILE,
@@ -30,6 +30,7 @@ from ktiree.bundles.sources import PIECE_BYTES, Source
 from ktiree.compiler import toolchain
 from ktiree.errors import ArgumentError, CheckpointError, Error
 from ktiree.files import LOCK_FILE, Memo, file_checksum, locked
+from ktiree.modeling.program import Build, Program, emit_program
 from ktiree.progress import Report, progress_bar
 from ktiree.runtime.buffers import Array
 from ktiree.version import __version__
@@ -55,7 +56,7 @@ class _Writer:
     def __init__(self, source: Source, folder: Path, builds: Sequence[Build], progress: bool) -> None:
         self._source, self._folder, self._builds, self._progress = source, folder, builds, progress
         self._key, self._journal = source.fingerprint(), folder / JOURNAL_FILE
-        self._archive = Archive(source.contents.entry_sizes)
+        self._archive = Archive(source.contents, FORMAT_VERSION)
 
     def write(self) -> Bundle:
         folder = self._folder
@@ -71,16 +72,24 @@ class _Writer:
 
         # Compiling comes first, so that a missing compiler shows before an hour of packing.
         modules = cached_modules(self._source.contents, self._builds, self._progress)
+        programs = {build: emit_program(self._source.contents, build) for build in modules}
         done = self._resume()
-        files = {name: self._write_file(name, content) for name, content in self._small_files(modules)}
+        files = {name: self._write_file(name, content) for name, content in self._small_files(modules, programs)}
         with progress_bar("Packing", shown=self._progress) as report:
             entries = self._write_weights(done, report)
         if self._source.fingerprint() != self._key:
             raise CheckpointError("the checkpoint changed while it was being read; try again")
-        versions = {"ktiree": __version__, "iree": toolchain.iree_version()}
-        names = {build.name: f"modules/{build.name}.vmfb" for build in modules}
         manifest = Manifest(
-            self._source.contents, self._source.requested_weights, versions, MODULE_INTERFACE, names, files, entries
+            format_version=FORMAT_VERSION,
+            contents=self._source.contents,
+            requested_weights=self._source.requested_weights,
+            built_by={"ktiree": __version__, "iree": toolchain.iree_version()},
+            module_interface=MODULE_INTERFACE,
+            modules={build.name: f"modules/{build.name}.vmfb" for build in modules},
+            entry_points={build.name: program.entry_points for build, program in programs.items()},
+            files=files,
+            entries=entries,
+            former_identity=self._source.former_identity(entries),
         )
         self._write_file(partial := f"{MANIFEST_FILE}.partial", manifest.to_json().encode())
         self._made(manifest).record()
@@ -159,7 +168,7 @@ class _Writer:
         report(total, total)
         return {name: entries[name] for name in archive.sizes}
 
-    def _small_files(self, modules: dict[Build, Path]) -> Iterator[tuple[str, bytes]]:
+    def _small_files(self, modules: dict[Build, Path], programs: dict[Build, Program]) -> Iterator[tuple[str, bytes]]:
         text = dict(vars(self._source.vocabulary))
         missing = isinstance(tokenizer := text.pop("tokenizer"), str)
         if not missing:
@@ -167,7 +176,7 @@ class _Writer:
         yield TEXT_FILE, json.dumps(text | {"why_no_tokenizer": tokenizer if missing else None}, indent=1).encode()
         yield "requirements.txt", _requirements().encode()
         for build, module in modules.items():
-            yield f"modules/{build.name}.mlir", render_decoder(self._source.contents, build).encode()
+            yield f"modules/{build.name}.mlir", programs[build].mlir.encode()
             yield f"modules/{build.name}.vmfb", module.read_bytes()
 
     def _write_file(self, name: str, content: bytes) -> str:

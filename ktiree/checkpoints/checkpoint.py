@@ -17,7 +17,7 @@ from ktiree.checkpoints.small_files import read_json
 from ktiree.checkpoints.stored import merged
 from ktiree.checkpoints.tensors import Tensors
 from ktiree.errors import ArgumentError, CheckpointError
-from ktiree.modeling.architecture import Architecture
+from ktiree.modeling.config import ModelConfig
 from ktiree.modeling.families import Family
 from ktiree.text.vocabulary import Vocabulary
 from ktiree.weights.schemes import Settings
@@ -33,7 +33,7 @@ class Checkpoint(abc.ABC):
         """The keys of `config.json` that it has, for any family."""
 
     @abc.abstractmethod
-    def describe(self) -> tuple[Architecture, Family]: ...
+    def describe(self) -> tuple[ModelConfig, Family]: ...
 
     @abc.abstractmethod
     def tensors(self) -> Tensors: ...
@@ -60,7 +60,7 @@ class SafetensorsCheckpoint(Checkpoint):
         config = read_json(self.path / "config.json", optional=True)
         return config | text if isinstance(text := config.get("text_config"), dict) else config
 
-    def describe(self) -> tuple[Architecture, Family]:
+    def describe(self) -> tuple[ModelConfig, Family]:
         return read_config(self.path)
 
     def tensors(self) -> Tensors:
@@ -86,7 +86,7 @@ class GgufCheckpoint(Checkpoint):
     def config(self) -> dict[str, Any]:
         return {"num_experts": self._metadata.get(f"{self._metadata.get('general.architecture')}.expert_count")}
 
-    def describe(self) -> tuple[Architecture, Family]:
+    def describe(self) -> tuple[ModelConfig, Family]:
         with self.blamed():
             return read_metadata(self._metadata, self._tensors)
 

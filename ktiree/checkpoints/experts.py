@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from ktiree.checkpoints.tensors import Tensors
 from ktiree.errors import ArgumentError
-from ktiree.modeling.architecture import MOST_EXPERTS
+from ktiree.modeling.config import MOST_EXPERTS
 from ktiree.weights.matrix import Matrix
 from ktiree.weights.pack import Plan, plan_import
 

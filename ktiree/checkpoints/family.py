@@ -7,11 +7,11 @@ from ktiree import arguments
 from ktiree.checkpoints.safetensors.quantization import read_settings
 from ktiree.checkpoints.small_files import read_json
 from ktiree.errors import ArgumentError, CheckpointError
-from ktiree.modeling.architecture import Architecture, checked_architecture
+from ktiree.modeling.config import ModelConfig, checked_config
 from ktiree.modeling.families import Family, family_descriptions, listed
 
 
-def read_config(folder: Path) -> tuple[Architecture, Family]:
+def read_config(folder: Path) -> tuple[ModelConfig, Family]:
     path = folder / "config.json"
     config = read_json(path)
     families = family_descriptions()
@@ -28,11 +28,11 @@ def read_config(folder: Path) -> tuple[Architecture, Family]:
         values = description["defaults"] | {
             field: config[key] for field, key in keys.items() if config.get(key) is not None
         }
-        architecture = checked_architecture(values, keys, rope | {"rope_theta": values["rope_theta"]})
+        model = checked_config(values, keys, rope | {"rope_theta": values["rope_theta"]})
     except ArgumentError as error:
         raise CheckpointError(f"{path}: {error}") from None
     names = {role: listed(stems) for role, stems in description["tensors"].items()}
-    return architecture, Family(names, bool(values.get("interleaves_rope")))
+    return model, Family(names, bool(values.get("interleaves_rope")))
 
 
 def _refuse_missing_features(config: dict[str, Any], required: dict[str, Any]) -> None:

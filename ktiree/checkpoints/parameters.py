@@ -10,6 +10,7 @@ from ktiree.checkpoints.experts import find_experts, plan_gated
 from ktiree.errors import ArgumentError
 from ktiree.layouts import FORMATS, PADDING
 from ktiree.modeling.contents import Contents
+from ktiree.modeling.spec import GroupedAttention, LatentAttention, MixtureOfExperts, Mlp, Rope, SigmoidRouter
 from ktiree.runtime.buffers import Array
 from ktiree.runtime.execution import ExecutionContext
 from ktiree.weights.matrix import Matrix
@@ -32,7 +33,8 @@ class Parameters:
         self, checkpoint: Checkpoint, weights: str | None, execution: ExecutionContext, share: Share | None
     ) -> None:
         self._weights, self._execution, self._share = weights, execution, share
-        self._model, self._family = checkpoint.describe()
+        self.config, self._family = checkpoint.describe()
+        self._model = self.config.spec()
         self._tensors = checkpoint.tensors()
         self._layer: int | None = None
         self.vectors: dict[str, Array] = {}
@@ -49,61 +51,60 @@ class Parameters:
         self._add("embedding", self._matrix("embedding", model.vocabulary, hidden))
         if self.plans["embedding"].packing.reordered:  # Its rows are looked up as they are packed.
             self.plans["embedding"] = plan_as(self.plans["embedding"].matrices, (), "f16")
-        for layer in range(model.layers):
-            self._layer = layer
+        for index, layer in enumerate(model.layers):
+            self._layer = index
             self._add_vector("attention_norm", hidden)
-            if model.latent_rank:
-                self._add_latent_attention()
+            if isinstance(layer.mixer, LatentAttention):
+                self._add_latent_attention(layer.mixer)
             else:
-                self._add_attention()
-            self._add_projection(
-                "output", hidden, model.query_heads * (model.value_dim or model.head_dim), model.output_bias
-            )
+                self._add_grouped_attention(layer.mixer)
             self._add_vector("ffn_norm", hidden)
-            if layer in model.dense_layers:
-                self._add_mlp("", model.intermediate)
+            if isinstance(layer.ffn, Mlp):
+                self._add_mlp("", layer.ffn.intermediate)
             else:
-                self._add_experts(layer)
+                self._add_experts(index, layer.ffn)
         self._layer = None
         self._add_vector("final_norm", hidden)
         if not model.tied_embedding:
             self._add("head", self._matrix("head", model.vocabulary, hidden))
 
-    def _add_attention(self) -> None:
-        model, size = self._model, self._model.head_dim
+    def _add_grouped_attention(self, spec: GroupedAttention) -> None:
+        hidden, size = self._model.hidden, spec.head_dim
         # The kernels pair channel i with i + size / 2. Those that do not rotate end each half, and stand still.
-        still = np.arange(model.rotary_dim, size).reshape(2, -1)
-        channels = np.concatenate([self._rotary_order().reshape(2, -1), still], axis=1).reshape(-1)
-        for role, heads in [("query", model.query_heads), ("key", model.kv_heads)]:
+        still = np.arange(spec.rope.channels, size).reshape(2, -1)
+        channels = np.concatenate([self._rotary_order(spec.rope).reshape(2, -1), still], axis=1).reshape(-1)
+        for role, heads in [("query", spec.query_heads), ("key", spec.kv_heads)]:
             order = _of_each_head(channels, heads, size)
-            self._add_projection(role, heads * size, model.hidden, model.input_biases, order)
-            if model.head_norms or model.row_norms:
-                norm_order = channels if model.head_norms else order
+            self._add_projection(role, heads * size, hidden, spec.qkv_biases, order)
+            if spec.head_norm or spec.row_norm:
+                norm_order = channels if spec.head_norm else order
                 self._add_vector(f"{role}_norm", len(norm_order), norm_order)
-        self._add_projection("value", model.kv_heads * size, model.hidden, model.input_biases)
+        self._add_projection("value", spec.kv_heads * size, hidden, spec.qkv_biases)
+        self._add_projection("output", hidden, spec.query_heads * size, spec.output_bias)
 
-    def _add_latent_attention(self) -> None:
-        model, heads, rank = self._model, self._model.query_heads, self._model.latent_rank
-        size, plain = model.head_dim, model.head_dim - model.rotary_dim
-        if model.query_rank:
-            self._add_projection("query_latent", model.query_rank, model.hidden)
-            self._add_vector("query_latent_norm", model.query_rank)
-        query = self._matrix("query", heads * size, model.query_rank or model.hidden)
+    def _add_latent_attention(self, spec: LatentAttention) -> None:
+        hidden, heads, rank, plain = self._model.hidden, spec.query_heads, spec.latent_rank, spec.plain_dim
+        size, rotary_order = plain + spec.rope.channels, self._rotary_order(spec.rope)
+        if spec.query_rank:
+            self._add_projection("query_latent", spec.query_rank, hidden)
+            self._add_vector("query_latent_norm", spec.query_rank)
+        query = self._matrix("query", heads * size, spec.query_rank or hidden)
         self._add("query", query.rows(_of_each_head(np.arange(plain), heads, size)))
-        self._add("rotary_query", query.rows(_of_each_head(plain + self._rotary_order(), heads, size)))
-        latent = self._matrix("latent", rank + model.rotary_dim, model.hidden)
+        self._add("rotary_query", query.rows(_of_each_head(plain + rotary_order, heads, size)))
+        latent = self._matrix("latent", rank + spec.rope.channels, hidden)
         self._add("latent", latent.rows(range(rank)))
-        self._add("rotary_key", latent.rows(rank + self._rotary_order()))
+        self._add("rotary_key", latent.rows(rank + rotary_order))
         self._add_vector("latent_norm", rank)
 
         # Keys and values are never expanded. Each head's key matrix, transposed, takes its query to the latents.
         if self._tensors.first_of(self._stems("key_value")) or not self._tensors.first_of(self._stems("key")):
-            both = self._matrix("key_value", heads * (step := plain + model.value_dim), rank)
+            step = plain + spec.value_dim
+            both = self._matrix("key_value", heads * step, rank)
             starts = range(0, heads * step, step)
             keys = [as_floats(both.rows(range(at, at + plain)), self._execution, transposed=True) for at in starts]
             values = [both.rows(range(at + plain, at + step)) for at in starts]
         else:
-            keys, values = self._stack("key", heads, rank, plain), self._stack("value", heads, model.value_dim, rank)
+            keys, values = self._stack("key", heads, rank, plain), self._stack("value", heads, spec.value_dim, rank)
         for role, stack in [("key", keys), ("value", values)]:
             if stack[0].columns is not None:
                 stack = [as_floats(matrix, self._execution) for matrix in stack]
@@ -111,22 +112,23 @@ class Parameters:
             if format and FORMATS[format].scale and stack[0].shape[1] % PADDING:
                 format = None
             self.plans[self._name(role)] = plan_import(stack, (heads,), format)
+        self._add_projection("output", hidden, heads * spec.value_dim, spec.output_bias)
 
-    def _add_experts(self, layer: int) -> None:
-        model = self._model
+    def _add_experts(self, layer: int, spec: MixtureOfExperts) -> None:
+        hidden = self._model.hidden
         # Rounding a score can change which experts run.
-        self.plans[self._name("router")] = plan_as([self._matrix("router", model.experts, model.hidden)], (), "f32")
-        if model.sigmoid_routes:
-            self._add_vector("route_bias", model.experts)
-        stacks = find_experts(self._tensors, layer, model.experts)
-        _require_shape(stacks[0][0].name, stacks[0][0].shape, (model.expert_intermediate, model.hidden))
+        self.plans[self._name("router")] = plan_as([self._matrix("router", spec.experts, hidden)], (), "f32")
+        if isinstance(spec.router, SigmoidRouter):
+            self._add_vector("route_bias", spec.experts)
+        stacks = find_experts(self._tensors, layer, spec.experts)
+        _require_shape(stacks[0][0].name, stacks[0][0].shape, (spec.expert.intermediate, hidden))
         if self._share is not None:
             stacks = [[stack[expert] for expert in self._share[layer]] for stack in stacks]
         self._add_gated("", stacks, (len(stacks[0]),))
-        if model.shared_intermediate:
-            self._add_mlp("shared_", model.shared_intermediate)
-            if model.gates_shared:
-                self._add_vector("shared_router", model.hidden)
+        if spec.shared_expert:
+            self._add_mlp("shared_", spec.shared_expert.intermediate)
+            if spec.gates_shared_expert:
+                self._add_vector("shared_router", hidden)
 
     def _add_mlp(self, prefix: str, intermediate: int) -> None:
         shapes = [(intermediate, self._model.hidden)] * 2 + [(self._model.hidden, intermediate)]
@@ -188,15 +190,16 @@ class Parameters:
     def _format(self, role: str) -> str | None:
         return "int8" if self._weights == "int4" and role in _SENSITIVE_ROLES else self._weights
 
-    def _rotary_order(self) -> Array:
+    def _rotary_order(self, rope: Rope) -> Array:
         """The first channel of each rotary pair, and then the second of each."""
-        channels = np.arange(self._model.rotary_dim)
+        channels = np.arange(rope.channels)
         return channels.reshape(-1, 2).T.reshape(-1) if self._family.interleaves_rope else channels
 
     def _refuse_other_tensors(self) -> None:
         # Layers past the last are for speculation, and other heads than the language model's are not run.
         for name in sorted(self._tensors.stored.keys() - self._tensors.used):
-            matters = int(match[1]) < self._model.layers if (match := _LAYER.search(name)) else "norm" in name
+            layer = _LAYER.search(name)
+            matters = int(layer[1]) < len(self._model.layers) if layer else "norm" in name
             if matters and not _HARMLESS.search(name):
                 raise ArgumentError(
                     f"the tensor {name} belongs to a feature that ktiree lacks, or that the config leaves out"

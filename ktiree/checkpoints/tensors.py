@@ -6,7 +6,7 @@ import numpy as np
 
 from ktiree.checkpoints.stored import StoredTensor
 from ktiree.errors import ArgumentError
-from ktiree.modeling.architecture import MOST_EXPERTS
+from ktiree.modeling.config import MOST_EXPERTS
 from ktiree.runtime.buffers import FLOAT_NAMES, FLOAT_TYPES, Array
 from ktiree.weights.gguf_types import gguf_matrix
 from ktiree.weights.matrix import Matrix

@@ -40,14 +40,16 @@ def read_requests(path: Path, *, raw: bool, preamble: str) -> dict[int, dict[str
 
 def answer_all(model: "Model", requests: dict[int, dict[str, Any]], settings: dict[str, Any]) -> None:
     """Prints a line for each in order, and fails at the end if any was refused."""
+    from ktiree.engine.model import in_batch, parts_of
+
     labels = [{"id": request.pop("id", number)} for number, request in requests.items()]
     start, tokens, refused = time.perf_counter(), 0, 0
-    outcomes = model._in_batch(list(requests.values()), settings, return_errors=True)
+    outcomes = in_batch(parts_of(model), list(requests.values()), settings, return_errors=True)
     for label, outcome in zip(labels, outcomes, strict=True):
         if isinstance(outcome, Error):
             answer, refused = {"error": str(outcome)}, refused + 1
         else:
-            answer = {"text": "".join(outcome.pieces), "finish": "stop" if outcome.statistics.ended else "length"}
+            answer = {"text": outcome.text, "finish": "stop" if outcome.statistics.ended else "length"}
             tokens += len(outcome.tokens) - outcome.prompt_length
         print(json.dumps(label | answer), flush=True)
     rate = tokens / (time.perf_counter() - start)

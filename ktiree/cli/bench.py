@@ -24,6 +24,7 @@ def bench(
 ) -> None:
     """Time a model's prefill of 512 tokens and its decoding, or one expert layer. Figures are medians."""
     from ktiree.cli import profiles, workloads
+    from ktiree.engine.model import parts_of
 
     if profile and shards not in (None, 1):
         raise ktiree.ArgumentError("--profile runs on one shard; leave out --shards")
@@ -43,7 +44,7 @@ def bench(
         facts |= profiles.layer_profiles(layer) if profile else {}
     else:
         loaded = ktiree.load(model, weights=weights, runtime=runtime)
-        facts |= {"target": loaded._decoder.target.name, "model": model, "weights": weights or "original"}
+        facts |= {"target": parts_of(loaded).runner.target.name, "model": model, "weights": weights or "original"}
         for name, rate in [("prefill", workloads.prefill_rate), ("decode", workloads.decode_rate)]:
             facts[f"{name}_tokens_per_s"] = round(statistics.median(rate(loaded) for _ in range(_ROUNDS)), 1)
         facts |= profiles.model_profiles(loaded) if profile else {}

@@ -52,31 +52,33 @@ def bundle(
     sparse: Annotated[bool, typer.Option("--sparse", help="Add the modules for sparse attention.")] = False,
 ) -> None:
     """Pack and compile a model into a folder that runs with no compiler. Run it again to resume."""
-    from ktiree.bundles.modules import Build
     from ktiree.bundles.sources import find_source
     from ktiree.bundles.writer import write_bundle
     from ktiree.compiler.tuning import targets_to_compile
+    from ktiree.modeling.program import Build
     from ktiree.runtime.runtime import Runtime, execution_of
 
     chosen = targets_to_compile(targets or [], cpu)
     source = find_source(model, weights, execution_of(Runtime(threads=threads)))
-    kinds = (False, True) if source.contents.architecture.routed_layers else (False,)
+    kinds = (False, True) if source.contents.model.routed_layers else (False,)
     builds = [Build(*each) for each in itertools.product(chosen, kinds, (False, True) if sparse else (False,))]
     print(f"Bundled {write_bundle(source, output, builds, progress=True)}.")
 
 
 def verify(folder: Annotated[Path, typer.Argument(help="A bundle.")]) -> None:
     """Check every byte of a bundle, and load the modules that this CPU runs."""
-    from ktiree.bundles.modules import Build, bundled_targets, stored_module
+    from ktiree.bundles.modules import bundled_targets, stored_module
     from ktiree.bundles.reader import find_bundle
+    from ktiree.modeling.program import Build
     from ktiree.runtime.runtime import execution_of
 
     if not (found := find_bundle(folder)):
         raise ArgumentError(f"{folder} is not a bundle: it has no manifest.json and weights.irpa")
     found.verify(progress=True)
     found.vocabulary()
-    for target in (usable := bundled_targets(found)):
+    usable, execution = bundled_targets(found), execution_of(None)
+    for target in usable:
         for build in (Build(target, *each) for each in itertools.product((False, True), repeat=2)):
             if build.name in found.manifest.modules:
-                stored_module(found, build, found.entries, execution_of(None))
+                stored_module(found, build, found.parameters(execution, staged=build.staged), execution)
     print(f"Intact: {found}. This CPU runs {usable[0].label if usable else 'none of them'}.")

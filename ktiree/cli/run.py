@@ -112,12 +112,14 @@ def run(
 
 
 def _show(reply: "Stream") -> str:
+    from ktiree.engine.model import statistics_of
+
     pieces = []
     for piece in reply:
         print(piece, end="", flush=True)
         pieces.append(piece)
     print(flush=True)
-    speeds = reply._statistics
+    speeds = statistics_of(reply)
     print(
         f"[prefill: {speeds.prefilled} tokens, {speeds.prefill_tokens_per_s:.0f}/s; "
         f"decode: {speeds.decoded} tokens, {speeds.decode_tokens_per_s:.1f}/s"

@@ -8,6 +8,7 @@ import numpy as np
 
 import ktiree
 from ktiree.engine.generation import Generation, Statistics
+from ktiree.engine.model import parts_of
 from ktiree.ops.sampling import Sampler
 from ktiree.runtime.buffers import FLOAT_TYPES, Array
 
@@ -82,23 +83,23 @@ def decode_rate(model: "ktiree.Model", depth: int = 1) -> float:
 def batch_decode_rate(model: "ktiree.Model", requests: int) -> float:
     """The tokens per second of all requests together."""
     jobs = [_job(model, 0, 8, DECODE_TOKENS + 1) for _ in range(requests)]
-    with model._engine.running(jobs):
-        for job in jobs:
-            model._engine.finish(job)
+    with parts_of(model).engine.running(jobs) as handles:
+        for handle in handles:
+            handle.wait()
     return sum(job.statistics.decode_tokens_per_s for job in jobs)
 
 
 def _generate(model: "ktiree.Model", *sizes: int) -> Statistics:
-    with model._engine.running([job := _job(model, *sizes)]):
-        model._engine.finish(job)
+    job = _job(model, *sizes)
+    parts_of(model).engine.run(job)
     return job.statistics
 
 
 def _job(model: "ktiree.Model", same_tokens: int, other_tokens: int, new_tokens: int) -> Generation:
     """The prompt begins with the same tokens each time, which stay in the cache, and goes on with others."""
-    decoder = model._decoder
+    engine = parts_of(model).engine
     parts = [(np.random.default_rng(0), same_tokens), (_random, other_tokens)]
-    tokens = np.concatenate([random.integers(decoder.architecture.vocabulary, size=size) for random, size in parts])
-    prompt = tokens[: decoder.context].tolist()
-    limit = min(new_tokens, decoder.context - len(prompt) + 1)
-    return Generation(prompt, Sampler(runtime=decoder.execution, temperature=0), limit)
+    tokens = np.concatenate([random.integers(engine.runner.model.vocabulary, size=size) for random, size in parts])
+    prompt = tokens[: engine.context].tolist()
+    limit = min(new_tokens, engine.context - len(prompt) + 1)
+    return Generation(prompt, Sampler(runtime=engine.runner.execution, temperature=0), limit)

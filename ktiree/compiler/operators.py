@@ -5,15 +5,28 @@ from pathlib import Path
 
 from ktiree.compiler import templates, toolchain
 from ktiree.files import BUILT_KERNELS
-from ktiree.targets import Target
+from ktiree.targets import TARGETS, Target
 from ktiree.threads import thread_pool
 
-OPERATOR_MODULES = ("matmul", "attention", "rows", "sampling", "serving", "packing")
+_WITH_MICROKERNELS = ("matmul", "attention")
+OPERATOR_MODULES = (*_WITH_MICROKERNELS, "rows", "sampling", "serving", "packing")  # The slowest to compile first.
 MOST_COMPILERS = 8  # Each takes hundreds of megabytes.
+
+
+def building_target(name: str, target: Target) -> Target:
+    """The target whose build of a module `target` runs.
+
+    Targets with the same vectors differ only in what their microkernels use, so they share the other modules.
+    """
+    if name in _WITH_MICROKERNELS or not target.tuned or target not in TARGETS:
+        return target
+    level = target.architecture, target.llvm_cpu
+    return [each for each in TARGETS if each.tuned and (each.architecture, each.llvm_cpu) == level][-1]
 
 
 def build_operator_module(name: str, target: Target) -> Path:
     """Compiles a module, unless the same sources, flags and compiler have been built already."""
+    target = building_target(name, target)
     mlir = templates.render(name, target)
     output = BUILT_KERNELS / target.name / f"{name}-{toolchain.module_hash(mlir, target)}.vmfb"
     if not output.exists():
@@ -25,9 +38,16 @@ def build_operator_module(name: str, target: Target) -> Path:
 
 def build_all(targets: Sequence[Target], microkernels_only: Sequence[Target] = ()) -> list[Path]:
     """Builds the microkernels and the operator modules of each target, and lists the files."""
+    modules = dict.fromkeys((name, building_target(name, target)) for name in OPERATOR_MODULES for target in targets)
     with thread_pool(MOST_COMPILERS) as pool:
-        bitcode = list(
-            pool.map(toolchain.build_bitcode, {target for target in [*targets, *microkernels_only] if target.tuned})
-        )
-        jobs = [pool.submit(build_operator_module, name, target) for name in OPERATOR_MODULES for target in targets]
-        return bitcode + [job.result() for job in jobs]
+        tuned = dict.fromkeys(target for target in [*targets, *microkernels_only] if target.tuned)
+        bitcode = {target: pool.submit(toolchain.build_bitcode, target) for target in tuned}
+
+        def build(name: str, target: Target) -> Path:
+            if name in _WITH_MICROKERNELS and target.tuned:
+                bitcode[target].result()
+            return build_operator_module(name, target)
+
+        # The generic target's modules take longest, and need no bitcode.
+        jobs = [pool.submit(build, *module) for module in sorted(modules, key=lambda module: module[1].tuned)]
+        return [job.result() for job in [*bitcode.values(), *jobs]]

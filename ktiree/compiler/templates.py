@@ -11,6 +11,9 @@ from ktiree.files import KERNEL_SOURCES, content_hash
 from ktiree.layouts import LAYOUTS, SEGMENT_BLOCKS, Layout
 from ktiree.targets import Target
 
+# The 32-bit words that a group of 32 activations takes in each encoding. Their number tells kernels which it is.
+INT8_WORDS, BF16_WORDS, F32_WORDS = 12, 16, 32
+
 
 def render(module: str, target: Target, layouts: Collection[Layout] = LAYOUTS.values(), **values: Any) -> str:
     """The MLIR of `kernels_mlir/modules/<module>.mlir` for `target`, with matmuls for `layouts`."""
@@ -23,6 +26,13 @@ def sources_hash() -> str:
     """Changes with everything that `render` reads, and is much quicker."""
     sources = [*sorted(KERNEL_SOURCES.rglob("*.mlir")), KERNEL_SOURCES / "layouts.toml", Path(__file__)]
     return content_hash(str(SEGMENT_BLOCKS), *(path.read_bytes() for path in sources))
+
+
+def encoded_words(layout: Layout, target: Target) -> int:
+    """The encoding in which a target's microkernels read the activations for weights of this layout."""
+    if layout.is_integer:
+        return INT8_WORDS
+    return BF16_WORDS if layout.element in ("bf16", "f8E4M3FN") and target.multiplies_bf16 else F32_WORDS
 
 
 def loops(equation: str) -> str:
@@ -49,4 +59,5 @@ def _environment(target: Target, layouts: tuple[Layout, ...]) -> jinja2.Environm
         keep_trailing_newline=True,
     )
     environment.globals.update(loops=loops, layouts=layouts, target=target, segment_blocks=SEGMENT_BLOCKS)
+    environment.globals.update(encoded_words=encoded_words, int8_words=INT8_WORDS, bf16_words=BF16_WORDS)
     return environment

@@ -29,7 +29,12 @@ _IREE_FLAGS = [
     "--iree-opt-const-expr-hoisting=false",
     "--iree-opt-const-eval=false",
     "--iree-input-demote-f64-to-f32=false",
+    "--verify=false",  # The input is still verified. Doing so after every pass would take a third of the time.
 ]
+
+# The attribute of a function that has many callers, and should be cut into dispatches once for them all.
+SHARED_FUNCTION = "ktiree.shared"
+_NEVER_INLINED = "inlining_policy = #util.inline.never"
 
 
 def module_hash(mlir: str, target: Target) -> str:
@@ -50,9 +55,12 @@ def compile_module(mlir: str, target: Target, output: Path, *, assembly: Path | 
         own = llvm_features(target.architecture, target.llvm_cpu, target.llvm_features)
         unwanted = llvm_features(target.architecture, target.tuning) - own
         features = [*(f"-{name}" for name in sorted(unwanted)), *(f"+{name}" for name in sorted(own))]
-    command = [_iree_compile(), "-", *_IREE_FLAGS, *_cpu_flags(target.architecture, cpu, features)]
+    command = [_iree_tool("iree-compile"), "-", *_IREE_FLAGS, *_cpu_flags(target.architecture, cpu, features)]
     if _calls_microkernels(mlir):
         command.append(f"--iree-link-bitcode={build_bitcode(target)}")
+    if SHARED_FUNCTION in mlir:
+        mlir = _dispatched_and_inlined(mlir, command)
+        command.append("--compile-from=flow")
     with written_atomically(output) as partial, tempfile.TemporaryDirectory() as dump:
         if assembly:
             command.append(f"--iree-hal-dump-executable-intermediates-to={dump}")
@@ -105,6 +113,16 @@ def build_bitcode(target: Target) -> Path:
     return output
 
 
+def _dispatched_and_inlined(mlir: str, command: list[str]) -> str:
+    """Forms the dispatches of shared functions first, and only then inlines them, which IREE does the other way round.
+
+    Calls cannot stay: each would be a command buffer of its own, and analysing many of them takes IREE for ever.
+    """
+    flow = _run("iree-compile", [*command, "--compile-to=flow"], mlir.replace(SHARED_FUNCTION, _NEVER_INLINED))
+    flow = flow.replace(f" attributes {{{_NEVER_INLINED}}}", "")
+    return _run("iree-opt", [_iree_tool("iree-opt"), "--inline", "--verify-each=false"], flow)
+
+
 def _settings_hash(target: Target) -> str:
     cpu = [target.architecture, target.llvm_cpu, *target.llvm_features, target.tuning or ""]
     return content_hash(iree_version(), *_IREE_FLAGS, *cpu)
@@ -147,17 +165,23 @@ def _initializer(layout: Layout) -> str:
     return ", ".join(f".{name} = {value}" for name, value in fields.items())
 
 
-def _iree_compile() -> str:
+def _iree_tool(name: str) -> str:
     try:
         from iree.compiler.tools.binaries import find_tool
     except ImportError:
         raise Error("compiling needs IREE's compiler; install it with: pip install iree-base-compiler") from None
-    return str(find_tool("iree-compile"))
+    return str(find_tool(name))
 
 
 def _describe(architecture: str, cpu: str) -> str:
     """What IREE makes of a CPU's name, or what it says against it."""
-    command = [_iree_compile(), "-", *_IREE_FLAGS, *_cpu_flags(architecture, cpu, []), "--compile-to=preprocessing"]
+    command = [
+        _iree_tool("iree-compile"),
+        "-",
+        *_IREE_FLAGS,
+        *_cpu_flags(architecture, cpu, []),
+        "--compile-to=preprocessing",
+    ]
     result = subprocess.run(command, input="module {}", capture_output=True, text=True, check=False)
     return result.stdout + result.stderr
 
@@ -179,7 +203,8 @@ def iree_version() -> str:
         return importlib.metadata.version("iree-base-compiler")
 
 
-def _run(name: str, command: list[str], text: str = "") -> None:
+def _run(name: str, command: list[str], text: str = "") -> str:
     result = subprocess.run(command, input=text, capture_output=True, text=True, check=False)
     if result.returncode:
         raise Error(f"{name} failed with status {result.returncode}:\n{result.stderr[:4000]}")
+    return result.stdout

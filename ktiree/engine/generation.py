@@ -1,8 +1,9 @@
 """What a request does with its logits: choosing tokens and making text of them, or keeping them."""
 
 import abc
-import collections
-from collections.abc import Collection, Sequence
+import queue
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,9 +14,13 @@ from ktiree.ops.sampling import Sampler
 from ktiree.runtime.buffers import Buffer
 from ktiree.text.streaming import StreamingDecoder
 
+_RUN_AHEAD = 8  # The pieces that a stream makes beyond those that were read. Then it pauses.
+
 
 @dataclass
 class Statistics:
+    """What a request computed, and how long its steps took."""
+
     prefilled: int = 0  # Prompt tokens that were not in the cache.
     prefill_seconds: float = 0.0
     decoded: int = 0  # Tokens after the first.
@@ -34,30 +39,59 @@ class Statistics:
 
 
 class Job(Request, abc.ABC):
+    """A request, with what it makes of its logits. Once it is submitted, only the engine's thread changes it.
+
+    Attributes:
+        events: A stream's pieces of text and, last of all, None or the exception with which the job failed.
+    """
+
+    is_proposal = False  # It drafts for another model.
+
     def __init__(self, prompt: Sequence[int]) -> None:
         super().__init__(list(prompt))
-        self.prompt_length, self.statistics, self.done = len(prompt), Statistics(), False
+        self.prompt_length, self.statistics = len(prompt), Statistics()
+        self.events = queue.SimpleQueue[str | BaseException | None]()
+        self.is_done = False  # It needs no more steps.
+        self.has_ended = False  # Its last event has been sent.
+        self.owner: Callable[[], object] | None = None  # A weak reference. Once it is dead, nobody wants the result.
 
     @abc.abstractmethod
-    def take(self, computed: list[int], rows: Sequence[Buffer]) -> None:
-        """Moves past the tokens that a step has computed, given the logits of the last."""
+    def take(self, computed: list[int], rows: Sequence[Buffer]) -> Future[list[int]] | None:
+        """Moves past the tokens that a step has computed, given the logits of the last. May ask for a draft."""
+
+    def take_draft(self, proposal: list[int]) -> None:
+        """Receives the result of the future that `take` returned."""
+        self.draft = proposal
+
+    def resume(self, received: int) -> None:
+        """Someone who has had so many of its events waits for more."""
+        self.is_paused = False
+
+    def end(self, failure: BaseException | None) -> None:
+        self.has_ended, self.owner = True, None
+        self.events.put(failure)
 
 
 class Scoring(Job):
+    """Keeps the logits that follow each token."""
+
     def __init__(self, tokens: Sequence[int], vocabulary: int) -> None:
         super().__init__(tokens)
         self.logits = np.empty((len(tokens), vocabulary), np.float32)
-        self.scores_all, self.done = True, not tokens
+        self.scores_all, self.is_done = True, not tokens
 
     def take(self, computed: list[int], rows: Sequence[Buffer]) -> None:
         for position, row in enumerate(rows, self.cached):
             self.logits[position] = row.array
         self.cached += len(computed)
-        self.done = self.cached == len(self.tokens)
+        self.is_done = self.cached == len(self.tokens)
 
 
 class Generation(Job):
-    """Adds tokens until an end token, a stop string, or `limit` of them. With a `reader` it also makes text."""
+    """Adds tokens until an end token, a stop string, or `limit` of them. With a `reader` it also makes text.
+
+    Only one that `streams` sends the pieces as events, since waking its caller for each would cost time.
+    """
 
     def __init__(
         self,
@@ -67,45 +101,68 @@ class Generation(Job):
         end_tokens: Collection[int] = (),
         reader: StreamingDecoder | None = None,
         speculation: Speculation | None = None,
+        *,
+        streams: bool = False,
     ) -> None:
         super().__init__(prompt)
         self._sampler, self._end_tokens, self._reader, self._speculation = sampler, end_tokens, reader, speculation
-        self._left, self._chosen, self.done = limit, 0, not limit
-        self.pieces = collections.deque[str]()
+        self._left, self._chosen, self.is_done = limit, 0, not limit
+        self._streams, self._received = streams, 0
+        self._pieces: list[str] = []
 
-    def take(self, computed: list[int], rows: Sequence[Buffer]) -> None:
+    @property
+    def text(self) -> str:
+        return "".join(self._pieces)
+
+    def resume(self, received: int) -> None:
+        self.is_paused, self._received = False, received
+
+    def take(self, computed: list[int], rows: Sequence[Buffer]) -> Future[list[int]] | None:
         draft, known = computed[len(self.tokens) - self.cached :], len(self.tokens)
         self.cached += len(computed) - len(draft)
         if not self._chosen:
             self.statistics.prefilled += len(computed)
         if not rows:
-            return
-        speculation, goes_on = self._speculation, True
+            return None
+        speculation, self.draft = self._speculation, []
         for token in speculation.verify(self._sampler, rows, draft) if speculation else [self._sampler(rows[0])]:
-            if not (goes_on := self._add(token)):
+            self._add(token)
+            if self.is_done:
                 break
         # What the cache holds of a rejected draft is simply written over.
         self.cached = max(known, len(self.tokens) - 1)
-        if not goes_on:
-            if self._reader and (rest := self._reader.finish()):
-                self.pieces.append(rest)
-            self.done = True
-        elif speculation:
-            if draft:
-                speculation.adapt(len(draft), accepted := self.cached - known)
-                self.statistics.drafted += len(draft)
-                self.statistics.accepted += accepted
-            self.draft = speculation.draft(self.tokens, self._left - 1)
+        if self.is_done and self._reader:
+            self._write(self._reader.finish())
+        if self.is_done or not speculation:
+            return None
+        if draft:
+            accepted = self.cached - known
+            speculation.adapt(len(draft), accepted)
+            self.statistics.drafted += len(draft)
+            self.statistics.accepted += accepted
+        return speculation.propose(self.tokens, self._left - 1)
 
-    def _add(self, token: int) -> bool:
-        """Whether more may follow."""
-        self.statistics.decoded, self._chosen, self._left = self._chosen, self._chosen + 1, self._left - 1
+    def take_draft(self, proposal: list[int]) -> None:
+        assert self._speculation
+        self.draft = self._speculation.draft(proposal)
+
+    def _add(self, token: int) -> None:
+        self.statistics.decoded = self._chosen
+        self._chosen += 1
+        self._left -= 1
         if token in self._end_tokens:
             self.statistics.ended = True
-            return False
-        self.tokens.append(token)
-        if self._reader:
-            if piece := self._reader.read(token):
-                self.pieces.append(piece)
-            self.statistics.ended = self._reader.stopped
-        return self._left > 0 and not self.statistics.ended
+        else:
+            self.tokens.append(token)
+            if self._reader:
+                self._write(self._reader.read(token))
+                self.statistics.ended = self._reader.stopped
+        self.is_done = self.statistics.ended or not self._left
+
+    def _write(self, piece: str) -> None:
+        if not piece:
+            return
+        self._pieces.append(piece)
+        if self._streams:
+            self.events.put(piece)
+            self.is_paused = len(self._pieces) - self._received > _RUN_AHEAD

@@ -2,30 +2,60 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
-from typing import Any, Unpack
+from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
+from typing import Any, Literal, TypedDict, Unpack
 
-from ktiree.engine import prompts
-from ktiree.engine.decoder import Decoder
-from ktiree.engine.generation import Generation, Scoring
-from ktiree.engine.serving import Engine
-from ktiree.engine.settings import Settings, generation_for
+from ktiree.engine.generation import Generation, Scoring, Statistics
+from ktiree.engine.loop import Handle
+from ktiree.engine.parts import ModelParts
+from ktiree.engine.settings import generation_for
 from ktiree.errors import ArgumentError, Error
 from ktiree.runtime import arrays
 from ktiree.runtime.buffers import Array
 from ktiree.runtime.closing import Closing
-from ktiree.text.codec import TextCodec
 
 
-class Stream(Iterator[str]):
-    """Generated text, in pieces of whole characters."""
+class Settings(TypedDict, total=False):
+    """docs/models.md explains each. None leaves one at its default."""
 
-    def __init__(self, engine: Engine, job: Generation) -> None:
-        self._pieces, self._statistics = _pieces(engine, job), job.statistics
+    max_tokens: int
+    min_tokens: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    seed: int | None
+    repetition_penalty: float | None
+    frequency_penalty: float | None
+    presence_penalty: float | None
+    banned_tokens: Collection[int] | None
+    end_tokens: Collection[int] | None
+    stop: str | Sequence[str] | None
+    draft: "Literal['lookup'] | Model | None"
+    draft_tokens: int | None
+    accept: str | None
+    accept_window: int | None
+
+
+class Stream(Iterator[str], Closing):
+    """Generated text, in pieces of whole characters. It starts when it is first read, and pauses while it is not."""
+
+    def __init__(self, handle: Handle) -> None:
+        self._handle, self._statistics, self._is_closed = handle, handle.job.statistics, False
 
     def __next__(self) -> str:
-        return next(self._pieces)
+        try:
+            piece = None if self._is_closed else self._handle.next_piece()
+        except BaseException:
+            self.close()  # After Ctrl-C a piece may be lost, so the text cannot go on.
+            raise
+        if piece is None:
+            raise StopIteration
+        return piece
+
+    def close(self) -> None:
+        """Stops generating, as dropping the stream also does."""
+        self._is_closed = True
+        self._handle.cancel()
 
 
 class Model(Closing):
@@ -35,9 +65,8 @@ class Model(Closing):
     not ask for sampling, and no setting is given, decoding is greedy, as it is with `temperature=0`.
     """
 
-    def __init__(self, decoder: Decoder, text: TextCodec, identity: str, weights_file: Path) -> None:
-        self._weights_file = weights_file
-        self._decoder, self._engine, self._text, self._identity = decoder, Engine(decoder), text, identity
+    def __init__(self, parts: ModelParts) -> None:
+        self._parts = parts
 
     def generate(
         self,
@@ -53,93 +82,105 @@ class Model(Closing):
         "prompt" or "messages", and any settings of its own.
 
         Args:
-            return_errors: A prompt of a list that is refused gives its exception, and the others still run.
+            return_errors: A prompt of a list that is refused, or fails, gives its exception, and the others still run.
         """
         if not isinstance(prompt, list | tuple):
-            return self._reply(self._job(prompt, settings), stream)
+            return self._reply(prompt, settings, stream)
         if stream:
             raise ArgumentError("stream=True takes one prompt, not a list")
-        outcomes = self._in_batch(prompt, settings, return_errors=return_errors)
-        return [each if isinstance(each, Error) else "".join(each.pieces) for each in outcomes]
+        with contextlib.closing(in_batch(self._parts, prompt, settings, return_errors=return_errors)) as outcomes:
+            return [each if isinstance(each, Error) else each.text for each in outcomes]
 
     def chat(self, messages: Sequence[Mapping[str, Any]], *, stream: bool = False, **settings: Unpack[Settings]) -> Any:
         """The assistant's reply to messages like `{"role": "user", "content": "Hi"}`, as `generate` gives it."""
-        return self._reply(self._job({"messages": messages}, settings), stream)
+        return self._reply({"messages": messages}, settings, stream)
 
     def logits(self, token_ids: Any) -> Array:
         """The float32 logits [T, vocabulary] that follow each of the tokens."""
-        job = Scoring(
-            self._checked(arrays.integers("token_ids", token_ids, "T")), self._decoder.architecture.vocabulary
-        )
-        with self._engine.running([job]):
-            self._engine.finish(job)
+        tokens = _checked(self._parts, arrays.integers("token_ids", token_ids, "T"))
+        job = Scoring(tokens, self._parts.runner.model.vocabulary)
+        self._parts.engine.run(job)
         return job.logits
 
     def save_prompt(self, path: str | os.PathLike[str]) -> None:
         """Writes the KV cache of the last prompt and its reply to a file."""
-        prompts.save(self._engine, path, self._identity)
+        self._parts.prompts.save(path)
 
     def load_prompt(self, path: str | os.PathLike[str]) -> None:
         """Reads such a file. The next prompt is then only computed from where it differs from the saved one."""
-        prompts.load(self._engine, path, self._identity)
+        self._parts.prompts.load(path)
 
     def lend_prompt(self) -> contextlib.AbstractContextManager[list[int]]:
         """Gives a ticket for the last prompt in a shared cache, whose blocks stay as they are within `with`."""
-        return prompts.lend(self._engine, self._identity)
+        return self._parts.prompts.lend()
 
     def borrow_prompt(self, ticket: Any) -> contextlib.AbstractContextManager[None]:
         """Within `with`, prompts that begin like the lent one read it where it is."""
-        return prompts.borrow(self._engine, ticket, self._identity)
+        return self._parts.prompts.borrow(ticket)
 
     def close(self) -> None:
         """Frees the weights and the KV cache."""
-        with self._engine.paused():
-            self._decoder.close()
+        self._parts.engine.close()
 
-    def _reply(self, job: Generation, stream: bool) -> Any:
-        reply = Stream(self._engine, job)
-        return reply if stream else "".join(reply)
+    def _reply(self, request: object, settings: Mapping[str, Any], stream: bool) -> Any:
+        job = job_for(self._parts, request, settings, streams=bool(stream))
+        if stream:
+            return Stream(Handle(self._parts.engine, job))
+        self._parts.engine.run(job)
+        return job.text
 
-    def _in_batch(
-        self, items: Sequence[Any], settings: Mapping[str, Any], *, return_errors: bool
-    ) -> Iterator[Generation | Error]:
-        """Yields each in order, as soon as it is done."""
-        outcomes: list[Generation | Error] = []
-        for index, item in enumerate(items):
+
+def parts_of(model: Model) -> ModelParts:
+    """The internal side of a model."""
+    return model._parts
+
+
+def statistics_of(stream: Stream) -> Statistics:
+    return stream._statistics
+
+
+def job_for(model: ModelParts, request: object, settings: Mapping[str, Any], *, streams: bool = False) -> Generation:
+    """Checks and tokenizes a prompt, or a dict with one or with messages, and with any settings of its own."""
+    own: dict[str, Any] = dict(request) if isinstance(request, Mapping) else {"prompt": request}
+    is_raw = "prompt" in own
+    if is_raw == ("messages" in own):
+        raise ArgumentError('a request needs either a "prompt" or "messages"')
+    tokens = model.text.encode_prompt(own.pop("prompt")) if is_raw else model.text.encode_chat(own.pop("messages"))
+    prompt, given = _checked(model, tokens), {**settings, **own}
+    if unknown := [name for name in given if name not in Settings.__annotations__]:
+        raise ArgumentError(f"there is no setting {unknown[0]!r}; use one of: {', '.join(Settings.__annotations__)}")
+    if isinstance(given.get("draft"), Model):
+        given["draft"] = parts_of(given["draft"])
+    return generation_for(model, prompt, given, continues_text=is_raw, streams=streams)
+
+
+def in_batch(
+    model: ModelParts, requests: Sequence[Any], settings: Mapping[str, Any], *, return_errors: bool
+) -> Generator[Generation | Error, None, None]:
+    """Runs requests together, and yields each in order as soon as it has ended."""
+    outcomes: list[Generation | Error] = []
+    for index, request in enumerate(requests):
+        try:
+            outcomes.append(job_for(model, request, settings))
+        except Error as error:
+            if not return_errors:
+                raise type(error)(f"prompt {index}: {error}") from None
+            outcomes.append(error)
+    with model.engine.running([each for each in outcomes if isinstance(each, Generation)]) as handles:
+        in_order = iter(handles)
+        for outcome in outcomes:
             try:
-                outcomes.append(self._job(item, settings))
+                if isinstance(outcome, Generation):
+                    next(in_order).wait()
             except Error as error:
                 if not return_errors:
-                    raise type(error)(f"prompt {index}: {error}") from None
-                outcomes.append(error)
-        with self._engine.running([each for each in outcomes if isinstance(each, Generation)]):
-            for outcome in outcomes:
-                if isinstance(outcome, Generation):
-                    self._engine.finish(outcome)
-                yield outcome
-
-    def _job(self, item: object, settings: Mapping[str, Any]) -> Generation:
-        own: dict[str, Any] = dict(item) if isinstance(item, Mapping) else {"prompt": item}
-        if (is_raw := "prompt" in own) == ("messages" in own):
-            raise ArgumentError('a request needs either a "prompt" or "messages"')
-        tokens = self._text.encode_prompt(own.pop("prompt")) if is_raw else self._text.encode_chat(own.pop("messages"))
-        return generation_for(
-            self._engine, self._text, self._checked(tokens), {**settings, **own}, continues_text=is_raw
-        )
-
-    def _checked(self, tokens: Any) -> list[int]:
-        if len(tokens) > (context := self._decoder.context):
-            raise ArgumentError(f"there are {len(tokens)} tokens, and the context holds {context}; shorten the input")
-        return arrays.token_ids("token_ids", tokens, self._decoder.architecture.vocabulary)
+                    raise
+                outcome = error
+            yield outcome
 
 
-def _pieces(engine: Engine, job: Generation) -> Iterator[str]:
-    """The job is paused while nobody waits for a piece."""
-    with engine.running([job]):
-        while not job.done or job.pieces:
-            if job.pieces:
-                job.wanted = False
-                yield job.pieces.popleft()
-            else:
-                job.wanted = True
-                engine.step(job)
+def _checked(model: ModelParts, tokens: Any) -> list[int]:
+    context = model.engine.context
+    if len(tokens) > context:
+        raise ArgumentError(f"there are {len(tokens)} tokens, and the context holds {context}; shorten the input")
+    return arrays.token_ids("token_ids", tokens, model.runner.model.vocabulary)

@@ -2,90 +2,117 @@
 
 import contextlib
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from ktiree.engine.scheduler import History
-from ktiree.engine.serving import Engine, last_history
-from ktiree.errors import ArgumentError, CheckpointError
+from ktiree.bundles.manifest import Manifest
+from ktiree.engine.generation import Job
+from ktiree.engine.loop import Engine
+from ktiree.engine.scheduler import Scheduler
+from ktiree.errors import ArgumentError, CheckpointError, Error
 from ktiree.kvcache import dump
 from ktiree.kvcache.block_tables import blocks_for, new_table
-from ktiree.kvcache.paged_cache import EVERY_LAYER
+from ktiree.kvcache.group import EVERY_LAYER
+from ktiree.kvcache.manager import Allocation
+from ktiree.kvcache.prefixes import Prefix
 from ktiree.runtime import arrays
 
 
-def save(engine: Engine, path: object, model: str) -> None:
-    with engine.paused() as scheduler:
-        cache, history = engine.decoder.cache, last_history(scheduler)
-        saved = dump.Saved(
-            history.table, [history.cached] * cache.layers, history.tokens, tracks_importance=cache.tracks_importance
-        )
-        dump.save(path, cache, saved, model)
+class Prompts:
+    """Its work on the cache runs on the engine's thread, between two steps.
 
+    Args:
+        foreign: In a shared cache, the blocks of the other process.
+    """
 
-def load(engine: Engine, path: object, model: str) -> None:
-    with engine.paused() as scheduler:
-        for history in list(scheduler.remembered):
-            scheduler.forget(history)
-        cache = engine.decoder.cache
-        needs_importance = cache.tracks_importance
+    def __init__(self, engine: Engine, manifest: Manifest, foreign: Allocation | None) -> None:
+        self._engine, self._foreign = engine, foreign
+        self._identity, self._former_identity = manifest.identity, manifest.former_identity
+
+    def save(self, path: object) -> None:
+        def write(scheduler: Scheduler[Job]) -> None:
+            cache, latest = self._engine.runner.cache, _latest(scheduler)
+            group = dump.only_group(cache)
+            lengths, tokens = [len(latest.tokens)] * group.layers, latest.tokens.tolist()
+            saved = dump.Saved(latest.allocation, lengths, tokens, tracks_importance=group.tracks_importance)
+            dump.save(path, cache, saved, self._identity)
+
+        self._engine.call(write)
+
+    def load(self, path: object) -> None:
+        def read(scheduler: Scheduler[Job]) -> None:
+            runner, names = self._engine.runner, [self._identity, self._former_identity]
+            try:
+                saved = dump.load(path, runner.cache, names, lambda blocks, tokens: scheduler.evict(blocks, 0, tokens))
+            finally:
+                runner.cache.groups[0].tracks_importance = runner.tracks_importance
+            if runner.tracks_importance and not saved.tracks_importance:
+                runner.cache.free(saved.allocation)
+                raise CheckpointError(
+                    f"{path} was saved without the dynamic anchor, and lacks the importance that it needs"
+                )
+            scheduler.prefixes.add(saved.tokens[: min(saved.lengths)], saved.allocation)
+
+        self._engine.call(read)
+
+    @contextlib.contextmanager
+    def lend(self) -> Iterator[list[int]]:
+        """A ticket is a checksum, the number of tokens, the tokens and their blocks."""
+
+        def hold(scheduler: Scheduler[Job]) -> tuple[list[int], Allocation]:
+            latest = _latest(scheduler)
+            return latest.tokens.tolist(), scheduler.cache.fork(latest.allocation, len(latest.tokens))
+
+        self._foreign_blocks()
+        tokens, allocation = self._engine.call(hold)
         try:
-            saved = dump.load(path, cache, model)
+            contents = [len(tokens), *tokens, *allocation.tables[0]]
+            yield [self._checksum(contents), *contents]
         finally:
-            cache.tracks_importance = needs_importance
-        if needs_importance and not saved.tracks_importance:
-            cache.pool.truncate(saved.table, 0)
-            raise CheckpointError(
-                f"{path} was saved without the dynamic anchor, and lacks the importance that it needs"
-            )
-        tokens = saved.tokens[: min(saved.lengths)]
-        cache.pool.truncate(saved.table, len(tokens))
-        scheduler.remember(History(tokens, len(tokens), saved.table))
+            self._unless_closed(lambda scheduler: scheduler.cache.free(allocation))
 
-
-@contextlib.contextmanager
-def lend(engine: Engine, model: str) -> Iterator[list[int]]:
-    """A ticket is a checksum, the number of tokens, the tokens and their blocks."""
-    with engine.paused() as scheduler:
-        _require_shared(engine)
-        history = last_history(scheduler)
-        table = scheduler.pool.share(history.table)
-        contents = [history.cached, *history.tokens, *table]
-    try:
-        yield [_checksum(model, contents), *contents]
-    finally:
-        with engine.paused() as scheduler:
-            scheduler.pool.truncate(table, 0)
-
-
-@contextlib.contextmanager
-def borrow(engine: Engine, ticket: object, model: str) -> Iterator[None]:
-    with engine.paused() as scheduler:
-        _require_shared(engine)
-        numbers, foreign = arrays.integers("ticket", ticket, "N").tolist(), engine.decoder.cache.foreign_blocks
-        if len(numbers) < 2 or numbers[0] != _checksum(model, numbers[1:]):
+    @contextlib.contextmanager
+    def borrow(self, ticket: object) -> Iterator[None]:
+        foreign, numbers = self._foreign_blocks(), arrays.integers("ticket", ticket, "N").tolist()
+        if len(numbers) < 2 or numbers[0] != self._checksum(numbers[1:]):
             raise ArgumentError("the ticket is damaged, or from another model")
         count = numbers[1]
-        tokens, table = numbers[2 : 2 + count], numbers[2 + count :]
-        if len(table) != blocks_for(count) or not all(block in foreign for block in table):
+        tokens, table = numbers[2 : 2 + count], new_table(numbers[2 + count :])
+        borrowed = set(table)
+        if len(table) != blocks_for(count) or not borrowed <= foreign:
             raise ArgumentError("the ticket is not from the other side of this shared cache")
-        engine.decoder.cache.outdate(EVERY_LAYER, blocks := new_table(table))
-        scheduler.remember(History(tokens, count, scheduler.pool.share(blocks)))
-    try:
-        yield
-    finally:
-        with engine.paused() as scheduler:
-            borrowed = set(table)
-            for request in scheduler.requests:
-                if not borrowed.isdisjoint(request.table):
-                    scheduler.preempt(request)
-            for history in [each for each in scheduler.remembered if not borrowed.isdisjoint(each.table)]:
-                scheduler.forget(history)
+
+        def adopt(scheduler: Scheduler[Job]) -> None:
+            self._engine.runner.cache.groups[0].outdate(EVERY_LAYER, table)
+            scheduler.prefixes.add(tokens, scheduler.cache.share([table]))
+
+        def give_back(scheduler: Scheduler[Job]) -> None:
+            for job, allocation in list(scheduler.running.items()):
+                if not borrowed.isdisjoint(allocation.tables[0]):
+                    scheduler.preempt(job)
+            for prefix in scheduler.prefixes:
+                if not borrowed.isdisjoint(prefix.allocation.tables[0]):
+                    scheduler.prefixes.remove(prefix)
+
+        try:
+            self._engine.call(adopt)
+            yield
+        finally:
+            self._unless_closed(give_back)
+
+    def _unless_closed(self, function: Callable[[Scheduler[Job]], None]) -> None:
+        if not self._engine.is_closed:
+            self._engine.call(function)
+
+    def _checksum(self, numbers: list[int]) -> int:
+        return zlib.crc32(repr([self._identity, numbers]).encode()) >> 1  # So that it is a positive int32.
+
+    def _foreign_blocks(self) -> set[int]:
+        if self._foreign is None:
+            raise ArgumentError("this model's cache is its own; load it with shared_cache=")
+        return set(self._foreign.tables[0])
 
 
-def _checksum(model: str, numbers: list[int]) -> int:
-    return zlib.crc32(repr([model, numbers]).encode()) >> 1  # So that it is a positive int32.
-
-
-def _require_shared(engine: Engine) -> None:
-    if not engine.decoder.cache.foreign_blocks:
-        raise ArgumentError("this model's cache is its own; load it with shared_cache=")
+def _latest(scheduler: Scheduler[Job]) -> Prefix:
+    if not scheduler.prefixes:
+        raise Error("there is nothing to save; generate or chat first")
+    return scheduler.prefixes.latest

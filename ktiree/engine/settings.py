@@ -1,19 +1,16 @@
-"""The keywords of `generate` and `chat`, and the job that they describe."""
+"""From the keywords of `generate` and `chat` to the job that they describe."""
 
-from collections.abc import Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, TypedDict
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from ktiree import arguments
+from ktiree.engine.draft_model import DraftModel
 from ktiree.engine.generation import Generation
-from ktiree.engine.serving import DraftModel, Engine
+from ktiree.engine.parts import ModelParts
 from ktiree.engine.speculation import RULES, Drafter, PromptLookup, Speculation
 from ktiree.errors import ArgumentError
 from ktiree.ops.sampling import Sampler
 from ktiree.runtime import arrays
-from ktiree.text.codec import TextCodec
-
-if TYPE_CHECKING:
-    from ktiree.engine.model import Model
 
 DEFAULT_MAX_TOKENS = 1024
 _SAMPLING = (
@@ -22,45 +19,22 @@ _SAMPLING = (
 )
 
 
-class Settings(TypedDict, total=False):
-    """docs/models.md explains each. None leaves one at its default."""
-
-    max_tokens: int
-    min_tokens: int | None
-    temperature: float | None
-    top_k: int | None
-    top_p: float | None
-    seed: int | None
-    repetition_penalty: float | None
-    frequency_penalty: float | None
-    presence_penalty: float | None
-    banned_tokens: Collection[int] | None
-    end_tokens: Collection[int] | None
-    stop: str | Sequence[str] | None
-    draft: "Literal['lookup'] | Model | None"
-    draft_tokens: int | None
-    accept: str | None
-    accept_window: int | None
-
-
 def generation_for(
-    engine: Engine, text: TextCodec, prompt: list[int], settings: Mapping[str, Any], *, continues_text: bool
+    model: ModelParts, prompt: list[int], settings: Mapping[str, Any], *, continues_text: bool, streams: bool
 ) -> Generation:
-    """Checks everything, and computes nothing."""
-    if unknown := [name for name in settings if name not in Settings.__annotations__]:
-        raise ArgumentError(f"there is no setting {unknown[0]!r}; use one of: {', '.join(Settings.__annotations__)}")
+    """Checks the settings' values, and computes nothing. A draft model is given by its parts."""
+    text, vocabulary = model.text, model.runner.model.vocabulary
     given = text.suggested_sampling | {name: value for name, value in settings.items() if value is not None}
     given.setdefault("temperature", 1.0 if given.keys() & {"top_k", "top_p"} else 0.0)
-    decoder = engine.decoder
-    vocabulary = decoder.architecture.vocabulary
     own_ends = [token for token in text.end_tokens if 0 <= token < vocabulary]
     ends = frozenset(arrays.token_ids("end_tokens", given.get("end_tokens", own_ends), vocabulary))
     sampling = {name: given[name] for name in _SAMPLING if name in given}
-    (sampler := Sampler(runtime=decoder.execution, end_tokens=ends, **sampling)).prepare(vocabulary)
+    sampler = Sampler(runtime=model.runner.execution, end_tokens=ends, **sampling)
+    sampler.prepare(vocabulary)
     limit = arguments.integer("max_tokens", given.get("max_tokens", DEFAULT_MAX_TOKENS), 0)
     reader = text.streaming_decoder(prompt if continues_text else (), _stop_strings(given.get("stop", ())))
-    room = decoder.context - len(prompt) + 1
-    return Generation(prompt, sampler, min(limit, room), ends, reader, _speculation(engine, text, given))
+    room = model.engine.context - len(prompt) + 1
+    return Generation(prompt, sampler, min(limit, room), ends, reader, _speculation(model, given), streams=streams)
 
 
 def _stop_strings(stop: Any) -> Sequence[str]:
@@ -70,7 +44,7 @@ def _stop_strings(stop: Any) -> Sequence[str]:
     return strings
 
 
-def _speculation(engine: Engine, text: TextCodec, given: Mapping[str, Any]) -> Speculation | None:
+def _speculation(model: ModelParts, given: Mapping[str, Any]) -> Speculation | None:
     most = arguments.integer("draft_tokens", given.get("draft_tokens", 16), 1, 256)
     rule = arguments.choice("accept", given.get("accept", "exact"), RULES)
     window = arguments.integer("accept_window", given.get("accept_window", 0), 0, 256)
@@ -78,15 +52,18 @@ def _speculation(engine: Engine, text: TextCodec, given: Mapping[str, Any]) -> S
         raise ArgumentError('accept_window needs accept="top_p"')
     if (draft := given.get("draft")) is None:
         return None
-    if engine.decoder.sparse:
+    if model.runner.sparse:
         raise ArgumentError("a draft cannot be checked with sparse attention; leave out draft or sparse_tokens")
     drafter: Drafter
     if isinstance(draft, str) and draft == "lookup":
         drafter = PromptLookup()
-    elif not isinstance(other := getattr(draft, "_engine", None), Engine) or other is engine:
-        raise ArgumentError(f'draft must be "lookup" or another loaded model, not {draft!r}')
-    elif not text.shares_tokens_with(draft._text):
+    elif not isinstance(draft, ModelParts) or draft is model:
+        found = "the model itself" if draft is model else repr(draft)
+        raise ArgumentError(f'draft must be "lookup" or another loaded model, not {found}')
+    elif draft.engine.is_closed:
+        raise ArgumentError("the draft model is closed")
+    elif not model.text.shares_tokens_with(draft.text):
         raise ArgumentError("the draft model has another tokenizer; it needs the model's own")
     else:
-        drafter = DraftModel(other, engine.decoder.architecture.vocabulary)
+        drafter = DraftModel(draft.engine, model.runner.model.vocabulary)
     return Speculation(drafter, most, rule, window)

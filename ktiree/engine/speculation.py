@@ -1,6 +1,7 @@
 """Guesses the next tokens, so that one step can check several."""
 
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from typing import Protocol
 
 from ktiree.ops.sampling import Sampler
@@ -13,9 +14,11 @@ _PROBES_TO_RESUME = 2
 
 
 class Drafter(Protocol):
+    """A source of guesses."""
+
     probe_interval: int  # The steps between guesses while drafts fail.
 
-    def propose(self, tokens: list[int], count: int) -> list[int]:
+    def propose(self, tokens: list[int], count: int) -> Future[list[int]]:
         """At most so many tokens that may follow. `tokens` only ever grow."""
 
 
@@ -28,7 +31,12 @@ class PromptLookup:
         self._ends: dict[tuple[int, ...], int] = {}
         self._indexed = 0
 
-    def propose(self, tokens: list[int], count: int) -> list[int]:
+    def propose(self, tokens: list[int], count: int) -> Future[list[int]]:
+        proposal = Future[list[int]]()
+        proposal.set_result(self.look_up(tokens, count))
+        return proposal
+
+    def look_up(self, tokens: list[int], count: int) -> list[int]:
         sizes = range(_LONGEST_MATCH, _SHORTEST_MATCH - 1, -1)
         for end in range(self._indexed, len(tokens)):
             for size in sizes:
@@ -43,7 +51,8 @@ class PromptLookup:
 class Speculation:
     """Adapts the length of one request's drafts.
 
-    At a length of zero it probes: a guess is only compared with the next token, and costs the model nothing.
+    The draft length starts at zero, where a guess is only a probe: it is compared with the next token, and costs the
+    model nothing. Two right probes in a row turn drafting on.
     """
 
     def __init__(self, drafter: Drafter, most: int, rule: str, window: int) -> None:
@@ -51,8 +60,8 @@ class Speculation:
         self.length, self._pause, self._right_probes = 0, 0, 0
         self._probe: list[int] = []
 
-    def draft(self, tokens: list[int], room: int) -> list[int]:
-        """What to compute after `tokens`, which end with those of the last step."""
+    def propose(self, tokens: list[int], room: int) -> Future[list[int]] | None:
+        """Asks the drafter what follows `tokens`, which end with those of the last step, if it is time to."""
         if self._probe:
             self._right_probes = self._right_probes + 1 if self._probe == tokens[-1:] else 0
             self._pause = 0 if self._right_probes else self._drafter.probe_interval - 1
@@ -60,13 +69,19 @@ class Speculation:
             if self._right_probes == _PROBES_TO_RESUME:
                 self.length, self._right_probes = min(2, self._most), 0
         if self.length:
-            return self._drafter.propose(tokens, min(self.length, room)) if room else []
+            return self._drafter.propose(tokens, min(self.length, room)) if room else None
         if self._pause:
             self._pause -= 1
-        else:
-            self._probe = self._drafter.propose(tokens, 1)
-            if not self._probe:
-                self._right_probes = 0
+            return None
+        return self._drafter.propose(tokens, 1)
+
+    def draft(self, proposal: list[int]) -> list[int]:
+        """What the next step should compute of the drafter's answer."""
+        if self.length:
+            return proposal
+        self._probe = proposal
+        if not proposal:
+            self._right_probes = 0
         return []
 
     def adapt(self, drafted: int, accepted: int) -> None:
@@ -81,7 +96,8 @@ class Speculation:
         for index, guess in enumerate(draft):
             if self._rule == "exact":
                 # Drawing as if there were no draft keeps the distribution, and even a seed's text.
-                yield (token := sampler(rows[index]))
+                token = sampler(rows[index])
+                yield token
                 if token != guess:
                     return
                 continue
@@ -89,7 +105,8 @@ class Speculation:
             if guess in ranked[:within]:
                 yield sampler.record(guess)
                 continue
-            following = range(index + 1, end := index + 1 + self._window)
+            end = index + 1 + self._window
+            following = range(index + 1, end)
             if not (
                 index + 1 < end <= len(draft)
                 and ranked[1:2] == [guess]

@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 from ktiree import arguments
 from ktiree.bundles.experts import read_experts
+from ktiree.engine.cache_options import CacheOptions
 from ktiree.engine.loading import load_model
 from ktiree.engine.model import Model
 from ktiree.errors import ArgumentError, Error
@@ -23,7 +24,7 @@ from ktiree.files import content_hash
 from ktiree.integrations.placement import ExpertPlacement
 from ktiree.ops import MoE, combine, dispatch
 from ktiree.ops.gated import PartialSums
-from ktiree.ops.moe import checked_routes
+from ktiree.ops.moe import checked_routes, gated_of
 from ktiree.runtime import arrays
 from ktiree.runtime.buffers import Array, Buffer, aligned, empty
 from ktiree.runtime.chain import Chain
@@ -91,14 +92,14 @@ class ExpertGroup(Closing):
         *,
         weights: str | None = None,
         context: int | None = None,
+        cache_tokens: int | None = None,
         cache_dtype: str = "f16",
         progress: bool = True,
     ) -> Model:
         """As `ktiree.load`, with only this rank's experts."""
         with self._loading():
-            return load_model(
-                source, weights, context, cache_dtype, self._execution, progress and self.rank == 0, _Joining(self)
-            )
+            cache = CacheOptions(context=context, tokens=cache_tokens, dtype=cache_dtype)
+            return load_model(source, weights, cache, self._execution, progress and self.rank == 0, _Joining(self))
 
     def moe(self, path: str | os.PathLike[str], layer: int, *, weights: str | None = None) -> "DistributedMoE":
         """As `MoE.from_checkpoint`, with only this rank's experts."""
@@ -125,7 +126,8 @@ class ExpertGroup(Closing):
         if exception[0] is None:
             self.close()
         else:
-            self._end("this group is closed")  # Serving on would hide the error for as long as the others run.
+            with self._lock:  # Serving on would hide the error for as long as the others run.
+                self._end("this group is closed")
 
     def _round(self, layer: "DistributedMoE | None", rows: Array, counts: Array) -> Array | None:
         """Sends `counts` rows to each place, and returns their results. Returns None if all ranks have finished."""
@@ -217,7 +219,8 @@ class DistributedMoE:
     part_count = 1
 
     def __init__(self, group: ExpertGroup, layer: int, placement: ExpertPlacement, own: MoE) -> None:
-        self.layer, self._group, self._placement, self._own, self._hidden = layer, group, placement, own, own._hidden
+        self.layer, self._group, self._placement, self._own = layer, group, placement, own
+        self._hidden = gated_of(own).packings[0].shape[-1]
 
     def __call__(self, x: Any, expert_ids: Any, expert_weights: Any) -> Any:
         """As an `MoE` is called. Rows travel in float32."""

@@ -16,7 +16,7 @@ from ktiree import arguments
 from ktiree.errors import ArgumentError, Error
 from ktiree.integrations import kt_weights, streams
 from ktiree.ops import MoE
-from ktiree.ops.moe import checked_routes
+from ktiree.ops.moe import checked_routes, gated_of
 from ktiree.runtime import arrays
 from ktiree.runtime.runtime import Runtime, execution_of
 from ktiree.weights.quantize import quantize
@@ -259,7 +259,7 @@ class KTMoEWrapper:
 
     def _adopt(self, moe: MoE) -> None:
         expected = self.num_experts, self.moe_intermediate_size, self.hidden_size
-        if (found := moe._gated.packings[0].shape) != expected:
+        if (found := gated_of(moe).packings[0].shape) != expected:
             raise ArgumentError(f"the gate weights are {list(found)}, but the wrapper was made for {list(expected)}")
         self.moe = moe
 

@@ -45,8 +45,10 @@ class SharedArray(Closing):
         path, (shape, kind) = _FOLDER / checked_name(name), _checked_layout(shape, dtype)
         size, created = max(math.prod(shape) * kind.itemsize, 1), None
         try:
-            if create is not False and not (create is None and path.exists()):
-                with contextlib.suppress(*[FileExistsError] * (create is None)):
+            if create:
+                created = _create(path, size)
+            elif create is None and not path.exists():
+                with contextlib.suppress(FileExistsError):  # Another process was quicker.
                     created = _create(path, size)
             self._descriptor = os.open(path, os.O_RDWR | os.O_NOFOLLOW) if created is None else created
         except FileExistsError:

@@ -5,7 +5,7 @@ import json
 import os
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -13,9 +13,10 @@ import numpy as np
 
 from ktiree.errors import ArgumentError, CheckpointError, Error
 from ktiree.files import written_atomically
-from ktiree.kvcache.block_tables import Table, blocks_for, new_table
-from ktiree.kvcache.paged_cache import EVERY_LAYER, PagedCache
-from ktiree.kvcache.sparse import Selections
+from ktiree.kvcache.block_tables import blocks_for
+from ktiree.kvcache.group import EVERY_LAYER, CacheGroup
+from ktiree.kvcache.manager import Allocation, CacheManager
+from ktiree.kvcache.sparse import SelectionHistory
 from ktiree.layouts import BLOCK_TOKENS
 from ktiree.runtime.buffers import Array
 
@@ -25,15 +26,17 @@ _LONGEST_HEADER = 2**28
 
 
 class Saved(NamedTuple):
-    table: Table
-    lengths: list[int]
+    """A sequence as a file holds it."""
+
+    allocation: Allocation
+    lengths: list[int]  # By layer.
     tokens: list[int]
-    selections: Selections | None = None
+    selections: SelectionHistory | None = None
     tracks_importance: bool = False  # Its tokens have an importance.
 
 
-def save(path: object, cache: PagedCache, sequence: Saved, model: str | None) -> None:
-    file_path = _checked_path(path)
+def save(path: object, manager: CacheManager[CacheGroup], sequence: Saved, model: str | None) -> None:
+    file_path, cache = _checked_path(path), only_group(manager)
     header = json.dumps(
         {
             "cache": _shape(cache, bool(sequence.tracks_importance or sequence.selections)),
@@ -65,14 +68,24 @@ def save(path: object, cache: PagedCache, sequence: Saved, model: str | None) ->
         raise Error(f"cannot write {file_path}: {error.strerror}") from None
 
 
-def load(path: object, cache: PagedCache, model: str | None) -> Saved:
-    """Takes new blocks from the cache's pool, or none if it fails."""
-    file_path, table = _checked_path(path), new_table()
+def load(
+    path: object,
+    manager: CacheManager[CacheGroup],
+    models: Collection[str | None],
+    make_room: Callable[[Allocation, int], None] | None = None,
+) -> Saved:
+    """Reads a sequence that was saved under any of the names in `models` into new blocks, or takes none.
+
+    `make_room` is told how many tokens it has, before their blocks are taken.
+    """
+    file_path, cache, allocation = _checked_path(path), only_group(manager), manager.allocate()
     try:
         with file_path.open("rb") as file:
-            sequence = _read_header(file_path, file, cache, model, table)
-            cache.make_writable(table, 0, max(sequence.lengths))
-            cache.replace(EVERY_LAYER, table, 0, max(sequence.lengths))
+            sequence = _read_header(file_path, file, cache, models, allocation)
+            if make_room:
+                make_room(allocation, max(sequence.lengths))
+            manager.make_writable(allocation, 0, max(sequence.lengths))
+            cache.forget(EVERY_LAYER, allocation.tables[0], 0, max(sequence.lengths))
             cache.tracks_importance |= sequence.tracks_importance
             checksum = 0
             for layer, block, _ in _blocks(sequence):
@@ -83,13 +96,22 @@ def load(path: object, cache: PagedCache, model: str | None) -> Saved:
                 raise _damaged(file_path)
         return sequence
     except BaseException as error:
-        cache.pool.truncate(table, 0)
+        manager.free(allocation)
         if isinstance(error, OSError):
             raise CheckpointError(f"cannot read {file_path}: {error.strerror}") from None
         raise
 
 
-def _read_header(path: Path, file: BinaryIO, cache: PagedCache, model: str | None, table: Table) -> Saved:
+def only_group(manager: CacheManager[CacheGroup]) -> CacheGroup:
+    """Files and tickets describe a single cache group."""
+    if len(manager.groups) > 1:
+        raise Error("this model's layers cache different shapes, so its prompts cannot be saved or lent")
+    return manager.groups[0]
+
+
+def _read_header(
+    path: Path, file: BinaryIO, cache: CacheGroup, models: Collection[str | None], allocation: Allocation
+) -> Saved:
     magic, version, size, checksum = _PREFIX.unpack(file.read(_PREFIX.size).ljust(_PREFIX.size, b"\0"))
     if magic != _MAGIC:
         raise CheckpointError(f"{path} is not a saved sequence")
@@ -103,18 +125,20 @@ def _read_header(path: Path, file: BinaryIO, cache: PagedCache, model: str | Non
         for name, wanted in _shape(cache, bool(tracks_importance or stored)).items():
             if (found := header["cache"][name]) != wanted:
                 raise CheckpointError(f"{path} is from a cache with {name} = {found}, and this one has {wanted}")
-        if header["model"] != model:
+        if header["model"] not in models:
             raise CheckpointError(f"{path} is from another model, or from other weights of it")
         lengths, tokens = header["lengths"], header["tokens"]
         if len(lengths) != cache.layers or not all(type(each) is int and each >= 0 for each in [*lengths, *tokens]):
             raise _damaged(path)
-        selections = Selections.from_json(stored, cache.layers, cache.kv_heads, cache.query_heads) if stored else None
+        selections = (
+            SelectionHistory.from_json(stored, cache.layers, cache.kv_heads, cache.query_heads) if stored else None
+        )
     except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
         raise _damaged(path) from None
-    return Saved(table, lengths, tokens, selections, bool(tracks_importance))
+    return Saved(allocation, lengths, tokens, selections, bool(tracks_importance))
 
 
-def _arrays(cache: PagedCache, sequence: Saved, layer: int, block: int) -> list[Array]:
+def _arrays(cache: CacheGroup, sequence: Saved, layer: int, block: int) -> list[Array]:
     return [
         each.array[layer, block]
         for each in ([cache.pages, cache.importance] if sequence.tracks_importance else [cache.pages])
@@ -124,11 +148,11 @@ def _arrays(cache: PagedCache, sequence: Saved, layer: int, block: int) -> list[
 def _blocks(sequence: Saved) -> Iterator[tuple[int, int, int]]:
     """Each layer and block in the order of the file, with the tokens that it holds."""
     for layer, length in enumerate(sequence.lengths):
-        for page, block in enumerate(sequence.table[: blocks_for(length)]):
+        for page, block in enumerate(sequence.allocation.tables[0][: blocks_for(length)]):
             yield layer, block, length - page * BLOCK_TOKENS
 
 
-def _shape(cache: PagedCache, is_sparse: bool) -> dict[str, Any]:
+def _shape(cache: CacheGroup, is_sparse: bool) -> dict[str, Any]:
     """Only importance and selections depend on the query heads."""
     sizes = {"layers": cache.layers, "kv_heads": cache.kv_heads, **vars(cache.format)}
     return sizes | {"query_heads": cache.query_heads} if is_sparse else sizes

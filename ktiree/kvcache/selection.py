@@ -1,4 +1,4 @@
-"""Has the modules summarize blocks and pick among them."""
+"""Drives sparse selection: has the modules summarize blocks, and pick among them."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ktiree.kvcache.block_tables import blocks_for
-from ktiree.kvcache.paged_cache import AnchorKind, PagedCache
-from ktiree.kvcache.sparse import Selections, Sparse, stream_count, tail_page
+from ktiree.kvcache.group import AnchorKind, CacheGroup
+from ktiree.kvcache.sparse import Sparse, stream_count
 from ktiree.layouts import BLOCK_TOKENS
 from ktiree.runtime.buffers import Array, Buffer, aligned, empty
 from ktiree.runtime.device import Argument
@@ -16,109 +16,82 @@ from ktiree.runtime.execution import ExecutionContext
 _SPACED, _IMPORTANT, _EXTREME = range(3)  # As summaries.mlir numbers them.
 
 
-class Span(NamedTuple):
-    """A sequence's queries in a batch, and the page at which its tail begins."""
+class Queries(NamedTuple):
+    """One sequence's part of a call. With neither a `tail` nor a `stored` selection, it attends to every page."""
 
-    first: int
-    queries: int
-    tail: int
+    tokens: int
+    length: int  # Of the sequence, with these tokens.
+    tail: int | None = None  # It selects anew among the pages before this one.
+    stored: Array | None = None
 
 
-def search_operands(
-    execution: ExecutionContext, cache: PagedCache, sparse: Sparse, layers: range, tables: Array, spans: Sequence[Span]
-) -> tuple[Argument, ...]:
-    """What a module needs to select in `layers`. It first renews the anchors that are out of date."""
-    kind = _anchor_kind(sparse)
-    anchors = cache.anchors(kind)
-    blocks = np.concatenate(
-        [table[sparse.initial : span.tail] for table, span in zip(tables, spans, strict=True) if span.queries]
-    )
-    if not anchors.fresh[layers.start : layers.stop].take(blocks, axis=1).all():
+class Selection:
+    """The pages that the sequences of one call attend to, in a model or in a `KVCache`.
+
+    Attributes:
+        reach: The most pages that any of them attends to.
+    """
+
+    def __init__(
+        self, execution: ExecutionContext, group: CacheGroup, sparse: Sparse, parts: Sequence[Queries]
+    ) -> None:
+        self._execution, self._group, self._sparse, self._parts = execution, group, sparse, parts
+        self._kept = sparse.initial + sparse.pick
+        self._streams = stream_count(sparse, group.kv_heads, group.query_heads)
+        self._spans = np.zeros((len(parts), 3), np.int64)  # The first query, how many select, and the tail's page.
+        first, self.reach = 0, 1
+        for span, part in zip(self._spans, parts, strict=True):
+            span[:] = (first, part.tokens, part.tail) if part.tail else (0, 0, self._kept)
+            tail = int(span[2] if part.stored is None else part.stored[0, -1])
+            self.reach = max(self.reach, blocks_for(part.length) - tail + self._kept)
+            first += part.tokens
+
+    @property
+    def is_all_new(self) -> bool:
+        return all(part.tail for part in self._parts)
+
+    def operands(self, layers: range, tables: Array) -> dict[str, Argument]:
+        """What a module needs to select in `layers`, in the order of its arguments. Stale anchors are renewed first."""
+        anchors, initial = self._group.anchors(_anchor_kind(self._sparse)).values, self._sparse.initial
+        candidates = [table[initial : part.tail] for table, part in zip(tables, self._parts, strict=True) if part.tail]
+        if not candidates:  # All pages are then the tail.
+            return {"anchors": anchors, "spans": Buffer(0 * self._spans), "streams": 1, "initial": 0, "kept": 0}
+        self._refresh_anchors(layers, np.concatenate(candidates))
+        spans = Buffer(self._spans)
+        return {"anchors": anchors, "spans": spans, "streams": self._streams, "initial": initial, "kept": self._kept}
+
+    def new_pages(self) -> Buffer:
+        """Room for every sequence's selection."""
+        return Buffer(empty((len(self._parts), self._streams, self._kept + 1), np.int64))
+
+    def pick(self, queries: Array, layer: int, tables: Array) -> Buffer | None:
+        """Every sequence's selection, by a call of its own, or None if all attend to every page."""
+        if any(part.tail for part in self._parts):
+            chosen, search = self.new_pages(), self.operands(range(layer, layer + 1), tables)
+            inputs = Buffer(aligned(queries, np.float32)), layer, Buffer(tables)
+            self._execution.call("attention", "pick", *inputs, *search.values(), chosen)
+        elif any(part.stored is not None for part in self._parts):
+            chosen = self.new_pages()
+        else:
+            return None
+        for row, part in zip(chosen.array, self._parts, strict=True):
+            if not part.tail:
+                row[...] = np.arange(self._kept + 1) if part.stored is None else part.stored
+        return chosen
+
+    def _refresh_anchors(self, layers: range, blocks: Array) -> None:
+        group, kind = self._group, _anchor_kind(self._sparse)
+        anchors = group.anchors(kind)
+        if anchors.fresh[layers.start : layers.stop].take(blocks, axis=1).all():
+            return
         blocks = np.unique(blocks)
         rows, columns = np.nonzero(~anchors.fresh[layers.start : layers.stop, blocks])
         stale = rows + layers.start, blocks[columns]
         method = _IMPORTANT if kind.by_importance else _SPACED if kind.keys else _EXTREME
-        sizes, pairs = (cache.format.key_dim, cache.format.value_dim), Buffer(np.stack(stale, axis=1))
-        execution.call(
-            "attention",
-            "refresh",
-            anchors.values,
-            *cache.operands,
-            *sizes,
-            cache.importance,
-            pairs,
-            method,
-            kind.keys or 1,
-        )
+        cache = *group.operands, group.format.key_dim, group.format.value_dim, group.importance
+        pairs = Buffer(np.stack(stale, axis=1))
+        self._execution.call("attention", "refresh", anchors.values, *cache, pairs, method, kind.keys or 1)
         anchors.fresh[stale] = True
-    streams = stream_count(sparse, cache.kv_heads, cache.query_heads)
-    return anchors.values, Buffer(np.array(spans, np.int64)), streams, sparse.initial, sparse.initial + sparse.pick
-
-
-def dense_operands(cache: PagedCache, sparse: Sparse, sequences: int) -> tuple[Argument, ...]:
-    """As `search_operands`, but all pages are the tail."""
-    return cache.anchors(_anchor_kind(sparse)).values, Buffer(np.zeros((sequences, 3), np.int64)), 1, 0, 0
-
-
-class Choice:
-    """The pages that each sequence of one call attends to: newly picked, stored, or all of them."""
-
-    def __init__(
-        self,
-        cache: PagedCache,
-        sparse: Sparse,
-        layer: int,
-        selections: Sequence[Selections],
-        lengths: Sequence[int],
-        counts: Sequence[int],
-    ) -> None:
-        self._cache, self._sparse, self._layer, self._selections, self._counts = (
-            cache,
-            sparse,
-            layer,
-            selections,
-            counts,
-        )
-        self._spans: dict[int, Span] = {}
-        self._chosen: dict[int, Array] = {}
-        kept, first, self.reach = sparse.initial + sparse.pick, 0, 1
-        for index, (own, length, count) in enumerate(zip(selections, lengths, counts, strict=True)):
-            tail = kept
-            if not own.is_due(layer) and (stored := own.stored(layer)) is not None:
-                self._chosen[index], tail = stored, int(stored[0, -1])
-            elif count and own.is_due(layer) and (page := tail_page(sparse, length)):
-                self._spans[index], tail = Span(first, count, page), page
-            first, self.reach = first + count, max(self.reach, blocks_for(length) - tail + kept)
-        self._shape = stream_count(sparse, cache.kv_heads, cache.query_heads), kept + 1
-
-    @property
-    def is_all_new(self) -> bool:
-        return len(self._spans) == len(self._counts)
-
-    def picking(self, execution: ExecutionContext, tables: Array) -> tuple[Argument, ...]:
-        """The last operands of a call that makes the new selections, from those sequences' tables."""
-        layers, spans = range(self._layer, self._layer + 1), list(self._spans.values())
-        picked = Buffer(empty((len(spans), *self._shape), np.int64))
-        self._chosen.update(zip(self._spans, picked.array, strict=True))
-        return *search_operands(execution, self._cache, self._sparse, layers, tables, spans), picked
-
-    def pick(self, execution: ExecutionContext, queries: Array, tables: Array) -> Buffer | None:
-        """Every sequence's selection, or None if all are dense."""
-        if self._spans:
-            own = tables[list(self._spans)]
-            operands = Buffer(aligned(queries, np.float32)), self._layer, Buffer(own), *self.picking(execution, own)
-            execution.call("attention", "pick", *operands)
-        if not self._chosen:
-            return None
-        batch = Buffer(empty((len(self._counts), *self._shape), np.int64))
-        for index, row in enumerate(batch.array):
-            row[...] = self._chosen[index] if index in self._chosen else np.arange(self._shape[1])
-        return batch
-
-    def record(self) -> None:
-        for index, (own, count) in enumerate(zip(self._selections, self._counts, strict=True)):
-            if count:
-                own.record(self._layer, self._chosen.get(index))
 
 
 def _anchor_kind(sparse: Sparse) -> AnchorKind:

@@ -68,8 +68,11 @@ def stream_count(sparse: Sparse, kv_heads: int, query_heads: int) -> int:
 
 
 @dataclass
-class Selections:
-    """A selection is [streams, initial + pick + 1] pages, of which the last begins the tail. None is dense."""
+class SelectionHistory:
+    """What a sequence has selected, for the layers and calls that reuse it.
+
+    A selection is [streams, initial + pick + 1] pages, of which the last begins the tail. None is dense.
+    """
 
     sparse: Sparse
     calls: list[int]  # By layer.
@@ -86,15 +89,15 @@ class Selections:
         self.calls[layer] += 1
         self.by_group[self._group(layer)] = chosen
 
-    def copy(self) -> "Selections":
-        return Selections(self.sparse, list(self.calls), dict(self.by_group))
+    def copy(self) -> "SelectionHistory":
+        return SelectionHistory(self.sparse, list(self.calls), dict(self.by_group))
 
     def to_json(self) -> dict[str, Any]:
         groups = {group: chosen.tolist() for group, chosen in self.by_group.items() if chosen is not None}
         return {"sparse": dataclasses.asdict(self.sparse), "calls": self.calls, "groups": groups}
 
     @classmethod
-    def from_json(cls, stored: Any, layers: int, kv_heads: int, query_heads: int) -> "Selections":
+    def from_json(cls, stored: Any, layers: int, kv_heads: int, query_heads: int) -> "SelectionHistory":
         """Raises what Python does if `stored` is not as `to_json` makes it."""
         sparse = Sparse(**stored["sparse"])
         shape = stream_count(sparse, kv_heads, query_heads), sparse.initial + sparse.pick + 1

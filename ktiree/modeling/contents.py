@@ -2,18 +2,22 @@
 
 import dataclasses
 from dataclasses import dataclass
+from typing import Any
 
-from ktiree.modeling.architecture import Architecture
+from ktiree.modeling.spec import ModelSpec
+from ktiree.runtime.buffers import ALIGNMENT, Array
 from ktiree.weights.packing import Packing
+
+WHOLE_ENTRY = "weights"  # The parameter that spans all entries, and that modules read.
 
 
 @dataclass(frozen=True)
 class Contents:
     """The parameters of a model. A packed weight has an entry for each of its arrays, such as `<name>.codes`."""
 
-    architecture: Architecture
+    model: ModelSpec
     packings: dict[str, Packing]
-    vectors: dict[str, int]  # The lengths of gains and biases, which are float32.
+    vectors: dict[str, int]  # The lengths of norm weights and biases, which are float32.
 
     @property
     def entry_sizes(self) -> dict[str, int]:
@@ -22,8 +26,26 @@ class Contents:
             sizes |= {f"{name}.{array}": size for array, size in packing.sizes.items()}
         return sizes
 
+    @property
+    def entry_spans(self) -> dict[str, range]:
+        """The bytes of each entry within the whole, in which they follow each other, aligned."""
+        spans, end = {}, 0
+        for name, size in self.entry_sizes.items():
+            start = end + -end % ALIGNMENT
+            spans[name] = range(start, start + size)
+            end = start + size
+        return spans
+
+    def entries(self, whole: Array) -> dict[str, Array]:
+        """Views of the bytes of each entry."""
+        return {name: whole[span.start : span.stop] for name, span in self.entry_spans.items()}
+
+    def to_json(self) -> dict[str, Any]:
+        weights = {name: vars(packing) | {"layout": packing.layout.name} for name, packing in self.packings.items()}
+        return {"model": self.model.to_json(), "weights": weights, "vectors": self.vectors}
+
     def without_experts(self) -> "Contents":
-        routed = {name for layer in self.architecture.routed_layers for name in expert_names(layer)}
+        routed = {name for layer in self.model.routed_layers for name in expert_names(layer)}
         return dataclasses.replace(
             self, packings={name: each for name, each in self.packings.items() if name not in routed}
         )

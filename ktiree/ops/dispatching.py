@@ -6,7 +6,7 @@ import numpy as np
 
 from ktiree import arguments
 from ktiree.errors import ArgumentError
-from ktiree.modeling.architecture import MOST_EXPERTS
+from ktiree.modeling.config import MOST_EXPERTS
 from ktiree.ops.moe import MoE, checked_routes
 from ktiree.ops.packed_batch import gather_rows
 from ktiree.runtime import arrays

@@ -14,7 +14,7 @@ from ktiree.ops.gated import GatedMLP, reordered, shared_partial_sums
 from ktiree.ops.matmul import Submittable, checked_limit, gated_weights, in_chunks
 from ktiree.runtime import arrays
 from ktiree.runtime.buffers import FLOAT_NAMES, Array, Buffer, Staging
-from ktiree.runtime.chain import Call
+from ktiree.runtime.chain import Call, Chain
 from ktiree.runtime.runtime import Runtime, execution_of
 from ktiree.weights.slicing import chosen_matrices
 
@@ -117,21 +117,15 @@ class MoE(Submittable):
                 source = reordered(execution, source, routes[0], gated.orders)
                 return execution.call("matmul", f"moe_{type}", source, *routes, *gated.slices[0].operands, target)
             parts = shared_partial_sums(execution, gated.part_count, *target.array.shape)
-            with execution.chain() as chain:
+            # Waking all the other workers would take longer than adding a few rows.
+            merger = execution.workers if target.array.size > 2**18 else execution.shards[0]
+            merging = parts.all, target, int(bool(incremental)), target
+
+            def queue_calls(chain: Chain) -> None:
                 gated.start(chain, source, *routes, parts)
-                # Waking all the other workers would take longer than adding a few rows.
-                device = execution.workers if target.array.size > 2**18 else execution.shards[0]
-                chain.then(
-                    [
-                        Call(
-                            device,
-                            execution.module("matmul"),
-                            f"merge_{type}",
-                            (parts.all, target, int(bool(incremental)), target),
-                        )
-                    ]
-                )
-            return None
+                chain.then([Call(merger, execution.module("matmul"), f"merge_{type}", merging)])
+
+            return execution.run_chain(queue_calls)
 
         with execution.lock:
             return in_chunks(run, x, rows, self._hidden, out, count=batch_size, reads_out=incremental)
@@ -150,6 +144,11 @@ class MoE(Submittable):
         slots = arrays.indices("experts", [experts] if is_one else experts, self._experts)
         exported = export_experts(self._gated, slots, arguments.integer("ranks", ranks, 1))
         return [{name: array[0] if is_one else array for name, array in each.items()} for each in exported]
+
+
+def gated_of(moe: MoE) -> GatedMLP:
+    """The internal side of an expert layer."""
+    return moe._gated
 
 
 def checked_routes(expert_ids: Any, expert_weights: Any, tokens: int) -> tuple[Array, Array]:

@@ -1,6 +1,5 @@
 """Chooses tokens from logits."""
 
-import functools
 from collections.abc import Collection
 from typing import Any
 
@@ -54,6 +53,7 @@ class Sampler:
         self._min_tokens, self._seen = arguments.integer("min_tokens", min_tokens, 0), 0
         self._vocabulary = 0
         self._barred: list[int] = []
+        self._counts: Buffer | None = None
         self._token = Buffer(empty((), np.int64))
 
     def prepare(self, vocabulary: int) -> None:
@@ -95,31 +95,31 @@ class Sampler:
         """Adds a token that was chosen elsewhere to the history, and returns it."""
         if not self._vocabulary:
             raise ArgumentError("the sampler has seen no logits; call prepare(vocabulary) first")
-        if counts := self._counts:
+        if counts := self._token_counts():
             token = arguments.integer("token", token, 0, self._vocabulary - 1)
             counts.array[token] += counts.array[token] >= 0
         self._seen += 1
         return token
 
-    @functools.cached_property
-    def _counts(self) -> Buffer | None:
-        """How often each token has occurred, or -1 while it is banned. Not made before, as many requests may wait."""
-        if not self._barred and self._penalties == (1, 0, 0):
-            return None
-        (counts := Buffer(np.zeros(self._vocabulary, np.float32))).array[self._barred] = -1
-        return counts
+    def _token_counts(self) -> Buffer | None:
+        """How often each token has occurred, or -1 while it is banned. Made late, as many requests may wait."""
+        if self._counts is None and (self._barred or self._penalties != (1, 0, 0)):
+            counts = np.zeros(self._vocabulary, np.float32)
+            counts[self._barred] = -1
+            self._counts = Buffer(counts)
+        return self._counts
 
     def _penalized(self, logits: Any) -> Buffer:
-        """And cut to the top k."""
+        """Applies bans and penalties, then top-k."""
         if not isinstance(row := logits, Buffer):
             row = Buffer(aligned(arrays.activations("logits", logits, self._vocabulary or "V"), np.float32))
         if not self._vocabulary:
             self.prepare(arguments.integer("the number of logits", row.array.size, 1))
-        if self._counts:
+        if counts := self._token_counts():
             if self._seen >= self._min_tokens and len(self._barred) > len(set(self._banned)):
-                self._counts.array[list(set(self._barred).difference(self._banned))] = 0
+                counts.array[list(set(self._barred).difference(self._banned))] = 0
                 self._barred = []
-            row = self._filter("penalize", row, self._counts, *self._penalties)
+            row = self._filter("penalize", row, counts, *self._penalties)
         if 0 < self._top_k < self._vocabulary and not self._is_greedy:
             row = self._filter("keep_top_k", row, float(self._top_k))
         return row

@@ -2,11 +2,10 @@
 
 import ctypes
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 from ktiree.runtime.device import Argument, Device, Timepoint
 from ktiree.runtime.modules import Module
-from ktiree.runtime.process import Lock
 
 _current_cpu = ctypes.PyDLL(None).sched_getcpu
 
@@ -19,10 +18,10 @@ class Call(NamedTuple):
 
 
 class Chain:
-    """Within `with`, the devices are this thread's alone. Leaving waits for them, also on an error."""
+    """Queues calls in rounds. `ExecutionContext.run_chain` makes one."""
 
-    def __init__(self, devices: Sequence[Device], lock: Lock) -> None:
-        self._devices, self._lock = devices, lock
+    def __init__(self, devices: Sequence[Device]) -> None:
+        self._devices = devices
         self._last: list[Timepoint] = []
 
     def then(self, calls: Iterable[Call]) -> None:
@@ -36,13 +35,3 @@ class Chain:
         for device in self._devices:
             device.finish()
         self._last = []
-
-    def __enter__(self) -> Self:
-        self._lock.__enter__()
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        try:
-            self.wait()
-        finally:
-            self._lock.__exit__()

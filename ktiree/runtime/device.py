@@ -3,6 +3,7 @@
 import os
 import weakref
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import iree.runtime as rt
 import numpy as np
@@ -12,14 +13,20 @@ from ktiree.errors import Error
 from ktiree.runtime.buffers import Buffer, reserve
 from ktiree.runtime.modules import Module
 from ktiree.runtime.numa import reserve_on
-from ktiree.runtime.process import Lock, call_without_preempting, never_destroy, new_workers_confined
+from ktiree.runtime.process import Lock, call_without_preempting, never_destroy, new_lock, new_workers_confined
 from ktiree.runtime.topology import Placement
 
 Argument = Buffer | int | float
 Timepoint = tuple[rt.HalSemaphore, int]
 
-_flags_lock = Lock()  # IREE's flags belong to the whole process.
+_flags_lock = new_lock()  # IREE's flags belong to the whole process.
 _devices: "weakref.WeakSet[Device]" = weakref.WeakSet()
+
+
+class _Submitted(NamedTuple):
+    end: Timepoint
+    results: rt.VmVariantList  # Empty unless the call was really made.
+    needs: object  # What it reads and writes, which IREE does not keep alive.
 
 
 class Device:
@@ -28,8 +35,8 @@ class Device:
     _device: rt.HalDevice | None
     _contexts: weakref.WeakKeyDictionary[Module, rt.VmContext]
     _scratch: Buffer
-    _submitted: Timepoint | None
-    _in_use: list[object]  # What submitted calls need, which IREE does not keep alive.
+    _timeline: Timepoint | None  # Its semaphore, and the last value that was given out.
+    _submitted: list[_Submitted]
 
     def __init__(self, placement: Placement | None = None, lock: Lock | None = None, *, binds: bool = False) -> None:
         """With no placement, calls run on the caller's thread, which saves waking one.
@@ -38,7 +45,7 @@ class Device:
         """
         self.placement, self._nodes = placement, placement.nodes if placement and binds else ()
         self.cpus = placement.cpus if placement else frozenset()
-        self._lock = lock or Lock(held_at_exit=True)
+        self._lock = lock or new_lock(guards_device=True)
         self._closed = False
         self._reset()
         _devices.add(self)
@@ -46,9 +53,10 @@ class Device:
     def call(self, module: Module, name: str, *arguments: Argument) -> None:
         """Runs a function to its end. Results are among the arguments."""
         with self._lock:
-            if self._in_use:
+            if self._submitted:
                 self.finish()
-            context, *invocation = self._prepare(module, name, arguments, ())
+            context, function, packed = self._prepare(module, name, arguments, ())
+            invocation = function, packed, rt.VmVariantList(2)
             if self.placement:
                 call_without_preempting(context.invoke, *invocation)
             else:
@@ -57,24 +65,25 @@ class Device:
     def submit(self, after: Sequence[Timepoint], module: Module, name: str, *arguments: Argument) -> Timepoint:
         """Queues a function that takes fences. `after` must imply the end of this device's earlier calls."""
         with self._lock:
-            semaphore, last = self._submitted or (self.start().create_semaphore(0), 0)
+            semaphore, last = self._timeline or (self.start().create_semaphore(0), 0)
+            end = self._timeline = semaphore, last + 1
             wait = rt.HalFence(len(after))
             for timepoint in after:
                 wait.insert(*timepoint)
-            context, *invocation = self._prepare(
-                module, name, arguments, (wait, rt.HalFence.create_at(semaphore, last + 1))
-            )
-            self._in_use.append((module, arguments, self._scratch))
-            context.invoke(*invocation)
-            self._submitted = semaphore, last + 1
-            return self._submitted
+            context, function, packed = self._prepare(module, name, arguments, (wait, rt.HalFence.create_at(*end)))
+            # Ctrl-C can strike just before the call or just after, so it is recorded first, and its results tell which.
+            results = rt.VmVariantList(2)
+            self._submitted.append(_Submitted(end, results, (module, arguments, self._scratch)))
+            context.invoke(function, packed, results)
+            return end
 
     def finish(self) -> None:
         """Waits for what has been submitted."""
         with self._lock:
-            if self._in_use and self._submitted:
-                call_without_preempting(self._submitted[0].wait, self._submitted[1])
-            self._in_use.clear()
+            if made := [call.end for call in self._submitted if len(call.results)]:
+                semaphore, value = made[-1]
+                call_without_preempting(semaphore.wait, value)
+            self._submitted.clear()
 
     def scratch_bytes(self, module: Module, name: str, *arguments: Argument) -> int:
         """Enough for such a call."""
@@ -103,19 +112,18 @@ class Device:
 
     def _prepare(
         self, module: Module, name: str, arguments: tuple[Argument, ...], fences: tuple[rt.HalFence, ...]
-    ) -> tuple[rt.VmContext, rt.VmFunction, rt.VmVariantList, rt.VmVariantList]:
+    ) -> tuple[rt.VmContext, rt.VmFunction, rt.VmVariantList]:
         function, scratch_size = module.lookup(name)
         context = self._contexts.get(module) or self.load(module)
-        results = rt.VmVariantList(2)
         if scratch_size is None:
-            return context, function, _pack(arguments, fences), results
-        packed = _pack((*arguments, self._scratch), fences)
+            return context, function, _pack(arguments, fences)
+        packed, results = _pack((*arguments, self._scratch), fences), rt.VmVariantList(1)
         context.invoke(scratch_size, packed, results)
         # IREE would overrun a scratch buffer that is too small.
         if (needed := results.get_variant(0)) > self._scratch.array.size:
             self._scratch = Buffer(reserve_on(self._nodes, (2 * needed,), np.uint8))
             packed = _pack((*arguments, self._scratch), fences)
-        return context, function, packed, results
+        return context, function, packed
 
     def _create(self) -> rt.HalDevice:
         if self.placement is None:
@@ -129,7 +137,7 @@ class Device:
                 return create_hal_driver("local-task").create_default_device()
 
     def _reset(self) -> None:
-        self._submitted, self._in_use = None, []
+        self._timeline, self._submitted = None, []
         self._contexts = weakref.WeakKeyDictionary()
         self._device = None
         self._scratch = Buffer(reserve((1,), np.uint8, huge_pages=False))
@@ -152,7 +160,7 @@ def _pack(arguments: tuple[Argument, ...], fences: tuple[rt.HalFence, ...]) -> r
 def _abandon_inherited_devices() -> None:
     # Their threads did not come along, so using or destroying one would wait for ever.
     for device in _devices:
-        never_destroy(device._device, device._submitted, *device._contexts.values())
+        never_destroy(device._device, device._timeline, device._submitted, *device._contexts.values())
         device._reset()
 
 

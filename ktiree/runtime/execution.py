@@ -1,11 +1,12 @@
 """The internal side of a `Runtime`."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from ktiree.runtime.chain import Chain
 from ktiree.runtime.device import Argument, Device
 from ktiree.runtime.modules import Module, operator_module
-from ktiree.runtime.process import Lock
+from ktiree.runtime.process import new_lock
 from ktiree.runtime.task_queue import TaskQueue
 from ktiree.runtime.topology import Placement
 from ktiree.targets import Target
@@ -21,7 +22,7 @@ class ExecutionContext:
         self.target, self.is_named, self.whole, self.placements = target, is_named, whole, parts
         self._modules = {name: Module(path) for name, path in modules.items()}
         # The shards have the same cores as `workers`, so they take turns with it.
-        self.lock = Lock(held_at_exit=True)
+        self.lock = new_lock(guards_device=True)
         self.workers, self.inline = Device(whole, self.lock), Device()
         self.shards = [Device(part, self.lock, binds=True) for part in parts] if len(parts) > 1 else [self.workers]
         self.queue = TaskQueue()
@@ -32,8 +33,17 @@ class ExecutionContext:
     def call(self, module: str, function: str, *operands: Argument) -> None:
         self.workers.call(self.module(module), function, *operands)
 
-    def chain(self) -> Chain:
-        return Chain([self.workers, *self.shards], self.lock)
+    def run_chain(self, queue_calls: Callable[[Chain], None]) -> None:
+        """Has the devices to itself while `queue_calls` fills a chain, and waits for them, also after an error."""
+        with self.lock:
+            chain = Chain([self.workers, *self.shards])
+            try:
+                chain.wait()  # A second Ctrl-C may have cut the last chain's wait short.
+                queue_calls(chain)
+                chain.wait()
+            except BaseException:
+                chain.wait()
+                raise
 
     def close(self) -> None:
         self.queue.close()

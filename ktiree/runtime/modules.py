@@ -1,19 +1,28 @@
 """Loads compiled modules."""
 
+import ctypes
 import functools
+import mmap
 from collections.abc import Mapping
 from pathlib import Path
 
 import iree.runtime as rt
 
+from ktiree.compiler.operators import OPERATOR_MODULES, build_operator_module, building_target
 from ktiree.errors import Error
 from ktiree.files import BUILT_KERNELS, IS_CHECKOUT
 from ktiree.runtime.buffers import Array
+from ktiree.runtime.process import never_destroy
 from ktiree.targets import Target
 
 # Objects that are alive at exit, some on purpose, are no reason to print a report.
 rt._binding.disable_leak_checker()
 _INSTANCE = rt.VmInstance()
+
+# Parameters are ranges of this. Freeing a handle takes the GIL, and IREE may free it on a worker thread, which then
+# deadlocks with a caller who holds the GIL and closes the device. So there is one handle, and it is never freed.
+_ALL_MEMORY = rt.FileHandle.wrap_memory((ctypes.c_char * 2**62).from_address(mmap.PAGESIZE))
+never_destroy(_ALL_MEMORY)
 
 
 class Module:
@@ -36,13 +45,15 @@ class Module:
             self._functions[name] = function, self._exported(query) if query else None
         return self._functions[name]
 
-    def exports(self, name: str) -> bool:
-        return self._bytecode.lookup_function(name) is not None
+    def argument_names(self) -> dict[str, list[str]]:
+        """By function, for those that name their arguments."""
+        listed = {name: self._exported(name).reflection.get("arguments") for name in self._bytecode.function_names}
+        return {name: arguments.split(",") for name, arguments in listed.items() if arguments}
 
     def instantiate(self, device: rt.HalDevice) -> rt.VmContext:
         index = rt.ParameterIndex()
         for name, array in self._parameters.items():
-            index.add_buffer(name, array.reshape(-1).view("uint8"))
+            index.add_from_file_handle(name, _ALL_MEMORY, array.nbytes, offset=array.ctypes.data - mmap.PAGESIZE)
         parameters = rt.create_io_parameters_module(_INSTANCE, index.create_provider(scope="model"))
         try:
             return rt.VmContext(_INSTANCE, [parameters, rt.create_hal_module(_INSTANCE, device), self._bytecode])
@@ -58,15 +69,14 @@ class Module:
 
 def installed_modules(target: Target) -> dict[str, Path]:
     """The operator modules that have been built for `target`, by name."""
-    return {path.name.partition("-")[0]: path for path in sorted((BUILT_KERNELS / target.name).glob("*.vmfb"))}
+    folders = {name: BUILT_KERNELS / building_target(name, target).name for name in OPERATOR_MODULES}
+    return {name: path for name, folder in folders.items() for path in folder.glob(f"{name}-*.vmfb")}
 
 
 @functools.cache
 def operator_module(name: str, target: Target) -> Module:
     if IS_CHECKOUT:
-        from ktiree.compiler.operators import build_operator_module
-
         return Module(build_operator_module(name, target))
     if path := installed_modules(target).get(name):
         return Module(path)
-    raise Error(f"the {name} module is missing from {BUILT_KERNELS / target.name}; reinstall ktiree")
+    raise Error(f"the {name} module for {target.name} is missing from {BUILT_KERNELS}; reinstall ktiree")

@@ -34,18 +34,23 @@ def reserve_on(nodes: Sequence[int], shape: Sequence[int], dtype: DTypeLike) -> 
 
 
 def copy_to(placement: Placement, arrays: Sequence[Array]) -> list[Array]:
-    """Copies them on the placement's own CPUs, which puts them in the right place even if binding is refused."""
+    """Copies them into new memory on the placement's nodes."""
+    copies = [reserve_on(placement.nodes, array.shape, array.dtype) for array in arrays]
+    copy_on(placement, copies, arrays)
+    return copies
+
+
+def copy_on(placement: Placement, copies: Sequence[Array], arrays: Sequence[Array]) -> None:
+    """Fills `copies` from the placement's own CPUs, which places new pages rightly even if binding is refused."""
 
     def move_here() -> None:
         with contextlib.suppress(OSError):
             os.sched_setaffinity(0, placement.cpus)
 
-    copies = [reserve_on(placement.nodes, array.shape, array.dtype) for array in arrays]
     threads = min(len(placement.masks), 16)
     with ThreadPoolExecutor(threads, initializer=move_here) as pool:
         for copy, array in zip(copies, arrays, strict=True):
             list(pool.map(np.copyto, np.array_split(copy, threads), np.array_split(array, threads)))
-    return copies
 
 
 def _bind(array: Array, nodes: Sequence[int]) -> int:

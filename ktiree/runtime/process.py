@@ -1,5 +1,6 @@
 """Keeps native threads in order: within the affinity mask, across `fork` and at exit."""
 
+import _thread
 import atexit
 import contextlib
 import ctypes
@@ -9,23 +10,55 @@ import time
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
+from typing import TypeAlias, TypeVar
 
 _NO_PRIORITY = os.sched_param(0)
 
 
-class Lock:
-    """A re-entrant lock that a forked child finds unlocked, whoever held it in the parent."""
+_Result = TypeVar("_Result")
+Lock: TypeAlias = _thread.RLock
 
-    def __init__(self, *, held_at_exit: bool = False) -> None:
-        self._lock = threading.RLock()
-        self._held_at_exit = held_at_exit
-        _locks.add(self)
+_locks: weakref.WeakSet[Lock] = weakref.WeakSet()
+_device_locks: weakref.WeakSet[Lock] = weakref.WeakSet()
+_turn_locks: weakref.WeakSet[Lock] = weakref.WeakSet()
+_exiting_thread: int | None = None
 
-    def __enter__(self) -> None:
-        self._lock.acquire()
 
-    def __exit__(self, *exception: object) -> None:
-        self._lock.release()
+def new_lock(*, guards_device: bool = False) -> Lock:
+    """A re-entrant lock that a forked child finds unlocked, whoever held it in the parent.
+
+    Use it only in `with`. It is written in C, so Ctrl-C cannot strike between taking it and entering the block.
+    """
+    lock = threading.RLock()
+    _locks.add(lock)
+    if guards_device:
+        _device_locks.add(lock)
+    return lock
+
+
+_next_turn = new_lock()  # Whoever holds it keeps all turns from starting.
+
+
+class Turns:
+    """The work of a background thread, in pieces. The process forks and exits only between them."""
+
+    def __init__(self) -> None:
+        self._lock = new_lock()
+        with _next_turn:
+            _turn_locks.add(self._lock)
+
+    def take(self, work: Callable[[], _Result]) -> _Result:
+        with _next_turn:
+            self._lock.acquire()
+        try:
+            return work()
+        finally:
+            self._lock.release()
+
+
+def is_exiting() -> bool:
+    """Whether this thread runs the exit handlers, and background threads have stopped for good."""
+    return _exiting_thread == threading.get_ident()
 
 
 def never_destroy(*objects: object) -> None:
@@ -56,34 +89,43 @@ def new_workers_confined(masks: Sequence[Collection[int]]) -> Iterator[None]:
 def call_without_preempting(function: Callable[..., None], *arguments: object) -> None:
     """A caller that IREE wakes spins until the worker that woke it has moved on. If it has just taken that
     worker's core, it does so for a whole time slice. A batch thread waits for the core instead."""
+    changed = False
     try:
-        changed = os.sched_getscheduler(0) == os.SCHED_OTHER
-        if changed:
-            os.sched_setscheduler(0, os.SCHED_BATCH, _NO_PRIORITY)
-    except OSError:  # A sandbox may forbid it.
-        changed = False
-    try:
+        try:
+            changed = os.sched_getscheduler(0) == os.SCHED_OTHER
+            if changed:
+                os.sched_setscheduler(0, os.SCHED_BATCH, _NO_PRIORITY)
+        except OSError:  # A sandbox may forbid it.
+            changed = False
         function(*arguments)
     finally:
         if changed:
             os.sched_setscheduler(0, os.SCHED_OTHER, _NO_PRIORITY)
 
 
-_locks: weakref.WeakSet[Lock] = weakref.WeakSet()
+def _wait_for_turns() -> None:
+    for lock in list(_turn_locks):
+        with lock:
+            pass
 
 
 def _renew_locks() -> None:
     for lock in _locks:
-        lock._lock = threading.RLock()
+        lock._at_fork_reinit()  # type: ignore[attr-defined]
 
 
 @atexit.register
 def _stop_daemon_threads() -> None:
     # A daemon thread that returns from IREE into a finalizing interpreter aborts the process. Taking
-    # the devices' locks for good lets calls in progress finish, and parks later ones in Python.
-    for lock in list(_locks):
-        if lock._held_at_exit:
-            lock._lock.acquire()
+    # these locks for good lets turns and calls in progress finish, and parks later ones in Python.
+    global _exiting_thread
+    _next_turn.acquire()
+    _wait_for_turns()
+    _exiting_thread = threading.get_ident()
+    for lock in list(_device_locks):
+        lock.acquire()
 
 
-os.register_at_fork(after_in_child=_renew_locks)
+# Those for `before` run from last to first.
+os.register_at_fork(before=_wait_for_turns)
+os.register_at_fork(before=_next_turn.acquire, after_in_parent=_next_turn.release, after_in_child=_renew_locks)

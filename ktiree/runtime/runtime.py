@@ -7,7 +7,7 @@ from ktiree.compiler.module_folder import choose_modules
 from ktiree.errors import ArgumentError
 from ktiree.runtime.closing import Closing
 from ktiree.runtime.execution import ExecutionContext
-from ktiree.runtime.process import Lock
+from ktiree.runtime.process import new_lock
 from ktiree.runtime.topology import detect_topology
 from ktiree.targets import named_target
 
@@ -73,7 +73,7 @@ class Runtime(Closing):
 
 
 _default: Runtime | None = None
-_default_lock = Lock()
+_default_lock = new_lock()
 
 
 def execution_of(runtime: Runtime | None) -> ExecutionContext:

@@ -7,14 +7,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from ktiree.errors import Error
-from ktiree.runtime.process import Lock
+from ktiree.runtime.process import new_lock
 
 
 class TaskQueue:
     _failure: BaseException | None
 
     def __init__(self) -> None:
-        self._lock, self._closed = Lock(), False
+        self._lock, self._closed = new_lock(), False
         self._begin()
 
     def submit(self, task: Callable[[], Any]) -> Future[Any]:

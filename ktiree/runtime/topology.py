@@ -3,6 +3,7 @@
 import itertools
 import math
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -96,6 +97,15 @@ def detect_topology(root: Path = Path("/")) -> Topology:
     return Topology({node: tuple(map(frozenset, nodes[node].values())) for node in sorted(nodes)}, _cpu_quota(root))
 
 
+def available_memory(root: Path = Path("/")) -> int:
+    """The bytes that this process could fill, if Linux dropped its page cache."""
+    available = re.search(r"MemAvailable: +(\d+) kB", _read(root / "proc/meminfo"))
+    limits = [_read(group / "memory.max") for group in _cgroups(root)]
+    limits.append(_read(root / "sys/fs/cgroup/memory/memory.limit_in_bytes"))  # Version 1.
+    total = 1024 * int(available[1]) if available else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE")
+    return min([total, *(int(limit) for limit in limits if limit.isdigit())])
+
+
 def shares(total: int, weights: Sequence[int], *, least: int = 0) -> list[int]:
     """Whole parts of `total` in proportion to `weights`. The earlier ones get what is left over."""
     parts = [least] * len(weights)
@@ -118,11 +128,16 @@ def _cut(items: Sequence[_Item], count: int) -> list[list[_Item]]:
     return [list(itertools.islice(remaining, size)) for size in shares(len(items), [1] * count)]
 
 
-def _cpu_quota(root: Path) -> int | None:
-    cgroups = root / "sys/fs/cgroup"
+def _cgroups(root: Path) -> list[Path]:
+    """The folders of this process's group in cgroup v2, and of those above it."""
     memberships = _read(root / "proc/self/cgroup").splitlines()
     own = next((Path(line.removeprefix("0::/")) for line in memberships if line.startswith("0::/")), Path())
-    limits = [_read(cgroups / group / "cpu.max").split() for group in (own, *own.parents)]
+    return [root / "sys/fs/cgroup" / group for group in (own, *own.parents)]
+
+
+def _cpu_quota(root: Path) -> int | None:
+    cgroups = root / "sys/fs/cgroup"
+    limits = [_read(group / "cpu.max").split() for group in _cgroups(root)]
     limits.append([_read(cgroups / "cpu/cpu.cfs_quota_us"), _read(cgroups / "cpu/cpu.cfs_period_us")])  # Version 1.
     shares = [int(limit[0]) / int(limit[1]) for limit in limits if limit and all(map(str.isdigit, limit))]
     return max(1, math.floor(min(shares))) if shares else None

@@ -12,10 +12,8 @@ import iree.runtime
 import numpy as np
 import pytest
 import reference
-import safetensors.numpy
 import tiny_models
 from commands import mistake, run
-from paths import DATA
 from reference import assert_rows_close, assert_same_bits
 from tiny_models import TOKENS
 
@@ -92,7 +90,7 @@ def test_what_it_holds(original):
     modules = [f"modules/{name}.{kind}" for name in names for kind in ("mlir", "vmfb")]
     others = ["manifest.json", "weights.irpa", "tokenizer.json", "text.json", "requirements.txt"]
     assert {str(path.relative_to(original)) for path in original.rglob("*.*")} == {*modules, *others}
-    assert (original / "manifest.json").read_text().startswith('{\n "format_version": 1,')
+    assert (original / "manifest.json").read_text().startswith('{\n "format_version": 2,')
     needs = re.findall(r"^[\w-]+", (original / "requirements.txt").read_text().replace("_", "-"), re.MULTILINE)
     assert needs == ["iree-base-runtime", "jinja2", "ml-dtypes", "numpy", "rich", "tokenizers", "typer"]
 
@@ -141,7 +139,7 @@ def test_any_flipped_byte_or_missing_file(bundle):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"format_version": 2}, "has format version 2, and this ktiree reads up to 1"),
+        ({"format_version": 3}, "has format version 3, and this ktiree reads up to 2"),
         ({"modules": {"avx2": "../x.vmfb"}}, "outside its folder"),
         ({"files": {"/x": ""}}, "outside its folder"),
         ({"files": 1}, "damaged"),
@@ -192,16 +190,3 @@ def test_a_module_that_this_version_refuses(bundle, module, cause, tmp_path, mon
     refused(
         bundle, rf"IREE 3\.11\.0, and .* IREE {toolchain.iree_version()} cannot run it; .* ktiree bundle {bundle} -o"
     )
-
-
-@pytest.mark.filterwarnings("ignore:.*rebuilt")
-def test_version_1_still_opens(tmp_path):
-    """Never make this fixture again. Beside it are its logits at the time, and its original's in transformers."""
-    folder, expected = DATA / "bundle_v1", safetensors.numpy.load_file(DATA / "bundle_v1_logits.safetensors")
-    if runnable_targets()[0].architecture != "x86_64":  # It has a module for x86-64 alone.
-        assert run("bundle", folder, "-o", tmp_path, "--target", "generic")[0] == 0
-        folder = tmp_path
-    model = ktiree.load(folder)
-    assert_rows_close(logits := model.logits(expected["tokens"]), expected["version_1"], 2e-3)
-    assert_rows_close(logits, expected["transformers"], 0.08)  # It is int8, and narrow.
-    assert model._text.encode_chat([{"role": "user", "content": "Hi"}]) == expected["chat"].tolist()

@@ -15,7 +15,7 @@ from commands import mistake, run
 
 import ktiree
 from ktiree.bundles import sources, writer
-from ktiree.bundles.modules import Build
+from ktiree.modeling.program import Build
 from ktiree.runtime.runtime import execution_of
 
 
@@ -50,7 +50,9 @@ def in_a_child(work):
 
 
 @pytest.mark.filterwarnings("ignore:.*multi-threaded.*:DeprecationWarning")
-def test_killed_before_each_change_to_the_disk(tiny_granite, expected, tmp_path, pytestconfig):
+@pytest.mark.parametrize("step", [7, 1])
+@pytest.mark.exhaustive(when=lambda step, **_: step == 1)
+def test_killed_before_each_change_to_the_disk(tiny_granite, expected, tmp_path, step):
     def write_until(folder, last):
         count = itertools.count()
 
@@ -66,7 +68,7 @@ def test_killed_before_each_change_to_the_disk(tiny_granite, expected, tmp_path,
             setattr(os, name, deadly(getattr(os, name)))
         write(tiny_granite, folder)
 
-    for last in itertools.count(step=1 if pytestconfig.getoption("--exhaustive") else 7):
+    for last in itertools.count(step=step):
         status = in_a_child(lambda: write_until(tmp_path / str(last), last))  # noqa: B023
         folder = tmp_path / str(last)
         with contextlib.suppress(ktiree.CheckpointError):

@@ -8,8 +8,8 @@ import numpy as np
 import published
 import pytest
 import tiny_models
-import torch
 from paths import DATA
+from pinned import noise, replace_floats, save_model
 
 import ktiree
 from ktiree.bundles import sources
@@ -26,17 +26,6 @@ SCHEMES = {
     "fp8": published.fp8,
     "mxfp4": published.mxfp4,
 }
-
-
-def noise(shape, seed=0):
-    """Multiples of 1/256, which every CPU draws alike."""
-    return np.random.default_rng(seed).integers(-127, 128, shape).astype(np.float32) / 256
-
-
-def replace_floats(tensors):
-    for seed, name in enumerate(sorted(tensors)):
-        if tensors[name].is_floating_point() and not name.endswith("bias"):
-            tensors[name] = torch.from_numpy(noise(tensors[name].shape, seed)).to(tensors[name].dtype)
 
 
 def assert_pinned(name, arrays):
@@ -71,11 +60,7 @@ def test_safetensors_importers(scheme, tmp_path):
 
 @pytest.mark.parametrize("family", tiny_models.CONFIGS)
 def test_whole_models(family, tmp_path):
-    def replace_all(tensors):
-        tensors.update({name: tensor.mul(0).add(0.5) for name, tensor in tensors.items()})
-        replace_floats(tensors)
-
-    published.edit_tensors(tiny_models.save(family, tmp_path) / "model.safetensors", replace_all)
+    save_model(family, tmp_path)
     # In a near tie the quantizer's choice depends on the target, so int4 shows only which layout each matrix gets.
     floats, int4 = (sources.find_source(tmp_path, weights, execution_of(None)) for weights in ("f16", "int4"))
     pieces = sorted((piece for read in floats.parts.values() for piece in read()), key=lambda piece: piece[0])

@@ -6,7 +6,6 @@ import sys
 import zipfile
 
 import pytest
-from emulation import OUT_OF_REACH
 from paths import ROOT
 
 from ktiree.targets import host_targets
@@ -15,11 +14,6 @@ pytestmark = pytest.mark.slow
 
 # A name that maps to None cannot be imported.
 WITHOUT = "import sys; sys.modules.update(dict.fromkeys({}))\n"
-BUILD = """
-import hatchling.cli, ktiree.targets
-ktiree.targets.TARGETS = [target for target in ktiree.targets.TARGETS if target.name not in {}]
-hatchling.cli.hatchling()
-"""
 OPERATORS = """
 import numpy as np, ktiree
 from ktiree.targets import runnable_targets
@@ -36,14 +30,9 @@ for target in runnable_targets():
 
 
 @pytest.fixture(scope="module")
-def left_out(pytestconfig):
-    return [] if pytestconfig.getoption("--exhaustive") else OUT_OF_REACH
-
-
-@pytest.fixture(scope="module")
-def site(tmp_path_factory, left_out):
+def site(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
-    build = [sys.executable, "-c", BUILD.format(left_out), "build", "--target", "wheel", "--directory", folder]
+    build = [sys.executable, "-m", "hatchling", "build", "--target", "wheel", "--directory", folder]
     subprocess.run(build, cwd=ROOT, check=True)
     with zipfile.ZipFile(*folder.glob("*.whl")) as wheel:
         wheel.extractall(folder / "site")
@@ -56,9 +45,13 @@ def run(site, missing, script):
     return subprocess.run(command, cwd=site.parent, env=environment, capture_output=True, text=True, check=False)
 
 
-def test_it_holds_every_target(site, left_out):
-    for name in {target.name for target in host_targets()} - set(left_out):
-        assert len(list(site.glob(f"ktiree/data/build/{name}/*.vmfb"))) == 6
+def test_it_holds_every_target(site):
+    script = """
+from ktiree.runtime.modules import installed_modules
+from ktiree.targets import host_targets
+print(*(target.name for target in host_targets() if len(installed_modules(target)) == 6))
+"""
+    assert set(run(site, [], script).stdout.split()) == {target.name for target in host_targets()}
 
 
 def test_operators_need_no_compiler(site):

@@ -30,7 +30,7 @@ def test_a_batch_gives_the_text_of_each_prompt_alone(tiny_granite, options):
     for context in (None, 448):
         model = ktiree.load(tiny_granite, context=context, **options)
         assert model.generate(PROMPTS, **settings) == alone
-        assert context is None or model._engine._scheduler.preemptions > 3
+        assert context is None or model._parts.engine._scheduler.preemptions > 3
 
 
 def test_on_shards(tiny_granite):

@@ -59,7 +59,7 @@ def test_the_context_ends_generation_and_a_paused_stream_gives_way(tiny_granite)
     del dropped
     model.generate("b")
     assert begun + "".join(paused) == model.generate("a", **SAMPLED)
-    assert not model._engine._scheduler.requests
+    assert not model._parts.engine.call(lambda scheduler: list(scheduler.requests))
     stream = model.generate("b" * 60, stream=True)
     list(stream)
     assert (stream._statistics.decoded, stream._statistics.ended) == (4, False)

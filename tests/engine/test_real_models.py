@@ -73,7 +73,10 @@ def test_logits_stay_close(source, weights, bound):
     with ktiree.load(source, weights=weights) as model:
         logits = model.logits(tokens)
         assert mean_kl(f"{source} {weights}", logits, expected) <= bound
-        if (weights, model._decoder.target.name) != ("bf16", "amx"):  # Its two paths add floats in different orders.
+        if (weights, model._parts.runner.target.name) != (
+            "bf16",
+            "amx",
+        ):  # Its two paths add floats in different orders.
             assert_same_bits(np.stack(tiny_models.decoded_logits(model, tokens[:70], 60)), logits[60:70])
 
 
@@ -106,7 +109,7 @@ def test_granite_in_transformers_with_our_experts():
 def test_the_documented_step_runs_without_python(tmp_path):
     """What the cache holds is a bundle too."""
     with ktiree.load(GRANITE, weights="int4", runtime=ktiree.Runtime(shards=1)) as model:
-        expected, module = model.logits([1318, 18926, 432])[-1:], model._decoder.module.path
+        expected, module = model.logits([1318, 18926, 432])[-1:], model._parts.runner.compiled.module.path
     (command,) = re.findall(r"^iree-run-module (.*?)```", (DOCS / "bundles.md").read_text(), re.DOTALL | re.MULTILINE)
     command = (
         command.replace("\\\n", "")
@@ -158,16 +161,16 @@ def test_chat_prompts_are_those_of_transformers(source, weights):
         QUESTION, add_generation_prompt=True
     )
     with ktiree.load(source, weights=weights) as model:
-        assert model._text.encode_chat(QUESTION) == expected["input_ids"]
+        assert model._parts.text.encode_chat(QUESTION) == expected["input_ids"]
         assert model.chat(QUESTION).endswith("Paris.")
 
 
 def test_granite_batched_and_speculating_says_what_it_says_alone():
     with ktiree.load(GRANITE, weights="int4") as model:
         # Every other prompt ends just before a block does, so its reply needs another.
-        tokens, lengths = model._text.encode_prompt(PAGE), [63 - i % 5 if i % 2 else 1 + i for i in range(32)]
-        prompts = [model._text._tokenizer.decode(tokens[7 * i :][:length]) for i, length in enumerate(lengths)]
+        tokens, lengths = model._parts.text.encode_prompt(PAGE), [63 - i % 5 if i % 2 else 1 + i for i in range(32)]
+        prompts = [model._parts.text._tokenizer.decode(tokens[7 * i :][:length]) for i, length in enumerate(lengths)]
         alone = [model.generate(prompt, max_tokens=12) for prompt in prompts]
     with ktiree.load(GRANITE, weights="int4", context=384) as model:
         assert model.generate(prompts, max_tokens=12, draft="lookup") == alone
-        assert model._engine._scheduler.preemptions
+        assert model._parts.engine._scheduler.preemptions

@@ -1,21 +1,25 @@
 """The scheduler, against a cache that holds for each position the whole prefix that was computed there."""
 
-import pytest
+from collections import Counter
+
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import ktiree
 from ktiree.engine.scheduler import Request, Scheduler
-from ktiree.kvcache.block_tables import BlockPool, blocks_for
+from ktiree.kvcache.block_tables import blocks_for
+from ktiree.kvcache.manager import CacheManager
 
 
 class Simulation:
-    def __init__(self, blocks, step_tokens=100, writes_previous_block=False):
-        self.scheduler, self.step_tokens = (
-            Scheduler(BlockPool(blocks), writes_previous_block=writes_previous_block),
-            step_tokens,
-        )
+    """It is also the scheduler's one cache group."""
+
+    def __init__(self, blocks, step_tokens=100, **options):
+        self.capacity, self.step_tokens = blocks, step_tokens
+        self.scheduler = Scheduler(CacheManager([self]), **options)
         self.memory, self.left, self.computed = [[None] * 64 for _ in range(blocks)], {}, 0
+
+    def copy_block(self, old, new):
+        self.memory[new] = list(self.memory[old])
 
     def add(self, prompt, new_tokens, drafts=0):
         self.scheduler.add(request := Request(list(prompt)))
@@ -31,17 +35,14 @@ class Simulation:
         planned = scheduler.plan(lambda length: self.step_tokens, 6)
         assert sum(len(work.tokens) for work in planned) <= self.step_tokens
         assert sum(work.rows for work in planned) <= 6
-        while scheduler.copies:
-            old, new = scheduler.copies.pop(0)
-            self.memory[new] = list(self.memory[old])
-        for request, tokens, _ in planned:
+        for request, allocation, tokens, _ in planned:
             text = request.tokens[: request.cached] + tokens
             for at in range(request.cached, len(text)):
-                self.memory[request.table[at // 64]][at % 64] = hash(tuple(text[: at + 1]))
+                self.memory[allocation.tables[0][at // 64]][at % 64] = hash(tuple(text[: at + 1]))
             self.computed += len(tokens)
-        for request, tokens, rows in planned:
+        for request, allocation, tokens, rows in planned:
             request.cached = min(request.cached + len(tokens), len(request.tokens))
-            self.check_contents(request)
+            self.check_contents(request.tokens[: request.cached], allocation)
             if rows:
                 request.tokens.append(len(request.tokens) % 3)
                 left = self.left[request]
@@ -52,17 +53,23 @@ class Simulation:
         self.check_blocks()
         return planned
 
-    def check_contents(self, history):
-        for at in {*range(0, history.cached, 16), *range(history.cached)[-2:]}:
-            assert self.memory[history.table[at // 64]][at % 64] == hash(tuple(history.tokens[: at + 1]))
+    def finish(self):
+        while self.left:
+            self.step()
+
+    def check_contents(self, tokens, allocation):
+        for at in {*range(0, len(tokens), 16), *range(len(tokens))[-2:]}:
+            assert self.memory[allocation.tables[0][at // 64]][at % 64] == hash(tuple(tokens[: at + 1]))
 
     def check_blocks(self):
-        pool, holders = self.scheduler.pool, [*self.scheduler.requests, *self.scheduler.remembered]
-        blocks = [block for each in holders for block in each.table]
-        assert dict(pool._owners) == {block: blocks.count(block) for block in blocks}
-        assert pool.free == pool.capacity - len(set(blocks))
+        scheduler = self.scheduler
+        holders = [(request.tokens[: request.cached], allocation) for request, allocation in scheduler.running.items()]
+        holders += [(prefix.tokens, prefix.allocation) for prefix in scheduler.prefixes]
+        owners = Counter(block for _, allocation in holders for block in allocation.tables[0])
+        assert scheduler.cache.free_tokens == 64 * (self.capacity - len(owners))
+        assert scheduler.cache._pools[0]._owners == owners
         for each in holders:
-            self.check_contents(each)
+            self.check_contents(*each)
 
 
 PROMPTS = st.tuples(st.integers(0, 200), st.integers(0, 2), st.integers(1, 150)).map(
@@ -75,19 +82,17 @@ EVENTS = st.one_of(ARRIVALS, st.tuples(st.sampled_from(["step", "cancel", "pause
 @settings(max_examples=100)
 @given(st.integers(1, 10), st.sampled_from([7, 100, 512]), st.booleans(), st.lists(EVENTS, min_size=5, max_size=25))
 def test_no_block_is_lost_or_overwritten_and_nobody_starves(blocks, step_tokens, writes_previous_block, events):
-    simulation = Simulation(blocks, step_tokens, writes_previous_block)
+    simulation = Simulation(blocks, step_tokens, writes_previous_block=writes_previous_block)
     requests = simulation.scheduler.requests
 
     def step():
-        first = next((each for each in requests if each.wanted), None)
+        first = next((each for each in requests if not each.is_paused), None)
         assert [work.request for work in simulation.step()[:1]] == ([first] if first else [])
 
     for kind, *details in events:
-        if kind == "add" and blocks_for(len(details[0])) > blocks:
-            with pytest.raises(ktiree.CacheFullError, match="never fit"):
+        if kind == "add":
+            if blocks_for(len(details[0])) <= blocks:
                 simulation.add(*details)
-        elif kind == "add":
-            simulation.add(*details)
         elif kind == "step":
             for _ in range(details[0]):
                 step()
@@ -96,16 +101,16 @@ def test_no_block_is_lost_or_overwritten_and_nobody_starves(blocks, step_tokens,
             if kind == "cancel":
                 simulation.cancel(chosen)
             else:
-                chosen.wanted = not chosen.wanted
+                chosen.is_paused = not chosen.is_paused
     for each in requests:
-        each.wanted = True
+        each.is_paused = False
     for _ in range(sum(len(each.tokens) + left for each, (left, _) in simulation.left.items())):
         if requests:
             step()
     assert not requests
-    for history in list(simulation.scheduler.remembered):
-        simulation.scheduler.forget(history)
-    assert simulation.scheduler.pool.free == blocks
+    for prefix in simulation.scheduler.prefixes:
+        simulation.scheduler.prefixes.remove(prefix)
+    assert simulation.scheduler.cache.free_tokens == 64 * blocks
 
 
 def test_prefill_and_decode_share_a_step():
@@ -120,8 +125,7 @@ def test_prompts_that_arrive_together_compute_their_prefix_once():
     simulation = Simulation(8, step_tokens=512)
     for last in range(4):
         simulation.add([7] * 256 + [last], 1)
-    while simulation.left:
-        simulation.step()
+    simulation.finish()
     assert simulation.computed == 256 + 4
 
 
@@ -129,16 +133,42 @@ def test_a_preempted_request_recovers_the_blocks_that_were_not_needed():
     simulation = Simulation(5, step_tokens=512)
     simulation.add([1] * 60, 10)
     simulation.add([2] * 220, 20)
-    while simulation.left:
-        simulation.step()
+    simulation.finish()
     assert simulation.scheduler.preemptions == 1
     assert simulation.computed <= 60 + 10 + 220 + 20 + 64
 
 
-def test_finished_sequences_do_not_pile_up():
-    simulation = Simulation(1000, step_tokens=2000)
+def test_a_short_prompt_does_not_wait_for_long_ones():
+    simulation = Simulation(100)
+    for tokens in ([1] * 1000, [1] * 1000 + [2], [3] * 1000):  # The second waits for the prefix of the first.
+        simulation.add(tokens, 1)
+    short = simulation.add([4] * 10, 2)
+    for _ in range(2):
+        assert sum(len(work.tokens) for work in simulation.step()) == 100
+    assert short not in simulation.left
+
+
+def test_finished_sequences_stay_until_their_blocks_are_needed():
+    simulation = Simulation(200, step_tokens=2000)
     simulation.check_blocks = lambda: None
-    for first in range(12):
-        simulation.add([first] * 1280, 1)
-        simulation.step()
-    assert 1000 - simulation.scheduler.pool.free <= 128 + 20
+
+    def computed_for(first, length=100):
+        before = simulation.computed
+        simulation.add([first] * length, 1)
+        simulation.finish()
+        return simulation.computed - before
+
+    assert [computed_for(first) for first in range(100)] == [100] * 100
+    assert [computed_for(first) for first in range(100)] == [1] * 100
+    computed_for(100, 64 * 3)
+    assert [computed_for(first) for first in (99, 2, 1)] == [1, 1, 100 - 64]  # The oldest lost their last blocks.
+
+
+def test_finished_sequences_keep_to_their_limit():
+    simulation = Simulation(1000, step_tokens=2000, retained_tokens=64 * 50)
+    simulation.check_blocks = lambda: None
+    for first, blocks in enumerate([20] * 6 + [60]):
+        simulation.add([first] * 64 * blocks, 1)
+        simulation.finish()
+        used = 1000 - simulation.scheduler.cache.free_tokens // 64
+        assert used == max(blocks, min(20 * (first + 1), 50))

@@ -74,7 +74,8 @@ def test_on_shards(tiny_granite):
 
 def test_a_resumed_prompt_has_the_same_importance(tiny_granite, tmp_path):
     def importance(model):
-        return model._decoder.cache.importance.array[:, model._engine._scheduler.remembered[-1].table]
+        (table,) = model._parts.engine.call(lambda scheduler: scheduler.prefixes.latest.allocation.tables)
+        return model._parts.runner.cache.groups[0].importance.array[:, table]
 
     text, dump = "A long text, and more. " * 20, tmp_path / "kv"
     options = ["--raw", "--max-tokens", 60, "--sparse-tokens", 256, "--anchor", "dynamic", "--prompt-cache", dump]

@@ -1,6 +1,7 @@
 """Drafts, their verification, and how their length adapts."""
 
 import collections
+from concurrent.futures import Future
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import tiny_models
 from reference import softmax
 
 import ktiree
+from ktiree.engine.model import job_for
 from ktiree.engine.speculation import PromptLookup, Speculation
 from ktiree.ops import Sampler
 
@@ -52,12 +54,13 @@ def test_sampled_speculation_has_the_models_distribution(model):
     }
     seen = collections.Counter()
     for seed in range(count):
-        job = model._job(
-            "abca", {"temperature": 1.0, "seed": seed, "max_tokens": 3, "banned_tokens": FEW_LETTERS, "draft": "lookup"}
+        job = job_for(
+            model._parts,
+            "abca",
+            {"temperature": 1.0, "seed": seed, "max_tokens": 3, "banned_tokens": FEW_LETTERS, "draft": "lookup"},
         )
         job.draft = [65, 66]
-        with model._engine.running([job]):
-            model._engine.finish(job)
+        model._parts.engine.run(job)
         seen[tuple(token - 64 for token in job.tokens[4:])] += 1
     assert seen[1, 2, 0] + seen[1, 2, 1] + seen[1, 2, 2] > 0
     for (first, second), logits in rows.items():
@@ -67,10 +70,10 @@ def test_sampled_speculation_has_the_models_distribution(model):
 
 
 def test_lookup_prefers_the_longest_and_then_the_latest_match():
-    assert PromptLookup().propose([1, 2, 3, 4, 5, 9, 2, 3, 6, 1, 2, 3], 2) == [4, 5]
-    assert PromptLookup().propose([2, 3, 4, 2, 3, 6, 7, 2, 3], 2) == [6, 7]
-    assert PromptLookup().propose([1, 2, 1, 2], 5) == [1, 2, 1, 2, 1]
-    assert PromptLookup().propose([1, 2, 3], 5) == PromptLookup().propose([1], 5) == []
+    assert PromptLookup().look_up([1, 2, 3, 4, 5, 9, 2, 3, 6, 1, 2, 3], 2) == [4, 5]
+    assert PromptLookup().look_up([2, 3, 4, 2, 3, 6, 7, 2, 3], 2) == [6, 7]
+    assert PromptLookup().look_up([1, 2, 1, 2], 5) == [1, 2, 1, 2, 1]
+    assert PromptLookup().look_up([1, 2, 3], 5) == PromptLookup().look_up([1], 5) == []
 
 
 def test_the_length_grows_and_falls_to_zero_with_occasional_probes():
@@ -79,7 +82,9 @@ def test_the_length_grows_and_falls_to_zero_with_occasional_probes():
 
         def propose(self, tokens, count):
             self.calls += 1
-            return [0] * count
+            proposal = Future()
+            proposal.set_result([0] * count)
+            return proposal
 
     speculation, lengths = Speculation(drafter := Zeros(), 7, "exact", 0), []
 
@@ -87,7 +92,9 @@ def test_the_length_grows_and_falls_to_zero_with_occasional_probes():
         lengths.clear()
         drafter.calls = 0
         for _ in range(count):
-            lengths.append(len(draft := speculation.draft([token], 99)))
+            proposal = speculation.propose([token], 99)
+            draft = speculation.draft(proposal.result()) if proposal else []
+            lengths.append(len(draft))
             if draft:
                 speculation.adapt(len(draft), 0 if token else len(draft))
 

@@ -40,7 +40,8 @@ def test_one_process_prefills_and_another_decodes(tiny_granite, name):
                 reply = model.generate(run_prefill.PROMPT, **settings)
                 assert ("".join(reply), reply._statistics.prefilled) == (wanted, 1)
                 begun = next(unfinished := model.generate(run_prefill.PROMPT, **settings))
-            model._decoder.cache.pages.array[:, model._decoder.cache.foreign_blocks] = 0  # As its owner may now do.
+            foreign = list(model._parts.prompts._foreign_blocks())
+            model._parts.runner.cache.groups[0].pages.array[:, foreign] = 0  # As their owner may now do.
             assert begun + "".join(unfinished) == wanted
     assert other.returncode == 0
 

@@ -93,7 +93,7 @@ def test_a_callers_tables(dtype):
         own.append(0, keys, values)
         result = own.attend(0, queries)
         (managed := cache.sequence()).append(0, *tokens(8 * 64, seed=1))
-        assert sorted(managed._table) == [1, 2, 3, 4, 5, 6, 8, 9]
+        assert sorted(managed._state.table) == [1, 2, 3, 4, 5, 6, 8, 9]
         with pytest.raises(ktiree.CacheFullError, match="own 2 blocks cannot hold 200"):
             own.append(0, keys, values)
         for blocks, message in [
@@ -111,7 +111,7 @@ def test_a_callers_tables(dtype):
         assert again.length() == 0
     assert not cache.sequence(blocks=[7, 0], length=100).read(0)[0].any()
     managed.append(0, keys, values)  # Now that they are back.
-    assert sorted(managed._table) == list(range(10))
+    assert sorted(managed._state.table) == list(range(10))
 
 
 def test_clearing_spares_a_fork(dtype):

@@ -142,7 +142,7 @@ def test_the_cache_is_updated_in_place(runtime):
 def test_modules_clamp_the_indices_that_they_load(runtime):
     sequence, (queries, keys, values) = small_cache(runtime).sequence(), tokens(70)
     sequence.append(0, keys, values)
-    sequence._table[0], sequence._table[1] = [-(2**40), 2**40]
+    sequence._state.table[0], sequence._state.table[1] = [-(2**40), 2**40]
     sequence.append(1, keys[:64], values[:64])
     expected = reference.attention(queries[:64], keys[:64], values[:64])
     assert_rows_close(sequence.attend(1, queries[:64]), expected, 1e-4)

@@ -25,7 +25,7 @@ def importance(count, seed=0):
 
 def filled(cache, length, seed=0, **options):
     sequence = cache.sequence(**options)
-    for layer in range(cache._layers):
+    for layer in range(cache._store.layers):
         sequence.append(layer, *tokens(length, seed + layer))
         sequence.add_importance(layer, importance(length, seed + layer))
     return sequence

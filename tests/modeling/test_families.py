@@ -101,7 +101,7 @@ def test_the_latent_cache_is_compressed(tmp_path):
     sizes = {"num_attention_heads": 64, "kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128}
     tiny_models.CONFIGS["deepseek_v3"].save_pretrained(tmp_path)
     tiny_models.edit_json(tmp_path / "config.json", **sizes)
-    assert read_config(tmp_path)[0].cache_shape == (1, 576, 512)
+    assert read_config(tmp_path)[0].spec().cache_groups == {(64, 1, 576, 512): [0, 1]}
 
 
 def add_tiktoken_file(folder, ranks, specials):
@@ -156,7 +156,7 @@ def test_a_kimi_k2_with_int4_experts(tmp_path):
     add_tiktoken_file(kimi, {bytes([byte]): byte for byte in range(256)}, {"<s>": 256, "</s>": 257})
 
     model = ktiree.load(kimi)
-    assert model._decoder.contents.packings["layers.1.down"].layout.name == "int4"
+    assert model._parts.runner.contents.packings["layers.1.down"].layout.name == "int4"
     logits = model.logits(TOKENS[:40])
     assert_rows_close(logits, tiny_models.reference_logits(original, TOKENS[:40]), 0.03)
     assert_rows_close(np.stack(tiny_models.decoded_logits(model, TOKENS[:40], 37)), logits[37:], 1e-6)

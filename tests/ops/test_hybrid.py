@@ -147,7 +147,9 @@ def test_idle_workers_sleep(sharded):
 
 
 @pytest.mark.slow
-def test_many_calls_leak_nothing(sharded, pytestconfig):
+@pytest.mark.parametrize("calls", [5_000, 25_000])
+@pytest.mark.exhaustive(when=lambda calls, **_: calls > 5_000)
+def test_many_calls_leak_nothing(sharded, calls):
     moe, call = layer(sharded), (X[:1], ROUTING[0][:1], ROUTING[1][:1])
 
     def footprint(calls):
@@ -156,7 +158,6 @@ def test_many_calls_leak_nothing(sharded, pytestconfig):
         return resident_bytes(), len(gc.get_objects()), len(list(Path("/proc/self/fd").iterdir()))
 
     # A leak shows in every quarter, whereas the allocators' own growth comes in rare steps.
-    calls = 25_000 if pytestconfig.getoption("--exhaustive") else 5_000
     footprints = [footprint(calls if sharded.shards == 1 else calls // 5) for _ in range(5)]
     memory, objects, files = np.diff(footprints, axis=0).min(axis=0)
     assert memory < 50_000

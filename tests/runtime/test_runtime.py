@@ -3,12 +3,9 @@
 import platform
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import ktiree
 from ktiree import targets
-from ktiree.kvcache.block_tables import BlockPool, blocks_for
 
 HASWELL = "sse4_2 avx avx2 fma f16c bmi1 bmi2 movbe abm"
 SKYLAKE = f"{HASWELL} avx512f avx512bw avx512cd avx512dq avx512vl"
@@ -84,28 +81,3 @@ def test_overriding_the_target(pretend_cpu, monkeypatch):
 def test_bad_runtime_arguments(bad):
     with pytest.raises(ktiree.ArgumentError, match=next(iter(bad))):
         ktiree.Runtime(**bad)
-
-
-@given(st.lists(st.tuples(st.sampled_from(["write", "truncate", "fork"]), st.integers(0, 9), st.integers(1, 200))))
-def test_no_block_is_leaked_or_written_while_shared(steps):
-    pool, sequences = BlockPool(8), [[[], 0]]
-    for action, which, amount in steps:
-        sequence = sequences[which % len(sequences)]
-        table, length = sequence
-        if action == "fork":
-            sequences.append([pool.share(table), length])
-        elif action == "truncate":
-            sequence[1] = min(length, amount - 1)
-            pool.truncate(table, sequence[1])
-        else:
-            try:
-                pool.make_writable(table, length, length + amount)
-                sequence[1] += amount
-                others = {block for other, _ in sequences if other is not table for block in other}
-                assert not others & set(table[length // 64 :])
-            except ktiree.CacheFullError:
-                pass
-        assert len(set(table)) == len(table) == blocks_for(sequence[1])
-        held = {block for table, _ in sequences for block in table}
-        assert held <= set(range(8))
-        assert pool.free == 8 - len(held)

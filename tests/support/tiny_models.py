@@ -149,8 +149,7 @@ def decoded_logits(model, tokens, prefilled):
         rows.append(logits.array.copy())
         return [*tokens, 0][len(prompt) + len(rows) - 1]
 
-    with model._engine.running([job := Generation(prompt, next_token, len(tokens) - len(prompt) + 1)]):
-        model._engine.finish(job)
+    model._parts.engine.run(Generation(prompt, next_token, len(tokens) - len(prompt) + 1))
     return rows[bool(prefilled) :]
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from ktiree import arguments
 from ktiree.checkpoints.tensors import Tensors
 from ktiree.errors import ArgumentError
-from ktiree.modeling.architecture import Architecture, checked_architecture
+from ktiree.modeling.config import ModelConfig, checked_config
 from ktiree.modeling.families import Family, family_descriptions, listed
 
 _KEYS = {
@@ -71,7 +71,7 @@ _ROPE_DIVISORS = "rope_freqs.weight"
 _SOFTMAX, _SIGMOID = 1, 2
 
 
-def read_metadata(metadata: dict[str, Any], tensors: Tensors) -> tuple[Architecture, Family]:
+def read_metadata(metadata: dict[str, Any], tensors: Tensors) -> tuple[ModelConfig, Family]:
     families = [each for each in family_descriptions().values() if "gguf" in each]
     known = dict.fromkeys(each["gguf"]["architecture"] for each in families)
     name = arguments.choice("general.architecture", metadata.get("general.architecture"), known)
@@ -99,7 +99,7 @@ def read_metadata(metadata: dict[str, Any], tensors: Tensors) -> tuple[Architect
         keys["rotary_dim"] = f"{name}.rope.dimension_count"
         values["plain_dim"] = size("attention.key_length_mla", "attention.key_length") - values["rotary_dim"]
         values["value_dim"] = size("attention.value_length_mla", "attention.value_length")
-    model = checked_architecture(values, keys, _rope_settings(name, own) | {"rope_theta": values["rope_theta"]})
+    model = checked_config(values, keys, _rope_settings(name, own) | {"rope_theta": values["rope_theta"]})
     if not model.latent_rank and size("attention.value_length") not in (0, model.head_dim):
         raise ArgumentError(f"{name}.attention.value_length is not supported, unless it is the keys', {model.head_dim}")
 
@@ -139,7 +139,7 @@ def _rope_settings(name: str, own: dict[str, Any]) -> dict[str, Any]:
     return settings | {"rope_type": "default" if kind == "none" else kind, "factor": factor}
 
 
-def _with_divisors(model: Architecture, tensors: Tensors) -> Architecture:
+def _with_divisors(model: ModelConfig, tensors: Tensors) -> ModelConfig:
     """Files list the outcome of Llama 3's scaling."""
     if _ROPE_DIVISORS not in tensors.stored:
         return model

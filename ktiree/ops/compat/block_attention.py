@@ -5,11 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ktiree import arguments
 from ktiree.errors import ArgumentError, CacheFullError
 from ktiree.ipc.messages import LayerSignals
 from ktiree.ops.elementwise import rounded, shifted
-from ktiree.ops.kv_cache import KVCache
-from ktiree.ops.kv_sequence import Sequence
+from ktiree.ops.kv_cache import KVCache, store_of
+from ktiree.ops.kv_sequence import Sequence, states_of
+from ktiree.ops.kv_store import SequenceState
 from ktiree.ops.packed_batch import PackedBatch
 from ktiree.ops.rows import rotated
 from ktiree.runtime import arrays
@@ -51,26 +53,21 @@ class BlockAttention:
     ) -> None:
         if not (isinstance(cache, KVCache) and isinstance(signals, LayerSignals | None)):
             raise ArgumentError("cache must be a ktiree.KVCache, and signals a ktiree.ops.LayerSignals")
-        self._cache, self._layer, self._theta, self._interleaved, self._signals = (
-            cache,
-            layer,
-            theta,
-            interleaved,
-            signals,
-        )
-        width = cache._query_heads * cache._value_dim
+        store = self._store = store_of(cache)
+        self._layer, self._theta, self._interleaved, self._signals = layer, theta, interleaved, signals
+        width = store.query_heads * store.value_dim
         self._smoothing = [arrays.per_item(*each, width).copy() for each in [("shift", shift), ("smooth", smooth)]]
         self._int8: list[_Calibration] = []
         if key_scale is not None or value_scale is not None:
-            if cache._open_pages().format.dtype != "q8_0" or key_scale is None or value_scale is None:
+            if store.group.format.dtype != "q8_0" or key_scale is None or value_scale is None:
                 raise ArgumentError('int8 needs both key_scale and value_scale, and a cache with dtype="q8_0"')
             for side, scale, zero, size in [
-                ("key", key_scale, key_zero, cache._head_dim),
-                ("value", value_scale, value_zero, cache._value_dim),
+                ("key", key_scale, key_zero, store.head_dim),
+                ("value", value_scale, value_zero, store.value_dim),
             ]:
                 given = (f"{side}_scale", scale), (f"{side}_zero", zero)
                 self._int8.append(
-                    own := _Calibration(*(arrays.per_item(*each, cache._kv_heads * size).copy() for each in given))
+                    own := _Calibration(*(arrays.per_item(*each, store.kv_heads * size).copy() for each in given))
                 )
                 if not (np.isfinite(own).all() and (own.scale > 0).all()):
                     raise ArgumentError(f"{side}_scale must be positive and finite, and {side}_zero finite")
@@ -82,19 +79,20 @@ class BlockAttention:
 
         `positions` and `angles` are as in `rope`. By default tokens go on from where their sequences end.
         """
-        cache, execution, layer = self._cache, self._cache._execution, self._layer
-        members = cache._own_sequences(sequences)
+        store, execution = self._store, self._store.execution
+        layer = arguments.integer("layer", self._layer, 0, store.layers - 1)
+        members = states_of(sequences, store)
         if len(set(members)) < len(members):
             raise ArgumentError("sequences must not name one twice")
         shapes = [
-            (cache._query_heads, cache._head_dim),
-            (cache._kv_heads, cache._head_dim),
-            (cache._kv_heads, cache._value_dim),
+            (store.query_heads, store.head_dim),
+            (store.kv_heads, store.head_dim),
+            (store.kv_heads, store.value_dim),
         ]
         edges = np.cumsum([heads * size for heads, size in shapes])
-        with cache._lock:
+        with store.lock:
             batch = PackedBatch(
-                arrays.integers("counts", counts, len(members)), [each.length(layer) for each in members]
+                arrays.integers("counts", counts, len(members)), [each.lengths[layer] for each in members]
             )
             rows = arrays.activations("qkv", qkv, len(batch.owners), int(edges[-1]))
             parts = np.split(rows, edges[:-1], axis=1)
@@ -109,27 +107,30 @@ class BlockAttention:
                 keys, values = map(self._codes, (keys, values), self._int8)
                 # The keys' zeros add the same to all of a query's scores.
                 queries = self._by_query_head(queries, np.zeros_like(self._int8[0].zero), 1 / self._int8[0].scale)
-            self._store(members, batch, keys, values)
-            out = cache.attend(layer, members, queries, counts=batch.counts)
+            self._append(members, batch, keys, values)
+            out = store.attend(
+                layer, members, queries, batch.counts, scale=None, causal=True, return_lse=False, sparse=None
+            )
         if self._int8:
             out = self._by_query_head(out, -self._int8[1].zero, 1 / self._int8[1].scale)
         flat = out.reshape(len(rows), len(self._smoothing[0]))
         return arrays.like(aligned(shifted(execution, flat, self._smoothing[0], self._smoothing[1]), rows.dtype), qkv)
 
-    def _store(self, members: list[Sequence], batch: PackedBatch, keys: Array, values: Array) -> None:
+    def _append(self, members: list[SequenceState], batch: PackedBatch, keys: Array, values: Array) -> None:
         """For all sequences, or for none."""
         try:
             for member, first, end in zip(members, batch.offsets, batch.offsets[1:], strict=False):
-                member._append(self._layer, keys[first:end], values[first:end], are_codes=bool(self._int8))
+                self._store.append(member, self._layer, keys[first:end], values[first:end], are_codes=bool(self._int8))
         except CacheFullError:
             for member, length in zip(members, batch.cached.tolist(), strict=True):
-                member._take_back(self._layer, length)
+                member.lengths[self._layer] = length
+                self._store.manager.truncate(member.allocation, max(member.lengths))
             raise
         if self._signals:
             self._signals.send(self._layer, np.stack([np.arange(len(members)), batch.cached, batch.counts], axis=1))
 
     def _codes(self, heads: Array, calibration: _Calibration) -> Array:
-        execution, rows = self._cache._execution, heads.reshape(len(heads), len(calibration.scale))
+        execution, rows = self._store.execution, heads.reshape(len(heads), len(calibration.scale))
         levels = shifted(execution, rows, calibration.zero / calibration.scale, calibration.scale)
         return aligned(
             rounded(execution, levels, np.full(len(rows), 127, np.float32), 127.0).reshape(heads.shape), np.float32
@@ -137,8 +138,8 @@ class BlockAttention:
 
     def _by_query_head(self, heads: Array, shifts: Array, factors: Array) -> Array:
         """Applies to each query head what is given for its KV head."""
-        kv_heads, group = self._cache._kv_heads, self._cache._query_heads // self._cache._kv_heads
+        kv_heads, group = self._store.kv_heads, self._store.query_heads // self._store.kv_heads
         shifts, factors = (each.reshape(kv_heads, -1).repeat(group, axis=0).reshape(-1) for each in (shifts, factors))
-        return shifted(self._cache._execution, heads.reshape(len(heads), len(shifts)), shifts, factors).reshape(
+        return shifted(self._store.execution, heads.reshape(len(heads), len(shifts)), shifts, factors).reshape(
             heads.shape
         )

@@ -1,4 +1,4 @@
-"""What a forward pass needs to know of a model, whatever its family."""
+"""The settings of a checkpoint under the names that all families share, and the layers that they describe."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -7,17 +7,30 @@ from typing import Any
 from ktiree import arguments
 from ktiree.errors import ArgumentError
 from ktiree.modeling.rope import read_rope
+from ktiree.modeling.spec import (
+    GroupedAttention,
+    LatentAttention,
+    LayerSpec,
+    MixtureOfExperts,
+    Mlp,
+    ModelSpec,
+    RmsNorm,
+    Rope,
+    SigmoidRouter,
+    SoftmaxRouter,
+)
 
 # Far above any real model, so that an absurd file is refused before any work is done.
 MOST_EXPERTS = 2**14
 _LIMITS = {"layers": 1024, "experts": MOST_EXPERTS, "vocabulary": 2**22, "max_positions": 2**31 - 1}
 _LIMITS |= dict.fromkeys(("head_dim", "plain_dim", "rotary_dim", "value_dim", "latent_rank"), 4096)
 _OTHER_SIZES = 2**18
+_LATENT_EPSILON = 1e-6  # The norms of latent attention ignore the config's.
 
 
 @dataclass(frozen=True, kw_only=True)
-class Architecture:
-    """Bundles store these fields, so a new one needs a default. A size of 0 means that there is no such part."""
+class ModelConfig:
+    """A size of 0 means that there is no such part. Bundles of format 1 store these, so a new field needs a default."""
 
     layers: int
     hidden: int
@@ -57,16 +70,76 @@ class Architecture:
     shared_intermediate: int = 0
     gates_shared: bool = False
 
-    @property
-    def routed_layers(self) -> list[int]:
-        return [layer for layer in range(self.layers) if layer not in self.dense_layers]
+    def spec(self) -> ModelSpec:
+        """The model, layer by layer."""
+        norm, mixer = RmsNorm(epsilon=self.epsilon), self._attention()
+        dense, routed = Mlp(intermediate=self.intermediate), self._experts()
+        layers = tuple(
+            LayerSpec(
+                mixer_norm=norm,
+                mixer=mixer,
+                ffn_norm=norm,
+                ffn=dense if layer in self.dense_layers else routed,
+                residual_multiplier=self.residual_multiplier,
+            )
+            for layer in range(self.layers)
+        )
+        return ModelSpec(
+            hidden=self.hidden,
+            vocabulary=self.vocabulary,
+            max_positions=self.max_positions,
+            layers=layers,
+            final_norm=norm,
+            tied_embedding=self.tied_embedding,
+            embedding_multiplier=self.embedding_multiplier,
+            logits_divisor=self.logits_divisor,
+        )
 
-    @property
-    def cache_shape(self) -> tuple[int, int, int]:
-        """The heads in the KV cache, and the widths of their keys and values."""
+    def _attention(self) -> GroupedAttention | LatentAttention:
+        rope, norm = Rope(turns=self.rope_turns, gain=self.rope_gain), RmsNorm(epsilon=self.epsilon)
         if self.latent_rank:
-            return 1, self.latent_rank + self.rotary_dim, self.latent_rank
-        return self.kv_heads, self.head_dim, self.head_dim
+            return LatentAttention(
+                query_heads=self.query_heads,
+                plain_dim=self.head_dim - self.rotary_dim,
+                value_dim=self.value_dim,
+                latent_rank=self.latent_rank,
+                query_rank=self.query_rank,
+                latent_norm=RmsNorm(epsilon=_LATENT_EPSILON),
+                scale=self.attention_scale,
+                rope=rope,
+                output_bias=self.output_bias,
+            )
+        return GroupedAttention(
+            query_heads=self.query_heads,
+            kv_heads=self.kv_heads,
+            head_dim=self.head_dim,
+            scale=self.attention_scale,
+            rope=rope,
+            qkv_biases=self.input_biases,
+            output_bias=self.output_bias,
+            head_norm=norm if self.head_norms else None,
+            row_norm=norm if self.row_norms else None,
+        )
+
+    def _experts(self) -> MixtureOfExperts:
+        return MixtureOfExperts(
+            experts=self.experts,
+            expert=Mlp(intermediate=self.expert_intermediate),
+            router=self._router(),
+            shared_expert=Mlp(intermediate=self.shared_intermediate) if self.shared_intermediate else None,
+            gates_shared_expert=self.gates_shared,
+        )
+
+    def _router(self) -> SoftmaxRouter | SigmoidRouter:
+        if not self.sigmoid_routes:
+            return SoftmaxRouter(top_k=self.experts_per_token, renormalize=self.renormalize_routes)
+        return SigmoidRouter(
+            top_k=self.experts_per_token,
+            renormalize=self.renormalize_routes,
+            groups=self.route_groups,
+            chosen_groups=self.chosen_groups,
+            scale=self.route_scale,
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,9 +153,9 @@ class _Indirect:
     rotary_share: float = 1.0
 
 
-def checked_architecture(values: dict[str, Any], keys: dict[str, str], rope: dict[str, Any]) -> Architecture:
+def checked_config(values: dict[str, Any], keys: dict[str, str], rope: dict[str, Any]) -> ModelConfig:
     """Checks a config's values and works out the rest. Messages call each field by its name in `keys`."""
-    given, indirect = _checked(Architecture, values, keys), _Indirect(**_checked(_Indirect, values, keys))
+    given, indirect = _checked(ModelConfig, values, keys), _Indirect(**_checked(_Indirect, values, keys))
     if "latent_rank" in given:
         if missing := [name for name in ("plain_dim", "rotary_dim", "value_dim") if not values.get(name)]:
             raise ArgumentError(f"{keys[missing[0]]} is missing")
@@ -93,7 +166,7 @@ def checked_architecture(values: dict[str, Any], keys: dict[str, str], rope: dic
     if "experts" in given:
         given.setdefault("expert_intermediate", given["intermediate"])
         given.setdefault("shared_intermediate", indirect.shared_experts * given["expert_intermediate"])
-    model = Architecture(**given)
+    model = ModelConfig(**given)
     _require_consistency(model, keys)
 
     listed = values.get("dense_layers", [])
@@ -128,7 +201,7 @@ def _checked(kind: Any, values: dict[str, Any], keys: dict[str, str]) -> dict[st
     return checked
 
 
-def _require_consistency(model: Architecture, keys: dict[str, str]) -> None:
+def _require_consistency(model: ModelConfig, keys: dict[str, str]) -> None:
     def require(holds: object, problem: str) -> None:
         if not holds:
             raise ArgumentError(problem.format_map({name: name for name in vars(model)} | keys))

@@ -1,6 +1,5 @@
-"""The memory of a paged KV cache, and how modules are told where tokens are."""
+"""The memory of a cache group, and how modules are told where tokens are in it."""
 
-import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,7 +7,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ktiree.ipc.shared_memory import SharedArray
-from ktiree.kvcache.block_tables import BlockPool, Table, blocks_for, new_table
+from ktiree.kvcache.block_tables import Table, blocks_for, new_table
 from ktiree.kvcache.pages import PageFormat
 from ktiree.layouts import BLOCK_TOKENS, SEGMENT_BLOCKS
 from ktiree.runtime.buffers import Array, Buffer, Staging, advise, reserve
@@ -20,6 +19,8 @@ _SMALL_PAGES = 2**23  # The bytes of a layer that short sequences use. Huge page
 
 
 class AnchorKind(NamedTuple):
+    """How a block's keys are summarized for sparse selection."""
+
     keys: int | None  # How many it is the mean of. Otherwise it holds extremes.
     by_importance: bool
     rows: int
@@ -30,7 +31,9 @@ class Anchors(NamedTuple):
     fresh: Array  # [layers, blocks]
 
 
-class PagedCache:
+class CacheGroup:
+    """The pages of layers that cache the same shape, and what sparse attention keeps beside them."""
+
     def __init__(
         self,
         layers: int,
@@ -42,11 +45,11 @@ class PagedCache:
     ) -> None:
         """`shared` names the memory of its pages, which the first to name it creates."""
         self.layers, self.kv_heads, self.query_heads = layers, kv_heads, query_heads
-        self.format, self.pool = format, BlockPool(blocks_for(max_tokens))
-        shape = layers, self.pool.capacity, kv_heads, format.size
+        self.format, self.capacity = format, blocks_for(max_tokens)
+        shape = layers, self.capacity, kv_heads, format.size
         self._shared = None if shared is None else SharedArray(shared, shape, np.uint16, create=None)
         self.pages = Buffer(self._shared.array) if self._shared else self._by_block(shape[2:], np.uint16)
-        self.foreign_blocks = range(0)
+        self._importance: Buffer | None = None
         self.tracks_importance = False  # Whether any token has had an importance.
         self._anchors: dict[AnchorKind, Anchors] = {}
         self._sequences, self._positions, self._tables = (Staging(np.int64) for _ in range(3))
@@ -55,45 +58,40 @@ class PagedCache:
     def operands(self) -> tuple[Buffer, int]:
         return self.pages, self.format.bits
 
-    @functools.cached_property
+    @property
     def importance(self) -> Buffer:
-        return self._by_block((self.query_heads, BLOCK_TOKENS), np.float32)
+        """The attention that each token has received: [layers, blocks, query heads, tokens]."""
+        if self._importance is None:
+            self._importance = self._by_block((self.query_heads, BLOCK_TOKENS), np.float32)
+        return self._importance
 
     def anchors(self, kind: AnchorKind) -> Anchors:
         if kind not in self._anchors:
             heads, channels = self.query_heads if kind.by_importance else self.kv_heads, self.format.key_dim
             self._anchors[kind] = Anchors(
                 self._by_block((heads, kind.rows, channels + -channels % 16), np.float16),
-                reserve((self.layers, self.pool.capacity), bool, huge_pages=False),
+                reserve((self.layers, self.capacity), bool, huge_pages=False),
             )
         return self._anchors[kind]
 
-    def make_writable(self, table: Table, start: int, end: int) -> None:
-        self.copy_blocks(self.pool.make_writable(table, start, end))
+    def copy_block(self, old: int, new: int) -> None:
+        self.pages.array[:, new] = self.pages.array[:, old]
+        if self.tracks_importance:
+            self.importance.array[:, new] = self.importance.array[:, old]
+        self.outdate(EVERY_LAYER, new_table([new]))
 
-    def copy_blocks(self, copies: list[tuple[int, int]]) -> None:
-        """Empties the list as it goes."""
-        while copies:
-            old, new = copies[0]
-            self.pages.array[:, new] = self.pages.array[:, old]
-            if self.tracks_importance:
-                self.importance.array[:, new] = self.importance.array[:, old]
-            self.outdate(EVERY_LAYER, new_table([new]))
-            del copies[0]
-
-    def share_halves(self) -> None:
-        """Takes one half of a shared cache's blocks, and leaves the other to a second process."""
+    def claim_half(self) -> range:
+        """Takes one half of a shared cache's blocks. Returns the other, which is left to a second process."""
         assert self._shared
-        half = self.pool.capacity // 2
+        half = self.capacity // 2
         other = 1 - self._shared.claim_side()
-        self.foreign_blocks = range(other * half, (other + 1) * half)
-        self.pool.lend(list(self.foreign_blocks))
+        return range(other * half, (other + 1) * half)
 
     def close(self) -> None:
         if self._shared:
             self._shared.close()
 
-    def replace(self, layers: int | slice, table: Table, start: int, end: int) -> None:
+    def forget(self, layers: int | slice, table: Table, start: int, end: int) -> None:
         """Forgets what was known of these positions, which are getting new tokens."""
         if self._anchors:
             self.outdate(layers, table[start // BLOCK_TOKENS : blocks_for(end)])
@@ -102,6 +100,7 @@ class PagedCache:
             self.importance.array[layers, table[page], :, max(start - first, 0) : end - first] = 0
 
     def outdate(self, layers: int | slice, blocks: Table, *, keys_changed: bool = True) -> None:
+        """Marks the anchors of these blocks as stale."""
         for kind, anchors in self._anchors.items():
             if keys_changed or kind.by_importance:
                 anchors.fresh[layers, blocks] = False
@@ -118,7 +117,7 @@ class PagedCache:
         return max(1, min(most, _MOST_TEMPORARIES // (self.query_heads * max(1, per_query))))
 
     def _by_block(self, shape: Sequence[int], dtype: DTypeLike) -> Buffer:
-        array = reserve((self.layers, self.pool.capacity, *shape), dtype, huge_pages=False)
+        array = reserve((self.layers, self.capacity, *shape), dtype, huge_pages=False)
         if (layer_bytes := array[0].nbytes) > _SMALL_PAGES:
             for start in range(0, array.nbytes, layer_bytes):
                 advise(array.base, huge_pages=True, part=range(start + _SMALL_PAGES, start + layer_bytes))

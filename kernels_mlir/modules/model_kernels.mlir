@@ -1,0 +1,22 @@
+{# The kernels that a forward pass may call. ktiree/modeling/forward.py adds the calls. #}
+{% import "portable/embedding.mlir" as embedding %}
+// The kernels are written for any size. Inlining them into a model fixes all but the number of tokens.
+{% include "common/types.mlir" %}
+{% include "portable/norm.mlir" %}
+{% include "portable/rope.mlir" %}
+{% include "tiled/routing.mlir" %}
+{% include "portable/sigmoid_routing.mlir" %}
+{% include "portable/glue.mlir" %}
+{% include "portable/reshape.mlir" %}
+{% include "portable/merge.mlir" %}
+{% include "common/attention.mlir" %}
+{% if sparse %}
+{% include "tiled/summaries.mlir" %}
+{% include "tiled/selection.mlir" %}
+{% endif %}
+{% include "common/experts.mlir" %}
+{% include "portable/reorder.mlir" %}
+{% if target.tuned %}
+{% include "tiled/norm.mlir" %}
+{% endif %}
+{{ embedding.define(embedding_layout) }}

@@ -1,0 +1,298 @@
+"""The engine: one thread that owns a model's scheduler and cache, and runs its steps.
+
+Other threads only append commands to its inbox and read events from queues, each by one call into C. Python delivers
+Ctrl-C to the main thread alone, so an interrupt can cancel a request, but never leaves anything half changed.
+"""
+
+import collections
+import contextlib
+import os
+import queue
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from functools import partial
+from typing import Any, TypeVar
+
+from ktiree.engine.generation import Job
+from ktiree.engine.runner import ModelRunner, Segment
+from ktiree.engine.scheduler import NoRoomError, Scheduler, Work
+from ktiree.errors import CacheFullError, Error
+from ktiree.runtime.process import Turns, is_exiting
+
+_Result = TypeVar("_Result")
+_engines: "weakref.WeakSet[Engine]" = weakref.WeakSet()
+
+
+class Handle:
+    """A caller's hold on a job, which starts when it is first waited for. Dropping the handle cancels the job."""
+
+    def __init__(self, engine: "Engine", job: Job) -> None:
+        self.job, self._engine = job, engine
+        self.received = 0  # Events.
+
+    def next_piece(self) -> str | None:
+        """Waits for a stream's next piece. Gives None at the job's end, or raises what it failed with."""
+        self._engine.resume([self])
+        event = _receive(self.job.events)
+        if isinstance(event, str):
+            self.received += 1
+            return event
+        self.job.events.put(None)  # For whoever asks again.
+        if event:
+            raise event
+        return None
+
+    def wait(self) -> None:
+        while self.next_piece() is not None:
+            pass
+
+    def cancel(self) -> None:
+        self._engine.cancel([self.job])
+
+
+class Engine:
+    """Runs a model's jobs together, step by step. Its public methods may be called from any thread.
+
+    Args:
+        context: The most tokens in one sequence.
+        retained_tokens: As in `Scheduler`.
+    """
+
+    def __init__(self, runner: ModelRunner, context: int, retained_tokens: int | None) -> None:
+        self.runner, self.context = runner, context
+        self._scheduler: Scheduler[Job] | None = Scheduler(
+            runner.cache, retained_tokens=retained_tokens, writes_previous_block=runner.tracks_importance
+        )
+        self._awaiting_drafts: set[Job] = set()
+        self._inbox = collections.deque[Callable[[], None]]()
+        self._dropped = collections.deque[object]()  # Not empty once a job's handle has been collected.
+        self._doorbell = queue.SimpleQueue[object]()
+        self._turns, self._has_thread, self._is_in_turn = Turns(), False, False
+        self._why_closed = "this model is closed"
+        _engines.add(self)
+        self._wake()
+
+    @property
+    def is_closed(self) -> bool:
+        return self._scheduler is None
+
+    @contextlib.contextmanager
+    def running(self, jobs: Sequence[Job]) -> Iterator[list[Handle]]:
+        """Starts jobs together. Those that have not ended with `with` are cancelled."""
+        handles = [Handle(self, job) for job in jobs]
+        try:
+            self.resume(handles)
+            yield handles
+        finally:
+            self.cancel(jobs)
+
+    def run(self, job: Job) -> None:
+        """Waits for a job to end, and raises what it failed with."""
+        with self.running([job]) as (handle,):
+            handle.wait()
+
+    def submit(self, job: Job) -> None:
+        """Starts a job that nobody holds a handle on."""
+        self._send(partial(self._add, job))
+
+    def resume(self, handles: Sequence[Handle]) -> None:
+        """Starts these jobs, or has them go on."""
+        self._send(partial(self._resume, handles))
+
+    def cancel(self, jobs: Sequence[Job]) -> None:
+        """Ends these jobs after the step in progress, without waiting for that."""
+        if unfinished := [job for job in jobs if not job.has_ended]:
+            self._send(partial(self._end, unfinished))
+
+    def call(self, function: Callable[[Scheduler[Job]], _Result]) -> _Result:
+        """Runs a function between two steps, on the engine's thread, and gives its result or raises its error."""
+        return self._wait_for(lambda: function(self._open_scheduler()))
+
+    def close(self) -> None:
+        """Fails the jobs, frees the model and lets the thread end."""
+        self._wait_for(self._close)
+
+    def _wait_for(self, function: Callable[[], _Result]) -> _Result:
+        reply = queue.SimpleQueue[tuple[Any, BaseException | None]]()
+
+        def command() -> None:
+            try:
+                reply.put((function(), None))
+            except BaseException as error:
+                reply.put((None, error))
+
+        self._send(command)
+        result: _Result
+        result, failure = _receive(reply)
+        if failure:
+            raise failure
+        return result
+
+    def _send(self, command: Callable[[], None]) -> None:
+        self._inbox.append(command)
+        self._wake()
+
+    def _wake(self) -> None:
+        if self._doorbell.empty():
+            self._doorbell.put(None)
+        if (self.is_closed or not self._has_thread) and not is_exiting():  # Closing ends the thread.
+            # Two callers may both get here. Their threads then take turns, which does no harm.
+            engine = weakref.ref(self, self._doorbell.put)
+            threading.Thread(target=_serve, args=(engine, self._doorbell), name="ktiree-engine", daemon=True).start()
+            self._has_thread = True
+
+    # What follows runs on the engine's thread.
+
+    def _work(self) -> bool:
+        """Takes turns while there is anything to do, and tells whether there can ever be more."""
+        while self._turns.take(self._turn):
+            pass
+        return self._scheduler is not None
+
+    def _turn(self) -> bool:
+        """Obeys the commands and runs one step. Tells whether there was one to run."""
+        self._is_in_turn = True
+        try:
+            while self._inbox:
+                self._cancel_dropped()
+                self._inbox.popleft()()
+            self._cancel_dropped()
+            return self._scheduler is not None and self._step(self._scheduler)
+        except BaseException as error:  # The cache can no longer be trusted, and no caller may be left waiting.
+            self._why_closed = f"this model's engine has failed, with {error!r}; load the model again"
+            self._close()
+            return True
+        finally:
+            self._is_in_turn = False
+
+    def _cancel_dropped(self) -> None:
+        if self._dropped and self._scheduler:
+            self._dropped.clear()
+            self._end([job for job in self._scheduler.requests if job.owner and job.owner() is None])
+
+    def _step(self, scheduler: Scheduler[Job]) -> bool:
+        start, runner = time.perf_counter(), self.runner
+        # Waiting for drafts keeps a batch together. Drafts for others still run, since those may be waiting in turn.
+        only = (lambda job: job.is_proposal) if self._awaiting_drafts else None
+        try:
+            planned = scheduler.plan(runner.most_tokens, runner.most_rows, only)
+        except NoRoomError as error:
+            assert isinstance(error.request, Job)
+            self._end(
+                [error.request], CacheFullError("the KV cache is full of prompts that are lent to another process")
+            )
+            return True
+        if planned:
+            self._compute(planned, start)
+        return bool(planned)
+
+    def _compute(self, planned: list[Work[Job]], start: float) -> None:
+        segments = [
+            Segment(allocation, job.cached, tokens, rows, is_generated=job.cached >= job.prompt_length)
+            for job, allocation, tokens, rows in planned
+        ]
+        jobs = [work.request for work in planned]
+        try:
+            results = self.runner.run(segments)
+        except Exception as error:
+            self._end(jobs, error)
+            return
+        for job, segment, rows in zip(jobs, segments, results, strict=True):
+            try:
+                if proposal := job.take(segment.tokens, rows):
+                    self._awaiting_drafts.add(job)
+                    proposal.add_done_callback(partial(self._send_draft, job))
+            except BaseException as error:
+                self._end([job], error)
+        seconds = time.perf_counter() - start
+        for job, segment in zip(jobs, segments, strict=True):
+            if segment.is_generated:
+                job.statistics.decode_seconds += seconds
+            else:
+                job.statistics.prefill_seconds += seconds
+        self._end([job for job in jobs if job.is_done])
+
+    def _send_draft(self, job: Job, proposal: Future[list[int]]) -> None:
+        """The draft model's thread calls this one."""
+        self._send(partial(self._take_draft, job, proposal))
+
+    def _take_draft(self, job: Job, proposal: Future[list[int]]) -> None:
+        self._awaiting_drafts.discard(job)
+        if failure := proposal.exception():
+            self._end([job], failure)
+        else:
+            job.take_draft(proposal.result())
+
+    def _resume(self, handles: Sequence[Handle]) -> None:
+        for handle in handles:
+            job = handle.job
+            if not job.has_ended:
+                job.owner = job.owner or weakref.ref(handle, self._dropped.append)
+                job.resume(handle.received)
+                self._add(job)
+
+    def _add(self, job: Job) -> None:
+        if self._scheduler is None:
+            self._end([job], Error(self._why_closed))
+        elif job.is_done:
+            self._end([job])
+        else:
+            job.one_token_steps_from = job.prompt_length if self.runner.sparse else None
+            self._scheduler.add(job)
+
+    def _end(self, jobs: Sequence[Job], failure: BaseException | None = None) -> None:
+        for job in jobs:
+            if not job.has_ended:
+                self._awaiting_drafts.discard(job)
+                if self._scheduler:
+                    self._scheduler.remove(job)
+                job.end(failure)
+
+    def _close(self) -> None:
+        scheduler, self._scheduler = self._scheduler, None
+        self._end(list(scheduler.requests) if scheduler else [], Error(self._why_closed))
+        self.runner.close()
+
+    def _open_scheduler(self) -> Scheduler[Job]:
+        if self._scheduler is None:
+            raise Error(self._why_closed)
+        return self._scheduler
+
+    def _restart_in_child(self) -> None:
+        """No other thread came along. Their jobs pause, and a new one starts with the next command."""
+        self._doorbell, self._has_thread = queue.SimpleQueue(), False
+        self._inbox.clear()
+        self._awaiting_drafts.clear()
+        for job in self._scheduler.requests if self._scheduler else ():
+            job.is_paused = True
+        if self._is_in_turn:  # Ctrl-C kept the fork from waiting for its end.
+            self._scheduler, self._why_closed = None, "this process was forked during a step; load the model again"
+
+
+def _serve(engine: "weakref.ref[Engine]", doorbell: queue.SimpleQueue[object]) -> None:
+    """The engine's thread. While idle it holds the engine only weakly, so that dropping a model frees it."""
+    while _work_for(engine()):
+        doorbell.get()
+    doorbell.put(None)  # For any second thread.
+
+
+def _work_for(engine: Engine | None) -> bool:
+    return engine is not None and engine._work()
+
+
+def _receive(events: queue.SimpleQueue[_Result]) -> _Result:
+    while is_exiting() and events.empty():  # The engines' threads have stopped, so an exit handler does their work.
+        for engine in list(_engines):
+            engine._turns.take(engine._turn)
+    return events.get()
+
+
+def _restart_engines() -> None:
+    for engine in _engines:
+        engine._restart_in_child()
+
+
+os.register_at_fork(after_in_child=_restart_engines)

@@ -1,0 +1,21 @@
+"""The internal side of a `Model`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from ktiree.engine.loop import Engine
+from ktiree.engine.prompts import Prompts
+from ktiree.engine.runner import ModelRunner
+from ktiree.text.codec import TextCodec
+
+
+@dataclass(frozen=True, eq=False)
+class ModelParts:
+    engine: Engine
+    text: TextCodec
+    prompts: Prompts
+    weights_file: Path
+
+    @property
+    def runner(self) -> ModelRunner:
+        return self.engine.runner

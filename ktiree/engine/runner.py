@@ -1,0 +1,211 @@
+"""Calls a model's module: once for each step, or stage by stage with the routed experts in between."""
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from ktiree.bundles.modules import ModelModule
+from ktiree.errors import Error
+from ktiree.kvcache.block_tables import blocks_for, stacked
+from ktiree.kvcache.group import EVERY_LAYER, CacheGroup
+from ktiree.kvcache.manager import Allocation, CacheManager
+from ktiree.kvcache.selection import Queries, Selection
+from ktiree.kvcache.sparse import Sparse, tail_page
+from ktiree.layouts import BLOCK_TOKENS
+from ktiree.modeling.contents import Contents
+from ktiree.modeling.spec import ModelSpec
+from ktiree.modeling.step import default_page_shapes, group_argument
+from ktiree.ops.gated import PartialSums
+from ktiree.ops.packed_batch import PackedBatch
+from ktiree.runtime.buffers import Array, Buffer, Staging, empty
+from ktiree.runtime.chain import Call, Chain
+from ktiree.runtime.device import Argument
+from ktiree.runtime.execution import ExecutionContext
+
+_CHUNK_TOKENS = 512  # Bounds the scratch memory, and how long a new request waits.
+_MOST_LOGITS = 2**23  # Per step.
+
+Arguments = dict[str, Argument]  # By the names that `ktiree.modeling.step` gives them.
+
+
+class Segment(NamedTuple):
+    """Tokens that go on from `start` in a sequence, of which the last `rows` need logits."""
+
+    allocation: Allocation
+    start: int
+    tokens: list[int]
+    rows: int
+    is_generated: bool = False  # Only those attend sparsely.
+
+
+class Experts(Protocol):
+    """One layer's routed experts, on shards or on other hosts."""
+
+    @property
+    def part_count(self) -> int: ...
+    def start(self, chain: Chain, x: Buffer, ids: Buffer, weights: Buffer, parts: PartialSums) -> None:
+        """Has the parts of the result written, after what is in the chain and before what follows."""
+
+
+class _Loaded(NamedTuple):
+    """What closing a model frees."""
+
+    compiled: ModelModule
+    cache: CacheManager[CacheGroup]
+    experts: Sequence[Experts]
+
+
+class _OneToken:
+    """The arguments of `decode`, which stay in place from step to step."""
+
+    def __init__(self, groups: Sequence[CacheGroup], logits: Buffer) -> None:
+        token, sequence, position = (Buffer(np.zeros(1, np.int64)) for _ in range(3))
+        tables = [Buffer(np.zeros((1, group.capacity), np.int64)) for group in groups]
+        self.arguments: Arguments = {"tokens": token, "sequences": sequence, "positions": position, "logits": logits}
+        for index, (group, table) in enumerate(zip(groups, tables, strict=True)):
+            self.arguments |= {group_argument("tables", index): table, group_argument("pages", index): group.pages}
+        # A memoryview takes a number or a table several times as fast as NumPy does.
+        views = (each.array.reshape(-1).data.cast("B").cast("q") for each in (token, position, *tables))
+        self._token, self._position, *self._tables = views
+
+    def hold(self, segment: Segment) -> None:
+        self._token[0], self._position[0] = segment.tokens[0], segment.start
+        for view, table in zip(self._tables, segment.allocation.tables, strict=True):
+            view[: len(table)] = table
+
+
+class _Handover:
+    """The buffers that pass between the stages of a step."""
+
+    def __init__(self, tokens: int, model: ModelSpec, experts: Sequence[Experts]) -> None:
+        def new(width: int, dtype: type) -> Buffer:
+            return Buffer(empty((tokens, width), dtype))
+
+        self.tokens = tokens
+        self.residuals = [new(model.hidden, np.float32) for _ in range(2)]  # A stage reads one and writes the other.
+        self.expert_input = new(model.hidden, np.float32)
+        top_ks = [ffn.router.top_k for ffn in model.routed_layers.values()]
+        routes = {top_k: (new(top_k, np.int64), new(top_k, np.float32)) for top_k in set(top_ks)}
+        counts = [layer.part_count for layer in experts]
+        parts = {count: PartialSums(count, tokens, model.hidden) for count in set(counts)}
+        self.by_layer = [(*routes[top_k], parts[count]) for top_k, count in zip(top_ks, counts, strict=True)]
+
+
+class ModelRunner:
+    """Runs the compiled forward pass on a packed batch. Not thread-safe."""
+
+    def __init__(
+        self,
+        contents: Contents,
+        compiled: ModelModule,
+        experts: Sequence[Experts],
+        execution: ExecutionContext,
+        cache: CacheManager[CacheGroup],
+        sparse: Sparse | None,
+    ) -> None:
+        """A staged module comes with `experts`, and a sparse one with `sparse`. It may be of any target."""
+        self.contents, self.model, self.target = contents, contents.model, compiled.target
+        self.execution, self.sparse = execution, sparse
+        self.tracks_importance = bool(sparse and sparse.anchor == "dynamic")
+        for group in cache.groups:
+            group.tracks_importance = self.tracks_importance
+        self.most_rows = max(1, _MOST_LOGITS // self.model.vocabulary)
+        self._loaded: _Loaded | None = _Loaded(compiled, cache, experts)
+        self._handover: _Handover | None = None
+        self._tokens, self._picks = Staging(np.int64), Staging(np.int64)
+        self._logits = Buffer(empty((1, self.model.vocabulary), np.float32))
+        self._only_row = [[Buffer(self._logits.array[0])]]
+        is_default_cache = [group.pages.array.shape for group in cache.groups] == default_page_shapes(self.model)
+        can_decode = is_default_cache and cache.groups[0].format.dtype == "f16" and "decode" in compiled.entry_points
+        self._one_token = _OneToken(cache.groups, self._logits) if can_decode else None
+
+    @property
+    def compiled(self) -> ModelModule:
+        return self._open().compiled
+
+    @property
+    def cache(self) -> CacheManager[CacheGroup]:
+        return self._open().cache
+
+    def most_tokens(self, length: int) -> int:
+        """For a step whose longest sequence will have this length."""
+        return min(group.chunk(self.target, length, _CHUNK_TOKENS) for group in self.cache.groups)
+
+    def run(self, segments: Sequence[Segment]) -> list[list[Buffer]]:
+        """One step. The rows of logits that each segment needs are valid until the next."""
+        if self._one_token and len(segments) == 1 and len(segments[0].tokens) == 1:
+            self._one_token.hold(segments[0])
+            self._call("decode", self._one_token.arguments)
+            return self._only_row if segments[0].rows else [[]]
+        packed = PackedBatch([len(each.tokens) for each in segments], [each.start for each in segments])
+        picks = packed.last_rows([each.rows for each in segments])
+        logits = self._logits if len(picks) < 2 else Buffer(empty((len(picks), self.model.vocabulary), np.float32))
+        arguments: Arguments = {
+            "tokens": self._tokens.holding(np.array([token for each in segments for token in each.tokens])),
+            "picks": self._picks.holding(picks if len(picks) else np.zeros(1, int)),
+            "logits": logits,
+        }
+        for index, group in enumerate(self.cache.groups):
+            tables = stacked([each.allocation.tables[index] for each in segments])
+            sequences, positions, reached = group.batch(packed.owners, packed.positions, tables)
+            arguments |= {"sequences": sequences, "positions": positions, "bits": group.format.bits}
+            arguments |= {group_argument("tables", index): reached, group_argument("pages", index): group.pages}
+            if self.sparse:
+                arguments |= self._sparse_arguments(self.sparse, index, segments, tables)
+        if self._open().experts:
+            self.execution.run_chain(lambda chain: self._queue_stages(chain, len(packed.owners), arguments))
+        else:
+            self._call("step", arguments)
+        rows = map(Buffer, logits.array)
+        return [list(itertools.islice(rows, each.rows)) for each in segments]
+
+    def close(self) -> None:
+        for group in self._loaded.cache.groups if self._loaded else ():
+            group.close()
+        self._loaded = self._handover = self._one_token = None
+
+    def _call(self, entry_point: str, arguments: Arguments) -> None:
+        compiled = self.compiled
+        self.execution.workers.call(compiled.module, entry_point, *compiled.in_order(entry_point, arguments))
+
+    def _queue_stages(self, chain: Chain, tokens: int, arguments: Arguments) -> None:
+        compiled, _, experts = self._open()
+        if self._handover is None or self._handover.tokens != tokens:
+            self._handover = _Handover(tokens, self.model, experts)
+        handover = self._handover
+
+        def queue(stage: int) -> None:
+            name = f"stage_{stage}"
+            chain.then([Call(self.execution.workers, compiled.module, name, compiled.in_order(name, arguments))])
+
+        for stage, (layer, (ids, weights, parts)) in enumerate(zip(experts, handover.by_layer, strict=True)):
+            residual, x = handover.residuals[stage % 2], handover.expert_input
+            arguments |= {"next_residual": residual, "expert_input": x, "expert_ids": ids, "expert_weights": weights}
+            queue(stage)
+            layer.start(chain, x, ids, weights, parts)
+            arguments |= {"residual": residual, "partial_sums": parts.all}
+        queue(len(experts))
+
+    def _sparse_arguments(self, sparse: Sparse, index: int, segments: Sequence[Segment], tables: Array) -> Arguments:
+        """Prepares a cache group for the segments' tokens, and gives what a sparse module needs to select in it."""
+        group, parts = self.cache.groups[index], []
+        for each in segments:
+            table, end = each.allocation.tables[index], each.start + len(each.tokens)
+            group.forget(EVERY_LAYER, table, each.start, end)
+            if self.tracks_importance:
+                # A block's importance is a sum over the next block's tokens, which starts with the first of them.
+                first, last = max(blocks_for(each.start) - 1, 0), blocks_for(end) - 1
+                group.forget(EVERY_LAYER, table, BLOCK_TOKENS * first, BLOCK_TOKENS * last)
+            parts.append(Queries(len(each.tokens), end, tail_page(sparse, each.start) if each.is_generated else None))
+        selection = Selection(self.execution, group, sparse, parts)
+        search = selection.operands(range(group.layers), tables) | {"importance": group.importance}
+        own = {group_argument(name, index): search.pop(name) for name in ("anchors", "streams", "importance")}
+        raters = sum(part.tokens for part in parts) if self.tracks_importance else 0
+        return search | own | {"reach": selection.reach, "raters": raters}
+
+    def _open(self) -> _Loaded:
+        if self._loaded is None:
+            raise Error("this model is closed")
+        return self._loaded

@@ -1,0 +1,86 @@
+"""MLIR's types and values, and the signatures of the functions in a text."""
+
+import re
+from dataclasses import dataclass
+from typing import NamedTuple
+
+_ALIAS = re.compile(r"^(!\w+) = (\S+)", re.MULTILINE)
+_FUNCTION = re.compile(r"util\.func private @(\w+)\(([^)]*)\)\s*-> \(?([^{)]+)")
+_PARAMETER = re.compile(r"%(\w+): ([^,\s]+)")
+
+
+@dataclass(frozen=True)
+class Type:
+    """A scalar type or, with a shape, a tensor type. None stands for a dynamic size."""
+
+    element: str
+    shape: tuple[int | None, ...] | None = None
+
+    def __str__(self) -> str:
+        if self.shape is None:
+            return self.element
+        sizes = "".join(f"{'?' if size is None else size}x" for size in self.shape)
+        return f"tensor<{sizes}{self.element}>"
+
+    def is_compatible(self, other: "Type") -> bool:
+        """Whether the two differ at most in which sizes are known."""
+        if self.shape is None or other.shape is None:
+            return self == other
+        if self.element != other.element or len(self.shape) != len(other.shape):
+            return False
+        return all(None in sizes or sizes[0] == sizes[1] for sizes in zip(self.shape, other.shape, strict=True))
+
+
+INDEX = Type("index")
+
+
+def tensor(element: str, *shape: int | None) -> Type:
+    return Type(element, shape)
+
+
+@dataclass(frozen=True)
+class Value:
+    """An SSA value, which prints as its name."""
+
+    name: str
+    type: Type
+    encoded: "Encoded | None" = None
+
+    @property
+    def shape(self) -> tuple[int | None, ...]:
+        return self.type.shape or ()
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class Encoded(NamedTuple):
+    """A value's rows as a matmul's microkernel reads them, with so many words for each group of 32 channels."""
+
+    rows: Value
+    words: int
+
+
+class Signature(NamedTuple):
+    parameters: dict[str, Type]
+    results: list[Type]
+
+
+def read_signatures(text: str) -> dict[str, Signature]:
+    """The private functions that `text` defines, by name."""
+    aliases = dict(_ALIAS.findall(text))
+
+    def parse(spelling: str) -> Type:
+        spelling = aliases.get(spelling, spelling)
+        if not spelling.startswith("tensor<"):
+            return Type(spelling)
+        *sizes, element = spelling.removeprefix("tensor<").removesuffix(">").split("x")
+        return tensor(element, *(None if size == "?" else int(size) for size in sizes))
+
+    return {
+        name: Signature(
+            {parameter: parse(spelling) for parameter, spelling in _PARAMETER.findall(parameters)},
+            [parse(spelling.strip()) for spelling in results.split(",")],
+        )
+        for name, parameters, results in _FUNCTION.findall(text)
+    }

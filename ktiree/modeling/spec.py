@@ -1,0 +1,179 @@
+"""A model as a list of layers, each with its own description.
+
+Bundles store these classes by name and field, and saved prompts are identified by them. So no name may change, and
+a new field needs a default that keeps the behaviour from before it.
+"""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+
+class CacheShape(NamedTuple):
+    """What attention keeps of each token. Layers with the same shape form a cache group."""
+
+    query_heads: int
+    kv_heads: int
+    key_dim: int
+    value_dim: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class RmsNorm:
+    epsilon: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rope:
+    turns: tuple[float, ...]  # Per position, for each pair of rotary channels.
+    gain: float = 1.0
+
+    @property
+    def channels(self) -> int:
+        return 2 * len(self.turns)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupedAttention:
+    """Grouped-query attention. RoPE rotates the first channels of each head."""
+
+    query_heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float
+    rope: Rope
+    qkv_biases: bool = False
+    output_bias: bool = False
+    head_norm: RmsNorm | None = None  # Normalizes queries and keys head by head.
+    row_norm: RmsNorm | None = None  # Normalizes them across all heads.
+
+    @property
+    def cache_shape(self) -> CacheShape:
+        return CacheShape(self.query_heads, self.kv_heads, self.head_dim, self.head_dim)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatentAttention:
+    """Multi-head latent attention. A head's query and key are `plain_dim` channels and then the rotary ones."""
+
+    query_heads: int
+    plain_dim: int
+    value_dim: int
+    latent_rank: int
+    query_rank: int = 0  # With 0, queries are projected in one step.
+    latent_norm: RmsNorm
+    scale: float
+    rope: Rope
+    output_bias: bool = False
+
+    @property
+    def cache_shape(self) -> CacheShape:
+        return CacheShape(self.query_heads, 1, self.latent_rank + self.rope.channels, self.latent_rank)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mlp:
+    """A SwiGLU feed-forward network."""
+
+    intermediate: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class SoftmaxRouter:
+    top_k: int
+    renormalize: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class SigmoidRouter:
+    """DeepSeek-V3's router: a bias steers the choice, which is among the best groups of experts."""
+
+    top_k: int
+    renormalize: bool = False
+    groups: int = 1
+    chosen_groups: int = 1
+    scale: float = 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class MixtureOfExperts:
+    experts: int
+    expert: Mlp
+    router: SoftmaxRouter | SigmoidRouter
+    shared_expert: Mlp | None = None
+    gates_shared_expert: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerSpec:
+    mixer_norm: RmsNorm
+    mixer: GroupedAttention | LatentAttention
+    ffn_norm: RmsNorm
+    ffn: Mlp | MixtureOfExperts
+    residual_multiplier: float = 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSpec:
+    hidden: int
+    vocabulary: int
+    max_positions: int
+    layers: tuple[LayerSpec, ...]
+    final_norm: RmsNorm
+    tied_embedding: bool = False
+    embedding_multiplier: float = 1.0
+    logits_divisor: float = 1.0
+
+    @property
+    def routed_layers(self) -> dict[int, MixtureOfExperts]:
+        """The feed-forward parts that have routed experts, by layer."""
+        return {index: layer.ffn for index, layer in enumerate(self.layers) if isinstance(layer.ffn, MixtureOfExperts)}
+
+    @property
+    def cache_groups(self) -> dict[CacheShape, list[int]]:
+        """The layers of each cache group."""
+        groups: dict[CacheShape, list[int]] = {}
+        for index, layer in enumerate(self.layers):
+            groups.setdefault(layer.mixer.cache_shape, []).append(index)
+        return groups
+
+    def to_json(self) -> dict[str, Any]:
+        """Lists each kind of layer once. Defaults are left out, so that a new field changes no model's JSON."""
+        kinds = list(dict.fromkeys(self.layers))
+        fields: dict[str, Any] = _encode(dataclasses.replace(self, layers=()))
+        return fields | {"layer_kinds": _encode(tuple(kinds)), "layers": [kinds.index(each) for each in self.layers]}
+
+    @staticmethod
+    def from_json(fields: dict[str, Any]) -> "ModelSpec":
+        """Raises `LookupError` or `TypeError` if `fields` are not as `to_json` makes them."""
+        fields = dict(fields)
+        kinds = fields.pop("layer_kinds")
+        model: ModelSpec = _decode(fields | {"layers": [kinds[index] for index in fields["layers"]]})
+        return model
+
+
+_KINDS = {
+    kind.__name__: kind
+    for kind in (
+        *(ModelSpec, LayerSpec, RmsNorm),
+        *(GroupedAttention, LatentAttention, Rope),
+        *(Mlp, MixtureOfExperts, SoftmaxRouter, SigmoidRouter),
+    )
+}
+
+
+def _encode(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return [_encode(each) for each in value]
+    if not dataclasses.is_dataclass(value):
+        return value
+    given = [field.name for field in dataclasses.fields(value) if getattr(value, field.name) != field.default]
+    return {"kind": type(value).__name__} | {name: _encode(getattr(value, name)) for name in given}
+
+
+def _decode(value: Any) -> Any:
+    if isinstance(value, list):
+        return tuple(_decode(each) for each in value)
+    if not isinstance(value, dict):
+        return value
+    return _KINDS[value["kind"]](**{name: _decode(each) for name, each in value.items() if name != "kind"})
