@@ -129,7 +129,7 @@ def _settings_hash(target: Target) -> str:
 
 
 def _calls_microkernels(mlir: str) -> bool:
-    """IREE compiles all the bitcode that it is given, called or not, which takes seconds."""
+    """Other modules need not wait for the bitcode, nor be rebuilt when it changes."""
     return "iree_codegen.ukernel" in mlir
 
 
