@@ -84,7 +84,7 @@ def test_a_short_request_overtakes_a_long_one(model):
 
     def long_sampler(logits):
         has_begun.set()
-        eventually(lambda: model._parts.engine._inbox or short.cached or short.has_ended)
+        eventually(lambda: model._parts.engine._inbox or short.owner or short.has_ended)
         steps.append(short.has_ended)
         return 1
 

@@ -85,7 +85,7 @@ def closes():
 
 def forks():
     neighbour = Neighbour(model := load())
-    settings = SETTINGS | {"max_tokens": 60}
+    settings = SETTINGS | {"max_tokens": 60, "banned_tokens": [*range(64), *range(90, 259)]}  # Only letters.
     whole, stream = model.generate("a", **settings), model.generate("a", stream=True, **settings)
     begun = next(stream)
     for _ in each_round():
@@ -105,6 +105,7 @@ def exit():
 
     def at_exit():
         assert model.generate(PROMPTS, draft=draft, **SETTINGS) == wanted
+        threading.excepthook = lambda _: None  # Closing fails the neighbour's request.
         model.close()
         print("after the exit")
 
