@@ -1,8 +1,24 @@
-"""The exceptions that ktiree raises for a user's mistakes."""
+"""The exceptions and warnings that ktiree gives for a user's mistakes."""
+
+import warnings
+
+_CONTROLS = {code: f"\\x{code:02x}" for code in [*range(32), *range(127, 160)] if chr(code) not in "\t\n"}
+
+
+def printable(text: str) -> str:
+    """Spells out the control characters, which a terminal would obey."""
+    return text.translate(_CONTROLS)
+
+
+def warn(message: str) -> None:
+    warnings.warn(printable(message), stacklevel=2)
 
 
 class Error(Exception):
     """The base of every error that ktiree raises on purpose."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())  # Messages quote untrusted files.
 
 
 class ArgumentError(Error, ValueError):

@@ -4,11 +4,13 @@ import contextlib
 import fcntl
 import hashlib
 import os
+import stat
+import tempfile
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
-from ktiree.errors import CheckpointError, Error
+from ktiree.errors import ArgumentError, CheckpointError, Error
 
 _PACKAGED = Path(__file__).parent / "data"
 
@@ -22,28 +24,68 @@ BUILT_KERNELS = _DATA / "build"
 LOCK_FILE = ".lock"
 
 
+def has_home() -> bool:
+    """A container's user may have neither `HOME` nor an entry in /etc/passwd."""
+    return os.path.expanduser("~") != "~"  # noqa: PTH111 (Path.home raises without a home)
+
+
+def expanded(path: str | os.PathLike[str]) -> Path:
+    if Path(path).parts[:1] == ("~",) and not has_home():
+        raise ArgumentError(f"this user has no home folder, so {path} names nothing; give the whole path")
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
+
+
 def cache_folder() -> Path:
     if folder := os.environ.get("KTIREE_CACHE"):
-        return Path(folder).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "ktiree"  # noqa: PTH111 (Path.home raises without a home)
+        return expanded(folder)
+    if (caches := os.environ.get("XDG_CACHE_HOME")) or has_home():
+        return expanded(caches or "~/.cache") / "ktiree"
+    return _private_temporary_folder()
+
+
+def _private_temporary_folder() -> Path:
+    """The cache holds machine code, so nobody else may have made its folder, or be able to write there."""
+    folder = Path(tempfile.gettempdir()) / f"ktiree-{os.getuid()}"
+    folder.mkdir(mode=0o700, exist_ok=True)
+    status = folder.lstat()
+    if status.st_uid != os.getuid() or not stat.S_ISDIR(status.st_mode) or status.st_mode & 0o022:
+        raise Error(f"there is no home folder, and {folder} is not this user's alone; set KTIREE_CACHE")
+    return folder
 
 
 def content_hash(*parts: str | bytes) -> str:
     digest = hashlib.sha256()
     for part in parts:
-        digest.update(hashlib.sha256(part.encode() if isinstance(part, str) else part).digest())
+        digest.update(hashlib.sha256(part.encode(errors="surrogatepass") if isinstance(part, str) else part).digest())
     return digest.hexdigest()[:20]
+
+
+def require_replaceable(path: Path) -> None:
+    if os.path.exists(path) and not path.is_file():  # noqa: PTH110 (Path.exists raises without permission)
+        raise ArgumentError(f"{path} is not a regular file, and was left as it is; name another file")
 
 
 @contextlib.contextmanager
 def written_atomically(path: Path) -> Iterator[Path]:
-    """Yields a path to write to, which replaces `path` once it is complete and on disk."""
+    """Yields a path to write to, which replaces `path`, or what that links to, once it is complete and on disk.
+
+    A file that is replaced keeps its mode and, if this user may give it away, its owner.
+    """
+    require_replaceable(path)
+    path = Path(os.path.realpath(path))
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f"{path.name}.{uuid.uuid4().hex}.partial")
+    partial = path.with_name(f"{uuid.uuid4().hex}.partial")
+    former = path.stat() if os.path.lexists(path) else None
     try:
+        if former:
+            partial.touch(mode=0o600)  # What is private must be so while it is written, too.
         yield partial
         with partial.open("rb") as file:
             os.fsync(file.fileno())
+        if former:
+            with contextlib.suppress(PermissionError):
+                os.chown(partial, former.st_uid, former.st_gid)
+            partial.chmod(stat.S_IMODE(former.st_mode))
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

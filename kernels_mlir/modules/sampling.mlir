@@ -6,13 +6,17 @@
 !token = tensor<i64>
 
 // The index of the largest score; the lowest wins a tie. Scores compete with their negated index below them.
+// It is -1 if any score is NaN, or if the largest is infinite.
 util.func private @argmax(%scores: !vector) -> !token {
+  %infinity = arith.constant 0x7F800000 : f32
   %c32 = arith.constant 32 : i64
   %index_bits = arith.constant 0xFFFFFFFF : i64
   {{ m.filled("%none", -(2 ** 63), "i64", "!token") }}
   %winner = linalg.generic {{ loops("v->") }} ins(%scores : !vector) outs(%none : !token) {
   ^bb0(%score: f32, %best: i64):
-    {{ m.sort_key("%key", "%score") }}
+    %is_nan = arith.cmpf uno, %score, %score : f32
+    %ordered = arith.select %is_nan, %infinity, %score : f32
+    {{ m.sort_key("%key", "%ordered") }}
     %position = linalg.index 0 : index
     %id = arith.index_cast %position : index to i64
     %wide = arith.extsi %key : i32 to i64
@@ -25,7 +29,13 @@ util.func private @argmax(%scores: !vector) -> !token {
   %token = linalg.map ins(%winner : !token) outs(%none_empty : !token) (%entry: i64, %unused: i64) {
     %low = arith.andi %entry, %index_bits : i64
     %id = arith.xori %low, %index_bits : i64
-    linalg.yield %id : i64
+    %key = arith.shrsi %entry, %c32 : i64
+    %magnitude = math.absi %key : i64
+    %infinite_key = arith.constant 0x7F800000 : i64
+    %is_finite = arith.cmpi slt, %magnitude, %infinite_key : i64
+    %no_token = arith.constant -1 : i64
+    %result = arith.select %is_finite, %id, %no_token : i64
+    linalg.yield %result : i64
   }
   util.return %token : !token
 }
@@ -95,7 +105,9 @@ util.func private @keep_highest(%logits: !vector, %weights: !vector, %goal: !sca
   ^bb0(%logit: f32, %cutoff: i32, %unused: f32):
     {{ m.sort_key("%key", "%logit") }}
     %never = arith.constant 0xFF800000 : f32
-    %kept = arith.cmpi sge, %key, %cutoff : i32
+    %is_high = arith.cmpi sge, %key, %cutoff : i32
+    %is_nan = arith.cmpf uno, %logit, %logit : f32
+    %kept = arith.ori %is_high, %is_nan : i1  // So that the draw fails.
     %result = arith.select %kept, %logit, %never : f32
     linalg.yield %result : f32
   } -> !vector
@@ -132,16 +144,25 @@ util.func public @greedy(%logits: !vector, %out: !token {{ m.output(0) }}, {{ m.
 }
 
 // Draws from softmax(logits / temperature): the argmax after adding Gumbel noise to each token's score.
-util.func public @draw(%logits: !vector, %temperature: f32, %uniform: !vector, %out: !token {{ m.output(0) }}, {{ m.scratch }}) -> !token {
+// Tokens whose score is below %floor are left out: the best one's is 0, so log(min_p) is the floor of min-p.
+util.func public @draw(%logits: !vector, %temperature: f32, %floor: f32, %uniform: !vector,
+    %out: !token {{ m.output(0) }}, {{ m.scratch }}) -> !token {
   {{ m.sizes("%logits", "!vector", "V") }}
   %scores = util.call @temper(%logits, %temperature) : (!vector, f32) -> !vector
   %empty = tensor.empty(%V) : !vector
   %noisy = linalg.generic {{ loops("v,v->v") }} ins(%scores, %uniform : !vector, !vector) outs(%empty : !vector) {
   ^bb0(%score: f32, %random: f32, %unused: f32):
-    %logarithm = math.log %random : f32
-    %exponential = arith.negf %logarithm : f32
+    // Infinite noise would tie an allowed token with the forbidden ones. This is half of the draws' spacing.
+    %least = arith.constant 2.98023224e-08 : f32
+    %positive = arith.maximumf %random, %least : f32
+    %logarithm = math.log %positive : f32
+    %negated = arith.negf %logarithm : f32
+    %exponential = arith.maximumf %negated, %least : f32
     %noise = math.log %exponential : f32
-    %result = arith.subf %score, %noise : f32
+    %noisy_score = arith.subf %score, %noise : f32
+    %never = arith.constant 0xFF800000 : f32
+    %is_unlikely = arith.cmpf olt, %score, %floor : f32
+    %result = arith.select %is_unlikely, %never, %noisy_score : f32
     linalg.yield %result : f32
   } -> !vector
   %token = util.call @argmax(%noisy) : (!vector) -> !token

@@ -4,16 +4,30 @@ import contextlib
 import re
 import shutil
 from pathlib import Path
+from typing import NamedTuple
 
 from ktiree.bundles.reader import Bundle, is_unfinished
 from ktiree.bundles.sources import checkpoint_source, fingerprint
 from ktiree.bundles.writer import write_bundle
 from ktiree.checkpoints.checkpoint import Checkpoint
 from ktiree.checkpoints.parameters import Share
-from ktiree.errors import CheckpointError
-from ktiree.files import cache_folder, content_hash, writing_to_cache
+from ktiree.errors import ArgumentError, CheckpointError
+from ktiree.files import cache_folder, content_hash, expanded, writing_to_cache
+from ktiree.layouts import FORMATS
 from ktiree.modeling.program import Build
 from ktiree.runtime.execution import ExecutionContext
+
+_OTHER_FOLDERS = ("modules", "microkernels")
+
+
+class Entry(NamedTuple):
+    folder: Path
+    size: int
+    written: float
+
+    @property
+    def name(self) -> str:
+        return self.folder.name
 
 
 def cached_bundle(
@@ -25,10 +39,7 @@ def cached_bundle(
     progress: bool,
 ) -> Bundle:
     """The bundle of the checkpoint as it is now, packed first if need be. One of a `share` gets no module."""
-    label = re.sub(r"[^\w.-]", "_", Path(checkpoint.name).name, flags=re.ASCII)[:60]
-    slot = (
-        cache_folder() / "models" / f"{label}-{weights or 'original'}-{content_hash(checkpoint.name, repr(share))[:8]}"
-    )
+    slot = _slot(checkpoint.name, weights, share)
     folder = slot / fingerprint(checkpoint, weights, share)
     if bundle := _intact_bundle(folder, progress):
         return bundle
@@ -45,6 +56,43 @@ def cached_bundle(
         except CheckpointError:
             shutil.rmtree(folder)  # With such a checkpoint it can never be resumed.
             raise
+
+
+def cache_entries() -> list[Entry]:
+    """Each packed model, and then each of the other folders."""
+    root = cache_folder()
+    folders = [*sorted(root.glob("models/*/")), *(root / name for name in _OTHER_FOLDERS if (root / name).is_dir())]
+    return [Entry(folder, _size(folder), folder.stat().st_mtime) for folder in folders]
+
+
+def entries_named(name: str) -> list[Entry]:
+    """The one of that name, or those of the model that was loaded by that name."""
+    entries = cache_entries()
+    path = expanded(name)
+    models = {name, str(path.resolve()), str(path.parent.resolve() / path.name)}
+    names = {name, *(_slot(model, weights, None).name for model in models for weights in (None, *FORMATS))}
+    if found := [entry for entry in entries if entry.name in names]:
+        return found
+    raise ArgumentError(f"the cache in {cache_folder()} has no entry {name}; see: ktiree cache list")
+
+
+def remove_entry(entry: Entry) -> None:
+    """Waits for whoever is writing it. A process that has loaded it keeps running."""
+    with writing_to_cache(entry.folder):
+        shutil.rmtree(entry.folder)
+
+
+def _slot(name: str, weights: str | None, share: Share | None) -> Path:
+    label = re.sub(r"[^\w.-]", "_", Path(name).name, flags=re.ASCII)[:60]
+    return cache_folder() / "models" / f"{label}-{weights or 'original'}-{content_hash(name, repr(share))[:8]}"
+
+
+def _size(folder: Path) -> int:
+    size = 0
+    for path in folder.rglob("*"):
+        with contextlib.suppress(FileNotFoundError):  # Another process may be writing here.
+            size += path.lstat().st_size if path.is_file() else 0
+    return size
 
 
 def _intact_bundle(folder: Path, progress: bool) -> Bundle | None:

@@ -1,7 +1,6 @@
 """The compiled forward pass of a model: from its bundle, from the cache, or compiled now."""
 
 import contextlib
-import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -9,7 +8,7 @@ from typing import NamedTuple
 from ktiree.bundles.reader import Bundle
 from ktiree.compiler import toolchain
 from ktiree.compiler.operators import MOST_COMPILERS
-from ktiree.errors import CheckpointError, Error
+from ktiree.errors import CheckpointError, Error, warn
 from ktiree.files import cache_folder, content_hash, writing_to_cache
 from ktiree.modeling.contents import Contents
 from ktiree.modeling.program import Build, EntryPoints, emit_program, program_hash
@@ -96,7 +95,7 @@ def bundled_module(
     except CheckpointError as refusal:
         if not (_intact_module(_slot(bundle.contents, build)) or toolchain.is_installed("iree.compiler")):
             raise
-        warnings.warn(f"{refusal}. Meanwhile, one that is rebuilt in the cache stands in", stacklevel=4)
+        warn(f"{refusal}. Meanwhile, one that is rebuilt in the cache stands in")
     return compiled_module(bundle.contents, build, parameters, progress)
 
 

@@ -13,7 +13,7 @@ from ktiree.bundles.manifest import read_manifest
 from ktiree.checkpoints.safetensors.vocabulary import read_tokenizer
 from ktiree.checkpoints.small_files import read_json
 from ktiree.errors import ArgumentError, CheckpointError
-from ktiree.files import Memo, file_checksum, stamp
+from ktiree.files import Memo, expanded, file_checksum, stamp
 from ktiree.modeling.contents import WHOLE_ENTRY, expert_names
 from ktiree.progress import progress_bar
 from ktiree.runtime.buffers import Array
@@ -32,11 +32,11 @@ JOURNAL_FILE = "unfinished.jsonl"
 _QUICKLY_CHECKED = 2**31  # Bytes that need no progress bar.
 
 
-def find_bundle(source: object) -> "Bundle | None":
-    """Opens `source` if it is a bundle, or what is left of one, or one of its own files."""
-    if not isinstance(source, str | os.PathLike) or not os.fspath(source):
+def find_bundle(source: object, revision: str | None = None) -> "Bundle | None":
+    """Opens `source` if it is a bundle, or what is left of one, or one of its own files. No bundle has a revision."""
+    if revision is not None or not isinstance(source, str | os.PathLike) or not os.fspath(source):
         return None
-    path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
+    path = expanded(source)
     folder = path.parent if path.name in (MANIFEST_FILE, WEIGHTS_FILE) else path
 
     def holds(name: str) -> bool:

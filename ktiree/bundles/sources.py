@@ -23,7 +23,7 @@ from ktiree.weights.pack import pieces
 PIECE_BYTES = 2**22
 # Raise it when a change to an importer or a quantizer gives other bytes, so that cached models are packed again.
 # A test pins the bytes of each version.
-PACKING_VERSION = 1
+PACKING_VERSION = 2
 
 Pieces = Iterator[tuple[str, Array]]  # An entry's name, and what comes next in it.
 
@@ -38,13 +38,14 @@ class Source:
     former_identity: Callable[[dict[str, int]], str]  # Given the checksums of the entries.
 
 
-def find_source(model: str, weights: str | None, execution: ExecutionContext) -> Source:
+def find_source(model: str, weights: str | None, execution: ExecutionContext, revision: str | None = None) -> Source:
     check_format(weights)
-    if bundle := find_bundle(model):
+    if bundle := find_bundle(model, revision):
         bundle.require_weights(weights)
         bundle.check_weights(progress=True)
         return _bundle_source(bundle)
-    return checkpoint_source(find_checkpoint(model, progress=True), weights, execution)
+    source_of = functools.partial(checkpoint_source, weights=weights, execution=execution)
+    return source_of(find_checkpoint(model, progress=True, revision=revision, check=source_of))
 
 
 def checkpoint_source(

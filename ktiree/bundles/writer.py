@@ -35,7 +35,7 @@ from ktiree.progress import Report, progress_bar
 from ktiree.runtime.buffers import Array
 from ktiree.version import __version__
 
-_RUNNING_NEEDS = ("iree-base-runtime", "jinja2", "ml-dtypes", "numpy", "rich", "tokenizers", "typer")
+_RUNNING_NEEDS = ("iree-base-runtime", "jinja2", "ml-dtypes", "numpy", "prompt-toolkit", "rich", "tokenizers", "typer")
 
 
 def write_bundle(source: Source, folder: Path, builds: Sequence[Build], *, progress: bool) -> Bundle:
@@ -172,7 +172,7 @@ class _Writer:
         text = dict(vars(self._source.vocabulary))
         missing = isinstance(tokenizer := text.pop("tokenizer"), str)
         if not missing:
-            yield TOKENIZER_FILE, tokenizer.to_str().encode()
+            yield TOKENIZER_FILE, tokenizer.to_json().encode()
         yield TEXT_FILE, json.dumps(text | {"why_no_tokenizer": tokenizer if missing else None}, indent=1).encode()
         yield "requirements.txt", _requirements().encode()
         for build, module in modules.items():

@@ -3,24 +3,38 @@
 import abc
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 from ktiree.checkpoints.family import read_config
 from ktiree.checkpoints.gguf import files as gguf_files
-from ktiree.checkpoints.gguf.metadata import read_metadata
+from ktiree.checkpoints.gguf.activations import expert_activation
+from ktiree.checkpoints.gguf.metadata import own_keys, read_metadata
 from ktiree.checkpoints.safetensors import files as safetensors_files
 from ktiree.checkpoints.safetensors.quantization import OLDER_FILES, read_settings
 from ktiree.checkpoints.safetensors.vocabulary import read_vocabulary
 from ktiree.checkpoints.small_files import read_json
-from ktiree.checkpoints.stored import merged
+from ktiree.checkpoints.stored import Opener, OpenFile, merged, open_local
 from ktiree.checkpoints.tensors import Tensors
 from ktiree.errors import ArgumentError, CheckpointError
 from ktiree.modeling.config import ModelConfig
 from ktiree.modeling.families import Family
 from ktiree.text.vocabulary import Vocabulary
+from ktiree.threads import thread_pool
 from ktiree.weights.schemes import Settings
+
+_Header = TypeVar("_Header")
+_COUNT_KEYS = ("n_routed_experts", "num_local_experts", "num_experts")
+_ACTIVATION_KEYS = ("hidden_act", "hidden_activation", "mlp_hidden_act", "activation_function")
+
+
+class ExpertSettings(NamedTuple):
+    """What a checkpoint says of a layer's routed experts, unchecked. Each may be None."""
+
+    count: Any
+    activation: Any
+    swiglu_limit: Any
 
 
 class Checkpoint(abc.ABC):
@@ -29,8 +43,8 @@ class Checkpoint(abc.ABC):
     files: list[Path]  # Those that decide the packed weights.
 
     @abc.abstractmethod
-    def config(self) -> dict[str, Any]:
-        """The keys of `config.json` that it has, for any family."""
+    def expert_settings(self, layer: int) -> ExpertSettings:
+        """For a model of any family."""
 
     @abc.abstractmethod
     def describe(self) -> tuple[ModelConfig, Family]: ...
@@ -51,12 +65,19 @@ class Checkpoint(abc.ABC):
 
 
 class SafetensorsCheckpoint(Checkpoint):
-    def __init__(self, name: str, folder: Path, weight_files: list[Path]) -> None:
-        self.name, self.path, self._weight_files = name, folder, weight_files
+    def __init__(self, name: str, folder: Path, weight_files: list[Path], opener: Opener = open_local) -> None:
+        self.name, self.path, self._weight_files, self._opener = name, folder, weight_files, opener
         configs = (folder / name for name in ("config.json", *OLDER_FILES))
         self.files = [*weight_files, *filter(Path.exists, configs)]
 
-    def config(self) -> dict[str, Any]:
+    def expert_settings(self, layer: int) -> ExpertSettings:
+        config = self._config()
+        count, activation = (
+            next(filter(None, map(config.get, keys)), None) for keys in (_COUNT_KEYS, _ACTIVATION_KEYS)
+        )
+        return ExpertSettings(count, activation, config.get("swiglu_limit"))
+
+    def _config(self) -> dict[str, Any]:
         config = read_json(self.path / "config.json", optional=True)
         return config | text if isinstance(text := config.get("text_config"), dict) else config
 
@@ -65,30 +86,29 @@ class SafetensorsCheckpoint(Checkpoint):
 
     def tensors(self) -> Tensors:
         with self.blamed():
-            settings = read_settings(self.path, self.config())
-        return Tensors(merged([safetensors_files.read_header(file) for file in self._weight_files]), settings)
+            settings = read_settings(self.path, self._config())
+        return Tensors(merged(_headers(self._weight_files, self._opener, safetensors_files.read_header)), settings)
 
     def vocabulary(self) -> Vocabulary:
         return read_vocabulary(self.path)
 
 
 class GgufCheckpoint(Checkpoint):
-    def __init__(self, name: str, shard: Path) -> None:
-        self.files = gguf_files.all_shards(shard)
+    def __init__(self, name: str, shard: Path, opener: Opener = open_local) -> None:
+        self.files = [shard.with_name(each) for each in gguf_files.shard_names(shard.name)]
         self.name, self.path = name, self.files[0]
-        headers = [gguf_files.read_header(file) for file in self.files]
+        headers = _headers(self.files, opener, gguf_files.read_header)
         self._metadata, self._stored = headers[0][0], merged([tensors for _, tensors in headers])
         if (count := self._metadata.get("split.count") or 1) != len(self.files):
             raise CheckpointError(
                 f"{self.path} is one of {count} shards; their names must end as -00001-of-{count:0>5}.gguf"
             )
 
-    def config(self) -> dict[str, Any]:
-        return {"num_experts": self._metadata.get(f"{self._metadata.get('general.architecture')}.expert_count")}
+    def expert_settings(self, layer: int) -> ExpertSettings:
+        return ExpertSettings(own_keys(self._metadata).get("expert_count"), *expert_activation(self._metadata, layer))
 
     def describe(self) -> tuple[ModelConfig, Family]:
-        with self.blamed():
-            return read_metadata(self._metadata, self._tensors)
+        return self._description
 
     def tensors(self) -> Tensors:
         return self._tensors
@@ -102,3 +122,17 @@ class GgufCheckpoint(Checkpoint):
     @functools.cached_property
     def _tensors(self) -> Tensors:
         return Tensors(self._stored, Settings())
+
+    @functools.cached_property
+    def _description(self) -> tuple[ModelConfig, Family]:  # So that it warns once.
+        with self.blamed():
+            return read_metadata(self._metadata, self._tensors)
+
+
+def _headers(files: list[Path], opener: Opener, read: Callable[[OpenFile], _Header]) -> list[_Header]:
+    def header(file: Path) -> _Header:
+        with opener(file) as opened:
+            return read(opened)
+
+    with thread_pool() as pool:  # A model may have hundreds of shards on the hub.
+        return list((map if opener is open_local else pool.map)(header, files))

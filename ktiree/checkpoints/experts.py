@@ -4,7 +4,7 @@ import dataclasses
 import re
 from collections.abc import Sequence
 
-from ktiree.checkpoints.tensors import Tensors
+from ktiree.checkpoints.tensors import Tensors, unexplained
 from ktiree.errors import ArgumentError
 from ktiree.modeling.config import MOST_EXPERTS
 from ktiree.weights.matrix import Matrix
@@ -52,6 +52,7 @@ def find_experts(tensors: Tensors, layer: int, count: int | None = None) -> list
         return sum(bool(tensors.first_of([block + stem.format(e=0)])) for stem in spelling)
 
     stacks = [_stack(tensors, block + stem, max(named, count or 0)) for stem in max(_SPELLINGS, key=present)]
+    tensors.skip_copy(*(block + stem for spelling in _SPELLINGS for stem in spelling if "{e}" not in stem))
     if len(stacks) == 2:
         half = stacks[0][0].shape[0] // 2
         _require_shape(stacks[0], len(stacks[0]), (2 * half, stacks[0][0].shape[1]))
@@ -60,6 +61,13 @@ def find_experts(tensors: Tensors, layer: int, count: int | None = None) -> list
     for stack, shape in zip(stacks, [(intermediate, hidden)] * 2 + [(hidden, intermediate)], strict=True):
         _require_shape(stack, count or len(stacks[0]), shape)
     return stacks
+
+
+def require_all_read(tensors: Tensors, layer: int) -> None:
+    """After `find_experts`, refuses any other tensor of those experts."""
+    for name in tensors.unread():
+        if (match := _EXPERT.match(name)) and int(match["layer"] or match["gguf_layer"]) == layer:
+            raise unexplained(name)
 
 
 def plan_gated(matrices: Sequence[Sequence[Matrix]], stack: tuple[int, ...], format: str | None) -> list[Plan]:

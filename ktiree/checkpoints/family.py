@@ -10,6 +10,8 @@ from ktiree.errors import ArgumentError, CheckpointError
 from ktiree.modeling.config import ModelConfig, checked_config
 from ktiree.modeling.families import Family, family_descriptions, listed
 
+_SYNONYMS = {"silu": "swish"}
+
 
 def read_config(folder: Path) -> tuple[ModelConfig, Family]:
     path = folder / "config.json"
@@ -39,7 +41,7 @@ def _refuse_missing_features(config: dict[str, Any], required: dict[str, Any]) -
     for key, value in required.items():
         found = config.get(key)
         for each in found if isinstance(found, list) else [found]:  # A list has an entry for each layer.
-            if each not in (None, value):
+            if each not in (None, value, _SYNONYMS.get(value)):
                 raise ArgumentError(f"{key} = {each!r} is not supported" + f", only {value!r}" * bool(value))
 
 
@@ -52,5 +54,5 @@ def _rope_settings(config: dict[str, Any]) -> dict[str, Any]:
         given = config.get(key) or {}
         if not isinstance(given, dict) or any(isinstance(value, dict) for value in given.values()):
             raise ArgumentError(f"{key} must be an object with one RoPE's settings")
-        settings |= given
+        settings |= given | ({"rope_type": given["type"]} if given.get("type") and "rope_type" not in given else {})
     return settings

@@ -1,53 +1,132 @@
-"""Downloads checkpoints from the Hugging Face hub."""
+"""Reads checkpoints on the Hugging Face hub: first their small files and headers, and only then their weights."""
 
 import contextlib
 import io
+import os
 import re
+import shutil
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ktiree.checkpoints.family import read_config
+from ktiree.checkpoints.checkpoint import Checkpoint, GgufCheckpoint, SafetensorsCheckpoint
 from ktiree.checkpoints.gguf import files as gguf_files
 from ktiree.checkpoints.safetensors.files import INDEX_FILE, SINGLE_FILE, Wanted, shard_names
 from ktiree.checkpoints.safetensors.quantization import OLDER_FILES
 from ktiree.checkpoints.safetensors.vocabulary import TEXT_FILES
-from ktiree.errors import CheckpointError
+from ktiree.checkpoints.stored import OpenFile, open_local
+from ktiree.errors import CheckpointError, Error
+from ktiree.files import cache_folder, has_home
 from ktiree.progress import Report, progress_bar
 
 HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w./-]+))?")  # After a colon, which of its GGUF files.
 _SMALL_FILES = [*TEXT_FILES, *OLDER_FILES, "config.json", INDEX_FILE]
+_TIMEOUT_SECONDS = 60
 
 
-def download(hub_id: str, tag: str | None, wanted: Wanted | None, progress: bool) -> Path:
-    """Returns a GGUF file, or a folder that has at least the safetensors files with wanted tensors."""
-    import huggingface_hub
+class HubModel:
+    """Making one fetches its small files. Given `wanted`, it has only the safetensors files with such tensors."""
 
-    with _explained(hub_id):
-        silent = _forwarding_bar(lambda done, total: None)
-        folder = Path(huggingface_hub.snapshot_download(hub_id, allow_patterns=_SMALL_FILES, tqdm_class=silent))
-    if tag or not (folder / "config.json").exists():
-        names = gguf_files.shard_names(_gguf_name(hub_id, tag, folder))
-        result = folder / names[0]
-    else:
-        if wanted is None:
-            read_config(folder)  # A model that cannot run is refused before its weights are fetched.
-        names = shard_names(folder / INDEX_FILE, wanted or bool) if (folder / INDEX_FILE).exists() else [SINGLE_FILE]
-        result = folder
-    # One by one and on this thread: Ctrl-C would have to wait for snapshot_download's threads to finish.
-    for number, name in enumerate(names, 1):
-        if not (folder / name).exists():
-            label = "Downloading" if len(names) == 1 else f"Downloading {number}/{len(names)}"
-            with progress_bar(label, shown=progress) as report, _explained(hub_id):
-                huggingface_hub.hf_hub_download(hub_id, name, revision=folder.name, tqdm_class=_forwarding_bar(report))
-    return result
+    def __init__(self, hub_id: str, tag: str | None, revision: str | None, wanted: Wanted | None) -> None:
+        self._hub_id = hub_id
+        self._name = hub_id + (f":{tag}" if tag else "") + (f"@{revision}" if revision else "")
+        self._sizes: dict[Path, int] = {}  # Of the files whose headers have been fetched.
+        with _explained(hub_id, revision):
+            silent = _forwarding_bar(lambda done, total: None)
+            snapshot = _client().snapshot_download(
+                hub_id, revision=revision, allow_patterns=_SMALL_FILES, tqdm_class=silent
+            )
+        self._folder = folder = Path(snapshot)
+        self._is_gguf = bool(tag) or not (folder / "config.json").exists()
+        if self._is_gguf:
+            self._names = gguf_files.shard_names(_gguf_name(hub_id, tag, folder))
+        elif (folder / INDEX_FILE).exists():
+            self._names = shard_names(folder / INDEX_FILE, wanted or bool)
+        else:
+            self._names = [SINGLE_FILE]
+
+    @property
+    def is_downloaded(self) -> bool:
+        return all((self._folder / name).exists() for name in self._names)
+
+    def checkpoint(self) -> Checkpoint:
+        """Of files that are not downloaded it has only the headers, which is enough to check and measure it."""
+        files = [self._folder / name for name in self._names]
+        opener = open_local if self.is_downloaded else self._open
+        if self._is_gguf:
+            return GgufCheckpoint(self._name, files[0], opener)
+        return SafetensorsCheckpoint(self._name, self._folder, files, opener)
+
+    def download(self, progress: bool) -> None:
+        self._require_room()
+        # One by one and on this thread: Ctrl-C would have to wait for snapshot_download's threads to finish.
+        for number, name in enumerate(self._names, 1):
+            if not (self._folder / name).exists():
+                label = "Downloading" if len(self._names) == 1 else f"Downloading {number}/{len(self._names)}"
+                with progress_bar(label, shown=progress) as report, _explained(self._hub_id):
+                    _client().hf_hub_download(
+                        self._hub_id, name, revision=self._folder.name, tqdm_class=_forwarding_bar(report)
+                    )
+
+    @contextlib.contextmanager
+    def _open(self, file: Path) -> Iterator[OpenFile]:
+        """Begins a download, which is dropped after the header."""
+        if file.exists():
+            with open_local(file) as opened:
+                yield opened
+            return
+        hub = _client()
+        url = hub.hf_hub_url(self._hub_id, str(file.relative_to(self._folder)), revision=self._folder.name)
+        options = {
+            "headers": hub.utils.build_hf_headers() | {"Accept-Encoding": "identity"},
+            "timeout": _TIMEOUT_SECONDS,
+        }
+        with _explained(self._hub_id), hub.get_session().stream("GET", url, follow_redirects=True, **options) as reply:
+            hub.utils.hf_raise_for_status(reply)
+            self._sizes[file] = size = int(reply.headers.get("Content-Length", 0))
+            yield OpenFile(file, io.BufferedReader(_Body(reply.iter_bytes())), size or sys.maxsize, is_local=False)
+
+    def _require_room(self) -> None:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        # An interrupted download, or another revision, may have brought some of it.
+        held = sum(each.stat().st_size for each in self._folder.parent.parent.glob("blobs/*"))
+        needed, free = sum(self._sizes.values()) - held, shutil.disk_usage(self._folder).free
+        if needed > free:
+            raise Error(
+                f"{self._name} needs {needed / 1e9:,.1f} GB in {self._folder}, which has {free / 1e9:,.1f} GB free; "
+                "make room, or set HF_HOME"
+            )
+
+
+class _Body(io.RawIOBase):
+    """A response as a file."""
+
+    def __init__(self, chunks: Iterator[bytes]) -> None:
+        self._chunks, self._unread = chunks, memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        self._unread = self._unread or memoryview(next(self._chunks, b""))
+        size = min(len(buffer), len(self._unread))
+        buffer[:size], self._unread = self._unread[:size], self._unread[size:]
+        return size
+
+
+def _client() -> Any:
+    if not has_home() and "HF_HOME" not in os.environ:  # The client would make a folder named "~".
+        os.environ["HF_HOME"] = str(cache_folder() / "huggingface")
+    import huggingface_hub.errors
+    import huggingface_hub.utils
+
+    return huggingface_hub
 
 
 def _gguf_name(hub_id: str, tag: str | None, folder: Path) -> str:
-    import huggingface_hub
-
     try:
-        names = huggingface_hub.list_repo_files(hub_id, revision=folder.name)
+        names = _client().list_repo_files(hub_id, revision=folder.name)
     except Exception:  # Without the hub, what has been downloaded will do.
         names = [str(path.relative_to(folder)) for path in folder.rglob("*")]
     ending = re.compile(rf"(^|[-._/]){re.escape(tag or '')}((-\d{{5}}-of-\d{{5}})?\.gguf)?$", re.IGNORECASE)
@@ -79,11 +158,14 @@ def _forwarding_bar(report: Report) -> Any:
 
 
 @contextlib.contextmanager
-def _explained(hub_id: str) -> Iterator[None]:
-    from huggingface_hub import errors
-
+def _explained(hub_id: str, revision: str | None = None) -> Iterator[None]:
+    errors = _client().errors
     try:
         yield
+    except (Error, ImportError):
+        raise
+    except errors.RevisionNotFoundError:
+        raise CheckpointError(f"{hub_id} has no revision {revision}; name a branch, a tag or a commit") from None
     except errors.GatedRepoError:
         raise CheckpointError(f"{hub_id} is gated; accept its terms on the hub, then run `hf auth login`") from None
     except errors.RepositoryNotFoundError:

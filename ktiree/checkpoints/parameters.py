@@ -1,5 +1,6 @@
 """Finds a model's parameters in its checkpoint, and plans how each is packed."""
 
+import dataclasses
 import re
 from collections.abc import Sequence
 
@@ -7,8 +8,10 @@ import numpy as np
 
 from ktiree.checkpoints.checkpoint import Checkpoint
 from ktiree.checkpoints.experts import find_experts, plan_gated
-from ktiree.errors import ArgumentError
+from ktiree.checkpoints.tensors import unexplained
+from ktiree.errors import ArgumentError, warn
 from ktiree.layouts import FORMATS, PADDING
+from ktiree.modeling.config import ModelConfig
 from ktiree.modeling.contents import Contents
 from ktiree.modeling.spec import GroupedAttention, LatentAttention, MixtureOfExperts, Mlp, Rope, SigmoidRouter
 from ktiree.runtime.buffers import Array
@@ -20,8 +23,9 @@ from ktiree.weights.pack import Plan, as_floats, plan_as, plan_import, warn_of_w
 _SENSITIVE_ROLES = {"embedding", "head", "key", "value", "latent", "rotary_key"}
 _GATED_ROLES = ("gate", "up", "down")
 _LAYER = re.compile(r"(?:layers|blk)\.(\d+)\.")
-# What is derived from the config, or only says how to quantize activations.
-_HARMLESS = re.compile(r"\.(inv_freq|(input|output|activation|[qkv]|kv|prob)_(scale|zero_point)(_ub)?)$")
+_DRAFT_HEAD = re.compile(r"^(model\.)?mtp[._]")  # For multi-token prediction, as are layers with this tensor:
+_DRAFT_LAYER = re.compile(r"(?:layers|blk)\.(\d+)\.(?:nextn\.)?eh_proj")
+_MAIN_PATH = re.compile(r"norm|embed|embd|rope|^(lm_head|output)\.")  # Outside the layers, these would change logits.
 
 Share = dict[int, list[int]]  # The experts of each layer that one rank holds.
 
@@ -34,14 +38,15 @@ class Parameters:
     ) -> None:
         self._weights, self._execution, self._share = weights, execution, share
         self.config, self._family = checkpoint.describe()
-        self._model = self.config.spec()
         self._tensors = checkpoint.tensors()
         self._layer: int | None = None
+        self.config = self._with_own_head(self.config)
+        self._model = self.config.spec()
         self.vectors: dict[str, Array] = {}
         self.plans: dict[str, Plan] = {}
         with checkpoint.blamed():
             self._add_model()
-            self._refuse_other_tensors()
+            self._account_for_other_tensors()
         packings = {name: plan.packing for name, plan in self.plans.items()}
         self.contents = Contents(self._model, packings, {name: len(values) for name, values in self.vectors.items()})
         warn_of_widening(self.plans.values())
@@ -73,14 +78,35 @@ class Parameters:
         # The kernels pair channel i with i + size / 2. Those that do not rotate end each half, and stand still.
         still = np.arange(spec.rope.channels, size).reshape(2, -1)
         channels = np.concatenate([self._rotary_order(spec.rope).reshape(2, -1), still], axis=1).reshape(-1)
-        for role, heads in [("query", spec.query_heads), ("key", spec.kv_heads)]:
-            order = _of_each_head(channels, heads, size)
-            self._add_projection(role, heads * size, hidden, spec.qkv_biases, order)
-            if spec.head_norm or spec.row_norm:
+        orders = {
+            "query": _of_each_head(channels, spec.query_heads, size),
+            "key": _of_each_head(channels, spec.kv_heads, size),
+            "value": np.arange(spec.kv_heads * size),
+        }
+        start, outputs = 0, sum(map(len, orders.values()))
+        for role, order in orders.items():
+            self._add_part_of_qkv(role, order, range(start, start + len(order)), outputs, spec.qkv_biases)
+            start += len(order)
+            if role != "value" and (spec.head_norm or spec.row_norm):
                 norm_order = channels if spec.head_norm else order
                 self._add_vector(f"{role}_norm", len(norm_order), norm_order)
-        self._add_projection("value", spec.kv_heads * size, hidden, spec.qkv_biases)
         self._add_projection("output", hidden, spec.query_heads * size, spec.output_bias)
+
+    def _add_part_of_qkv(self, role: str, order: Array, rows: range, outputs: int, biased: bool) -> None:
+        """The matrix and its bias may each be stored alone, or as `rows` of a fused one with so many `outputs`."""
+        fused = self._stems("query_key_value")[0] if self._has("query_key_value") else None
+        own = self._stems(role)[0]
+        if biased and fused and f"{fused}.bias" in self._tensors.stored:
+            self._add_vector(f"{role}_bias", outputs, rows.start + order, [f"{fused}.bias"])
+            self._tensors.used.add(f"{own}.bias")
+        elif biased:
+            self._add_vector(f"{role}_bias", len(rows), order, [f"{own}.bias"])
+        if fused:
+            matrix = self._matrix("query_key_value", outputs, self._model.hidden).rows(rows)
+            self._tensors.skip_copy(own)
+        else:
+            matrix = self._matrix(role, len(rows), self._model.hidden)
+        self._add(role, matrix if (np.diff(order) == 1).all() else matrix.rows(order))
 
     def _add_latent_attention(self, spec: LatentAttention) -> None:
         hidden, heads, rank, plain = self._model.hidden, spec.query_heads, spec.latent_rank, spec.plain_dim
@@ -97,7 +123,8 @@ class Parameters:
         self._add_vector("latent_norm", rank)
 
         # Keys and values are never expanded. Each head's key matrix, transposed, takes its query to the latents.
-        if self._tensors.first_of(self._stems("key_value")) or not self._tensors.first_of(self._stems("key")):
+        if self._has("key_value") or not self._has("key"):
+            self._tensors.skip_copy(*self._stems("key"), *self._stems("value"))
             step = plain + spec.value_dim
             both = self._matrix("key_value", heads * step, rank)
             starts = range(0, heads * step, step)
@@ -142,13 +169,10 @@ class Parameters:
         for role, plan in zip(_GATED_ROLES, plan_gated(stacks, stack, self._weights), strict=True):
             self.plans[self._name(prefix + role)] = plan
 
-    def _add_projection(
-        self, role: str, outputs: int, inputs: int, biased: bool = False, order: Array | None = None
-    ) -> None:
+    def _add_projection(self, role: str, outputs: int, inputs: int, biased: bool = False) -> None:
         if biased:
-            self._add_vector(f"{role}_bias", outputs, order, [f"{self._stem(role)}.bias"])
-        matrix = self._matrix(role, outputs, inputs)
-        self._add(role, matrix if order is None or (np.diff(order) == 1).all() else matrix.rows(order))
+            self._add_vector(f"{role}_bias", outputs, names=[f"{self._stem(role)}.bias"])
+        self._add(role, self._matrix(role, outputs, inputs))
 
     def _add(self, role: str, matrix: Matrix) -> None:
         self.plans[self._name(role)] = plan_import([matrix], (), self._format(role))
@@ -169,6 +193,8 @@ class Parameters:
 
     def _stack(self, role: str, count: int, *shape: int) -> list[Matrix]:
         stack = self._tensors.matrices(self._stem(role))
+        if len(stack) == 1 < count and stack[0].shape == (count * shape[0], shape[1]):  # As ik_llama.cpp stores heads.
+            return [stack[0].rows(range(at, at + shape[0])) for at in range(0, count * shape[0], shape[0])]
         skipped = len(stack) == count == 1
         _require_shape(stack[0].name, (len(stack), *stack[0].shape)[skipped:], (count, *shape)[skipped:])
         return stack
@@ -195,15 +221,34 @@ class Parameters:
         channels = np.arange(rope.channels)
         return channels.reshape(-1, 2).T.reshape(-1) if self._family.interleaves_rope else channels
 
-    def _refuse_other_tensors(self) -> None:
-        # Layers past the last are for speculation, and other heads than the language model's are not run.
-        for name in sorted(self._tensors.stored.keys() - self._tensors.used):
+    def _has(self, role: str) -> bool:
+        return role in self._family.tensors and bool(self._tensors.first_of(self._stems(role)))
+
+    def _with_own_head(self, config: ModelConfig) -> ModelConfig:
+        """A fine-tuned head is often saved beside a config that still says it is tied. transformers then uses it."""
+        if not (config.tied_embedding and self._has("embedding") and self._has("head")):
+            return config
+        embedding, head = (str(self._tensors.first_of(self._stems(role))) for role in ("embedding", "head"))
+        if self._tensors.are_equal(embedding, head):
+            self._tensors.skip_copy(head)
+            return config
+        warn(f"the config ties {head} to the embedding, but the two differ, so each is used as it is")
+        return dataclasses.replace(config, tied_embedding=False)
+
+    def _account_for_other_tensors(self) -> None:
+        """Refuses those that would change the logits, and warns of the rest."""
+        unread = [name for name in self._tensors.unread() if not _DRAFT_HEAD.match(name)]
+        drafting = {int(match[1]) for match in map(_DRAFT_LAYER.search, unread) if match}
+        ignored = []
+        for name in unread:
             layer = _LAYER.search(name)
-            matters = int(layer[1]) < len(self._model.layers) if layer else "norm" in name
-            if matters and not _HARMLESS.search(name):
-                raise ArgumentError(
-                    f"the tensor {name} belongs to a feature that ktiree lacks, or that the config leaves out"
-                )
+            if int(layer[1]) < len(self._model.layers) if layer else _MAIN_PATH.search(name):
+                raise unexplained(name)
+            if not (layer and int(layer[1]) in drafting):
+                ignored.append(name)
+        if ignored:
+            others = f" and {len(ignored) - 1:,} more" if len(ignored) > 1 else ""
+            warn(f"the tensor {ignored[0]}{others} will be ignored, as the config has no place for that")
 
 
 def _of_each_head(channels: Array, heads: int, size: int) -> Array:

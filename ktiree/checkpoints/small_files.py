@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from ktiree.errors import CheckpointError
 
@@ -13,15 +13,20 @@ def read_text(path: Path) -> str:
     try:
         if not path.is_file():
             raise CheckpointError(f"{path} is missing")
-        if path.stat().st_size > _LARGEST:
-            raise CheckpointError(f"{path} is larger than the limit of {_LARGEST >> 20} MiB")
-        data = path.read_bytes()
-        # Windows tools write UTF-16, byte order marks and CRLF.
-        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
+        with path.open("rb") as stream:
+            return read_stream(stream, path)
     except OSError as error:
         raise CheckpointError(f"cannot read {path}: {error.strerror}") from None
+
+
+def read_stream(stream: IO[bytes], name: object, errors: str = "strict") -> str:
+    if len(data := stream.read(_LARGEST + 1)) > _LARGEST:
+        raise CheckpointError(f"{name} is larger than the limit of {_LARGEST >> 20} MiB")
+    try:
+        # Windows tools write UTF-16, byte order marks and CRLF.
+        return data.decode(json.detect_encoding(data), errors).replace("\r\n", "\n")
     except UnicodeDecodeError as error:
-        raise CheckpointError(f"{path} is not UTF-8 text ({error.reason} at byte {error.start})") from None
+        raise CheckpointError(f"{name} is not UTF-8 text ({error.reason} at byte {error.start})") from None
 
 
 def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Finds a checkpoint on disk or on the Hugging Face hub."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 from ktiree.checkpoints import hub
@@ -8,13 +9,47 @@ from ktiree.checkpoints.checkpoint import Checkpoint, GgufCheckpoint, Safetensor
 from ktiree.checkpoints.gguf import files as gguf_files
 from ktiree.checkpoints.safetensors.files import Wanted, weight_files
 from ktiree.errors import ArgumentError, CheckpointError
+from ktiree.files import expanded
 
 
-def find_checkpoint(source: object, *, progress: bool, wanted: Wanted | None = None) -> Checkpoint:
-    """Given `wanted`, only the files with such tensors are downloaded or opened."""
+def find_checkpoint(
+    source: object,
+    *,
+    progress: bool,
+    revision: str | None = None,
+    wanted: Wanted | None = None,
+    check: Callable[[Checkpoint], object] | None = None,
+) -> Checkpoint:
+    """Downloads it if need be.
+
+    Args:
+        wanted: Only the files with such tensors are downloaded or opened.
+        check: Can refuse the checkpoint by its headers, before any weights are downloaded.
+    """
+    found = _locate(source, revision, wanted)
+    if isinstance(found, Checkpoint):
+        return found
+    if not found.is_downloaded:
+        if check:
+            check(found.checkpoint())
+        found.download(progress)
+    return found.checkpoint()
+
+
+def preview_checkpoint(source: object, revision: str | None) -> Checkpoint:
+    """Downloads no weights, so they may read as zeros."""
+    found = _locate(source, revision, None)
+    return found if isinstance(found, Checkpoint) else found.checkpoint()
+
+
+def _locate(source: object, revision: str | None, wanted: Wanted | None) -> Checkpoint | hub.HubModel:
     if not isinstance(source, str | os.PathLike) or not os.fspath(source):
         raise ArgumentError(f"the model must be a folder, a GGUF file or a hub id, not {source!r}")
-    path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
+    path = expanded(source)
+    if revision is not None and not (isinstance(revision, str) and revision):
+        raise ArgumentError(f"revision must name a branch, a tag or a commit, not {revision!r}")
+    if revision and os.path.lexists(path):
+        raise ArgumentError(f"{source} is a path, and only a hub id has revisions; leave revision out")
     if os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on a name that is too long)
         if gguf_files.is_gguf(path):
             return _local_gguf(path)
@@ -29,14 +64,13 @@ def find_checkpoint(source: object, *, progress: bool, wanted: Wanted | None = N
         if name := gguf_files.only_model(folder, (file.name for file in folder.glob("*"))):
             return _local_gguf(folder / name)
         raise CheckpointError(f"{folder} holds no safetensors or GGUF files, and ktiree reads no other kind of weights")
+    if os.path.exists(path):  # noqa: PTH110
+        raise CheckpointError(f"{path} is a pipe or a device, and a model is read out of order; save it to a file")
     if path.suffix.lower() == ".gguf" and ":" not in str(path):
         raise CheckpointError(f"{path} does not exist")
     if not (isinstance(source, str) and (match := hub.HUB_ID.fullmatch(source))):
         raise CheckpointError(f"{source} is neither a folder nor a hub id of the form owner/name")
-    path = hub.download(match[1], match[2], wanted, progress)
-    if path.is_dir():
-        return SafetensorsCheckpoint(source, path, weight_files(path, wanted or bool, complete=False))
-    return GgufCheckpoint(source, path)
+    return hub.HubModel(match[1], match[2], revision, wanted)
 
 
 def _local_gguf(shard: Path) -> Checkpoint:

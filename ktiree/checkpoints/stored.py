@@ -1,11 +1,13 @@
 """A tensor in a file, read a few rows at a time."""
 
+import contextlib
 import dataclasses
 import math
 import os
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
@@ -20,6 +22,16 @@ class StoredTensor:
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     gguf_type: str | None = None  # Then the last axis is a row's bytes.
+    is_local: bool = True  # Otherwise only the file's header has been fetched, and the tensor reads as zeros.
+
+    @property
+    def value_shape(self) -> tuple[int, ...]:
+        """The shape in values, also for a GGUF type."""
+        if self.gguf_type is None:
+            return self.shape
+        import gguf
+
+        return tuple(gguf.quant_shape_from_byte_shape(self.shape, gguf.GGMLQuantizationType[self.gguf_type]))
 
     @property
     def nbytes(self) -> int:
@@ -35,6 +47,8 @@ class StoredTensor:
         # Not mapped: mapped pages would count as our memory, and a file that shrinks would crash us.
         count, *rest = self.shape or (1,)
         start, stop, _ = rows.indices(count)
+        if not self.is_local:
+            return np.zeros((stop - start, *rest), self.dtype)
         values = empty((stop - start, *rest), self.dtype)
         data, offset = values.reshape(-1).view(np.uint8).data, self.offset + start * self.nbytes // max(count, 1)
         try:
@@ -48,9 +62,31 @@ class StoredTensor:
         return values
 
 
+class OpenFile(NamedTuple):
+    """A file of weights, to be read from its start."""
+
+    path: Path
+    stream: IO[bytes]
+    size: int
+    is_local: bool
+
+
+Opener = Callable[[Path], contextlib.AbstractContextManager[OpenFile]]
+
+
+@contextlib.contextmanager
+def open_local(file: Path) -> Iterator[OpenFile]:
+    require_all([file])
+    try:
+        with file.open("rb") as stream:
+            yield OpenFile(file, stream, file.stat().st_size, is_local=True)
+    except OSError as error:
+        raise CheckpointError(f"cannot read {file}: {error.strerror or error}") from None
+
+
 def damaged(file: Path, reason: object) -> CheckpointError:
     """The error for a file of weights whose header makes no sense."""
-    with file.open("rb") as stream:
+    with contextlib.suppress(FileNotFoundError), file.open("rb") as stream:
         if stream.read(64).startswith(b"version https://git-lfs"):
             return CheckpointError(f"{file} is only a Git LFS pointer; run `git lfs pull` beside it")
     return CheckpointError(f"{file} is truncated or damaged ({reason}); download it again")

@@ -1,5 +1,6 @@
 """The tensors of a checkpoint in either file format, as matrices and vectors."""
 
+import re
 from collections.abc import Iterable
 
 import numpy as np
@@ -12,6 +13,11 @@ from ktiree.weights.gguf_types import gguf_matrix
 from ktiree.weights.matrix import Matrix
 from ktiree.weights.pack import require_finite
 from ktiree.weights.schemes import CODE_PARTS, PARTS, Settings, import_matrix
+
+_CHECKED_BY_VALUE = ("weight_shape", "g_idx", "weight_g_idx")
+_COMPARED_BYTES = 2**22
+# What is derived from the config, or only says how to quantize activations.
+_HARMLESS = re.compile(r"\.(inv_freq|(input|output|activation|[qkv]|kv|prob)_(scale|zero_point)(_ub)?)$")
 
 
 class Tensors:
@@ -29,6 +35,8 @@ class Tensors:
         names = self._names(stem)
         self.used.update(names.values())
         parts = {part: self.stored[name] for part, name in names.items()}
+        if not all(part.is_local for part in parts.values()):
+            parts = {key: part for key, part in parts.items() if key not in _CHECKED_BY_VALUE}
         main = next(part for part in CODE_PARTS if part in parts)
         label, codes = f"the tensor {names[main]}", parts[main]
         # GPTQ's tools save a bias of zeros for layers that have none.
@@ -42,6 +50,21 @@ class Tensors:
         if not 0 < count <= MOST_EXPERTS or any(part.shape[:1] != (count,) for part in parts.values()):
             raise ArgumentError(f"{label} stacks {count} matrices; up to {MOST_EXPERTS} may be, each with its scales")
         return [self._matrix(label, {key: part.item(index) for key, part in parts.items()}) for index in range(count)]
+
+    def skip_copy(self, *stems: str) -> None:
+        """Accounts for matrices that repeat, in another arrangement, those that are read."""
+        for stem in stems:
+            self.used.update(self._names(stem).values())
+
+    def are_equal(self, first: str, second: str) -> bool:
+        """Whether two matrices have the same bytes."""
+        names, other_names = self._names(first), self._names(second)
+        return names.keys() == other_names.keys() and all(
+            _are_equal(self.stored[name], self.stored[other_names[part]]) for part, name in names.items()
+        )
+
+    def unread(self) -> list[str]:
+        return sorted(name for name in self.stored.keys() - self.used if not _HARMLESS.search(name))
 
     def vector(self, name: str) -> Array:
         tensor = self.stored[name]
@@ -67,3 +90,17 @@ class Tensors:
         bare = {part: stem + part.removeprefix("weight") for part in PARTS if part.startswith("weight")}
         spellings = [*bare.items(), *((part, f"{stem}.{part}") for part in PARTS)]
         return {part: name for part, name in spellings if name in self.stored}
+
+
+def unexplained(name: str) -> ArgumentError:
+    return ArgumentError(f"the tensor {name} belongs to a feature that ktiree lacks, or that the config leaves out")
+
+
+def _are_equal(first: StoredTensor, second: StoredTensor) -> bool:
+    if (first.shape, first.dtype, first.gguf_type) != (second.shape, second.dtype, second.gguf_type):
+        return False
+    if not (first.is_local and second.is_local and first.nbytes):
+        return True
+    count = first.shape[0] if first.shape else 1
+    step = max(1, count * _COMPARED_BYTES // first.nbytes)
+    return all(first[at : at + step].tobytes() == second[at : at + step].tobytes() for at in range(0, count, step))

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 import ktiree
-from ktiree.cli.info import print_facts
+from ktiree.cli.facts import print_facts
 from ktiree.cli.options import MODEL_HELP, AsJson, Shards, TargetName, Threads, Weights
 from ktiree.targets import cpu_name
 

@@ -1,13 +1,13 @@
 """`ktiree compile`, `bundle` and `verify`: what is built once, to be run elsewhere."""
 
 import itertools
-import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from ktiree.cli.options import MODEL_HELP, Threads, Weights
+from ktiree.cli.options import ModelName, Revision, Threads, Weights
+from ktiree.cli.terminal import note, show
 from ktiree.errors import ArgumentError
 from ktiree.progress import progress_bar
 
@@ -34,18 +34,19 @@ def compile(
 
     chosen = targets_to_compile(targets or [], cpu)
     if cpu and not has_clang():
-        print("note: to tune the microkernels' C too, first run: pip install 'ktiree[tuning]'", file=sys.stderr)
+        note("note: to tune the microkernels' C too, first run: pip install ziglang")
     with progress_bar("Compiling", shown=True, in_bytes=False):
         compile_into(output, chosen, keep_sources=keep_sources)
-    print(
+    show(
         f"Compiled {', '.join(target.label for target in chosen)}. To load them, set KTIREE_MODULES={output.absolute()}"
     )
 
 
 def bundle(
-    model: Annotated[str, typer.Argument(help=MODEL_HELP)],
+    model: ModelName,
     output: Output,
     weights: Weights = None,
+    revision: Revision = None,
     targets: Targets = None,
     cpu: Cpu = None,
     threads: Threads = None,
@@ -59,10 +60,10 @@ def bundle(
     from ktiree.runtime.runtime import Runtime, execution_of
 
     chosen = targets_to_compile(targets or [], cpu)
-    source = find_source(model, weights, execution_of(Runtime(threads=threads)))
+    source = find_source(model, weights, execution_of(Runtime(threads=threads)), revision)
     kinds = (False, True) if source.contents.model.routed_layers else (False,)
     builds = [Build(*each) for each in itertools.product(chosen, kinds, (False, True) if sparse else (False,))]
-    print(f"Bundled {write_bundle(source, output, builds, progress=True)}.")
+    show(f"Bundled {write_bundle(source, output, builds, progress=True)}.")
 
 
 def verify(folder: Annotated[Path, typer.Argument(help="A bundle.")]) -> None:
@@ -81,4 +82,4 @@ def verify(folder: Annotated[Path, typer.Argument(help="A bundle.")]) -> None:
         for build in (Build(target, *each) for each in itertools.product((False, True), repeat=2)):
             if build.name in found.manifest.modules:
                 stored_module(found, build, found.parameters(execution, staged=build.staged), execution)
-    print(f"Intact: {found}. This CPU runs {usable[0].label if usable else 'none of them'}.")
+    show(f"Intact: {found}. This CPU runs {usable[0].label if usable else 'none of them'}.")

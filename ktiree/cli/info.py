@@ -1,17 +1,41 @@
-"""`ktiree info`: what ktiree makes of this machine."""
+"""`ktiree info`: what ktiree makes of this machine, or of a model."""
 
 import importlib.metadata
-import json
-from typing import Any
+import math
+from typing import TYPE_CHECKING, Annotated, Any
 
-from ktiree.cli.options import AsJson
+import typer
+
+from ktiree.cli.facts import print_facts
+from ktiree.cli.options import MODEL_HELP, AsJson, CacheDtype, Context, Revision, Weights
+from ktiree.errors import CheckpointError
 from ktiree.files import cache_folder
 from ktiree.targets import cpu_name, runnable_targets
 from ktiree.version import __version__
 
+if TYPE_CHECKING:
+    from ktiree.engine.cache_options import CacheOptions
 
-def info(as_json: AsJson = False) -> None:
-    """Show the CPU, the chosen target and why, the threads and the modules."""
+
+def info(
+    model: Annotated[str | None, typer.Argument(help=f"{MODEL_HELP} No weights are downloaded.")] = None,
+    weights: Weights = None,
+    revision: Revision = None,
+    context: Context = None,
+    cache_dtype: CacheDtype = "f16",
+    as_json: AsJson = False,
+) -> None:
+    """Show the CPU, its target and its threads. Or show whether a model is supported, and the memory that it needs."""
+    if model is None:
+        print_facts(_machine_facts(), as_json)
+        return
+    from ktiree.engine.cache_options import CacheOptions
+
+    options = CacheOptions(context=context, tokens=None, dtype=cache_dtype)
+    print_facts(_model_facts(model, revision, weights, options), as_json)
+
+
+def _machine_facts() -> dict[str, Any]:
     from ktiree.compiler.module_folder import choose_modules
     from ktiree.runtime.modules import installed_modules
     from ktiree.runtime.topology import detect_topology
@@ -19,7 +43,7 @@ def info(as_json: AsJson = False) -> None:
     target, reason, modules = choose_modules(None)
     topology = detect_topology()
     threads = topology.default_threads
-    facts = {
+    return {
         "version": __version__,
         "iree": importlib.metadata.version("iree-base-runtime"),
         "cpu": cpu_name(),
@@ -36,16 +60,48 @@ def info(as_json: AsJson = False) -> None:
         "modules": [str(path) for path in (modules or installed_modules(target)).values()],
         "cache": str(cache_folder()),
     }
-    print_facts(facts, as_json)
 
 
-def print_facts(facts: dict[str, Any], as_json: bool) -> None:
-    if as_json:
-        print(json.dumps(facts, indent=2))
-        return
-    width = max(map(len, facts)) + 2
-    for name, value in facts.items():
-        if isinstance(value, dict):
-            value = [f"{figure:>9.3f}  {part}" for part, figure in value.items()]
-        lines = value if isinstance(value, list) else ["none" if value is None else value]
-        print(f"{name.replace('_', ' '):<{width}}" + f"\n{'':<{width}}".join(map(str, lines)))
+def _model_facts(source: str, revision: str | None, weights: str | None, options: "CacheOptions") -> dict[str, Any]:
+    from ktiree.bundles.reader import Bundle, find_bundle
+    from ktiree.bundles.sources import checkpoint_source
+    from ktiree.checkpoints.source import preview_checkpoint
+    from ktiree.layouts import check_format
+    from ktiree.runtime.runtime import execution_of
+    from ktiree.runtime.topology import available_memory
+
+    check_format(weights)
+    origin = find_bundle(source, revision) or preview_checkpoint(source, revision)
+    if isinstance(origin, Bundle):
+        origin.require_weights(weights)
+        contents, vocabulary = origin.contents, origin.vocabulary()
+    else:
+        try:
+            found = checkpoint_source(origin, weights, execution_of(None))
+        except CheckpointError as refusal:
+            return {"model": source, "supported": False, "reason": str(refusal)}
+        contents, vocabulary = found.contents, found.vocabulary
+    model, packings = contents.model, contents.packings.values()
+    context, _ = options.sizes(model)
+    routed = next(iter(model.routed_layers.values()), None)
+    weights_bytes, token_bytes = sum(contents.entry_sizes.values()), options.bytes_per_token(model)
+    memory = available_memory()
+    fitting = min(context, max(0, memory - weights_bytes) // token_bytes)
+    return {
+        "model": source,
+        "supported": True,
+        "has_tokenizer": not isinstance(vocabulary.tokenizer, str),
+        "has_chat_template": vocabulary.chat_template is not None,
+        "parameters": sum(math.prod(each.shape) for each in packings) + sum(contents.vectors.values()),
+        "layers": len(model.layers),
+        "experts": routed.experts if routed else 0,
+        "experts_per_token": routed.router.top_k if routed else 0,
+        "formats": sorted({each.layout.name for each in packings}),
+        "context": context,
+        "weights_bytes": weights_bytes,
+        "cache_bytes_per_token": token_bytes,
+        "available_bytes": memory,
+        # Only the tokens in use take memory, so a context that nobody asked for need not fit whole.
+        "fits": fitting >= (options.context or 1),
+        "context_that_fits": fitting,
+    }

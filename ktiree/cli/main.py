@@ -2,15 +2,20 @@
 
 import sys
 import warnings
+from typing import Annotated
 
 import typer
 
+from ktiree.cli import cache
 from ktiree.cli.bench import bench
 from ktiree.cli.building import bundle, compile, verify
 from ktiree.cli.info import info
+from ktiree.cli.perplexity import perplexity
 from ktiree.cli.run import run
+from ktiree.cli.terminal import flush_or_discard, note, prepare_streams, show
 from ktiree.errors import Error
 from ktiree.targets import TARGETS
+from ktiree.version import __version__
 
 app = typer.Typer(
     help="Run mixture-of-experts models on CPUs.",
@@ -18,18 +23,52 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (run, info, bench, compile, bundle, verify):
+for command in (run, info, perplexity, bench, compile, bundle, verify):
     app.command()(command)
+app.add_typer(cache.app, name="cache")
+
+_DISTRIBUTIONS = {
+    "iree.compiler": "iree-base-compiler",
+    "iree": "iree-base-runtime",
+    "iree.runtime": "iree-base-runtime",
+}
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        show(f"ktiree {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
+) -> None:
+    pass
 
 
 def main() -> None:
-    warnings.formatwarning = lambda message, *place: f"warning: {message}\n"
+    warnings.showwarning = lambda message, *place, **more: note(f"warning: {message}")
     try:
+        prepare_streams()
         app(_with_targets_apart(sys.argv[1:]), prog_name="ktiree")
-    except Error as error:
-        sys.exit(f"error: {error}")
-    except MemoryError:
-        sys.exit("error: out of memory; try --weights int4, or a shorter prompt")
+    except (Error, MemoryError, ModuleNotFoundError, OSError) as error:
+        if sys.stderr:
+            note(f"error: {_explained(error)}")
+        sys.exit(1)
+    finally:
+        flush_or_discard()
+
+
+def _explained(error: Exception) -> str:
+    if isinstance(error, MemoryError):
+        return "out of memory; try --weights int4, a smaller --context, or a shorter prompt"
+    if isinstance(error, ModuleNotFoundError) and error.name:
+        package = _DISTRIBUTIONS.get(error.name, error.name.partition(".")[0])
+        return f"this needs the package {package}; install it with: pip install {package}"
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename or 'cannot write the output'}: {error.strerror}"
+    return str(error)
 
 
 def _with_targets_apart(words: list[str]) -> list[str]:

@@ -11,3 +11,7 @@ Threads = Annotated[int | None, typer.Option(help="Worker threads.", show_defaul
 Shards = Annotated[int | None, typer.Option(help="Parts to split the experts into.", show_default="one per NUMA node")]
 TargetName = Annotated[str | None, typer.Option("--target", help="The kernels to use.", show_default="the best")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+ModelName = Annotated[str, typer.Argument(help=MODEL_HELP)]
+Revision = Annotated[str | None, typer.Option(help="A branch, a tag or a commit on the hub.", show_default="main")]
+Context = Annotated[int | None, typer.Option(min=1, help="The most tokens in a sequence.", show_default="the model's")]
+CacheDtype = Annotated[str, typer.Option(help="The KV cache's type: f16, q8_0 or q4_0.")]

@@ -9,7 +9,7 @@ from pathlib import Path
 from ktiree.compiler import templates, toolchain
 from ktiree.compiler.operators import MOST_COMPILERS, OPERATOR_MODULES
 from ktiree.errors import ArgumentError, Error
-from ktiree.files import content_hash, file_checksum, written_atomically
+from ktiree.files import content_hash, expanded, file_checksum, written_atomically
 from ktiree.targets import Target, choose_target, named_target, runnable_targets
 from ktiree.threads import thread_pool
 from ktiree.version import __version__
@@ -53,7 +53,7 @@ def choose_modules(name: str | None) -> tuple[Target, str, dict[str, Path]]:
     target, reason = choose_target(name)
     if not (given := os.environ.get("KTIREE_MODULES")):
         return target, reason, {}
-    folder = Path(os.path.expanduser(given))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
+    folder = expanded(given)
     held = sorted(path.parent.name for path in folder.glob(f"*/{_LISTING}"))
     is_named = named_target(name)
     remedy = f"run: ktiree compile --target {target.label} -o {folder}"

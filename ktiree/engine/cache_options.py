@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ktiree import arguments
-from ktiree.errors import ArgumentError
+from ktiree.errors import ArgumentError, Error
 from ktiree.kvcache.block_tables import blocks_for
 from ktiree.kvcache.group import CacheGroup
 from ktiree.kvcache.manager import Allocation, CacheManager
@@ -11,6 +11,7 @@ from ktiree.kvcache.pages import PageFormat
 from ktiree.kvcache.sparse import Sparse
 from ktiree.layouts import BLOCK_TOKENS
 from ktiree.modeling.spec import ModelSpec
+from ktiree.runtime.buffers import ReservationError
 from ktiree.runtime.topology import available_memory
 
 
@@ -46,6 +47,13 @@ class CacheOptions:
             raise ArgumentError(f"cache_tokens ({tokens}) must be at least context ({context})")
         return context, tokens or context
 
+    def bytes_per_token(self, model: ModelSpec) -> int:
+        words = sum(
+            len(layers) * shape.kv_heads * PageFormat(self.dtype, shape.key_dim, shape.value_dim).size
+            for shape, layers in model.cache_groups.items()
+        )
+        return 2 * words // BLOCK_TOKENS
+
     def new_cache(self, model: ModelSpec) -> tuple[CacheManager[CacheGroup], Allocation | None]:
         """The cache and, if it is shared, the hold on the other process's blocks."""
         _, tokens = self.sizes(model)
@@ -54,7 +62,13 @@ class CacheOptions:
         groups = []
         for shape, layers in model.cache_groups.items():
             format = PageFormat(self.dtype, shape.key_dim, shape.value_dim)
-            groups.append(CacheGroup(len(layers), shape.kv_heads, shape.query_heads, format, tokens, self.shared))
+            try:
+                groups.append(CacheGroup(len(layers), shape.kv_heads, shape.query_heads, format, tokens, self.shared))
+            except ReservationError as error:
+                remedy = "cache_tokens=" if self.tokens else "--context, or context= in Python"
+                raise Error(
+                    f"{error}; that is a KV cache of {tokens:,} tokens, so ask for fewer with {remedy}"
+                ) from None
         cache = CacheManager(groups)
         return cache, None if self.shared is None else cache.reserve(groups[0].claim_half())
 

@@ -10,7 +10,8 @@ import numpy as np
 
 from ktiree.engine.scheduler import Request
 from ktiree.engine.speculation import Speculation
-from ktiree.ops.sampling import Sampler
+from ktiree.errors import Error
+from ktiree.ops.sampling import NotFiniteError, Sampler
 from ktiree.runtime.buffers import Buffer
 from ktiree.text.streaming import StreamingDecoder
 
@@ -82,6 +83,8 @@ class Scoring(Job):
 
     def take(self, computed: list[int], rows: Sequence[Buffer]) -> None:
         for position, row in enumerate(rows, self.cached):
+            if not np.isfinite(row.array).all():
+                raise _not_finite(position)
             self.logits[position] = row.array
         self.cached += len(computed)
         self.is_done = self.cached == len(self.tokens)
@@ -125,14 +128,18 @@ class Generation(Job):
         if not rows:
             return None
         speculation, self.draft = self._speculation, []
-        for token in speculation.verify(self._sampler, rows, draft) if speculation else [self._sampler(rows[0])]:
-            self._add(token)
-            if self.is_done:
-                break
+        try:
+            for token in speculation.verify(self._sampler, rows, draft) if speculation else [self._sampler(rows[0])]:
+                self._add(token)
+                if self.is_done:
+                    break
+        except NotFiniteError:
+            raise _not_finite(len(self.tokens) - 1) from None
         # What the cache holds of a rejected draft is simply written over.
         self.cached = max(known, len(self.tokens) - 1)
         if self.is_done and self._reader:
             self._write(self._reader.finish())
+            self.statistics.ended |= self._reader.stopped
         if self.is_done or not speculation:
             return None
         if draft:
@@ -143,8 +150,14 @@ class Generation(Job):
         return speculation.propose(self.tokens, self._left - 1)
 
     def take_draft(self, proposal: list[int]) -> None:
-        assert self._speculation
-        self.draft = self._speculation.draft(proposal)
+        if self._speculation:  # The job may have ended meanwhile.
+            self.draft = self._speculation.draft(proposal)
+
+    def end(self, failure: BaseException | None) -> None:
+        # A result may be kept for long, and these hold arrays of the vocabulary's size.
+        del self._sampler
+        self._reader = self._speculation = None
+        super().end(failure)
 
     def _add(self, token: int) -> None:
         self.statistics.decoded = self._chosen
@@ -166,3 +179,10 @@ class Generation(Job):
         if self._streams:
             self.events.put(piece)
             self.is_paused = len(self._pieces) - self._received > _RUN_AHEAD
+
+
+def _not_finite(position: int) -> Error:
+    return Error(
+        f"the model's logits at position {position} are NaN or infinite. Most likely a value has overflowed the f16 "
+        "of the KV cache, which holds up to 65,504; otherwise the checkpoint's weights or config are damaged"
+    )

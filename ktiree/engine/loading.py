@@ -6,6 +6,8 @@ from typing import Protocol
 from ktiree.bundles.disk_cache import cached_bundle
 from ktiree.bundles.modules import best_bundled_target, bundled_module, compiled_module
 from ktiree.bundles.reader import WEIGHTS_FILE, Bundle, find_bundle
+from ktiree.bundles.sources import checkpoint_source
+from ktiree.checkpoints.checkpoint import Checkpoint
 from ktiree.checkpoints.source import find_checkpoint
 from ktiree.engine.cache_options import CacheOptions
 from ktiree.engine.loop import Engine
@@ -29,6 +31,7 @@ def load(
     source: str | os.PathLike[str],
     *,
     weights: str | None = None,
+    revision: str | None = None,
     context: int | None = None,
     cache_tokens: int | None = None,
     cache_dtype: str = "f16",
@@ -45,6 +48,7 @@ def load(
         source: A folder, a GGUF file, a bundle, or a model's id on the Hugging Face hub.
         weights: "int4", "int8", "bf16", "f16" or "f32". By default the checkpoint's own formats. What is
             quantized already is only quantized again if that saves bits.
+        revision: For a hub id, a branch, a tag or a commit.
         context: The most tokens in one sequence, by default the model's limit, or `cache_tokens` if that is less.
         cache_tokens: The most tokens in the KV cache, by default `context`. Only those in use take memory.
         cache_dtype: The KV cache's type: "f16", "q8_0" or "q4_0".
@@ -55,7 +59,7 @@ def load(
     """
     sparse = None if sparse_tokens is None else within_budget(sparse_tokens, anchor, retrieval)
     cache = CacheOptions(context=context, tokens=cache_tokens, dtype=cache_dtype, sparse=sparse, shared=shared_cache)
-    return load_model(source, weights, cache, execution_of(runtime), progress, None)
+    return load_model(source, weights, cache, execution_of(runtime), progress, None, revision)
 
 
 class Hosts(Protocol):
@@ -72,9 +76,15 @@ def load_model(
     execution: ExecutionContext,
     progress: bool,
     hosts: Hosts | None,
+    revision: str | None = None,
 ) -> Model:
     check_format(weights)
-    origin = find_bundle(source) or find_checkpoint(source, progress=progress)
+
+    def check(headers: Checkpoint) -> None:
+        cache_options.sizes(headers.describe()[0].spec())
+        checkpoint_source(headers, weights, execution)
+
+    origin = find_bundle(source, revision) or find_checkpoint(source, progress=progress, revision=revision, check=check)
     model = origin.contents.model if isinstance(origin, Bundle) else origin.describe()[0].spec()
     context, _ = cache_options.sizes(model)  # Before an hour of packing.
     routed, sparse = model.routed_layers, cache_options.sparse

@@ -2,14 +2,15 @@
 
 import contextlib
 import os
-from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, Literal, TypedDict, Unpack
 
+from ktiree.engine.batch import Batch
 from ktiree.engine.generation import Generation, Scoring, Statistics
 from ktiree.engine.loop import Handle
 from ktiree.engine.parts import ModelParts
 from ktiree.engine.settings import generation_for
-from ktiree.errors import ArgumentError, Error
+from ktiree.errors import ArgumentError, CheckpointError, Error
 from ktiree.runtime import arrays
 from ktiree.runtime.buffers import Array
 from ktiree.runtime.closing import Closing
@@ -23,6 +24,7 @@ class Settings(TypedDict, total=False):
     temperature: float | None
     top_k: int | None
     top_p: float | None
+    min_p: float | None
     seed: int | None
     repetition_penalty: float | None
     frequency_penalty: float | None
@@ -61,7 +63,7 @@ class Stream(Iterator[str], Closing):
 class Model(Closing):
     """A language model, which `ktiree.load` makes.
 
-    Sampling settings that are left out come from the model's `generation_config.json`. If that does
+    Sampling settings that are left out come from the model's `generation_config.json` or GGUF file. If that does
     not ask for sampling, and no setting is given, decoding is greedy, as it is with `temperature=0`.
     """
 
@@ -88,12 +90,23 @@ class Model(Closing):
             return self._reply(prompt, settings, stream)
         if stream:
             raise ArgumentError("stream=True takes one prompt, not a list")
-        with contextlib.closing(in_batch(self._parts, prompt, settings, return_errors=return_errors)) as outcomes:
-            return [each if isinstance(each, Error) else each.text for each in outcomes]
+        with batch_of(self._parts, prompt, settings, return_errors=return_errors) as batch:
+            return [each if isinstance(each, Error) else each.text for _, each in batch.in_order()]
 
     def chat(self, messages: Sequence[Mapping[str, Any]], *, stream: bool = False, **settings: Unpack[Settings]) -> Any:
         """The assistant's reply to messages like `{"role": "user", "content": "Hi"}`, as `generate` gives it."""
         return self._reply({"messages": messages}, settings, stream)
+
+    def tokenize(self, text_or_messages: str | Sequence[Mapping[str, Any]]) -> list[int]:
+        """The token ids of raw text as `generate` reads it, or of messages as `chat` does."""
+        if isinstance(text_or_messages, str):
+            return self._parts.text.encode_prompt(text_or_messages)
+        return self._parts.text.encode_chat(text_or_messages)
+
+    def detokenize(self, token_ids: Any) -> str:
+        """The text of token ids, with special tokens spelled out."""
+        tokens = arrays.token_ids("token_ids", token_ids, self._parts.runner.model.vocabulary)
+        return self._parts.text.tokenizer.decode(tokens)
 
     def logits(self, token_ids: Any) -> Array:
         """The float32 logits [T, vocabulary] that follow each of the tokens."""
@@ -145,8 +158,17 @@ def job_for(model: ModelParts, request: object, settings: Mapping[str, Any], *, 
     is_raw = "prompt" in own
     if is_raw == ("messages" in own):
         raise ArgumentError('a request needs either a "prompt" or "messages"')
-    tokens = model.text.encode_prompt(own.pop("prompt")) if is_raw else model.text.encode_chat(own.pop("messages"))
-    prompt, given = _checked(model, tokens), {**settings, **own}
+    text, context, vocabulary = model.text, model.engine.context, model.runner.model.vocabulary
+    if is_raw:
+        tokens = text.encode_prompt(own.pop("prompt"), context) or text.empty_prompt()
+    else:
+        tokens = text.encode_chat(own.pop("messages"), context)
+    if max(tokens) >= vocabulary:
+        raise CheckpointError(
+            f"the model's tokenizer gives the id {max(tokens)}, but the model has {vocabulary} tokens"
+        )
+    prompt = _checked(model, tokens)
+    given = {**settings, **{name: _as_json_means_it(value) for name, value in own.items()}}
     if unknown := [name for name in given if name not in Settings.__annotations__]:
         raise ArgumentError(f"there is no setting {unknown[0]!r}; use one of: {', '.join(Settings.__annotations__)}")
     if isinstance(given.get("draft"), Model):
@@ -154,10 +176,8 @@ def job_for(model: ModelParts, request: object, settings: Mapping[str, Any], *, 
     return generation_for(model, prompt, given, continues_text=is_raw, streams=streams)
 
 
-def in_batch(
-    model: ModelParts, requests: Sequence[Any], settings: Mapping[str, Any], *, return_errors: bool
-) -> Generator[Generation | Error, None, None]:
-    """Runs requests together, and yields each in order as soon as it has ended."""
+def batch_of(model: ModelParts, requests: Sequence[Any], settings: Mapping[str, Any], *, return_errors: bool) -> Batch:
+    """Checks the requests, and starts them together."""
     outcomes: list[Generation | Error] = []
     for index, request in enumerate(requests):
         try:
@@ -165,18 +185,8 @@ def in_batch(
         except Error as error:
             if not return_errors:
                 raise type(error)(f"prompt {index}: {error}") from None
-            outcomes.append(error)
-    with model.engine.running([each for each in outcomes if isinstance(each, Generation)]) as handles:
-        in_order = iter(handles)
-        for outcome in outcomes:
-            try:
-                if isinstance(outcome, Generation):
-                    next(in_order).wait()
-            except Error as error:
-                if not return_errors:
-                    raise
-                outcome = error
-            yield outcome
+            outcomes.append(error.with_traceback(None))
+    return Batch(model.engine, outcomes, return_errors=return_errors)
 
 
 def _checked(model: ModelParts, tokens: Any) -> list[int]:
@@ -184,3 +194,10 @@ def _checked(model: ModelParts, tokens: Any) -> list[int]:
     if len(tokens) > context:
         raise ArgumentError(f"there are {len(tokens)} tokens, and the context holds {context}; shorten the input")
     return arrays.token_ids("token_ids", tokens, model.runner.model.vocabulary)
+
+
+def _as_json_means_it(value: Any) -> Any:
+    """JSON has one kind of number, and many tools write 3 as 3.0."""
+    if isinstance(value, list):
+        return [int(each) if isinstance(each, float) and each.is_integer() else each for each in value]
+    return int(value) if isinstance(value, float) and value.is_integer() else value

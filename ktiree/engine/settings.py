@@ -14,7 +14,7 @@ from ktiree.runtime import arrays
 
 DEFAULT_MAX_TOKENS = 1024
 _SAMPLING = (
-    *("temperature", "top_k", "top_p", "seed", "min_tokens", "banned_tokens"),
+    *("temperature", "top_k", "top_p", "min_p", "seed", "min_tokens", "banned_tokens"),
     *("repetition_penalty", "frequency_penalty", "presence_penalty"),
 )
 
@@ -25,7 +25,7 @@ def generation_for(
     """Checks the settings' values, and computes nothing. A draft model is given by its parts."""
     text, vocabulary = model.text, model.runner.model.vocabulary
     given = text.suggested_sampling | {name: value for name, value in settings.items() if value is not None}
-    given.setdefault("temperature", 1.0 if given.keys() & {"top_k", "top_p"} else 0.0)
+    given.setdefault("temperature", 1.0 if given.keys() & {"top_k", "top_p", "min_p"} else 0.0)
     own_ends = [token for token in text.end_tokens if 0 <= token < vocabulary]
     ends = frozenset(arrays.token_ids("end_tokens", given.get("end_tokens", own_ends), vocabulary))
     sampling = {name: given[name] for name in _SAMPLING if name in given}

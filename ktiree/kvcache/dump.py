@@ -12,7 +12,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from ktiree.errors import ArgumentError, CheckpointError, Error
-from ktiree.files import written_atomically
+from ktiree.files import expanded, require_replaceable, written_atomically
 from ktiree.kvcache.block_tables import blocks_for
 from ktiree.kvcache.group import EVERY_LAYER, CacheGroup
 from ktiree.kvcache.manager import Allocation, CacheManager
@@ -48,6 +48,7 @@ def save(path: object, manager: CacheManager[CacheGroup], sequence: Saved, model
         }
     ).encode()
     try:
+        require_replaceable(file_path)  # Before opening it, which for a pipe would wait.
         with contextlib.suppress(FileNotFoundError), file_path.open("rb") as existing:
             if existing.read(len(_MAGIC)) not in (_MAGIC, b""):
                 raise ArgumentError(f"{file_path} is not a saved sequence, and was left as it is; name another file")
@@ -161,7 +162,7 @@ def _shape(cache: CacheGroup, is_sparse: bool) -> dict[str, Any]:
 def _checked_path(path: object) -> Path:
     if not isinstance(path, str | os.PathLike) or not Path(path).name or "\0" in str(path):
         raise ArgumentError(f"the path must name a file, not {path!r}")
-    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
+    return expanded(path)
 
 
 def _damaged(path: Path) -> CheckpointError:

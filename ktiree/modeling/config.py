@@ -6,7 +6,7 @@ from typing import Any
 
 from ktiree import arguments
 from ktiree.errors import ArgumentError
-from ktiree.modeling.rope import read_rope
+from ktiree.modeling.rope import read_rope, yarn_positions
 from ktiree.modeling.spec import (
     GroupedAttention,
     LatentAttention,
@@ -36,6 +36,7 @@ class ModelConfig:
     hidden: int
     vocabulary: int
     max_positions: int = 2048
+    yarn_positions: int = 0  # What YaRN stretches the context to, which configs need not repeat.
     tied_embedding: bool = False
     epsilon: float = 1e-6
     embedding_multiplier: float = 1.0
@@ -87,7 +88,7 @@ class ModelConfig:
         return ModelSpec(
             hidden=self.hidden,
             vocabulary=self.vocabulary,
-            max_positions=self.max_positions,
+            max_positions=max(self.max_positions, self.yarn_positions),
             layers=layers,
             final_norm=norm,
             tied_embedding=self.tied_embedding,
@@ -176,8 +177,14 @@ def checked_config(values: dict[str, Any], keys: dict[str, str], rope: dict[str,
     dense = (i for i in range(model.layers) if i not in routed or i < indirect.first_routed_layer or i in listed)
     turns, gain, latent_gain = read_rope(rope, model.rotary_dim, model.max_positions)
     scale = (model.attention_scale or model.head_dim**-0.5) * (latent_gain if model.latent_rank else 1)
+    stretched = min(yarn_positions(rope, model.max_positions), _LIMITS["max_positions"])
     return dataclasses.replace(
-        model, dense_layers=tuple(dense), rope_turns=turns, rope_gain=gain, attention_scale=scale
+        model,
+        dense_layers=tuple(dense),
+        rope_turns=turns,
+        rope_gain=gain,
+        attention_scale=scale,
+        yarn_positions=stretched,
     )
 
 

@@ -21,7 +21,7 @@ def read_rope(settings: dict[str, Any], channels: int, positions: int) -> tuple[
     def number(key: str, default: float | None = None) -> float:
         return arguments.real(key, settings.get(key) or default, 1e-6, 1e30)
 
-    kind = settings.get("rope_type") or settings.get("type") or "default"
+    kind = settings.get("rope_type") or "default"
     arguments.choice("rope_type", kind, ["default", "linear", "llama3", "yarn"])
     theta = arguments.real("rope_theta", number("rope_theta", 10000), 1.001)
     turns = rope_frequencies(channels, theta)
@@ -50,3 +50,10 @@ def read_rope(settings: dict[str, Any], channels: int, positions: int) -> tuple[
         gain = number("attention_factor", usual)
     latent_gain = magnitude(number("mscale_all_dim")) ** 2 if settings.get("mscale_all_dim") else 1.0
     return tuple((turns * (1 - slowed + slowed / factor)).tolist()), gain, latent_gain
+
+
+def yarn_positions(settings: dict[str, Any], positions: int) -> int:
+    """The context that checked settings of YaRN reach, or 0 for any other RoPE."""
+    if settings.get("rope_type") != "yarn" or not settings.get("factor"):
+        return 0
+    return int(settings["factor"] * (settings.get("original_max_position_embeddings") or positions))

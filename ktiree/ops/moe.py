@@ -69,6 +69,7 @@ class MoE(Submittable):
         runtime: Runtime | None = None,
         expert_map: Any = None,
         gpu_experts_mask: Any = None,
+        revision: str | None = None,
     ) -> "MoE":
         """The routed experts of one layer of a bundle, or of a safetensors or GGUF checkpoint of any family.
 
@@ -77,9 +78,10 @@ class MoE(Submittable):
             weights: A format to convert to, as in `ktiree.load`. By default each projection keeps its own.
             swiglu_limit: By default that of the checkpoint's config, if any.
             expert_map: Only the experts that it names are read.
+            revision: For a hub id, a branch, a tag or a commit.
         """
         choose = None if expert_map is None else lambda count: arrays.indices("expert_map", expert_map, count)
-        (gate, up, down), limit = read_experts(path, layer, weights, execution_of(runtime), choose)
+        (gate, up, down), limit = read_experts(path, layer, weights, execution_of(runtime), choose, revision)
         limit = limit if swiglu_limit is None else swiglu_limit
         return cls(gate, up, down, swiglu_limit=limit, runtime=runtime, gpu_experts_mask=gpu_experts_mask)
 

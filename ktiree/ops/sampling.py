@@ -1,5 +1,6 @@
 """Chooses tokens from logits."""
 
+import math
 from collections.abc import Collection
 from typing import Any
 
@@ -16,10 +17,14 @@ from ktiree.runtime.runtime import Runtime, execution_of
 _COLDEST = 1e-30  # Below this, dividing by the temperature is no longer defined in float32.
 
 
+class NotFiniteError(ArgumentError):
+    """No token can be chosen from such logits."""
+
+
 class Sampler:
     """The settings, history and random state of one request.
 
-    Penalties apply first, to the tokens that it has chosen or recorded; then the temperature, top-k and top-p.
+    Penalties apply first, to the tokens that it has chosen or recorded; then the temperature, top-k, top-p and min-p.
     `end_tokens` are banned until it has had `min_tokens`.
     """
 
@@ -29,6 +34,7 @@ class Sampler:
         temperature: float = 1.0,
         top_k: int | None = None,
         top_p: float | None = None,
+        min_p: float | None = None,
         seed: int | None = None,
         repetition_penalty: float = 1.0,
         frequency_penalty: float = 0.0,
@@ -42,6 +48,8 @@ class Sampler:
         self._temperature = arguments.real("temperature", temperature, 0, 1e6)
         self._top_k = 0 if top_k is None else arguments.integer("top_k", top_k, 0)
         self._top_p = 1.0 if top_p is None else arguments.real("top_p", top_p, 0, 1)
+        min_p = 0.0 if min_p is None else arguments.real("min_p", min_p, 0, 1)
+        self._log_min_p = math.log(min_p) if min_p else -math.inf
         self._is_greedy = min(self._temperature, self._top_p) < _COLDEST
         self._random = np.random.default_rng(None if seed is None else arguments.integer("seed", seed, 0, 2**64 - 1))
         self._penalties = (
@@ -75,8 +83,10 @@ class Sampler:
                 row = self._filter("keep_top_p", row, self._temperature, self._top_p)
             uniform = Buffer(empty(row.array.shape, np.float32))
             self._random.random(dtype=np.float32, out=uniform.array)
-            self._call("draw", row, self._temperature, uniform, self._token)
-        return self.record(int(self._token.array))
+            self._call("draw", row, self._temperature, self._log_min_p, uniform, self._token)
+        if (token := int(self._token.array)) < 0:
+            raise NotFiniteError("the logits hold NaN or infinity, or none that may be chosen is finite")
+        return self.record(token)
 
     def candidates(self, logits: Any, count: int) -> tuple[list[int], int]:
         """The likeliest tokens that could be chosen, best first, and how many of them it takes to reach top-p."""
@@ -88,7 +98,9 @@ class Sampler:
             min(arguments.integer("count", count, 1), self._vocabulary),
             1.0 if self._is_greedy else self._temperature,
         )
-        possible = [token for token in ids[0].tolist() if row.array[token] > -np.inf]
+        best = row.array[ids[0]]
+        floor = -np.inf if self._is_greedy else best[0] + self._temperature * self._log_min_p
+        possible = ids[0][np.isfinite(best) & (best >= floor)].tolist()
         return possible, min(int(within[0]), len(possible))
 
     def record(self, token: int) -> int:

@@ -41,6 +41,10 @@ _ELEMENT_TYPES = {
 _MEMORY_TYPE, _USAGE = int(rt.MemoryType.DEVICE_LOCAL), int(rt.BufferUsage.DEFAULT)
 
 
+class ReservationError(Error):
+    """Linux refuses so much address space, under a ulimit or with overcommitting off."""
+
+
 class Buffer:
     """An aligned array and IREE's view of it. The view does not keep the memory alive; this does."""
 
@@ -97,7 +101,7 @@ def reserve(shape: Sequence[int], dtype: DTypeLike, *, huge_pages: bool) -> Arra
     try:
         memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
     except (OSError, OverflowError) as error:
-        raise Error(f"cannot reserve {size / 2**30:,.1f} GiB of memory: {error}") from None
+        raise ReservationError(f"cannot reserve {size / 2**30:,.1f} GiB of memory: {error}") from None
     advise(memory, huge_pages=huge_pages)
     return np.ndarray(shape, dtype, memory)
 

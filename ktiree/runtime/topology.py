@@ -100,8 +100,8 @@ def detect_topology(root: Path = Path("/")) -> Topology:
 def available_memory(root: Path = Path("/")) -> int:
     """The bytes that this process could fill, if Linux dropped its page cache."""
     available = re.search(r"MemAvailable: +(\d+) kB", _read(root / "proc/meminfo"))
-    limits = [_read(group / "memory.max") for group in _cgroups(root)]
-    limits.append(_read(root / "sys/fs/cgroup/memory/memory.limit_in_bytes"))  # Version 1.
+    names = ("memory.max", "memory.limit_in_bytes")
+    limits = [_read(group / name) for group in _cgroups(root, "memory") for name in names]
     total = 1024 * int(available[1]) if available else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE")
     return min([total, *(int(limit) for limit in limits if limit.isdigit())])
 
@@ -128,17 +128,22 @@ def _cut(items: Sequence[_Item], count: int) -> list[list[_Item]]:
     return [list(itertools.islice(remaining, size)) for size in shares(len(items), [1] * count)]
 
 
-def _cgroups(root: Path) -> list[Path]:
-    """The folders of this process's group in cgroup v2, and of those above it."""
-    memberships = _read(root / "proc/self/cgroup").splitlines()
-    own = next((Path(line.removeprefix("0::/")) for line in memberships if line.startswith("0::/")), Path())
-    return [root / "sys/fs/cgroup" / group for group in (own, *own.parents)]
+def _cgroups(root: Path, controller: str) -> list[Path]:
+    """The folders of this process's group and of those above it. In version 1 each controller has its own tree."""
+    cgroups = root / "sys/fs/cgroup"
+    groups = {cgroups: "", cgroups / controller: ""}
+    for controllers, group in re.findall(r"^\d+:([^:]*):/(.*)$", _read(root / "proc/self/cgroup"), re.MULTILINE):
+        if not controllers:
+            groups[cgroups] = group
+        elif controller in controllers.split(","):
+            groups[cgroups / controller] = groups[cgroups / controllers] = group
+    return [tree / each for tree, group in groups.items() for each in (Path(group), *Path(group).parents)]
 
 
 def _cpu_quota(root: Path) -> int | None:
-    cgroups = root / "sys/fs/cgroup"
-    limits = [_read(group / "cpu.max").split() for group in _cgroups(root)]
-    limits.append([_read(cgroups / "cpu/cpu.cfs_quota_us"), _read(cgroups / "cpu/cpu.cfs_period_us")])  # Version 1.
+    groups = _cgroups(root, "cpu")
+    limits = [_read(group / "cpu.max").split() for group in groups]
+    limits += [[_read(group / "cpu.cfs_quota_us"), _read(group / "cpu.cfs_period_us")] for group in groups]
     shares = [int(limit[0]) / int(limit[1]) for limit in limits if limit and all(map(str.isdigit, limit))]
     return max(1, math.floor(min(shares))) if shares else None
 

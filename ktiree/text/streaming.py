@@ -1,25 +1,60 @@
 """Decodes tokens into text as they are generated."""
 
+import itertools
+import re
 from collections.abc import Sequence
-from typing import Any
 
-from tokenizers.decoders import DecodeStream
+from ktiree.text.tokenizer import Tokenizer
+
+_REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
+_BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
+_CONTEXT = 4  # Enough tokens to hold the whole of the last character.
 
 
 class StreamingDecoder:
-    """Gives text as soon as it is made of whole characters, and can no longer become a stop string."""
+    """Gives text as soon as no later token can change it, or make a stop string of it.
 
-    def __init__(self, tokenizer: Any, after: Sequence[int], stop: Sequence[str]) -> None:
-        """`after` decides on a leading space."""
-        self._tokenizer, self._stop, self._held, self.stopped = tokenizer, stop, "", False
-        self._stream = _stream_after(tokenizer, after[-8:])  # Enough to hold the whole of the last character.
+    The pieces, joined, are the decoding of the tokens, special ones included, up to the first stop string.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, after: Sequence[int], stop: Sequence[str]) -> None:
+        """`after` are the tokens of a text that the reply continues. They only decide on a leading space."""
+        self._tokenizer, self._stop, self.stopped = tokenizer, stop, False
+        self._window = self._context(after)  # The last few tokens.
+        self._settled = len(tokenizer.decode(self._window))  # The characters of their text that have been dealt with.
+        self._held = ""  # What may be the start of a stop string.
 
     def read(self, token: int) -> str:
-        try:
-            piece = self._stream.step(self._tokenizer, token) or ""
-        except Exception:  # A stray byte can change how a byte-fallback tokenizer reads earlier ones.
-            self._stream = _stream_after(self._tokenizer, [token])  # So that the token keeps its leading space.
-            piece = "\N{REPLACEMENT CHARACTER}" + (self._stream.step(self._tokenizer, token) or "")
+        if self._tokenizer.spelling(token) is None:  # Models pad their vocabularies.
+            return ""
+        self._window.append(token)
+        if self._is_byte(token):
+            return self._after_byte()
+        text = self._tokenizer.decode(self._window)
+        unsettled = int(text.endswith(_REPLACEMENT))  # It may be the first bytes of a character.
+        piece = text[self._settled : len(text) - unsettled]
+        if len(self._window) > 2 * _CONTEXT:
+            del self._window[:-_CONTEXT]
+            text = self._tokenizer.decode(self._window)
+        self._settled = len(text) - unsettled
+        return self._until_stop(piece)
+
+    def finish(self) -> str:
+        """What has been held back."""
+        return "" if self.stopped else self._until_stop(self._unsettled()) + self._held
+
+    def _after_byte(self) -> str:
+        """Byte fallback decodes a run of bytes as a whole, and one stray byte spoils it all. So only a stop ends it."""
+        if self._stop:
+            run = self._unsettled()
+            if not run.endswith(_REPLACEMENT) and any(each in self._held + run for each in self._stop):
+                return self._until_stop(run)
+        return ""
+
+    def _unsettled(self) -> str:
+        return self._tokenizer.decode(self._window)[self._settled :]
+
+    def _until_stop(self, piece: str) -> str:
         if not self._stop:
             return piece
         text = self._held + piece
@@ -30,12 +65,12 @@ class StreamingDecoder:
         self._held = text[safe:]
         return text[:safe]
 
-    def finish(self) -> str:
-        return self._held
+    def _context(self, after: Sequence[int]) -> list[int]:
+        """Tokens that stand for the text so far. They hold no fallback bytes, which the reply's own would join."""
+        if not after:
+            return []
+        usable = [token for token in after[-_CONTEXT:] if not self._is_byte(token)]
+        return usable or [next(token for token in itertools.count() if not self._is_byte(token))]
 
-
-def _stream_after(tokenizer: Any, tokens: Sequence[int]) -> Any:
-    stream = DecodeStream(skip_special_tokens=True)
-    for token in tokens:
-        stream.step(tokenizer, token)
-    return stream
+    def _is_byte(self, token: int) -> bool:
+        return bool(_BYTE_TOKEN.fullmatch(self._tokenizer.spelling(token) or ""))

@@ -1,13 +1,12 @@
 """Packs matrices from any source, a few megabytes at a time."""
 
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from ktiree import arguments
-from ktiree.errors import ArgumentError
+from ktiree.errors import ArgumentError, warn
 from ktiree.layouts import FORMATS, LAYOUTS, PADDING, PANEL
 from ktiree.runtime.buffers import FLOAT_NAMES, FLOAT_TYPES, Array, Buffer, empty, reserve
 from ktiree.runtime.execution import ExecutionContext
@@ -74,7 +73,7 @@ def warn_of_widening(plans: Iterable[Plan]) -> None:
         formats = ", ".join(sorted({plan.packing.layout.name for plan in widened}))
         before, after = sum(size for _, size in sources), sum(sum(plan.packing.sizes.values()) for plan in widened)
         cost = f"{_megabytes(after)} of memory instead of {_megabytes(before)}"
-        warnings.warn(f"ktiree has no kernels for {types}; widening to {formats} takes {cost}", stacklevel=3)
+        warn(f"ktiree has no kernels for {types}; widening to {formats} takes {cost}")
 
 
 def packed_arrays(plan: Plan, execution: ExecutionContext) -> dict[str, Array]:

@@ -29,7 +29,7 @@ class Settings:
     """What a checkpoint's config says, where its tensors do not tell."""
 
     symmetric: bool = False
-    zeros_start_at: int = 1  # GPTQ's first format stores each zero point less 1.
+    zeros_start_at: int = 1  # GPTQ's first format stores each word of zero points less 0x11111111.
     block: tuple[int, int] = (128, 128)
     packed_bits: int = 4
 
@@ -96,7 +96,9 @@ def _gptq(name: str, codes: Tensor, scales: Tensor, parts: Mapping[str, Tensor],
         words, by_output = codes[_ALL].T, scales[_ALL].T
         if symmetric:
             return lambda rows: (words[rows], as_fields(by_output[rows], np.float16))
-        points = _nibbles(zeros[_ALL], np.arange(8)).T + settings.zeros_start_at
+        # A zero point of 0 has borrowed from its neighbour, so whole words are added to.
+        restored = zeros[_ALL].view(np.uint32) + np.uint32(0x11111111 * settings.zeros_start_at)
+        points = _nibbles(restored, np.arange(8)).T
         return lambda rows: (words[rows], _with_zeros(by_output[rows], points[rows]))
 
     size = _group_size(name, inputs, groups)

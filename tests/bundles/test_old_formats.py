@@ -31,7 +31,7 @@ def assert_is_the_model(model, shards=1):
     logits = model.logits(EXPECTED["tokens"])
     assert_rows_close(logits, EXPECTED["version_1"], 2e-3 if shards == 1 else 0.02)  # Each shard rounds apart.
     assert_rows_close(logits, EXPECTED["transformers"], 0.08)  # It is int8, and narrow.
-    assert model._parts.text.encode_chat([{"role": "user", "content": "Hi"}]) == EXPECTED["chat"].tolist()
+    assert model.tokenize([{"role": "user", "content": "Hi"}]) == EXPECTED["chat"].tolist()
 
 
 def assert_resumes(model, file):

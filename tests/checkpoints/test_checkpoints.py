@@ -1,14 +1,14 @@
 """Checkpoints load as people save them, and damaged ones are refused by name."""
 
 import json
-import shutil
 
-import huggingface_hub
 import numpy as np
+import published
 import pytest
 import safetensors.numpy
 import tiny_models
-from reference import assert_same_bits
+import torch
+from reference import assert_rows_close, assert_same_bits
 
 import ktiree
 
@@ -118,20 +118,59 @@ def test_bad_arguments(tiny_granite, bad):
         ktiree.load(tiny_granite, **bad)
 
 
-def test_a_hub_model_is_downloaded_shard_by_shard_and_once(tmp_path, monkeypatch, capsys):
-    remote = tiny_models.save("granitemoe", tmp_path / "remote", max_shard_size="500KB")
-    local = shutil.copytree(remote, tmp_path / "revision", ignore=shutil.ignore_patterns("*.safetensors"))
-    downloads = []
+def add_tensors(folder, **tensors):
+    path = folder / "model.safetensors"
+    safetensors.numpy.save_file(safetensors.numpy.load(path.read_bytes()) | tensors, path, {"format": "pt"})
 
-    def download(hub_id, name, revision, tqdm_class):
-        downloads.append((name, revision))
-        with tqdm_class(total=2000, initial=0) as bar:
-            bar.update(2000)
-        shutil.copy(remote / name, local)
 
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda hub_id, **options: str(local))
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    for _ in range(2):
-        assert_same_bits(ktiree.load("owner/name").logits([1]), ktiree.load(remote).logits([1]))
-    assert downloads == [(shard.name, "revision") for shard in sorted(remote.glob("*.safetensors"))]
-    assert "Downloading 2/" in capsys.readouterr().err
+def test_a_tied_config_beside_a_head(folder, tiny_granite):
+    embedding = safetensors.numpy.load_file(folder / "model.safetensors")["model.embed_tokens.weight"].copy()
+    add_tensors(folder, **{"lm_head.weight": embedding})
+    assert "head" not in ktiree.load(folder)._parts.runner.contents.packings
+    embedding[-1] *= -3
+    add_tensors(folder, **{"lm_head.weight": embedding})
+    with pytest.warns(UserWarning, match="ties lm_head to the embedding, but the two differ"):
+        logits = ktiree.load(folder).logits([1, 2, 3])
+    assert_rows_close(logits, tiny_models.reference_logits(folder, [1, 2, 3]), 3e-3)
+
+
+@pytest.mark.parametrize("name", ["model.embed_positions.weight", "lm_head.lora_A.weight", "model.layers.1.scale"])
+def test_a_tensor_that_would_change_the_logits_is_refused(folder, name):
+    add_tensors(folder, **{name: np.ones(4, np.float32)})
+    refused(folder, f"{name} belongs to a feature")
+
+
+@pytest.mark.parametrize(
+    ("names", "warning"),
+    [
+        (["v_head.weight", "score.weight"], "score.weight and 1 more will be ignored"),
+        (["model.layers.2.input_layernorm.weight"], "layers.2.input_layernorm.weight will be ignored"),
+        (["model.layers.2.input_layernorm.weight", "model.layers.2.eh_proj.weight", "mtp.layers.0.norm.weight"], None),
+    ],
+)
+def test_any_other_tensor_is_named_unless_it_only_drafts(folder, recwarn, names, warning):
+    add_tensors(folder, **{name: np.ones(4, np.float32) for name in names})
+    ktiree.load(folder)
+    assert [warning in str(each.message) for each in recwarn] == [True] * bool(warning)
+
+
+def test_one_layers_experts_leave_no_tensor_unread(tmp_path):
+    published.save_layer(tmp_path, published.floats)
+    extra = {"model.layers.3.mlp.experts.1.up_proj.pre_quant_scale": torch.ones(256)}
+    published.edit_tensors(tmp_path / "model.safetensors", lambda tensors: tensors.update(extra))
+    with pytest.raises(ktiree.CheckpointError, match="pre_quant_scale belongs to a feature"):
+        ktiree.MoE.from_checkpoint(tmp_path, 3)
+
+
+@pytest.mark.parametrize("key", ["rope_type", "type"])
+def test_yarn_extends_the_context_as_on_qwens_model_card(tmp_path, key):
+    plain = {"rope_parameters": {"rope_type": "default", "rope_theta": 1000.0}, "max_position_embeddings": 40}
+    folder, tokens = tiny_models.save("qwen3_moe", tmp_path, changes=plain), tiny_models.TOKENS[:128]
+    yarn = {"factor": 4.0, "original_max_position_embeddings": 32}
+    tiny_models.edit_json(folder / "config.json", rope_scaling={key: "yarn"} | yarn)
+    model = ktiree.load(folder)
+    with pytest.raises(ktiree.ArgumentError, match="context holds 128"):
+        model.logits([*tokens, 0])
+    yarn |= plain["rope_parameters"] | {"rope_type": "yarn"}
+    tiny_models.edit_json(folder / "config.json", rope_scaling=yarn, rope_parameters=yarn)
+    assert_rows_close(model.logits(tokens), tiny_models.reference_logits(folder, tokens), 3e-3)

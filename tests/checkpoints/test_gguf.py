@@ -1,12 +1,10 @@
 """A GGUF file needs nothing beside it, and a damaged one is refused by name."""
 
 import itertools
-import shutil
 import struct
 
 import gguf
 import gguf_models
-import huggingface_hub
 import numpy as np
 import published
 import pytest
@@ -119,22 +117,6 @@ def test_missing_and_ambiguous_files(shards):
     refused(folder / "other.gguf", "other.gguf does not exist")
 
 
-def test_a_file_from_the_hub(shards, tmp_path, monkeypatch):
-    (local := tmp_path / "revision").mkdir()
-    listed = [shard.name for shard in shards] + ["README.md", "tiny-Q4_K_S.gguf"]
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda hub_id, **options: str(local))
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda hub_id, revision: listed)
-    monkeypatch.setattr(
-        huggingface_hub, "hf_hub_download", lambda _, name, **options: shutil.copy(tmp_path / name, local)
-    )
-    refused("owner/name", "several GGUF models")
-    refused("owner/name:Q4_K", "no GGUF file for Q4_K")
-    expected = ktiree.load(shards[0]).logits([1])
-    assert_same_bits(ktiree.load("owner/name:q4_k_m").logits([1]), expected)
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", None)  # Offline.
-    assert_same_bits(ktiree.load("owner/name:q4_k_m").logits([1]), expected)
-
-
 @pytest.mark.parametrize("kept", [0, 3, 20, 1000, 6000, -1])
 def test_a_truncated_file(file, kept):
     ktiree.load(file)  # A cached copy must not hide the damage.
@@ -217,4 +199,4 @@ def test_sentence_pieces(tmp_path):
     text = TextCodec(find_checkpoint(tmp_path, progress=False).vocabulary())
     ids = text.encode_prompt("abc abé")
     assert [tokens[id] for id in ids] == ["<s>", "▁a", "bc", "▁ab", "<0xC3>", "<0xA9>"]
-    assert "".join(map(text.streaming_decoder().read, ids)) == "abc abé"
+    assert text.tokenizer.decode(ids[1:]) == "abc abé"

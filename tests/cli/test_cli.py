@@ -1,12 +1,17 @@
+import functools
 import json
 import os
 import pty
+import re
 import signal
 import subprocess
+import tty
 
 import pytest
+import safetensors.numpy
 import tiny_models
-from commands import COMMAND, run
+import torch
+from commands import COMMAND, mistake, run
 
 import ktiree
 
@@ -28,15 +33,19 @@ def test_text_goes_to_stdout_and_speeds_to_stderr(tiny_granite):
     )
 
 
-def test_a_conversation_keeps_its_history(tiny_granite):
-    model = ktiree.load(tiny_granite)
-    first = model.chat([user("One")], **SETTINGS)
-    second = model.chat([user("One"), {"role": "assistant", "content": first}, user("Two")], **SETTINGS)
+def test_a_conversation(tiny_granite):
+    model, system, pasted = ktiree.load(tiny_granite), {"role": "system", "content": "Be"}, "One\n\nparagraph"
+    first = model.chat([system, user(pasted)], **SETTINGS)
+    second = model.chat([system, user(pasted), {"role": "assistant", "content": first}, user("Two")], **SETTINGS)
+    afresh = model.chat([system, user("Two")], **SETTINGS)
     keyboard, terminal = pty.openpty()
-    os.write(keyboard, b"One\n\n" + b"x" * 800 + b"\nTwo\n\x04")
-    status, out, err = run("run", tiny_granite, *SAMPLED, stdin=terminal)
-    assert (status, out) == (0, f"{first}\n{second}\n")
-    assert "context holds 700" in err
+    tty.setraw(terminal)  # So that keys which are typed ahead arrive as they are.
+    keys = ["\x1b[200~One\r\rparagraph\x1b[201~", "", "/help", "x" * 300, "Twx\x7fo", "/reset", "Two", "\x04"]
+    os.write(keyboard, "\r".join(keys).encode())
+    status, out, err = run("run", tiny_granite, "--system", "Be", "--context", 256, *SAMPLED, stdin=terminal)
+    assert (status, out) == (0, f"{first}\n{second}\n{afresh}\n")
+    assert "context holds 256" in err
+    assert "forgets the conversation" in err
 
 
 def interruptible(*arguments):
@@ -64,11 +73,22 @@ def test_ctrl_c_ends_a_conversation(tiny_granite):
 
 def test_ctrl_c_stops_a_reply(folder):
     tiny_models.edit_json(folder / "config.json", max_position_embeddings=2**20)
-    tiny_models.edit_json(folder / "generation_config.json", eos_token_id=[])
-    (folder / "tokenizer_config.json").unlink()  # Now nothing ends the text.
-    process = interruptible("run", folder, "Hi", "--raw", "--temperature", "1", "--max-tokens", "1000000")
+    process = interruptible("run", folder, "Hi", "--raw", "--max-tokens", "1000000", "--repetition-penalty", "0.01")
     assert process.stdout.read(1)
     assert_ends_quietly_on_ctrl_c(process)
+
+
+def test_ctrl_c_keeps_the_finished_answers_of_a_batch(folder, tmp_path):
+    tiny_models.edit_json(folder / "config.json", max_position_embeddings=2**20)
+    # The third has ended by the time that the first has.
+    requests = [{"prompt": "a", "max_tokens": count, "end_tokens": []} for count in (30.0, 10**6, 3.0)]
+    (batch := tmp_path / "batch.jsonl").write_text("\n".join(map(json.dumps, requests)))
+    process = interruptible("run", folder, "--batch", batch)
+    assert json.loads(process.stdout.readline())["id"] == 1
+    process.send_signal(signal.SIGINT)
+    out, err = process.communicate(timeout=60)
+    assert json.loads(out) == {"id": 3, "text": ktiree.load(folder).chat([user("a")], max_tokens=3), "finish": "length"}
+    assert (process.returncode, b"1 unanswered" in err) == (130, True)
 
 
 def test_info():
@@ -77,6 +97,59 @@ def test_info():
     assert (status, facts["target"], facts["target_reason"]) == (0, "generic", "named by KTIREE_TARGET")
     assert facts["threads"] == ktiree.Runtime().threads
     assert ktiree.Runtime().target in run("info")[1]
+
+
+def test_version():
+    assert run("--version") == (0, f"ktiree {ktiree.__version__}\n", "")
+
+
+def test_info_on_a_model(folder):
+    assert re.search(r"supported +yes", run("info", folder)[1])
+    tiny_models.edit_json(folder / "config.json", max_position_embeddings=2**31 - 1)
+    facts = json.loads(run("info", folder, "--context", 2**31 - 1, "--json")[1])
+    assert not facts["fits"]
+    assert (
+        facts["context_that_fits"]
+        == (facts["available_bytes"] - facts["weights_bytes"]) // facts["cache_bytes_per_token"]
+    )
+    assert facts["parameters"] == sum(
+        each.size for each in safetensors.numpy.load_file(folder / "model.safetensors").values()
+    )
+
+
+def test_the_cache_is_listed_and_removed(folder):
+    def listed():
+        return {entry["name"]: entry["bytes"] for entry in json.loads(run("cache", "list", "--json")[1])}
+
+    files = [ktiree.load(folder, weights=weights)._parts.weights_file for weights in (None, "int4")]
+    names = [file.parent.parent.name for file in files]
+    assert listed()[names[0]] == sum(path.stat().st_size for path in files[0].parent.rglob("*.*"))
+    assert names[0] in run("cache", "list")[1]
+    assert "has no entry .." in mistake("cache", "remove", "..")
+    assert run("cache", "remove", names[0])[0] == 0
+    assert [file.exists() for file in files] == [False, True]
+    assert run("cache", "remove", folder)[0] == 0
+    assert (listed().keys() & names, "modules" in listed(), folder.is_dir()) == (set(), True, True)
+
+
+def test_perplexity_and_kl(tiny_granite):
+    text = "The quick brown fox jumps over the lazy dog. " * 3
+    options = ["-", "--context", 64, "--json", "--weights", "int4"]
+    facts = json.loads(run("perplexity", tiny_granite, *options, "--against", "original", input=text.encode())[1])
+    model = ktiree.load(tiny_granite, weights="int4")
+    windows = torch.tensor(model.tokenize(text)[:128]).reshape(2, 64)
+    found, original = (
+        torch.cat([torch.tensor(logits(window.tolist())[32:-1]).double() for window in windows]).log_softmax(1)
+        for logits in (model.logits, functools.partial(tiny_models.reference_logits, tiny_granite))
+    )
+    perplexity = torch.nn.functional.nll_loss(found, windows[:, 33:].flatten()).exp().item()
+    kl = torch.nn.functional.kl_div(found, original, reduction="batchmean", log_target=True).item()
+    assert (facts["tokens"], facts["perplexity"], facts["kl"]) == (
+        62,
+        pytest.approx(perplexity),
+        pytest.approx(kl, rel=0.02),
+    )
+    assert "at least 4" in mistake("perplexity", tiny_granite, *options, input=b"a")
 
 
 def test_bench(tiny_granite):

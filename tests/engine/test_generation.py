@@ -1,12 +1,15 @@
+import re
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
+import safetensors.numpy
 import tiny_models
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Tokenizer
 
 import ktiree
-from ktiree.checkpoints.safetensors.vocabulary import read_vocabulary
-from ktiree.text.codec import TextCodec
+from ktiree.engine.model import batch_of
 
 SAMPLED = {"max_tokens": 30, "temperature": 1.0, "seed": 5}
 HELLO = [{"role": "user", "content": "Hi"}]
@@ -23,7 +26,7 @@ def test_greedy_text_is_that_of_transformers(tmp_path):
     tokens = tokenizer.encode("Once").ids
     for _ in range(12):
         tokens.append(int(tiny_models.reference_logits(tmp_path, tokens)[-1].argmax()))
-    expected = tokenizer.decode(tokens[4:]).rstrip("\N{REPLACEMENT CHARACTER}")
+    expected = tokenizer.decode(tokens[4:], skip_special_tokens=False)
     assert len(set(expected)) > 3
     assert ktiree.load(tmp_path).generate("Once", max_tokens=12) == expected
 
@@ -75,28 +78,60 @@ def test_the_generation_config_is_followed(folder, model):
     assert ktiree.load(folder).generate("a") == ""
 
 
-def decoded(text, tokens, after=()):
-    return filter(None, map(text.streaming_decoder(after).read, tokens))
+def test_the_makers_penalty_and_min_p_are_followed(folder, model):
+    tiny_models.edit_json(folder / "generation_config.json", repetition_penalty=5.0, min_p=0.7)
+    penalized = model.generate("a", max_tokens=20, repetition_penalty=5)
+    assert ktiree.load(folder).generate("a", max_tokens=20) == penalized != model.generate("a", max_tokens=20)
+    tiny_models.edit_json(folder / "generation_config.json", do_sample=True, repetition_penalty=None, top_p="high")
+    with pytest.warns(UserWarning, match="ignored: top_p must be a finite number"):
+        text = ktiree.load(folder).generate("a", **SAMPLED)
+    assert text == model.generate("a", max_tokens=30, seed=5, min_p=0.7) != model.generate("a", **SAMPLED)
 
 
-def test_streaming_never_splits_a_character(tiny_granite):
-    text = TextCodec(read_vocabulary(tiny_granite))
-    tokens = text.encode_prompt("é日本🙂!")
-    assert len(tokens) == 13
-    assert list(decoded(text, tokens)) == list("é日本🙂!")
-    assert list(decoded(text, tokens[:-2])) == list("é日本")
+def test_tokenize_and_detokenize(model, tiny_granite):
+    tokenizer = Tokenizer.from_file(str(tiny_granite / "tokenizer.json"))
+    assert model.tokenize("é</s>") == tokenizer.encode("é</s>").ids
+    assert model.tokenize("") == []
+    assert len(model.tokenize("a" * 1000)) == 1000  # Beyond the context.
+    assert model.detokenize(np.array(model.tokenize(HELLO))) == "[user]Hi</s>[assistant]"
+    assert model.detokenize([]) == ""
 
 
-def test_a_sentencepiece_tokenizer_keeps_spaces_and_survives_stray_bytes(folder):
-    vocabulary = {"▁one": 0, "▁two": 1, "<0xC3>": 2, "<0xA9>": 3}
-    tokenizer = Tokenizer(models.WordLevel(vocabulary))
-    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
-    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
-    tokenizer.decoder = decoders.Sequence(steps)
-    tokenizer.save(str(folder / "tokenizer.json"))
-    text = TextCodec(read_vocabulary(folder))
-    assert "".join(decoded(text, [1], after=[0])) == " two"
-    assert "".join(decoded(text, [0, 2, 3, 3, 1, 0])) == "oneé\N{REPLACEMENT CHARACTER} two one"
+def only(token):
+    return {"banned_tokens": set(range(259)) - {token}, "max_tokens": 3}
+
+
+def test_special_tokens_reach_the_reply_and_its_stop_strings(model):
+    assert model.generate("a", **only(256)) == "<s><s><s>"
+    assert model.generate("a", stop="><", **only(256)) == "<s"
+    assert model.generate("a", **only(257)) == ""  # The end token is no part of a reply.
+
+
+def test_a_reply_that_ends_within_a_character_keeps_its_bytes(model):
+    assert model.generate("a", **only(model.tokenize("é")[0])) == "\N{REPLACEMENT CHARACTER}" * 3
+
+
+def test_logits_that_are_not_finite_fail_their_request_alone(folder):
+    tensors = safetensors.numpy.load_file(folder / "model.safetensors")
+    embedding, values = tensors["model.embed_tokens.weight"], tensors["model.layers.0.self_attn.v_proj.weight"]
+    embedding[:, 0], embedding[2, 0], values[5, 0] = 0, 50, 1e5  # Only "#" overflows the cache.
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors")
+    model, settings = ktiree.load(folder), {"max_tokens": 5, "banned_tokens": [2]}
+    clean = model.generate("some text", **settings)
+    error, text = model.generate(["some text # and more", "some text"], return_errors=True, **settings)
+    assert re.search("position 19 are NaN or infinite.*overflowed the f16", str(error))
+    assert text == clean
+    with pytest.raises(ktiree.Error, match="position 2 are NaN"):
+        model.logits(model.tokenize("ab#cd"))
+    with pytest.raises(ktiree.Error, match="NaN or infinite"):
+        model.generate("#", top_k=5, top_p=0.5)
+
+
+def test_a_batch_lets_go_of_what_has_been_read(model):
+    with batch_of(model._parts, ["a", "b", "c"], {"max_tokens": 2}, return_errors=False) as batch:
+        jobs = [weakref.ref(job) for _, job in batch.in_order()]
+        model._parts.engine.call(lambda scheduler: None)  # Its last step is over.
+        assert [job() for job in jobs] == [None] * 3
 
 
 @pytest.mark.parametrize(
@@ -106,6 +141,10 @@ def test_a_sentencepiece_tokenizer_keeps_spaces_and_survives_stray_bytes(folder)
         (lambda model: model.generate("\ud800"), "not valid Unicode"),
         (lambda model: model.generate(["a"], stream=True), "one prompt"),
         (lambda model: model.generate("a" * 701, stream=True), "context holds 700"),
+        (lambda model: model.generate("a" * 10**6), "more tokens than the 700"),
+        (lambda model: model.generate("a " * 20_000_000), "limit of 8 MiB"),
+        (lambda model: model.chat([{"role": "user", "content": "a " * 20_000_000}]), "limit of 8 MiB"),
+        (lambda model: model.detokenize([259]), "outside the model's vocabulary"),
         (lambda model: model.generate("a", max_tokens=-1, stream=True), "max_tokens"),
         (lambda model: model.generate("a", temperature="hot"), "temperature"),
         (lambda model: model.chat("Hi"), "messages must be a list"),
@@ -117,20 +156,6 @@ def test_a_sentencepiece_tokenizer_keeps_spaces_and_survives_stray_bytes(folder)
 def test_bad_arguments(model, call, message):
     with pytest.raises(ktiree.ArgumentError, match=message):
         call(model)
-
-
-@pytest.mark.parametrize(
-    ("template", "message"),
-    [
-        ("{{ messages.__class__.__mro__ }}", "unsafe"),
-        ("{{ messages.pop() }}", "unsafe"),
-        ("{% if %}", "not valid Jinja"),
-    ],
-)
-def test_chat_templates_run_in_a_sandbox(folder, template, message):
-    (folder / "chat_template.jinja").write_text(template)
-    with pytest.raises(ktiree.CheckpointError, match=message):
-        TextCodec(read_vocabulary(folder)).encode_chat(HELLO)
 
 
 def test_a_model_without_template_or_tokenizer(folder):

@@ -161,15 +161,15 @@ def test_chat_prompts_are_those_of_transformers(source, weights):
         QUESTION, add_generation_prompt=True
     )
     with ktiree.load(source, weights=weights) as model:
-        assert model._parts.text.encode_chat(QUESTION) == expected["input_ids"]
+        assert model.tokenize(QUESTION) == expected["input_ids"]
         assert model.chat(QUESTION).endswith("Paris.")
 
 
 def test_granite_batched_and_speculating_says_what_it_says_alone():
     with ktiree.load(GRANITE, weights="int4") as model:
         # Every other prompt ends just before a block does, so its reply needs another.
-        tokens, lengths = model._parts.text.encode_prompt(PAGE), [63 - i % 5 if i % 2 else 1 + i for i in range(32)]
-        prompts = [model._parts.text._tokenizer.decode(tokens[7 * i :][:length]) for i, length in enumerate(lengths)]
+        tokens, lengths = model.tokenize(PAGE), [63 - i % 5 if i % 2 else 1 + i for i in range(32)]
+        prompts = [model.detokenize(tokens[7 * i :][:length]) for i, length in enumerate(lengths)]
         alone = [model.generate(prompt, max_tokens=12) for prompt in prompts]
     with ktiree.load(GRANITE, weights="int4", context=384) as model:
         assert model.generate(prompts, max_tokens=12, draft="lookup") == alone

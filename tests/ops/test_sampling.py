@@ -1,3 +1,5 @@
+import types
+
 import numpy as np
 import pytest
 from reference import normal, softmax
@@ -44,16 +46,40 @@ def test_a_seed_repeats():
     assert first == again != other
 
 
-@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
-def test_broken_logits_still_name_a_token(runtime, value):
-    for temperature in (0, 1):
-        assert 0 <= draws(runtime, np.full(33, value), 1, temperature, top_k=3, top_p=0.5)[0] < 33
+@pytest.mark.parametrize("settings", [{"temperature": 0}, {}, {"top_k": 3}, {"top_p": 0.5}, {"min_p": 0.5}])
+def test_broken_logits_are_refused(runtime, settings):
+    for places, value in [(20, np.nan), (20, -np.nan), (20, np.inf), (slice(None), -np.inf)]:
+        logits = normal(33)
+        logits[places] = value
+        with pytest.raises(ktiree.ArgumentError, match="NaN or infinity"):
+            Sampler(runtime=runtime, **settings)(logits)
 
 
-@pytest.mark.parametrize("bad", [{"temperature": -1}, {"top_k": 1.5}, {"top_p": 1.1}, {"seed": -1}])
+@pytest.mark.parametrize("uniform", [0, 1 - 2**-24])
+@pytest.mark.parametrize("narrow", [{"top_k": 1}, {"top_p": 0.1}, {"min_p": 0.5}, {"banned_tokens": [0, 1, 3]}])
+def test_an_extreme_draw_gives_no_forbidden_token(runtime, narrow, uniform):
+    sampler = Sampler(runtime=runtime, **narrow)
+    sampler._random = types.SimpleNamespace(random=lambda dtype, out: out.fill(uniform))
+    assert sampler(np.array([0, 1, 9, -np.inf], np.float32)) == 2
+
+
+@pytest.mark.parametrize(("temperature", "min_p"), [(1, 0.3), (3, 0.6), (1, 1)])
+def test_min_p_keeps_what_transformers_keeps(runtime, temperature, min_p):
+    import torch
+    from transformers import MinPLogitsWarper
+
+    logits = normal(21)
+    kept = (
+        MinPLogitsWarper(min_p)(None, torch.tensor(logits / temperature)[None])[0].isfinite().nonzero()[:, 0].tolist()
+    )
+    sampler = Sampler(runtime=runtime, temperature=temperature, min_p=min_p, seed=0)
+    assert sorted({sampler(logits) for _ in range(500)}) == sorted(sampler.candidates(logits, 21)[0]) == kept
+
+
+@pytest.mark.parametrize("bad", [{"temperature": -1}, {"top_k": 1.5}, {"top_p": 1.1}, {"min_p": 2}, {"seed": -1}])
 def test_bad_settings(bad):
     with pytest.raises(ktiree.ArgumentError, match=next(iter(bad))):
-        draws(None, normal(4), 1, **bad)
+        Sampler(**bad)
 
 
 @pytest.mark.parametrize(

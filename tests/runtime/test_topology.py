@@ -17,7 +17,7 @@ from reference import assert_rows_close, matrices, normal, routes
 
 import ktiree
 from ktiree.runtime import numa, runtime
-from ktiree.runtime.topology import Topology, detect_topology
+from ktiree.runtime.topology import Topology, available_memory, detect_topology
 
 TWO_SOCKETS = {0: [[0], [1], [2], [3]], 1: [[4], [5], [6], [7]]}
 WITH_SMT = {0: [[0, 4], [2, 6]], 1: [[1, 5], [3, 7]]}
@@ -27,7 +27,7 @@ SIXTEEN = {0: [[cpu] for cpu in range(16)]}
 @pytest.fixture
 def pretend_machine(tmp_path, monkeypatch):
     def pretend(nodes, *, allowed=None, limits=None):
-        files = {"proc/self/cgroup": "0::/pod/job"} | {
+        files = {"proc/self/cgroup": "5:cpuset:/other\n4:cpu,cpuacct:/slurm/job\n3:memory:/slurm/job\n0::/pod/job"} | {
             f"sys/fs/cgroup/{name}": text for name, text in (limits or {}).items()
         }
         for node, cores in nodes.items():
@@ -100,10 +100,19 @@ def test_mocked_machines(pretend_machine, machine, options, expected):
         ({"cpu.max": "50000 100000"}, 1),
         ({"cpu/cpu.cfs_quota_us": "300000", "cpu/cpu.cfs_period_us": "100000"}, 3),
         ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 4),
+        ({"cpu/slurm/job/cpu.cfs_quota_us": "200000", "cpu/slurm/job/cpu.cfs_period_us": "100000"}, 2),
+        ({"cpu,cpuacct/slurm/cpu.cfs_quota_us": "100000", "cpu,cpuacct/slurm/cpu.cfs_period_us": "100000"}, 1),
+        ({"cpu/other/cpu.cfs_quota_us": "100000", "cpu/other/cpu.cfs_period_us": "100000"}, 4),
     ],
 )
 def test_quotas(pretend_machine, limits, threads):
     assert pretend_machine(WITH_SMT, limits=limits).default_threads == threads
+
+
+@pytest.mark.parametrize("file", ["memory/slurm/job/memory.limit_in_bytes", "pod/memory.max"])
+def test_memory_limits(pretend_machine, tmp_path, file):
+    pretend_machine(WITH_SMT, limits={file: "4096"})
+    assert available_memory(tmp_path) == 4096
 
 
 def test_a_node_without_cpus(pretend_machine):

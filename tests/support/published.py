@@ -49,12 +49,13 @@ def compressed_tensors(n, k, seed, *, group=32, dtype=torch.bfloat16, packed=tor
     return tensors | {"weight_packed": pack_to_int32(levels, 4).view(packed)}, values
 
 
-def gptq(n, k, seed, *, group=64, symmetric=True, order=False, less=1):
+def gptq(n, k, seed, *, group=64, symmetric=True, order=False, less=1, lowest=6):
     torch.manual_seed(seed)
     codes, scales = torch.randint(0, 16, (k, n)), _scales(k, k // group, n).half()
-    zeros = torch.full(scales.shape, 8) if symmetric else torch.randint(6, 11, scales.shape)
+    zeros = torch.full(scales.shape, 8) if symmetric else torch.randint(lowest, 11, scales.shape)
     groups = (torch.randperm(k) if order else torch.arange(k)) // group
-    tensors = {"qweight": _words(codes.T).T, "qzeros": _words(zeros - less), "scales": scales, "g_idx": groups.int()}
+    tensors = {"qweight": _words(codes.T).T, "scales": scales, "g_idx": groups.int()}
+    tensors["qzeros"] = _words(zeros) - less * 0x11111111
     return tensors | {"bias": torch.zeros(n).half()}, ((codes - zeros[groups]) * scales[groups].float()).T
 
 

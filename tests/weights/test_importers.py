@@ -30,6 +30,7 @@ SCHEMES = {
     "GPTQ with no config": (gptq, None, "uint4"),
     "GPTQ act-order": (partial(gptq, order=True, group=32), SYMMETRIC, "q4_0"),
     "GPTQ asymmetric": (partial(gptq, symmetric=False, order=True), {"quant_method": "gptq"}, "uint4"),
+    "GPTQ with zero points of 0": (partial(gptq, symmetric=False, lowest=0), {"quant_method": "gptq"}, "uint4"),
     "GPTQ v2": (
         partial(gptq, symmetric=False, less=0),
         {"quant_method": "gptq", "checkpoint_format": "gptq_v2"},

@@ -3,7 +3,6 @@
 The `gguf` package's reader takes seconds over a vocabulary, and believes every count that it finds.
 """
 
-import mmap
 import re
 import struct
 from collections.abc import Iterable
@@ -12,11 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from ktiree.checkpoints.stored import StoredTensor, damaged, require_all
+from ktiree.checkpoints.stored import OpenFile, StoredTensor, damaged
 from ktiree.errors import CheckpointError
 
 _MAGIC = b"GGUF"
 _SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
+# What lies beside a model: hidden files, vision encoders, importance matrices, and heads that draft for it.
+_SIDECAR = re.compile(r"^\.|mmproj|(^|[-_.])imatrix(\.gguf$|_)|^(imatrix|mtp|eagle3|dflash|dspark)[-_.]", re.IGNORECASE)
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 # Far above any real model.
@@ -42,33 +43,25 @@ def shard_names(name: str) -> list[str]:
 
 def only_model(place: object, names: Iterable[str]) -> str | None:
     """The first shard of the GGUF model among these files, if there is one."""
-    helpers = (".", "mmproj", "imatrix")
-    files = (name for name in names if name.lower().endswith(".gguf") and not Path(name).name.startswith(helpers))
+    files = (name for name in names if name.lower().endswith(".gguf") and not _SIDECAR.search(Path(name).name))
     models = sorted({shard_names(name)[0] for name in files})
     if len(models) > 1:
         raise CheckpointError(f"{place} holds several GGUF models; name one of: {', '.join(models)}")
     return models[0] if models else None
 
 
-def all_shards(file: Path) -> list[Path]:
-    return require_all([file.with_name(name) for name in shard_names(file.name)])
-
-
-def read_header(file: Path) -> tuple[dict[str, Any], dict[str, StoredTensor]]:
+def read_header(file: OpenFile) -> tuple[dict[str, Any], dict[str, StoredTensor]]:
     """The metadata and the tensors, all of which lie within the file."""
     try:
-        with file.open("rb") as stream, mmap.mmap(stream.fileno(), 0, prot=mmap.PROT_READ) as memory:
-            return _Header(file, memory).read()
-    except OSError as error:
-        raise CheckpointError(f"cannot read {file}: {error.strerror}") from None
-    except ValueError as error:
-        raise damaged(file, error) from None
+        return _Header(file).read()
+    except (ValueError, struct.error) as error:
+        raise damaged(file.path, error) from None
 
 
 class _Header:
-    def __init__(self, file: Path, memory: mmap.mmap) -> None:
-        self._file, self._memory, self._at = file, memory, 0
-        self._end = min(len(memory), _MOST_HEADER_BYTES)
+    def __init__(self, file: OpenFile) -> None:
+        self._file, self._read, self._size, self._is_local = file.path, file.stream.read, file.size, file.is_local
+        self._at, self._end = 0, min(file.size, _MOST_HEADER_BYTES)
 
     def read(self) -> tuple[dict[str, Any], dict[str, StoredTensor]]:
         if self._take(4) != _MAGIC:
@@ -102,8 +95,8 @@ class _Header:
         if sizes[0] % block_values or 0 in sizes:
             raise ValueError(f"the tensor {name} has sizes {sizes}, which {type.name} cannot hold")
         shape = (*reversed(sizes[1:]), sizes[0] // block_values * block_bytes)
-        tensor = StoredTensor(self._file, offset, shape, np.dtype(np.uint8), type.name)
-        if offset + tensor.nbytes > len(self._memory):
+        tensor = StoredTensor(self._file, offset, shape, np.dtype(np.uint8), type.name, self._is_local)
+        if offset + tensor.nbytes > self._size:
             raise ValueError(f"it ends before the tensor {name} does")
         return tensor
 
@@ -133,8 +126,8 @@ class _Header:
         return struct.unpack(code, self._take(struct.calcsize(code)))[0]
 
     def _take(self, size: int) -> bytes:
-        start, self._at = self._at, self._at + size
+        self._at += size
         if self._at > self._end:
             limit = "its end" if self._end < _MOST_HEADER_BYTES else f"the limit of {_MOST_HEADER_BYTES >> 20} MiB"
             raise ValueError(f"its header runs past {limit}")
-        return self._memory[start : self._at]
+        return self._read(size)

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 from ktiree import arguments
+from ktiree.checkpoints.gguf.missing_keys import assumed_values, shown_by_tensors
 from ktiree.checkpoints.tensors import Tensors
 from ktiree.errors import ArgumentError
 from ktiree.modeling.config import ModelConfig, checked_config
@@ -41,6 +42,7 @@ _TENSORS: dict[str, str | list[str]] = {
     "query": ["attn_q", "attn_q_b"],
     "key": ["attn_k", "attn_k_b"],
     "value": ["attn_v", "attn_v_b"],
+    "query_key_value": "attn_qkv",
     "output": "attn_output",
     "query_norm": "attn_q_norm",
     "key_norm": "attn_k_norm",
@@ -56,8 +58,15 @@ _TENSORS: dict[str, str | list[str]] = {
     **{role: f"ffn_{role}" for role in ("gate", "up", "down")},
     **{f"shared_{role}": f"ffn_{role}_shexp" for role in ("gate", "up", "down")},
 }
-# Features that only a tensor of the first layer shows.
-_SHOWN = {"input_biases": "attn_q.bias", "output_bias": "attn_output.bias", "head_norms": "attn_q_norm.weight"}
+# Keys that change the arithmetic in ways that ktiree lacks, with the value that does not.
+_NEUTRAL = {
+    **dict.fromkeys(("attention.sliding_window", "attention.clamp_kqv", "attention.max_alibi_bias"), 0),
+    **dict.fromkeys(("attention.temperature_scale", "attn_logit_softcapping", "final_logit_softcapping"), 0),
+    **dict.fromkeys(("swiglu_clamp", "swiglu_clamp_exp", "swiglu_clamp_shexp", "router_logit_softcapping"), 0),
+    **dict.fromkeys(("rope.dimension_sections", "rope.scaling.alpha"), 0),
+    **dict.fromkeys(("rope.scaling.attn_factor", "rope.scaling.yarn_ext_factor", "attention.causal"), 1),
+    "hidden_activation": "silu",
+}
 _ROPE_KEYS = {
     "rope_type": "type",
     "factor": "factor",
@@ -75,31 +84,42 @@ def read_metadata(metadata: dict[str, Any], tensors: Tensors) -> tuple[ModelConf
     families = [each for each in family_descriptions().values() if "gguf" in each]
     known = dict.fromkeys(each["gguf"]["architecture"] for each in families)
     name = arguments.choice("general.architecture", metadata.get("general.architecture"), known)
-    own = {key.removeprefix(f"{name}."): value for key, value in metadata.items() if key.startswith(f"{name}.")}
+    own = own_keys(metadata)
+    is_routed = bool(own.get("expert_count")) or any(".ffn_gate_inp." in name for name in tensors.stored)
     # Llama and Mixtral share a name.
     description = max(
         (each for each in families if each["gguf"]["architecture"] == name),
-        key=lambda each: ("experts" in each["config"]) == bool(own.get("expert_count")),
+        key=lambda each: ("experts" in each["config"]) == is_routed,
     )
     keys = {field: f"{name}.{key}" for field, key in _KEYS.items()}
     given = {field: own[key] for field, key in _KEYS.items() if key in own}
     if extra := [field for field in given if given[field] and field not in description["config"]]:
         raise ArgumentError(f"{keys[extra[0]]} is not supported in a {name} model")
-    given = {field: value for field, value in given.items() if field in description["config"]}
-    values = description["defaults"] | description["gguf"] | given | _shown_by_tensors(description, tensors)
-    _refuse_missing_features(name, own, bool(values.get("sigmoid_routes")))
+    configurable = description["config"].keys() | {"vocabulary", "tied_embedding", "dense_layers"}
+    if "shared_experts" in configurable:
+        configurable.add("shared_intermediate")
+    # The defaults of `config.json` say nothing about a file. The others are facts of the family.
+    facts = {field: value for field, value in description["defaults"].items() if field not in configurable}
+    _refuse_missing_features(name, own, bool(facts.get("sigmoid_routes")), tensors)
+    found = shown_by_tensors(tensors, given) | given
+    values = facts | description["gguf"] | {field: value for field, value in found.items() if field in configurable}
+    rope = _rope_settings(name, own)
+    keys |= {setting: f"{name}.rope.scaling.{key}" for setting, key in _ROPE_KEYS.items()}
+    assumed, assumed_rope = assumed_values(description["gguf"], values, rope, keys)
+    values, rope = values | assumed, rope | assumed_rope
 
     def size(key: str, older_key: str = "") -> int:
         return arguments.integer(f"{name}.{key}", own.get(key, own.get(older_key, 0)), 0, 2**64)
 
-    values["layers"] = size("block_count") - size("nextn_predict_layers")  # Those are for speculation.
+    if "block_count" in own:
+        values["layers"] = size("block_count") - size("nextn_predict_layers")  # Those are for speculation.
     values["rotary_dim"] = size("rope.dimension_count")
-    if "latent_rank" in values:
+    if "latent_rank" in description["config"]:
         keys |= dict.fromkeys(("plain_dim", "value_dim"), f"{name}.attention.key_length_mla")
         keys["rotary_dim"] = f"{name}.rope.dimension_count"
         values["plain_dim"] = size("attention.key_length_mla", "attention.key_length") - values["rotary_dim"]
         values["value_dim"] = size("attention.value_length_mla", "attention.value_length")
-    model = checked_config(values, keys, _rope_settings(name, own) | {"rope_theta": values["rope_theta"]})
+    model = checked_config(values, keys, rope | {"rope_theta": values["rope_theta"]})
     if not model.latent_rank and size("attention.value_length") not in (0, model.head_dim):
         raise ArgumentError(f"{name}.attention.value_length is not supported, unless it is the keys', {model.head_dim}")
 
@@ -108,21 +128,20 @@ def read_metadata(metadata: dict[str, Any], tensors: Tensors) -> tuple[ModelConf
     return _with_divisors(model, tensors), Family(names, bool(values.get("interleaves_rope")))
 
 
-def _shown_by_tensors(description: dict[str, Any], tensors: Tensors) -> dict[str, Any]:
-    stored = tensors.stored
-    if (embedding := stored.get("token_embd.weight")) is None:
-        raise ArgumentError("the tensor token_embd.weight is missing")
-    shown: dict[str, Any] = {field: f"blk.0.{name}" in stored for field, name in _SHOWN.items()}
-    shown["dense_layers"] = [layer for layer in range(1024) if f"blk.{layer}.ffn_gate.weight" in stored]
-    possible = {field: value for field, value in shown.items() if field in description["config"]}
-    return possible | {"vocabulary": embedding.shape[0], "tied_embedding": "output.weight" not in stored}
+def own_keys(metadata: dict[str, Any]) -> dict[str, Any]:
+    """The architecture's keys without its name. A list with one value for all layers becomes that value."""
+    prefix = f"{metadata.get('general.architecture')}."
+    own = {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
+    return {key: value[0] if isinstance(value, list) and len(set(value)) == 1 else value for key, value in own.items()}
 
 
-def _refuse_missing_features(name: str, own: dict[str, Any], sigmoid_routes: bool) -> None:
-    if own.get("expert_gating_func", _SOFTMAX) != (_SIGMOID if sigmoid_routes else _SOFTMAX):
+def _refuse_missing_features(name: str, own: dict[str, Any], sigmoid_routes: bool, tensors: Tensors) -> None:
+    has_route_bias = any(".exp_probs_b." in name for name in tensors.stored)
+    gating = own.get("expert_gating_func") or (_SIGMOID if has_route_bias else _SOFTMAX)
+    if gating != (_SIGMOID if sigmoid_routes else _SOFTMAX):
         raise ArgumentError(f"{name}.expert_gating_func must be {'sigmoid' if sigmoid_routes else 'softmax'}")
-    for key in ("attention.sliding_window", "attention.clamp_kqv", "rope.dimension_sections"):
-        if own.get(key):
+    for key, neutral in _NEUTRAL.items():
+        if own.get(key, neutral) not in (neutral, []):
             raise ArgumentError(f"{name}.{key} is not supported")
 
 
@@ -144,6 +163,8 @@ def _with_divisors(model: ModelConfig, tensors: Tensors) -> ModelConfig:
     if _ROPE_DIVISORS not in tensors.stored:
         return model
     divisors = tensors.vector(_ROPE_DIVISORS)
+    if not tensors.stored[_ROPE_DIVISORS].is_local:
+        return model
     if divisors.shape != (len(model.rope_turns),) or divisors.min() <= 0:
         raise ArgumentError(f"the tensor {_ROPE_DIVISORS} must hold {len(model.rope_turns)} positive numbers")
     return dataclasses.replace(model, rope_turns=tuple((model.rope_turns / divisors.astype(float)).tolist()))

@@ -3,18 +3,18 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, processors
+import tokenizers
+from tokenizers import AddedToken, decoders, models, normalizers
 
 from ktiree.errors import ArgumentError
 from ktiree.text.byte_pairs import LLAMA3, SPLITS, byte_pair_tokenizer, implied_merges
-from ktiree.text.vocabulary import Vocabulary
+from ktiree.text.tokenizer import Tokenizer
+from ktiree.text.vocabulary import TURN_ENDS, Vocabulary
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
 _ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
-# A file has room for one end token, and many models have several.
-_TURN_ENDS = {"<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|endoftext|>", "<|end_of_text|>"}
-_TURN_ENDS |= {"<|user|>", "<|observation|>"}  # GLM ends its turn by naming the next.
 _WHOLE_WORDS_FIRST = (*LLAMA3, "glm4", "tekken", "kimi-k2")
+_SAMPLING_KEYS = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
 
 
 def gguf_vocabulary(metadata: dict[str, Any]) -> Vocabulary:
@@ -23,17 +23,30 @@ def gguf_vocabulary(metadata: dict[str, Any]) -> Vocabulary:
     kinds = _list(given, "token_type", int, len(tokens)) or [_NORMAL] * len(tokens)
     ids = {role: given.get(f"{role}_token_id") for role in (*_ROLES.values(), "eot", "eom")}
     named = {role: tokens[id] for role, id in ids.items() if isinstance(id, int) and 0 <= id < len(tokens)}
-    ends = [id for id, token in enumerate(tokens) if kinds[id] == _CONTROL and token in _TURN_ENDS]
+    # Exporters have given these every type, and a template must be able to spell them.
+    controls = {*TURN_ENDS, *(named[role] for role in ("bos", "eos", "eot", "eom") if len(named.get(role, "")) > 2)}
+    if given.get("pre") == "glm4":
+        controls |= {"<|user|>", "<|observation|>"}
+    kinds = [_CONTROL if token in controls else kind for token, kind in zip(tokens, kinds, strict=True)]
     template = metadata.get("tokenizer.chat_template")
     return Vocabulary(
         _tokenizer(given, tokens, kinds, named),
         {role: named[key] for role, key in _ROLES.items() if key in named},
-        [ids["eos"], ids["eot"], ids["eom"], *ends],
+        [ids["eos"], ids["eot"], ids["eom"]],
         template if isinstance(template, str) else None,
+        _generation_config(metadata),
     )
 
 
-def _tokenizer(given: dict[str, Any], tokens: list[str], kinds: list[int], named: dict[str, str]) -> Any:
+def _generation_config(metadata: dict[str, Any]) -> dict[str, Any]:
+    """A file has no `do_sample`, so any of these settings asks for sampling."""
+    keys = {name: f"general.sampling.{key}" for name, key in _SAMPLING_KEYS.items()}
+    settings = {name: metadata[key] for name, key in keys.items() if key in metadata}
+    penalty = metadata.get("general.sampling.penalty_repeat")
+    return settings | {"do_sample": bool(settings), "repetition_penalty": penalty}
+
+
+def _tokenizer(given: dict[str, Any], tokens: list[str], kinds: list[int], named: dict[str, str]) -> Tokenizer | str:
     """A tokenizer, or why there can be none."""
     kind, pre = given.get("model"), given.get("pre")
     if kind not in ("gpt2", "llama") or not tokens:
@@ -54,10 +67,10 @@ def _tokenizer(given: dict[str, Any], tokens: list[str], kinds: list[int], named
 
     listed = [(token, kind) for token, kind in zip(tokens, kinds, strict=True) if _UNKNOWN <= kind <= _USER_DEFINED]
     tokenizer.add_tokens([AddedToken(token, special=kind != _USER_DEFINED, normalized=False) for token, kind in listed])
-    if "bos" in named and given.get("add_bos_token", kind == "llama" or pre in LLAMA3):
-        beginning = {"id": "bos", "ids": [ids[named["bos"]]], "tokens": [named["bos"]]}
-        tokenizer.post_processor = processors.TemplateProcessing(single="bos $A", special_tokens=[beginning])
-    return tokenizer
+    result = Tokenizer(tokenizer)
+    if "bos" in named and given.get("add_bos_token", kind == "llama" or pre in (*LLAMA3, "tekken")):
+        result.begin_texts_with(named["bos"])
+    return result
 
 
 def _byte_pairs(ids: dict[str, int], merges: list[str], patterns: list[str], whole_words_first: bool) -> Any:
@@ -76,7 +89,8 @@ def _sentence_pieces(
         key=lambda piece: -scores[ids[piece]],
     )
     merges = implied_merges(pieces, ids)
-    tokenizer = Tokenizer(models.BPE(ids, merges, unk_token=named.get("unknown"), fuse_unk=True, byte_fallback=True))
+    model = models.BPE(ids, merges, unk_token=named.get("unknown"), fuse_unk=True, byte_fallback=True)
+    tokenizer = tokenizers.Tokenizer(model)
     space = "\N{LOWER ONE EIGHTH BLOCK}"
     tokenizer.normalizer = normalizers.Sequence(
         [*([normalizers.Prepend(space)] * space_first), normalizers.Replace(" ", space)]

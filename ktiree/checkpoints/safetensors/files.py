@@ -1,6 +1,7 @@
 """Lists the files and tensors of a safetensors checkpoint, single or sharded."""
 
 import json
+import operator
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -9,11 +10,12 @@ import ml_dtypes
 import numpy as np
 
 from ktiree.checkpoints.small_files import read_json, require_inside
-from ktiree.checkpoints.stored import StoredTensor, damaged, require_all
+from ktiree.checkpoints.stored import OpenFile, StoredTensor, damaged, require_all
 from ktiree.errors import CheckpointError
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
+_LONGEST_HEADER = 10**8  # The format's own limit.
 
 Wanted = Callable[[str], object]  # Tells by its name whether a tensor will be read.
 
@@ -29,13 +31,13 @@ _DTYPES: dict[str, np.dtype[Any]] = {
 }
 
 
-def weight_files(folder: Path, wanted: Wanted = bool, *, complete: bool = True) -> list[Path]:
-    """The safetensors files that may hold wanted tensors. If `complete`, the others must exist too."""
+def weight_files(folder: Path, wanted: Wanted = bool) -> list[Path]:
+    """The safetensors files that may hold wanted tensors. The others must exist too."""
     # Saving a single file over a sharded checkpoint can leave its index behind. transformers prefers the file too.
     if (single := folder / SINGLE_FILE).exists():
         return require_all([single])
     if (index := folder / INDEX_FILE).exists():
-        require_all([folder / name for name in shard_names(index) if complete])
+        require_all([folder / name for name in shard_names(index)])
         return require_all([folder / name for name in shard_names(index, wanted)])
     return require_all(sorted(folder.glob("[!.]*.safetensors")))
 
@@ -50,26 +52,31 @@ def shard_names(index: Path, wanted: Wanted = bool) -> list[str]:
     return names
 
 
-def read_header(file: Path) -> dict[str, StoredTensor]:
+def read_header(file: OpenFile) -> dict[str, StoredTensor]:
     from safetensors import SafetensorError, safe_open
 
     try:
-        # The library checks the header against the file, but tells no offsets, and reads no FP8 into NumPy.
-        safe_open(file, framework="numpy")
-        with file.open("rb") as stream:
-            header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
-            start = stream.tell()
-    except OSError as error:
-        raise CheckpointError(f"cannot read {file}: {error}") from None
-    except (SafetensorError, ValueError) as error:
-        raise damaged(file, error) from None
+        if file.is_local:
+            # The library checks the header against the file, but tells no offsets, and reads no FP8 into NumPy.
+            safe_open(file.path, framework="numpy")
+        if (length := int.from_bytes(file.stream.read(8), "little")) > _LONGEST_HEADER:
+            raise ValueError("its header is too large")
+        return _tensors(file, json.loads(file.stream.read(length)), 8 + length)
+    except (SafetensorError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise damaged(file.path, error) from None
+
+
+def _tensors(file: OpenFile, header: dict[str, Any], start: int) -> dict[str, StoredTensor]:
     header.pop("__metadata__", None)
     tensors = {}
     for name, entry in header.items():
-        shape, dtype = tuple(entry["shape"]), _DTYPES.get(entry["dtype"])
+        shape, dtype = tuple(map(operator.index, entry["shape"])), _DTYPES.get(entry["dtype"])
         if entry["dtype"] == "F4" and shape:
             shape, dtype = (*shape[:-1], shape[-1] // 2), _DTYPES["U8"]
         # Any other type only has to show its name in an error.
         dtype = np.dtype([(entry["dtype"], "V0")]) if dtype is None else dtype
-        tensors[name] = StoredTensor(file, start + entry["data_offsets"][0], shape, dtype)
+        tensor = StoredTensor(file.path, start + entry["data_offsets"][0], shape, dtype, is_local=file.is_local)
+        if tensor.offset + tensor.nbytes > file.size:
+            raise ValueError(f"it ends before the tensor {name} does")
+        tensors[name] = tensor
     return tensors

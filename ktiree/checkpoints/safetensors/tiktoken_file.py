@@ -8,9 +8,10 @@ from typing import Any
 from ktiree.checkpoints.small_files import read_text
 from ktiree.errors import CheckpointError
 from ktiree.text.byte_pairs import SPLITS, byte_pair_tokenizer, implied_merges, spelled
+from ktiree.text.tokenizer import Tokenizer
 
 
-def read_tiktoken(path: Path, settings: dict[str, Any]) -> Any:
+def read_tiktoken(path: Path, settings: dict[str, Any]) -> Tokenizer:
     """`settings` are those of `tokenizer_config.json`."""
     from tokenizers import AddedToken
 
@@ -41,4 +42,4 @@ def read_tiktoken(path: Path, settings: dict[str, Any]) -> Any:
         ) from None
     tokenizer = byte_pair_tokenizer(ranks, merges, SPLITS["kimi-k2"], whole_words_first=True)
     tokenizer.add_tokens(tokens)
-    return tokenizer
+    return Tokenizer(tokenizer)

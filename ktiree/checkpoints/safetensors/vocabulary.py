@@ -1,10 +1,12 @@
 """Reads the tokenizer, special tokens, chat template and sampling settings that lie beside safetensors files."""
 
+import re
 from pathlib import Path
 from typing import Any
 
 from ktiree.checkpoints.small_files import read_json, read_text
 from ktiree.errors import CheckpointError
+from ktiree.text.tokenizer import Tokenizer
 from ktiree.text.vocabulary import Vocabulary
 
 TEXT_FILES = (
@@ -15,13 +17,16 @@ TEXT_FILES = (
     "chat_template.jinja",
     "generation_config.json",
 )
+_SURROGATE = re.compile(r"[\ud800-\udfff]")  # JSON can spell half of a pair.
 
 
 def read_vocabulary(folder: Path) -> Vocabulary:
     settings = read_json(folder / "special_tokens_map.json", optional=True)
     settings |= read_json(folder / "tokenizer_config.json", optional=True)
     generation = read_json(folder / "generation_config.json", optional=True)
-    ends = generation.get("eos_token_id", read_json(folder / "config.json").get("eos_token_id"))
+    if (ends := generation.get("eos_token_id")) is None:
+        ends = read_json(folder / "config.json").get("eos_token_id")
+    tokenizer: Tokenizer | str
     if (folder / "tokenizer.json").exists():
         tokenizer = read_tokenizer(folder / "tokenizer.json")
     elif (folder / "tiktoken.model").exists():
@@ -30,32 +35,32 @@ def read_vocabulary(folder: Path) -> Vocabulary:
         tokenizer = read_tiktoken(folder / "tiktoken.model", settings)
     else:
         tokenizer = "this model has no tokenizer.json or tiktoken.model; save its tokenizer into the model's folder"
+    special_tokens = _special_tokens(folder, settings)
+    # DeepSeek says so only here, and not in `tokenizer.json`.
+    if isinstance(tokenizer, Tokenizer) and isinstance(adds_beginning := settings.get("add_bos_token"), bool):
+        beginning = special_tokens.get("bos_token")
+        if beginning and tokenizer.id_of(beginning) is not None:
+            tokenizer.begin_texts_with(beginning if adds_beginning else None)
     return Vocabulary(
         tokenizer,
-        _special_tokens(settings),
+        special_tokens,
         ends if isinstance(ends, list) else [ends],
         _template_source(folder, settings),
         generation,
     )
 
 
-def read_tokenizer(path: Path) -> Any:
-    from tokenizers import Tokenizer
-
-    source = read_text(path)
-    try:
-        tokenizer = Tokenizer.from_str(source)
-    except Exception as error:  # The library raises nothing more specific.
-        raise CheckpointError(f"{path} is truncated or damaged: {error}") from None
-    # A tokenizer saved after training can still have these on.
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    return tokenizer
+def read_tokenizer(path: Path) -> Tokenizer:
+    return Tokenizer.from_json(read_text(path), path)
 
 
-def _special_tokens(settings: dict[str, Any]) -> dict[str, str]:
-    tokens = {key: value.get("content") if isinstance(value, dict) else value for key, value in settings.items()}
-    return {key: token for key, token in tokens.items() if key.endswith("_token") and isinstance(token, str)}
+def _special_tokens(folder: Path, settings: dict[str, Any]) -> dict[str, str]:
+    given = {key: value.get("content") if isinstance(value, dict) else value for key, value in settings.items()}
+    tokens = {key: token for key, token in given.items() if key.endswith("_token") and isinstance(token, str)}
+    for key, token in tokens.items():
+        if _SURROGATE.search(token):
+            raise CheckpointError(f"{folder}: the tokenizer's {key} is not valid Unicode")
+    return tokens
 
 
 def _template_source(folder: Path, settings: dict[str, Any]) -> str | None:

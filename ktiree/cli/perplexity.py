@@ -1,0 +1,86 @@
+"""`ktiree perplexity`: how well a model predicts a text, counted as `llama-perplexity` counts it."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import ktiree
+from ktiree.cli.facts import print_facts
+from ktiree.cli.options import AsJson, CacheDtype, ModelName, Revision, Shards, TargetName, Threads, Weights
+from ktiree.cli.terminal import read_input
+from ktiree.progress import progress_bar
+
+if TYPE_CHECKING:
+    from ktiree.runtime.buffers import Array
+
+_WINDOW = 512
+_FEWEST_TOKENS = 4
+
+
+def perplexity(
+    model: ModelName,
+    file: Annotated[Path, typer.Argument(help="The text, or - for standard input.")],
+    weights: Weights = None,
+    against: Annotated[
+        str | None, typer.Option(help="Also give the KL divergence from these weights: a format, or 'original'.")
+    ] = None,
+    revision: Revision = None,
+    context: Annotated[
+        int | None, typer.Option(min=_FEWEST_TOKENS, help="The tokens in a window.", show_default=str(_WINDOW))
+    ] = None,
+    cache_dtype: CacheDtype = "f16",
+    threads: Threads = None,
+    shards: Shards = None,
+    target: TargetName = None,
+    as_json: AsJson = False,
+) -> None:
+    """Measure perplexity over the second half of each window of a text. The first half is only context."""
+    import numpy as np
+
+    from ktiree.engine.model import parts_of
+    from ktiree.layouts import check_format
+
+    reference_weights = None if against == "original" else against
+    check_format(reference_weights)
+    text, runtime = read_input(file), ktiree.Runtime(threads=threads, shards=shards, target=target)
+    shared: dict[str, Any] = {"revision": revision, "context": context, "runtime": runtime}
+    shared["cache_tokens"] = context or _WINDOW
+    measured = ktiree.load(model, weights=weights, cache_dtype=cache_dtype, **shared)
+    reference = ktiree.load(model, weights=reference_weights, **shared) if against else None
+    windows = _windows(measured.tokenize(text), measured.tokenize(""), parts_of(measured).engine.context)
+
+    losses, divergences, agreements = [], [], []
+    with progress_bar("Scoring", shown=True, in_bytes=False) as report:
+        for done, window in enumerate(windows, 1):
+            expected = _predictions(reference, window) if reference else None
+            for found, token in zip(_predictions(measured, window), window[len(window) // 2 + 1 :], strict=True):
+                losses.append(-found[token])
+                if expected:
+                    row = next(expected)
+                    divergences.append(np.exp(row) @ (row - found))
+                    agreements.append(row.argmax() == found.argmax())
+            report(done, len(windows))
+    facts = {"perplexity": math.exp(min(np.mean(losses), 700)), "tokens": len(losses), "windows": len(windows)}
+    if reference:
+        facts |= {"kl": float(np.mean(divergences)), "top_1_agreement": float(np.mean(agreements))}
+    print_facts(facts, as_json)
+
+
+def _windows(tokens: list[int], beginning: list[int], size: int) -> list[list[int]]:
+    """The whole windows, or else one short one. Each starts as a text does."""
+    if len(tokens) < _FEWEST_TOKENS:
+        raise ktiree.ArgumentError(f"the text has {len(tokens)} tokens, and at least {_FEWEST_TOKENS} are needed")
+    size, first = min(size, len(tokens)), beginning[:1]
+    return [first + tokens[at + len(first) : at + size] for at in range(0, len(tokens) - size + 1, size)]
+
+
+def _predictions(model: "ktiree.Model", window: list[int]) -> Iterator["Array"]:
+    """The log-probabilities of what follows each token of the second half, but for the last."""
+    import numpy as np
+
+    for logits in model.logits(window[:-1])[len(window) // 2 :]:
+        gaps = logits.astype(np.float64) - logits.max()
+        yield gaps - np.log(np.exp(gaps).sum())

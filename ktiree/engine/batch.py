@@ -1,0 +1,44 @@
+"""Requests that run together, and are let go of one by one."""
+
+from collections.abc import Iterator, Sequence
+
+from ktiree.engine.generation import Generation
+from ktiree.engine.loop import Engine, Handle
+from ktiree.errors import Error
+from ktiree.runtime.closing import Closing
+
+Outcome = Generation | Error
+
+
+class Batch(Closing):
+    """Holds each request until the caller has dealt with its outcome. Closing it cancels the rest."""
+
+    def __init__(self, engine: Engine, requests: Sequence[Outcome], *, return_errors: bool) -> None:
+        """A request that was refused is given as its error."""
+        self._engine, self._return_errors = engine, return_errors
+        self._left = dict(enumerate(requests))
+        self._handles = {index: Handle(engine, job) for index, job in self._left.items() if isinstance(job, Generation)}
+
+    def in_order(self) -> Iterator[tuple[int, Outcome]]:
+        """Starts the requests, and yields each with its index as soon as it and those before it have ended."""
+        self._engine.resume(list(self._handles.values()))
+        for index in list(self._left):
+            try:
+                if index in self._handles:
+                    self._handles[index].wait()
+            except Error as error:
+                if not self._return_errors:
+                    raise
+                self._left[index] = error
+            yield index, self._left[index]
+            del self._left[index]
+            self._handles.pop(index, None)
+
+    def finished(self) -> Iterator[tuple[int, Outcome]]:
+        """After Ctrl-C: the outcomes that are complete, and have not been dealt with."""
+        for index, each in self._left.items():
+            if isinstance(each, Error) or (each.is_done and each.has_ended):
+                yield index, each
+
+    def close(self) -> None:
+        self._engine.cancel([handle.job for handle in self._handles.values()])

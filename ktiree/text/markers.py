@@ -1,0 +1,100 @@
+"""Keeps a user's or a tool's text from forging the tokens that structure a chat."""
+
+import functools
+import re
+import secrets
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from tokenizers import AddedToken
+
+from ktiree.text.tokenizer import Tokenizer
+
+Messages = Sequence[Mapping[str, Any]]
+
+_TRUSTED_ROLES = ("system", "developer", "assistant")
+_LONGEST_START = 64  # Real markers are shorter.
+
+
+class MarkerGuard:
+    """Encodes a chat so that only its template and its trusted messages can spell a marker.
+
+    Markers are the special tokens, and the added tokens that the template spells, such as `<tool_response>`. In
+    untrusted text they are hidden from the template behind placeholders. Those that the rendered chat then has are
+    genuine, and are renamed to aliases. A second tokenizer knows the markers only by their aliases.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, template_source: str) -> None:
+        self._tokenizer = tokenizer
+        self._markers = {
+            id: token
+            for id, token in tokenizer.added_tokens.items()
+            if token.content.strip() and (token.special or token.content in template_source)
+        }
+        spellings = sorted({token.content for token in self._markers.values()}, key=len, reverse=True)
+        self._pattern = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
+        self._spellings = spellings
+        self._starts = {each[:size] for each in spellings for size in range(1, min(len(each), _LONGEST_START))}
+        self._nonce = str(10**19 + secrets.randbelow(9 * 10**19))  # Digits pass through a template's filters unchanged.
+
+    def encode(self, messages: Messages, render: Callable[[Messages], str], context: int | None) -> list[int]:
+        hidden: dict[str, int] = {}
+        guarded = [each if each["role"] in _TRUSTED_ROLES else self._hide(each, hidden) for each in messages]
+        text = render(guarded)
+        if not hidden:
+            return self._tokenizer.encode(text, is_raw=False, context=context)
+        originals = list(hidden)
+        text = self._pattern.sub(lambda match: self._alias(match[0]), text)
+        text = re.sub(rf"{self._nonce}(\d+?){self._nonce}", lambda match: originals[int(match[1])], text)
+        aliased, marker_ids = self._aliased
+        tokens = []
+        for token in aliased.encode(text, is_raw=False, context=context):
+            if token in self._markers:  # Some tokenizers also have it as an ordinary piece.
+                for character in self._markers[token].content:
+                    tokens += aliased.encode(character, is_raw=False)
+            else:
+                tokens.append(marker_ids.get(token, token))
+        return tokens
+
+    def _hide(self, value: Any, hidden: dict[str, int]) -> Any:
+        if isinstance(value, Mapping):
+            return {key: self._hide(each, hidden) for key, each in value.items()}
+        if isinstance(value, list | tuple):
+            return [self._hide(each, hidden) for each in value]
+        if not isinstance(value, str):
+            return value
+
+        def placeholder(original: str) -> str:
+            return f"{self._nonce}{hidden.setdefault(original, len(hidden))}{self._nonce}"
+
+        if self._normalizes_to_marker(value):
+            placeholder("")  # There is nothing to hide from the template, but the second tokenizer is needed.
+        text = self._pattern.sub(lambda match: placeholder(match[0]), value)
+        # What follows in the chat could complete a marker that the text ends with the start of.
+        end = len(text.rstrip())
+        for start in range(max(0, end - _LONGEST_START), end):
+            if text[start:end] in self._starts:
+                return text[:start] + placeholder(text[start:end]) + text[end:]
+        return text
+
+    def _normalizes_to_marker(self, text: str) -> bool:
+        normalizer = self._tokenizer.backend.normalizer
+        if normalizer is None or not any(token.normalized for token in self._markers.values()):
+            return False
+        return bool(self._pattern.search(normalizer.normalize_str(self._pattern.sub("", text))))
+
+    def _alias(self, spelling: str) -> str:
+        return f"\U0010fffd{self._nonce[:8]}.{self._tokenizer.id_of(spelling)}\U0010fffd"
+
+    @functools.cached_property
+    def _aliased(self) -> tuple[Tokenizer, dict[int | None, int]]:
+        """The second tokenizer, and the marker for each of its aliases. Making it can take a second."""
+        copy = Tokenizer.from_json(self._tokenizer.to_json(), "the model's tokenizer")
+        copy.backend.add_special_tokens([AddedToken(each, special=True) for each in self._spellings])
+        copy.backend.encode_special_tokens = True  # As ordinary text.
+        aliases = {
+            id: AddedToken(self._alias(old.content), lstrip=old.lstrip, rstrip=old.rstrip, normalized=old.normalized)
+            for id, old in self._markers.items()
+        }
+        copy.backend.add_tokens(list(aliases.values()))
+        return copy, {copy.id_of(alias.content): id for id, alias in aliases.items()}

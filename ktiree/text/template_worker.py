@@ -1,0 +1,83 @@
+"""The process that renders chat templates. It is run by its path, and imports nothing of ktiree.
+
+Jinja's sandbox keeps a template from files and objects, but not from spinning or filling memory within one call into
+C. Only a process can be limited in those. Requests and replies are lines of JSON.
+"""
+
+import datetime
+import functools
+import json
+import re
+import resource
+import signal
+import sys
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+_MOST_MEMORY = 2**30
+_LONGEST_REASON = 1000
+# These tags only mark the assistant's words for training.
+_GENERATION_TAG = re.compile(r"({%-?\s*)(end)?generation(\s*-?%})")
+
+
+class _RefusalError(Exception):
+    """The template rejects the messages."""
+
+
+def _answer(source: str, variables: dict[str, Any], longest: int) -> tuple[str, str]:
+    """The kind of outcome, and the text or the reason."""
+    try:
+        text = _compiled(source).render(variables)
+    except _RefusalError as refusal:
+        return "refused", str(refusal)[:_LONGEST_REASON]
+    except (jinja2.TemplateSyntaxError, SyntaxError) as error:
+        return "failed", f"is not valid Jinja: {error}"[:_LONGEST_REASON]
+    except MemoryError:
+        return "failed", f"needs more memory than the limit of {_MOST_MEMORY >> 30} GiB"
+    except Exception as error:  # A template is a program, and can fail in any way.
+        return "failed", f"failed: {error}"[:_LONGEST_REASON]
+    if len(text) > longest:
+        return "failed", f"makes more text than the limit of {longest >> 20} MiB"
+    return "text", text
+
+
+@functools.lru_cache(maxsize=8)
+def _compiled(source: str) -> jinja2.Template:
+    """Offers a template what transformers does."""
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals.update(raise_exception=_refuse, strftime_now=_format_now)
+    return environment.from_string(_GENERATION_TAG.sub(r"\1\2with\3", source))
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)  # Jinja's own filter escapes HTML.
+
+
+def _refuse(reason: str) -> NoReturn:
+    raise _RefusalError(reason)
+
+
+def _format_now(pattern: str) -> str:
+    return datetime.datetime.now().strftime(pattern)
+
+
+def main() -> None:
+    if not 0 <= resource.getrlimit(resource.RLIMIT_DATA)[0] < _MOST_MEMORY:
+        resource.setrlimit(resource.RLIMIT_DATA, (_MOST_MEMORY, _MOST_MEMORY))
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)  # It then ends the process, even within C.
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
+    for line in sys.stdin.buffer:
+        request = json.loads(line)
+        signal.setitimer(signal.ITIMER_PROF, request.pop("seconds"))
+        reply = _answer(**request)
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        print(json.dumps(reply), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,95 @@
+"""A tokenizer from a checkpoint, which is untrusted: the `tokenizers` library's, with limits and clear errors."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import tokenizers
+
+from ktiree.errors import ArgumentError, CheckpointError
+
+MOST_TEXT_BYTES = 2**23  # About two million tokens. The library needs up to 200 bytes of memory for each.
+MOST_TOKEN_IDS = 2**22
+_PIECE = 2**16  # The characters that are counted at a time.
+_TOKENS_PER_CUT = 16  # More than cutting a text in two adds.
+
+
+class Tokenizer:
+    def __init__(self, backend: Any) -> None:
+        self.backend = backend
+
+    @staticmethod
+    def from_json(source: str, origin: object) -> "Tokenizer":
+        with _blamed(f"{origin} is truncated or damaged"):
+            backend = tokenizers.Tokenizer.from_str(source)
+        # A tokenizer saved after training can still have these on.
+        backend.no_truncation()
+        backend.no_padding()
+        return Tokenizer(backend)
+
+    def to_json(self) -> str:
+        # The library goes through every id up to the largest.
+        if (largest := max(self.backend.get_vocab().values(), default=0)) >= MOST_TOKEN_IDS:
+            raise CheckpointError(f"the model's tokenizer has the id {largest:,}, and the limit is {MOST_TOKEN_IDS:,}")
+        return str(self.backend.to_str())
+
+    @functools.cached_property
+    def added_tokens(self) -> dict[int, Any]:
+        """Those that are found in a text before the rest is split, by id."""
+        return dict(self.backend.get_added_tokens_decoder())
+
+    def spelling(self, token: int) -> str | None:
+        spelling: str | None = self.backend.id_to_token(token)
+        return spelling
+
+    def id_of(self, spelling: str) -> int | None:
+        token: int | None = self.backend.token_to_id(spelling)
+        return token
+
+    def begin_texts_with(self, spelling: str | None) -> None:
+        """Makes this the only token that is added around a raw text."""
+        added = [] if spelling is None else [{"id": "bos", "ids": [self.id_of(spelling)], "tokens": [spelling]}]
+        template = "bos $A" if added else "$A"
+        self.backend.post_processor = tokenizers.processors.TemplateProcessing(single=template, special_tokens=added)
+
+    def encode(self, text: str, *, is_raw: bool, context: int | None = None) -> list[int]:
+        """A raw text gets the tokens that begin one. A text far beyond `context` tokens is refused part of the way."""
+        require_text(text)
+        with _blamed("the model's tokenizer failed"):
+            if context is None or len(text) <= max(context, _PIECE) or not self._exceeds(text, context):
+                return list(self.backend.encode(text, add_special_tokens=is_raw).ids)
+        raise ArgumentError(f"there are more tokens than the {context} that the context holds; shorten the input")
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        try:
+            return str(self.backend.decode(tokens, skip_special_tokens=False))
+        except BaseException:
+            with _blamed("the model's tokenizer failed"):  # Entering it for every token would cost time.
+                raise
+
+    def _exceeds(self, text: str, tokens: int) -> bool:
+        pieces = (text[at : at + _PIECE] for at in range(0, len(text), _PIECE))
+        counts = (len(self.backend.encode(piece, add_special_tokens=False)) - _TOKENS_PER_CUT for piece in pieces)
+        return any(total > tokens for total in itertools.accumulate(counts))
+
+
+def require_text(text: str) -> None:
+    try:
+        is_too_long = len(text) > MOST_TEXT_BYTES or len(text.encode()) > MOST_TEXT_BYTES
+    except UnicodeEncodeError as error:
+        raise ArgumentError(f"the prompt is not valid Unicode at character {error.start}") from None
+    if is_too_long:
+        raise ArgumentError(f"the prompt is longer than the limit of {MOST_TEXT_BYTES >> 20} MiB; shorten the input")
+
+
+@contextlib.contextmanager
+def _blamed(problem: str) -> Iterator[None]:
+    """The library raises nothing more specific than `Exception`, and its panics are not even that."""
+    try:
+        yield
+    except BaseException as error:
+        if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
+            raise
+        raise CheckpointError(f"{problem}: {error}") from None
