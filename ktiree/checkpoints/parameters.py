@@ -23,8 +23,8 @@ from ktiree.weights.pack import Plan, as_floats, plan_as, plan_import, warn_of_w
 _SENSITIVE_ROLES = {"embedding", "head", "key", "value", "latent", "rotary_key"}
 _GATED_ROLES = ("gate", "up", "down")
 _LAYER = re.compile(r"(?:layers|blk)\.(\d+)\.")
-_DRAFT_HEAD = re.compile(r"^(model\.)?mtp[._]")  # For multi-token prediction, as are layers with this tensor:
-_DRAFT_LAYER = re.compile(r"(?:layers|blk)\.(\d+)\.(?:nextn\.)?eh_proj")
+_DRAFT_HEAD = re.compile(r"^(model\.)?mtp[._]")  # For multi-token prediction, as are layers with these tensors:
+_DRAFT_LAYER = re.compile(r"(?:layers|blk)\.(\d+)\.(?:nextn\.)?(?:eh_proj|enorm)")
 _MAIN_PATH = re.compile(r"norm|embed|embd|rope|^(lm_head|output)\.")  # Outside the layers, these would change logits.
 
 Share = dict[int, list[int]]  # The experts of each layer that one rank holds.

@@ -92,7 +92,16 @@ def test_what_it_holds(original):
     assert {str(path.relative_to(original)) for path in original.rglob("*.*")} == {*modules, *others}
     assert (original / "manifest.json").read_text().startswith('{\n "format_version": 2,')
     needs = re.findall(r"^[\w-]+", (original / "requirements.txt").read_text().replace("_", "-"), re.MULTILINE)
-    assert needs == ["iree-base-runtime", "jinja2", "ml-dtypes", "numpy", "rich", "tokenizers", "typer"]
+    assert needs == [
+        "iree-base-runtime",
+        "jinja2",
+        "ml-dtypes",
+        "numpy",
+        "prompt-toolkit",
+        "rich",
+        "tokenizers",
+        "typer",
+    ]
 
     (index := iree.runtime.ParameterIndex()).load(str(original / "weights.irpa"))
     assert {name: bytes(entry.file_view) for name, entry in index.items()} == {
