@@ -9,7 +9,6 @@ from ktiree.files import KERNEL_SOURCES
 
 PANEL = 16  # Outputs per panel.
 BLOCK_TOKENS = 64  # In a block of the KV cache.
-SEGMENT_BLOCKS = 32  # Attention sums so many on their own, which lets threads share a long sequence.
 PADDING = 32  # Both sides of a matrix are padded with zeros to a multiple of this.
 
 

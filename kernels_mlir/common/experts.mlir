@@ -1,5 +1,6 @@
 {% import "common/macros.mlir" as m %}
-// A target supplies @linear and @expert_outputs. A slot is one (token, route) pair, in that order.
+// A target supplies @linear and @expert_outputs, and @dense_linear and @mlp for weights that all rows meet.
+// A slot is one (token, route) pair, in that order.
 // @linear has one route per row, and its ids must not descend.
 // %reordered is 0 if %x has a row per token, and 1 if it is two copies from @reorder.
 {% include ("tiled" if target.tuned else "portable") ~ "/matmul.mlir" %}
@@ -34,14 +35,6 @@ util.func private @input_rows(%ids: !table, %reordered: index) -> (index, index)
   %routes = arith.select %by_token, %k, %c1 : index
   %up_row = arith.select %by_token, %c0, %S : index
   util.return %routes, %up_row : index, index
-}
-
-util.func private @mlp(%x: !rows, {{ m.ffn_arguments }}) -> !rows {
-  {{ m.sizes("%x", "!rows", "rows") }}
-  %T = arith.shrui %rows, %reordered : index
-  %ids = util.call @single_expert(%T) : (index) -> !table
-  %y = util.call @expert_outputs(%x, %ids, {{ m.ffn }}) : (!rows, !table, {{ m.ffn_types }}) -> !rows
-  util.return %y : !rows
 }
 
 util.func private @moe(%x: !rows, %ids: !table, %weights: !rows, {{ m.ffn_arguments }}) -> !rows {

@@ -102,21 +102,21 @@
   {{ name }} = arith.select {{ name }}_total_is_empty, {{ name }}_of_nothing, {{ name }}_sum : f32
 {% endmacro %}
 
-{# Defines `name` as 1 / sqrt(`squares` / %H + %epsilon). #}
-{% macro inverse_rms(name, squares) %}
-  {{ name }}_count_i32 = arith.index_cast %H : index to i32
+{# Defines `name` as 1 / sqrt(`squares` / `count` + %epsilon). #}
+{% macro inverse_rms(name, squares, count="%H") %}
+  {{ name }}_count_i32 = arith.index_cast {{ count }} : index to i32
   {{ name }}_count = arith.sitofp {{ name }}_count_i32 : i32 to f32
   {{ name }}_mean = arith.divf {{ squares }}, {{ name }}_count : f32
   {{ name }}_padded = arith.addf {{ name }}_mean, %epsilon : f32
   {{ name }} = math.rsqrt {{ name }}_padded : f32
 {% endmacro %}
 
-{% macro sigmoid(name, value) %}
-  {{ name }}_one = arith.constant 1.0 : f32
-  {{ name }}_negated = arith.negf {{ value }} : f32
-  {{ name }}_decay = math.exp {{ name }}_negated : f32
-  {{ name }}_divisor = arith.addf {{ name }}_decay, {{ name }}_one : f32
-  {{ name }} = arith.divf {{ name }}_one, {{ name }}_divisor : f32
+{% macro sigmoid(name, value, type="f32") %}
+  {{ name }}_one = arith.constant {{ "1.0" if type == "f32" else "dense<1.0>" }} : {{ type }}
+  {{ name }}_negated = arith.negf {{ value }} : {{ type }}
+  {{ name }}_decay = math.exp {{ name }}_negated : {{ type }}
+  {{ name }}_divisor = arith.addf {{ name }}_decay, {{ name }}_one : {{ type }}
+  {{ name }} = arith.divf {{ name }}_one, {{ name }}_divisor : {{ type }}
 {% endmacro %}
 
 {# Defines the i32 `name`, which sorts as the f32 `value` does, or a vector of them. Unlike floats, such keys always have an order. #}

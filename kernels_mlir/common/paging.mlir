@@ -55,6 +55,8 @@
   %value_codes_at = arith.addi %key_scales_at, %key_scale_bytes : index
   %value_code_bytes = arith.muli %width, %channel_bytes : index
   %value_scales_at = arith.addi %value_codes_at, %value_code_bytes : index
+  %page_bytes = arith.muli %page_size, %c2 : index
+  %has_values = arith.cmpi ugt, %page_bytes, %value_codes_at : index  // Otherwise they are the keys' first channels.
 {% endmacro %}
 
 {# Defines `name` as the index of the entry `entry` of the token at %place, when a token has `count` of them.
@@ -95,7 +97,6 @@
 {# The rest is for hand-written dispatches. This views the cache as %f16s and as %i8s. #}
 {% macro bind_flat_pages() %}
       {{ offsets() }}
-      %page_bytes = arith.muli %page_size, %c2 : index
       %layer_pages = arith.muli %blocks, %kv_heads : index
       %all_pages = arith.muli %layers, %layer_pages : index
       %all_halves = arith.muli %all_pages, %page_size : index

@@ -25,8 +25,7 @@ util.func public @{{ name }}_{{ type }}(%input: {{ rows }}, {{ arguments }},
 
 {% for type in m.float_types %}
 {% call entry("linear", type, m.weight_arguments("w") ~ ", %N: index") %}
-  %ids = util.call @single_expert(%T) : (index) -> !table
-  %y = util.call @linear(%x, %ids, {{ m.weight("w") }}, %N) : (!rows, !table, {{ m.weight_types }}, index) -> !rows
+  %y = util.call @dense_linear(%x, {{ m.weight("w") }}, %N) : (!rows, {{ m.weight_types }}, index) -> !rows
 {% endcall %}
 
 {% call entry("mlp", type, m.ffn_arguments) %}

@@ -1,5 +1,6 @@
 {# The kernels that a forward pass may call. ktiree/modeling/forward.py adds the calls. #}
 {% import "portable/embedding.mlir" as embedding %}
+{% set in_model = true %}
 // The kernels are written for any size. Inlining them into a model fixes all but the number of tokens.
 {% include "common/types.mlir" %}
 {% include "portable/norm.mlir" %}
@@ -18,5 +19,7 @@
 {% include "portable/reorder.mlir" %}
 {% if target.tuned %}
 {% include "tiled/norm.mlir" %}
+{% include "tiled/heads.mlir" %}
+{% include "tiled/router.mlir" %}
 {% endif %}
 {{ embedding.define(embedding_layout) }}

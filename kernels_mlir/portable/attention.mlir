@@ -21,10 +21,14 @@
     %visible = arith.cmpi ult, %key_position, %seen : index
 {% endmacro %}
 
-{# Defines `name` as the 16 bits of the page that hold entry `index` of a part, whose entries have `size` bytes. #}
-{% macro half_at(name, part, index, size) %}
-    {{ name }}_offset = arith.muli {{ index }}, {{ size }} : index
-    {{ name }}_byte = arith.addi %{{ part }}_at, {{ name }}_offset : index
+{# Defines `name` as the 16 bits of the page that hold a token's `entry` of `count` in a part. Each has `size` bytes. #}
+{% macro half_at(name, side, part, entry, count, size) %}
+{% for each in ["key", "value"] %}
+    {{ paging.entry_index(name ~ "_" ~ each, each, entry, count) }}
+    {{ name }}_{{ each }}_offset = arith.muli {{ name }}_{{ each }}, {{ size }} : index
+    {{ name }}_{{ each }}_byte = arith.addi %{{ each }}_{{ part }}_at, {{ name }}_{{ each }}_offset : index
+{% endfor %}
+    {{ name }}_byte = arith.select %has_values, {{ name }}_{{ side }}_byte, {{ name }}_key_byte : index
     {{ name }}_half = arith.shrui {{ name }}_byte, %c1 : index
     {{ name }}_inside = arith.minui {{ name }}_half, %last_half : index
     {{ name }} = tensor.extract %pages[%layer, %block, %kv_head, {{ name }}_inside] : !pages
@@ -33,10 +37,8 @@
 {# Defines %stored, the %channel of a key or a value, in any type of cache. #}
 {% macro read(side) %}
     {{ paging.quantized_entry() }}
-    {{ paging.entry_index("%code_index", side, "%entry", "%value_entries") }}
-    {{ paging.entry_index("%scale_index", side, "%channel_group", "%value_groups") }}
-    {{ half_at("%code", side ~ "_codes", "%code_index", "%entry_bytes") }}
-    {{ half_at("%scale_bits", side ~ "_scales", "%scale_index", "%c2") }}
+    {{ half_at("%code", side, "codes", "%entry", "%value_entries", "%entry_bytes") }}
+    {{ half_at("%scale_bits", side, "scales", "%channel_group", "%value_groups", "%c2") }}
     %odd = arith.andi %code_byte, %c1 : index
     %byte_shift = arith.muli %odd, %c8 : index
     %nibble_shift = arith.shrui %upper, %c2 : index

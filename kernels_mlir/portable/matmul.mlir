@@ -162,3 +162,18 @@ util.func private @expert_outputs(%x: !rows, %ids: !table, {{ m.ffn_arguments }}
   %y = tensor.extract_slice %padded[0, 0] [%S, %H] [1, 1] : !rows to !rows
   util.return %y : !rows
 }
+
+util.func private @mlp(%x: !rows, {{ m.ffn_arguments }}) -> !rows {
+  {{ m.sizes("%x", "!rows", "rows") }}
+  %T = arith.shrui %rows, %reordered : index
+  %ids = util.call @single_expert(%T) : (index) -> !table
+  %y = util.call @expert_outputs(%x, %ids, {{ m.ffn }}) : (!rows, !table, {{ m.ffn_types }}) -> !rows
+  util.return %y : !rows
+}
+
+util.func private @dense_linear(%x: !rows, {{ m.weight_arguments("w") }}, %N: index) -> !rows {
+  {{ m.sizes("%x", "!rows", "T") }}
+  %ids = util.call @single_expert(%T) : (index) -> !table
+  %y = util.call @linear(%x, %ids, {{ m.weight("w") }}, %N) : (!rows, !table, {{ m.weight_types }}, index) -> !rows
+  util.return %y : !rows
+}

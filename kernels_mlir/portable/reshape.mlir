@@ -39,18 +39,20 @@ util.func private @join_channels(%first: !heads, %second: !heads) -> !heads {
   util.return %y : !heads
 }
 
-util.func private @pick_rows(%x: !rows, %picks: !integers) -> !rows {
+{% for name, type, element in [("pick_rows", "!rows", "f32"), ("pick_encoded_rows", "!encoded", "i32")] %}
+util.func private @{{ name }}(%x: {{ type }}, %picks: !integers) -> {{ type }} {
   {{ m.indices(1) }}
-  {{ m.sizes("%x", "!rows", "T H") }}
+  {{ m.sizes("%x", type, "T H") }}
   {{ m.sizes("%picks", "!integers", "P") }}
   %last_row = arith.subi %T, %c1 : index
-  %empty = tensor.empty(%P, %H) : !rows
-  %picked = linalg.generic {{ loops("p->ph") }} ins(%picks : !integers) outs(%empty : !rows) {
-  ^bb0(%pick: i64, %unused: f32):
+  %empty = tensor.empty(%P, %H) : {{ type }}
+  %picked = linalg.generic {{ loops("p->ph") }} ins(%picks : !integers) outs(%empty : {{ type }}) {
+  ^bb0(%pick: i64, %unused: {{ element }}):
     {{ m.clamped("%row", "%pick", "%last_row") }}
     %column = linalg.index 1 : index
-    %value = tensor.extract %x[%row, %column] : !rows
-    linalg.yield %value : f32
-  } -> !rows
-  util.return %picked : !rows
+    %value = tensor.extract %x[%row, %column] : {{ type }}
+    linalg.yield %value : {{ element }}
+  } -> {{ type }}
+  util.return %picked : {{ type }}
 }
+{% endfor %}

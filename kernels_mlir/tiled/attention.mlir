@@ -1,11 +1,18 @@
 {% import "common/macros.mlir" as m %}
 {% import "common/paging.mlir" as paging %}
 {% import "tiled/macros.mlir" as t %}
+{% import "tiled/encode.mlir" as encode %}
 // Attention by online softmax. A query is one (token, head) pair. A head group is the heads that share both a KV
-// head and a selection. A workgroup takes some queries of one head group through one segment of its pages, so that
-// it reads each page once for all of them.
-// Segments begin at fixed positions and are joined in order, so prefill and decode give the same bits.
-{% set most_queries, enough_workgroups = 48, 120 %}
+// head and a selection. A workgroup takes a tile of one head group's queries through its pages, so that it reads
+// each page once for all of them.
+//
+// Pages fall into segments, which begin at fixed positions, are summed on their own, and are folded in order. With
+// many tiles, each workgroup folds its segments as it goes. With few, the segments are split among workgroups, and
+// `join` folds them. So prefill and decoding give the same bits.
+{% set most_queries, most_split_queries, enough_workgroups, most_split_floats = 48, 32, 128, 2 ** 27 %}
+{# Segments have 2 pages at first. Their size doubles with the position, so that none is more than a sixteenth of a
+   long sequence, up to 32 pages. #}
+{% set doublings, segments_per_doubling = 4, 16 %}
 {% set lookup, state = "memref<%dxi32>" % most_queries, "memref<%dxf32>" % most_queries %}
 {% set cache = "memref<?x?x?x?xi16>" %}
 {% set cache_page = "memref<1x1x1x1xi16, strided<[?, ?, ?, 1], offset: ?>>" %}
@@ -21,33 +28,81 @@
           {{ name }} = memref.subview %pages[%layer, {{ name }}_block, %kv_head, 0] [1, 1, 1, 1] [1, 1, 1, 1] : {{ cache }} to {{ cache_page }}
 {% endmacro %}
 
-{# For each segment and query: its weighted sum, and the maximum and total behind that, in base 2. A query's
-   extent is how many of its segments are written. #}
-{% macro bind_segments() %}
-      {{ t.bind("sums", "memref<?x?x?xf32>", "%segments, %all_rows, %width") }}
-      {{ t.bind("states", "memref<?x?x2xf32>", "%segments, %all_rows") }}
-      {{ t.bind("extents", "memref<?xi32>", "%all_rows") }}
-      %zero = arith.constant 0.0 : f32
-      %zeros = arith.constant dense<0.0> : vector<16xf32>
-      %lowest = arith.constant -3.0e38 : f32
+{# Defines `name` as the first entry of a `segment`. #}
+{% macro segment_start(name, segment) %}
+          {{ name }}_per_doubling = arith.constant {{ segments_per_doubling }} : index
+          {{ name }}_most = arith.constant {{ doublings + 1 }} : index
+          {{ name }}_round = arith.divui {{ segment }}, {{ name }}_per_doubling : index
+          {{ name }}_capped = arith.minui {{ name }}_round, {{ name }}_most : index
+          {{ name }}_shift = arith.maxui {{ name }}_capped, %c1 : index
+          {{ name }}_doublings = arith.subi {{ name }}_shift, %c1 : index
+          {{ name }}_smaller = arith.muli {{ name }}_doublings, {{ name }}_per_doubling : index
+          {{ name }}_rank = arith.subi {{ segment }}, {{ name }}_smaller : index
+          {{ name }} = arith.shli {{ name }}_rank, {{ name }}_shift : index
 {% endmacro %}
 
-{% macro segment_weight() %}
-          %maximum = memref.load %states[%segment, %row, %c0] : memref<?x?x2xf32>
-          %gap = arith.subf %maximum, %peak : f32
-          %natural_gap = arith.mulf %gap, %ln_2 : f32
-          %weight = math.exp %natural_gap : f32
+{# Defines `name` as the number of segments in so many `entries`, and at least 1. #}
+{% macro segment_count(name, entries) %}
+{% for doubled in range(doublings + 1) %}
+{% set own = name ~ "_" ~ doubled %}
+        {{ own }}_size = arith.constant {{ 2 * 2 ** doubled }} : index
+        {{ own }}_smaller = arith.constant {{ segments_per_doubling * doubled }} : index
+        {{ own }}_whole = arith.ceildivui {{ entries }}, {{ own }}_size : index
+        {{ own }}_count = arith.addi {{ own }}_whole, {{ own }}_smaller : index
+        {{ own }} = arith.minui {{ own }}_count, {{ name ~ "_" ~ (doubled - 1) if doubled else own ~ "_count" }} : index
+{% endfor %}
+        {{ name }} = arith.maxui {{ name }}_{{ doublings }}, %c1 : index
+{% endmacro %}
+
+{# For each slot and query: a weighted sum, and the maximum and total behind that, in base 2. A query's extent is how
+   many of its slots remain to be folded. #}
+{% macro bind_slots() %}
+      {{ t.bind("sums", "memref<?x?x?xf32>", "%slots, %all_rows, %width") }}
+      {{ t.bind("states", "memref<?x?x2xf32>", "%slots, %all_rows") }}
+      {{ t.bind("extents", "memref<?xi32>", "%all_rows") }}
+      %zero = arith.constant 0.0 : f32
+{% endmacro %}
+{% set slot_types = "!heads{%slots, %all_rows, %width}, tensor<?x?x2xf32>{%slots, %all_rows}, tensor<?xi32>{%all_rows}" %}
+
+{# Defines `name` as 2^(`maximum` - %peak). Maxima are whole numbers, so that is an exponent's bits. #}
+{% macro rescaling(name, maximum) %}
+            {{ name }}_gap = arith.subf {{ maximum }}, %peak : f32
+            {{ m.bounded(name ~ "_bounded", name ~ "_gap", "olt", "%vanishing", "f32") }}
+            {{ name }}_biased = arith.addf {{ name }}_bounded, %rounder_and_bias : f32
+            {{ name }}_low_bits = arith.bitcast {{ name }}_biased : f32 to i32
+            {{ name }}_bits = arith.shli {{ name }}_low_bits, %mantissa_bits : i32
+            {{ name }} = arith.bitcast {{ name }}_bits : i32 to f32
+            {{ name }}s = vector.broadcast {{ name }} : f32 to vector<16xf32>
+{% endmacro %}
+
+{# Folds %slot of a %row, with its %maximum and %total, into the vectors at `earlier`, with their %earlier_maximum
+   and %earlier_total. Defines the new %peak and %new_total. #}
+{% macro fold(earlier, type) %}
+            %vanishing = arith.constant -127.0 : f32
+            %rounder_and_bias = arith.constant 12583039.0 : f32  // 1.5 * 2^23 + 127
+            %mantissa_bits = arith.constant 23 : i32
+            {{ m.bounded("%peak", "%earlier_maximum", "olt", "%maximum", "f32") }}
+            {{ rescaling("%old_factor", "%earlier_maximum") }}
+            {{ rescaling("%new_factor", "%maximum") }}
+            %kept_total = arith.mulf %earlier_total, %old_factor : f32
+            %new_total = math.fma %total, %new_factor, %kept_total : f32
+            scf.for %channel = %c0 to %width step %c16 {
+              %old = vector.load {{ earlier }} : {{ type }}, vector<16xf32>
+              %new = vector.load %sums[%slot, %row, %channel] : memref<?x?x?xf32>, vector<16xf32>
+              %kept = arith.mulf %old, %old_factors : vector<16xf32>
+              %both = vector.fma %new, %new_factors, %kept : vector<16xf32>
+              vector.store %both, {{ earlier }} : {{ type }}, vector<16xf32>
+            }
 {% endmacro %}
 
 stream.executable private @attention {
   {{ t.export("attend") }}
-  {{ t.export("join") }}
   builtin.module {
     func.func @attend(%queries_binding: !stream.binding, %pages_binding: !stream.binding,
         %sequences_binding: !stream.binding, %positions_binding: !stream.binding, %tables_binding: !stream.binding,
         %chosen_binding: !stream.binding, %selections: index, %S: index, %C: index,
         %T: index, %H: index, %depth: index, %width: index, %bits: index, %layers: index, %blocks: index, %kv_heads: index,
-        %page_size: index, %B: index, %M: index, %layer: index, %tile: index, %segments: index, %kv_splits: index, %scale: f32,
+        %page_size: index, %B: index, %M: index, %layer: index, %tile: index, %segments: index, %slots: index, %kv_splits: index, %scale: f32,
         %sums_binding: !stream.binding, %states_binding: !stream.binding, %extents_binding: !stream.binding) {
       {{ paging.limits() }}
       %all_rows = arith.muli %T, %H : index
@@ -56,7 +111,9 @@ stream.executable private @attention {
       {{ paging.bind_batch("%T") }}
       {{ t.bind("chosen", "memref<?x?x?xi64>", "%selections, %S, %C") }}
       {{ paging.selection_limits() }}
-      {{ bind_segments() }}
+      {{ bind_slots() }}
+      %zeros = arith.constant dense<0.0> : vector<16xf32>
+      %lowest = arith.constant -3.0e38 : f32
       %query_rows = memref.alloca() : {{ lookup }}
       %query_lengths = memref.alloca() : {{ lookup }}
       %maxima = memref.alloca() : {{ state }}
@@ -72,7 +129,8 @@ stream.executable private @attention {
       {{ m.share("%stream", "%head_group", "%S", "%head_groups") }}
       %first_segment = arith.remui %group_split, %kv_splits : index
       %is_first_split = arith.cmpi eq, %first_segment, %c0 : index
-      %segment_pages = arith.constant {{ segment_blocks }} : index
+      %is_whole = arith.cmpi eq, %kv_splits, %c1 : index
+      %last_slot = arith.subi %slots, %c1 : index
       %group_heads = arith.divui %H, %head_groups : index
       %first_head = arith.muli %head_group, %group_heads : index
       %query_count = arith.muli %T, %group_heads : index
@@ -118,23 +176,26 @@ stream.executable private @attention {
         %tail_end = arith.maxui %pages_seen, %tail : index
         %tail_pages = arith.subi %tail_end, %tail : index
         %entries = arith.addi %last_entry, %tail_pages : index
-        %needed = arith.ceildivui %entries, %segment_pages : index
-        %wanted = arith.maxui %needed, %c1 : index
+        {{ segment_count("%wanted", "%entries") }}
         %used = arith.minui %wanted, %segments : index
         scf.for %segment = %first_segment to %used step %kv_splits {
+          %slot = arith.minui %segment, %last_slot : index
           scf.for %i = %c0 to %count step %c1 {
             memref.store %lowest, %maxima[%i] : {{ state }}
             memref.store %zero, %totals[%i] : {{ state }}
             {{ t.load_index("%row", "%query_rows[%i]", lookup) }}
             scf.for %channel = %c0 to %width step %c16 {
-              vector.store %zeros, %sums[%segment, %row, %channel] : memref<?x?x?xf32>, vector<16xf32>
+              vector.store %zeros, %sums[%slot, %row, %channel] : memref<?x?x?xf32>, vector<16xf32>
             }
           }
-          %own_sums = memref.subview %sums[%segment, 0, 0] [1, 1, 1] [1, 1, 1] : memref<?x?x?xf32> to {{ segment_sums }}
-          %first_entry = arith.muli %segment, %segment_pages : index
-          %segment_end = arith.addi %first_entry, %segment_pages : index
+          %is_later = arith.cmpi ugt, %segment, %c0 : index
+          %folds = arith.andi %is_whole, %is_later : i1
+          %own_sums = memref.subview %sums[%slot, 0, 0] [1, 1, 1] [1, 1, 1] : memref<?x?x?xf32> to {{ segment_sums }}
+          %next_segment = arith.addi %segment, %c1 : index
+          {{ segment_start("%first_entry", "%segment") }}
+          {{ segment_start("%segment_end", "%next_segment") }}
           %end_entry = arith.minui %entries, %segment_end : index
-          %final_entry = arith.subi %end_entry, %c1 : index
+          %final_entry = arith.subi %entries, %c1 : index
           scf.for %entry = %first_entry to %end_entry step %c1 {
             %following = arith.addi %entry, %c1 : index
             %next_entry = arith.minui %following, %final_entry : index
@@ -145,21 +206,30 @@ stream.executable private @attention {
                 ins(%queries, %this, %coming, %query_rows, %query_lengths
                     : memref<?x?xf32>, {{ cache_page }}, {{ cache_page }}, {{ lookup }}, {{ lookup }})
                 outs(%maxima, %totals, %own_sums : {{ state }}, {{ state }}, {{ segment_sums }})
-                (%count, %depth, %width, %bits, %start, %base2_scale : index, index, index, index, index, f32)
+                (%count, %depth, %width, %bits, %page_size, %start, %base2_scale : index, index, index, index, index, index, f32)
                 {{ t.microkernel(8) }}
           }
           scf.for %i = %c0 to %count step %c1 {
             {{ t.load_index("%row", "%query_rows[%i]", lookup) }}
             %maximum = memref.load %maxima[%i] : {{ state }}
             %total = memref.load %totals[%i] : {{ state }}
-            memref.store %maximum, %states[%segment, %row, %c0] : memref<?x?x2xf32>
-            memref.store %total, %states[%segment, %row, %c1] : memref<?x?x2xf32>
+            scf.if %folds {
+              %earlier_maximum = memref.load %states[%c0, %row, %c0] : memref<?x?x2xf32>
+              %earlier_total = memref.load %states[%c0, %row, %c1] : memref<?x?x2xf32>
+              {{ fold("%sums[%c0, %row, %channel]", "memref<?x?x?xf32>") }}
+              memref.store %peak, %states[%c0, %row, %c0] : memref<?x?x2xf32>
+              memref.store %new_total, %states[%c0, %row, %c1] : memref<?x?x2xf32>
+            } else {
+              memref.store %maximum, %states[%slot, %row, %c0] : memref<?x?x2xf32>
+              memref.store %total, %states[%slot, %row, %c1] : memref<?x?x2xf32>
+            }
           }
         }
         scf.if %is_first_split {
+          %extent = arith.select %is_whole, %c1, %used : index
           scf.for %i = %c0 to %count step %c1 {
             {{ t.load_index("%row", "%query_rows[%i]", lookup) }}
-            {{ t.store_index("%used", "%extents[%row]", "memref<?xi32>") }}
+            {{ t.store_index("%extent", "%extents[%row]", "memref<?xi32>") }}
           }
         }
         %after = arith.addi %first, %count : index
@@ -167,57 +237,64 @@ stream.executable private @attention {
       }
       return
     }
+  }
+}
 
-    // A workgroup joins the segments of one token. Those that it does not see add exact zeros.
-    func.func @join(%sums_binding: !stream.binding, %states_binding: !stream.binding, %extents_binding: !stream.binding, %all_rows: index, %H: index,
-        %segments: index, %width: index, %V: index, %y_binding: !stream.binding, %lse_binding: !stream.binding) {
-      {{ m.indices(0, 1, 16) }}
-      {{ bind_segments() }}
-      {{ t.bind("y", "memref<?x?xf32>", "%all_rows, %V") }}
+{% for name, encodes in [("attend", false), ("attend_and_encode", true)] if in_model is defined or not encodes %}
+{% set join = name.replace("attend", "join") %}
+{% set joined = "memref<4096xf32>" %}
+stream.executable private @joining_for_{{ name }} {
+  {{ t.export(join) }}
+  builtin.module {
+    // Folds what is left of some queries' slots, and divides by their totals.
+    func.func @{{ join }}(%sums_binding: !stream.binding, %states_binding: !stream.binding, %extents_binding: !stream.binding,
+        %all_rows: index, %each: index, %slots: index, %width: index, %V: index,
+        {{ "%T: index, %H: index, %encoded_width: index, %stride: index, %encoded_binding" if encodes else "%y_binding" }}: !stream.binding,
+        %lse_binding: !stream.binding) {
+      {{ m.indices(0, 1, 16, 32) }}
+      {{ bind_slots() }}
+      {{ t.bind("encoded", "memref<?x?xi32>", "%T, %stride") if encodes else t.bind("y", "memref<?x?xf32>", "%all_rows, %V") }}
       {{ t.bind("lse", "memref<?xf32>", "%all_rows") }}
-      %ln_2 = arith.constant 0.69314718056 : f32
-      %token = stream.dispatch.workgroup.id[0] : index
-      %first_row = arith.muli %token, %H : index
-      %end_row = arith.addi %first_row, %H : index
+      %joined = memref.alloca() alignment = 64 : {{ joined }}
+      %workgroup = stream.dispatch.workgroup.id[0] : index
+      {{ t.share_of("%first_row", "%end_row", "%workgroup", "%each", "%all_rows") }}
       scf.for %row = %first_row to %end_row step %c1 {
         {{ t.load_index("%extent", "%extents[%row]", "memref<?xi32>") }}
-        %peak = scf.for %segment = %c0 to %extent step %c1 iter_args(%so_far = %lowest) -> f32 {
-          %maximum = memref.load %states[%segment, %row, %c0] : memref<?x?x2xf32>
-          {{ m.bounded("%higher", "%so_far", "olt", "%maximum", "f32") }}
-          scf.yield %higher : f32
+        scf.for %channel = %c0 to %width step %c16 {
+          %sum = vector.load %sums[%c0, %row, %channel] : memref<?x?x?xf32>, vector<16xf32>
+          vector.store %sum, %joined[%channel] : {{ joined }}, vector<16xf32>
         }
-        %total = scf.for %segment = %c0 to %extent step %c1 iter_args(%so_far = %zero) -> f32 {
-          %own = memref.load %states[%segment, %row, %c1] : memref<?x?x2xf32>
-          {{ segment_weight() }}
-          %next = math.fma %own, %weight, %so_far : f32
-          scf.yield %next : f32
+        %first_maximum = memref.load %states[%c0, %row, %c0] : memref<?x?x2xf32>
+        %first_total = memref.load %states[%c0, %row, %c1] : memref<?x?x2xf32>
+        %last_maximum, %last_total = scf.for %slot = %c1 to %extent step %c1
+            iter_args(%earlier_maximum = %first_maximum, %earlier_total = %first_total) -> (f32, f32) {
+          %maximum = memref.load %states[%slot, %row, %c0] : memref<?x?x2xf32>
+          %total = memref.load %states[%slot, %row, %c1] : memref<?x?x2xf32>
+          {{ fold("%joined[%channel]", joined) }}
+          scf.yield %peak, %new_total : f32, f32
         }
-        {{ m.nonzero("%divisor", "%total") }}
-        %natural_peak = arith.mulf %peak, %ln_2 : f32
-        {{ m.log_sum("%logarithm", "%total", "%natural_peak") }}
+        %ln_2 = arith.constant 0.69314718056 : f32
+        %natural_peak = arith.mulf %last_maximum, %ln_2 : f32
+        {{ m.log_sum("%logarithm", "%last_total", "%natural_peak") }}
         memref.store %logarithm, %lse[%row] : memref<?xf32>
-        scf.for %segment = %c0 to %extent step %c1 {
-          {{ segment_weight() }}
-          %share = arith.divf %weight, %divisor : f32
-          %shares = vector.broadcast %share : f32 to vector<16xf32>
-          %is_first = arith.cmpi eq, %segment, %c0 : index
-          scf.for %channel = %c0 to %V step %c16 {
-            %sum = vector.load %sums[%segment, %row, %channel] : memref<?x?x?xf32>, vector<16xf32>
-            %channel_end = arith.addi %channel, %c16 : index
-            %whole = arith.cmpi ule, %channel_end, %V : index
-            // Masked access is slow on some CPUs.
-            scf.if %whole {
-              %earlier = vector.load %y[%row, %channel] : memref<?x?xf32>, vector<16xf32>
-              %base = arith.select %is_first, %zeros, %earlier : vector<16xf32>
-              %next = vector.fma %sum, %shares, %base : vector<16xf32>
-              vector.store %next, %y[%row, %channel] : memref<?x?xf32>, vector<16xf32>
-            } else {
-              %earlier = vector.transfer_read %y[%row, %channel], %zero : memref<?x?xf32>, vector<16xf32>
-              %base = arith.select %is_first, %zeros, %earlier : vector<16xf32>
-              %next = vector.fma %sum, %shares, %base : vector<16xf32>
-              vector.transfer_write %next, %y[%row, %channel] : vector<16xf32>, memref<?x?xf32>
-            }
-          }
+        {{ m.nonzero("%divisor", "%last_total") }}
+        %one = arith.constant 1.0 : f32
+        %share = arith.divf %one, %divisor : f32
+{% set size = 32 if encodes else 16 %}
+        %shares = vector.broadcast %share : f32 to vector<{{ size }}xf32>
+        scf.for %channel = %c0 to %V step %c{{ size }} {
+          %sum = vector.load %joined[%channel] : {{ joined }}, vector<{{ size }}xf32>
+          %mean = arith.mulf %sum, %shares : vector<{{ size }}xf32>
+{% if encodes %}
+          %token = arith.divui %row, %H : index
+          %head = arith.remui %row, %H : index
+          %head_start = arith.muli %head, %V : index
+          %column = arith.addi %head_start, %channel : index
+          %group = arith.divui %column, %c32 : index
+          {{ encode.store_group("%mean", "%token", "%group", "%encoded_width") }}
+{% else %}
+          {{ t.store_within("%mean", 16, "%y", "%row", "%channel", "%V") }}
+{% endif %}
         }
       }
       return
@@ -225,36 +302,64 @@ stream.executable private @attention {
   }
 }
 
-util.func private @attend(%queries: !heads, %pages: !pages, %bits: index, %layer: index, {{ paging.batch_arguments }},
-    %chosen: !chosen, %reach: index, %scale: f32, %V: index) -> (!heads, !rows) {
-  {{ m.indices(1, 8, 16, most_queries, enough_workgroups) }}
+{% if encodes %}
+// @attend, whose heads of whole groups are joined and encoded for the matmul that follows.
+{% endif %}
+util.func private @{{ name }}(%queries: !heads, %pages: !pages, %bits: index, %layer: index, {{ paging.batch_arguments }},
+    %chosen: !chosen, %reach: index, %scale: f32, %V: index{{ ", %encoded_width: index" if encodes }}) -> ({{ "!encoded" if encodes else "!heads" }}, !rows) {
+  {{ m.indices(1, 2, 8, 16, 32, 512) }}
   {{ m.sizes("%queries", "!heads", "T H depth") }}
   {{ paging.sizes() }}
   %vectors = arith.ceildivui %V, %c16 : index
   %width = arith.muli %vectors, %c16 : index
   {{ m.sizes("%chosen", "!chosen", "selections S C") }}
   %head_groups = arith.maxui %kv_heads, %S : index
-  // Few tokens are likely from different sequences, so they get a workgroup each.
+  %all_rows = arith.muli %T, %H : index
+
+  // Few tokens are likely from different sequences, so they get tiles of their own.
   %group_heads = arith.divui %H, %head_groups : index
   %tokens_per_tile = arith.ceildivui %T, %c8 : index
   %wanted = arith.muli %tokens_per_tile, %group_heads : index
-  %tile = arith.minui %wanted, %c{{ most_queries }} : index
+  %are_few = arith.cmpi eq, %tokens_per_tile, %c1 : index
+  %small_tile = arith.constant {{ most_split_queries }} : index
+  %large_tile = arith.constant {{ most_queries }} : index
+  %most_queries = arith.select %are_few, %small_tile, %large_tile : index
+  %tile = arith.minui %wanted, %most_queries : index
   %query_count = arith.muli %T, %group_heads : index
   %tiles = arith.ceildivui %query_count, %tile : index
-  %segment_pages = arith.constant {{ segment_blocks }} : index
-  %segments = arith.ceildivui %reach, %segment_pages : index
+
   // The table may be far wider than the sequences, so beyond a point workgroups take several segments in turn.
-  %most_kv_splits = arith.ceildivui %c{{ enough_workgroups }}, %head_groups : index
-  %kv_splits = arith.minui %segments, %most_kv_splits : index
+  {{ segment_count("%segments", "%reach") }}
+  %enough = arith.constant {{ enough_workgroups }} : index
+  %all_tiles = arith.muli %tiles, %head_groups : index
+  %wanted_splits = arith.ceildivui %enough, %all_tiles : index
+  %useful_splits = arith.minui %segments, %wanted_splits : index
+  %slot_floats = arith.muli %all_rows, %width : index
+  %split_floats = arith.muli %segments, %slot_floats : index
+  %most_floats = arith.constant {{ most_split_floats }} : index
+  %has_room = arith.cmpi ule, %split_floats, %most_floats : index
+  %kv_splits = arith.select %has_room, %useful_splits, %c1 : index
+  %is_whole = arith.cmpi eq, %kv_splits, %c1 : index
+  %whole_slots = arith.minui %segments, %c2 : index
+  %slots = arith.select %is_whole, %whole_slots, %segments : index
   %group_splits = arith.muli %kv_splits, %head_groups : index
-  %all_rows = arith.muli %T, %H : index
-{% set segment_types = "!heads{%segments, %all_rows, %width}, tensor<?x?x2xf32>{%segments, %all_rows}, tensor<?xi32>{%all_rows}" %}
   %sums, %states, %extents = flow.dispatch @attention::@attend[%tiles, %group_splits](%queries, %pages, {{ paging.batch }}, %chosen, %selections, %S, %C,
-      %T, %H, %depth, %width, %bits, %layers, %blocks, %kv_heads, %page_size, %B, %M, %layer, %tile, %segments, %kv_splits, %scale)
+      %T, %H, %depth, %width, %bits, %layers, %blocks, %kv_heads, %page_size, %B, %M, %layer, %tile, %segments, %slots, %kv_splits, %scale)
       : (!heads{%T, %H, %depth}, {{ paging.sized_pages }}, {{ paging.sized_batch }}, !chosen{%selections, %S, %C},
-         {{ (["index"] * 18) | join(", ") }}, f32)
-      -> ({{ segment_types }})
-  %y, %lse = flow.dispatch @attention::@join[%T, %c1](%sums, %states, %extents, %all_rows, %H, %segments, %width, %V)
-      : ({{ segment_types }}, index, index, index, index, index) -> (!heads{%T, %H, %V}, !rows{%T, %H})
-  util.return %y, %lse : !heads, !rows
+         {{ (["index"] * 19) | join(", ") }}, f32)
+      -> ({{ slot_types }})
+
+  %each = arith.ceildivui %all_rows, %c512 : index
+  %joiners = arith.ceildivui %all_rows, %each : index
+{% if encodes %}
+  %columns = arith.muli %H, %V : index
+  %groups = arith.divui %columns, %c32 : index
+  %stride = util.call @row_stride(%groups, %encoded_width) : (index, index) -> index
+{% endif %}
+  %y, %lse = flow.dispatch @joining_for_{{ name }}::@{{ join }}[%joiners, %c1](%sums, %states, %extents, %all_rows, %each, %slots, %width, %V
+      {{- ", %T, %H, %encoded_width, %stride" if encodes }})
+      : ({{ slot_types }}, {{ (["index"] * (9 if encodes else 5)) | join(", ") }})
+      -> ({{ "!encoded{%T, %stride}" if encodes else "!heads{%T, %H, %V}" }}, !rows{%T, %H})
+  util.return %y, %lse : {{ "!encoded" if encodes else "!heads" }}, !rows
 }
+{% endfor %}

@@ -21,10 +21,10 @@
           {{ name }} = arith.addi {{ name }}_left, {{ name }}_right : vector<{{ size }}xi16>
 {% endmacro %}
 
-{# Writes the vector<32xf32> `values` as group `group` of row `row` of %encoded, %width words wide. #}
-{% macro store_group(values, row, group) %}
-        %at = arith.muli {{ group }}, %width : index
-        scf.index_switch %width
+{# Writes the vector<32xf32> `values` as group `group` of row `row` of %encoded, `width` words wide. #}
+{% macro store_group(values, row, group, width="%width") %}
+        %at = arith.muli {{ group }}, {{ width }} : index
+        scf.index_switch {{ width }}
         case {{ int8_words }} {
           // Comparing magnitudes as integers ranks NaN highest, so it reaches the scale and the result.
           %magnitudes = math.absf {{ values }} : vector<32xf32>
@@ -52,16 +52,16 @@
           {{ fold("%by_half", "%by_span", [0, 1], 2) }}
           %both_spans = vector.shuffle %by_half, %by_span [0, 1, 2, 3] : vector<2xi16>, vector<4xi16>
           {{ fold("%narrow_sums", "%both_spans", [0, 2], 1) }}
-          %sums = arith.extsi %narrow_sums : vector<2xi16> to vector<2xi32>
+          %code_sums = arith.extsi %narrow_sums : vector<2xi16> to vector<2xi32>
 {% if target.sums_in_halves %}
           %minus_eight = arith.constant dense<-8> : vector<4xi16>
           %halved_offsets = arith.muli %both_spans, %minus_eight : vector<4xi16>
           %offsets = vector.bitcast %halved_offsets : vector<4xi16> to vector<2xi32>
 {% else %}
           %minus_eight = arith.constant dense<-8> : vector<2xi32>
-          %offsets = arith.muli %sums, %minus_eight : vector<2xi32>
+          %offsets = arith.muli %code_sums, %minus_eight : vector<2xi32>
 {% endif %}
-          %code_sum = vector.extract %sums[0] : i32 from vector<2xi32>
+          %code_sum = vector.extract %code_sums[0] : i32 from vector<2xi32>
           %float_sum = arith.sitofp %code_sum : i32 to f32
           %value_sum = arith.mulf %float_sum, %scale : f32
           %floats = vector.from_elements %scale, %value_sum : vector<2xf32>

@@ -24,6 +24,24 @@
       memref.store {{ name }}_stored, {{ element }} : {{ type }}
 {% endmacro %}
 
+{# Defines the range from `first` up to `end`: the share of `total` items that a `workgroup` takes, if all take `each`. #}
+{% macro share_of(first, end, workgroup, each, total) %}
+      {{ first }} = arith.muli {{ workgroup }}, {{ each }} : index
+      {{ end }}_of_full_share = arith.addi {{ first }}, {{ each }} : index
+      {{ end }} = arith.minui {{ end }}_of_full_share, {{ total }} : index
+{% endmacro %}
+
+{# Stores a vector of `size` f32s in rows of this `width`, which it may overhang. Masked access is slow on some CPUs. #}
+{% macro store_within(values, size, rows, row, column, width) %}
+          {{ values }}_end = arith.addi {{ column }}, %c{{ size }} : index
+          {{ values }}_fits = arith.cmpi ule, {{ values }}_end, {{ width }} : index
+          scf.if {{ values }}_fits {
+            vector.store {{ values }}, {{ rows }}[{{ row }}, {{ column }}] : memref<?x?xf32>, vector<{{ size }}xf32>
+          } else {
+            vector.transfer_write {{ values }}, {{ rows }}[{{ row }}, {{ column }}] : vector<{{ size }}xf32>, memref<?x?xf32>
+          }
+{% endmacro %}
+
 {# Calls a microkernel. Each of the `buffers` reaches C as a pointer and an offset, without strides. #}
 {% macro microkernel(buffers) %}
 fn_def_attrs {hal.import.bitcode = true} strided_dims([{{ (["[]"] * buffers) | join(", ") }}]) -> i32{% endmacro %}

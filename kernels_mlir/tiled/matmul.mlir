@@ -1,25 +1,9 @@
 {% import "common/macros.mlir" as m %}
 {% import "tiled/macros.mlir" as t %}
 {% import "tiled/encode.mlir" as encode %}
+{% import "tiled/weight_macros.mlir" as weight %}
 {% include "tiled/sort.mlir" %}
-// Matmuls on microkernels. A workgroup multiplies one run of slots by 32 outputs of that run's expert.
-!encoded = tensor<?x?xi32>
-{% set tile = "memref<%dx32xf32>" % t.run_length %}
-{% set sources = "memref<%dxi32>" % t.run_length %}
-{% set layout_mask = layouts | sum(attribute="bit") %}
-
-{# A packed weight at the call site, in the dispatch's signature, and the types of the former. #}
-{% macro weight_sizes(w) %}
-  {{ m.sizes("%" ~ w ~ "_codes", "!codes", "{0}_experts {0}_panels {0}_steps".format(w)) }}
-  {{ m.sizes("%" ~ w ~ "_scales", "!scales", "{0}_scale_experts {0}_scale_panels {0}_fields".format(w)) }}
-{% endmacro %}
-{% macro weight_operands(w) %}{{ m.weight(w) }}, %{{ w }}_experts, %{{ w }}_panels, %{{ w }}_steps, %{{ w }}_fields{% endmacro %}
-{% macro weight_parameters(w) -%}
-%{{ w }}_codes_binding: !stream.binding, %{{ w }}_scales_binding: !stream.binding, %{{ w }}_layout: index,
-        %{{ w }}_experts: index, %{{ w }}_panels: index, %{{ w }}_steps: index, %{{ w }}_fields: index{% endmacro %}
-{% macro weight_types(w) -%}
-!codes{%{{ w }}_experts, %{{ w }}_panels, %{{ w }}_steps}, !scales{%{{ w }}_scale_experts, %{{ w }}_scale_panels, %{{ w }}_fields},
-         index, index, index, index, index{% endmacro %}
+// Routed matmuls on microkernels. A workgroup multiplies one run of slots by 32 outputs of that run's expert.
 
 {# What both matmul dispatches take first. #}
 {% set run_operands = "%input, %order, %runs, %input_rows, %stride, %S, %R" %}
@@ -50,39 +34,13 @@
       {{ t.load_index("%expert", "%runs[%run, %c0]", "memref<?x3xi32>") }}
       {{ t.load_index("%first", "%runs[%run, %c1]", "memref<?x3xi32>") }}
       {{ t.load_index("%length", "%runs[%run, %c2]", "memref<?x3xi32>") }}
-      %sources = memref.alloca() : {{ sources }}
+      %sources = memref.alloca() : {{ weight.sources }}
       {% call each_slot() %}
 {% if not by_place %}
         %source = arith.divui %slot, %routes : index
 {% endif %}
-        {{ t.store_index("%place" if by_place else "%source", "%sources[%i]", sources) }}
+        {{ t.store_index("%place" if by_place else "%source", "%sources[%i]", weight.sources) }}
       {% endcall %}
-{% endmacro %}
-
-{# Defines %w_tile, the run times this workgroup's panels of `w`, reading the input from `first_row`. #}
-{% macro multiply(w, first_row) %}
-{% set codes, scales = "memref<16xi32, strided<[1], offset: ?>>", "memref<16xi16, strided<[1], offset: ?>>" %}
-{% set row = "memref<1x1xi32, strided<[?, 1], offset: ?>>" %}
-      {{ t.bind(w ~ "_codes", "memref<?x?x?x16xi32>", "%{0}_experts, %{0}_panels, %{0}_steps".format(w)) }}
-      {{ t.bind(w ~ "_scales", "memref<?x?x?x16xi16>", "%{0}_experts, %{0}_panels, %{0}_fields".format(w)) }}
-      %{{ w }}_first_codes = memref.subview %{{ w }}_codes[%expert, %panel, 0, 0] [1, 1, 1, 16] [1, 1, 1, 1]
-          : memref<?x?x?x16xi32> to {{ codes }}
-      %{{ w }}_first_scales = memref.subview %{{ w }}_scales[%expert, %panel, 0, 0] [1, 1, 1, 16] [1, 1, 1, 1]
-          : memref<?x?x?x16xi16> to {{ scales }}
-      %{{ w }}_input = memref.subview %input[{{ first_row }}, 0] [1, 1] [1, 1] : memref<?x?xi32> to {{ row }}
-      %{{ w }}_tile = memref.alloca() alignment = 64 : {{ tile }}
-      %{{ w }}_possible = arith.constant {{ layout_mask }} : index
-      %{{ w }}_status = iree_codegen.ukernel.generic "ktiree_matmul"
-          ins(%{{ w }}_first_codes, %{{ w }}_first_scales, %{{ w }}_input, %sources : {{ codes }}, {{ scales }}, {{ row }}, {{ sources }})
-          outs(%{{ w }}_tile : {{ tile }})
-          (%{{ w }}_layout, %{{ w }}_possible, %{{ w }}_steps, %{{ w }}_fields, %stride, %length : index, index, index, index, index, index)
-          {{ t.microkernel(5) }}
-{% endmacro %}
-
-{# Defines %whole: whether 32 values from %column lie within `width`. Masked access is slow on some CPUs. #}
-{% macro whole_group(width) %}
-        %column_end = arith.addi %column, %c32 : index
-        %whole = arith.cmpi ule, %column_end, {{ width }} : index
 {% endmacro %}
 
 stream.executable private @matmul {
@@ -104,7 +62,8 @@ stream.executable private @matmul {
       %is_first = arith.cmpi ult, %row, %each : index
       %width = arith.select %is_first, %first_width, %second_width : index
       scf.for %column = %c0 to %K step %c32 {
-        {{ whole_group("%K") }}
+        %column_end = arith.addi %column, %c32 : index
+        %whole = arith.cmpi ule, %column_end, %K : index  // Masked access is slow on some CPUs.
         %values = scf.if %whole -> vector<32xf32> {
           %all = vector.load %x[%token, %column] : memref<?x?xf32>, vector<32xf32>
           scf.yield %all : vector<32xf32>
@@ -146,25 +105,19 @@ stream.executable private @matmul {
 
     // Gate, up, the activation and its encoding for the down projection.
     func.func @gate_up({{ run_parameters }},
-        {{ weight_parameters("gate") }},
-        {{ weight_parameters("up") }},
+        {{ weight.parameters("gate") }},
+        {{ weight.parameters("up") }},
         %routes: index, %up_first_row: index, %limit: f32, %width: index, %hidden_stride: index, %encoded_binding: !stream.binding) {
       {{ open_run(by_place=target.loads_tiles) }}
       {{ t.bind("encoded", "memref<?x?xi32>", "%S, %hidden_stride") }}
-      {{ multiply("gate", "%c0") }}
-      {{ multiply("up", "%up_first_row") }}
-      %cap = vector.broadcast %limit : f32 to vector<32xf32>
-      {% call each_slot() %}
-        %gate = vector.load %gate_tile[%i, %c0] : {{ tile }}, vector<32xf32>
-        %up = vector.load %up_tile[%i, %c0] : {{ tile }}, vector<32xf32>
-        {{ m.swiglu("vector<32xf32>", "%cap") }}
-        {{ encode.store_group("%hidden", "%place", "%pair") }}
-      {% endcall %}
+      {{ weight.multiply("gate", "%c0") }}
+      {{ weight.multiply("up", "%up_first_row") }}
+      {% call each_slot() %}{{ weight.activate() }}{% endcall %}
       return
     }
 
     func.func @project({{ run_parameters }},
-        {{ weight_parameters("w") }},
+        {{ weight.parameters("w") }},
         %N: index, %y_binding: !stream.binding) {
       {{ open_run(by_place=true) }}
       {{ t.bind("y", "memref<?x?xf32>", "%S, %N") }}
@@ -175,15 +128,10 @@ stream.executable private @matmul {
         memref.prefetch %y[%slot, %column], write, locality<2>, data : memref<?x?xf32>
         memref.prefetch %y[%slot, %second_line], write, locality<2>, data : memref<?x?xf32>
       {% endcall %}
-      {{ multiply("w", "%c0") }}
-      {{ whole_group("%N") }}
+      {{ weight.multiply("w", "%c0") }}
       {% call each_slot() %}
-        %values = vector.load %w_tile[%i, %c0] : {{ tile }}, vector<32xf32>
-        scf.if %whole {
-          vector.store %values, %y[%slot, %column] : memref<?x?xf32>, vector<32xf32>
-        } else {
-          vector.transfer_write %values, %y[%slot, %column] : vector<32xf32>, memref<?x?xf32>
-        }
+        %values = vector.load %w_tile[%i, %c0] : {{ weight.tile }}, vector<32xf32>
+        {{ t.store_within("%values", 32, "%y", "%slot", "%column", "%N") }}
       {% endcall %}
       return
     }
@@ -245,26 +193,21 @@ util.func private @gather(%input: !encoded, %order: !order, %routes: index, %up_
 
 util.func private @project(%input: !encoded, %order: !order, %runs: !runs, {{ m.weight_arguments("w") }}, %N: index) -> !rows {
   {{ run_sizes() }}
-  {{ weight_sizes("w") }}
+  {{ weight.sizes("w") }}
   %pairs = arith.divui %w_panels, %c2 : index
-  %y = flow.dispatch @matmul::@project[%pairs, %R]({{ run_operands }}, {{ weight_operands("w") }}, %N)
+  %y = flow.dispatch @matmul::@project[%pairs, %R]({{ run_operands }}, {{ weight.operands("w") }}, %N)
       : ({{ run_types }},
-         {{ weight_types("w") }}, index) -> !rows{%S, %N}
-  util.return %y : !rows
-}
-
-util.func private @encoded_linear(%input: !encoded, %ids: !table, {{ m.weight_arguments("w") }}, %N: index) -> !rows {
-  {{ m.sizes("%w_codes", "!codes", "E") }}
-  %order, %runs = util.call @sort_slots(%ids, %E) : (!table, index) -> (!order, !runs)
-  %y = util.call @project(%input, %order, %runs, {{ m.weight("w") }}, %N)
-      : (!encoded, !order, !runs, {{ m.weight_types }}, index) -> !rows
+         {{ weight.types("w") }}, index) -> !rows{%S, %N}
   util.return %y : !rows
 }
 
 util.func private @linear(%x: !rows, %ids: !table, {{ m.weight_arguments("w") }}, %N: index) -> !rows {
   {{ m.indices(0) }}
+  {{ m.sizes("%w_codes", "!codes", "E") }}
   %input, %unused = util.call @encode(%x, %c0, %w_layout, %w_layout) : (!rows, index, index, index) -> (!encoded, index)
-  %y = util.call @encoded_linear(%input, %ids, {{ m.weight("w") }}, %N) : (!encoded, !table, {{ m.weight_types }}, index) -> !rows
+  %order, %runs = util.call @sort_slots(%ids, %E) : (!table, index) -> (!order, !runs)
+  %y = util.call @project(%input, %order, %runs, {{ m.weight("w") }}, %N)
+      : (!encoded, !order, !runs, {{ m.weight_types }}, index) -> !rows
   util.return %y : !rows
 }
 
@@ -272,16 +215,17 @@ util.func private @expert_outputs(%x: !rows, %ids: !table, {{ m.ffn_arguments }}
   {{ m.sizes("%x", "!rows", "_ H") }}
   %routes, %up_row = util.call @input_rows(%ids, %reordered) : (!table, index) -> (index, index)
   %input, %up_first_row = util.call @encode(%x, %up_row, %gate_layout, %up_layout) : (!rows, index, index, index) -> (!encoded, index)
-  %y = util.call @encoded_expert_outputs(%input, %up_first_row, %H, %ids, {{ m.ffn }})
-      : (!encoded, index, index, !table, {{ m.ffn_types }}) -> !rows
+  {{ m.sizes("%gate_codes", "!codes", "E") }}
+  %order, %runs = util.call @sort_slots(%ids, %E) : (!table, index) -> (!order, !runs)
+  %y = util.call @encoded_expert_outputs(%input, %up_first_row, %H, %ids, %order, %runs, {{ m.ffn }})
+      : (!encoded, index, index, !table, !order, !runs, {{ m.ffn_types }}) -> !rows
   util.return %y : !rows
 }
 
 util.func private @encoded_expert_outputs({{ "%unsorted: !encoded, %unsorted_up_row" if target.loads_tiles else "%input: !encoded, %up_first_row" }}: index,
-    %H: index, %ids: !table, {{ m.ffn_arguments }}) -> !rows {
-  {{ weight_sizes("gate") }}
-  {{ weight_sizes("up") }}
-  %order, %runs = util.call @sort_slots(%ids, %gate_experts) : (!table, index) -> (!order, !runs)
+    %H: index, %ids: !table, %order: !order, %runs: !runs, {{ m.ffn_arguments }}) -> !rows {
+  {{ weight.sizes("gate") }}
+  {{ weight.sizes("up") }}
   %routes, %unused = util.call @input_rows(%ids, %reordered) : (!table, index) -> (index, index)
 {% if target.loads_tiles %}
   %input, %up_first_row = util.call @gather(%unsorted, %order, %routes, %unsorted_up_row) : (!encoded, !order, index, index) -> (!encoded, index)
@@ -291,11 +235,13 @@ util.func private @encoded_expert_outputs({{ "%unsorted: !encoded, %unsorted_up_
   %width = util.call @encoded_width(%down_layout) : (index) -> index
   %hidden_stride = util.call @row_stride(%pairs, %width) : (index, index) -> index
   %hidden = flow.dispatch @matmul::@gate_up[%pairs, %R]({{ run_operands }},
-      {{ weight_operands("gate") }}, {{ weight_operands("up") }}, %routes, %up_first_row, %limit, %width, %hidden_stride)
+      {{ weight.operands("gate") }}, {{ weight.operands("up") }}, %routes, %up_first_row, %limit, %width, %hidden_stride)
       : ({{ run_types }},
-         {{ weight_types("gate") }},
-         {{ weight_types("up") }}, index, index, f32, index, index) -> !encoded{%S, %hidden_stride}
+         {{ weight.types("gate") }},
+         {{ weight.types("up") }}, index, index, f32, index, index) -> !encoded{%S, %hidden_stride}
   %y = util.call @project(%hidden, %order, %runs, {{ m.weight("down") }}, %H)
       : (!encoded, !order, !runs, {{ m.weight_types }}, index) -> !rows
   util.return %y : !rows
 }
+
+{% include "tiled/dense.mlir" %}

@@ -1,6 +1,6 @@
 {% import "common/macros.mlir" as m %}
 {% import "tiled/macros.mlir" as t %}
-{% set entries = "vector<8xi64>" %}
+{% from "tiled/pick_macro.mlir" import pick_best %}
 {% macro relative_likelihood() %}
     %token = linalg.index 0 : index
     %peak = tensor.extract %best[%token, %c0] : !rows
@@ -11,8 +11,7 @@
 stream.executable private @picking {
   {{ t.export("pick") }}
   builtin.module {
-    // A workgroup takes one row, and finds its k best in as many passes. An entry is a score's sort key above its
-    // negated column, so all are distinct and have an order, even with NaN.
+    // A workgroup takes one row.
     func.func @pick(%scores_binding: !stream.binding, %values_binding: !stream.binding, %T: index, %E: index, %k: index,
         %ids_binding: !stream.binding, %best_binding: !stream.binding) {
       {{ m.indices(0, 1, 8) }}
@@ -20,41 +19,7 @@ stream.executable private @picking {
       {{ t.bind(name, "memref<?x?x%s>" % type, "%T, " ~ width) }}
 {% endfor %}
       %row = stream.dispatch.workgroup.id[0] : index
-      %zero = arith.constant 0.0 : f32
-      %column_bits = arith.constant 0x7FFFFFFF : i64
-      %no_ceiling = arith.constant {{ 2 ** 63 - 1 }} : i64
-      %none = arith.constant dense<{{ -(2 ** 63) }}> : {{ entries }}
-      %half_word = arith.constant dense<32> : {{ entries }}
-      %first_lows = arith.constant dense<{{ range(2 ** 31 - 1, 2 ** 31 - 9, -1) | list }}> : {{ entries }}
-      %low_step = arith.constant dense<8> : {{ entries }}
-      %count = arith.index_cast %E : index to i64
-      %beyond = arith.subi %column_bits, %count : i64
-      %all_beyond = vector.broadcast %beyond : i64 to {{ entries }}
-      %last = scf.for %route = %c0 to %k step %c1 iter_args(%ceiling = %no_ceiling) -> i64 {
-        %ceilings = vector.broadcast %ceiling : i64 to {{ entries }}
-        %leaders, %unused = scf.for %column = %c0 to %E step %c8 iter_args(%so_far = %none, %lows = %first_lows) -> ({{ entries }}, {{ entries }}) {
-          %some = vector.transfer_read %scores[%row, %column], %zero : memref<?x?xf32>, vector<8xf32>
-          {{ m.sort_key("%keys", "%some", 8) }}
-          %wide = arith.extsi %keys : vector<8xi32> to {{ entries }}
-          %highs = arith.shli %wide, %half_word : {{ entries }}
-          %own = arith.ori %highs, %lows : {{ entries }}
-          %exists = arith.cmpi sgt, %lows, %all_beyond : {{ entries }}
-          %is_left = arith.cmpi slt, %own, %ceilings : {{ entries }}
-          %competes = arith.andi %exists, %is_left : vector<8xi1>
-          %offers = arith.select %competes, %own, %none : vector<8xi1>, {{ entries }}
-          %next = arith.maxsi %offers, %so_far : {{ entries }}
-          %next_lows = arith.subi %lows, %low_step : {{ entries }}
-          scf.yield %next, %next_lows : {{ entries }}, {{ entries }}
-        }
-        %winner = vector.reduction <maxsi>, %leaders : {{ entries }} into i64
-        %low = arith.andi %winner, %column_bits : i64
-        %id = arith.subi %column_bits, %low : i64
-        %column = arith.index_cast %id : i64 to index
-        %value = memref.load %values[%row, %column] : memref<?x?xf32>
-        memref.store %id, %ids[%row, %route] : memref<?x?xi64>
-        memref.store %value, %best[%row, %route] : memref<?x?xf32>
-        scf.yield %winner : i64
-      }
+      {{ pick_best() }}
       return
     }
   }

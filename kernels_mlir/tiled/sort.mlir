@@ -21,8 +21,8 @@
 stream.executable private @sorting {
   {{ t.export("sort") }}
   builtin.module {
-    func.func @sort(%ids_binding: !stream.binding, %S: index, %E: index, %R: index,
-                    %order_binding: !stream.binding, %runs_binding: !stream.binding, %cursors_binding: !stream.binding) {
+    func.func @sort(%order_binding: !stream.binding, %runs_binding: !stream.binding, %ids_binding: !stream.binding,
+                    %S: index, %E: index, %R: index, %cursors_binding: !stream.binding) {
       {{ m.indices(0, 1, 2) }}
       %run_length = arith.constant {{ t.run_length }} : index
       %zero = arith.constant 0 : i32
@@ -66,17 +66,34 @@ stream.executable private @sorting {
   }
 }
 
-util.func private @sort_slots(%ids: !table, %E: index) -> (!order, !runs) {
-  {{ m.indices(1) }}
-  {{ m.sizes("%ids", "!table", "T k") }}
+// The grid is fixed before the ids are known. Runs are most when each expert's last holds one slot.
+util.func private @most_runs(%S: index, %E: index) -> index {
   %run_length = arith.constant {{ t.run_length }} : index
-  %S = arith.muli %T, %k : index
-  // The grid is fixed before the ids are known. Runs are most when each expert's last holds one slot.
   %single = arith.minui %S, %E : index
   %rest = arith.subi %S, %single : index
   %full = arith.divui %rest, %run_length : index
   %R = arith.addi %single, %full : index
-  %order, %runs, %cursors = flow.dispatch @sorting::@sort[%c1, %c1](%ids, %S, %E, %R)
-      : (!table{%T, %k}, index, index, index) -> (!order{%S}, !runs{%R}, tensor<?xi32>{%E})
+  util.return %R : index
+}
+
+// With no %workgroups, the order and the runs stay as they are given.
+util.func private @sort_into(%given_order: !order, %given_runs: !runs, %ids: !table, %E: index, %workgroups: index) -> (!order, !runs) {
+  {{ m.indices(1) }}
+  {{ m.sizes("%ids", "!table", "T k") }}
+  {{ m.sizes("%given_order", "!order", "S") }}
+  {{ m.sizes("%given_runs", "!runs", "R") }}
+  %order, %runs, %cursors = flow.dispatch @sorting::@sort[%workgroups, %c1](%given_order, %given_runs, %ids, %S, %E, %R)
+      : (!order{%S}, !runs{%R}, !table{%T, %k}, index, index, index) -> (%given_order{%S}, %given_runs{%R}, tensor<?xi32>{%E})
+  util.return %order, %runs : !order, !runs
+}
+
+util.func private @sort_slots(%ids: !table, %E: index) -> (!order, !runs) {
+  {{ m.indices(1) }}
+  {{ m.sizes("%ids", "!table", "T k") }}
+  %S = arith.muli %T, %k : index
+  %R = util.call @most_runs(%S, %E) : (index, index) -> index
+  %no_order = flow.tensor.alloca : !order{%S}
+  %no_runs = flow.tensor.alloca : !runs{%R}
+  %order, %runs = util.call @sort_into(%no_order, %no_runs, %ids, %E, %c1) : (!order, !runs, !table, index, index) -> (!order, !runs)
   util.return %order, %runs : !order, !runs
 }

@@ -1,6 +1,7 @@
 {% import "common/macros.mlir" as m %}
 {% import "common/paging.mlir" as paging %}
 {% import "tiled/macros.mlir" as t %}
+{% import "tiled/head_macros.mlir" as head %}
 // Writes new tokens into a layer of the cache, in place. A token's bytes depend on no other token.
 
 {# Stores `value` as entry `entry` of `count` in a part of the page, through the view `%<type>s`. #}
@@ -14,9 +15,9 @@
 {% endmacro %}
 
 {# ggml's Q8_0 or Q4_0, on the 32 values of a %group. #}
-{% macro quantize_group(side, size, bits) %}
+{% macro quantize_group(source, side, size, bits) %}
           %first_channel = arith.muli %group, %c32 : index
-          %members = vector.load %{{ side }}s[%token, %kv_head, %first_channel] : memref<?x?x?xf32>, vector<32xf32>
+          %members = vector.load {{ source.replace("@", "%first_channel") }}, vector<32xf32>
           %highest = vector.reduction <maximumf>, %members : vector<32xf32> into f32
           %lowest = vector.reduction <minimumf>, %members : vector<32xf32> into f32
           %deepest = arith.negf %lowest : f32
@@ -49,13 +50,13 @@
           %high = vector.shuffle %nibbles, %nibbles {{ range(16, 32) | list }} : vector<32xi8>, vector<32xi8>
           %four = arith.constant dense<4> : vector<16xi8>
           %raised = arith.shli %high, %four : vector<16xi8>
-          %pairs = arith.ori %low, %raised : vector<16xi8>
+          %paired = arith.ori %low, %raised : vector<16xi8>
 {% endif %}
 {% set count = 4 * bits %}
           %first_byte = arith.muli %group, %c{{ count }} : index
           %bytes = arith.muli {{ size }}, %c{{ count }} : index
           scf.for %i = %c0 to %c{{ count }} step %c1 {
-            %byte = vector.extract {{ "%levels" if bits == 8 else "%pairs" }}[%i] : i8 from vector<{{ count }}xi8>
+            %byte = vector.extract {{ "%levels" if bits == 8 else "%paired" }}[%i] : i8 from vector<{{ count }}xi8>
             %entry = arith.addi %first_byte, %i : index
             {{ put("%byte", "i8", side, "codes", "%entry", "%bytes") }}
           }
@@ -63,44 +64,55 @@
           {{ put("%half", "f16", side, "scales", "%group", size) }}
 {% endmacro %}
 
-stream.executable private @storing {
-  {{ t.export("store") }}
+{# A model's kinds also finish the keys. `rotate_and_store` applies their norm and RoPE. `store_latents` normalizes
+   them, and appends its second operand, rotated. That is for pages without values. #}
+{% for name in ["store"] + (["rotate_and_store", "store_latents"] if in_model is defined and target.tuned else []) %}
+{% set finishes = name != "store" %}
+stream.executable private @{{ name }}_in_pages {
+  {{ t.export(name) }}
   builtin.module {
-    // A workgroup takes 64 tokens of one head, since neighbouring keys share cache lines.
-    func.func @store(%pages_binding: !stream.binding, %keys_binding: !stream.binding, %values_binding: !stream.binding,
+    // A workgroup takes 32 tokens of one head, since neighbouring keys share cache lines.
+    func.func @{{ name }}(%pages_binding: !stream.binding, %keys_binding: !stream.binding, %values_binding: !stream.binding,
         %sequences_binding: !stream.binding, %positions_binding: !stream.binding, %tables_binding: !stream.binding,
-        %T: index, %depth: index, %V: index, %bits: index, %layers: index, %blocks: index, %kv_heads: index, %page_size: index,
+        {{ head.parameters ~ "," if finishes }}
+        %T: index, %D: index, %V: index, %depth: index, %bits: index, %layers: index, %blocks: index, %kv_heads: index, %page_size: index,
         %B: index, %M: index, %layer: index, %are_codes: i1) {
       {{ paging.limits() }}
       {{ paging.bind_flat_pages() }}
-      {{ t.bind("keys", "memref<?x?x?xf32>", "%T, %kv_heads, %depth") }}
+      {{ t.bind("keys", "memref<?x?x?xf32>", "%T, %kv_heads, %D") }}
       {{ t.bind("values", "memref<?x?x?xf32>", "%T, %kv_heads, %V") }}
       {{ paging.bind_batch("%T") }}
+      {{ head.bind() if finishes }}
+      %stored_values = arith.select %has_values, %V, %c0 : index
       %kv_head = stream.dispatch.workgroup.id[0] : index
       %chunk = stream.dispatch.workgroup.id[1] : index
-      %first_token = arith.muli %chunk, %c64 : index
-      %chunk_end = arith.addi %first_token, %c64 : index
-      %end = arith.minui %chunk_end, %T : index
+      {{ t.share_of("%first_token", "%end", "%chunk", "%c32", "%T") }}
       scf.for %token = %first_token to %end step %c1 {
         {{ paging.find_token() }}
         %place = arith.remui %position, %c64 : index
         %block_id = memref.load %tables[%sequence, %page] : memref<?x?xi64>
         {{ m.clamped("%block", "%block_id", "%last_block") }}
         {{ paging.page_start() }}
-{% for side, size, stride in [("key", "%depth", "%depth"), ("value", "%V", "%width")] %}
+{% if finishes %}
+        {{ head.fetch("%keys", "%kv_head", "%D", "%c0") }}
+        {{ head.fetch("%values", "%kv_head", "%V", "%D") if name == "store_latents" }}
+        {{ head.normalize_and_rotate("%depth") }}
+{% endif %}
+{% for side, size, stride in [("key", "%depth", "%depth"), ("value", "%stored_values", "%width")] %}
+{% set source = "%head_row[@] : " ~ head.buffer if finishes and side == "key" else "%" ~ side ~ "s[%token, %kv_head, @] : memref<?x?x?xf32>" %}
         %{{ side }}_groups = arith.divui {{ size }}, %c32 : index
         scf.index_switch %bits
 {% for bits in [8, 4] %}
         case {{ bits }} {
           scf.for %group = %c0 to %{{ side }}_groups step %c1 {
-            {{ quantize_group(side, "%" ~ side ~ "_groups", bits) }}
+            {{ quantize_group(source, side, "%" ~ side ~ "_groups", bits) }}
           }
           scf.yield
         }
 {% endfor %}
         default {
           scf.for %channel = %c0 to {{ size }} step %c1 {
-            %single = memref.load %{{ side }}s[%token, %kv_head, %channel] : memref<?x?x?xf32>
+            %single = memref.load {{ source.replace("@", "%channel") }}
             %half = arith.truncf %single : f32 to f16
             {{ put("%half", "f16", side, "codes", "%channel", stride) }}
           }
@@ -114,16 +126,21 @@ stream.executable private @storing {
 }
 
 // Values that %are_codes already get a scale of 1. Reading the old cache afterwards would silently copy all of it.
-util.func private @store(%pages: !pages, %bits: index, %keys: !heads, %values: !heads, %layer: index, {{ paging.batch_arguments }},
-    %are_codes: i1) -> !pages {
-  {{ m.indices(64) }}
+util.func private @{{ name }}(%pages: !pages, %bits: index, %keys: !heads, %values: !heads, %layer: index, {{ paging.batch_arguments }},
+    %are_codes: i1{{ ", " ~ head.arguments if finishes }}) -> !pages {
+  {{ m.indices(0, 32) }}
   {{ paging.sizes() }}
-  {{ m.sizes("%keys", "!heads", "T H depth") }}
+  {{ m.sizes("%keys", "!heads", "T H D") }}
   {{ m.sizes("%values", "!heads", "value_tokens value_heads V") }}
-  %chunks = arith.ceildivui %T, %c64 : index
-  %updated = flow.dispatch @storing::@store[%kv_heads, %chunks](%pages, %keys, %values, {{ paging.batch }},
-      %T, %depth, %V, %bits, %layers, %blocks, %kv_heads, %page_size, %B, %M, %layer, %are_codes)
-      : ({{ paging.sized_pages }}, !heads{%T, %H, %depth}, !heads{%value_tokens, %value_heads, %V}, {{ paging.sized_batch }},
-         {{ (["index"] * 11) | join(", ") }}, i1) -> %pages{%layers, %blocks, %kv_heads, %page_size}
+  {{ head.sizes() if finishes }}
+  %depth = arith.addi %D, {{ "%V" if name == "store_latents" else "%c0" }} : index
+  %chunks = arith.ceildivui %T, %c32 : index
+  %updated = flow.dispatch @{{ name }}_in_pages::@{{ name }}[%kv_heads, %chunks](%pages, %keys, %values, {{ paging.batch }},
+      {{ head.operands ~ "," if finishes }}
+      %T, %D, %V, %depth, %bits, %layers, %blocks, %kv_heads, %page_size, %B, %M, %layer, %are_codes)
+      : ({{ paging.sized_pages }}, !heads{%T, %H, %D}, !heads{%value_tokens, %value_heads, %V}, {{ paging.sized_batch }},
+         {{ head.operand_types ~ "," if finishes }}
+         {{ (["index"] * 12) | join(", ") }}, i1) -> %pages{%layers, %blocks, %kv_heads, %page_size}
   util.return %updated : !pages
 }
+{% endfor %}

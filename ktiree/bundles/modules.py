@@ -22,7 +22,8 @@ from ktiree.threads import thread_pool
 from ktiree.version import __version__
 
 # Counts the changes to what an argument of a model's module means, such as the layout of the cache.
-MODULE_INTERFACE = 1
+MODULE_INTERFACE = 2
+_OLDEST_INTERFACE = 1
 
 
 class ModelModule(NamedTuple):
@@ -31,6 +32,12 @@ class ModelModule(NamedTuple):
     module: Module
     target: Target
     entry_points: EntryPoints
+    interface: int = MODULE_INTERFACE
+
+    @property
+    def is_of_first_interface(self) -> bool:
+        """It then caches latents twice, and its attention needs scratch memory in proportion to the length."""
+        return self.interface == 1
 
     def in_order(self, entry_point: str, arguments: Mapping[str, Argument]) -> list[Argument]:
         """Those of the named arguments that an entry point takes."""
@@ -105,12 +112,12 @@ def stored_module(
     manifest, remedy = bundle.manifest, _rebuilding(bundle, bundle.manifest.targets) + " --sparse" * build.sparse
     if build.name not in manifest.modules:
         raise CheckpointError(f"{bundle.folder} has no {build.name} module; {remedy}")
-    if manifest.module_interface == MODULE_INTERFACE:
+    if _OLDEST_INTERFACE <= manifest.module_interface <= MODULE_INTERFACE:
         execution.workers.start()  # So that a closed runtime is not taken for a bad module.
         with contextlib.suppress(Error):
             module = Module(bundle.folder / manifest.modules[build.name], parameters)
             execution.workers.load(module)
-            return ModelModule(module, build.target, manifest.entry_points[build.name])
+            return ModelModule(module, build.target, manifest.entry_points[build.name], manifest.module_interface)
     raise CheckpointError(
         f"the {build.name} module of {bundle.folder} was built by ktiree {manifest.built_by['ktiree']} with IREE "
         f"{manifest.built_by['iree']}, and ktiree {__version__} with IREE {toolchain.iree_version()} cannot run it; "

@@ -8,7 +8,7 @@ from typing import Any
 import jinja2
 
 from ktiree.files import KERNEL_SOURCES, content_hash
-from ktiree.layouts import LAYOUTS, SEGMENT_BLOCKS, Layout
+from ktiree.layouts import LAYOUTS, Layout
 from ktiree.targets import Target
 
 # The 32-bit words that a group of 32 activations takes in each encoding. Their number tells kernels which it is.
@@ -25,7 +25,7 @@ def render(module: str, target: Target, layouts: Collection[Layout] = LAYOUTS.va
 def sources_hash() -> str:
     """Changes with everything that `render` reads, and is much quicker."""
     sources = [*sorted(KERNEL_SOURCES.rglob("*.mlir")), KERNEL_SOURCES / "layouts.toml", Path(__file__)]
-    return content_hash(str(SEGMENT_BLOCKS), *(path.read_bytes() for path in sources))
+    return content_hash(*(path.read_bytes() for path in sources))
 
 
 def encoded_words(layout: Layout, target: Target) -> int:
@@ -58,6 +58,6 @@ def _environment(target: Target, layouts: tuple[Layout, ...]) -> jinja2.Environm
         block_start_string="{% ",
         keep_trailing_newline=True,
     )
-    environment.globals.update(loops=loops, layouts=layouts, target=target, segment_blocks=SEGMENT_BLOCKS)
+    environment.globals.update(loops=loops, layouts=layouts, target=target)
     environment.globals.update(encoded_words=encoded_words, int8_words=INT8_WORDS, bf16_words=BF16_WORDS)
     return environment

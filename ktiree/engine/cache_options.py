@@ -7,10 +7,10 @@ from ktiree.errors import ArgumentError, Error
 from ktiree.kvcache.block_tables import blocks_for
 from ktiree.kvcache.group import CacheGroup
 from ktiree.kvcache.manager import Allocation, CacheManager
-from ktiree.kvcache.pages import PageFormat
 from ktiree.kvcache.sparse import Sparse
 from ktiree.layouts import BLOCK_TOKENS
 from ktiree.modeling.spec import ModelSpec
+from ktiree.modeling.step import page_format
 from ktiree.runtime.buffers import ReservationError
 from ktiree.runtime.topology import available_memory
 
@@ -37,7 +37,7 @@ class CacheOptions:
             if len(model.cache_groups) > 1:
                 raise ArgumentError("this model's layers cache different shapes, so its cache cannot be shared")
         for shape in model.cache_groups:
-            PageFormat(self.dtype, shape.key_dim, shape.value_dim)
+            page_format(shape, self.dtype)
         tokens = None if self.tokens is None else arguments.integer("cache_tokens", self.tokens, 1)
         if self.context is None:
             context = min(model.max_positions, tokens or model.max_positions)
@@ -49,19 +49,21 @@ class CacheOptions:
 
     def bytes_per_token(self, model: ModelSpec) -> int:
         words = sum(
-            len(layers) * shape.kv_heads * PageFormat(self.dtype, shape.key_dim, shape.value_dim).size
+            len(layers) * shape.kv_heads * page_format(shape, self.dtype).size
             for shape, layers in model.cache_groups.items()
         )
         return 2 * words // BLOCK_TOKENS
 
-    def new_cache(self, model: ModelSpec) -> tuple[CacheManager[CacheGroup], Allocation | None]:
+    def new_cache(
+        self, model: ModelSpec, *, repeats_latents: bool
+    ) -> tuple[CacheManager[CacheGroup], Allocation | None]:
         """The cache and, if it is shared, the hold on the other process's blocks."""
         _, tokens = self.sizes(model)
         if self.shared is not None:
             tokens = 2 * BLOCK_TOKENS * blocks_for(tokens)
         groups = []
         for shape, layers in model.cache_groups.items():
-            format = PageFormat(self.dtype, shape.key_dim, shape.value_dim)
+            format = page_format(shape, self.dtype, repeats_latents=repeats_latents)
             try:
                 groups.append(CacheGroup(len(layers), shape.kv_heads, shape.query_heads, format, tokens, self.shared))
             except ReservationError as error:

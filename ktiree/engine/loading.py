@@ -113,7 +113,7 @@ def load_model(
             bundle.release()
             report(weights_bytes * len(experts) / len(routed), weights_bytes)
 
-    cache, foreign = cache_options.new_cache(model)
+    cache, foreign = cache_options.new_cache(model, repeats_latents=compiled.is_of_first_interface)
     mapped_bytes = 0 if len(execution.shards) > 1 and staged else weights_bytes
     runner = ModelRunner(bundle.contents, compiled, experts, execution, cache, sparse)
     engine = Engine(runner, context, cache_options.retained_tokens(cache, mapped_bytes))

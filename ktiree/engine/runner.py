@@ -16,7 +16,7 @@ from ktiree.kvcache.sparse import Sparse, tail_page
 from ktiree.layouts import BLOCK_TOKENS
 from ktiree.modeling.contents import Contents
 from ktiree.modeling.spec import ModelSpec
-from ktiree.modeling.step import default_page_shapes, group_argument
+from ktiree.modeling.step import group_argument
 from ktiree.ops.gated import PartialSums
 from ktiree.ops.packed_batch import PackedBatch
 from ktiree.runtime.buffers import Array, Buffer, Staging, empty
@@ -117,7 +117,7 @@ class ModelRunner:
         self._tokens, self._picks = Staging(np.int64), Staging(np.int64)
         self._logits = Buffer(empty((1, self.model.vocabulary), np.float32))
         self._only_row = [[Buffer(self._logits.array[0])]]
-        is_default_cache = [group.pages.array.shape for group in cache.groups] == default_page_shapes(self.model)
+        is_default_cache = cache.groups[0].capacity == blocks_for(self.model.max_positions)
         can_decode = is_default_cache and cache.groups[0].format.dtype == "f16" and "decode" in compiled.entry_points
         self._one_token = _OneToken(cache.groups, self._logits) if can_decode else None
 
@@ -131,7 +131,10 @@ class ModelRunner:
 
     def most_tokens(self, length: int) -> int:
         """For a step whose longest sequence will have this length."""
-        return min(group.chunk(self.target, length, _CHUNK_TOKENS) for group in self.cache.groups)
+        is_old = self.compiled.is_of_first_interface
+        return min(
+            group.chunk(self.target, length, _CHUNK_TOKENS, keeps_segments=is_old) for group in self.cache.groups
+        )
 
     def run(self, segments: Sequence[Segment]) -> list[list[Buffer]]:
         """One step. The rows of logits that each segment needs are valid until the next."""

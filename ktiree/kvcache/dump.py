@@ -61,7 +61,7 @@ def save(path: object, manager: CacheManager[CacheGroup], sequence: Saved, model
                     pages, *importance = held = [array.copy() for array in held]
                     for part in [*cache.format.parts(pages), *importance]:
                         part[:, count:] = 0
-                for array in held:
+                for array in [cache.format.with_values(held[0]), *held[1:]]:
                     file.write(array.data)
                     checksum = zlib.crc32(array.data, checksum)
             file.write(checksum.to_bytes(4, "little"))
@@ -89,10 +89,13 @@ def load(
             cache.forget(EVERY_LAYER, allocation.tables[0], 0, max(sequence.lengths))
             cache.tracks_importance |= sequence.tracks_importance
             checksum = 0
+            stored = cache.format.with_values(np.zeros((cache.kv_heads, cache.format.size), np.uint16))
             for layer, block, _ in _blocks(sequence):
-                for array in _arrays(cache, sequence, layer, block):
+                pages, *importance = _arrays(cache, sequence, layer, block)
+                for array in [stored, *importance]:
                     file.readinto(data := array.reshape(-1).view(np.uint8).data)
                     checksum = zlib.crc32(data, checksum)
+                pages[...] = stored[:, : cache.format.size]
             if file.read(5) != checksum.to_bytes(4, "little"):
                 raise _damaged(file_path)
         return sequence
@@ -155,7 +158,8 @@ def _blocks(sequence: Saved) -> Iterator[tuple[int, int, int]]:
 
 def _shape(cache: CacheGroup, is_sparse: bool) -> dict[str, Any]:
     """Only importance and selections depend on the query heads."""
-    sizes = {"layers": cache.layers, "kv_heads": cache.kv_heads, **vars(cache.format)}
+    sizes = {"layers": cache.layers, "kv_heads": cache.kv_heads}
+    sizes |= {name: getattr(cache.format, name) for name in ("dtype", "key_dim", "value_dim")}
     return sizes | {"query_heads": cache.query_heads} if is_sparse else sizes
 
 

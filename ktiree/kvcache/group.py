@@ -9,12 +9,13 @@ from numpy.typing import DTypeLike
 from ktiree.ipc.shared_memory import SharedArray
 from ktiree.kvcache.block_tables import Table, blocks_for, new_table
 from ktiree.kvcache.pages import PageFormat
-from ktiree.layouts import BLOCK_TOKENS, SEGMENT_BLOCKS
+from ktiree.layouts import BLOCK_TOKENS
 from ktiree.runtime.buffers import Array, Buffer, Staging, advise, reserve
 from ktiree.targets import Target
 
 EVERY_LAYER = slice(None)
-_MOST_TEMPORARIES = 2**25  # Floats in one call of attention.
+_MOST_TEMPORARIES = 2**26  # Floats in one call of attention.
+_OLD_SEGMENT_TOKENS = 2048
 _SMALL_PAGES = 2**23  # The bytes of a layer that short sequences use. Huge pages would cost each of them 2 MiB.
 
 
@@ -110,10 +111,13 @@ class CacheGroup:
         reached = tables[:, : max(1, blocks_for(int(positions.max()) + 1))]
         return self._sequences.holding(sequences), self._positions.holding(positions), self._tables.holding(reached)
 
-    def chunk(self, target: Target, length: int, most: int) -> int:
-        """How many tokens to attend in one call. It holds each segment's sums or, on the generic target, all scores."""
-        segments = -(-blocks_for(length) // SEGMENT_BLOCKS)
-        per_query = segments * self.format.value_width if target.tuned else 2 * length
+    def chunk(self, target: Target, length: int, most: int, *, keeps_segments: bool = False) -> int:
+        """How many tokens to attend in one call, so that its temporaries stay small.
+
+        Those are two sums for each query or, on the generic target, all scores. Older modules keep every segment's sum.
+        """
+        sums = 2 * -(-length // _OLD_SEGMENT_TOKENS) if keeps_segments else 2
+        per_query = sums * self.format.value_width if target.tuned else 4 * length
         return max(1, min(most, _MOST_TEMPORARIES // (self.query_heads * max(1, per_query))))
 
     def _by_block(self, shape: Sequence[int], dtype: DTypeLike) -> Buffer:

@@ -1,5 +1,6 @@
 """The bytes of a page: the keys and values of one head for a block of tokens. docs/cache.md draws one."""
 
+import dataclasses
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,6 +21,7 @@ class PageFormat:
     dtype: str
     key_dim: int
     value_dim: int
+    values_in_keys: bool = False  # They are the keys' first channels, and take no room of their own.
 
     def __post_init__(self) -> None:
         sizes = self.key_dim, self.value_dim
@@ -62,7 +64,20 @@ class PageFormat:
             part.swapaxes(1, 2).reshape(len(pages) * BLOCK_TOKENS, pages.shape[1], part.shape[3])
             for part in self.parts(pages)
         ]
-        return self._dequantized(*parts[:2]), self._dequantized(*parts[2:])[..., : self.value_dim]
+        keys = self._dequantized(*parts[:2])
+        return keys, (keys if self.values_in_keys else self._dequantized(*parts[2:]))[..., : self.value_dim]
+
+    def with_values(self, pages: Array) -> Array:
+        """Pages [..., size] as they are if they have values, and otherwise with a copy of those appended."""
+        if not self.values_in_keys:
+            return pages
+        whole = dataclasses.replace(self, values_in_keys=False)
+        copy = np.zeros((*pages.shape[:-1], whole.size), np.uint16)
+        copy[..., : self.size] = pages
+        parts = whole.parts(copy)
+        for keys, values in zip(parts[:2], parts[2:], strict=True):
+            values[...] = keys[..., : values.shape[-1]]
+        return copy
 
     def _dequantized(self, codes: Array, scales: Array) -> Array:
         if self.bits == 16:
@@ -77,4 +92,5 @@ class PageFormat:
     @property
     def _part_sizes(self) -> list[int]:
         per_channel = BLOCK_TOKENS * self.bits // 16, 0 if self.bits == 16 else BLOCK_TOKENS // _GROUP
-        return [channels * size for channels in (self.key_dim, self.value_width) for size in per_channel]
+        sides = self.key_dim, 0 if self.values_in_keys else self.value_width
+        return [channels * size for channels in sides for size in per_channel]

@@ -9,11 +9,15 @@ from typing import NamedTuple
 from ktiree.compiler import templates
 from ktiree.layouts import PADDING
 from ktiree.modeling.builder import Builder, Operand
+from ktiree.modeling.config import MOST_EXPERTS
 from ktiree.modeling.contents import Contents
 from ktiree.modeling.mlir import Encoded, Value, tensor
-from ktiree.modeling.spec import RmsNorm
+from ktiree.modeling.spec import RmsNorm, SigmoidRouter, SoftmaxRouter
 from ktiree.targets import Target
-from ktiree.weights.packing import Packing
+from ktiree.weights.packing import Packing, padded
+
+_WIDEST_FUSED_HEAD = 2048  # The buffer of `tiled/head_macros.mlir`.
+_ROUTER_WORKGROUPS = 64
 
 
 class Routes(NamedTuple):
@@ -21,6 +25,25 @@ class Routes(NamedTuple):
 
     ids: Value
     weights: Value
+    single_runs: Sequence[Value] = ()  # Their order and runs, which hold if there is only one token.
+
+
+class Update(NamedTuple):
+    """What is still to be added to the residual stream, times `multiplier`."""
+
+    multiplier: float = 1.0
+    dense: Value | None = None
+    routed: tuple[Value, Routes] | None = None  # The result of each slot.
+    parts: Value | None = None  # The shards' partial sums, instead of all else.
+
+
+class Heads(NamedTuple):
+    """Values [tokens, heads, channels] whose norm and RoPE are still to be applied."""
+
+    values: Value
+    channels: int
+    norm: tuple[Value, float] | None  # Its weight and epsilon.
+    angles: Sequence[Value]  # Cosines and sines, or nothing.
 
 
 class ModelBuilder(Builder):
@@ -28,7 +51,6 @@ class ModelBuilder(Builder):
 
     def __init__(self, contents: Contents, target: Target, *, sparse: bool) -> None:
         self.target, self._contents, self._prefix = target, contents, ""
-        self._fuses_norms = target.tuned and contents.model.hidden % PADDING == 0
         # A fused norm encodes its result once, in the form that most weights take.
         self._usual_words = templates.encoded_words(contents.packings["layers.0.output"].layout, target)
         kernels = templates.render(
@@ -57,81 +79,196 @@ class ModelBuilder(Builder):
         hidden = self._contents.model.hidden
         return self.with_shape(self.apply("embed", tokens, codes, scales, hidden, multiplier), *tokens.shape, hidden)
 
-    def add(self, residual: Value, update: Value, multiplier: float) -> Value:
-        return self.convert(self.apply("add_residual", residual, update, multiplier), residual.type)
+    def add(self, x: Value, update: Update) -> Value:
+        terms = [update.dense] if update.dense else []
+        if update.routed:
+            slots, routes = update.routed
+            terms.append(self.apply("sum_routes", slots, routes.ids, routes.weights, MOST_EXPERTS))
+        if update.parts:
+            terms.append(self.apply("merge", update.parts, self.size(x, 0), self._contents.model.hidden))
+        for term in terms:
+            x = self.convert(self.apply("add_residual", x, term, update.multiplier), x.type)
+        return x
 
     def rms_norm(self, x: Value, role: str, norm: RmsNorm) -> Value:
-        return self.apply("rms_norm", x, self.vector(role), norm.epsilon)
+        return self.add_and_norm(x, Update(), role, norm)[1]
 
-    def residual_norm(self, x: Value, role: str, norm: RmsNorm) -> Value:
-        """`rms_norm` of the residual stream. Where it can, it also encodes the result for the matmuls that follow."""
-        if not self._fuses_norms:
-            return self.rms_norm(x, role, norm)
-        _, normed, encoded = self.call("normalize", x, self.vector(role), norm.epsilon, self._usual_words)
-        return dataclasses.replace(normed, encoded=Encoded(encoded, self._usual_words))
+    def add_and_norm(self, x: Value, update: Update, role: str, norm: RmsNorm) -> tuple[Value, Value]:
+        """The sum and its norm. Where it can, that is one dispatch, which also encodes the norm for matmuls."""
+        weight, size = self.vector(role), self._contents.vectors[self._prefix + role]
+        if not (self.target.tuned and size % PADDING == 0):
+            x = self.add(x, update)
+            return x, self.with_shape(self.apply("rms_norm", x, weight, norm.epsilon), None, size)
+        kernel, operands = "normalize", list[Operand]()
+        if update.dense:
+            kernel, operands = "add_and_normalize", [update.dense]
+        if update.routed:
+            kernel = "add_both_and_normalize" if update.dense else "add_routes_and_normalize"
+            operands += [update.routed[0], update.routed[1].weights]
+        if update.parts:
+            kernel, operands = "add_parts_and_normalize", [update.parts]
+        added = [update.multiplier, *operands] if operands else []
+        total, normed, encoded = self.call(kernel, x, *added, weight, norm.epsilon, self._usual_words)
+        normed = dataclasses.replace(self.with_shape(normed, None, size), encoded=Encoded(encoded, self._usual_words))
+        return self.convert(total, x.type) if added else x, normed
 
-    def add_and_norm(self, x: Value, update: Value, multiplier: float, role: str, norm: RmsNorm) -> tuple[Value, Value]:
-        """`add` and the `residual_norm` of its result, in one dispatch where that can be."""
-        if not self._fuses_norms:
-            x = self.add(x, update, multiplier)
-            return x, self.rms_norm(x, role, norm)
-        operands = x, update, multiplier, self.vector(role), norm.epsilon, self._usual_words
-        total, normed, encoded = self.call("add_and_normalize", *operands)
-        return self.convert(total, x.type), dataclasses.replace(normed, encoded=Encoded(encoded, self._usual_words))
-
-    def linear(self, x: Value, role: str) -> Value:
-        """`x` times a weight, plus its bias if it has one. The matrices of a stack take equal shares of the rows."""
-        packing = self._packing(role)
-        *stack, outputs, _ = packing.shape
-        encoded = self._encoded_for(x, packing)
-        if packing.reordered:
-            x = self._reordered(x, self._single_expert(x), [role])
-        ids = self.apply("equal_shares", self.size(x, 0), stack[0]) if stack else self._single_expert(x)
-        kernel, rows = ("encoded_linear", encoded) if encoded else ("linear", x)
-        product = self.apply(kernel, rows, ids, **self._weight("w", role), N=outputs)
-        product = self.with_shape(product, None, outputs)
-        if f"{self._prefix}{role}_bias" in self._contents.vectors:
-            return self.apply("add_bias", product, self.vector(f"{role}_bias"))
-        return product
-
-    def linear_by_head(self, x: Value, role: str) -> Value:
-        """Each head of `x` times its own matrix of a stack."""
-        by_head = self.apply("swap_outer_axes", x)
-        product = self.linear(self.apply("join_outer_axes", by_head), role)
-        product = self.apply("split_outer_axis", product, self._packing(role).shape[0], self.size(x, 0))
-        return self.apply("swap_outer_axes", product)
-
-    def mlp(self, x: Value, prefix: str = "", routes: Routes | None = None) -> Value:
-        """The SwiGLU network of the roles gate, up and down after `prefix` or, given routes, the sum of its experts."""
-        gate, up, down = (prefix + role for role in ("gate", "up", "down"))
-        hidden, is_reordered = self._contents.model.hidden, self._packing(gate).reordered
-        ffn = self._weight("gate", gate) | self._weight("up", up) | self._weight("down", down)
-        ffn |= {"limit": math.inf, "reordered": int(is_reordered)}
-        ids = routes.ids if routes else self._single_expert(x)
-        if x.encoded and all(self._takes(self._packing(role), x.encoded.words) for role in (gate, up)):
-            y = self.apply("encoded_expert_outputs", x.encoded.rows, 0, hidden, ids, **ffn)
+    def linear(self, x: Value, role: str, *, reader: str | None = None) -> Value:
+        """`x` times a weight, plus its bias if it has one. The matrices of a stack take equal shares of the columns."""
+        packing, has_bias = self._packing(role), f"{self._prefix}{role}_bias" in self._contents.vectors
+        *stack, outputs, inputs = packing.shape
+        parts = math.prod(stack)
+        if not self._is_tiled(packing):
+            product = self._linear_by_head(x, role) if stack else self._whole_linear(x, role)
         else:
-            rows = self._reordered(x, ids, [gate, up]) if is_reordered else x
-            y = self.apply("expert_outputs", rows, ids, **ffn)
-        if routes:
-            y = self.apply("sum_routes", y, *routes, self._packing(gate).shape[0])
+            operands = self._encoded_for(x, packing), *self._weight("w", role).values(), parts, inputs, outputs
+            if not has_bias and outputs % PADDING == 0 and (words := self.words_for(reader)):
+                return only_encoded(self.apply("multiply_and_encode", *operands, words), words)
+            product = self.apply("multiply", *operands)
+        if has_bias:
+            product = self.apply("add_bias", product, self.vector(f"{role}_bias"))
+        return self.with_shape(product, None, parts * outputs)
+
+    def linear_then(self, x: Value, role: str, tail: Heads) -> Value:
+        """Heads that hold the product with their own matrix of a stack, and then their channels of `tail`."""
+        packing = self._packing(role)
+        count, outputs, inputs = packing.shape
+        if not (self._is_tiled(packing) and self.can_fuse(tail)):
+            products = self.heads(self.linear(x, role), count).values
+            return self.apply("join_channels", products, self.finished(tail))
+        pitch = outputs + tail.channels
+        rows = self.apply(
+            "multiply", self._encoded_for(x, packing), *self._weight("w", role).values(), count, inputs, pitch
+        )
+        return self.apply(
+            "rotate_into", self.apply("split_heads", rows, count, pitch), tail.values, **self.finishing(tail)
+        )
+
+    def mlp(self, x: Value, prefix: str = "") -> Value:
+        """The SwiGLU network of the roles gate, up and down after `prefix`."""
+        hidden, ffn = self._contents.model.hidden, self._ffn(prefix)
+        if encoded := self._encoded_for_ffn(x, prefix):
+            y = self.apply("encoded_mlp", encoded, 0, hidden, **ffn)
+        else:
+            rows = self._reordered(x, self._single_expert(x), [f"{prefix}gate", f"{prefix}up"])
+            y = self.apply("mlp", rows, **ffn)
         return self.with_shape(y, None, hidden)
 
-    def split_heads(self, x: Value, heads: int, channels: int) -> Value:
-        return self.apply("split_heads", x, heads, channels)
+    def route(self, x: Value, router: SoftmaxRouter | SigmoidRouter) -> Routes:
+        packing = self._packing("router")
+        if not self.target.tuned:
+            return self._route_in_steps(self.linear(x, "router"), router)
+        # A router has too few outputs to keep many cores busy, so its inputs are cut into slices as well.
+        experts, inputs = packing.shape
+        slice_inputs = padded(math.ceil(inputs * padded(experts) / (PADDING * _ROUTER_WORKGROUPS)))
+        slices = math.ceil(padded(inputs) / slice_inputs)
+        weight = self._weight("w", "router").values()
+        products = self.apply("multiply", self._encoded_for(x, packing), *weight, slices, slice_inputs, padded(experts))
+        operands = products, slices, experts, router.top_k, router.renormalize
+        if isinstance(router, SoftmaxRouter):
+            ids, weights, *runs = self.call("softmax_routes", *operands)
+        else:
+            steering = self.vector("route_bias"), router.groups, router.chosen_groups, router.scale
+            ids, weights, *runs = self.call("sigmoid_routes", *operands, *steering)
+        return Routes(ids, self.with_shape(weights, None, router.top_k), runs)
 
-    def head_norm(self, x: Value, role: str, norm: RmsNorm) -> Value:
-        """Normalizes each head of `x` on its own."""
-        normed = self.rms_norm(self.apply("join_outer_axes", x), role, norm)
-        return self.apply("split_outer_axis", normed, self.size(x, 0), self.size(x, 1))
+    def expert_outputs(self, x: Value, routes: Routes, *, is_one_token: bool) -> Value:
+        """Each slot's result, which is not yet weighted."""
+        hidden, ffn = self._contents.model.hidden, self._ffn("")
+        if encoded := self._encoded_for_ffn(x, ""):
+            runs = routes.single_runs
+            if not is_one_token:
+                runs = self.call("sort_routes", *runs, routes.ids, self._packing("gate").shape[0])
+            slots = self.apply("encoded_expert_outputs", encoded, 0, hidden, routes.ids, *runs, **ffn)
+        else:
+            slots = self.apply("expert_outputs", self._reordered(x, routes.ids, ["gate", "up"]), routes.ids, **ffn)
+        return self.with_shape(slots, None, hidden)
 
-    def _encoded_for(self, x: Value, packing: Packing) -> Value | None:
-        """`x` in the form that a weight's microkernel reads, if that takes no dispatch."""
+    def heads(
+        self, x: Value, count: int, *, norm: RmsNorm | None = None, norm_role: str = "", angles: Sequence[Value] = ()
+    ) -> Heads:
+        channels = (x.shape[1] or 0) // count
+        values = self.apply("split_heads", x, count, channels)
+        return Heads(values, channels, (self.vector(norm_role), norm.epsilon) if norm else None, angles)
+
+    def finished(self, heads: Heads) -> Value:
+        """The values after their norm and RoPE."""
+        x = heads.values
+        if heads.angles and self.can_fuse(heads):
+            return self.apply("rotate_into", self.apply("empty_like", x), x, **self.finishing(heads))
+        if heads.norm:
+            normed = self.apply("rms_norm", self.apply("join_outer_axes", x), *heads.norm)
+            x = self.apply("split_outer_axis", normed, self.size(x, 0), self.size(x, 1))
+        return self.apply("rope", x, *heads.angles) if heads.angles else x
+
+    def can_fuse(self, *parts: Heads) -> bool:
+        """Whether a hand-tiled dispatch can finish heads that consist of these parts."""
+        fits = sum(part.channels for part in parts) <= _WIDEST_FUSED_HEAD
+        return self.target.tuned and fits and all(part.channels % 16 == 0 for part in parts)
+
+    def finishing(self, heads: Heads, rotated: Heads | None = None) -> dict[str, Operand]:
+        """The operands by which such a dispatch applies the norm of `heads`, and the RoPE of those or of `rotated`."""
+        weight, epsilon = heads.norm or (self.vector("attention_norm"), 1.0)
+        cosines, sines = (rotated or heads).angles
+        norm: dict[str, Operand] = {"norm_weight": weight, "norm_size": heads.channels if heads.norm else 0}
+        return norm | {"epsilon": epsilon, "cosines": cosines, "sines": sines}
+
+    def words_for(self, reader: str | None) -> int | None:
+        """The encoding in which a weight can be given rows of whole groups, with no other form beside it."""
+        if reader is None or not self._is_tiled(packing := self._packing(reader)):
+            return None
+        return templates.encoded_words(packing.layout, self.target)
+
+    def pick_rows(self, x: Value, picks: Value) -> Value:
+        if x.encoded and x.type == x.encoded.rows.type:
+            return only_encoded(self.apply("pick_encoded_rows", x, picks), x.encoded.words)
+        return self.with_shape(self.apply("pick_rows", x, picks), None, x.shape[1])
+
+    def _route_in_steps(self, logits: Value, router: SoftmaxRouter | SigmoidRouter) -> Routes:
+        if isinstance(router, SoftmaxRouter):
+            ids, weights = self.call("top_k", logits, router.top_k, router.renormalize)
+            return Routes(ids, weights)
+        scores, steered = self.call("sigmoid_scores", logits, self.vector("route_bias"))
+        if router.chosen_groups < router.groups:
+            steered = self.apply("keep_best_groups", steered, router.groups, router.chosen_groups)
+        ids, weights = self.call("pick", steered, scores, router.top_k)
+        return Routes(ids, self.apply("scale_routes", weights, router.renormalize, router.scale))
+
+    def _is_tiled(self, packing: Packing) -> bool:
+        """Whether `multiply` can take the weight. The matrices of a stack must begin and end at whole groups."""
+        *stack, outputs, inputs = packing.shape
+        return self.target.tuned and not packing.reordered and not (stack and (outputs % PADDING or inputs % PADDING))
+
+    def _whole_linear(self, x: Value, role: str) -> Value:
+        rows = self._reordered(x, self._single_expert(x), [role])
+        return self.apply("dense_linear", rows, **self._weight("w", role), N=self._packing(role).shape[0])
+
+    def _linear_by_head(self, x: Value, role: str) -> Value:
+        """As a routed matmul, with a head for each expert."""
+        count, outputs, inputs = self._packing(role).shape
+        rows = self.apply("join_outer_axes", self.apply("swap_outer_axes", self.apply("split_heads", x, count, inputs)))
+        ids = self.apply("equal_shares", self.size(rows, 0), count)
+        product = self.with_shape(self.apply("linear", rows, ids, **self._weight("w", role), N=outputs), None, outputs)
+        product = self.apply("split_outer_axis", product, count, self.size(x, 0))
+        return self.apply("join_heads", self.apply("swap_outer_axes", product))
+
+    def _ffn(self, prefix: str) -> dict[str, Operand]:
+        operands: dict[str, Operand] = {"limit": math.inf, "reordered": int(self._packing(f"{prefix}gate").reordered)}
+        for role in ("gate", "up", "down"):
+            operands |= self._weight(role, prefix + role)
+        return operands
+
+    def _encoded_for_ffn(self, x: Value, prefix: str) -> Value | None:
+        if x.encoded and all(self._takes(self._packing(prefix + role), x.encoded.words) for role in ("gate", "up")):
+            return x.encoded.rows
+        return None
+
+    def _encoded_for(self, x: Value, packing: Packing) -> Value:
+        """`x` in the form that a weight's microkernel reads."""
         if x.encoded and self._takes(packing, x.encoded.words):
             return x.encoded.rows
-        if x.encoded and self._takes(packing, templates.F32_WORDS):  # Such rows are whole groups, so need no padding.
-            return self.apply("as_encoded", x, self._contents.model.hidden)
-        return None
+        if (columns := x.shape[1]) and columns % PADDING == 0 and self._takes(packing, templates.F32_WORDS):
+            return self.apply("as_encoded", x, columns)
+        return self.call("encode", x, 0, packing.layout.id, packing.layout.id)[0]
 
     def _takes(self, packing: Packing, words: int) -> bool:
         return not packing.reordered and templates.encoded_words(packing.layout, self.target) == words
@@ -141,6 +278,8 @@ class ModelBuilder(Builder):
 
     def _reordered(self, x: Value, ids: Value, roles: Sequence[str]) -> Value:
         """For act-order weights: a copy of `x` for each, with the channels in its order."""
+        if not self._packing(roles[0]).reordered:
+            return x
         orders = [self._array(role, "columns") for role in roles]
         return self.apply("reorder", x, ids, orders[0], orders[-1], len(orders))
 
@@ -155,3 +294,8 @@ class ModelBuilder(Builder):
 
     def _packing(self, role: str) -> Packing:
         return self._contents.packings[self._prefix + role]
+
+
+def only_encoded(rows: Value, words: int) -> Value:
+    """A result that exists in no other form, and so can only go to the weight that it was made for."""
+    return dataclasses.replace(rows, encoded=Encoded(rows, words))

@@ -16,6 +16,7 @@ class CacheShape(NamedTuple):
     kv_heads: int
     key_dim: int
     value_dim: int
+    values_in_keys: bool = False  # They are the keys' first channels.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,7 +69,7 @@ class LatentAttention:
 
     @property
     def cache_shape(self) -> CacheShape:
-        return CacheShape(self.query_heads, 1, self.latent_rank + self.rope.channels, self.latent_rank)
+        return CacheShape(self.query_heads, 1, self.latent_rank + self.rope.channels, self.latent_rank, True)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -104,9 +104,10 @@ def test_what_it_holds(original):
     ]
 
     (index := iree.runtime.ParameterIndex()).load(str(original / "weights.irpa"))
-    assert {name: bytes(entry.file_view) for name, entry in index.items()} == {
-        name: entry.tobytes() for name, entry in Bundle(original).entries.items()
-    }
+    listed = {name: bytes(entry.file_view) for name, entry in index.items()}
+    whole = listed.pop("weights")
+    assert listed == {name: entry.tobytes() for name, entry in Bundle(original).entries.items()}
+    assert all(entry in whole for entry in listed.values())
 
 
 def test_a_layer_is_mapped_from_it(bundle, tiny_granite):
@@ -191,7 +192,9 @@ def test_a_module_that_this_version_refuses(bundle, module, cause, tmp_path, mon
     )
     assert old in data
     module.write_bytes(data.replace(old, new))
-    rewrite_manifest(bundle, built_by={"ktiree": "0.0.1", "iree": "3.11.0"}, module_interface=int(cause != "interface"))
+    rewrite_manifest(
+        bundle, built_by={"ktiree": "0.0.1", "iree": "3.11.0"}, module_interface=0 if cause == "interface" else 2
+    )
     with pytest.warns(UserWarning, match="rebuilt"):
         assert_same_bits(ktiree.load(bundle).logits(TOKENS[:9]), expected)
     monkeypatch.setenv("KTIREE_CACHE", str(tmp_path / "empty"))

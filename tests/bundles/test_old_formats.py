@@ -74,6 +74,6 @@ def test_a_checkpoints_saved_prompt(tmp_path, tiny_granite):
 
 
 def test_a_module_of_format_1_that_is_refused_is_rebuilt(tmp_path, monkeypatch):
-    monkeypatch.setattr("ktiree.bundles.modules.MODULE_INTERFACE", 0)
+    monkeypatch.setattr("ktiree.bundles.modules._OLDEST_INTERFACE", 99)
     with pytest.warns(UserWarning, match="rebuilt"):
         assert_is_the_model(ktiree.load(runnable(DATA / "bundle_v1", tmp_path)))

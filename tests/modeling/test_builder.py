@@ -66,4 +66,4 @@ def test_more_equal_layers_add_no_code(tmp_path, staged):
         assert (len(stored["layer_kinds"]), stored["layers"]) == (2, [0] + [1] * (layers - 1))
         return re.findall(r"util\.func private @block_\d+", emit_program(contents, Build(TARGETS[0], staged)).mlir)
 
-    assert 2 <= len(functions(3)) == len(functions(7))
+    assert 2 <= len(functions(4)) == len(functions(8))

@@ -19,6 +19,7 @@ from tiny_models import TOKENS
 import ktiree
 from ktiree.checkpoints.family import read_config
 from ktiree.checkpoints.safetensors.vocabulary import read_vocabulary
+from ktiree.engine.cache_options import CacheOptions
 from ktiree.text.codec import TextCodec
 
 # As moonshotai/Kimi-K2-Instruct's tokenization_kimi.py gives it.
@@ -101,7 +102,9 @@ def test_the_latent_cache_is_compressed(tmp_path):
     sizes = {"num_attention_heads": 64, "kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128}
     tiny_models.CONFIGS["deepseek_v3"].save_pretrained(tmp_path)
     tiny_models.edit_json(tmp_path / "config.json", **sizes)
-    assert read_config(tmp_path)[0].spec().cache_groups == {(64, 1, 576, 512): [0, 1]}
+    model = read_config(tmp_path)[0].spec()
+    assert model.cache_groups == {(64, 1, 576, 512, True): [0, 1]}
+    assert CacheOptions().bytes_per_token(model) == 2 * 2 * 576
 
 
 def add_tiktoken_file(folder, ranks, specials):

@@ -7,6 +7,8 @@
 
 enum {
   BLOCK = 64,
+  MOST_QUERIES = 48,    // As in tiled/attention.mlir.
+  SLAB = 128,           // The channels of the keys that become values at a time.
   NARROW = 16 / LANES,  // Values are padded to a whole multiple of this many vectors.
   WIDEST = 4,
   MOST_GROUPS = 1024 / 32,  // A quantized cache has at most 1,024 channels.
@@ -191,7 +193,8 @@ INLINE void product(int bits, const int is_keys, int rows, const float* const* a
   }
 }
 
-// Turns a row's scores into weights under its new maximum, and rescales what it has summed so far.
+// Turns a row's scores into weights under its new maximum, and rescales what it has summed so far. The
+// maximum is rounded up to a whole number, so that rescaling is exact.
 INLINE void online_softmax_update(float* scores, int visible, float scale, float* maximum, float* total,
                                   float* out, int64_t width) {
   f32v* score = (f32v*)scores;
@@ -199,7 +202,7 @@ INLINE void online_softmax_update(float* scores, int visible, float scale, float
   for (int token = visible; token < BLOCK; ++token) scores[token] = -__builtin_inff();
   f32v peaks = *maximum;
   UNROLL for (int v = 0; v < BLOCK / LANES; ++v) peaks = score[v] > peaks ? score[v] : peaks;
-  const float peak = __builtin_reduce_max(peaks);
+  const float peak = __builtin_ceilf(__builtin_reduce_max(peaks));
 
   f32v sums = 0;
   UNROLL for (int v = 0; v < BLOCK / LANES; ++v) sums += score[v] = exp2_nonpositive(score[v] - peak);
@@ -243,56 +246,132 @@ INLINE void transpose_scales(const uint16_t* halves, int64_t groups, float* scal
   }
 }
 
+// Interleaves the first or the second halves of each 16 bytes, in entries of `size` bytes.
+INLINE bytes zip(const int size, const int half, bytes a, bytes b) {
+  bytes zipped;
+  UNROLL for (int i = 0; i < 4 * LANES; ++i) {
+    const int from = i / 16 * 16 + 8 * half + i % 16 / (2 * size) * size + i % size;
+    zipped[i] = i / size % 2 ? b[from] : a[from];
+  }
+  return zipped;
+}
+
+// From `count` rows of a block's keys to a row for each token, as values are stored.
+INLINE void transpose_entries(const int size, const uint8_t* keys, int64_t count, uint8_t* values) {
+  typedef int8_t Line __attribute__((ext_vector_type(16), aligned(1), may_alias));
+  const int side = 16 / size;
+  ROLLED for (int64_t first = 0; first < count; first += side) {
+    ROLLED for (int at = 0; at < BLOCK * size; at += 4 * LANES) {
+      bytes square[16], next[16];
+      UNROLL for (int i = 0; i < side; ++i) {
+        square[i] = (bytes) * (const u32v*)(keys + (first + i) * BLOCK * size + at);
+      }
+      UNROLL for (int round = 1; round < side; round *= 2) {
+        UNROLL for (int i = 0; i < side; ++i) next[i] =
+            zip(size, i % 2, square[i / 2], square[(i + side) / 2]);
+        UNROLL for (int i = 0; i < side; ++i) {
+          square[i] = next[i];
+          OPAQUE(square[i]);  // LLVM would merge the rounds into slower shuffles.
+        }
+      }
+      UNROLL for (int i = 0; i < side * LANES / 4; ++i) {
+        Line line;
+        UNROLL for (int byte = 0; byte < 16; ++byte) line[byte] = square[i % side][i / side * 16 + byte];
+        *(Line*)(values + ((at / size + i) * count + first) * size) = line;
+      }
+    }
+  }
+}
+
+static void keys_as_values(int64_t bits, const uint8_t* keys, int64_t channels, uint8_t* values) {
+  if (bits == 16) return transpose_entries(2, keys, channels, values);
+  transpose_entries(1, keys, channels * bits / 8, values);
+}
+
+// The queries of one call. The rows that fill up the last tile repeat the last one.
+typedef struct {
+  _Alignas(CACHE_LINE) float scores[MOST_QUERIES][BLOCK];
+  const float* query[MOST_QUERIES];
+  float *weights[MOST_QUERIES], *result[MOST_QUERIES];
+  int visible[MOST_QUERIES];
+  int count;
+} Queries;
+
+_Static_assert(MOST_QUERIES % ATTENTION_ROWS == 0, "the last tile must have room");
+
+// Adds the weighted values to the results from their channel `at` on.
+INLINE void add_values(int bits, const Queries* all, Side values, int64_t at, const void* ahead) {
+  ROLLED for (int first = 0; first < all->count; first += ATTENTION_ROWS) {
+    const int count = min(all->count - first, ATTENTION_ROWS), *visible = all->visible + first;
+    const float* const* weights = (const float* const*)all->weights + first;
+    float* result[ATTENTION_ROWS];
+    int visible_to_all = BLOCK;
+    UNROLL for (int r = 0; r < ATTENTION_ROWS; ++r) {
+      result[r] = all->result[first + r] + at;
+      visible_to_all = min(visible_to_all, visible[r]);
+    }
+    product(bits, 0, count, weights, values, 0, visible_to_all, result, first ? values.codes : ahead);
+    ROLLED for (int r = 0; r < count && !(Q8_IN_WORDS && bits == 8); ++r) {
+      if (visible[r] == visible_to_all) continue;
+      product(bits, 0, 1, weights + r, values, visible_to_all, visible[r], result + r, values.codes);
+    }
+  }
+}
+
 // Row r is row heads[r] of `queries` and of `out`, and sees lengths[r] tokens. The page holds those from
-// position `start` on. `scale` includes log2(e).
+// position `start` on. `scale` includes log2(e). If the page has only keys, their first channels are the
+// values.
 int ktiree_attend_block(const float* queries, int64_t queries_at, const uint16_t* page, int64_t page_at,
                         const uint16_t* next_page, int64_t next_page_at, const int32_t* heads,
                         int64_t heads_at, const int32_t* lengths, int64_t lengths_at, float* maxima,
                         int64_t maxima_at, float* totals, int64_t totals_at, float* out, int64_t out_at,
-                        int64_t rows, int64_t depth, int64_t width, int64_t bits, int64_t start,
-                        float scale) {
+                        int64_t rows, int64_t depth, int64_t width, int64_t bits, int64_t page_size,
+                        int64_t start, float scale) {
   page += page_at, next_page += next_page_at;
   const int64_t halves = BLOCK * bits / 16, values_at = depth * (halves + (bits == 16 ? 0 : BLOCK / 32));
+  const int has_values = page_size > values_at;
   _Alignas(CACHE_LINE) float key_scales[MOST_GROUPS * BLOCK], value_scales[MOST_GROUPS * BLOCK];
   if (bits < 16) {
     // The scales are stored last and needed first.
     for (int64_t at = 0; at < depth * BLOCK / 32; at += CACHE_LINE / 2)
       prefetch(next_page + depth * halves + at, 1);
+    widen_scales(page + depth * halves, min(depth / 32, MOST_GROUPS), key_scales);
+  }
+  if (bits < 16 && has_values) {
     for (int64_t at = 0; at < width * BLOCK / 32; at += CACHE_LINE / 2)
       prefetch(next_page + values_at + width * halves + at, 1);
-    widen_scales(page + depth * halves, min(depth / 32, MOST_GROUPS), key_scales);
     transpose_scales(page + values_at + width * halves, min(width / 32, MOST_GROUPS), value_scales);
   }
-  const Side keys = {(const uint8_t*)page, key_scales, BLOCK};
-  const Side values = {(const uint8_t*)(page + values_at), value_scales, width};
-  for (int64_t first = 0; first < rows; first += ATTENTION_ROWS) {
-    const int count = min(rows - first, ATTENTION_ROWS);
-    _Alignas(CACHE_LINE) float scores[ATTENTION_ROWS][BLOCK];
-    const float* query[ATTENTION_ROWS];
-    float *weights[ATTENTION_ROWS], *result[ATTENTION_ROWS];
-    int visible[ATTENTION_ROWS], visible_to_all = BLOCK;
-    ROLLED for (int r = 0; r < ATTENTION_ROWS; ++r) {
-      const int own = min(r, count - 1);
-      const int64_t head = heads[heads_at + first + own], seen = lengths[lengths_at + first + own] - start;
-      query[r] = queries + queries_at + head * depth;
-      result[r] = out + out_at + head * width;
-      weights[r] = scores[own];
-      visible[r] = seen < 0 ? 0 : min(seen, BLOCK);
-      visible_to_all = min(visible_to_all, visible[r]);
-      UNROLL for (int v = 0; v < BLOCK / LANES; ++v) store(scores[own] + v * LANES, 0);
-    }
 
-    product(bits, 1, count, query, keys, 0, depth, weights, next_page);
-    for (int r = 0; r < count; ++r) {
-      online_softmax_update(scores[r], visible[r], scale, &maxima[maxima_at + first + r],
-                            &totals[totals_at + first + r], result[r], width);
+  // All rows meet the keys before any meets the values, so that each stays in the first-level cache.
+  Queries all;
+  all.count = min(rows, MOST_QUERIES);
+  const Side keys = {(const uint8_t*)page, key_scales, BLOCK};
+  ROLLED for (int first = 0; first < all.count; first += ATTENTION_ROWS) {
+    const int count = min(all.count - first, ATTENTION_ROWS);
+    ROLLED for (int r = first; r < first + ATTENTION_ROWS; ++r) {
+      const int own = min(r, all.count - 1);
+      const int64_t head = heads[heads_at + own], seen = lengths[lengths_at + own] - start;
+      all.query[r] = queries + queries_at + head * depth;
+      all.result[r] = out + out_at + head * width;
+      all.weights[r] = all.scores[own];
+      all.visible[r] = seen < 0 ? 0 : min(seen, BLOCK);
+      UNROLL for (int v = 0; v < BLOCK / LANES; ++v) store(all.scores[own] + v * LANES, 0);
     }
-    const float* const* weighing = (const float* const*)weights;
-    product(bits, 0, count, weighing, values, 0, visible_to_all, result, next_page + values_at);
-    for (int r = 0; r < count && !(Q8_IN_WORDS && bits == 8); ++r) {
-      if (visible[r] == visible_to_all) continue;
-      product(bits, 0, 1, weighing + r, values, visible_to_all, visible[r], result + r, page);
+    product(bits, 1, count, all.query + first, keys, 0, depth, all.weights + first, first ? page : next_page);
+    ROLLED for (int r = first; r < first + count; ++r) {
+      online_softmax_update(all.scores[r], all.visible[r], scale, &maxima[maxima_at + r],
+                            &totals[totals_at + r], all.result[r], width);
     }
+  }
+  _Alignas(CACHE_LINE) uint8_t slab[BLOCK * SLAB * 2];
+  ROLLED for (int64_t at = 0; at < width; at += has_values ? width : SLAB) {
+    Side values = {(const uint8_t*)(page + values_at), value_scales, width};
+    if (!has_values) {
+      values = (Side){slab, key_scales + at / 32 * BLOCK, min(width - at, SLAB)};
+      OUTLINE keys_as_values(bits, (const uint8_t*)(page + at * halves), values.width, slab);
+    }
+    add_values(bits, &all, values, at, has_values ? (const void*)(next_page + values_at) : slab);
   }
   return 0;
 }

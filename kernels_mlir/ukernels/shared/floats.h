@@ -126,9 +126,9 @@ INLINE void stream_floats(const Layout layout, Panels both, Rows x, int64_t rows
   ROLLED for (int column = 0; column < COLUMNS; column += vectors * LANES) {
     Panels w = from_column(both, column);
     Span span;
-    for (int64_t step = 0; step < w.steps; step += span.steps) {
+    for (int64_t step = 0; step < w.depth; step += span.steps) {
       const Panels start = w;
-      const float* scales = take_span(layout, &span, &w, w.steps - step, vectors * LANES);
+      const float* scales = take_span(layout, &span, &w, w.depth - step, vectors * LANES);
       const Rows part = from_word(x, step * float_parts(layout));
       WITH_CONSTANT(n, min(rows, few_rows(layout)), FLOAT_ROWS,
                     float_tile(layout, n, vectors, start, span.steps, part, scales, 0, out + column));
@@ -143,12 +143,12 @@ INLINE void tile_floats(const Layout layout, Panels both, Rows x, int64_t rows, 
   ROLLED for (int column = 0; column < COLUMNS; column += TILE_COLUMNS) {
     Panels w = from_column(both, column);
     Span span;
-    for (int64_t step = 0; step < w.steps; step += span.steps) {
+    for (int64_t step = 0; step < w.depth; step += span.steps) {
       Panels start = w;
-      const float* scales = take_span(layout, &span, &w, w.steps - step, TILE_COLUMNS);
+      const float* scales = take_span(layout, &span, &w, w.depth - step, TILE_COLUMNS);
       if (layout.scale) start = unpack_span(&span, start, TILE_COLUMNS);
       Ahead ahead =
-          next_chunk(w, step + span.steps == w.steps, TILE_PANELS, CACHE_LINE / widening + tiles - 1, tiles);
+          next_chunk(w, step + span.steps == w.depth, TILE_PANELS, CACHE_LINE / widening + tiles - 1, tiles);
       const Rows part = from_word(x, step * float_parts(layout));
       for (int64_t tile = 0, first = 0, count; tile < tiles; ++tile, first += count) {
         count = (rows - first) / (tiles - tile);  // A short tile would have too few sums in flight.

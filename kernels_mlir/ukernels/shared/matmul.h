@@ -24,9 +24,9 @@ INLINE void multiply(const Layout layout, Panels w, Rows x, int64_t rows, float*
 
 // Passing the structs by value would copy them with wider loads than their stores, which then wait for all
 // earlier ones.
-#define DEFINE_MULTIPLY(name, ...)                                                              \
-  static void multiply_by_##name(const Panels* w, const Rows* x, int64_t rows, float* out) {    \
-    multiply(layout_##name, (Panels){w->codes, w->scales, w->steps, w->fields}, *x, rows, out); \
+#define DEFINE_MULTIPLY(name, ...)                                                                        \
+  static void multiply_by_##name(const Panels* w, const Rows* x, int64_t rows, float* out) {              \
+    multiply(layout_##name, (Panels){w->codes, w->scales, w->steps, w->fields, w->depth}, *x, rows, out); \
   }
 EACH_LAYOUT(DEFINE_MULTIPLY)
 
@@ -35,8 +35,8 @@ EACH_LAYOUT(DEFINE_MULTIPLY)
 int ktiree_matmul(const uint32_t* codes, int64_t codes_at, const uint16_t* scales, int64_t scales_at,
                   const int32_t* x, int64_t x_at, const int32_t* sources, int64_t sources_at, float* out,
                   int64_t out_at, int64_t layout, int64_t possible, int64_t steps, int64_t fields,
-                  int64_t stride, int64_t rows) {
-  const Panels w = {codes + codes_at, scales + scales_at, steps, fields};
+                  int64_t depth, int64_t stride, int64_t rows) {
+  const Panels w = {codes + codes_at, scales + scales_at, steps, fields, depth};
   const Rows input = {x + x_at, sources + sources_at, stride};
 #define CALL_MULTIPLY(name, ...)                                                \
   if (rows && possible >> layout_##name.id & 1 && layout == layout_##name.id) { \

@@ -30,6 +30,7 @@ typedef struct {
   const uint32_t* codes;   // [panel][steps][PANEL]
   const uint16_t* scales;  // [panel][fields][PANEL]
   int64_t steps, fields;
+  int64_t depth;  // The steps to multiply. Only f32 weights may have fewer than they hold.
   int64_t groups_per_scale, groups_into_scale;
 } Panels;
 
