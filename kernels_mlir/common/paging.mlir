@@ -45,10 +45,12 @@
 {% macro offsets() %}
   %value_vectors = arith.ceildivui %V, %c16 : index
   %width = arith.muli %value_vectors, %c16 : index
-  %is_f16 = arith.cmpi eq, %bits, %c16 : index
+  %is_float = arith.cmpi uge, %bits, %c16 : index
+  %is_bf16 = arith.cmpi ugt, %bits, %c16 : index  // It is given as 17.
+  %code_bits = arith.minui %bits, %c16 : index
   %is_q4 = arith.cmpi eq, %bits, %c4 : index
-  %channel_bytes = arith.muli %bits, %c8 : index
-  %channel_scale_bytes = arith.select %is_f16, %c0, %c4 : index
+  %channel_bytes = arith.muli %code_bits, %c8 : index
+  %channel_scale_bytes = arith.select %is_float, %c0, %c4 : index
   %key_codes_at = arith.constant 0 : index
   %key_scales_at = arith.muli %depth, %channel_bytes : index
   %key_scale_bytes = arith.muli %depth, %channel_scale_bytes : index

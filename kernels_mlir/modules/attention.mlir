@@ -1,6 +1,6 @@
 {% import "common/macros.mlir" as m %}
 {% import "common/paging.mlir" as paging %}
-// The operators of a paged KV cache. %bits tells its type: 16 for f16, 8 for q8_0 and 4 for q4_0.
+// The operators of a paged KV cache. %bits tells its type: 16 for f16, 17 for bf16, 8 for q8_0 and 4 for q4_0.
 {% include "common/types.mlir" %}
 {% include "common/attention.mlir" %}
 {% include "tiled/summaries.mlir" %}

@@ -21,5 +21,7 @@
 {% include "tiled/norm.mlir" %}
 {% include "tiled/heads.mlir" %}
 {% include "tiled/router.mlir" %}
+{% include "tiled/rendezvous.mlir" %}
+{% include "tiled/shards.mlir" %}
 {% endif %}
 {{ embedding.define(embedding_layout) }}

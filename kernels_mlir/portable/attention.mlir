@@ -53,11 +53,16 @@
     %centred = arith.subi %nibble, %eight : i8
     %level = arith.select %is_q4, %centred, %byte : i8
     %float_level = arith.sitofp %level : i8 to f32
-    %float_bits = arith.select %is_f16, %code, %scale_bits : i16
+    %float_bits = arith.select %is_float, %code, %scale_bits : i16
     %half = arith.bitcast %float_bits : i16 to f16
     %single = arith.extf %half : f16 to f32
     %dequantized = arith.mulf %float_level, %single : f32
-    %stored = arith.select %is_f16, %single, %dequantized : f32
+    %code_word = arith.extui %code : i16 to i32
+    %half_word = arith.constant 16 : i32
+    %upper_half = arith.shli %code_word, %half_word : i32
+    %from_bf16 = arith.bitcast %upper_half : i32 to f32
+    %float = arith.select %is_bf16, %from_bf16, %single : f32
+    %stored = arith.select %is_float, %float, %dequantized : f32
 {% endmacro %}
 
 util.func private @attend(%queries: !heads, %pages: !pages, %bits: index, %layer: index, {{ paging.batch_arguments }},
@@ -70,7 +75,7 @@ util.func private @attend(%queries: !heads, %pages: !pages, %bits: index, %layer
   {{ paging.offsets() }}
   %group = arith.divui %H, %kv_heads : index
   %last_half = arith.subi %page_size, %c1 : index
-  %entry_bytes = arith.select %is_f16, %c2, %c1 : index
+  %entry_bytes = arith.select %is_float, %c2, %c1 : index
   %value_pairs = arith.divui %width, %c2 : index
   %value_entries = arith.select %is_q4, %value_pairs, %width : index
   %value_groups = arith.divui %width, %c32 : index

@@ -10,6 +10,7 @@
 // many tiles, each workgroup folds its segments as it goes. With few, the segments are split among workgroups, and
 // `join` folds them. So prefill and decoding give the same bits.
 {% set most_queries, most_split_queries, enough_workgroups, most_split_floats = 48, 32, 128, 2 ** 27 %}
+{% set fewest_rounding_heads = 4 %}
 {# Segments have 2 pages at first. Their size doubles with the position, so that none is more than a sixteenth of a
    long sequence, up to 32 pages. #}
 {% set doublings, segments_per_doubling = 4, 16 %}
@@ -18,6 +19,7 @@
 {% set cache_page = "memref<1x1x1x1xi16, strided<[?, ?, ?, 1], offset: ?>>" %}
 {% set segment_sums = "memref<1x1x1xf32, strided<[?, ?, 1], offset: ?>>" %}
 
+{% set split_rounded = "memref<1x1x1xi32, strided<[?, ?, 1], offset: ?>>" %}
 {% set listed = "memref.load %chosen[%selection, %stream, @] : memref<?x?x?xi64>" %}
 
 {# Defines `name` as the page at place `entry` of the selection, and `name`_page as its place in the sequence. #}
@@ -102,8 +104,9 @@ stream.executable private @attention {
         %sequences_binding: !stream.binding, %positions_binding: !stream.binding, %tables_binding: !stream.binding,
         %chosen_binding: !stream.binding, %selections: index, %S: index, %C: index,
         %T: index, %H: index, %depth: index, %width: index, %bits: index, %layers: index, %blocks: index, %kv_heads: index,
-        %page_size: index, %B: index, %M: index, %layer: index, %tile: index, %segments: index, %slots: index, %kv_splits: index, %scale: f32,
-        %sums_binding: !stream.binding, %states_binding: !stream.binding, %extents_binding: !stream.binding) {
+        %page_size: index, %B: index, %M: index, %layer: index, %tile: index, %segments: index, %slots: index, %kv_splits: index,
+        %rounded_width: index, %rounded_pitch: index, %scale: f32,
+        %sums_binding: !stream.binding, %states_binding: !stream.binding, %extents_binding: !stream.binding, %rounded_binding: !stream.binding) {
       {{ paging.limits() }}
       %all_rows = arith.muli %T, %H : index
       {{ t.bind("queries", "memref<?x?xf32>", "%all_rows, %depth") }}
@@ -112,6 +115,7 @@ stream.executable private @attention {
       {{ t.bind("chosen", "memref<?x?x?xi64>", "%selections, %S, %C") }}
       {{ paging.selection_limits() }}
       {{ bind_slots() }}
+      {{ t.bind("rounded", "memref<?x?x?xi32>", "%kv_splits, %all_rows, %rounded_pitch") }}
       %zeros = arith.constant dense<0.0> : vector<16xf32>
       %lowest = arith.constant -3.0e38 : f32
       %query_rows = memref.alloca() : {{ lookup }}
@@ -121,13 +125,13 @@ stream.executable private @attention {
       %log2_e = arith.constant 1.44269504089 : f32
       %base2_scale = arith.mulf %scale, %log2_e : f32
 
-      %tile_index = stream.dispatch.workgroup.id[0] : index
-      %group_split = stream.dispatch.workgroup.id[1] : index
+      {{ t.place_in_grid("%tile_index", "%group_split", "pages", "y", in_model is defined) }}
       %head_group = arith.divui %group_split, %kv_splits : index
       %head_groups = arith.maxui %kv_heads, %S : index
       {{ m.share("%kv_head", "%head_group", "%kv_heads", "%head_groups") }}
       {{ m.share("%stream", "%head_group", "%S", "%head_groups") }}
       %first_segment = arith.remui %group_split, %kv_splits : index
+      %own_rounded = memref.subview %rounded[%first_segment, 0, 0] [1, 1, 1] [1, 1, 1] : memref<?x?x?xi32> to {{ split_rounded }}
       %is_first_split = arith.cmpi eq, %first_segment, %c0 : index
       %is_whole = arith.cmpi eq, %kv_splits, %c1 : index
       %last_slot = arith.subi %slots, %c1 : index
@@ -178,6 +182,7 @@ stream.executable private @attention {
         %entries = arith.addi %last_entry, %tail_pages : index
         {{ segment_count("%wanted", "%entries") }}
         %used = arith.minui %wanted, %segments : index
+        {{ segment_start("%opening_entry", "%first_segment") }}
         scf.for %segment = %first_segment to %used step %kv_splits {
           %slot = arith.minui %segment, %last_slot : index
           scf.for %i = %c0 to %count step %c1 {
@@ -202,12 +207,15 @@ stream.executable private @attention {
             {{ page_of("%this", "%entry") }}
             {{ page_of("%coming", "%next_entry") }}
             %start = arith.muli %this_page, %c64 : index
+            %opens = arith.cmpi eq, %entry, %opening_entry : index
+            %is_first = arith.index_castui %opens : i1 to index
             %status = iree_codegen.ukernel.generic "ktiree_attend_block"
                 ins(%queries, %this, %coming, %query_rows, %query_lengths
                     : memref<?x?xf32>, {{ cache_page }}, {{ cache_page }}, {{ lookup }}, {{ lookup }})
-                outs(%maxima, %totals, %own_sums : {{ state }}, {{ state }}, {{ segment_sums }})
-                (%count, %depth, %width, %bits, %page_size, %start, %base2_scale : index, index, index, index, index, index, f32)
-                {{ t.microkernel(8) }}
+                outs(%maxima, %totals, %own_sums, %own_rounded : {{ state }}, {{ state }}, {{ segment_sums }}, {{ split_rounded }})
+                (%rounded_width, %is_first, %count, %depth, %width, %bits, %page_size, %start, %base2_scale
+                    : index, index, index, index, index, index, index, index, f32)
+                {{ t.microkernel(9) }}
           }
           scf.for %i = %c0 to %count step %c1 {
             {{ t.load_index("%row", "%query_rows[%i]", lookup) }}
@@ -307,7 +315,7 @@ stream.executable private @joining_for_{{ name }} {
 {% endif %}
 util.func private @{{ name }}(%queries: !heads, %pages: !pages, %bits: index, %layer: index, {{ paging.batch_arguments }},
     %chosen: !chosen, %reach: index, %scale: f32, %V: index{{ ", %encoded_width: index" if encodes }}) -> ({{ "!encoded" if encodes else "!heads" }}, !rows) {
-  {{ m.indices(1, 2, 8, 16, 32, 512) }}
+  {{ m.indices(0, 1, 2, 8, 16, 17, 32, 512) }}
   {{ m.sizes("%queries", "!heads", "T H depth") }}
   {{ paging.sizes() }}
   %vectors = arith.ceildivui %V, %c16 : index
@@ -343,11 +351,30 @@ util.func private @{{ name }}(%queries: !heads, %pages: !pages, %bits: index, %l
   %whole_slots = arith.minui %segments, %c2 : index
   %slots = arith.select %is_whole, %whole_slots, %segments : index
   %group_splits = arith.muli %kv_splits, %head_groups : index
-  %sums, %states, %extents = flow.dispatch @attention::@attend[%tiles, %group_splits](%queries, %pages, {{ paging.batch }}, %chosen, %selections, %S, %C,
-      %T, %H, %depth, %width, %bits, %layers, %blocks, %kv_heads, %page_size, %B, %M, %layer, %tile, %segments, %slots, %kv_splits, %scale)
+
+  // Products in 16 bits need room for each split's rounded queries. They add about as much error as f16 has, so
+  // the operator, which promises less, keeps them for bf16. Rounding a page pays only if several heads read it.
+  %both_sizes = arith.ori %depth, %width : index
+  %odd_channels = arith.remui %both_sizes, %c32 : index
+  %has_whole_groups = arith.cmpi eq, %odd_channels, %c0 : index
+  %may_round = arith.cmpi uge, %bits, {{ "%c16" if in_model is defined else "%c17" }} : index
+  %fewest_heads = arith.constant {{ fewest_rounding_heads }} : index
+  %sharing_heads = arith.divui %H, %kv_heads : index
+  %pays = arith.cmpi uge, %sharing_heads, %fewest_heads : index
+  %can_round = arith.andi %has_whole_groups, %may_round : i1
+  %rounds = arith.andi %can_round, %pays : i1
+  %query_pairs = arith.divui %depth, %c2 : index
+  %step_lines = arith.ceildivui %depth, %c512 : index
+  %step_words = arith.muli %step_lines, %c16 : index
+  %query_words = arith.addi %query_pairs, %step_words : index
+  %rounded_width = arith.select %rounds, %query_words, %c0 : index
+  %rounded_pitch = arith.maxui %rounded_width, %c1 : index
+  %sums, %states, %extents, %rounded = flow.dispatch @attention::@attend[%tiles, %group_splits](%queries, %pages, {{ paging.batch }}, %chosen, %selections, %S, %C,
+      %T, %H, %depth, %width, %bits, %layers, %blocks, %kv_heads, %page_size, %B, %M, %layer, %tile, %segments, %slots, %kv_splits,
+      %rounded_width, %rounded_pitch, %scale)
       : (!heads{%T, %H, %depth}, {{ paging.sized_pages }}, {{ paging.sized_batch }}, !chosen{%selections, %S, %C},
-         {{ (["index"] * 19) | join(", ") }}, f32)
-      -> ({{ slot_types }})
+         {{ (["index"] * 21) | join(", ") }}, f32)
+      -> ({{ slot_types }}, tensor<?x?x?xi32>{%kv_splits, %all_rows, %rounded_pitch})
 
   %each = arith.ceildivui %all_rows, %c512 : index
   %joiners = arith.ceildivui %all_rows, %each : index

@@ -16,10 +16,10 @@
       }
 {% endmacro %}
 
-{% macro open_run() %}
+{% macro open_run(x, w) %}
       {{ m.indices(0, 1, 2, 16, 32) }}
       {{ t.bind("input", "memref<?x?xi32>", "%input_rows, %stride") }}
-      %run = stream.dispatch.workgroup.id[1] : index
+      {{ t.place_in_grid(x, "%run", w ~ "_codes", "x", in_model is defined) }}
       {{ t.share_of("%first", "%end", "%run", "%each", "%T") }}
       %length = arith.subi %end, %first : index
       %sources = memref.alloca() : {{ weight.sources }}
@@ -44,9 +44,8 @@ stream.executable private @dense_{{ name }} {
   builtin.module {
     func.func @{{ name }}({{ input_parameters }}, {{ weight.parameters("w") }},
         %part_words: index, %part_steps: index, %pitch: index, %width: index, %columns: index, %y_binding: !stream.binding) {
-      {{ open_run() }}
+      {{ open_run("%workgroup", "w") }}
       %pairs = arith.divui %w_panels, %c2 : index
-      %workgroup = stream.dispatch.workgroup.id[0] : index
       %part = arith.divui %workgroup, %pairs : index
       %pair = arith.remui %workgroup, %pairs : index
       %panel = arith.muli %pair, %c2 : index
@@ -116,10 +115,9 @@ stream.executable private @dense_gating {
   builtin.module {
     func.func @dense_gate_up({{ input_parameters }}, {{ weight.parameters("gate") }}, {{ weight.parameters("up") }},
         %up_first_row: index, %limit: f32, %width: index, %hidden_stride: index, %encoded_binding: !stream.binding) {
-      {{ open_run() }}
+      {{ open_run("%pair", "gate") }}
       {{ t.bind("encoded", "memref<?x?xi32>", "%T, %hidden_stride") }}
       %expert = arith.constant 0 : index
-      %pair = stream.dispatch.workgroup.id[0] : index
       %panel = arith.muli %pair, %c2 : index
       {{ weight.multiply("gate", "%c0") }}
       {{ weight.multiply("up", "%up_first_row") }}

@@ -46,6 +46,29 @@
 {% macro microkernel(buffers) %}
 fn_def_attrs {hal.import.bitcode = true} strided_dims([{{ (["[]"] * buffers) | join(", ") }}]) -> i32{% endmacro %}
 
+{# Defines `x` and `y`: a workgroup's place in the grid. In a model, that is one whose share of the axis `spread`, and so of
+   the `binding`, is on the worker's own shard. #}
+{% macro place_in_grid(x, y, binding, spread, in_model) %}
+{% if in_model %}
+      %own_x = stream.dispatch.workgroup.id[0] : index
+      %own_y = stream.dispatch.workgroup.id[1] : index
+      %grid_x = stream.dispatch.workgroup.count[0] : index
+      %grid_y = stream.dispatch.workgroup.count[1] : index
+      %own_row = arith.muli %own_y, %grid_x : index
+      %own_place = arith.addi %own_row, %own_x : index
+      %spread_memory = stream.binding.subspan %{{ binding }}_binding[%c0] : !stream.binding -> memref<1xi16>
+      %claimed = iree_codegen.ukernel.generic "ktiree_claim" ins(%spread_memory : memref<1xi16>)
+          (%own_place, {{ "%grid_y, %grid_x, %c1" if spread == "x" else "%c1, %grid_y, %grid_x" }} : index, index, index, index)
+          fn_def_attrs {hal.import.bitcode = true, hal.import.fields = ["processor_id"]} strided_dims([[]]) -> i32
+      %claimed_place = arith.index_castui %claimed : i32 to index
+      {{ x }} = arith.remui %claimed_place, %grid_x : index
+      {{ y }} = arith.divui %claimed_place, %grid_x : index
+{% else %}
+      {{ x }} = stream.dispatch.workgroup.id[0] : index
+      {{ y }} = stream.dispatch.workgroup.id[1] : index
+{% endif %}
+{% endmacro %}
+
 {# The most slots that one workgroup multiplies: a multiple of the integer tiles' heights, whose
    gate and up results fit IREE's 32 KiB of stack. #}
 {% set run_length = 96 %}

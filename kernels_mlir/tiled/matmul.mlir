@@ -23,13 +23,12 @@
 
 {# Finds this workgroup's outputs, its run, and the input rows of that run: one for each place in the
    order, or else one for each %routes slots. #}
-{% macro open_run(by_place) %}
+{% macro open_run(w, by_place) %}
       {{ m.indices(0, 1, 2, 32) }}
       {{ t.bind("input", "memref<?x?xi32>", "%input_rows, %stride") }}
       {{ t.bind("order", "memref<?xi32>", "%S") }}
       {{ t.bind("runs", "memref<?x3xi32>", "%R") }}
-      %pair = stream.dispatch.workgroup.id[0] : index
-      %run = stream.dispatch.workgroup.id[1] : index
+      {{ t.place_in_grid("%pair", "%run", w ~ "_codes", "x", in_model is defined) }}
       %panel = arith.muli %pair, %c2 : index
       {{ t.load_index("%expert", "%runs[%run, %c0]", "memref<?x3xi32>") }}
       {{ t.load_index("%first", "%runs[%run, %c1]", "memref<?x3xi32>") }}
@@ -108,7 +107,7 @@ stream.executable private @matmul {
         {{ weight.parameters("gate") }},
         {{ weight.parameters("up") }},
         %routes: index, %up_first_row: index, %limit: f32, %width: index, %hidden_stride: index, %encoded_binding: !stream.binding) {
-      {{ open_run(by_place=target.loads_tiles) }}
+      {{ open_run("gate", by_place=target.loads_tiles) }}
       {{ t.bind("encoded", "memref<?x?xi32>", "%S, %hidden_stride") }}
       {{ weight.multiply("gate", "%c0") }}
       {{ weight.multiply("up", "%up_first_row") }}
@@ -119,7 +118,7 @@ stream.executable private @matmul {
     func.func @project({{ run_parameters }},
         {{ weight.parameters("w") }},
         %N: index, %y_binding: !stream.binding) {
-      {{ open_run(by_place=true) }}
+      {{ open_run("w", by_place=true) }}
       {{ t.bind("y", "memref<?x?xf32>", "%S, %N") }}
       %column = arith.muli %pair, %c32 : index
       {{ m.indices(16) }}

@@ -110,14 +110,17 @@ stream.executable private @{{ name }}_in_pages {
           scf.yield
         }
 {% endfor %}
-        default {
+{% for case, type in [("case 17", "bf16"), ("default", "f16")] %}
+        {{ case }} {
           scf.for %channel = %c0 to {{ size }} step %c1 {
             %single = memref.load {{ source.replace("@", "%channel") }}
-            %half = arith.truncf %single : f32 to f16
+            {{ "%half" if type == "f16" else "%rounded" }} = arith.truncf %single : f32 to {{ type }}
+            {{ "%half = arith.bitcast %rounded : bf16 to f16" if type == "bf16" }}
             {{ put("%half", "f16", side, "codes", "%channel", stride) }}
           }
           scf.yield
         }
+{% endfor %}
 {% endfor %}
       }
       return

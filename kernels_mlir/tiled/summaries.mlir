@@ -9,9 +9,12 @@
 
 {# Defines %keys: one %channel of the 64 keys of the page at %page_start. #}
 {% macro key_channel() %}
-          %keys = scf.if %is_f16 -> vector<64xf32> {
+          %keys = scf.if %is_float -> vector<64xf32> {
             {{ halves_at("%widened", "%key_codes_at", "%channel") }}
-            scf.yield %widened : vector<64xf32>
+            %as_bf16 = arith.bitcast %widened_halves : vector<64xf16> to vector<64xbf16>
+            %from_bf16 = arith.extf %as_bf16 : vector<64xbf16> to vector<64xf32>
+            %floats = arith.select %is_bf16, %from_bf16, %widened : vector<64xf32>
+            scf.yield %floats : vector<64xf32>
           } else {
             %group = arith.divui %channel, %c32 : index
             {{ halves_at("%scales", "%key_scales_at", "%group") }}

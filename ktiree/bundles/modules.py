@@ -94,11 +94,17 @@ def best_bundled_target(bundle: Bundle, execution: ExecutionContext) -> Target:
 
 
 def bundled_module(
-    bundle: Bundle, build: Build, parameters: Mapping[str, Array], execution: ExecutionContext, progress: bool
+    bundle: Bundle,
+    build: Build,
+    parameters: Mapping[str, Array],
+    execution: ExecutionContext,
+    progress: bool,
+    *,
+    oldest_interface: int,
 ) -> ModelModule:
     """The bundle's own or, if that cannot be used, one that is compiled now."""
     try:
-        return stored_module(bundle, build, parameters, execution)
+        return stored_module(bundle, build, parameters, execution, oldest_interface)
     except CheckpointError as refusal:
         if not (_intact_module(_slot(bundle.contents, build)) or toolchain.is_installed("iree.compiler")):
             raise
@@ -107,12 +113,17 @@ def bundled_module(
 
 
 def stored_module(
-    bundle: Bundle, build: Build, parameters: Mapping[str, Array], execution: ExecutionContext
+    bundle: Bundle,
+    build: Build,
+    parameters: Mapping[str, Array],
+    execution: ExecutionContext,
+    oldest_interface: int = 1,
 ) -> ModelModule:
+    """`oldest_interface` is the first that has what the caller needs."""
     manifest, remedy = bundle.manifest, _rebuilding(bundle, bundle.manifest.targets) + " --sparse" * build.sparse
     if build.name not in manifest.modules:
         raise CheckpointError(f"{bundle.folder} has no {build.name} module; {remedy}")
-    if _OLDEST_INTERFACE <= manifest.module_interface <= MODULE_INTERFACE:
+    if max(_OLDEST_INTERFACE, oldest_interface) <= manifest.module_interface <= MODULE_INTERFACE:
         execution.workers.start()  # So that a closed runtime is not taken for a bad module.
         with contextlib.suppress(Error):
             module = Module(bundle.folder / manifest.modules[build.name], parameters)

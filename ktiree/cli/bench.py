@@ -1,6 +1,10 @@
 """`ktiree bench`: times a model, or an expert layer."""
 
+import contextlib
+import functools
 import statistics
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -8,6 +12,7 @@ import typer
 import ktiree
 from ktiree.cli.facts import print_facts
 from ktiree.cli.options import MODEL_HELP, AsJson, Shards, TargetName, Threads, Weights
+from ktiree.files import written_atomically
 from ktiree.targets import cpu_name
 
 _ROUNDS = 3
@@ -21,14 +26,20 @@ def bench(
     target: TargetName = None,
     as_json: AsJson = False,
     profile: Annotated[bool, typer.Option("--profile", help="Also time each kernel, on one shard.")] = False,
+    prompt_tokens: Annotated[int | None, typer.Option(min=1, help="The prefill's length; by default 512.")] = None,
+    depth: Annotated[int | None, typer.Option(min=1, help="The length of the prompt that decoding follows.")] = None,
+    trace: Annotated[Path | None, typer.Option(help="Write IREE's profile of decoding steps to this file.")] = None,
 ) -> None:
-    """Time a model's prefill of 512 tokens and its decoding, or one expert layer. Figures are medians."""
+    """Time a model's prefill and its decoding, or one expert layer. Figures are medians."""
     from ktiree.cli import profiles, workloads
     from ktiree.engine.model import parts_of
 
-    if profile and shards not in (None, 1):
-        raise ktiree.ArgumentError("--profile runs on one shard; leave out --shards")
-    runtime = ktiree.Runtime(threads=threads, shards=1 if profile else shards, target=target)
+    is_profiled = profile or trace is not None
+    if is_profiled and shards not in (None, 1):
+        raise ktiree.ArgumentError("--profile and --trace run on one shard; leave out --shards")
+    if model is None and (prompt_tokens or depth):
+        raise ktiree.ArgumentError("--prompt-tokens and --depth are for a model; name one")
+    runtime = ktiree.Runtime(threads=threads, shards=1 if is_profiled else shards, target=target)
     facts: dict[str, Any] = {
         "cpu": cpu_name(),
         "target": runtime.target,
@@ -41,11 +52,37 @@ def bench(
         for tokens in (1, 8, 64, 512):
             seconds = [layer.seconds(tokens) for _ in range(max(_ROUNDS, 64 // tokens))]
             facts[f"ms_at_{tokens}_tokens"] = round(1000 * statistics.median(seconds), 2)
-        facts |= profiles.layer_profiles(layer) if profile else {}
+        profiled = functools.partial(profiles.layer_profiles, layer)
     else:
         loaded = ktiree.load(model, weights=weights, runtime=runtime)
+        context = parts_of(loaded).engine.context
+        prompt_tokens, depth = prompt_tokens or min(workloads.PREFILL_TOKENS, context), depth or 1
+        if prompt_tokens > context or depth >= context:
+            raise ktiree.ArgumentError(
+                f"the model's context holds {context:,} tokens; lower --prompt-tokens or --depth"
+            )
         facts |= {"target": parts_of(loaded).runner.target.name, "model": model, "weights": weights or "original"}
-        for name, rate in [("prefill", workloads.prefill_rate), ("decode", workloads.decode_rate)]:
-            facts[f"{name}_tokens_per_s"] = round(statistics.median(rate(loaded) for _ in range(_ROUNDS)), 1)
-        facts |= profiles.model_profiles(loaded) if profile else {}
+        facts |= {"prompt_tokens": prompt_tokens, "depth": depth}
+        for name, rate, size in [
+            ("prefill", workloads.prefill_rate, prompt_tokens),
+            ("decode", workloads.decode_rate, depth),
+        ]:
+            facts[f"{name}_tokens_per_s"] = round(statistics.median(rate(loaded, size) for _ in range(_ROUNDS)), 1)
+        profiled = functools.partial(profiles.model_profiles, loaded, prompt_tokens, depth)
+    if is_profiled:
+        with _trace_file(trace) as file:
+            found = profiled(file)
+        facts |= {name: value for name, value in found.items() if profile and (as_json or "ms_by_kernel" not in name)}
     print_facts(facts, as_json)
+
+
+@contextlib.contextmanager
+def _trace_file(path: Path | None) -> Iterator[Path | None]:
+    if path is None:
+        yield None
+        return
+    try:
+        with written_atomically(path) as partial:
+            yield partial
+    except OSError as error:
+        raise ktiree.Error(f"cannot write {path}: {error.strerror}") from None

@@ -18,6 +18,10 @@ def print_facts(facts: dict[str, Any], as_json: bool) -> None:
 
 
 def _lines(name: str, value: Any) -> list[str]:
+    if isinstance(value, dict) and any(isinstance(row, dict) for row in value.values()):
+        columns = max(value.values(), key=len)
+        rows = [({column: column for column in columns}, ""), *((row, part) for part, row in value.items())]
+        return ["".join(f"{row.get(column, ''):>11}" for column in columns) + f"  {part}" for row, part in rows]
     if isinstance(value, dict):
         return [f"{figure:>9.3f}  {part}" for part, figure in value.items()]
     if isinstance(value, list):

@@ -1,8 +1,14 @@
-"""What `ktiree bench --profile` reports: the milliseconds of each kernel, by workload."""
+"""What `ktiree bench --profile` reports: each kernel's figures, and how many cores a step could use."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 import ktiree
+from ktiree.cli.step_costs import Cost, step_costs
 from ktiree.cli.workloads import PREFILL_TOKENS, ExpertLayer
 from ktiree.engine.model import parts_of
 from ktiree.kvcache.block_tables import blocks_for
@@ -10,43 +16,84 @@ from ktiree.modeling.step import group_argument
 from ktiree.ops.moe import gated_of
 from ktiree.runtime.buffers import Buffer, empty
 from ktiree.runtime.device import Argument
-from ktiree.runtime.profiler import kernel_seconds
+from ktiree.runtime.profiler import Dispatch, Phase, core_share, profile_call
+from ktiree.weights.weight import packing_of
 
-Profiles = dict[str, dict[str, float]]
+CORES = (16, 32, 64, 128)
 
-
-def model_profiles(model: "ktiree.Model") -> Profiles:
-    parts, profiles = parts_of(model), {}
-    runner, vocabulary = parts.runner, parts.runner.model.vocabulary
-    for name, count, repeats in [("prefill", runner.most_tokens(PREFILL_TOKENS), 2), ("decode", 1, 50)]:
-        tokens, blocks = np.random.default_rng(0).integers(vocabulary, size=count), blocks_for(count)
-        arrays = {
-            "tokens": tokens,
-            "sequences": 0 * tokens,
-            "positions": np.arange(count),
-            "picks": np.array([count - 1]),
-        }
-        named: dict[str, Argument] = {name: Buffer(array) for name, array in arrays.items()}
-        named["logits"] = Buffer(empty((1, vocabulary), np.float32))
-        for index, group in enumerate(runner.cache.groups):
-            named[group_argument("tables", index)] = Buffer(np.arange(blocks)[None])
-            named[group_argument("pages", index)] = Buffer(np.zeros_like(group.pages.array[:, :blocks]))
-            named["bits"] = group.format.bits
-        module, arguments = runner.compiled.module, runner.compiled.in_order("step", named)
-        seconds = kernel_seconds(runner.execution, module, "step", arguments, repeats, parts.weights_file)
-        profiles[f"{name}_ms_by_kernel"] = _milliseconds(seconds)
-    return profiles
+Facts = dict[str, Any]
 
 
-def layer_profiles(layer: ExpertLayer) -> Profiles:
-    gated, profiles = gated_of(layer.layers[0]), {}
-    for tokens, repeats in [(1, 50), (PREFILL_TOKENS, 3)]:
+def model_profiles(model: "ktiree.Model", prompt_tokens: int, depth: int, trace: Path | None) -> Facts:
+    """Of a prompt's last step, and of decoding one token, which is what `trace` keeps."""
+    runner, facts = parts_of(model).runner, Facts()
+    chunk = min(prompt_tokens, runner.most_tokens(prompt_tokens))
+    for name, tokens, start, file in [("prefill", chunk, prompt_tokens - chunk, None), ("decode", 1, depth - 1, trace)]:
+        phases, costs = profile_step(model, tokens, start, file), step_costs(runner, tokens, start)
+        facts |= _facts(f"{name}_{{}}", phases, costs, len(runner.execution.whole.masks))
+    return facts
+
+
+def profile_step(model: "ktiree.Model", tokens: int, start: int, trace: Path | None = None) -> list[Phase]:
+    parts = parts_of(model)
+    runner, vocabulary, blocks = parts.runner, parts.runner.model.vocabulary, blocks_for(start + tokens)
+    arrays = {
+        "tokens": np.random.default_rng(0).integers(vocabulary, size=tokens),
+        "sequences": np.zeros(tokens, np.int64),
+        "positions": start + np.arange(tokens),
+        "picks": np.array([tokens - 1]),
+        "logits": empty((1, vocabulary), np.float32),
+    }
+    named: dict[str, Argument] = {name: Buffer(array) for name, array in arrays.items()}
+    for index, group in enumerate(runner.cache.groups):
+        named[group_argument("tables", index)] = Buffer(np.arange(blocks)[None])
+        named[group_argument("pages", index)] = Buffer(np.zeros_like(group.pages.array[:, :blocks]))
+        named["bits"] = group.format.type_code
+    module, arguments, repeats = (
+        runner.compiled.module,
+        runner.compiled.in_order("step", named),
+        3 if tokens > 1 else 30,
+    )
+    return profile_call(
+        runner.execution, module, "step", arguments, repeats, parameters=parts.weights_file, trace=trace
+    )
+
+
+def layer_profiles(layer: ExpertLayer, trace: Path | None) -> Facts:
+    """`trace` keeps the calls with one token."""
+    gated, facts = gated_of(layer.layers[0]), Facts()
+    execution, whole = gated.execution, gated.slices[0]
+    for tokens, repeats, file in [(1, 50, trace), (PREFILL_TOKENS, 3, None)]:
         x, *routes = layer.shape.inputs(tokens)
-        arguments = *map(Buffer, (x, *routes)), *gated.slices[0].operands, Buffer(x)
-        seconds = kernel_seconds(gated.execution, gated.execution.module("matmul"), "moe_bf16", arguments, repeats)
-        profiles[f"ms_by_kernel_at_{tokens}_tokens"] = _milliseconds(seconds)
-    return profiles
+        arguments = *map(Buffer, (x, *routes)), *whole.operands, Buffer(x)
+        phases = profile_call(execution, execution.module("matmul"), "moe_bf16", arguments, repeats, trace=file)
+        costs = defaultdict[str, Cost](Cost)
+        for kernel, weight in zip(("gate_up", "gate_up", "project"), whole.weights, strict=True):
+            costs[kernel].add_matmul(packing_of(weight), tokens, layer.shape.routes / layer.shape.experts)
+        facts |= _facts(f"{{}}_at_{tokens}_tokens", phases, costs, len(execution.whole.masks))
+    return facts
 
 
-def _milliseconds(seconds: dict[str, float]) -> dict[str, float]:
-    return {kernel: round(1000 * each, 3) for kernel, each in seconds.items()}
+def _facts(naming: str, phases: Sequence[Phase], costs: Mapping[str, Cost], threads: int) -> Facts:
+    by_kernel = defaultdict[str, list[Dispatch]](list)
+    for dispatch in (each for phase in phases for each in phase):
+        by_kernel[dispatch.kernel.removesuffix("_and_encode")].append(dispatch)
+    rows = {kernel: _row(calls, costs.get(kernel), threads) for kernel, calls in by_kernel.items()}
+    rows = dict(sorted(rows.items(), key=lambda row: -row[1]["ms"]))
+    facts = {
+        "kernels": rows,
+        "ms_by_kernel": {kernel: row["ms"] for kernel, row in rows.items()},
+        "barriers": len(phases),
+        "share_of_cores": {str(cores): round(core_share(phases, cores), 3) for cores in CORES},
+    }
+    return {naming.format(name): value for name, value in facts.items()}
+
+
+def _row(calls: Sequence[Dispatch], cost: Cost | None, threads: int) -> dict[str, float]:
+    """The time is a mean over the threads, and the workgroups one over the calls."""
+    seconds = sum(call.core_seconds for call in calls) / threads
+    workgroups = round(sum(call.workgroups for call in calls) / len(calls))
+    row = {"ms": round(1000 * seconds, 3), "calls": len(calls), "workgroups": workgroups}
+    if cost:
+        row |= {"GB/s": round(cost.bytes / seconds / 1e9, 1), "GOP/s": round(cost.operations / seconds / 1e9, 1)}
+    return row

@@ -9,6 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from ktiree.compiler import rendezvous
 from ktiree.errors import Error
 from ktiree.files import BUILT_KERNELS, IS_CHECKOUT, KERNEL_SOURCES, cache_folder, content_hash, written_atomically
 from ktiree.layouts import LAYOUTS, Layout
@@ -58,9 +59,13 @@ def compile_module(mlir: str, target: Target, output: Path, *, assembly: Path | 
     command = [_iree_tool("iree-compile"), "-", *_IREE_FLAGS, *_cpu_flags(target.architecture, cpu, features)]
     if _calls_microkernels(mlir):
         command.append(f"--iree-link-bitcode={build_bitcode(target)}")
+    resumed: list[str] = []
     if SHARED_FUNCTION in mlir:
-        mlir = _dispatched_and_inlined(mlir, command)
-        command.append("--compile-from=flow")
+        mlir, resumed = _dispatched_and_inlined(mlir, command), ["--compile-from=flow"]
+    if rendezvous.is_wanted(mlir):
+        scheduled = _run("iree-compile", [*command, *resumed, "--compile-to=stream"], mlir)
+        mlir, resumed = rendezvous.with_rendezvous(scheduled), ["--compile-from=stream"]
+    command += resumed
     with written_atomically(output) as partial, tempfile.TemporaryDirectory() as dump:
         if assembly:
             command.append(f"--iree-hal-dump-executable-intermediates-to={dump}")

@@ -1,5 +1,6 @@
 """What a user may ask of a model's KV cache, and the cache that follows from it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ktiree import arguments
@@ -12,7 +13,7 @@ from ktiree.layouts import BLOCK_TOKENS
 from ktiree.modeling.spec import ModelSpec
 from ktiree.modeling.step import page_format
 from ktiree.runtime.buffers import ReservationError
-from ktiree.runtime.topology import available_memory
+from ktiree.runtime.topology import Placement, available_memory
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,7 +56,7 @@ class CacheOptions:
         return 2 * words // BLOCK_TOKENS
 
     def new_cache(
-        self, model: ModelSpec, *, repeats_latents: bool
+        self, model: ModelSpec, shards: Sequence[Placement], *, repeats_latents: bool
     ) -> tuple[CacheManager[CacheGroup], Allocation | None]:
         """The cache and, if it is shared, the hold on the other process's blocks."""
         _, tokens = self.sizes(model)
@@ -65,7 +66,9 @@ class CacheOptions:
         for shape, layers in model.cache_groups.items():
             format = page_format(shape, self.dtype, repeats_latents=repeats_latents)
             try:
-                groups.append(CacheGroup(len(layers), shape.kv_heads, shape.query_heads, format, tokens, self.shared))
+                groups.append(
+                    CacheGroup(len(layers), shape.kv_heads, shape.query_heads, format, tokens, self.shared, shards)
+                )
             except ReservationError as error:
                 remedy = "cache_tokens=" if self.tokens else "--context, or context= in Python"
                 raise Error(

@@ -60,6 +60,11 @@ class Job(Request, abc.ABC):
     def take(self, computed: list[int], rows: Sequence[Buffer]) -> Future[list[int]] | None:
         """Moves past the tokens that a step has computed, given the logits of the last. May ask for a draft."""
 
+    @property
+    def first_sampler(self) -> Sampler | None:
+        """What `take` is sure to call with its first row, if anything."""
+        return None
+
     def take_draft(self, proposal: list[int]) -> None:
         """Receives the result of the future that `take` returned."""
         self.draft = proposal
@@ -116,6 +121,11 @@ class Generation(Job):
     @property
     def text(self) -> str:
         return "".join(self._pieces)
+
+    @property
+    def first_sampler(self) -> Sampler | None:
+        is_sure = isinstance(self._sampler, Sampler) and not (self._speculation and self.draft)
+        return self._sampler if is_sure else None
 
     def resume(self, received: int) -> None:
         self.is_paused, self._received = False, received

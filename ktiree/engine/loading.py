@@ -5,6 +5,7 @@ from typing import Protocol
 
 from ktiree.bundles.disk_cache import cached_bundle
 from ktiree.bundles.modules import best_bundled_target, bundled_module, compiled_module
+from ktiree.bundles.placement import placed_parameters
 from ktiree.bundles.reader import WEIGHTS_FILE, Bundle, find_bundle
 from ktiree.bundles.sources import checkpoint_source
 from ktiree.checkpoints.checkpoint import Checkpoint
@@ -51,7 +52,7 @@ def load(
         revision: For a hub id, a branch, a tag or a commit.
         context: The most tokens in one sequence, by default the model's limit, or `cache_tokens` if that is less.
         cache_tokens: The most tokens in the KV cache, by default `context`. Only those in use take memory.
-        cache_dtype: The KV cache's type: "f16", "q8_0" or "q4_0".
+        cache_dtype: The KV cache's type: "f16", "bf16", "q8_0" or "q4_0".
         sparse_tokens: A generated token attends to at most so many, in selected blocks. By default to all.
         anchor: With `sparse_tokens`, as in `ktiree.ops.Sparse`. So is `retrieval`.
         shared_cache: Names shared memory in which two processes each get `cache_tokens`, and can lend prompts.
@@ -89,18 +90,29 @@ def load_model(
     context, _ = cache_options.sizes(model)  # Before an hour of packing.
     routed, sparse = model.routed_layers, cache_options.sparse
     share = {layer: hosts.own_experts(layer, ffn.experts) for layer, ffn in routed.items()} if hosts else None
-    staged = bool(routed) and (hosts is not None or len(execution.shards) > 1)
     text = TextCodec(origin.vocabulary())  # Not a cached bundle's, which outlives a change to it.
+    is_bundle = isinstance(origin, Bundle)
+    is_old = isinstance(origin, Bundle) and origin.manifest.module_interface == 1
+    target = best_bundled_target(origin, execution) if isinstance(origin, Bundle) else execution.target
+    # Only microkernels can steer one pool's work to the shards. Otherwise each shard runs its slice of the experts.
+    shards = execution.whole.shards if target.tuned and not is_old and hosts is None else ()
+    staged = bool(routed) and not shards and (hosts is not None or len(execution.shards) > 1)
+    build = Build(target, staged, bool(sparse))
     if isinstance(origin, Bundle):
         bundle = origin
         bundle.require_weights(weights)
-        build = Build(best_bundled_target(bundle, execution), staged, bool(sparse))
         bundle.check_weights(progress=progress)
-        compiled = bundled_module(bundle, build, bundle.parameters(execution, staged=staged), execution, progress)
     else:
-        build = Build(execution.target, staged, bool(sparse))
         bundle = cached_bundle(origin, weights, build, share, execution, progress)
-        compiled = compiled_module(bundle.contents, build, bundle.parameters(execution, staged=staged), progress)
+    with progress_bar("Placing", shown=progress and bool(shards)) as report:
+        parameters = (
+            placed_parameters(bundle, shards, report) if shards else bundle.parameters(execution, staged=staged)
+        )
+    if is_bundle:
+        oldest = 2 if cache_options.dtype == "bf16" else 1
+        compiled = bundled_module(bundle, build, parameters, execution, progress, oldest_interface=oldest)
+    else:
+        compiled = compiled_module(bundle.contents, build, parameters, progress)
 
     experts: list[Experts] = []
     weights_bytes = sum(bundle.contents.entry_sizes.values())
@@ -113,8 +125,8 @@ def load_model(
             bundle.release()
             report(weights_bytes * len(experts) / len(routed), weights_bytes)
 
-    cache, foreign = cache_options.new_cache(model, repeats_latents=compiled.is_of_first_interface)
-    mapped_bytes = 0 if len(execution.shards) > 1 and staged else weights_bytes
+    cache, foreign = cache_options.new_cache(model, shards, repeats_latents=compiled.is_of_first_interface)
+    mapped_bytes = 0 if shards or (len(execution.shards) > 1 and staged) else weights_bytes
     runner = ModelRunner(bundle.contents, compiled, experts, execution, cache, sparse)
     engine = Engine(runner, context, cache_options.retained_tokens(cache, mapped_bytes))
     return Model(ModelParts(engine, text, Prompts(engine, bundle.manifest, foreign), bundle.folder / WEIGHTS_FILE))

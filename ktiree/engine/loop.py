@@ -20,6 +20,8 @@ from ktiree.engine.generation import Job
 from ktiree.engine.runner import ModelRunner, Segment
 from ktiree.engine.scheduler import NoRoomError, Scheduler, Work
 from ktiree.errors import CacheFullError, Error
+from ktiree.ops.sampling import choose_ahead
+from ktiree.runtime.buffers import Buffer
 from ktiree.runtime.process import Turns, is_exiting
 
 _Result = TypeVar("_Result")
@@ -197,6 +199,8 @@ class Engine:
         jobs = [work.request for work in planned]
         try:
             results = self.runner.run(segments)
+            if len(jobs) > 1:
+                _choose_together(jobs, results)
         except Exception as error:
             self._end(jobs, error)
             return
@@ -270,6 +274,14 @@ class Engine:
             job.is_paused = True
         if self._is_in_turn:  # Ctrl-C kept the fork from waiting for its end.
             self._scheduler, self._why_closed = None, "this process was forked during a step; load the model again"
+
+
+def _choose_together(jobs: Sequence[Job], results: Sequence[Sequence[Buffer]]) -> None:
+    choices = [
+        (job.first_sampler, rows[0]) for job, rows in zip(jobs, results, strict=True) if rows and job.first_sampler
+    ]
+    if len(choices) > 1:
+        choose_ahead(choices)
 
 
 def _serve(engine: "weakref.ref[Engine]", doorbell: queue.SimpleQueue[object]) -> None:

@@ -116,10 +116,11 @@ class ModelRunner:
         self._handover: _Handover | None = None
         self._tokens, self._picks = Staging(np.int64), Staging(np.int64)
         self._logits = Buffer(empty((1, self.model.vocabulary), np.float32))
-        self._only_row = [[Buffer(self._logits.array[0])]]
+        self._only_row = [[self._logits]]
         is_default_cache = cache.groups[0].capacity == blocks_for(self.model.max_positions)
         can_decode = is_default_cache and cache.groups[0].format.dtype == "f16" and "decode" in compiled.entry_points
-        self._one_token = _OneToken(cache.groups, self._logits) if can_decode else None
+        # In `decode`, the workers always spin.
+        self._one_token = _OneToken(cache.groups, self._logits) if can_decode and execution.workers.may_spin else None
 
     @property
     def compiled(self) -> ModelModule:
@@ -137,7 +138,7 @@ class ModelRunner:
         )
 
     def run(self, segments: Sequence[Segment]) -> list[list[Buffer]]:
-        """One step. The rows of logits that each segment needs are valid until the next."""
+        """One step. The rows of logits that each segment needs, each [1, vocabulary], are valid until the next."""
         if self._one_token and len(segments) == 1 and len(segments[0].tokens) == 1:
             self._one_token.hold(segments[0])
             self._call("decode", self._one_token.arguments)
@@ -153,7 +154,7 @@ class ModelRunner:
         for index, group in enumerate(self.cache.groups):
             tables = stacked([each.allocation.tables[index] for each in segments])
             sequences, positions, reached = group.batch(packed.owners, packed.positions, tables)
-            arguments |= {"sequences": sequences, "positions": positions, "bits": group.format.bits}
+            arguments |= {"sequences": sequences, "positions": positions, "bits": group.format.type_code}
             arguments |= {group_argument("tables", index): reached, group_argument("pages", index): group.pages}
             if self.sparse:
                 arguments |= self._sparse_arguments(self.sparse, index, segments, tables)
@@ -161,7 +162,7 @@ class ModelRunner:
             self.execution.run_chain(lambda chain: self._queue_stages(chain, len(packed.owners), arguments))
         else:
             self._call("step", arguments)
-        rows = map(Buffer, logits.array)
+        rows = map(Buffer, logits.array[:, None])
         return [list(itertools.islice(rows, each.rows)) for each in segments]
 
     def close(self) -> None:

@@ -11,6 +11,8 @@ from ktiree.kvcache.block_tables import Table, blocks_for, new_table
 from ktiree.kvcache.pages import PageFormat
 from ktiree.layouts import BLOCK_TOKENS
 from ktiree.runtime.buffers import Array, Buffer, Staging, advise, reserve
+from ktiree.runtime.numa import reserve_by_touch, running_on
+from ktiree.runtime.topology import Placement
 from ktiree.targets import Target
 
 EVERY_LAYER = slice(None)
@@ -43,13 +45,18 @@ class CacheGroup:
         format: PageFormat,
         max_tokens: int,
         shared: str | None = None,
+        shards: Sequence[Placement] = (),
     ) -> None:
-        """`shared` names the memory of its pages, which the first to name it creates."""
+        """`shared` names the memory of its pages, which the first to name it creates. `shards` share its heads."""
         self.layers, self.kv_heads, self.query_heads = layers, kv_heads, query_heads
         self.format, self.capacity = format, blocks_for(max_tokens)
         shape = layers, self.capacity, kv_heads, format.size
         self._shared = None if shared is None else SharedArray(shared, shape, np.uint16, create=None)
-        self.pages = Buffer(self._shared.array) if self._shared else self._by_block(shape[2:], np.uint16)
+        self._shards, self._placed = () if self._shared else shards, set[int]()
+        if self._shared or self._shards:
+            self.pages = Buffer(self._shared.array if self._shared else reserve_by_touch(shape, np.uint16))
+        else:
+            self.pages = self._by_block(shape[2:], np.uint16)
         self._importance: Buffer | None = None
         self.tracks_importance = False  # Whether any token has had an importance.
         self._anchors: dict[AnchorKind, Anchors] = {}
@@ -57,7 +64,7 @@ class CacheGroup:
 
     @property
     def operands(self) -> tuple[Buffer, int]:
-        return self.pages, self.format.bits
+        return self.pages, self.format.type_code
 
     @property
     def importance(self) -> Buffer:
@@ -74,6 +81,17 @@ class CacheGroup:
                 reserve((self.layers, self.capacity), bool, huge_pages=False),
             )
         return self._anchors[kind]
+
+    def place_block(self, block: int) -> None:
+        """Before its first use, puts each page on the node that attends to its head. Nodes that share one alternate."""
+        if not self._shards or block in self._placed:
+            return
+        self._placed.add(block)
+        count = len(self._shards)
+        homes = (count * np.arange(self.kv_heads) + block % count) // self.kv_heads
+        for home in set(homes.tolist()):
+            with running_on(self._shards[home]):
+                self.pages.array[:, block, homes == home] = 0
 
     def copy_block(self, old: int, new: int) -> None:
         self.pages.array[:, new] = self.pages.array[:, old]

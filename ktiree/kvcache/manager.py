@@ -16,6 +16,7 @@ class Group(Protocol):
 
     capacity: int  # In blocks.
 
+    def place_block(self, block: int) -> None: ...
     def copy_block(self, old: int, new: int) -> None: ...
 
 
@@ -110,6 +111,7 @@ class CacheManager(Generic[_Group]):
             for group, pool, table, pages in zip(self.groups, self._pools, allocation.tables, lacking, strict=True):
                 for page in pages:
                     block = pool.allocate()
+                    group.place_block(block)
                     if page == len(table):
                         table.append(block)
                     else:

@@ -8,9 +8,9 @@ import numpy as np
 from ktiree import arguments
 from ktiree.errors import ArgumentError
 from ktiree.layouts import BLOCK_TOKENS
-from ktiree.runtime.buffers import Array
+from ktiree.runtime.buffers import FLOAT_TYPES, Array
 
-_BITS = {"f16": 16, "q8_0": 8, "q4_0": 4}
+_BITS = {"f16": 16, "bf16": 16, "q8_0": 8, "q4_0": 4}
 _GROUP = 32
 _WIDEST_QUANTIZED = 1024  # The microkernel keeps a page's scales on its stack.
 _VALUE_PADDING = 16  # The widest vector that a microkernel loads.
@@ -25,7 +25,7 @@ class PageFormat:
 
     def __post_init__(self) -> None:
         sizes = self.key_dim, self.value_dim
-        if arguments.choice("the cache's dtype", self.dtype, _BITS) == "f16":
+        if _BITS[arguments.choice("the cache's dtype", self.dtype, _BITS)] == 16:
             return
         if any(size % _GROUP or size > _WIDEST_QUANTIZED for size in sizes):
             raise ArgumentError(
@@ -36,6 +36,11 @@ class PageFormat:
     @property
     def bits(self) -> int:
         return _BITS[self.dtype]
+
+    @property
+    def type_code(self) -> int:
+        """What kernels take as `bits`."""
+        return self.bits + (self.dtype == "bf16")
 
     @property
     def value_width(self) -> int:
@@ -50,7 +55,7 @@ class PageFormat:
         """Views of pages [..., size] as the keys' codes and scales and the values', each [..., tokens, entries]."""
         views = []
         for index, part in enumerate(np.split(pages, np.cumsum(self._part_sizes)[:-1], axis=-1)):
-            entries = part.view(np.float16 if index % 2 or self.bits == 16 else np.uint8)
+            entries = part.view(np.float16 if index % 2 else FLOAT_TYPES.get(self.dtype, np.uint8))
             count = entries.shape[-1] // BLOCK_TOKENS
             if index < 2:  # Keys have their tokens innermost, ready to be multiplied.
                 views.append(entries.reshape(*pages.shape[:-1], count, BLOCK_TOKENS).swapaxes(-1, -2))

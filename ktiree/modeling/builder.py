@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ktiree.compiler.rendezvous import WORKERS_KEY
 from ktiree.compiler.toolchain import SHARED_FUNCTION
 from ktiree.modeling.contents import WHOLE_ENTRY
 from ktiree.modeling.mlir import INDEX, Type, Value, read_signatures, tensor
@@ -135,8 +136,11 @@ class Builder:
         self.read(argument)
         self._entry.outputs[argument] = self.convert(value, self._entry.types[argument])
 
-    def end(self, *, takes_scratch: bool, takes_fences: bool) -> None:
-        """Finishes the entry point. Scratch memory and then two fences follow its named arguments."""
+    def end(self, *, takes_scratch: bool, takes_fences: bool, awake: str | None = None) -> None:
+        """Finishes the entry point. Scratch memory and then two fences follow its named arguments.
+
+        `awake` names the global that tells how many workers wait for each other after each phase.
+        """
         entry = self._entry
         names = [name for name in entry.types if name in entry.arguments]
         outputs = [name for name in names if name in entry.outputs]
@@ -149,7 +153,9 @@ class Builder:
         if takes_scratch:
             declared.append("%scratch: !hal.buffer_view {iree.abi.transients}")
         operations = [*entry.prologue, *self._with_blocks_outlined(entry.body, results)]
-        reflection = f'iree.reflection = {{arguments = "{",".join(names)}"}}'
+        facts = {"arguments": ",".join(names)} | ({WORKERS_KEY: awake} if awake else {})
+        listed = _listed(f'{key} = "{fact}"' for key, fact in facts.items())
+        reflection = f"iree.reflection = {{{listed}}}"
         attributes = f'{reflection}, iree.abi.model = "coarse-fences"' if takes_fences else reflection
         text = _function(declared, [each.type for each in results], attributes, operations, results)
         self._functions.append(f"util.func public @{entry.name}{text}")

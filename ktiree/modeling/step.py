@@ -83,7 +83,7 @@ class Step:
         self._b.begin("step", argument_types(self._model))
 
     def end(self) -> None:
-        self._b.end(takes_scratch=True, takes_fences=False)
+        self._b.end(takes_scratch=True, takes_fences=False, awake="awake_workers" if self._b.target.tuned else None)
 
     def angles(self, rope: Rope, channels: int) -> list[Value]:
         """The cosines and sines for heads of so many channels. Layers with equal RoPE share them."""
@@ -185,7 +185,8 @@ class DecodeStep(Step):
         self._b.begin("decode", types)
 
     def end(self) -> None:
-        self._b.end(takes_scratch=False, takes_fences=False)  # The size of scratch memory would be a dynamic one.
+        # The size of scratch memory would be a dynamic one.
+        self._b.end(takes_scratch=False, takes_fences=False, awake="all_workers")
 
     def after_mixer(self, layer: int, *rows: Value) -> list[Value]:
         return list(rows)

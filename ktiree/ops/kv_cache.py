@@ -23,7 +23,8 @@ _MOST = 4096  # Layers, heads or channels.
 class KVCache(Closing):
     """Keys and values for any number of sequences, which share `max_tokens` in blocks of 64.
 
-    Memory is taken only as blocks are used. `value_dim` defaults to `head_dim`, and `dtype` is "f16", "q8_0" or "q4_0".
+    Memory is taken only as blocks are used. `value_dim` defaults to `head_dim`, and `dtype` is "f16", "bf16", "q8_0" or
+    "q4_0".
     `shared` names shared memory to keep them in, which the first cache to name it creates.
     """
 

@@ -1,8 +1,8 @@
 """Chooses tokens from logits."""
 
 import math
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,7 +10,6 @@ from ktiree import arguments
 from ktiree.errors import ArgumentError
 from ktiree.runtime import arrays
 from ktiree.runtime.buffers import Buffer, aligned, empty
-from ktiree.runtime.device import Argument
 from ktiree.runtime.execution import ExecutionContext
 from ktiree.runtime.runtime import Runtime, execution_of
 
@@ -19,6 +18,19 @@ _COLDEST = 1e-30  # Below this, dividing by the temperature is no longer defined
 
 class NotFiniteError(ArgumentError):
     """No token can be chosen from such logits."""
+
+
+class _Settings(NamedTuple):
+    """A row's, as `kernels_mlir/tiled/sample.mlir` reads them."""
+
+    temperature: float  # Zero is greedy.
+    top_k: float  # Zero is no limit.
+    top_p: float
+    min_p: float
+    uniform: float
+    repetition: float
+    frequency: float
+    presence: float
 
 
 class Sampler:
@@ -48,8 +60,7 @@ class Sampler:
         self._temperature = arguments.real("temperature", temperature, 0, 1e6)
         self._top_k = 0 if top_k is None else arguments.integer("top_k", top_k, 0)
         self._top_p = 1.0 if top_p is None else arguments.real("top_p", top_p, 0, 1)
-        min_p = 0.0 if min_p is None else arguments.real("min_p", min_p, 0, 1)
-        self._log_min_p = math.log(min_p) if min_p else -math.inf
+        self._min_p = 0.0 if min_p is None else arguments.real("min_p", min_p, 0, 1)
         self._is_greedy = min(self._temperature, self._top_p) < _COLDEST
         self._random = np.random.default_rng(None if seed is None else arguments.integer("seed", seed, 0, 2**64 - 1))
         self._penalties = (
@@ -62,7 +73,8 @@ class Sampler:
         self._vocabulary = 0
         self._barred: list[int] = []
         self._counts: Buffer | None = None
-        self._token = Buffer(empty((), np.int64))
+        self._token, self._row_settings = Buffer(empty((1,), np.int64)), Buffer(empty((1, 8), np.float32))
+        self._chosen_ahead: tuple[Buffer, int] | None = None
 
     def prepare(self, vocabulary: int) -> None:
         """Checks the tokens in the settings. The first logits do that too."""
@@ -75,31 +87,34 @@ class Sampler:
 
     def __call__(self, logits: Any) -> int:
         """Chooses from logits [vocabulary], and records the choice."""
-        row = self._penalized(logits)
-        if self._is_greedy:
-            self._call("greedy", row, self._token)
+        ahead, self._chosen_ahead = self._chosen_ahead, None
+        if ahead and ahead[0] is logits:
+            token = ahead[1]
         else:
-            if self._top_p < 1:
-                row = self._filter("keep_top_p", row, self._temperature, self._top_p)
-            uniform = Buffer(empty(row.array.shape, np.float32))
-            self._random.random(dtype=np.float32, out=uniform.array)
-            self._call("draw", row, self._temperature, self._log_min_p, uniform, self._token)
-        if (token := int(self._token.array)) < 0:
+            self._call("sample", self._checked(logits), self._next_settings(), self._token)
+            token = int(self._token.array[0])
+        if token < 0:
             raise NotFiniteError("the logits hold NaN or infinity, or none that may be chosen is finite")
         return self.record(token)
 
     def candidates(self, logits: Any, count: int) -> tuple[list[int], int]:
         """The likeliest tokens that could be chosen, best first, and how many of them it takes to reach top-p."""
-        row = self._penalized(logits)
+        row, size = self._checked(logits), self._vocabulary
+        padded = Buffer(empty((1, size + -size % 16), np.float32))
+        self._call("penalize", row, _Settings(0, 0, 1, 0, 0, *self._penalties), padded)
+        scores = padded.array[:, :size]
+        if 0 < self._top_k < size and not self._is_greedy:
+            scores[scores < np.partition(scores[0], -self._top_k)[-self._top_k]] = -np.inf
         ids, _, within = _candidates(
             self._execution,
-            row.array[None],
+            scores,
             [0.0 if self._is_greedy else self._top_p],
-            min(arguments.integer("count", count, 1), self._vocabulary),
+            min(arguments.integer("count", count, 1), size),
             1.0 if self._is_greedy else self._temperature,
         )
-        best = row.array[ids[0]]
-        floor = -np.inf if self._is_greedy else best[0] + self._temperature * self._log_min_p
+        best = scores[0, ids[0]]
+        has_floor = self._min_p and not self._is_greedy
+        floor = best[0] + self._temperature * math.log(self._min_p) if has_floor else -np.inf
         possible = ids[0][np.isfinite(best) & (best >= floor)].tolist()
         return possible, min(int(within[0]), len(possible))
 
@@ -109,41 +124,66 @@ class Sampler:
             raise ArgumentError("the sampler has seen no logits; call prepare(vocabulary) first")
         if counts := self._token_counts():
             token = arguments.integer("token", token, 0, self._vocabulary - 1)
-            counts.array[token] += counts.array[token] >= 0
+            counts.array[0, token] += counts.array[0, token] >= 0
         self._seen += 1
         return token
 
     def _token_counts(self) -> Buffer | None:
         """How often each token has occurred, or -1 while it is banned. Made late, as many requests may wait."""
         if self._counts is None and (self._barred or self._penalties != (1, 0, 0)):
-            counts = np.zeros(self._vocabulary, np.float32)
-            counts[self._barred] = -1
+            counts = np.zeros((1, self._vocabulary), np.float32)
+            counts[0, self._barred] = -1
             self._counts = Buffer(counts)
         return self._counts
 
-    def _penalized(self, logits: Any) -> Buffer:
-        """Applies bans and penalties, then top-k."""
+    def _current_counts(self) -> Buffer | None:
+        """The counts, after lifting the ban on end tokens if it is time to."""
+        counts = self._token_counts()
+        if counts and self._seen >= self._min_tokens and len(self._barred) > len(set(self._banned)):
+            counts.array[0, list(set(self._barred).difference(self._banned))] = 0
+            self._barred = []
+        return counts
+
+    def _checked(self, logits: Any) -> Buffer:
+        """As [1, vocabulary], which the engine's are."""
         if not isinstance(row := logits, Buffer):
-            row = Buffer(aligned(arrays.activations("logits", logits, self._vocabulary or "V"), np.float32))
+            row = Buffer(aligned(arrays.activations("logits", logits, self._vocabulary or "V"), np.float32)[None])
         if not self._vocabulary:
             self.prepare(arguments.integer("the number of logits", row.array.size, 1))
-        if counts := self._token_counts():
-            if self._seen >= self._min_tokens and len(self._barred) > len(set(self._banned)):
-                counts.array[list(set(self._barred).difference(self._banned))] = 0
-                self._barred = []
-            row = self._filter("penalize", row, counts, *self._penalties)
-        if 0 < self._top_k < self._vocabulary and not self._is_greedy:
-            row = self._filter("keep_top_k", row, float(self._top_k))
         return row
 
-    def _filter(self, function: str, logits: Buffer, *settings: Argument) -> Buffer:
-        kept = Buffer(empty(logits.array.shape, np.float32))
-        self._call(function, logits, *settings, kept)
-        return kept
+    def _next_settings(self) -> _Settings:
+        if self._is_greedy:
+            return _Settings(0, 0, 1, 0, 0, *self._penalties)
+        top_k, uniform = self._top_k * (self._top_k < self._vocabulary), self._random.random(dtype=np.float32)
+        return _Settings(self._temperature, top_k, self._top_p, self._min_p, uniform, *self._penalties)
 
-    def _call(self, function: str, *operands: Argument) -> None:
+    def _call(self, function: str, row: Buffer, settings: _Settings, result: Buffer) -> None:
+        counts, self._row_settings.array[0] = self._current_counts(), settings
+        operands = row, counts or row, int(bool(counts)), self._row_settings, result
         # One row is too little work to wake the workers for.
         self._execution.inline.call(self._execution.module("sampling"), function, *operands)
+
+
+def choose_ahead(choices: Sequence[tuple[Sampler, Buffer]]) -> None:
+    """Has the workers choose for all samplers at once. Each must next be called with its row, and gives its choice."""
+    for sampler, row in choices:
+        sampler._checked(row)
+    in_order = sorted(choices, key=lambda choice: not choice[0]._current_counts())
+    samplers, execution = [sampler for sampler, _ in in_order], in_order[0][0]._execution
+    counted = [counts for sampler in samplers if (counts := sampler._current_counts())]
+    logits, tokens = _stacked([row for _, row in in_order]), Buffer(empty((len(samplers),), np.int64))
+    settings = Buffer(np.array([sampler._next_settings() for sampler in samplers], np.float32))
+    execution.call(
+        "sampling", "sample", logits, _stacked(counted) if counted else logits, len(counted), settings, tokens
+    )
+    for (sampler, row), token in zip(in_order, tokens.array.tolist(), strict=True):
+        sampler._chosen_ahead = row, token
+
+
+def _stacked(rows: Sequence[Buffer]) -> Buffer:
+    whole = empty((len(rows), rows[0].array.size), np.float32)
+    return Buffer(np.concatenate([row.array for row in rows], out=whole))
 
 
 def top_p_candidates(logits: Any, top_p: Any, count: int, *, runtime: Runtime | None = None) -> tuple[Any, Any, Any]:

@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import iree.runtime as rt
@@ -14,7 +14,7 @@ from ktiree.runtime.buffers import Buffer, reserve
 from ktiree.runtime.modules import Module
 from ktiree.runtime.numa import reserve_on
 from ktiree.runtime.process import Lock, call_without_preempting, never_destroy, new_lock, new_workers_confined
-from ktiree.runtime.topology import Placement
+from ktiree.runtime.topology import MOST_CPUS, Placement
 
 Argument = Buffer | int | float
 Timepoint = tuple[rt.HalSemaphore, int]
@@ -45,6 +45,7 @@ class Device:
         """
         self.placement, self._nodes = placement, placement.nodes if placement and binds else ()
         self.cpus = placement.cpus if placement else frozenset()
+        self.may_spin = bool(placement and placement.may_spin)
         self._lock = lock or new_lock(guards_device=True)
         self._closed = False
         self._reset()
@@ -101,7 +102,11 @@ class Device:
     def load(self, module: Module) -> rt.VmContext:
         """Happens at a module's first call, unless it is wanted earlier."""
         with self._lock:
-            self._contexts[module] = context = module.instantiate(self.start())
+            context = module.instantiate(self.start())
+            for name, arguments in self._introductions():
+                if module.has(name):
+                    context.invoke(module.lookup(name)[0], _pack(arguments, ()), rt.VmVariantList(1))
+            self._contexts[module] = context
             return context
 
     def close(self) -> None:
@@ -109,6 +114,16 @@ class Device:
             self.finish()
             self._closed = True
             self._reset()
+
+    def _introductions(self) -> Iterator[tuple[str, tuple[Argument, ...]]]:
+        """The calls that tell a model's module about these workers."""
+        if self.may_spin:
+            yield "keep_workers_awake", ()
+        if self.placement and (shards := self.placement.shards):
+            of_cpu = np.zeros(MOST_CPUS, np.int64)
+            for index, shard in enumerate(shards):
+                of_cpu[[cpu % MOST_CPUS for cpu in shard.cpus]] = index
+            yield "set_shards", (Buffer(of_cpu), len(shards))
 
     def _prepare(
         self, module: Module, name: str, arguments: tuple[Argument, ...], fences: tuple[rt.HalFence, ...]

@@ -45,6 +45,9 @@ class Module:
             self._functions[name] = function, self._exported(query) if query else None
         return self._functions[name]
 
+    def has(self, name: str) -> bool:
+        return name in self._bytecode.function_names
+
     def argument_names(self) -> dict[str, list[str]]:
         """By function, for those that name their arguments."""
         listed = {name: self._exported(name).reflection.get("arguments") for name in self._bytecode.function_names}

@@ -5,7 +5,7 @@ import ctypes
 import os
 import platform
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -15,7 +15,7 @@ from ktiree.runtime.buffers import Array, reserve
 from ktiree.runtime.topology import Placement
 
 _MBIND = {"x86_64": 237, "aarch64": 235}
-_BIND, _INTERLEAVE = 2, 3
+_BIND, _INTERLEAVE, _LOCAL = 2, 3, 4
 _refused = False
 
 
@@ -23,7 +23,7 @@ def reserve_on(nodes: Sequence[int], shape: Sequence[int], dtype: DTypeLike) -> 
     """Zeros whose pages will be on one node, or spread over several. With none, they go where they are touched."""
     global _refused
     array = reserve(shape, dtype, huge_pages=True)
-    if nodes and not _refused and (error := _bind(array, nodes)):
+    if nodes and not _refused and (error := _bind(array, _BIND if len(nodes) == 1 else _INTERLEAVE, nodes)):
         _refused = True
         warnings.warn(
             f"Linux refuses to bind memory to a node ({os.strerror(error)}), so it is placed by first touch; "
@@ -31,6 +31,24 @@ def reserve_on(nodes: Sequence[int], shape: Sequence[int], dtype: DTypeLike) -> 
             stacklevel=2,
         )
     return array
+
+
+def reserve_by_touch(shape: Sequence[int], dtype: DTypeLike) -> Array:
+    """Zeros whose small pages go to the node that first writes them. Binding each range would need a mapping."""
+    array = reserve(shape, dtype, huge_pages=False)
+    _bind(array, _LOCAL, ())  # If that is allowed, Linux does not move them afterwards.
+    return array
+
+
+@contextlib.contextmanager
+def running_on(placement: Placement) -> Iterator[None]:
+    """Within `with`, this thread's new pages are on the placement's node."""
+    before = os.sched_getaffinity(0)
+    try:
+        _move_to(placement.cpus)
+        yield
+    finally:
+        _move_to(before)
 
 
 def copy_to(placement: Placement, arrays: Sequence[Array]) -> list[Array]:
@@ -42,22 +60,21 @@ def copy_to(placement: Placement, arrays: Sequence[Array]) -> list[Array]:
 
 def copy_on(placement: Placement, copies: Sequence[Array], arrays: Sequence[Array]) -> None:
     """Fills `copies` from the placement's own CPUs, which places new pages rightly even if binding is refused."""
-
-    def move_here() -> None:
-        with contextlib.suppress(OSError):
-            os.sched_setaffinity(0, placement.cpus)
-
     threads = min(len(placement.masks), 16)
-    with ThreadPoolExecutor(threads, initializer=move_here) as pool:
+    with ThreadPoolExecutor(threads, initializer=_move_to, initargs=(placement.cpus,)) as pool:
         for copy, array in zip(copies, arrays, strict=True):
             list(pool.map(np.copyto, np.array_split(copy, threads), np.array_split(array, threads)))
 
 
-def _bind(array: Array, nodes: Sequence[int]) -> int:
+def _move_to(cpus: Collection[int]) -> None:
+    with contextlib.suppress(OSError):
+        os.sched_setaffinity(0, cpus)
+
+
+def _bind(array: Array, policy: int, nodes: Sequence[int]) -> int:
     """Returns an errno, or 0."""
-    bits = 64 * (max(nodes) // 64 + 1)
+    bits = 64 * (max(nodes, default=0) // 64 + 1)
     mask = sum(1 << node for node in nodes).to_bytes(bits // 8, "little")
-    policy = _BIND if len(nodes) == 1 else _INTERLEAVE
     numbers = map(ctypes.c_long, (_MBIND[platform.machine()], array.ctypes.data, array.nbytes, policy))
     failed = ctypes.CDLL(None, use_errno=True).syscall(*numbers, mask, ctypes.c_long(bits + 1), ctypes.c_long(0))
     return ctypes.get_errno() if failed else 0

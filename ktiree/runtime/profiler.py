@@ -1,12 +1,17 @@
-"""Times each kernel of a call. IREE's profiler has no Python binding, so its tools run the call again."""
+"""Times each dispatch of a call. IREE's profiler has no Python binding, so its tools run the call again."""
 
+import bisect
 import json
+import math
 import re
+import shutil
+import statistics
 import subprocess
 import tempfile
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import iree.runtime as rt
 
@@ -19,32 +24,74 @@ from ktiree.runtime.modules import Module
 _TOOLS = Path(rt.__file__).parents[1] / "_runtime_libs"
 
 
-def kernel_seconds(
+class Dispatch(NamedTuple):
+    kernel: str
+    workgroups: int
+    core_seconds: float  # Of all its workgroups together.
+
+
+Phase = list[Dispatch]  # What runs between two barriers.
+
+
+def profile_call(
     execution: ExecutionContext,
     module: Module,
     name: str,
     arguments: Sequence[Argument],
     repeats: int,
+    *,
     parameters: Path | None = None,
-) -> dict[str, float]:
-    """Each kernel's time in one call, as a mean over the threads, longest first."""
+    trace: Path | None = None,
+) -> list[Phase]:
+    """The phases of one call, with median times. `trace` keeps IREE's own profile of all the repeats."""
     threads, scratch = len(execution.whole.masks), execution.workers.scratch_bytes(module, name, *arguments)
     with tempfile.TemporaryDirectory() as folder:
         profile = Path(folder, "profile")
         _run(
             "iree-benchmark-module",
-            *("--device=local-task", "--task_topology_nodes=0", f"--task_topology_group_count={threads}"),
+            *("--device=local-task", "--task_topology_nodes=0"),
+            *(f"--task_topology_{flag}={threads}" for flag in ("group_count", "max_group_count")),
             *(f"--module={module.path}", f"--function={name}", f"--benchmark_min_time={repeats}x"),
             *([f"--parameters=model={parameters}"] if parameters else []),
             *(*input_flags(arguments, Path(folder)), f"--input={scratch}xi8"),
-            *("--device_profiling_mode=host-execution", f"--device_profiling_output={profile}"),
+            *("--device_profiling_mode=host-execution,executable-metadata", f"--device_profiling_output={profile}"),
         )
-        rows = map(json.loads, _run("iree-profile", "statistics", "--format=jsonl", str(profile)).splitlines())
-    nanoseconds = Counter[str]()
-    for row in rows:
-        if row.get("row_type") == "host_execution_function":
-            nanoseconds[re.sub(r".*_dispatch_\d+_", "linalg ", row["function_name"])] += row["tile_duration_sum_ns"]
-    return {kernel: total / (1e9 * threads * repeats) for kernel, total in nanoseconds.most_common()}
+        if trace:
+            shutil.copyfile(profile, trace)
+        return _phases(profile)
+
+
+def core_share(phases: Sequence[Phase], cores: int) -> float:
+    """An upper bound on the share of so many cores that the phases keep busy: barriers and memory cost nothing here."""
+
+    def work(phase: Phase) -> float:
+        return sum(each.core_seconds for each in phase)
+
+    def duration(phase: Phase) -> float:
+        in_rounds = (each.core_seconds / each.workgroups * math.ceil(each.workgroups / cores) for each in phase)
+        return max(work(phase) / cores, *in_rounds)
+
+    return sum(map(work, phases)) / (cores * sum(map(duration, phases)))
+
+
+def _phases(profile: Path) -> list[Phase]:
+    listed = _rows("dispatch", "--dispatch_events", str(profile))
+    repeats = defaultdict[int, list[dict[str, Any]]](list)
+    for event in listed:
+        if event["type"] == "host_dispatch_event" and event["tile_count"]:
+            repeats[event["command_index"]].append(event)
+    commands = [row for row in _rows("command", str(profile)) if "barrier" in row.get("op", "")]
+    barriers = sorted({row["command_index"] for row in commands})
+    phases = defaultdict[int, Phase](list)
+    for index, events in sorted(repeats.items()):
+        kernel = re.sub(r".*_dispatch_\d+_", "linalg ", events[0]["key"])
+        seconds = statistics.median(event["tile_duration_sum_ns"] for event in events) / 1e9
+        phases[bisect.bisect(barriers, index)].append(Dispatch(kernel, events[0]["tile_count"], seconds))
+    return list(phases.values())
+
+
+def _rows(*arguments: str) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in _run("iree-profile", *arguments, "--format=jsonl").splitlines()]
 
 
 def input_flags(arguments: Sequence[Argument], folder: Path) -> list[str]:

@@ -45,7 +45,8 @@ class Runtime(Closing):
         if threads is not None and shards > count:
             raise ArgumentError(f"{shards} shards need at least as many threads, not {count}")
         target_row, _, modules = choose_modules(target)
-        whole, parts = topology.place(count, 1)[0], topology.place(max(count, shards), shards)
+        parts = topology.place(max(count, shards), shards)
+        whole = topology.pool(count, parts)
         self._execution = ExecutionContext(target_row, modules, whole, parts, is_named=bool(named_target(target)))
 
     @property

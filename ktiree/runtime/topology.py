@@ -5,11 +5,13 @@ import math
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
 from ktiree.errors import ArgumentError
+
+MOST_POOLED_SHARDS, MOST_CPUS = 32, 4096  # As in kernels_mlir/ukernels/shared/shards.h.
 
 _Item = TypeVar("_Item")
 Core = frozenset[int]  # Its hardware threads that the affinity mask allows.
@@ -21,6 +23,8 @@ class Placement:
 
     masks: tuple[frozenset[int], ...]  # The CPUs that each may run on.
     nodes: tuple[int, ...]  # Where its memory belongs.
+    may_spin: bool = False  # Each worker has a core, and the time to use it.
+    shards: tuple["Placement", ...] = ()  # If it pools the workers of several.
 
     @property
     def cpus(self) -> frozenset[int]:
@@ -74,8 +78,18 @@ class Topology:
         for home, own, count in zip(homes, cores, shares(threads, list(map(len, cores)), least=1), strict=True):
             # Pinning to only some of the cores would crowd every such process onto the same ones.
             masks = own if count == len(own) else [frozenset().union(*own)] * count
-            placements.append(Placement(tuple(masks), home))
+            placements.append(Placement(tuple(masks), home, count <= len(own) and threads <= self.default_threads))
         return placements
+
+    def pool(self, threads: int, shards: Sequence[Placement]) -> Placement:
+        """One pool of so many workers. If the shards have as many, these run where those do."""
+        (whole,) = self.place(threads, 1)
+        if len(shards) == 1:
+            return whole
+        masks = tuple(mask for shard in shards for mask in shard.masks)
+        if len(masks) == threads:
+            whole = replace(whole, masks=masks, may_spin=all(shard.may_spin for shard in shards))
+        return replace(whole, shards=tuple(shards[:MOST_POOLED_SHARDS]))
 
     def describe(self) -> list[str]:
         return [

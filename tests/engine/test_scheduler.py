@@ -18,6 +18,9 @@ class Simulation:
         self.scheduler = Scheduler(CacheManager([self]), **options)
         self.memory, self.left, self.computed = [[None] * 64 for _ in range(blocks)], {}, 0
 
+    def place_block(self, block):
+        pass
+
     def copy_block(self, old, new):
         self.memory[new] = list(self.memory[old])
 

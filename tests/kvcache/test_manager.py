@@ -14,6 +14,9 @@ class Group:
     def __init__(self, capacity):
         self.capacity = capacity
 
+    def place_block(self, block):
+        pass
+
     def copy_block(self, old, new):
         assert old != new
 

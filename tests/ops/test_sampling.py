@@ -59,7 +59,7 @@ def test_broken_logits_are_refused(runtime, settings):
 @pytest.mark.parametrize("narrow", [{"top_k": 1}, {"top_p": 0.1}, {"min_p": 0.5}, {"banned_tokens": [0, 1, 3]}])
 def test_an_extreme_draw_gives_no_forbidden_token(runtime, narrow, uniform):
     sampler = Sampler(runtime=runtime, **narrow)
-    sampler._random = types.SimpleNamespace(random=lambda dtype, out: out.fill(uniform))
+    sampler._random = types.SimpleNamespace(random=lambda dtype: uniform)
     assert sampler(np.array([0, 1, 9, -np.inf], np.float32)) == 2
 
 

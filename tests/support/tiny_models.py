@@ -146,7 +146,7 @@ def decoded_logits(model, tokens, prefilled):
     prompt, rows = tokens[: max(prefilled, 1)], []
 
     def next_token(logits):
-        rows.append(logits.array.copy())
+        rows.append(logits.array[0].copy())
         return [*tokens, 0][len(prompt) + len(rows) - 1]
 
     model._parts.engine.run(Generation(prompt, next_token, len(tokens) - len(prompt) + 1))

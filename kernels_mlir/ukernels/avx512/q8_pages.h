@@ -34,8 +34,7 @@ INLINE void word_tile(const int rows, const int16_t* words, const int words_stri
     const __m512i pairs[] = {_mm512_unpacklo_epi16(first, second), _mm512_unpackhi_epi16(first, second)};
     UNROLL for (int r = 0; r < rows; ++r) {
       const i32v factors = *(const WordPair*)(words + r * words_stride + k);
-      UNROLL for (int v = 0; v < 2; ++v) __asm__ volatile(
-          "vpdpwssd %2, %1, %0" : "+v"(dot[r][v]) : "v"(pairs[v]), "v"(factors));
+      UNROLL for (int v = 0; v < 2; ++v) WORD_ADD(dot[r][v], pairs[v], factors);
     }
   }
   UNROLL for (int r = 0; r < rows; ++r) {  // Unpacking dealt the columns out in fours.

@@ -31,3 +31,5 @@ INLINE i32v input_quad(Inputs x, int quad) { return x.spans[quad / LANES][quad %
 
 #include "shared/attention.h"
 #include "shared/matmul.h"
+#include "shared/rendezvous.h"
+#include "shared/shards.h"

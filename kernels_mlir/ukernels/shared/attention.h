@@ -3,375 +3,42 @@
 // Blocks begin at fixed positions and a row reads only the tokens that it may see, so its bits are
 // the same in prefill and decode, and stale cache contents never reach it.
 #pragma once
-#include "shared/vector.h"
-
-enum {
-  BLOCK = 64,
-  MOST_QUERIES = 48,    // As in tiled/attention.mlir.
-  SLAB = 128,           // The channels of the keys that become values at a time.
-  NARROW = 16 / LANES,  // Values are padded to a whole multiple of this many vectors.
-  WIDEST = 4,
-  MOST_GROUPS = 1024 / 32,  // A quantized cache has at most 1,024 channels.
-};
-
-INLINE f32v nibble_levels(i32v codes) {
-#ifdef __AVX512F__
-  return _mm512_permutexvar_ps(codes, (f32v){-8, -7, -6, -5, -4, -3, -2, -1, 0, 1, 2, 3, 4, 5, 6, 7});
-#else
-  return to_floats((codes & 15) - 8);
-#endif
-}
-
-// 2^x for x <= 0, to 2e-7 and exactly 1 at 0. It is 0 below -126, and keeps a NaN.
-INLINE f32v exp2_nonpositive(f32v x) {
-  const float rounder = 0x1.8p23f;  // Adding it leaves round(x) in the low bits.
-  const f32v shifted = x + rounder, fraction = x - (shifted - rounder);
-  static const float taylor[] = {1.3333558e-3f, 9.6181291e-3f, 5.5504109e-2f,
-                                 2.4022651e-1f, 6.9314718e-1f, 1};
-  f32v power = 1.5403530e-4f;
-  UNROLL for (int i = 0; i < 6; ++i) power = multiply_add(power, fraction, taylor[i]);
-  power *= as_floats((__builtin_bit_cast(u32v, shifted) + 127) << 23);
-  return x < -126.0f ? 0.0f : power;
-}
-
-// The keys or the values of a page, as docs/cache.md draws them. A key's row is a channel, and a value's a
-// token.
-typedef struct {
-  const uint8_t* codes;
-  const float* scales;  // [groups][BLOCK]
-  int64_t width;
-} Side;
-
-typedef int8_t i8v __attribute__((ext_vector_type(LANES), aligned(1), may_alias));
-
-// Without their scales. A group's first 16 channels are the low nibbles, and its others the high ones.
-INLINE f32v read_levels(const int bits, const uint8_t* at, const int is_high) {
-  if (bits == 16) return widen_f16(*(const u16v*)at);
-  const i32v levels = __builtin_convertvector(*(const i8v*)at, i32v);
-  return bits == 8 ? to_floats(levels) : nibble_levels(is_high ? levels >> 4 : levels);
-}
-
-INLINE void add_outer_product(const int rows, const int vectors, f32v sum[][WIDEST], const f32v* column,
-                              const float* const* a, int64_t k, const int group_stride) {
-  UNROLL for (int r = 0; r < rows; ++r) {
-    f32v factor;
-    UNROLL for (int v = 0; v < vectors; ++v) {
-      if (!v || (group_stride && v * LANES % 32 == 0)) factor = a[r][k + v * LANES / 32 * group_stride];
-      sum[r][v] = multiply_add(column[v], factor, sum[r][v]);
-      IN_ORDER(sum[r][v]);
-    }
-  }
-}
-
-// Each step of a tile prefetches as many bytes as it reads.
-INLINE void keep_ahead(const int bits, const int values, const char** ahead) {
-  const int bytes = values * bits / 8;
-  prefetch(*ahead, bytes);
-  *ahead += bytes;
-}
-
-// scores[r][at ...] += queries[r][k] * keys[k][at ...]. A group is scaled once, after it has been summed.
-INLINE void key_tile(const int bits, const int rows, const int vectors, const float* const* queries,
-                     Side keys, int64_t depth, float* const* scores, int64_t at, const char** ahead) {
-  const int size = bits == 16 ? 2 : 1, per_code = bits == 4 ? 2 : 1;
-  const int64_t span = bits == 16 ? depth : 32;
-  const float* row[ATTENTION_ROWS];
-  UNROLL for (int r = 0; r < rows; ++r) row[r] = queries[r];
-  const uint8_t* codes = keys.codes + at * size;
-  ROLLED for (int64_t first = 0; first < depth; first += span) {
-    f32v sum[ATTENTION_ROWS][WIDEST] = {};
-    ROLLED for (int64_t k = first; k < first + span / per_code; ++k, codes += BLOCK * size) {
-      keep_ahead(bits, vectors * LANES * per_code, ahead);
-      UNROLL for (int is_high = 0; is_high < per_code; ++is_high) {
-        f32v column[WIDEST];
-        UNROLL for (int v = 0; v < vectors; ++v) column[v] =
-            read_levels(bits, codes + v * LANES * size, is_high);
-        add_outer_product(rows, vectors, sum, column, row, k + 16 * is_high, 0);
-      }
-    }
-    UNROLL for (int v = 0; v < vectors; ++v) {
-      const int64_t token = at + v * LANES;
-      // Repeated rows share their scores, so all are read before any is written.
-      UNROLL for (int r = 0; r < rows && bits < 16; ++r) {
-        sum[r][v] =
-            multiply_add(sum[r][v], load(keys.scales + first / 32 * BLOCK + token), load(scores[r] + token));
-      }
-      UNROLL for (int r = 0; r < rows; ++r) store(scores[r] + token, sum[r][v]);
-    }
-  }
-}
-
-// out[r][at ...] += weights[r][k] * values[k][at ...] for k from `first` up to `last`. The scales go into the
-// weights.
-INLINE void value_tile(const int bits, const int rows, const int vectors, const float* const* weights,
-                       Side values, int64_t first, int64_t last, float* const* out, int64_t at,
-                       const char** ahead) {
-  _Alignas(CACHE_LINE) float scaled[ATTENTION_ROWS][(WIDEST * LANES + 31) / 32 * BLOCK];
-  f32v sum[ATTENTION_ROWS][WIDEST];
-  const float* row[ATTENTION_ROWS];
-  UNROLL for (int r = 0; r < rows; ++r) row[r] = bits == 16 ? weights[r] : scaled[r];
-  ROLLED for (int i = 0; bits < 16 && i < (vectors * LANES + 31) / 32 * BLOCK; i += LANES) {
-    const f32v scales = load(values.scales + at / 32 * BLOCK + i);
-    UNROLL for (int r = 0; r < rows; ++r) store(scaled[r] + i, load(weights[r] + i % BLOCK) * scales);
-  }
-  UNROLL for (int r = 0; r < rows; ++r) {
-    UNROLL for (int v = 0; v < vectors; ++v) sum[r][v] = load(out[r] + at + v * LANES);
-  }
-  const int64_t stride = values.width * bits / 8;
-  const uint8_t* codes = values.codes + first * stride;
-  ROLLED for (int64_t k = first; k < last; ++k, codes += stride) {
-    keep_ahead(bits, vectors * LANES, ahead);
-    f32v column[WIDEST];
-    UNROLL for (int v = 0; v < vectors; ++v) {
-      const uint64_t channel = (vectors * LANES < 32 || bits > 4 ? at : at / 32 * 32) + v * LANES;
-      column[v] = read_levels(
-          bits, codes + (bits == 4 ? channel / 32 * 16 + channel % 16 : channel * bits / 8), channel & 16);
-    }
-    add_outer_product(rows, vectors, sum, column, row, k, bits == 16 ? 0 : BLOCK);
-  }
-  UNROLL for (int r = 0; r < rows; ++r) {
-    UNROLL for (int v = 0; v < vectors; ++v) store(out[r] + at + v * LANES, sum[r][v]);
-  }
-}
-
-INLINE void product_tile(const int bits, const int is_keys, const int rows, const int vectors,
-                         const float* const* a, Side b, int64_t first, int64_t last, float* const* c,
-                         int64_t at, const char** ahead) {
-  if (is_keys) return key_tile(bits, rows, vectors, a, b, last, c, at, ahead);
-  value_tile(bits, rows, vectors, a, b, first, last, c, at, ahead);
-}
-
-#ifdef __AVX512VNNI__
-#include "avx512/q8_pages.h"
-enum { Q8_IN_WORDS = 1 };
-#else
-enum { Q8_IN_WORDS = 0 };
+#include "shared/float_attention.h"
+#ifdef WORD_ADD
+#include "shared/word_attention.h"
 #endif
 
-INLINE void product_row_of_tiles(const int bits, const int is_keys, const int rows, const float* const* a,
-                                 Side b, int64_t first, int64_t last, float* const* c, const char* ahead) {
-#ifdef __AVX512VNNI__
-  if (bits == 8) return is_keys ? word_keys(rows, a, b, last, c, ahead) : word_values(rows, a, b, c, ahead);
-#endif
-  // As wide as the registers allow, to have enough independent sums in flight.
-  const int wide = (rows + 2) * WIDEST <= REGISTERS ? WIDEST : 2, narrow = bits == 16 ? NARROW : 2;
-  const int64_t width = is_keys ? BLOCK : b.width;
-  int64_t at = 0;
-  ROLLED for (; at + wide * LANES <= width; at += wide * LANES) {
-    product_tile(bits, is_keys, rows, wide, a, b, first, last, c, at, &ahead);
-  }
-  ROLLED for (; !is_keys && narrow < wide && at < width; at += narrow * LANES) {
-    product_tile(bits, is_keys, rows, narrow, a, b, first, last, c, at, &ahead);
-  }
-}
-
-// There are tiles of only a few heights, which keeps compiling quick. Rows past `rows` must repeat the last.
-#define DEFINE_PRODUCT(name, bits, is_keys)                                                               \
-  static void name(int rows, const float* const* a, Side b, int64_t first, int64_t last, float* const* c, \
-                   const void* ahead) {                                                                   \
-    if (rows == 1) return product_row_of_tiles(bits, is_keys, 1, a, b, first, last, c, ahead);            \
-    if (rows == 2) return product_row_of_tiles(bits, is_keys, 2, a, b, first, last, c, ahead);            \
-    if (rows <= 4) return product_row_of_tiles(bits, is_keys, 4, a, b, first, last, c, ahead);            \
-    product_row_of_tiles(bits, is_keys, ATTENTION_ROWS, a, b, first, last, c, ahead);                     \
-  }
-DEFINE_PRODUCT(times_f16, 16, 0)
-DEFINE_PRODUCT(times_q8_keys, 8, 1)
-DEFINE_PRODUCT(times_q8_values, 8, 0)
-DEFINE_PRODUCT(times_q4_keys, 4, 1)
-DEFINE_PRODUCT(times_q4_values, 4, 0)
-
-INLINE void product(int bits, const int is_keys, int rows, const float* const* a, Side b, int64_t first,
-                    int64_t last, float* const* c, const void* ahead) {
-  OUTLINE if (bits == 16) {
-    times_f16(rows, a, b, first, last, c, ahead);
-  } else if (bits == 8) {
-    is_keys ? times_q8_keys(rows, a, b, first, last, c, ahead)
-            : times_q8_values(rows, a, b, first, last, c, ahead);
-  } else {
-    is_keys ? times_q4_keys(rows, a, b, first, last, c, ahead)
-            : times_q4_values(rows, a, b, first, last, c, ahead);
-  }
-}
-
-// Turns a row's scores into weights under its new maximum, and rescales what it has summed so far. The
-// maximum is rounded up to a whole number, so that rescaling is exact.
-INLINE void online_softmax_update(float* scores, int visible, float scale, float* maximum, float* total,
-                                  float* out, int64_t width) {
-  f32v* score = (f32v*)scores;
-  UNROLL for (int v = 0; v < BLOCK / LANES; ++v) score[v] *= scale;
-  for (int token = visible; token < BLOCK; ++token) scores[token] = -__builtin_inff();
-  f32v peaks = *maximum;
-  UNROLL for (int v = 0; v < BLOCK / LANES; ++v) peaks = score[v] > peaks ? score[v] : peaks;
-  const float peak = __builtin_ceilf(__builtin_reduce_max(peaks));
-
-  f32v sums = 0;
-  UNROLL for (int v = 0; v < BLOCK / LANES; ++v) sums += score[v] = exp2_nonpositive(score[v] - peak);
-  if (peak != *maximum) {
-    const f32v shrink = exp2_nonpositive(*maximum - peak);
-    for (int64_t at = 0; at < width; at += LANES) store(out + at, load(out + at) * shrink);
-    *total *= shrink[0];
-    *maximum = peak;
-  }
-  UNROLL for (int span = LANES / 2; span; span /= 2) {
-    UNROLL for (int lane = 0; lane < span; ++lane) sums[lane] += sums[lane + span];
-  }
-  *total += sums[0];
-}
-
-INLINE void widen_scales(const uint16_t* halves, int64_t groups, float* scales) {
-  ROLLED for (int64_t at = 0; at < groups * BLOCK; at += LANES)
-      store(scales + at, widen_f16(*(const u16v*)(halves + at)));
-}
-
-// Those of values have their groups innermost. The usual heads, of 64 and 128, need only shuffles.
-INLINE void transpose_scales(const uint16_t* halves, int64_t groups, float* scales) {
-  typedef uint16_t Twice __attribute__((ext_vector_type(2 * LANES), aligned(2), may_alias));
-  typedef uint16_t Wide __attribute__((ext_vector_type(4 * LANES), aligned(2), may_alias));
-  ROLLED for (int token = 0; token < BLOCK; token += LANES) {
-    const uint16_t* own = halves + token * groups;
-    if (groups == 2) {
-      const Twice both = *(const Twice*)own;
-      store(scales + token, widen_f16(both.even)), store(scales + BLOCK + token, widen_f16(both.odd));
-    } else if (groups == 4) {
-      const Wide all = *(const Wide*)own;
-      const u16v each[] = {all.even.even, all.odd.even, all.even.odd, all.odd.odd};
-      UNROLL for (int g = 0; g < 4; ++g) store(scales + g * BLOCK + token, widen_f16(each[g]));
-    } else {
-      ROLLED for (int64_t g = 0; g < groups; ++g) {
-        u16v gathered;
-        UNROLL for (int i = 0; i < LANES; ++i) gathered[i] = own[i * groups + g];
-        store(scales + g * BLOCK + token, widen_f16(gathered));
-      }
-    }
-  }
-}
-
-// Interleaves the first or the second halves of each 16 bytes, in entries of `size` bytes.
-INLINE bytes zip(const int size, const int half, bytes a, bytes b) {
-  bytes zipped;
-  UNROLL for (int i = 0; i < 4 * LANES; ++i) {
-    const int from = i / 16 * 16 + 8 * half + i % 16 / (2 * size) * size + i % size;
-    zipped[i] = i / size % 2 ? b[from] : a[from];
-  }
-  return zipped;
-}
-
-// From `count` rows of a block's keys to a row for each token, as values are stored.
-INLINE void transpose_entries(const int size, const uint8_t* keys, int64_t count, uint8_t* values) {
-  typedef int8_t Line __attribute__((ext_vector_type(16), aligned(1), may_alias));
-  const int side = 16 / size;
-  ROLLED for (int64_t first = 0; first < count; first += side) {
-    ROLLED for (int at = 0; at < BLOCK * size; at += 4 * LANES) {
-      bytes square[16], next[16];
-      UNROLL for (int i = 0; i < side; ++i) {
-        square[i] = (bytes) * (const u32v*)(keys + (first + i) * BLOCK * size + at);
-      }
-      UNROLL for (int round = 1; round < side; round *= 2) {
-        UNROLL for (int i = 0; i < side; ++i) next[i] =
-            zip(size, i % 2, square[i / 2], square[(i + side) / 2]);
-        UNROLL for (int i = 0; i < side; ++i) {
-          square[i] = next[i];
-          OPAQUE(square[i]);  // LLVM would merge the rounds into slower shuffles.
-        }
-      }
-      UNROLL for (int i = 0; i < side * LANES / 4; ++i) {
-        Line line;
-        UNROLL for (int byte = 0; byte < 16; ++byte) line[byte] = square[i % side][i / side * 16 + byte];
-        *(Line*)(values + ((at / size + i) * count + first) * size) = line;
-      }
-    }
-  }
-}
-
-static void keys_as_values(int64_t bits, const uint8_t* keys, int64_t channels, uint8_t* values) {
-  if (bits == 16) return transpose_entries(2, keys, channels, values);
-  transpose_entries(1, keys, channels * bits / 8, values);
-}
-
-// The queries of one call. The rows that fill up the last tile repeat the last one.
-typedef struct {
-  _Alignas(CACHE_LINE) float scores[MOST_QUERIES][BLOCK];
-  const float* query[MOST_QUERIES];
-  float *weights[MOST_QUERIES], *result[MOST_QUERIES];
-  int visible[MOST_QUERIES];
-  int count;
-} Queries;
-
-_Static_assert(MOST_QUERIES % ATTENTION_ROWS == 0, "the last tile must have room");
-
-// Adds the weighted values to the results from their channel `at` on.
-INLINE void add_values(int bits, const Queries* all, Side values, int64_t at, const void* ahead) {
-  ROLLED for (int first = 0; first < all->count; first += ATTENTION_ROWS) {
-    const int count = min(all->count - first, ATTENTION_ROWS), *visible = all->visible + first;
-    const float* const* weights = (const float* const*)all->weights + first;
-    float* result[ATTENTION_ROWS];
-    int visible_to_all = BLOCK;
-    UNROLL for (int r = 0; r < ATTENTION_ROWS; ++r) {
-      result[r] = all->result[first + r] + at;
-      visible_to_all = min(visible_to_all, visible[r]);
-    }
-    product(bits, 0, count, weights, values, 0, visible_to_all, result, first ? values.codes : ahead);
-    ROLLED for (int r = 0; r < count && !(Q8_IN_WORDS && bits == 8); ++r) {
-      if (visible[r] == visible_to_all) continue;
-      product(bits, 0, 1, weights + r, values, visible_to_all, visible[r], result + r, values.codes);
-    }
-  }
-}
-
-// Row r is row heads[r] of `queries` and of `out`, and sees lengths[r] tokens. The page holds those from
-// position `start` on. `scale` includes log2(e). If the page has only keys, their first channels are the
-// values.
+// Row r is row heads[r] of `queries`, `rounded` and `out`, and sees lengths[r] tokens. The page holds those
+// from position `start` on. `scale` includes log2(e). If the page has only keys, their first channels are the
+// values. With a `rounded_width`, the products may be in 16 bits, and `rounded` keeps the queries from their
+// first page on.
 int ktiree_attend_block(const float* queries, int64_t queries_at, const uint16_t* page, int64_t page_at,
                         const uint16_t* next_page, int64_t next_page_at, const int32_t* heads,
                         int64_t heads_at, const int32_t* lengths, int64_t lengths_at, float* maxima,
                         int64_t maxima_at, float* totals, int64_t totals_at, float* out, int64_t out_at,
+                        int32_t* rounded, int64_t rounded_at, int64_t rounded_width, int64_t is_first,
                         int64_t rows, int64_t depth, int64_t width, int64_t bits, int64_t page_size,
                         int64_t start, float scale) {
-  page += page_at, next_page += next_page_at;
-  const int64_t halves = BLOCK * bits / 16, values_at = depth * (halves + (bits == 16 ? 0 : BLOCK / 32));
-  const int has_values = page_size > values_at;
-  _Alignas(CACHE_LINE) float key_scales[MOST_GROUPS * BLOCK], value_scales[MOST_GROUPS * BLOCK];
-  if (bits < 16) {
-    // The scales are stored last and needed first.
-    for (int64_t at = 0; at < depth * BLOCK / 32; at += CACHE_LINE / 2)
-      prefetch(next_page + depth * halves + at, 1);
-    widen_scales(page + depth * halves, min(depth / 32, MOST_GROUPS), key_scales);
-  }
-  if (bits < 16 && has_values) {
-    for (int64_t at = 0; at < width * BLOCK / 32; at += CACHE_LINE / 2)
-      prefetch(next_page + values_at + width * halves + at, 1);
-    transpose_scales(page + values_at + width * halves, min(width / 32, MOST_GROUPS), value_scales);
-  }
-
-  // All rows meet the keys before any meets the values, so that each stays in the first-level cache.
   Queries all;
-  all.count = min(rows, MOST_QUERIES);
-  const Side keys = {(const uint8_t*)page, key_scales, BLOCK};
-  ROLLED for (int first = 0; first < all.count; first += ATTENTION_ROWS) {
-    const int count = min(all.count - first, ATTENTION_ROWS);
-    ROLLED for (int r = first; r < first + ATTENTION_ROWS; ++r) {
-      const int own = min(r, all.count - 1);
-      const int64_t head = heads[heads_at + own], seen = lengths[lengths_at + own] - start;
-      all.query[r] = queries + queries_at + head * depth;
-      all.result[r] = out + out_at + head * width;
-      all.weights[r] = all.scores[own];
-      all.visible[r] = seen < 0 ? 0 : min(seen, BLOCK);
-      UNROLL for (int v = 0; v < BLOCK / LANES; ++v) store(all.scores[own] + v * LANES, 0);
-    }
-    product(bits, 1, count, all.query + first, keys, 0, depth, all.weights + first, first ? page : next_page);
-    ROLLED for (int r = first; r < first + count; ++r) {
-      online_softmax_update(all.scores[r], all.visible[r], scale, &maxima[maxima_at + r],
-                            &totals[totals_at + r], all.result[r], width);
-    }
+  all.count = min(rows, MOST_QUERIES), all.depth = depth, all.width = width;
+  all.maxima = maxima + maxima_at, all.totals = totals + totals_at, all.scale = scale;
+  ROLLED for (int r = 0; r < all.count || r % ATTENTION_ROWS; ++r) {
+    const int own = min(r, all.count - 1);
+    const int64_t head = heads[heads_at + own], seen = lengths[lengths_at + own] - start;
+    all.query[r] = queries + queries_at + head * depth;
+    all.rounded[r] = rounded + rounded_at + head * rounded_width;
+    all.result[r] = out + out_at + head * width;
+    all.weights[r] = all.scores[own];
+    all.visible[r] = seen < 0 ? 0 : min(seen, BLOCK);
+    UNROLL for (int v = 0; v < BLOCK / LANES; ++v) store(all.scores[own] + v * LANES, 0);
   }
-  _Alignas(CACHE_LINE) uint8_t slab[BLOCK * SLAB * 2];
-  ROLLED for (int64_t at = 0; at < width; at += has_values ? width : SLAB) {
-    Side values = {(const uint8_t*)(page + values_at), value_scales, width};
-    if (!has_values) {
-      values = (Side){slab, key_scales + at / 32 * BLOCK, min(width - at, SLAB)};
-      OUTLINE keys_as_values(bits, (const uint8_t*)(page + at * halves), values.width, slab);
-    }
-    add_values(bits, &all, values, at, has_values ? (const void*)(next_page + values_at) : slab);
+  page += page_at, next_page += next_page_at;
+#ifdef WORD_ADD
+  if (rounded_width) {
+    OUTLINE attend_in_words(bits == BF16_PAGES, &all, page, next_page, page_size, is_first);
+    return 0;
   }
+#endif
+  OUTLINE attend_in_floats(bits, &all, page, next_page, page_size);
   return 0;
 }

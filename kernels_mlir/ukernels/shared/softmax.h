@@ -1,0 +1,76 @@
+// Online softmax over one cache block, for the query rows of one call.
+#pragma once
+#include "shared/vector.h"
+
+enum {
+  BLOCK = 64,
+  MOST_QUERIES = 48,  // As in tiled/attention.mlir.
+  SLAB = 128,         // The channels that are rearranged at a time.
+  BF16_PAGES = 17,    // What stands for the bits of bf16, whose layout is f16's.
+};
+
+// 2^x for x <= 0, to 2e-7 and exactly 1 at 0. It is 0 below -126, and keeps a NaN.
+INLINE f32v exp2_nonpositive(f32v x) {
+  const float rounder = 0x1.8p23f;  // Adding it leaves round(x) in the low bits.
+  const f32v shifted = x + rounder, fraction = x - (shifted - rounder);
+  static const float taylor[] = {1.3333558e-3f, 9.6181291e-3f, 5.5504109e-2f,
+                                 2.4022651e-1f, 6.9314718e-1f, 1};
+  f32v power = 1.5403530e-4f;
+  UNROLL for (int i = 0; i < 6; ++i) power = multiply_add(power, fraction, taylor[i]);
+  power *= as_floats((__builtin_bit_cast(u32v, shifted) + 127) << 23);
+  return x < -126.0f ? 0.0f : power;
+}
+
+INLINE float sum_of_lanes(f32v sums) {
+  UNROLL for (int span = LANES / 2; span; span /= 2) {
+    f32v moved;
+    UNROLL for (int lane = 0; lane < LANES; ++lane) moved[lane] = sums[lane ^ span];
+    sums += moved;
+  }
+  return sums[0];
+}
+
+// Turns a row's scores into weights under its new maximum, and rescales what it has summed so far. The
+// maximum is rounded up to a whole number, so that rescaling is exact.
+INLINE void online_softmax_update(float* scores, int visible, float scale, float* maximum, float* total,
+                                  float* out, int64_t width) {
+  f32v* score = (f32v*)scores;
+  UNROLL for (int v = 0; v < BLOCK / LANES; ++v) score[v] *= scale;
+  for (int token = visible; token < BLOCK; ++token) scores[token] = -__builtin_inff();
+  f32v peaks = *maximum;
+  UNROLL for (int v = 0; v < BLOCK / LANES; ++v) peaks = score[v] > peaks ? score[v] : peaks;
+  const float peak = __builtin_ceilf(__builtin_reduce_max(peaks));
+
+  f32v sums = 0;
+  UNROLL for (int v = 0; v < BLOCK / LANES; ++v) sums += score[v] = exp2_nonpositive(score[v] - peak);
+  if (peak != *maximum) {
+    const f32v shrink = exp2_nonpositive(*maximum - peak);
+    for (int64_t at = 0; at < width; at += LANES) store(out + at, load(out + at) * shrink);
+    *total *= shrink[0];
+    *maximum = peak;
+  }
+  *total += sum_of_lanes(sums);
+}
+
+// The queries of one call. The rows that fill up the last tile repeat the last one.
+typedef struct {
+  _Alignas(CACHE_LINE) float scores[MOST_QUERIES][BLOCK];
+  const float* query[MOST_QUERIES];
+  float *weights[MOST_QUERIES], *result[MOST_QUERIES];
+  int32_t* rounded[MOST_QUERIES];  // Room for the query as shared/word_attention.h keeps it.
+  int visible[MOST_QUERIES];
+  int count;
+  float *maxima, *totals, scale;
+  int64_t depth, width;
+} Queries;
+
+_Static_assert(MOST_QUERIES % ATTENTION_ROWS == 0, "the last tile must have room");
+
+INLINE void update_row(Queries* all, int r) {
+  online_softmax_update(all->scores[r], all->visible[r], all->scale, all->maxima + r, all->totals + r,
+                        all->result[r], all->width);
+}
+
+INLINE f32v widen_page(const int is_bf16, const uint16_t* at) {
+  return is_bf16 ? widen_bf16(*(const u16v*)at) : widen_f16(*(const u16v*)at);
+}

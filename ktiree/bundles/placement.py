@@ -1,0 +1,45 @@
+"""Copies a model's weights to the nodes whose workers will read them."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from ktiree.bundles.reader import Bundle
+from ktiree.modeling.contents import WHOLE_ENTRY, expert_names
+from ktiree.runtime.buffers import Array
+from ktiree.runtime.numa import copy_on, reserve_by_touch
+from ktiree.runtime.topology import Placement
+
+
+def placed_parameters(
+    bundle: Bundle, shards: Sequence[Placement], report: Callable[[float, float], None]
+) -> dict[str, Array]:
+    """Each shard gets an equal share of a weight's outputs, as `ukernels/shared/shards.h` gives it of the work.
+
+    That is some outputs of every routed expert, and some whole heads of attention's matrices.
+    """
+    contents, spans = bundle.contents, bundle.contents.entry_spans.values()
+    size = max(span.stop for span in spans)
+    whole = reserve_by_touch((size,), np.uint8)
+    routed = {name for layer in contents.model.routed_layers for name in expert_names(layer)}
+    for (name, entry), span in zip(contents.entries(whole).items(), spans, strict=True):
+        weight, _, array = name.rpartition(".")
+        source, packing = bundle.entries[name], contents.packings.get(weight)
+        if packing and (array == "codes" or (array == "scales" and packing.group_size)):
+            (matrices, panels, *_), _ = packing.arrays[array]
+            shape = (matrices, panels // 2, -1) if weight in routed else (1, matrices * panels // 2, -1)
+            _spread(entry.reshape(shape), source.reshape(shape), shards)
+        else:
+            entry[...] = source
+        bundle.release()
+        report(span.stop, size)
+    return {WHOLE_ENTRY: whole}
+
+
+def _spread(copy: Array, source: Array, shards: Sequence[Placement]) -> None:
+    """Along the middle axis, which has an entry for each workgroup's two panels."""
+    pairs = source.shape[1]
+    for index, shard in enumerate(shards):
+        own = slice(pairs * index // len(shards), pairs * (index + 1) // len(shards))
+        parts = [array[:, own] if len(array) > 1 else array[0, own] for array in (copy, source)]
+        copy_on(shard, parts[:1], parts[1:])
