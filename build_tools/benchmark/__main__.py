@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import ktiree
-from build_tools.benchmark import attention, formats, layers, models
+from build_tools.benchmark import attention, formats, layers, models, real_widths
 from build_tools.benchmark.bundling import bundling
 from build_tools.benchmark.interleaving import Results
 from build_tools.benchmark.limits import Limits
@@ -22,6 +22,11 @@ from ktiree.targets import cpu_name
 
 Work = Callable[[ktiree.Runtime, Limits, argparse.Namespace], Results]
 WORKS: dict[str, Work] = {
+    "slices": lambda *context: real_widths.against_llama_bench(*context, long=False),
+    "long-slices": lambda *context: real_widths.against_llama_bench(*context, long=True),
+    "many-cores": lambda runtime, _, options: real_widths.many_cores(runtime, options),
+    "two-shards": lambda runtime, _, options: real_widths.two_shards(runtime.threads, options),
+    "overheads": lambda runtime, *_: models.decoding_overheads(runtime),
     "qwen": lambda runtime, limits, options: layers.expert_layers("qwen", formats.FORMATS, runtime, limits, options),
     "kimi": lambda runtime, limits, options: layers.expert_layers("kimi", ["int4"], runtime, limits, options),
     "avx2": lambda runtime, limits, options: layers.held_to_avx2(runtime.threads, limits, options),
@@ -47,7 +52,11 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--output", type=Path, default=Path("build/benchmark"), help="for results.json and the plots")
     parser.add_argument("--keep", type=Path, help="a folder in which prompts and GGUF files outlast the run")
+    parser.add_argument(
+        "--llama-bench", nargs=2, action="append", default=[], metavar=("NAME", "PATH"), help="a peer for the slices"
+    )
     options = parser.parse_args()
+    options.llama_bench = [(name, Path(path).resolve()) for name, path in options.llama_bench]
     runtime = ktiree.Runtime(threads=options.threads)
     limits = Limits(runtime.threads)
     results: Results = {}

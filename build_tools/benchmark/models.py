@@ -2,7 +2,9 @@
 
 import functools
 import importlib.util
+import resource
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -11,8 +13,8 @@ from build_tools.benchmark.interleaving import Figures, Results, interleaved, tu
 from build_tools.benchmark.limits import Limits
 from build_tools.benchmark.peers import Peer
 from ktiree.cli import workloads
+from ktiree.cli.step_costs import step_costs
 from ktiree.engine.model import parts_of
-from ktiree.modeling.contents import expert_names
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
@@ -42,20 +44,30 @@ def against_llama(runtime: ktiree.Runtime, limits: Limits, rounds: int, folder: 
                 {"ktiree tokens/s": ours, **limits.contenders(None if depth else "bytes"), **theirs}, rounds
             )
             figures["speedup"] = figures["ktiree tokens/s"] / max(figures[label] for label in peers)
-            results[f"granite {kind} {work}"] = figures | (_bandwidth_figures(model, depth, figures) if depth else {})
+            results[f"granite {kind} {work}"] = figures | (bandwidth_figures(model, depth, figures) if depth else {})
         for peer in peers.values():
             peer.close()
-        results[f"granite {kind} decode"]["share outside kernels"] = _share_outside_kernels(model)
     return results
 
 
-def _share_outside_kernels(model: ktiree.Model) -> float:
-    """The calling thread's time, for which the workers wait: Python, submitting, and sampling."""
+def decoding_overheads(runtime: ktiree.Runtime) -> Results:
+    """The time of the engine's thread, for which the workers wait, and how often any thread goes to sleep."""
+    others = set(threading.enumerate())
+    model = ktiree.load(GRANITE, weights="int4", runtime=runtime)
     workloads.decode_rate(model)
-    busy, start = time.thread_time(), time.perf_counter()
-    for _ in range(4):
+    (engine,) = (thread for thread in set(threading.enumerate()) - others if thread.name == "ktiree-engine")
+    assert engine.ident
+    clock, repeats = time.pthread_getcpuclockid(engine.ident), 8
+
+    def counters() -> list[float]:
+        return [time.perf_counter(), time.clock_gettime(clock), resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw]
+
+    before = counters()
+    for _ in range(repeats):
         workloads.decode_rate(model)
-    return (time.thread_time() - busy) / (time.perf_counter() - start)
+    seconds, busy, sleeps = (now - then for now, then in zip(counters(), before, strict=True))
+    steps = repeats * (workloads.DECODE_TOKENS + 1)
+    return {"granite int4 decode": {"share outside kernels": busy / seconds, "sleeps per step": sleeps / steps}}
 
 
 def against_transformers(runtime: ktiree.Runtime, limits: Limits, rounds: int) -> Results:
@@ -86,21 +98,15 @@ def against_transformers(runtime: ktiree.Runtime, limits: Limits, rounds: int) -
             figures[f"speedup over {dtype}"] = figures["ktiree tokens/s"] / best
         results[f"granite {phase}"] = figures
     decode = results["granite decode"]
-    decode |= _bandwidth_figures(model, 1, decode)
+    decode |= bandwidth_figures(model, 1, decode)
     for peer in [*peers.values(), *plugged.values()]:
         peer.close()
     return results
 
 
-def _bandwidth_figures(model: ktiree.Model, depth: int, figures: Figures) -> Figures:
-    """A token reads its share of the weights, and all of the f16 cache."""
-    contents = parts_of(model).runner.contents
-    spec, shares = contents.model, {"embedding": float(contents.model.tied_embedding)}
-    for layer, ffn in spec.routed_layers.items():
-        shares |= dict.fromkeys(expert_names(layer), ffn.router.top_k / ffn.experts)
-    total = sum(shares.get(name, 1) * sum(packing.sizes.values()) for name, packing in contents.packings.items())
-    for shape, layers in spec.cache_groups.items():
-        token_bytes = 2 * len(layers) * shape.kv_heads * (shape.key_dim + shape.value_dim)
-        total += token_bytes * (depth + workloads.DECODE_TOKENS / 2)
+def bandwidth_figures(model: ktiree.Model, depth: int, figures: Figures) -> Figures:
+    """A token reads its share of the weights, and all of the cache."""
+    costs = step_costs(parts_of(model).runner, 1, depth + workloads.DECODE_TOKENS // 2)
+    total = sum(cost.bytes for cost in costs.values())
     share = total * figures["ktiree tokens/s"] / (1e9 * figures["read GB/s"])
     return {"MB per token": total / 1e6, "share of bandwidth": share}

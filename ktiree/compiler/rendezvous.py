@@ -27,7 +27,9 @@ def with_rendezvous(scheduled: str) -> str:
 
 def _in_entry_point(function: re.Match[str]) -> str:
     head, _, body = function[0].partition("\n")
-    return f"{head}\n%workers = util.global.load @{function[1]} : index\n{_EXECUTION.sub(_in_execution, body)}"
+    # Unless it is marked so, IREE would record the commands anew for each call.
+    mark = "" if f"mutable @{function[1]} " in function.string else "immutable"
+    return f"{head}\n%workers = util.global.load {mark} @{function[1]} : index\n{_EXECUTION.sub(_in_execution, body)}"
 
 
 def _in_execution(execution: re.Match[str]) -> str:

@@ -45,7 +45,8 @@ def module_hash(mlir: str, target: Target) -> str:
 
 def toolchain_hash(target: Target) -> str:
     """Changes with everything but the MLIR that can go into a module: microkernels, flags and IREE's version."""
-    return content_hash(_settings_hash(target), bitcode_path(target).name if target.tuned else "")
+    bitcode = bitcode_path(target).name if target.tuned else ""
+    return content_hash(_settings_hash(target), bitcode, Path(rendezvous.__file__).read_bytes())
 
 
 def compile_module(mlir: str, target: Target, output: Path, *, assembly: Path | None = None) -> None:

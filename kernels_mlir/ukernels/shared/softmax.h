@@ -21,12 +21,24 @@ INLINE f32v exp2_nonpositive(f32v x) {
   return x < -126.0f ? 0.0f : power;
 }
 
-INLINE float sum_of_lanes(f32v sums) {
-  UNROLL for (int span = LANES / 2; span; span /= 2) {
-    f32v moved;
-    UNROLL for (int lane = 0; lane < LANES; ++lane) moved[lane] = sums[lane ^ span];
-    sums += moved;
+INLINE f32v swapped_lanes(f32v values, const int distance) {
+  f32v swapped;
+  UNROLL for (int lane = 0; lane < LANES; ++lane) swapped[lane] = values[lane ^ distance];
+  OPAQUE(swapped);
+  return swapped;
+}
+
+// Clang's own reduction goes lane by lane, for the sake of NaN.
+INLINE float largest_lane(f32v peaks) {
+  UNROLL for (int distance = LANES / 2; distance; distance /= 2) {
+    const f32v others = swapped_lanes(peaks, distance);
+    peaks = others > peaks ? others : peaks;
   }
+  return peaks[0];
+}
+
+INLINE float sum_of_lanes(f32v sums) {
+  UNROLL for (int distance = LANES / 2; distance; distance /= 2) sums += swapped_lanes(sums, distance);
   return sums[0];
 }
 
@@ -39,7 +51,7 @@ INLINE void online_softmax_update(float* scores, int visible, float scale, float
   for (int token = visible; token < BLOCK; ++token) scores[token] = -__builtin_inff();
   f32v peaks = *maximum;
   UNROLL for (int v = 0; v < BLOCK / LANES; ++v) peaks = score[v] > peaks ? score[v] : peaks;
-  const float peak = __builtin_ceilf(__builtin_reduce_max(peaks));
+  const float peak = __builtin_ceilf(largest_lane(peaks));
 
   f32v sums = 0;
   UNROLL for (int v = 0; v < BLOCK / LANES; ++v) sums += score[v] = exp2_nonpositive(score[v] - peak);

@@ -13,6 +13,8 @@ enum {
   VALUE_PEAK = 8191,   // The same with the root of BLOCK.
   HALF_BLOCK = BLOCK / 2,
   BLOCK_VECTORS = BLOCK / LANES,
+  WORD_VECTORS = 2,
+  ROUNDS_IN_REGISTERS = REGISTERS > 16,
 };
 
 typedef int16_t Halves __attribute__((ext_vector_type(2 * LANES), aligned(2), may_alias));
@@ -84,9 +86,8 @@ INLINE void fetch_next(const char** ahead, const int bytes) {
 }
 
 // To pairs[channels / 2][BLOCK].
-INLINE void round_keys(const int is_bf16, const uint16_t* keys, int64_t channels, Steps* steps,
+INLINE void round_keys(const int is_bf16, const uint16_t* keys, int64_t channels, const Steps* steps,
                        uint32_t* pairs, const char** ahead) {
-  key_steps(is_bf16, keys, channels, KEY_PEAK, steps);
   ROLLED for (int64_t k = 0; k < channels / 2; ++k, keys += BLOCK, pairs += BLOCK) {
     fetch_next(ahead, 2 * BLOCK);
     UNROLL for (int at = 0; at < BLOCK; at += LANES) {
@@ -129,38 +130,56 @@ INLINE void round_keys_as_values(const int is_bf16, const uint16_t* keys, int64_
   }
 }
 
-// out[r][column] += row_steps[r] * column_steps[column] * the sum of rows[r][k] * pairs[k][column].
+// A single tile of rows rounds the page in its registers.
+typedef enum { PAIRS, KEYS, VALUES, BF16_KEYS, BF16_VALUES } Source;
+
+// out[r][column] += row_steps[r] * the sum of rows[r][k] * pairs[k][column], and for keys times the column's
+// step.
 typedef struct {
   const int32_t* rows[ATTENTION_ROWS];
   float row_steps[ATTENTION_ROWS], *out[ATTENTION_ROWS];
   const uint32_t* pairs;
-  const float* column_steps;  // Or none.
-  int64_t depth, columns;
+  const uint16_t* page;  // What the pairs come from, in rows of `page_stride`.
+  const Steps* steps;
+  int64_t is_keys, depth, columns, page_stride;
   const char* ahead;
 } WordProduct;
 
-INLINE void word_product_tile(const int rows, const int vectors, const WordProduct* p, int64_t column,
+INLINE void word_product_tile(const Source source, const int rows, const WordProduct* p, int64_t column,
                               const char** ahead) {
+  const int is_bf16 = source >= BF16_KEYS, rounds_keys = source == KEYS || source == BF16_KEYS;
   const int32_t* row[ATTENTION_ROWS];
   UNROLL for (int r = 0; r < rows; ++r) row[r] = p->rows[r];
+  const int64_t depth = p->depth, columns = p->columns, page_stride = p->page_stride;
   const uint32_t* pairs = p->pairs + column;
-  const int64_t depth = p->depth, columns = p->columns;
-  i32v dot[ATTENTION_ROWS][4] = {};
-  ROLLED for (int64_t k = 0; k < depth; ++k, pairs += columns) {
-    fetch_next(ahead, 2 * vectors * LANES);
-    u32v words[4];
-    UNROLL for (int v = 0; v < vectors; ++v) words[v] = *(const u32v*)(pairs + v * LANES);
+  const uint16_t* page = p->page + column;
+  const float* inverse = p->steps->inverse;
+  f32v low[WORD_VECTORS], high[WORD_VECTORS];
+  UNROLL for (int v = 0; v < WORD_VECTORS && rounds_keys; ++v) low[v] = high[v] =
+      load(inverse + column + v * LANES);
+  i32v dot[ATTENTION_ROWS][WORD_VECTORS] = {};
+  ROLLED for (int64_t k = 0; k < depth; ++k, pairs += columns, page += page_stride) {
+    fetch_next(ahead, (source == PAIRS ? 2 : 4) * WORD_VECTORS * LANES);
+    u32v words[WORD_VECTORS];
+    UNROLL for (int v = 0; v < WORD_VECTORS; ++v) {
+      if (source != PAIRS && !rounds_keys)
+        low[v] = v ? low[0] : inverse[k], high[v] = v ? high[0] : inverse[HALF_BLOCK + k];
+      words[v] = source == PAIRS
+                     ? *(const u32v*)(pairs + v * LANES)
+                     : rounded_pairs(widen_page(is_bf16, page + v * LANES), low[v],
+                                     widen_page(is_bf16, page + depth * page_stride + v * LANES), high[v]);
+    }
     UNROLL for (int r = 0; r < rows; ++r) {
       const i32v factors = row[r][k];
-      UNROLL for (int v = 0; v < vectors; ++v) WORD_ADD(dot[r][v], words[v], factors);
+      UNROLL for (int v = 0; v < WORD_VECTORS; ++v) WORD_ADD(dot[r][v], words[v], factors);
     }
   }
-  UNROLL for (int v = 0; v < vectors; ++v) {
+  UNROLL for (int v = 0; v < WORD_VECTORS; ++v) {
     const int64_t at = column + v * LANES;
     f32v sum[ATTENTION_ROWS];
     UNROLL for (int r = 0; r < rows; ++r) sum[r] = to_floats(dot[r][v]);
-    if (p->column_steps) {
-      UNROLL for (int r = 0; r < rows; ++r) sum[r] *= load(p->column_steps + at);
+    if (source == PAIRS ? p->is_keys : rounds_keys) {
+      UNROLL for (int r = 0; r < rows; ++r) sum[r] *= load(p->steps->step + at);
     }
     // Repeated rows share their results, so all are read before any is written.
     UNROLL for (int r = 0; r < rows; ++r) sum[r] =
@@ -169,19 +188,22 @@ INLINE void word_product_tile(const int rows, const int vectors, const WordProdu
   }
 }
 
-INLINE void word_product_tiles(const int rows, const WordProduct* p) {
-  const int wide = (rows + 2) * 4 <= REGISTERS ? 4 : 2;
+INLINE void word_product_tiles(const Source source, const int rows, const WordProduct* p) {
   const char* ahead = p->ahead;
-  int64_t at = 0;
-  ROLLED for (; at + wide * LANES <= p->columns; at += wide * LANES)
-      word_product_tile(rows, wide, p, at, &ahead);
-  if (wide * LANES > 32 && at < p->columns) word_product_tile(rows, 2, p, at, &ahead);
+  ROLLED for (int64_t at = 0; at < p->columns; at += WORD_VECTORS * LANES)
+      word_product_tile(source, rows, p, at, &ahead);
 }
 
-static void word_product(int rows, const WordProduct* p) {
-  if (rows <= 2) return word_product_tiles(2, p);
-  if (rows <= 4) return word_product_tiles(4, p);
-  word_product_tiles(ATTENTION_ROWS, p);
+static void word_product(Source source, int rows, const WordProduct* p) {
+#define CALL_TILES_FOR(each) \
+  if (source == each)        \
+  return rows <= 4 ? word_product_tiles(each, 4, p) : word_product_tiles(each, ATTENTION_ROWS, p)
+  CALL_TILES_FOR(PAIRS);
+  if (!ROUNDS_IN_REGISTERS) return;
+  CALL_TILES_FOR(KEYS);
+  CALL_TILES_FOR(VALUES);
+  CALL_TILES_FOR(BF16_KEYS);
+  CALL_TILES_FOR(BF16_VALUES);
 }
 
 // A rounded query is its pairs, slab by slab, and then each slab's step.
@@ -203,22 +225,25 @@ static void attend_in_words(int is_bf16, Queries* all, const uint16_t* page, con
   _Alignas(CACHE_LINE) uint32_t pairs[HALF_BLOCK * SLAB];
   Steps steps;
   WordProduct p;
-  p.pairs = pairs;
+  p.pairs = pairs, p.steps = &steps;
+  const int is_one_tile = ROUNDS_IN_REGISTERS && all->count <= ATTENTION_ROWS;
   if (is_first) round_queries(all);
 #define FOR_TYPE(function, ...) (is_bf16 ? function(1, __VA_ARGS__) : function(0, __VA_ARGS__))
 
   ROLLED for (int64_t at = 0; at < depth; at += SLAB) {
     const int64_t channels = min(depth - at, SLAB);
     const char* ahead = (const char*)(next_page + at * BLOCK);
-    FOR_TYPE(round_keys, page + at * BLOCK, channels, &steps, pairs, &ahead);
-    p.column_steps = steps.step, p.depth = channels / 2, p.columns = BLOCK;
+    FOR_TYPE(key_steps, page + at * BLOCK, channels, KEY_PEAK, &steps);
+    const Source source = !is_one_tile ? PAIRS : is_bf16 ? BF16_KEYS : KEYS;
+    if (source == PAIRS) FOR_TYPE(round_keys, page + at * BLOCK, channels, &steps, pairs, &ahead);
+    p.is_keys = 1, p.depth = channels / 2, p.columns = p.page_stride = BLOCK, p.page = page + at * BLOCK;
     ROLLED for (int first = 0; first < all->count; first += ATTENTION_ROWS) {
       UNROLL for (int r = 0; r < ATTENTION_ROWS; ++r) {
         p.rows[r] = all->rounded[first + r] + at / 2, p.out[r] = all->weights[first + r];
         p.row_steps[r] = ((const float*)all->rounded[first + r])[depth / 2 + at / SLAB];
       }
       p.ahead = first ? (const char*)pairs : ahead;
-      OUTLINE word_product(all->count - first, &p);
+      OUTLINE word_product(source, all->count - first, &p);
     }
   }
 
@@ -239,16 +264,18 @@ static void attend_in_words(int is_bf16, Queries* all, const uint16_t* page, con
   ROLLED for (int64_t at = 0; at < width; at += SLAB) {
     const int64_t channels = min(width - at, SLAB);
     const char* ahead = has_values ? (const char*)(next_page + (depth + at) * BLOCK) : (const char*)pairs;
-    has_values ? FOR_TYPE(round_values, values + at, width, channels, &steps, pairs, &ahead)
-               : FOR_TYPE(round_keys_as_values, page + at * BLOCK, channels, &steps, pairs);
-    p.column_steps = 0, p.depth = HALF_BLOCK, p.columns = channels;
+    const Source source = !(is_one_tile && has_values) ? PAIRS : is_bf16 ? BF16_VALUES : VALUES;
+    if (!has_values) FOR_TYPE(round_keys_as_values, page + at * BLOCK, channels, &steps, pairs);
+    if (has_values && source == PAIRS)
+      FOR_TYPE(round_values, values + at, width, channels, &steps, pairs, &ahead);
+    p.is_keys = 0, p.depth = HALF_BLOCK, p.columns = channels, p.page_stride = width, p.page = values + at;
     ROLLED for (int first = 0; first < all->count; first += ATTENTION_ROWS) {
       UNROLL for (int r = 0; r < ATTENTION_ROWS; ++r) {
         const int own = min(first + r, all->count - 1);
         p.rows[r] = weights[own], p.row_steps[r] = weight_steps[own], p.out[r] = all->result[own] + at;
       }
       p.ahead = first ? (const char*)pairs : ahead;
-      OUTLINE word_product(all->count - first, &p);
+      OUTLINE word_product(source, all->count - first, &p);
     }
   }
 #undef FOR_TYPE

@@ -1,0 +1,84 @@
+"""Slices of large models: against any `llama-bench`, on two shards, and by the cores that they could use."""
+
+import argparse
+import functools
+import sys
+
+import ktiree
+from build_tools.benchmark.interleaving import Contenders, Results, interleaved, turn
+from build_tools.benchmark.limits import Limits
+from build_tools.benchmark.llama_bench import LlamaBench, Task
+from build_tools.benchmark.models import bandwidth_figures
+from build_tools.benchmark.slices import SLICES, slice_file
+from ktiree.cli import workloads
+from ktiree.cli.profiles import CORES, profile_step
+from ktiree.cli.workloads import PREFILL_TOKENS
+from ktiree.runtime.profiler import core_share
+
+LONG = {"qwen3-30b": 8192, "deepseek-v3": 2048}
+_SHORT = [Task(False, PREFILL_TOKENS), Task(True, 1)]
+_PROFILED_DEPTH = 2000
+
+
+def tasks_of(name: str) -> list[Task]:
+    return [*_SHORT, Task(False, LONG[name]), Task(True, LONG[name])]
+
+
+def against_llama_bench(runtime: ktiree.Runtime, limits: Limits, options: argparse.Namespace, *, long: bool) -> Results:
+    results = {}
+    for name in SLICES:
+        model = ktiree.load(file := slice_file(name, options.keep), runtime=runtime)
+        peers = {label: LlamaBench(path, file, runtime.threads) for label, path in options.llama_bench}
+        tasks = tasks_of(name)[2:] if long else _SHORT
+        flags = {label: peer.best_flags([*_SHORT, *tasks]) for label, peer in peers.items()}
+        for task in tasks:
+            theirs: Contenders = {}
+            for label, peer in peers.items():
+                print(f"{name} {task}: {label} has {' '.join(flags[label][task])}", file=sys.stderr)
+                theirs[f"{label} tokens/s"] = functools.partial(peer.rate, task, flags[label][task], 1 if long else 2)
+            _rate(model, task)
+            ours = {"ktiree tokens/s": functools.partial(turn, _rate, model, task)}
+            figures = interleaved(ours | limits.contenders(None if task.decodes else "bytes") | theirs, options.rounds)
+            if theirs:
+                figures["speedup"] = figures["ktiree tokens/s"] / max(figures[label] for label in theirs)
+            results[f"{name} {task}"] = figures | (
+                bandwidth_figures(model, task.tokens, figures) if task.decodes else {}
+            )
+        model.close()
+    return results
+
+
+def many_cores(runtime: ktiree.Runtime, options: argparse.Namespace) -> Results:
+    """Upper bounds from a profile, which need no more cores than there are."""
+    results = {}
+    for name in SLICES:
+        with ktiree.load(slice_file(name, options.keep), runtime=runtime) as model:
+            for task, tokens, start in [
+                (_SHORT[0], PREFILL_TOKENS, 0),
+                (Task(True, _PROFILED_DEPTH), 1, _PROFILED_DEPTH),
+            ]:
+                phases = profile_step(model, tokens, start)
+                shares = {f"share of {cores} cores": core_share(phases, cores) for cores in CORES}
+                results[f"{name} {task}, bounds"] = shares | {"barriers": len(phases)}
+    return results
+
+
+def two_shards(threads: int, options: argparse.Namespace) -> Results:
+    file = slice_file("qwen3-30b", options.keep)
+    models = {shards: ktiree.load(file, runtime=ktiree.Runtime(threads=threads, shards=shards)) for shards in (1, 2)}
+    results = {}
+    for task in _SHORT:
+        contenders = {
+            f"{shards} tokens/s": functools.partial(turn, _rate, each, task) for shards, each in models.items()
+        }
+        one, two = interleaved(contenders, 3 * options.rounds).values()
+        results[f"qwen3-30b {task}, sharded"] = {
+            "one shard tokens/s": one,
+            "two shards tokens/s": two,
+            "ratio": two / one,
+        }
+    return results
+
+
+def _rate(model: ktiree.Model, task: Task) -> float:
+    return (workloads.decode_rate if task.decodes else workloads.prefill_rate)(model, task.tokens)
