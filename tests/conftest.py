@@ -3,10 +3,10 @@ import shutil
 import tempfile
 
 import pytest
-from emulation import ALL_TARGETS, make_runtime
+from emulation import ALL_TARGETS, STAND_INS, make_runtime
 from hypothesis import settings
 
-from ktiree.targets import host_targets
+from ktiree.targets import host_targets, runnable_targets
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
@@ -28,8 +28,8 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(config, items):
     def is_exhaustive(item):
         """Always, or where the marker's `when` holds for the test's parameters."""
-        marker = item.get_closest_marker("exhaustive")
-        return bool(marker and ("when" not in marker.kwargs or marker.kwargs["when"](**item.callspec.params)))
+        conditions = [marker.kwargs.get("when") for marker in item.iter_markers("exhaustive")]
+        return any(when is None or when(**item.callspec.params) for when in conditions)
 
     if not config.getoption("--exhaustive"):
         wanted = config.getoption("--only-exhaustive")
@@ -40,9 +40,13 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_generate_tests(metafunc):
+    stand_ins = [
+        pytest.param(target, marks=[pytest.mark.exhaustive] * (original in runnable_targets()))
+        for target, original in STAND_INS.items()
+    ]
     fixtures = {
         "runtime": ALL_TARGETS if metafunc.config.getoption("--emulate-all") else host_targets(),
-        "any_runtime": ALL_TARGETS,
+        "any_runtime": [*ALL_TARGETS, *stand_ins],
         "amx_runtime": [target for target in ALL_TARGETS if target.loads_tiles],
     }
     for name in fixtures.keys() & metafunc.fixturenames:

@@ -77,3 +77,13 @@ def test_a_module_of_format_1_that_is_refused_is_rebuilt(tmp_path, monkeypatch):
     monkeypatch.setattr("ktiree.bundles.modules._OLDEST_INTERFACE", 99)
     with pytest.warns(UserWarning, match="rebuilt"):
         assert_is_the_model(ktiree.load(runnable(DATA / "bundle_v1", tmp_path)))
+
+
+def test_a_saved_prompt_that_holds_its_latents_twice(tmp_path):
+    assert_resumes(ktiree.load(save_model("deepseek_v3", tmp_path), context=64), "prompt_of_latent_checkpoint_v2.kv")
+
+
+def test_an_old_module_is_not_given_a_bf16_cache(tmp_path):
+    folder = runnable(DATA / "bundle_v1", tmp_path)
+    logits = ktiree.load(folder, cache_dtype="bf16").logits(EXPECTED["tokens"])
+    assert_rows_close(logits, EXPECTED["transformers"], 0.08)

@@ -1,5 +1,6 @@
 """Experts give the same results on any number of shards, in operators and in whole models."""
 
+import contextlib
 import functools
 import multiprocessing
 import sys
@@ -12,6 +13,8 @@ import tiny_models
 from reference import DTYPES, assert_rows_close, assert_same_bits, matrices, normal, resident_bytes, routes
 
 import ktiree
+from ktiree.bundles import placement
+from ktiree.kvcache import group
 from ktiree.ops.matmul import CHUNK_TOKENS
 
 SCHEMES = {
@@ -116,6 +119,44 @@ def test_whole_models(family, shards, tmp_path):
         tiny_models.assert_matches_transformers(model := ktiree.load(tmp_path, runtime=runtime), tmp_path)
     with pytest.raises(ktiree.Error, match="runtime is closed"):
         model.logits([1])
+
+
+@pytest.mark.parametrize("shards", [2, 3])
+def test_a_models_shards_change_no_bit(tiny_granite, shards):
+    one, several = (ktiree.load(tiny_granite, runtime=ktiree.Runtime(shards=each)) for each in (1, shards))
+    if not one._parts.runner.target.tuned:
+        pytest.skip("the generic target's shards round apart")
+    assert_same_bits(several.logits(tiny_models.TOKENS), one.logits(tiny_models.TOKENS))
+
+
+@pytest.mark.exhaustive
+def test_the_generic_target_runs_shards_in_stages(tiny_granite):
+    model = ktiree.load(tiny_granite, runtime=ktiree.Runtime(shards=2, target="generic"))
+    assert "stage_1" in model._parts.runner.compiled.entry_points
+    tiny_models.assert_matches_transformers(model, tiny_granite)
+
+
+def test_weights_and_pages_are_first_written_from_their_shards(tiny_granite, monkeypatch):
+    runtime, written, visited = ktiree.Runtime(threads=2, shards=2), [0, 0], []
+    if not runtime._execution.target.tuned:
+        pytest.skip("the generic target places only its experts")
+    shards, copy_on = runtime._execution.whole.shards, placement.copy_on
+
+    def place_of(shard):
+        return next(index for index, each in enumerate(shards) if each is shard)
+
+    def counted(shard, copies, arrays):
+        written[place_of(shard)] += copies[0].nbytes
+        copy_on(shard, copies, arrays)
+
+    monkeypatch.setattr(placement, "copy_on", counted)
+    monkeypatch.setattr(group, "running_on", lambda shard: contextlib.nullcontext(visited.append(place_of(shard))))
+    model = ktiree.load(tiny_granite, runtime=runtime)
+    assert sum(written) == sum(each.sizes["codes"] for each in model._parts.runner.contents.packings.values())
+    assert min(written) > 0.4 * sum(written)
+    for _ in range(2):
+        model.logits(tiny_models.TOKENS[:70])
+    assert visited[:4] == [0, 1, 0, 1]  # Two heads in each of two blocks.
 
 
 @pytest.mark.filterwarnings("ignore:.*multi-threaded.*:DeprecationWarning")

@@ -1,6 +1,7 @@
 """Every type of KV cache: its values, long sequences, callers' own tables, and saving."""
 
 import gguf
+import ml_dtypes
 import numpy as np
 import pytest
 import reference
@@ -13,9 +14,9 @@ from tiny_models import TOKENS
 
 import ktiree
 
-pytestmark = pytest.mark.parametrize("dtype", ["f16", "q8_0", "q4_0"])
+pytestmark = pytest.mark.parametrize("dtype", ["f16", "bf16", "q8_0", "q4_0"])
 SEGMENT = 2048
-BOUNDS = {"f16": 1e-4, "q8_0": 5e-4, "q4_0": 1e-4}  # AVX-512 rounds what it multiplies q8_0 by to 16 bits.
+BOUNDS = {"f16": 1e-4, "bf16": 2e-3, "q8_0": 5e-4, "q4_0": 1e-4}  # bf16 and q8_0 may be multiplied in 16 bits.
 
 
 def make_cache(dtype, runtime=None, **changes):
@@ -28,8 +29,8 @@ def tokens(count, seed=0):
 
 
 def rounded(dtype, values):
-    if dtype == "f16":
-        return values.astype(np.float16).astype(np.float32)
+    if dtype in ("f16", "bf16"):
+        return values.astype(np.float16 if dtype == "f16" else ml_dtypes.bfloat16).astype(np.float32)
     kind = gguf.GGMLQuantizationType[dtype.upper()]
     return gguf.dequantize(gguf.quantize(values, kind), kind)
 
@@ -172,6 +173,8 @@ def test_dumps_that_are_refused(dtype, tmp_path):
 
 def test_version_1_still_loads(dtype):
     """Never make these fixtures again."""
+    if dtype == "bf16":
+        pytest.skip("version 1 had no such type")
     cache = make_cache(dtype, layers=1, kv_heads=1, head_dim=32, value_dim=32)
     values = np.sin(np.arange(2 * 3 * 32, dtype=np.float64)).astype(np.float32).reshape(2, 3, 1, 32)
     for found, given in zip(cache.load(DATA / f"sequence_v1_{dtype}.kv").read(0), values, strict=True):
@@ -196,7 +199,9 @@ def test_models(dtype, tmp_path):
     model = ktiree.load(folder, cache_dtype=dtype)
     logits = model.logits(TOKENS[:80])
     assert_rows_close(
-        logits, tiny_models.reference_logits(folder, TOKENS[:80]), {"f16": 3e-3, "q8_0": 0.04, "q4_0": 0.5}[dtype]
+        logits,
+        tiny_models.reference_logits(folder, TOKENS[:80]),
+        {"f16": 3e-3, "bf16": 0.02, "q8_0": 0.04, "q4_0": 0.5}[dtype],
     )
     assert_same_bits(np.stack(tiny_models.decoded_logits(model, TOKENS[:80], 60)), logits[60:])
 
@@ -223,3 +228,32 @@ def test_models(dtype, tmp_path):
             ktiree.load(other).save_prompt(dump)
         with pytest.raises(ktiree.ArgumentError, match="multiples of 32, not 40"):
             ktiree.load(tiny_models.save("llama", tmp_path / "odd"), cache_dtype=dtype)
+
+
+def test_segments_that_grow(dtype):
+    """Past 32,768 tokens they have their largest size. One query splits them among workgroups, and many do not."""
+    sequence = make_cache(dtype, layers=1, query_heads=16, max_tokens=40_000).sequence()
+    (keys, values), queries = tokens(39_000), normal(400, 16, 64)
+    sequence.append(0, keys, values)
+    result = sequence.attend(0, queries)
+    assert_rows_close(result[-2:], expected(dtype, queries[-2:], keys, values)[0], BOUNDS[dtype])
+    assert_same_bits(sequence.attend(0, queries[-1:]), result[-1:])
+
+
+@pytest.mark.exhaustive(when=lambda dtype: dtype in ("bf16", "q4_0"))
+def test_latents_that_are_cached_once(dtype, tmp_path):
+    folder = tiny_models.save("deepseek_v3", tmp_path / "model", changes=tiny_models.WHOLE_GROUP_LATENTS)
+    model = ktiree.load(folder, cache_dtype=dtype)
+    (group,) = model._parts.runner.cache.groups
+    assert group.format.size == 64 * (160 + 32) * {"q8_0": 8.5, "q4_0": 4.5}.get(dtype, 16) / 16
+    logits = model.logits(TOKENS[:140])
+    bound = {"f16": 3e-3, "bf16": 0.02, "q8_0": 0.04, "q4_0": 0.5}[dtype]
+    expected_logits = tiny_models.reference_logits(folder, TOKENS[:140])
+    assert np.median(np.linalg.norm(logits - expected_logits, axis=1) / np.linalg.norm(expected_logits, axis=1)) < bound
+    assert_same_bits(np.stack(tiny_models.decoded_logits(model, TOKENS[:140], 125)), logits[125:])
+
+    text = model.generate("A prompt. " * 9, max_tokens=9)
+    model.save_prompt(tmp_path / "prompt.kv")
+    (again := ktiree.load(folder, cache_dtype=dtype)).load_prompt(tmp_path / "prompt.kv")
+    stream = again.generate("A prompt. " * 9, max_tokens=9, stream=True)
+    assert ("".join(stream), stream._statistics.prefilled) == (text, 1)

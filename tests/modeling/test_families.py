@@ -39,6 +39,8 @@ KIMI_PATTERN = "|".join(
     ("family", "changes"),
     [
         *((family, {}) for family in tiny_models.CONFIGS),
+        ("deepseek_v3", tiny_models.WHOLE_GROUP_LATENTS),
+        ("qwen3_moe", {"num_key_value_heads": 1}),  # Enough heads share it for products in 16 bits.
         (
             "deepseek_v3",
             {"q_lora_rank": None, "rope_interleave": False, "norm_topk_prob": False, "qk_nope_head_dim": 20},

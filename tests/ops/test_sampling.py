@@ -6,6 +6,8 @@ from reference import normal, softmax
 
 import ktiree
 from ktiree.ops import Sampler, top_p_candidates
+from ktiree.ops.sampling import choose_ahead
+from ktiree.runtime.buffers import Buffer
 
 
 def draws(runtime, logits, count, temperature=1.0, top_k=None, top_p=None, seed=0):
@@ -107,3 +109,15 @@ def test_top_p_candidates(runtime):
     ids, shares, counts = top_p_candidates(logits, [0, 0.5, 0.75, 1], 4, runtime=runtime)
     assert (ids.tolist(), counts.tolist()) == ([[1, 3, 0, 2]] * 4, [1, 2, 3, 4])
     np.testing.assert_allclose(shares, [[0.4, 0.3, 0.1, 0.1]] * 4, rtol=1e-5)
+
+
+def test_a_batch_chooses_what_each_row_would_alone(runtime):
+    kinds = [{"temperature": 0}, {"top_k": 5, "presence_penalty": 3}, {"top_p": 0.8}, {"banned_tokens": range(90)}, {}]
+    together, alone = ([Sampler(runtime=runtime, seed=1, **kind) for kind in kinds] for _ in range(2))
+    for step in range(20):
+        rows = [Buffer(row[None].copy()) for row in normal(len(kinds), 101, seed=step)]
+        expected = [sampler(row.array[0]) for sampler, row in zip(alone, rows, strict=True)]
+        choose_ahead(list(zip(together, rows, strict=True)))
+        for row in rows:
+            row.array[...] = np.nan  # The choices have been made.
+        assert [sampler(row) for sampler, row in zip(together, rows, strict=True)] == expected

@@ -2,17 +2,19 @@
 
 import functools
 
+import ml_dtypes
 import numpy as np
 import published
 import pytest
 import reference
-from emulation import amx, has_tiles_on_avx2
+from emulation import STAND_INS, amx, has_tiles_on_avx2, make_runtime
 from reference import assert_rows_close, assert_same_bits, matrices, normal
 
 import ktiree
 from ktiree.bundles.experts import read_experts
 from ktiree.layouts import FORMATS, LAYOUTS
 from ktiree.runtime.runtime import execution_of
+from ktiree.targets import runnable_targets
 
 ROWS = [*range(1, 14), 16, 17, 33, 49, 97]  # Of each expert in turn.
 HIDDEN, INTERMEDIATE = 768, 256  # Hidden is more than one chunk of unpacked weights.
@@ -72,6 +74,17 @@ def test_every_tile_height(any_runtime, stacks, every_height, layout):
         assert_same_bits(alone, y[one_of_each])
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("target", STAND_INS, ids=lambda target: target.name)
+def test_stand_ins_give_the_hardwares_bits(target, stacks):
+    if STAND_INS[target] not in runnable_targets():
+        pytest.skip("this CPU lacks the instructions themselves")
+    with make_runtime(target) as emulated, make_runtime(STAND_INS[target]) as real:
+        for layout in LAYOUTS:
+            x, routing = normal(20, HIDDEN), reference.routes(20, 3, 1)
+            assert_same_bits(*(ktiree.MoE(*stacks(layout)[0], runtime=each)(x, *routing) for each in (emulated, real)))
+
+
 @pytest.mark.parametrize("type", published.GGUF_TYPES)
 def test_extreme_integers_are_exact(any_runtime, type):
     """Each output has one byte throughout, which gives every sum that could overflow."""
@@ -106,6 +119,25 @@ def test_attention(any_runtime):
     (sequence := cache.sequence()).append(0, keys, values)
     result = sequence.attend(0, queries)
     assert_rows_close(result, reference.attention(queries, keys, values), 1e-4)
+    assert_same_bits(sequence.attend(0, queries[-1:]), result[-1:])
+
+
+@pytest.mark.exhaustive(when=has_tiles_on_avx2)
+@pytest.mark.parametrize(("heads", "depth", "width"), [(4, 32, 32), (8, 128, 128), (11, 160, 288)])
+def test_attention_in_16_bits(any_runtime, heads, depth, width):
+    """Tokens differ in size, one channel stands out, equal signs make the largest sums, and stale NaNs follow."""
+    sizes = {"kv_heads": 1, "query_heads": heads, "head_dim": depth, "value_dim": width}
+    sequence = ktiree.KVCache(layers=1, **sizes, max_tokens=192, dtype="bf16", runtime=any_runtime).sequence()
+    sequence.append(0, np.full((192, 1, depth), np.nan, np.float32), np.full((192, 1, width), np.nan, np.float32))
+    sequence.truncate(0)
+    keys, values, queries = normal(150, 1, depth), normal(150, 1, width, seed=1), normal(13, heads, depth, seed=2)
+    keys[..., 3] *= 8
+    values *= 10 ** normal(150, 1, 1) * 1e6  # Beyond f16.
+    keys[:64], values[:64], keys[70], values[71], queries[0], queries[1] = 1, -3e6, 0, 0, 0.3, 0
+    sequence.append(0, keys, values)
+    stored = (each.astype(ml_dtypes.bfloat16) for each in (keys, values))
+    result = sequence.attend(0, queries)
+    assert_rows_close(result, reference.exact_attention(queries, *stored)[0], 5e-3)
     assert_same_bits(sequence.attend(0, queries[-1:]), result[-1:])
 
 

@@ -98,6 +98,10 @@ CONFIGS = {
         rope_parameters=YARN | {"mscale": 1.3, "mscale_all_dim": 0.7},
     ),
 }
+# Sizes at which DeepSeek's fused kernels apply, and its cache can be quantized.
+WHOLE_GROUP_LATENTS = {"kv_lora_rank": 160, "qk_head_dim": 64} | dict.fromkeys(
+    ("v_head_dim", "qk_rope_head_dim", "head_dim"), 32
+)
 
 
 def save(family, folder, *, seed=0, dtype=torch.float32, changes=None, **options):

@@ -11,6 +11,7 @@
 // Keeps one copy of a callee. It goes on the call, as IREE marks every definition always_inline.
 #define OUTLINE [[clang::noinline]]
 
+#ifndef IN_ORDER  // The tests' stand-ins have vectors that fit no register.
 // Makes LLVM compute a sum here and now. Its own schedules for a tile spill dozens of registers.
 // It does not merge loads across this, so load each operand once.
 #define IN_ORDER(sum) __asm__ volatile("" : IN_VECTOR_REGISTER(sum))
@@ -20,6 +21,7 @@
 #define IN_VECTOR_REGISTER "+w"
 #else
 #define IN_VECTOR_REGISTER "+v"
+#endif
 #endif
 
 #define VECTOR_OF(type) type __attribute__((ext_vector_type(LANES), aligned(2), may_alias))

@@ -9,6 +9,7 @@ import pytest
 
 import ktiree
 from emulation import amx, arm
+from ktiree.compiler.operators import OPERATOR_MODULES, build_operator_module
 from ktiree.runtime import runtime
 from ktiree.targets import TARGETS, host_targets, runnable_targets
 
@@ -22,6 +23,18 @@ AMX_ON_AVX2 = dataclasses.replace(
     multiplies_bf16=True,
     loads_tiles=True,
 )
+# The AVX-512 targets' own C, with stand-ins for their instructions.
+STAND_INS = {
+    dataclasses.replace(
+        _BY_NAME["avx2"],
+        name=f"{name}-on-avx2",
+        microkernels=Path(__file__).with_name(f"{name.replace('-', '_')}_on_avx2.c"),
+        multiplies_bf16=_BY_NAME[name].multiplies_bf16,
+        sums_in_halves=_BY_NAME[name].sums_in_halves,
+    ): _BY_NAME[name]
+    for name in ("avx512-bf16", "avx512", "avx512-base")
+    if platform.machine() == "x86_64"
+}
 FOREIGN_TARGETS = [AMX_ON_AVX2, _BY_NAME["i8mm"], _BY_NAME["neon"]] if platform.machine() == "x86_64" else []
 ALL_TARGETS = [*host_targets(), *FOREIGN_TARGETS]
 # Not even the emulator runs these here. CI has no time to compile them.
@@ -35,7 +48,7 @@ def is_not_the_best(runtime, **_):
 
 def is_foreign(any_runtime, **_):
     """The same, on tests that compile a module whose microkernels other tests emulate."""
-    return any_runtime in FOREIGN_TARGETS
+    return any_runtime in FOREIGN_TARGETS or any_runtime in STAND_INS
 
 
 def has_tiles_on_avx2(any_runtime, **_):
@@ -47,12 +60,18 @@ def make_runtime(target, threads=None):
     """Skips the test, with the reason, if there is no way to run the target."""
     if target in runnable_targets():
         return ktiree.Runtime(target=target.name, threads=threads, shards=1)
-    if target.loads_tiles:
+    modules = {}
+    if target in STAND_INS:
+        if _BY_NAME["avx2"] not in runnable_targets():
+            pytest.skip("the stand-ins for AVX-512 need AVX2")
+        portable = set(OPERATOR_MODULES) - {"matmul", "attention"}
+        modules = {name: build_operator_module(name, _BY_NAME["avx2"]) for name in portable}
+    elif target.loads_tiles:
         amx.prepare(target)
     elif target not in FOREIGN_TARGETS:
         pytest.skip(f"this CPU cannot run {target.name}")
-    with mock.patch.object(runtime, "choose_modules", return_value=(target, "", {})):
+    with mock.patch.object(runtime, "choose_modules", return_value=(target, "", modules)):
         made = ktiree.Runtime(threads=threads, shards=1)
-    if not target.loads_tiles:
+    if target.architecture != platform.machine():
         made._execution.workers = made._execution.inline = arm.QemuDevice()
     return made

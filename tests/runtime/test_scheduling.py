@@ -1,0 +1,79 @@
+"""The microkernels that steer workers, called from threads of our own, and what the compiler adds for them."""
+
+import ctypes
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from ktiree.compiler import rendezvous
+from ktiree.files import KERNEL_SOURCES
+from ktiree.runtime.profiler import Dispatch, core_share
+from ktiree.runtime.topology import Topology
+
+
+@pytest.fixture(scope="module")
+def library(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("shards")
+    (folder / "shards.c").write_text('#define LANES 4\n#include "shared/shards.h"\n')
+    command = [sys.executable, "-m", "ziglang", "cc", "-O2", "-shared", "-fPIC", f"-I{KERNEL_SOURCES / 'ukernels'}"]
+    subprocess.run([*command, folder / "shards.c", "-o", folder / "shards.so"], check=True)
+    return ctypes.CDLL(str(folder / "shards.so"))
+
+
+def claims(library, shards, sizes, cpus, threads=1):
+    """What workgroups get if they run on these CPUs, of which each is a shard's."""
+    table = np.arange(shards)
+    library.ktiree_set_shards(*map(ctypes.c_int64, (table.ctypes.data, 0, shards, shards)))
+    with ThreadPoolExecutor(threads) as pool:
+        return list(pool.map(lambda cpu: library.ktiree_claim(*map(ctypes.c_int64, (64, 0, 0, *sizes, cpu))), cpus))
+
+
+def test_workers_take_their_own_shards_outputs_first(library):
+    assert claims(library, 2, (2, 4, 1), [1, 0, 1, 1, 1, 1, 1, 0]) == [2, 0, 3, 6, 7, 1, 4, 5]
+    assert claims(library, 2, (1, 2, 3), [1, 1, 1, 0, 0, 0]) == [3, 4, 5, 0, 1, 2]
+
+
+@pytest.mark.parametrize("shards", [2, 3, 8])
+@pytest.mark.parametrize("sizes", [(1, 1, 1), (8, 24, 1), (3, 5, 7), (1, 2, 50)])
+def test_every_piece_is_claimed_once_each_time(library, shards, sizes):
+    count = int(np.prod(sizes))
+    for seed in range(5):
+        cpus = np.random.default_rng(seed).integers(shards, size=count).tolist()
+        assert sorted(claims(library, shards, sizes, cpus, threads=4)) == list(range(count))
+
+
+@pytest.mark.parametrize(
+    ("threads", "quota", "may_spin"), [(4, None, True), (2, 2, True), (5, None, False), (4, 2, False)]
+)
+@pytest.mark.parametrize("shards", [1, 2])
+def test_workers_spin_only_with_cores_of_their_own(threads, quota, may_spin, shards):
+    topology = Topology({node: tuple(frozenset([2 * node + i]) for i in range(2)) for node in range(2)}, quota)
+    assert topology.pool(threads, topology.place(threads, shards)).may_spin == may_spin
+
+
+def test_each_phase_ends_with_one_rendezvous():
+    def function(name, reflection):
+        return (
+            f"  util.func public @{name}() attributes {{iree.reflection = {{{reflection}}}}} {{\n"
+            "    %0 = stream.cmd.execute with() {\n"
+            "      stream.cmd.dispatch @a {\n      }\n"
+            "      stream.cmd.concurrent {\n        stream.cmd.dispatch @b\n        stream.cmd.dispatch @c\n      }\n"
+            "    } => !stream.timepoint\n  }\n"
+        )
+
+    other = function("other", "")
+    changed = rendezvous.with_rendezvous(other + function("decode", 'rendezvous = "all"'))
+    assert changed.startswith(other)
+    assert "load immutable @all" in changed
+    names = [part.split("@")[1][0] for part in changed.removeprefix(other).split("stream.cmd.dispatch")[1:]]
+    assert names == ["a", "r", "b", "c", "r"]
+
+
+def test_the_share_of_cores():
+    wide, narrow = Dispatch("wide", 64, 64.0), Dispatch("narrow", 1, 1.0)
+    assert core_share([[wide]], 48) == pytest.approx(64 / 96)
+    assert core_share([[wide], [narrow]], 64) == pytest.approx(65 / 128)
+    assert core_share([[wide, narrow]], 16) == pytest.approx(1)
