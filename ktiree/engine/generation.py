@@ -194,5 +194,6 @@ class Generation(Job):
 def _not_finite(position: int) -> Error:
     return Error(
         f"the model's logits at position {position} are NaN or infinite. Most likely a value has overflowed the f16 "
-        "of the KV cache, which holds up to 65,504; otherwise the checkpoint's weights or config are damaged"
+        "of the KV cache, which holds up to 65,504, so try the cache type bf16; otherwise "
+        "the checkpoint's weights or config are damaged"
     )

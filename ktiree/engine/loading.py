@@ -1,6 +1,7 @@
 """From a name to a model that is ready to run."""
 
 import os
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 from ktiree.bundles.disk_cache import cached_bundle
@@ -23,6 +24,8 @@ from ktiree.ops.gated import GatedMLP
 from ktiree.progress import progress_bar
 from ktiree.runtime.execution import ExecutionContext
 from ktiree.runtime.runtime import Runtime, execution_of
+from ktiree.runtime.topology import Placement
+from ktiree.targets import Target
 from ktiree.text.codec import TextCodec
 from ktiree.weights.slicing import chosen_matrices
 from ktiree.weights.weight import Weight
@@ -88,45 +91,68 @@ def load_model(
     origin = find_bundle(source, revision) or find_checkpoint(source, progress=progress, revision=revision, check=check)
     model = origin.contents.model if isinstance(origin, Bundle) else origin.describe()[0].spec()
     context, _ = cache_options.sizes(model)  # Before an hour of packing.
-    routed, sparse = model.routed_layers, cache_options.sparse
-    share = {layer: hosts.own_experts(layer, ffn.experts) for layer, ffn in routed.items()} if hosts else None
+    share = None
+    if hosts:
+        share = {layer: hosts.own_experts(layer, ffn.experts) for layer, ffn in model.routed_layers.items()}
     text = TextCodec(origin.vocabulary())  # Not a cached bundle's, which outlives a change to it.
-    is_bundle = isinstance(origin, Bundle)
-    is_old = isinstance(origin, Bundle) and origin.manifest.module_interface == 1
-    target = best_bundled_target(origin, execution) if isinstance(origin, Bundle) else execution.target
-    # Only microkernels can steer one pool's work to the shards. Otherwise each shard runs its slice of the experts.
-    shards = execution.whole.shards if target.tuned and not is_old and hosts is None else ()
-    staged = bool(routed) and not shards and (hosts is not None or len(execution.shards) > 1)
-    build = Build(target, staged, bool(sparse))
+    target, pooled = _target_and_pooled_shards(origin, execution, hosts)
+    is_spread = hosts is not None or len(execution.shards) > 1
+    build = Build(target, bool(model.routed_layers) and is_spread and not pooled, bool(cache_options.sparse))
     if isinstance(origin, Bundle):
         bundle = origin
         bundle.require_weights(weights)
         bundle.check_weights(progress=progress)
     else:
         bundle = cached_bundle(origin, weights, build, share, execution, progress)
-    with progress_bar("Placing", shown=progress and bool(shards)) as report:
+
+    with progress_bar("Placing", shown=progress and bool(pooled)) as report:
         parameters = (
-            placed_parameters(bundle, shards, report) if shards else bundle.parameters(execution, staged=staged)
+            placed_parameters(bundle, pooled, report) if pooled else bundle.parameters(execution, staged=build.staged)
         )
-    if is_bundle:
+    if bundle is origin:
         oldest = 2 if cache_options.dtype == "bf16" else 1
         compiled = bundled_module(bundle, build, parameters, execution, progress, oldest_interface=oldest)
     else:
         compiled = compiled_module(bundle.contents, build, parameters, progress)
+    experts = (
+        _staged_experts(bundle, share if bundle is origin else None, hosts, execution, progress) if build.staged else []
+    )
 
-    experts: list[Experts] = []
-    weights_bytes = sum(bundle.contents.entry_sizes.values())
-    with progress_bar("Placing", shown=progress and staged) as report:
-        for layer in routed if staged else []:
-            own = bundle.experts(layer)
-            if share and bundle is origin:
-                own = [chosen_matrices(weight, share[layer]) for weight in own]
-            experts.append(hosts.join(layer, own) if hosts else GatedMLP(own, None, execution, sharded=True))
-            bundle.release()
-            report(weights_bytes * len(experts) / len(routed), weights_bytes)
-
-    cache, foreign = cache_options.new_cache(model, shards, repeats_latents=compiled.is_of_first_interface)
-    mapped_bytes = 0 if shards or (len(execution.shards) > 1 and staged) else weights_bytes
-    runner = ModelRunner(bundle.contents, compiled, experts, execution, cache, sparse)
+    cache, foreign = cache_options.new_cache(model, pooled, repeats_latents=compiled.is_of_first_interface)
+    is_copied = pooled or (build.staged and len(execution.shards) > 1)
+    mapped_bytes = 0 if is_copied else sum(bundle.contents.entry_sizes.values())
+    runner = ModelRunner(bundle.contents, compiled, experts, execution, cache, cache_options.sparse)
     engine = Engine(runner, context, cache_options.retained_tokens(cache, mapped_bytes))
     return Model(ModelParts(engine, text, Prompts(engine, bundle.manifest, foreign), bundle.folder / WEIGHTS_FILE))
+
+
+def _target_and_pooled_shards(
+    origin: Bundle | Checkpoint, execution: ExecutionContext, hosts: Hosts | None
+) -> tuple[Target, Sequence[Placement]]:
+    """Only today's microkernels can steer one pool's work to its shards. Otherwise those run their slices in stages."""
+    if isinstance(origin, Bundle):
+        target, is_old = best_bundled_target(origin, execution), origin.manifest.module_interface == 1
+    else:
+        target, is_old = execution.target, False
+    return target, execution.whole.shards if target.tuned and not is_old and hosts is None else ()
+
+
+def _staged_experts(
+    bundle: Bundle,
+    chosen: Mapping[int, list[int]] | None,
+    hosts: Hosts | None,
+    execution: ExecutionContext,
+    progress: bool,
+) -> list[Experts]:
+    """`chosen` are those to take from each layer, if not all that the bundle has."""
+    layers, weights_bytes = bundle.contents.model.routed_layers, sum(bundle.contents.entry_sizes.values())
+    experts: list[Experts] = []
+    with progress_bar("Placing", shown=progress) as report:
+        for layer in layers:
+            own = bundle.experts(layer)
+            if chosen:
+                own = [chosen_matrices(weight, chosen[layer]) for weight in own]
+            experts.append(hosts.join(layer, own) if hosts else GatedMLP(own, None, execution, sharded=True))
+            bundle.release()
+            report(weights_bytes * len(experts) / len(layers), weights_bytes)
+    return experts

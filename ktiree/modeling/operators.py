@@ -1,20 +1,17 @@
-"""The operators that a forward pass is written in. Each loads its weights, and picks the kernels that suit them."""
+"""The operators that a forward pass is written in. Each picks the kernels that suit the target."""
 
-import contextlib
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from ktiree.compiler import templates
 from ktiree.layouts import PADDING
-from ktiree.modeling.builder import Builder, Operand
+from ktiree.modeling.builder import Operand
 from ktiree.modeling.config import MOST_EXPERTS
-from ktiree.modeling.contents import Contents
-from ktiree.modeling.mlir import Encoded, Value, tensor
+from ktiree.modeling.matmuls import MatmulBuilder, only_encoded
+from ktiree.modeling.mlir import Encoded, Value
 from ktiree.modeling.spec import RmsNorm, SigmoidRouter, SoftmaxRouter
-from ktiree.targets import Target
-from ktiree.weights.packing import Packing, padded
+from ktiree.weights.packing import padded
 
 _WIDEST_FUSED_HEAD = 2048  # The buffer of `tiled/head_macros.mlir`.
 _ROUTER_WORKGROUPS = 64
@@ -46,33 +43,8 @@ class Heads(NamedTuple):
     angles: Sequence[Value]  # Cosines and sines, or nothing.
 
 
-class ModelBuilder(Builder):
-    """A builder that knows a model's weights. Methods name one by its role in the current layer, such as "query"."""
-
-    def __init__(self, contents: Contents, target: Target, *, sparse: bool) -> None:
-        self.target, self._contents, self._prefix = target, contents, ""
-        # A fused norm encodes its result once, in the form that most weights take.
-        self._usual_words = templates.encoded_words(contents.packings["layers.0.output"].layout, target)
-        kernels = templates.render(
-            "model_kernels",
-            target,
-            {packing.layout for packing in contents.packings.values()},
-            embedding_layout=contents.packings["embedding"].layout,
-            sparse=sparse,
-        )
-        super().__init__(kernels, contents.entry_spans)
-
-    @contextlib.contextmanager
-    def layer(self, index: int) -> Iterator[None]:
-        """Within `with`, roles name this layer's weights. Equal layers share their code."""
-        self._prefix = f"layers.{index}."
-        with self.block():
-            yield
-        self._prefix = ""
-
-    def vector(self, role: str) -> Value:
-        name = self._prefix + role
-        return self.parameter(name, tensor("f32", self._contents.vectors[name]))
+class ModelBuilder(MatmulBuilder):
+    """Adds norms, heads and routed experts to the matmuls."""
 
     def embed(self, tokens: Value, multiplier: float) -> Value:
         codes, scales = self._array("embedding", "codes"), self._array("embedding", "scales")
@@ -112,22 +84,6 @@ class ModelBuilder(Builder):
         normed = dataclasses.replace(self.with_shape(normed, None, size), encoded=Encoded(encoded, self._usual_words))
         return self.convert(total, x.type) if added else x, normed
 
-    def linear(self, x: Value, role: str, *, reader: str | None = None) -> Value:
-        """`x` times a weight, plus its bias if it has one. The matrices of a stack take equal shares of the columns."""
-        packing, has_bias = self._packing(role), f"{self._prefix}{role}_bias" in self._contents.vectors
-        *stack, outputs, inputs = packing.shape
-        parts = math.prod(stack)
-        if not self._is_tiled(packing):
-            product = self._linear_by_head(x, role) if stack else self._whole_linear(x, role)
-        else:
-            operands = self._encoded_for(x, packing), *self._weight("w", role).values(), parts, inputs, outputs
-            if not has_bias and outputs % PADDING == 0 and (words := self.words_for(reader)):
-                return only_encoded(self.apply("multiply_and_encode", *operands, words), words)
-            product = self.apply("multiply", *operands)
-        if has_bias:
-            product = self.apply("add_bias", product, self.vector(f"{role}_bias"))
-        return self.with_shape(product, None, parts * outputs)
-
     def linear_then(self, x: Value, role: str, tail: Heads) -> Value:
         """Heads that hold the product with their own matrix of a stack, and then their channels of `tail`."""
         packing = self._packing(role)
@@ -142,16 +98,6 @@ class ModelBuilder(Builder):
         return self.apply(
             "rotate_into", self.apply("split_heads", rows, count, pitch), tail.values, **self.finishing(tail)
         )
-
-    def mlp(self, x: Value, prefix: str = "") -> Value:
-        """The SwiGLU network of the roles gate, up and down after `prefix`."""
-        hidden, ffn = self._contents.model.hidden, self._ffn(prefix)
-        if encoded := self._encoded_for_ffn(x, prefix):
-            y = self.apply("encoded_mlp", encoded, 0, hidden, **ffn)
-        else:
-            rows = self._reordered(x, self._single_expert(x), [f"{prefix}gate", f"{prefix}up"])
-            y = self.apply("mlp", rows, **ffn)
-        return self.with_shape(y, None, hidden)
 
     def route(self, x: Value, router: SoftmaxRouter | SigmoidRouter) -> Routes:
         packing = self._packing("router")
@@ -212,12 +158,6 @@ class ModelBuilder(Builder):
         norm: dict[str, Operand] = {"norm_weight": weight, "norm_size": heads.channels if heads.norm else 0}
         return norm | {"epsilon": epsilon, "cosines": cosines, "sines": sines}
 
-    def words_for(self, reader: str | None) -> int | None:
-        """The encoding in which a weight can be given rows of whole groups, with no other form beside it."""
-        if reader is None or not self._is_tiled(packing := self._packing(reader)):
-            return None
-        return templates.encoded_words(packing.layout, self.target)
-
     def pick_rows(self, x: Value, picks: Value) -> Value:
         if x.encoded and x.type == x.encoded.rows.type:
             return only_encoded(self.apply("pick_encoded_rows", x, picks), x.encoded.words)
@@ -232,70 +172,3 @@ class ModelBuilder(Builder):
             steered = self.apply("keep_best_groups", steered, router.groups, router.chosen_groups)
         ids, weights = self.call("pick", steered, scores, router.top_k)
         return Routes(ids, self.apply("scale_routes", weights, router.renormalize, router.scale))
-
-    def _is_tiled(self, packing: Packing) -> bool:
-        """Whether `multiply` can take the weight. The matrices of a stack must begin and end at whole groups."""
-        *stack, outputs, inputs = packing.shape
-        return self.target.tuned and not packing.reordered and not (stack and (outputs % PADDING or inputs % PADDING))
-
-    def _whole_linear(self, x: Value, role: str) -> Value:
-        rows = self._reordered(x, self._single_expert(x), [role])
-        return self.apply("dense_linear", rows, **self._weight("w", role), N=self._packing(role).shape[0])
-
-    def _linear_by_head(self, x: Value, role: str) -> Value:
-        """As a routed matmul, with a head for each expert."""
-        count, outputs, inputs = self._packing(role).shape
-        rows = self.apply("join_outer_axes", self.apply("swap_outer_axes", self.apply("split_heads", x, count, inputs)))
-        ids = self.apply("equal_shares", self.size(rows, 0), count)
-        product = self.with_shape(self.apply("linear", rows, ids, **self._weight("w", role), N=outputs), None, outputs)
-        product = self.apply("split_outer_axis", product, count, self.size(x, 0))
-        return self.apply("join_heads", self.apply("swap_outer_axes", product))
-
-    def _ffn(self, prefix: str) -> dict[str, Operand]:
-        operands: dict[str, Operand] = {"limit": math.inf, "reordered": int(self._packing(f"{prefix}gate").reordered)}
-        for role in ("gate", "up", "down"):
-            operands |= self._weight(role, prefix + role)
-        return operands
-
-    def _encoded_for_ffn(self, x: Value, prefix: str) -> Value | None:
-        if x.encoded and all(self._takes(self._packing(prefix + role), x.encoded.words) for role in ("gate", "up")):
-            return x.encoded.rows
-        return None
-
-    def _encoded_for(self, x: Value, packing: Packing) -> Value:
-        """`x` in the form that a weight's microkernel reads."""
-        if x.encoded and self._takes(packing, x.encoded.words):
-            return x.encoded.rows
-        if (columns := x.shape[1]) and columns % PADDING == 0 and self._takes(packing, templates.F32_WORDS):
-            return self.apply("as_encoded", x, columns)
-        return self.call("encode", x, 0, packing.layout.id, packing.layout.id)[0]
-
-    def _takes(self, packing: Packing, words: int) -> bool:
-        return not packing.reordered and templates.encoded_words(packing.layout, self.target) == words
-
-    def _single_expert(self, x: Value) -> Value:
-        return self.apply("single_expert", self.size(x, 0))
-
-    def _reordered(self, x: Value, ids: Value, roles: Sequence[str]) -> Value:
-        """For act-order weights: a copy of `x` for each, with the channels in its order."""
-        if not self._packing(roles[0]).reordered:
-            return x
-        orders = [self._array(role, "columns") for role in roles]
-        return self.apply("reorder", x, ids, orders[0], orders[-1], len(orders))
-
-    def _weight(self, name: str, role: str) -> dict[str, Operand]:
-        """The three operands by which kernels take a packed weight that they call `name`."""
-        arrays: dict[str, Operand] = {f"{name}_{array}": self._array(role, array) for array in ("codes", "scales")}
-        return arrays | {f"{name}_layout": self._packing(role).layout.id}
-
-    def _array(self, role: str, array: str) -> Value:
-        shape, dtype = self._packing(role).arrays[array]
-        return self.parameter(f"{self._prefix}{role}.{array}", tensor(f"i{8 * dtype.itemsize}", *shape))
-
-    def _packing(self, role: str) -> Packing:
-        return self._contents.packings[self._prefix + role]
-
-
-def only_encoded(rows: Value, words: int) -> Value:
-    """A result that exists in no other form, and so can only go to the weight that it was made for."""
-    return dataclasses.replace(rows, encoded=Encoded(rows, words))

@@ -6,8 +6,9 @@ from ktiree.kvcache.block_tables import blocks_for
 from ktiree.kvcache.pages import PageFormat
 from ktiree.layouts import BLOCK_TOKENS, PADDING
 from ktiree.modeling.builder import Operand
+from ktiree.modeling.matmuls import only_encoded
 from ktiree.modeling.mlir import INDEX, Type, Value, tensor
-from ktiree.modeling.operators import Heads, ModelBuilder, Routes, Update, only_encoded
+from ktiree.modeling.operators import Heads, ModelBuilder, Routes, Update
 from ktiree.modeling.spec import CacheShape, ModelSpec, Rope
 
 

@@ -2,8 +2,8 @@
 // multiplies twice as many of those as floats.
 //
 // Each token's key and value are rounded under their largest magnitude, and each row of queries or weights
-// under its length. So a row still depends only on what it sees, sums cannot overflow, and the error is about
-// f16's. A lane holds a pair: entry i of the first half of what is summed, and entry i of the second.
+// under its length. So a row still depends only on what it sees, sums cannot overflow, and the error is a few
+// times f16's. A lane holds a pair: entry i of the first half of what is summed, and entry i of the second.
 #pragma once
 #include "shared/transpose.h"
 
