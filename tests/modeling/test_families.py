@@ -106,7 +106,7 @@ def test_the_latent_cache_is_compressed(tmp_path):
     tiny_models.edit_json(tmp_path / "config.json", **sizes)
     model = read_config(tmp_path)[0].spec()
     assert model.cache_groups == {(64, 1, 576, 512, True): [0, 1]}
-    assert CacheOptions().bytes_per_token(model) == 2 * 2 * 576
+    assert CacheOptions(context=None, tokens=None, dtype="f16").bytes_per_token(model) == 2 * 2 * 576
 
 
 def add_tiktoken_file(folder, ranks, specials):

@@ -137,7 +137,7 @@ def test_every_worker_is_on_its_shards_nodes(sizes, shards, spare):
 
 def test_binding_refused(pretend_machine, monkeypatch):
     pretend_machine(TWO_SOCKETS)
-    monkeypatch.setattr(numa, "_bind", lambda array, nodes: errno.EPERM)
+    monkeypatch.setattr(numa, "_bind", lambda array, policy, nodes: errno.EPERM)
     with pytest.warns(UserWarning, match="Operation not permitted") as warnings:
         computes_correctly(ktiree.Runtime())
     assert len(warnings) == 1
