@@ -7,8 +7,10 @@ import matplotlib.pyplot as plt
 
 from build_tools.benchmark.formats import FORMATS
 from build_tools.benchmark.interleaving import Results
+from build_tools.benchmark.llama_bench import Task
 from build_tools.benchmark.models import DEPTH, GGUF_KINDS
 from build_tools.benchmark.pass_key import CONTEXT, DEPTHS
+from build_tools.benchmark.real_widths import tasks_of
 
 _OURS, _MISS, _THEIRS = "#1f6fb2", "#d1495b", "#9aa0a6"
 _TOKENS, _TIMES = (1, 8, 64, 512), "%.1f\N{MULTIPLICATION SIGN}"
@@ -23,13 +25,37 @@ _STYLE = {
 
 
 def draw_plots(results: Results, folder: Path) -> None:
-    for name, draw in [("headline", _headline), ("layers", _layers), ("pass-key", _pass_key)]:
+    for name, draw in [("headline", _headline), ("peers", _peers), ("layers", _layers), ("pass-key", _pass_key)]:
         with plt.rc_context(_STYLE):
             if figure := draw(results):
                 figure.savefig(folder / f"{name}.svg", metadata={"Date": None, "Creator": None})
 
 
 def _headline(results: Results) -> Any:
+    rows = {
+        f"{title}, {_label(task)}": results.get(f"{name} {task}", {})
+        for name, title in [("qwen3-30b", "Qwen3-30B"), ("deepseek-v3", "DeepSeek-V3")]
+        for task in sorted(tasks_of(name))
+    }
+    if not all("speedup" in figures for figures in rows.values()):
+        return None
+    peers = [key.removesuffix(" tokens/s") for key in next(iter(rows.values())) if key.endswith(" tokens/s")][1:]
+    figure, panel = plt.subplots(figsize=(7, 2.8))
+    bars = panel.barh(list(rows), [figures["speedup"] for figures in rows.values()], color=_OURS)
+    panel.bar_label(bars, fmt=_TIMES, padding=2)
+    panel.axvline(1, color=_THEIRS)
+    panel.invert_yaxis()
+    panel.set_title(f"Slices in Q4_K: times as fast as {' or '.join(peers)}", loc="left")
+    return figure
+
+
+def _label(task: Task) -> str:
+    if not task.decodes:
+        return f"prefill of {task.tokens:,}"
+    return f"decoding at depth {task.tokens:,}" if task.tokens > 1 else "decoding"
+
+
+def _peers(results: Results) -> Any:
     layers = {
         f"{model} int4 expert layer, {tokens} token{'s' * (tokens > 1)}": f"{shape} int4 layer, {tokens} tokens"
         for shape, model in [("qwen", "Qwen3-30B"), ("kimi", "Kimi-K2")]

@@ -199,11 +199,15 @@ stream.executable private @attention {
           %next_segment = arith.addi %segment, %c1 : index
           {{ segment_start("%first_entry", "%segment") }}
           {{ segment_start("%segment_end", "%next_segment") }}
+          %own_next_segment = arith.addi %segment, %kv_splits : index
+          {{ segment_start("%resuming_entry", "%own_next_segment") }}
           %end_entry = arith.minui %entries, %segment_end : index
           %final_entry = arith.subi %entries, %c1 : index
           scf.for %entry = %first_entry to %end_entry step %c1 {
             %following = arith.addi %entry, %c1 : index
-            %next_entry = arith.minui %following, %final_entry : index
+            %goes_on = arith.cmpi ult, %following, %end_entry : index
+            %upcoming = arith.select %goes_on, %following, %resuming_entry : index
+            %next_entry = arith.minui %upcoming, %final_entry : index
             {{ page_of("%this", "%entry") }}
             {{ page_of("%coming", "%next_entry") }}
             %start = arith.muli %this_page, %c64 : index
