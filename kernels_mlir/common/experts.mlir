@@ -56,9 +56,8 @@ util.func private @sum_routes(%slots: !rows, %ids: !table, %weights: !rows, %E: 
       {{ m.tiled([4, 1024], [1, 32], [1]) }} {
   ^bb0(%value: f32, %id: i64, %weight: f32, %sum: f32):
     %routed = arith.cmpi ult, %id, %experts : i64
-    %term = arith.mulf %value, %weight : f32
-    %kept = arith.select %routed, %term, %zeros_value : f32
-    %next = arith.addf %sum, %kept : f32
+    %with_route = math.fma %value, %weight, %sum : f32
+    %next = arith.select %routed, %with_route, %sum : f32
     linalg.yield %next : f32
   } -> !rows
   util.return %y : !rows

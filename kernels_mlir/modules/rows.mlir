@@ -80,9 +80,8 @@ util.func public @combine_{{ type }}(%x: {{ rows }}, %places: !table, %weights: 
     %stored = tensor.extract %x[%row, %column] : {{ rows }}
     %value = {{ "arith.bitcast" if type == "f32" else "arith.extf" }} %stored : {{ type }} to f32
     %routed = arith.cmpi eq, %row, %row_unchecked : index
-    %term = arith.mulf %value, %weight : f32
-    %kept = arith.select %routed, %term, %zeros_value : f32
-    %next = arith.addf %sum, %kept : f32
+    %with_route = math.fma %value, %weight, %sum : f32
+    %next = arith.select %routed, %with_route, %sum : f32
     linalg.yield %next : f32
   } -> !rows
   {{ m.convert("%result", "%y", "f32", type, "%T, %H") }}

@@ -40,11 +40,11 @@ stream.executable private @{{ name }}_rows {
           %slot = vector.load %terms[%row, %index, %column] : memref<?x?x?xf32>, vector<32xf32>
           %route_weight = memref.load %route_weights[%row, %index] : {{ rows }}
           %factors = vector.broadcast %route_weight : f32 to vector<32xf32>
-          %term = arith.mulf %slot, %factors : vector<32xf32>
+          %with_term = vector.fma %slot, %factors, %earlier : vector<32xf32>  // Rounded as in @sum_routes.
 {% else %}
           %term = vector.load %terms[%index, %row, %column] : memref<?x?x?xf32>, vector<32xf32>
-{% endif %}
           %with_term = arith.addf %earlier, %term : vector<32xf32>
+{% endif %}
           scf.yield %with_term : vector<32xf32>
         }
         %values = vector.fma %term_sum, %multipliers, {{ "%updated" if dense else "%old" }} : vector<32xf32>

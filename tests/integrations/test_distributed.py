@@ -5,9 +5,11 @@ import pickle
 import socket
 import subprocess
 import sys
+import types
 
 import numpy as np
 import pytest
+import tiny_models
 from commands import run
 from hypothesis import given
 from hypothesis import strategies as st
@@ -15,9 +17,12 @@ from paths import SUPPORT
 from reference import assert_rows_close, assert_same_bits
 
 import ktiree
+from ktiree.engine.cache_options import CacheOptions
+from ktiree.engine.loading import load_model
 from ktiree.files import cache_folder
 from ktiree.integrations.distributed import ExpertGroup
 from ktiree.integrations.placement import ExpertPlacement
+from ktiree.ops.gated import GatedMLP
 
 SCRIPT = SUPPORT / "run_rank.py"
 TOKENS = list(range(40, 70))
@@ -106,3 +111,16 @@ def test_every_route_reaches_a_copy_of_its_expert(loads, ranks, redundant):
     }
     assert reached == held | {(-1, -1), (len(loads), -1)}
     assert placement.loads.tolist() == [60] * len(loads)
+
+
+@pytest.mark.parametrize("family", ["granitemoe", pytest.param("deepseek_v3", marks=pytest.mark.exhaustive)])
+def test_stages_round_as_a_whole_step_does(family, tmp_path):
+    """On which the ranks' agreement with one host rests."""
+    folder, runtime = tiny_models.save(family, tmp_path), ktiree.Runtime(shards=1)
+    hosts = types.SimpleNamespace(
+        own_experts=lambda layer, count: list(range(count)),
+        join=lambda layer, own: GatedMLP(own, None, runtime._execution, sharded=False),
+    )
+    options = CacheOptions(context=None, tokens=None, dtype="f16")
+    staged = load_model(folder, None, options, runtime._execution, False, hosts)
+    assert_same_bits(staged.logits(TOKENS), ktiree.load(folder, runtime=runtime).logits(TOKENS))
