@@ -52,9 +52,12 @@ class CacheGroup:
         self.format, self.capacity = format, blocks_for(max_tokens)
         shape = layers, self.capacity, kv_heads, format.size
         self._shared = None if shared is None else SharedArray(shared, shape, np.uint16, create=None)
-        self._shards, self._placed = () if self._shared else shards, set[int]()
-        if self._shared or self._shards:
-            self.pages = Buffer(self._shared.array if self._shared else reserve_by_touch(shape, np.uint16))
+        self._shards = () if self._shared else shards  # Placing a block zeroes it, and another process may use it.
+        self._placed = set[int]()
+        if self._shared:
+            self.pages = Buffer(self._shared.array)
+        elif shards:
+            self.pages = Buffer(reserve_by_touch(shape, np.uint16))
         else:
             self.pages = self._by_block(shape[2:], np.uint16)
         self._importance: Buffer | None = None

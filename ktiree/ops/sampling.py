@@ -168,7 +168,7 @@ class Sampler:
 def choose_ahead(choices: Sequence[tuple[Sampler, Buffer]]) -> None:
     """Has the workers choose for all samplers at once. Each must next be called with its row, and gives its choice."""
     for sampler, row in choices:
-        sampler._checked(row)
+        sampler._checked(row)  # The first row tells a sampler its vocabulary.
     in_order = sorted(choices, key=lambda choice: not choice[0]._current_counts())
     samplers, execution = [sampler for sampler, _ in in_order], in_order[0][0]._execution
     counted = [counts for sampler in samplers if (counts := sampler._current_counts())]

@@ -34,7 +34,10 @@ def reserve_on(nodes: Sequence[int], shape: Sequence[int], dtype: DTypeLike) -> 
 
 
 def reserve_by_touch(shape: Sequence[int], dtype: DTypeLike) -> Array:
-    """Zeros whose small pages go to the node that first writes them. Binding each range would need a mapping."""
+    """Zeros whose small pages go to the node that first writes them.
+
+    Binding range by range would take a mapping for each, and a large model has more ranges than Linux allows mappings.
+    """
     array = reserve(shape, dtype, huge_pages=False)
     _bind(array, _LOCAL, ())  # If that is allowed, Linux does not move them afterwards.
     return array

@@ -161,6 +161,8 @@ def test_bench(tiny_granite, tmp_path):
         shares = facts[f"{phase}_share_of_cores"]
         assert 1 >= shares["16"] >= shares["128"] > 0
     if facts["target"] != "generic":
+        for phase in ("prefill", "decode"):
+            assert {"store", "softmax_routes"} <= facts[f"{phase}_ms_by_kernel"].keys()
         experts = facts["decode_kernels"]["gate_up"]
         assert (experts["calls"], experts["workgroups"]) == (2, 4)  # Two layers; two routes of 64 outputs.
         assert experts["GOP/s"] == pytest.approx(experts["GB/s"] / 2, abs=0.1)  # Each f32 is multiplied and added.
