@@ -10,6 +10,10 @@ from ktiree.files import KERNEL_SOURCES
 PANEL = 16  # Outputs per panel.
 BLOCK_TOKENS = 64  # In a block of the KV cache.
 PADDING = 32  # Both sides of a matrix are padded with zeros to a multiple of this.
+SUPERBLOCK = 256  # The inputs that share both scales in a rotated layout.
+# The rotation flips these of every 32 inputs first. They are Rudin and Shapiro's signs, under which no regular
+# pattern ends up in one value.
+ROTATION_SIGNS = tuple((-1) ** (index & index >> 1).bit_count() for index in range(32))
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,11 @@ class Layout:
     minimum: str | None = None
     multipliers: int = 0
     group_sizes: tuple[int, ...] = ()
+    unrotated: str | None = None
+
+    @property
+    def is_rotated(self) -> bool:
+        return self.unrotated is not None
 
     @property
     def bit(self) -> int:
@@ -48,7 +57,7 @@ class Layout:
     @property
     def leading_fields(self) -> int:
         """How many 16-bit fields a group's scale and minimum take."""
-        return (2 if self.scale == "f32" else 1) + (self.minimum is not None)
+        return (2 if self.scale == "f32" else 1) + (self.minimum in ("value", "zero"))
 
     def fields(self, group_size: int) -> int:
         """How many 16-bit fields a group has in all."""

@@ -161,3 +161,18 @@ attrs = {compilation_info = #iree_codegen.compilation_info<
 {% macro output(position) %}{iree.abi.output = {{ position }} : index}{% endmacro %}
 {% set queued = 'attributes {iree.abi.model = "coarse-fences"}' %}{# Returns at once, and takes two fences. #}
 {% set scratch = "%scratch: !hal.buffer_view {iree.abi.transients}" %}
+
+{# Defines `name` as the vector<32xf32> `values` after the rotation of the w4a8 and w8a8 layouts: some signs flip, and a
+   Hadamard transform follows. It keeps dot products, and spreads an outlier over its whole group. #}
+{% macro rotated(name, values) %}
+  {{ name }}_signs = arith.constant dense<[{% for sign in rotation_signs %}{{ sign * 32 ** -0.5 }}{{ "" if loop.last else ", " }}{% endfor %}]> : vector<32xf32>
+  {{ name }}_1 = arith.mulf {{ values }}, {{ name }}_signs : vector<32xf32>
+{% for distance in [1, 2, 4, 8, 16] %}
+{% set own, repeats = name ~ "_" ~ distance, 16 // distance %}
+  {{ own }}_partners = vector.shuffle {{ own }}, {{ own }}
+      [{% for lane in range(32) %}{{ lane - distance if lane // distance % 2 else lane + distance }}{{ "" if loop.last else ", " }}{% endfor %}]
+      : vector<32xf32>, vector<32xf32>
+  {{ own }}_signs = arith.constant dense<{{ ([1.0] * distance + [-1.0] * distance) * repeats }}> : vector<32xf32>
+  {{ name if loop.last else name ~ "_" ~ 2 * distance }} = vector.fma {{ own }}, {{ own }}_signs, {{ own }}_partners : vector<32xf32>
+{% endfor %}
+{% endmacro %}

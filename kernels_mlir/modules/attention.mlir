@@ -3,6 +3,7 @@
 // The operators of a paged KV cache. %bits tells its type: 16 for f16, 17 for bf16, 8 for q8_0 and 4 for q4_0.
 {% include "common/types.mlir" %}
 {% include "common/attention.mlir" %}
+{% include "tiled/tile_rows.mlir" %}
 {% include "tiled/summaries.mlir" %}
 {% include "tiled/selection.mlir" %}
 

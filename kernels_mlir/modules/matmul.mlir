@@ -4,6 +4,10 @@
 {% include "common/experts.mlir" %}
 {% include "portable/reorder.mlir" %}
 {% include "portable/merge.mlir" %}
+{% include "tiled/tile_rows.mlir" %}
+{% if target.tuned %}
+{% include "tiled/limits.mlir" %}
+{% endif %}
 
 {% macro entry(name, type, arguments) %}
 {% set rows = "tensor<?x?x%s>" % type %}

@@ -23,5 +23,6 @@
 {% include "tiled/router.mlir" %}
 {% include "tiled/rendezvous.mlir" %}
 {% include "tiled/shards.mlir" %}
+{% include "tiled/tile_rows.mlir" %}
 {% endif %}
 {{ embedding.define(embedding_layout) }}

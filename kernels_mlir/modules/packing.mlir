@@ -1,5 +1,6 @@
 {% import "common/macros.mlir" as m %}
 {% include "tiled/repack.mlir" %}
+{% include "tiled/hadamard.mlir" %}
 
 // Quantizes panels of floats into the integer layouts. A group is turned so that its 16 outputs are
 // innermost, as they will be stored, which also makes every step below work on whole vectors.
@@ -110,9 +111,12 @@ util.func private @scales_int4(%x: !groups, %extremes: !lanes) -> !scales {
   util.return %scales : !scales
 }
 
-{% for layout in layouts if layout.group_sizes %}
+{% include "tiled/fit_w4a8.mlir" %}
+
+{% set codes = "tensor<?x?x16xi32>" %}
+{% for layout in layouts if layout.group_sizes and not layout.is_rotated %}
 {% set parts = 32 // layout.bits %}
-{% set words, codes = "tensor<?x?x%dx16xf32>" % parts, "tensor<?x?x16xi32>" %}
+{% set words = "tensor<?x?x%dx16xf32>" % parts %}
 util.func private @codes_{{ layout.name }}(%x: !groups, %scales: !scales) -> {{ codes }} {
   {{ m.indices(parts) }}
   {{ m.sizes("%x", "!groups", "B G") }}
@@ -145,26 +149,42 @@ util.func private @codes_{{ layout.name }}(%x: !groups, %scales: !scales) -> {{ 
   } -> {{ codes }}
   util.return %codes : {{ codes }}
 }
+{% endfor %}
 
+{% for layout in layouts if layout.group_sizes %}
 {% for type in m.float_types %}
-{% set input = "tensor<?x16x?x%s>" % type %}
+{% set input, fields = "tensor<?x16x?x%s>" % type, "tensor<?x16xi16>" if layout.multipliers else "!scales" %}
 util.func public @quantize_{{ layout.name }}_{{ type }}(%input: {{ input }}, %G: index,
-    %codes_out: {{ codes }} {{ m.output(0) }}, %scales_out: !scales {{ m.output(1) }}, {{ m.scratch }}) -> ({{ codes }}, !scales) {
+    %codes_out: {{ codes }} {{ m.output(0) }}, %scales_out: {{ fields }} {{ m.output(1) }}, {{ m.scratch }}) -> ({{ codes }}, {{ fields }}) {
   {{ m.sizes("%input", input, "P _ K") }}
+{% if layout.is_rotated %}
+  {{ m.indices(16) }}
+  %N = arith.muli %P, %c16 : index
+  %rows = flow.tensor.reshape %input : {{ input }}{%P, %K} -> tensor<?x?x{{ type }}>{%N, %K}
+  {{ m.convert("%floats", "%rows", type, "f32", "%N, %K") }}
+  %rotated_rows = util.call @hadamard(%floats) : (tensor<?x?xf32>) -> tensor<?x?xf32>
+  %rotated = flow.tensor.reshape %rotated_rows : tensor<?x?xf32>{%N, %K} -> tensor<?x16x?xf32>{%P, %K}
+{% endif %}
+{% set source, element = ("%rotated", "f32") if layout.is_rotated else ("%input", type) %}
   %empty = tensor.empty(%P, %K) : !groups
-  %turned = linalg.generic {{ loops("pnk->pkn") }} ins(%input : {{ input }}) outs(%empty : !groups)
+  %turned = linalg.generic {{ loops("pnk->pkn") }} ins({{ source }} : tensor<?x16x?x{{ element }}>) outs(%empty : !groups)
       {{ m.tiled([1, 256, 0], [1, 8, 8]) }} {
-  ^bb0(%value: {{ type }}, %unused: f32):
-    %wide = {{ "arith.bitcast" if type == "f32" else "arith.extf" }} %value : {{ type }} to f32
+  ^bb0(%value: {{ element }}, %unused: f32):
+    %wide = {{ "arith.bitcast" if element == "f32" else "arith.extf" }} %value : {{ element }} to f32
     linalg.yield %wide : f32
   } -> !groups
   %groups = arith.divui %K, %G : index
   %B = arith.muli %P, %groups : index
   %x = flow.tensor.reshape %turned : !groups{%P, %K} -> !groups{%B, %G}
   %extremes = util.call @extremes(%x) : (!groups) -> !lanes
-  %scales = util.call @scales_{{ layout.name }}(%x, %extremes) : (!groups, !lanes) -> !scales
-  %codes = util.call @codes_{{ layout.name }}(%x, %scales) : (!groups, !scales) -> {{ codes }}
-  util.return %codes, %scales : {{ codes }}, !scales
+{% if layout.multipliers %}
+  %outer_scales = util.call @scales_int8(%x, %extremes) : (!groups, !lanes) -> !scales
+  %codes, %scales = util.call @fit_{{ layout.name }}(%x, %outer_scales) : (!groups, !scales) -> ({{ codes }}, {{ fields }})
+{% else %}
+  %scales = util.call @scales_int{{ layout.bits }}(%x, %extremes) : (!groups, !lanes) -> !scales
+  %codes = util.call @codes_int{{ layout.bits }}(%x, %scales) : (!groups, !scales) -> {{ codes }}
+{% endif %}
+  util.return %codes, %scales : {{ codes }}, {{ fields }}
 }
 {% endfor %}
 {% endfor %}

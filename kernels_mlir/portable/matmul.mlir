@@ -2,6 +2,9 @@
 {% import "portable/unpack.mlir" as unpack %}
 // Matmuls in linalg alone, on f32 activations. Each slot looks up its own expert, so nothing is sorted.
 
+{% if has_rotated %}
+{% include "tiled/hadamard.mlir" %}
+{% endif %}
 !panels = tensor<?x?x16xf32>  // [slots, panels, outputs]
 
 {% set sizes = ["S", "panel_count", "rows", "K", "E", "word_count", "scale_experts", "scale_panels", "field_count"] %}
@@ -100,17 +103,24 @@ func.func @project_{{ layout.name }}(
 {# Defines %y_<n> with the dispatch of the first of `candidates` whose id is %w_layout. #}
 {% macro project_with(candidates) %}
 {% set n = candidates | length %}
+{% set rotation %}
+{% if candidates[0].is_rotated %}
+    %rotated_{{ n }} = util.call @hadamard(%x) : (!rows) -> !rows
+{% endif %}
+{% endset %}
 {% set project -%}
 flow.dispatch @{{ candidates[0].name }}_matmul::@project_{{ candidates[0].name }}[%S, %panel_count](
-          %x, %experts, %w_codes, %w_scales, {{ size_values }}, %routes, %first_row)
+          {{ "%rotated_" ~ n if candidates[0].is_rotated else "%x" }}, %experts, %w_codes, %w_scales, {{ size_values }}, %routes, %first_row)
       : (!rows{%rows, %K}, !integers{%S}, !codes{%E, %panel_count, %word_count}, !scales{%scale_experts, %scale_panels, %field_count},
          {{ size_types }}, index, index) -> !panels{%S, %panel_count}{% endset %}
 {% if n == 1 %}
+  {{ rotation }}
   %y_1 = {{ project }}
 {% else %}
   %id_{{ n }} = arith.constant {{ candidates[0].id }} : index
   %matches_{{ n }} = arith.cmpi eq, %w_layout, %id_{{ n }} : index
   %y_{{ n }} = scf.if %matches_{{ n }} -> !panels {
+    {{ rotation }}
     %matched = {{ project }}
     scf.yield %matched : !panels
   } else {

@@ -93,7 +93,7 @@
     %span_byte = arith.select %in_first_span, %low_byte, %high_byte : i32
     {{ multiplied("%scale", "%outer_scale", "%span_byte") }}
 {% if layout.minimum %}
-    {{ multiplied("%minimum", "%outer_minimum", "%high_byte") }}
+    {{ multiplied("%minimum", "%outer_" ~ ("scale" if layout.minimum == "scale" else "minimum"), "%high_byte") }}
 {% endif %}
 {% endif %}
 {% endif %}

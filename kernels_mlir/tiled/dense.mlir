@@ -92,7 +92,8 @@ util.func private @{{ name }}(%input: !encoded, {{ m.weight_arguments("w") }}, %
   {{ weight.sizes("w") }}
   %input_width = util.call @encoded_width(%w_layout) : (index) -> index
   %part_groups = arith.ceildivui %part_inputs, %c32 : index
-  %part_words = arith.muli %part_groups, %input_width : index
+  {{ encode.pitch("%input_pitch", "%input_width") }}
+  %part_words = arith.muli %part_groups, %input_pitch : index
   %is_sliced = arith.cmpi ugt, %parts, %w_experts : index
   %part_steps = arith.select %is_sliced, %part_inputs, %w_steps : index
   %pairs = arith.divui %w_panels, %c2 : index
@@ -142,12 +143,13 @@ util.func private @encoded_mlp(%input: !encoded, %up_first_row: index, %H: index
   {{ weight.sizes("gate") }}
   {{ weight.sizes("up") }}
   %pairs = arith.divui %gate_panels, %c2 : index
-  %width = util.call @encoded_width(%down_layout) : (index) -> index
+  %width = util.call @hidden_width(%down_layout) : (index) -> index
   %hidden_stride = util.call @row_stride(%pairs, %width) : (index, index) -> index
   %hidden = flow.dispatch @dense_gating::@dense_gate_up[%pairs, %R]({{ input_operands }},
       {{ weight.operands("gate") }}, {{ weight.operands("up") }}, %up_first_row, %limit, %width, %hidden_stride)
       : ({{ input_types }}, {{ weight.types("gate") }}, {{ weight.types("up") }}, index, f32, index, index) -> !encoded{%T, %hidden_stride}
-  %y = util.call @multiply(%hidden, {{ m.weight("down") }}, %c1, %c0, %H) : (!encoded, {{ m.weight_types }}, index, index, index) -> !rows
+  %finished = util.call @finish_hidden(%hidden, %pairs, %down_layout) : (!encoded, index, index) -> !encoded
+  %y = util.call @multiply(%finished, {{ m.weight("down") }}, %c1, %c0, %H) : (!encoded, {{ m.weight_types }}, index, index, index) -> !rows
   util.return %y : !rows
 }
 

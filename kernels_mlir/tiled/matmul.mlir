@@ -12,6 +12,16 @@
 %input_binding: !stream.binding, %order_binding: !stream.binding, %runs_binding: !stream.binding,
         %input_rows: index, %stride: index, %S: index, %R: index{% endset %}
 
+{# The !encoded result of an `operation` or, if a constant says so, `otherwise`. A branch would cut the command buffer. #}
+{% macro only_if(condition, operation, otherwise) -%}
+scf.if {{ condition }} -> !encoded {
+    %done = {{ operation }}
+    scf.yield %done : !encoded
+  } else {
+    scf.yield {{ otherwise }} : !encoded
+  }
+{% endmacro %}
+
 {# Loops over this workgroup's slots, defining %i, %slot and its %place in the order. #}
 {% macro each_slot() %}
       scf.for %i = %c0 to %length step %c1 {
@@ -22,7 +32,7 @@
 {% endmacro %}
 
 {# Finds this workgroup's outputs, its run, and the input rows of that run: one for each place in the
-   order, or else one for each %routes slots. #}
+   order, or else one for each %routes slots. With `by_place` "either", no routes stand for the former. #}
 {% macro open_run(w, by_place) %}
       {{ m.indices(0, 1, 2, 32) }}
       {{ t.bind("input", "memref<?x?xi32>", "%input_rows, %stride") }}
@@ -35,10 +45,15 @@
       {{ t.load_index("%length", "%runs[%run, %c2]", "memref<?x3xi32>") }}
       %sources = memref.alloca() : {{ weight.sources }}
       {% call each_slot() %}
-{% if not by_place %}
+{% if by_place == "either" %}
+        %is_sorted = arith.cmpi eq, %routes, %c0 : index
+        %divisor = arith.maxui %routes, %c1 : index
+        %token = arith.divui %slot, %divisor : index
+        %source = arith.select %is_sorted, %place, %token : index
+{% elif not by_place %}
         %source = arith.divui %slot, %routes : index
 {% endif %}
-        {{ t.store_index("%place" if by_place else "%source", "%sources[%i]", weight.sources) }}
+        {{ t.store_index("%place" if by_place is true else "%source", "%sources[%i]", weight.sources) }}
       {% endcall %}
 {% endmacro %}
 
@@ -46,6 +61,9 @@ stream.executable private @matmul {
   {{ t.export("encode") }}
   {{ t.export("gate_up") }}
   {{ t.export("project") }}
+{% if has_rotated %}
+  {{ t.export("encode_in_place") }}
+{% endif %}
 {% if target.loads_tiles %}
   {{ t.export("gather") }}
 {% endif %}
@@ -74,14 +92,25 @@ stream.executable private @matmul {
         %group = arith.divui %column, %c32 : index
         {{ encode.store_group("%values", "%row", "%group") }}
       }
+      {{ encode.store_superblocks("%row", "%K", "%x", "%token") }}
       return
     }
+
+{% if has_rotated %}
+    func.func @encode_in_place(%encoded_binding: !stream.binding, %rows: index, %stride: index, %K: index, %width: index) {
+      {{ m.indices(0, 32) }}
+      {{ t.bind("encoded", "memref<?x?xi32>", "%rows, %stride") }}
+      %row = stream.dispatch.workgroup.id[0] : index
+      {{ encode.store_superblocks("%row", "%K") }}
+      return
+    }
+{% endif %}
 
 {% if target.loads_tiles %}
     // Copies encoded rows into the order of their slots, once for gate and perhaps again for up.
     func.func @gather(%input_binding: !stream.binding, %order_binding: !stream.binding, %input_rows: index, %stride: index,
                       %S: index, %routes: index, %up_first_row: index, %rows: index, %sorted_binding: !stream.binding) {
-      {{ m.indices(0, 1, 4) }}
+      {{ m.indices(0, 1, 16) }}
       {{ t.bind("input", "memref<?x?xi32>", "%input_rows, %stride") }}
       {{ t.bind("order", "memref<?xi32>", "%S") }}
       {{ t.bind("sorted", "memref<?x?xi32>", "%rows, %stride") }}
@@ -94,9 +123,9 @@ stream.executable private @matmul {
       %token = arith.divui %slot, %routes : index
       %first_row = arith.muli %copy, %up_first_row : index
       %source = arith.addi %first_row, %token : index
-      scf.for %at = %c0 to %stride step %c4 {
-        %words = vector.load %input[%source, %at] : memref<?x?xi32>, vector<4xi32>
-        vector.store %words, %sorted[%row, %at] : memref<?x?xi32>, vector<4xi32>
+      scf.for %at = %c0 to %stride step %c16 {
+        %words = vector.load %input[%source, %at] : memref<?x?xi32>, vector<16xi32>
+        vector.store %words, %sorted[%row, %at] : memref<?x?xi32>, vector<16xi32>
       }
       return
     }
@@ -107,7 +136,7 @@ stream.executable private @matmul {
         {{ weight.parameters("gate") }},
         {{ weight.parameters("up") }},
         %routes: index, %up_first_row: index, %limit: f32, %width: index, %hidden_stride: index, %encoded_binding: !stream.binding) {
-      {{ open_run("gate", by_place=target.loads_tiles) }}
+      {{ open_run("gate", by_place="either" if target.loads_tiles else false) }}
       {{ t.bind("encoded", "memref<?x?xi32>", "%S, %hidden_stride") }}
       {{ weight.multiply("gate", "%c0") }}
       {{ weight.multiply("up", "%up_first_row") }}
@@ -145,7 +174,8 @@ util.func private @encoded_width(%layout: index) -> index {
 // The extra cache line keeps a tile's rows from all falling into the same cache sets.
 util.func private @row_stride(%groups: index, %width: index) -> index {
   {{ m.indices(16) }}
-  %words = arith.muli %groups, %width : index
+  {{ encode.pitch("%pitch", "%width") }}
+  %words = arith.muli %groups, %pitch : index
   %stride = arith.addi %words, %c16 : index
   util.return %stride : index
 }
@@ -167,6 +197,33 @@ util.func private @encode(%x: !rows, %second_input: index, %first_layout: index,
   %encoded = flow.dispatch @matmul::@encode[%rows, %c1](%x, %T, %K, %first_width, %second_width, %each, %rows, %stride)
       : (!rows{%T, %K}, index, index, index, index, index, index, index) -> !encoded{%rows, %stride}
   util.return %encoded, %second_row : !encoded, index
+}
+
+// A workgroup of gate and up has too few outputs for a superblock, so for such a down it leaves floats.
+util.func private @hidden_width(%down_layout: index) -> index {
+  {{ m.indices(superblock_words, f32_words) }}
+  %width = util.call @encoded_width(%down_layout) : (index) -> index
+  %is_deferred = arith.cmpi eq, %width, %c{{ superblock_words }} : index
+  %hidden_width = arith.select %is_deferred, %c{{ f32_words }}, %width : index
+  util.return %hidden_width : index
+}
+
+// Encodes those. A model knows its layouts, and has the dispatch only where it is needed.
+util.func private @finish_hidden(%hidden: !encoded, %groups: index, %down_layout: index) -> !encoded {
+{% if has_rotated %}
+  {{ m.indices(0, 1, 32, superblock_words) }}
+  {{ m.sizes("%hidden", "!encoded", "rows stride") }}
+  %width = util.call @encoded_width(%down_layout) : (index) -> index
+  %is_deferred = arith.cmpi eq, %width, %c{{ superblock_words }} : index
+  %workgroups = arith.select %is_deferred, %rows, %c0 : index
+  %K = arith.muli %groups, %c32 : index
+{% set finish %}flow.dispatch @matmul::@encode_in_place[%workgroups, %c1](%hidden, %rows, %stride, %K, %width)
+      : (!encoded{%rows, %stride}, index, index, index, index) -> %hidden{%rows, %stride}{% endset %}
+  %finished = {{ only_if("%is_deferred", finish, "%hidden") if in_model is defined else finish }}
+  util.return %finished : !encoded
+{% else %}
+  util.return %hidden : !encoded
+{% endif %}
 }
 
 {% if target.loads_tiles %}
@@ -216,29 +273,38 @@ util.func private @expert_outputs(%x: !rows, %ids: !table, {{ m.ffn_arguments }}
   %input, %up_first_row = util.call @encode(%x, %up_row, %gate_layout, %up_layout) : (!rows, index, index, index) -> (!encoded, index)
   {{ m.sizes("%gate_codes", "!codes", "E") }}
   %order, %runs = util.call @sort_slots(%ids, %E) : (!table, index) -> (!order, !runs)
-  %y = util.call @encoded_expert_outputs(%input, %up_first_row, %H, %ids, %order, %runs, {{ m.ffn }})
-      : (!encoded, index, index, !table, !order, !runs, {{ m.ffn_types }}) -> !rows
+  %false = arith.constant false
+  %y = util.call @encoded_expert_outputs(%input, %up_first_row, %H, %ids, %order, %runs, %false, {{ m.ffn }})
+      : (!encoded, index, index, !table, !order, !runs, i1, {{ m.ffn_types }}) -> !rows
   util.return %y : !rows
 }
 
 util.func private @encoded_expert_outputs({{ "%unsorted: !encoded, %unsorted_up_row" if target.loads_tiles else "%input: !encoded, %up_first_row" }}: index,
-    %H: index, %ids: !table, %order: !order, %runs: !runs, {{ m.ffn_arguments }}) -> !rows {
+    %H: index, %ids: !table, %order: !order, %runs: !runs, %has_single_runs: i1, {{ m.ffn_arguments }}) -> !rows {
   {{ weight.sizes("gate") }}
   {{ weight.sizes("up") }}
-  %routes, %unused = util.call @input_rows(%ids, %reordered) : (!table, index) -> (index, index)
+  {{ "%unsorted_routes" if target.loads_tiles else "%routes" }}, %unused = util.call @input_rows(%ids, %reordered) : (!table, index) -> (index, index)
 {% if target.loads_tiles %}
-  %input, %up_first_row = util.call @gather(%unsorted, %order, %routes, %unsorted_up_row) : (!encoded, !order, index, index) -> (!encoded, index)
+  // A constant. Runs of one row never meet tiles.
+  %input, %up_first_row, %routes = scf.if %has_single_runs -> (!encoded, index, index) {
+    scf.yield %unsorted, %unsorted_up_row, %unsorted_routes : !encoded, index, index
+  } else {
+    %sorted, %sorted_up_row = util.call @gather(%unsorted, %order, %unsorted_routes, %unsorted_up_row) : (!encoded, !order, index, index) -> (!encoded, index)
+    %none = arith.constant 0 : index
+    scf.yield %sorted, %sorted_up_row, %none : !encoded, index, index
+  }
 {% endif %}
   {{ run_sizes() }}
   %pairs = arith.divui %gate_panels, %c2 : index
-  %width = util.call @encoded_width(%down_layout) : (index) -> index
+  %width = util.call @hidden_width(%down_layout) : (index) -> index
   %hidden_stride = util.call @row_stride(%pairs, %width) : (index, index) -> index
   %hidden = flow.dispatch @matmul::@gate_up[%pairs, %R]({{ run_operands }},
       {{ weight.operands("gate") }}, {{ weight.operands("up") }}, %routes, %up_first_row, %limit, %width, %hidden_stride)
       : ({{ run_types }},
          {{ weight.types("gate") }},
          {{ weight.types("up") }}, index, index, f32, index, index) -> !encoded{%S, %hidden_stride}
-  %y = util.call @project(%hidden, %order, %runs, {{ m.weight("down") }}, %H)
+  %finished = util.call @finish_hidden(%hidden, %pairs, %down_layout) : (!encoded, index, index) -> !encoded
+  %y = util.call @project(%finished, %order, %runs, {{ m.weight("down") }}, %H)
       : (!encoded, !order, !runs, {{ m.weight_types }}, index) -> !rows
   util.return %y : !rows
 }

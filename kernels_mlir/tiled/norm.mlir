@@ -68,6 +68,7 @@ stream.executable private @{{ name }}_rows {
         %group = arith.divui %column, %c32 : index
         {{ encode.store_group("%result", "%row", "%group") }}
       }
+      {{ encode.store_superblocks("%row", "%H", "%normed", "%row") }}
       return
     }
   }

@@ -17,10 +17,11 @@ from ktiree.modeling.spec import GroupedAttention, LatentAttention, MixtureOfExp
 from ktiree.runtime.buffers import Array
 from ktiree.runtime.execution import ExecutionContext
 from ktiree.weights.matrix import Matrix
-from ktiree.weights.pack import Plan, as_floats, plan_as, plan_import, warn_of_widening
+from ktiree.weights.pack import Plan, as_floats, plan_as, plan_import, warn_of_widening, without_rotation
 
-# In an int4 model these keep 8 bits: they are a small part of it, and rounding them costs the most accuracy.
+# In a 4-bit model these keep 8 bits: they are a small part of it, and rounding them costs the most accuracy.
 _SENSITIVE_ROLES = {"embedding", "head", "key", "value", "latent", "rotary_key"}
+_WITH_8_BITS = {"int4": "int8", "w4a8": "w8a8"}
 _GATED_ROLES = ("gate", "up", "down")
 _LAYER = re.compile(r"(?:layers|blk)\.(\d+)\.")
 _DRAFT_HEAD = re.compile(r"^(model\.)?mtp[._]")  # For multi-token prediction, as are layers with these tensors:
@@ -136,6 +137,7 @@ class Parameters:
             if stack[0].columns is not None:
                 stack = [as_floats(matrix, self._execution) for matrix in stack]
             format = self._format(role)
+            format = format and without_rotation(format)  # Each head's inputs are encoded as it makes them.
             if format and FORMATS[format].scale and stack[0].shape[1] % PADDING:
                 format = None
             self.plans[self._name(role)] = plan_import(stack, (heads,), format)
@@ -214,7 +216,10 @@ class Parameters:
         return role if self._layer is None else f"layers.{self._layer}.{role}"
 
     def _format(self, role: str) -> str | None:
-        return "int8" if self._weights == "int4" and role in _SENSITIVE_ROLES else self._weights
+        if self._weights is None:
+            return None
+        format = _WITH_8_BITS.get(self._weights, self._weights) if role in _SENSITIVE_ROLES else self._weights
+        return without_rotation(format) if role == "embedding" else format  # Its rows are looked up as they are.
 
     def _rotary_order(self, rope: Rope) -> Array:
         """The first channel of each rotary pair, and then the second of each."""

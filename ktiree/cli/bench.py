@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 import statistics
 from collections.abc import Iterator
 from pathlib import Path
@@ -29,12 +30,20 @@ def bench(
     prompt_tokens: Annotated[int | None, typer.Option(min=1, help="The prefill's length; by default 512.")] = None,
     depth: Annotated[int | None, typer.Option(min=1, help="The length of the prompt that decoding follows.")] = None,
     trace: Annotated[Path | None, typer.Option(help="Write IREE's profile of decoding steps to this file.")] = None,
+    report: Annotated[
+        Path | None, typer.Option(help="Check and time this whole machine, and write JSON to this file.")
+    ] = None,
 ) -> None:
     """Time a model's prefill and its decoding, or one expert layer. Figures are medians."""
     from ktiree.cli import profiles, workloads
     from ktiree.engine.model import parts_of
 
     is_profiled = profile or trace is not None
+    if report is not None:
+        if model or weights or shards or prompt_tokens or depth or is_profiled:
+            raise ktiree.ArgumentError("--report takes no model, and no options but --threads, --target and --json")
+        _report(report, threads, target, as_json)
+        return
     if is_profiled and shards not in (None, 1):
         raise ktiree.ArgumentError("--profile and --trace run on one shard; leave out --shards")
     if model is None and (prompt_tokens or depth):
@@ -70,17 +79,28 @@ def bench(
             facts[f"{name}_tokens_per_s"] = round(statistics.median(rate(loaded, size) for _ in range(_ROUNDS)), 1)
         profiled = functools.partial(profiles.model_profiles, loaded, prompt_tokens, depth)
     if is_profiled:
-        with _trace_file(trace) as file:
+        with _output_file(trace) if trace else contextlib.nullcontext() as file:
             found = profiled(file)
         facts |= {name: value for name, value in found.items() if profile and (as_json or "ms_by_kernel" not in name)}
     print_facts(facts, as_json)
 
 
+def _report(path: Path, threads: int | None, target: str | None, as_json: bool) -> None:
+    from ktiree.cli.report.report import machine_report, summary
+
+    with _output_file(path) as partial:
+        partial.touch()  # Before minutes of work.
+        found = machine_report(threads, target)
+        partial.write_text(json.dumps(found, indent=1) + "\n")
+    print_facts(found if as_json else summary(found), as_json)
+    if failures := found["failures"]:
+        raise ktiree.Error(
+            f"FAILED: {'; '.join(failures[:3])}{', and more' * (len(failures) > 3)}. Please send us {path}"
+        )
+
+
 @contextlib.contextmanager
-def _trace_file(path: Path | None) -> Iterator[Path | None]:
-    if path is None:
-        yield None
-        return
+def _output_file(path: Path) -> Iterator[Path]:
     try:
         with written_atomically(path) as partial:
             yield partial

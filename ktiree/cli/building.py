@@ -16,7 +16,7 @@ Targets = Annotated[
     list[str] | None,
     typer.Option("--target", metavar="NAME...", help="Of any architecture.", show_default="the best for the CPU"),
 ]
-Cpu = Annotated[str | None, typer.Option(help="An LLVM CPU name to tune for, such as znver4.")]
+Cpu = Annotated[str | None, typer.Option(help="An LLVM CPU name to tune for, such as znver4, or native.")]
 
 
 def compile(

@@ -18,12 +18,15 @@ def print_facts(facts: dict[str, Any], as_json: bool) -> None:
 
 
 def _lines(name: str, value: Any) -> list[str]:
-    if isinstance(value, dict) and any(isinstance(row, dict) for row in value.values()):
+    if isinstance(value, dict) and value and all(isinstance(row, dict) for row in value.values()):
         columns = max(value.values(), key=len)
         rows = [({column: column for column in columns}, ""), *((row, part) for part, row in value.items())]
-        return ["".join(f"{row.get(column, ''):>11}" for column in columns) + f"  {part}" for row, part in rows]
-    if isinstance(value, dict):
+        widths = {column: 2 + max(len(str(row.get(column, ""))) for row, _ in rows) for column in columns}
+        return ["".join(f"{row.get(name, ''):>{widths[name]}}" for name in columns) + f"  {part}" for row, part in rows]
+    if isinstance(value, dict) and all(isinstance(figure, float) for figure in value.values()):
         return [f"{figure:>9.3f}  {part}" for part, figure in value.items()]
+    if isinstance(value, dict):
+        return [f"{part.replace('_', ' ')}: {', '.join(_lines(part, each))}" for part, each in value.items()]
     if isinstance(value, list):
         return list(map(str, value))
     if isinstance(value, bool):

@@ -37,8 +37,10 @@ def info(
 
 def _machine_facts() -> dict[str, Any]:
     from ktiree.compiler.module_folder import choose_modules
+    from ktiree.compiler.toolchain import is_installed, native_cpu
     from ktiree.runtime.modules import installed_modules
     from ktiree.runtime.topology import detect_topology
+    from ktiree.runtime.tuning import stored_tuning
 
     target, reason, modules = choose_modules(None)
     topology = detect_topology()
@@ -47,6 +49,7 @@ def _machine_facts() -> dict[str, Any]:
         "version": __version__,
         "iree": importlib.metadata.version("iree-base-runtime"),
         "cpu": cpu_name(),
+        "llvm_cpu": native_cpu() if is_installed("iree.compiler") else None,
         "target": target.name,
         "target_reason": reason,
         "tuned_for": target.tuning,
@@ -57,6 +60,7 @@ def _machine_facts() -> dict[str, Any]:
         "cpu_quota": topology.quota,
         "threads": threads,
         "shards": list(map(str, topology.place(threads, min(threads, len(topology.working_nodes))))),
+        "tuning": stored_tuning(target, topology).chosen() or None,
         "modules": [str(path) for path in (modules or installed_modules(target)).values()],
         "cache": str(cache_folder()),
     }

@@ -76,8 +76,8 @@ def prefill_rate(model: "ktiree.Model", tokens: int = PREFILL_TOKENS) -> float:
     return _generate(model, 0, tokens, 1).prefill_tokens_per_s
 
 
-def decode_rate(model: "ktiree.Model", depth: int = 1) -> float:
-    return _generate(model, depth - 1, 1, DECODE_TOKENS + 1).decode_tokens_per_s
+def decode_rate(model: "ktiree.Model", depth: int = 1, tokens: int = DECODE_TOKENS) -> float:
+    return _generate(model, depth - 1, 1, tokens + 1).decode_tokens_per_s
 
 
 def batch_decode_rate(model: "ktiree.Model", requests: int) -> float:

@@ -8,11 +8,12 @@ from typing import Any
 import jinja2
 
 from ktiree.files import KERNEL_SOURCES, content_hash
-from ktiree.layouts import LAYOUTS, Layout
+from ktiree.layouts import LAYOUTS, ROTATION_SIGNS, Layout
 from ktiree.targets import Target
 
 # The 32-bit words that a group of 32 activations takes in each encoding. Their number tells kernels which it is.
-INT8_WORDS, BF16_WORDS, F32_WORDS = 12, 16, 32
+SUPERBLOCK_WORDS, INT8_WORDS, BF16_WORDS, F32_WORDS = 10, 12, 16, 32
+INT8_AND_BF16_WORDS = INT8_WORDS + BF16_WORDS  # For AMX's vectors and its tiles. It is padded to two cache lines.
 
 
 def render(module: str, target: Target, layouts: Collection[Layout] = LAYOUTS.values(), **values: Any) -> str:
@@ -30,9 +31,16 @@ def sources_hash() -> str:
 
 def encoded_words(layout: Layout, target: Target) -> int:
     """The encoding in which a target's microkernels read the activations for weights of this layout."""
+    if layout.is_rotated:
+        return SUPERBLOCK_WORDS
     if layout.is_integer:
-        return INT8_WORDS
+        return group_words(target)
     return BF16_WORDS if layout.element in ("bf16", "f8E4M3FN") and target.multiplies_bf16 else F32_WORDS
+
+
+def group_words(target: Target) -> int:
+    """The encoding for integer weights with a scale for each group."""
+    return INT8_AND_BF16_WORDS if target.loads_tiles else INT8_WORDS
 
 
 def loops(equation: str) -> str:
@@ -59,5 +67,7 @@ def _environment(target: Target, layouts: tuple[Layout, ...]) -> jinja2.Environm
         keep_trailing_newline=True,
     )
     environment.globals.update(loops=loops, layouts=layouts, target=target)
-    environment.globals.update(encoded_words=encoded_words, int8_words=INT8_WORDS, bf16_words=BF16_WORDS)
+    environment.globals.update(rotation_signs=ROTATION_SIGNS, has_rotated=any(each.is_rotated for each in layouts))
+    environment.globals.update(encoded_words=encoded_words, group_words=group_words(target), bf16_words=BF16_WORDS)
+    environment.globals.update(superblock_words=SUPERBLOCK_WORDS, f32_words=F32_WORDS)
     return environment

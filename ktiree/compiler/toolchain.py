@@ -3,6 +3,7 @@
 import functools
 import importlib.metadata
 import importlib.util
+import platform
 import re
 import subprocess
 import sys
@@ -87,6 +88,12 @@ def known_cpus(architecture: str) -> list[str]:
     return listed[1].split(", ") if listed else []
 
 
+def native_cpu() -> str:
+    """LLVM's name for this machine's CPU."""
+    named = re.search(r'\bcpu = "([^"]+)"', _describe(platform.machine(), "host"))
+    return named[1] if named else "generic"
+
+
 def has_clang() -> bool:
     return is_installed("ziglang")
 
@@ -165,6 +172,7 @@ def _initializer(layout: Layout) -> str:
         "element": "INTEGER" if layout.is_integer else layout.element.upper(),
         "scale": (layout.scale or "none").upper(),
         "minimum": f"MINIMUM_{layout.minimum.upper()}" if layout.minimum else "NO_MINIMUM",
+        "is_rotated": int(layout.is_rotated),
         "has_levels": int(bool(layout.levels)),
         "levels": "{" + ", ".join(map(str, layout.levels)) + "}",
     }

@@ -5,14 +5,18 @@ import difflib
 import platform
 from collections.abc import Sequence
 
-from ktiree.compiler.toolchain import known_cpus, llvm_features
+from ktiree.compiler.toolchain import known_cpus, llvm_features, native_cpu
 from ktiree.errors import ArgumentError
-from ktiree.targets import TARGETS, Target, choose_target
+from ktiree.targets import TARGETS, Target, choose_target, runnable_targets
 
 
 def targets_to_compile(names: Sequence[str], cpu: str | None) -> list[Target]:
     """With no names, the best target for `cpu`, or else for this machine. A name may list several, with commas."""
-    architecture = platform.machine() if cpu is None else _architecture_of(cpu)
+    is_native = cpu == "native"
+    if is_native:
+        # A virtual machine may lack some of what its CPU's name implies, and LLVM may not know a new CPU.
+        cpu, names = native_cpu(), names or [choose_target()[0].label]
+    architecture = platform.machine() if cpu is None or is_native else _architecture_of(cpu)
     known = {target.label: target for target in TARGETS}
     known["generic"] = known[f"generic-{architecture}"]
     chosen = []
@@ -22,6 +26,14 @@ def targets_to_compile(names: Sequence[str], cpu: str | None) -> list[Target]:
         chosen.append(known[name])
     if cpu is None:
         return list(dict.fromkeys(chosen)) or [choose_target()[0]]
+
+    if is_native:
+        if unfit := [target.label for target in chosen if target not in runnable_targets()]:
+            choices = ", ".join(target.label for target in runnable_targets())
+            raise ArgumentError(f"this CPU cannot run {unfit[0]}; use one of: {choices}")
+        return [
+            dataclasses.replace(target, tuning=None if cpu == "generic" else cpu) for target in dict.fromkeys(chosen)
+        ]
 
     features = llvm_features(architecture, cpu)
     fitting = [

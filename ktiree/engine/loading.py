@@ -1,7 +1,7 @@
 """From a name to a model that is ready to run."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Protocol
 
 from ktiree.bundles.disk_cache import cached_bundle
@@ -24,7 +24,6 @@ from ktiree.ops.gated import GatedMLP
 from ktiree.progress import progress_bar
 from ktiree.runtime.execution import ExecutionContext
 from ktiree.runtime.runtime import Runtime, execution_of
-from ktiree.runtime.topology import Placement
 from ktiree.targets import Target
 from ktiree.text.codec import TextCodec
 from ktiree.weights.slicing import chosen_matrices
@@ -50,8 +49,8 @@ def load(
 
     Args:
         source: A folder, a GGUF file, a bundle, or a model's id on the Hugging Face hub.
-        weights: "int4", "int8", "bf16", "f16" or "f32". By default the checkpoint's own formats. What is
-            quantized already is only quantized again if that saves bits.
+        weights: "int4", "int8", "w4a8", "w8a8", "bf16", "f16" or "f32". By default the checkpoint's own formats.
+            What is quantized already is only quantized again to save bits, or for "w4a8" and "w8a8", which are faster.
         revision: For a hub id, a branch, a tag or a commit.
         context: The most tokens in one sequence, by default the model's limit, or `cache_tokens` if that is less.
         cache_tokens: The most tokens in the KV cache, by default `context`. Only those in use take memory.
@@ -95,9 +94,10 @@ def load_model(
     if hosts:
         share = {layer: hosts.own_experts(layer, ffn.experts) for layer, ffn in model.routed_layers.items()}
     text = TextCodec(origin.vocabulary())  # Not a cached bundle's, which outlives a change to it.
-    target, pooled = _target_and_pooled_shards(origin, execution, hosts)
+    target, can_pool = _target_and_pooling(origin, execution, hosts)
+    pooled = execution.whole.shards if can_pool else ()
     is_spread = hosts is not None or len(execution.shards) > 1
-    build = Build(target, bool(model.routed_layers) and is_spread and not pooled, bool(cache_options.sparse))
+    build = Build(target, bool(model.routed_layers) and is_spread and not can_pool, bool(cache_options.sparse))
     if isinstance(origin, Bundle):
         bundle = origin
         bundle.require_weights(weights)
@@ -126,15 +126,15 @@ def load_model(
     return Model(ModelParts(engine, text, Prompts(engine, bundle.manifest, foreign), bundle.folder / WEIGHTS_FILE))
 
 
-def _target_and_pooled_shards(
+def _target_and_pooling(
     origin: Bundle | Checkpoint, execution: ExecutionContext, hosts: Hosts | None
-) -> tuple[Target, Sequence[Placement]]:
+) -> tuple[Target, bool]:
     """Only today's microkernels can steer one pool's work to its shards. Otherwise those run their slices in stages."""
     if isinstance(origin, Bundle):
         target, is_old = best_bundled_target(origin, execution), origin.manifest.module_interface == 1
     else:
         target, is_old = execution.target, False
-    return target, execution.whole.shards if target.tuned and not is_old and hosts is None else ()
+    return target, target.tuned and not is_old and hosts is None
 
 
 def _staged_experts(

@@ -21,11 +21,12 @@ from ktiree.ops.gated import PartialSums
 from ktiree.ops.packed_batch import PackedBatch
 from ktiree.runtime.buffers import Array, Buffer, Staging, empty
 from ktiree.runtime.chain import Call, Chain
-from ktiree.runtime.device import Argument
+from ktiree.runtime.device import Argument, Device
 from ktiree.runtime.execution import ExecutionContext
 
 _CHUNK_TOKENS = 512  # Bounds the scratch memory, and how long a new request waits.
 _MOST_LOGITS = 2**23  # Per step.
+_FEW_TOKENS = 2  # Such a step is bound by memory, as decoding is.
 
 Arguments = dict[str, Argument]  # By the names that `ktiree.modeling.step` gives them.
 
@@ -119,8 +120,7 @@ class ModelRunner:
         self._only_row = [[self._logits]]
         is_default_cache = cache.groups[0].capacity == blocks_for(self.model.max_positions)
         can_decode = is_default_cache and cache.groups[0].format.dtype == "f16" and "decode" in compiled.entry_points
-        # In `decode`, the workers always spin.
-        self._one_token = _OneToken(cache.groups, self._logits) if can_decode and execution.workers.may_spin else None
+        self._one_token = _OneToken(cache.groups, self._logits) if can_decode else None
 
     @property
     def compiled(self) -> ModelModule:
@@ -139,9 +139,11 @@ class ModelRunner:
 
     def run(self, segments: Sequence[Segment]) -> list[list[Buffer]]:
         """One step. The rows of logits that each segment needs, each [1, vocabulary], are valid until the next."""
-        if self._one_token and len(segments) == 1 and len(segments[0].tokens) == 1:
+        decoders = self.execution.decoders
+        # In `decode`, the workers always spin.
+        if self._one_token and decoders.may_spin and len(segments) == 1 and len(segments[0].tokens) == 1:
             self._one_token.hold(segments[0])
-            self._call("decode", self._one_token.arguments)
+            self._call(decoders, "decode", self._one_token.arguments)
             return self._only_row if segments[0].rows else [[]]
         packed = PackedBatch([len(each.tokens) for each in segments], [each.start for each in segments])
         picks = packed.last_rows([each.rows for each in segments])
@@ -161,7 +163,7 @@ class ModelRunner:
         if self._open().experts:
             self.execution.run_chain(lambda chain: self._queue_stages(chain, len(packed.owners), arguments))
         else:
-            self._call("step", arguments)
+            self._call(decoders if len(packed.owners) <= _FEW_TOKENS else self.execution.workers, "step", arguments)
         rows = map(Buffer, logits.array[:, None])
         return [list(itertools.islice(rows, each.rows)) for each in segments]
 
@@ -170,9 +172,9 @@ class ModelRunner:
             group.close()
         self._loaded = self._handover = self._one_token = None
 
-    def _call(self, entry_point: str, arguments: Arguments) -> None:
+    def _call(self, device: Device, entry_point: str, arguments: Arguments) -> None:
         compiled = self.compiled
-        self.execution.workers.call(compiled.module, entry_point, *compiled.in_order(entry_point, arguments))
+        device.call(compiled.module, entry_point, *compiled.in_order(entry_point, arguments))
 
     def _queue_stages(self, chain: Chain, tokens: int, arguments: Arguments) -> None:
         compiled, _, experts = self._open()

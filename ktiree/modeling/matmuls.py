@@ -19,8 +19,6 @@ class MatmulBuilder(Builder):
 
     def __init__(self, contents: Contents, target: Target, *, sparse: bool) -> None:
         self.target, self._contents, self._prefix = target, contents, ""
-        # A fused norm encodes its result once, in the form that most weights take.
-        self._usual_words = templates.encoded_words(contents.packings["layers.0.output"].layout, target)
         kernels = templates.render(
             "model_kernels",
             target,
@@ -70,9 +68,17 @@ class MatmulBuilder(Builder):
 
     def words_for(self, reader: str | None) -> int | None:
         """The encoding in which a weight can be given rows of whole groups, with no other form beside it."""
-        if reader is None or not self._is_tiled(packing := self._packing(reader)):
+        if reader is None or not self._is_tiled(packing := self._packing(reader)) or packing.layout.is_rotated:
             return None
         return templates.encoded_words(packing.layout, self.target)
+
+    def _usual_words(self, inputs: int) -> int:
+        """The encoding that most weights with so many inputs take. A fused norm makes only that one."""
+        packings = self._contents.packings
+        layout = packings["layers.0.output"].layout
+        if any(each.layout.is_rotated and each.shape[-1] == inputs for each in packings.values()):
+            return templates.SUPERBLOCK_WORDS
+        return templates.group_words(self.target) if layout.is_rotated else templates.encoded_words(layout, self.target)
 
     def _is_tiled(self, packing: Packing) -> bool:
         """Whether `multiply` can take the weight. The matrices of a stack must begin and end at whole groups."""

@@ -80,8 +80,9 @@ class ModelBuilder(MatmulBuilder):
         if update.parts:
             kernel, operands = "add_parts_and_normalize", [update.parts]
         added = [update.multiplier, *operands] if operands else []
-        total, normed, encoded = self.call(kernel, x, *added, weight, norm.epsilon, self._usual_words)
-        normed = dataclasses.replace(self.with_shape(normed, None, size), encoded=Encoded(encoded, self._usual_words))
+        words = self._usual_words(size)
+        total, normed, encoded = self.call(kernel, x, *added, weight, norm.epsilon, words)
+        normed = dataclasses.replace(self.with_shape(normed, None, size), encoded=Encoded(encoded, words))
         return self.convert(total, x.type) if added else x, normed
 
     def linear_then(self, x: Value, role: str, tail: Heads) -> Value:
@@ -124,7 +125,7 @@ class ModelBuilder(MatmulBuilder):
             runs = routes.single_runs
             if not is_one_token:
                 runs = self.call("sort_routes", *runs, routes.ids, self._packing("gate").shape[0])
-            slots = self.apply("encoded_expert_outputs", encoded, 0, hidden, routes.ids, *runs, **ffn)
+            slots = self.apply("encoded_expert_outputs", encoded, 0, hidden, routes.ids, *runs, is_one_token, **ffn)
         else:
             slots = self.apply("expert_outputs", self._reordered(x, routes.ids, ["gate", "up"]), routes.ids, **ffn)
         return self.with_shape(slots, None, hidden)

@@ -15,6 +15,7 @@ from ktiree.runtime.modules import Module
 from ktiree.runtime.numa import reserve_on
 from ktiree.runtime.process import Lock, call_without_preempting, never_destroy, new_lock, new_workers_confined
 from ktiree.runtime.topology import MOST_CPUS, Placement
+from ktiree.runtime.tuning import TileRows
 
 Argument = Buffer | int | float
 Timepoint = tuple[rt.HalSemaphore, int]
@@ -48,6 +49,7 @@ class Device:
         self.may_spin = bool(placement and placement.may_spin)
         self._lock = lock or new_lock(guards_device=True)
         self._closed = False
+        self._tile_rows: TileRows | None = None
         self._reset()
         _devices.add(self)
 
@@ -109,6 +111,13 @@ class Device:
             self._contexts[module] = context
             return context
 
+    def use_tiles_from(self, rows: TileRows | None) -> None:
+        """Holds from each module's next call on. None stands for the microkernels' own choice."""
+        with self._lock:
+            self.finish()
+            self._tile_rows = rows
+            self._reset()
+
     def close(self) -> None:
         with self._lock:
             self.finish()
@@ -116,7 +125,9 @@ class Device:
             self._reset()
 
     def _introductions(self) -> Iterator[tuple[str, tuple[Argument, ...]]]:
-        """The calls that tell a model's module about these workers."""
+        """The calls that tell a module about these workers."""
+        if self._tile_rows:
+            yield "set_tile_rows", (Buffer(np.array(self._tile_rows, np.int64)),)
         if self.may_spin:
             yield "keep_workers_awake", ()
         if self.placement and (shards := self.placement.shards):

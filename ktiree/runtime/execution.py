@@ -9,6 +9,7 @@ from ktiree.runtime.modules import Module, operator_module
 from ktiree.runtime.process import new_lock
 from ktiree.runtime.task_queue import TaskQueue
 from ktiree.runtime.topology import Placement
+from ktiree.runtime.tuning import TileRows
 from ktiree.targets import Target
 
 
@@ -25,7 +26,24 @@ class ExecutionContext:
         self.lock = new_lock(guards_device=True)
         self.workers, self.inline = Device(whole, self.lock), Device()
         self.shards = [Device(part, self.lock, binds=True) for part in parts] if len(parts) > 1 else [self.workers]
+        self.decoders = self.workers  # For a model's steps of a few tokens.
         self.queue = TaskQueue()
+        self._tile_rows: TileRows | None = None
+
+    def use_tiles_from(self, rows: TileRows | None) -> None:
+        self._tile_rows = rows
+        for device in self._devices():
+            device.use_tiles_from(rows)
+
+    def decode_on(self, placement: Placement) -> None:
+        """Other workers than all, which share their cores and so take turns with them."""
+        with self.lock:
+            if self.decoders is not self.workers:
+                self.decoders.close()
+            self.decoders = self.workers
+            if placement != self.whole:
+                self.decoders = Device(placement, self.lock)
+                self.decoders.use_tiles_from(self._tile_rows)
 
     def module(self, name: str) -> Module:
         return self._modules.get(name) or operator_module(name, self.target)
@@ -47,5 +65,8 @@ class ExecutionContext:
 
     def close(self) -> None:
         self.queue.close()
-        for device in (self.workers, self.inline, *self.shards):
+        for device in self._devices():
             device.close()
+
+    def _devices(self) -> list[Device]:
+        return [self.workers, self.decoders, self.inline, *self.shards]

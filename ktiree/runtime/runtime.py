@@ -1,5 +1,6 @@
 """The public handle on a target and its worker threads."""
 
+import dataclasses
 from collections.abc import Sequence
 
 from ktiree import arguments
@@ -9,6 +10,7 @@ from ktiree.runtime.closing import Closing
 from ktiree.runtime.execution import ExecutionContext
 from ktiree.runtime.process import new_lock
 from ktiree.runtime.topology import detect_topology
+from ktiree.runtime.tuning import stored_tuning
 from ktiree.targets import named_target
 
 _MOST_THREADS = 1024
@@ -23,6 +25,8 @@ class Runtime(Closing):
             per NUMA node.
         target: By default `KTIREE_TARGET`, or else the best that this CPU runs.
         nodes: The NUMA nodes to use. By default all that have CPUs in the affinity mask.
+
+    Given neither `threads` nor `shards`, models follow what `ktiree tune` has found.
     """
 
     def __init__(
@@ -39,6 +43,7 @@ class Runtime(Closing):
                 raise ArgumentError(f"nodes must be a list of node numbers, not {nodes!r}")
             topology = topology.only([arguments.integer("each of nodes", node, 0) for node in nodes])
         count = topology.default_threads if threads is None else arguments.integer("threads", threads, 1, _MOST_THREADS)
+        has_defaults = threads is None and shards is None
         if shards is None:
             shards = min(len(topology.working_nodes), count)
         shards = arguments.integer("shards", shards, 1, _MOST_THREADS)
@@ -47,7 +52,13 @@ class Runtime(Closing):
         target_row, _, modules = choose_modules(target)
         parts = topology.place(max(count, shards), shards)
         whole = topology.pool(count, parts)
+        tuning = stored_tuning(target_row, topology)
+        if has_defaults and tuning.shards == 1:
+            whole = dataclasses.replace(whole, shards=())
         self._execution = ExecutionContext(target_row, modules, whole, parts, is_named=bool(named_target(target)))
+        self._execution.use_tiles_from(tuning.tile_rows)
+        if has_defaults:
+            self._execution.decode_on(topology.fewer(whole, tuning.decode_threads, tuning.decode_spins))
 
     @property
     def threads(self) -> int:

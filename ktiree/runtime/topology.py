@@ -91,6 +91,13 @@ class Topology:
             whole = replace(whole, masks=masks, may_spin=all(shard.may_spin for shard in shards))
         return replace(whole, shards=tuple(shards[:MOST_POOLED_SHARDS]))
 
+    def fewer(self, whole: Placement, threads: int | None, spins: bool | None) -> Placement:
+        """A pool for the same shards as `whole`, with at most so many workers, which spin only if both allow it."""
+        shards = max(len(whole.shards), 1)
+        if threads is not None and shards <= threads < len(whole.masks):
+            whole = self.pool(threads, self.place(threads, shards))
+        return replace(whole, may_spin=whole.may_spin and spins is not False)
+
     def describe(self) -> list[str]:
         return [
             f"node {node}: {len(cores)} cores, CPUs {ranges(sorted(frozenset().union(*cores)))}"

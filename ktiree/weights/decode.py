@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 
-from ktiree.layouts import Layout
+from ktiree.layouts import ROTATION_SIGNS, Layout
 from ktiree.runtime.buffers import FLOAT_TYPES, Array
 from ktiree.weights.packing import Packing
 
@@ -34,12 +34,22 @@ def decode_panels(layout: Layout, group_size: int | None, codes: Array, scales: 
         scale = scale * (multipliers if layout.multipliers == 16 else multipliers[..., ::2])
         minimum = minimum * multipliers[..., 1::2]
     values = _levels(layout, words).reshape(*scale.shape, -1) * scale[..., None]
-    return np.asarray(values + minimum[..., None] if layout.minimum else values).reshape(len(words), -1)
+    if layout.minimum:
+        values = values + minimum[..., None]
+    if layout.is_rotated:
+        values = values.reshape(-1, len(ROTATION_SIGNS)) @ _inverse_rotation()
+    return np.asarray(values).reshape(len(words), -1)
 
 
 def leading_floats(layout: Layout, fields: Array) -> Array:
     """The scale and any minimum of each group, given its fields along the last axis."""
     return fields[..., : layout.leading_fields].view(FLOAT_TYPES[str(layout.scale)])
+
+
+def _inverse_rotation() -> Array:
+    size = len(ROTATION_SIGNS)
+    hadamard = [[(-1) ** (row & column).bit_count() for column in range(size)] for row in range(size)]
+    return np.asarray(np.array(hadamard) * ROTATION_SIGNS / size**0.5, np.float32)
 
 
 def _levels(layout: Layout, words: Array) -> Array:

@@ -7,7 +7,7 @@ import numpy as np
 
 from ktiree import arguments
 from ktiree.errors import ArgumentError, warn
-from ktiree.layouts import FORMATS, LAYOUTS, PADDING, PANEL
+from ktiree.layouts import FORMATS, LAYOUTS, PADDING, PANEL, SUPERBLOCK, Layout
 from ktiree.runtime.buffers import FLOAT_NAMES, FLOAT_TYPES, Array, Buffer, empty, reserve
 from ktiree.runtime.execution import ExecutionContext
 from ktiree.threads import thread_pool
@@ -48,21 +48,31 @@ def plan_as(matrices: Sequence[Matrix], stack: tuple[int, ...], format: str, gro
 
 
 def plan_import(matrices: Sequence[Matrix], stack: tuple[int, ...], format: str | None = None) -> Plan:
-    """Keeps the matrices as they are, unless `format` is given. Quantizing again is only done to save bits."""
+    """Keeps the matrices as they are, unless `format` is given. Quantizing again must save bits or time."""
     first = matrices[0]
     other = next(
         (each for each in matrices if (each.layout, each.group_size) != (first.layout, first.group_size)), None
     )
+    if format is not None and first.shape[1] % SUPERBLOCK:
+        format = without_rotation(format)
     if format is None:
         if other is not None:
             kinds = (f"{each.name} is {each.layout.name} in groups of {each.group_size}" for each in (first, other))
             raise ArgumentError(f"{', but '.join(kinds)}; choose one format with weights=")
         if first.widened_from:
             return plan_as(matrices, stack, "int8")
-    elif other or not (first.layout.scale and FORMATS[format].scale and first.layout.bits <= FORMATS[format].bits):
+    elif other or not _is_as_good(first.layout, FORMATS[format]):
         return plan_as(matrices, stack, format)
     reordered = any(matrix.columns is not None for matrix in matrices)
     return Plan(matrices, Packing(first.layout, (*stack, *first.shape), first.group_size, reordered))
+
+
+def _is_as_good(held: Layout, wanted: Layout) -> bool:
+    return bool(held.scale and wanted.scale) and held.bits <= wanted.bits and not wanted.is_rotated
+
+
+def without_rotation(format: str) -> str:
+    return FORMATS[arguments.choice("format", format, FORMATS)].unrotated or format
 
 
 def warn_of_widening(plans: Iterable[Plan]) -> None:
@@ -176,7 +186,8 @@ def _from_floats(name: str, rows: Array, packing: Packing, execution: ExecutionC
         rows = np.pad(rows, [(0, missing), (0, 0)])
     groups = rows.size // PANEL // packing.group_size
     codes = Buffer(empty((groups, packing.group_size * layout.bits // 32, PANEL), np.uint32))
-    scales = Buffer(empty((groups, PANEL), FLOAT_TYPES["bf16"]))
+    field_type = np.uint16 if layout.multipliers else FLOAT_TYPES["bf16"]
+    scales = Buffer(empty((groups * layout.fields(packing.group_size), PANEL), field_type))
     function = f"quantize_{layout.name}_{FLOAT_NAMES[rows.dtype]}"
     execution.call(
         "packing", function, Buffer(rows.reshape(-1, PANEL, rows.shape[1])), packing.group_size, codes, scales

@@ -64,4 +64,5 @@ def stacked(name: str, matrices: Sequence[Weight]) -> Weight:
 
 
 def has_row_scales(packing: Packing) -> bool:
-    return packing.group_size == padded(packing.shape[-1]) and not packing.layout.multipliers
+    layout = packing.layout
+    return packing.group_size == padded(packing.shape[-1]) and not (layout.multipliers or layout.is_rotated)

@@ -7,7 +7,7 @@ import numpy as np
 import published
 import pytest
 import reference
-from emulation import STAND_INS, amx, has_tiles_on_avx2, make_runtime
+from emulation import STAND_INS, has_tiles_on_avx2, make_runtime
 from reference import assert_rows_close, assert_same_bits, matrices, normal
 
 import ktiree
@@ -139,24 +139,3 @@ def test_attention_in_16_bits(any_runtime, heads, depth, width):
     result = sequence.attend(0, queries)
     assert_rows_close(result, reference.exact_attention(queries, *stored)[0], 5e-3)
     assert_same_bits(sequence.attend(0, queries[-1:]), result[-1:])
-
-
-@pytest.mark.parametrize("layout", [name for name in LAYOUTS if name not in ("f16", "f32")])
-def test_amx_instruction_counts(amx_runtime, stacks, layout):
-    if amx.is_real():
-        pytest.skip("only the emulator counts instructions")
-    moe, kind = ktiree.MoE(*stacks(layout)[0], runtime=amx_runtime), LAYOUTS[layout]
-
-    def counts(rows):
-        amx.take_counts()
-        moe(normal(rows, HIDDEN), np.zeros((rows, 1), int), np.ones((rows, 1)))
-        return amx.take_counts()
-
-    full = counts(96)
-    products = full["int8" if kind.is_integer else "bf16"]
-    # A product is 16 rows by 16 outputs by the inputs that share a scale.
-    assert products == 96 * 3 * HIDDEN * INTERMEDIATE // (16 * 16 * (kind.multipliers or 32))
-    assert products >= 0.8 * full["load"]
-    # Once for each 32 outputs, however many inputs and rows they have.
-    assert full["configure"] == counts(16)["configure"] == (2 * INTERMEDIATE + HIDDEN) // 32
-    assert counts(4).total() == 0

@@ -1,2 +1,2 @@
-// AMX: amx/tiles.h for many rows, which shared/matmul.h includes, and the avx512-bf16 tiles for few.
+// AMX: tiles for many rows, which shared/matmul.h and shared/attention.h include, and avx512-bf16 for few.
 #include "avx512-bf16/kernels.c"

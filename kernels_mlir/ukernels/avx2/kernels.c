@@ -26,6 +26,7 @@ INLINE u32v look_up(bytes table, u32v nibbles) { return (u32v)_mm256_shuffle_epi
   } while (0)
 
 #include "shared/attention.h"
+#include "shared/limits.h"
 #include "shared/matmul.h"
 #include "shared/rendezvous.h"
 #include "shared/shards.h"

@@ -21,6 +21,7 @@ INLINE i32v dot_end(const int bits, i32v sum) { return bits < 8 ? join_halves(su
 INLINE u32v look_up(bytes table, u32v nibbles) { return (u32v)_mm512_shuffle_epi8(table, nibbles); }
 
 #include "shared/attention.h"
+#include "shared/limits.h"
 #include "shared/matmul.h"
 #include "shared/rendezvous.h"
 #include "shared/shards.h"

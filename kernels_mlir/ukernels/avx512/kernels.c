@@ -21,6 +21,7 @@ INLINE u32v look_up(bytes table, u32v nibbles) { return (u32v)_mm512_shuffle_epi
 #endif
 
 #include "shared/attention.h"
+#include "shared/limits.h"
 #include "shared/matmul.h"
 #include "shared/rendezvous.h"
 #include "shared/shards.h"

@@ -30,6 +30,7 @@ INLINE Inputs load_inputs(const Int8Group* x) {
 INLINE i32v input_quad(Inputs x, int quad) { return x.spans[quad / LANES][quad % LANES]; }
 
 #include "shared/attention.h"
+#include "shared/limits.h"
 #include "shared/matmul.h"
 #include "shared/rendezvous.h"
 #include "shared/shards.h"

@@ -7,6 +7,20 @@
 #ifdef WORD_ADD
 #include "shared/word_attention.h"
 #endif
+#ifdef __AMX_TILE__
+#include "amx/attention.h"
+#endif
+
+static void attend_to_page(int bits, Queries* all, const uint16_t* own, const uint16_t* next, int64_t size,
+                           int on_tiles, int may_round) {
+  Page page;
+  OUTLINE open_page(&page, bits, all, own, next, size);
+#ifdef __AMX_TILE__
+  OUTLINE if (on_tiles)
+    return attend_on_tiles(bits, all, &page, may_round || bits == BF16_PAGES ? 1 : 2);
+#endif
+  OUTLINE attend_in_floats(bits, all, &page);
+}
 
 // Row r is row heads[r] of `queries`, `rounded` and `out`, and sees lengths[r] tokens. The page holds those
 // from position `start` on. `scale` includes log2(e). If the page has only keys, their first channels are the
@@ -33,12 +47,17 @@ int ktiree_attend_block(const float* queries, int64_t queries_at, const uint16_t
     UNROLL for (int v = 0; v < BLOCK / LANES; ++v) store(all.scores[own] + v * LANES, 0);
   }
   page += page_at, next_page += next_page_at;
+#ifdef __AMX_TILE__
+  const int on_tiles = attention_suits_tiles(&all);
+#else
+  const int on_tiles = 0;
+#endif
 #ifdef WORD_ADD
-  if (rounded_width) {
+  if (rounded_width && !on_tiles) {
     OUTLINE attend_in_words(bits == BF16_PAGES, &all, page, next_page, page_size, is_first);
     return 0;
   }
 #endif
-  OUTLINE attend_in_floats(bits, &all, page, next_page, page_size);
+  OUTLINE attend_to_page(bits, &all, page, next_page, page_size, on_tiles, rounded_width != 0);
   return 0;
 }

@@ -1,37 +1,11 @@
 // Attention's two products in f32, on pages of any type, which are widened in registers.
 #pragma once
-#include "shared/transpose.h"
+#include "shared/pages.h"
 
 enum {
   NARROW = 16 / LANES,  // Values are padded to a whole multiple of this many vectors.
   WIDEST = 4,
-  MOST_GROUPS = 1024 / 32,  // A quantized cache has at most 1,024 channels.
 };
-
-INLINE f32v nibble_levels(i32v codes) {
-#ifdef __AVX512F__
-  return _mm512_permutexvar_ps(codes, (f32v){-8, -7, -6, -5, -4, -3, -2, -1, 0, 1, 2, 3, 4, 5, 6, 7});
-#else
-  return to_floats((codes & 15) - 8);
-#endif
-}
-
-// The keys or the values of a page, as docs/cache.md draws them. A key's row is a channel, and a value's a
-// token.
-typedef struct {
-  const uint8_t* codes;
-  const float* scales;  // [groups][BLOCK]
-  int64_t width;
-} Side;
-
-typedef int8_t i8v __attribute__((ext_vector_type(LANES), aligned(1), may_alias));
-
-// Without their scales. A group's first 16 channels are the low nibbles, and its others the high ones.
-INLINE f32v read_levels(const int bits, const uint8_t* at, const int is_high) {
-  if (bits >= 16) return widen_page(bits == BF16_PAGES, (const uint16_t*)at);
-  const i32v levels = __builtin_convertvector(*(const i8v*)at, i32v);
-  return bits == 8 ? to_floats(levels) : nibble_levels(is_high ? levels >> 4 : levels);
-}
 
 INLINE void add_outer_product(const int rows, const int vectors, f32v sum[][WIDEST], const f32v* column,
                               const float* const* a, int64_t k, const int group_stride) {
@@ -179,34 +153,6 @@ INLINE void product(int bits, const int is_keys, int rows, const float* const* a
   }
 }
 
-INLINE void widen_scales(const uint16_t* halves, int64_t groups, float* scales) {
-  ROLLED for (int64_t at = 0; at < groups * BLOCK; at += LANES)
-      store(scales + at, widen_f16(*(const u16v*)(halves + at)));
-}
-
-// Those of values have their groups innermost. The usual heads, of 64 and 128, need only shuffles.
-INLINE void transpose_scales(const uint16_t* halves, int64_t groups, float* scales) {
-  typedef uint16_t Twice __attribute__((ext_vector_type(2 * LANES), aligned(2), may_alias));
-  typedef uint16_t Wide __attribute__((ext_vector_type(4 * LANES), aligned(2), may_alias));
-  ROLLED for (int token = 0; token < BLOCK; token += LANES) {
-    const uint16_t* own = halves + token * groups;
-    if (groups == 2) {
-      const Twice both = *(const Twice*)own;
-      store(scales + token, widen_f16(both.even)), store(scales + BLOCK + token, widen_f16(both.odd));
-    } else if (groups == 4) {
-      const Wide all = *(const Wide*)own;
-      const u16v each[] = {all.even.even, all.odd.even, all.even.odd, all.odd.odd};
-      UNROLL for (int g = 0; g < 4; ++g) store(scales + g * BLOCK + token, widen_f16(each[g]));
-    } else {
-      ROLLED for (int64_t g = 0; g < groups; ++g) {
-        u16v gathered;
-        UNROLL for (int i = 0; i < LANES; ++i) gathered[i] = own[i * groups + g];
-        store(scales + g * BLOCK + token, widen_f16(gathered));
-      }
-    }
-  }
-}
-
 // Adds the weighted values to the results from their channel `at` on.
 INLINE void add_values(int bits, const Queries* all, Side values, int64_t at, const void* ahead) {
   ROLLED for (int first = 0; first < all->count; first += ATTENTION_ROWS) {
@@ -226,40 +172,19 @@ INLINE void add_values(int bits, const Queries* all, Side values, int64_t at, co
   }
 }
 
-static void attend_in_floats(int bits, Queries* all, const uint16_t* page, const uint16_t* next_page,
-                             int64_t page_size) {
-  const int64_t depth = all->depth, width = all->width;
-  const int64_t halves = BLOCK * (bits & ~1) / 16,
-                values_at = depth * (halves + (bits >= 16 ? 0 : BLOCK / 32));
-  const int has_values = page_size > values_at;
-  _Alignas(CACHE_LINE) float key_scales[MOST_GROUPS * BLOCK], value_scales[MOST_GROUPS * BLOCK];
-  if (bits < 16) {
-    // The scales are stored last and needed first.
-    for (int64_t at = 0; at < depth * BLOCK / 32; at += CACHE_LINE / 2)
-      prefetch(next_page + depth * halves + at, 1);
-    widen_scales(page + depth * halves, min(depth / 32, MOST_GROUPS), key_scales);
+static void add_page_values(int bits, const Queries* all, Page* page) {
+  ROLLED for (int64_t at = 0; at < all->width; at += page->has_values ? all->width : SLAB) {
+    add_values(bits, all, values_from(page, bits, at), at, values_ahead(page));
   }
-  if (bits < 16 && has_values) {
-    for (int64_t at = 0; at < width * BLOCK / 32; at += CACHE_LINE / 2)
-      prefetch(next_page + values_at + width * halves + at, 1);
-    transpose_scales(page + values_at + width * halves, min(width / 32, MOST_GROUPS), value_scales);
-  }
+}
 
-  // All rows meet the keys before any meets the values, so that each stays in the first-level cache.
-  const Side keys = {(const uint8_t*)page, key_scales, BLOCK};
+// All rows meet the keys before any meets the values, so that each stays in the first-level cache.
+static void attend_in_floats(int bits, Queries* all, Page* page) {
   ROLLED for (int first = 0; first < all->count; first += ATTENTION_ROWS) {
     const int count = min(all->count - first, ATTENTION_ROWS);
-    product(bits, 1, count, all->query + first, keys, 0, depth, all->weights + first,
-            first ? page : next_page);
+    product(bits, 1, count, all->query + first, page->keys, 0, all->depth, all->weights + first,
+            first ? (const void*)page->keys.codes : page->next_keys);
     ROLLED for (int r = first; r < first + count; ++r) update_row(all, r);
   }
-  _Alignas(CACHE_LINE) uint8_t slab[BLOCK * SLAB * 2];
-  ROLLED for (int64_t at = 0; at < width; at += has_values ? width : SLAB) {
-    Side values = {(const uint8_t*)(page + values_at), value_scales, width};
-    if (!has_values) {
-      values = (Side){slab, key_scales + at / 32 * BLOCK, min(width - at, SLAB)};
-      OUTLINE keys_as_values(bits, (const uint8_t*)(page + at * halves), values.width, slab);
-    }
-    add_values(bits, all, values, at, has_values ? (const void*)(next_page + values_at) : slab);
-  }
+  OUTLINE add_page_values(bits, all, page);
 }

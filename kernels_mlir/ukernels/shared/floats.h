@@ -85,6 +85,12 @@ typedef struct {
   int64_t steps;
 } Span;
 
+INLINE f32v fp8_scale(Panels w, int column) {
+  const u32v low = __builtin_convertvector(load_field(w, 0, column), u32v);
+  const u32v high = __builtin_convertvector(load_field(w, 1, column), u32v);
+  return as_floats(high << 16 | low) * 256;
+}
+
 // Moves `w` past the span, and returns its scales, if any.
 INLINE const float* take_span(const Layout layout, Span* span, Panels* w, int64_t steps_left,
                               const int columns) {
@@ -92,11 +98,8 @@ INLINE const float* take_span(const Layout layout, Span* span, Panels* w, int64_
     w->codes += (span->steps = min(steps_left, FLOAT_SPAN_STEPS)) * PANEL;
     return 0;
   }
-  UNROLL for (int column = 0; column < columns; column += LANES) {
-    const u32v low = __builtin_convertvector(load_field(*w, 0, column), u32v);
-    const u32v high = __builtin_convertvector(load_field(*w, 1, column), u32v);
-    store(span->scales + column, as_floats(high << 16 | low) * 256);
-  }
+  UNROLL for (int column = 0; column < columns; column += LANES)
+      store(span->scales + column, fp8_scale(*w, column));
   const int64_t groups = min(w->groups_per_scale - w->groups_into_scale, FP8_SPAN_GROUPS);
   span->steps = groups * QUADS;
   advance(layout, w, groups);

@@ -7,6 +7,9 @@ typedef struct {
   int32_t codes[QUADS];
   float scale, sum;           // The sum is of the values that the codes stand for.
   int32_t offset, offset_16;  // -8 * the sum of all codes, and of the first 16, as one lane of `offsets`.
+#ifdef __AMX_TILE__
+  _Alignas(CACHE_LINE) uint32_t pairs[GROUP / 2];  // The values in bf16.
+#endif
 } Int8Group;
 
 // All that a tile needs to know of a layout. Layouts of one kind share their tiles.

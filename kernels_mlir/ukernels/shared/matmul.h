@@ -5,8 +5,9 @@
 #pragma once
 #include "shared/floats.h"
 #include "shared/integers.h"
+#include "shared/superblocks.h"
 #ifdef __AMX_TILE__
-#include "amx/tiles.h"
+#include "amx/matmul.h"
 #endif
 
 INLINE void multiply(const Layout layout, Panels w, Rows x, int64_t rows, float* out) {
@@ -16,8 +17,9 @@ INLINE void multiply(const Layout layout, Panels w, Rows x, int64_t rows, float*
   }
   ROLLED for (int64_t at = 0; at < rows * COLUMNS; at += LANES) store(out + at, 0);
 #ifdef __AMX_TILE__
-  if (multiply_on_amx(layout, w, x, rows, out)) return;
+  if (suits_tiles(layout, rows)) return multiply_on_tiles(layout, w, x, rows, out);
 #endif
+  if (layout.is_rotated) return multiply_superblocks(layout, w, x, rows, out);
   if (layout.element == INTEGER) return multiply_integers(layout, w, x, rows, out);
   multiply_floats(layout, w, x, rows, out);
 }

@@ -18,8 +18,8 @@ enum {
 typedef struct {
   int id, bits, level_bits, multipliers, leading_fields;
   enum { NONE, INTEGER, F8E4M3FN, BF16, F16, F32 } element, scale;
-  enum { NO_MINIMUM, MINIMUM_VALUE, MINIMUM_ZERO } minimum;
-  int8_t has_levels, levels[16];
+  enum { NO_MINIMUM, MINIMUM_VALUE, MINIMUM_ZERO, MINIMUM_SCALE } minimum;
+  int8_t is_rotated, has_levels, levels[16];
 } Layout;
 
 #define DEFINE_LAYOUT(name, ...) static const Layout layout_##name = {__VA_ARGS__};

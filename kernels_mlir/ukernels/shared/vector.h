@@ -46,6 +46,13 @@ INLINE f32v multiply_add(f32v a, f32v b, f32v c) { return __builtin_elementwise_
 INLINE f32v widen_bf16(u16v bits) { return as_floats(__builtin_convertvector(bits, u32v) << 16); }
 INLINE f32v widen_f16(u16v bits) { return __builtin_convertvector(__builtin_bit_cast(f16v, bits), f32v); }
 
+// One byte of each lane, in all four of its bytes.
+INLINE u32v spread_byte(u32v values, const int byte) {
+  bytes spread;
+  UNROLL for (int i = 0; i < 4 * LANES; ++i) spread[i] = ((bytes)values)[i / 4 * 4 + byte];
+  return (u32v)spread;
+}
+
 // A prefetch cannot fault, so the range may run past the end of a buffer. It is for the second-level
 // cache, which can wait for more lines at once than the first.
 INLINE void prefetch(const void* start, int size) {

@@ -13,12 +13,13 @@ from ktiree import targets
 from ktiree.files import BUILT_KERNELS, written_atomically
 
 # As amx.c numbers them.
-_COUNTERS = ["configure", "", "release", "load", "load", "store", "zero", "int8", "", "", "", "bf16", "", ""]
+_COUNTERS = ["configure", "", "release", "load", "load", "store", "zero", "int8", "", "", "", "bf16", "", "", ""]
+_EMULATED = {"amx_tile", "amx_int8", "amx_bf16", "avx512_vnni", "avx512_bf16", "avx512vbmi"}
 
 
 def missing_flags(target):
     """What the target needs that neither the CPU nor the emulator has."""
-    return sorted(flag for flag in target.required_flags - targets.cpu_flags() if not flag.startswith("amx"))
+    return sorted(target.required_flags - targets.cpu_flags() - (_EMULATED if target.loads_tiles else set()))
 
 
 def prepare(target):
@@ -40,8 +41,24 @@ def take_counts():
     _library().amx_emu_take_counters(values := (ctypes.c_uint64 * len(_COUNTERS))())
     counts = Counter()
     for name, value in zip(_COUNTERS, values, strict=True):
-        counts[name] += value
+        if name:
+            counts[name] += value
     return counts
+
+
+def executed_instructions(call):
+    """How often `call`, on one thread, runs each instruction while tiles are configured. Pairs of those and counts."""
+    import iced_x86  # It is installed only on x86.
+
+    room, trace = 2**22, _library().amx_emu_trace
+    trace(addresses := (ctypes.c_uint64 * room)(), ctypes.c_uint64(room))
+    try:
+        call()
+    finally:
+        length = trace(None, ctypes.c_uint64(0))
+    assert 0 < length <= room
+    counts = Counter(addresses[:length])
+    return [(iced_x86.Decoder(64, ctypes.string_at(address, 15)).decode(), count) for address, count in counts.items()]
 
 
 @functools.cache

@@ -1,0 +1,49 @@
+"""Random weights in any packed layout, made without a checkpoint."""
+
+import dataclasses
+
+import numpy as np
+
+import ktiree
+from ktiree.layouts import FORMATS, LAYOUTS, SUPERBLOCK
+from ktiree.runtime.buffers import FLOAT_TYPES, reserve
+from ktiree.weights.packing import Packing
+from ktiree.weights.weight import arrays_of, packing_of
+
+_random = np.random.default_rng(0)
+
+
+def random_stack(format: str, runtime: "ktiree.Runtime", count: int, outputs: int, inputs: int) -> "ktiree.Weight":
+    """Copies of one matrix, which keeps activations near 1."""
+    if format in FORMATS:
+        values = _random.standard_normal((outputs, inputs), np.float32) * inputs**-0.5
+        matrix = ktiree.quantize(values, format, runtime=runtime)
+    else:
+        matrix = _random_codes(format, outputs, inputs)
+    packing = dataclasses.replace(packing_of(matrix), shape=(count, outputs, inputs))
+    arrays = {name: reserve(shape, dtype, huge_pages=True) for name, (shape, dtype) in packing.arrays.items()}
+    for name, array in arrays_of(matrix).items():
+        arrays[name][...] = array
+    return ktiree.Weight(packing, **arrays)
+
+
+def _random_codes(format: str, outputs: int, inputs: int) -> "ktiree.Weight":
+    layout = LAYOUTS[format]
+    group_size = SUPERBLOCK if layout.multipliers else 32 if layout.is_integer else 128
+    packing = Packing(layout, (outputs, inputs), group_size)
+    codes = _random.integers(0, 2**32, packing.codes_shape, np.uint32)
+    if not layout.is_integer:
+        codes &= 0xBFBFBFBF  # No FP8 value is then NaN, or above 2.
+    largest_level = 2 ** (layout.level_bits - 1) if layout.is_integer else 1
+    groups = outputs * inputs // group_size
+    scales = _random.uniform(1, 2, (groups, 1)) * inputs**-0.5 / largest_level / (32 if layout.multipliers else 1)
+    # Minima centre the levels.
+    minima = {"value": [-largest_level * scales], "zero": [np.full_like(scales, largest_level)]}.get(
+        layout.minimum or "", []
+    )
+    fields = np.hstack([scales, *minima]).astype(FLOAT_TYPES[str(layout.scale)]).view(np.uint16)
+    if layout.multipliers:
+        multipliers = _random.integers(16, 48, (groups, group_size // 32), np.uint16)
+        fields = np.hstack([fields, multipliers << 8 | multipliers + 1])
+    _, panels, count, lanes = packing.scales_shape
+    return ktiree.Weight(packing, codes, fields.reshape(1, panels, lanes, count).swapaxes(2, 3).copy())

@@ -1,0 +1,167 @@
+"""Checks and times a machine. The result names no host, user or path."""
+
+import functools
+import json
+import platform
+import signal
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import ktiree
+from ktiree.cli.report import checks
+from ktiree.cli.report.limits import Limits
+from ktiree.cli.report.timings import Attention, Experts, in_turns
+from ktiree.cli.terminal import note
+from ktiree.cli.workloads import QWEN
+from ktiree.compiler.toolchain import iree_version
+from ktiree.layouts import LAYOUTS
+from ktiree.runtime.runtime import execution_of
+from ktiree.runtime.topology import available_memory, detect_topology
+from ktiree.runtime.tuning import stored_tuning
+from ktiree.targets import cpu_flags, cpu_name, named_target, runnable_targets
+from ktiree.version import __version__
+
+Table = dict[str, dict[str, float]]
+
+_ROWS_PER_EXPERT = (1, 2, 4, 8, 16, 32, 64, 128)
+_ATTENTION = {"grouped": (32, 4, (128, 128), 8192), "latent": (128, 1, (576, 512), 4096)}
+_PREFILL_TOKENS = 64
+_SLOW_SECONDS = 0.25  # After a call this long, no larger one is tried.
+_CHECK_SECONDS = 120
+
+
+def machine_report(threads: int | None, target: str | None) -> dict[str, Any]:
+    """A `target` is the only one that is checked. Nothing is timed if the one to time has failed."""
+    start, runtime, topology = time.monotonic(), ktiree.Runtime(threads=threads, target=target), detect_topology()
+    report: dict[str, Any] = {
+        "format_version": 1,
+        "ktiree": __version__,
+        "iree": iree_version(),
+        "linux": ".".join(platform.release().split(".")[:2]),
+        "cpu": cpu_name(),
+        "cpu_flags": sorted(cpu_flags()),
+        "topology": topology.describe(),
+        "available_bytes": available_memory(),
+        "target": runtime.target,
+        "threads": runtime.threads,
+        "shards": runtime.shards,
+        "tuning": stored_tuning(execution_of(runtime).target, topology).chosen(),
+    }
+    names = [runtime.target] if named_target(target) else [each.name for each in runnable_targets()]
+    report["checks"] = found = {name: _checked(name) for name in names}
+    failures = {
+        name: [f"{name}: {check}" for check, result in results.items() if not result["passed"]]
+        for name, results in found.items()
+    }
+    report["failures"] = [failure for each in failures.values() for failure in each]
+    sections: dict[str, Callable[[ktiree.Runtime], dict[str, Any]]] = {
+        "the limits": _limits,
+        "each format": _formats,
+        "attention": _attention,
+        "threads and shards": _scaling,
+    }
+    for subject, measure in sections.items() if not failures[runtime.target] else ():
+        note(f"Timing {subject}")
+        report |= measure(runtime)
+    return report | {"seconds": round(time.monotonic() - start)}
+
+
+def summary(report: dict[str, Any]) -> dict[str, Any]:
+    outcomes = {
+        name: f"{sum(each['passed'] for each in results.values())} of {len(results)} passed"
+        for name, results in report["checks"].items()
+    }
+    left_out = ("format_version", "cpu_flags", "failures", "tuning")
+    return {name: value for name, value in (report | {"checks": outcomes}).items() if name not in left_out}
+
+
+def _checked(target: str) -> dict[str, dict[str, Any]]:
+    """In a process of its own, so that a crash is a result too."""
+    note(f"Checking {target}")
+    command = [sys.executable, "-P", "-m", checks.__name__, target]
+    try:
+        result = subprocess.run(command, capture_output=True, text=True, check=False, timeout=_CHECK_SECONDS)
+    except subprocess.TimeoutExpired:
+        return {f"no answer in {_CHECK_SECONDS} s": {"passed": False}}
+    if result.returncode < 0:
+        return {f"crashed with {signal.Signals(-result.returncode).name}": {"passed": False}}
+    if result.returncode:
+        note(result.stderr.strip().rpartition("\n")[2])  # It may name a path, so it stays out of the report.
+        return {"stopped with an error": {"passed": False}}
+    return dict(json.loads(result.stdout))
+
+
+def _limits(runtime: "ktiree.Runtime") -> dict[str, Any]:
+    if not execution_of(runtime).target.tuned:
+        return {}
+    limits = Limits(runtime)
+    peaks = {f"peak_gops_on_{kind}": functools.partial(limits.operations_per_s, kind) for kind in limits.peaks}
+    rates = in_turns({"read_gb_per_s": limits.read_bytes_per_s, **peaks}, rounds=5)
+    return {name: round(rate / 1e9, 1) for name, rate in rates.items()}
+
+
+def _formats(runtime: "ktiree.Runtime") -> dict[str, Any]:
+    """With AMX, its vectors alone are timed too, which shows where tiles begin to pay."""
+    runtimes = {"gops_by_rows_per_expert": runtime}
+    if execution_of(runtime).target.loads_tiles:
+        runtimes["gops_without_tiles"] = ktiree.Runtime(threads=runtime.threads, target="avx512-bf16")
+    tables: dict[str, Table] = {name: {format: {} for format in LAYOUTS} for name in runtimes}
+    bandwidth = {}
+    for format in LAYOUTS:
+        experts = Experts(format, runtime)
+        for name, each in runtimes.items():
+            layer = experts.layer(each)
+            experts.seconds(layer, 1, experts.active)
+            for rows in _ROWS_PER_EXPERT:
+                seconds = statistics.median(experts.seconds(layer, rows, experts.active) for _ in range(3))
+                operations = rows * experts.active * experts.operations_per_row
+                tables[name][format][str(rows)] = round(operations / seconds / 1e9)
+                if rows == 1 and each is runtime:
+                    bandwidth[format] = round(experts.active * experts.bytes_each / seconds / 1e9, 1)
+                if seconds > _SLOW_SECONDS:
+                    break
+    return {**tables, "gb_per_s_at_one_row": bandwidth}
+
+
+def _attention(runtime: "ktiree.Runtime") -> dict[str, Any]:
+    table: Table = {}
+    for kind, shape in _ATTENTION.items():
+        for dtype in ("f16", "bf16", "q8_0", "q4_0"):
+            attention = Attention(dtype, runtime, *shape)
+            decode = statistics.median(attention.seconds(1) for _ in range(3))
+            tokens = max(1, min(_PREFILL_TOKENS * runtime.threads // 2, 512, int(_SLOW_SECONDS / decode)))
+            prefill = statistics.median(attention.seconds(tokens) for _ in range(3))
+            table[f"{kind}, {dtype}"] = {
+                "decode_gb_s": round(attention.bytes_each / decode / 1e9, 1),
+                "decode_gops": round(attention.operations_per_token / decode / 1e9),
+                "prefill_gops": round(tokens * attention.operations_per_token / prefill / 1e9),
+            }
+    return {"attention": table}
+
+
+def _scaling(runtime: "ktiree.Runtime") -> dict[str, Any]:
+    """An int4 layer, for one token and for 32 rows an expert."""
+    experts, nodes, most = Experts("int4", runtime), runtime.shards, runtime.threads
+    counts = sorted({most, max(1, 3 * most // 4), *(2**power for power in range(most.bit_length()))})
+    settings = [(threads, 1) for threads in counts] + [
+        (most, each) for each in sorted({nodes, 2 * nodes}) if 1 < each <= most
+    ]
+    table: Table = {}
+    for threads, shards in settings:
+        with ktiree.Runtime(threads=threads, shards=shards, target=runtime.target) as own:
+            layer = experts.layer(own)
+            one, many = in_turns(
+                {
+                    size: functools.partial(experts.seconds, layer, *size)
+                    for size in [(1, QWEN.routes), (32, experts.active)]
+                }
+            ).values()
+        table[f"threads {threads}, shards {shards}"] = {
+            "decode_gb_s": round(QWEN.routes * experts.bytes_each / one / 1e9, 1),
+            "prefill_gops": round(32 * experts.active * experts.operations_per_row / many / 1e9),
+        }
+    return {"scaling": table}

@@ -1,0 +1,104 @@
+"""Times expert layers by rows per expert, and attention by the queries that share a page."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import TypeVar
+
+import numpy as np
+
+import ktiree
+from ktiree.cli.report.limits import uncached_bytes
+from ktiree.cli.report.random_weights import random_stack
+from ktiree.cli.workloads import QWEN
+from ktiree.layouts import LAYOUTS
+from ktiree.runtime.buffers import Array
+
+_Key = TypeVar("_Key")
+_TURN_SECONDS = 0.05
+_random = np.random.default_rng(0)
+
+
+def seconds_of(call: Callable[[], object]) -> float:
+    """The median of calls that follow each other closely, as they do in a model."""
+    times: list[float] = []
+    while sum(times) < _TURN_SECONDS:
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def in_turns(contenders: Mapping[_Key, Callable[[], float]], rounds: int = 3) -> dict[_Key, float]:
+    """Each contender's median, over rounds in which they take turns."""
+    figures = [[take_turn() for take_turn in contenders.values()] for _ in range(rounds)]
+    return dict(zip(contenders, map(statistics.median, zip(*figures, strict=True)), strict=True))
+
+
+class Experts:
+    """More of Qwen3-30B's experts than the caches hold, which take turns."""
+
+    operations_per_row = 2 * 3 * QWEN.hidden * QWEN.intermediate
+
+    def __init__(self, format: str, runtime: "ktiree.Runtime") -> None:
+        sets = uncached_bytes(runtime.threads) * 16 // (LAYOUTS[format].bits * self.operations_per_row * QWEN.routes)
+        self.count = max(sets, 1) * QWEN.routes
+        self._stacks = [random_stack(format, runtime, self.count, *size) for size in QWEN.projections]
+        self.bytes_each = sum(stack.nbytes for stack in self._stacks) / self.count
+        # Enough for all threads to be busy, and few enough to be quick.
+        self.active = min(self.count, QWEN.routes * max(1, runtime.threads // 2))
+        self._next = 0
+
+    def layer(self, runtime: "ktiree.Runtime") -> "ktiree.MoE":
+        return ktiree.MoE(*self._stacks, runtime=runtime)
+
+    def seconds(self, layer: "ktiree.MoE", rows: int, active: int) -> float:
+        """For a call in which so many experts each get so many rows."""
+        ids = np.arange(active).reshape(-1, QWEN.routes).repeat(rows, axis=0)
+        x, shares = _normal(len(ids), QWEN.hidden), np.ones(ids.shape, np.float32)
+        out = np.empty_like(x)
+
+        def call() -> None:
+            self._next += active
+            layer(x, (ids + self._next) % self.count, shares, out=out)
+
+        return seconds_of(call)
+
+
+class Attention:
+    """Layers of one sequence, which take turns so that their pages come from memory."""
+
+    def __init__(
+        self, dtype: str, runtime: "ktiree.Runtime", heads: int, kv_heads: int, sizes: tuple[int, int], length: int
+    ) -> None:
+        depth, width = sizes
+        self._layers = max(1, uncached_bytes(runtime.threads) // (4 * length * kv_heads * (depth + width)))
+        cache = ktiree.KVCache(
+            layers=self._layers,
+            kv_heads=kv_heads,
+            query_heads=heads,
+            head_dim=depth,
+            value_dim=width,
+            max_tokens=length,
+            dtype=dtype,
+            runtime=runtime,
+        )
+        self._sequence, self._shape, self._next = cache.sequence(), (heads, depth), 0
+        keys, values = _normal(length, kv_heads, depth), _normal(length, kv_heads, width)
+        for layer in range(self._layers):
+            self._sequence.append(layer, keys, values)
+        self.operations_per_token = 2 * heads * length * (depth + width)
+        self.bytes_each = length * kv_heads * (depth + width) * {"q8_0": 8.5, "q4_0": 4.5}.get(dtype, 16) / 8
+
+    def seconds(self, tokens: int) -> float:
+        queries = _normal(tokens, *self._shape)
+
+        def call() -> None:
+            self._next += 1
+            self._sequence.attend(self._next % self._layers, queries)
+
+        return seconds_of(call)
+
+
+def _normal(*shape: int) -> Array:
+    return _random.standard_normal(shape, np.float32)
