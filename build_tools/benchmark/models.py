@@ -84,7 +84,7 @@ def against_transformers(runtime: ktiree.Runtime, limits: Limits, rounds: int) -
         for weights in ("bf16", "int4")
     }
     results = {}
-    for phase, rate in [("prefill", workloads.prefill_rate), ("decode", workloads.decode_rate)]:
+    for phase, rate in workloads.RATES.items():
         theirs = {
             f"transformers {dtype} {experts} tokens/s": functools.partial(peer.turn, f"{phase}_rate", experts)
             for dtype, peer in peers.items()

@@ -72,10 +72,7 @@ def bench(
             )
         facts |= {"target": parts_of(loaded).runner.target.name, "model": model, "weights": weights or "original"}
         facts |= {"prompt_tokens": prompt_tokens, "depth": depth}
-        for name, rate, size in [
-            ("prefill", workloads.prefill_rate, prompt_tokens),
-            ("decode", workloads.decode_rate, depth),
-        ]:
+        for (name, rate), size in zip(workloads.RATES.items(), (prompt_tokens, depth), strict=True):
             facts[f"{name}_tokens_per_s"] = round(statistics.median(rate(loaded, size) for _ in range(_ROUNDS)), 1)
         profiled = functools.partial(profiles.model_profiles, loaded, prompt_tokens, depth)
     if is_profiled:

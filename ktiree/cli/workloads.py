@@ -80,6 +80,9 @@ def decode_rate(model: "ktiree.Model", depth: int = 1, tokens: int = DECODE_TOKE
     return _generate(model, depth - 1, 1, tokens + 1).decode_tokens_per_s
 
 
+RATES: dict[str, Callable[..., float]] = {"prefill": prefill_rate, "decode": decode_rate}
+
+
 def batch_decode_rate(model: "ktiree.Model", requests: int) -> float:
     """The tokens per second of all requests together."""
     jobs = [_job(model, 0, 8, DECODE_TOKENS + 1) for _ in range(requests)]

@@ -50,7 +50,7 @@ def load(
     Args:
         source: A folder, a GGUF file, a bundle, or a model's id on the Hugging Face hub.
         weights: "int4", "int8", "w4a8", "w8a8", "bf16", "f16" or "f32". By default the checkpoint's own formats.
-            What is quantized already is only quantized again to save bits, or for "w4a8" and "w8a8", which are faster.
+            What is quantized already is only quantized again to save bits, or for AMX's "w4a8" and "w8a8".
         revision: For a hub id, a branch, a tag or a commit.
         context: The most tokens in one sequence, by default the model's limit, or `cache_tokens` if that is less.
         cache_tokens: The most tokens in the KV cache, by default `context`. Only those in use take memory.
