@@ -6,6 +6,8 @@ import pytest
 from emulation import ALL_TARGETS, STAND_INS, make_runtime
 from hypothesis import settings
 
+from ktiree.runtime.topology import detect_topology
+from ktiree.runtime.tuning import NO_TILES, TileRows, Tuning, store_tuning
 from ktiree.targets import host_targets, runnable_targets
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
@@ -23,6 +25,9 @@ def pytest_configure(config):
         os.environ["KTIREE_CACHE"] = cache = tempfile.mkdtemp(prefix="ktiree-test-cache-")
         config.add_cleanup(lambda: shutil.rmtree(cache))
         os.environ["OMP_NUM_THREADS"] = "1"  # The references' threads would spin, waiting for the other worker's core.
+        if (best := runnable_targets()[0]).loads_tiles:
+            # Tests on the default runtime compare bits across batches, which only one of AMX's paths keeps.
+            store_tuning(Tuning(TileRows(*[NO_TILES] * 4)), best, detect_topology())
 
 
 def pytest_collection_modifyitems(config, items):

@@ -12,6 +12,7 @@ from ktiree.runtime.topology import MOST_CPUS, Topology
 from ktiree.targets import Target, cpu_name
 
 _FORMAT_VERSION = 1
+NO_TILES = 97  # More rows than a workgroup has.
 
 
 class TileRows(NamedTuple):
@@ -49,7 +50,7 @@ def stored_tuning(target: Target, topology: Topology) -> Tuning:
         return Tuning()
     try:
         return _parsed(data)
-    except (ValueError, TypeError, LookupError, AttributeError):
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
         warn(f"{path} is damaged or from a newer ktiree, and is ignored; run: ktiree tune")
         return Tuning()
 
@@ -69,4 +70,6 @@ def _parsed(data: bytes) -> Tuning:
     counts = [*(rows or ()), *(fields.get(name, 1) for name in ("decode_threads", "shards"))]
     if not all(type(count) is int and 1 <= count <= MOST_CPUS for count in counts):
         raise ValueError
+    if not isinstance(fields.get("decode_spins", True), bool):
+        raise TypeError
     return Tuning(rows, **fields)

@@ -12,7 +12,7 @@ from reference import assert_rows_close
 import ktiree
 from ktiree.compiler import templates, toolchain
 from ktiree.compiler.tuning import targets_to_compile
-from ktiree.targets import runnable_targets
+from ktiree.targets import cpu_flags, runnable_targets
 
 IS_X86 = platform.machine() == "x86_64"
 CPU = "znver4" if IS_X86 else "neoverse-v1"
@@ -115,3 +115,10 @@ def test_choosing_targets(names, cpu, labels):
 def test_targets_that_do_not_fit(names, cpu, message):
     with pytest.raises(ktiree.ArgumentError, match=message):
         targets_to_compile(names, cpu)
+
+
+def test_the_native_cpu_gets_the_best_target():
+    (target,) = targets_to_compile([], "native")
+    assert target.tuning == json.loads(run("info", "--json")[1])["llvm_cpu"] != "native"
+    assert target.required_flags <= cpu_flags()
+    assert target.required_flags >= runnable_targets()[0].required_flags

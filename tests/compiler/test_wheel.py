@@ -1,6 +1,11 @@
 """The wheel works outside the checkout, with nothing but its declared packages."""
 
+import getpass
+import json
 import os
+import platform
+import re
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -8,12 +13,14 @@ import zipfile
 import pytest
 from paths import ROOT
 
-from ktiree.targets import host_targets
+from ktiree.layouts import LAYOUTS
+from ktiree.targets import host_targets, runnable_targets
 
 pytestmark = pytest.mark.slow
 
-# A name that maps to None cannot be imported.
-WITHOUT = "import sys; sys.modules.update(dict.fromkeys({}))\n"
+# A name that maps to None cannot be imported. As `sitecustomize`, this holds in child processes too.
+WITHOUT = "import sys; sys.modules.update(dict.fromkeys({}))"
+COMMAND = "import sys; sys.argv = {}; from ktiree.cli.main import main; main()"
 OPERATORS = """
 import numpy as np, ktiree
 from ktiree.targets import runnable_targets
@@ -41,7 +48,8 @@ def site(tmp_path_factory):
 
 def run(site, missing, script):
     environment = os.environ | {"PYTHONPATH": str(site), "PATH": "", "KTIREE_CACHE": str(site.parent / "cache")}
-    command = [sys.executable, "-c", WITHOUT.format(["torch", "transformers", "ziglang", *missing]) + script]
+    (site / "sitecustomize.py").write_text(WITHOUT.format(["torch", "transformers", "ziglang", *missing]))
+    command = [sys.executable, "-B", "-c", script]
     return subprocess.run(command, cwd=site.parent, env=environment, capture_output=True, text=True, check=False)
 
 
@@ -70,7 +78,47 @@ def test_a_model_needs_the_compiler_only_once(site, tiny_granite):
 def test_it_compiles_for_another_architecture(site, tiny_granite, tmp_path):
     other = "i8mm" if host_targets()[0].architecture == "x86_64" else "avx512"
     words = ["ktiree", "bundle", str(tiny_granite), "-o", str(tmp_path), "--target", other]
-    result = run(site, [], f"sys.argv = {words}; from ktiree.cli.main import main; main()")
+    result = run(site, [], COMMAND.format(words))
     assert result.returncode == 0, result.stderr
     module = (tmp_path / f"modules/{other}.vmfb").read_bytes()
     assert module[module.index(b"\x7fELF") + 18] == {"i8mm": 183, "avx512": 62}[other]  # ELF's number for the machine.
+
+
+def report_of(site, path, *options):
+    words = ["ktiree", "bench", "--report", str(path), *options]
+    result = run(site, ["iree.compiler", "huggingface_hub", "_socket"], COMMAND.format(words))
+    assert "Traceback" not in result.stderr
+    return result, json.loads(path.read_text())
+
+
+@pytest.mark.exhaustive
+def test_the_report_needs_nothing_else_and_names_nobody(site, tmp_path):
+    result, report = report_of(site, tmp_path / "report.json")
+    assert (result.returncode, report["failures"]) == (0, []), result.stderr
+    assert list(report["checks"]) == [target.name for target in runnable_targets()]
+    assert list(report["gops_by_rows_per_expert"]) == list(LAYOUTS)
+    assert {"read_gb_per_s", "attention", "scaling"} <= set(report)
+    assert f"{report['target']}: 53 of 53 passed" in result.stdout
+    words = set(re.findall(r"[\w./-]+", json.dumps(report)))
+    assert not words & {platform.node(), getpass.getuser()}
+    assert not any(word.startswith("/") for word in words)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "message"),
+    [
+        (b"\x0f\x0f\x0f\x0f", b"\x0f\x0f\x0f\x07", "FAILED: avx2: experts in int4"),  # The mask of nibbles
+        (b"\xc5\xf8\x77", b"\x0f\x0b\x90", "FAILED: avx2: crashed with SIGILL"),  # vzeroupper becomes ud2.
+    ],
+)
+def test_the_report_fails_on_a_broken_kernel(site, tmp_path, before, after, message):
+    if "avx2" not in (target.name for target in runnable_targets()):
+        pytest.skip("the damage is done to code for AVX2")
+    broken = shutil.copytree(site, tmp_path / "site")
+    (module,) = broken.glob("ktiree/data/**/avx2/matmul*.vmfb")
+    module.write_bytes(module.read_bytes().replace(before, after))
+    result, report = report_of(broken, tmp_path / "report.json", "--target", "avx2")
+    assert result.returncode != 0
+    assert message in result.stderr
+    assert report["failures"]
+    assert "scaling" not in report

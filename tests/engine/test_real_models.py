@@ -64,6 +64,8 @@ def mean_kl(label, logits, expected):
         pytest.param(GRANITE, "bf16", 0.01, marks=pytest.mark.exhaustive),
         pytest.param(GRANITE, "int8", 0.01, marks=pytest.mark.exhaustive),
         (GRANITE, "int4", 0.139),  # What Q4_0 gives.
+        pytest.param(GRANITE, "w4a8", 0.06, marks=pytest.mark.exhaustive),
+        pytest.param(GRANITE, "w8a8", 0.0054, marks=pytest.mark.exhaustive),  # Twice what int8 gives.
         pytest.param(SMOL, "bf16", 0.01, marks=pytest.mark.exhaustive),
         (SMOL, "int8", 0.01),
     ],
@@ -73,11 +75,7 @@ def test_logits_stay_close(source, weights, bound):
     with ktiree.load(source, weights=weights) as model:
         logits = model.logits(tokens)
         assert mean_kl(f"{source} {weights}", logits, expected) <= bound
-        if (weights, model._parts.runner.target.name) != (
-            "bf16",
-            "amx",
-        ):  # Its two paths add floats in different orders.
-            assert_same_bits(np.stack(tiny_models.decoded_logits(model, tokens[:70], 60)), logits[60:70])
+        assert_same_bits(np.stack(tiny_models.decoded_logits(model, tokens[:70], 60)), logits[60:70])
 
 
 @pytest.mark.exhaustive

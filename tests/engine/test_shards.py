@@ -40,8 +40,7 @@ def test_published_formats(sharded, scheme, tmp_path):
     assert len(moe._gated.slices) == sharded.shards
     x, routing = normal(21, 256), routes(21, 3, 2)
     assert_rows_close(y := moe(x, *routing), reference.moe(x, *routing, *values), 0.01 if "f" in scheme else 0.03)
-    if sharded.target != "amx":
-        assert_same_bits(moe(x[-1:], *(each[-1:] for each in routing)), y[-1:])
+    assert_same_bits(moe(x[-1:], *(each[-1:] for each in routing)), y[-1:])
 
 
 @pytest.mark.parametrize(("intermediate", "types"), [(768, ["Q4_K", "Q5_K", "Q6_K"]), (256, ["Q4_0", "Q8_0", "Q4_K"])])

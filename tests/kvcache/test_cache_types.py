@@ -7,7 +7,7 @@ import pytest
 import reference
 import tiny_models
 from commands import mistake, run
-from emulation import has_tiles_on_avx2
+from emulation import assert_paths_agree, has_tiles, has_tiles_on_avx2
 from paths import DATA
 from reference import assert_rows_close, assert_same_bits, normal
 from tiny_models import TOKENS
@@ -17,6 +17,10 @@ import ktiree
 pytestmark = pytest.mark.parametrize("dtype", ["f16", "bf16", "q8_0", "q4_0"])
 SEGMENT = 2048
 BOUNDS = {"f16": 1e-4, "bf16": 2e-3, "q8_0": 5e-4, "q4_0": 1e-4}  # bf16 and q8_0 may be multiplied in 16 bits.
+
+
+def bound_of(dtype, runtime):
+    return 0.01 if dtype == "bf16" and has_tiles(runtime) else BOUNDS[dtype]
 
 
 def make_cache(dtype, runtime=None, **changes):
@@ -54,7 +58,9 @@ def test_it_holds_what_ggml_would(any_runtime, dtype):
         )
     for count in (1, 5):
         queries = normal(count, 6, 64, scale=0.5)
-        assert_rows_close(sequence.attend(1, queries), expected(dtype, queries, keys, values)[0], BOUNDS[dtype])
+        assert_rows_close(
+            sequence.attend(1, queries), expected(dtype, queries, keys, values)[0], bound_of(dtype, any_runtime)
+        )
 
 
 @pytest.mark.parametrize("length", [1, 63, 64, 65, 129, SEGMENT, SEGMENT + 1, 2 * SEGMENT + 5])
@@ -66,11 +72,12 @@ def test_shuffled_blocks_and_lengths_around_their_edges(runtime, dtype, length, 
     sequence.append(0, keys, values)
     result, lse = sequence.attend(0, queries, return_lse=True)
     wanted, wanted_lse = expected(dtype, queries, keys, values)
-    assert_rows_close(result, wanted, BOUNDS[dtype])
-    np.testing.assert_allclose(lse, wanted_lse, atol=BOUNDS[dtype])
+    bound = bound_of(dtype, runtime)
+    assert_rows_close(result, wanted, bound)
+    np.testing.assert_allclose(lse, wanted_lse, atol=bound)
     for back in range(1, len(queries) + 1, 4):  # As each was decoded, with a narrower table.
         sequence.truncate(length - back + 1)
-        assert_same_bits(sequence.attend(0, queries[-back][None])[0], result[-back])
+        assert_paths_agree(runtime, sequence.attend(0, queries[-back][None])[0], result[-back], bound)
 
 
 def test_partial_results_merge(runtime, dtype):

@@ -4,9 +4,10 @@ import resource
 import numpy as np
 import pytest
 import reference
+from emulation import assert_paths_agree
 from hypothesis import given
 from hypothesis import strategies as st
-from reference import DTYPES, assert_rows_close, assert_same_bits, normal
+from reference import DTYPES, assert_rows_close, normal
 
 import ktiree
 
@@ -34,7 +35,7 @@ def test_prefill_and_decode(runtime, kv_heads, query_heads, head_dim, value_dim,
     sequence.append(1, keys, values)
     prefill = sequence.attend(1, queries)
     assert_rows_close(prefill, reference.attention(queries, keys, values), 1e-4)
-    assert_same_bits(sequence.attend(1, queries[-1:]), prefill[-1:])
+    assert_paths_agree(runtime, sequence.attend(1, queries[-1:]), prefill[-1:], 1e-4)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -59,7 +60,7 @@ def test_any_chunking_gives_the_same_bits(runtime):
         with cache.sequence() as sequence:
             for start, end in itertools.pairwise([0, *sorted(cuts), 140]):
                 sequence.append(0, keys[start:end], values[start:end])
-                assert_same_bits(sequence.attend(0, queries[start:end]), expected[start:end])
+                assert_paths_agree(runtime, sequence.attend(0, queries[start:end]), expected[start:end], 1e-4)
 
     check()
 
@@ -76,8 +77,9 @@ def test_many_sequences_with_interleaved_blocks(runtime):
     expected = [reference.attention(queries, *part[1:]) for queries, part in zip(asked, data, strict=True)]
     assert_rows_close(together, np.concatenate(expected), 1e-4)
     alone = [sequence.attend(0, queries) for sequence, queries in zip(sequences, asked, strict=True)]
-    assert_same_bits(together, np.concatenate(alone))
-    assert_same_bits(cache.attend(0, sequences[::3], np.stack([asked[0][-1], asked[3][-1]])), together[[0, -1]])
+    assert_paths_agree(runtime, together, np.concatenate(alone), 1e-4)
+    last = cache.attend(0, sequences[::3], np.stack([asked[0][-1], asked[3][-1]]))
+    assert_paths_agree(runtime, last, together[[0, -1]], 1e-4)
 
 
 def test_more_tokens_than_one_call_takes(runtime):

@@ -13,6 +13,7 @@ import pytest
 import safetensors.torch
 import tiny_models
 import torch
+from emulation import has_tiles, is_not_the_best
 from reference import assert_rows_close, assert_same_bits
 from tiny_models import TOKENS
 
@@ -40,6 +41,23 @@ def test_formats_from_a_sharded_checkpoint(tmp_path, dtype, weights, bound):
     assert len(list(tmp_path.glob("*.safetensors"))) > 1
     logits = ktiree.load(tmp_path, weights=weights).logits(TOKENS[:70])
     assert_rows_close(logits, tiny_models.reference_logits(tmp_path, TOKENS[:70]), bound)
+
+
+@pytest.mark.parametrize("family", ["granitemoe", "deepseek_v3"])
+@pytest.mark.exhaustive(when=lambda runtime, family: family != "granitemoe" or is_not_the_best(runtime))
+def test_rotated_weights(runtime, family, tmp_path):
+    """The embedding, and inputs that 256 does not divide, stay in int8."""
+    if family != "granitemoe" and is_not_the_best(runtime._execution.target):
+        pytest.skip("one family is enough for the other targets")
+    sizes = dict.fromkeys(["hidden_size", "intermediate_size", "moe_intermediate_size"], 256)
+    tiny_models.save(family, tmp_path, changes=sizes)
+    model = ktiree.load(tmp_path, weights="w8a8", runtime=runtime)
+    assert {"w8a8", "int8"} <= {each.layout.name for each in model._parts.runner.contents.packings.values()}
+    logits, expected = model.logits(TOKENS[:40]), tiny_models.reference_logits(tmp_path, TOKENS[:40])
+    # The median, since rounding may change a route.
+    assert np.median(np.linalg.norm(logits - expected, axis=1) / np.linalg.norm(expected, axis=1)) < 0.06
+    if not has_tiles(runtime):
+        assert_same_bits(np.stack(tiny_models.decoded_logits(model, TOKENS[:40], 36)), logits[36:])
 
 
 def test_both_spellings_of_a_checkpoint(tiny_granite, tmp_path):

@@ -71,20 +71,21 @@ def test_cycles_per_block(shipped, layout, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "heads", "tokens", "depth", "width", "most"),
+    ("dtype", "rows", "depth", "width", "most"),
     [
-        ("bf16", 8, 48, 128, 128, 1),
-        ("f16", 8, 48, 128, 128, 1),
-        ("q8_0", 8, 48, 128, 128, 1),
-        ("bf16", 8, 1, 128, 128, 1),
-        ("bf16", 32, 1, 576, 512, 1),
+        ("bf16", 32, 128, 128, 250),
+        ("f16", 32, 128, 128, 470),
+        ("q8_0", 32, 128, 128, 500),
+        ("bf16", 8, 128, 128, 560),  # Decoding with grouped heads
+        ("bf16", 32, 576, 512, 160),  # And with latents
     ],
 )
-def test_cycles_of_attention(shipped, dtype, heads, tokens, depth, width, most):
-    sizes = {"kv_heads": 1, "query_heads": heads, "head_dim": depth, "value_dim": width}
-    sequence = ktiree.KVCache(layers=1, **sizes, max_tokens=1024, dtype=dtype, runtime=shipped).sequence()
-    sequence.append(0, normal(1024, 1, depth), normal(1024, 1, width))
-    executed = amx.executed_instructions(lambda: sequence.attend(0, normal(tokens, heads, depth)))
-    cycles = amx_costs.bounds(executed).per(heads * tokens * 1024 * (depth + width) / 32**3)
-    print(f"\n{dtype}, {heads} heads, {tokens} tokens, {depth} channels: {cycles}")
+def test_cycles_of_attention(shipped, dtype, rows, depth, width, most):
+    length, sizes = 128, {"kv_heads": 1, "query_heads": rows, "head_dim": depth, "value_dim": width}
+    sequence = ktiree.KVCache(layers=1, **sizes, max_tokens=length, dtype=dtype, runtime=shipped).sequence()
+    sequence.append(0, normal(length, 1, depth), normal(length, 1, width))
+    executed = amx.executed_instructions(lambda: sequence.attend(0, normal(1, rows, depth)))
+    cycles = amx_costs.bounds(executed).per(rows * length * (depth + width) / 32**3)
+    print(f"\n{dtype}, {rows} rows, {depth} channels: {cycles}")
+    assert cycles.tile >= 64  # Both products are on tiles.
     assert max(cycles) <= most, cycles

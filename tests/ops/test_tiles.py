@@ -7,7 +7,7 @@ import numpy as np
 import published
 import pytest
 import reference
-from emulation import STAND_INS, has_tiles_on_avx2, make_runtime
+from emulation import STAND_INS, assert_paths_agree, has_tiles, has_tiles_on_avx2, make_runtime
 from reference import assert_rows_close, assert_same_bits, matrices, normal
 
 import ktiree
@@ -68,10 +68,10 @@ def test_every_tile_height(any_runtime, stacks, every_height, layout):
 
     one_of_each = np.unique(ids[:, 0], return_index=True)[1]
     alone = moe(x[one_of_each], ids[one_of_each], shares[one_of_each])
-    if execution_of(any_runtime).target.loads_tiles and layout in ("bf16", "fp8"):
-        assert_rows_close(alone, reference.wide(y[one_of_each]), 0.003)  # AMX adds floats in another order.
-    else:
+    if LAYOUTS[layout].is_rotated or layout in ("f16", "f32"):
         assert_same_bits(alone, y[one_of_each])
+    else:
+        assert_paths_agree(any_runtime, alone, y[one_of_each], 0.03 if LAYOUTS[layout].is_integer else 0.003)
 
 
 @pytest.mark.exhaustive
@@ -102,7 +102,21 @@ def test_extreme_integers_are_exact(any_runtime, type):
     x[:, 0], x[0, :32], x[1, :32] = 127, 127, -127
     linear = ktiree.Linear(ktiree.Weight.from_gguf(data, kind), runtime=any_runtime)
     for rows in (x, x[:2]):
-        np.testing.assert_array_equal(linear(rows), reference.wide(rows) @ values.T)
+        # AMX's tiles hold a weight in bf16, which is too short for a level times its multiplier.
+        is_rounded = has_tiles(any_runtime) and len(rows) > 2 and LAYOUTS[type.lower()].multipliers
+        slack = np.abs(rows) @ np.abs(values).T / 2**7 if is_rounded else 0
+        assert (np.abs(linear(rows) - reference.wide(rows) @ values.T) <= slack).all()
+
+
+def test_extreme_rotated_integers_do_not_overflow(any_runtime):
+    """Rotated, the first inputs of each 32 are flat, which gives the largest sums of a superblock."""
+    values = np.zeros((2, 512), np.float32)
+    values[:, ::32] = [[1], [-1]]
+    for format in ("w4a8", "w8a8"):
+        weight = ktiree.quantize(values, format)
+        for x in (values, values.repeat(7, axis=0)):
+            y = ktiree.Linear(weight, runtime=any_runtime)(x)
+            np.testing.assert_allclose(y, reference.wide(x) @ weight.dequantize().T, rtol=1e-5)
 
 
 def test_gate_and_up_may_need_different_encodings(any_runtime, stacks):
@@ -123,7 +137,7 @@ def test_attention(any_runtime):
 
 
 @pytest.mark.exhaustive(when=has_tiles_on_avx2)
-@pytest.mark.parametrize(("heads", "depth", "width"), [(4, 32, 32), (8, 128, 128), (11, 160, 288)])
+@pytest.mark.parametrize(("heads", "depth", "width"), [(4, 32, 32), (8, 128, 128), (11, 160, 288), (16, 576, 512)])
 def test_attention_in_16_bits(any_runtime, heads, depth, width):
     """Tokens differ in size, one channel stands out, equal signs make the largest sums, and stale NaNs follow."""
     sizes = {"kv_heads": 1, "query_heads": heads, "head_dim": depth, "value_dim": width}
@@ -137,5 +151,5 @@ def test_attention_in_16_bits(any_runtime, heads, depth, width):
     sequence.append(0, keys, values)
     stored = (each.astype(ml_dtypes.bfloat16) for each in (keys, values))
     result = sequence.attend(0, queries)
-    assert_rows_close(result, reference.exact_attention(queries, *stored)[0], 5e-3)
-    assert_same_bits(sequence.attend(0, queries[-1:]), result[-1:])
+    assert_rows_close(result, reference.exact_attention(queries, *stored)[0], 0.01 if has_tiles(any_runtime) else 5e-3)
+    assert_paths_agree(any_runtime, sequence.attend(0, queries[-1:]), result[-1:], 0.01)

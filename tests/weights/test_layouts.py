@@ -1,15 +1,19 @@
 """The packed layouts are what docs/formats.md says. Stored weights rely on it."""
 
+import functools
+
 import gguf
 import numpy as np
+import pytest
+from reference import BF16, assert_rows_close, normal
 
 import ktiree
 from ktiree.layouts import LAYOUTS
 
 
 def test_ids_never_change():
-    names = "int4 int8 bf16 f16 f32 fp8 uint4 mxfp4 q4_0 q4_1 q5_0 q8_0 q4_k q5_k q6_k iq4_nl iq4_xs"
-    assert [LAYOUTS[name].id for name in names.split()] == list(range(17))
+    names = "int4 int8 bf16 f16 f32 fp8 uint4 mxfp4 q4_0 q4_1 q5_0 q8_0 q4_k q5_k q6_k iq4_nl iq4_xs w4a8 w8a8"
+    assert [LAYOUTS[name].id for name in names.split()] == list(range(19))
 
 
 def test_high_bits_follow_the_nibbles():
@@ -45,3 +49,22 @@ def test_the_bytes_of_each_layout():
         "f16": "00c8003c 00400042",
         "f32": "000000c1 0000803f",
     }
+
+
+@pytest.mark.parametrize("format", ["w4a8", "w8a8"])
+def test_rotated_layouts_decode_as_documented(format):
+    values = normal(1, 256)
+    weight = ktiree.quantize(values, format)
+    codes, fields = weight._codes[0, 0, :, 0].copy().view(np.uint8), weight._scales[0, 0, :, 0].copy()
+    if format == "w8a8":
+        levels = codes.view(np.int8).reshape(8, 32)
+    else:
+        nibbles = np.hstack([codes.reshape(-1, 4) & 15, codes.reshape(-1, 4) >> 4]).reshape(8, 32)
+        steps, bases = fields[1:].view(np.int8).reshape(8, 2, 1).swapaxes(0, 1).astype(int)
+        levels = nibbles * steps + bases
+        assert -128 <= bases.min() <= (15 * steps + bases).max() <= 127
+    hadamard = functools.reduce(np.kron, [[[1, 1], [1, -1]]] * 5) / 32**0.5
+    signs = [int(sign + "1") for sign in "+++-++-++++---+-+++-++-+---+++-+"]
+    decoded = (levels * float(fields[:1].view(BF16)[0]) @ hadamard * signs).reshape(1, 256)
+    np.testing.assert_allclose(weight.dequantize(), decoded, atol=1e-5)
+    assert_rows_close(decoded, values, 0.09 if format == "w4a8" else 0.01)

@@ -1,6 +1,7 @@
+import gguf
 import numpy as np
 import pytest
-from reference import BF16, DTYPES, matrices, normal
+from reference import BF16, DTYPES, assert_rows_close, matrices, normal
 
 import ktiree
 
@@ -30,6 +31,20 @@ def test_int4_beats_rounding_to_the_largest_value(runtime, dtype, group_size):
     assert squared_error(weight.dequantize(), values) < 0.95 * squared_error(plain, values)
 
 
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_rotated_formats_stay_close(runtime, dtype):
+    values = normal(2, 35, 512).astype(dtype)
+    errors = {
+        format: squared_error(ktiree.quantize(values, format, runtime=runtime).dequantize(), values)
+        for format in ("w4a8", "w8a8")
+    }
+    q4_0 = gguf.GGMLQuantizationType.Q4_0
+    assert errors["w4a8"] < 0.85 * squared_error(
+        gguf.dequantize(gguf.quantize(values.astype("f4"), q4_0), q4_0), values
+    )
+    assert errors["w8a8"] < 0.008**2 * squared_error(0, values)
+
+
 @pytest.mark.parametrize(("format", "dtype"), [("bf16", BF16), ("f16", np.float16), ("f32", np.float32)])
 def test_floats_are_only_rounded(format, dtype):
     values = normal(2, 3, 19, 45)
@@ -38,12 +53,13 @@ def test_floats_are_only_rounded(format, dtype):
     np.testing.assert_array_equal(weight.dequantize(), values.astype(dtype).astype(np.float32))
 
 
-@pytest.mark.parametrize("format", ["int4", "int8"])
+@pytest.mark.parametrize("format", ["int4", "int8", "w4a8", "w8a8"])
 def test_degenerate_groups(runtime, format):
-    values = np.stack([np.zeros(32), np.full(32, 0.3), normal(32, scale=1e-30), normal(32, scale=1e30)])
+    values = np.stack([np.zeros(256), np.full(256, 0.3), normal(256, scale=1e-30), normal(256, scale=1e30)])
+    values = np.vstack([values, np.full(256, 9e36), normal(256) * 10.0 ** -(np.arange(256) // 32)])
     restored = ktiree.quantize(values, format, runtime=runtime).dequantize()
-    assert (np.abs(restored - values) <= 0.15 * np.abs(values).max(axis=1, keepdims=True)).all()
-    assert not ktiree.quantize(np.full((1, 32), 1e-42), format, runtime=runtime).dequantize().any()
+    assert_rows_close(restored, values, 0.1 if "4" in format else 0.01)
+    assert not ktiree.quantize(np.full((1, 256), 1e-42), format, runtime=runtime).dequantize().any()
 
 
 def test_a_large_strided_matrix_is_packed_in_pieces():
@@ -52,7 +68,15 @@ def test_a_large_strided_matrix_is_packed_in_pieces():
 
 
 @pytest.mark.parametrize(
-    ("format", "group_size", "bits"), [("int4", 32, 4.5), ("int4", 128, 4.125), ("int8", 32, 8.5), ("bf16", None, 16)]
+    ("format", "group_size", "bits"),
+    [
+        ("int4", 32, 4.5),
+        ("int4", 128, 4.125),
+        ("int8", 32, 8.5),
+        ("bf16", None, 16),
+        ("w4a8", None, 4.5625),
+        ("w8a8", None, 8.0625),
+    ],
 )
 def test_bits_per_weight(format, group_size, bits):
     assert ktiree.quantize(matrices(64, 256), format, group_size=group_size).nbytes * 8 == bits * 64 * 256
@@ -63,6 +87,8 @@ def test_bits_per_weight(format, group_size, bits):
     [
         (np.ones((4, 32)), "int3", {}, "one of int4, int8"),
         (np.ones((4, 48)), "int4", {}, "48 inputs"),
+        (np.ones((4, 128)), "w4a8", {}, "128 inputs"),
+        (np.ones((4, 256)), "w8a8", {"group_size": 32}, "256"),
         (np.ones((4, 96)), "int4", {"group_size": 48}, "one of 32, 64, 128"),
         (np.ones((4, 32)), "int4", {"group_size": "32"}, "must be an integer"),
         (np.ones((4, 32)), "bf16", {"group_size": 32}, "no groups"),

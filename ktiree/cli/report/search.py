@@ -12,11 +12,10 @@ from ktiree.cli.terminal import note
 from ktiree.engine.model import parts_of
 from ktiree.runtime.runtime import execution_of
 from ktiree.runtime.topology import Topology
-from ktiree.runtime.tuning import TileRows, Tuning
+from ktiree.runtime.tuning import NO_TILES, TileRows, Tuning
 
 _Choice = TypeVar("_Choice")
 
-NEVER = 97  # More rows than a workgroup has.
 _ROWS = (2, 3, 4, 6, 8, 12, 16, 24, 32)
 _ROUNDS = 5
 _LEAST_GAIN = 1.03  # Less may be noise, and the default stays.
@@ -30,7 +29,7 @@ def best_of(seconds: Mapping[_Choice, float]) -> _Choice:
 
 def crossing(gains: Mapping[int, float]) -> int:
     """From how many rows on tiles should take over, given their speed over that of vectors by rising rows."""
-    saved = {first: sum(1 - 1 / gain for rows, gain in gains.items() if rows >= first) for first in [NEVER, *gains]}
+    saved = {first: sum(1 - 1 / gain for rows, gain in gains.items() if rows >= first) for first in [NO_TILES, *gains]}
     return max(saved, key=saved.__getitem__)
 
 

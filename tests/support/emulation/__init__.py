@@ -1,16 +1,19 @@
 """Runtimes for every target, on hardware where the CPU allows it and otherwise under emulation."""
 
+import contextlib
 import dataclasses
 import platform
 from pathlib import Path
 from unittest import mock
 
 import pytest
+from reference import assert_rows_close, assert_same_bits, wide
 
 import ktiree
 from emulation import amx, arm
 from ktiree.compiler.operators import OPERATOR_MODULES, build_operator_module
 from ktiree.runtime import runtime
+from ktiree.runtime.tuning import TileRows
 from ktiree.targets import TARGETS, host_targets, runnable_targets
 
 _BY_NAME = {target.name: target for target in TARGETS if target.tuned}
@@ -59,7 +62,9 @@ def has_tiles_on_avx2(any_runtime, **_):
 def make_runtime(target, threads=None):
     """Skips the test, with the reason, if there is no way to run the target."""
     if target in runnable_targets():
-        return ktiree.Runtime(target=target.name, threads=threads, shards=1)
+        made = ktiree.Runtime(target=target.name, threads=threads, shards=1)
+        made._execution.use_tiles_from(None)  # Not the tuning that conftest.py stores.
+        return made
     modules = {}
     if target in STAND_INS:
         if _BY_NAME["avx2"] not in runnable_targets():
@@ -75,3 +80,27 @@ def make_runtime(target, threads=None):
     if target.architecture != platform.machine():
         made._execution.workers = made._execution.inline = arm.QemuDevice()
     return made
+
+
+def has_tiles(runtime):
+    return runtime._execution.target.loads_tiles
+
+
+@contextlib.contextmanager
+def tiles_from(runtime, rows):
+    """Has AMX's tiles take over from so many rows. Other targets have one path anyway."""
+    if has_tiles(runtime):
+        runtime._execution.use_tiles_from(TileRows(rows, rows, rows, rows))
+    try:
+        yield
+    finally:
+        if has_tiles(runtime):
+            runtime._execution.use_tiles_from(None)
+
+
+def assert_paths_agree(runtime, actual, expected, bound):
+    """The same bits, but between AMX's tiles and vectors, where the bound holds."""
+    if has_tiles(runtime):
+        assert_rows_close(actual, wide(expected), bound)
+    else:
+        assert_same_bits(actual, expected)
