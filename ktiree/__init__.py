@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from ktiree.engine.loading import load
     from ktiree.engine.model import Model
     from ktiree.ops import MLP, KVCache, Linear, MoE
+    from ktiree.ops.operator import Operator
     from ktiree.runtime.runtime import Runtime
     from ktiree.weights.quantize import quantize
     from ktiree.weights.weight import Weight
@@ -25,6 +26,7 @@ __all__ = [
     "Linear",
     "MoE",
     "Model",
+    "Operator",
     "Runtime",
     "Weight",
     "load",
@@ -39,6 +41,7 @@ _HOMES = {
     "MLP": "ops",
     "MoE": "ops",
     "Model": "engine.model",
+    "Operator": "ops.operator",
     "Runtime": "runtime.runtime",
     "Weight": "weights.weight",
     "load": "engine.loading",

@@ -1,14 +1,29 @@
-"""The manual's Python examples run."""
+"""The manual's examples run, and use only public names."""
 
+import os
 import re
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 from paths import ROOT
 
+import ktiree
+
+TUTORIAL = ROOT / "docs/custom-operators.md"
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page, languages="python"):
+    return re.findall(rf"```({languages})\n(.*?)```", page.read_text(), re.DOTALL)
+
+
 EXAMPLES = [
     pytest.param(code, id=f"{page.name}-{number}")
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    for page in PAGES
+    if page != TUTORIAL
+    for number, (_, code) in enumerate(blocks(page))
 ]
 
 
@@ -16,3 +31,32 @@ EXAMPLES = [
 @pytest.mark.parametrize("code", EXAMPLES)
 def test_the_example_runs(code):
     exec(code, {})
+
+
+@pytest.mark.slow
+def test_the_tutorial_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+    names, printed = {}, ""
+    for language, code in blocks(TUTORIAL, "python|mlir|sh"):
+        if language == "mlir":
+            Path("capped.mlir").write_text(code)
+        elif language == "sh":
+            printed += subprocess.check_output(["sh", "-ec", code], text=True)
+        else:
+            with monkeypatch.context() as patch:
+                if "Operator.load" in code:
+                    patch.setenv("KTIREE_CACHE", str(tmp_path / "empty"))
+                    patch.setitem(sys.modules, "iree.compiler", None)
+                exec(code, names)
+    assert "deployed" in names
+    assert not (tmp_path / "empty/modules").exists()
+    assert re.search(r"\d +(gate_up|activate_rows)$", printed, re.MULTILINE)  # The profile's row.
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_examples_use_only_public_names(page):
+    code = "".join(code for _, code in blocks(page))
+    reached = re.findall(r"(?<![\w/-])ktiree\.(\w+)", re.sub(r"@ktiree\.\w+", "", code))
+    assert set(reached) <= {*ktiree.__all__, "integrations"}
+    assert not re.findall(r"\._[a-z]\w*", code)

@@ -27,6 +27,7 @@ def breaks(released, current):
 
 
 def _accepts(current, released):
+    released = released.partition("=dict_values(")[0]  # A default that is a whole table grows with it.
     return current is not None and (current == released or current.startswith(f"{released}="))
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import ktiree
 from build_tools.benchmark import attention, formats, layers, models, real_widths
+from build_tools.benchmark.activations import custom_activation
 from build_tools.benchmark.bundling import bundling
 from build_tools.benchmark.interleaving import Results
 from build_tools.benchmark.limits import Limits
@@ -38,6 +39,7 @@ WORKS: dict[str, Work] = {
     "serving": lambda runtime, _, options: serving(runtime, options.rounds),
     "scaling": lambda runtime, _, options: scaling(runtime.threads, options.rounds),
     "sharding": lambda runtime, _, options: sharding(runtime, options),
+    "activation": lambda runtime, _, options: custom_activation(runtime, options),
     "repacking": lambda runtime, _, options: repacking(runtime, options.rounds),
     "bundling": lambda *_: bundling(),
 }

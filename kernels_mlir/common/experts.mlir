@@ -3,6 +3,7 @@
 // A slot is one (token, route) pair, in that order.
 // @linear has one route per row, and its ids must not descend.
 // %reordered is 0 if %x has a row per token, and 1 if it is two copies from @reorder.
+{% include "tiled/activate.mlir" %}
 {% include ("tiled" if target.tuned else "portable") ~ "/matmul.mlir" %}
 
 // Sends every token to expert 0, which makes dense weights a special case of routed ones.

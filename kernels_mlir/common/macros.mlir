@@ -1,4 +1,4 @@
-{# Shorthand for all templates. `loops`, `layouts` and `target` come from the compiler driver. #}
+{# Shorthand for all templates. `loops`, `layouts`, `target` and other globals come from the compiler driver. #}
 
 {# Defines %c0, %c1, ... #}
 {% macro indices() %}
@@ -61,9 +61,18 @@
 {% macro weight(name) %}%{{ name }}_codes, %{{ name }}_scales, %{{ name }}_layout{% endmacro %}
 {% macro weight_arguments(name) %}%{{ name }}_codes: !codes, %{{ name }}_scales: !scales, %{{ name }}_layout: index{% endmacro %}
 
-{% set ffn_types = [weight_types, weight_types, weight_types, "f32, index"] | join(", ") %}
-{% set ffn %}{{ weight("gate") }}, {{ weight("up") }}, {{ weight("down") }}, %limit, %reordered{% endset %}
-{% set ffn_arguments %}{{ weight_arguments("gate") }}, {{ weight_arguments("up") }}, {{ weight_arguments("down") }}, %limit: f32, %reordered: index{% endset %}
+{# An `Activation` of ktiree/activations.py, and the size before padding. #}
+{% set activation_types = "index, f32, f32, i1, index" %}
+{% set activation = "%activation, %limit, %alpha, %gated, %intermediate" %}
+{% set activation_arguments = "%activation: index, %limit: f32, %alpha: f32, %gated: i1, %intermediate: index" %}
+
+{# All that describes experts. Without a gate, up is given in its place too. Biases are [experts, outputs], and unread
+   unless %is_biased. Only kernels that are rendered with `has_biases` take them. #}
+{% set ffn_types = [weight_types, weight_types, weight_types, activation_types, "index"] | join(", ") ~ ", !rows, !rows, !rows, i1" * has_biases %}
+{% set ffn %}{{ weight("gate") }}, {{ weight("up") }}, {{ weight("down") }}, {{ activation }}, %reordered
+    {{- ", %gate_bias, %up_bias, %down_bias, %is_biased" if has_biases }}{% endset %}
+{% set ffn_arguments %}{{ weight_arguments("gate") }}, {{ weight_arguments("up") }}, {{ weight_arguments("down") }},
+    {{ activation_arguments }}, %reordered: index{{ ", %gate_bias: !rows, %up_bias: !rows, %down_bias: !rows, %is_biased: i1" if has_biases }}{% endset %}
 
 {# Defines `name` as `bound` where `value` is beyond it. It keeps a NaN, at a fifth of the cost of minimumf. #}
 {% macro bounded(name, value, beyond, bound, type) %}
@@ -71,18 +80,36 @@
   {{ name }} = arith.select {{ name }}_beyond, {{ bound }}, {{ value }} : {{ "" if type == "f32" else type.replace("f32", "i1") ~ ", " }}{{ type }}
 {% endmacro %}
 
-{# %hidden = silu(min(%gate, cap)) * clamp(%up, -cap, cap), on scalars or vectors. #}
-{% macro swiglu(type, cap) %}
-  %one = arith.constant {{ "1.0" if type == "f32" else "dense<1.0>" }} : {{ type }}
-  %floor = arith.negf {{ cap }} : {{ type }}
-  {{ bounded("%gate_capped", "%gate", "ogt", cap, type) }}
-  {{ bounded("%up_capped", "%up", "ogt", cap, type) }}
-  {{ bounded("%up_clamped", "%up_capped", "olt", "%floor", type) }}
-  %negated = arith.negf %gate_capped : {{ type }}
-  %decay = math.exp %negated : {{ type }}
-  %divisor = arith.addf %decay, %one : {{ type }}
-  %silu = arith.divf %gate_capped, %divisor : {{ type }}
-  %hidden = arith.mulf %silu, %up_clamped : {{ type }}
+{# Defines %hidden as the activation of %gate and %up, which are vectors of so many `lanes` from the `column` on. #}
+{% macro activated(column, lanes) %}
+{% set type = "vector<%dxf32>" % lanes %}
+  %no_factor = arith.constant dense<1.0> : {{ type }}
+  %factor = arith.select %gated, %up, %no_factor : {{ type }}
+  %limits = vector.broadcast %limit : f32 to {{ type }}
+  %alphas = vector.broadcast %alpha : f32 to {{ type }}
+{% set chosen = "%unmasked" if custom_activation else "%hidden" %}
+{% for function in activations %}
+{% set parameters %}{% for each in activation_functions[function] %}, %{{ each }}s{% endfor %}{% endset %}
+{% set application = "ktiree.elementwise @%s(%%gate, %%factor%s) : %s" % (function, parameters, type) %}
+{% if loop.length == 1 %}
+  {{ chosen }} = {{ application }}
+{% else %}
+{% if loop.first %}
+  {{ chosen }} = scf.index_switch %activation -> {{ type }}
+{% endif %}
+  {{ "default" if loop.last else "case %d" % (activation_functions | list).index(function) }} {
+    %{{ function }} = {{ application }}
+    scf.yield %{{ function }} : {{ type }}
+  }
+{% endif %}
+{% endfor %}
+{% if custom_activation %}
+  // Padding must stay finite, and a user's function need not be so at zero.
+  %nothing = arith.constant dense<0.0> : {{ type }}
+  %real_count = arith.subi %intermediate, {{ column }} : index
+  %is_real = vector.create_mask %real_count : vector<{{ lanes }}xi1>
+  %hidden = arith.select %is_real, %unmasked, %nothing : vector<{{ lanes }}xi1>, {{ type }}
+{% endif %}
 {% endmacro %}
 
 {# Defines `name` as a softmax's `total`, or as 1 if it had no terms. #}
@@ -109,14 +136,6 @@
   {{ name }}_mean = arith.divf {{ squares }}, {{ name }}_count : f32
   {{ name }}_padded = arith.addf {{ name }}_mean, %epsilon : f32
   {{ name }} = math.rsqrt {{ name }}_padded : f32
-{% endmacro %}
-
-{% macro sigmoid(name, value, type="f32") %}
-  {{ name }}_one = arith.constant {{ "1.0" if type == "f32" else "dense<1.0>" }} : {{ type }}
-  {{ name }}_negated = arith.negf {{ value }} : {{ type }}
-  {{ name }}_decay = math.exp {{ name }}_negated : {{ type }}
-  {{ name }}_divisor = arith.addf {{ name }}_decay, {{ name }}_one : {{ type }}
-  {{ name }} = arith.divf {{ name }}_one, {{ name }}_divisor : {{ type }}
 {% endmacro %}
 
 {# Defines the i32 `name`, which sorts as the f32 `value` does, or a vector of them. Unlike floats, such keys always have an order. #}

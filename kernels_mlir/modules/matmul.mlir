@@ -1,6 +1,7 @@
 {% import "common/macros.mlir" as m %}
 // The MoE, MLP and Linear operators. Sizes and layouts are given at run time.
 {% include "common/types.mlir" %}
+{% include "stablehlo/elementwise.mlir" %}
 {% include "common/experts.mlir" %}
 {% include "portable/reorder.mlir" %}
 {% include "portable/merge.mlir" %}
@@ -26,6 +27,16 @@ util.func public @{{ name }}_{{ type }}(%input: {{ rows }}, {{ arguments }},
 {% call entry("by_expert", "f32", "%ids: !table, " ~ m.weight_arguments("w") ~ ", %N: index") %}
   %y = util.call @linear(%x, %ids, {{ m.weight("w") }}, %N) : (!rows, !table, {{ m.weight_types }}, index) -> !rows
 {% endcall %}
+
+// The activation alone. Each row holds its gate, if it has one, and then its up.
+util.func public @activate(%x: !rows, {{ m.activation_arguments }}, %out: !rows {{ m.output(0) }}, {{ m.scratch }}) -> !rows {
+  {{ m.sizes("%x", "!rows", "T columns") }}
+  %up_at = arith.subi %columns, %intermediate : index
+  %gates = tensor.extract_slice %x[0, 0] [%T, %intermediate] [1, 1] : !rows to !rows
+  %ups = tensor.extract_slice %x[0, %up_at] [%T, %intermediate] [1, 1] : !rows to !rows
+  %y = util.call @activate_rows(%gates, %ups, {{ m.activation }}) : (!rows, !rows, {{ m.activation_types }}) -> !rows
+  util.return %y : !rows
+}
 
 {% for type in m.float_types %}
 {% call entry("linear", type, m.weight_arguments("w") ~ ", %N: index") %}

@@ -3,6 +3,7 @@
 {% set in_model = true %}
 // The kernels are written for any size. Inlining them into a model fixes all but the number of tokens.
 {% include "common/types.mlir" %}
+{% include "stablehlo/elementwise.mlir" %}
 {% include "portable/norm.mlir" %}
 {% include "portable/rope.mlir" %}
 {% include "tiled/routing.mlir" %}

@@ -1,6 +1,7 @@
 {% import "common/macros.mlir" as m %}
 // What serving engines need around their matmuls, in f32: shifts, int8 codes, rotations and biased routes.
 {% include "common/types.mlir" %}
+{% include "stablehlo/elementwise.mlir" %}
 {% include "portable/rope.mlir" %}
 {% include "tiled/routing.mlir" %}
 {% include "portable/sigmoid_routing.mlir" %}
@@ -23,20 +24,6 @@ util.func public @shift(%x: !rows, %owners: !integers, %shifts: !rows, %factors:
     %result = arith.mulf %moved, %factor : f32
     linalg.yield %result : f32
   } -> !rows
-  util.return %y : !rows
-}
-
-// silu(gate) * up, where each row holds its gate and then its up.
-util.func public @activate(%x: !rows, %I: index, %out: !rows {{ m.output(0) }}, {{ m.scratch }}) -> !rows {
-  {{ m.sizes("%x", "!rows", "T") }}
-  %gates = tensor.extract_slice %x[0, 0] [%T, %I] [1, 1] : !rows to !rows
-  %ups = tensor.extract_slice %x[0, %I] [%T, %I] [1, 1] : !rows to !rows
-  %no_limit = arith.constant 0x7F800000 : f32
-  %empty = tensor.empty(%T, %I) : !rows
-  %y = linalg.map ins(%gates, %ups : !rows, !rows) outs(%empty : !rows) (%gate: f32, %up: f32, %unused: f32) {
-    {{ m.swiglu("f32", "%no_limit") }}
-    linalg.yield %hidden : f32
-  }
   util.return %y : !rows
 }
 

@@ -23,7 +23,7 @@ util.func private @gate_rows(%values: !rows, %x: !rows, %weight: !vector) -> !ro
   %empty = tensor.empty(%T, %H) : !rows
   %y = linalg.generic {{ loops("th,t->th") }} ins(%values, %logits : !rows, !vector) outs(%empty : !rows) {
   ^bb0(%value: f32, %logit: f32, %unused: f32):
-    {{ m.sigmoid("%share", "%logit") }}
+    %share = ktiree.elementwise @sigmoid(%logit) : f32
     %result = arith.mulf %value, %share : f32
     linalg.yield %result : f32
   } -> !rows

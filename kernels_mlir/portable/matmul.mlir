@@ -147,6 +147,35 @@ util.func private @project(%x: !rows, %routes: index, %first_row: index, %ids: !
       : (!rows, index, index, !table, {{ m.weight_types }}) -> !rows
 {% endmacro %}
 
+// Adds to each slot the bias of its expert. Where there are no biases, they are a single zero.
+util.func private @add_own_bias(%x: !rows, %ids: !table, %bias: !rows) -> !rows {
+  {{ m.indices(1) }}
+  {{ m.sizes("%x", "!rows", "S columns") }}
+  {{ m.sizes("%bias", "!rows", "E N") }}
+  %experts = tensor.collapse_shape %ids [[0, 1]] : !table into !integers
+  %last_expert = arith.subi %E, %c1 : index
+  %last_column = arith.subi %N, %c1 : index
+  %empty = tensor.empty(%S, %columns) : !rows
+  %y = linalg.generic {{ loops("sn,s->sn") }} ins(%x, %experts : !rows, !integers) outs(%empty : !rows) {
+  ^bb0(%value: f32, %id: i64, %unused: f32):
+    {{ m.clamped("%expert", "%id", "%last_expert") }}
+    %padded_column = linalg.index 1 : index
+    %column = arith.minui %padded_column, %last_column : index
+    %offset = tensor.extract %bias[%expert, %column] : !rows
+    %sum = arith.addf %value, %offset : f32
+    linalg.yield %sum : f32
+  } -> !rows
+  util.return %y : !rows
+}
+
+{% macro biased(name, x, w) %}
+{% if has_biases %}
+  {{ name }} = util.call @add_own_bias({{ x }}, %ids, %{{ w }}_bias) : (!rows, !table, !rows) -> !rows
+{% else %}
+  {{ name }} = tensor.cast {{ x }} : !rows to !rows
+{% endif %}
+{% endmacro %}
+
 util.func private @linear(%x: !rows, %ids: !table, {{ m.weight_arguments("w") }}, %N: index) -> !rows {
   {{ m.indices(0, 1) }}
   {{ m.sizes("%x", "!rows", "T") }}
@@ -161,23 +190,24 @@ util.func private @expert_outputs(%x: !rows, %ids: !table, {{ m.ffn_arguments }}
   %routes, %up_row = util.call @input_rows(%ids, %reordered) : (!table, index) -> (index, index)
   {{ project("%gates", "%x", "%routes", "%c0", "gate") }}
   {{ project("%ups", "%x", "%routes", "%up_row", "up") }}
-  {{ m.sizes("%gates", "!rows", "S I") }}
-  %empty = tensor.empty(%S, %I) : !rows
-  %activated = linalg.generic {{ loops("si,si->si") }} ins(%gates, %ups : !rows, !rows) outs(%empty : !rows) {
-  ^bb0(%gate: f32, %up: f32, %unused: f32):
-    {{ m.swiglu("f32", "%limit") }}
-    linalg.yield %hidden : f32
-  } -> !rows
+  {{ m.sizes("%gates", "!rows", "S") }}
+  {{ biased("%biased_gates", "%gates", "gate") }}
+  {{ biased("%biased_ups", "%ups", "up") }}
+  %activated = util.call @activate_rows(%biased_gates, %biased_ups, {{ m.activation }}) : (!rows, !rows, {{ m.activation_types }}) -> !rows
   {{ project("%padded", "%activated", "%c1", "%c0", "down") }}
-  %y = tensor.extract_slice %padded[0, 0] [%S, %H] [1, 1] : !rows to !rows
+  %unbiased = tensor.extract_slice %padded[0, 0] [%S, %H] [1, 1] : !rows to !rows
+  {{ biased("%y", "%unbiased", "down") }}
   util.return %y : !rows
 }
 
+// Down's bias is left to the caller.
 util.func private @mlp(%x: !rows, {{ m.ffn_arguments }}) -> !rows {
+  {{ m.indices(1) }}
+  {{ m.filled("%no_bias", "0.0", "f32", "!rows", "%c1, %c1") }}
   {{ m.sizes("%x", "!rows", "rows") }}
   %T = arith.shrui %rows, %reordered : index
   %ids = util.call @single_expert(%T) : (index) -> !table
-  %y = util.call @expert_outputs(%x, %ids, {{ m.ffn }}) : (!rows, !table, {{ m.ffn_types }}) -> !rows
+  %y = util.call @expert_outputs(%x, %ids, {{ m.ffn.replace("%down_bias", "%no_bias") }}) : (!rows, !table, {{ m.ffn_types }}) -> !rows
   util.return %y : !rows
 }
 

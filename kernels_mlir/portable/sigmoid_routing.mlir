@@ -31,7 +31,7 @@ util.func private @sigmoid_scores(%logits: !rows, %bias: !vector) -> (!rows, !ro
   %empty = tensor.empty(%T, %E) : !rows
   %scores, %steered = linalg.generic {{ loops("te,e->te,te") }} ins(%logits, %bias : !rows, !vector) outs(%empty, %empty : !rows, !rows) {
   ^bb0(%logit: f32, %nudge: f32, %unused: f32, %also_unused: f32):
-    {{ m.sigmoid("%score", "%logit") }}
+    %score = ktiree.elementwise @sigmoid(%logit) : f32
     %sum = arith.addf %score, %nudge : f32
     linalg.yield %score, %sum : f32, f32
   } -> (!rows, !rows)

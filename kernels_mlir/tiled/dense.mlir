@@ -115,14 +115,13 @@ stream.executable private @dense_gating {
   {{ t.export("dense_gate_up") }}
   builtin.module {
     func.func @dense_gate_up({{ input_parameters }}, {{ weight.parameters("gate") }}, {{ weight.parameters("up") }},
-        %up_first_row: index, %limit: f32, %width: index, %hidden_stride: index, %encoded_binding: !stream.binding) {
+        %up_first_row: index, {{ m.activation_arguments }}, %width: index, %hidden_stride: index
+        {{- weight.bias_parameters("gate", "up") }}, %encoded_binding: !stream.binding) {
       {{ open_run("%pair", "gate") }}
       {{ t.bind("encoded", "memref<?x?xi32>", "%T, %hidden_stride") }}
       %expert = arith.constant 0 : index
       %panel = arith.muli %pair, %c2 : index
-      {{ weight.multiply("gate", "%c0") }}
-      {{ weight.multiply("up", "%up_first_row") }}
-      {% call each_row() %}{{ weight.activate() }}{% endcall %}
+      {{ weight.gate_and_up() }}
       return
     }
   }
@@ -135,6 +134,7 @@ util.func private @dense_linear(%x: !rows, {{ m.weight_arguments("w") }}, %N: in
   util.return %y : !rows
 }
 
+// Down's bias is left to the caller.
 util.func private @encoded_mlp(%input: !encoded, %up_first_row: index, %H: index, {{ m.ffn_arguments }}) -> !rows {
   {{ m.indices(0, 1, 2) }}
   {{ m.sizes("%input", "!encoded", "both_rows") }}
@@ -142,12 +142,15 @@ util.func private @encoded_mlp(%input: !encoded, %up_first_row: index, %H: index
   {{ cut_into_runs() }}
   {{ weight.sizes("gate") }}
   {{ weight.sizes("up") }}
+  {{ weight.bias_sizes("gate", "up") }}
   %pairs = arith.divui %gate_panels, %c2 : index
   %width = util.call @hidden_width(%down_layout) : (index) -> index
   %hidden_stride = util.call @row_stride(%pairs, %width) : (index, index) -> index
   %hidden = flow.dispatch @dense_gating::@dense_gate_up[%pairs, %R]({{ input_operands }},
-      {{ weight.operands("gate") }}, {{ weight.operands("up") }}, %up_first_row, %limit, %width, %hidden_stride)
-      : ({{ input_types }}, {{ weight.types("gate") }}, {{ weight.types("up") }}, index, f32, index, index) -> !encoded{%T, %hidden_stride}
+      {{ weight.operands("gate") }}, {{ weight.operands("up") }}, %up_first_row, {{ m.activation }}, %width, %hidden_stride
+      {{- weight.bias_operands("gate", "up") }})
+      : ({{ input_types }}, {{ weight.types("gate") }}, {{ weight.types("up") }}, index, {{ m.activation_types }}, index, index
+      {{- weight.bias_types("gate", "up") }}) -> !encoded{%T, %hidden_stride}
   %finished = util.call @finish_hidden(%hidden, %pairs, %down_layout) : (!encoded, index, index) -> !encoded
   %y = util.call @multiply(%finished, {{ m.weight("down") }}, %c1, %c0, %H) : (!encoded, {{ m.weight_types }}, index, index, index) -> !rows
   util.return %y : !rows

@@ -135,18 +135,17 @@ stream.executable private @matmul {
     func.func @gate_up({{ run_parameters }},
         {{ weight.parameters("gate") }},
         {{ weight.parameters("up") }},
-        %routes: index, %up_first_row: index, %limit: f32, %width: index, %hidden_stride: index, %encoded_binding: !stream.binding) {
+        %routes: index, %up_first_row: index, {{ m.activation_arguments }}, %width: index, %hidden_stride: index
+        {{- weight.bias_parameters("gate", "up") }}, %encoded_binding: !stream.binding) {
       {{ open_run("gate", by_place="either" if target.loads_tiles else false) }}
       {{ t.bind("encoded", "memref<?x?xi32>", "%S, %hidden_stride") }}
-      {{ weight.multiply("gate", "%c0") }}
-      {{ weight.multiply("up", "%up_first_row") }}
-      {% call each_slot() %}{{ weight.activate() }}{% endcall %}
+      {{ weight.gate_and_up() }}
       return
     }
 
     func.func @project({{ run_parameters }},
         {{ weight.parameters("w") }},
-        %N: index, %y_binding: !stream.binding) {
+        %N: index{{ weight.bias_parameters("w") }}, %y_binding: !stream.binding) {
       {{ open_run("w", by_place=true) }}
       {{ t.bind("y", "memref<?x?xf32>", "%S, %N") }}
       %column = arith.muli %pair, %c32 : index
@@ -157,6 +156,7 @@ stream.executable private @matmul {
         memref.prefetch %y[%slot, %second_line], write, locality<2>, data : memref<?x?xf32>
       {% endcall %}
       {{ weight.multiply("w", "%c0") }}
+      {{ weight.add_bias("w") }}
       {% call each_slot() %}
         %values = vector.load %w_tile[%i, %c0] : {{ weight.tile }}, vector<32xf32>
         {{ t.store_within("%values", 32, "%y", "%slot", "%column", "%N") }}
@@ -247,13 +247,15 @@ util.func private @gather(%input: !encoded, %order: !order, %routes: index, %up_
   {{ m.sizes("%runs", "!runs", "R") }}
 {% endmacro %}
 
-util.func private @project(%input: !encoded, %order: !order, %runs: !runs, {{ m.weight_arguments("w") }}, %N: index) -> !rows {
+util.func private @project(%input: !encoded, %order: !order, %runs: !runs, {{ m.weight_arguments("w") }}, %N: index
+    {{- ", %w_bias: !rows, %is_biased: i1" if has_biases }}) -> !rows {
   {{ run_sizes() }}
   {{ weight.sizes("w") }}
+  {{ weight.bias_sizes("w") }}
   %pairs = arith.divui %w_panels, %c2 : index
-  %y = flow.dispatch @matmul::@project[%pairs, %R]({{ run_operands }}, {{ weight.operands("w") }}, %N)
+  %y = flow.dispatch @matmul::@project[%pairs, %R]({{ run_operands }}, {{ weight.operands("w") }}, %N{{ weight.bias_operands("w") }})
       : ({{ run_types }},
-         {{ weight.types("w") }}, index) -> !rows{%S, %N}
+         {{ weight.types("w") }}, index{{ weight.bias_types("w") }}) -> !rows{%S, %N}
   util.return %y : !rows
 }
 
@@ -262,8 +264,9 @@ util.func private @linear(%x: !rows, %ids: !table, {{ m.weight_arguments("w") }}
   {{ m.sizes("%w_codes", "!codes", "E") }}
   %input, %unused = util.call @encode(%x, %c0, %w_layout, %w_layout) : (!rows, index, index, index) -> (!encoded, index)
   %order, %runs = util.call @sort_slots(%ids, %E) : (!table, index) -> (!order, !runs)
-  %y = util.call @project(%input, %order, %runs, {{ m.weight("w") }}, %N)
-      : (!encoded, !order, !runs, {{ m.weight_types }}, index) -> !rows
+  %false = arith.constant false
+  %y = util.call @project(%input, %order, %runs, {{ m.weight("w") }}, %N{{ ", %x, %false" if has_biases }})
+      : (!encoded, !order, !runs, {{ m.weight_types }}, index{{ ", !rows, i1" if has_biases }}) -> !rows
   util.return %y : !rows
 }
 
@@ -283,6 +286,7 @@ util.func private @encoded_expert_outputs({{ "%unsorted: !encoded, %unsorted_up_
     %H: index, %ids: !table, %order: !order, %runs: !runs, %has_single_runs: i1, {{ m.ffn_arguments }}) -> !rows {
   {{ weight.sizes("gate") }}
   {{ weight.sizes("up") }}
+  {{ weight.bias_sizes("gate", "up") }}
   {{ "%unsorted_routes" if target.loads_tiles else "%routes" }}, %unused = util.call @input_rows(%ids, %reordered) : (!table, index) -> (index, index)
 {% if target.loads_tiles %}
   // A constant. Runs of one row never meet tiles.
@@ -299,13 +303,14 @@ util.func private @encoded_expert_outputs({{ "%unsorted: !encoded, %unsorted_up_
   %width = util.call @hidden_width(%down_layout) : (index) -> index
   %hidden_stride = util.call @row_stride(%pairs, %width) : (index, index) -> index
   %hidden = flow.dispatch @matmul::@gate_up[%pairs, %R]({{ run_operands }},
-      {{ weight.operands("gate") }}, {{ weight.operands("up") }}, %routes, %up_first_row, %limit, %width, %hidden_stride)
+      {{ weight.operands("gate") }}, {{ weight.operands("up") }}, %routes, %up_first_row, {{ m.activation }}, %width, %hidden_stride
+      {{- weight.bias_operands("gate", "up") }})
       : ({{ run_types }},
          {{ weight.types("gate") }},
-         {{ weight.types("up") }}, index, index, f32, index, index) -> !encoded{%S, %hidden_stride}
+         {{ weight.types("up") }}, index, index, {{ m.activation_types }}, index, index{{ weight.bias_types("gate", "up") }}) -> !encoded{%S, %hidden_stride}
   %finished = util.call @finish_hidden(%hidden, %pairs, %down_layout) : (!encoded, index, index) -> !encoded
-  %y = util.call @project(%finished, %order, %runs, {{ m.weight("down") }}, %H)
-      : (!encoded, !order, !runs, {{ m.weight_types }}, index) -> !rows
+  %y = util.call @project(%finished, %order, %runs, {{ m.weight("down") }}, %H{{ ", %down_bias, %is_biased" if has_biases }})
+      : (!encoded, !order, !runs, {{ m.weight_types }}, index{{ ", !rows, i1" if has_biases }}) -> !rows
   util.return %y : !rows
 }
 

@@ -93,7 +93,7 @@ stream.executable private @choosing_{{ name }} {
           scf.yield %next : vector<16xf32>
         }
 {% if sigmoid %}
-        {{ m.sigmoid("%shares", "%logits", "vector<16xf32>") }}
+        %shares = ktiree.elementwise @sigmoid(%logits) : vector<16xf32>
         %no_nudge = arith.constant 0.0 : f32
         %nudges = vector.transfer_read %bias[%column], %no_nudge : memref<?xf32>, vector<16xf32>
         %steered = arith.addf %shares, %nudges : vector<16xf32>

@@ -17,7 +17,7 @@ from ktiree.layouts import FORMATS
 from ktiree.modeling.program import Build
 from ktiree.runtime.execution import ExecutionContext
 
-_OTHER_FOLDERS = ("modules", "microkernels")
+_OTHER_FOLDERS = ("modules", "microkernels", "tuning")
 
 
 class Entry(NamedTuple):

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from ktiree import arguments
+from ktiree.activations import Activation, name_in_config, named_activation
 from ktiree.bundles.reader import find_bundle
 from ktiree.checkpoints.checkpoint import Checkpoint
 from ktiree.checkpoints.experts import find_experts, is_of_layer, plan_gated, require_all_read
@@ -24,8 +25,13 @@ def read_experts(
     execution: ExecutionContext,
     choose: Callable[[int], Sequence[int]] | None = None,
     revision: str | None = None,
-) -> tuple[list[Weight], float | None]:
-    """Gate, up and down, and the config's limit on their activation. `choose` is told how many experts there are."""
+    *,
+    any_activation: bool = False,
+) -> tuple[list[Weight], Activation]:
+    """Gate, up and down, and their activation, which is not read if the caller has `any_activation` of its own.
+
+    `choose` is told how many experts there are.
+    """
     choose = choose or range
     layer = arguments.integer("layer", layer, 0)
     check_format(format)
@@ -36,29 +42,35 @@ def read_experts(
             others = f"; layers {min(routed)} to {max(routed)} have some" if routed else ""
             raise CheckpointError(f"{bundle.folder}: layer {layer} has no routed experts{others}")
         chosen = choose(routed[layer].experts)
-        return [chosen_matrices(weight, chosen) for weight in bundle.experts(layer)], None
+        activation = Activation() if any_activation else routed[layer].expert.activation
+        return [chosen_matrices(weight, chosen) for weight in bundle.experts(layer)], activation
     checkpoint = find_checkpoint(
         source,
         progress=True,
         revision=revision,
         wanted=lambda name: is_of_layer(name, layer),
-        check=lambda headers: _found_in(headers, layer),
+        check=lambda headers: _found_in(headers, layer, any_activation),
     )
-    matrices, limit = _found_in(checkpoint, layer)
+    matrices, activation = _found_in(checkpoint, layer, any_activation)
     chosen = choose(len(matrices[0]))
     with checkpoint.blamed():
         plans = plan_gated([[stack[index] for index in chosen] for stack in matrices], (len(chosen),), format)
         warn_of_widening(plans)
-        return [pack(plan, execution) for plan in plans], limit
+        return [pack(plan, execution) for plan in plans], activation
 
 
-def _found_in(checkpoint: Checkpoint, layer: int) -> tuple[list[list[Matrix]], float | None]:
+def _found_in(checkpoint: Checkpoint, layer: int, any_activation: bool) -> tuple[list[list[Matrix]], Activation]:
     with checkpoint.blamed():
-        count, activation, limit = checkpoint.expert_settings(layer)
-        arguments.choice("the experts' activation (hidden_act)", activation or "silu", ["silu", "swish"])
-        limit = arguments.real("swiglu_limit", limit, 0) if limit else None
+        count, name, limit, alpha = checkpoint.expert_settings(layer)
+        activation = Activation()
+        if not any_activation:
+            name = name_in_config("the experts' activation (hidden_act)", name or "silu")
+            # Configs that give an alpha still call their activation SiLU.
+            activation = named_activation(
+                "swiglu_oai" if alpha and name == "silu" else name, limit or None, alpha or None
+            )
         count = arguments.integer("the number of experts", count, 1, MOST_EXPERTS) if count else None
         tensors = checkpoint.tensors()
         matrices = find_experts(tensors, layer, count)
         require_all_read(tensors, layer)
-    return matrices, limit
+    return matrices, activation

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from ktiree.bundles.reader import Bundle
 from ktiree.compiler import toolchain
+from ktiree.compiler.module_cache import Slot
 from ktiree.compiler.operators import MOST_COMPILERS
 from ktiree.errors import CheckpointError, Error, warn
-from ktiree.files import cache_folder, content_hash, writing_to_cache
 from ktiree.modeling.contents import Contents
 from ktiree.modeling.program import Build, EntryPoints, emit_program, program_hash
 from ktiree.progress import progress_bar
@@ -46,21 +46,12 @@ class ModelModule(NamedTuple):
 
 def cached_module(contents: Contents, build: Build, progress: bool) -> Path:
     """The module's file in the cache, compiled first if need be. Models with equal sizes and layouts share one."""
-    slot = _slot(contents, build)
-    if module := _intact_module(slot):
-        return module
-    with writing_to_cache(slot):
-        if module := _intact_module(slot):
-            return module
-        unnamed = slot / "unnamed"
-        with progress_bar(f"Compiling {build.name}", shown=progress, in_bytes=False):
-            toolchain.compile_module(emit_program(contents, build).mlir, build.target, unnamed)
-        return unnamed.replace(slot / f"{content_hash(unnamed.read_bytes())}.vmfb")
+    return _slot(contents, build).filled(lambda: emit_program(contents, build).mlir, progress=progress)
 
 
 def cached_modules(contents: Contents, builds: Sequence[Build], progress: bool) -> dict[Build, Path]:
     """Compiles several at once."""
-    missing = [build for build in builds if not _intact_module(_slot(contents, build))]
+    missing = [build for build in builds if not _slot(contents, build).module()]
     if len(missing) > 1:
         with (
             progress_bar(f"Compiling {len(missing)} modules", shown=progress, in_bytes=False),
@@ -106,7 +97,7 @@ def bundled_module(
     try:
         return stored_module(bundle, build, parameters, execution, oldest_interface)
     except CheckpointError as refusal:
-        if not (_intact_module(_slot(bundle.contents, build)) or toolchain.is_installed("iree.compiler")):
+        if not (_slot(bundle.contents, build).module() or toolchain.is_installed("iree.compiler")):
             raise
         warn(f"{refusal}. Meanwhile, one that is rebuilt in the cache stands in")
     return compiled_module(bundle.contents, build, parameters, progress)
@@ -141,11 +132,5 @@ def _rebuilding(bundle: Bundle, labels: list[str]) -> str:
     return f"where iree-base-compiler is installed, run: ktiree bundle {bundle.folder} -o NEW_FOLDER{flags}"
 
 
-def _slot(contents: Contents, build: Build) -> Path:
-    key = content_hash(program_hash(contents, build), toolchain.toolchain_hash(build.target))
-    return cache_folder() / "modules" / f"{build.name}-{key}"
-
-
-def _intact_module(slot: Path) -> Path | None:
-    # A damaged module can crash the process, so each is named after its checksum.
-    return next((path for path in slot.glob("*.vmfb") if content_hash(path.read_bytes()) == path.stem), None)
+def _slot(contents: Contents, build: Build) -> Slot:
+    return Slot(build.name, program_hash(contents, build), build.target)

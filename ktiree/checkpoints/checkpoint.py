@@ -35,6 +35,7 @@ class ExpertSettings(NamedTuple):
     count: Any
     activation: Any
     swiglu_limit: Any
+    swiglu_alpha: Any = None
 
 
 class Checkpoint(abc.ABC):
@@ -75,7 +76,7 @@ class SafetensorsCheckpoint(Checkpoint):
         count, activation = (
             next(filter(None, map(config.get, keys)), None) for keys in (_COUNT_KEYS, _ACTIVATION_KEYS)
         )
-        return ExpertSettings(count, activation, config.get("swiglu_limit"))
+        return ExpertSettings(count, activation, config.get("swiglu_limit"), config.get("swiglu_alpha"))
 
     def _config(self) -> dict[str, Any]:
         config = read_json(self.path / "config.json", optional=True)

@@ -10,8 +10,6 @@ from ktiree.errors import ArgumentError, CheckpointError
 from ktiree.modeling.config import ModelConfig, checked_config
 from ktiree.modeling.families import Family, family_descriptions, listed
 
-_SYNONYMS = {"silu": "swish"}
-
 
 def read_config(folder: Path) -> tuple[ModelConfig, Family]:
     path = folder / "config.json"
@@ -41,7 +39,7 @@ def _refuse_missing_features(config: dict[str, Any], required: dict[str, Any]) -
     for key, value in required.items():
         found = config.get(key)
         for each in found if isinstance(found, list) else [found]:  # A list has an entry for each layer.
-            if each not in (None, value, _SYNONYMS.get(value)):
+            if each not in (None, value):
                 raise ArgumentError(f"{key} = {each!r} is not supported" + f", only {value!r}" * bool(value))
 
 

@@ -66,7 +66,7 @@ class Parameters:
                 self._add_grouped_attention(layer.mixer)
             self._add_vector("ffn_norm", hidden)
             if isinstance(layer.ffn, Mlp):
-                self._add_mlp("", layer.ffn.intermediate)
+                self._add_mlp("", layer.ffn)
             else:
                 self._add_experts(index, layer.ffn)
         self._layer = None
@@ -153,23 +153,27 @@ class Parameters:
         _require_shape(stacks[0][0].name, stacks[0][0].shape, (spec.expert.intermediate, hidden))
         if self._share is not None:
             stacks = [[stack[expert] for expert in self._share[layer]] for stack in stacks]
-        self._add_gated("", stacks, (len(stacks[0]),))
+        for role, plan in zip(_GATED_ROLES, plan_gated(stacks, (len(stacks[0]),), self._weights), strict=True):
+            self.plans[self._name(role)] = plan
         if spec.shared_expert:
-            self._add_mlp("shared_", spec.shared_expert.intermediate)
+            self._add_mlp("shared_", spec.shared_expert)
             if spec.gates_shared_expert:
                 self._add_vector("shared_router", hidden)
 
-    def _add_mlp(self, prefix: str, intermediate: int) -> None:
-        shapes = [(intermediate, self._model.hidden)] * 2 + [(self._model.hidden, intermediate)]
-        self._add_gated(
-            prefix,
-            [[self._matrix(prefix + role, *shape)] for role, shape in zip(_GATED_ROLES, shapes, strict=True)],
-            (),
-        )
-
-    def _add_gated(self, prefix: str, stacks: Sequence[Sequence[Matrix]], stack: tuple[int, ...]) -> None:
-        for role, plan in zip(_GATED_ROLES, plan_gated(stacks, stack, self._weights), strict=True):
-            self.plans[self._name(prefix + role)] = plan
+    def _add_mlp(self, prefix: str, spec: Mlp) -> None:
+        widening = spec.intermediate, self._model.hidden
+        shapes = {"gate": widening, "up": widening, "down": widening[::-1]}
+        matrices = {}
+        for role in _GATED_ROLES if spec.activation.gated else ("up", "down"):
+            if spec.biases:
+                self._add_vector(f"{prefix}{role}_bias", shapes[role][0], names=[f"{self._stem(prefix + role)}.bias"])
+            matrices[role] = self._matrix(prefix + role, *shapes[role])
+        stacks = [[matrices.get(role, matrices["up"])] for role in _GATED_ROLES]
+        plans = dict(zip(_GATED_ROLES, plan_gated(stacks, (), self._weights), strict=True))
+        for role, matrix in matrices.items():
+            self.plans[name := self._name(prefix + role)] = plans[role]
+            if spec.biases and plans[role].matrices[0] is not matrix:  # Its rows are now in the order of down's inputs.
+                self.vectors[f"{name}_bias"] = self.vectors[f"{name}_bias"][matrices["down"].columns]
 
     def _add_projection(self, role: str, outputs: int, inputs: int, biased: bool = False) -> None:
         if biased:

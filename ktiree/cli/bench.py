@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import typer
 
 import ktiree
+from ktiree.activations import NAMES
 from ktiree.cli.facts import print_facts
 from ktiree.cli.options import MODEL_HELP, AsJson, Shards, TargetName, Threads, Weights
 from ktiree.files import written_atomically
@@ -30,6 +31,9 @@ def bench(
     prompt_tokens: Annotated[int | None, typer.Option(min=1, help="The prefill's length; by default 512.")] = None,
     depth: Annotated[int | None, typer.Option(min=1, help="The length of the prompt that decoding follows.")] = None,
     trace: Annotated[Path | None, typer.Option(help="Write IREE's profile of decoding steps to this file.")] = None,
+    activation: Annotated[
+        str | None, typer.Option(help="The expert layer's: a name, an operator's .mlir file, or its saved folder.")
+    ] = None,
     report: Annotated[
         Path | None, typer.Option(help="Check and time this whole machine, and write JSON to this file.")
     ] = None,
@@ -40,7 +44,7 @@ def bench(
 
     is_profiled = profile or trace is not None
     if report is not None:
-        if model or weights or shards or prompt_tokens or depth or is_profiled:
+        if model or weights or shards or prompt_tokens or depth or is_profiled or activation:
             raise ktiree.ArgumentError("--report takes no model, and no options but --threads, --target and --json")
         _report(report, threads, target, as_json)
         return
@@ -48,6 +52,8 @@ def bench(
         raise ktiree.ArgumentError("--profile and --trace run on one shard; leave out --shards")
     if model is None and (prompt_tokens or depth):
         raise ktiree.ArgumentError("--prompt-tokens and --depth are for a model; name one")
+    if model and activation:
+        raise ktiree.ArgumentError("--activation is for the expert layer; leave out the model")
     runtime = ktiree.Runtime(threads=threads, shards=1 if is_profiled else shards, target=target)
     facts: dict[str, Any] = {
         "cpu": cpu_name(),
@@ -56,8 +62,14 @@ def bench(
         "shards": runtime.shards,
     }
     if model is None:
-        layer = workloads.ExpertLayer(workloads.QWEN, weights or "int4", runtime)
-        facts |= {"layer": "128 experts of 2048 x 768, top 8", "weights": weights or "int4"}
+        layer = workloads.ExpertLayer(
+            workloads.QWEN, weights or "int4", runtime, activation=_activation(activation or "silu", runtime)
+        )
+        facts |= {
+            "layer": "128 experts of 2048 x 768, top 8",
+            "weights": weights or "int4",
+            "activation": activation or "silu",
+        }
         for tokens in (1, 8, 64, 512):
             seconds = [layer.seconds(tokens) for _ in range(max(_ROUNDS, 64 // tokens))]
             facts[f"ms_at_{tokens}_tokens"] = round(1000 * statistics.median(seconds), 2)
@@ -80,6 +92,14 @@ def bench(
             found = profiled(file)
         facts |= {name: value for name, value in found.items() if profile and (as_json or "ms_by_kernel" not in name)}
     print_facts(facts, as_json)
+
+
+def _activation(given: str, runtime: "ktiree.Runtime") -> "str | ktiree.Operator":
+    if given in NAMES or (given.isidentifier() and not Path(given).exists()):
+        return given
+    if Path(given).is_dir():
+        return ktiree.Operator.load(given, runtime=runtime)
+    return ktiree.Operator.compile(Path(given), runtime=runtime)
 
 
 def _report(path: Path, threads: int | None, target: str | None, as_json: bool) -> None:

@@ -21,25 +21,45 @@ Cpu = Annotated[str | None, typer.Option(help="An LLVM CPU name to tune for, suc
 
 def compile(
     output: Output,
+    source: Annotated[
+        Path | None, typer.Argument(help="An operator in StableHLO or linalg, or a folder of kept sources.")
+    ] = None,
     targets: Targets = None,
     cpu: Cpu = None,
+    formats: Annotated[
+        list[str] | None, typer.Option("--format", help="One that the operator's weights may have.", show_default="all")
+    ] = None,
     keep_sources: Annotated[
         bool, typer.Option("--keep-sources", help="Also write each module's MLIR and assembly.")
     ] = False,
 ) -> None:
-    """Compile the operator modules, to be loaded with KTIREE_MODULES."""
-    from ktiree.compiler.module_folder import compile_into
+    """Compile your own operator, for Operator.load. Or compile ktiree's, to be loaded with KTIREE_MODULES."""
+    from ktiree.compiler.module_folder import compile_into, kept_targets
+    from ktiree.compiler.operator_folder import write_operator
     from ktiree.compiler.toolchain import has_clang
     from ktiree.compiler.tuning import targets_to_compile
+    from ktiree.compiler.user_operator import checked_formats, read_source
 
-    chosen = targets_to_compile(targets or [], cpu)
+    is_operator = source is not None and not source.is_dir()
+    if formats and not is_operator:
+        raise ArgumentError("--format is for an operator of your own; name its file")
+    if source and not is_operator:
+        chosen = kept_targets(source, targets or [], cpu)
+    else:
+        chosen = targets_to_compile(targets or [], cpu)
     if cpu and not has_clang():
         note("note: to tune the microkernels' C too, first run: pip install ziglang")
     with progress_bar("Compiling", shown=True, in_bytes=False):
-        compile_into(output, chosen, keep_sources=keep_sources)
-    show(
-        f"Compiled {', '.join(target.label for target in chosen)}. To load them, set KTIREE_MODULES={output.absolute()}"
+        if is_operator:
+            write_operator(
+                output, read_source(source), checked_formats(formats or None), chosen, keep_sources=keep_sources
+            )
+        else:
+            compile_into(output, chosen, keep_sources=keep_sources, edited=source)
+    loading = (
+        f"call ktiree.Operator.load({str(output)!r})" if is_operator else f"set KTIREE_MODULES={output.absolute()}"
     )
+    show(f"Compiled {', '.join(target.label for target in chosen)}. To load them, {loading}")
 
 
 def bundle(

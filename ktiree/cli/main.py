@@ -1,5 +1,6 @@
 """The entry point, which turns a user's mistake into one message."""
 
+import os
 import sys
 import warnings
 from typing import Annotated
@@ -73,7 +74,7 @@ def _explained(error: Exception) -> str:
 
 
 def _with_targets_apart(words: list[str]) -> list[str]:
-    """Lets `--target a b` mean `--target a --target b`. Any word counts, unless it may be the model."""
+    """Lets `--target a b` mean `--target a --target b`. Any word counts, unless it may be the model or source."""
     if words[:1] not in (["compile"], ["bundle"]):
         return words
     names = {name for target in TARGETS for name in (target.name, target.label)}
@@ -81,5 +82,8 @@ def _with_targets_apart(words: list[str]) -> list[str]:
     result: list[str] = []
     for word in words:
         follows_target = result[-2:-1] == ["--target"] and not word.startswith("-")
-        result += ["--target", word] if follows_target and (model_is_past or word in names) else [word]
+        is_source = words[0] == "compile" and os.path.exists(word)  # noqa: PTH110 (Path.exists may raise)
+        result += (
+            ["--target", word] if follows_target and (word in names or (model_is_past and not is_source)) else [word]
+        )
     return result

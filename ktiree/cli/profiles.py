@@ -66,7 +66,7 @@ def layer_profiles(layer: ExpertLayer, trace: Path | None) -> Facts:
     for tokens, repeats, file in [(1, 50, trace), (PREFILL_TOKENS, 3, None)]:
         x, *routes = layer.shape.inputs(tokens)
         arguments = *map(Buffer, (x, *routes)), *whole.operands, Buffer(x)
-        phases = profile_call(execution, execution.module("matmul"), "moe_bf16", arguments, repeats, trace=file)
+        phases = profile_call(execution, gated.module, "moe_bf16", arguments, repeats, trace=file)
         costs = defaultdict[str, Cost](Cost)
         for kernel, weight in zip(("gate_up", "gate_up", "project"), whole.weights, strict=True):
             costs[kernel].add_matmul(packing_of(weight), tokens, layer.shape.routes / layer.shape.experts)

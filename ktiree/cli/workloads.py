@@ -53,13 +53,14 @@ class ExpertLayer:
         format: str,
         runtime: "ktiree.Runtime",
         make_weight: Callable[..., "ktiree.Weight"] = quantized_weight,
+        activation: "str | ktiree.Operator" = "silu",
     ) -> None:
         self.shape = shape
         self.layers: list[ktiree.MoE] = []
         held = 0
         while held < UNCACHED_BYTES:
             packed = [make_weight(format, runtime, shape.experts, *size) for size in shape.projections]
-            self.layers.append(ktiree.MoE(*packed, runtime=runtime))
+            self.layers.append(ktiree.MoE(*packed, activation=activation, runtime=runtime))
             held += (size := sum(weight.nbytes for weight in packed))
         self.expert_bytes = size / shape.experts
 

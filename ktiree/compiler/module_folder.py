@@ -5,25 +5,33 @@ import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from ktiree.compiler import templates, toolchain
 from ktiree.compiler.operators import MOST_COMPILERS, OPERATOR_MODULES
+from ktiree.compiler.tuning import targets_to_compile
+from ktiree.compiler.user_operator import read_source
 from ktiree.errors import ArgumentError, Error
 from ktiree.files import content_hash, expanded, file_checksum, written_atomically
-from ktiree.targets import Target, choose_target, named_target, runnable_targets
+from ktiree.targets import TARGETS, Target, choose_target, named_target, runnable_targets
 from ktiree.threads import thread_pool
 from ktiree.version import __version__
 
 _LISTING = "modules.json"
 
 
-def compile_into(folder: Path, targets: Sequence[Target], *, keep_sources: bool) -> None:
-    """Each target has a folder of its own, so others that are there stay usable."""
+def compile_into(folder: Path, targets: Sequence[Target], *, keep_sources: bool, edited: Path | None = None) -> None:
+    """Each target has a folder of its own, so others that are there stay usable. `edited` has kept sources."""
+    is_in_place = edited is not None and edited.resolve() == folder.resolve()
+    if keep_sources and not is_in_place:
+        _require_no_edits(folder, targets)
 
     def compile_one(target: Target, name: str) -> str:
-        mlir, output = templates.render(name, target), folder / target.label / f"{name}.vmfb"
-        toolchain.compile_module(mlir, target, output, assembly=output.with_suffix(".s") if keep_sources else None)
-        if keep_sources:
+        output, kept = folder / target.label / f"{name}.vmfb", edited and edited / target.label / f"{name}.mlir"
+        mlir = read_source(kept).text if kept else templates.render(name, target)
+        assembly = output.with_suffix(".s") if keep_sources or is_in_place else None
+        toolchain.compile_module(mlir, target, output, assembly=assembly, name=str(kept or name))
+        if keep_sources and not is_in_place:
             output.with_suffix(".mlir").write_text(mlir)
         return file_checksum(output)
 
@@ -40,12 +48,35 @@ def compile_into(folder: Path, targets: Sequence[Target], *, keep_sources: bool)
                     "built_by": _versions(),
                     "sources": _sources(target),
                     "cpu": target.tuning,
+                    "kept": _listing(folder, target).get("kept", {}),
                 }
                 checksums = {name: job.result() for name, job in modules.items()}
+                if keep_sources and not is_in_place:
+                    listing["kept"] = {name: content_hash(templates.render(name, target)) for name in OPERATOR_MODULES}
                 with written_atomically(folder / target.label / _LISTING) as partial:
                     partial.write_text(json.dumps(listing | {"modules": checksums}, indent=1))
     except OSError as error:
         raise Error(f"cannot write the modules in {folder}: {error.strerror}") from None
+
+
+def kept_targets(folder: Path, names: Sequence[str], cpu: str | None) -> list[Target]:
+    """Those to compile from a folder's kept sources: by default all that it has, each for the CPU that it had."""
+    held = {target.label: target for target in TARGETS if _kept_checksums(folder, target)}
+    if not held:
+        raise ArgumentError(f"{folder} has no kept sources; write some with: ktiree compile --keep-sources -o {folder}")
+    chosen = []
+    for target in targets_to_compile(names or list(held), cpu):
+        if target.label not in held:
+            raise ArgumentError(f"{folder} has no sources for {target.label}, only for {', '.join(held)}")
+        listing = _listing(folder, target)
+        # They would call the microkernels, and be called, in another way.
+        if listing.get("sources") != _sources(target):
+            raise ArgumentError(
+                f"the sources in {folder / target.label} are not those of {_versions()}; "
+                "keep new ones in another folder, and make your changes there"
+            )
+        chosen.append(dataclasses.replace(target, tuning=target.tuning or listing.get("cpu")))
+    return chosen
 
 
 def choose_modules(name: str | None) -> tuple[Target, str, dict[str, Path]]:
@@ -76,6 +107,28 @@ def choose_modules(name: str | None) -> tuple[Target, str, dict[str, Path]]:
     except (OSError, ValueError, LookupError, TypeError):
         raise Error(f"{path} is damaged; {remedy}") from None
     return target, reason if is_named else "the best in KTIREE_MODULES", modules
+
+
+def _listing(folder: Path, target: Target) -> dict[str, Any]:
+    try:
+        return dict(json.loads((folder / target.label / _LISTING).read_text()))
+    except (OSError, ValueError, TypeError):
+        return {}
+
+
+def _kept_checksums(folder: Path, target: Target) -> dict[str, str]:
+    paths = {name: folder / target.label / f"{name}.mlir" for name in OPERATOR_MODULES}
+    return {name: content_hash(path.read_bytes()) for name, path in paths.items() if path.is_file()}
+
+
+def _require_no_edits(folder: Path, targets: Sequence[Target]) -> None:
+    """Folders from before sources could be compiled again list no checksums of them."""
+    for target in targets:
+        if (kept := _listing(folder, target).get("kept")) and kept != _kept_checksums(folder, target):
+            raise ArgumentError(
+                f"the sources in {folder / target.label} were edited, and would be lost; "
+                f"to compile them, run: ktiree compile {folder} -o {folder}"
+            )
 
 
 def _versions() -> str:

@@ -7,6 +7,7 @@ from typing import Any
 
 import jinja2
 
+from ktiree.activations import BUILT_IN, FUNCTIONS
 from ktiree.files import KERNEL_SOURCES, content_hash
 from ktiree.layouts import LAYOUTS, ROTATION_SIGNS, Layout
 from ktiree.targets import Target
@@ -16,17 +17,31 @@ SUPERBLOCK_WORDS, INT8_WORDS, BF16_WORDS, F32_WORDS = 10, 12, 16, 32
 INT8_AND_BF16_WORDS = INT8_WORDS + BF16_WORDS  # For AMX's vectors and its tiles. It is padded to two cache lines.
 
 
-def render(module: str, target: Target, layouts: Collection[Layout] = LAYOUTS.values(), **values: Any) -> str:
-    """The MLIR of `kernels_mlir/modules/<module>.mlir` for `target`, with matmuls for `layouts`."""
+def render(
+    module: str,
+    target: Target,
+    layouts: Collection[Layout] = LAYOUTS.values(),
+    *,
+    activations: Collection[str] = BUILT_IN,
+    custom_activation: str | None = None,
+    has_biases: bool = True,
+    **values: Any,
+) -> str:
+    """The MLIR of `kernels_mlir/modules/<module>.mlir` for `target`, with matmuls for `layouts`.
+
+    Experts can have the functions `activations`, or else only the `func.func @custom` that is given as text.
+    """
     in_order = tuple(layout for layout in LAYOUTS.values() if layout in layouts)
-    text = _environment(target, in_order).get_template(f"modules/{module}.mlir").render(values)
+    functions = ("custom",) if custom_activation else tuple(name for name in BUILT_IN if name in activations)
+    environment = _environment(target, in_order, functions, custom_activation, has_biases)
+    text = environment.get_template(f"modules/{module}.mlir").render(values)
     return "".join(f"{line}\n" for line in text.splitlines() if line.strip())
 
 
 def sources_hash() -> str:
     """Changes with everything that `render` reads, and is much quicker."""
     sources = [*sorted(KERNEL_SOURCES.rglob("*.mlir")), KERNEL_SOURCES / "layouts.toml", Path(__file__)]
-    return content_hash(*(path.read_bytes() for path in sources))
+    return content_hash(*(path.read_bytes() for path in sources), repr(FUNCTIONS))
 
 
 def encoded_words(layout: Layout, target: Target) -> int:
@@ -57,8 +72,14 @@ def loops(equation: str) -> str:
     return f"{{indexing_maps = [{maps}], iterator_types = [{kinds}]}}"
 
 
-@functools.cache
-def _environment(target: Target, layouts: tuple[Layout, ...]) -> jinja2.Environment:
+@functools.lru_cache(64)
+def _environment(
+    target: Target,
+    layouts: tuple[Layout, ...],
+    activations: tuple[str, ...],
+    custom_activation: str | None,
+    has_biases: bool,
+) -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(KERNEL_SOURCES),
         undefined=jinja2.StrictUndefined,
@@ -70,4 +91,6 @@ def _environment(target: Target, layouts: tuple[Layout, ...]) -> jinja2.Environm
     environment.globals.update(rotation_signs=ROTATION_SIGNS, has_rotated=any(each.is_rotated for each in layouts))
     environment.globals.update(encoded_words=encoded_words, group_words=group_words(target), bf16_words=BF16_WORDS)
     environment.globals.update(superblock_words=SUPERBLOCK_WORDS, f32_words=F32_WORDS)
+    environment.globals.update(activations=activations, activation_functions=FUNCTIONS, has_biases=has_biases)
+    environment.globals.update(custom_activation=custom_activation)
     return environment

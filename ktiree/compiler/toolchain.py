@@ -10,7 +10,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from ktiree.compiler import rendezvous
+from ktiree.compiler import elementwise, rendezvous
+from ktiree.compiler.frontend.client import frontend_hash
 from ktiree.errors import Error
 from ktiree.files import BUILT_KERNELS, IS_CHECKOUT, KERNEL_SOURCES, cache_folder, content_hash, written_atomically
 from ktiree.layouts import LAYOUTS, Layout
@@ -41,16 +42,21 @@ _NEVER_INLINED = "inlining_policy = #util.inline.never"
 
 def module_hash(mlir: str, target: Target) -> str:
     """Changes with everything that goes into the module of this MLIR text. It needs no compiler."""
-    return content_hash(mlir, _settings_hash(target), bitcode_path(target).name if _calls_microkernels(mlir) else "")
+    bitcode = bitcode_path(target).name if _calls_microkernels(mlir) else ""
+    return content_hash(mlir, _settings_hash(target), bitcode, _rewriting_hash() if elementwise.is_used(mlir) else "")
 
 
 def toolchain_hash(target: Target) -> str:
     """Changes with everything but the MLIR that can go into a module: microkernels, flags and IREE's version."""
     bitcode = bitcode_path(target).name if target.tuned else ""
-    return content_hash(_settings_hash(target), bitcode, Path(rendezvous.__file__).read_bytes())
+    return content_hash(_settings_hash(target), bitcode, _rewriting_hash())
 
 
-def compile_module(mlir: str, target: Target, output: Path, *, assembly: Path | None = None) -> None:
+def compile_module(
+    mlir: str, target: Target, output: Path, *, assembly: Path | None = None, name: str = "MLIR"
+) -> None:
+    """`name` is what errors call the text."""
+    mlir = elementwise.inlined(mlir, name)
     cpu, features = target.llvm_cpu, [f"+{name}" for name in target.llvm_features]
     if target.tuning:
         # Without what else the CPU has, the module is safe wherever its target is.
@@ -71,7 +77,7 @@ def compile_module(mlir: str, target: Target, output: Path, *, assembly: Path | 
     with written_atomically(output) as partial, tempfile.TemporaryDirectory() as dump:
         if assembly:
             command.append(f"--iree-hal-dump-executable-intermediates-to={dump}")
-        _run("iree-compile", [*command, "-o", str(partial)], mlir)
+        _run("iree-compile", [*command, "-o", str(partial)], mlir, name)
         if assembly:
             assembly.write_text("".join(path.read_text() for path in sorted(Path(dump).glob("*.s"))))
 
@@ -134,6 +140,11 @@ def _dispatched_and_inlined(mlir: str, command: list[str]) -> str:
     flow = _run("iree-compile", [*command, "--compile-to=flow"], mlir.replace(SHARED_FUNCTION, _NEVER_INLINED))
     flow = flow.replace(f" attributes {{{_NEVER_INLINED}}}", "")
     return _run("iree-opt", [_iree_tool("iree-opt"), "--inline", "--verify-each=false"], flow)
+
+
+@functools.cache
+def _rewriting_hash() -> str:
+    return content_hash(frontend_hash(), *(Path(str(each.__file__)).read_bytes() for each in (elementwise, rendezvous)))
 
 
 def _settings_hash(target: Target) -> str:
@@ -217,8 +228,12 @@ def iree_version() -> str:
         return importlib.metadata.version("iree-base-compiler")
 
 
-def _run(name: str, command: list[str], text: str = "") -> str:
+def _run(tool: str, command: list[str], text: str = "", name: str = "<stdin>") -> str:
     result = subprocess.run(command, input=text, capture_output=True, text=True, check=False)
     if result.returncode:
-        raise Error(f"{name} failed with status {result.returncode}:\n{result.stderr[:4000]}")
+        # What came through the frontend is located in "-".
+        diagnostics = re.sub(
+            r"^(?:<stdin>|-):(\d+):\d+:", lambda at: f"{name}, line {at[1]}:", result.stderr, flags=re.M
+        )
+        raise Error(f"{tool} failed with status {result.returncode}:\n{diagnostics[:4000]}")
     return result.stdout

@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Protocol
 
+from ktiree.activations import Activation
 from ktiree.bundles.disk_cache import cached_bundle
 from ktiree.bundles.modules import best_bundled_target, bundled_module, compiled_module
 from ktiree.bundles.placement import placed_parameters
@@ -20,6 +21,7 @@ from ktiree.engine.runner import Experts, ModelRunner
 from ktiree.kvcache.sparse import within_budget
 from ktiree.layouts import check_format
 from ktiree.modeling.program import Build
+from ktiree.ops.expert import Expert
 from ktiree.ops.gated import GatedMLP
 from ktiree.progress import progress_bar
 from ktiree.runtime.execution import ExecutionContext
@@ -69,7 +71,7 @@ class Hosts(Protocol):
     """Other processes that hold some of the experts."""
 
     def own_experts(self, layer: int, count: int) -> list[int]: ...
-    def join(self, layer: int, own: list[Weight]) -> Experts: ...
+    def join(self, layer: int, own: list[Weight], activation: Activation) -> Experts: ...
 
 
 def load_model(
@@ -148,11 +150,16 @@ def _staged_experts(
     layers, weights_bytes = bundle.contents.model.routed_layers, sum(bundle.contents.entry_sizes.values())
     experts: list[Experts] = []
     with progress_bar("Placing", shown=progress) as report:
-        for layer in layers:
+        for layer, ffn in layers.items():
             own = bundle.experts(layer)
             if chosen:
                 own = [chosen_matrices(weight, chosen[layer]) for weight in own]
-            experts.append(hosts.join(layer, own) if hosts else GatedMLP(own, None, execution, sharded=True))
+            activation = ffn.expert.activation
+            experts.append(
+                hosts.join(layer, own, activation)
+                if hosts
+                else GatedMLP(own, Expert(activation), execution, sharded=True)
+            )
             bundle.release()
             report(weights_bytes * len(experts) / len(layers), weights_bytes)
     return experts

@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from ktiree import arguments
+from ktiree.activations import Activation
 from ktiree.bundles.experts import read_experts
 from ktiree.engine.cache_options import CacheOptions
 from ktiree.engine.loading import load_model
@@ -105,10 +106,10 @@ class ExpertGroup(Closing):
         """As `MoE.from_checkpoint`, with only this rank's experts."""
         with self._loading():
             joining = _Joining(self)
-            own, limit = read_experts(
+            own, activation = read_experts(
                 path, layer, weights, self._execution, lambda count: joining.own_experts(layer, count)
             )
-            return joining.join(layer, own, limit)
+            return joining.join(layer, own, activation)
 
     def close(self) -> None:
         """Serves the other ranks until they have all closed."""
@@ -252,8 +253,8 @@ class _Joining:
         self._placements[layer] = ExpertPlacement(count, group.ranks, group._redundant, group._expected.get(str(layer)))
         return self._placements[layer].held[group.rank]
 
-    def join(self, layer: int, own: list[Weight], limit: float | None = None) -> DistributedMoE:
+    def join(self, layer: int, own: list[Weight], activation: Activation) -> DistributedMoE:
         group = self._group
-        moe = MoE(*own, swiglu_limit=limit, runtime=group._runtime)
+        moe = MoE(*own, **activation.options, runtime=group._runtime)
         group._layers.append(joined := DistributedMoE(group, layer, self._placements[layer], moe))
         return joined

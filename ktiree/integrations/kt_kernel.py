@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from ktiree import arguments
+from ktiree.activations import named_activation
 from ktiree.errors import ArgumentError, Error
 from ktiree.integrations import kt_weights, streams
 from ktiree.ops import MoE
@@ -78,8 +79,7 @@ class KTMoEWrapper:
         arguments.choice("mode", mode, ["inference"])
         if unknown := sorted(training_options.keys() - _TRAINING_OPTIONS):
             raise ArgumentError(f"KTMoEWrapper has no argument {unknown[0]}")
-        if swiglu_alpha:
-            raise ArgumentError(f"swiglu_alpha = {swiglu_alpha} is not supported, only plain SwiGLU")
+        self.swiglu_alpha = arguments.real("swiglu_alpha", swiglu_alpha or 0, 0)
         if cpu_save:
             warnings.warn("cpu_save writes nothing here; `ktiree bundle` saves converted weights", stacklevel=2)
         self.layer_idx = arguments.integer("layer_idx", layer_idx, 0)
@@ -249,9 +249,10 @@ class KTMoEWrapper:
             expert_map = arrays.integers(
                 "physical_to_logical_map", torch.as_tensor(expert_map, device="cpu"), self.num_experts
             )
-        limit = self.swiglu_limit or None
-        return {
-            "swiglu_limit": limit,
+        activation: dict[str, Any] = {"swiglu_limit": self.swiglu_limit or None}
+        if self.swiglu_alpha:
+            activation = named_activation("swiglu_oai", self.swiglu_limit, self.swiglu_alpha).options
+        return activation | {
             "runtime": self.cpu_infer,
             "expert_map": expert_map,
             "gpu_experts_mask": self.gpu_experts_mask,

@@ -1,16 +1,20 @@
 """Importing this registers the experts implementation "ktiree" with transformers."""
 
+import contextlib
+import itertools
 from typing import Any
 
 import torch
 from transformers.integrations import moe as their_moe
 
+from ktiree.activations import NAMES
 from ktiree.errors import ArgumentError
 from ktiree.integrations.torch import Experts
 from ktiree.layouts import check_format
-from ktiree.ops import MoE
+from ktiree.ops import MLP, MoE
 from ktiree.runtime.runtime import Runtime
 from ktiree.weights.quantize import quantize
+from ktiree.weights.weight import Weight
 
 __all__ = ["pack_experts"]
 
@@ -47,31 +51,61 @@ def _forward(module: Any, hidden_states: torch.Tensor, top_k_index: torch.Tensor
 
 def _require_support(module: Any) -> None:
     lacking = {
-        "biases": module.has_bias,
-        "no gate": not module.has_gate,
         "a norm after each expert": getattr(module, "has_post_expert_norm", False),
-        "gate and up rows that alternate": not module.is_concatenated,
         "weights that are split across ranks": getattr(module, "_is_expert_parallel", False),
     }
     if found := [feature for feature, present in lacking.items() if present]:
         raise ArgumentError(f"{type(module).__name__} has {found[0]}, which ktiree's experts do not support")
-    # A model can define its activation in any way, so try it.
-    gates = torch.linspace(-200, 200, 1601)
-    given = module._apply_gate(torch.cat([gates, ups := gates.roll(500)])[None])[0]
-    if not torch.allclose(given, torch.nn.functional.silu(gates) * ups, rtol=1e-5, atol=1e-6):
-        raise ArgumentError(f"{type(module).__name__} has an activation other than plain SwiGLU")
-    for parameter in (module.gate_up_proj, module.down_proj):
+    for parameter in _parameters(module, "proj"):
         if parameter.dtype not in _OWN_FORMATS or parameter.device.type != "cpu":
             raise ArgumentError(f"ktiree's experts take floats on the CPU, not {parameter.dtype} on {parameter.device}")
+    _activation(module)
+
+
+def _parameters(module: Any, suffix: str) -> list[Any]:
+    return [getattr(module, f"{stem}_{suffix}") for stem in ("gate_up" if module.has_gate else "up", "down")]
+
+
+def _activation(module: Any) -> dict[str, Any]:
+    """The options of `MoE`. A model can define its activation in any way, so ours are compared with it."""
+    gates = torch.linspace(-200, 200, 1601)
+    ups = gates.roll(500)
+    both = torch.cat([gates, ups]) if module.is_concatenated else torch.stack([gates, ups], dim=1).flatten()
+    theirs = module._apply_gate(both[None])[0] if module.has_gate else module.act_fn(ups)
+    limit, alpha = (getattr(module, name, getattr(module, f"swiglu_{name}", None)) for name in ("limit", "alpha"))
+    pairs, first, second, last = torch.stack([gates, ups], dim=1), *map(_picking, ([[1, 0]], [[0, 1]], [[1], [0]]))
+    for name, settings in itertools.product(NAMES, [(None, None), (limit, None), (limit, alpha)]):
+        options: dict[str, Any] = {"activation": name, "swiglu_limit": settings[0], "swiglu_alpha": settings[1]}
+        with contextlib.suppress(ArgumentError):
+            ours = MLP(first if module.has_gate else None, second, last, **options)(pairs)[:, 0]
+            if torch.allclose(ours, theirs.float(), rtol=1e-5, atol=1e-4):
+                return options
+    raise ArgumentError(f"{type(module).__name__} has an activation other than {', '.join(NAMES)}")
+
+
+def _picking(matrix: list[list[int]]) -> Weight:
+    return quantize(torch.tensor(matrix, dtype=torch.float32, device="cpu"), "f32")
+
+
+def _by_projection(module: Any, first: Any, down: Any) -> list[Any]:
+    """Gate or None, up and down, whose outputs are on the second axis."""
+    if not module.has_gate:
+        return [None, first, down]
+    return [*(first.chunk(2, dim=1) if module.is_concatenated else (first[:, ::2], first[:, 1::2])), down]
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _pack(module: Any, weights: str | None, runtime: Runtime | None) -> None:
-    parameters = module.gate_up_proj, module.down_proj
-    gate_up, down = (each.mT if module.is_transposed else each for each in parameters)
-    stacks = *gate_up.chunk(2, dim=1), down
-    packed = [quantize(stack, weights or _OWN_FORMATS[stack.dtype], runtime=runtime) for stack in stacks]
-    module.ktiree = Experts(MoE(*packed, runtime=runtime))
+    parameters, options = _parameters(module, "proj"), _activation(module)
+    stacks = _by_projection(module, *(each.mT if module.is_transposed else each for each in parameters))
+    gate, up, down = (
+        None if stack is None else quantize(stack, weights or _OWN_FORMATS[stack.dtype], runtime=runtime)
+        for stack in stacks
+    )
+    if module.has_bias:
+        biases = _by_projection(module, *_parameters(module, "proj_bias"))
+        options |= dict(zip(("gate_bias", "up_bias", "down_bias"), biases, strict=True))
+    module.ktiree = Experts(MoE(gate, up, down, **options, runtime=runtime))
     for parameter in parameters:
         parameter.data = parameter.new_empty(0)
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ktiree import arguments
+from ktiree.activations import name_in_config, named_activation
 from ktiree.errors import ArgumentError
 from ktiree.modeling.rope import read_rope, yarn_positions
 from ktiree.modeling.spec import (
@@ -59,6 +60,9 @@ class ModelConfig:
     value_dim: int = 0
 
     intermediate: int  # Of a dense layer.
+    activation: str = "silu"
+    ungated: bool = False
+    mlp_biases: bool = False  # Of dense layers.
     dense_layers: tuple[int, ...] = ()
     experts: int = 0
     expert_intermediate: int = 0
@@ -74,7 +78,7 @@ class ModelConfig:
     def spec(self) -> ModelSpec:
         """The model, layer by layer."""
         norm, mixer = RmsNorm(epsilon=self.epsilon), self._attention()
-        dense, routed = Mlp(intermediate=self.intermediate), self._experts()
+        dense, routed = self._mlp(self.intermediate, biases=self.mlp_biases), self._experts()
         layers = tuple(
             LayerSpec(
                 mixer_norm=norm,
@@ -122,12 +126,16 @@ class ModelConfig:
             row_norm=norm if self.row_norms else None,
         )
 
+    def _mlp(self, intermediate: int, *, biases: bool = False) -> Mlp:
+        activation = named_activation(self.activation, gated=not self.ungated)
+        return Mlp(intermediate=intermediate, activation=activation, biases=biases)
+
     def _experts(self) -> MixtureOfExperts:
         return MixtureOfExperts(
             experts=self.experts,
-            expert=Mlp(intermediate=self.expert_intermediate),
+            expert=self._mlp(self.expert_intermediate),
             router=self._router(),
-            shared_expert=Mlp(intermediate=self.shared_intermediate) if self.shared_intermediate else None,
+            shared_expert=self._mlp(self.shared_intermediate) if self.shared_intermediate else None,
             gates_shared_expert=self.gates_shared,
         )
 
@@ -195,6 +203,8 @@ def _checked(kind: Any, values: dict[str, Any], keys: dict[str, str]) -> dict[st
         if value is None:
             if field.default is dataclasses.MISSING:
                 raise ArgumentError(f"{key} is missing")
+        elif field.name == "activation":
+            checked[field.name] = name_in_config(key, value)
         elif field.type is int:
             whole = int(value) if isinstance(value, float) and value.is_integer() else value
             if size := arguments.integer(key, whole, int(field.default != 0), _LIMITS.get(field.name, _OTHER_SIZES)):

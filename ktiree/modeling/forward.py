@@ -65,8 +65,8 @@ def feed_forward(b: ModelBuilder, spec: LayerSpec, x: Value, normed: Value, step
     """The layer's MLP, or its shared expert and its routed experts, as an update to the residual `x`."""
     ffn, multiplier = spec.ffn, spec.residual_multiplier
     if isinstance(ffn, Mlp):
-        return x, Update(multiplier, dense=b.mlp(normed))
-    shared = b.mlp(normed, "shared_") if ffn.shared_expert else None
+        return x, Update(multiplier, dense=b.mlp(normed, ffn))
+    shared = b.mlp(normed, ffn.shared_expert, "shared_") if ffn.shared_expert else None
     if shared and ffn.gates_shared_expert:
         shared = b.apply("gate_rows", shared, normed, b.vector("shared_router"))
-    return step.experts(x, Update(multiplier, dense=shared), normed, b.route(normed, ffn.router))
+    return step.experts(x, Update(multiplier, dense=shared), normed, ffn.expert, b.route(normed, ffn.router))

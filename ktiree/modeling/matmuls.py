@@ -10,6 +10,7 @@ from ktiree.layouts import PADDING
 from ktiree.modeling.builder import Builder, Operand
 from ktiree.modeling.contents import Contents
 from ktiree.modeling.mlir import Encoded, Value, tensor
+from ktiree.modeling.spec import Mlp
 from ktiree.targets import Target
 from ktiree.weights.packing import Packing
 
@@ -19,10 +20,14 @@ class MatmulBuilder(Builder):
 
     def __init__(self, contents: Contents, target: Target, *, sparse: bool) -> None:
         self.target, self._contents, self._prefix = target, contents, ""
+        networks = [each for layer in contents.model.layers for each in layer.networks]
+        self._has_biases = any(each.biases for each in networks)
         kernels = templates.render(
             "model_kernels",
             target,
             {packing.layout for packing in contents.packings.values()},
+            activations={each.activation.function for each in networks},
+            has_biases=self._has_biases,
             embedding_layout=contents.packings["embedding"].layout,
             sparse=sparse,
         )
@@ -56,14 +61,15 @@ class MatmulBuilder(Builder):
             product = self.apply("add_bias", product, self.vector(f"{role}_bias"))
         return self.with_shape(product, None, parts * outputs)
 
-    def mlp(self, x: Value, prefix: str = "") -> Value:
-        """The SwiGLU network of the roles gate, up and down after `prefix`."""
-        hidden, ffn = self._contents.model.hidden, self._ffn(prefix)
-        if encoded := self._encoded_for_ffn(x, prefix):
+    def mlp(self, x: Value, spec: Mlp, prefix: str = "") -> Value:
+        """The network of the roles gate, up and down after `prefix`."""
+        hidden, ffn, inputs = self._contents.model.hidden, self._ffn(spec, prefix), input_roles(spec, prefix)
+        if encoded := self._encoded_for_all(x, inputs):
             y = self.apply("encoded_mlp", encoded, 0, hidden, **ffn)
         else:
-            rows = self._reordered(x, self._single_expert(x), [f"{prefix}gate", f"{prefix}up"])
-            y = self.apply("mlp", rows, **ffn)
+            y = self.apply("mlp", self._reordered(x, self._single_expert(x), inputs), **ffn)
+        if spec.biases:
+            y = self.apply("add_bias", y, self.vector(f"{prefix}down_bias"))
         return self.with_shape(y, None, hidden)
 
     def words_for(self, reader: str | None) -> int | None:
@@ -98,14 +104,26 @@ class MatmulBuilder(Builder):
         product = self.apply("split_outer_axis", product, count, self.size(x, 0))
         return self.apply("join_heads", self.apply("swap_outer_axes", product))
 
-    def _ffn(self, prefix: str) -> dict[str, Operand]:
-        operands: dict[str, Operand] = {"limit": math.inf, "reordered": int(self._packing(f"{prefix}gate").reordered)}
-        for role in ("gate", "up", "down"):
-            operands |= self._weight(role, prefix + role)
+    def _ffn(self, spec: Mlp, prefix: str = "") -> dict[str, Operand]:
+        """The operands by which kernels take a network, or a layer's experts."""
+        roles = dict(zip(("gate", "up", "down"), [*input_roles(spec, prefix), f"{prefix}down"], strict=True))
+        operands: dict[str, Operand] = {**spec.activation.operands, "intermediate": spec.intermediate}
+        operands["reordered"] = int(self._packing(roles["up"]).reordered)
+        for name, role in roles.items():
+            operands |= self._weight(name, role)
+            if self._has_biases:
+                operands |= {f"{name}_bias": self._bias_rows(role if spec.biases else None), "is_biased": spec.biases}
         return operands
 
-    def _encoded_for_ffn(self, x: Value, prefix: str) -> Value | None:
-        if x.encoded and all(self._takes(self._packing(prefix + role), x.encoded.words) for role in ("gate", "up")):
+    def _bias_rows(self, role: str | None) -> Value:
+        """A row for each matrix of a role, or a single zero."""
+        if role is None:
+            return self.constant([0.0], tensor("f32", 1, 1))
+        *stack, outputs, _ = self._packing(role).shape
+        return self.parameter(f"{self._prefix}{role}_bias", tensor("f32", math.prod(stack), outputs))
+
+    def _encoded_for_all(self, x: Value, roles: Sequence[str]) -> Value | None:
+        if x.encoded and all(self._takes(self._packing(role), x.encoded.words) for role in roles):
             return x.encoded.rows
         return None
 
@@ -141,6 +159,11 @@ class MatmulBuilder(Builder):
 
     def _packing(self, role: str) -> Packing:
         return self._contents.packings[self._prefix + role]
+
+
+def input_roles(spec: Mlp, prefix: str = "") -> list[str]:
+    """The weights that kernels take as gate and as up."""
+    return [prefix + ("gate" if spec.activation.gated else "up"), f"{prefix}up"]
 
 
 def only_encoded(rows: Value, words: int) -> Value:

@@ -8,9 +8,9 @@ from typing import NamedTuple
 from ktiree.layouts import PADDING
 from ktiree.modeling.builder import Operand
 from ktiree.modeling.config import MOST_EXPERTS
-from ktiree.modeling.matmuls import MatmulBuilder, only_encoded
+from ktiree.modeling.matmuls import MatmulBuilder, input_roles, only_encoded
 from ktiree.modeling.mlir import Encoded, Value
-from ktiree.modeling.spec import RmsNorm, SigmoidRouter, SoftmaxRouter
+from ktiree.modeling.spec import Mlp, RmsNorm, SigmoidRouter, SoftmaxRouter
 from ktiree.weights.packing import padded
 
 _WIDEST_FUSED_HEAD = 2048  # The buffer of `tiled/head_macros.mlir`.
@@ -118,16 +118,16 @@ class ModelBuilder(MatmulBuilder):
             ids, weights, *runs = self.call("sigmoid_routes", *operands, *steering)
         return Routes(ids, self.with_shape(weights, None, router.top_k), runs)
 
-    def expert_outputs(self, x: Value, routes: Routes, *, is_one_token: bool) -> Value:
+    def expert_outputs(self, x: Value, spec: Mlp, routes: Routes, *, is_one_token: bool) -> Value:
         """Each slot's result, which is not yet weighted."""
-        hidden, ffn = self._contents.model.hidden, self._ffn("")
-        if encoded := self._encoded_for_ffn(x, ""):
+        hidden, ffn, inputs = self._contents.model.hidden, self._ffn(spec), input_roles(spec)
+        if encoded := self._encoded_for_all(x, inputs):
             runs = routes.single_runs
             if not is_one_token:
-                runs = self.call("sort_routes", *runs, routes.ids, self._packing("gate").shape[0])
+                runs = self.call("sort_routes", *runs, routes.ids, self._packing("up").shape[0])
             slots = self.apply("encoded_expert_outputs", encoded, 0, hidden, routes.ids, *runs, is_one_token, **ffn)
         else:
-            slots = self.apply("expert_outputs", self._reordered(x, routes.ids, ["gate", "up"]), routes.ids, **ffn)
+            slots = self.apply("expert_outputs", self._reordered(x, routes.ids, inputs), routes.ids, **ffn)
         return self.with_shape(slots, None, hidden)
 
     def heads(

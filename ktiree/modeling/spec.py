@@ -8,6 +8,10 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from ktiree.activations import Activation
+
+_SWIGLU = Activation()
+
 
 class CacheShape(NamedTuple):
     """What attention keeps of each token. Layers with the same shape form a cache group."""
@@ -74,9 +78,11 @@ class LatentAttention:
 
 @dataclass(frozen=True, kw_only=True)
 class Mlp:
-    """A SwiGLU feed-forward network."""
+    """A feed-forward network, or one expert."""
 
     intermediate: int
+    activation: Activation = _SWIGLU
+    biases: bool = False  # On each projection.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,6 +118,12 @@ class LayerSpec:
     ffn_norm: RmsNorm
     ffn: Mlp | MixtureOfExperts
     residual_multiplier: float = 1.0
+
+    @property
+    def networks(self) -> list[Mlp]:
+        if isinstance(self.ffn, Mlp):
+            return [self.ffn]
+        return [self.ffn.expert, *filter(None, [self.ffn.shared_expert])]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -158,7 +170,7 @@ _KINDS = {
     for kind in (
         *(ModelSpec, LayerSpec, RmsNorm),
         *(GroupedAttention, LatentAttention, Rope),
-        *(Mlp, MixtureOfExperts, SoftmaxRouter, SigmoidRouter),
+        *(Mlp, Activation, MixtureOfExperts, SoftmaxRouter, SigmoidRouter),
     )
 }
 

@@ -9,7 +9,7 @@ from ktiree.modeling.builder import Operand
 from ktiree.modeling.matmuls import only_encoded
 from ktiree.modeling.mlir import INDEX, Type, Value, tensor
 from ktiree.modeling.operators import Heads, ModelBuilder, Routes, Update
-from ktiree.modeling.spec import CacheShape, ModelSpec, Rope
+from ktiree.modeling.spec import CacheShape, Mlp, ModelSpec, Rope
 
 
 def group_argument(name: str, group: int) -> str:
@@ -140,9 +140,9 @@ class Step:
             b.write(importance, b.apply("receive", b.read(importance), queries, lse, most=b.read("raters"), **paging))
         return rows
 
-    def experts(self, residual: Value, update: Update, x: Value, routes: Routes) -> tuple[Value, Update]:
+    def experts(self, residual: Value, update: Update, x: Value, spec: Mlp, routes: Routes) -> tuple[Value, Update]:
         """The residual as it is from here on, and its update with the routed experts' results for `x`."""
-        slots = self._b.expert_outputs(x, routes, is_one_token=self._is_one_token)
+        slots = self._b.expert_outputs(x, spec, routes, is_one_token=self._is_one_token)
         return residual, update._replace(routed=(slots, routes))
 
     def after_mixer(self, layer: int, *rows: Value) -> list[Value]:
@@ -206,7 +206,7 @@ class StagedStep(Step):
     def end(self) -> None:
         self._b.end(takes_scratch=True, takes_fences=True)
 
-    def experts(self, residual: Value, update: Update, x: Value, routes: Routes) -> tuple[Value, Update]:
+    def experts(self, residual: Value, update: Update, x: Value, spec: Mlp, routes: Routes) -> tuple[Value, Update]:
         b = self._b
         b.write("next_residual", b.add(residual, update))
         b.write("expert_input", x)

@@ -6,6 +6,7 @@ import numpy as np
 
 from ktiree import arguments
 from ktiree.errors import ArgumentError
+from ktiree.ops.batches import with_batches
 from ktiree.runtime import arrays
 from ktiree.runtime.buffers import Array, Buffer, aligned, empty
 from ktiree.runtime.device import Argument
@@ -15,6 +16,7 @@ from ktiree.runtime.runtime import Runtime, execution_of
 _ROUNDINGS = ("half_even", "half_away")
 
 
+@with_batches("x")
 def shift_and_smooth(x: Any, shift: Any = 0, smooth: Any = 1, *, runtime: Runtime | None = None) -> Any:
     """`(x + shift) * smooth`, for x [T, H]. Each of the two is a number or [H]."""
     rows = arrays.activations("x", x, "T", "H")
@@ -22,6 +24,7 @@ def shift_and_smooth(x: Any, shift: Any = 0, smooth: Any = 1, *, runtime: Runtim
     return arrays.like(aligned(shifted(execution_of(runtime), rows, shifts, factors), rows.dtype), x)
 
 
+@with_batches("x")
 def hadamard(x: Any, block: int, *, runtime: Runtime | None = None) -> Any:
     """The unnormalized Walsh-Hadamard transform of each `block` channels of x [T, H]."""
     rows = arrays.activations("x", x, "T", "H")
@@ -30,6 +33,7 @@ def hadamard(x: Any, block: int, *, runtime: Runtime | None = None) -> Any:
     return arrays.like(aligned(result.reshape(rows.shape), rows.dtype), x)
 
 
+@with_batches("x", "scales")
 def quantize_rows(
     x: Any, scales: Any = None, *, bits: int = 8, rounding: str = "half_even", runtime: Runtime | None = None
 ) -> tuple[Any, Any]:

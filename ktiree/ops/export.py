@@ -19,6 +19,8 @@ _CODE_TYPES = {"int4": np.dtype(np.uint8), "fp8": np.dtype(ml_dtypes.float8_e4m3
 def export_experts(gated: GatedMLP, experts: Sequence[int], ranks: int) -> list[dict[str, Array]]:
     gate, _, down = gated.packings
     intermediate = gate.shape[1]
+    if gated.expert.biases or not gated.expert.activation.gated:
+        raise ArgumentError("only experts with a gate and without biases can be exported")
     if len({packing.layout for packing in gated.packings}) > 1 or gate.layout.name not in _CODE_TYPES or gate.reordered:
         formats = ", ".join(packing.layout.name for packing in gated.packings) + " in act-order" * gate.reordered
         raise ArgumentError(f"only experts all in one of {', '.join(_CODE_TYPES)} can be exported, not {formats}")

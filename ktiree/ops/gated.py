@@ -1,12 +1,12 @@
 """The weights of a gated MLP or of a layer's experts, cut along the intermediate dimension for each shard."""
 
-import math
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from ktiree.ops.expert import Expert
 from ktiree.runtime.buffers import FLOAT_NAMES, Buffer, empty
 from ktiree.runtime.chain import Call, Chain
 from ktiree.runtime.device import Argument, Device
@@ -47,9 +47,11 @@ class GatedMLP:
     """With several shards it holds copies of the slices, and nothing of the weights that it was given."""
 
     def __init__(
-        self, weights: Sequence[Weight], limit: float | None, execution: ExecutionContext, *, sharded: bool
+        self, weights: Sequence[Weight], expert: Expert, execution: ExecutionContext, *, sharded: bool
     ) -> None:
+        """Experts without a gate have up in its place."""
         gate, up, down = weights
+        self.expert, self.module = expert, expert.module({weight.format for weight in weights}, execution)
         self.execution, self.packings = execution, [packing_of(weight) for weight in weights]
         self.slices: list[Slice] = []
         devices = execution.shards if sharded else [execution.workers]
@@ -59,14 +61,14 @@ class GatedMLP:
             if not cut:
                 continue
             if len(devices) > 1:
-                own = [
-                    _copied(device, view)
-                    for view in (some_outputs(gate, cut), some_outputs(up, cut), some_inputs(down, cut))
-                ]
+                own_up = _copied(device, some_outputs(up, cut))
+                own_gate = own_up if gate is up else _copied(device, some_outputs(gate, cut))
+                own = [own_gate, own_up, _copied(device, some_inputs(down, cut))]
             bound = (
                 *(each for weight in own for each in operands(weight)),
-                limit or math.inf,
+                *expert.activation_operands(len(cut)),
                 int(packing_of(gate).reordered),
+                *expert.bias_operands(cut),
             )
             self.slices.append(Slice(device, cut, own, bound))
         self.orders = [order for order in map(column_order, self.slices[0].weights[:2]) if order]
@@ -80,9 +82,9 @@ class GatedMLP:
         if self.orders:
             chain.wait()
             x = reordered(self.execution, x, ids, self.orders)
-        module, name = self.execution.module("matmul"), f"part_{FLOAT_NAMES[x.array.dtype]}"
+        name = f"part_{FLOAT_NAMES[x.array.dtype]}"
         chain.then(
-            Call(own.device, module, name, (x, ids, weights, *own.operands, part))
+            Call(own.device, self.module, name, (x, ids, weights, *own.operands, part))
             for own, part in zip(self.slices, parts.each, strict=True)
         )
 

@@ -8,14 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from ktiree import arguments
 from ktiree.errors import ArgumentError
+from ktiree.ops.batches import with_batches
 from ktiree.ops.elementwise import shifted
+from ktiree.ops.expert import checked_expert
 from ktiree.ops.gated import GatedMLP, reordered
+from ktiree.ops.operator import Operator
 from ktiree.runtime import arrays
 from ktiree.runtime.buffers import FLOAT_NAMES, Array, Buffer, empty, is_aligned
 from ktiree.runtime.device import Argument
 from ktiree.runtime.execution import ExecutionContext
+from ktiree.runtime.handles import HasHandle, handle_of, is_traced
+from ktiree.runtime.modules import Module
 from ktiree.runtime.runtime import Runtime, execution_of
 from ktiree.weights.quantize import pack_array
 from ktiree.weights.slicing import stacked
@@ -25,7 +29,7 @@ from ktiree.weights.weight import Weight, column_order, operands
 CHUNK_TOKENS = 1024
 
 
-class Submittable(abc.ABC):
+class Submittable(abc.ABC, HasHandle):
     """An operator whose calls can also be queued on its runtime."""
 
     _execution: ExecutionContext
@@ -41,17 +45,25 @@ class Submittable(abc.ABC):
 class _Dense(Submittable):
     _name: str
     _sizes: tuple[int, int]  # Outputs and inputs.
+    _module: Module
     _operands: tuple[Argument, ...]
     _orders: list[Buffer]
     _bias: Array | None = None
 
+    @with_batches("x", "out")
     def __call__(self, x: Any, *, out: Any = None) -> Any:
-        """Maps each row of x [T, inputs]."""
+        """Maps each row of x [..., T, inputs]."""
+        if is_traced() and out is None:
+            from ktiree.ops import torch_ops
+
+            return torch_ops.DENSE[self._name](torch_ops.detached(x), self._sizes[0], handle_of(self))
         rows = arrays.activations("x", x, "T", self._sizes[1])
 
         def run(chunk: slice, target: Buffer) -> None:
             source = reordered(self._execution, Buffer(rows[chunk]), None, self._orders)
-            self._execution.call("matmul", f"{self._name}_{FLOAT_NAMES[rows.dtype]}", source, *self._operands, target)
+            self._execution.workers.call(
+                self._module, f"{self._name}_{FLOAT_NAMES[rows.dtype]}", source, *self._operands, target
+            )
             if self._bias is not None:
                 target.array[...] = shifted(self._execution, target.array, self._bias, np.ones_like(self._bias))
 
@@ -64,25 +76,40 @@ class Linear(_Dense):
     def __init__(self, weight: Any, *, bias: Any = None, runtime: Runtime | None = None) -> None:
         self._execution, self._name = execution_of(runtime), "linear"
         packed = as_weight("weight", weight, ("N", "K"), self._execution)
+        self._module = self._execution.module("matmul")
         self._sizes, self._operands = (packed.shape[0], packed.shape[1]), (*operands(packed), packed.shape[0])
         self._orders = [order] if (order := column_order(packed)) else []
         self._bias = None if bias is None else arrays.per_item("bias", bias, packed.shape[0]).copy()
 
 
 class MLP(_Dense):
-    """`(silu(x @ gate.T) * (x @ up.T)) @ down.T`, for gate and up [I, H] and down [H, I].
+    """`activation(x @ gate.T, x @ up.T) @ down.T`, for gate and up [I, H] and down [H, I].
 
-    A float array is packed as bf16. A positive `swiglu_limit` caps the gate, and clamps up on both sides.
+    It is one expert of an `MoE`, and takes the same options.
     """
 
     def __init__(
-        self, gate: Any, up: Any, down: Any, *, swiglu_limit: float | None = None, runtime: Runtime | None = None
+        self,
+        gate: Any,
+        up: Any,
+        down: Any,
+        *,
+        activation: str | Operator = "silu",
+        swiglu_limit: float | None = None,
+        swiglu_alpha: float | None = None,
+        gate_bias: Any = None,
+        up_bias: Any = None,
+        down_bias: Any = None,
+        runtime: Runtime | None = None,
     ) -> None:
         self._execution, self._name = execution_of(runtime), "mlp"
+        expert = checked_expert(activation, swiglu_limit, swiglu_alpha, gated=gate is not None)
         weights = gated_weights(gate, up, down, (), self._execution)
-        gated = GatedMLP(weights, checked_limit(swiglu_limit), self._execution, sharded=False)
-        hidden = weights[0].shape[1]
+        expert = expert.with_biases((gate_bias, up_bias, down_bias), [weight.shape for weight in weights])
+        gated = GatedMLP(weights, expert, self._execution, sharded=False)
+        hidden, self._module = weights[0].shape[1], gated.module
         self._sizes, self._operands, self._orders = (hidden, hidden), gated.slices[0].operands, gated.orders
+        self._bias = None if down_bias is None else expert.biases[2][0]
 
 
 def in_chunks(
@@ -115,16 +142,13 @@ def in_chunks(
     return out
 
 
-def checked_limit(limit: float | None) -> float | None:
-    return None if limit is None else arguments.real("swiglu_limit", limit, 0)
-
-
 def gated_weights(gate: Any, up: Any, down: Any, stack: tuple[str, ...], execution: ExecutionContext) -> list[Weight]:
-    gate = as_weight("gate", gate, (*stack, "I", "H"), execution)
-    *experts, intermediate, hidden = gate.shape
+    """Without a gate, up stands in its place."""
+    first = as_weight("up" if gate is None else "gate", up if gate is None else gate, (*stack, "I", "H"), execution)
+    *experts, intermediate, hidden = first.shape
     return [
-        gate,
-        as_weight("up", up, gate.shape, execution),
+        first,
+        first if gate is None else as_weight("up", up, first.shape, execution),
         as_weight("down", down, (*experts, hidden, intermediate), execution),
     ]
 

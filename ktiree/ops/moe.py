@@ -9,12 +9,16 @@ import numpy as np
 from ktiree import arguments
 from ktiree.bundles.experts import read_experts
 from ktiree.errors import ArgumentError
+from ktiree.ops.batches import with_batches
+from ktiree.ops.expert import checked_expert
 from ktiree.ops.export import export_experts
 from ktiree.ops.gated import GatedMLP, reordered, shared_partial_sums
-from ktiree.ops.matmul import Submittable, checked_limit, gated_weights, in_chunks
+from ktiree.ops.matmul import Submittable, gated_weights, in_chunks
+from ktiree.ops.operator import Operator
 from ktiree.runtime import arrays
 from ktiree.runtime.buffers import FLOAT_NAMES, Array, Buffer, Staging
 from ktiree.runtime.chain import Call, Chain
+from ktiree.runtime.handles import handle_of, is_traced
 from ktiree.runtime.runtime import Runtime, execution_of
 from ktiree.weights.slicing import chosen_matrices
 
@@ -27,7 +31,12 @@ class MoE(Submittable):
     Each is a `Weight`, a float array, which is packed as bf16, or a list with one of those for each expert.
 
     Args:
+        gate: None for experts that apply their activation to up alone.
+        activation: "silu", "gelu", "gelu_tanh", "relu2", "swiglu_oai", "swiglu_step", or an elementwise `Operator` of
+            gate and up, which is then fused into the matmuls.
         swiglu_limit: If positive, it caps the gate, and clamps up on both sides.
+        swiglu_alpha: The slope of the sigmoid in "swiglu_oai".
+        gate_bias: [E, I], as is `up_bias`. `down_bias` [E, H] is added before the route's weight.
         expert_map: The expert that each slot holds, with repeats if wanted. Ids and the mask then name slots.
         gpu_experts_mask: A boolean for each expert, which is read at every call. Those that are set add nothing.
     """
@@ -38,16 +47,24 @@ class MoE(Submittable):
         up: Any,
         down: Any,
         *,
+        activation: str | Operator = "silu",
         swiglu_limit: float | None = None,
+        swiglu_alpha: float | None = None,
+        gate_bias: Any = None,
+        up_bias: Any = None,
+        down_bias: Any = None,
         runtime: Runtime | None = None,
         expert_map: Any = None,
         gpu_experts_mask: Any = None,
     ) -> None:
         self._execution = execution_of(runtime)
+        expert = checked_expert(activation, swiglu_limit, swiglu_alpha, gated=gate is not None)
         weights = gated_weights(gate, up, down, ("E",), self._execution)
+        expert = expert.with_biases((gate_bias, up_bias, down_bias), [weight.shape for weight in weights])
         if expert_map is not None:
             slots = arrays.indices("expert_map", expert_map, weights[0].shape[0])
-            weights = [chosen_matrices(weight, slots) for weight in weights]
+            chosen = {weight: chosen_matrices(weight, slots) for weight in dict.fromkeys(weights)}
+            weights, expert = [chosen[weight] for weight in weights], expert.only(slots)
         self._experts, _, self._hidden = weights[0].shape
         self._mask = None if gpu_experts_mask is None else arrays.as_array("gpu_experts_mask", gpu_experts_mask)
         if (
@@ -55,7 +72,7 @@ class MoE(Submittable):
             and arrays.with_shape("gpu_experts_mask", self._mask, (self._experts,)).dtype.kind not in "biu"
         ):
             raise ArgumentError(f"gpu_experts_mask must hold booleans, not {self._mask.dtype}")
-        self._gated = GatedMLP(weights, checked_limit(swiglu_limit), self._execution, sharded=True)
+        self._gated = GatedMLP(weights, expert, self._execution, sharded=True)
         self._ids, self._weights = Staging(np.int64), Staging(np.float32)
 
     @classmethod
@@ -65,7 +82,9 @@ class MoE(Submittable):
         layer: int,
         *,
         weights: str | None = None,
+        activation: str | Operator | None = None,
         swiglu_limit: float | None = None,
+        swiglu_alpha: float | None = None,
         runtime: Runtime | None = None,
         expert_map: Any = None,
         gpu_experts_mask: Any = None,
@@ -76,15 +95,18 @@ class MoE(Submittable):
         Args:
             path: A folder, a GGUF file, a bundle, or a model's id on the Hugging Face hub.
             weights: A format to convert to, as in `ktiree.load`. By default each projection keeps its own.
-            swiglu_limit: By default that of the checkpoint's config, if any.
+            activation: By default that of the checkpoint's config, as is `swiglu_limit` then.
             expert_map: Only the experts that it names are read.
             revision: For a hub id, a branch, a tag or a commit.
         """
         choose = None if expert_map is None else lambda count: arrays.indices("expert_map", expert_map, count)
-        (gate, up, down), limit = read_experts(path, layer, weights, execution_of(runtime), choose, revision)
-        limit = limit if swiglu_limit is None else swiglu_limit
-        return cls(gate, up, down, swiglu_limit=limit, runtime=runtime, gpu_experts_mask=gpu_experts_mask)
+        execution, is_given = execution_of(runtime), activation is not None
+        stacks, own = read_experts(path, layer, weights, execution, choose, revision, any_activation=is_given)
+        given = {"activation": activation, "swiglu_limit": swiglu_limit, "swiglu_alpha": swiglu_alpha}
+        options: dict[str, Any] = own.options | {name: value for name, value in given.items() if value is not None}
+        return cls(*stacks, **options, runtime=runtime, gpu_experts_mask=gpu_experts_mask)
 
+    @with_batches("x", "expert_ids", "expert_weights", "out")
     def __call__(
         self,
         x: Any,
@@ -95,12 +117,16 @@ class MoE(Submittable):
         incremental: bool = False,
         batch_size: Any = None,
     ) -> Any:
-        """Maps x [T, H] to [T, H], by routes [T, k]. An id that names no expert adds nothing.
+        """Maps x [..., T, H] to the same shape, by routes [..., T, k]. An id that names no expert adds nothing.
 
         Args:
             incremental: Adds the result to what `out` holds, and rounds once.
             batch_size: An integer, or an array of one. Only so many rows are computed, and the rest of `out` stays.
         """
+        if is_traced() and out is None and batch_size is None:
+            from ktiree.ops import torch_ops
+
+            return torch_ops.moe(*map(torch_ops.detached, (x, expert_ids, expert_weights)), handle_of(self))
         rows = arrays.activations("x", x, "T", self._hidden)
         ids, weights = checked_routes(expert_ids, expert_weights, len(rows))
         if incremental and out is None:
@@ -117,7 +143,9 @@ class MoE(Submittable):
                 routes[0].array[self._mask.take(routes[0].array, mode="clip") != 0] = -1
             if len(execution.shards) == 1 and not incremental:
                 source = reordered(execution, source, routes[0], gated.orders)
-                return execution.call("matmul", f"moe_{type}", source, *routes, *gated.slices[0].operands, target)
+                return execution.workers.call(
+                    gated.module, f"moe_{type}", source, *routes, *gated.slices[0].operands, target
+                )
             parts = shared_partial_sums(execution, gated.part_count, *target.array.shape)
             # Waking all the other workers would take longer than adding a few rows.
             merger = execution.workers if target.array.size > 2**18 else execution.shards[0]
@@ -125,7 +153,7 @@ class MoE(Submittable):
 
             def queue_calls(chain: Chain) -> None:
                 gated.start(chain, source, *routes, parts)
-                chain.then([Call(merger, execution.module("matmul"), f"merge_{type}", merging)])
+                chain.then([Call(merger, gated.module, f"merge_{type}", merging)])
 
             return execution.run_chain(queue_calls)
 

@@ -7,13 +7,16 @@ import numpy as np
 from ktiree import arguments
 from ktiree.errors import ArgumentError
 from ktiree.modeling.rope import rope_frequencies
+from ktiree.ops.batches import with_batches
 from ktiree.ops.elementwise import computed, quantize_rows, shifted
 from ktiree.runtime import arrays
 from ktiree.runtime.buffers import FLOAT_NAMES, Array, Buffer, aligned, empty
 from ktiree.runtime.execution import ExecutionContext
+from ktiree.runtime.handles import HasHandle, handle_of, is_traced
 from ktiree.runtime.runtime import Runtime, execution_of
 
 
+@with_batches("x", "residual")
 def rms_norm(
     x: Any,
     weight: Any,
@@ -31,6 +34,14 @@ def rms_norm(
     With `residual` [T, H], it returns the result and r. The others are [H]. With `int8_scale`, the result is the codes
     that `quantize_rows` gives for that scale and `rounding`.
     """
+    if is_traced():
+        from ktiree.ops import torch_ops
+
+        tensors = map(torch_ops.detached, (x, weight, residual, bias, norm_bias))
+        made = torch_ops.rms_norm(
+            *tensors, eps, int8_scale, rounding, handle_of(_RMS_NORM), runtime and handle_of(runtime)
+        )
+        return made[0] if residual is None else tuple(made)
     execution = execution_of(runtime)
     rows = arrays.activations("x", x, "T", "H")
     norm_weight = arrays.with_shape("weight", arrays.floats("weight", weight), rows.shape[1:])
@@ -58,6 +69,16 @@ def rms_norm(
     return arrays.like(given[0], x) if residual is None else tuple(arrays.like(each, x) for each in given)
 
 
+class _RmsNorm(HasHandle):
+    """What torch's custom operator calls."""
+
+    __call__ = staticmethod(rms_norm)
+
+
+_RMS_NORM = _RmsNorm()
+
+
+@with_batches("x", "positions", "angles", row_rank=2)
 def rope(
     x: Any,
     positions: Any = None,
@@ -101,6 +122,7 @@ def rotated(
     )
 
 
+@with_batches("logits")
 def top_k_routing(
     logits: Any, k: int, *, renormalize: bool = True, bias: Any = None, runtime: Runtime | None = None
 ) -> tuple[Any, Any]:

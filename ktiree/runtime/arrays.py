@@ -19,7 +19,7 @@ _Shaped = TypeVar("_Shaped", bound=_HasShape)
 
 def as_array(name: str, value: Any) -> Array:
     """A NumPy view of `value`, sharing its memory where it has any."""
-    if _is_tensor(value):
+    if is_tensor(value):
         return _view_tensor(name, value)
     try:
         array = np.asarray(value)
@@ -86,7 +86,7 @@ def with_shape(name: str, array: _Shaped, shape: tuple[int | str, ...]) -> _Shap
 
 def like(result: Array, original: Any) -> Any:
     """`result` as a torch tensor if `original` is one."""
-    if not _is_tensor(original):
+    if not is_tensor(original):
         return result
     torch = sys.modules["torch"]
     if result.dtype == FLOAT_TYPES["bf16"]:
@@ -96,7 +96,7 @@ def like(result: Array, original: Any) -> Any:
 
 def writable(name: str, value: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     """Checks an `out=` argument, and returns a view of it."""
-    if not (isinstance(value, np.ndarray) or _is_tensor(value)):
+    if not (isinstance(value, np.ndarray) or is_tensor(value)):
         raise ArgumentError(f"{name} must be a NumPy array or a torch tensor, not {type(value).__name__}")
     array = value if isinstance(value, np.ndarray) else _view_tensor(name, value)
     if array.dtype != dtype:
@@ -106,7 +106,7 @@ def writable(name: str, value: Any, shape: tuple[int, ...], dtype: np.dtype[Any]
     return with_shape(name, array, shape)
 
 
-def _is_tensor(value: object) -> bool:
+def is_tensor(value: object) -> bool:
     torch = sys.modules.get("torch")  # A caller who has a tensor has imported it.
     return torch is not None and isinstance(value, torch.Tensor)
 

@@ -32,11 +32,12 @@ _ELEMENT_TYPES = {
     FLOAT_TYPES["f16"]: rt.HalElementType.FLOAT_16,
     FLOAT_TYPES["bf16"]: rt.HalElementType.BFLOAT_16,
     np.dtype(np.float64): rt.HalElementType.FLOAT_64,
-    np.dtype(np.int8): rt.HalElementType.INT_8,
-    np.dtype(np.uint8): rt.HalElementType.INT_8,
-    np.dtype(np.uint16): rt.HalElementType.INT_16,
-    np.dtype(np.uint32): rt.HalElementType.INT_32,
-    np.dtype(np.int64): rt.HalElementType.INT_64,
+    np.dtype(bool): rt.HalElementType.BOOL_8,
+    **{
+        np.dtype(f"{sign}int{bits}"): getattr(rt.HalElementType, f"INT_{bits}")
+        for sign in ("", "u")
+        for bits in (8, 16, 32, 64)
+    },
 }
 _MEMORY_TYPE, _USAGE = int(rt.MemoryType.DEVICE_LOCAL), int(rt.BufferUsage.DEFAULT)
 

@@ -8,9 +8,10 @@ from typing import NamedTuple
 import iree.runtime as rt
 import numpy as np
 from iree.runtime._binding import create_hal_driver  # Unlike get_driver, it reads the flags anew.
+from numpy.typing import DTypeLike
 
 from ktiree.errors import Error
-from ktiree.runtime.buffers import Buffer, reserve
+from ktiree.runtime.buffers import Array, Buffer, empty, reserve
 from ktiree.runtime.modules import Module
 from ktiree.runtime.numa import reserve_on
 from ktiree.runtime.process import Lock, call_without_preempting, never_destroy, new_lock, new_workers_confined
@@ -56,14 +57,20 @@ class Device:
     def call(self, module: Module, name: str, *arguments: Argument) -> None:
         """Runs a function to its end. Results are among the arguments."""
         with self._lock:
-            if self._submitted:
-                self.finish()
-            context, function, packed = self._prepare(module, name, arguments, ())
-            invocation = function, packed, rt.VmVariantList(2)
-            if self.placement:
-                call_without_preempting(context.invoke, *invocation)
-            else:
-                context.invoke(*invocation)
+            self._invoke(module, name, arguments, rt.VmVariantList(2))
+
+    def evaluate(
+        self, module: Module, name: str, arguments: Sequence[Argument], types: Sequence[DTypeLike]
+    ) -> list[Array]:
+        """Runs a function that makes results of these types. Those die with the device, so it gives copies."""
+        with self._lock:
+            results = rt.VmVariantList(len(types))
+            try:
+                self._invoke(module, name, tuple(arguments), results)
+                return [_copied(results, index, type) for index, type in enumerate(types)]
+            except KeyboardInterrupt:
+                never_destroy(self._device)  # The exception's frames keep the results.
+                raise
 
     def submit(self, after: Sequence[Timepoint], module: Module, name: str, *arguments: Argument) -> Timepoint:
         """Queues a function that takes fences. `after` must imply the end of this device's earlier calls."""
@@ -124,6 +131,15 @@ class Device:
             self._closed = True
             self._reset()
 
+    def _invoke(self, module: Module, name: str, arguments: tuple[Argument, ...], results: rt.VmVariantList) -> None:
+        if self._submitted:
+            self.finish()
+        context, function, packed = self._prepare(module, name, arguments, ())
+        if self.placement:
+            call_without_preempting(context.invoke, function, packed, results)
+        else:
+            context.invoke(function, packed, results)
+
     def _introductions(self) -> Iterator[tuple[str, tuple[Argument, ...]]]:
         """The calls that tell a module about these workers."""
         if self._tile_rows:
@@ -181,6 +197,16 @@ def _pack(arguments: tuple[Argument, ...], fences: tuple[rt.HalFence, ...]) -> r
     for fence in fences:
         packed.push_ref(fence)
     return packed
+
+
+def _copied(results: rt.VmVariantList, index: int, dtype: DTypeLike) -> Array:
+    if isinstance(result := results.get_variant(index), int | float):
+        return np.array(result).astype(dtype)
+    view = results.get_as_object(index, rt.HalBufferView)
+    copy = empty(view.shape, dtype)
+    if copy.size:
+        copy.reshape(-1).view(np.uint8)[:] = view.map().asarray([copy.nbytes], np.dtype(np.uint8))
+    return copy
 
 
 def _abandon_inherited_devices() -> None:

@@ -8,6 +8,7 @@ from ktiree.compiler.module_folder import choose_modules
 from ktiree.errors import ArgumentError
 from ktiree.runtime.closing import Closing
 from ktiree.runtime.execution import ExecutionContext
+from ktiree.runtime.handles import HasHandle
 from ktiree.runtime.process import new_lock
 from ktiree.runtime.topology import detect_topology
 from ktiree.runtime.tuning import stored_tuning
@@ -16,7 +17,7 @@ from ktiree.targets import named_target
 _MOST_THREADS = 1024
 
 
-class Runtime(Closing):
+class Runtime(Closing, HasHandle):
     """Worker threads, and the kernels of one CPU target.
 
     Args:

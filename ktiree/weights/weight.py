@@ -5,6 +5,7 @@ from typing import Any
 from ktiree.runtime.buffers import Array, Buffer
 from ktiree.runtime.device import Argument
 from ktiree.runtime.execution import ExecutionContext
+from ktiree.runtime.handles import HasHandle
 from ktiree.runtime.runtime import Runtime, execution_of
 from ktiree.weights.decode import dequantized
 from ktiree.weights.from_arrays import plan_gguf, plan_rows
@@ -12,7 +13,7 @@ from ktiree.weights.pack import Plan, packed_arrays, warn_of_widening
 from ktiree.weights.packing import Packing
 
 
-class Weight:
+class Weight(HasHandle):
     """Packed weights of shape [..., N, K], which `ktiree.quantize` or `from_gguf` makes. Every target reads them."""
 
     def __init__(self, packing: Packing, codes: Array, scales: Array, columns: Array | None = None) -> None:

@@ -47,7 +47,7 @@ def test_a_file_names_its_folder(folder, tiny_granite):
         ({"rms_norm_eps": float("nan")}, "rms_norm_eps must be a finite number"),
         ({"tie_word_embeddings": "false"}, "true or false"),
         ({"tie_word_embeddings": False}, "no tensor lm_head.weight"),
-        ({"hidden_act": "gelu"}, "hidden_act = 'gelu' is not supported"),
+        ({"hidden_act": "mish"}, "hidden_act must be one of silu, .* not 'mish'"),
         ({"attention_bias": True}, "no tensor model.layers.0.self_attn.q_proj.bias"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "not 'longrope'"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),

@@ -51,7 +51,7 @@ def random_blocks(types):
     return encode
 
 
-@pytest.mark.parametrize("family", tiny_models.CONFIGS)
+@pytest.mark.parametrize("family", tiny_models.IN_GGUF)
 @pytest.mark.exhaustive(when=lambda family: family not in ("granitemoe", "deepseek_v3"))
 def test_a_file_is_its_original(family, tmp_path):
     # A file has room for only one of YaRN's two magnitudes.

@@ -33,7 +33,7 @@ def described(source):
     return find_checkpoint(source, progress=False).describe()[0].spec()
 
 
-@pytest.mark.parametrize("family", tiny_models.CONFIGS)
+@pytest.mark.parametrize("family", tiny_models.IN_GGUF)
 @pytest.mark.filterwarnings("error")
 def test_missing_sizes_come_from_the_tensors(family, tmp_path):
     folder = tiny_models.save(family, tmp_path / "original")
@@ -172,8 +172,9 @@ def test_one_layer_checks_the_activation(tmp_path):
         return moe(normal(4, 32), *routes(4, 3, 2))
 
     assert_same_bits(layer("deepseek4", [9.0, 0.5]), layer("qwen3moe", swiglu_limit=0.5))
-    for architecture, limits, message in [("gemma4", None, "not 'gelu'"), ("step35", [0.0, 7.0], "after SiLU")]:
-        with pytest.raises(ktiree.CheckpointError, match=message):
-            layer(architecture, limits)
+    assert_same_bits(layer("gemma4"), layer("qwen3moe", activation="gelu_tanh"))
+    assert_same_bits(layer("step35", [0.0, 0.5]), layer("kimi-k3", activation="swiglu_step", swiglu_limit=0.5))
+    with pytest.raises(ktiree.CheckpointError, match="not 'situ'"):
+        layer("kimi-k3")
     with pytest.warns(UserWarning, match="does not know the activation of novel"):
         layer("novel")

@@ -4,9 +4,10 @@ import json
 import platform
 import shutil
 
+import numpy as np
 import pytest
 import reference
-from commands import run
+from commands import mistake, run
 from reference import assert_rows_close
 
 import ktiree
@@ -47,6 +48,28 @@ def test_they_are_loaded(modules):
     )
     assert "util.func public @moe_f32" in (modules / "matmul.mlir").read_text()
     assert ".text" in (modules / "matmul.s").read_text()
+
+
+@pytest.mark.exhaustive
+def test_edited_sources_compile_again(modules):
+    folder, source = modules.parent, modules / "matmul.mlir"
+    kept, silu = source.read_text(), "%silu = stablehlo.multiply %gate, %share"
+    for wrong in (silu, "%y = util.call @dense_linear("):
+        source.write_text(kept.replace(wrong, wrong.replace("= ", "= = "), 1))
+        line = kept.count("\n", 0, kept.index(wrong)) + 1
+        assert f"{source}, line {line}:" in mistake("compile", folder, "-o", folder)
+    source.write_text(edited := kept.replace(silu, silu.replace("multiply", "add")))
+    assert "were edited, and would be lost" in mistake(
+        "compile", "--target", TARGET.name, "--keep-sources", "-o", folder
+    )
+    assert "no sources for i8mm" in mistake("compile", folder, "--target", "i8mm", "-o", folder)
+    assert "has no kept sources" in mistake("compile", modules, "-o", folder)
+    assert run("compile", folder, "--keep-sources", "-o", folder)[0] == 0
+    assert source.read_text() == edited
+    runtime, one = ktiree.Runtime(), ktiree.quantize([[1.0]], "f32")
+    assert runtime._execution.target.tuning == CPU
+    y = ktiree.MLP(one, one, one, runtime=runtime)(np.full((1, 1), 2, np.float32))
+    np.testing.assert_allclose(y, (2 + reference.sigmoid(2)) * 2, rtol=1e-6)
 
 
 @pytest.mark.skipif(not IS_X86, reason="the audit decodes x86")

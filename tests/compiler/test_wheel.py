@@ -21,6 +21,7 @@ pytestmark = pytest.mark.slow
 # A name that maps to None cannot be imported. As `sitecustomize`, this holds in child processes too.
 WITHOUT = "import sys; sys.modules.update(dict.fromkeys({}))"
 COMMAND = "import sys; sys.argv = {}; from ktiree.cli.main import main; main()"
+OFFLINE = "import os, sys; sys.addaudithook(lambda event, _: event.startswith('socket.') and os.abort()); "
 OPERATORS = """
 import numpy as np, ktiree
 from ktiree.targets import runnable_targets
@@ -86,7 +87,7 @@ def test_it_compiles_for_another_architecture(site, tiny_granite, tmp_path):
 
 def report_of(site, path, *options):
     words = ["ktiree", "bench", "--report", str(path), *options]
-    result = run(site, ["iree.compiler", "huggingface_hub", "_socket"], COMMAND.format(words))
+    result = run(site, ["iree.compiler", "huggingface_hub"], OFFLINE + COMMAND.format(words))
     assert "Traceback" not in result.stderr
     return result, json.loads(path.read_text())
 

@@ -170,7 +170,7 @@ def test_a_folder_that_kt_kernel_converted(tmp_path):
     [
         ({"method": "NVFP4"}, "method must be one of"),
         ({"mode": "sft"}, "mode must be one of inference"),
-        ({"swiglu_alpha": 1.7}, "swiglu_alpha"),
+        ({"swiglu_alpha": -1.7}, "swiglu_alpha"),
         ({"metod": "BF16"}, "no argument metod"),
         ({"numa_nodes": [0, 0]}, "a node for each"),
         ({"gpu_experts_mask": MASK[1:]}, "must have shape"),

@@ -19,7 +19,7 @@ def logits(model):
         return model(torch.tensor([TOKENS[:30]])).logits[0].double().numpy()
 
 
-@pytest.mark.parametrize("family", [name for name in tiny_models.CONFIGS if name != "llama"])
+@pytest.mark.parametrize("family", [name for name in tiny_models.CONFIGS if name not in ("llama", "arcee")])
 def test_by_name(family, tmp_path):
     tiny_models.save(family, tmp_path)
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, experts_implementation="ktiree")
@@ -43,12 +43,35 @@ def test_packing_ahead(tiny_granite):
         model.train()(prompt)
 
 
+@pytest.mark.parametrize(
+    "config",
+    [
+        transformers.GptOssConfig(**tiny_models.SIZES, num_local_experts=4),
+        transformers.MixtralConfig(**tiny_models.SIZES, hidden_act="gelu_pytorch_tanh"),
+        transformers.MixtralConfig(**tiny_models.SIZES, hidden_act="gelu"),
+        transformers.NemotronHConfig(
+            **{name: size for name, size in tiny_models.SIZES.items() if name != "num_hidden_layers"},
+            layers_block_type=["attention", "moe"],
+            moe_intermediate_size=48,
+        ),
+    ],
+    ids=["biases and clamps", "gelu_tanh", "gelu", "no gate"],
+)
+def test_other_kinds_of_experts(config):
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    for name, parameter in model.named_parameters():
+        if ".experts." in name:
+            torch.nn.init.normal_(parameter, std=0.5)  # Large enough to meet the clamps.
+    expected = logits(model)
+    pack_experts(model, runtime=ktiree.Runtime(shards=2))
+    assert_rows_close(logits(model), expected, 1e-4)
+
+
 def test_what_is_refused_keeps_its_weights(tiny_granite):
-    gelu = transformers.AutoModelForCausalLM.from_pretrained(tiny_granite, hidden_act="gelu")
-    sizes = tiny_models.SIZES | {"num_local_experts": 4}
+    mish = transformers.AutoModelForCausalLM.from_pretrained(tiny_granite, hidden_act="mish")
     for model, message in [
-        (gelu, "other than plain SwiGLU"),
-        (transformers.GptOssForCausalLM(transformers.GptOssConfig(**sizes)).eval(), "has biases"),
+        (mish, "an activation other than silu"),
         (transformers.LlamaForCausalLM(tiny_models.CONFIGS["llama"]), "no layers"),
     ]:
         before = logits(model)
@@ -65,5 +88,5 @@ def test_the_custom_operator():
     torch.library.opcheck(torch.ops.ktiree.moe, (*inputs, experts.handle))
     traced = torch.compile(lambda *inputs: 2 * experts(*inputs), fullgraph=True, backend="aot_eager")
     assert_rows_close(traced(*inputs).numpy(), 2 * reference.moe(x, *routing, *values), 1e-5)
-    with pytest.raises(ktiree.ArgumentError, match="no Experts module has the handle -1"):
+    with pytest.raises(ktiree.ArgumentError, match="no object has the handle -1"):
         torch.ops.ktiree.moe(*inputs, -1)

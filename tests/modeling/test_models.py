@@ -43,6 +43,21 @@ def test_formats_from_a_sharded_checkpoint(tmp_path, dtype, weights, bound):
     assert_rows_close(logits, tiny_models.reference_logits(tmp_path, TOKENS[:70]), bound)
 
 
+@pytest.mark.parametrize(
+    ("family", "changes", "options"),
+    [
+        ("deepseek_v3", {"hidden_act": "gelu_pytorch_tanh"}, {}),
+        ("llama", {"hidden_act": "gelu", "mlp_bias": True}, {}),
+        ("granitemoe", {"hidden_act": "relu2"}, {"target": "generic", "shards": 2}),  # In stages.
+        ("arcee", {}, {"target": "generic"}),
+    ],
+)
+@pytest.mark.exhaustive(when=lambda family, **_: family != "deepseek_v3")
+def test_activations_and_biases(family, changes, options, tmp_path):
+    tiny_models.save(family, tmp_path, changes=changes)
+    tiny_models.assert_matches_transformers(ktiree.load(tmp_path, runtime=ktiree.Runtime(**options)), tmp_path)
+
+
 @pytest.mark.parametrize("family", ["granitemoe", "deepseek_v3"])
 @pytest.mark.exhaustive(when=lambda runtime, family: family != "granitemoe" or is_not_the_best(runtime))
 def test_rotated_weights(runtime, family, tmp_path):
@@ -84,7 +99,7 @@ def test_quantized_checkpoints(tmp_path, family, make):
     """Every projection is quantized, and each expert on its own, as the quantizing tools save them."""
     # With every expert in use, rounding cannot change a route.
     original = tiny_models.save(
-        family, tmp_path / "floats", changes={"num_experts_per_tok": 5, "attention_multiplier": 0.1}
+        family, tmp_path / "floats", changes={"num_experts_per_tok": 5, "attention_multiplier": 0.1, "mlp_bias": True}
     )
     floats, quantized = safetensors.torch.load((original / "model.safetensors").read_bytes()), {}
     for name, tensor in floats.items():
@@ -94,7 +109,7 @@ def test_quantized_checkpoints(tmp_path, family, make):
             matrices = zip(itertools.chain(*halves), tensor.view(2 * len(tensor), -1, tensor.shape[2]), strict=True)
         elif "output_linear" in name:
             matrices = [(f"{block}.{e}.w2", matrix) for e, matrix in enumerate(tensor)]
-        elif "_proj" in name:
+        elif name.endswith("_proj.weight"):
             matrices = [(name.removesuffix(".weight"), tensor)]
         else:
             matrices, quantized[name] = [], tensor

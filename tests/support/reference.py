@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import math
 import os
 from pathlib import Path
 
@@ -42,6 +43,33 @@ def assert_rows_close(actual, expected, bound):
 def assert_same_bits(actual, expected):
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
     np.testing.assert_array_equal(actual.view(f"u{actual.itemsize}"), expected.view(f"u{actual.itemsize}"))
+
+
+def sigmoid(x):
+    return 0.5 + 0.5 * np.tanh(x / 2)
+
+
+# With a limit of 1.5 and an alpha of 1.3, where they have those.
+ACTIVATIONS = {
+    "silu": lambda g, u: g * sigmoid(g) * u,
+    "gelu": lambda g, u: g * (1 + np.vectorize(math.erf)(g / 2**0.5)) / 2 * u,
+    "gelu_tanh": lambda g, u: g * (1 + np.tanh((2 / np.pi) ** 0.5 * (g + 0.044715 * g**3))) / 2 * u,
+    "relu2": lambda g, u: np.maximum(g, 0) ** 2 * u,
+    "swiglu_oai": lambda g, u: np.minimum(g, 1.5) * sigmoid(1.3 * np.minimum(g, 1.5)) * (np.clip(u, -1.5, 1.5) + 1),
+    "swiglu_step": lambda g, u: np.minimum(g * sigmoid(g), 1.5) * np.clip(u, -1.5, 1.5),
+}
+
+
+def experts(x, ids, weights, gate, up, down, activation, biases=(0, 0, 0)):
+    """Any kind of them. Without a gate, the activation gets up and ones."""
+    y = np.zeros(x.shape)
+    for token, route in np.argwhere((ids >= 0) & (ids < len(up))):
+        own = ids[token, route]
+        gate_bias, up_bias, down_bias = (bias[own] if np.ndim(bias) else bias for bias in biases)
+        ups = wide(up[own]) @ x[token] + up_bias
+        hidden = activation(ups, 1) if gate is None else activation(wide(gate[own]) @ x[token] + gate_bias, ups)
+        y[token] += weights[token, route] * (wide(down[own]) @ hidden + down_bias)
+    return y
 
 
 def mlp(x, gate, up, down, limit=np.inf):

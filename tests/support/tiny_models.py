@@ -53,6 +53,7 @@ CONFIGS = {
         tie_word_embeddings=True,
         rope_parameters={"rope_type": "linear", "factor": 2.0, "rope_theta": 500.0},
     ),
+    "arcee": transformers.ArceeConfig(**SIZES, mlp_bias=True),
     "llama": transformers.LlamaConfig(
         **SIZES,
         head_dim=40,
@@ -98,6 +99,7 @@ CONFIGS = {
         rope_parameters=YARN | {"mscale": 1.3, "mscale_all_dim": 0.7},
     ),
 }
+IN_GGUF = [family for family in CONFIGS if family != "arcee"]
 # Sizes at which DeepSeek's fused kernels apply, and its cache can be quantized.
 WHOLE_GROUP_LATENTS = {"kv_lora_rank": 160, "qk_head_dim": 64} | dict.fromkeys(
     ("v_head_dim", "qk_rope_head_dim", "head_dim"), 32

@@ -214,7 +214,7 @@ def test_a_bad_tensor(tmp_path, make, part, change, message):
         (0, None, "layer 0 has no routed experts; layers 3 to 3 have some"),
         (3, {"n_routed_experts": 4}, r"experts\.3\.gate_proj\.weight is missing"),
         (3, {"num_experts": 2}, "3 experts, not 2"),
-        (3, {"hidden_act": "gelu"}, "not 'gelu'"),
+        (3, {"hidden_act": "mish"}, "not 'mish'"),
         (3, {"quantization_config": {"quant_method": "bitsandbytes"}}, "not 'bitsandbytes'"),
         (3, {"quantization_config": {"quant_method": "awq", "version": "gemv"}}, "'gemv' is not supported"),
         (3, {"quantization_config": {"quant_method": "gptq", "checkpoint_format": "marlin"}}, "not 'marlin'"),

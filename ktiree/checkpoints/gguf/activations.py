@@ -3,7 +3,7 @@
 from typing import Any
 
 from ktiree.checkpoints.gguf.metadata import own_keys
-from ktiree.errors import ArgumentError, warn
+from ktiree.errors import warn
 
 _CLAMP_BEFORE_SILU = ("deepseek4", "deepseek41", "glm5-next", "hy_v4", "maple")  # As `swiglu_limit` does.
 _SILU = (
@@ -14,7 +14,7 @@ _SILU = (
     *("bailingmoe", "bailingmoe2", "bailingmoe3", "ernie4_5-moe", "hunyuan-moe", "exaone-moe", "lfm2moe", "afmoe"),
 )
 _OTHERS = {
-    **dict.fromkeys(("gemma4", "grok", "nomic-bert-moe"), "gelu"),
+    **dict.fromkeys(("gemma4", "grok", "nomic-bert-moe"), "gelu_tanh"),
     **dict.fromkeys(("gpt-oss", "minimax-m3"), "swiglu_oai"),
     **dict.fromkeys(("nemotron_h", "nemotron_h_moe"), "relu2"),
     **dict.fromkeys(("kimi-k3", "kimi-k31", "inkling2", "inkling2_loop"), "situ"),
@@ -29,8 +29,6 @@ def expert_activation(metadata: dict[str, Any], layer: int) -> tuple[Any, Any]:
     if isinstance(limit, list):
         limit = limit[layer] if layer < len(limit) else None
     name = own.get("hidden_activation") or _OTHERS.get(architecture)
-    if limit and not name and architecture not in _CLAMP_BEFORE_SILU:
-        raise ArgumentError(f"{architecture} clamps its experts' gate after SiLU, which is not supported")
     if not name and architecture not in _SILU:
         warn(f"ktiree does not know the activation of {architecture}, and assumes SiLU")
-    return name or "silu", limit
+    return name or ("swiglu_step" if limit and architecture not in _CLAMP_BEFORE_SILU else "silu"), limit

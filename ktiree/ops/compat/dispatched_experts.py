@@ -7,8 +7,10 @@ import numpy as np
 from ktiree.errors import ArgumentError
 from ktiree.ops.dispatching import experts_of_rows
 from ktiree.ops.elementwise import checked_block, computed, shifted
+from ktiree.ops.expert import checked_expert
 from ktiree.ops.gated import reordered
 from ktiree.ops.matmul import CHUNK_TOKENS, as_weight
+from ktiree.ops.operator import Operator
 from ktiree.ops.packed_batch import PackedBatch
 from ktiree.runtime import arrays
 from ktiree.runtime.buffers import Array, Buffer, aligned, empty
@@ -17,10 +19,11 @@ from ktiree.weights.weight import Weight, column_order, operands
 
 
 class DispatchedExperts:
-    """Each expert is `first` [E, 2I, H], whose gate half comes first, SwiGLU, and `second` [E, H, I].
+    """Each expert is `first` [E, 2I, H], with its gate half first, an activation as in `MoE`, and `second` [E, H, I].
 
     Between the two come `(h + shift) * smooth`, each a number, [I] or [E, I], and a Hadamard transform of each
-    `hadamard` channels. The biases are [E, 2I] and [E, H]. Without any of those, `expert_ffn` is faster.
+    `hadamard` channels. The biases are [E, 2I] and [E, H]. Unless it is `gated`, `first` has only I outputs.
+    With no shift, smoothing or transform, `expert_ffn` is faster.
     """
 
     def __init__(
@@ -33,14 +36,22 @@ class DispatchedExperts:
         shift: Any = 0,
         smooth: Any = 1,
         hadamard: int | None = None,
+        activation: str | Operator = "silu",
+        swiglu_limit: float | None = None,
+        swiglu_alpha: float | None = None,
+        gated: bool = True,
         runtime: Runtime | None = None,
     ) -> None:
         self._execution = execution_of(runtime)
         self._second = as_weight("second", second, ("E", "H", "I"), self._execution)
         experts, hidden, intermediate = self._second.shape
-        self._first = as_weight("first", first, (experts, 2 * intermediate, hidden), self._execution)
+        outputs = (2 if gated else 1) * intermediate
+        self._first = as_weight("first", first, (experts, outputs, hidden), self._execution)
+        expert = checked_expert(activation, swiglu_limit, swiglu_alpha, gated=bool(gated))
+        self._module = expert.module({self._first.format, self._second.format}, self._execution)
+        self._activation = expert.activation_operands(intermediate)
         self._biases = [
-            arrays.per_item("first_bias", first_bias, experts, 2 * intermediate).copy(),
+            arrays.per_item("first_bias", first_bias, experts, outputs).copy(),
             arrays.per_item("second_bias", second_bias, experts, hidden).copy(),
         ]
         self._smoothing = [
@@ -73,8 +84,8 @@ class DispatchedExperts:
         for start in range(0, len(rows), CHUNK_TOKENS):
             chunk = slice(start, start + CHUNK_TOKENS)
             both = self._project(rows[chunk], owners[chunk], self._first, self._biases[0])
-            shape = len(both), both.shape[1] // 2
-            hidden = computed(execution, "activate", shape, np.float32, both, shape[1])
+            hidden = empty(shape := (len(both), self._second.shape[2]), np.float32)
+            execution.workers.call(self._module, "activate", Buffer(both), *self._activation, Buffer(hidden))
             hidden = shifted(execution, hidden, self._smoothing[0], self._smoothing[1], owners[chunk])
             if self._block:
                 blocks = hidden.reshape(-1, self._block)
@@ -86,5 +97,5 @@ class DispatchedExperts:
         ids, outputs, order = Buffer(owners[:, None]), weight.shape[1], column_order(weight)
         source = reordered(self._execution, Buffer(aligned(rows, np.float32)), ids, [order] if order else [])
         product = Buffer(empty((len(rows), outputs), np.float32))
-        self._execution.call("matmul", "by_expert_f32", source, ids, *operands(weight), outputs, product)
+        self._execution.workers.call(self._module, "by_expert_f32", source, ids, *operands(weight), outputs, product)
         return shifted(self._execution, product.array, bias, np.ones_like(bias), owners)

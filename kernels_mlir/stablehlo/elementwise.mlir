@@ -1,0 +1,87 @@
+// Arithmetic on single values. `%y = ktiree.elementwise @name(%a, %b) : TYPE` applies one of these to f32s or to vectors
+// of them, anywhere in this module: ktiree/compiler/elementwise.py puts its operations in that line's place.
+module @elementwise {
+  func.func @sigmoid(%x: tensor<f32>) -> tensor<f32> {
+    %y = stablehlo.logistic %x : tensor<f32>
+    return %y : tensor<f32>
+  }
+
+  // The experts' activations, as ktiree/activations.py lists them.
+  func.func @silu(%gate: tensor<f32>, %up: tensor<f32>) -> tensor<f32> {
+    %share = stablehlo.logistic %gate : tensor<f32>
+    %silu = stablehlo.multiply %gate, %share : tensor<f32>
+    %hidden = stablehlo.multiply %silu, %up : tensor<f32>
+    return %hidden : tensor<f32>
+  }
+
+  func.func @gelu(%gate: tensor<f32>, %up: tensor<f32>) -> tensor<f32> {
+    %minus_root_half = stablehlo.constant dense<-0.707106781> : tensor<f32>
+    %half = stablehlo.constant dense<0.5> : tensor<f32>
+    %scaled = stablehlo.multiply %gate, %minus_root_half : tensor<f32>
+    %tail = chlo.erfc %scaled : tensor<f32> -> tensor<f32>
+    %share = stablehlo.multiply %tail, %half : tensor<f32>
+    %gelu = stablehlo.multiply %gate, %share : tensor<f32>
+    %hidden = stablehlo.multiply %gelu, %up : tensor<f32>
+    return %hidden : tensor<f32>
+  }
+
+  // (1 + tanh(z)) / 2 is the sigmoid of 2z, which is quicker, and loses no digits below zero.
+  func.func @gelu_tanh(%gate: tensor<f32>, %up: tensor<f32>) -> tensor<f32> {
+    %linear = stablehlo.constant dense<1.595769122> : tensor<f32>  // 2 sqrt(2 / pi)
+    %cubic = stablehlo.constant dense<0.071354816> : tensor<f32>  // That times 0.044715
+    %square = stablehlo.multiply %gate, %gate : tensor<f32>
+    %bend = stablehlo.multiply %square, %cubic : tensor<f32>
+    %slope = stablehlo.add %linear, %bend : tensor<f32>
+    %logit = stablehlo.multiply %gate, %slope : tensor<f32>
+    %share = stablehlo.logistic %logit : tensor<f32>
+    %gelu = stablehlo.multiply %gate, %share : tensor<f32>
+    %hidden = stablehlo.multiply %gelu, %up : tensor<f32>
+    return %hidden : tensor<f32>
+  }
+
+  func.func @relu2(%gate: tensor<f32>, %up: tensor<f32>) -> tensor<f32> {
+    %zero = stablehlo.constant dense<0.0> : tensor<f32>
+    %relu = stablehlo.maximum %gate, %zero : tensor<f32>
+    %square = stablehlo.multiply %relu, %relu : tensor<f32>
+    %hidden = stablehlo.multiply %square, %up : tensor<f32>
+    return %hidden : tensor<f32>
+  }
+
+  func.func @limited_silu(%gate: tensor<f32>, %up: tensor<f32>, %limit: tensor<f32>) -> tensor<f32> {
+    %capped = stablehlo.minimum %gate, %limit : tensor<f32>
+    %clamped = call @within(%up, %limit) : (tensor<f32>, tensor<f32>) -> tensor<f32>
+    %hidden = call @silu(%capped, %clamped) : (tensor<f32>, tensor<f32>) -> tensor<f32>
+    return %hidden : tensor<f32>
+  }
+
+  func.func @swiglu_oai(%gate: tensor<f32>, %up: tensor<f32>, %limit: tensor<f32>, %alpha: tensor<f32>) -> tensor<f32> {
+    %one = stablehlo.constant dense<1.0> : tensor<f32>
+    %capped = stablehlo.minimum %gate, %limit : tensor<f32>
+    %clamped = call @within(%up, %limit) : (tensor<f32>, tensor<f32>) -> tensor<f32>
+    %logit = stablehlo.multiply %capped, %alpha : tensor<f32>
+    %share = stablehlo.logistic %logit : tensor<f32>
+    %swish = stablehlo.multiply %capped, %share : tensor<f32>
+    %raised = stablehlo.add %clamped, %one : tensor<f32>
+    %hidden = stablehlo.multiply %swish, %raised : tensor<f32>
+    return %hidden : tensor<f32>
+  }
+
+  func.func @swiglu_step(%gate: tensor<f32>, %up: tensor<f32>, %limit: tensor<f32>) -> tensor<f32> {
+    %one = stablehlo.constant dense<1.0> : tensor<f32>
+    %silu = call @silu(%gate, %one) : (tensor<f32>, tensor<f32>) -> tensor<f32>
+    %capped = stablehlo.minimum %silu, %limit : tensor<f32>
+    %clamped = call @within(%up, %limit) : (tensor<f32>, tensor<f32>) -> tensor<f32>
+    %hidden = stablehlo.multiply %capped, %clamped : tensor<f32>
+    return %hidden : tensor<f32>
+  }
+
+  func.func private @within(%x: tensor<f32>, %limit: tensor<f32>) -> tensor<f32> {
+    %floor = stablehlo.negate %limit : tensor<f32>
+    %y = stablehlo.clamp %floor, %x, %limit : tensor<f32>
+    return %y : tensor<f32>
+  }
+{% if custom_activation %}
+
+  {{ custom_activation | indent(2) }}
+{% endif %}
+}

@@ -1,0 +1,55 @@
+"""Starts the frontend. In a process of its own, a crash of MLIR is only an error, and its memory is returned."""
+
+import importlib.util
+import json
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from ktiree.errors import ArgumentError, Error
+from ktiree.files import content_hash
+
+CHECK_MARK = "ktiree check: "  # Begins the message of each check that a compiled function fails.
+_FOLDER = Path(__file__).parent
+# A wheel is built from a checkout that is not installed.
+_START = f"import sys; sys.path.append({str(_FOLDER.parents[2])!r}); from {__package__}.worker import main; main()"
+_MOST_SECONDS = 300
+
+
+def ask(task: str, name: str, *, source: str) -> Any:
+    """`name` is what errors call the source."""
+    require_compiler()
+    command = [sys.executable, "-P", "-c", _START, task]
+    try:
+        result = subprocess.run(
+            command, input=json.dumps(source), capture_output=True, text=True, check=False, timeout=_MOST_SECONDS
+        )
+    except subprocess.TimeoutExpired:
+        raise Error(f"{name}: IREE did not finish reading it in {_MOST_SECONDS} s") from None
+    if result.returncode:
+        raise Error(f"{name}: IREE failed on it with status {result.returncode}:\n{result.stderr[-2000:]}")
+    reply = json.loads(result.stdout)
+    if "mistake" in reply:
+        raise ArgumentError(at_line(name, source, reply["line"], reply["mistake"]))
+    return reply["answer"]
+
+
+def at_line(name: str, source: str, line: int | None, message: str) -> str:
+    if line is None:
+        return f"{name}: {message[:1000]}"
+    quoted = "".join(source.split("\n")[line - 1 : line]).strip()
+    return f"{name}, line {line}: {message[:1000]}\n    {quoted[:200]}"
+
+
+def require_compiler() -> None:
+    try:
+        is_there = importlib.util.find_spec("iree.compiler") is not None
+    except (ImportError, ValueError):
+        is_there = False
+    if not is_there:
+        raise Error("compiling needs IREE's compiler; install it with: pip install iree-base-compiler")
+
+
+def frontend_hash() -> str:
+    return content_hash(*(path.read_bytes() for path in sorted(_FOLDER.glob("*.py"))))

@@ -1,0 +1,86 @@
+"""What the frontend's steps need of MLIR's bindings."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from iree.compiler import ir, passmanager
+from iree.compiler.dialects import arith, cf, func, tensor
+
+from ktiree.compiler.frontend.client import CHECK_MARK
+
+TO_LINALG = "iree-stablehlo-input-transformation-pipeline"
+
+
+class Mistake(Exception):
+    """Something that is wrong with the source."""
+
+    def __init__(self, message: str, at: Any = None) -> None:
+        super().__init__(message)
+        self.line = None if at is None else line_of(at.location)
+
+
+def line_of(location: Any) -> int | None:
+    found = re.search(r'"-":([1-9]\d*):', str(location))
+    return int(found[1]) if found else None
+
+
+def run_passes(module: Any, *passes: str) -> None:
+    passmanager.PassManager.parse(f"builtin.module({','.join(passes)})").run(module.operation)
+
+
+def public_functions(module: Any) -> list[Any]:
+    functions = [each for each in module.body if isinstance(each, func.FuncOp) and not each.is_external]
+    return [each for each in functions if each.sym_visibility is None or each.sym_visibility.value == "public"]
+
+
+def operations_in(parent: Any) -> Iterator[Any]:
+    """At any depth. It is safe to erase the one that was just given, if it has no regions."""
+    for operation in [each for region in parent.regions for block in region for each in block]:
+        yield from operations_in(operation)
+        yield operation
+
+
+def name_of(operation: Any) -> str:
+    return str(operation.operation.name)
+
+
+def call_target(operation: Any) -> str:
+    """Empty unless it is a custom call."""
+    return str(operation.attributes["call_target_name"].value) if name_of(operation) == "stablehlo.custom_call" else ""
+
+
+def producer(value: Any) -> Any:
+    """None for a block's argument."""
+    return None if isinstance(value.owner, ir.Block) else value.owner.opview
+
+
+def broadcast_loop(place: Any) -> int | None:
+    """A dynamic broadcast reads its source at `select(is_repeated, 0, linalg.index loop)`."""
+    if (choice := producer(place)) is None or name_of(choice) != "arith.select":
+        return None
+    zero, counter = producer(choice.true_value), producer(choice.false_value)
+    is_zero = zero is not None and name_of(zero) == "arith.constant" and int(zero.value) == 0
+    return int(counter.dim) if is_zero and counter is not None and name_of(counter) == "linalg.index" else None
+
+
+def is_tensor(value: Any) -> bool:
+    return isinstance(value.type, ir.RankedTensorType)
+
+
+def index(number: int) -> Any:
+    return arith.constant(ir.IndexType.get(), number)
+
+
+def size(value: Any, axis: int) -> Any:
+    return tensor.dim(value, index(axis))
+
+
+def compare(left: Any, predicate: str, right: Any) -> Any:
+    return arith.cmpi(arith.CmpIPredicate[predicate], left, right)
+
+
+def require(condition: Any, problem: str) -> None:
+    """At the present place and location, has the call fail unless `condition` holds."""
+    line = line_of(ir.Location.current)
+    cf.assert_(condition, CHECK_MARK + problem + f", in line {line}" * (line is not None))

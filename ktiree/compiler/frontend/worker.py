@@ -1,0 +1,88 @@
+"""The frontend's process: a source comes in as JSON, and an answer or a mistake goes out."""
+
+import json
+import sys
+from typing import Any
+
+from iree.compiler import ir
+
+from ktiree.compiler.frontend import dynamic_shapes, kernel_calls, size_checks
+from ktiree.compiler.frontend.mlir import TO_LINALG, Mistake, line_of, public_functions, run_passes
+from ktiree.compiler.frontend.scalars import ScalarFunction
+from ktiree.compiler.frontend.signature import described, result_sizes
+
+
+def main() -> None:
+    task, source = {"operator": _operator, "elementwise": _elementwise}[sys.argv[1]], json.load(sys.stdin)
+    reply: dict[str, Any]
+    with ir.Context(), ir.Location.unknown():
+        try:
+            reply = {"answer": task(ir.Module.parse(source))}
+        except Mistake as mistake:
+            reply = {"mistake": str(mistake), "line": mistake.line}
+        except ir.MLIRError as error:
+            reply = _explained(error)
+    json.dump(reply, sys.stdout)
+
+
+def _explained(error: Any) -> dict[str, Any]:
+    if not error.error_diagnostics:
+        return {"mistake": str(error), "line": None}
+    first = error.error_diagnostics[0]
+    # What IREE cannot lower is named only in a note.
+    cause = next((note for note in first.notes if note.message.startswith("failed to")), first)
+    return {"mistake": cause.message, "line": line_of(cause.location)}
+
+
+def _elementwise(module: ir.Module) -> dict[str, Any]:
+    """The operations of each public function, on scalars and on vectors."""
+    run_passes(module, "inline", TO_LINALG)
+    functions = {function.name.value: ScalarFunction(function) for function in public_functions(module)}
+    return {
+        name: {"arity": each.arity, "on_scalars": each.text(on_vectors=False), "on_vectors": each.text(on_vectors=True)}
+        for name, each in functions.items()
+    }
+
+
+def _operator(module: ir.Module) -> dict[str, Any]:
+    """A user's function as linalg that checks its sizes, and all that is known of it."""
+    if len(functions := public_functions(module)) != 1:
+        names = "".join(f" @{function.name.value}" for function in functions)
+        raise Mistake(f"it must have one public func.func, but has {len(functions)}{names}; mark the others private")
+    name = functions[0].name.value
+    run_passes(module, "inline", "symbol-dce")
+    (function,) = public_functions(module)
+    function.sym_name = ir.StringAttr.get("main")
+    arguments, results = described(function)
+    weights = kernel_calls.replace_all(module, function)
+    for index in weights:
+        arguments[index]["is_weight"] = True
+    size_checks.keep_shape_assertions(function)
+    dynamic_shapes.rewrite_all(module, function)
+    run_passes(module, TO_LINALG)
+
+    (function,) = public_functions(module)
+    for result, sizes in zip(results, result_sizes(module), strict=True):
+        result["sizes_from"] = [size and kernel_calls.as_declared(size, arguments) for size in sizes]
+    answer = {"name": name, "arguments": arguments, "results": results, **_as_activation(function, arguments + results)}
+    size_checks.add_all(module, function)
+    if not weights:
+        return answer | {"mlir": module.operation.get_asm(enable_debug_info=True)}
+    # Without a module around them, and without the kernels' declarations, as those kernels will follow.
+    own = [each for each in module.body if not kernel_calls.is_declaration(each)]
+    return answer | {"mlir": "\n".join(each.get_asm(enable_debug_info=True, use_local_scope=True) for each in own)}
+
+
+def _as_activation(function: Any, values: list[dict[str, Any]]) -> dict[str, str]:
+    """The function on single values, as `stablehlo/elementwise.mlir` takes it, or why it has no such form."""
+    kinds = {(each["element"], each["shape"] is not None and len(each["shape"])) for each in values}
+    is_plain = len(kinds) == 1 and values[0]["element"] == "f32" and not any("is_weight" in each for each in values)
+    if not is_plain or len(function.type.results) != 1 or len(values) not in (2, 3):
+        return {"no_activation": "it must take gate and up, or up alone, and give one result, all f32 of one rank"}
+    try:
+        body = ScalarFunction(function).text(on_vectors=False)
+    except Mistake as mistake:
+        return {"no_activation": f"{mistake}" + f", in line {mistake.line}" * (mistake.line is not None)}
+    text = f"func.func @custom(%operand_0: f32, %operand_1: f32) -> f32 {{\n{body}\nreturn %result : f32\n}}"
+    parsed = ir.Module.parse(text)
+    return {"activation": parsed.body.operations[0].get_asm(use_local_scope=True)}

@@ -1,0 +1,35 @@
+"""Modules that are compiled on demand, and kept in the cache."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from ktiree.compiler import toolchain
+from ktiree.files import cache_folder, content_hash, writing_to_cache
+from ktiree.progress import progress_bar
+from ktiree.targets import Target
+
+
+class Slot:
+    """The place of one module. `key` must change with everything that its MLIR is made from."""
+
+    def __init__(self, label: str, key: str, target: Target) -> None:
+        self._label, self._target = label, target
+        self._folder = cache_folder() / "modules" / f"{label}-{content_hash(key, toolchain.toolchain_hash(target))}"
+
+    def module(self) -> Path | None:
+        # A damaged module can crash the process, so each is named after its checksum.
+        return next(
+            (path for path in self._folder.glob("*.vmfb") if content_hash(path.read_bytes()) == path.stem), None
+        )
+
+    def filled(self, emit: Callable[[], str], *, progress: bool = False, name: str = "MLIR") -> Path:
+        """Its module, compiled first if need be. `name` is what errors call the MLIR."""
+        if module := self.module():
+            return module
+        with writing_to_cache(self._folder):
+            if module := self.module():
+                return module
+            unnamed = self._folder / "unnamed"
+            with progress_bar(f"Compiling {self._label}", shown=progress, in_bytes=False):
+                toolchain.compile_module(emit(), self._target, unnamed, name=name)
+            return unnamed.replace(self._folder / f"{content_hash(unnamed.read_bytes())}.vmfb")

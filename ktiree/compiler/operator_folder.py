@@ -1,0 +1,117 @@
+"""The folder of a saved operator, which docs/custom-operators.md describes."""
+
+import dataclasses
+import json
+import shutil
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ktiree.compiler import toolchain
+from ktiree.compiler.operators import MOST_COMPILERS
+from ktiree.compiler.user_operator import Signature, Source, cached_module, module_mlir, name_in_errors, signature_of
+from ktiree.errors import ArgumentError, CheckpointError, Error
+from ktiree.files import content_hash, file_checksum, written_atomically
+from ktiree.targets import Target
+from ktiree.threads import thread_pool
+from ktiree.version import __version__
+
+FORMAT_VERSION = 1
+# Counts the changes to how the matmul module is called, and to how an operator takes a weight.
+MATMUL_INTERFACE = 1
+_LISTING, _SOURCE = "operator.json", "source.mlir"
+_LARGEST_LISTING = 2**22
+
+
+@dataclasses.dataclass(frozen=True)
+class SavedOperator:
+    folder: Path
+    source: Source
+    signature: Signature
+    formats: list[str]
+    targets: list[str]
+    matmul_interface: int
+    built_by: dict[str, str]
+
+    def module_path(self, label: str, module: str) -> Path:
+        return self.folder / label / f"{module}.vmfb"
+
+
+def write_operator(
+    folder: Path, source: Source, formats: Sequence[str], targets: Sequence[Target], *, keep_sources: bool
+) -> None:
+    signature = signature_of(source)
+
+    def build(staging: Path, target: Target, module: str) -> None:
+        (output := staging / target.label / f"{module}.vmfb").parent.mkdir(exist_ok=True)
+        if not keep_sources:
+            shutil.copyfile(cached_module(source, module, target, formats), output)
+            return
+        output.with_suffix(".mlir").write_text(mlir := module_mlir(source, module, target, formats))
+        toolchain.compile_module(
+            mlir, target, output, assembly=output.with_suffix(".s"), name=name_in_errors(source, module)
+        )
+
+    try:
+        if folder.exists() and any(folder.iterdir()) and not (folder / _LISTING).exists():
+            raise ArgumentError(f"{folder} holds other files, and was left as it is; name a new folder")
+        with tempfile.TemporaryDirectory() as temporary, thread_pool(MOST_COMPILERS) as pool:
+            (staging := Path(temporary)).joinpath(_SOURCE).write_bytes(source.text.encode())
+            for job in [pool.submit(build, staging, each, module) for each in targets for module in signature.modules]:
+                job.result()
+            fields = {
+                "format_version": FORMAT_VERSION,
+                "built_by": {"ktiree": __version__, "iree": toolchain.iree_version()},
+                "matmul_interface": MATMUL_INTERFACE,
+                "signature": dataclasses.asdict(signature),
+                "formats": list(formats),
+                "targets": [target.label for target in targets],
+            }
+            checked = _checked_files(fields["targets"], signature)
+            fields["files"] = {name: file_checksum(staging / name) for name in checked}
+            made = sorted(path for path in staging.rglob("*") if path.is_file())
+            (staging / _LISTING).write_text(json.dumps(fields | {"checksum": _checksum(fields)}, indent=1) + "\n")
+            # The listing goes first, so that a folder which is cut short is still known as an operator's.
+            for path in [staging / _LISTING, *made]:
+                with written_atomically(folder / path.relative_to(staging)) as partial:
+                    shutil.copyfile(path, partial)
+    except OSError as error:
+        raise Error(f"cannot write the operator in {folder}: {error.strerror}") from None
+
+
+def read_operator(folder: Path) -> SavedOperator:
+    """Checks all its files, as a damaged module can crash the process."""
+    path = folder / _LISTING
+    if not path.is_file():
+        raise CheckpointError(f"{folder} is not a saved operator: it has no {_LISTING}")
+    try:
+        with path.open("rb") as file:
+            fields = json.loads(file.read(_LARGEST_LISTING))
+        if (version := fields["format_version"]) > FORMAT_VERSION:
+            raise CheckpointError(
+                f"{path} has format version {version}, and this ktiree reads up to {FORMAT_VERSION}; upgrade it"
+            )
+        if fields.pop("checksum") != _checksum(fields):
+            raise ValueError
+        signature = Signature.from_json(fields["signature"])
+        for name in _checked_files(fields["targets"], signature):
+            if not (folder / name).is_file() or file_checksum(folder / name) != fields["files"][name]:
+                raise CheckpointError(
+                    f"{folder / name} is missing or fails its checksum; copy or save the folder again"
+                )
+        source = Source((folder / _SOURCE).read_bytes().decode(), str(folder / _SOURCE))
+        rest = (fields[name] for name in ("formats", "targets", "matmul_interface", "built_by"))
+        return SavedOperator(folder, source, signature, *rest)
+    except OSError as error:
+        raise CheckpointError(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        raise CheckpointError(f"{path} is damaged; copy or save the folder again") from None
+
+
+def _checked_files(labels: Any, signature: Signature) -> list[str]:
+    return [_SOURCE, *(f"{label}/{module}.vmfb" for label in labels for module in signature.modules)]
+
+
+def _checksum(fields: dict[str, Any]) -> str:
+    return content_hash(json.dumps(fields, sort_keys=True))

@@ -1,0 +1,142 @@
+"""From a user's StableHLO or linalg to the MLIR of its modules."""
+
+import contextlib
+import json
+import os
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ktiree import arguments
+from ktiree.compiler import templates, toolchain
+from ktiree.compiler.frontend.client import ask, frontend_hash
+from ktiree.compiler.module_cache import Slot
+from ktiree.errors import ArgumentError
+from ktiree.files import cache_folder, content_hash, expanded, writing_to_cache, written_atomically
+from ktiree.layouts import LAYOUTS
+from ktiree.targets import Target
+
+# An operator has these modules: itself and, if it is an activation, the matmuls that it is fused into.
+OPERATOR, EXPERTS = "operator", "experts"
+_LARGEST_SOURCE = 2**26
+_BYTECODE = b"ML\xefR"
+
+
+class Source(NamedTuple):
+    text: str
+    name: str  # For errors.
+
+
+@dataclass(frozen=True)
+class Operand:
+    """An argument or a result. Saved operators store these by their fields."""
+
+    element: str
+    shape: list[int | None] | None  # A scalar has none, and a dynamic size is None.
+    is_weight: bool = False
+    sizes_from: list[list[int] | None] | None = None  # For each axis of a result, an argument and its axis, if known.
+
+    def __str__(self) -> str:
+        sizes = (
+            "" if self.shape is None else f"[{', '.join('?' if each is None else str(each) for each in self.shape)}]"
+        )
+        return ("Weight" if self.is_weight else self.element) + sizes
+
+
+@dataclass(frozen=True)
+class Signature:
+    name: str
+    arguments: list[Operand]
+    results: list[Operand]
+    no_activation: str | None  # Why it cannot be an expert's activation.
+
+    @staticmethod
+    def from_json(fields: dict[str, Any]) -> "Signature":
+        operands = ([Operand(**each) for each in fields[part]] for part in ("arguments", "results"))
+        return Signature(fields["name"], next(operands), next(operands), fields.get("no_activation"))
+
+    @property
+    def takes_weights(self) -> bool:
+        return any(each.is_weight for each in self.arguments)
+
+    @property
+    def modules(self) -> list[str]:
+        return [OPERATOR] if self.no_activation else [OPERATOR, EXPERTS]
+
+    def __str__(self) -> str:
+        return f"{self.name}({', '.join(map(str, self.arguments))}) -> {', '.join(map(str, self.results))}"
+
+
+def read_source(given: object) -> Source:
+    """From text, which a brace tells from a path."""
+    if isinstance(given, str) and ("{" in given or "\n" in given):
+        data, name = given.encode(errors="replace"), "the operator"
+    elif isinstance(given, str | os.PathLike):
+        name = os.fspath(given)
+        try:
+            with expanded(name).open("rb") as file:
+                data = file.read(_LARGEST_SOURCE + 1)
+        except (OSError, ValueError) as error:
+            raise ArgumentError(f"cannot read {name[:200]}: {getattr(error, 'strerror', error)}") from None
+    else:
+        raise ArgumentError(f"mlir must be text or a path, not {type(given).__name__}")
+    if len(data) > _LARGEST_SOURCE:
+        raise ArgumentError(f"{name} is larger than the limit of {_LARGEST_SOURCE >> 20} MiB; pass data as arguments")
+    if data.startswith(_BYTECODE):
+        raise ArgumentError(f"{name} is MLIR bytecode; give its text, as of JAX's Exported.mlir_module()")
+    return Source(data.decode("utf-8-sig", errors="replace"), name)
+
+
+def checked_formats(formats: object) -> list[str]:
+    """The names of layouts. None stands for all."""
+    if formats is None:
+        return list(LAYOUTS)
+    listed = [formats] if isinstance(formats, str) else formats
+    if not (isinstance(listed, Collection) and listed):
+        raise ArgumentError(f"formats must list one or more formats, not {formats!r}")
+    names = {
+        arguments.choice("each of formats", each.lower() if isinstance(each, str) else each, LAYOUTS) for each in listed
+    }
+    return [name for name in LAYOUTS if name in names]
+
+
+def signature_of(source: Source) -> Signature:
+    return Signature.from_json(_lowered(source))
+
+
+def module_mlir(source: Source, module: str, target: Target, formats: Collection[str]) -> str:
+    lowered, layouts = _lowered(source), [LAYOUTS[name] for name in formats]
+    if module == EXPERTS:
+        return templates.render("matmul", target, layouts, custom_activation=lowered["activation"])
+    if not Signature.from_json(lowered).takes_weights:
+        return str(lowered["mlir"])
+    return templates.render("operator_kernels", target, layouts, has_biases=False) + str(lowered["mlir"])
+
+
+def module_slot(source: Source, module: str, target: Target, formats: Collection[str]) -> Slot:
+    return Slot(f"{module}-{target.label}", content_hash(source.text, templates.sources_hash(), *formats), target)
+
+
+def cached_module(source: Source, module: str, target: Target, formats: Collection[str]) -> Path:
+    slot = module_slot(source, module, target, formats)
+    return slot.filled(lambda: module_mlir(source, module, target, formats), name=name_in_errors(source, module))
+
+
+def name_in_errors(source: Source, module: str) -> str:
+    return source.name if module == OPERATOR else f"the {module} module of {source.name}"
+
+
+def _lowered(source: Source) -> dict[str, Any]:
+    """What the frontend makes of it, by way of the cache."""
+    key = content_hash(source.text, frontend_hash(), toolchain.iree_version())
+    folder = cache_folder() / "modules" / f"frontend-{key}"
+    for path in folder.glob("*.json"):
+        with contextlib.suppress(OSError):
+            if content_hash(data := path.read_bytes()) == path.stem:
+                return dict(json.loads(data))
+    lowered: dict[str, Any] = ask("operator", source.name, source=source.text)
+    text = json.dumps(lowered)
+    with writing_to_cache(folder), written_atomically(folder / f"{content_hash(text)}.json") as partial:
+        partial.write_text(text)
+    return lowered

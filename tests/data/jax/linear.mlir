@@ -1,0 +1,28 @@
+// Exported by JAX 0.10.2.
+#loc = loc(unknown)
+#loc4 = loc("x")
+#loc5 = loc("w")
+module @jit__lambda attributes {jax.uses_shape_polymorphism = true, mhlo.num_partitions = 1 : i32, mhlo.num_replicas = 1 : i32} {
+  func.func public @main(%arg0: tensor<?x64xf32> loc(unknown), %arg1: tensor<48x64xf32> loc(unknown)) -> (tensor<?x48xf32> {jax.result_info = "result"}) {
+    %c = stablehlo.constant dense<1> : tensor<i32> loc(#loc)
+    %0 = stablehlo.get_dimension_size %arg0, dim = 0 : (tensor<?x64xf32>) -> tensor<i32> loc(#loc1)
+    %1 = stablehlo.compare GE, %0, %c, SIGNED : (tensor<i32>, tensor<i32>) -> tensor<i1> loc(#loc2)
+    stablehlo.custom_call @shape_assertion(%1, %0) {api_version = 2 : i32, error_message = "Input shapes do not match the polymorphic shapes specification. Expected value >= 1 for dimension variable 't'. Using the following polymorphic shapes specifications: args[0].shape = (t, 64). Obtained dimension variables: 't' = {0} from specification 't' for dimension args[0].shape[0] (= {0}), . Please see https://docs.jax.dev/en/latest/export/shape_poly.html#shape-assertion-errors for more details.", has_side_effect = true} : (tensor<i1>, tensor<i32>) -> () loc(#loc3)
+    %2 = call @_wrapped_jax_export_main(%0, %arg0, %arg1) : (tensor<i32>, tensor<?x64xf32>, tensor<48x64xf32>) -> tensor<?x48xf32> loc(#loc)
+    return %2 : tensor<?x48xf32> loc(#loc)
+  } loc(#loc)
+  func.func private @_wrapped_jax_export_main(%arg0: tensor<i32> {jax.global_constant = "t"} loc(unknown), %arg1: tensor<?x64xf32> loc("x"), %arg2: tensor<48x64xf32> loc("w")) -> (tensor<?x48xf32> {jax.result_info = "result"}) {
+    %c = stablehlo.constant dense<48> : tensor<1xi32> loc(#loc6)
+    %0 = stablehlo.reshape %arg0 : (tensor<i32>) -> tensor<1xi32> loc(#loc6)
+    %1 = stablehlo.concatenate %0, %c, dim = 0 : (tensor<1xi32>, tensor<1xi32>) -> tensor<2xi32> loc(#loc6)
+    %2 = stablehlo.custom_call @ktiree.linear(%arg1, %arg2, %1) {indices_of_shape_operands = dense<2> : tensor<1xi64>, mhlo.backend_config = {}, operand_layouts = [dense<[1, 0]> : tensor<2xindex>, dense<[1, 0]> : tensor<2xindex>, dense<0> : tensor<1xindex>], result_layouts = [dense<[1, 0]> : tensor<2xindex>]} : (tensor<?x64xf32>, tensor<48x64xf32>, tensor<2xi32>) -> tensor<?x48xf32> loc(#loc6)
+    %3 = stablehlo.tanh %2 : tensor<?x48xf32> loc(#loc7)
+    return %3 : tensor<?x48xf32> loc(#loc8)
+  } loc(#loc)
+} loc(#loc)
+#loc1 = loc("dimension_size")
+#loc2 = loc("ge")
+#loc3 = loc("shape_assertion")
+#loc6 = loc("jit(<lambda>)/ffi_call")
+#loc7 = loc("jit(<lambda>)/tanh")
+#loc8 = loc("jit(<lambda>)")
