@@ -6,6 +6,7 @@ Bitcode keeps the CPU features that it was compiled with, so IREE would link suc
 import io
 import re
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import iced_x86
@@ -21,17 +22,24 @@ _BASELINE |= {"sse", "sse2", "sse3", "ssse3", "sse4_1", "sse4_2", "popcnt"}  # x
 _LINUX_NAMES = {"lzcnt": "abm", "avx512_vbmi": "avx512vbmi"}
 
 
-def features_used(module: Path) -> set[str]:
-    """The CPU features that a VMFB's code needs beyond x86-64-v2, as /proc/cpuinfo spells them."""
-    data, found = module.read_bytes(), set()
+def instructions_of(module: Path) -> Iterator[iced_x86.Instruction]:
+    data = module.read_bytes()
     for start in re.finditer(rb"\x7fELF\x02\x01\x01", data):
         for section in ELFFile(io.BytesIO(data[start.start() :])).iter_sections():
             if section["sh_flags"] & SH_FLAGS.SHF_EXECINSTR:
-                for instruction in iced_x86.Decoder(64, section.data()):
-                    found |= {_FEATURES[id] for id in instruction.cpuid_features()} if instruction else {"undecodable"}
-    if not found:
+                yield from iced_x86.Decoder(64, section.data())
+
+
+def features_of(instruction: iced_x86.Instruction) -> set[str]:
+    names = {_FEATURES[id] for id in instruction.cpuid_features()} if instruction else {"undecodable"}
+    return {_LINUX_NAMES.get(name, name) for name in names - _BASELINE}
+
+
+def features_used(module: Path) -> set[str]:
+    """The CPU features that a VMFB's code needs beyond x86-64-v2, as /proc/cpuinfo spells them."""
+    if not (found := list(map(features_of, instructions_of(module)))):
         raise ValueError(f"{module} holds no machine code")
-    return {_LINUX_NAMES.get(name, name) for name in found - _BASELINE}
+    return set().union(*found)
 
 
 def target_features(target: Target) -> set[str]:

@@ -16,6 +16,7 @@ from ktiree.cli.workloads import PREFILL_TOKENS
 from ktiree.runtime.profiler import core_share
 
 LONG = {"qwen3-30b": 8192, "deepseek-v3": 2048}
+LOW_BIT = ("IQ2_XS", "IQ3_XXS", "Q2_K")
 _SHORT = [Task(False, PREFILL_TOKENS), Task(True, 1)]
 _PROFILED_DEPTH = 2000
 
@@ -24,10 +25,15 @@ def tasks_of(name: str) -> list[Task]:
     return [*_SHORT, Task(False, LONG[name]), Task(True, LONG[name])]
 
 
-def against_llama_bench(runtime: ktiree.Runtime, limits: Limits, options: argparse.Namespace, *, long: bool) -> Results:
+def against_llama_bench(
+    runtime: ktiree.Runtime, limits: Limits, options: argparse.Namespace, *, long: bool = False, low_bit: bool = False
+) -> Results:
     results = {}
-    for name in SLICES:
-        model = ktiree.load(file := slice_file(name, options.keep), runtime=runtime)
+    for slice_name, experts in (
+        [("qwen3-30b", each) for each in LOW_BIT] if low_bit else [(each, "Q4_K") for each in SLICES]
+    ):
+        name = f"{slice_name} {experts}" if low_bit else slice_name
+        model = ktiree.load(file := slice_file(slice_name, options.keep, experts), runtime=runtime)
         peers = {label: LlamaBench(path, file, runtime.threads) for label, path in options.llama_bench}
         tasks = tasks_of(name)[2:] if long else _SHORT
         flags = {label: peer.best_flags([*_SHORT, *tasks]) for label, peer in peers.items()}

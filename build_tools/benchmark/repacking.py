@@ -1,18 +1,20 @@
-"""Loading a layer of Kimi-K2's int4 experts from a checkpoint in the page cache."""
+"""Loading a layer of Kimi-K2's int4 experts from a checkpoint in the page cache, and each GGUF type from memory."""
 
 import statistics
 import tempfile
 import time
 from pathlib import Path
 
+import gguf
 import numpy as np
 import safetensors.numpy
 
 import ktiree
 from build_tools.benchmark.formats import random_matrix
 from build_tools.benchmark.interleaving import Results
-from ktiree.cli.workloads import KIMI
+from ktiree.cli.workloads import KIMI, QWEN
 from ktiree.runtime.buffers import Array
+from ktiree.weights.gguf_blocks import BLOCKS
 
 
 class Repacking:
@@ -37,4 +39,20 @@ def repacking(runtime: ktiree.Runtime, rounds: int) -> Results:
     with tempfile.TemporaryDirectory() as folder:
         work = Repacking(Path(folder), runtime)
         # In a row, so that a virtual machine does not hand the freed memory back to its host in between.
-        return {"repacking kimi int4": {"GB/s": statistics.median(work.bytes_per_s() for _ in range(2 * rounds)) / 1e9}}
+        results = {
+            "repacking kimi int4": {"GB/s": statistics.median(work.bytes_per_s() for _ in range(2 * rounds)) / 1e9}
+        }
+    for type in BLOCKS:
+        rates = (_gguf_bytes_per_s(type, runtime) for _ in range(rounds))
+        results[f"repacking {type}"] = {"GB/s": statistics.median(rates) / 1e9}
+    return results
+
+
+def _gguf_bytes_per_s(type: str, runtime: ktiree.Runtime) -> float:
+    """For a stack of Qwen3-30B's experts in memory. Bytes below 64 make no scale that is refused."""
+    block_values, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[type]]
+    shape = QWEN.experts, QWEN.intermediate, QWEN.hidden // block_values * block_bytes
+    data = np.tile(np.random.default_rng(0).integers(0, 64, shape[1:], np.uint8), (shape[0], 1, 1))
+    start = time.perf_counter()
+    ktiree.Weight.from_gguf(data, type, runtime=runtime)
+    return data.nbytes / (time.perf_counter() - start)

@@ -10,7 +10,14 @@ from typing import NamedTuple
 import gguf
 import numpy as np
 
-_SCALE_OFFSETS = {"Q4_K": [0, 2], "Q6_K": [208], "Q8_0": [0]}  # Where a block keeps its f16 scales.
+_SCALE_OFFSETS = {
+    "Q4_K": [0, 2],
+    "Q6_K": [208],
+    "Q8_0": [0],
+    "Q2_K": [80, 82],
+    "IQ2_XS": [0],
+    "IQ3_XXS": [0],
+}  # Where a block keeps its f16 scales.
 
 Tensors = dict[str, tuple[tuple[int, ...], str]]  # Shapes and types, by name.
 
@@ -64,9 +71,10 @@ SLICES = {
 }
 
 
-def slice_file(name: str, folder: Path) -> Path:
-    """Writes it in Q4_K, unless `folder` has it."""
-    file, partial, model = folder / f"{name}.gguf", folder / "partial.gguf", SLICES[name]
+def slice_file(name: str, folder: Path, experts: str = "Q4_K") -> Path:
+    """Writes it in Q4_K but for the routed `experts`, unless `folder` has it."""
+    suffix = "" if experts == "Q4_K" else f"-{experts}"
+    file, partial, model = folder / f"{name}{suffix}.gguf", folder / "partial.gguf", SLICES[name]
     if file.exists():
         return file
     writer, random = gguf.GGUFWriter(partial, model.architecture), np.random.default_rng(0)
@@ -85,7 +93,8 @@ def slice_file(name: str, folder: Path) -> Path:
     }
     for setting, value in settings.items():
         getattr(writer, f"add_{setting}")(value)
-    for tensor, (shape, kind) in _tensors(model).items():
+    for tensor, (shape, usual_kind) in _tensors(model).items():
+        kind = experts if "_exps." in tensor else usual_kind
         if kind == "F32":
             values = np.ones(shape) if len(shape) == 1 else random.normal(0, 0.02, shape)
             writer.add_tensor(tensor, values.astype(np.float32))

@@ -195,3 +195,24 @@ attrs = {compilation_info = #iree_codegen.compilation_info<
   {{ name if loop.last else name ~ "_" ~ 2 * distance }} = vector.fma {{ own }}, {{ own }}_signs, {{ own }}_partners : vector<32xf32>
 {% endfor %}
 {% endmacro %}
+
+{# Defines `name` as the finite f16s whose bits the vector of i32 `bits` holds. Without an instruction for it, IREE would
+   turn subnormals into zeros. #}
+{% macro widened_f16(name, bits, lanes=none) %}
+{% set words, floats, splat = ("vector<%dxi32>" % lanes, "vector<%dxf32>" % lanes, "dense<%s>") if lanes else ("i32", "f32", "%s") %}
+{% for part, number in [("magnitude_mask", 0x7FFF), ("thirteen", 13), ("sixteen", 16), ("rebias", 112 * 2 ** 23), ("least_normal", 0x400)] %}
+  {{ name }}_{{ part }} = arith.constant {{ splat % number }} : {{ words }}
+{% endfor %}
+  {{ name }}_least_step = arith.constant {{ splat % "0x33800000" }} : {{ floats }}  // 2^-24
+  {{ name }}_magnitude = arith.andi {{ bits }}, {{ name }}_magnitude_mask : {{ words }}
+  {{ name }}_placed = arith.shli {{ name }}_magnitude, {{ name }}_thirteen : {{ words }}
+  {{ name }}_normal_bits = arith.addi {{ name }}_placed, {{ name }}_rebias : {{ words }}
+  {{ name }}_normal = arith.bitcast {{ name }}_normal_bits : {{ words }} to {{ floats }}
+  {{ name }}_steps = arith.sitofp {{ name }}_magnitude : {{ words }} to {{ floats }}
+  {{ name }}_subnormal = arith.mulf {{ name }}_steps, {{ name }}_least_step : {{ floats }}
+  {{ name }}_is_small = arith.cmpi slt, {{ name }}_magnitude, {{ name }}_least_normal : {{ words }}
+  {{ name }}_size = arith.select {{ name }}_is_small, {{ name }}_subnormal, {{ name }}_normal : {{ "vector<%dxi1>, " % lanes if lanes }}{{ floats }}
+  {{ name }}_sign_bits = arith.shli {{ bits }}, {{ name }}_sixteen : {{ words }}
+  {{ name }}_sign = arith.bitcast {{ name }}_sign_bits : {{ words }} to {{ floats }}
+  {{ name }} = math.copysign {{ name }}_size, {{ name }}_sign : {{ floats }}
+{% endmacro %}

@@ -1,4 +1,5 @@
 {# The kernels that a forward pass may call. ktiree/modeling/forward.py adds the calls. #}
+{% import "portable/described.mlir" as by_tables %}
 {% import "portable/embedding.mlir" as embedding %}
 {% set in_model = true %}
 // The kernels are written for any size. Inlining them into a model fixes all but the number of tokens.
@@ -26,4 +27,4 @@
 {% include "tiled/shards.mlir" %}
 {% include "tiled/tile_rows.mlir" %}
 {% endif %}
-{{ embedding.define(embedding_layout) }}
+{{ (by_tables.define_embedding if embedding_layout.shares_loops else embedding.define)(embedding_layout) }}

@@ -63,8 +63,9 @@ util.func private @scales_int8(%x: !groups, %extremes: !lanes) -> !scales {
 
 // Tries several levels for each group's extreme. Each trial's codes q get the least-squares scale
 // sum(x q) / sum(q q), and the trial that leaves the least error wins.
-{% set trials = [-8.0, -8.3, -7.7, -8.6, -7.4, -8.9, -7.0] %}
-util.func private @scales_int4(%x: !groups, %extremes: !lanes) -> !scales {
+{% for bits, trials in [(4, [-8.0, -8.3, -7.7, -8.6, -7.4, -8.9, -7.0]), (5, [-16.0, -16.35, -15.65, -16.7, -15.3, -14.95, -14.6]),
+                        (6, [-32.0, -32.4, -31.6, -31.2, -30.8, -30.4, -30.0])] %}
+util.func private @scales_int{{ bits }}(%x: !groups, %extremes: !lanes) -> !scales {
   {{ m.sizes("%x", "!groups", "B") }}
   {{ m.filled("%zeros", "0.0", "f32", "!lanes", "%B") }}
   %inverses = linalg.generic {{ loops("bn->bn") }} ins(%extremes : !lanes) outs(%zeros_empty : !lanes) {
@@ -81,7 +82,7 @@ util.func private @scales_int4(%x: !groups, %extremes: !lanes) -> !scales {
   ^bb0(%value: f32, %inverse: f32, %trial: f32, %product_sum: f32, %square_sum: f32):
     %relative = arith.mulf %value, %inverse : f32
     %stretched = arith.mulf %relative, %trial : f32
-    {{ nearest_level("%stretched", -8, 7) }}
+    {{ nearest_level("%stretched", -(2 ** (bits - 1)), 2 ** (bits - 1) - 1) }}
     %product = arith.mulf %relative, %level : f32
     %square = arith.mulf %level, %level : f32
     %next_product_sum = arith.addf %product_sum, %product : f32
@@ -110,12 +111,14 @@ util.func private @scales_int4(%x: !groups, %extremes: !lanes) -> !scales {
   } -> !scales
   util.return %scales : !scales
 }
+{% endfor %}
 
 {% include "tiled/fit_w4a8.mlir" %}
 
 {% set codes = "tensor<?x?x16xi32>" %}
 {% for layout in layouts if layout.group_sizes and not layout.is_rotated %}
-{% set parts = 32 // layout.bits %}
+{% set has_planes = layout.bits not in (4, 8) %}{# Its codes are first made as bytes. #}
+{% set parts = 4 if has_planes else 32 // layout.bits %}
 {% set words = "tensor<?x?x%dx16xf32>" % parts %}
 util.func private @codes_{{ layout.name }}(%x: !groups, %scales: !scales) -> {{ codes }} {
   {{ m.indices(parts) }}
@@ -130,7 +133,7 @@ util.func private @codes_{{ layout.name }}(%x: !groups, %scales: !scales) -> {{ 
   } -> !lanes
 
   %words = tensor.expand_shape %x [[0], [1, 2], [3]] output_shape [%B, %steps, {{ parts }}, 16] : !groups into {{ words }}
-  %shifts = arith.constant dense<{{ layout.shifts | list }}> : tensor<{{ parts }}xi32>
+  %shifts = arith.constant dense<{{ [0, 8, 16, 24] if has_planes else layout.shifts | list }}> : tensor<{{ parts }}xi32>
   {{ m.filled("%blank", 0, "i32", codes, "%B, %steps") }}
   %codes = linalg.generic {{ loops("bsjn,bn,j->bsn") }}
       ins(%words, %inverses, %shifts : {{ words }}, !lanes, tensor<{{ parts }}xi32>) outs(%blank : {{ codes }})
@@ -147,7 +150,30 @@ util.func private @codes_{{ layout.name }}(%x: !groups, %scales: !scales) -> {{ 
     %next = arith.ori %word, %placed : i32
     linalg.yield %next : i32
   } -> {{ codes }}
-  util.return %codes : {{ codes }}
+{% if has_planes %}
+  {{ m.indices(8, 32, layout.bits) }}
+  %groups_each = arith.divui %G, %c32 : index
+  %groups = arith.muli %B, %groups_each : index
+  %quads = flow.tensor.reshape %codes : {{ codes }}{%B, %steps} -> tensor<?x8x16xi32>{%groups}
+{% set planes, table = "tensor<?x%dx16xi32>" % layout.bits, "tensor<%dx8xi32>" % layout.bits %}
+{% for name, entries in plane_moves(layout).items() %}
+  %{{ name }} = arith.constant dense<{{ entries }}> : {{ table }}
+{% endfor %}
+  {{ m.filled("%no_planes", 0, "i32", planes, "%groups") }}
+  %planes = linalg.generic {{ loops("bqn,wq,wq,wq->bwn") }}
+      ins(%quads, %drops, %masks, %rises : tensor<?x8x16xi32>, {{ table }}, {{ table }}, {{ table }}) outs(%no_planes : {{ planes }})
+      {{ m.tiled([32, 0, 0], [1, 1, 16], [1]) }} {
+  ^bb0(%quad: i32, %drop: i32, %mask: i32, %rise: i32, %word: i32):
+    %lowered = arith.shrui %quad, %drop : i32
+    %field = arith.andi %lowered, %mask : i32
+    %placed = arith.shli %field, %rise : i32
+    %next = arith.ori %word, %placed : i32
+    linalg.yield %next : i32
+  } -> {{ planes }}
+  %word_count = arith.muli %groups_each, %c{{ layout.bits }} : index
+  %packed = flow.tensor.reshape %planes : {{ planes }}{%groups} -> {{ codes }}{%B, %word_count}
+{% endif %}
+  util.return {{ "%packed" if has_planes else "%codes" }} : {{ codes }}
 }
 {% endfor %}
 

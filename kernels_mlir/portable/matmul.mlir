@@ -1,5 +1,8 @@
 {% import "common/macros.mlir" as m %}
+{% import "portable/described.mlir" as by_tables %}
 {% import "portable/unpack.mlir" as unpack %}
+{% set own_layouts, described_layouts = layouts | rejectattr("shares_loops") | list, layouts | selectattr("shares_loops") | list %}
+{% set all_candidates = own_layouts + described_layouts[:1] %}
 // Matmuls in linalg alone, on f32 activations. Each slot looks up its own expert, so nothing is sorted.
 
 {% if has_rotated %}
@@ -23,7 +26,7 @@
 // y[slot] = x[first_row + slot / routes] * w[experts[slot]]^T, for every padded output. IREE turns the
 // lookups into vector loads only if a vector is exactly one panel. Left to cut its own dispatches, it would
 // compile each of these anew for every caller.
-{% for layout in layouts %}
+{% for layout in own_layouts %}
 flow.executable private @{{ layout.name }}_matmul {
 flow.executable.export public @project_{{ layout.name }} workgroups(%S: index, %panel_count: index) -> (index, index, index) {
   // Only these two: IREE misnumbers a workload in which every caller gives two sizes the same value.
@@ -100,6 +103,8 @@ func.func @project_{{ layout.name }}(
 }
 {% endfor %}
 
+{{ by_tables.define_matmul(described_layouts) if described_layouts }}
+
 {# Defines %y_<n> with the dispatch of the first of `candidates` whose id is %w_layout. #}
 {% macro project_with(candidates) %}
 {% set n = candidates | length %}
@@ -109,10 +114,13 @@ func.func @project_{{ layout.name }}(
 {% endif %}
 {% endset %}
 {% set project -%}
+{% if candidates[0].shares_loops -%}
+util.call @project_described(%x, %routes, %first_row, %experts, {{ m.weight("w") }}) : (!rows, index, index, !integers, {{ m.weight_types }}) -> !panels
+{% else -%}
 flow.dispatch @{{ candidates[0].name }}_matmul::@project_{{ candidates[0].name }}[%S, %panel_count](
           {{ "%rotated_" ~ n if candidates[0].is_rotated else "%x" }}, %experts, %w_codes, %w_scales, {{ size_values }}, %routes, %first_row)
       : (!rows{%rows, %K}, !integers{%S}, !codes{%E, %panel_count, %word_count}, !scales{%scale_experts, %scale_panels, %field_count},
-         {{ size_types }}, index, index) -> !panels{%S, %panel_count}{% endset %}
+         {{ size_types }}, index, index) -> !panels{%S, %panel_count}{% endif %}{% endset %}
 {% if n == 1 %}
   {{ rotation }}
   %y_1 = {{ project }}
@@ -136,8 +144,8 @@ util.func private @project(%x: !rows, %routes: index, %first_row: index, %ids: !
   {{ m.sizes("%x", "!rows", "rows K") }}
   {{ m.sizes("%w_codes", "!codes", "E panel_count word_count") }}
   {{ m.sizes("%w_scales", "!scales", "scale_experts scale_panels field_count") }}
-  {{ project_with(layouts) }}
-  %sized = flow.tensor.tie_shape %y_{{ layouts | length }} : !panels{%S, %panel_count}
+  {{ project_with(all_candidates) }}
+  %sized = flow.tensor.tie_shape %y_{{ all_candidates | length }} : !panels{%S, %panel_count}
   %y = tensor.collapse_shape %sized [[0], [1, 2]] : !panels into !rows
   util.return %y : !rows
 }

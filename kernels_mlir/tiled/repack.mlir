@@ -1,7 +1,7 @@
 {% import "common/macros.mlir" as m %}
 {% import "tiled/macros.mlir" as t %}
 // Moves the bits of quantized rows into panels, whatever their format. Packed word s of an output is the
-// union, over its moves t, of the output's source word sources[s, t], rotated left and masked.
+// exclusive or, over its moves t, of the output's source word sources[s, t], rotated left and masked.
 !source_rows = tensor<?x16x?xi32>  // [panels, outputs, source words]
 !words = tensor<?x?x16xi32>        // [panels, words, outputs]
 !moves = tensor<?x?xi32>           // [packed words, moves]
@@ -39,7 +39,7 @@ stream.executable private @repacking {
           %right = arith.shrui %word, %back : vector<16xi32>
           %rotated = arith.ori %left, %right : vector<16xi32>
           %moved = arith.andi %rotated, %mask : vector<16xi32>
-          %next = arith.ori %so_far, %moved : vector<16xi32>
+          %next = arith.xori %so_far, %moved : vector<16xi32>
           scf.yield %next : vector<16xi32>
         }
         vector.store %union, %packed[%panel, %step, %c0] : memref<?x?x16xi32>, vector<16xi32>

@@ -13,7 +13,7 @@ from ktiree.checkpoints.checkpoint import Checkpoint
 from ktiree.checkpoints.parameters import Share
 from ktiree.errors import ArgumentError, CheckpointError
 from ktiree.files import cache_folder, content_hash, expanded, writing_to_cache
-from ktiree.layouts import FORMATS
+from ktiree.layouts import RECIPES
 from ktiree.modeling.program import Build
 from ktiree.runtime.execution import ExecutionContext
 
@@ -70,7 +70,7 @@ def entries_named(name: str) -> list[Entry]:
     entries = cache_entries()
     path = expanded(name)
     models = {name, str(path.resolve()), str(path.parent.resolve() / path.name)}
-    names = {name, *(_slot(model, weights, None).name for model in models for weights in (None, *FORMATS))}
+    names = {name, *(_slot(model, weights, None).name for model in models for weights in (None, *RECIPES))}
     if found := [entry for entry in entries if entry.name in names]:
         return found
     raise ArgumentError(f"the cache in {cache_folder()} has no entry {name}; see: ktiree cache list")

@@ -9,11 +9,11 @@ from ktiree.checkpoints.checkpoint import Checkpoint
 from ktiree.checkpoints.experts import find_experts, is_of_layer, plan_gated, require_all_read
 from ktiree.checkpoints.source import find_checkpoint
 from ktiree.errors import CheckpointError
-from ktiree.layouts import check_format
+from ktiree.layouts import check_format, formats_of
 from ktiree.modeling.config import MOST_EXPERTS
 from ktiree.runtime.execution import ExecutionContext
 from ktiree.weights.matrix import Matrix
-from ktiree.weights.pack import warn_of_widening
+from ktiree.weights.pack import Plan, warn_of_widening
 from ktiree.weights.slicing import chosen_matrices
 from ktiree.weights.weight import Weight, pack
 
@@ -36,7 +36,8 @@ def read_experts(
     layer = arguments.integer("layer", layer, 0)
     check_format(format)
     if bundle := find_bundle(source, revision):
-        bundle.require_weights(format)
+        if format and formats_of(format)[0] != formats_of(bundle.manifest.requested_weights)[0]:
+            bundle.require_weights(format)
         routed = bundle.contents.model.routed_layers
         if layer not in routed:
             others = f"; layers {min(routed)} to {max(routed)} have some" if routed else ""
@@ -44,18 +45,24 @@ def read_experts(
         chosen = choose(routed[layer].experts)
         activation = Activation() if any_activation else routed[layer].expert.activation
         return [chosen_matrices(weight, chosen) for weight in bundle.experts(layer)], activation
+
+    def planned(checkpoint: Checkpoint) -> tuple[list[Plan], Activation]:
+        matrices, activation = _found_in(checkpoint, layer, any_activation)
+        chosen = choose(len(matrices[0]))
+        with checkpoint.blamed():
+            stacks = [[stack[index] for index in chosen] for stack in matrices]
+            warn_of_widening(plans := plan_gated(stacks, (len(chosen),), formats_of(format)[0]))
+        return plans, activation
+
     checkpoint = find_checkpoint(
         source,
         progress=True,
         revision=revision,
         wanted=lambda name: is_of_layer(name, layer),
-        check=lambda headers: _found_in(headers, layer, any_activation),
+        check=planned,
     )
-    matrices, activation = _found_in(checkpoint, layer, any_activation)
-    chosen = choose(len(matrices[0]))
+    plans, activation = planned(checkpoint)
     with checkpoint.blamed():
-        plans = plan_gated([[stack[index] for index in chosen] for stack in matrices], (len(chosen),), format)
-        warn_of_widening(plans)
         return [pack(plan, execution) for plan in plans], activation
 
 

@@ -23,7 +23,7 @@ from ktiree.weights.pack import pieces
 PIECE_BYTES = 2**22
 # Raise it when a change to an importer or a quantizer gives other bytes, so that cached models are packed again.
 # A test pins the bytes of each version.
-PACKING_VERSION = 2
+PACKING_VERSION = 3
 
 Pieces = Iterator[tuple[str, Array]]  # An entry's name, and what comes next in it.
 

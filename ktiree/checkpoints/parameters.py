@@ -10,7 +10,7 @@ from ktiree.checkpoints.checkpoint import Checkpoint
 from ktiree.checkpoints.experts import find_experts, plan_gated
 from ktiree.checkpoints.tensors import unexplained
 from ktiree.errors import ArgumentError, warn
-from ktiree.layouts import FORMATS, PADDING
+from ktiree.layouts import FORMATS, PADDING, formats_of
 from ktiree.modeling.config import ModelConfig
 from ktiree.modeling.contents import Contents
 from ktiree.modeling.spec import GroupedAttention, LatentAttention, MixtureOfExperts, Mlp, Rope, SigmoidRouter
@@ -19,9 +19,9 @@ from ktiree.runtime.execution import ExecutionContext
 from ktiree.weights.matrix import Matrix
 from ktiree.weights.pack import Plan, as_floats, plan_as, plan_import, warn_of_widening, without_rotation
 
-# In a 4-bit model these keep 8 bits: they are a small part of it, and rounding them costs the most accuracy.
+# In a model of fewer bits these keep 8 bits: they are a small part of it, and rounding them costs the most accuracy.
 _SENSITIVE_ROLES = {"embedding", "head", "key", "value", "latent", "rotary_key"}
-_WITH_8_BITS = {"int4": "int8", "w4a8": "w8a8"}
+_WITH_8_BITS = {"int4": "int8", "int5": "int8", "int6": "int8", "w4a8": "w8a8"}
 _GATED_ROLES = ("gate", "up", "down")
 _LAYER = re.compile(r"(?:layers|blk)\.(\d+)\.")
 _DRAFT_HEAD = re.compile(r"^(model\.)?mtp[._]")  # For multi-token prediction, as are layers with these tensors:
@@ -37,7 +37,7 @@ class Parameters:
     def __init__(
         self, checkpoint: Checkpoint, weights: str | None, execution: ExecutionContext, share: Share | None
     ) -> None:
-        self._weights, self._execution, self._share = weights, execution, share
+        (self._expert_weights, self._weights), self._execution, self._share = formats_of(weights), execution, share
         self.config, self._family = checkpoint.describe()
         self._tensors = checkpoint.tensors()
         self._layer: int | None = None
@@ -153,7 +153,7 @@ class Parameters:
         _require_shape(stacks[0][0].name, stacks[0][0].shape, (spec.expert.intermediate, hidden))
         if self._share is not None:
             stacks = [[stack[expert] for expert in self._share[layer]] for stack in stacks]
-        for role, plan in zip(_GATED_ROLES, plan_gated(stacks, (len(stacks[0]),), self._weights), strict=True):
+        for role, plan in zip(_GATED_ROLES, plan_gated(stacks, (len(stacks[0]),), self._expert_weights), strict=True):
             self.plans[self._name(role)] = plan
         if spec.shared_expert:
             self._add_mlp("shared_", spec.shared_expert)

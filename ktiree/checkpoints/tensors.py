@@ -9,7 +9,7 @@ from ktiree.checkpoints.stored import StoredTensor
 from ktiree.errors import ArgumentError
 from ktiree.modeling.config import MOST_EXPERTS
 from ktiree.runtime.buffers import FLOAT_NAMES, FLOAT_TYPES, Array
-from ktiree.weights.gguf_types import gguf_matrix
+from ktiree.weights.gguf_types import SCALED_TYPES, gguf_matrix
 from ktiree.weights.matrix import Matrix
 from ktiree.weights.pack import require_finite
 from ktiree.weights.schemes import CODE_PARTS, PARTS, Settings, import_matrix
@@ -17,7 +17,7 @@ from ktiree.weights.schemes import CODE_PARTS, PARTS, Settings, import_matrix
 _CHECKED_BY_VALUE = ("weight_shape", "g_idx", "weight_g_idx")
 _COMPARED_BYTES = 2**22
 # What is derived from the config, or only says how to quantize activations.
-_HARMLESS = re.compile(r"\.(inv_freq|(input|output|activation|[qkv]|kv|prob)_(scale|zero_point)(_ub)?)$")
+_HARMLESS = re.compile(r"\.(inv_freq|(input|output|activation|[qkv]|kv|prob)_(global_)?(scale|zero_point)(_ub)?)$")
 
 
 class Tensors:
@@ -43,13 +43,16 @@ class Tensors:
         unread = (name for name in (f"{stem}.bias", f"{stem}_bias") if name in self.stored and name not in self.used)
         if any(self.vector(name).any() for name in unread):
             raise ArgumentError(f"{label} has a bias, which is not supported there")
+        if codes.gguf_type:
+            return self._gguf_matrices(label, codes, [name for part, name in names.items() if part != main])
         if len(codes.shape) != 3:
-            return [self._matrix(label, parts)]
+            return [import_matrix(label, parts, self._settings)]
         count = codes.shape[0]
         parts.pop("weight_shape", None)
         if not 0 < count <= MOST_EXPERTS or any(part.shape[:1] != (count,) for part in parts.values()):
             raise ArgumentError(f"{label} stacks {count} matrices; up to {MOST_EXPERTS} may be, each with its scales")
-        return [self._matrix(label, {key: part.item(index) for key, part in parts.items()}) for index in range(count)]
+        items = ({key: part.item(index) for key, part in parts.items()} for index in range(count))
+        return [import_matrix(label, each, self._settings) for each in items]
 
     def skip_copy(self, *stems: str) -> None:
         """Accounts for matrices that repeat, in another arrangement, those that are read."""
@@ -78,12 +81,20 @@ class Tensors:
         require_finite(f"the tensor {name}", values)
         return values
 
-    def _matrix(self, label: str, parts: dict[str, StoredTensor]) -> Matrix:
-        if (weight := parts.get("weight")) and weight.gguf_type:
-            if len(weight.shape) != 2 or len(parts) > 1:
-                raise ArgumentError(f"{label} is no matrix, or has separate scales, which GGUF types do not need")
-            return gguf_matrix(label, weight, weight.gguf_type)
-        return import_matrix(label, parts, self._settings)
+    def _gguf_matrices(self, label: str, codes: StoredTensor, others: list[str]) -> list[Matrix]:
+        type, count = str(codes.gguf_type), codes.shape[0] if len(codes.shape) == 3 else 1
+        if len(codes.shape) not in (2, 3) or count > MOST_EXPERTS:
+            raise ArgumentError(f"{label} is no matrix, nor a stack of up to {MOST_EXPERTS}")
+        if others and not (type in SCALED_TYPES and len(others) == 1 and others[0].endswith(".scale")):
+            raise ArgumentError(f"{label} has separate scales, which {type} does not take")
+        scales = self.vector(others[0]).reshape(-1) if others else np.ones(1)
+        if len(scales) not in (1, count):
+            raise ArgumentError(f"the tensor {others[0]} has {len(scales)} values for {count} matrices")
+        items = map(codes.item, range(count)) if len(codes.shape) == 3 else [codes]
+        return [
+            gguf_matrix(label, item, type, float(scale))
+            for item, scale in zip(items, np.broadcast_to(scales, count), strict=True)
+        ]
 
     def _names(self, stem: str) -> dict[str, str]:
         # Stacked experts are parameters, not modules, so they and their scales have no `.weight`.

@@ -7,7 +7,11 @@ import typer
 MODEL_HELP = "A folder, a GGUF file, a bundle, or a model's id on the Hugging Face hub."
 
 Weights = Annotated[
-    str | None, typer.Option(help="int4, int8, w4a8, w8a8, bf16, f16 or f32.", show_default="the checkpoint's own")
+    str | None,
+    typer.Option(
+        help="int4, int5, int6, int8, w4a8, w8a8, bf16, f16 or f32; with -experts, for those alone.",
+        show_default="the checkpoint's own",
+    ),
 ]
 Threads = Annotated[int | None, typer.Option(help="Worker threads.", show_default="one per core")]
 Shards = Annotated[int | None, typer.Option(help="Parts to split the experts into.", show_default="one per NUMA node")]

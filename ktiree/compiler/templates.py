@@ -8,6 +8,7 @@ from typing import Any
 import jinja2
 
 from ktiree.activations import BUILT_IN, FUNCTIONS
+from ktiree.compiler import tables
 from ktiree.files import KERNEL_SOURCES, content_hash
 from ktiree.layouts import LAYOUTS, ROTATION_SIGNS, Layout
 from ktiree.targets import Target
@@ -40,7 +41,12 @@ def render(
 
 def sources_hash() -> str:
     """Changes with everything that `render` reads, and is much quicker."""
-    sources = [*sorted(KERNEL_SOURCES.rglob("*.mlir")), KERNEL_SOURCES / "layouts.toml", Path(__file__)]
+    sources = [
+        *sorted(KERNEL_SOURCES.rglob("*.mlir")),
+        KERNEL_SOURCES / "layouts.toml",
+        Path(__file__),
+        Path(tables.__file__),
+    ]
     return content_hash(*(path.read_bytes() for path in sources), repr(FUNCTIONS))
 
 
@@ -92,5 +98,7 @@ def _environment(
     environment.globals.update(encoded_words=encoded_words, group_words=group_words(target), bf16_words=BF16_WORDS)
     environment.globals.update(superblock_words=SUPERBLOCK_WORDS, f32_words=F32_WORDS)
     environment.globals.update(activations=activations, activation_functions=FUNCTIONS, has_biases=has_biases)
-    environment.globals.update(custom_activation=custom_activation)
+    environment.globals.update(
+        custom_activation=custom_activation, described=tables.described, plane_moves=tables.plane_moves
+    )
     return environment

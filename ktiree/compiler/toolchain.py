@@ -10,11 +10,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-from ktiree.compiler import elementwise, rendezvous
+from ktiree.compiler import elementwise, rendezvous, tables
 from ktiree.compiler.frontend.client import frontend_hash
 from ktiree.errors import Error
 from ktiree.files import BUILT_KERNELS, IS_CHECKOUT, KERNEL_SOURCES, cache_folder, content_hash, written_atomically
-from ktiree.layouts import LAYOUTS, Layout
 from ktiree.targets import Target
 
 _MICROKERNELS = KERNEL_SOURCES / "ukernels"
@@ -112,7 +111,10 @@ def is_installed(module: str) -> bool:
 
 
 def bitcode_path(target: Target) -> Path:
-    sources = (path.read_bytes() for path in [_main_source(target), *sorted(_MICROKERNELS.rglob("*.[ch]"))])
+    sources = (
+        path.read_bytes()
+        for path in [_main_source(target), *sorted(_MICROKERNELS.rglob("*.[ch]")), Path(tables.__file__)]
+    )
     folder = cache_folder() / "microkernels" if _retunes(target) else BUILT_KERNELS
     return folder / target.name / f"ukernels-{content_hash(*sources, *_clang_flags(target))}.bc"
 
@@ -126,8 +128,17 @@ def build_bitcode(target: Target) -> Path:
         raise Error(f"{output} is missing; reinstall ktiree")
     if not has_clang():
         raise Error("building microkernels needs clang from PyPI; install it with: pip install ziglang")
-    with written_atomically(output) as partial:
-        clang = [sys.executable, "-m", "ziglang", "cc", *_clang_flags(target), f"-I{_MICROKERNELS}"]
+    with written_atomically(output) as partial, tempfile.TemporaryDirectory() as folder:
+        (codebooks := Path(folder, "codebook_entries.h")).write_text(tables.codebooks_header())
+        clang = [
+            sys.executable,
+            "-m",
+            "ziglang",
+            "cc",
+            *_clang_flags(target),
+            f"-I{_MICROKERNELS}",
+            f"-I{codebooks.parent}",
+        ]
         _run("clang", [*clang, str(_main_source(target)), "-o", str(partial)])
     return output
 
@@ -172,22 +183,9 @@ def _clang_flags(target: Target) -> list[str]:
         *(["-Xclang", "-tune-cpu", "-Xclang", str(target.tuning)] if _retunes(target) else []),
         *("-O3", "-g0", "-c", "-emit-llvm", "-fPIC", "-ffreestanding", "-ffp-contract=off"),
         *("-fno-sanitize=all", "-fno-stack-protector", "-fomit-frame-pointer", "-Wall", "-Werror"),
-        "-DEACH_LAYOUT(X)=" + " ".join(f"X({name}, {_initializer(layout)})" for name, layout in LAYOUTS.items()),
+        f"-DEACH_LAYOUT(X)={tables.layout_macro()}",
+        f"-DEACH_KIND(X)={tables.kind_macro()}",
     ]
-
-
-def _initializer(layout: Layout) -> str:
-    """A layout as the microkernels' struct of that name."""
-    fields = {name: getattr(layout, name) for name in ("id", "bits", "level_bits", "multipliers", "leading_fields")}
-    fields |= {
-        "element": "INTEGER" if layout.is_integer else layout.element.upper(),
-        "scale": (layout.scale or "none").upper(),
-        "minimum": f"MINIMUM_{layout.minimum.upper()}" if layout.minimum else "NO_MINIMUM",
-        "is_rotated": int(layout.is_rotated),
-        "has_levels": int(bool(layout.levels)),
-        "levels": "{" + ", ".join(map(str, layout.levels)) + "}",
-    }
-    return ", ".join(f".{name} = {value}" for name, value in fields.items())
 
 
 def _iree_tool(name: str) -> str:

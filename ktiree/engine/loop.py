@@ -25,6 +25,7 @@ from ktiree.runtime.buffers import Buffer
 from ktiree.runtime.process import Turns, is_exiting
 
 _Result = TypeVar("_Result")
+_SIGNAL_SECONDS = 0.25
 _engines: "weakref.WeakSet[Engine]" = weakref.WeakSet()
 
 
@@ -299,7 +300,10 @@ def _receive(events: queue.SimpleQueue[_Result]) -> _Result:
     while is_exiting() and events.empty():  # The engines' threads have stopped, so an exit handler does their work.
         for engine in list(_engines):
             engine._turns.take(engine._turn)
-    return events.get()
+    while True:
+        # A Ctrl-C that comes just before the wait, or to another thread, does not end it, and would go unnoticed.
+        with contextlib.suppress(queue.Empty):
+            return events.get(timeout=_SIGNAL_SECONDS)
 
 
 def _restart_engines() -> None:

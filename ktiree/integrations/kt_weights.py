@@ -9,7 +9,7 @@ from ktiree.errors import CheckpointError
 
 # The format that each method converts to. The others keep what the checkpoint has.
 _QUANTIZING = {"AMXINT4": "int4", "AMXINT8": "int8", "MOE_INT4": "int4", "MOE_INT8": "int8"}
-_KEEPING = ("RAWINT4", "FP8", "FP8_PERCHANNEL", "BF16", "GPTQ_INT4", "MXFP4", "MXFP8", "LLAMAFILE")
+_KEEPING = ("RAWINT4", "FP8", "FP8_PERCHANNEL", "BF16", "GPTQ_INT4", "MXFP4", "MXFP8", "NVFP4", "LLAMAFILE")
 
 
 def format_of(method: str) -> str | None:

@@ -10,7 +10,7 @@ from transformers.integrations import moe as their_moe
 from ktiree.activations import NAMES
 from ktiree.errors import ArgumentError
 from ktiree.integrations.torch import Experts
-from ktiree.layouts import check_format
+from ktiree.layouts import check_format, formats_of
 from ktiree.ops import MLP, MoE
 from ktiree.runtime.runtime import Runtime
 from ktiree.weights.quantize import quantize
@@ -99,7 +99,7 @@ def _pack(module: Any, weights: str | None, runtime: Runtime | None) -> None:
     parameters, options = _parameters(module, "proj"), _activation(module)
     stacks = _by_projection(module, *(each.mT if module.is_transposed else each for each in parameters))
     gate, up, down = (
-        None if stack is None else quantize(stack, weights or _OWN_FORMATS[stack.dtype], runtime=runtime)
+        None if stack is None else quantize(stack, formats_of(weights)[0] or _OWN_FORMATS[stack.dtype], runtime=runtime)
         for stack in stacks
     )
     if module.has_bias:

@@ -3,7 +3,8 @@
 import ml_dtypes
 import numpy as np
 
-from ktiree.layouts import ROTATION_SIGNS, Layout
+from ktiree.layouts import ROTATION_SIGNS, Bits, Layout
+from ktiree.lookup_tables import levels_by_key, multipliers_by_bits
 from ktiree.runtime.buffers import FLOAT_TYPES, Array
 from ktiree.weights.packing import Packing
 
@@ -27,6 +28,8 @@ def decode_panels(layout: Layout, group_size: int | None, codes: Array, scales: 
     fields = _by_output(scales).reshape(len(words), -1, layout.fields(group_size))
     floats = leading_floats(layout, fields).astype(np.float32)
     scale, minimum = floats[..., :1], floats[..., -1:]
+    if layout.shares_loops:
+        return _by_tables(layout, words, fields, scale, minimum)
     if layout.minimum == "zero":
         minimum = -minimum * scale
     if layout.multipliers:
@@ -44,6 +47,28 @@ def decode_panels(layout: Layout, group_size: int | None, codes: Array, scales: 
 def leading_floats(layout: Layout, fields: Array) -> Array:
     """The scale and any minimum of each group, given its fields along the last axis."""
     return fields[..., : layout.leading_fields].view(FLOAT_TYPES[str(layout.scale)])
+
+
+def _by_tables(layout: Layout, words: Array, fields: Array, scale: Array, minimum: Array) -> Array:
+    """`fields` and the other two have an axis of outputs, and one of groups."""
+    shape = *fields.shape[:2], words.shape[1] // layout.bits // fields.shape[1]
+    extra = np.zeros((*shape, 4), np.uint8)
+    extra[..., : layout.extra_bytes] = (
+        fields[..., layout.leading_fields :].view(np.uint8).reshape(*shape, layout.extra_bytes)
+    )
+    staged = np.moveaxis(np.concatenate([words.reshape(*shape, -1), extra.view(np.uint32)], axis=-1), -1, 0).copy()
+
+    def picked(bits: Bits) -> Array:
+        return np.asarray(staged[bits.start // 32] >> bits.start % 32 & 2**bits.width - 1)
+
+    values, levels, factors = np.empty((32, *shape), np.float32), levels_by_key(layout), multipliers_by_bits(layout)
+    for column in range(32):
+        (low, high, sign), places = layout.key_bits(column), layout.multiplier_places(column)
+        key = picked(low) | (picked(high) | picked(sign) << high.width) << low.width
+        values[column] = levels[:, column % layout.entry].take(key) * (scale * factors.take(picked(places[0])))
+        if layout.minimum:
+            values[column] += minimum * factors.take(picked(places[1]))
+    return np.moveaxis(values, 0, -1).reshape(len(words), -1)
 
 
 def _inverse_rotation() -> Array:

@@ -8,20 +8,24 @@ from ktiree.errors import ArgumentError
 from ktiree.layouts import LAYOUTS, PADDING
 from ktiree.runtime import arrays
 from ktiree.runtime.buffers import FLOAT_TYPES, Array
-from ktiree.weights.gguf_types import gguf_matrix
+from ktiree.weights.gguf_types import SCALED_TYPES, gguf_matrix
 from ktiree.weights.matrix import InOrder, Matrix, as_fields
 from ktiree.weights.pack import Plan, plan_import
 
 
-def plan_gguf(data: Any, type: Any) -> Plan:
+def plan_gguf(data: Any, type: Any, scale: Any = None) -> Plan:
     type_name = type.upper() if isinstance(type, str) else getattr(type, "name", None)
     stack = arrays.as_array("data", data)
     if type_name is None:
         raise ArgumentError(f'type must be a name such as "Q4_K", or a gguf.GGMLQuantizationType, not {type!r}')
     if stack.dtype != FLOAT_TYPES.get(type_name.lower(), np.uint8) and stack.dtype != np.uint8:
         raise ArgumentError(f"data must be uint8, not {stack.dtype}; ktiree.quantize packs floats")
-    rows = (np.ascontiguousarray(matrix).view(np.uint8) for matrix in unstacked("data", stack))
-    return plan_import([gguf_matrix("data", matrix, type_name) for matrix in rows], stack.shape[:-2])
+    rows = [np.ascontiguousarray(matrix).view(np.uint8) for matrix in unstacked("data", stack)]
+    if scale is not None and type_name not in SCALED_TYPES:
+        raise ArgumentError(f"scale is for {' and '.join(SCALED_TYPES)}, not {type_name}")
+    scales = arrays.per_item("scale", 1 if scale is None else scale, *stack.shape[:-2]).reshape(-1).tolist()
+    matrices = [gguf_matrix("data", matrix, type_name, own) for matrix, own in zip(rows, scales, strict=True)]
+    return plan_import(matrices, stack.shape[:-2])
 
 
 def plan_rows(codes: Any, scales: Any, bits: int) -> Plan:

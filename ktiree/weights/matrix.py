@@ -1,18 +1,20 @@
 """A matrix as its source holds it: what every importer returns, and what packing reads."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 
-from ktiree.layouts import LAYOUTS, Layout
+from ktiree.layouts import LAYOUTS, SUPERBLOCK, Layout
 from ktiree.runtime.buffers import FLOAT_NAMES, FLOAT_TYPES, Array
 
 # Gives some rows: their codes as the source has them, and the 16-bit fields of their groups, if any.
 Reader = Callable[[slice], tuple[Array, Array | None]]
-# Tells which bit of a source row is the given bit of each column's code.
+# Tells which bit of a source row is the given bit of each column's code. With a further, first axis, it is the parity
+# of several, among which -1 is none.
 Position = Callable[[Array, int], Array]
 
 
@@ -72,6 +74,18 @@ def as_fields(values: Array, dtype: Any) -> Array:
     """Scales or minima as the bits of `dtype`. Overflow gives infinity, which packing refuses."""
     with np.errstate(over="ignore"):
         return np.ascontiguousarray(values, dtype).view(np.uint16)
+
+
+def nvfp4_group_size(inputs: int) -> int:
+    return math.gcd(inputs, SUPERBLOCK)
+
+
+def nvfp4_fields(multipliers: Array, scale: float) -> Array:
+    """From an E4M3 byte for each 16 inputs of some rows. Each group repeats the whole tensor's scale."""
+    pairs = np.ascontiguousarray(multipliers).view(np.uint16)
+    groups = pairs.reshape(-1, nvfp4_group_size(32 * pairs.shape[1]) // 32)
+    leading = np.broadcast_to(as_fields(np.array([scale]), np.float32), (len(groups), 2))
+    return np.concatenate([leading, groups], axis=1).reshape(len(pairs), -1)
 
 
 def e8m0_fields(exponents: Array) -> Array:

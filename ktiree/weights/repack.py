@@ -16,8 +16,11 @@ class Repacker:
 
     def __init__(self, layout: Layout, position: Position, columns: Array) -> None:
         packed_columns = np.arange(len(columns))
-        source = np.concatenate([position(columns, bit) for bit in range(layout.bits)])
-        target = np.concatenate([layout.position(packed_columns, bit) for bit in range(layout.bits)])
+        pairs = [
+            np.broadcast_arrays(position(columns, bit), layout.position(packed_columns, bit))
+            for bit in range(layout.bits)
+        ]
+        source, target = (np.concatenate([pair[side][pair[0] >= 0] for pair in pairs]) for side in (0, 1))
         self._source_words, self._steps = int(source.max()) // 32 + 1, padded(len(columns)) * layout.bits // 32
 
         # Bits that go from one word to another, by the same distance, move together.

@@ -10,13 +10,33 @@ import numpy as np
 from ktiree.errors import ArgumentError
 from ktiree.layouts import LAYOUTS, PADDING
 from ktiree.runtime.buffers import FLOAT_NAMES, FLOAT_TYPES, Array
-from ktiree.weights.matrix import InOrder, Matrix, Reader, Tensor, as_fields, e8m0_fields, float_matrix
+from ktiree.weights.matrix import (
+    InOrder,
+    Matrix,
+    Reader,
+    Tensor,
+    as_fields,
+    e8m0_fields,
+    float_matrix,
+    nvfp4_fields,
+    nvfp4_group_size,
+)
 from ktiree.weights.packing import padded
 
 # The tensors that a matrix can consist of, by the last part of their names. It has one of the first kind.
 CODE_PARTS = ("weight", "weight_packed", "qweight")
 _SCALE_PARTS = ("weight_scale_inv", "weight_scale", "scale", "scales")
-PARTS = (*CODE_PARTS, *_SCALE_PARTS, "weight_zero_point", "weight_g_idx", "weight_shape", "qzeros", "g_idx")
+_TENSOR_SCALE_PARTS = ("weight_scale_2", "weight_global_scale")  # ModelOpt multiplies, and compressed-tensors divides.
+PARTS = (
+    *CODE_PARTS,
+    *_SCALE_PARTS,
+    *_TENSOR_SCALE_PARTS,
+    "weight_zero_point",
+    "weight_g_idx",
+    "weight_shape",
+    "qzeros",
+    "g_idx",
+)
 
 _FP8 = np.dtype(ml_dtypes.float8_e4m3fn)
 _EXPONENTS = np.dtype(np.uint8), np.dtype(ml_dtypes.float8_e8m0fnu)
@@ -43,6 +63,10 @@ def import_matrix(name: str, parts: Mapping[str, Tensor], settings: Settings) ->
         return float_matrix(name, codes)
     if scales is None:
         raise ArgumentError(f"{name} is {codes.dtype}, and has no scales beside it")
+    if codes.dtype.itemsize == 1 and codes.dtype.kind in "iuV" and scales.dtype == _FP8 != codes.dtype:
+        return _nvfp4(name, codes, scales, parts)
+    if parts.keys() & _TENSOR_SCALE_PARTS:
+        raise ArgumentError(f"{name} has a scale for the whole tensor as NVFP4 does, but its others are {scales.dtype}")
     if codes.dtype == _FP8:
         return _fp8(name, codes, scales, settings)
     if codes.dtype.itemsize == 1 and codes.dtype.kind in "iuV" and scales.dtype in _EXPONENTS:
@@ -148,6 +172,30 @@ def _mxfp4(name: str, codes: Tensor, scales: Tensor) -> Matrix:
     _require_shape(name, "scales", scales, (outputs, inputs / 32))
     reader: Reader = lambda rows: (codes[rows], e8m0_fields(scales[rows]))  # noqa: E731
     return Matrix(name, (outputs, inputs), LAYOUTS["mxfp4"], 32, InOrder(4), lambda: reader)
+
+
+def _nvfp4(name: str, codes: Tensor, scales: Tensor, parts: Mapping[str, Tensor]) -> Matrix:
+    outputs, inputs = codes.shape[0], 2 * codes.shape[1]
+    _require_shape(name, "scales", scales, (outputs, inputs / 16))
+    whole = [part for part in _TENSOR_SCALE_PARTS if part in parts]
+    if len(whole) != 1 or math.prod(parts[whole[0]].shape) != 1 or parts[whole[0]].dtype not in FLOAT_NAMES:
+        raise ArgumentError(f"{name} is NVFP4, and needs one float in either {' or '.join(_TENSOR_SCALE_PARTS)}")
+    if inputs % PADDING:
+        raise ArgumentError(f"{name} has {inputs} inputs; only multiples of {PADDING} are supported")
+
+    def open_codes() -> Reader:
+        stored = np.float64(parts[whole[0]][_ALL].item())
+        with np.errstate(divide="ignore"):  # Packing refuses infinity.
+            scale = float(stored if whole[0] == _TENSOR_SCALE_PARTS[0] else 1 / stored)
+
+        def read(rows: slice) -> tuple[Array, Array]:
+            if (multipliers := scales[rows].view(np.uint8)).max() >= 0x7F:
+                raise ArgumentError(f"{name} has a scale that is NaN or negative")
+            return codes[rows], nvfp4_fields(multipliers, scale)
+
+        return read
+
+    return Matrix(name, (outputs, inputs), LAYOUTS["nvfp4"], nvfp4_group_size(inputs), InOrder(4), open_codes)
 
 
 def _block_side(size: int, count: int, usual: int) -> int:

@@ -20,14 +20,15 @@ class Weight(HasHandle):
         self._packing, self._codes, self._scales, self._columns = packing, codes, scales, columns
 
     @staticmethod
-    def from_gguf(data: Any, type: Any, *, runtime: Runtime | None = None) -> "Weight":
+    def from_gguf(data: Any, type: Any, *, scale: Any = None, runtime: Runtime | None = None) -> "Weight":
         """Packs a tensor as the `gguf` package holds it: uint8 of shape [..., N, bytes per row].
 
         Args:
             type: Its name, such as "Q4_K", or its `gguf.GGMLQuantizationType`.
+            scale: For NVFP4 and F8_E4M3, the factor of each matrix, which a file holds as the tensor `.scale`.
             runtime: Whose threads do the work. The result can be used with any runtime.
         """
-        plan = plan_gguf(data, type)
+        plan = plan_gguf(data, type, scale)
         warn_of_widening([plan])
         return pack(plan, execution_of(runtime))
 

@@ -45,6 +45,8 @@ def test_gguf_importers(type):
     shape = published.gguf_blocks(type, 40, 256)[0].shape
     blocks = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
     blocks[:, 1::2] &= 0xBF  # Every f16 is then finite.
+    if type == "IQ1_M":
+        blocks[:, 55::56] &= 0x3F
     if type == "MXFP4":
         blocks[:, ::17] = 120 + blocks[:, ::17] % 8
     assert_pinned(type, arrays_of(ktiree.Weight.from_gguf(blocks, type)).values())

@@ -36,7 +36,7 @@ def test_a_file_names_its_folder(folder, tiny_granite):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "mamba"}, "model_type must be one of deepseek_v3, kimi_k2, .*, not 'mamba'"),
+        ({"model_type": "mamba"}, "model_type must be one of .*deepseek_v3, kimi_k2, .*, not 'mamba'"),
         ({"hidden_size": None}, "hidden_size is missing"),
         ({"hidden_size": "96"}, "hidden_size must be an integer"),
         ({"hidden_size": 128}, r"is \[259, 96\], but the config implies \[259, 128\]"),

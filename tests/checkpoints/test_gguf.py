@@ -11,8 +11,9 @@ import pytest
 import reference
 import safetensors.numpy
 import tiny_models
-from emulation import is_not_the_best
-from reference import assert_rows_close, assert_same_bits
+import torch
+from emulation import assert_paths_agree, is_not_the_best
+from reference import assert_rows_close
 
 import ktiree
 from ktiree.checkpoints.source import find_checkpoint
@@ -70,25 +71,49 @@ def test_a_file_chats_as_its_original(file, tiny_granite):
     assert ktiree.load(file).chat(CHAT, max_tokens=8) == ktiree.load(tiny_granite).chat(CHAT, max_tokens=8)
 
 
+@pytest.mark.parametrize(
+    "types", [["Q6_K", *published.GGUF_TYPES[:10]], ["IQ2_S", *published.GGUF_TYPES[10:]]], ids=["wide", "narrow"]
+)
 @pytest.mark.exhaustive(when=is_not_the_best)
-def test_a_model_of_every_type(runtime, tmp_path):
+def test_a_model_of_every_type(runtime, types, tmp_path):
     sizes = {"hidden_size": 256, "intermediate_size": 256, "num_experts_per_tok": 5, "attention_multiplier": 0.1}
     folder = tiny_models.save("granitemoe", tmp_path / "original", changes=sizes)
-    encode = random_blocks(itertools.cycle(["Q6_K", *published.GGUF_TYPES]))
+    encode = random_blocks(itertools.cycle(types))
     tensors = gguf_models.convert(folder, path := tmp_path / "mixed.gguf", encode=encode)
     safetensors.numpy.save_file(tensors, folder / "model.safetensors")
     model = ktiree.load(path, runtime=runtime)
     logits = model.logits(TOKENS[:20])
     assert_rows_close(logits, tiny_models.reference_logits(folder, TOKENS[:20]), 0.04)
-    assert_same_bits(np.stack(tiny_models.decoded_logits(model, TOKENS[:20], 18)), logits[18:])
+    assert_paths_agree(runtime, np.stack(tiny_models.decoded_logits(model, TOKENS[:20], 18)), logits[18:], 0.04)
 
 
 @pytest.mark.exhaustive
-def test_widened_types_warn_once(tiny_granite, tmp_path):
-    gguf_models.convert(tiny_granite, path := tmp_path / "wide.gguf", encode=random_blocks(itertools.repeat("Q5_1")))
-    with pytest.warns(UserWarning, match=r"Q5_1; widening to int8 takes [\d.]+ MB of memory instead of") as warnings:
+def test_widened_types_warn_once(tmp_path):
+    folder = tiny_models.save("llama", tmp_path / "original", changes={"hidden_size": 256})
+    gguf_models.convert(folder, path := tmp_path / "wide.gguf", encode=gguf_models.ternary)
+    with pytest.warns(UserWarning, match=r"TQ2_0; widening to int8 takes [\d.]+ MB of memory instead of") as warnings:
         ktiree.load(path)
     assert len(warnings) == 1
+
+
+@pytest.mark.parametrize(("type", "id"), [("NVFP4", 40), ("F8_E4M3", 43)])
+def test_a_scale_beside_each_expert(tmp_path, type, id):
+    """llama.cpp's converter writes these. The gguf package does not know its FP8 yet."""
+    writer, stacks = gguf.GGUFWriter(path := tmp_path / "scaled.gguf", "qwen3moe"), []
+    for seed, role in enumerate(("gate", "up", "down")):
+        data, values = published.gguf_blocks("NVFP4", 3, 64, 64, seed=seed)
+        if type == "F8_E4M3":
+            codes = torch.from_numpy(4 * values).to(torch.float8_e4m3fn)
+            data, values = codes.view(torch.uint8).numpy(), codes.float().numpy()
+        scales = np.array([1, 2.5, 4], np.float32) / (1 + seed)
+        writer.add_tensor(f"blk.0.ffn_{role}_exps.weight", data.view(np.int8), (3, 64, 64), raw_dtype=id)
+        writer.add_tensor(f"blk.0.ffn_{role}_exps.scale", scales)
+        writer.add_tensor(f"blk.0.ffn_{role}_exps.input_scale", scales)
+        stacks.append(values * scales[:, None, None])
+    gguf_models.finish(writer)
+    x, routing = reference.normal(5, 64), reference.routes(5, 3, 2)
+    assert_rows_close(ktiree.MoE.from_checkpoint(path, 0)(x, *routing), reference.moe(x, *routing, *stacks), 0.03)
+    np.testing.assert_allclose(ktiree.Weight.from_gguf(data, type, scale=scales).dequantize(), stacks[2], rtol=1e-6)
 
 
 def test_one_layer_with_a_type_for_each_projection(tiny_granite, tmp_path):

@@ -79,6 +79,16 @@ def test_a_gguf_file_is_refused_by_its_header(tiny_granite, tmp_path):
     assert (facts["supported"], "sliding_window" in facts["reason"], downloaded(tmp_path)) == (False, True, [])
 
 
+def test_a_type_that_is_widened_is_named_before_the_download(tmp_path):
+    (remote := tmp_path / "remote").mkdir()
+    folder = tiny_models.save("llama", tmp_path / "original", changes={"hidden_size": 256})
+    gguf_models.convert(folder, remote / "M.gguf", encode=gguf_models.ternary)
+    with serving({"main": remote}, tmp_path) as (env, _):
+        message = mistake("run", "owner/name", *PROMPT, "--context", "701", env=env)  # Which stops it just before.
+    assert "no kernels for TQ2_0; widening to int8 takes" in message
+    assert downloaded(tmp_path) == []
+
+
 def test_a_download_that_cannot_fit_does_not_start(tiny_granite, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "import shutil\nusage = shutil.disk_usage\nshutil.disk_usage = lambda path: usage(path)._replace(free=10**5)"

@@ -99,7 +99,8 @@ def test_the_report_needs_nothing_else_and_names_nobody(site, tmp_path):
     assert list(report["checks"]) == [target.name for target in runnable_targets()]
     assert list(report["gops_by_rows_per_expert"]) == list(LAYOUTS)
     assert {"read_gb_per_s", "attention", "scaling"} <= set(report)
-    assert f"{report['target']}: 53 of 53 passed" in result.stdout
+    count = len(report["checks"][report["target"]])
+    assert f"{report['target']}: {count} of {count} passed" in result.stdout
     words = set(re.findall(r"[\w./-]+", json.dumps(report)))
     assert not words & {platform.node(), getpass.getuser()}
     assert not any(word.startswith("/") for word in words)

@@ -22,6 +22,7 @@ from ktiree.engine.loading import load_model
 from ktiree.files import cache_folder
 from ktiree.integrations.distributed import ExpertGroup
 from ktiree.integrations.placement import ExpertPlacement
+from ktiree.ops.expert import Expert
 from ktiree.ops.gated import GatedMLP
 
 SCRIPT = SUPPORT / "run_rank.py"
@@ -119,7 +120,7 @@ def test_stages_round_as_a_whole_step_does(family, tmp_path):
     folder, runtime = tiny_models.save(family, tmp_path), ktiree.Runtime(shards=1)
     hosts = types.SimpleNamespace(
         own_experts=lambda layer, count: list(range(count)),
-        join=lambda layer, own: GatedMLP(own, None, runtime._execution, sharded=False),
+        join=lambda layer, own, activation: GatedMLP(own, Expert(activation), runtime._execution, sharded=False),
     )
     options = CacheOptions(context=None, tokens=None, dtype="f16")
     staged = load_model(folder, None, options, runtime._execution, False, hosts)

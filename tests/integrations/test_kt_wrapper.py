@@ -157,6 +157,13 @@ def test_export_to_addresses(method, tmp_path):
             wrapper.sync_write_weight_scale_to_buffer()
 
 
+@pytest.mark.parametrize(("method", "make"), [("NVFP4", published.nvfp4), ("MXFP8", published.mxfp8)])
+def test_newer_methods_keep_the_checkpoints_format(tmp_path, method, make):
+    values = published.save_layer(tmp_path, make, experts=6, intermediate=512)
+    y = loaded(tmp_path, method=method, threadpool_count=2).forward(X, IDS, SHARES, None)
+    reference.assert_rows_close(y.float().numpy(), expected(values), 0.03)
+
+
 def test_a_folder_that_kt_kernel_converted(tmp_path):
     published.save({"blk.3.ffn_gate_exps.0.numa.0.weight": torch.zeros(8)}, tmp_path / "model.safetensors")
     (tmp_path / "older/_layer_3/_numa_0").mkdir(parents=True)
@@ -168,7 +175,7 @@ def test_a_folder_that_kt_kernel_converted(tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"method": "NVFP4"}, "method must be one of"),
+        ({"method": "SYCL_GPTQ_INT4"}, "method must be one of"),
         ({"mode": "sft"}, "mode must be one of inference"),
         ({"swiglu_alpha": -1.7}, "swiglu_alpha"),
         ({"metod": "BF16"}, "no argument metod"),

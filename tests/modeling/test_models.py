@@ -33,6 +33,7 @@ def test_every_target(runtime, family, tmp_path):
         (torch.float16, None, 3e-3),
         (torch.float32, "int8", 0.06),
         (torch.float32, "int4", 0.4),
+        (torch.float32, "int6", 0.12),
     ],
 )
 @pytest.mark.exhaustive(when=lambda dtype, weights, **_: dtype == torch.float16 or weights == "int8")
@@ -73,6 +74,16 @@ def test_rotated_weights(runtime, family, tmp_path):
     assert np.median(np.linalg.norm(logits - expected, axis=1) / np.linalg.norm(expected, axis=1)) < 0.06
     if not has_tiles(runtime):
         assert_same_bits(np.stack(tiny_models.decoded_logits(model, TOKENS[:40], 36)), logits[36:])
+
+
+def test_only_the_routed_experts_are_quantized(tiny_granite):
+    model = ktiree.load(tiny_granite, weights="int5-experts")
+    formats = {name.split(".")[-1]: each.layout.name for name, each in model._parts.runner.contents.packings.items()}
+    assert {role: format for role, format in formats.items() if format != "f32"} == dict.fromkeys(
+        ["gate", "up", "down"], "int5"
+    )
+    logits, expected = model.logits(TOKENS[:40]), tiny_models.reference_logits(tiny_granite, TOKENS[:40])
+    assert np.median(np.linalg.norm(logits - expected, axis=1) / np.linalg.norm(expected, axis=1)) < 0.03
 
 
 def test_both_spellings_of_a_checkpoint(tiny_granite, tmp_path):

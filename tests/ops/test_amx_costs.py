@@ -67,7 +67,7 @@ def test_cycles_per_block(shipped, layout, tmp_path):
     cycles = amx_costs.bounds(executed).per(BLOCKS * weight.shape[0] // 32)
     print(f"\n{layout}: {cycles}")
     assert cycles.tile == (32 if LAYOUTS[layout].is_rotated else 64)
-    assert max(cycles) <= MOST_CYCLES.get(layout, 104), cycles
+    assert max(cycles) <= MOST_CYCLES.get(layout, 200 if LAYOUTS[layout].shares_loops else 104), cycles
 
 
 @pytest.mark.parametrize(

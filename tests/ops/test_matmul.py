@@ -12,8 +12,18 @@ import ktiree
 from ktiree.ops.matmul import CHUNK_TOKENS
 
 FORMATS = [("int4", 32), ("int4", 64), ("int4", 128), ("int8", 32), ("int8", 128), ("bf16", None), ("f16", None)]
-FORMATS += [("f32", None), ("w4a8", 256), ("w8a8", 256)]
-BOUNDS = {"int4": 0.03, "int8": 0.03, "w4a8": 0.03, "w8a8": 0.03, "bf16": 0.01, "f16": 1e-5, "f32": 1e-5}
+FORMATS += [("f32", None), ("w4a8", 256), ("w8a8", 256), ("int5", 32), ("int6", 64)]
+BOUNDS = {
+    "int5": 0.03,
+    "int6": 0.03,
+    "int4": 0.03,
+    "int8": 0.03,
+    "w4a8": 0.03,
+    "w8a8": 0.03,
+    "bf16": 0.01,
+    "f16": 1e-5,
+    "f32": 1e-5,
+}
 
 
 def experts(runtime, formats, count=8, hidden=256, intermediate=256, group_size=None, **options):

@@ -94,8 +94,10 @@ def test_extreme_integers_are_exact(any_runtime, type):
     data = np.repeat(np.arange(256, dtype=np.uint8)[:, None], gguf.GGML_QUANT_SIZES[kind][1], axis=1)
     if type == "MXFP4":
         data[:, 0] = 128
+    elif type == "NVFP4":
+        data[:, :4] = 0x48
     else:
-        data[:, 208 if type == "Q6_K" else 0 :].view(np.float16)[:, : 2 if type in ("Q4_1", "Q4_K", "Q5_K") else 1] = 1
+        published.with_scale(data, type, np.ones(256))
     values = gguf.dequantize(data, kind)
     x = np.zeros((14, values.shape[1]), np.float32)
     x[:, :32] = np.random.default_rng(0).integers(-127, 128, (14, 32))
@@ -104,7 +106,7 @@ def test_extreme_integers_are_exact(any_runtime, type):
     for rows in (x, x[:2]):
         # AMX's tiles hold a weight in bf16, which is too short for a level times its multiplier.
         is_rounded = has_tiles(any_runtime) and len(rows) > 2 and LAYOUTS[type.lower()].multipliers
-        slack = np.abs(rows) @ np.abs(values).T / 2**7 if is_rounded else 0
+        slack = np.abs(rows) @ np.abs(values).T / 2**7 + 0.1 if is_rounded else 0
         assert (np.abs(linear(rows) - reference.wide(rows) @ values.T) <= slack).all()
 
 

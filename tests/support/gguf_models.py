@@ -72,6 +72,14 @@ def convert(folder, path, *, encode=None, edit=None, **options):
     return tensors
 
 
+def ternary(name, values):
+    """For `encode`: a type that ktiree has no layout for."""
+    if values.shape[-1] % 256 == 0:
+        data = gguf.quantize(values, gguf.GGMLQuantizationType.TQ2_0)
+        return data, "TQ2_0", gguf.dequantize(data, gguf.GGMLQuantizationType.TQ2_0)
+    return None
+
+
 def add_vocabulary(writer, folder, pre):
     tokenizer = json.loads((folder / "tokenizer.json").read_text())
     settings = json.loads((folder / "tokenizer_config.json").read_text())

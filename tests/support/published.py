@@ -8,6 +8,8 @@ import safetensors.torch
 import torch
 
 GGUF_TYPES = ["Q4_0", "Q4_1", "Q5_0", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS", "MXFP4"]
+GGUF_TYPES += ["Q5_1", "Q2_K", "Q3_K", "IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "NVFP4"]
+SCALE_AT = {"Q6_K": 208, "Q2_K": 80, "Q3_K": 108}
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
 
@@ -18,8 +20,17 @@ def gguf_blocks(type, *shape, seed=0):
     blocks = random.integers(0, 256, (np.prod(shape) // size, width), np.uint8)
     if type == "MXFP4":
         blocks[:, 0] = random.integers(120, 123, len(blocks))
+    elif type == "NVFP4":
+        blocks[:, :4] = random.integers(0, 12, (len(blocks), 4))  # Subnormals too.
+    elif type == "IQ1_M":
+        with_scale(blocks, type, np.ones(len(blocks)))
+        with_scale(
+            blocks,
+            type,
+            random.uniform(0.7, 1.3, len(blocks)) * shape[-1] ** -0.5 / gguf.dequantize(blocks, kind).std(),
+        )
     else:
-        at = {"Q6_K": 208, "Q2_K": 80, "Q3_K": 108}.get(type, 0)
+        at = SCALE_AT.get(type, 0)
         # A minimum of this many scales centres the values.
         minimum = {"Q4_1": -7.5, "Q5_1": -15.5, "Q4_K": 7.5, "Q5_K": 15.5, "Q2_K": 1.5}.get(type)
         scales = blocks[:, at : at + (4 if minimum else 2)].view(np.float16)
@@ -28,6 +39,17 @@ def gguf_blocks(type, *shape, seed=0):
         scales *= shape[-1] ** -0.5 / gguf.dequantize(blocks, kind).std()
     data = blocks.reshape(*shape[:-1], -1)
     return data, gguf.dequantize(data, kind)
+
+
+def with_scale(blocks, type, scales):
+    """Sets the f16 scale of each block, and that of any minimum."""
+    bits = np.asarray(scales, np.float16).view(np.uint16)[:, None]
+    if type == "IQ1_M":
+        halves = blocks[:, 48:].view(np.uint16)
+        halves[...] = halves & 0xFFF | bits >> np.arange(0, 16, 4, dtype=np.uint16) << 12
+    else:
+        at, count = SCALE_AT.get(type, 0), 2 if type in ("Q4_1", "Q5_1", "Q2_K", "Q4_K", "Q5_K") else 1
+        blocks[:, at : at + 2 * count].view(np.uint16)[...] = bits
 
 
 def compressed_tensors(n, k, seed, *, group=32, dtype=torch.bfloat16, packed=torch.int32, zeros=False, order=False):
@@ -84,6 +106,36 @@ def mxfp4(n, k, seed, *, names=("weight", "scale"), dtype=torch.uint8):
     magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
     values = torch.cat([magnitudes, -magnitudes])[codes] * 2 ** (exponents.float() - 127).repeat_interleave(32, 1)
     return dict(zip(names, [_words(codes).view(torch.uint8), exponents.view(dtype)], strict=True)), values
+
+
+def nvfp4(n, k, seed, *, divides=False):
+    """As ModelOpt saves it, or as compressed-tensors does."""
+    from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
+    from compressed_tensors.quantization import dequantize, preset_name_to_scheme
+
+    torch.manual_seed(seed)
+    codes, whole = torch.randint(0, 256, (n, k // 2), dtype=torch.uint8), 512 / _scales(k, 1)
+    scales = (448 * torch.rand(n, k // 16) ** 0.2).to(torch.float8_e4m3fn)
+    scales.view(torch.uint8)[:, 0] = torch.arange(n) % 10  # Subnormals, and zeros.
+    levels, scheme = unpack_fp4_from_uint8(codes, n, k, torch.float32), preset_name_to_scheme("NVFP4", []).weights
+    values = dequantize(levels, scales.float(), None, scheme, torch.float32, whole)
+    if divides:
+        return {
+            "weight_packed": codes,
+            "weight_scale": scales,
+            "weight_global_scale": whole,
+            "input_global_scale": whole,
+        }, values
+    return {"weight": codes, "weight_scale": scales, "weight_scale_2": 1 / whole[0], "input_scale": whole[0]}, values
+
+
+def mxfp8(n, k, seed):
+    from compressed_tensors.compressors.mx_utils import decompress_mx_scale
+
+    tensors, _ = fp8(n, k, seed)
+    exponents = torch.randint(116, 119, (n, k // 32), dtype=torch.uint8)
+    values = tensors["weight"].float() * decompress_mx_scale(exponents).float().repeat_interleave(32, 1)
+    return {"weight": tensors["weight"], "weight_scale": exponents}, values
 
 
 def floats(n, k, seed, *, dtype=torch.bfloat16):

@@ -8,7 +8,7 @@ import published
 import pytest
 import reference
 import torch
-from published import awq, compressed_tensors, floats, fp8, gptq, mxfp4, save_layer
+from published import awq, compressed_tensors, floats, fp8, gptq, mxfp4, mxfp8, nvfp4, save_layer
 from reference import assert_rows_close, normal, routes
 
 import ktiree
@@ -45,6 +45,9 @@ SCHEMES = {
     "FP8 per tensor": (partial(fp8, block=(None, None), name="weight_scale", shape=()), None, "fp8"),
     "MXFP4": (partial(mxfp4, dtype=torch.float8_e8m0fnu), None, "mxfp4"),
     "compressed MXFP4": (partial(mxfp4, names=("weight_packed", "weight_scale")), None, "mxfp4"),
+    "MXFP8": (mxfp8, {"quant_method": "compressed-tensors"}, "fp8"),
+    "ModelOpt's NVFP4": (nvfp4, {"quant_method": "modelopt", "quant_algo": "NVFP4"}, "nvfp4"),
+    "compressed NVFP4": (partial(nvfp4, divides=True), {"quant_method": "compressed-tensors"}, "nvfp4"),
     "bf16": (floats, None, "bf16"),
 }
 
@@ -63,7 +66,7 @@ def test_safetensors_schemes(tmp_path, make, config, layout):
     values = save_layer(tmp_path, make, config=config and {"quantization_config": config})
     weight = imported(tmp_path)
     assert weight.format == layout
-    np.testing.assert_array_equal(weight.dequantize(), values[1][1])
+    np.testing.assert_allclose(weight.dequantize(), values[1][1], rtol=1e-6 * (layout == "nvfp4"))
     assert_computes(ktiree.MoE.from_checkpoint(tmp_path, layer=3), values)
 
 
@@ -83,6 +86,29 @@ def test_gguf_types(runtime, type):
     np.testing.assert_array_equal(weight.dequantize(), values)
 
 
+@pytest.mark.parametrize("type", [each for each in published.GGUF_TYPES if each not in ("MXFP4", "NVFP4")])
+def test_scales_may_be_subnormal(runtime, type):
+    """As many of a real model's are."""
+    data, _ = published.gguf_blocks(type, 32, 256)
+    kind = gguf.GGMLQuantizationType[type]
+    blocks = data.reshape(-1, gguf.GGML_QUANT_SIZES[kind][1])
+    published.with_scale(blocks, type, np.linspace(1e-7, 5e-5, len(blocks)))
+    x, linear = normal(2, 256), ktiree.Linear(ktiree.Weight.from_gguf(data, type), runtime=runtime)
+    assert_rows_close(linear(x), reference.wide(x) @ gguf.dequantize(data, kind).T, 0.1)
+
+
+def test_nvfp4_that_is_damaged(tmp_path):
+    for change, message in [
+        (lambda tensors: tensors.pop(f"{STEM}.weight_scale_2"), "needs one float in either weight_scale_2"),
+        (lambda tensors: tensors[f"{STEM}.weight_scale_2"].fill_(torch.nan), "scale that is NaN"),
+        (lambda tensors: tensors[f"{STEM}.weight_scale"].view(torch.uint8)[3].fill_(0x7F), "NaN or negative"),
+    ]:
+        save_layer(tmp_path, nvfp4)
+        published.edit_tensors(tmp_path / "model.safetensors", change)
+        with pytest.raises(ktiree.CheckpointError, match=message):
+            ktiree.MoE.from_checkpoint(tmp_path, 3)
+
+
 @pytest.mark.parametrize("type", ["F32", "F16", "BF16"])
 def test_gguf_floats(type):
     kind = gguf.GGMLQuantizationType[type]
@@ -91,9 +117,10 @@ def test_gguf_floats(type):
         np.testing.assert_array_equal(ktiree.Weight.from_gguf(given, kind).dequantize(), gguf.dequantize(data, kind))
 
 
-@pytest.mark.parametrize("type", ["Q5_1", "Q2_K", "Q3_K", "IQ2_XXS", "IQ3_S"])
+@pytest.mark.parametrize("type", ["TQ1_0", "TQ2_0"])
 def test_other_gguf_types_are_widened(type):
-    data, values = published.gguf_blocks(type, 4, 64, 512)
+    data = gguf.quantize(normal(4, 64, 512), gguf.GGMLQuantizationType[type])
+    values = gguf.dequantize(data, gguf.GGMLQuantizationType[type])
     cost = rf"{type}; widening to int8 takes 0\.139 MB of memory instead of {data.nbytes / 1e6:.3g} MB"
     with pytest.warns(UserWarning, match=cost) as warnings:
         weight = ktiree.Weight.from_gguf(data, type)
@@ -101,16 +128,21 @@ def test_other_gguf_types_are_widened(type):
     assert_rows_close(weight.dequantize(), values, 0.008)
 
 
-@pytest.mark.parametrize("type", ["Q4_0", "Q4_K", "Q6_K", "Q8_0", "MXFP4"])
+@pytest.mark.parametrize("type", published.GGUF_TYPES)
 def test_gguf_types_keep_their_size(type):
     data, _ = published.gguf_blocks(type, 64, 512)
-    assert ktiree.Weight.from_gguf(data, type).nbytes <= 1.06 * data.nbytes
+    assert (
+        ktiree.Weight.from_gguf(data, type).nbytes
+        <= {"IQ2_XXS": 1.13, "IQ2_XS": 1.11, "IQ3_XXS": 1.09, "IQ4_XS": 1.08}.get(type, 1.06) * data.nbytes
+    )
 
 
-@pytest.mark.parametrize(("make", "bits"), [(compressed_tensors, 4.5), (fp8, 8), (mxfp4, 4.25)])
+@pytest.mark.parametrize(
+    ("make", "bits"), [(compressed_tensors, 4.5), (fp8, 8), (mxfp4, 4.25), (nvfp4, 4.5), (mxfp8, 8.25)]
+)
 def test_safetensors_schemes_keep_their_size(tmp_path, make, bits):
     save_layer(tmp_path, make)
-    assert 8 * imported(tmp_path).nbytes <= 1.06 * bits * 128 * 256
+    assert 8 * imported(tmp_path).nbytes <= (1.1 if make is mxfp8 else 1.06) * bits * 128 * 256
 
 
 @pytest.mark.parametrize(

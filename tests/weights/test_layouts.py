@@ -13,7 +13,8 @@ from ktiree.layouts import LAYOUTS
 
 def test_ids_never_change():
     names = "int4 int8 bf16 f16 f32 fp8 uint4 mxfp4 q4_0 q4_1 q5_0 q8_0 q4_k q5_k q6_k iq4_nl iq4_xs w4a8 w8a8"
-    assert [LAYOUTS[name].id for name in names.split()] == list(range(19))
+    names += " int5 int6 q5_1 q2_k q3_k nvfp4 iq1_s iq1_m iq2_xxs iq2_xs iq2_s iq3_xxs iq3_s"
+    assert [LAYOUTS[name].id for name in names.split()] == list(range(32))
 
 
 def test_high_bits_follow_the_nibbles():

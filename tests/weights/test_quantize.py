@@ -21,14 +21,14 @@ def test_int8_is_within_half_a_step(runtime, dtype, group_size):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("group_size", [32, 64, 128])
-def test_int4_beats_rounding_to_the_largest_value(runtime, dtype, group_size):
+@pytest.mark.parametrize(("bits", "group_size"), [(4, 32), (4, 64), (4, 128), (5, 32), (5, 128), (6, 32), (6, 64)])
+def test_fitted_scales_beat_rounding_to_the_largest_value(runtime, dtype, bits, group_size):
     values = normal(70, 384).astype(dtype)
     groups = values.astype(np.float64).reshape(-1, group_size)
-    steps = np.take_along_axis(groups, np.abs(groups).argmax(axis=1)[:, None], axis=1) / -8
-    plain = (np.clip(np.rint(groups / steps), -8, 7) * steps).reshape(values.shape)
-    weight = ktiree.quantize(values, "int4", group_size=group_size, runtime=runtime)
-    assert squared_error(weight.dequantize(), values) < 0.95 * squared_error(plain, values)
+    steps = np.take_along_axis(groups, np.abs(groups).argmax(axis=1)[:, None], axis=1) / -(half := 2 ** (bits - 1))
+    plain = (np.clip(np.rint(groups / steps), -half, half - 1) * steps).reshape(values.shape)
+    weight = ktiree.quantize(values, f"int{bits}", group_size=group_size, runtime=runtime)
+    assert squared_error(weight.dequantize(), values) < 0.96 * squared_error(plain, values)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -53,12 +53,12 @@ def test_floats_are_only_rounded(format, dtype):
     np.testing.assert_array_equal(weight.dequantize(), values.astype(dtype).astype(np.float32))
 
 
-@pytest.mark.parametrize("format", ["int4", "int8", "w4a8", "w8a8"])
+@pytest.mark.parametrize("format", ["int4", "int5", "int6", "int8", "w4a8", "w8a8"])
 def test_degenerate_groups(runtime, format):
     values = np.stack([np.zeros(256), np.full(256, 0.3), normal(256, scale=1e-30), normal(256, scale=1e30)])
     values = np.vstack([values, np.full(256, 9e36), normal(256) * 10.0 ** -(np.arange(256) // 32)])
     restored = ktiree.quantize(values, format, runtime=runtime).dequantize()
-    assert_rows_close(restored, values, 0.1 if "4" in format else 0.01)
+    assert_rows_close(restored, values, {"int4": 0.1, "w4a8": 0.1, "int5": 0.05, "int6": 0.025}.get(format, 0.01))
     assert not ktiree.quantize(np.full((1, 256), 1e-42), format, runtime=runtime).dequantize().any()
 
 

@@ -6,7 +6,7 @@
 
 INLINE int tile_groups(const Layout layout) { return layout.is_rotated ? 2 : 1; }
 INLINE int is_stored_as_tiles(const Layout layout) {
-  return layout.bits * tile_groups(layout) == TILE_HEIGHT;
+  return !layout.shares_loops && layout.bits * tile_groups(layout) == TILE_HEIGHT;
 }
 
 #ifdef __AVX512F__
@@ -32,17 +32,19 @@ INLINE f32v byte_as_floats(u32v quad, const int byte) {
 // A group of an integer layout in bf16, scales included.
 INLINE void expand_group(const Layout layout, Panels w, int column, uint32_t* tile) {
   const Kind kind = kind_of(layout);
-  const int by_nibble = DECODES_NIBBLES && layout.bits == 4, bias = by_nibble        ? 0
-                                                                    : kind.bits == 8 ? 128
-                                                                                     : bias_of(kind);
-  f32v scales[2];
+  const int by_nibble = DECODES_NIBBLES && layout.bits == 4 && !layout.shares_loops,
+            bias = by_nibble        ? 0
+                   : kind.bits == 8 ? 128
+                                    : bias_of(kind);
+  f32v scales[MOST_SCALES];
   read_scales(layout, w, column, scales);
-  UNROLL for (int i = 0; i < 2; ++i) scales[i] *= BEFORE_CUTTING;
+  UNROLL for (int i = 0; i < scale_count(kind); ++i) scales[i] *= BEFORE_CUTTING;
   u32v words[QUADS];
   UNROLL for (int step = 0; step < 4 && by_nibble; ++step) words[step] = stream_codes(w, step, column);
   if (!by_nibble) read_quads(layout, w, column, words);
   UNROLL for (int k = 0; k < GROUP; k += 2) {
-    const f32v scale = scales[k / kind.span], minimum = kind.has_minimum ? scales[1] : 0;
+    const f32v scale = scales[k / kind.span],
+               minimum = kind.has_minimum ? scales[(GROUP + k) / kind.span] : 0;
     const f32v base = bias ? multiply_add(scale, -bias, minimum) : minimum;
     f32v pair[2];
     UNROLL for (int i = k; i < k + 2; ++i) {
@@ -57,8 +59,14 @@ INLINE void expand_group(const Layout layout, Panels w, int column, uint32_t* ti
   }
 }
 
+INLINE void expand_panel(const Layout layout, Panels w, uint32_t* tile) {
+  ROLLED for (int column = 0; column < PANEL; column += LANES) expand_group(layout, w, column, tile + column);
+}
+
 // Makes the next tile of one panel, or brings it near if it is stored as such.
 INLINE void unpack_tile(const Layout layout, Panels w, uint32_t* tile) {
+  OUTLINE if (layout.shares_loops)
+    return layout.expand(&w, tile);
   UNROLL for (int row = 0; row < TILE_HEIGHT && is_stored_as_tiles(layout); ++row) {
     __builtin_prefetch(codes_at(w, row, 0));
     prefetch((const char*)codes_at(w, row, 0) + PREFETCH_BYTES, CACHE_LINE);

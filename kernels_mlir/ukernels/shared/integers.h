@@ -31,7 +31,8 @@ INLINE void add_group(const Kind kind, const int rows, const Group* w, const Int
       }
     }
     UNROLL for (int r = 0; r < rows; ++r) {
-      const float scale = row[r]->scale, sum = row[r]->sum;
+      const float scale = row[r]->scale;
+      const f32v sum = span_sum(kind, row[r], span);
       UNROLL for (int v = 0; v < STREAM_VECTORS; ++v) {
         float* home = out + r * COLUMNS + v * LANES;
         total[r][v] = add_span(kind, span ? total[r][v] : load(home), dot_end(kind.bits, dot[r][v]),
@@ -40,6 +41,19 @@ INLINE void add_group(const Kind kind, const int rows, const Group* w, const Int
       }
     }
   }
+}
+
+INLINE void add_group_to_rows(const Kind kind, const Group* group, const Int8Group* const* starts,
+                              int64_t rows, int64_t g, float* sums) {
+  int64_t r = 0;
+  ROLLED for (; STREAM_ROWS > 1 && r + STREAM_ROWS <= rows; r += STREAM_ROWS) {
+    add_group(kind, STREAM_ROWS, group, starts + r, g, sums + r * COLUMNS);
+  }
+  if (STREAM_ROWS > 2 && r + 2 <= rows) {
+    add_group(kind, 2, group, starts + r, g, sums + r * COLUMNS);
+    r += 2;
+  }
+  ROLLED for (; r < rows; ++r) add_group(kind, 1, group, starts + r, g, sums + r * COLUMNS);
 }
 
 // A panel at a time keeps the weights one steady forward stream, which memory serves best. Each group
@@ -54,16 +68,7 @@ INLINE void stream_integers(const Layout layout, Panels both, Rows x, int64_t ro
       UNROLL for (int column = 0; column < PANEL; column += STREAM_VECTORS * LANES) {
         Group group[STREAM_VECTORS];
         UNROLL for (int v = 0; v < STREAM_VECTORS; ++v) group[v] = read_group(layout, w, column + v * LANES);
-        float* sums = out + panel + column;
-        int64_t r = 0;
-        ROLLED for (; STREAM_ROWS > 1 && r + STREAM_ROWS <= rows; r += STREAM_ROWS) {
-          add_group(kind_of(layout), STREAM_ROWS, group, starts + r, g, sums + r * COLUMNS);
-        }
-        if (STREAM_ROWS > 2 && r + 2 <= rows) {
-          add_group(kind_of(layout), 2, group, starts + r, g, sums + r * COLUMNS);
-          r += 2;
-        }
-        ROLLED for (; r < rows; ++r) add_group(kind_of(layout), 1, group, starts + r, g, sums + r * COLUMNS);
+        add_group_to_rows(kind_of(layout), group, starts, rows, g, out + panel + column);
       }
     }
   }
@@ -106,11 +111,12 @@ INLINE void integer_tile(const Kind kind, const int rows, const Unpacked* w, int
     UNROLL for (int span = 0; span < GROUP / kind.span; ++span) {
       i32v dot[INTEGER_ROWS][VECTORS];
       span_dots(kind, rows, w, row, span, dot);
-      f32v scales[VECTORS][2];
+      f32v scales[VECTORS][MOST_SCALES];
       UNROLL for (int v = 0; v < VECTORS; ++v) stored_scales(w, v * LANES, scales[v]);
       // The totals change only once per span, so they leave the registers to the dot products.
       UNROLL for (int r = 0; r < rows; ++r) {
-        const float scale = row[r]->scale, sum = row[r]->sum;
+        const float scale = row[r]->scale;
+        const f32v sum = span_sum(kind, row[r], span);
         UNROLL for (int v = 0; v < VECTORS; ++v) {
           float* home = out + r * COLUMNS + v * LANES;
           store(home, add_span(kind, load(home), dot_end(kind.bits, dot[r][v]), scales[v], span, scale, sum));
@@ -120,27 +126,51 @@ INLINE void integer_tile(const Kind kind, const int rows, const Unpacked* w, int
   }
 }
 
-#define EACH_KIND(X) X(4, 32, 0) X(4, 32, 1) X(5, 32, 0) X(5, 32, 1) X(6, 16, 0) X(8, 32, 0)
+// Where streaming is quicker than tiles, it can start from a chunk just as well.
+INLINE void stream_chunk(const Kind kind, const Unpacked* w, int64_t groups, Rows x, int64_t rows,
+                         float* out) {
+  const Int8Group* starts[MOST_STREAMED_ROWS];
+  ROLLED for (int64_t r = 0; r < rows; ++r) starts[r] = row_start(x, r);
+  ROLLED for (int64_t g = 0; g < groups; ++g, w += TILE_PANELS) {
+    ROLLED for (int column = 0; column < TILE_COLUMNS; column += STREAM_VECTORS * LANES) {
+      Group group[STREAM_VECTORS];
+      UNROLL for (int v = 0; v < STREAM_VECTORS; ++v) {
+        UNROLL for (int q = 0; q < QUADS; ++q) group[v].quads[q] = stored_quad(w, q, column + v * LANES);
+        stored_scales(w, column + v * LANES, group[v].scales);
+      }
+      add_group_to_rows(kind, group, starts, rows, g, out + column);
+    }
+  }
+}
+
+INLINE void chunk_times_rows(const Kind kind, const Unpacked* w, int64_t groups, Rows x, int64_t rows,
+                             Ahead ahead, float* out) {
+  const int64_t step = ALWAYS_STREAMS ? MOST_STREAMED_ROWS : INTEGER_ROWS;
+  for (int64_t first = 0; first < rows; first += step) {
+    const int64_t count = min(rows - first, step);
+    if (ALWAYS_STREAMS) {
+      stream_chunk(kind, w, groups, from_row(x, first), count, out + first * COLUMNS);
+    } else {
+      WITH_CONSTANT(n, count, INTEGER_ROWS,
+                    integer_tile(kind, n, w, groups, from_row(x, first), &ahead, out + first * COLUMNS));
+    }
+  }
+}
+
+// The compiler driver defines EACH_KIND(X), which gives X the fields of each kind that a layout has.
+typedef void Tiles(const Unpacked* w, int64_t groups, Rows x, int64_t rows, Ahead ahead, float* out);
 #define DEFINE_TILES(bits, span, has_minimum)                                                                \
   static void tiles_##bits##_##span##_##has_minimum(const Unpacked* w, int64_t groups, Rows x, int64_t rows, \
                                                     Ahead ahead, float* out) {                               \
-    for (int64_t first = 0; first < rows; first += INTEGER_ROWS) {                                           \
-      WITH_CONSTANT(n, min(rows - first, INTEGER_ROWS), INTEGER_ROWS,                                        \
-                    integer_tile((Kind){bits, span, has_minimum}, n, w, groups, from_row(x, first), &ahead,  \
-                                 out + first * COLUMNS));                                                    \
-    }                                                                                                        \
+    chunk_times_rows((Kind){bits, span, has_minimum}, w, groups, x, rows, ahead, out);                       \
   }
 EACH_KIND(DEFINE_TILES)
 
-INLINE void tiles_of_kind(const Kind kind, const Unpacked* w, int64_t groups, Rows x, int64_t rows,
-                          Ahead ahead, float* out) {
-#define CALL_TILES(b, s, m)                                        \
-  if (kind.bits == b && kind.span == s && kind.has_minimum == m) { \
-    OUTLINE tiles_##b##_##s##_##m(w, groups, x, rows, ahead, out); \
-    return;                                                        \
-  }
-  EACH_KIND(CALL_TILES)
-  __builtin_trap();  // A new layout needs its kind in EACH_KIND.
+INLINE Tiles* tiles_of_kind(const Kind kind) {
+#define CHOOSE_TILES(b, s, m) \
+  if (kind.bits == b && kind.span == s && kind.has_minimum == m) return tiles_##b##_##s##_##m;
+  EACH_KIND(CHOOSE_TILES)
+  __builtin_unreachable();
 }
 
 // Each chunk is unpacked once, and all tiles read it from there.
@@ -156,9 +186,9 @@ INLINE void tile_integers(const Layout layout, Panels both, Rows x, int64_t rows
           store_group(kind_of(layout), arranged_for_tiles(read_group(layout, w, column)), chunk[g], column);
         }
       }
-      tiles_of_kind(kind_of(layout), chunk[0], count, from_word(x, first * sizeof(Int8Group) / 4), rows,
-                    next_chunk(w, first + count == groups, TILE_PANELS, layout.bits * CACHE_LINE, tiles),
-                    out + tile);
+      OUTLINE tiles_of_kind(kind_of(layout))(
+          chunk[0], count, from_word(x, first * sizeof(Int8Group) / 4), rows,
+          next_chunk(w, first + count == groups, TILE_PANELS, layout.bits * CACHE_LINE, tiles), out + tile);
     }
   }
 }

@@ -1,5 +1,6 @@
 // What a matmul is given: two adjacent panels of a packed weight, and encoded rows of activations.
 #pragma once
+#include "codebook_entries.h"
 #include "shared/vector.h"
 
 enum {
@@ -13,18 +14,6 @@ enum {
   PANEL_VECTORS = PANEL / LANES,
 };
 
-// A row of layouts.toml, always known at compile time. The compiler driver defines EACH_LAYOUT(X),
-// which gives X each layout's name and initializer.
-typedef struct {
-  int id, bits, level_bits, multipliers, leading_fields;
-  enum { NONE, INTEGER, F8E4M3FN, BF16, F16, F32 } element, scale;
-  enum { NO_MINIMUM, MINIMUM_VALUE, MINIMUM_ZERO, MINIMUM_SCALE } minimum;
-  int8_t is_rotated, has_levels, levels[16];
-} Layout;
-
-#define DEFINE_LAYOUT(name, ...) static const Layout layout_##name = {__VA_ARGS__};
-EACH_LAYOUT(DEFINE_LAYOUT)
-
 // A place in a weight, which moves along its inputs.
 typedef struct {
   const uint32_t* codes;   // [panel][steps][PANEL]
@@ -33,6 +22,26 @@ typedef struct {
   int64_t depth;  // The steps to multiply. Only f32 weights may have fewer than they hold.
   int64_t groups_per_scale, groups_into_scale;
 } Panels;
+
+// Writes the next group of a panel as one of AMX's tiles.
+typedef void Expand(const Panels* w, uint32_t* tile);
+
+// A row of layouts.toml, known at compile time everywhere but in the shared loops. The compiler driver writes
+// codebook_entries.h, and defines EACH_LAYOUT(X), which gives X each layout's name and initializer.
+typedef struct {
+  int id, bits, level_bits, span, offset, multipliers, multiplier_bits, divisor, leading_fields, extra_bytes;
+  enum { NONE, INTEGER, F8E4M3FN, BF16, F16, F32 } element, scale;
+  enum { NO_MINIMUM, MINIMUM_VALUE, MINIMUM_ZERO, MINIMUM_SCALE } minimum;
+  enum { TIMES_SIGNED, TIMES_UNSIGNED, TIMES_ODD, TIMES_E4M3 } multiplier;
+  int8_t is_rotated, shares_loops, has_levels, levels[16];
+  int entry, index_bits, signs, high_bits_at, shared_signs_at;
+  const uint32_t* entry_words;
+  const uint8_t* entry_planes;
+  Expand* expand;  // Only in the shared loops.
+} Layout;
+
+#define DEFINE_LAYOUT(name, ...) static const Layout layout_##name = {__VA_ARGS__};
+EACH_LAYOUT(DEFINE_LAYOUT)
 
 typedef struct {
   const int32_t* words;    // [rows of the input][stride]
@@ -55,7 +64,7 @@ INLINE Panels from_column(Panels w, int column) {
 INLINE void advance(const Layout layout, Panels* w, int64_t groups) {
   w->codes += groups * layout.bits * PANEL;
   if ((w->groups_into_scale += groups) < w->groups_per_scale) return;
-  w->scales += (layout.leading_fields + (layout.multipliers ? w->groups_per_scale : 0)) * PANEL;
+  w->scales += (layout.leading_fields + w->groups_per_scale * layout.extra_bytes / 2) * PANEL;
   w->groups_into_scale = 0;
 }
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from ktiree.checkpoints.stored import OpenFile, StoredTensor, damaged
 from ktiree.errors import CheckpointError
+from ktiree.weights.gguf_types import known_types
 
 _MAGIC = b"GGUF"
 _SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
@@ -84,18 +85,15 @@ class _Header:
         return name, [self._number("Q") for _ in range(rank)], self._number("I"), self._number("Q")
 
     def _tensor(self, name: str, sizes: list[int], type_id: int, offset: int) -> StoredTensor:
-        import gguf
-
-        if type_id not in gguf.GGML_QUANT_SIZES:
+        if type_id not in known_types():
             raise CheckpointError(
                 f"{self._file}: the tensor {name} has the unknown type {type_id}; try a newer gguf package"
             )
-        type = gguf.GGMLQuantizationType(type_id)
-        block_values, block_bytes = gguf.GGML_QUANT_SIZES[type]
+        type, block_values, block_bytes = known_types()[type_id]
         if sizes[0] % block_values or 0 in sizes:
-            raise ValueError(f"the tensor {name} has sizes {sizes}, which {type.name} cannot hold")
+            raise ValueError(f"the tensor {name} has sizes {sizes}, which {type} cannot hold")
         shape = (*reversed(sizes[1:]), sizes[0] // block_values * block_bytes)
-        tensor = StoredTensor(self._file, offset, shape, np.dtype(np.uint8), type.name, self._is_local)
+        tensor = StoredTensor(self._file, offset, shape, np.dtype(np.uint8), type, self._is_local)
         if offset + tensor.nbytes > self._size:
             raise ValueError(f"it ends before the tensor {name} does")
         return tensor

@@ -9,7 +9,18 @@ from ktiree.errors import ArgumentError
 from ktiree.weights.schemes import Settings
 
 OLDER_FILES = ("quantize_config.json", "quant_config.json")  # Of AutoGPTQ and AutoAWQ.
-_METHODS = ("compressed-tensors", "gptq", "awq", "fp8", "fbgemm_fp8", "mxfp4")
+_METHODS = (
+    "compressed-tensors",
+    "gptq",
+    "awq",
+    "fp8",
+    "fbgemm_fp8",
+    "mxfp4",
+    "mxfp8",
+    "modelopt",
+    "modelopt_fp4",
+    "modelopt_mxfp8",
+)
 
 
 def read_settings(folder: Path, config: dict[str, Any]) -> Settings:

@@ -46,7 +46,7 @@ def _packing(runtime: "ktiree.Runtime") -> Iterator[Check]:
     values = _normal(40, _HIDDEN)
     for format, layout in FORMATS.items():
         restored = ktiree.quantize(values, format, runtime=runtime).dequantize()
-        yield Check(f"quantizing to {format}", restored, values, 0.1 if layout.bits == 4 else 0.01)
+        yield Check(f"quantizing to {format}", restored, values, max(1.6 / 2**layout.bits, 0.01))
     for kind in (gguf.GGMLQuantizationType.Q4_0, gguf.GGMLQuantizationType.Q5_0):
         blocks = gguf.quantize(values, kind)
         restored = ktiree.Weight.from_gguf(blocks, kind, runtime=runtime).dequantize()

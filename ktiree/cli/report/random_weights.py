@@ -6,6 +6,7 @@ import numpy as np
 
 import ktiree
 from ktiree.layouts import FORMATS, LAYOUTS, SUPERBLOCK
+from ktiree.lookup_tables import multipliers_by_bits
 from ktiree.runtime.buffers import FLOAT_TYPES, reserve
 from ktiree.weights.packing import Packing
 from ktiree.weights.weight import arrays_of, packing_of
@@ -34,16 +35,17 @@ def _random_codes(format: str, outputs: int, inputs: int) -> "ktiree.Weight":
     codes = _random.integers(0, 2**32, packing.codes_shape, np.uint32)
     if not layout.is_integer:
         codes &= 0xBFBFBFBF  # No FP8 value is then NaN, or above 2.
-    largest_level = 2 ** (layout.level_bits - 1) if layout.is_integer else 1
+    largest_level = (max(layout.levels) if layout.levels else 2 ** (layout.bits - 1)) if layout.is_integer else 1
     groups = outputs * inputs // group_size
-    scales = _random.uniform(1, 2, (groups, 1)) * inputs**-0.5 / largest_level / (32 if layout.multipliers else 1)
+    multiplier = multipliers_by_bits(layout)[2 ** (layout.multiplier_bits - 1) // 2]
+    scales = _random.uniform(1, 2, (groups, 1)) * inputs**-0.5 / largest_level / multiplier
     # Minima centre the levels.
     minima = {"value": [-largest_level * scales], "zero": [np.full_like(scales, largest_level)]}.get(
         layout.minimum or "", []
     )
     fields = np.hstack([scales, *minima]).astype(FLOAT_TYPES[str(layout.scale)]).view(np.uint16)
-    if layout.multipliers:
-        multipliers = _random.integers(16, 48, (groups, group_size // 32), np.uint16)
-        fields = np.hstack([fields, multipliers << 8 | multipliers + 1])
+    extra = _random.integers(0, 2**16, (groups, layout.fields(group_size) - layout.leading_fields), np.uint16)
+    # Bytes are positive, and lie near the middle of their range.
+    fields = np.hstack([fields, extra & 0x0F0F | 0x4040 if layout.multiplier_bits == 8 else extra])
     _, panels, count, lanes = packing.scales_shape
     return ktiree.Weight(packing, codes, fields.reshape(1, panels, lanes, count).swapaxes(2, 3).copy())

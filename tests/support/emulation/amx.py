@@ -14,6 +14,7 @@ from ktiree.files import BUILT_KERNELS, written_atomically
 
 # As amx.c numbers them.
 _COUNTERS = ["configure", "", "release", "load", "load", "store", "zero", "int8", "", "", "", "bf16", "", "", ""]
+_EXTENSIONS = 12
 _EMULATED = {"amx_tile", "amx_int8", "amx_bf16", "avx512_vnni", "avx512_bf16", "avx512vbmi"}
 
 
@@ -59,6 +60,19 @@ def executed_instructions(call):
     assert 0 < length <= room
     counts = Counter(addresses[:length])
     return [(iced_x86.Decoder(64, ctypes.string_at(address, 15)).decode(), count) for address, count in counts.items()]
+
+
+def with_extensions_emulated(call):
+    """Its result if this thread leaves VNNI, BF16 and VBMI to the emulator, and how many instructions those were."""
+    library, values = _library(), (ctypes.c_uint64 * len(_COUNTERS))()
+    library.amx_emu_take_counters(values)
+    library.amx_emu_step(1)
+    try:
+        result = call()
+    finally:
+        library.amx_emu_step(0)
+    library.amx_emu_take_counters(values)
+    return result, values[_EXTENSIONS]
 
 
 @functools.cache

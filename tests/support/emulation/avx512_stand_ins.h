@@ -20,6 +20,7 @@ typedef union {
   uint16_t u16[32];
   int32_t i32[16];
   uint32_t u32[16];
+  uint64_t u64[8];
   float f32[16];
 } Wide;
 
@@ -69,6 +70,8 @@ STAND_IN(bf16_dots, 16,
 STAND_IN(magnitudes, 64, out->u8[i] = a->i8[i] < 0 ? -a->i8[i] : a->i8[i])
 STAND_IN(negated_by_sign, 64, out->u8[i] = b->i8[i] < 0 ? -c->i8[i] : a->i8[i])
 STAND_IN(bytes_of_two, 64, out->u8[i] = (b->u8[i] & 64 ? c : a)->u8[b->u8[i] & 63])
+STAND_IN(chosen_bytes, 64, out->u8[i] = b->u8[a->u8[i] & 63])
+STAND_IN(bit_windows, 64, out->u8[i] = __builtin_rotateright64(b->u64[i / 8], a->u8[i]))
 STAND_IN(chosen_floats, 16, out->f32[i] = b->f32[a->u32[i] & 15])
 STAND_IN(widened_bytes, 32, out->i16[i] = a->i8[i])
 #define _mm512_dpbusd_epi32(sum, a, b) CALL(byte_dots, sum, a, b)
@@ -78,6 +81,8 @@ STAND_IN(widened_bytes, 32, out->i16[i] = a->i8[i])
 #define _mm512_movepi8_mask(a) (a)
 #define _mm512_mask_sub_epi8(kept, signs, zero, b) CALL(negated_by_sign, kept, signs, b)
 #define _mm512_permutex2var_epi8(a, places, b) CALL(bytes_of_two, a, places, b)
+#define _mm512_permutexvar_epi8(places, a) CALL(chosen_bytes, places, a, NOTHING)
+#define _mm512_multishift_epi64_epi8(starts, a) CALL(bit_windows, starts, a, NOTHING)
 #define _mm512_permutexvar_ps(places, ...) ((__m512)CALL(chosen_floats, places, (__VA_ARGS__), NOTHING))
 #define _mm512_cvtepi8_epi16(a) CALL(widened_bytes, ((Wide){.half = {a}}).all, NOTHING, NOTHING)
 #define _mm512_set4_epi32(d, c, b, a) ((__m512i)(__v16si){a, b, c, d, a, b, c, d, a, b, c, d, a, b, c, d})

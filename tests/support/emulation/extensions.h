@@ -7,13 +7,14 @@
 #include <ucontext.h>
 #include <xmmintrin.h>
 
-enum Extension { NO_EXTENSION, VPDPBUSD, VPDPWSSD, VDPBF16PS, VPERMI2B, VPERMT2B };
+enum Extension { NO_EXTENSION, VPDPBUSD, VPDPWSSD, VDPBF16PS, VPERMI2B, VPERMT2B, VPERMB, VPMULTISHIFTQB };
 
 typedef union {
   uint8_t u8[64];
   int8_t i8[64];
   int16_t i16[32];
   uint32_t u32[16];
+  uint64_t u64[8];
   float f32[16];
 } Zmm;
 
@@ -45,10 +46,10 @@ static inline __attribute__((always_inline)) void move_zmm(uint8_t* area, int nu
   MOVE(XMM, 0, 16), MOVE(YMM_HIGH, 16, 16), MOVE(ZMM_HIGH, 32, 32);
 }
 
-// They are all EVEX, map 0F38, W=0.
+// They are all EVEX, map 0F38.
 static enum Extension extension_at(const uint8_t* ip) {
-  if (ip[0] != 0x62 || (ip[1] & 15) != 2 || ip[2] & 0x80 || (ip[3] & 0xE7) != 0x40) return NO_EXTENSION;
-  switch ((ip[2] & 3) << 8 | ip[4]) {
+  if (ip[0] != 0x62 || (ip[1] & 15) != 2 || (ip[3] & 0xE7) != 0x40) return NO_EXTENSION;
+  switch ((ip[2] & 0x83) << 8 | ip[4]) {
     case 0x150:
       return VPDPBUSD;
     case 0x152:
@@ -59,10 +60,17 @@ static enum Extension extension_at(const uint8_t* ip) {
       return VPERMI2B;
     case 0x17D:
       return VPERMT2B;
+    case 0x18D:
+      return VPERMB;
+    case 0x8183:
+      return VPMULTISHIFTQB;
     default:
       return NO_EXTENSION;
   }
 }
+
+// That of the memory operand, which may be one element to broadcast.
+static int memory_size(const uint8_t* ip) { return !(ip[3] & 16) ? 64 : ip[2] & 0x80 ? 8 : 4; }
 
 static inline float as_float(uint32_t bits) {
   float f;
@@ -83,6 +91,9 @@ static Zmm extension_result(enum Extension kind, Zmm a, const Zmm* b, const Zmm*
   }
   for (int i = 0; i < 64 && kind == VPERMI2B; ++i) result.u8[i] = (a.u8[i] & 64 ? c : b)->u8[a.u8[i] & 63];
   for (int i = 0; i < 64 && kind == VPERMT2B; ++i) result.u8[i] = (b->u8[i] & 64 ? c : &a)->u8[b->u8[i] & 63];
+  for (int i = 0; i < 64 && kind == VPERMB; ++i) result.u8[i] = c->u8[b->u8[i] & 63];
+  for (int i = 0; i < 64 && kind == VPMULTISHIFTQB; ++i)
+    result.u8[i] = __builtin_rotateright64(c->u64[i / 8], b->u8[i]);
   return result;
 }
 
@@ -94,8 +105,7 @@ static void execute_extension(const uint8_t* ip, const uint8_t* address, const u
   move_zmm(area, first, &a, 0);
   move_zmm(area, (~ip[2] >> 3 & 15) | (~ip[3] << 1 & 16), &b, 0);
   if (!address) move_zmm(area, (ip[5] & 7) | (~ip[1] >> 2 & 24), &c, 0);
-  const int broadcasts = ip[3] & 16;
-  for (int i = 0; i < 16 && address; ++i) memcpy(&c.u32[i], address + (broadcasts ? 0 : 4 * i), 4);
+  for (int i = 0; i < 16 && address; ++i) memcpy(&c.u32[i], address + 4 * i % memory_size(ip), 4);
   a = extension_result(extension_at(ip), a, &b, &c);
   move_zmm(area, first, &a, 1);
 }

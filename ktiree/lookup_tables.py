@@ -1,0 +1,43 @@
+"""The tables by which a layout that shares its loops is read. NumPy, MLIR and C all get theirs from here."""
+
+import functools
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ktiree.layouts import Layout
+
+_NEGATIVE = 8  # What a set sign adds to a code.
+
+
+@functools.cache
+def codebook(name: str) -> NDArray[np.uint8]:
+    """The codes of each entry of a GGUF type's codebook, which count its distinct values from the lowest."""
+    from gguf import quants
+
+    (kind := getattr(quants, name)).init_grid()
+    return np.asarray(np.searchsorted(kind.grid_map, kind.grid[0, 0]), np.uint8)
+
+
+@functools.cache
+def levels_by_key(layout: Layout) -> NDArray[np.int8]:
+    """For each value of `Layout.key_bits`, the levels of as many inputs as an entry has."""
+    codes: NDArray[Any] = np.arange(2**layout.bits)[:, None]
+    if layout.codebook:
+        codes = np.concatenate([codebook(layout.codebook), codebook(layout.codebook) + _NEGATIVE])
+    return np.asarray(np.array(layout.levels)[codes] if layout.levels else codes - layout.offset, np.int8)
+
+
+@functools.cache
+def multipliers_by_bits(layout: Layout) -> NDArray[np.float32]:
+    """For each byte, over the layout's divisor."""
+    stored = np.arange(256)
+    exponents, fractions = np.divmod(stored % 128, 8)
+    values = {
+        "signed": stored.astype(np.int8),
+        "unsigned": stored,
+        "odd": 2 * stored + 1,
+        "e4m3": np.ldexp(fractions + 8 * (exponents > 0), np.maximum(exponents, 1) - 10),
+    }
+    return np.asarray((values[layout.multiplier] if layout.multipliers else np.ones(256)) / layout.divisor, np.float32)
