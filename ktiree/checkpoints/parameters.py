@@ -22,6 +22,8 @@ from ktiree.weights.pack import Plan, as_floats, plan_as, plan_import, warn_of_w
 # In a model of fewer bits these keep 8 bits: they are a small part of it, and rounding them costs the most accuracy.
 _SENSITIVE_ROLES = {"embedding", "head", "key", "value", "latent", "rotary_key"}
 _WITH_8_BITS = {"int4": "int8", "int5": "int8", "int6": "int8", "w4a8": "w8a8"}
+# In an int4 model these have 6. Every token reads them, and they gain more from a bit than its few experts do.
+_IN_6_BITS = {"query", "rotary_query", "output"}
 _GATED_ROLES = ("gate", "up", "down")
 _LAYER = re.compile(r"(?:layers|blk)\.(\d+)\.")
 _DRAFT_HEAD = re.compile(r"^(model\.)?mtp[._]")  # For multi-token prediction, as are layers with these tensors:
@@ -35,11 +37,20 @@ class Parameters:
     """Checks that a checkpoint is complete and fits its config. It reads only the vectors."""
 
     def __init__(
-        self, checkpoint: Checkpoint, weights: str | None, execution: ExecutionContext, share: Share | None
+        self,
+        checkpoint: Checkpoint,
+        weights: str | None,
+        execution: ExecutionContext,
+        share: Share | None,
+        *,
+        as_in_version_2: bool = False,
     ) -> None:
+        """`as_in_version_2` plans as that `PACKING_VERSION` did, which widened more types, and had no int6."""
+        self._in_6_bits = set() if as_in_version_2 else _IN_6_BITS
         (self._expert_weights, self._weights), self._execution, self._share = formats_of(weights), execution, share
         self.config, self._family = checkpoint.describe()
         self._tensors = checkpoint.tensors()
+        self._tensors.widens_new_types = as_in_version_2
         self._layer: int | None = None
         self.config = self._with_own_head(self.config)
         self._model = self.config.spec()
@@ -50,7 +61,8 @@ class Parameters:
             self._account_for_other_tensors()
         packings = {name: plan.packing for name, plan in self.plans.items()}
         self.contents = Contents(self._model, packings, {name: len(values) for name, values in self.vectors.items()})
-        warn_of_widening(self.plans.values())
+        if not as_in_version_2:
+            warn_of_widening(self.plans.values())
 
     def _add_model(self) -> None:
         model, hidden = self._model, self._model.hidden
@@ -222,6 +234,8 @@ class Parameters:
     def _format(self, role: str) -> str | None:
         if self._weights is None:
             return None
+        if self._weights == "int4" and role in self._in_6_bits:
+            return "int6"
         format = _WITH_8_BITS.get(self._weights, self._weights) if role in _SENSITIVE_ROLES else self._weights
         return without_rotation(format) if role == "embedding" else format  # Its rows are looked up as they are.
 

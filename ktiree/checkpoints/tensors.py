@@ -26,6 +26,7 @@ class Tensors:
     def __init__(self, stored: dict[str, StoredTensor], settings: Settings) -> None:
         self.stored, self._settings = stored, settings
         self.used: set[str] = set()
+        self.widens_new_types = False  # Those whose layouts share their loops.
 
     def first_of(self, stems: Iterable[str]) -> str | None:
         return next((stem for stem in stems if self._names(stem).keys() & CODE_PARTS), None)
@@ -92,7 +93,7 @@ class Tensors:
             raise ArgumentError(f"the tensor {others[0]} has {len(scales)} values for {count} matrices")
         items = map(codes.item, range(count)) if len(codes.shape) == 3 else [codes]
         return [
-            gguf_matrix(label, item, type, float(scale))
+            gguf_matrix(label, item, type, float(scale), widens=self.widens_new_types)
             for item, scale in zip(items, np.broadcast_to(scales, count), strict=True)
         ]
 

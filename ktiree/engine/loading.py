@@ -7,6 +7,7 @@ from typing import Protocol
 from ktiree.activations import Activation
 from ktiree.bundles.disk_cache import cached_bundle
 from ktiree.bundles.modules import best_bundled_target, bundled_module, compiled_module
+from ktiree.bundles.packing_2 import former_identities
 from ktiree.bundles.placement import placed_parameters
 from ktiree.bundles.reader import WEIGHTS_FILE, Bundle, find_bundle
 from ktiree.bundles.sources import checkpoint_source
@@ -125,7 +126,12 @@ def load_model(
     mapped_bytes = 0 if is_copied else sum(bundle.contents.entry_sizes.values())
     runner = ModelRunner(bundle.contents, compiled, experts, execution, cache, cache_options.sparse)
     engine = Engine(runner, context, cache_options.retained_tokens(cache, mapped_bytes))
-    return Model(ModelParts(engine, text, Prompts(engine, bundle.manifest, foreign), bundle.folder / WEIGHTS_FILE))
+
+    def older_names() -> list[str]:
+        return [] if isinstance(origin, Bundle) else former_identities(origin, bundle.manifest, share, execution)
+
+    prompts = Prompts(engine, bundle.manifest, foreign, older_names)
+    return Model(ModelParts(engine, text, prompts, bundle.folder / WEIGHTS_FILE))
 
 
 def _target_and_pooling(

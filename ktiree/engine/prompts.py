@@ -1,6 +1,7 @@
 """Moves a computed prompt out of a model's cache, or into it: through a file, or through shared memory."""
 
 import contextlib
+import functools
 import zlib
 from collections.abc import Callable, Iterator
 
@@ -22,10 +23,13 @@ class Prompts:
 
     Args:
         foreign: In a shared cache, the blocks of the other process.
+        older_names: Finds what earlier releases called the model, if they packed it otherwise.
     """
 
-    def __init__(self, engine: Engine, manifest: Manifest, foreign: Allocation | None) -> None:
-        self._engine, self._foreign = engine, foreign
+    def __init__(
+        self, engine: Engine, manifest: Manifest, foreign: Allocation | None, older_names: Callable[[], list[str]]
+    ) -> None:
+        self._engine, self._foreign, self._older_names = engine, foreign, functools.cache(older_names)
         self._identity, self._former_identity = manifest.identity, manifest.former_identity
 
     def save(self, path: object) -> None:
@@ -40,9 +44,11 @@ class Prompts:
 
     def load(self, path: object) -> None:
         def read(scheduler: Scheduler[Job]) -> None:
-            runner, names = self._engine.runner, [self._identity, self._former_identity]
+            runner = self._engine.runner
             try:
-                saved = dump.load(path, runner.cache, names, lambda blocks, tokens: scheduler.evict(blocks, 0, tokens))
+                saved = dump.load(
+                    path, runner.cache, self._is_named, lambda blocks, tokens: scheduler.evict(blocks, 0, tokens)
+                )
             finally:
                 runner.cache.groups[0].tracks_importance = runner.tracks_importance
             if runner.tracks_importance and not saved.tracks_importance:
@@ -98,6 +104,9 @@ class Prompts:
             yield
         finally:
             self._unless_closed(give_back)
+
+    def _is_named(self, name: object) -> bool:
+        return name in (self._identity, self._former_identity) or name in self._older_names()
 
     def _unless_closed(self, function: Callable[[Scheduler[Job]], None]) -> None:
         if not self._engine.is_closed:

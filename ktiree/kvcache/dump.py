@@ -5,7 +5,7 @@ import json
 import os
 import struct
 import zlib
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -72,17 +72,17 @@ def save(path: object, manager: CacheManager[CacheGroup], sequence: Saved, model
 def load(
     path: object,
     manager: CacheManager[CacheGroup],
-    models: Collection[str | None],
+    is_model: Callable[[object], bool],
     make_room: Callable[[Allocation, int], None] | None = None,
 ) -> Saved:
-    """Reads a sequence that was saved under any of the names in `models` into new blocks, or takes none.
+    """Reads a sequence that was saved under a name that `is_model` accepts into new blocks, or takes none.
 
     `make_room` is told how many tokens it has, before their blocks are taken.
     """
     file_path, cache, allocation = _checked_path(path), only_group(manager), manager.allocate()
     try:
         with file_path.open("rb") as file:
-            sequence = _read_header(file_path, file, cache, models, allocation)
+            sequence = _read_header(file_path, file, cache, is_model, allocation)
             if make_room:
                 make_room(allocation, max(sequence.lengths))
             manager.make_writable(allocation, 0, max(sequence.lengths))
@@ -114,7 +114,7 @@ def only_group(manager: CacheManager[CacheGroup]) -> CacheGroup:
 
 
 def _read_header(
-    path: Path, file: BinaryIO, cache: CacheGroup, models: Collection[str | None], allocation: Allocation
+    path: Path, file: BinaryIO, cache: CacheGroup, is_model: Callable[[object], bool], allocation: Allocation
 ) -> Saved:
     magic, version, size, checksum = _PREFIX.unpack(file.read(_PREFIX.size).ljust(_PREFIX.size, b"\0"))
     if magic != _MAGIC:
@@ -129,7 +129,7 @@ def _read_header(
         for name, wanted in _shape(cache, bool(tracks_importance or stored)).items():
             if (found := header["cache"][name]) != wanted:
                 raise CheckpointError(f"{path} is from a cache with {name} = {found}, and this one has {wanted}")
-        if header["model"] not in models:
+        if not is_model(header["model"]):
             raise CheckpointError(f"{path} is from another model, or from other weights of it")
         lengths, tokens = header["lengths"], header["tokens"]
         if len(lengths) != cache.layers or not all(type(each) is int and each >= 0 for each in [*lengths, *tokens]):

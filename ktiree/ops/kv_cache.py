@@ -74,7 +74,8 @@ class KVCache(Closing):
     def load(self, path: str | os.PathLike[str], *, model: str | None = None) -> Sequence:
         """A sequence that was saved from a cache of this shape and type, with the same `model`."""
         with self._store.lock:
-            saved = dump.load(path, self._store.manager, [checked_name(model)])
+            wanted = checked_name(model)
+            saved = dump.load(path, self._store.manager, lambda name: name == wanted)
             return Sequence(self._store, SequenceState(saved.allocation, saved.lengths, saved.selections))
 
     def attend(

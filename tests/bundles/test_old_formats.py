@@ -6,7 +6,7 @@ import pytest
 import safetensors.numpy
 from commands import run
 from paths import DATA
-from pinned import save_model
+from pinned import save_in_q5_1, save_model
 from reference import assert_rows_close
 
 import ktiree
@@ -71,6 +71,26 @@ def test_a_checkpoints_saved_prompt(tmp_path, tiny_granite):
     assert_resumes(ktiree.load(save_model("granitemoe", tmp_path), context=64), "prompt_of_checkpoint_v1.kv")
     with pytest.raises(ktiree.CheckpointError, match="another model"):
         ktiree.load(tiny_granite).load_prompt(DATA / "prompt_of_checkpoint_v1.kv")
+
+
+def test_a_saved_prompt_of_a_type_that_was_widened(tmp_path):
+    assert_resumes(ktiree.load(save_in_q5_1(tmp_path), context=64), "prompt_of_widened_checkpoint_v2.kv")
+
+
+@pytest.mark.exhaustive
+def test_a_saved_prompt_from_before_int4_had_parts_in_int6(folder, tmp_path, monkeypatch):
+    """No fixture can show this, as int4's bytes depend on the target."""
+    with monkeypatch.context() as older:
+        older.setattr("ktiree.checkpoints.parameters._IN_6_BITS", set())
+        older.setattr("ktiree.bundles.sources.PACKING_VERSION", 2)
+        (model := ktiree.load(folder, weights="int4")).generate("A prompt", max_tokens=1)
+        model.save_prompt(tmp_path / "prompt.kv")
+    (model := ktiree.load(folder, weights="int4")).load_prompt(tmp_path / "prompt.kv")
+    assert model._parts.runner.contents.packings["layers.0.output"].layout.name == "int6"
+    "".join(stream := model.generate("A prompt", max_tokens=1, stream=True))
+    assert stream._statistics.prefilled == 1
+    with pytest.raises(ktiree.CheckpointError, match="another model"):
+        ktiree.load(folder, weights="int8").load_prompt(tmp_path / "prompt.kv")
 
 
 def test_a_module_of_format_1_that_is_refused_is_rebuilt(tmp_path, monkeypatch):
