@@ -52,7 +52,8 @@ def load(
 
     Args:
         source: A folder, a GGUF file, a bundle, or a model's id on the Hugging Face hub.
-        weights: "int4", "int8", "w4a8", "w8a8", "bf16", "f16" or "f32". By default the checkpoint's own formats.
+        weights: A format of `ktiree.quantize`, such as "int4", or "int4-experts" for the routed experts alone. By
+            default the checkpoint's own formats.
             What is quantized already is only quantized again to save bits, or for AMX's "w4a8" and "w8a8".
         revision: For a hub id, a branch, a tag or a commit.
         context: The most tokens in one sequence, by default the model's limit, or `cache_tokens` if that is less.

@@ -97,8 +97,8 @@ def _with_top_nibbles(blocks: Array, start: int, stride: int) -> Array:
 
 def _iq2_xs_fields(blocks: Array) -> Array:
     # The product gathers the lowest bit of each of four halves at its top.
-    high = (blocks[..., 2:66].view(np.uint64) >> 8 & 0x0001000100010001) * 0x1000200040008000 >> 60
-    return _joined(_halves(blocks), blocks[..., 66:] | high.astype(np.uint16) << 8)
+    high = (blocks[..., 2:66].copy().view(np.uint64) >> 8 & 0x0001000100010001) * 0x1000200040008000 >> 60
+    return _joined(_halves(blocks), blocks[..., 66:].copy() | high.astype(np.uint16) << 8)
 
 
 def _iq2_s_fields(blocks: Array) -> Array:
@@ -115,15 +115,20 @@ def _iq1_s_fields(blocks: Array) -> Array:
     return _joined(_halves(blocks), own >> 12 & 7 | (own & 0xFFF) << 3 | own & 0x8000)
 
 
+@functools.cache
+def _iq1_m_extra_bits() -> Array:
+    """By a group's four nibbles, each of three high bits and a sign."""
+    nibbles, octets = np.arange(2**16)[:, None] >> 4 * np.arange(4), np.arange(4)
+    return np.asarray(((nibbles & 7) << 6 + 3 * octets | (nibbles >> 3 & 1) << 18 + octets).sum(axis=1), np.uint32)
+
+
 def _iq1_m_fields(blocks: Array) -> Array:
-    """Each octet has a nibble of three high bits and a sign. The scale lies in the top nibbles of the multipliers."""
-    stored, nibbles = _halves(blocks, 48, 4), _halves(blocks, 32, 8).astype(np.uint32)
-    scale = sum(stored[..., at : at + 1] >> 12 << 4 * at for at in range(4))
-    extra = np.stack([stored & 63, stored >> 6 & 63], axis=-1).reshape(nibbles.shape).astype(np.uint32)
-    for octet in range(4):
-        extra |= (nibbles >> 4 * octet & 7) << 6 + 3 * octet | (nibbles >> 4 * octet + 3 & 1) << 18 + octet
-    lower = (extra[..., ::2] | extra[..., 1::2] << 24)[..., None].view(np.uint16)
-    return _joined(np.asarray(scale), np.concatenate([lower, (extra[..., 1::2, None] >> 8).astype(np.uint16)], axis=-1))
+    """Each of the last four halves has the multipliers of two groups, and a nibble of the scale."""
+    stored = _halves(blocks, 48, 4).copy()
+    scale = ((stored.view(np.uint64) >> 12 & 0x000F000F000F000F) * 0x0001001001001000 >> 48).astype(np.uint16)
+    pairs, multipliers = _iq1_m_extra_bits().take(_halves(blocks, 32, 8)).view(np.uint64), stored.astype(np.uint64)
+    both = (pairs & 0xFFFFFF | multipliers & 63) | (pairs >> 32 | multipliers >> 6 & 63) << 24
+    return _joined(scale, both.view(np.uint16)[..., [at for at in range(16) if at % 4 < 3]])
 
 
 def _nvfp4_multipliers(blocks: Array) -> Array:

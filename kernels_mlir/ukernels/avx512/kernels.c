@@ -5,7 +5,8 @@
 #include "shared/vector.h"
 
 enum { REGISTERS = 32, VECTORS = 2, INTEGER_ROWS = 8, FLOAT_ROWS = 8, ATTENTION_ROWS = 8 };
-// Registers hold a group for so few instructions that unpacking chunks into memory never pays.
+// Registers hold a group for so few instructions that a layout with its own loops never unpacks chunks into
+// memory.
 enum { STREAM_ROWS = 4, STREAM_VECTORS = 1, MOST_STREAMED_ROWS = 48, ALWAYS_STREAMS = 1 };
 enum { BYTE_BIAS = 128 };  // vpdpbusd takes unsigned weights.
 typedef i32v offsets;

@@ -126,34 +126,11 @@ INLINE void integer_tile(const Kind kind, const int rows, const Unpacked* w, int
   }
 }
 
-// Where streaming is quicker than tiles, it can start from a chunk just as well.
-INLINE void stream_chunk(const Kind kind, const Unpacked* w, int64_t groups, Rows x, int64_t rows,
-                         float* out) {
-  const Int8Group* starts[MOST_STREAMED_ROWS];
-  ROLLED for (int64_t r = 0; r < rows; ++r) starts[r] = row_start(x, r);
-  ROLLED for (int64_t g = 0; g < groups; ++g, w += TILE_PANELS) {
-    ROLLED for (int column = 0; column < TILE_COLUMNS; column += STREAM_VECTORS * LANES) {
-      Group group[STREAM_VECTORS];
-      UNROLL for (int v = 0; v < STREAM_VECTORS; ++v) {
-        UNROLL for (int q = 0; q < QUADS; ++q) group[v].quads[q] = stored_quad(w, q, column + v * LANES);
-        stored_scales(w, column + v * LANES, group[v].scales);
-      }
-      add_group_to_rows(kind, group, starts, rows, g, out + column);
-    }
-  }
-}
-
 INLINE void chunk_times_rows(const Kind kind, const Unpacked* w, int64_t groups, Rows x, int64_t rows,
                              Ahead ahead, float* out) {
-  const int64_t step = ALWAYS_STREAMS ? MOST_STREAMED_ROWS : INTEGER_ROWS;
-  for (int64_t first = 0; first < rows; first += step) {
-    const int64_t count = min(rows - first, step);
-    if (ALWAYS_STREAMS) {
-      stream_chunk(kind, w, groups, from_row(x, first), count, out + first * COLUMNS);
-    } else {
-      WITH_CONSTANT(n, count, INTEGER_ROWS,
-                    integer_tile(kind, n, w, groups, from_row(x, first), &ahead, out + first * COLUMNS));
-    }
+  for (int64_t first = 0; first < rows; first += INTEGER_ROWS) {
+    WITH_CONSTANT(n, min(rows - first, INTEGER_ROWS), INTEGER_ROWS,
+                  integer_tile(kind, n, w, groups, from_row(x, first), &ahead, out + first * COLUMNS));
   }
 }
 
