@@ -20,6 +20,10 @@ class HasHandle:
         _objects[made._handle] = made
         return made
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has a handle of its own."""
+        return {name: value for name, value in vars(self).items() if name != "_handle"}
+
 
 def handle_of(owner: HasHandle) -> int:
     return owner._handle

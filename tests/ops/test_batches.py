@@ -1,5 +1,7 @@
 """Operators take leading batch dimensions, and `torch.compile` traces them whole."""
 
+import pickle
+
 import numpy as np
 import pytest
 import reference
@@ -10,6 +12,7 @@ from sources import SOFT_CAP
 
 import ktiree
 from ktiree import ops
+from ktiree.runtime.handles import handle_of, owner_of
 
 STACKS = [matrices(4, 32, 32, seed=seed) for seed in range(3)]
 X = normal(6, 32)
@@ -94,3 +97,8 @@ def test_their_fakes_tell_the_truth():
     assert_rows_close(
         torch.ops.ktiree.linear(x, 20, linear._handle).numpy(), reference.wide(X) @ STACKS[0][0, :20].T + 1, 1e-5
     )
+
+
+def test_a_copy_of_a_weight_has_its_own_handle():
+    copied = pickle.loads(pickle.dumps(ktiree.quantize(STACKS[0], "f32")))
+    assert owner_of(handle_of(copied)) is copied
