@@ -19,6 +19,14 @@ def downloaded(home):
     return sorted(path.name for path in home.glob("hub/*/snapshots/*/*") if path.suffix in (".safetensors", ".gguf"))
 
 
+def full_disk(folder):
+    """The environment of a process that finds 100 kB free."""
+    (folder / "sitecustomize.py").write_text(
+        "import shutil\nusage = shutil.disk_usage\nshutil.disk_usage = lambda path: usage(path)._replace(free=10**5)"
+    )
+    return {"PYTHONPATH": folder}
+
+
 def reply_of(source):
     return ktiree.load(source).generate("Hi", max_tokens=8) + "\n"
 
@@ -84,17 +92,14 @@ def test_a_type_that_is_widened_is_named_before_the_download(tmp_path):
     folder = tiny_models.save("llama", tmp_path / "original", changes={"hidden_size": 256})
     gguf_models.convert(folder, remote / "M.gguf", encode=gguf_models.ternary)
     with serving({"main": remote}, tmp_path) as (env, _):
-        message = mistake("run", "owner/name", *PROMPT, "--context", "701", env=env)  # Which stops it just before.
+        message = mistake("run", "owner/name", *PROMPT, env=env | full_disk(tmp_path))  # Which stops it just before.
     assert "no kernels for TQ2_0; widening to int8 takes" in message
     assert downloaded(tmp_path) == []
 
 
 def test_a_download_that_cannot_fit_does_not_start(tiny_granite, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(
-        "import shutil\nusage = shutil.disk_usage\nshutil.disk_usage = lambda path: usage(path)._replace(free=10**5)"
-    )
     with serving({"main": tiny_granite}, tmp_path) as (env, _):
-        assert "make room, or set HF_HOME" in mistake("run", "owner/name", *PROMPT, env=env | {"PYTHONPATH": tmp_path})
+        assert "make room, or set HF_HOME" in mistake("run", "owner/name", *PROMPT, env=env | full_disk(tmp_path))
     assert downloaded(tmp_path) == []
 
 
