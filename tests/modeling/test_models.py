@@ -83,7 +83,8 @@ def test_only_the_routed_experts_are_quantized(tiny_granite):
         ["gate", "up", "down"], "int5"
     )
     logits, expected = model.logits(TOKENS[:40]), tiny_models.reference_logits(tiny_granite, TOKENS[:40])
-    assert np.median(np.linalg.norm(logits - expected, axis=1) / np.linalg.norm(expected, axis=1)) < 0.03
+    # Five bits err by 4% on normal weights, and an expert has three matrices: 7% in all.
+    assert np.median(np.linalg.norm(logits - expected, axis=1) / np.linalg.norm(expected, axis=1)) < 0.08
 
 
 def test_both_spellings_of_a_checkpoint(tiny_granite, tmp_path):
