@@ -45,7 +45,9 @@ def _typed_messages() -> Iterator[str]:
     keys.add("escape", "enter")(lambda event: event.current_buffer.newline(copy_margin=False))
     output = create_output(sys.stdout if sys.stdout.isatty() else sys.stderr)
     session = PromptSession[str]("> ", key_bindings=keys, output=output)
-    note("Ctrl-C stops a reply, Ctrl-D ends the conversation, and /help tells more.")
+    # Said once the event loop runs: Ctrl-C while that is being made leaves a traceback.
+    hint = "Ctrl-C stops a reply, Ctrl-D ends the conversation, and /help tells more."
+    session.app.pre_run_callables.append(lambda: note(hint))
     while True:
         try:
             text = session.prompt()

@@ -128,10 +128,13 @@ def load_model(
     runner = ModelRunner(bundle.contents, compiled, experts, execution, cache, cache_options.sparse)
     engine = Engine(runner, context, cache_options.retained_tokens(cache, mapped_bytes))
 
-    def older_names() -> list[str]:
-        return [] if isinstance(origin, Bundle) else former_identities(origin, bundle.manifest, share, execution)
+    # Holding a bundle here would keep its weights mapped beside their copies.
+    checkpoint, manifest = None if isinstance(origin, Bundle) else origin, bundle.manifest
 
-    prompts = Prompts(engine, bundle.manifest, foreign, older_names)
+    def older_names() -> list[str]:
+        return former_identities(checkpoint, manifest, share, execution) if checkpoint else []
+
+    prompts = Prompts(engine, manifest, foreign, older_names)
     return Model(ModelParts(engine, text, prompts, bundle.folder / WEIGHTS_FILE))
 
 

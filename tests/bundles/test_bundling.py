@@ -148,7 +148,7 @@ def test_two_at_once_take_turns(tiny_granite, expected, tmp_path):
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [(["--target", "avx2", "z80"], "there is no target 'z80'"), (["--weights", "int5"], "weights must be one of")],
+    [(["--target", "avx2", "z80"], "there is no target 'z80'"), (["--weights", "int3"], "weights must be one of")],
 )
 def test_bad_options(tiny_granite, tmp_path, arguments, message):
     assert message in mistake("bundle", tiny_granite, "-o", tmp_path / "out", *arguments)

@@ -178,7 +178,7 @@ def test_bench(tiny_granite, tmp_path):
     [
         (["run", "/no/such/model", "Hi"], "neither a folder nor a hub id"),
         (["run", "owner/name", "Hi"], "downloading it failed"),
-        (["run", ".", "Hi", "--weights", "int5"], "weights must be one of"),
+        (["run", ".", "Hi", "--weights", "int3"], "weights must be one of"),
         (["run", ".", "Hi", "--temperature", "-1"], "temperature"),
         (["run", "."], "there is no prompt"),
         (["bench", "--target", "z80"], "unknown target"),
