@@ -128,6 +128,7 @@ def test_quantized_checkpoints(tmp_path, family, make):
         for stem, matrix in matrices:
             parts, matrix[...] = make(*matrix.shape, len(quantized))
             quantized |= {f"{stem}.{part}": values for part, values in parts.items()}
+    quantized |= {name: tensor for name, tensor in floats.items() if name.endswith(".bias")}  # Over GPTQ's zeros.
     published.save(floats, original / "model.safetensors")
     published.save(quantized, shutil.copytree(original, tmp_path / "quantized") / "model.safetensors")
     tiny_models.edit_json(tmp_path / "quantized/config.json", quantization_config={"weight_block_size": [32, 32]})
