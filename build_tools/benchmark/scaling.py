@@ -53,7 +53,7 @@ class Prompt(_Job):
         self._tokens = tokens = factor * _TOKENS
         self._model = ktiree.load(GRANITE, weights="int4", runtime=ktiree.Runtime(threads=threads))
         model = parts_of(self._model).runner.model
-        attention, ffn = model.layers[0].mixer.cache_shape, model.routed_layers[0]
+        attention, ffn = next(iter(model.cache_groups)), model.routed_layers[0]
         attention_outputs = 2 * (attention.query_heads + attention.kv_heads) * attention.key_dim
         weights = model.hidden * (attention_outputs + 3 * ffn.router.top_k * ffn.expert.intermediate)
         self.products = len(model.layers) * tokens * (weights + attention.query_heads * attention.key_dim * tokens)

@@ -120,6 +120,13 @@
   {{ name }} = arith.select {{ name }}_is_empty, {{ name }}_one, {{ total }} : f32
 {% endmacro %}
 
+{# Defines `name` as a softmax's `total` with the term of a %sink. If that overflows, all weights are rightly zero. #}
+{% macro with_sink(name, total, peak) %}
+  {{ name }}_gap = arith.subf %sink, {{ peak }} : f32
+  {{ name }}_term = math.exp {{ name }}_gap : f32
+  {{ name }} = arith.addf {{ total }}, {{ name }}_term : f32
+{% endmacro %}
+
 {# Defines `name` as the log-sum-exp behind a softmax's `total` and `peak`. #}
 {% macro log_sum(name, total, peak) %}
   {{ nonzero(name ~ "_total", total) }}

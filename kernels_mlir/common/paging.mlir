@@ -41,6 +41,13 @@
     %seen = arith.maxsi %signed_seen, %c0 : index
 {% endmacro %}
 
+{# Defines %has_window, and %sight: how many tokens a query can see, given a %window that may be 0. #}
+{% macro sight() %}
+  %has_window = arith.cmpi ne, %window, %c0 : index
+  %no_window = arith.constant {{ 2 ** 31 - 1 }} : index
+  %sight = arith.select %has_window, %window, %no_window : index
+{% endmacro %}
+
 {# From %bits, the keys' %depth and the values' %V: their padded %width, and where a page's parts begin, in bytes. #}
 {% macro offsets() %}
   %value_vectors = arith.ceildivui %V, %c16 : index

@@ -42,8 +42,9 @@ util.func public @{{ "pick_and_" if picks else "" }}attend_{{ type }}(%input: {{
   {{ paging.select() if picks else "" }}
   {{ unfused("attending", "%queries", "!heads") }}
   {{ unfused("pages_to_read", "%chosen", "!chosen") }}
-  %attended, %lse = util.call @attend(%attending, %pages, %bits, %layer, {{ paging.batch }}, %pages_to_read, %reach, %scale, %V)
-      : (!heads, !pages, index, index, {{ paging.batch_types }}, !chosen, index, f32, index) -> (!heads, !rows)
+  %no_window = arith.constant 0 : index
+  %attended, %lse = util.call @attend(%attending, %pages, %bits, %layer, {{ paging.batch }}, %pages_to_read, %reach, %no_window, %scale, %V)
+      : (!heads, !pages, index, index, {{ paging.batch_types }}, !chosen, index, index, f32, index) -> (!heads, !rows)
   {{ unfused("y", "%attended", "!heads") }}
   {{ m.convert("%result", "%y", "f32", type, "%T, %H, %V") }}
   util.return %result, %lse{{ ", %chosen" if picks else "" }} : {{ heads }}, !rows{{ picked }}

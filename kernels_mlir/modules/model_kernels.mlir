@@ -19,6 +19,9 @@
 {% endif %}
 {% include "common/experts.mlir" %}
 {% include "portable/reorder.mlir" %}
+{% for file in mixer_kernels %}
+{% include file %}
+{% endfor %}
 {% if target.tuned %}
 {% include "tiled/norm.mlir" %}
 {% include "tiled/heads.mlir" %}

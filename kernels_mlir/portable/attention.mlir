@@ -18,7 +18,10 @@
     {{ paging.seen() }}
     %page_start = arith.muli %page, %c64 : index
     %key_position = arith.addi %page_start, %place : index
-    %visible = arith.cmpi ult, %key_position, %seen : index
+    %age = arith.subi %seen, %key_position : index
+    %is_past = arith.cmpi ult, %key_position, %seen : index
+    %is_recent = arith.cmpi ule, %age, %sight : index
+    %visible = arith.andi %is_past, %is_recent : i1
 {% endmacro %}
 
 {# Defines `name` as the 16 bits of the page that hold a token's `entry` of `count` in a part. Each has `size` bytes. #}
@@ -66,13 +69,14 @@
 {% endmacro %}
 
 util.func private @attend(%queries: !heads, %pages: !pages, %bits: index, %layer: index, {{ paging.batch_arguments }},
-    %chosen: !chosen, %reach: index, %scale: f32, %V: index) -> (!heads, !rows) {
+    %chosen: !chosen, %reach: index, %window: index, %scale: f32, %V: index{{ ", %sinks: !vector" if has_sinks }}) -> (!heads, !rows) {
   {{ m.sizes("%queries", "!heads", "T H depth") }}
   {{ paging.sizes() }}
   {{ paging.limits() }}
   {{ m.sizes("%chosen", "!chosen", "selections S C") }}
   {{ paging.selection_limits() }}
   {{ paging.offsets() }}
+  {{ paging.sight() }}
   %group = arith.divui %H, %kv_heads : index
   %last_half = arith.subi %page_size, %c1 : index
   %entry_bytes = arith.select %is_float, %c2, %c1 : index
@@ -123,7 +127,15 @@ util.func private @attend(%queries: !heads, %pages: !pages, %bits: index, %layer
   } -> !heads
   %y = linalg.generic {{ loops("thd,th->thd") }} ins(%sums, %totals : !heads, !rows) outs(%zeros_empty : !heads) {
   ^bb0(%sum: f32, %total: f32, %unused: f32):
+{% if has_sinks %}
+    %token = linalg.index 0 : index
+    %head = linalg.index 1 : index
+    %peak = tensor.extract %peaks[%token, %head] : !rows
+    %sink = tensor.extract %sinks[%head] : !vector
+    {{ m.with_sink("%divisor", "%total", "%peak") }}
+{% else %}
     {{ m.nonzero("%divisor", "%total") }}
+{% endif %}
     %mean = arith.divf %sum, %divisor : f32
     linalg.yield %mean : f32
   } -> !heads

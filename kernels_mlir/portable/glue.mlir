@@ -39,3 +39,65 @@ util.func private @divide(%x: !rows, %divisor: f32) -> !rows {
   }
   util.return %y : !rows
 }
+
+// cap * tanh(x / cap)
+util.func private @soft_cap(%x: !rows, %cap: f32) -> !rows {
+  {{ m.sizes("%x", "!rows", "T H") }}
+  %empty = tensor.empty(%T, %H) : !rows
+  %y = linalg.map ins(%x : !rows) outs(%empty : !rows) (%value: f32, %unused: f32) {
+    %capped = ktiree.elementwise @soft_cap(%value, %cap) : f32
+    linalg.yield %capped : f32
+  }
+  util.return %y : !rows
+}
+
+util.func private @zeros(%T: index, %H: index) -> !rows {
+  {{ m.filled("%zeros", "0.0", "f32", "!rows", "%T, %H") }}
+  util.return %zeros : !rows
+}
+
+// (x + update) * factor[0]
+util.func private @add_and_scale(%x: !rows, %update: !rows, %factor: !vector) -> !rows {
+  {{ m.indices(0) }}
+  {{ m.sizes("%x", "!rows", "T H") }}
+  %empty = tensor.empty(%T, %H) : !rows
+  %y = linalg.generic {{ loops("th,th->th") }} ins(%x, %update : !rows, !rows) outs(%empty : !rows) {
+  ^bb0(%old: f32, %new: f32, %unused: f32):
+    %scale = tensor.extract %factor[%c0] : !vector
+    %sum = arith.addf %old, %new : f32
+    %result = arith.mulf %sum, %scale : f32
+    linalg.yield %result : f32
+  } -> !rows
+  util.return %y : !rows
+}
+
+// Each route's weight times its expert's scale.
+util.func private @scale_by_expert(%weights: !rows, %ids: !table, %scales: !vector) -> !rows {
+  {{ m.sizes("%weights", "!rows", "T k") }}
+  %empty = tensor.empty(%T, %k) : !rows
+  %y = linalg.generic {{ loops("tk,tk->tk") }} ins(%weights, %ids : !rows, !table) outs(%empty : !rows) {
+  ^bb0(%weight: f32, %id: i64, %unused: f32):
+    %expert = arith.index_cast %id : i64 to index
+    %scale = tensor.extract %scales[%expert] : !vector
+    %result = arith.mulf %weight, %scale : f32
+    linalg.yield %result : f32
+  } -> !rows
+  util.return %y : !rows
+}
+
+// queries * (1 + rate * ln(1 + floor(position / period)))
+util.func private @grow_queries(%queries: !heads, %positions: !integers, %rate: f32, %period: i64) -> !heads {
+  {{ m.sizes("%queries", "!heads", "T H D") }}
+  %empty = tensor.empty(%T, %H, %D) : !heads
+  %y = linalg.generic {{ loops("thd,t->thd") }} ins(%queries, %positions : !heads, !integers) outs(%empty : !heads) {
+  ^bb0(%value: f32, %position: i64, %unused: f32):
+    %one = arith.constant 1.0 : f32
+    %periods = arith.divui %position, %period : i64
+    %count = arith.uitofp %periods : i64 to f32
+    %logarithm = math.log1p %count : f32
+    %factor = math.fma %logarithm, %rate, %one : f32
+    %result = arith.mulf %value, %factor : f32
+    linalg.yield %result : f32
+  } -> !heads
+  util.return %y : !heads
+}

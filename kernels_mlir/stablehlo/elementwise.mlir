@@ -6,6 +6,25 @@ module @elementwise {
     return %y : tensor<f32>
   }
 
+  func.func @soft_cap(%x: tensor<f32>, %cap: tensor<f32>) -> tensor<f32> {
+    %ratio = stablehlo.divide %x, %cap : tensor<f32>
+    %share = stablehlo.tanh %ratio : tensor<f32>
+    %y = stablehlo.multiply %share, %cap : tensor<f32>
+    return %y : tensor<f32>
+  }
+
+  // ln(1 + e^x), in a form that cannot overflow.
+  func.func @softplus(%x: tensor<f32>) -> tensor<f32> {
+    %zero = stablehlo.constant dense<0.0> : tensor<f32>
+    %size = stablehlo.abs %x : tensor<f32>
+    %exponent = stablehlo.negate %size : tensor<f32>
+    %small = stablehlo.exponential %exponent : tensor<f32>
+    %bend = stablehlo.log_plus_one %small : tensor<f32>
+    %ramp = stablehlo.maximum %x, %zero : tensor<f32>
+    %y = stablehlo.add %ramp, %bend : tensor<f32>
+    return %y : tensor<f32>
+  }
+
   // The experts' activations, as ktiree/activations.py lists them.
   func.func @silu(%gate: tensor<f32>, %up: tensor<f32>) -> tensor<f32> {
     %share = stablehlo.logistic %gate : tensor<f32>

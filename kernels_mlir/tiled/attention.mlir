@@ -12,7 +12,8 @@
 {% set most_queries, most_split_queries, enough_workgroups, most_split_floats = 48, 32, 128, 2 ** 27 %}
 {% set fewest_rounding_heads = 4 %}
 {# Segments have 2 pages at first. Their size doubles with the position, so that none is more than a sixteenth of a
-   long sequence, up to 32 pages. #}
+   long sequence, up to 32 pages. With a window they all have %window_segment pages, and a tile counts them from the
+   first that it sees. #}
 {% set doublings, segments_per_doubling = 4, 16 %}
 {% set lookup, state = "memref<%dxi32>" % most_queries, "memref<%dxf32>" % most_queries %}
 {% set cache = "memref<?x?x?x?xi16>" %}
@@ -40,7 +41,11 @@
           {{ name }}_doublings = arith.subi {{ name }}_shift, %c1 : index
           {{ name }}_smaller = arith.muli {{ name }}_doublings, {{ name }}_per_doubling : index
           {{ name }}_rank = arith.subi {{ segment }}, {{ name }}_smaller : index
-          {{ name }} = arith.shli {{ name }}_rank, {{ name }}_shift : index
+          {{ name }}_of_all = arith.shli {{ name }}_rank, {{ name }}_shift : index
+          {{ name }}_number = arith.addi %expired_segments, {{ segment }} : index
+          {{ name }}_aligned = arith.muli {{ name }}_number, %window_segment : index
+          {{ name }}_in_window = arith.maxui {{ name }}_aligned, %expired_pages : index
+          {{ name }} = arith.select %has_window, {{ name }}_in_window, {{ name }}_of_all : index
 {% endmacro %}
 
 {# Defines `name` as the number of segments in so many `entries`, and at least 1. #}
@@ -54,6 +59,13 @@
         {{ own }} = arith.minui {{ own }}_count, {{ name ~ "_" ~ (doubled - 1) if doubled else own ~ "_count" }} : index
 {% endfor %}
         {{ name }} = arith.maxui {{ name }}_{{ doublings }}, %c1 : index
+{% endmacro %}
+
+{% macro window_segment() %}
+      {{ paging.sight() }}
+      %tokens_per_doubling = arith.constant {{ 64 * segments_per_doubling }} : index
+      %even_segment = arith.ceildivui %window, %tokens_per_doubling : index
+      %window_segment = arith.maxui %even_segment, %c2 : index
 {% endmacro %}
 
 {# For each slot and query: a weighted sum, and the maximum and total behind that, in base 2. A query's extent is how
@@ -105,7 +117,7 @@ stream.executable private @attention {
         %chosen_binding: !stream.binding, %selections: index, %S: index, %C: index,
         %T: index, %H: index, %depth: index, %width: index, %bits: index, %layers: index, %blocks: index, %kv_heads: index,
         %page_size: index, %B: index, %M: index, %layer: index, %tile: index, %segments: index, %slots: index, %kv_splits: index,
-        %rounded_width: index, %rounded_pitch: index, %scale: f32,
+        %rounded_width: index, %rounded_pitch: index, %window: index, %scale: f32,
         %sums_binding: !stream.binding, %states_binding: !stream.binding, %extents_binding: !stream.binding, %rounded_binding: !stream.binding) {
       {{ paging.limits() }}
       %all_rows = arith.muli %T, %H : index
@@ -114,6 +126,7 @@ stream.executable private @attention {
       {{ paging.bind_batch("%T") }}
       {{ t.bind("chosen", "memref<?x?x?xi64>", "%selections, %S, %C") }}
       {{ paging.selection_limits() }}
+      {{ window_segment() }}
       {{ bind_slots() }}
       {{ t.bind("rounded", "memref<?x?x?xi32>", "%kv_splits, %all_rows, %rounded_pitch") }}
       %zeros = arith.constant dense<0.0> : vector<16xf32>
@@ -180,7 +193,15 @@ stream.executable private @attention {
         %tail_end = arith.maxui %pages_seen, %tail : index
         %tail_pages = arith.subi %tail_end, %tail : index
         %entries = arith.addi %last_entry, %tail_pages : index
-        {{ segment_count("%wanted", "%entries") }}
+        {{ t.load_index("%shortest", "%query_lengths[%c0]", lookup) }}
+        %in_sight = arith.minui %shortest, %sight : index
+        %expired = arith.subi %shortest, %in_sight : index
+        %expired_pages = arith.divui %expired, %c64 : index
+        %expired_segments = arith.divui %expired_pages, %window_segment : index
+        %begun_segments = arith.ceildivui %entries, %window_segment : index
+        %window_segments = arith.subi %begun_segments, %expired_segments : index
+        {{ segment_count("%all_segments", "%entries") }}
+        %wanted = arith.select %has_window, %window_segments, %all_segments : index
         %used = arith.minui %wanted, %segments : index
         {{ segment_start("%opening_entry", "%first_segment") }}
         scf.for %segment = %first_segment to %used step %kv_splits {
@@ -217,8 +238,8 @@ stream.executable private @attention {
                 ins(%queries, %this, %coming, %query_rows, %query_lengths
                     : memref<?x?xf32>, {{ cache_page }}, {{ cache_page }}, {{ lookup }}, {{ lookup }})
                 outs(%maxima, %totals, %own_sums, %own_rounded : {{ state }}, {{ state }}, {{ segment_sums }}, {{ split_rounded }})
-                (%rounded_width, %is_first, %count, %depth, %width, %bits, %page_size, %start, %base2_scale
-                    : index, index, index, index, index, index, index, index, f32)
+                (%rounded_width, %is_first, %count, %depth, %width, %bits, %page_size, %start, %sight, %base2_scale
+                    : index, index, index, index, index, index, index, index, index, f32)
                 {{ t.microkernel(9) }}
           }
           scf.for %i = %c0 to %count step %c1 {
@@ -261,12 +282,14 @@ stream.executable private @joining_for_{{ name }} {
     // Folds what is left of some queries' slots, and divides by their totals.
     func.func @{{ join }}(%sums_binding: !stream.binding, %states_binding: !stream.binding, %extents_binding: !stream.binding,
         %all_rows: index, %each: index, %slots: index, %width: index, %V: index,
+        {{ "%sinks_binding: !stream.binding, %heads: index," if has_sinks }}
         {{ "%T: index, %H: index, %encoded_width: index, %stride: index, %encoded_binding" if encodes else "%y_binding" }}: !stream.binding,
         %lse_binding: !stream.binding) {
       {{ m.indices(0, 1, 16, 32) }}
       {{ bind_slots() }}
       {{ t.bind("encoded", "memref<?x?xi32>", "%T, %stride") if encodes else t.bind("y", "memref<?x?xf32>", "%all_rows, %V") }}
       {{ t.bind("lse", "memref<?xf32>", "%all_rows") }}
+      {{ t.bind("sinks", "memref<?xf32>", "%heads") if has_sinks }}
       %joined = memref.alloca() alignment = 64 : {{ joined }}
       %workgroup = stream.dispatch.workgroup.id[0] : index
       {{ t.share_of("%first_row", "%end_row", "%workgroup", "%each", "%all_rows") }}
@@ -289,7 +312,13 @@ stream.executable private @joining_for_{{ name }} {
         %natural_peak = arith.mulf %last_maximum, %ln_2 : f32
         {{ m.log_sum("%logarithm", "%last_total", "%natural_peak") }}
         memref.store %logarithm, %lse[%row] : memref<?xf32>
+{% if has_sinks %}
+        %own_head = arith.remui %row, %heads : index
+        %sink = memref.load %sinks[%own_head] : memref<?xf32>
+        {{ m.with_sink("%divisor", "%last_total", "%natural_peak") }}
+{% else %}
         {{ m.nonzero("%divisor", "%last_total") }}
+{% endif %}
         %one = arith.constant 1.0 : f32
         %share = arith.divf %one, %divisor : f32
 {% set size = 32 if encodes else 16 %}
@@ -318,8 +347,9 @@ stream.executable private @joining_for_{{ name }} {
 // @attend, whose heads of whole groups are joined and encoded for the matmul that follows.
 {% endif %}
 util.func private @{{ name }}(%queries: !heads, %pages: !pages, %bits: index, %layer: index, {{ paging.batch_arguments }},
-    %chosen: !chosen, %reach: index, %scale: f32, %V: index{{ ", %encoded_width: index" if encodes }}) -> ({{ "!encoded" if encodes else "!heads" }}, !rows) {
-  {{ m.indices(0, 1, 2, 8, 16, 17, 32, 512) }}
+    %chosen: !chosen, %reach: index, %window: index, %scale: f32, %V: index{{ ", %sinks: !vector" if has_sinks }}
+    {{- ", %encoded_width: index" if encodes }}) -> ({{ "!encoded" if encodes else "!heads" }}, !rows) {
+  {{ m.indices(0, 1, 2, 8, 16, 17, 32, 64, 512) }}
   {{ m.sizes("%queries", "!heads", "T H depth") }}
   {{ paging.sizes() }}
   %vectors = arith.ceildivui %V, %c16 : index
@@ -341,7 +371,13 @@ util.func private @{{ name }}(%queries: !heads, %pages: !pages, %bits: index, %l
   %tiles = arith.ceildivui %query_count, %tile : index
 
   // The table may be far wider than the sequences, so beyond a point workgroups take several segments in turn.
-  {{ segment_count("%segments", "%reach") }}
+  {{ segment_count("%all_segments", "%reach") }}
+  {{ window_segment() }}
+  %span = arith.addi %window, %large_tile : index
+  %span_pages = arith.ceildivui %span, %c64 : index
+  %span_segments = arith.ceildivui %span_pages, %window_segment : index
+  %window_segments = arith.addi %span_segments, %c1 : index
+  %segments = arith.select %has_window, %window_segments, %all_segments : index
   %enough = arith.constant {{ enough_workgroups }} : index
   %all_tiles = arith.muli %tiles, %head_groups : index
   %wanted_splits = arith.ceildivui %enough, %all_tiles : index
@@ -375,12 +411,13 @@ util.func private @{{ name }}(%queries: !heads, %pages: !pages, %bits: index, %l
   %rounded_pitch = arith.maxui %rounded_width, %c1 : index
   %sums, %states, %extents, %rounded = flow.dispatch @attention::@attend[%tiles, %group_splits](%queries, %pages, {{ paging.batch }}, %chosen, %selections, %S, %C,
       %T, %H, %depth, %width, %bits, %layers, %blocks, %kv_heads, %page_size, %B, %M, %layer, %tile, %segments, %slots, %kv_splits,
-      %rounded_width, %rounded_pitch, %scale)
+      %rounded_width, %rounded_pitch, %window, %scale)
       : (!heads{%T, %H, %depth}, {{ paging.sized_pages }}, {{ paging.sized_batch }}, !chosen{%selections, %S, %C},
-         {{ (["index"] * 21) | join(", ") }}, f32)
+         {{ (["index"] * 22) | join(", ") }}, f32)
       -> ({{ slot_types }}, tensor<?x?x?xi32>{%kv_splits, %all_rows, %rounded_pitch})
 
   %each = arith.ceildivui %all_rows, %c512 : index
+  {{ m.sizes("%sinks", "!vector", "sink_count") if has_sinks }}
   %joiners = arith.ceildivui %all_rows, %each : index
 {% if encodes %}
   %columns = arith.muli %H, %V : index
@@ -388,8 +425,8 @@ util.func private @{{ name }}(%queries: !heads, %pages: !pages, %bits: index, %l
   %stride = util.call @row_stride(%groups, %encoded_width) : (index, index) -> index
 {% endif %}
   %y, %lse = flow.dispatch @joining_for_{{ name }}::@{{ join }}[%joiners, %c1](%sums, %states, %extents, %all_rows, %each, %slots, %width, %V
-      {{- ", %T, %H, %encoded_width, %stride" if encodes }})
-      : ({{ slot_types }}, {{ (["index"] * (9 if encodes else 5)) | join(", ") }})
+      {{- ", %sinks, %H" if has_sinks }}{{ ", %T, %H, %encoded_width, %stride" if encodes }})
+      : ({{ slot_types }}{{ ", index" * 5 }}{{ ", !vector{%sink_count}, index" if has_sinks }}{{ ", index" * 4 if encodes }})
       -> ({{ "!encoded{%T, %stride}" if encodes else "!heads{%T, %H, %V}" }}, !rows{%T, %H})
   util.return %y, %lse : {{ "!encoded" if encodes else "!heads" }}, !rows
 }

@@ -66,17 +66,18 @@
 {% endmacro %}
 
 {% for name, sigmoid in [("softmax_routes", false), ("sigmoid_routes", true)] %}
+{% set biased = sigmoid or has_router_bias %}
 stream.executable private @choosing_{{ name }} {
   {{ t.export(name) }}
   builtin.module {
     func.func @{{ name }}(%products_binding: !stream.binding,
-        {{ "%bias_binding: !stream.binding, %G: index, %chosen: index, %scale: f32," if sigmoid }}
+        {{ "%bias_binding: !stream.binding," if biased }} {{ "%G: index, %chosen: index, %scale: f32," if sigmoid }}
         %T: index, %parts: index, %pitch: index, %E: index, %k: index, %renormalize: i1, %S: index, %R: index,
         %ids_binding: !stream.binding, %best_binding: !stream.binding, %order_binding: !stream.binding, %runs_binding: !stream.binding,
         %scores_binding: !stream.binding, %values_binding: !stream.binding, %marks_binding: !stream.binding) {
       {{ m.indices(0, 1, 2, 8, 16) }}
       {{ t.bind("products", "memref<?x?x?xf32>", "%T, %parts, %pitch") }}
-      {{ t.bind("bias", "memref<?xf32>", "%E") if sigmoid }}
+      {{ t.bind("bias", "memref<?xf32>", "%E") if biased }}
       {{ t.bind("ids", "memref<?x?xi64>", "%T, %k") }}
       {{ t.bind("best", rows, "%T, %k") }}
       {{ t.bind("order", "memref<?xi32>", "%S") }}
@@ -87,15 +88,17 @@ stream.executable private @choosing_{{ name }} {
       %row = stream.dispatch.workgroup.id[0] : index
       scf.for %column = %c0 to %E step %c16 {
         %nothing = arith.constant dense<0.0> : vector<16xf32>
-        %logits = scf.for %part = %c0 to %parts step %c1 iter_args(%so_far = %nothing) -> vector<16xf32> {
+{% if biased %}
+        %no_nudge = arith.constant 0.0 : f32
+        %nudges = vector.transfer_read %bias[%column], %no_nudge : memref<?xf32>, vector<16xf32>
+{% endif %}
+        %logits = scf.for %part = %c0 to %parts step %c1 iter_args(%so_far = {{ "%nudges" if biased and not sigmoid else "%nothing" }}) -> vector<16xf32> {
           %product = vector.load %products[%row, %part, %column] : memref<?x?x?xf32>, vector<16xf32>
           %next = arith.addf %so_far, %product : vector<16xf32>
           scf.yield %next : vector<16xf32>
         }
 {% if sigmoid %}
         %shares = ktiree.elementwise @sigmoid(%logits) : vector<16xf32>
-        %no_nudge = arith.constant 0.0 : f32
-        %nudges = vector.transfer_read %bias[%column], %no_nudge : memref<?xf32>, vector<16xf32>
         %steered = arith.addf %shares, %nudges : vector<16xf32>
 {% endif %}
         vector.store {{ "%steered" if sigmoid else "%logits" }}, %scores[%row, %column] : {{ rows }}, vector<16xf32>
@@ -145,16 +148,16 @@ stream.executable private @choosing_{{ name }} {
 }
 
 util.func private @{{ name }}(%products: !rows, %parts: index, %E: index, %k: index, %renormalize: i1
-    {{- ", %bias: !vector, %G: index, %chosen: index, %scale: f32" if sigmoid }}) -> (!table, !rows, !order, !runs) {
+    {{- ", %bias: !vector" if biased }}{{ ", %G: index, %chosen: index, %scale: f32" if sigmoid }}) -> (!table, !rows, !order, !runs) {
   {{ m.indices(1) }}
   {{ m.sizes("%products", "!rows", "T columns") }}
-  {{ m.sizes("%bias", "!vector", "biases") if sigmoid }}
+  {{ m.sizes("%bias", "!vector", "biases") if biased }}
   %pitch = arith.divui %columns, %parts : index
   %S = arith.muli %T, %k : index
   %R = util.call @most_runs(%S, %E) : (index, index) -> index
   %ids, %weights, %order, %runs, %scores, %values, %marks = flow.dispatch @choosing_{{ name }}::@{{ name }}[%T, %c1](%products,
-      {{ "%bias, %G, %chosen, %scale," if sigmoid }} %T, %parts, %pitch, %E, %k, %renormalize, %S, %R)
-      : (!rows{%T, %columns}, {{ "!vector{%biases}, index, index, f32," if sigmoid }} index, index, index, index, index, i1, index, index)
+      {{ "%bias," if biased }} {{ "%G, %chosen, %scale," if sigmoid }} %T, %parts, %pitch, %E, %k, %renormalize, %S, %R)
+      : (!rows{%T, %columns}, {{ "!vector{%biases}," if biased }} {{ "index, index, f32," if sigmoid }} index, index, index, index, index, i1, index, index)
       -> (!table{%T, %k}, !rows{%T, %k}, !order{%S}, !runs{%R}, !rows{%T, %pitch}, !rows{%T, %pitch}, !rows{%T, %pitch})
   util.return %ids, %weights, %order, %runs : !table, !rows, !order, !runs
 }

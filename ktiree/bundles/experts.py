@@ -1,21 +1,44 @@
 """Reads the experts of one layer from a bundle, or from a checkpoint of any family."""
 
 from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from ktiree import arguments
 from ktiree.activations import Activation, name_in_config, named_activation
-from ktiree.bundles.reader import find_bundle
+from ktiree.bundles.reader import Bundle, find_bundle
 from ktiree.checkpoints.checkpoint import Checkpoint
-from ktiree.checkpoints.experts import find_experts, is_of_layer, plan_gated, require_all_read
+from ktiree.checkpoints.experts import FoundExperts, find_experts, is_of_layer, plan_gated, require_all_read
 from ktiree.checkpoints.source import find_checkpoint
 from ktiree.errors import CheckpointError
 from ktiree.layouts import check_format, formats_of
 from ktiree.modeling.config import MOST_EXPERTS
+from ktiree.modeling.contents import expert_names
+from ktiree.runtime.buffers import Array
 from ktiree.runtime.execution import ExecutionContext
-from ktiree.weights.matrix import Matrix
 from ktiree.weights.pack import Plan, warn_of_widening
 from ktiree.weights.slicing import chosen_matrices
 from ktiree.weights.weight import Weight, pack
+
+
+class LayerExperts(NamedTuple):
+    weights: list[Weight]  # Gate, up and down.
+    activation: Activation
+    biases: Sequence[Array] = ()  # Of the same, each [experts, outputs]; or none.
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """As `MoE` takes them."""
+        return self.activation.options | dict(zip(("gate_bias", "up_bias", "down_bias"), self.biases, strict=False))
+
+
+def bundled_experts(bundle: Bundle, layer: int, chosen: Sequence[int] | None = None) -> LayerExperts:
+    """All that the bundle has of a layer, or the `chosen` ones."""
+    spec, weights = bundle.contents.model.routed_layers[layer].expert, bundle.experts(layer)
+    names = [f"{name}_bias" for name in expert_names(layer) if spec.biases]
+    biases = [bundle.vector(name).reshape(weights[0].shape[0], -1) for name in names]
+    if chosen is not None:
+        weights, biases = [chosen_matrices(each, chosen) for each in weights], [each[list(chosen)] for each in biases]
+    return LayerExperts(weights, spec.activation, biases)
 
 
 def read_experts(
@@ -27,8 +50,8 @@ def read_experts(
     revision: str | None = None,
     *,
     any_activation: bool = False,
-) -> tuple[list[Weight], Activation]:
-    """Gate, up and down, and their activation, which is not read if the caller has `any_activation` of its own.
+) -> LayerExperts:
+    """Their activation is not read if the caller has `any_activation` of its own.
 
     `choose` is told how many experts there are.
     """
@@ -42,17 +65,15 @@ def read_experts(
         if layer not in routed:
             others = f"; layers {min(routed)} to {max(routed)} have some" if routed else ""
             raise CheckpointError(f"{bundle.folder}: layer {layer} has no routed experts{others}")
-        chosen = choose(routed[layer].experts)
-        activation = Activation() if any_activation else routed[layer].expert.activation
-        return [chosen_matrices(weight, chosen) for weight in bundle.experts(layer)], activation
+        experts = bundled_experts(bundle, layer, choose(routed[layer].experts))
+        return experts._replace(activation=Activation()) if any_activation else experts
 
-    def planned(checkpoint: Checkpoint) -> tuple[list[Plan], Activation]:
-        matrices, activation = _found_in(checkpoint, layer, any_activation)
-        chosen = choose(len(matrices[0]))
+    def planned(checkpoint: Checkpoint) -> tuple[list[Plan], Activation, list[Array]]:
+        found, activation = _found_in(checkpoint, layer, any_activation)
+        stacks, biases = found.only(choose(len(found.matrices[0])))
         with checkpoint.blamed():
-            stacks = [[stack[index] for index in chosen] for stack in matrices]
-            warn_of_widening(plans := plan_gated(stacks, (len(chosen),), formats_of(format)[0]))
-        return plans, activation
+            warn_of_widening(plans := plan_gated(stacks, (len(stacks[0]),), formats_of(format)[0]))
+        return plans, activation, biases if any(bias.any() for bias in biases) else []  # GPTQ's tools save zeros.
 
     checkpoint = find_checkpoint(
         source,
@@ -61,12 +82,12 @@ def read_experts(
         wanted=lambda name: is_of_layer(name, layer),
         check=planned,
     )
-    plans, activation = planned(checkpoint)
+    plans, activation, biases = planned(checkpoint)
     with checkpoint.blamed():
-        return [pack(plan, execution) for plan in plans], activation
+        return LayerExperts([pack(plan, execution) for plan in plans], activation, biases)
 
 
-def _found_in(checkpoint: Checkpoint, layer: int, any_activation: bool) -> tuple[list[list[Matrix]], Activation]:
+def _found_in(checkpoint: Checkpoint, layer: int, any_activation: bool) -> tuple[FoundExperts, Activation]:
     with checkpoint.blamed():
         count, name, limit, alpha = checkpoint.expert_settings(layer)
         activation = Activation()
@@ -78,6 +99,6 @@ def _found_in(checkpoint: Checkpoint, layer: int, any_activation: bool) -> tuple
             )
         count = arguments.integer("the number of experts", count, 1, MOST_EXPERTS) if count else None
         tensors = checkpoint.tensors()
-        matrices = find_experts(tensors, layer, count)
+        found = find_experts(tensors, layer, count, with_biases=True)
         require_all_read(tensors, layer)
-    return matrices, activation
+    return found, activation

@@ -103,6 +103,11 @@ class Bundle:
         }
         return Weight(packing, **arrays)
 
+    def vector(self, name: str) -> Array:
+        """A checked copy."""
+        list(self._check([name]))
+        return self.entries[name].view(np.float32).copy()
+
     def parameters(self, execution: ExecutionContext, *, staged: bool) -> dict[str, Array]:
         """What a module reads: the mapped weights or, if it is staged, a copy of them without the experts.
 

@@ -11,6 +11,7 @@ from ktiree.checkpoints.family import read_config
 from ktiree.checkpoints.gguf import files as gguf_files
 from ktiree.checkpoints.gguf.activations import expert_activation
 from ktiree.checkpoints.gguf.metadata import own_keys, read_metadata
+from ktiree.checkpoints.gguf.names import with_plain_names
 from ktiree.checkpoints.safetensors import files as safetensors_files
 from ktiree.checkpoints.safetensors.quantization import OLDER_FILES, read_settings
 from ktiree.checkpoints.safetensors.vocabulary import read_vocabulary
@@ -76,6 +77,8 @@ class SafetensorsCheckpoint(Checkpoint):
         count, activation = (
             next(filter(None, map(config.get, keys)), None) for keys in (_COUNT_KEYS, _ACTIVATION_KEYS)
         )
+        if config.get("model_type") == "gpt_oss":  # Its configs call it SiLU.
+            activation = "swiglu_oai"
         return ExpertSettings(count, activation, config.get("swiglu_limit"), config.get("swiglu_alpha"))
 
     def _config(self) -> dict[str, Any]:
@@ -122,7 +125,7 @@ class GgufCheckpoint(Checkpoint):
 
     @functools.cached_property
     def _tensors(self) -> Tensors:
-        return Tensors(self._stored, Settings())
+        return Tensors(with_plain_names(self._metadata, self._stored), Settings())
 
     @functools.cached_property
     def _description(self) -> tuple[ModelConfig, Family]:  # So that it warns once.

@@ -3,15 +3,19 @@
 import dataclasses
 import re
 from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
 
 from ktiree.checkpoints.tensors import Tensors, unexplained
 from ktiree.errors import ArgumentError
 from ktiree.modeling.config import MOST_EXPERTS
+from ktiree.runtime.buffers import Array
 from ktiree.weights.matrix import Matrix
 from ktiree.weights.pack import Plan, plan_import
 
 _EXPERT = re.compile(
-    r"(?P<block>(?:model\.|language_model\.)*layers\.(?P<layer>\d+)\.(?:mlp|block_sparse_moe|ffn|feed_forward)\.)"
+    r"(?P<block>(?:model\.|language_model\.)*layers\.(?P<layer>\d+)\.(?:(?:mlp|block_sparse_moe|ffn|feed_forward)\.)?)"
     r"(?:experts\.(?:(?P<index>\d+)\.)?|input_linear)"
     r"|(?P<gguf_block>blk\.(?P<gguf_layer>\d+)\.)ffn_down(?:_exps|\.(?P<gguf_index>\d+))\."
 )
@@ -27,12 +31,23 @@ _SPELLINGS = [
 ]
 
 
+class FoundExperts(NamedTuple):
+    """Of gate, up and down."""
+
+    matrices: list[list[Matrix]]
+    biases: list[Array]  # Each [experts, outputs]; or none.
+
+    def only(self, experts: Sequence[int]) -> "FoundExperts":
+        matrices = [[stack[index] for index in experts] for stack in self.matrices]
+        return FoundExperts(matrices, [bias[list(experts)] for bias in self.biases])
+
+
 def is_of_layer(name: str, layer: int) -> bool:
     return f"layers.{layer}." in name
 
 
-def find_experts(tensors: Tensors, layer: int, count: int | None = None) -> list[list[Matrix]]:
-    """The matrices of gate, up and down. Without a `count`, there are as many experts as the names show."""
+def find_experts(tensors: Tensors, layer: int, count: int | None, *, with_biases: bool) -> FoundExperts:
+    """Without a `count`, there are as many experts as the names show. Biases are refused unless `with_biases`."""
     marks = (f"layers.{layer}.", f"blk.{layer}.")
     found = [
         match for name in tensors.stored if (marks[0] in name or marks[1] in name) and (match := _EXPERT.match(name))
@@ -51,16 +66,27 @@ def find_experts(tensors: Tensors, layer: int, count: int | None = None) -> list
     def present(spelling: tuple[str, ...]) -> int:
         return sum(bool(tensors.first_of([block + stem.format(e=0)])) for stem in spelling)
 
-    stacks = [_stack(tensors, block + stem, max(named, count or 0)) for stem in max(_SPELLINGS, key=present)]
+    stems = [_stems(tensors, block + stem, max(named, count or 0)) for stem in max(_SPELLINGS, key=present)]
+    biases = [[tensors.bias(stem) if with_biases else None for stem in own] for own in stems]
+    stacks = [[matrix for stem in own for matrix in tensors.matrices(stem)] for own in stems]
     tensors.skip_copy(*(block + stem for spelling in _SPELLINGS for stem in spelling if "{e}" not in stem))
+    is_gpt_oss = tensors.settings.interleaves_gate and len(stacks) == 2
+    if is_gpt_oss and not stacks[0][0].layout.scale:
+        stacks = [[matrix.transposed() for matrix in stack] for stack in stacks]
+    has_biases = any(bias is not None for own in biases for bias in own)
+    rows = [_bias_rows(*each) for each in zip(biases, stacks, strict=True)] if has_biases else []
     if len(stacks) == 2:
         half = stacks[0][0].shape[0] // 2
         _require_shape(stacks[0], len(stacks[0]), (2 * half, stacks[0][0].shape[1]))
-        stacks[:1] = [[both.rows(range(start, start + half)) for both in stacks[0]] for start in (0, half)]
+        orders = [np.arange(at, 2 * half, 2) if is_gpt_oss else range(at * half, (at + 1) * half) for at in (0, 1)]
+        stacks[:1] = [[both.rows(order) for both in stacks[0]] for order in orders]
+        rows[:1] = [both[:, order] for both in rows[:1] for order in orders]
     intermediate, hidden = stacks[0][0].shape
     for stack, shape in zip(stacks, [(intermediate, hidden)] * 2 + [(hidden, intermediate)], strict=True):
         _require_shape(stack, count or len(stacks[0]), shape)
-    return stacks
+    if any(each.any() for each in rows) and any(matrix.columns is not None for matrix in stacks[2]):
+        raise ArgumentError(f"{stacks[2][0].name} is in act-order, which is not supported for experts with biases")
+    return FoundExperts(stacks, rows)
 
 
 def require_all_read(tensors: Tensors, layer: int) -> None:
@@ -90,12 +116,22 @@ def plan_gated(matrices: Sequence[Sequence[Matrix]], stack: tuple[int, ...], for
     ]
 
 
-def _stack(tensors: Tensors, pattern: str, count: int) -> list[Matrix]:
+def _stems(tensors: Tensors, pattern: str, count: int) -> list[str]:
     stems = [pattern.format(e=index) for index in range(count if "{e}" in pattern else 1)]
     for stem in stems:
         if not tensors.first_of([stem]):
             raise ArgumentError(f"the tensor {stem}.weight is missing")
-    return [matrix for stem in stems for matrix in tensors.matrices(stem)]
+    return stems
+
+
+def _bias_rows(biases: list[Array | None], stack: list[Matrix]) -> Array:
+    """From one for each expert, or one for the stack. What is missing is zero."""
+    outputs = stack[0].shape[0]
+    shape = (outputs,) if len(biases) == len(stack) > 1 else (len(stack), outputs)
+    for bias in biases:
+        if bias is not None and bias.shape not in (shape, shape[len(stack) == 1 :]):
+            raise ArgumentError(f"{stack[0].name} has a bias of {list(bias.shape)}, not {list(shape)}")
+    return np.vstack([np.zeros(shape, np.float32) if bias is None else bias for bias in biases])
 
 
 def _require_shape(stack: list[Matrix], count: int, shape: tuple[int, int]) -> None:

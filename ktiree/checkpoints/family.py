@@ -7,20 +7,25 @@ from ktiree import arguments
 from ktiree.checkpoints.safetensors.quantization import read_settings
 from ktiree.checkpoints.small_files import read_json
 from ktiree.errors import ArgumentError, CheckpointError
-from ktiree.modeling.config import ModelConfig, checked_config
+from ktiree.modeling.config import ModelConfig
+from ktiree.modeling.config_checks import checked_config
 from ktiree.modeling.families import Family, family_descriptions, listed
+from ktiree.modeling.layer_patterns import FULL, SLIDING
+
+_IN_ROPE = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings", "llama_4_scaling_beta")
+_OF_FULL_LAYERS = {"head_dim": "global_head_dim", "num_key_value_heads": "num_global_key_value_heads"}
 
 
 def read_config(folder: Path) -> tuple[ModelConfig, Family]:
     path = folder / "config.json"
-    config = read_json(path)
-    families = family_descriptions()
+    whole, families = read_json(path), family_descriptions()
     try:
+        config = _text_config(whole)
         description = families[arguments.choice("model_type", config.get("model_type"), families)]
-        rope = _rope_settings(config)
-        config |= {key: rope.get(key) for key in ("rope_theta", "partial_rotary_factor")}
+        rope, window_rope = _ropes(config, description)
+        config |= {key: rope.get(key) for key in _IN_ROPE} | _full_layer_sizes(config, description)
         _refuse_missing_features(config, description["requires"])
-        read_settings(folder, config)
+        read_settings(folder, whole)
         keys = {
             field: next((key for key in listed(names) if config.get(key) is not None), listed(names)[0])
             for field, names in description["config"].items()
@@ -28,11 +33,34 @@ def read_config(folder: Path) -> tuple[ModelConfig, Family]:
         values = description["defaults"] | {
             field: config[key] for field, key in keys.items() if config.get(key) is not None
         }
-        model = checked_config(values, keys, rope | {"rope_theta": values["rope_theta"]})
+        if config.get("sliding_window", 0) is None:  # Unlike other keys, it then does not have its default.
+            values["window"] = 0
+        model = checked_config(values, keys, rope | {"rope_theta": values["rope_theta"]}, window_rope)
     except ArgumentError as error:
         raise CheckpointError(f"{path}: {error}") from None
-    names = {role: listed(stems) for role, stems in description["tensors"].items()}
-    return model, Family(names, bool(values.get("interleaves_rope")))
+    return model, Family.of({role: listed(stems) for role, stems in description["tensors"].items()}, values)
+
+
+def _text_config(config: dict[str, Any]) -> dict[str, Any]:
+    """A multimodal model runs as the text model inside it."""
+    if not isinstance(text := config.get("text_config"), dict):
+        return dict(config)
+    tied = {key: config[key] for key in ["tie_word_embeddings"] if key in config}
+    return {"model_type": config.get("model_type")} | text | tied
+
+
+def _full_layer_sizes(config: dict[str, Any], description: dict[str, Any]) -> dict[str, Any]:
+    """transformers writes Gemma 4's keys for full layers as a `per_layer_config`. This undoes that."""
+    if not (by_layer := config.get("per_layer_config")):
+        return {}
+    types = config.get("layer_types")
+    if "window_head_dim" in description["config"] and isinstance(by_layer, dict) and isinstance(types, list):
+        first = next(iter(by_layer.values()))
+        expected = {str(layer).lstrip("0"): first for layer, type in enumerate(types) if type == FULL}
+        is_uniform = {layer.lstrip("0"): sizes for layer, sizes in by_layer.items()} == expected
+        if is_uniform and isinstance(first, dict) and first.keys() <= _OF_FULL_LAYERS.keys():
+            return {theirs: first.get(key, config.get(key)) for key, theirs in _OF_FULL_LAYERS.items()}
+    raise ArgumentError("per_layer_config is supported only for the heads of all of Gemma 4's full layers")
 
 
 def _refuse_missing_features(config: dict[str, Any], required: dict[str, Any]) -> None:
@@ -43,11 +71,26 @@ def _refuse_missing_features(config: dict[str, Any], required: dict[str, Any]) -
                 raise ArgumentError(f"{key} = {each!r} is not supported" + f", only {value!r}" * bool(value))
 
 
+def _ropes(config: dict[str, Any], description: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any] | None]:
+    """The settings of RoPE, and those of layers with a window if the family gives them their own."""
+    usual = description["defaults"].get("rope", {})
+    given = config.get("rope_parameters") or ({} if config.get("rope_scaling") else usual)
+    if SLIDING not in usual:
+        return _rope_settings(config | {"rope_parameters": given}), None
+    if not isinstance(given, dict) or given.keys() != {FULL, SLIDING}:
+        raise ArgumentError(f"rope_parameters must have settings for {FULL} and for {SLIDING}")
+    full, sliding = (_rope_settings({"rope_parameters": given[type]}) for type in (FULL, SLIDING))
+    if any(
+        each.get("rope_type") != "proportional" and each["partial_rotary_factor"] not in (None, 1)
+        for each in (full, sliding)
+    ):
+        raise ArgumentError("partial_rotary_factor is supported here only with the rope_type 'proportional'")
+    return full, sliding
+
+
 def _rope_settings(config: dict[str, Any]) -> dict[str, Any]:
     # transformers 5 writes rope_parameters. Version 4 wrote rope_scaling, and these beside it.
-    settings = {
-        key: config.get(key) for key in ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
-    }
+    settings = {key: config.get(key) for key in _IN_ROPE}
     for key in ("rope_parameters", "rope_scaling"):
         given = config.get(key) or {}
         if not isinstance(given, dict) or any(isinstance(value, dict) for value in given.values()):

@@ -1,5 +1,6 @@
 """The tensors of a checkpoint in either file format, as matrices and vectors."""
 
+import dataclasses
 import re
 from collections.abc import Iterable
 
@@ -24,7 +25,7 @@ class Tensors:
     """A matrix goes by its stem: the name of its tensors without `.weight`, `.qweight`, `.scales` and so on."""
 
     def __init__(self, stored: dict[str, StoredTensor], settings: Settings) -> None:
-        self.stored, self._settings = stored, settings
+        self.stored, self.settings = stored, settings
         self.used: set[str] = set()
         self.widens_new_types = False  # Those whose layouts share their loops.
 
@@ -39,6 +40,8 @@ class Tensors:
         if not all(part.is_local for part in parts.values()):
             parts = {key: part for key, part in parts.items() if key not in _CHECKED_BY_VALUE}
         main = next(part for part in CODE_PARTS if part in parts)
+        if names[main].endswith("_blocks") and len(shape := parts[main].shape) == 4:  # [experts, rows, groups, 16]
+            parts[main] = dataclasses.replace(parts[main], shape=(*shape[:2], shape[2] * shape[3]))
         label, codes = f"the tensor {names[main]}", parts[main]
         # GPTQ's tools save a bias of zeros for layers that have none.
         unread = (name for name in (f"{stem}.bias", f"{stem}_bias") if name in self.stored and name not in self.used)
@@ -47,13 +50,16 @@ class Tensors:
         if codes.gguf_type:
             return self._gguf_matrices(label, codes, [name for part, name in names.items() if part != main])
         if len(codes.shape) != 3:
-            return [import_matrix(label, parts, self._settings)]
+            return [import_matrix(label, parts, self.settings)]
         count = codes.shape[0]
         parts.pop("weight_shape", None)
         if not 0 < count <= MOST_EXPERTS or any(part.shape[:1] != (count,) for part in parts.values()):
             raise ArgumentError(f"{label} stacks {count} matrices; up to {MOST_EXPERTS} may be, each with its scales")
         items = ({key: part.item(index) for key, part in parts.items()} for index in range(count))
-        return [import_matrix(label, each, self._settings) for each in items]
+        return [import_matrix(label, each, self.settings) for each in items]
+
+    def bias(self, stem: str) -> Array | None:
+        return next((self.vector(name) for name in (f"{stem}.bias", f"{stem}_bias") if name in self.stored), None)
 
     def skip_copy(self, *stems: str) -> None:
         """Accounts for matrices that repeat, in another arrangement, those that are read."""
@@ -100,7 +106,8 @@ class Tensors:
     def _names(self, stem: str) -> dict[str, str]:
         # Stacked experts are parameters, not modules, so they and their scales have no `.weight`.
         bare = {part: stem + part.removeprefix("weight") for part in PARTS if part.startswith("weight")}
-        spellings = [*bare.items(), *((part, f"{stem}.{part}") for part in PARTS)]
+        mxfp4 = {"weight": f"{stem}_blocks", "scales": f"{stem}_scales"}
+        spellings = [*bare.items(), *mxfp4.items(), *((part, f"{stem}.{part}") for part in PARTS)]
         return {part: name for part, name in spellings if name in self.stored}
 
 

@@ -90,7 +90,8 @@ def _model_facts(source: str, revision: str | None, weights: str | None, options
     routed = next(iter(model.routed_layers.values()), None)
     weights_bytes, token_bytes = sum(contents.entry_sizes.values()), options.bytes_per_token(model)
     memory = available_memory()
-    fitting = min(context, max(0, memory - weights_bytes) // token_bytes)
+    spare = memory - weights_bytes - (snapshot_bytes := options.snapshot_bytes(model))
+    fitting = 0 if spare < 0 else min(context, spare // token_bytes) if token_bytes else context
     return {
         "model": source,
         "supported": True,
@@ -104,6 +105,7 @@ def _model_facts(source: str, revision: str | None, weights: str | None, options
         "context": context,
         "weights_bytes": weights_bytes,
         "cache_bytes_per_token": token_bytes,
+        "snapshot_bytes": snapshot_bytes,
         "available_bytes": memory,
         # Only the tokens in use take memory, so a context that nobody asked for need not fit whole.
         "fits": fitting >= (options.context or 1),

@@ -12,7 +12,7 @@ from ktiree.cli.step_costs import Cost, step_costs
 from ktiree.cli.workloads import PREFILL_TOKENS, ExpertLayer
 from ktiree.engine.model import parts_of
 from ktiree.kvcache.block_tables import blocks_for
-from ktiree.modeling.step import group_argument
+from ktiree.modeling.arguments import group_argument
 from ktiree.ops.moe import gated_of
 from ktiree.runtime.buffers import Buffer, empty
 from ktiree.runtime.device import Argument
@@ -49,6 +49,9 @@ def profile_step(model: "ktiree.Model", tokens: int, start: int, trace: Path | N
         named[group_argument("tables", index)] = Buffer(np.arange(blocks)[None])
         named[group_argument("pages", index)] = Buffer(np.zeros_like(group.pages.array[:, :blocks]))
         named["bits"] = group.format.type_code
+    if runner.model.recurrent_layers:
+        named["states"] = Buffer(np.zeros((1, *runner.model.state_shape), np.float32))
+        named |= {"slots": Buffer(np.zeros((tokens, 2), np.int64)), "starts": Buffer(np.array([0, tokens]))}
     module, arguments, repeats = (
         runner.compiled.module,
         runner.compiled.in_order("step", named),

@@ -3,9 +3,12 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
+import numpy as np
+
 from ktiree.engine.runner import ModelRunner
 from ktiree.layouts import BLOCK_TOKENS
 from ktiree.modeling.contents import expert_names
+from ktiree.modeling.spec import GatedDeltaNet, LatentAttention
 from ktiree.weights.packing import Packing
 
 _AFTER_MIXER = ("output", "router", "gate", "up", "down")
@@ -13,7 +16,7 @@ _AFTER_MIXER = ("output", "router", "gate", "up", "down")
 
 @dataclass
 class Cost:
-    bytes: float = 0  # Of weights and pages, each counted once.
+    bytes: float = 0  # Of weights, pages and states, each counted once.
     operations: float = 0  # A multiplication and its addition are two.
 
     def add_matmul(self, packing: Packing, rows: int, share: float = 1) -> None:
@@ -34,15 +37,29 @@ def step_costs(runner: ModelRunner, tokens: int, start: int) -> dict[str, Cost]:
     for name, packing in runner.contents.packings.items():
         if name == "embedding" and not model.tied_embedding:
             continue
-        is_late = name.startswith(f"layers.{len(model.layers) - 1}.") and name.endswith(_AFTER_MIXER)
+        role = name.rpartition(".")[2].removeprefix("shared_")
+        is_late = name.startswith(f"layers.{len(model.layers) - 1}.") and role in _AFTER_MIXER
         rows = 1 if is_late or not name.startswith("layers.") else tokens
-        if name.endswith(("gate", "up")):
+        if role in ("gate", "up"):
             kernel = "gate_up" if name in shares else "dense_gate_up"
         else:
             kernel = "project" if name in shares else "multiply"
         costs[kernel].add_matmul(packing, rows, shares.get(name, 1))
-    for group in runner.cache.groups:
-        costs["attend"].bytes += 2 * group.format.size / BLOCK_TOKENS * group.layers * group.kv_heads * (start + tokens)
-        scores = group.layers * group.query_heads * tokens * (start + (tokens + 1) / 2)
-        costs["attend"].operations += 2 * scores * (group.format.key_dim + group.format.value_dim)
+    seen = np.arange(start, start + tokens) + 1
+    formats = {shape: group.format for shape, group in zip(model.cache_groups, runner.cache.groups, strict=True)}
+    for mixer in (layer.mixer for layer in model.layers):
+        if isinstance(mixer, GatedDeltaNet):
+            costs["scan"].bytes += 4 * mixer.state_floats
+            costs["scan"].operations += 7 * tokens * mixer.value_heads * mixer.key_dim * mixer.value_dim
+            continue
+        shape = mixer.cache_shape
+        token_bytes = 2 * formats[shape].size / BLOCK_TOKENS * shape.kv_heads
+        most, channels = shape.window or start + tokens, shape.key_dim + shape.value_dim
+        if isinstance(mixer, LatentAttention) and (indexer := mixer.indexer):
+            most, channels, token_bytes = indexer.top_k, mixer.key_dim + mixer.latent_rank, 2 * mixer.key_dim
+            if not indexer.is_shared and start + tokens > most:
+                costs["rate_tokens"].bytes += 2 * indexer.head_dim * (start + tokens)
+                costs["rate_tokens"].operations += 2 * indexer.heads * indexer.head_dim * int(seen[seen > most].sum())
+        costs["attend"].bytes += token_bytes * min(start + tokens, most + tokens - 1)
+        costs["attend"].operations += 2 * shape.query_heads * channels * int(np.minimum(seen, most).sum())
     return dict(costs)

@@ -1,5 +1,6 @@
 """What a user may ask of a model's KV cache, and the cache that follows from it."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,11 +10,14 @@ from ktiree.kvcache.block_tables import blocks_for
 from ktiree.kvcache.group import CacheGroup
 from ktiree.kvcache.manager import Allocation, CacheManager
 from ktiree.kvcache.sparse import Sparse
+from ktiree.kvcache.states import States, slots_for
 from ktiree.layouts import BLOCK_TOKENS
-from ktiree.modeling.spec import ModelSpec
-from ktiree.modeling.step import page_format
+from ktiree.modeling.arguments import page_format
+from ktiree.modeling.spec import CacheShape, ModelSpec
 from ktiree.runtime.buffers import ReservationError
 from ktiree.runtime.topology import Placement, available_memory
+
+_FEWEST_SNAPSHOTS = 12
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +32,7 @@ class CacheOptions:
 
     def sizes(self, model: ModelSpec) -> tuple[int, int]:
         """Checks the options, and gives the most tokens in one sequence and in the cache."""
+        self._refuse_what_the_model_excludes(model)
         if self.shared is not None:
             is_dynamic = self.sparse and self.sparse.anchor == "dynamic"
             if is_dynamic or (self.context is None and self.tokens is None):
@@ -35,8 +40,6 @@ class CacheOptions:
                     "a shared cache needs context= or cache_tokens=, as it takes all its memory at once, "
                     "and an anchor other than dynamic"
                 )
-            if len(model.cache_groups) > 1:
-                raise ArgumentError("this model's layers cache different shapes, so its cache cannot be shared")
         for shape in model.cache_groups:
             page_format(shape, self.dtype)
         tokens = None if self.tokens is None else arguments.integer("cache_tokens", self.tokens, 1)
@@ -49,11 +52,14 @@ class CacheOptions:
         return context, tokens or context
 
     def bytes_per_token(self, model: ModelSpec) -> int:
-        words = sum(
-            len(layers) * shape.kv_heads * page_format(shape, self.dtype).size
-            for shape, layers in model.cache_groups.items()
-        )
-        return 2 * words // BLOCK_TOKENS
+        """In the layers whose memory grows with the context."""
+        return sum(self._block_bytes(model, shape) for shape in model.cache_groups if not shape.window) // BLOCK_TOKENS
+
+    def snapshot_bytes(self, model: ModelSpec) -> int:
+        """The most that a sequence holds in the other layers, for each position from which it can go on."""
+        windows = [shape for shape in model.cache_groups if shape.window]
+        pages = sum(self._block_bytes(model, shape) * (blocks_for(shape.window) + 1) for shape in windows)
+        return pages + 4 * math.prod(model.state_shape)
 
     def new_cache(
         self, model: ModelSpec, shards: Sequence[Placement], *, repeats_latents: bool
@@ -62,19 +68,18 @@ class CacheOptions:
         _, tokens = self.sizes(model)
         if self.shared is not None:
             tokens = 2 * BLOCK_TOKENS * blocks_for(tokens)
-        groups = []
-        for shape, layers in model.cache_groups.items():
-            format = page_format(shape, self.dtype, repeats_latents=repeats_latents)
-            try:
-                groups.append(
-                    CacheGroup(len(layers), shape.kv_heads, shape.query_heads, format, tokens, self.shared, shards)
-                )
-            except ReservationError as error:
-                remedy = "cache_tokens=" if self.tokens else "--context, or context= in Python"
-                raise Error(
-                    f"{error}; that is a KV cache of {tokens:,} tokens, so ask for fewer with {remedy}"
-                ) from None
-        cache = CacheManager(groups)
+        groups, states = [], None
+        try:
+            for shape, layers in model.cache_groups.items():
+                format = page_format(shape, self.dtype, repeats_latents=repeats_latents)
+                heads = shape.kv_heads, shape.query_heads
+                groups.append(CacheGroup(len(layers), *heads, format, tokens, self.shared, shards, shape.window))
+            if self.snapshot_bytes(model):
+                states = States(slots_for(blocks_for(tokens)), *model.state_shape)
+        except ReservationError as error:
+            remedy = "cache_tokens=" if self.tokens else "--context, or context= in Python"
+            raise Error(f"{error}; that is a KV cache of {tokens:,} tokens, so ask for fewer with {remedy}") from None
+        cache = CacheManager(groups, states)
         return cache, None if self.shared is None else cache.reserve(groups[0].claim_half())
 
     def retained_tokens(self, cache: CacheManager[CacheGroup], mapped_bytes: int) -> int | None:
@@ -82,9 +87,33 @@ class CacheOptions:
 
         `mapped_bytes` are weights in the page cache, which Linux counts as available.
         """
-        if self.tokens is not None or self.context is not None:
+        block_bytes = sum(group.pages.array[:, 0].nbytes for group in cache.groups if not group.window)
+        if self.tokens is not None or self.context is not None or not block_bytes:
             return None
-        block_bytes = sum(group.pages.array[:, 0].nbytes for group in cache.groups)
-        memory = available_memory()
-        spare = max(memory - mapped_bytes, memory // 8)  # Weights that do not fit come and go in any case.
-        return BLOCK_TOKENS * (spare // 2 // block_bytes)
+        return BLOCK_TOKENS * (_spare_memory(mapped_bytes) // 2 // block_bytes)
+
+    def snapshot_budget(self, model: ModelSpec, mapped_bytes: int) -> int:
+        """As many as fill a quarter of the memory."""
+        return max(_FEWEST_SNAPSHOTS, _spare_memory(mapped_bytes) // 4 // self.snapshot_bytes(model))
+
+    def _block_bytes(self, model: ModelSpec, shape: CacheShape) -> int:
+        return 2 * len(model.cache_groups[shape]) * shape.kv_heads * page_format(shape, self.dtype).size
+
+    def _refuse_what_the_model_excludes(self, model: ModelSpec) -> None:
+        features = {
+            "sliding windows": any(shape.window for shape in model.cache_groups),
+            "recurrent layers": model.recurrent_layers,
+            "an indexer": model.indexer,
+        }
+        feature = next((name for name, is_present in features.items() if is_present), None)
+        if feature and self.sparse:
+            raise ArgumentError(f"sparse_tokens is for models that attend to all tokens, and this one has {feature}")
+        if model.indexer and self.dtype in ("q8_0", "q4_0"):
+            raise ArgumentError(f"a model with an indexer needs an f16 or bf16 cache, not {self.dtype}")
+        if self.shared is not None and (self.snapshot_bytes(model) or len(model.cache_groups) > 1):
+            raise ArgumentError(f"this model has {feature or 'unequal layers'}, so its cache cannot be shared")
+
+
+def _spare_memory(mapped_bytes: int) -> int:
+    memory = available_memory()
+    return max(memory - mapped_bytes, memory // 8)  # Weights that do not fit come and go in any case.

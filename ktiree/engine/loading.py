@@ -4,8 +4,8 @@ import os
 from collections.abc import Mapping
 from typing import Protocol
 
-from ktiree.activations import Activation
 from ktiree.bundles.disk_cache import cached_bundle
+from ktiree.bundles.experts import LayerExperts, bundled_experts
 from ktiree.bundles.modules import best_bundled_target, bundled_module, compiled_module
 from ktiree.bundles.packing_2 import former_identities
 from ktiree.bundles.placement import placed_parameters
@@ -19,6 +19,7 @@ from ktiree.engine.model import Model
 from ktiree.engine.parts import ModelParts
 from ktiree.engine.prompts import Prompts
 from ktiree.engine.runner import Experts, ModelRunner
+from ktiree.engine.snapshots import SnapshotPolicy
 from ktiree.kvcache.sparse import within_budget
 from ktiree.layouts import check_format
 from ktiree.modeling.program import Build
@@ -29,8 +30,6 @@ from ktiree.runtime.execution import ExecutionContext
 from ktiree.runtime.runtime import Runtime, execution_of
 from ktiree.targets import Target
 from ktiree.text.codec import TextCodec
-from ktiree.weights.slicing import chosen_matrices
-from ktiree.weights.weight import Weight
 
 
 def load(
@@ -73,7 +72,7 @@ class Hosts(Protocol):
     """Other processes that hold some of the experts."""
 
     def own_experts(self, layer: int, count: int) -> list[int]: ...
-    def join(self, layer: int, own: list[Weight], activation: Activation) -> Experts: ...
+    def join(self, layer: int, own: LayerExperts) -> Experts: ...
 
 
 def load_model(
@@ -126,7 +125,10 @@ def load_model(
     is_copied = pooled or (build.staged and len(execution.shards) > 1)
     mapped_bytes = 0 if is_copied else sum(bundle.contents.entry_sizes.values())
     runner = ModelRunner(bundle.contents, compiled, experts, execution, cache, cache_options.sparse)
-    engine = Engine(runner, context, cache_options.retained_tokens(cache, mapped_bytes))
+    policy = None
+    if cache.states:
+        policy = SnapshotPolicy(cache_options.snapshot_budget(model, mapped_bytes), text.message_ends)
+    engine = Engine(runner, context, cache_options.retained_tokens(cache, mapped_bytes), policy)
 
     # Holding a bundle here would keep its weights mapped beside their copies.
     checkpoint, manifest = None if isinstance(origin, Bundle) else origin, bundle.manifest
@@ -160,16 +162,10 @@ def _staged_experts(
     layers, weights_bytes = bundle.contents.model.routed_layers, sum(bundle.contents.entry_sizes.values())
     experts: list[Experts] = []
     with progress_bar("Placing", shown=progress) as report:
-        for layer, ffn in layers.items():
-            own = bundle.experts(layer)
-            if chosen:
-                own = [chosen_matrices(weight, chosen[layer]) for weight in own]
-            activation = ffn.expert.activation
-            experts.append(
-                hosts.join(layer, own, activation)
-                if hosts
-                else GatedMLP(own, Expert(activation), execution, sharded=True)
-            )
+        for layer in layers:
+            own = bundled_experts(bundle, layer, chosen[layer] if chosen else None)
+            expert = Expert(own.activation, biases=tuple(own.biases))
+            experts.append(hosts.join(layer, own) if hosts else GatedMLP(own.weights, expert, execution, sharded=True))
             bundle.release()
             report(weights_bytes * len(experts) / len(layers), weights_bytes)
     return experts

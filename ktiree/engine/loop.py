@@ -19,6 +19,7 @@ from typing import Any, TypeVar
 from ktiree.engine.generation import Job
 from ktiree.engine.runner import ModelRunner, Segment
 from ktiree.engine.scheduler import NoRoomError, Scheduler, Work
+from ktiree.engine.snapshots import SnapshotPolicy
 from ktiree.errors import CacheFullError, Error
 from ktiree.ops.sampling import choose_ahead
 from ktiree.runtime.buffers import Buffer
@@ -61,13 +62,15 @@ class Engine:
 
     Args:
         context: The most tokens in one sequence.
-        retained_tokens: As in `Scheduler`.
+        retained_tokens: As in `Scheduler`, and so is `policy`.
     """
 
-    def __init__(self, runner: ModelRunner, context: int, retained_tokens: int | None) -> None:
+    def __init__(
+        self, runner: ModelRunner, context: int, retained_tokens: int | None, policy: SnapshotPolicy | None
+    ) -> None:
         self.runner, self.context = runner, context
         self._scheduler: Scheduler[Job] | None = Scheduler(
-            runner.cache, retained_tokens=retained_tokens, writes_previous_block=runner.tracks_importance
+            runner.cache, retained_tokens=retained_tokens, writes_previous_block=runner.tracks_importance, policy=policy
         )
         self._awaiting_drafts: set[Job] = set()
         self._inbox = collections.deque[Callable[[], None]]()
@@ -194,8 +197,8 @@ class Engine:
 
     def _compute(self, planned: list[Work[Job]], start: float) -> None:
         segments = [
-            Segment(allocation, job.cached, tokens, rows, is_generated=job.cached >= job.prompt_length)
-            for job, allocation, tokens, rows in planned
+            Segment(allocation, job.cached, tokens, rows, slot, is_generated=job.cached >= job.prompt_length)
+            for job, allocation, tokens, rows, slot in planned
         ]
         jobs = [work.request for work in planned]
         try:

@@ -35,7 +35,7 @@ class Prompts:
     def save(self, path: object) -> None:
         def write(scheduler: Scheduler[Job]) -> None:
             cache, latest = self._engine.runner.cache, _latest(scheduler)
-            group = dump.only_group(cache)
+            group = cache.groups[0]
             lengths, tokens = [len(latest.tokens)] * group.layers, latest.tokens.tolist()
             saved = dump.Saved(latest.allocation, lengths, tokens, tracks_importance=group.tracks_importance)
             dump.save(path, cache, saved, self._identity)
@@ -47,7 +47,10 @@ class Prompts:
             runner = self._engine.runner
             try:
                 saved = dump.load(
-                    path, runner.cache, self._is_named, lambda blocks, tokens: scheduler.evict(blocks, 0, tokens)
+                    path,
+                    runner.cache,
+                    self._is_named,
+                    lambda blocks, tokens, snapshots: scheduler.evict(blocks, 0, tokens, snapshots),
                 )
             finally:
                 runner.cache.groups[0].tracks_importance = runner.tracks_importance

@@ -10,13 +10,13 @@ from ktiree.bundles.modules import ModelModule
 from ktiree.errors import Error
 from ktiree.kvcache.block_tables import blocks_for, stacked
 from ktiree.kvcache.group import EVERY_LAYER, CacheGroup
-from ktiree.kvcache.manager import Allocation, CacheManager
+from ktiree.kvcache.manager import STEP_TOKENS, Allocation, CacheManager
 from ktiree.kvcache.selection import Queries, Selection
 from ktiree.kvcache.sparse import Sparse, tail_page
 from ktiree.layouts import BLOCK_TOKENS
+from ktiree.modeling.arguments import group_argument
 from ktiree.modeling.contents import Contents
 from ktiree.modeling.spec import ModelSpec
-from ktiree.modeling.step import group_argument
 from ktiree.ops.gated import PartialSums
 from ktiree.ops.packed_batch import PackedBatch
 from ktiree.runtime.buffers import Array, Buffer, Staging, empty
@@ -24,11 +24,10 @@ from ktiree.runtime.chain import Call, Chain
 from ktiree.runtime.device import Argument, Device
 from ktiree.runtime.execution import ExecutionContext
 
-_CHUNK_TOKENS = 512  # Bounds the scratch memory, and how long a new request waits.
 _MOST_LOGITS = 2**23  # Per step.
 _FEW_TOKENS = 2  # Such a step is bound by memory, as decoding is.
 
-Arguments = dict[str, Argument]  # By the names that `ktiree.modeling.step` gives them.
+Arguments = dict[str, Argument]  # By the names that `ktiree.modeling.arguments` gives them.
 
 
 class Segment(NamedTuple):
@@ -38,7 +37,15 @@ class Segment(NamedTuple):
     start: int
     tokens: list[int]
     rows: int
+    slot: int  # Of the recurrent state before them.
     is_generated: bool = False  # Only those attend sparsely.
+
+    def slots(self) -> Array:
+        """For each token, the slot that it reads and the one that it writes: that of the next snapshot."""
+        snapshots = self.allocation.snapshots
+        ends = sorted(position for position in snapshots if position > self.start)
+        written = np.repeat([snapshots[end] for end in ends], np.diff([self.start, *ends]))
+        return np.stack([[self.slot, *written[:-1]], written], axis=1)
 
 
 class Experts(Protocol):
@@ -61,18 +68,23 @@ class _Loaded(NamedTuple):
 class _OneToken:
     """The arguments of `decode`, which stay in place from step to step."""
 
-    def __init__(self, groups: Sequence[CacheGroup], logits: Buffer) -> None:
+    def __init__(self, cache: CacheManager[CacheGroup], logits: Buffer) -> None:
+        groups, slots = cache.groups, Buffer(np.zeros((1, 2), np.int64))
         token, sequence, position = (Buffer(np.zeros(1, np.int64)) for _ in range(3))
         tables = [Buffer(np.zeros((1, group.capacity), np.int64)) for group in groups]
         self.arguments: Arguments = {"tokens": token, "sequences": sequence, "positions": position, "logits": logits}
         for index, (group, table) in enumerate(zip(groups, tables, strict=True)):
             self.arguments |= {group_argument("tables", index): table, group_argument("pages", index): group.pages}
+        if cache.states and cache.states.values:
+            self.arguments |= {"states": cache.states.values, "slots": slots, "starts": Buffer(np.arange(2))}
         # A memoryview takes a number or a table several times as fast as NumPy does.
-        views = (each.array.reshape(-1).data.cast("B").cast("q") for each in (token, position, *tables))
-        self._token, self._position, *self._tables = views
+        views = (each.array.reshape(-1).data.cast("B").cast("q") for each in (token, position, slots, *tables))
+        self._token, self._position, self._slots, *self._tables = views
 
     def hold(self, segment: Segment) -> None:
         self._token[0], self._position[0] = segment.tokens[0], segment.start
+        if snapshots := segment.allocation.snapshots:
+            self._slots[0], self._slots[1] = segment.slot, snapshots[segment.start + 1]
         for view, table in zip(self._tables, segment.allocation.tables, strict=True):
             view[: len(table)] = table
 
@@ -87,6 +99,7 @@ class _Handover:
         self.tokens = tokens
         self.residuals = [new(model.hidden, np.float32) for _ in range(2)]  # A stage reads one and writes the other.
         self.expert_input = new(model.hidden, np.float32)
+        self.selected = new(model.indexer.top_k if model.indexer else 1, np.int32)
         top_ks = [ffn.router.top_k for ffn in model.routed_layers.values()]
         routes = {top_k: (new(top_k, np.int64), new(top_k, np.float32)) for top_k in set(top_ks)}
         counts = [layer.part_count for layer in experts]
@@ -115,12 +128,12 @@ class ModelRunner:
         self.most_rows = max(1, _MOST_LOGITS // self.model.vocabulary)
         self._loaded: _Loaded | None = _Loaded(compiled, cache, experts)
         self._handover: _Handover | None = None
-        self._tokens, self._picks = Staging(np.int64), Staging(np.int64)
+        self._tokens, self._picks, self._slots, self._starts = (Staging(np.int64) for _ in range(4))
         self._logits = Buffer(empty((1, self.model.vocabulary), np.float32))
         self._only_row = [[self._logits]]
         is_default_cache = cache.groups[0].capacity == blocks_for(self.model.max_positions)
         can_decode = is_default_cache and cache.groups[0].format.dtype == "f16" and "decode" in compiled.entry_points
-        self._one_token = _OneToken(cache.groups, self._logits) if can_decode else None
+        self._one_token = _OneToken(cache, self._logits) if can_decode else None
 
     @property
     def compiled(self) -> ModelModule:
@@ -133,9 +146,7 @@ class ModelRunner:
     def most_tokens(self, length: int) -> int:
         """For a step whose longest sequence will have this length."""
         is_old = self.compiled.is_of_first_interface
-        return min(
-            group.chunk(self.target, length, _CHUNK_TOKENS, keeps_segments=is_old) for group in self.cache.groups
-        )
+        return min(group.chunk(self.target, length, STEP_TOKENS, keeps_segments=is_old) for group in self.cache.groups)
 
     def run(self, segments: Sequence[Segment]) -> list[list[Buffer]]:
         """One step. The rows of logits that each segment needs, each [1, vocabulary], are valid until the next."""
@@ -160,6 +171,9 @@ class ModelRunner:
             arguments |= {group_argument("tables", index): reached, group_argument("pages", index): group.pages}
             if self.sparse:
                 arguments |= self._sparse_arguments(self.sparse, index, segments, tables)
+        if (states := self.cache.states) and states.values:
+            slots = self._slots.holding(np.concatenate([each.slots() for each in segments]))
+            arguments |= {"states": states.values, "slots": slots, "starts": self._starts.holding(packed.offsets)}
         if self._open().experts:
             self.execution.run_chain(lambda chain: self._queue_stages(chain, len(packed.owners), arguments))
         else:
@@ -181,6 +195,7 @@ class ModelRunner:
         if self._handover is None or self._handover.tokens != tokens:
             self._handover = _Handover(tokens, self.model, experts)
         handover = self._handover
+        arguments["selected"] = handover.selected
 
         def queue(stage: int) -> None:
             name = f"stage_{stage}"

@@ -8,9 +8,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
+from ktiree.engine.snapshots import SnapshotPolicy, Snapshots, Wishes
 from ktiree.kvcache.block_tables import blocks_for
 from ktiree.kvcache.manager import Allocation, CacheManager, Group
 from ktiree.kvcache.prefixes import PrefixCache, common_length
+from ktiree.kvcache.states import START_SLOT
 from ktiree.layouts import BLOCK_TOKENS
 
 _MOST_PASSED_OVER = 32  # Requests that wait for a prefix, beyond which a step looks no further.
@@ -46,6 +48,7 @@ class Work(NamedTuple, Generic[_Request]):
     allocation: Allocation
     tokens: list[int]
     rows: int
+    slot: int = START_SLOT  # Of the state before those tokens. The allocation's snapshots have those to be written.
 
 
 class NoRoomError(Exception):
@@ -61,16 +64,24 @@ class Scheduler(Generic[_Request]):
     Args:
         retained_tokens: Finished sequences lose their blocks before more than so many tokens' are in use.
         writes_previous_block: Computing a token also changes the block before its own.
+        policy: For a cache with snapshots.
     """
 
     def __init__(
-        self, cache: CacheManager[Group], *, retained_tokens: int | None = None, writes_previous_block: bool = False
+        self,
+        cache: CacheManager[Group],
+        *,
+        retained_tokens: int | None = None,
+        writes_previous_block: bool = False,
+        policy: SnapshotPolicy | None = None,
     ) -> None:
         self.cache, self.prefixes = cache, PrefixCache(cache)
         self._retained_tokens, self._writes_previous_block = retained_tokens, writes_previous_block
         self.requests: dict[_Request, None] = {}  # In the order of their arrival.
         self.running: dict[_Request, Allocation] = {}  # Those that hold blocks.
         self.preemptions = 0
+        self._snapshots = policy and Snapshots(cache, self.prefixes, policy)
+        self._wishes: dict[_Request, Wishes] = {}  # Of those that are running.
 
     def add(self, request: _Request) -> None:
         self.requests[request] = None
@@ -86,8 +97,10 @@ class Scheduler(Generic[_Request]):
         self.preemptions += 1
         self._release(request)
 
-    def evict(self, allocation: Allocation, start: int, end: int) -> None:
-        """Has finished sequences give up blocks, until these positions have room or none is left."""
+    def evict(self, allocation: Allocation, start: int, end: int, snapshots: int = 0) -> None:
+        """Has finished sequences give way, until these positions and so many snapshots have room or none is left."""
+        if self._snapshots:
+            self._snapshots.evict(snapshots)
         while self.prefixes and not self.cache.has_room(allocation, start, end, most_tokens=self._retained_tokens):
             self.prefixes.evict_block()
 
@@ -101,6 +114,8 @@ class Scheduler(Generic[_Request]):
             most_rows: How many rows of logits it may have.
             only: Leaves out the requests of which it is false.
         """
+        for request in self._wishes:
+            self._tidy(request)
         shares: dict[_Request, int] = {}
         longest, taken, budget, passed_over = 0, 0, 0, 0
         # Each takes at most half of the tokens that are left, so that some remain for those behind it.
@@ -125,15 +140,20 @@ class Scheduler(Generic[_Request]):
 
     def _hand_out(self, shares: dict[_Request, int], spare_tokens: int, spare_rows: int) -> list[Work[_Request]]:
         """Adds what is left of the step to the requests' shares and drafts, in their order."""
-        planned = []
+        planned: list[Work[_Request]] = []
         for request, share in shares.items():
+            later = len(shares) - len(planned) - 1  # Each of those needs a slot.
+            spare_slots = self._snapshots.free_slots - 1 - later if self._snapshots else spare_rows
             more = min(request.pending - share, spare_tokens, *([spare_rows] if request.scores_all else []))
             allocation, start, end = self.running[request], request.cached, request.cached + share + more
-            draft = self._fitting_draft(request, min(spare_tokens - more, spare_rows), end)
+            draft = self._fitting_draft(request, min(spare_tokens - more, spare_rows, spare_slots), end)
             spare_tokens -= more + len(draft)
             spare_rows -= more if request.scores_all else len(draft)
             rows = end - start if request.scores_all else int(end == len(request.tokens)) + len(draft)
-            planned.append(Work(request, allocation, request.tokens[start:end] + draft, rows))
+            slot = START_SLOT
+            if self._snapshots:
+                slot = self._snapshots.place(allocation, start, end, len(draft), self._wishes[request], later)
+            planned.append(Work(request, allocation, request.tokens[start:end] + draft, rows, slot))
         return planned
 
     def _fitting_draft(self, request: _Request, most: int, end: int) -> list[int]:
@@ -148,22 +168,29 @@ class Scheduler(Generic[_Request]):
 
     def _admit(self, request: _Request, planned: dict[_Request, int]) -> bool:
         """Starts a request from the longest prefix in the cache, unless a planned one is computing a longer one."""
-        shared, source, finished = 0, None, None
+        shared, most_common, source, finished = 0, 0, None, None
         if not request.scores_all:
             if match := self.prefixes.longest_match(request.tokens):
-                finished, common = match
-                shared, source = self._reusable(request, common, len(finished.tokens)), finished.allocation
-            coming = 0
+                finished, most_common = match
+                source = finished.allocation
+                shared = self.cache.resumable(source, self._reusable(request, most_common, len(finished.tokens)))
+            coming, leader = 0, None
             for other, allocation in self.running.items():
                 common = common_length(request.tokens, other.tokens)
-                if (reusable := self._reusable(request, common, other.cached)) > shared:
-                    shared, source, finished = reusable, allocation, None
-                if other in planned:
-                    coming = max(coming, self._reusable(request, common, len(other.tokens)))
-            if coming >= shared + BLOCK_TOKENS:
+                most_common = max(most_common, common)
+                if (ready := self.cache.resumable(allocation, self._reusable(request, common, other.cached))) > shared:
+                    shared, source, finished = ready, allocation, None
+                reusable = self._reusable(request, common, len(other.tokens))
+                if other in planned and reusable > max(coming, other.cached):
+                    coming, leader = reusable, other
+            if leader and coming >= shared + BLOCK_TOKENS:
+                if self._snapshots:
+                    self._wishes[leader].marks.add(coming)
                 return False
         request.cached = shared
-        self.running[request] = self.cache.fork(source, shared) if source else self.cache.allocate()
+        self.running[request] = own = self.cache.fork(source, shared) if source else self.cache.allocate()
+        if self._snapshots:
+            self._wishes[request] = self._snapshots.wishes(request.tokens, own, shared, most_common)
         if finished and blocks_for(shared) == blocks_for(len(finished.tokens)):  # That spares copying its last block.
             self.prefixes.remove(finished)
         return True
@@ -179,7 +206,8 @@ class Scheduler(Generic[_Request]):
         start = max(request.cached - BLOCK_TOKENS * self._writes_previous_block, 0)
         while True:
             self.evict(allocation, start, end)
-            if self.cache.has_room(allocation, start, end):
+            has_slot = not self._snapshots or self._snapshots.free_slots > len(planned)
+            if has_slot and self.cache.has_room(allocation, start, end):
                 self.cache.make_writable(allocation, start, end)
                 return True
             if victim := self._victim(request, planned, spares_running=is_new and bool(planned)):
@@ -203,6 +231,12 @@ class Scheduler(Generic[_Request]):
         candidates = paused if paused or spares_running else others
         return candidates[-1] if candidates else None
 
+    def _tidy(self, request: _Request) -> None:
+        if self._snapshots:
+            self._snapshots.tidy(self.running[request], request.cached, self._wishes[request])
+
     def _release(self, request: _Request) -> None:
+        self._tidy(request)
+        self._wishes.pop(request, None)
         self.prefixes.add(request.tokens[: request.cached], self.running.pop(request))
         request.cached = 0

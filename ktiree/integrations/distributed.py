@@ -15,8 +15,7 @@ import torch
 import torch.distributed as dist
 
 from ktiree import arguments
-from ktiree.activations import Activation
-from ktiree.bundles.experts import read_experts
+from ktiree.bundles.experts import LayerExperts, read_experts
 from ktiree.engine.cache_options import CacheOptions
 from ktiree.engine.loading import load_model
 from ktiree.engine.model import Model
@@ -31,7 +30,6 @@ from ktiree.runtime.buffers import Array, Buffer, aligned, empty
 from ktiree.runtime.chain import Chain
 from ktiree.runtime.closing import Closing
 from ktiree.runtime.runtime import Runtime, execution_of
-from ktiree.weights.weight import Weight
 
 __all__ = ["ExpertGroup"]
 
@@ -106,10 +104,8 @@ class ExpertGroup(Closing):
         """As `MoE.from_checkpoint`, with only this rank's experts."""
         with self._loading():
             joining = _Joining(self)
-            own, activation = read_experts(
-                path, layer, weights, self._execution, lambda count: joining.own_experts(layer, count)
-            )
-            return joining.join(layer, own, activation)
+            own = read_experts(path, layer, weights, self._execution, lambda count: joining.own_experts(layer, count))
+            return joining.join(layer, own)
 
     def close(self) -> None:
         """Serves the other ranks until they have all closed."""
@@ -253,8 +249,8 @@ class _Joining:
         self._placements[layer] = ExpertPlacement(count, group.ranks, group._redundant, group._expected.get(str(layer)))
         return self._placements[layer].held[group.rank]
 
-    def join(self, layer: int, own: list[Weight], activation: Activation) -> DistributedMoE:
+    def join(self, layer: int, own: LayerExperts) -> DistributedMoE:
         group = self._group
-        moe = MoE(*own, **activation.options, runtime=group._runtime)
+        moe = MoE(*own.weights, **own.options, runtime=group._runtime)
         group._layers.append(joined := DistributedMoE(group, layer, self._placements[layer], moe))
         return joined

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from ktiree.layouts import BLOCK_TOKENS
 
 Table: TypeAlias = "array.array[int]"  # Unlike a list, NumPy reads it at once, which a long sequence's step shows.
+EXPIRED = -1  # In a table, for a page that has left its window.
 
 
 def new_table(blocks: Iterable[int] = ()) -> Table:
@@ -20,6 +21,11 @@ def new_table(blocks: Iterable[int] = ()) -> Table:
 
 def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_TOKENS)
+
+
+def window_pages(window: int, position: int) -> range:
+    """The pages with earlier tokens that the one at `position` sees."""
+    return range(max(position - window + 1, 0) // BLOCK_TOKENS, blocks_for(position))
 
 
 def stacked(tables: Sequence[Table]) -> NDArray[np.int64]:
@@ -58,7 +64,7 @@ class BlockPool:
     def lacking(self, table: Table, start: int, end: int) -> list[int]:
         """The pages of these positions that have no block of their own."""
         pages = range(start // BLOCK_TOKENS, blocks_for(end))
-        return [page for page in pages if page >= len(table) or self._owners[table[page]] > 1]
+        return [page for page in pages if page >= len(table) or self._owners[table[page]] != 1]
 
     def allocate(self) -> int:
         """The lowest free block, with one owner. There must be one."""
@@ -73,12 +79,15 @@ class BlockPool:
                 self._owners[block] = 1
                 return block
 
-    def hold(self, blocks: Table, *, is_external: bool = False) -> None:
+    def hold(self, blocks: Iterable[int], *, is_external: bool = False) -> None:
         self._owners.update(blocks)
+        del self._owners[EXPIRED]
         if is_external:
             self._external_owners.update(blocks)
 
     def release(self, block: int, *, is_external: bool = False) -> None:
+        if block == EXPIRED:
+            return
         self._owners[block] -= 1
         if is_external:
             self._external_owners[block] -= 1

@@ -1,28 +1,24 @@
-"""Saves one sequence of a KV cache to a file, and loads it. docs/cache.md describes the format."""
+"""Saves one sequence of a KV cache to a file, and loads it. docs/cache.md describes the formats.
 
-import contextlib
-import json
-import os
-import struct
-import zlib
+A cache of one group without snapshots has format 2, which older releases read too. Any other has format 3.
+"""
+
 from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ktiree.errors import ArgumentError, CheckpointError, Error
-from ktiree.files import expanded, require_replaceable, written_atomically
+from ktiree.errors import Error
+from ktiree.kvcache import dump_file
 from ktiree.kvcache.block_tables import blocks_for
 from ktiree.kvcache.group import EVERY_LAYER, CacheGroup
-from ktiree.kvcache.manager import Allocation, CacheManager
+from ktiree.kvcache.manager import Allocation, CacheManager, held_pages
 from ktiree.kvcache.sparse import SelectionHistory
 from ktiree.layouts import BLOCK_TOKENS
 from ktiree.runtime.buffers import Array
 
-_MAGIC, _VERSION = b"KTIREEKV", 2
-_PREFIX = struct.Struct("<8sIII")  # Then the header's length and CRC-32.
-_LONGEST_HEADER = 2**28
+Manager = CacheManager[CacheGroup]
+MakeRoom = Callable[[Allocation, int, int], None]  # Is told the tokens and the snapshots, before they are taken.
 
 
 class Saved(NamedTuple):
@@ -35,111 +31,145 @@ class Saved(NamedTuple):
     tracks_importance: bool = False  # Its tokens have an importance.
 
 
-def save(path: object, manager: CacheManager[CacheGroup], sequence: Saved, model: str | None) -> None:
-    file_path, cache = _checked_path(path), only_group(manager)
-    header = json.dumps(
-        {
-            "cache": _shape(cache, bool(sequence.tracks_importance or sequence.selections)),
-            "model": model,
-            "lengths": sequence.lengths,
-            "tokens": sequence.tokens,
-            "importance": sequence.tracks_importance,
-            "selections": sequence.selections and sequence.selections.to_json(),
-        }
-    ).encode()
-    try:
-        require_replaceable(file_path)  # Before opening it, which for a pipe would wait.
-        with contextlib.suppress(FileNotFoundError), file_path.open("rb") as existing:
-            if existing.read(len(_MAGIC)) not in (_MAGIC, b""):
-                raise ArgumentError(f"{file_path} is not a saved sequence, and was left as it is; name another file")
-        with written_atomically(file_path) as partial, partial.open("wb") as file:
-            file.write(_PREFIX.pack(_MAGIC, _VERSION, len(header), zlib.crc32(header)) + header)
-            checksum = 0
-            for layer, block, count in _blocks(sequence):
-                held = _arrays(cache, sequence, layer, block)
-                if count < BLOCK_TOKENS:  # The rest may be left from another sequence.
-                    pages, *importance = held = [array.copy() for array in held]
-                    for part in [*cache.format.parts(pages), *importance]:
-                        part[:, count:] = 0
-                for array in [cache.format.with_values(held[0]), *held[1:]]:
-                    file.write(array.data)
-                    checksum = zlib.crc32(array.data, checksum)
-            file.write(checksum.to_bytes(4, "little"))
-    except OSError as error:
-        raise Error(f"cannot write {file_path}: {error.strerror}") from None
+def save(path: object, manager: Manager, sequence: Saved, model: str | None) -> None:
+    if _is_plain(manager):
+        _save_plain(path, manager.groups[0], sequence, model)
+    else:
+        _save_grouped(path, manager, sequence, model)
 
 
 def load(
-    path: object,
-    manager: CacheManager[CacheGroup],
-    is_model: Callable[[object], bool],
-    make_room: Callable[[Allocation, int], None] | None = None,
+    path: object, manager: Manager, is_model: Callable[[object], bool], make_room: MakeRoom | None = None
 ) -> Saved:
-    """Reads a sequence that was saved under a name that `is_model` accepts into new blocks, or takes none.
-
-    `make_room` is told how many tokens it has, before their blocks are taken.
-    """
-    file_path, cache, allocation = _checked_path(path), only_group(manager), manager.allocate()
+    """Reads a sequence that was saved under a name that `is_model` accepts into new blocks, or takes none."""
+    allocation = manager.allocate()
     try:
-        with file_path.open("rb") as file:
-            sequence = _read_header(file_path, file, cache, is_model, allocation)
-            if make_room:
-                make_room(allocation, max(sequence.lengths))
-            manager.make_writable(allocation, 0, max(sequence.lengths))
-            cache.forget(EVERY_LAYER, allocation.tables[0], 0, max(sequence.lengths))
-            cache.tracks_importance |= sequence.tracks_importance
-            checksum = 0
-            stored = cache.format.with_values(np.zeros((cache.kv_heads, cache.format.size), np.uint16))
-            for layer, block, _ in _blocks(sequence):
-                pages, *importance = _arrays(cache, sequence, layer, block)
-                for array in [stored, *importance]:
-                    file.readinto(data := array.reshape(-1).view(np.uint8).data)
-                    checksum = zlib.crc32(data, checksum)
-                pages[...] = stored[:, : cache.format.size]
-            if file.read(5) != checksum.to_bytes(4, "little"):
-                raise _damaged(file_path)
-        return sequence
-    except BaseException as error:
+        with dump_file.reading(path) as file:
+            if (file.version < 3) != _is_plain(manager):
+                raise file.of_another_model()
+            read = _load_plain if _is_plain(manager) else _load_grouped
+            return read(file, manager, allocation, is_model, make_room)
+    except BaseException:
         manager.free(allocation)
-        if isinstance(error, OSError):
-            raise CheckpointError(f"cannot read {file_path}: {error.strerror}") from None
         raise
 
 
-def only_group(manager: CacheManager[CacheGroup]) -> CacheGroup:
-    """Files and tickets describe a single cache group."""
-    if len(manager.groups) > 1:
-        raise Error("this model's layers cache different shapes, so its prompts cannot be saved or lent")
-    return manager.groups[0]
+def _is_plain(manager: Manager) -> bool:
+    return len(manager.groups) == 1 and not manager.states
 
 
-def _read_header(
-    path: Path, file: BinaryIO, cache: CacheGroup, is_model: Callable[[object], bool], allocation: Allocation
+def _save_plain(path: object, cache: CacheGroup, sequence: Saved, model: str | None) -> None:
+    def arrays() -> Iterator[Array]:
+        for layer, block, count in _blocks(sequence):
+            pages, *importance = _first_tokens(cache, _arrays(cache, sequence, layer, block), count)
+            yield from [cache.format.with_values(pages), *importance]
+
+    header = {
+        "cache": _shape(cache, bool(sequence.tracks_importance or sequence.selections)),
+        "model": model,
+        "lengths": sequence.lengths,
+        "tokens": sequence.tokens,
+        "importance": sequence.tracks_importance,
+        "selections": sequence.selections and sequence.selections.to_json(),
+    }
+    dump_file.write(path, 2, header, arrays())
+
+
+def _load_plain(
+    file: dump_file.Reader,
+    manager: Manager,
+    allocation: Allocation,
+    is_model: Callable[[object], bool],
+    make_room: MakeRoom | None,
 ) -> Saved:
-    magic, version, size, checksum = _PREFIX.unpack(file.read(_PREFIX.size).ljust(_PREFIX.size, b"\0"))
-    if magic != _MAGIC:
-        raise CheckpointError(f"{path} is not a saved sequence")
-    if version > _VERSION:
-        raise CheckpointError(f"{path} has format version {version}, and this ktiree reads up to {_VERSION}")
-    try:
-        if version < 1 or size > _LONGEST_HEADER or zlib.crc32(text := file.read(size)) != checksum:
-            raise _damaged(path)
-        header = json.loads(text)
-        tracks_importance, stored = (header["importance"], header["selections"]) if version > 1 else (False, None)
-        for name, wanted in _shape(cache, bool(tracks_importance or stored)).items():
-            if (found := header["cache"][name]) != wanted:
-                raise CheckpointError(f"{path} is from a cache with {name} = {found}, and this one has {wanted}")
-        if not is_model(header["model"]):
-            raise CheckpointError(f"{path} is from another model, or from other weights of it")
+    (cache,), header = manager.groups, file.header
+    with file.parsing():
+        tracks_importance, stored = (header["importance"], header["selections"]) if file.version > 1 else (False, None)
+        file.require_cache(header["cache"], _shape(cache, bool(tracks_importance or stored)))
+        file.require_model(is_model)
         lengths, tokens = header["lengths"], header["tokens"]
-        if len(lengths) != cache.layers or not all(type(each) is int and each >= 0 for each in [*lengths, *tokens]):
-            raise _damaged(path)
+        file.require_counts([*lengths, *tokens])
+        if len(lengths) != cache.layers:
+            raise file.damaged()
         selections = (
             SelectionHistory.from_json(stored, cache.layers, cache.kv_heads, cache.query_heads) if stored else None
         )
-    except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
-        raise _damaged(path) from None
-    return Saved(allocation, lengths, tokens, selections, bool(tracks_importance))
+    sequence = Saved(allocation, lengths, tokens, selections, bool(tracks_importance))
+    if make_room:
+        make_room(allocation, max(lengths), 0)
+    manager.make_writable(allocation, 0, max(lengths))
+    cache.forget(EVERY_LAYER, allocation.tables[0], 0, max(lengths))
+    cache.tracks_importance |= sequence.tracks_importance
+    with_values = cache.format.with_values(np.zeros((cache.kv_heads, cache.format.size), np.uint16))
+    for layer, block, _ in _blocks(sequence):
+        pages, *importance = _arrays(cache, sequence, layer, block)
+        for array in [with_values, *importance]:
+            file.read_into(array)
+        pages[...] = with_values[:, : cache.format.size]
+    return sequence
+
+
+def _save_grouped(path: object, manager: Manager, sequence: Saved, model: str | None) -> None:
+    if sequence.tracks_importance:
+        raise Error("this model's layers cache different shapes, so the dynamic anchor cannot be saved")
+
+    def arrays() -> Iterator[Array]:
+        for group, pages, count in _held(manager, sequence):
+            yield from _first_tokens(group, [pages], count)
+        yield from _states(manager, sequence.allocation)
+
+    snapshots = sorted(sequence.allocation.snapshots)
+    header = {"groups": _shapes(manager), "model": model, "tokens": sequence.tokens, "snapshots": snapshots}
+    dump_file.write(path, 3, header, arrays())
+
+
+def _load_grouped(
+    file: dump_file.Reader,
+    manager: Manager,
+    allocation: Allocation,
+    is_model: Callable[[object], bool],
+    make_room: MakeRoom | None,
+) -> Saved:
+    with file.parsing():
+        file.require_model(is_model)
+        for found, wanted in zip(file.header["groups"], _shapes(manager), strict=True):
+            file.require_cache(found, wanted)
+        tokens, snapshots = file.header["tokens"], file.header["snapshots"]
+        file.require_counts([*tokens, *snapshots])
+        if snapshots != sorted(set(snapshots)) or not all(0 < position <= len(tokens) for position in snapshots):
+            raise file.damaged()
+    if make_room:
+        make_room(allocation, len(tokens), len(snapshots))
+    manager.make_whole(allocation, len(tokens), snapshots)
+    for group, table in zip(manager.groups, allocation.tables, strict=True):
+        group.forget(EVERY_LAYER, table, 0, len(tokens))
+    sequence = Saved(allocation, [len(tokens)], tokens)
+    for array in [*(pages for _, pages, _ in _held(manager, sequence)), *_states(manager, allocation)]:
+        file.read_into(array)
+    return sequence
+
+
+def _held(manager: Manager, sequence: Saved) -> Iterator[tuple[CacheGroup, Array, int]]:
+    """In the order of format 3, each layer's pages of a block, with the tokens from their first on."""
+    length = len(sequence.tokens)
+    for group, table in zip(manager.groups, sequence.allocation.tables, strict=True):
+        pages = held_pages(group, length, sequence.allocation.snapshots)
+        for layer in group.pages.array:
+            yield from ((group, layer[table[page]], length - page * BLOCK_TOKENS) for page in pages)
+
+
+def _states(manager: Manager, allocation: Allocation) -> list[Array]:
+    values = manager.states and manager.states.values
+    return [values.array[slot] for _, slot in sorted(allocation.snapshots.items())] if values else []
+
+
+def _first_tokens(cache: CacheGroup, held: list[Array], count: int) -> list[Array]:
+    """A block's pages and any importance, with zeros for the rest, which may be left from another sequence."""
+    if count < BLOCK_TOKENS:
+        pages, *importance = held = [array.copy() for array in held]
+        for part in [*cache.format.parts(pages), *importance]:
+            part[:, count:] = 0
+    return held
 
 
 def _arrays(cache: CacheGroup, sequence: Saved, layer: int, block: int) -> list[Array]:
@@ -163,11 +193,5 @@ def _shape(cache: CacheGroup, is_sparse: bool) -> dict[str, Any]:
     return sizes | {"query_heads": cache.query_heads} if is_sparse else sizes
 
 
-def _checked_path(path: object) -> Path:
-    if not isinstance(path, str | os.PathLike) or not Path(path).name or "\0" in str(path):
-        raise ArgumentError(f"the path must name a file, not {path!r}")
-    return expanded(path)
-
-
-def _damaged(path: Path) -> CheckpointError:
-    return CheckpointError(f"{path} is truncated or damaged: it fails its checksum")
+def _shapes(manager: Manager) -> list[dict[str, Any]]:
+    return [_shape(group, False) | {"window": group.window} for group in manager.groups]

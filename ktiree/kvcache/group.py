@@ -46,10 +46,11 @@ class CacheGroup:
         max_tokens: int,
         shared: str | None = None,
         shards: Sequence[Placement] = (),
+        window: int = 0,
     ) -> None:
         """`shared` names the memory of its pages, which the first to name it creates. `shards` share its heads."""
         self.layers, self.kv_heads, self.query_heads = layers, kv_heads, query_heads
-        self.format, self.capacity = format, blocks_for(max_tokens)
+        self.format, self.capacity, self.window = format, blocks_for(max_tokens), window
         shape = layers, self.capacity, kv_heads, format.size
         self._shared = None if shared is None else SharedArray(shared, shape, np.uint16, create=None)
         self._shards = () if self._shared else shards  # Placing a block zeroes it, and another process may use it.

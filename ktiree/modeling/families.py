@@ -1,5 +1,6 @@
 """The descriptions of model families in `models/`."""
 
+import dataclasses
 import tomllib
 from dataclasses import dataclass
 from typing import Any
@@ -10,18 +11,32 @@ from ktiree.files import MODEL_FAMILIES
 @dataclass(frozen=True)
 class Family:
     tensors: dict[str, list[str]]  # The stems that each role may have, with {layer} left to fill in.
-    interleaves_rope: bool  # The rotary rows of a head alternate between its halves.
+    interleaves_rope: bool = False  # The rotary rows of a head alternate between its halves.
+    interleaves_index_rope: bool = False
+    norms_add_one: bool = False  # A norm's weight is 1 plus its tensor.
+    has_decay_rates: bool = False  # Otherwise their tensor holds the logarithms of their negatives.
+
+    @staticmethod
+    def of(tensors: dict[str, list[str]], values: dict[str, Any]) -> "Family":
+        """With the flags that are among a config's `values`."""
+        flags = [field.name for field in dataclasses.fields(Family) if field.type is bool]
+        return Family(tensors, **{flag: bool(values.get(flag)) for flag in flags})
 
 
 def family_descriptions() -> dict[str, dict[str, Any]]:
-    """By model type. Each file's tables add to those that transformers' models have in common."""
+    """By model type. Each file's tables add to those of the one that it `extends`, or else to `_common.toml`'s."""
     files = {file.stem: tomllib.loads(file.read_text()) for file in sorted(MODEL_FAMILIES.glob("*.toml"))}
     common = files.pop("_common")
-    families: dict[str, dict[str, Any]] = {}
-    for name, own in files.items():
-        description = own | {table: entries | own.get(table, {}) for table, entries in common.items()}
-        families |= dict.fromkeys([name, *own.get("aliases", [])], description)
-    return families
+
+    def described(own: dict[str, Any]) -> dict[str, Any]:
+        base = described(files[own["extends"]]) if "extends" in own else common
+        description = own | {table: base[table] | own.get(table, {}) for table in common}
+        description["config"] = {field: keys for field, keys in description["config"].items() if keys}
+        read = {key for keys in description["config"].values() for key in listed(keys)}
+        description["requires"] = {key: value for key, value in description["requires"].items() if key not in read}
+        return description
+
+    return {name: described(own) for stem, own in files.items() for name in [stem, *own.get("aliases", [])]}
 
 
 def listed(names: str | list[str]) -> list[str]:

@@ -4,13 +4,14 @@ import contextlib
 import dataclasses
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from ktiree.compiler import templates
 from ktiree.layouts import PADDING
 from ktiree.modeling.builder import Builder, Operand
 from ktiree.modeling.contents import Contents
 from ktiree.modeling.mlir import Encoded, Value, tensor
-from ktiree.modeling.spec import Mlp
+from ktiree.modeling.spec import GroupedAttention, Mlp, ModelSpec, SoftmaxRouter
 from ktiree.targets import Target
 from ktiree.weights.packing import Packing
 
@@ -30,6 +31,7 @@ class MatmulBuilder(Builder):
             has_biases=self._has_biases,
             embedding_layout=contents.packings["embedding"].layout,
             sparse=sparse,
+            **_optional_kernels(contents.model),
         )
         super().__init__(kernels, contents.entry_spans)
 
@@ -159,6 +161,22 @@ class MatmulBuilder(Builder):
 
     def _packing(self, role: str) -> Packing:
         return self._contents.packings[self._prefix + role]
+
+
+def _optional_kernels(model: ModelSpec) -> dict[str, Any]:
+    """What `model_kernels.mlir` leaves out unless a model needs it."""
+    grouped = [layer.mixer for layer in model.layers if isinstance(layer.mixer, GroupedAttention)]
+    routers = [ffn.router for ffn in model.routed_layers.values()]
+    files = {
+        "tiled/delta_net.mlir": model.recurrent_layers,
+        "tiled/gate.mlir": model.recurrent_layers or any(each.gates_output for each in grouped),
+        "tiled/indexer.mlir": model.indexer,
+    }
+    return {
+        "mixer_kernels": [file for file, is_needed in files.items() if is_needed],
+        "has_sinks": any(each.sinks for each in grouped),
+        "has_router_bias": any(isinstance(each, SoftmaxRouter) and each.bias for each in routers),
+    }
 
 
 def input_roles(spec: Mlp, prefix: str = "") -> list[str]:

@@ -65,6 +65,24 @@ class ModelBuilder(MatmulBuilder):
     def rms_norm(self, x: Value, role: str, norm: RmsNorm) -> Value:
         return self.add_and_norm(x, Update(), role, norm)[1]
 
+    def layer_norm(self, x: Value, role: str, norm: RmsNorm) -> Value:
+        normed = self.rms_norm(self.convert(self.apply("centre", x), x.type), role, norm)
+        return self.convert(self.apply("add_bias", normed, self.vector(f"{role}_bias")), x.type)
+
+    def zeros(self, x: Value, columns: int | None) -> Value:
+        """As many rows of them as `x` has."""
+        assert columns
+        return self.with_shape(self.apply("zeros", self.size(x, 0), columns), None, columns)
+
+    def gated(
+        self, x: Value, gates: Value, channels: int, *, norm: RmsNorm | None = None, is_silu: bool = False
+    ) -> Value:
+        """A mixer's heads times the sigmoid or the SiLU of their gates, for its output matrix."""
+        normalizing = (self.vector("output_norm"), channels, norm.epsilon) if norm else (self._any_vector(), 0, 1.0)
+        if words := self.words_for("output"):
+            return only_encoded(self.apply("gate_and_encode", x, gates, channels, is_silu, *normalizing, words), words)
+        return self.convert(self.apply("gate_heads", x, gates, channels, is_silu, *normalizing), gates.type)
+
     def add_and_norm(self, x: Value, update: Update, role: str, norm: RmsNorm) -> tuple[Value, Value]:
         """The sum and its norm. Where it can, that is one dispatch, which also encodes the norm for matmuls."""
         weight, size = self.vector(role), self._contents.vectors[self._prefix + role]
@@ -101,22 +119,13 @@ class ModelBuilder(MatmulBuilder):
         )
 
     def route(self, x: Value, router: SoftmaxRouter | SigmoidRouter) -> Routes:
-        packing = self._packing("router")
-        if not self.target.tuned:
-            return self._route_in_steps(self.linear(x, "router"), router)
-        # A router has too few outputs to keep many cores busy, so its inputs are cut into slices as well.
-        experts, inputs = packing.shape
-        slice_inputs = padded(math.ceil(inputs * padded(experts) / (PADDING * _ROUTER_WORKGROUPS)))
-        slices = math.ceil(padded(inputs) / slice_inputs)
-        weight = self._weight("w", "router").values()
-        products = self.apply("multiply", self._encoded_for(x, packing), *weight, slices, slice_inputs, padded(experts))
-        operands = products, slices, experts, router.top_k, router.renormalize
-        if isinstance(router, SoftmaxRouter):
-            ids, weights, *runs = self.call("softmax_routes", *operands)
-        else:
-            steering = self.vector("route_bias"), router.groups, router.chosen_groups, router.scale
-            ids, weights, *runs = self.call("sigmoid_routes", *operands, *steering)
-        return Routes(ids, self.with_shape(weights, None, router.top_k), runs)
+        routes = self._choose_experts(x, router)
+        weights = routes.weights
+        if isinstance(router, SoftmaxRouter) and router.scale != 1:
+            weights = self.apply("scale_routes", weights, False, router.scale)
+        if isinstance(router, SoftmaxRouter) and router.scales_experts:
+            weights = self.apply("scale_by_expert", weights, routes.ids, self.vector("expert_scales"))
+        return routes._replace(weights=self.with_shape(weights, None, router.top_k))
 
     def expert_outputs(self, x: Value, spec: Mlp, routes: Routes, *, is_one_token: bool) -> Value:
         """Each slot's result, which is not yet weighted."""
@@ -154,7 +163,7 @@ class ModelBuilder(MatmulBuilder):
 
     def finishing(self, heads: Heads, rotated: Heads | None = None) -> dict[str, Operand]:
         """The operands by which such a dispatch applies the norm of `heads`, and the RoPE of those or of `rotated`."""
-        weight, epsilon = heads.norm or (self.vector("attention_norm"), 1.0)
+        weight, epsilon = heads.norm or (self._any_vector(), 1.0)
         cosines, sines = (rotated or heads).angles
         norm: dict[str, Operand] = {"norm_weight": weight, "norm_size": heads.channels if heads.norm else 0}
         return norm | {"epsilon": epsilon, "cosines": cosines, "sines": sines}
@@ -163,6 +172,30 @@ class ModelBuilder(MatmulBuilder):
         if x.encoded and x.type == x.encoded.rows.type:
             return only_encoded(self.apply("pick_encoded_rows", x, picks), x.encoded.words)
         return self.with_shape(self.apply("pick_rows", x, picks), None, x.shape[1])
+
+    def _any_vector(self) -> Value:
+        """Stands in for an operand that will not be read."""
+        return self.vector("attention_norm")
+
+    def _choose_experts(self, x: Value, router: SoftmaxRouter | SigmoidRouter) -> Routes:
+        packing = self._packing("router")
+        if not self.target.tuned:
+            return self._route_in_steps(self.linear(x, "router"), router)
+        # A router has too few outputs to keep many cores busy, so its inputs are cut into slices as well.
+        experts, inputs = packing.shape
+        slice_inputs = padded(math.ceil(inputs * padded(experts) / (PADDING * _ROUTER_WORKGROUPS)))
+        slices = math.ceil(padded(inputs) / slice_inputs)
+        weight = self._weight("w", "router").values()
+        products = self.apply("multiply", self._encoded_for(x, packing), *weight, slices, slice_inputs, padded(experts))
+        operands = products, slices, experts, router.top_k, router.renormalize
+        if isinstance(router, SoftmaxRouter):
+            ids, weights, *runs = self.call(
+                "softmax_routes", *operands, *([self.vector("router_bias")] if router.bias else [])
+            )
+        else:
+            steering = self.vector("route_bias"), router.groups, router.chosen_groups, router.scale
+            ids, weights, *runs = self.call("sigmoid_routes", *operands, *steering)
+        return Routes(ids, weights, runs)
 
     def _route_in_steps(self, logits: Value, router: SoftmaxRouter | SigmoidRouter) -> Routes:
         if isinstance(router, SoftmaxRouter):

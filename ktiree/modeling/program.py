@@ -6,10 +6,13 @@ from typing import NamedTuple
 
 from ktiree.compiler import templates
 from ktiree.files import content_hash
+from ktiree.kvcache.block_tables import blocks_for
+from ktiree.kvcache.states import slots_for
+from ktiree.modeling.arguments import default_page_shapes
 from ktiree.modeling.contents import Contents
 from ktiree.modeling.forward import forward
 from ktiree.modeling.operators import ModelBuilder
-from ktiree.modeling.step import DecodeStep, StagedStep, Step, default_page_shapes
+from ktiree.modeling.step import DecodeStep, StagedStep, Step
 from ktiree.targets import Target
 
 EntryPoints = dict[str, list[str]]  # The names of each one's arguments, in order.
@@ -48,7 +51,8 @@ def emit_program(contents: Contents, build: Build) -> Program:
 def program_hash(contents: Contents, build: Build) -> str:
     """Changes with everything that `emit_program` reads, and takes a hundredth of its time."""
     used = _used(contents, build)
-    facts = used.to_json(), list(map(repr, used.entry_spans.values())), default_page_shapes(used.model)
+    cache = default_page_shapes(used.model), slots_for(blocks_for(used.model.max_positions))
+    facts = used.to_json(), list(map(repr, used.entry_spans.values())), cache
     code = (path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
     return content_hash(build.name, json.dumps(facts, sort_keys=True), templates.sources_hash(), *code)
 

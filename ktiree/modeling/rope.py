@@ -22,10 +22,13 @@ def read_rope(settings: dict[str, Any], channels: int, positions: int) -> tuple[
         return arguments.real(key, settings.get(key) or default, 1e-6, 1e30)
 
     kind = settings.get("rope_type") or "default"
-    arguments.choice("rope_type", kind, ["default", "linear", "llama3", "yarn"])
+    arguments.choice("rope_type", kind, ["default", "linear", "llama3", "yarn", "proportional"])
     theta = arguments.real("rope_theta", number("rope_theta", 10000), 1.001)
     turns = rope_frequencies(channels, theta)
     original = number("original_max_position_embeddings", positions if kind != "llama3" else None)
+    if kind == "proportional":  # Channels pair across the whole head, but only the first pairs turn.
+        turns[int(number("partial_rotary_factor", 1) * channels // 2) :] = 0
+        return tuple((turns / number("factor", 1)).tolist()), 1.0, 1.0
     factor = 1.0 if kind == "default" else number("factor", positions / original if kind == "yarn" else None)
 
     def magnitude(weight: float) -> float:

@@ -21,6 +21,7 @@ class CacheShape(NamedTuple):
     key_dim: int
     value_dim: int
     values_in_keys: bool = False  # They are the keys' first channels.
+    window: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,10 +52,34 @@ class GroupedAttention:
     output_bias: bool = False
     head_norm: RmsNorm | None = None  # Normalizes queries and keys head by head.
     row_norm: RmsNorm | None = None  # Normalizes them across all heads.
+    value_norm: RmsNorm | None = None  # Head by head, without a weight.
+    values_are_keys: bool = False  # As they are before their norm and RoPE.
+    window: int = 0  # A query sees so many tokens, its own included. With 0 it sees all.
+    sinks: bool = False  # Each head's softmax has one more score, which has no value.
+    gates_output: bool = False
 
     @property
     def cache_shape(self) -> CacheShape:
-        return CacheShape(self.query_heads, self.kv_heads, self.head_dim, self.head_dim)
+        return CacheShape(self.query_heads, self.kv_heads, self.head_dim, self.head_dim, window=self.window)
+
+
+@dataclass(frozen=True, kw_only=True)
+class QueryGrowth:
+    """Multiplies queries by 1 + rate * ln(1 + floor(position / period))."""
+
+    rate: float
+    period: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Indexer:
+    """Chooses the tokens that a query attends to, by small keys of its own."""
+
+    heads: int
+    head_dim: int
+    top_k: int
+    key_norm: RmsNorm  # It is centred and has a bias, as a LayerNorm.
+    is_shared: bool = False  # The layer has no indexer, and takes the last one's choice.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,10 +95,43 @@ class LatentAttention:
     scale: float
     rope: Rope
     output_bias: bool = False
+    query_growth: QueryGrowth | None = None
+    indexer: Indexer | None = None
+
+    @property
+    def key_dim(self) -> int:
+        return self.latent_rank + self.rope.channels
 
     @property
     def cache_shape(self) -> CacheShape:
-        return CacheShape(self.query_heads, 1, self.latent_rank + self.rope.channels, self.latent_rank, True)
+        if self.indexer:  # Its keys take the keys' place in a page, which cannot be empty, and the latents the values'.
+            return CacheShape(self.query_heads, 1, 1 if self.indexer.is_shared else self.indexer.head_dim, self.key_dim)
+        return CacheShape(self.query_heads, 1, self.key_dim, self.latent_rank, True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GatedDeltaNet:
+    """A recurrent mixer. In place of a KV cache it has a matrix for each value head, and its convolution's inputs."""
+
+    key_heads: int
+    key_dim: int
+    value_heads: int
+    value_dim: int
+    taps: int
+    norm: RmsNorm
+    cycles_key_heads: bool = False  # Value head h has key head h % key_heads. Otherwise they come in equal runs.
+
+    @property
+    def channels(self) -> int:
+        """Of the queries, keys and values together."""
+        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+
+    @property
+    def state_floats(self) -> int:
+        return (self.taps - 1) * self.channels + self.value_heads * self.key_dim * self.value_dim
+
+
+Mixer = GroupedAttention | LatentAttention | GatedDeltaNet
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,6 +147,9 @@ class Mlp:
 class SoftmaxRouter:
     top_k: int
     renormalize: bool = False
+    bias: bool = False
+    scale: float = 1.0
+    scales_experts: bool = False  # Each has a factor of its own for its routes' weights.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,10 +175,11 @@ class MixtureOfExperts:
 @dataclass(frozen=True, kw_only=True)
 class LayerSpec:
     mixer_norm: RmsNorm
-    mixer: GroupedAttention | LatentAttention
+    mixer: Mixer
     ffn_norm: RmsNorm
     ffn: Mlp | MixtureOfExperts
     residual_multiplier: float = 1.0
+    post_norm: RmsNorm | None = None  # As in Gemma 4, each part's result is normalized, and the layer's is scaled.
 
     @property
     def networks(self) -> list[Mlp]:
@@ -136,6 +198,7 @@ class ModelSpec:
     tied_embedding: bool = False
     embedding_multiplier: float = 1.0
     logits_divisor: float = 1.0
+    logits_cap: float = 0.0  # Zero is none.
 
     @property
     def routed_layers(self) -> dict[int, MixtureOfExperts]:
@@ -147,8 +210,25 @@ class ModelSpec:
         """The layers of each cache group."""
         groups: dict[CacheShape, list[int]] = {}
         for index, layer in enumerate(self.layers):
-            groups.setdefault(layer.mixer.cache_shape, []).append(index)
+            if not isinstance(layer.mixer, GatedDeltaNet):
+                groups.setdefault(layer.mixer.cache_shape, []).append(index)
         return groups
+
+    @property
+    def recurrent_layers(self) -> list[int]:
+        return [index for index, layer in enumerate(self.layers) if isinstance(layer.mixer, GatedDeltaNet)]
+
+    @property
+    def state_shape(self) -> tuple[int, int]:
+        """A sequence's recurrent state, as layers by floats."""
+        sizes = [layer.mixer.state_floats for layer in self.layers if isinstance(layer.mixer, GatedDeltaNet)]
+        return len(sizes), max(sizes, default=0)
+
+    @property
+    def indexer(self) -> Indexer | None:
+        """The first, if there is any."""
+        mixers = (layer.mixer for layer in self.layers)
+        return next((each.indexer for each in mixers if isinstance(each, LatentAttention) and each.indexer), None)
 
     def to_json(self) -> dict[str, Any]:
         """Lists each kind of layer once. Defaults are left out, so that a new field changes no model's JSON."""
@@ -169,7 +249,7 @@ _KINDS = {
     kind.__name__: kind
     for kind in (
         *(ModelSpec, LayerSpec, RmsNorm),
-        *(GroupedAttention, LatentAttention, Rope),
+        *(GroupedAttention, LatentAttention, Rope, QueryGrowth, Indexer, GatedDeltaNet),
         *(Mlp, Activation, MixtureOfExperts, SoftmaxRouter, SigmoidRouter),
     )
 }

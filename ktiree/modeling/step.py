@@ -1,69 +1,14 @@
-"""How the forward pass meets its caller: its arguments, the KV cache, and the entry points that it is cut into."""
-
-import dataclasses
+"""How the forward pass meets its caller: the KV cache, the recurrent state, and its entry points."""
 
 from ktiree.kvcache.block_tables import blocks_for
-from ktiree.kvcache.pages import PageFormat
-from ktiree.layouts import BLOCK_TOKENS, PADDING
+from ktiree.kvcache.states import slots_for
+from ktiree.layouts import PADDING
+from ktiree.modeling.arguments import argument_types, default_page_shapes, group_argument
 from ktiree.modeling.builder import Operand
 from ktiree.modeling.matmuls import only_encoded
-from ktiree.modeling.mlir import INDEX, Type, Value, tensor
+from ktiree.modeling.mlir import INDEX, Value, tensor
 from ktiree.modeling.operators import Heads, ModelBuilder, Routes, Update
-from ktiree.modeling.spec import CacheShape, Mlp, ModelSpec, Rope
-
-
-def group_argument(name: str, group: int) -> str:
-    """The name of an argument of which each cache group has its own."""
-    return f"{name}_{group}" if group else name
-
-
-def page_format(shape: CacheShape, dtype: str, *, repeats_latents: bool = False) -> PageFormat:
-    """Older modules need pages that hold the latents again, as values."""
-    format = PageFormat(dtype, shape.key_dim, shape.value_dim)
-    is_shared = shape.values_in_keys and format.value_width <= shape.key_dim and not repeats_latents
-    return dataclasses.replace(format, values_in_keys=is_shared)
-
-
-def default_page_shapes(model: ModelSpec) -> list[tuple[int, ...]]:
-    """The shape of each cache group's pages in an f16 cache of the model's whole context."""
-    blocks = blocks_for(model.max_positions)
-    return [
-        (len(layers), blocks, shape.kv_heads, page_format(shape, "f16").size)
-        for shape, layers in model.cache_groups.items()
-    ]
-
-
-def argument_types(model: ModelSpec) -> dict[str, Type]:
-    """Every argument that an entry point may have, in their order. docs/bundles.md explains them."""
-    per_token, rows = tensor("i64", None), tensor("f32", None, None)
-    pages = [tensor("i16", len(layers), None, shape.kv_heads, None) for shape, layers in model.cache_groups.items()]
-
-    def by_group(name: str, type: Type) -> dict[str, Type]:
-        return {group_argument(name, group): type for group in range(len(pages))}
-
-    return {
-        "tokens": per_token,
-        "residual": tensor("f32", None, model.hidden),
-        "partial_sums": tensor("f32", None, None, None),
-        "sequences": per_token,
-        "positions": per_token,
-        **by_group("tables", tensor("i64", None, None)),
-        "picks": per_token,
-        **{group_argument("pages", group): type for group, type in enumerate(pages)},
-        "bits": INDEX,
-        "logits": tensor("f32", None, model.vocabulary),
-        # What a stage leaves for the routed experts, and for the next stage
-        "next_residual": rows,
-        "expert_input": rows,
-        "expert_ids": tensor("i64", None, None),
-        "expert_weights": rows,
-        # Sparse attention
-        **by_group("anchors", tensor("f16", None, None, None, None, None)),
-        "spans": tensor("i64", None, 3),
-        **by_group("streams", INDEX),
-        **dict.fromkeys(("initial", "kept", "reach", "raters"), INDEX),
-        **by_group("importance", tensor("f32", None, None, None, BLOCK_TOKENS)),
-    }
+from ktiree.modeling.spec import GatedDeltaNet, LatentAttention, Mlp, ModelSpec, Rope
 
 
 class Step:
@@ -74,6 +19,7 @@ class Step:
     def __init__(self, builder: ModelBuilder, model: ModelSpec, *, sparse: bool) -> None:
         self._b, self._model, self._sparse = builder, model, sparse
         self._angles: dict[tuple[Rope, int], list[Value]] = {}
+        self._selected: Value | None = None
         self._places = {
             layer: (group, place)
             for group, layers in enumerate(model.cache_groups.values())
@@ -98,13 +44,13 @@ class Step:
                 self._angles[rope, channels] = [b.with_shape(each, *positions.shape, len(turns)) for each in angles]
         return self._angles[rope, channels]
 
-    def store(self, layer: int, keys: Heads, values: Heads) -> None:
+    def store(self, layer: int, keys: Heads, values: Value) -> None:
         """Puts a layer's new keys and values in the cache."""
         b = self._b
-        if b.can_fuse(keys):
-            self._store(layer, "rotate_and_store", keys.values, values.values, b.finishing(keys))
+        if keys.angles and b.can_fuse(keys):
+            self._store(layer, "rotate_and_store", keys.values, values, b.finishing(keys))
         else:
-            self._store(layer, "store", b.finished(keys), values.values, {})
+            self._store(layer, "store", b.finished(keys), values, {})
 
     def store_latents(self, layer: int, latents: Heads, rotary_key: Heads) -> None:
         """The same for keys that consist of these two, and values that are the latents."""
@@ -115,11 +61,22 @@ class Step:
             values = b.finished(latents)
             self._store(layer, "store", b.apply("join_channels", values, b.finished(rotary_key)), values, {})
 
-    def attend(self, layer: int, queries: Value, scale: float, *, reader: str) -> Value:
+    def select(self, layer: int, queries: Value, weights: Value, count: int) -> None:
+        """Has an indexer choose the tokens that this layer attends to, and those after it that have none."""
+        self._selected = self._b.apply("select_tokens", queries, weights, most=count, **self._paging(layer))
+
+    def attend(
+        self, layer: int, queries: Value, scale: float, *, sinks: Value | None = None, reader: str | None = None
+    ) -> Value:
         """Has each query attend to its own sequence. Gives rows that hold all heads."""
-        b, shape, paging = self._b, self._model.layers[layer].mixer.cache_shape, self._paging(layer)
-        group, _ = self._places[layer]
+        b, mixer, paging = self._b, self._model.layers[layer].mixer, self._paging(layer)
+        assert not isinstance(mixer, GatedDeltaNet)
+        shape, (group, _) = mixer.cache_shape, self._places[layer]
+        if isinstance(mixer, LatentAttention) and mixer.indexer:
+            shape = shape._replace(value_dim=mixer.latent_rank)
+            paging = self._gathered(paging, mixer.indexer.top_k, mixer.key_dim)
         paging |= {"scale": scale, "V": shape.value_dim}
+        softmax: dict[str, Operand] = {"window": shape.window} | ({"sinks": sinks} if sinks else {})
         if self._sparse:
             search = {name: b.read(name) for name in ("spans", "initial", "kept")}
             search |= {name: b.read(group_argument(name, group)) for name in ("anchors", "streams")}
@@ -127,18 +84,30 @@ class Step:
         else:
             # The last entry stands for all pages after it. Zeros would do, but be filled in anew for each layer.
             chosen = b.constant([0, 1], tensor("i64", 1, 1, 2))
-            reach = b.size(b.read(group_argument("tables", group)), 1)
+            assert isinstance(paging["tables"], Value)
+            reach = b.size(paging["tables"], 1)
         if shape.value_dim % PADDING == 0 and (words := b.words_for(reader)):
-            rows, lse = b.call("attend_and_encode", queries, chosen=chosen, reach=reach, encoded_width=words, **paging)
+            rows, lse = b.call(
+                "attend_and_encode", queries, chosen=chosen, reach=reach, encoded_width=words, **paging, **softmax
+            )
             rows = only_encoded(rows, words)
         else:
-            heads, lse = b.call("attend", queries, chosen=chosen, reach=reach, **paging)
+            heads, lse = b.call("attend", queries, chosen=chosen, reach=reach, **paging, **softmax)
             heads = b.with_shape(heads, None, shape.query_heads, shape.value_dim)
             rows = b.with_shape(b.apply("join_heads", heads), None, shape.query_heads * shape.value_dim)
         if self._sparse:
             importance = group_argument("importance", group)
             b.write(importance, b.apply("receive", b.read(importance), queries, lse, most=b.read("raters"), **paging))
         return rows
+
+    def recur(self, layer: int, kernel: str, *operands: Operand) -> Value:
+        """Calls a kernel that takes a layer's recurrent state through the step's tokens."""
+        b = self._b
+        with b.prologue():
+            place = b.convert(self._model.recurrent_layers.index(layer), INDEX)
+        states, result = b.call(kernel, b.read("states"), place, b.read("slots"), b.read("starts"), *operands)
+        b.write("states", states)
+        return result
 
     def experts(self, residual: Value, update: Update, x: Value, spec: Mlp, routes: Routes) -> tuple[Value, Update]:
         """The residual as it is from here on, and its update with the routed experts' results for `x`."""
@@ -157,6 +126,13 @@ class Step:
 
     def _picked(self, rows: Value) -> Value:
         return self._b.pick_rows(rows, self._b.read("picks"))
+
+    def _gathered(self, paging: dict[str, Operand], count: int, channels: int) -> dict[str, Operand]:
+        """The paging of a cache that holds only what each token has selected."""
+        source = {name: operand for name, operand in paging.items() if name != "bits"}
+        selected = self._selected or self._b.read("selected")  # An earlier stage has left it there.
+        gathered = self._b.call("gather_latents", selected, most=count, depth=channels, **source)
+        return paging | dict(zip(("pages", "sequences", "positions", "tables"), gathered, strict=True)) | {"layer": 0}
 
     def _store(self, layer: int, kernel: str, keys: Value, values: Value, finishing: dict[str, Operand]) -> None:
         pages = self._b.apply(kernel, keys=keys, values=values, are_codes=False, **self._paging(layer), **finishing)
@@ -183,6 +159,9 @@ class DecodeStep(Step):
         for group, shape in enumerate(default_page_shapes(self._model)):
             types[group_argument("tables", group)] = tensor("i64", 1, shape[1])
             types[group_argument("pages", group)] = tensor("i16", *shape)
+        slots = slots_for(blocks_for(self._model.max_positions))
+        types |= {"states": tensor("f32", slots, *self._model.state_shape), "slots": tensor("i64", 1, 2)}
+        types["starts"] = tensor("i64", 2)
         self._b.begin("decode", types)
 
     def end(self) -> None:
@@ -201,6 +180,7 @@ class StagedStep(Step):
 
     def begin(self) -> None:
         self._angles.clear()
+        self._selected = None
         self._b.begin(f"stage_{len(self._b.entry_points)}", argument_types(self._model))
 
     def end(self) -> None:
@@ -212,6 +192,8 @@ class StagedStep(Step):
         b.write("expert_input", x)
         b.write("expert_ids", routes.ids)
         b.write("expert_weights", routes.weights)
+        if self._selected:
+            b.write("selected", self._selected)
         self.end()
         self.begin()
         return b.read("residual"), Update(update.multiplier, parts=b.read("partial_sums"))

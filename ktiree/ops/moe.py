@@ -101,10 +101,10 @@ class MoE(Submittable):
         """
         choose = None if expert_map is None else lambda count: arrays.indices("expert_map", expert_map, count)
         execution, is_given = execution_of(runtime), activation is not None
-        stacks, own = read_experts(path, layer, weights, execution, choose, revision, any_activation=is_given)
+        own = read_experts(path, layer, weights, execution, choose, revision, any_activation=is_given)
         given = {"activation": activation, "swiglu_limit": swiglu_limit, "swiglu_alpha": swiglu_alpha}
         options: dict[str, Any] = own.options | {name: value for name, value in given.items() if value is not None}
-        return cls(*stacks, **options, runtime=runtime, gpu_experts_mask=gpu_experts_mask)
+        return cls(*own.weights, **options, runtime=runtime, gpu_experts_mask=gpu_experts_mask)
 
     @with_batches("x", "expert_ids", "expert_weights", "out")
     def __call__(

@@ -39,6 +39,13 @@ class TextCodec:
         ends = [*self._vocabulary.end_tokens, self._special_id("eos_token"), *map(id_of, names)]
         return frozenset(token for token in ends if isinstance(token, int))
 
+    @property
+    def message_ends(self) -> frozenset[int]:
+        """The tokens that follow a message in a chat. There are none without a tokenizer."""
+        if isinstance(self._vocabulary.tokenizer, str):
+            return frozenset()
+        return self.end_tokens | {token for token in map(self.tokenizer.id_of, TURN_ENDS) if token is not None}
+
     @functools.cached_property
     def suggested_sampling(self) -> dict[str, Any]:
         """The settings that the model's makers suggest. Penalties apply to greedy decoding too."""

@@ -61,6 +61,15 @@ class Matrix:
 
         return dataclasses.replace(self, shape=(len(order), self.shape[1]), open=open_rows)
 
+    def transposed(self) -> "Matrix":
+        """Only for floats."""
+
+        def open_columns() -> Reader:
+            values, _ = self.open()(slice(0, self.shape[0]))
+            return lambda rows: (values.T[rows], None)
+
+        return dataclasses.replace(self, shape=(self.shape[1], self.shape[0]), open=open_columns)
+
 
 def float_matrix(name: str, values: Tensor) -> Matrix:
     layout = LAYOUTS[FLOAT_NAMES[values.dtype]]

@@ -52,6 +52,7 @@ class Settings:
     zeros_start_at: int = 1  # GPTQ's first format stores each word of zero points less 0x11111111.
     block: tuple[int, int] = (128, 128)
     packed_bits: int = 4
+    interleaves_gate: bool = False  # As in gpt-oss, whose experts are also transposed unless they are quantized.
 
 
 def import_matrix(name: str, parts: Mapping[str, Tensor], settings: Settings) -> Matrix:

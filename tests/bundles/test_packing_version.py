@@ -56,7 +56,7 @@ def test_gguf_importers(type):
 def test_safetensors_importers(scheme, tmp_path):
     published.save_layer(tmp_path, SCHEMES[scheme])
     published.edit_tensors(tmp_path / "model.safetensors", replace_floats)
-    weights, _ = read_experts(tmp_path, 3, None, execution_of(None))
+    weights = read_experts(tmp_path, 3, None, execution_of(None)).weights
     assert_pinned(f"{scheme} experts", [array for weight in weights for array in arrays_of(weight).values()])
 
 

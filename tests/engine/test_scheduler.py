@@ -13,6 +13,8 @@ from ktiree.kvcache.manager import CacheManager
 class Simulation:
     """It is also the scheduler's one cache group."""
 
+    window = 0
+
     def __init__(self, blocks, step_tokens=100, **options):
         self.capacity, self.step_tokens = blocks, step_tokens
         self.scheduler = Scheduler(CacheManager([self]), **options)
@@ -38,12 +40,12 @@ class Simulation:
         planned = scheduler.plan(lambda length: self.step_tokens, 6)
         assert sum(len(work.tokens) for work in planned) <= self.step_tokens
         assert sum(work.rows for work in planned) <= 6
-        for request, allocation, tokens, _ in planned:
+        for request, allocation, tokens, *_ in planned:
             text = request.tokens[: request.cached] + tokens
             for at in range(request.cached, len(text)):
                 self.memory[allocation.tables[0][at // 64]][at % 64] = hash(tuple(text[: at + 1]))
             self.computed += len(tokens)
-        for request, allocation, tokens, rows in planned:
+        for request, allocation, tokens, rows, _ in planned:
             request.cached = min(request.cached + len(tokens), len(request.tokens))
             self.check_contents(request.tokens[: request.cached], allocation)
             if rows:

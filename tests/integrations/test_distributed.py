@@ -120,7 +120,7 @@ def test_stages_round_as_a_whole_step_does(family, tmp_path):
     folder, runtime = tiny_models.save(family, tmp_path), ktiree.Runtime(shards=1)
     hosts = types.SimpleNamespace(
         own_experts=lambda layer, count: list(range(count)),
-        join=lambda layer, own, activation: GatedMLP(own, Expert(activation), runtime._execution, sharded=False),
+        join=lambda layer, own: GatedMLP(own.weights, Expert(own.activation), runtime._execution, sharded=False),
     )
     options = CacheOptions(context=None, tokens=None, dtype="f16")
     staged = load_model(folder, None, options, runtime._execution, False, hosts)

@@ -19,12 +19,16 @@ def logits(model):
         return model(torch.tensor([TOKENS[:30]])).logits[0].double().numpy()
 
 
-@pytest.mark.parametrize("family", [name for name in tiny_models.CONFIGS if name not in ("llama", "arcee")])
+@pytest.mark.parametrize("family", [name for name in tiny_models.CONFIGS if name not in tiny_models.DENSE])
 def test_by_name(family, tmp_path):
     tiny_models.save(family, tmp_path)
-    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, experts_implementation="ktiree")
+    model = tiny_models.model_class(tiny_models.CONFIGS[family]).from_pretrained(
+        tmp_path, experts_implementation="ktiree"
+    )
     assert_rows_close(logits(model), tiny_models.reference_logits(tmp_path, TOKENS[:30]), 1e-4)
-    sizes = [parameter.numel() for name, parameter in model.named_parameters() if ".experts." in name]
+    sizes = [
+        parameter.numel() for name, parameter in model.named_parameters() if ".experts." in name and "bias" not in name
+    ]
     assert sizes
     assert not any(sizes)
     with pytest.raises(ktiree.Error, match="missing from a saved model"):

@@ -11,6 +11,8 @@ from ktiree.kvcache.prefixes import PrefixCache
 
 
 class Group:
+    window = 0
+
     def __init__(self, capacity):
         self.capacity = capacity
 

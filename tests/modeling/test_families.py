@@ -40,6 +40,11 @@ KIMI_PATTERN = "|".join(
     [
         *((family, {}) for family in tiny_models.CONFIGS),
         ("deepseek_v3", tiny_models.WHOLE_GROUP_LATENTS),
+        ("deepseek_v32", tiny_models.WHOLE_GROUP_LATENTS),
+        ("mixtral", {"sliding_window": 1}),
+        ("qwen2_moe", tiny_models.LATER_WINDOWS | {"layer_types": None}),
+        ("qwen3_moe", {"use_sliding_window": True, "sliding_window": 65}),
+        ("gemma4", {"enable_moe_block": False, "attention_k_eq_v": False}),
         ("qwen3_moe", {"num_key_value_heads": 1}),  # Enough heads share it for products in 16 bits.
         (
             "deepseek_v3",
@@ -53,7 +58,7 @@ def test_logits_by_prefill_and_decode(family, changes, tmp_path):
     tiny_models.assert_matches_transformers(ktiree.load(tmp_path), tmp_path)
 
 
-@pytest.mark.parametrize("family", tiny_models.CONFIGS)
+@pytest.mark.parametrize("family", tiny_models.FIRST_FAMILIES)
 def test_as_transformers_4_wrote_it_and_5_holds_it(family, tmp_path):
     new, other = (tiny_models.save(family, tmp_path / str(kept), save_original_format=kept) for kept in (True, False))
     config = json.loads((other / "config.json").read_text())
@@ -71,8 +76,19 @@ def test_as_transformers_4_wrote_it_and_5_holds_it(family, tmp_path):
 @pytest.mark.parametrize(
     ("family", "changes", "message"),
     [
-        ("mixtral", {"sliding_window": 16}, "sliding_window = 16 is not supported"),
-        ("qwen2_moe", {"use_sliding_window": True}, "use_sliding_window"),
+        ("llama", {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types = 'sliding_attention'"),
+        ("gpt_oss", {"layer_types": ["full_attention"]}, "layer_types must have an entry for each of the 2 layers"),
+        ("gpt_oss", {"layer_types": ["full_attention", "linear_attention"]}, "'linear_attention' is not supported"),
+        ("gemma4", {"num_kv_shared_layers": 1}, "num_kv_shared_layers = 1"),
+        ("gemma4", {"hidden_size_per_layer_input": 256}, "hidden_size_per_layer_input = 256"),
+        ("gemma4", {"per_layer_config": {"0": {"head_dim": 32}}}, "per_layer_config is supported only"),
+        ("gemma4", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ("mistral4", {"n_group": 4, "topk_group": 2}, "softmax routes cannot have n_group"),
+        ("qwen3_5", {"linear_key_head_dim": 24}, "linear_key_head_dim is 24; only positive multiples of 16"),
+        ("qwen3_5", {"layer_types": ["linear_attention"] * 3}, "at least one layer must have attention"),
+        ("qwen3_5", {"linear_conv_kernel_dim": 3}, r"conv1d.weight is \[320, 1, 4\]"),
+        ("glm_moe_dsa", {"indexer_types": ["shared", "full", "full"]}, "the first layer must have an indexer"),
+        ("glm_moe_dsa", {"indexer_types": ["full"] * 3}, r"no tensor model.layers.2.self_attn.indexer.wq_b"),
         ("qwen2_moe", {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types = 'sliding_attention'"),
         ("qwen3_moe", {"mlp_only_layers": 1}, "mlp_only_layers must be a list"),
         ("qwen3_moe", {"rope_parameters": {"full_attention": {"rope_theta": 9}}}, "one RoPE's settings"),
@@ -92,6 +108,75 @@ def test_a_feature_that_is_lacking_or_left_out(family, changes, message, tmp_pat
         ktiree.load(tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("family", "left_out", "added"),
+    [
+        *((family, ["layer_types"], {}) for family in ("qwen2", "gpt_oss")),
+        ("gpt_oss", ["swiglu_alpha", "rope_parameters"], {"rope_scaling": tiny_models.YARN | {"truncate": False}}),
+        ("gemma4", ["per_layer_config", "rope_parameters"], {"global_head_dim": 32, "num_global_key_value_heads": 1}),
+        ("qwen3_next", ["layer_types"], {"full_attention_interval": 2}),
+        ("glm4_moe_lite", ["mlp_layer_types", "first_k_dense_replace"], {}),
+        ("glm_moe_dsa", ["indexer_types", "layer_types"], {"index_topk_pattern": "FFS"}),
+        ("glm_moe_dsa", ["indexer_types", "mlp_layer_types"], {"index_topk_freq": 2}),
+        ("minimax_m2", ["rope_parameters", "partial_rotary_factor"], {"rotary_dim": 16}),
+    ],
+)
+def test_other_ways_to_say_the_same(family, left_out, added, tmp_path):
+    tiny_models.CONFIGS[family].save_pretrained(tmp_path)
+    expected, config = read_config(tmp_path)[0].spec(), json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps({key: config[key] for key in config.keys() - left_out} | added))
+    assert read_config(tmp_path)[0].spec() == expected
+
+
+@pytest.mark.parametrize("family", tiny_models.CONFIGS)
+def test_the_default_config_of_transformers(family, tmp_path):
+    """Those are the sizes of a published model."""
+    needed = {"gemma4": {"hidden_size_per_layer_input": 0}, "glm4_moe": {"head_dim": 128}}
+    (config := type(tiny_models.CONFIGS[family])(**needed.get(family, {}))).save_pretrained(tmp_path)
+    model = read_config(tmp_path)[0].spec()
+    types = getattr(config, "layer_types", None) or []
+    assert len(model.layers) == config.num_hidden_layers
+    assert model.recurrent_layers == [layer for layer, type in enumerate(types) if type == "linear_attention"]
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        *((family, {}) for family in tiny_models.CONFIGS if family not in tiny_models.FIRST_FAMILIES),
+        *((family, {"sliding_window": size}) for family, size in [("qwen2", 41), ("gpt_oss", 39), ("gemma4", 71)]),
+        ("gpt_oss", {"swiglu_alpha": 1.0}),
+        ("gpt_oss", {"swiglu_limit": 70.0}),
+        ("gemma4", {"final_logit_softcapping": None}),
+        ("mistral4", {"routed_scaling_factor": 1.0}),
+        (
+            "mistral4",
+            {"rope_parameters": tiny_models.CONFIGS["mistral4"].rope_parameters | {"llama_4_scaling_beta": 0}},
+        ),
+        *((family, {"index_topk": 700}) for family in ("deepseek_v32", "glm_moe_dsa")),
+    ],
+)
+def test_no_feature_could_be_left_out_unnoticed(family, changes):
+    """By transformers alone: each setting, and each parameter, moves the logits beyond what the tests allow."""
+
+    @torch.no_grad()
+    def logits(model):
+        return model.eval()(torch.tensor([TOKENS[:130]])).logits[0].numpy()
+
+    def is_noticed(other):
+        errors, exact = tiny_models.row_errors(logits(other), expected), getattr(model.config, "index_topk", 100)
+        return max(errors[:exact].max(), np.median(errors[exact:])) > 4e-3
+
+    expected = logits(model := tiny_models.random_model(tiny_models.CONFIGS[family]))
+    if changes:
+        assert is_noticed(tiny_models.random_model(tiny_models.changed_config(family, changes)))
+        return
+    for name, tensor in model.state_dict().items():
+        original = tensor.clone()
+        tensor.zero_()
+        assert is_noticed(model), name
+        tensor.copy_(original)
+
+
 def test_layers_for_speculation_are_left_alone(tmp_path):
     tiny_models.save("mixtral", tmp_path)
     expected = ktiree.load(tmp_path).logits([1])
@@ -105,7 +190,7 @@ def test_the_latent_cache_is_compressed(tmp_path):
     tiny_models.CONFIGS["deepseek_v3"].save_pretrained(tmp_path)
     tiny_models.edit_json(tmp_path / "config.json", **sizes)
     model = read_config(tmp_path)[0].spec()
-    assert model.cache_groups == {(64, 1, 576, 512, True): [0, 1]}
+    assert model.cache_groups == {(64, 1, 576, 512, True, 0): [0, 1]}
     assert CacheOptions(context=None, tokens=None, dtype="f16").bytes_per_token(model) == 2 * 2 * 576
 
 

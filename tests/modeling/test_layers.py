@@ -1,4 +1,4 @@
-"""Layers that differ from each other, which no family has yet."""
+"""Layers whose caches differ only in shape, which no family has yet."""
 
 import dataclasses
 import shutil
@@ -41,5 +41,6 @@ def test_two_cache_groups(tmp_path, monkeypatch, options, shards):
     assert_rows_close(logits, tiny_models.reference_logits(original, TOKENS[:140]), 3e-3)
     for prefilled in (120, 70):  # The second shares a block with the first, and copies another.
         assert_same_bits(np.stack(tiny_models.decoded_logits(model, TOKENS[:140], prefilled)), logits[prefilled:])
-    with pytest.raises(ktiree.Error, match="different shapes"):
-        model.save_prompt(tmp_path / "prompt")
+    model.save_prompt(tmp_path / "prompt")
+    (other := ktiree.load(changed, runtime=ktiree.Runtime(shards=shards), **options)).load_prompt(tmp_path / "prompt")
+    assert_same_bits(np.stack(tiny_models.decoded_logits(other, TOKENS[:140], 130)), logits[130:])

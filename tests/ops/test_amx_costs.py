@@ -36,7 +36,7 @@ def weight_of(layout, folder):
         return ktiree.Weight.from_gguf(published.gguf_blocks(layout.upper(), 32, INPUTS)[0], layout)
     make = {"fp8": published.fp8, "uint4": functools.partial(published.gptq, symmetric=False)}[layout]
     published.save_layer(folder, make, experts=1, hidden=INPUTS, intermediate=128)
-    (gate, *_), _ = read_experts(folder, 3, None, execution_of(None))
+    gate = read_experts(folder, 3, None, execution_of(None)).weights[0]
     return type(gate)(dataclasses.replace(gate._packing, shape=gate.shape[1:]), gate._codes, gate._scales)
 
 

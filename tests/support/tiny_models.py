@@ -99,28 +99,112 @@ CONFIGS = {
         rope_parameters=YARN | {"mscale": 1.3, "mscale_all_dim": 0.7},
     ),
 }
-IN_GGUF = [family for family in CONFIGS if family != "arcee"]
+FIRST_FAMILIES = list(CONFIGS)  # transformers 4 had these too.
+IN_GGUF = [family for family in CONFIGS if family != "arcee"]  # Those that `gguf_models` can write.
+LATENTS = {"num_key_value_heads": 4, "q_lora_rank": 64, "kv_lora_rank": 96, "v_head_dim": 24}
+LATENTS |= {"qk_nope_head_dim": 32, "qk_rope_head_dim": 16}
+ONE_GROUP = GROUPED_ROUTES | {"n_group": 1, "topk_group": 1}
+LATER_WINDOWS = {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1}
+DELTA_NET = {"num_hidden_layers": 3, "head_dim": 32, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+DELTA_NET |= {"linear_key_head_dim": 16, "linear_value_head_dim": 64}
+DELTA_NET |= {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+SHARED_EXPERT = ROUTES | {"moe_intermediate_size": 32, "shared_expert_intermediate_size": 64}
+INDEXER = {"index_topk": 70, "index_n_heads": 8, "index_head_dim": 32}
+CONFIGS |= {
+    "qwen2": transformers.Qwen2Config(**SIZES, **LATER_WINDOWS),
+    "qwen3": transformers.Qwen3Config(**SIZES, head_dim=32, tie_word_embeddings=True),
+    "mistral": transformers.MistralConfig(**SIZES, sliding_window=70),
+    "granite": transformers.GraniteConfig(
+        **SIZES, attention_multiplier=0.3, embedding_multiplier=3.0, residual_multiplier=0.7, logits_scaling=2.0
+    ),
+    "minimax_m2": transformers.MiniMaxM2Config(
+        **SIZES, num_local_experts=6, num_experts_per_tok=2, head_dim=32, rotary_dim=16
+    ),
+    "glm4_moe_lite": transformers.Glm4MoeLiteConfig(**SIZES | LATENTS, **ONE_GROUP),
+    "mistral4": transformers.Mistral4Config(
+        **SIZES | LATENTS,
+        **ONE_GROUP,
+        rope_parameters=YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1},
+    ),
+    "gpt_oss": transformers.GptOssConfig(
+        **SIZES | {"num_key_value_heads": 1},
+        num_local_experts=6,
+        num_experts_per_tok=2,
+        head_dim=32,
+        sliding_window=40,
+        swiglu_limit=1.5,
+        rope_parameters=YARN | {"truncate": False},
+    ),
+    "gemma4": transformers.Gemma4TextConfig(
+        **SIZES | {"num_hidden_layers": 3},
+        layer_types=["sliding_attention", "sliding_attention", "full_attention"],
+        sliding_window=70,
+        head_dim=16,
+        global_head_dim=32,
+        num_global_key_value_heads=1,
+        attention_k_eq_v=True,
+        hidden_size_per_layer_input=0,
+        enable_moe_block=True,
+        num_experts=6,
+        top_k_experts=2,
+        moe_intermediate_size=32,
+        final_logit_softcapping=3.0,
+    ),
+    "qwen3_5": transformers.Qwen3_5TextConfig(**SIZES | DELTA_NET),
+    "qwen3_5_moe": transformers.Qwen3_5MoeTextConfig(**SIZES | DELTA_NET, **SHARED_EXPERT),
+    "qwen3_next": transformers.Qwen3NextConfig(**SIZES | DELTA_NET, **SHARED_EXPERT),
+    "deepseek_v32": transformers.DeepseekV32Config(
+        **SIZES | LATENTS, **GROUPED_ROUTES, **INDEXER, rope_parameters=YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}
+    ),
+    "glm_moe_dsa": transformers.GlmMoeDsaConfig(
+        **SIZES | LATENTS | {"num_hidden_layers": 3}, **ONE_GROUP, **INDEXER, indexer_types=["full", "full", "shared"]
+    ),
+}
+DENSE = ("llama", "arcee", "qwen2", "qwen3", "mistral", "granite", "qwen3_5")
 # Sizes at which DeepSeek's fused kernels apply, and its cache can be quantized.
 WHOLE_GROUP_LATENTS = {"kv_lora_rank": 160, "qk_head_dim": 64} | dict.fromkeys(
     ("v_head_dim", "qk_rope_head_dim", "head_dim"), 32
 )
 
 
-def save(family, folder, *, seed=0, dtype=torch.float32, changes=None, **options):
+def model_class(config):
+    if "text_config" in config.sub_configs:
+        return transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
+    if config.model_type == "mistral4":  # transformers lists it only inside its multimodal wrapper.
+        return transformers.Mistral4ForCausalLM
+    return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+
+
+def random_model(config, seed=0):
     """Every parameter is random, norms too, so that leaving any one out changes the logits."""
     torch.manual_seed(seed)
-    config = CONFIGS[family].from_dict(CONFIGS[family].to_dict() | (changes or {}))
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    model = model_class(config)._from_config(config, dtype=torch.float32)
     with torch.no_grad():
-        for parameter in model.parameters():
-            if parameter.ndim == 1:
+        for name, parameter in model.named_parameters():
+            if name.endswith("A_log"):  # Some heads then remember for long.
+                parameter.uniform_(-5, 0)
+            elif name.endswith("sinks"):
+                parameter.uniform_(3, 5)
+            elif name.endswith("q_norm.weight") and "gemma4" in config.model_type:  # Its scores have no other scale.
+                parameter.uniform_(0.1, 0.3)
+            elif parameter.ndim == 1:
                 parameter.uniform_(0.5, 1.5)
             else:
                 parameter.normal_(std=parameter.shape[-1] ** -0.5)
         for name, buffer in model.named_buffers():
             if "correction_bias" in name:
                 buffer.normal_(std=0.2)
-    model.to(dtype).save_pretrained(folder, **options)
+            elif name.endswith("layer_scalar"):
+                buffer.uniform_(0.5, 1.5)
+    return model
+
+
+def changed_config(family, changes):
+    return CONFIGS[family].from_dict(CONFIGS[family].to_dict() | (changes or {}))
+
+
+def save(family, folder, *, seed=0, dtype=torch.float32, changes=None, **options):
+    random_model(changed_config(family, changes), seed).to(dtype).save_pretrained(folder, **options)
 
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({character: index for index, character in enumerate(alphabet)}, []))
@@ -133,7 +217,7 @@ def save(family, folder, *, seed=0, dtype=torch.float32, changes=None, **options
 
 
 def reference_logits(source, tokens):
-    model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    model = model_class(transformers.AutoConfig.from_pretrained(source)).from_pretrained(source, dtype=torch.float32)
     with torch.no_grad():
         return model(torch.tensor([tokens])).logits[0].double().numpy()
 
@@ -142,9 +226,22 @@ def assert_matches_transformers(model, original):
     """By prefill, across a chunk's end too, and with the same bits by decode."""
     logits = model.logits(TOKENS)
     assert logits.dtype == np.float32
-    assert_rows_close(logits[:100], reference_logits(original, TOKENS[:100]), 3e-3)  # The cache is f16.
+    assert_close_to_reference(logits, original)
     for start in (0, 60, 520):
         assert_same_bits(np.stack(decoded_logits(model, TOKENS[: start + 10], start)), logits[start : start + 10])
+
+
+def assert_close_to_reference(logits, original):
+    config = transformers.AutoConfig.from_pretrained(original).get_text_config()
+    bound, exact = 3e-3, getattr(config, "index_topk", 100)  # The cache is f16.
+    expected = reference_logits(original, TOKENS[:130])
+    assert_rows_close(logits[:exact], expected[:exact], bound)
+    # Rounding changes an indexer's last choice for about one token in ten.
+    assert np.median(row_errors(logits[exact:130], expected[exact:])) < bound
+
+
+def row_errors(actual, expected):
+    return np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)
 
 
 def decoded_logits(model, tokens, prefilled):

@@ -22,17 +22,17 @@ static void attend_to_page(int bits, Queries* all, const uint16_t* own, const ui
   OUTLINE attend_in_floats(bits, all, &page);
 }
 
-// Row r is row heads[r] of `queries`, `rounded` and `out`, and sees lengths[r] tokens. The page holds those
-// from position `start` on. `scale` includes log2(e). If the page has only keys, their first channels are the
-// values. With a `rounded_width`, the products may be in 16 bits, and `rounded` keeps the queries from their
-// first page on.
+// Row r is row heads[r] of `queries`, `rounded` and `out`, and sees the last `window` of lengths[r] tokens.
+// The page holds those from position `start` on. `scale` includes log2(e). If the page has only keys, their
+// first channels are the values. With a `rounded_width`, the products may be in 16 bits, and `rounded` keeps
+// the queries from their first page on.
 int ktiree_attend_block(const float* queries, int64_t queries_at, const uint16_t* page, int64_t page_at,
                         const uint16_t* next_page, int64_t next_page_at, const int32_t* heads,
                         int64_t heads_at, const int32_t* lengths, int64_t lengths_at, float* maxima,
                         int64_t maxima_at, float* totals, int64_t totals_at, float* out, int64_t out_at,
                         int32_t* rounded, int64_t rounded_at, int64_t rounded_width, int64_t is_first,
                         int64_t rows, int64_t depth, int64_t width, int64_t bits, int64_t page_size,
-                        int64_t start, float scale) {
+                        int64_t start, int64_t window, float scale) {
   Queries all;
   all.count = min(rows, MOST_QUERIES), all.depth = depth, all.width = width;
   all.maxima = maxima + maxima_at, all.totals = totals + totals_at, all.scale = scale;
@@ -43,6 +43,7 @@ int ktiree_attend_block(const float* queries, int64_t queries_at, const uint16_t
     all.rounded[r] = rounded + rounded_at + head * rounded_width;
     all.result[r] = out + out_at + head * width;
     all.weights[r] = all.scores[own];
+    all.expired[r] = seen < window ? 0 : min(seen - window, BLOCK);
     all.visible[r] = seen < 0 ? 0 : min(seen, BLOCK);
     UNROLL for (int v = 0; v < BLOCK / LANES; ++v) store(all.scores[own] + v * LANES, 0);
   }

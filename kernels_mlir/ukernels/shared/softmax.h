@@ -44,10 +44,11 @@ INLINE float sum_of_lanes(f32v sums) {
 
 // Turns a row's scores into weights under its new maximum, and rescales what it has summed so far. The
 // maximum is rounded up to a whole number, so that rescaling is exact.
-INLINE void online_softmax_update(float* scores, int visible, float scale, float* maximum, float* total,
-                                  float* out, int64_t width) {
+INLINE void online_softmax_update(float* scores, int expired, int visible, float scale, float* maximum,
+                                  float* total, float* out, int64_t width) {
   f32v* score = (f32v*)scores;
   UNROLL for (int v = 0; v < BLOCK / LANES; ++v) score[v] *= scale;
+  for (int token = 0; token < expired; ++token) scores[token] = -__builtin_inff();
   for (int token = visible; token < BLOCK; ++token) scores[token] = -__builtin_inff();
   f32v peaks = *maximum;
   UNROLL for (int v = 0; v < BLOCK / LANES; ++v) peaks = score[v] > peaks ? score[v] : peaks;
@@ -70,7 +71,7 @@ typedef struct {
   const float* query[MOST_QUERIES];
   float *weights[MOST_QUERIES], *result[MOST_QUERIES];
   int32_t* rounded[MOST_QUERIES];  // Room for the query as shared/word_attention.h keeps it.
-  int visible[MOST_QUERIES];
+  int expired[MOST_QUERIES], visible[MOST_QUERIES];  // A row sees the tokens from the one up to the other.
   int count;
   float *maxima, *totals, scale;
   int64_t depth, width;
@@ -79,8 +80,8 @@ typedef struct {
 _Static_assert(MOST_QUERIES % ATTENTION_ROWS == 0, "the last tile must have room");
 
 INLINE void update_row(Queries* all, int r) {
-  online_softmax_update(all->scores[r], all->visible[r], all->scale, all->maxima + r, all->totals + r,
-                        all->result[r], all->width);
+  online_softmax_update(all->scores[r], all->expired[r], all->visible[r], all->scale, all->maxima + r,
+                        all->totals + r, all->result[r], all->width);
 }
 
 INLINE f32v widen_page(const int is_bf16, const uint16_t* at) {

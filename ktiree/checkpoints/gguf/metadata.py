@@ -5,10 +5,13 @@ from typing import Any
 
 from ktiree import arguments
 from ktiree.checkpoints.gguf.missing_keys import assumed_values, shown_by_tensors
+from ktiree.checkpoints.gguf.names import stems_by_role
 from ktiree.checkpoints.tensors import Tensors
 from ktiree.errors import ArgumentError
-from ktiree.modeling.config import ModelConfig, checked_config
-from ktiree.modeling.families import Family, family_descriptions, listed
+from ktiree.modeling.config import ModelConfig
+from ktiree.modeling.config_checks import checked_config
+from ktiree.modeling.families import Family, family_descriptions
+from ktiree.modeling.layer_patterns import FULL, LINEAR, SLIDING
 
 _KEYS = {
     "layers": "block_count",
@@ -36,32 +39,30 @@ _KEYS = {
     "embedding_multiplier": "embedding_scale",
     "residual_multiplier": "residual_scale",
     "logits_divisor": "logit_scale",
+    "logits_cap": "final_logit_softcapping",
+    "window": "attention.sliding_window",
+    "window_head_dim": "attention.key_length_swa",
+    "full_every": "full_attention_interval",
+    "query_growth": "attention.temperature_scale",
+    "query_growth_period": "attention.temperature_length",
+    "index_heads": "attention.indexer.head_count",
+    "index_dim": "attention.indexer.key_length",
+    "index_tokens": "attention.indexer.top_k",
+    "recurrent_key_heads": "ssm.group_count",
+    "recurrent_key_dim": "ssm.state_size",
+    "recurrent_value_heads": "ssm.time_step_rank",
+    "taps": "ssm.conv_kernel",
 }
-_TENSORS: dict[str, str | list[str]] = {
-    "attention_norm": "attn_norm",
-    "query": ["attn_q", "attn_q_b"],
-    "key": ["attn_k", "attn_k_b"],
-    "value": ["attn_v", "attn_v_b"],
-    "query_key_value": "attn_qkv",
-    "output": "attn_output",
-    "query_norm": "attn_q_norm",
-    "key_norm": "attn_k_norm",
-    "query_latent": "attn_q_a",
-    "query_latent_norm": "attn_q_a_norm",
-    "latent": "attn_kv_a_mqa",
-    "latent_norm": "attn_kv_a_norm",
-    "key_value": "attn_kv_b",
-    "ffn_norm": ["ffn_norm", "post_attention_norm"],
-    "router": "ffn_gate_inp",
-    "route_bias": "exp_probs_b",
-    "shared_router": "ffn_gate_inp_shexp",
-    **{role: f"ffn_{role}" for role in ("gate", "up", "down")},
-    **{f"shared_{role}": f"ffn_{role}_shexp" for role in ("gate", "up", "down")},
+# Lists with a flag for each layer: the field that they give, and its entries for false and for true.
+_FLAGS = {
+    "attention.sliding_window_pattern": ("layer_types", FULL, SLIDING),
+    "attention.recurrent_layers": ("layer_types", FULL, LINEAR),
+    "attention.indexer.types": ("indexer_types", "shared", "full"),
 }
 # Keys that change the arithmetic in ways that ktiree lacks, with the value that does not.
 _NEUTRAL = {
-    **dict.fromkeys(("attention.sliding_window", "attention.clamp_kqv", "attention.max_alibi_bias"), 0),
-    **dict.fromkeys(("attention.temperature_scale", "attn_logit_softcapping", "final_logit_softcapping"), 0),
+    **dict.fromkeys(("attention.clamp_kqv", "attention.max_alibi_bias", "attn_logit_softcapping"), 0),
+    **dict.fromkeys(("attention.shared_kv_layers", "embedding_length_per_layer_input"), 0),
     **dict.fromkeys(("swiglu_clamp", "swiglu_clamp_exp", "swiglu_clamp_shexp", "router_logit_softcapping"), 0),
     **dict.fromkeys(("rope.dimension_sections", "rope.scaling.alpha"), 0),
     **dict.fromkeys(("rope.scaling.attn_factor", "rope.scaling.yarn_ext_factor", "attention.causal"), 1),
@@ -78,6 +79,7 @@ _ROPE_KEYS = {
 }
 _ROPE_DIVISORS = "rope_freqs.weight"
 _SOFTMAX, _SIGMOID = 1, 2
+_MOST_LISTED = 2**16
 
 
 def read_metadata(metadata: dict[str, Any], tensors: Tensors) -> tuple[ModelConfig, Family]:
@@ -91,8 +93,10 @@ def read_metadata(metadata: dict[str, Any], tensors: Tensors) -> tuple[ModelConf
         (each for each in families if each["gguf"]["architecture"] == name),
         key=lambda each: ("experts" in each["config"]) == is_routed,
     )
-    keys = {field: f"{name}.{key}" for field, key in _KEYS.items()}
-    given = {field: own[key] for field, key in _KEYS.items() if key in own}
+    table = description["gguf"]
+    own_names = _KEYS | table.get("keys", {})
+    keys = {field: f"{name}.{key}" for field, key in own_names.items()}
+    given = {field: own[key] for field, key in own_names.items() if key in own}
     if extra := [field for field in given if given[field] and field not in description["config"]]:
         raise ArgumentError(f"{keys[extra[0]]} is not supported in a {name} model")
     configurable = description["config"].keys() | {"vocabulary", "tied_embedding", "dense_layers"}
@@ -100,12 +104,15 @@ def read_metadata(metadata: dict[str, Any], tensors: Tensors) -> tuple[ModelConf
         configurable.add("shared_intermediate")
     # The defaults of `config.json` say nothing about a file. The others are facts of the family.
     facts = {field: value for field, value in description["defaults"].items() if field not in configurable}
-    _refuse_missing_features(name, own, bool(facts.get("sigmoid_routes")), tensors)
+    _refuse_missing_features(name, own, _NEUTRAL | table.get("neutral", {}), bool(facts.get("sigmoid_routes")), tensors)
+    if any(key.startswith("prism.hadamard.") for key in metadata):
+        raise ArgumentError("rotated weights (prism.hadamard) are not supported")
     found = shown_by_tensors(tensors, given) | given
-    values = facts | description["gguf"] | {field: value for field, value in found.items() if field in configurable}
-    rope = _rope_settings(name, own)
+    values = facts | table | {field: value for field, value in found.items() if field in configurable}
+    rope = table.get("rope", {}) | _rope_settings(name, own)
     keys |= {setting: f"{name}.rope.scaling.{key}" for setting, key in _ROPE_KEYS.items()}
-    assumed, assumed_rope = assumed_values(description["gguf"], values, rope, keys)
+    values["has_indexer_types"] = "attention.indexer.types" in own
+    assumed, assumed_rope = assumed_values(table, values, rope, keys)
     values, rope = values | assumed, rope | assumed_rope
 
     def size(key: str, older_key: str = "") -> int:
@@ -119,13 +126,43 @@ def read_metadata(metadata: dict[str, Any], tensors: Tensors) -> tuple[ModelConf
         keys["rotary_dim"] = f"{name}.rope.dimension_count"
         values["plain_dim"] = size("attention.key_length_mla", "attention.key_length") - values["rotary_dim"]
         values["value_dim"] = size("attention.value_length_mla", "attention.value_length")
-    model = checked_config(values, keys, rope | {"rope_theta": values["rope_theta"]})
+    if heads := size("ssm.time_step_rank"):
+        keys["recurrent_value_dim"] = f"{name}.ssm.inner_size"
+        values["recurrent_value_dim"] = size("ssm.inner_size") // heads
+    values.setdefault("query_growth_period", rope.get("original_max_position_embeddings"))
+    _add_layer_types(name, own, values, keys)
+    window_rope = None
+    if "window_head_dim" in description["config"]:
+        window_rope = {"rope_theta": own.get("rope.freq_base_swa")}
+        if size("rope.dimension_count_swa") not in (0, size("attention.key_length_swa")):
+            raise ArgumentError(f"{name}.rope.dimension_count_swa is not supported, unless it is the heads' size")
+    model = checked_config(values, keys, rope | {"rope_theta": values["rope_theta"]}, window_rope)
     if not model.latent_rank and size("attention.value_length") not in (0, model.head_dim):
         raise ArgumentError(f"{name}.attention.value_length is not supported, unless it is the keys', {model.head_dim}")
 
-    names = {role: [f"blk.{{layer}}.{stem}" for stem in listed(stems)] for role, stems in _TENSORS.items()}
-    names |= {"embedding": ["token_embd"], "final_norm": ["output_norm"], "head": ["output"]}
-    return _with_divisors(model, tensors), Family(names, bool(values.get("interleaves_rope")))
+    family = Family.of(
+        stems_by_role(table.get("tensors", {})), values | {"has_decay_rates": True, "norms_add_one": False}
+    )
+    return _with_divisors(model, tensors), family
+
+
+def _add_layer_types(name: str, own: dict[str, Any], values: dict[str, Any], keys: dict[str, str]) -> None:
+    """Puts what a file lists by layer into `values`, as a `config.json` would have it."""
+    layers = values["layers"] if values["layers"] in range(_MOST_LISTED) else 0
+    for key, (field, *kinds) in _FLAGS.items():
+        flags = own.get(key)
+        if isinstance(flags, bool | list):
+            keys[field] = f"{name}.{key}"
+            values[field] = [
+                kinds[bool(flag)] for flag in (flags[:layers] if isinstance(flags, list) else [flags] * layers)
+            ]
+        elif flags is not None:
+            keys["full_every"], values["full_every"] = f"{name}.{key}", flags
+    heads, types = values.get("kv_heads"), values.get("layer_types")
+    if isinstance(heads, list) and types and "window_head_dim" in values:
+        by_type = dict(zip(types, heads, strict=False))
+        if [by_type.get(type) for type in types] == heads[:layers]:
+            values |= {"kv_heads": by_type.get(FULL), "window_kv_heads": by_type.get(SLIDING)}
 
 
 def own_keys(metadata: dict[str, Any]) -> dict[str, Any]:
@@ -135,13 +172,15 @@ def own_keys(metadata: dict[str, Any]) -> dict[str, Any]:
     return {key: value[0] if isinstance(value, list) and len(set(value)) == 1 else value for key, value in own.items()}
 
 
-def _refuse_missing_features(name: str, own: dict[str, Any], sigmoid_routes: bool, tensors: Tensors) -> None:
+def _refuse_missing_features(
+    name: str, own: dict[str, Any], neutral_values: dict[str, Any], sigmoid_routes: bool, tensors: Tensors
+) -> None:
     has_route_bias = any(".exp_probs_b." in name for name in tensors.stored)
     gating = own.get("expert_gating_func") or (_SIGMOID if has_route_bias else _SOFTMAX)
     if gating != (_SIGMOID if sigmoid_routes else _SOFTMAX):
         raise ArgumentError(f"{name}.expert_gating_func must be {'sigmoid' if sigmoid_routes else 'softmax'}")
-    for key, neutral in _NEUTRAL.items():
-        if own.get(key, neutral) not in (neutral, []):
+    for key, neutral in neutral_values.items():
+        if neutral != "any" and own.get(key, neutral) not in (neutral, []):
             raise ArgumentError(f"{name}.{key} is not supported")
 
 

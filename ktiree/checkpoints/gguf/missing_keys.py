@@ -20,6 +20,7 @@ _FEATURES = {
     "input_biases": ("attn_q.bias", "attn_qkv.bias"),
     "output_bias": ("attn_output.bias",),
     "head_norms": ("attn_q_norm.weight",),
+    "scales_experts": ("expert_scales",),
 }
 _GUESSES = {"epsilon": 1e-6, "rope_theta": 10000, "max_positions": 2048}  # Unless the family has better ones.
 
@@ -50,7 +51,10 @@ def shown_by_tensors(tensors: Tensors, given: dict[str, Any]) -> dict[str, Any]:
         shown["kv_heads"] = keys and keys // shown["head_dim"]
     return {field: value for field, value in shown.items() if value is not None} | {
         "layers": len(layers),
-        "dense_layers": [layer for layer in layers if has(layer, "ffn_gate.weight")],
+        "dense_layers": [
+            layer for layer in layers if has(layer, "ffn_gate.weight") and not has(layer, "ffn_gate_inp.weight")
+        ],
+        "values_are_keys": any(has(layer, "attn_k.weight") and not has(layer, "attn_v.weight") for layer in layers),
         "vocabulary": embedding.shape[0],
         "tied_embedding": "output.weight" not in stored,
     }
@@ -64,7 +68,7 @@ def assumed_values(
     def missing(offered: dict[str, Any], present: dict[str, Any], basis: str) -> dict[str, Any]:
         taken = {name: value for name, value in offered.items() if name not in present}
         if taken:
-            listed = ", ".join(f"{keys[name]} = {value}" for name, value in taken.items())
+            listed = ", ".join(f"{keys.get(name, name)} = {value}" for name, value in taken.items())
             warn(f"the GGUF file lacks some keys, so ktiree assumes {listed}, {basis}")
         return taken
 
@@ -72,7 +76,7 @@ def assumed_values(
     assumed_rope: dict[str, Any] = {}
     for model in table.get("models", []):
         if all(values.get(field) == value for field, value in model["recognized_by"].items()):
-            basis = f"as in {model['name']}, whose experts it has"
+            basis = f"as in {model['name']}, whose {model.get('likeness', 'experts')} it has"
             assumed = missing(model["values"], values, basis)
             if rope["rope_type"] == "yarn":
                 assumed_rope = missing(model.get("yarn", {}), rope, basis)

@@ -13,7 +13,7 @@ from ktiree.text.vocabulary import TURN_ENDS, Vocabulary
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
 _ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
-_WHOLE_WORDS_FIRST = (*LLAMA3, "glm4", "tekken", "kimi-k2")
+_WHOLE_WORDS_FIRST = (*LLAMA3, "glm4", "tekken", "kimi-k2", "gpt-4o")
 _SAMPLING_KEYS = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
 
 
@@ -49,46 +49,54 @@ def _generation_config(metadata: dict[str, Any]) -> dict[str, Any]:
 def _tokenizer(given: dict[str, Any], tokens: list[str], kinds: list[int], named: dict[str, str]) -> Tokenizer | str:
     """A tokenizer, or why there can be none."""
     kind, pre = given.get("model"), given.get("pre")
-    if kind not in ("gpt2", "llama") or not tokens:
+    if kind not in ("gpt2", "llama", "gemma4") or not tokens:
         return f"this file's tokenizer ({kind}) is not supported, so it can only give logits"
     ids = {token: id for id, token in reversed(list(enumerate(tokens)))}
     if kind == "llama":
         scores = _list(given, "scores", float, len(tokens)) or [0.0] * len(tokens)
-        tokenizer = _sentence_pieces(ids, scores, kinds, named, bool(given.get("add_space_prefix", True)))
+        merges = _merges_by_score(ids, scores, kinds)
+        tokenizer = _sentence_pieces(ids, merges, named, bool(given.get("add_space_prefix", True)))
+    elif kind == "gemma4":
+        tokenizer = _sentence_pieces(ids, _listed_merges(given, ids), named, bool(given.get("add_space_prefix")))
     else:
         patterns = SPLITS.get(str(pre))
         if patterns is None:
             return f"this file's pre-tokenizer ({pre}) is not supported, so it can only give logits"
         if pre == "refact" and str(given.get("general.architecture")).startswith("granite"):
             patterns = SPLITS["gpt-2"]  # The converter takes it for Refact's, but Granite does not cut at digits.
-        tokenizer = _byte_pairs(ids, _list(given, "merges", str, None), patterns, pre in _WHOLE_WORDS_FIRST)
-        if pre in ("qwen2", "olmo"):
+        tokenizer = byte_pair_tokenizer(
+            ids, _listed_merges(given, ids), patterns, whole_words_first=pre in _WHOLE_WORDS_FIRST
+        )
+        if pre in ("qwen2", "qwen35", "olmo", "minimax-m2"):
             tokenizer.normalizer = normalizers.NFC()
 
     listed = [(token, kind) for token, kind in zip(tokens, kinds, strict=True) if _UNKNOWN <= kind <= _USER_DEFINED]
     tokenizer.add_tokens([AddedToken(token, special=kind != _USER_DEFINED, normalized=False) for token, kind in listed])
     result = Tokenizer(tokenizer)
-    if "bos" in named and given.get("add_bos_token", kind == "llama" or pre in (*LLAMA3, "tekken")):
+    if "bos" in named and given.get("add_bos_token", kind != "gpt2" or pre in (*LLAMA3, "tekken")):
         result.begin_texts_with(named["bos"])
     return result
 
 
-def _byte_pairs(ids: dict[str, int], merges: list[str], patterns: list[str], whole_words_first: bool) -> Any:
-    pairs = [merge.partition(" ")[::2] for merge in merges]
+def _listed_merges(given: dict[str, Any], ids: dict[str, int]) -> list[tuple[str, str]]:
+    pairs = [merge.partition(" ")[::2] for merge in _list(given, "merges", str, None)]
     if not all(left in ids and right in ids and left + right in ids for left, right in pairs):
         raise ArgumentError("tokenizer.ggml.merges names tokens that the vocabulary lacks")
-    return byte_pair_tokenizer(ids, pairs, patterns, whole_words_first=whole_words_first)
+    return pairs
 
 
-def _sentence_pieces(
-    ids: dict[str, int], scores: Sequence[float], kinds: Sequence[int], named: dict[str, str], space_first: bool
-) -> Any:
+def _merges_by_score(ids: dict[str, int], scores: Sequence[float], kinds: Sequence[int]) -> list[tuple[str, str]]:
     # The longest real pieces have a few dozen characters.
     pieces = sorted(
         (piece for piece, id in ids.items() if kinds[id] == _NORMAL and len(piece) < 256),
         key=lambda piece: -scores[ids[piece]],
     )
-    merges = implied_merges(pieces, ids)
+    return implied_merges(pieces, ids)
+
+
+def _sentence_pieces(
+    ids: dict[str, int], merges: list[tuple[str, str]], named: dict[str, str], space_first: bool
+) -> Any:
     model = models.BPE(ids, merges, unk_token=named.get("unknown"), fuse_unk=True, byte_fallback=True)
     tokenizer = tokenizers.Tokenizer(model)
     space = "\N{LOWER ONE EIGHTH BLOCK}"

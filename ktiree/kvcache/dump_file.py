@@ -1,0 +1,109 @@
+"""What all saved sequences have: a versioned header, and arrays with one checksum. docs/cache.md has the format."""
+
+import contextlib
+import json
+import os
+import struct
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from ktiree.errors import ArgumentError, CheckpointError, Error
+from ktiree.files import expanded, require_replaceable, written_atomically
+from ktiree.runtime.buffers import Array
+
+_MAGIC, _LATEST_VERSION = b"KTIREEKV", 3
+_PREFIX = struct.Struct("<8sIII")  # Then the header's length and CRC-32.
+_LONGEST_HEADER = 2**28
+
+
+def write(path: object, version: int, header: dict[str, Any], arrays: Iterable[Array]) -> None:
+    file_path, text = _checked_path(path), json.dumps(header).encode()
+    try:
+        require_replaceable(file_path)  # Before opening it, which for a pipe would wait.
+        with contextlib.suppress(FileNotFoundError), file_path.open("rb") as existing:
+            if existing.read(len(_MAGIC)) not in (_MAGIC, b""):
+                raise ArgumentError(f"{file_path} is not a saved sequence, and was left as it is; name another file")
+        with written_atomically(file_path) as partial, partial.open("wb") as file:
+            file.write(_PREFIX.pack(_MAGIC, version, len(text), zlib.crc32(text)) + text)
+            checksum = 0
+            for array in arrays:
+                file.write(array.data)
+                checksum = zlib.crc32(array.data, checksum)
+            file.write(checksum.to_bytes(4, "little"))
+    except OSError as error:
+        raise Error(f"cannot write {file_path}: {error.strerror}") from None
+
+
+class Reader:
+    def __init__(self, path: Path, file: BinaryIO) -> None:
+        self.path, self._file, self._checksum = path, file, 0
+        magic, self.version, size, checksum = _PREFIX.unpack(file.read(_PREFIX.size).ljust(_PREFIX.size, b"\0"))
+        if magic != _MAGIC:
+            raise CheckpointError(f"{path} is not a saved sequence")
+        if self.version > _LATEST_VERSION:
+            raise CheckpointError(
+                f"{path} has format version {self.version}, and this ktiree reads up to {_LATEST_VERSION}"
+            )
+        if self.version < 1 or size > _LONGEST_HEADER or zlib.crc32(text := file.read(size)) != checksum:
+            raise self.damaged()
+        with self.parsing():
+            self.header: dict[str, Any] = json.loads(text)
+
+    @contextlib.contextmanager
+    def parsing(self) -> Iterator[None]:
+        """Within `with`, a header of the wrong form counts as damaged."""
+        try:
+            yield
+        except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
+            raise self.damaged() from None
+
+    def require_cache(self, found: dict[str, Any], wanted: dict[str, Any]) -> None:
+        for name, value in wanted.items():
+            if found[name] != value:
+                raise CheckpointError(
+                    f"{self.path} is from a cache with {name} = {found[name]}, and this one has {value}"
+                )
+
+    def require_model(self, is_model: Callable[[object], bool]) -> None:
+        if not is_model(self.header["model"]):
+            raise self.of_another_model()
+
+    def require_counts(self, numbers: Iterable[object]) -> None:
+        if not all(type(each) is int and each >= 0 for each in numbers):
+            raise self.damaged()
+
+    def read_into(self, array: Array) -> None:
+        self._file.readinto(data := array.reshape(-1).view(np.uint8).data)  # type: ignore[attr-defined]
+        self._checksum = zlib.crc32(data, self._checksum)
+
+    def finish(self) -> None:
+        if self._file.read(5) != self._checksum.to_bytes(4, "little"):
+            raise self.damaged()
+
+    def of_another_model(self) -> CheckpointError:
+        return CheckpointError(f"{self.path} is from another model, or from other weights of it")
+
+    def damaged(self) -> CheckpointError:
+        return CheckpointError(f"{self.path} is truncated or damaged: it fails its checksum")
+
+
+@contextlib.contextmanager
+def reading(path: object) -> Iterator[Reader]:
+    """The file's checksum is checked at the end of `with`."""
+    file_path = _checked_path(path)
+    try:
+        with file_path.open("rb") as file:
+            yield (reader := Reader(file_path, file))
+            reader.finish()
+    except OSError as error:
+        raise CheckpointError(f"cannot read {file_path}: {error.strerror}") from None
+
+
+def _checked_path(path: object) -> Path:
+    if not isinstance(path, str | os.PathLike) or not Path(path).name or "\0" in str(path):
+        raise ArgumentError(f"the path must name a file, not {path!r}")
+    return expanded(path)

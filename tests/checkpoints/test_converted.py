@@ -1,0 +1,49 @@
+"""Files that llama.cpp's own converter wrote, and its tokenizer vectors."""
+
+import warnings
+
+import gguf
+import llama_cpp_source
+import pytest
+import tiny_models
+from tiny_models import TOKENS
+
+import ktiree
+from ktiree.checkpoints.gguf.vocabulary import gguf_vocabulary
+
+FAMILIES = [family for family in tiny_models.CONFIGS if family not in tiny_models.FIRST_FAMILIES]
+# The converter drops these families' windows.
+CHANGES = {"qwen2": {"use_sliding_window": False, "layer_types": None}, "mistral": {"sliding_window": None}}
+
+pytestmark = pytest.mark.exhaustive
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    root = tmp_path_factory.mktemp("converted")
+    folders = {family: tiny_models.save(family, root / family, changes=CHANGES.get(family)) for family in FAMILIES}
+    llama_cpp_source.convert(folders.values())
+    return folders
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_logits(folders, family):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        model = ktiree.load(folders[family].with_suffix(".gguf"))
+    tiny_models.assert_close_to_reference(model.logits(TOKENS[:130]), folders[family])
+    guesses = [str(each.message) for each in caught if "GGUF" in str(each.message)]
+    assert ["temperature_scale = 0.1" in each for each in guesses] == [True] * (family == "mistral4")
+
+
+@pytest.mark.parametrize("name", ["qwen35", "gemma-4", "qwen2", "llama-bpe", "llama-spm", "gpt-2"])
+def test_tokenizer_vectors(name):
+    path = llama_cpp_source.source() / f"models/ggml-vocab-{name}.gguf"
+    tokenizer = gguf_vocabulary(
+        {key: field.contents() for key, field in gguf.GGUFReader(path).fields.items()}
+    ).tokenizer
+    texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    vectors = path.with_suffix(".gguf.out").read_text().splitlines()
+    assert len(texts) > 40
+    for text, vector in zip(texts, vectors, strict=True):
+        assert tokenizer.encode(text, is_raw=False) == list(map(int, vector.split())), text

@@ -1,0 +1,78 @@
+"""The newer families as their makers publish them: inside multimodal models, and with quantized experts."""
+
+import shutil
+
+import numpy as np
+import published
+import pytest
+import safetensors.torch
+import tiny_models
+import torch
+import transformers
+from commands import run
+from reference import assert_rows_close
+from tiny_models import TOKENS
+
+import ktiree
+
+TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+WRAPPERS = {
+    "qwen3_5_moe": (transformers.Qwen3_5MoeConfig, {"depth": 1, "num_heads": 2, "out_hidden_size": 96}),
+    "gemma4": (transformers.Gemma4Config, {"num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 8}),
+    "deepseek_v3": (transformers.Kimi_K25Config, {}),
+    "mistral4": (transformers.Mistral3Config, {"head_dim": 16}),
+}
+
+
+@pytest.mark.filterwarnings("error::UserWarning")  # No tensor of the tower may be reported as ignored.
+@pytest.mark.parametrize("family", WRAPPERS)
+def test_a_multimodal_model_runs_as_its_text_model(family, tmp_path):
+    kind, tower = WRAPPERS[family]
+    text = tiny_models.CONFIGS[family]
+    config = kind(text_config=text.to_dict(), vision_config=TOWER | tower, tie_word_embeddings=text.tie_word_embeddings)
+    tiny_models.save(family, tmp_path)
+    tiny_models.random_model(config).save_pretrained(tmp_path)
+    assert any("vis" in name for name in safetensors.torch.load_file(tmp_path / "model.safetensors"))
+    tiny_models.assert_close_to_reference(ktiree.load(tmp_path).logits(TOKENS[:130]), tmp_path)
+
+
+@pytest.fixture(scope="module")
+def gpt_oss(tmp_path_factory):
+    """In floats, and the same with experts in MXFP4. Every expert is in use, so rounding cannot change a route."""
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    floats = tiny_models.save("gpt_oss", tmp_path_factory.mktemp("floats"), changes={"num_experts_per_tok": 6})
+    packed, parts = shutil.copytree(floats, tmp_path_factory.mktemp("packed"), dirs_exist_ok=True), {}
+
+    def quantize(tensors):
+        for name in [name for name in tensors if name.endswith(("gate_up_proj", "down_proj"))]:
+            experts, inputs, outputs = tensors.pop(name).shape
+            tensors[f"{name}_blocks"] = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+            tensors[f"{name}_scales"] = torch.randint(121, 124, (experts, outputs, inputs // 32), dtype=torch.uint8)
+            parts[name] = convert_moe_packed_tensors(tensors[f"{name}_blocks"], tensors[f"{name}_scales"]).float()
+
+    published.edit_tensors(packed / "model.safetensors", quantize)
+    published.edit_tensors(floats / "model.safetensors", lambda tensors: tensors.update(parts))
+    tiny_models.edit_json(packed / "config.json", quantization_config={"quant_method": "mxfp4"})
+    return floats, packed
+
+
+def test_gpt_oss_keeps_its_mxfp4(gpt_oss):
+    floats, packed = gpt_oss
+    model = ktiree.load(packed)
+    assert model._parts.runner.contents.packings["layers.1.gate"].layout.name == "mxfp4"
+    assert_rows_close(model.logits(TOKENS[:60]), tiny_models.reference_logits(floats, TOKENS[:60]), 0.02)
+
+
+@pytest.mark.parametrize("source", ["floats", "packed", "bundle"])
+def test_a_layer_of_gpt_oss_has_its_biases_and_its_activation(gpt_oss, source, tmp_path):
+    path = gpt_oss[source != "floats"]
+    if source == "bundle":
+        assert run("bundle", path, "-o", tmp_path / "bundle")[0] == 0
+        path = tmp_path / "bundle"
+    x, ids, weights = torch.randn(5, 96), torch.tensor([[0, 2]] * 5), torch.rand(5, 2)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(gpt_oss[0]).model.layers[1].mlp.experts
+    with torch.no_grad():
+        expected = theirs(x, torch.tensor([[5, 1]] * 5), weights).numpy()
+    ours = ktiree.MoE.from_checkpoint(path, 1, expert_map=np.array([5, 3, 1]))
+    assert_rows_close(ours(x.numpy(), ids.numpy(), weights.numpy()), expected, 1e-4 if source == "floats" else 0.02)

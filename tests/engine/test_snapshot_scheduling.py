@@ -1,0 +1,164 @@
+"""The scheduler with a window and a recurrent state, each of which holds a hash of the tokens that made it."""
+
+import itertools
+from collections import Counter
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ktiree.engine.runner import Segment
+from ktiree.engine.scheduler import Request, Scheduler
+from ktiree.engine.snapshots import SnapshotPolicy
+from ktiree.kvcache.manager import CacheManager
+from ktiree.kvcache.states import States
+
+END = 5
+
+
+class Pages:
+    def __init__(self, capacity, window):
+        self.capacity, self.window, self.memory = capacity, window, [[None] * 64 for _ in range(capacity)]
+
+    def place_block(self, block):
+        pass
+
+    def copy_block(self, old, new):
+        self.memory[new] = list(self.memory[old])
+
+
+def hashes(tokens):
+    """After each number of tokens, from none on."""
+    return list(itertools.accumulate(tokens, lambda state, token: hash((state, token)), initial=0))
+
+
+class Simulation:
+    def __init__(self, blocks, slots, *, is_recurrent, budget=100, step_tokens=512):
+        self.groups, self.is_recurrent, self.step_tokens = (
+            [Pages(blocks, 0), Pages(blocks, 70)],
+            is_recurrent,
+            step_tokens,
+        )
+        self.cache = CacheManager(self.groups, States(slots, int(is_recurrent), 1))
+        self.scheduler = Scheduler(self.cache, policy=SnapshotPolicy(budget, {END}))
+        self.states, self.left, self.computed = [0] * slots, {}, 0
+
+    def add(self, prompt, new_tokens=1, drafts=0):
+        self.scheduler.add(request := Request(list(prompt)))
+        self.left[request] = [new_tokens, drafts]
+
+    def cancel(self, request):
+        self.scheduler.remove(request)
+        del self.left[request]
+
+    def step(self):
+        planned = self.scheduler.plan(lambda length: self.step_tokens, 30)
+        assert planned[0].request is next(iter(self.left))
+        for work in planned:
+            self.compute(*work)
+        for request, _, tokens, rows, _ in planned:
+            drafted = len(tokens) - (len(request.tokens) - request.cached)
+            request.cached = min(request.cached + len(tokens), len(request.tokens))
+            if rows:
+                accepted = request.draft[: drafted // 2]
+                request.cached += len(accepted)
+                request.tokens += [*accepted, len(request.tokens) % 3]
+                left = self.left[request]
+                left[0] -= 1 + len(accepted)
+                request.draft = [9] * min(left[1], left[0] - 1)
+                if left[0] <= 0:
+                    self.cancel(request)
+        self.check_owners()
+
+    def compute(self, request, allocation, tokens, rows, slot):
+        start, expected = request.cached, hashes(request.tokens[: request.cached] + tokens)
+        self.computed += len(tokens)
+        for at, (old, new) in enumerate(Segment(allocation, start, tokens, rows, slot).slots(), start):
+            assert not self.is_recurrent or self.states[old] == expected[at]
+            self.states[new] = expected[at + 1]
+        for group, table in zip(self.groups, allocation.tables, strict=True):
+            for at in range(max(0, start + 1 - group.window) if group.window else 0, start + len(tokens)):
+                assert table[at // 64] >= 0
+                if at >= start:
+                    group.memory[table[at // 64]][at % 64] = expected[at + 1]
+                assert group.memory[table[at // 64]][at % 64] == expected[at + 1]
+
+    def check_owners(self):
+        holders = [*self.scheduler.running.values(), *(prefix.allocation for prefix in self.scheduler.prefixes)]
+        assert self.cache._slots._owners == Counter(
+            [0, *(slot for each in holders for slot in each.snapshots.values())]
+        )
+        assert self.cache._pools[1]._owners == Counter(
+            block for each in holders for block in each.tables[1] if block >= 0
+        )
+
+    def cost_of(self, *prompts):
+        before = self.computed
+        for prompt in prompts:
+            self.add(prompt)
+        self.finish()
+        return self.computed - before
+
+    def finish(self):
+        while self.left:
+            self.step()
+
+
+MESSAGES = st.tuples(st.integers(6, 7), st.sampled_from([3, 40, 64, 110])).map(lambda each: [each[0]] * each[1] + [END])
+PROMPTS = st.lists(MESSAGES, min_size=1, max_size=3).map(lambda messages: list(itertools.chain(*messages, [8])))
+ARRIVALS = st.tuples(st.just("add"), PROMPTS, st.integers(1, 30), st.integers(0, 5))
+EVENTS = st.one_of(ARRIVALS, st.tuples(st.sampled_from(["step", "cancel"]), st.integers(0, 12)))
+
+
+@settings(max_examples=60)
+@given(
+    st.integers(6, 30),
+    st.sampled_from([18, 40]),
+    st.booleans(),
+    st.sampled_from([20, 512]),
+    st.lists(EVENTS, min_size=8, max_size=40),
+)
+def test_every_step_starts_from_the_right_state_and_window(blocks, slots, is_recurrent, step_tokens, events):
+    simulation = Simulation(blocks, slots, is_recurrent=is_recurrent, step_tokens=step_tokens)
+    for kind, *details in events:
+        if kind == "add":
+            simulation.add(*details)
+        elif kind == "cancel" and simulation.left:
+            simulation.cancel(list(simulation.left)[details[0] % len(simulation.left)])
+        for _ in range(details[0] if kind == "step" else 0):
+            if simulation.left:
+                simulation.step()
+    simulation.finish()
+
+
+def test_more_requests_than_slots_wait_their_turn():
+    simulation = Simulation(100, 18, is_recurrent=True)
+    for first in range(10, 50):
+        simulation.add([first] * 9, 5, 3)
+    simulation.finish()
+    assert not simulation.scheduler.requests
+
+
+def test_prompts_that_arrive_together_compute_what_they_share_once():
+    prompts = [[7] * 300 + [own] * 10 for own in range(10, 14)]
+    assert Simulation(100, 100, is_recurrent=True).cost_of(*prompts) == 300 + 4 * 10
+
+
+def test_where_prompts_have_parted_once_the_next_resumes():
+    simulation = Simulation(100, 100, is_recurrent=True)
+    assert [simulation.cost_of([7] * 300 + [own] * 50) for own in (10, 11, 12)] == [350, 350, 50]
+
+
+def test_an_edit_anywhere_costs_little_more_than_what_follows_it():
+    for at in (19990, 19000, 15000, 9000):
+        simulation = Simulation(700, 100, is_recurrent=True)
+        simulation.cost_of([7] * 20000)
+        assert simulation.cache.used_slots <= 10
+        assert simulation.cost_of([7] * at + [8] * (20000 - at)) <= 2.5 * (20000 - at) + 512
+
+
+def test_finished_sequences_stay_within_the_budget():
+    simulation = Simulation(700, 100, is_recurrent=True, budget=12)
+    for first in range(10, 30):
+        simulation.cost_of([first] * 100 + [END] + [6] * 100)
+        assert simulation.cache.used_slots <= 13
+    assert simulation.cost_of([28] * 100 + [END, 8]) == 1

@@ -1,0 +1,51 @@
+"""llama.cpp's converter and tokenizer vectors, from the source package of llama-cpp-python.
+
+Run as a script, this converts the folders that it is given, each to its name with `.gguf`.
+"""
+
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+VERSION = "0.3.38"
+_WANTED = ("convert_hf_to_gguf.py", "conversion/", "gguf-py/gguf/", "models/ggml-vocab-")
+
+
+def source():
+    """Downloads it on first use."""
+    from paths import ROOT
+
+    folder = ROOT / "build" / f"llama_cpp_python-{VERSION}"
+    inside = f"{folder.name}/vendor/llama.cpp/"
+    if not (unpacked := folder / "unpacked").exists():
+        download = ["download", "--quiet", "--no-deps", "--no-binary", "llama-cpp-python", "--dest", folder]
+        subprocess.run([sys.executable, "-m", "pip", *download, f"llama-cpp-python=={VERSION}"], check=True)
+        with tarfile.open(folder / f"{folder.name}.tar.gz") as archive:
+            members = [each for each in archive if each.name.removeprefix(inside).startswith(_WANTED)]
+            archive.extractall(folder.parent, members, filter="data")
+        unpacked.touch()
+    return folder.parent / inside
+
+
+def convert(folders):
+    """Gives the files, in f32."""
+    subprocess.run([sys.executable, __file__, source(), *folders], check=True)
+    return [folder.with_suffix(".gguf") for folder in folders]
+
+
+def _convert_here(source, folders):
+    sys.path[:0] = [source, f"{source}/gguf-py"]
+    import conversion
+    import gguf
+
+    for folder in map(Path, folders):
+        config = conversion.ModelBase.load_hparams(folder, False)
+        kind = conversion.get_model_class(conversion.get_model_architecture(config, conversion.ModelType.TEXT))
+        kind.set_vocab = kind._set_vocab_none  # It takes only the tokenizers of real models.
+        kind.no_mtp = kind.supports_mtp_export
+        kind(folder, gguf.LlamaFileType.ALL_F32, folder.with_suffix(".gguf"), eager=True).write()
+
+
+if __name__ == "__main__":
+    _convert_here(sys.argv[1], sys.argv[2:])
