@@ -24,6 +24,12 @@ WRAPPERS = {
 }
 
 
+def undo_renaming(tensors):
+    """On saving Kimi-K2.5, transformers gives the text's layers the name of the tower's. Its makers do not."""
+    for name in [name for name in tensors if name.startswith("language_model.") and ".blocks." in name]:
+        tensors[name.replace(".blocks.", ".layers.")] = tensors.pop(name)
+
+
 @pytest.mark.filterwarnings("error::UserWarning")  # No tensor of the tower may be reported as ignored.
 @pytest.mark.parametrize("family", WRAPPERS)
 def test_a_multimodal_model_runs_as_its_text_model(family, tmp_path):
@@ -32,6 +38,7 @@ def test_a_multimodal_model_runs_as_its_text_model(family, tmp_path):
     config = kind(text_config=text.to_dict(), vision_config=TOWER | tower, tie_word_embeddings=text.tie_word_embeddings)
     tiny_models.save(family, tmp_path)
     tiny_models.random_model(config).save_pretrained(tmp_path)
+    published.edit_tensors(tmp_path / "model.safetensors", undo_renaming)
     assert any("vis" in name for name in safetensors.torch.load_file(tmp_path / "model.safetensors"))
     tiny_models.assert_close_to_reference(ktiree.load(tmp_path).logits(TOKENS[:130]), tmp_path)
 

@@ -78,10 +78,9 @@ def test_kt_kernel_agrees(tmp_path):
     for method in SCHEMES:
         save(method, tmp_path / method)
         options = OPTIONS | {"weight_path": str(tmp_path / method), "method": method, "gpu_experts_mask": MASK}
-        # kt-kernel ignores the map for GGUF.
-        cases.append(
-            {"options": options, "map": torch.arange(6).roll(int(method != "LLAMAFILE")), "inputs": (X, IDS, SHARES)}
-        )
+        # kt-kernel ignores the map for GGUF, and its AVX2 kernel for FP8 is wrong with any but the identity.
+        takes_map = method != "LLAMAFILE" and (method != "FP8" or "avx512_bf16" in cpu_flags())
+        cases.append({"options": options, "map": torch.arange(6).roll(int(takes_map)), "inputs": (X, IDS, SHARES)})
     torch.save(cases, tmp_path / "cases")
     script = SUPPORT / "run_kt_kernel.py"
     subprocess.run([sys.executable, script, tmp_path / "cases", tmp_path / "results"], check=True, timeout=300)

@@ -14,7 +14,10 @@ def unpinned(make):
 
 torch.zeros, torch.empty, torch.full = map(unpinned, (torch.zeros, torch.empty, torch.full))
 
-import kt_kernel  # noqa: E402
+import kt_kernel.utils.amx  # noqa: E402
+
+# Its AVX2 kernel for RAWINT4 reads the checkpoint's tensors in place, and crashes once its wrapper has deleted them.
+kt_kernel.utils.amx.NativeMoEWrapper.__delattr__ = lambda wrapper, name: None
 
 results = []
 for case in torch.load(sys.argv[1]):
