@@ -64,7 +64,7 @@ class BlockPool:
     def lacking(self, table: Table, start: int, end: int) -> list[int]:
         """The pages of these positions that have no block of their own."""
         pages = range(start // BLOCK_TOKENS, blocks_for(end))
-        return [page for page in pages if page >= len(table) or self._owners[table[page]] != 1]
+        return [page for page in pages if page >= len(table) or table[page] == EXPIRED or self.is_shared(table[page])]
 
     def allocate(self) -> int:
         """The lowest free block, with one owner. There must be one."""

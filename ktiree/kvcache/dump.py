@@ -45,6 +45,9 @@ def load(
     allocation = manager.allocate()
     try:
         with dump_file.reading(path) as file:
+            with file.parsing():
+                if ("groups" in file.header) != (file.version >= 3):  # No checksum covers the version.
+                    raise file.damaged()
             if (file.version < 3) != _is_plain(manager):
                 raise file.of_another_model()
             read = _load_plain if _is_plain(manager) else _load_grouped

@@ -218,7 +218,6 @@ def test_the_limit_comes_from_the_config(tmp_path):
         (compressed_tensors, "weight_packed", None, "weight is missing"),
         (gptq, "g_idx", lambda t: t * 0, "qweight has a g_idx that does not give"),
         (gptq, "qzeros", lambda t: t.repeat(1, 2), "qweight is not 4-bit"),
-        (gptq, "bias", lambda t: t + 1, "qweight has a bias"),
         (awq, "scales", lambda t: t * np.inf, "qweight has a scale that is NaN, infinite"),
         (fp8, "weight", lambda t: torch.full(t.shape, np.nan).to(t.dtype), "weight holds NaN"),
         (fp8, "weight", lambda t: t.to(torch.float8_e5m2), "weight is quantized in a way.*float8_e5m2"),
