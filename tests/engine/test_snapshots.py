@@ -56,10 +56,8 @@ def test_a_conversation_computes_only_what_is_new(saved, family):
     history = [*opening, message("assistant", answer)]
     own_markup = len("[user]") + 1 + len("[assistant]")
     for messages, most in [
-        (
-            [*history, message("user", SECOND)],
-            2 + own_markup + len(SECOND),
-        ),  # With the answer's last token and its end.
+        # With the answer's last token and its end.
+        ([*history, message("user", SECOND)], 2 + own_markup + len(SECOND)),
         ([*history, message("user", SECOND)], len("[assistant]")),
         ([*history, message("user", SECOND[:70] + "!")], own_markup + 71),
         ([*opening, message("assistant", "No."), message("user", "x")], len("[assistant]No.") + 1 + own_markup + 1),
@@ -72,17 +70,20 @@ def test_a_conversation_computes_only_what_is_new(saved, family):
 
 @pytest.mark.parametrize("family", KINDS)
 def test_batching_preemption_and_drafts_change_no_text(saved, family):
-    settings = {"max_tokens": 90, **LETTERS}
+    settings = {"max_tokens": 90, "frequency_penalty": 0.3, **LETTERS}  # Or one letter would soon repeat.
     alone = [ktiree.load(saved(family)).generate(prompt, **settings) for prompt in PROMPTS]
     assert len(set(alone)) > 10
     model = ktiree.load(saved(family), context=448)
     assert model.generate(PROMPTS, **settings) == alone
     assert model._parts.engine._scheduler.preemptions
-    # In 4 bits, the same model guesses right only some of the time.
-    draft = ktiree.load(saved(family), weights="int4-experts")
-    assert model.generate(PROMPTS, draft=draft, **settings) == alone
-    assert "".join(stream := model.generate(PROMPTS[5], draft=draft, stream=True, **settings)) == alone[5]
-    assert 0 < statistics_of(stream).accepted < statistics_of(stream).drafted
+    assert model.generate(PROMPTS, draft="lookup", **settings) == alone
+
+    # A draft model knows of no penalties, and so guesses right only some of the time.
+    draft, prompts, settings = ktiree.load(saved(family)), PROMPTS[3:9], {"max_tokens": 90, "frequency_penalty": 0.1}
+    streams = [model.generate(prompt, draft=draft, stream=True, **settings) for prompt in prompts]
+    assert list(map("".join, streams)) == model.generate(prompts, **settings)
+    counts = list(map(statistics_of, streams))
+    assert 0 < sum(each.accepted for each in counts) < sum(each.drafted for each in counts)
 
 
 @pytest.mark.parametrize("family", [*KINDS, "mistral"])
@@ -97,11 +98,11 @@ def test_a_saved_prompt_keeps_its_snapshots(saved, family, tmp_path):
     text, computed = reply(second, edited)
     assert (text, computed < 20) == (reply(first, edited)[0], True)
 
-    used = second._parts.runner.cache.used_slots
     path.write_bytes(path.read_bytes()[:-9])
+    third = ktiree.load(saved(family))
     with pytest.raises(ktiree.CheckpointError, match="truncated or damaged"):
-        second.load_prompt(path)
-    assert second._parts.runner.cache.used_slots == used
+        third.load_prompt(path)
+    assert third._parts.runner.cache.used_slots == ktiree.load(saved(family))._parts.runner.cache.used_slots
     with pytest.raises(ktiree.CheckpointError, match="from another model"):
         second.load_prompt(DATA / "prompt_of_checkpoint_v1.kv")
 

@@ -195,6 +195,16 @@ def test_converting_on_request(tmp_path, make, weights, bound):
     assert_computes(ktiree.MoE.from_checkpoint(tmp_path, 3, weights=weights), values, bound)
 
 
+def test_a_bias_that_only_one_expert_has(tmp_path):
+    gate, up, down = save_layer(tmp_path, partial(floats, dtype=torch.float32))
+    bias = normal(down.shape[1])
+    saved = {"model.layers.3.mlp.experts.1.down_proj.bias": torch.from_numpy(bias)}
+    published.edit_tensors(tmp_path / "model.safetensors", lambda tensors: tensors.update(saved))
+    x, (ids, weights) = normal(7, gate.shape[2]), routes(7, len(gate), 2)
+    expected = reference.moe(x, ids, weights, gate, up, down) + np.outer((weights * (ids == 1)).sum(axis=1), bias)
+    assert_rows_close(ktiree.MoE.from_checkpoint(tmp_path, 3)(x, ids, weights), expected, 1e-5)
+
+
 def test_the_limit_comes_from_the_config(tmp_path):
     values = save_layer(tmp_path, partial(floats, dtype=torch.float32), config={"swiglu_limit": 0.5})
     assert_computes(ktiree.MoE.from_checkpoint(tmp_path, 3), [*values, 0.5], 1e-5)
