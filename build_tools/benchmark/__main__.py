@@ -23,9 +23,11 @@ from ktiree.targets import cpu_name
 
 Work = Callable[[ktiree.Runtime, Limits, argparse.Namespace], Results]
 WORKS: dict[str, Work] = {
-    "slices": lambda *context: real_widths.against_llama_bench(*context),
-    "long-slices": lambda *context: real_widths.against_llama_bench(*context, long=True),
-    "low-bit": lambda *context: real_widths.against_llama_bench(*context, low_bit=True),
+    "slices": lambda *context: real_widths.against_llama_bench(real_widths.HEADLINE, *context),
+    "long-slices": lambda *context: real_widths.against_llama_bench(real_widths.HEADLINE, *context, long=True),
+    "hybrids": lambda *context: real_widths.against_llama_bench(real_widths.HYBRIDS, *context),
+    "indexer": lambda runtime, _, options: real_widths.indexer(runtime, options),
+    "low-bit": lambda *context: real_widths.against_llama_bench(real_widths.LOW_BIT, *context),
     "many-cores": lambda runtime, _, options: real_widths.many_cores(runtime, options),
     "two-shards": lambda runtime, _, options: real_widths.two_shards(runtime.threads, options),
     "overheads": lambda runtime, *_: models.decoding_overheads(runtime),

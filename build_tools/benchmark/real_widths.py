@@ -9,14 +9,19 @@ from build_tools.benchmark.interleaving import Contenders, Results, interleaved,
 from build_tools.benchmark.limits import Limits
 from build_tools.benchmark.llama_bench import LlamaBench, Task
 from build_tools.benchmark.models import bandwidth_figures
-from build_tools.benchmark.slices import SLICES, slice_file
+from build_tools.benchmark.slices import slice_file
 from ktiree.cli import workloads
 from ktiree.cli.profiles import CORES, profile_step
 from ktiree.cli.workloads import PREFILL_TOKENS
 from ktiree.runtime.profiler import core_share
 
+Files = list[tuple[str, str | None]]  # Slices, each with any other type for its experts.
+
 LONG = {"qwen3-30b": 8192, "deepseek-v3": 2048}
-LOW_BIT = ("IQ2_XS", "IQ3_XXS", "Q2_K")
+HEADLINE: Files = [(name, None) for name in LONG]
+HYBRIDS: Files = [("qwen3.6-35b", None), ("gpt-oss-20b", None)]
+LOW_BIT: Files = [("qwen3-30b", each) for each in ("IQ2_XS", "IQ3_XXS", "Q2_K")]
+_INDEXED_DEPTHS = (2048, 32768, 131072)
 _SHORT = [Task(False, PREFILL_TOKENS), Task(True, 1)]
 _PROFILED_DEPTH = 2000
 
@@ -26,13 +31,11 @@ def tasks_of(name: str) -> list[Task]:
 
 
 def against_llama_bench(
-    runtime: ktiree.Runtime, limits: Limits, options: argparse.Namespace, *, long: bool = False, low_bit: bool = False
+    files: Files, runtime: ktiree.Runtime, limits: Limits, options: argparse.Namespace, *, long: bool = False
 ) -> Results:
     results = {}
-    for slice_name, experts in (
-        [("qwen3-30b", each) for each in LOW_BIT] if low_bit else [(each, "Q4_K") for each in SLICES]
-    ):
-        name = f"{slice_name} {experts}" if low_bit else slice_name
+    for slice_name, experts in files:
+        name = f"{slice_name} {experts}" if experts else slice_name
         model = ktiree.load(file := slice_file(slice_name, options.keep, experts), runtime=runtime)
         peers = {label: LlamaBench(path, file, runtime.threads) for label, path in options.llama_bench}
         tasks = tasks_of(name)[2:] if long else _SHORT
@@ -57,7 +60,7 @@ def against_llama_bench(
 def many_cores(runtime: ktiree.Runtime, options: argparse.Namespace) -> Results:
     """Upper bounds from a profile, which need no more cores than there are."""
     results = {}
-    for name in SLICES:
+    for name in LONG:
         with ktiree.load(slice_file(name, options.keep), runtime=runtime) as model:
             for task, tokens, start in [
                 (_SHORT[0], PREFILL_TOKENS, 0),
@@ -66,6 +69,23 @@ def many_cores(runtime: ktiree.Runtime, options: argparse.Namespace) -> Results:
                 phases = profile_step(model, tokens, start)
                 shares = {f"share of {cores} cores": core_share(phases, cores) for cores in CORES}
                 results[f"{name} {task}, bounds"] = shares | {"barriers": len(phases)}
+    return results
+
+
+def indexer(runtime: ktiree.Runtime, options: argparse.Namespace) -> Results:
+    """A layer's decoding step, by its profile on a cache of zeros, as filling a real one would take hours."""
+
+    def milliseconds(model: ktiree.Model, depth: int) -> float:
+        phases = profile_step(model, 1, depth)
+        return 1e3 * sum(each.core_seconds for phase in phases for each in phase) / runtime.threads
+
+    files = {"dense ms": "deepseek-v3-layer", "indexed ms": "deepseek-v3.2-layer"}
+    models = {label: ktiree.load(slice_file(name, options.keep), runtime=runtime) for label, name in files.items()}
+    results = {}
+    for depth in _INDEXED_DEPTHS:
+        contenders = {label: functools.partial(milliseconds, model, depth) for label, model in models.items()}
+        figures = interleaved(contenders, options.rounds)
+        results[f"indexer at {depth}"] = figures | {"speedup": figures["dense ms"] / figures["indexed ms"]}
     return results
 
 

@@ -3,6 +3,7 @@
 The embedding dominates the residual stream, so routes are uniform. The vocabulary is cut to keep the head's share.
 """
 
+import functools
 import math
 from pathlib import Path
 from typing import NamedTuple
@@ -18,6 +19,7 @@ _SCALE_OFFSETS = {
     "IQ2_XS": [0],
     "IQ3_XXS": [0],
 }  # Where a block keeps its f16 scales.
+_MXFP4_EXPONENT = 116
 
 Tensors = dict[str, tuple[tuple[int, ...], str]]  # Shapes and types, by name.
 
@@ -30,11 +32,17 @@ class Slice(NamedTuple):
     experts: int
     intermediate: int
     settings: dict[str, object]  # By the names of GGUFWriter's methods.
-    own_tensors: Tensors  # A layer's, besides its norms, router and routed experts.
+    own_tensors: Tensors  # Each layer's, besides its first norm, its router and its routed experts.
+    mixers: tuple[Tensors, ...] = ({},)  # Further ones, which the layers take in turn.
+    expert_type: str = "Q4_K"
+    head_type: str = "Q6_K"
 
 
-def _in_q4_k(**shapes: tuple[int, ...]) -> Tensors:
-    return {f"{name}.weight": (shape, "Q4_K" if len(shape) > 1 else "F32") for name, shape in shapes.items()}
+def _in(matrix_type: str, suffix: str = ".weight", /, **shapes: tuple[int, ...]) -> Tensors:
+    return {name + suffix: (shape, matrix_type if len(shape) > 1 else "F32") for name, shape in shapes.items()}
+
+
+_in_q4_k = functools.partial(_in, "Q4_K")
 
 
 SLICES = {
@@ -47,7 +55,7 @@ SLICES = {
         intermediate=768,
         settings={"head_count": 32, "head_count_kv": 4, "key_length": 128, "value_length": 128},
         own_tensors=_in_q4_k(attn_q=(4096, 2048), attn_k=(512, 2048), attn_v=(512, 2048), attn_output=(2048, 4096))
-        | _in_q4_k(attn_q_norm=(128,), attn_k_norm=(128,)),
+        | _in_q4_k(attn_q_norm=(128,), attn_k_norm=(128,), ffn_norm=(2048,)),
     ),
     "deepseek-v3": Slice(  # Three of its 61 layers, with 32 of their 256 experts.
         "deepseek2",
@@ -63,22 +71,77 @@ SLICES = {
         | {"expert_group_count": 8, "expert_group_used_count": 4}
         | {"expert_gating_func": gguf.ExpertGatingFuncType.SIGMOID},
         own_tensors=_in_q4_k(attn_q_a=(1536, 7168), attn_q_a_norm=(1536,), attn_q_b=(24576, 1536))
-        | _in_q4_k(attn_kv_a_mqa=(576, 7168), attn_kv_a_norm=(512,), attn_output=(7168, 16384))
+        | _in_q4_k(attn_kv_a_mqa=(576, 7168), attn_kv_a_norm=(512,), attn_output=(7168, 16384), ffn_norm=(7168,))
         | _in_q4_k(ffn_gate_shexp=(2048, 7168), ffn_up_shexp=(2048, 7168), ffn_down_shexp=(7168, 2048))
         | {"attn_k_b.weight": ((128, 512, 128), "Q8_0"), "attn_v_b.weight": ((128, 128, 512), "Q8_0")}
         | {"exp_probs_b.bias": ((32,), "F32")},
     ),
+    "qwen3.6-35b": Slice(  # Four of its 40 layers.
+        "qwen35moe",
+        layers=4,
+        hidden=2048,
+        vocabulary=24832,
+        experts=256,
+        intermediate=512,
+        settings={"head_count": 16, "head_count_kv": 2, "key_length": 256, "value_length": 256}
+        | {"rope_dimension_count": 64, "rope_dimension_sections": [11, 11, 10, 0], "full_attention_interval": 4}
+        | {"ssm_conv_kernel": 4, "ssm_state_size": 128, "ssm_group_count": 16, "ssm_time_step_rank": 32}
+        | {"ssm_inner_size": 4096, "expert_shared_feed_forward_length": 512},
+        own_tensors=_in_q4_k(post_attention_norm=(2048,), ffn_gate_inp_shexp=(2048,))
+        | _in_q4_k(ffn_gate_shexp=(512, 2048), ffn_up_shexp=(512, 2048), ffn_down_shexp=(2048, 512)),
+        mixers=3
+        * (
+            _in_q4_k(attn_qkv=(8192, 2048), attn_gate=(4096, 2048), ssm_out=(2048, 4096), ssm_norm=(128,))
+            | _in_q4_k(ssm_alpha=(32, 2048), ssm_beta=(32, 2048))
+            | {"ssm_conv1d.weight": ((8192, 4), "F32"), "ssm_a": ((32,), "F32"), "ssm_dt.bias": ((32,), "F32")},
+        )
+        + (
+            _in_q4_k(attn_q=(8192, 2048), attn_k=(512, 2048), attn_v=(512, 2048), attn_output=(2048, 4096))
+            | _in_q4_k(attn_q_norm=(256,), attn_k_norm=(256,)),
+        ),
+    ),
+    "gpt-oss-20b": Slice(  # Four of its 24 layers, in the types of its published file.
+        "gpt-oss",
+        layers=4,
+        hidden=2880,
+        vocabulary=33536,
+        experts=32,
+        intermediate=2880,
+        settings={"head_count": 64, "head_count_kv": 8, "key_length": 64, "value_length": 64}
+        | {"sliding_window": 128, "expert_used_count": 4},
+        own_tensors=_in("Q8_0", attn_q=(4096, 2880), attn_k=(512, 2880), attn_v=(512, 2880), attn_output=(2880, 4096))
+        | _in("F32", attn_sinks=(64,), post_attention_norm=(2880,))
+        | _in("F32", ".bias", attn_q=(4096,), attn_k=(512,), attn_v=(512,), attn_output=(2880,), ffn_gate_inp=(32,))
+        | _in("F32", ".bias", ffn_gate_exps=(32, 2880), ffn_up_exps=(32, 2880), ffn_down_exps=(32, 2880)),
+        expert_type="MXFP4",
+        head_type="Q8_0",
+    ),
+}
+_V3 = SLICES["deepseek-v3"]._replace(layers=1)
+_LONG_CONTEXT: dict[str, object] = {"context_length": 163840}
+SLICES |= {  # One layer, without and with an indexer.
+    "deepseek-v3-layer": _V3._replace(settings=_V3.settings | _LONG_CONTEXT),
+    "deepseek-v3.2-layer": _V3._replace(
+        architecture="deepseek32",
+        settings=_V3.settings
+        | _LONG_CONTEXT
+        | {"indexer_head_count": 64, "indexer_key_length": 128, "indexer_top_k": 2048},
+        own_tensors=_V3.own_tensors
+        | {"indexer.attn_q_b.weight": ((8192, 1536), "Q8_0"), "indexer.attn_k.weight": ((128, 7168), "Q8_0")}
+        | {"indexer.proj.weight": ((64, 7168), "Q8_0")}
+        | {f"indexer.k_norm.{part}": ((128,), "F32") for part in ("weight", "bias")},
+    ),
 }
 
 
-def slice_file(name: str, folder: Path, experts: str = "Q4_K") -> Path:
-    """Writes it in Q4_K but for the routed `experts`, unless `folder` has it."""
-    suffix = "" if experts == "Q4_K" else f"-{experts}"
+def slice_file(name: str, folder: Path, experts: str | None = None) -> Path:
+    """Writes it, unless `folder` has it. The routed `experts` may have another type than usual."""
+    suffix = f"-{experts}" if experts else ""
     file, partial, model = folder / f"{name}{suffix}.gguf", folder / "partial.gguf", SLICES[name]
     if file.exists():
         return file
     writer, random = gguf.GGUFWriter(partial, model.architecture), np.random.default_rng(0)
-    settings = model.settings | {
+    settings = {
         "block_count": model.layers,
         "embedding_length": model.hidden,
         "context_length": 32768,
@@ -91,19 +154,21 @@ def slice_file(name: str, folder: Path, experts: str = "Q4_K") -> Path:
         "expert_feed_forward_length": model.intermediate,
         "feed_forward_length": model.intermediate,
     }
-    for setting, value in settings.items():
+    for setting, value in (settings | model.settings).items():
         getattr(writer, f"add_{setting}")(value)
-    for tensor, (shape, usual_kind) in _tensors(model).items():
-        kind = experts if "_exps." in tensor else usual_kind
+    for tensor, (shape, kind) in _tensors(model, experts or model.expert_type).items():
         if kind == "F32":
-            values = np.ones(shape) if len(shape) == 1 else random.normal(0, 0.02, shape)
-            writer.add_tensor(tensor, values.astype(np.float32))
+            is_norm = len(shape) == 1 and tensor.endswith("norm.weight")
+            values = np.ones(shape) if is_norm else random.normal(0, 0.02, shape)
+            writer.add_tensor(tensor, (-np.abs(values) if tensor.endswith("ssm_a") else values).astype(np.float32))
             continue
         ggml_type = gguf.GGMLQuantizationType[kind]
         block_values, block_bytes = gguf.GGML_QUANT_SIZES[ggml_type]
         blocks = random.integers(256, size=(math.prod(shape) // block_values, block_bytes), dtype=np.uint8)
         scale = np.array([1e-2 if tensor == "token_embd.weight" else 1e-5], np.float16)
-        for offset in _SCALE_OFFSETS[kind]:
+        if kind == "MXFP4":
+            blocks[:, 0] = _MXFP4_EXPONENT
+        for offset in _SCALE_OFFSETS.get(kind, []):
             blocks[:, offset : offset + 2] = scale.view(np.uint8)
         writer.add_tensor(tensor, blocks.reshape(*shape[:-1], -1), raw_dtype=ggml_type)
     writer.write_header_to_file()
@@ -113,15 +178,14 @@ def slice_file(name: str, folder: Path, experts: str = "Q4_K") -> Path:
     return partial.replace(file)
 
 
-def _tensors(model: Slice) -> Tensors:
+def _tensors(model: Slice, experts: str) -> Tensors:
     hidden, widening = model.hidden, (model.experts, model.intermediate, model.hidden)
-    layer = model.own_tensors | _in_q4_k(attn_norm=(hidden,), ffn_norm=(hidden,))
-    layer |= _in_q4_k(ffn_gate_exps=widening, ffn_up_exps=widening)
-    layer |= _in_q4_k(ffn_down_exps=(model.experts, hidden, model.intermediate))
-    layer["ffn_gate_inp.weight"] = (model.experts, hidden), "F32"
-    return {
-        "token_embd.weight": ((model.vocabulary, hidden), "Q8_0"),
-        "output.weight": ((model.vocabulary, hidden), "Q6_K"),
-        **_in_q4_k(output_norm=(hidden,)),
-        **{f"blk.{index}.{name}": tensor for index in range(model.layers) for name, tensor in layer.items()},
-    }
+    layer = model.own_tensors | _in("F32", attn_norm=(hidden,), ffn_gate_inp=(model.experts, hidden))
+    layer |= _in(experts, ffn_gate_exps=widening, ffn_up_exps=widening)
+    layer |= _in(experts, ffn_down_exps=(model.experts, hidden, model.intermediate))
+    tensors = _in("Q8_0", token_embd=(model.vocabulary, hidden))
+    tensors |= _in(model.head_type, output=(model.vocabulary, hidden), output_norm=(hidden,))
+    for index in range(model.layers):
+        own = layer | model.mixers[index % len(model.mixers)]
+        tensors |= {f"blk.{index}.{name}": tensor for name, tensor in own.items()}
+    return tensors

@@ -9,3 +9,4 @@
 !pages = tensor<?x?x?x?xi16>          // [layers, blocks, heads, the keys and values of 64 tokens]
 !anchors = tensor<?x?x?x?x?xf16>      // [layers, blocks, heads, 1 or 2 rows, channels padded to 16]
 !chosen = tensor<?x?x?xi64>           // [sequences, streams, the pages to attend to; all after the last count too]
+!selected = tensor<?x?xi32>           // [tokens, the entries that an indexer chose, in ascending order]

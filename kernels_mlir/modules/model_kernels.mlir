@@ -19,7 +19,7 @@
 {% endif %}
 {% include "common/experts.mlir" %}
 {% include "portable/reorder.mlir" %}
-{% for file in mixer_kernels %}
+{% for file in optional_files %}
 {% include file %}
 {% endfor %}
 {% if target.tuned %}
@@ -30,4 +30,6 @@
 {% include "tiled/shards.mlir" %}
 {% include "tiled/tile_rows.mlir" %}
 {% endif %}
-{{ (by_tables.define_embedding if embedding_layout.shares_loops else embedding.define)(embedding_layout) }}
+{% for name, layout in lookups.items() %}
+{{ (by_tables.define_embedding if layout.shares_loops else embedding.define)(name, layout) }}
+{% endfor %}

@@ -214,12 +214,12 @@ util.func private @project_described(%x: !rows, %routes: index, %first_row: inde
 {% endmacro %}
 
 {# Defines @embed, as portable/embedding.mlir does for other layouts. A workgroup reads eight groups of a token's row. #}
-{% macro define_embedding(layout) %}
+{% macro define_embedding(name, layout) %}
 {% set tables = described([layout]) %}
-stream.executable private @described_embedding {
-  {{ t.export("embed") }}
+stream.executable private @{{ name }}_by_tables {
+  {{ t.export(name) }}
   builtin.module {
-    func.func @embed(%tokens_binding: !stream.binding, {{ parameters }}, %T: index, %H: index, %multiplier: f32, %x_binding: !stream.binding) {
+    func.func @{{ name }}(%tokens_binding: !stream.binding, {{ parameters }}, %T: index, %H: index, %multiplier: f32, %x_binding: !stream.binding) {
       {{ open(tables, 1) }}
       {{ t.bind("tokens", "memref<?xi64>", "%T") }}
       {{ t.bind("x", "memref<?x?xf32>", "%T, %H") }}
@@ -245,13 +245,13 @@ stream.executable private @described_embedding {
   }
 }
 
-util.func private @embed(%tokens: !integers, %w_codes: !codes, %w_scales: !scales, %H: index, %multiplier: f32) -> !rows {
+util.func private @{{ name }}(%tokens: !integers, %w_codes: !codes, %w_scales: !scales, %H: index, %multiplier: f32) -> !rows {
   {{ m.indices(256) }}
   {{ prepare(tables) }}
   {{ m.sizes("%tokens", "!integers", "T") }}
   %w_layout = arith.constant {{ layout.id }} : index
   %parts = arith.ceildivui %H, %c256 : index
-  %x = flow.dispatch @described_embedding::@embed[%parts, %T](%tokens, {{ operands }}, %T, %H, %multiplier)
+  %x = flow.dispatch @{{ name }}_by_tables::@{{ name }}[%parts, %T](%tokens, {{ operands }}, %T, %H, %multiplier)
       : (!integers{%T}, {{ types(tables) }}, index, index, f32) -> !rows{%T, %H}
   util.return %x : !rows
 }

@@ -1,9 +1,9 @@
 {% import "common/macros.mlir" as m %}
 {% import "portable/unpack.mlir" as unpack %}
-{# Defines @embed: the tokens' rows of a packed weight, which the output head can therefore share. #}
-{% macro define(layout) %}
+{# Defines the function `name`: the tokens' rows of a packed weight, which the output head can therefore share. #}
+{% macro define(name, layout) %}
 {% set parts = layout.shifts | length %}
-util.func private @embed(%tokens: !integers, %codes: !codes, %scales: !scales, %H: index, %multiplier: f32) -> !rows {
+util.func private @{{ name }}(%tokens: !integers, %codes: !codes, %scales: !scales, %H: index, %multiplier: f32) -> !rows {
   {{ m.indices(0, 1, 16) }}
   {{ m.sizes("%tokens", "!integers", "T") }}
   {{ m.sizes("%codes", "!codes", "_ panels word_count") }}

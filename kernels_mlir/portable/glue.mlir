@@ -1,15 +1,17 @@
 {% import "common/macros.mlir" as m %}
 // The small steps that some families take between operators.
-util.func private @add_bias(%x: !rows, %bias: !vector) -> !rows {
+{% for name, operation in [("add_bias", "addf"), ("scale_columns", "mulf")] %}
+util.func private @{{ name }}(%x: !rows, %vector: !vector) -> !rows {
   {{ m.sizes("%x", "!rows", "T H") }}
   %empty = tensor.empty(%T, %H) : !rows
-  %y = linalg.generic {{ loops("th,h->th") }} ins(%x, %bias : !rows, !vector) outs(%empty : !rows) {
-  ^bb0(%value: f32, %offset: f32, %unused: f32):
-    %sum = arith.addf %value, %offset : f32
-    linalg.yield %sum : f32
+  %y = linalg.generic {{ loops("th,h->th") }} ins(%x, %vector : !rows, !vector) outs(%empty : !rows) {
+  ^bb0(%value: f32, %of_column: f32, %unused: f32):
+    %result = arith.{{ operation }} %value, %of_column : f32
+    linalg.yield %result : f32
   } -> !rows
   util.return %y : !rows
 }
+{% endfor %}
 
 // values * sigmoid(x . weight)
 util.func private @gate_rows(%values: !rows, %x: !rows, %weight: !vector) -> !rows {
@@ -40,20 +42,23 @@ util.func private @divide(%x: !rows, %divisor: f32) -> !rows {
   util.return %y : !rows
 }
 
-// cap * tanh(x / cap)
-util.func private @soft_cap(%x: !rows, %cap: f32) -> !rows {
+{# Each applies the function of its name in stablehlo/elementwise.mlir. #}
+{% for name in ["soft_cap", "silu_of_mean", "share_of_mean"] %}
+util.func private @{{ name }}(%x: !rows, %constant: f32) -> !rows {
   {{ m.sizes("%x", "!rows", "T H") }}
   %empty = tensor.empty(%T, %H) : !rows
   %y = linalg.map ins(%x : !rows) outs(%empty : !rows) (%value: f32, %unused: f32) {
-    %capped = ktiree.elementwise @soft_cap(%value, %cap) : f32
-    linalg.yield %capped : f32
+    %result = ktiree.elementwise @{{ name }}(%value, %constant) : f32
+    linalg.yield %result : f32
   }
   util.return %y : !rows
 }
+{% endfor %}
 
-util.func private @zeros(%T: index, %H: index) -> !rows {
-  {{ m.filled("%zeros", "0.0", "f32", "!rows", "%T, %H") }}
-  util.return %zeros : !rows
+util.func private @filled(%T: index, %H: index, %value: f32) -> !rows {
+  %empty = tensor.empty(%T, %H) : !rows
+  %y = linalg.fill ins(%value : f32) outs(%empty : !rows) -> !rows
+  util.return %y : !rows
 }
 
 // (x + update) * factor[0]

@@ -11,6 +11,23 @@ util.func private @add_residual(%residual: !rows, %update: !rows, %multiplier: f
   util.return %sum : !rows
 }
 
+// Subtracts each row's mean, which turns an @rms_norm into a LayerNorm.
+util.func private @centre(%x: !rows) -> !rows {
+  {{ m.sizes("%x", "!rows", "T H") }}
+  {{ m.filled("%zeros", "0.0", "f32", "!vector", "%T") }}
+  %sums = linalg.reduce { arith.addf } ins(%x : !rows) outs(%zeros : !vector) dimensions = [1]
+  %empty = tensor.empty(%T, %H) : !rows
+  %y = linalg.generic {{ loops("th,t->th") }} ins(%x, %sums : !rows, !vector) outs(%empty : !rows) {
+  ^bb0(%value: f32, %sum: f32, %unused: f32):
+    %count_i32 = arith.index_cast %H : index to i32
+    %count = arith.sitofp %count_i32 : i32 to f32
+    %mean = arith.divf %sum, %count : f32
+    %centred = arith.subf %value, %mean : f32
+    linalg.yield %centred : f32
+  } -> !rows
+  util.return %y : !rows
+}
+
 // x / sqrt(mean(x^2) + epsilon) * weight
 util.func private @rms_norm(%x: !rows, %weight: !vector, %epsilon: f32) -> !rows {
   {{ m.sizes("%x", "!rows", "T H") }}

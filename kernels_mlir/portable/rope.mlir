@@ -32,6 +32,18 @@ util.func private @rope_angles(%positions: !integers, %frequencies: !frequencies
   util.return %cosines, %sines : !rows, !rows
 }
 
+// The first position of each token's group of %pool.
+util.func private @group_starts(%positions: !integers, %pool: i64) -> !integers {
+  {{ m.sizes("%positions", "!integers", "T") }}
+  %empty = tensor.empty(%T) : !integers
+  %starts = linalg.map ins(%positions : !integers) outs(%empty : !integers) (%position: i64, %unused: i64) {
+    %phase = arith.remui %position, %pool : i64
+    %start = arith.subi %position, %phase : i64
+    linalg.yield %start : i64
+  }
+  util.return %starts : !integers
+}
+
 util.func private @rope(%x: !heads, %cosines: !rows, %sines: !rows) -> !heads {
   {{ m.indices(0, 1) }}
   {{ m.sizes("%x", "!heads", "T H") }}

@@ -31,11 +31,37 @@ util.func private @sigmoid_scores(%logits: !rows, %bias: !vector) -> (!rows, !ro
   %empty = tensor.empty(%T, %E) : !rows
   %scores, %steered = linalg.generic {{ loops("te,e->te,te") }} ins(%logits, %bias : !rows, !vector) outs(%empty, %empty : !rows, !rows) {
   ^bb0(%logit: f32, %nudge: f32, %unused: f32, %also_unused: f32):
-    %score = ktiree.elementwise @sigmoid(%logit) : f32
+    %score = ktiree.elementwise @{{ route_score | default("sigmoid") }}(%logit) : f32
     %sum = arith.addf %score, %nudge : f32
     linalg.yield %score, %sum : f32, f32
   } -> (!rows, !rows)
   util.return %scores, %steered : !rows, !rows
+}
+
+// The experts that a %table [vocabulary * k] lists for each token, and their scores.
+util.func private @listed_routes(%logits: !rows, %tokens: !integers, %table: !integers, %k: index) -> (!table, !rows) {
+  {{ m.indices(1) }}
+  {{ m.sizes("%logits", "!rows", "T E") }}
+  {{ m.sizes("%table", "!integers", "listed") }}
+  %vocabulary = arith.divui %listed, %k : index
+  %last_token = arith.subi %vocabulary, %c1 : index
+  %last_expert = arith.subi %E, %c1 : index
+  %no_ids = tensor.empty(%T, %k) : !table
+  %no_scores = tensor.empty(%T, %k) : !rows
+  %ids, %scores = linalg.generic {{ loops("t->tj,tj") }} ins(%tokens : !integers) outs(%no_ids, %no_scores : !table, !rows) {
+  ^bb0(%token_id: i64, %unused: i64, %also_unused: f32):
+    %row = linalg.index 0 : index
+    %route = linalg.index 1 : index
+    {{ m.clamped("%token", "%token_id", "%last_token") }}
+    %first = arith.muli %token, %k : index
+    %at = arith.addi %first, %route : index
+    %id = tensor.extract %table[%at] : !integers
+    {{ m.clamped("%expert", "%id", "%last_expert") }}
+    %logit = tensor.extract %logits[%row, %expert] : !rows
+    %score = ktiree.elementwise @{{ route_score | default("sigmoid") }}(%logit) : f32
+    linalg.yield %id, %score : i64, f32
+  } -> (!table, !rows)
+  util.return %ids, %scores : !table, !rows
 }
 
 // Sets scores to -infinity outside the %chosen groups whose two best add up to the most.

@@ -25,6 +25,52 @@ module @elementwise {
     return %y : tensor<f32>
   }
 
+  func.func @root_softplus(%x: tensor<f32>) -> tensor<f32> {
+    %softplus = call @softplus(%x) : (tensor<f32>) -> tensor<f32>
+    %y = stablehlo.sqrt %softplus : tensor<f32>
+    return %y : tensor<f32>
+  }
+
+  func.func @bounded_decay(%step: tensor<f32>, %rate: tensor<f32>, %bound: tensor<f32>) -> tensor<f32> {
+    %zero = stablehlo.constant dense<0.0> : tensor<f32>
+    %speed = stablehlo.negate %rate : tensor<f32>
+    %logit = stablehlo.multiply %speed, %step : tensor<f32>
+    %share = stablehlo.logistic %logit : tensor<f32>
+    %bounded = stablehlo.multiply %bound, %share : tensor<f32>
+    %softplus = call @softplus(%step) : (tensor<f32>) -> tensor<f32>
+    %unbounded = stablehlo.multiply %rate, %softplus : tensor<f32>
+    %has_bound = stablehlo.compare LT, %bound, %zero : (tensor<f32>, tensor<f32>) -> tensor<i1>
+    %logarithm = stablehlo.select %has_bound, %bounded, %unbounded : tensor<i1>, tensor<f32>
+    %y = stablehlo.exponential %logarithm : tensor<f32>
+    return %y : tensor<f32>
+  }
+
+  // Qwen's gates on its residual streams, of which there are `count`.
+  func.func @silu_of_mean(%sum: tensor<f32>, %count: tensor<f32>) -> tensor<f32> {
+    %mean = stablehlo.divide %sum, %count : tensor<f32>
+    %share = stablehlo.logistic %mean : tensor<f32>
+    %y = stablehlo.multiply %mean, %share : tensor<f32>
+    return %y : tensor<f32>
+  }
+
+  func.func @share_of_mean(%sum: tensor<f32>, %count: tensor<f32>) -> tensor<f32> {
+    %mean = stablehlo.divide %sum, %count : tensor<f32>
+    %half = stablehlo.logistic %mean : tensor<f32>
+    %y = stablehlo.add %half, %half : tensor<f32>
+    return %y : tensor<f32>
+  }
+
+  func.func @sigmoid_of_root(%x: tensor<f32>) -> tensor<f32> {
+    %least = stablehlo.constant dense<1.0e-6> : tensor<f32>
+    %size = stablehlo.abs %x : tensor<f32>
+    %kept = stablehlo.maximum %size, %least : tensor<f32>
+    %root = stablehlo.sqrt %kept : tensor<f32>
+    %sign = stablehlo.sign %x : tensor<f32>
+    %logit = stablehlo.multiply %root, %sign : tensor<f32>
+    %y = stablehlo.logistic %logit : tensor<f32>
+    return %y : tensor<f32>
+  }
+
   // The experts' activations, as ktiree/activations.py lists them.
   func.func @silu(%gate: tensor<f32>, %up: tensor<f32>) -> tensor<f32> {
     %share = stablehlo.logistic %gate : tensor<f32>

@@ -98,7 +98,7 @@ stream.executable private @choosing_{{ name }} {
           scf.yield %next : vector<16xf32>
         }
 {% if sigmoid %}
-        %shares = ktiree.elementwise @sigmoid(%logits) : vector<16xf32>
+        %shares = ktiree.elementwise @{{ route_score }}(%logits) : vector<16xf32>
         %steered = arith.addf %shares, %nudges : vector<16xf32>
 {% endif %}
         vector.store {{ "%steered" if sigmoid else "%logits" }}, %scores[%row, %column] : {{ rows }}, vector<16xf32>

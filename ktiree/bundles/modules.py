@@ -13,7 +13,7 @@ from ktiree.errors import CheckpointError, Error, warn
 from ktiree.modeling.contents import Contents
 from ktiree.modeling.program import Build, EntryPoints, emit_program, program_hash
 from ktiree.progress import progress_bar
-from ktiree.runtime.buffers import Array
+from ktiree.runtime.buffers import Array, Buffer
 from ktiree.runtime.device import Argument
 from ktiree.runtime.execution import ExecutionContext
 from ktiree.runtime.modules import Module
@@ -33,6 +33,7 @@ class ModelModule(NamedTuple):
     target: Target
     entry_points: EntryPoints
     interface: int = MODULE_INTERFACE
+    tables: Mapping[str, Buffer] = {}  # The arguments that stay on disk.
 
     @property
     def is_of_first_interface(self) -> bool:
@@ -41,7 +42,7 @@ class ModelModule(NamedTuple):
 
     def in_order(self, entry_point: str, arguments: Mapping[str, Argument]) -> list[Argument]:
         """Those of the named arguments that an entry point takes."""
-        return [arguments[name] for name in self.entry_points[entry_point]]
+        return [arguments[name] if name in arguments else self.tables[name] for name in self.entry_points[entry_point]]
 
 
 def cached_module(contents: Contents, build: Build, progress: bool) -> Path:

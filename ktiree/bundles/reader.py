@@ -16,7 +16,7 @@ from ktiree.errors import ArgumentError, CheckpointError
 from ktiree.files import Memo, expanded, file_checksum, stamp
 from ktiree.modeling.contents import WHOLE_ENTRY, expert_names
 from ktiree.progress import progress_bar
-from ktiree.runtime.buffers import Array
+from ktiree.runtime.buffers import Array, Buffer, advise
 from ktiree.runtime.execution import ExecutionContext
 from ktiree.runtime.numa import copy_on, reserve_on
 from ktiree.text.vocabulary import Vocabulary
@@ -121,9 +121,24 @@ class Bundle:
         whole = reserve_on(execution.whole.nodes if len(execution.shards) > 1 else (), (size,), np.uint8)
         entries = contents.entries(whole)
         for name, entry in entries.items():
+            if name in contents.tables.values():
+                continue
             copy_on(execution.whole, [entry], [self.entries[name]])
             self.release()
         return entries | {WHOLE_ENTRY: whole}
+
+    def tables(self) -> dict[str, Buffer]:
+        """What stays on disk, as a module's arguments. Reading a row brings in only its own pages."""
+        tables = {}
+        for argument, name in self.contents.tables.items():
+            start = self._archive.offsets[name] // mmap.PAGESIZE * mmap.PAGESIZE
+            part = range(start, self._archive.offsets[name] + self._archive.sizes[name])
+            advise(self._memory, huge_pages=False, part=part)
+            self._memory.madvise(mmap.MADV_RANDOM, start, len(part))
+            weight, _, array = name.rpartition(".")
+            shape, dtype = self.contents.packings[weight].arrays[array]
+            tables[argument] = Buffer(self.entries[name].view(dtype).reshape(shape))
+        return tables
 
     def experts(self, layer: int) -> list[Weight]:
         return [self.weight(name) for name in expert_names(layer)]

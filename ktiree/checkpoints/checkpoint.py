@@ -125,7 +125,7 @@ class GgufCheckpoint(Checkpoint):
 
     @functools.cached_property
     def _tensors(self) -> Tensors:
-        return Tensors(with_plain_names(self._metadata, self._stored), Settings())
+        return Tensors(with_plain_names(self._metadata, self._stored), Settings(), own_keys(self._metadata))
 
     @functools.cached_property
     def _description(self) -> tuple[ModelConfig, Family]:  # So that it warns once.

@@ -13,6 +13,8 @@ from ktiree.modeling.families import Family, family_descriptions, listed
 from ktiree.modeling.layer_patterns import FULL, SLIDING
 
 _IN_ROPE = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings", "llama_4_scaling_beta")
+# Unlike other keys, these do not have their default if they are null.
+_NULL_IS_NONE = {"window": "sliding_window", "decay_bound": "linear_lower_bound"}
 _OF_FULL_LAYERS = {"head_dim": "global_head_dim", "num_key_value_heads": "num_global_key_value_heads"}
 
 
@@ -22,6 +24,12 @@ def read_config(folder: Path) -> tuple[ModelConfig, Family]:
     try:
         config = _text_config(whole)
         description = families[arguments.choice("model_type", config.get("model_type"), families)]
+        config |= {
+            f"{outer}.{key}": value
+            for outer, inner in config.items()
+            if isinstance(inner, dict)
+            for key, value in inner.items()
+        }
         rope, window_rope = _ropes(config, description)
         config |= {key: rope.get(key) for key in _IN_ROPE} | _full_layer_sizes(config, description)
         _refuse_missing_features(config, description["requires"])
@@ -33,8 +41,9 @@ def read_config(folder: Path) -> tuple[ModelConfig, Family]:
         values = description["defaults"] | {
             field: config[key] for field, key in keys.items() if config.get(key) is not None
         }
-        if config.get("sliding_window", 0) is None:  # Unlike other keys, it then does not have its default.
-            values["window"] = 0
+        for field, key in _NULL_IS_NONE.items():
+            if field in keys and config.get(keys[field]) is None and config.get(key, 0) is None:
+                values[field] = 0
         model = checked_config(values, keys, rope | {"rope_theta": values["rope_theta"]}, window_rope)
     except ArgumentError as error:
         raise CheckpointError(f"{path}: {error}") from None
@@ -73,6 +82,8 @@ def _refuse_missing_features(config: dict[str, Any], required: dict[str, Any]) -
 
 def _ropes(config: dict[str, Any], description: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any] | None]:
     """The settings of RoPE, and those of layers with a window if the family gives them their own."""
+    if "output_groups" in description["config"]:
+        return _compressed_ropes(config, description["defaults"]["pooled_rope_theta"])
     usual = description["defaults"].get("rope", {})
     given = config.get("rope_parameters") or ({} if config.get("rope_scaling") else usual)
     if SLIDING not in usual:
@@ -86,6 +97,18 @@ def _ropes(config: dict[str, Any], description: dict[str, Any]) -> tuple[dict[st
     ):
         raise ArgumentError("partial_rotary_factor is supported here only with the rope_type 'proportional'")
     return full, sliding
+
+
+def _compressed_ropes(config: dict[str, Any], usual_theta: float) -> tuple[dict[str, Any], dict[str, Any]]:
+    """DeepSeek-V4 scales only the RoPE of layers with pooled entries, and without YaRN's gain."""
+    if config.get("rope_parameters.main") and config.get("rope_parameters.compress"):
+        pooled, plain = (
+            _rope_settings(config | {"rope_parameters": config[f"rope_parameters.{kind}"], "rope_scaling": None})
+            for kind in ("compress", "main")
+        )
+        return pooled, plain
+    theta = {"rope_theta": config.get("compress_rope_theta") or usual_theta}
+    return {"attention_factor": 1} | _rope_settings(config) | theta, {"rope_theta": config.get("rope_theta")}
 
 
 def _rope_settings(config: dict[str, Any]) -> dict[str, Any]:

@@ -3,11 +3,18 @@
 import numpy as np
 
 from ktiree.checkpoints.planner import Planner
-from ktiree.layouts import FORMATS, PADDING
-from ktiree.modeling.spec import GatedDeltaNet, GroupedAttention, Indexer, LatentAttention, Mixer, Rope
+from ktiree.modeling.mixer_specs import (
+    CompressedAttention,
+    GatedDeltaNet,
+    GroupedAttention,
+    Indexer,
+    LatentAttention,
+    Mixer,
+    Rope,
+)
 from ktiree.runtime.buffers import Array
 from ktiree.weights.matrix import Matrix
-from ktiree.weights.pack import as_floats, plan_import, without_rotation
+from ktiree.weights.pack import as_floats
 
 
 def add_mixer(p: Planner, spec: Mixer, hidden: int) -> None:
@@ -16,6 +23,10 @@ def add_mixer(p: Planner, spec: Mixer, hidden: int) -> None:
             _add_grouped_attention(p, spec, hidden)
         case LatentAttention():
             _add_latent_attention(p, spec, hidden)
+        case CompressedAttention():
+            _add_compressed_attention(p, spec, hidden)
+        case GatedDeltaNet(decays_by_row=True):
+            _add_kimi_delta_attention(p, spec, hidden)
         case GatedDeltaNet():
             _add_gated_delta_net(p, spec, hidden)
 
@@ -48,6 +59,16 @@ def _add_grouped_attention(p: Planner, spec: GroupedAttention, hidden: int) -> N
     if spec.sinks:
         p.add_vector("sinks", heads)
     p.add_projection("output", hidden, heads * size, spec.output_bias)
+    if spec.indexer:
+        _add_indexer_of_means(p, spec.indexer, spec.rope, hidden)
+
+
+def _add_indexer_of_means(p: Planner, spec: Indexer, rope: Rope, hidden: int) -> None:
+    size, roles = spec.head_dim, ("index_query", "index_key")
+    order = _head_order(rope, size, is_interleaved=False)
+    for role, matrix in zip(roles, p.pair(roles, (spec.heads * size, size), hidden), strict=True):
+        p.add(role, matrix.rows(_of_each_head(order, matrix.shape[0] // size, size)))
+        p.add_norm(f"{role}_norm", size, order)
 
 
 def _part_of_qkv(
@@ -76,10 +97,11 @@ def _add_latent_attention(p: Planner, spec: LatentAttention, hidden: int) -> Non
         p.add_norm("query_latent_norm", spec.query_rank)
     query = p.matrix("query", heads * size, spec.query_rank or hidden)
     p.add("query", query.rows(_of_each_head(np.arange(plain), heads, size)))
-    p.add("rotary_query", query.rows(_of_each_head(plain + rotary_order, heads, size)))
     latent = p.matrix("latent", rank + spec.rope.channels, hidden)
     p.add("latent", latent.rows(range(rank)))
-    p.add("rotary_key", latent.rows(rank + rotary_order))
+    if spec.rope.turns:
+        p.add("rotary_query", query.rows(_of_each_head(plain + rotary_order, heads, size)))
+        p.add("rotary_key", latent.rows(rank + rotary_order))
     p.add_norm("latent_norm", rank)
 
     # Keys and values are never expanded. Each head's key matrix, transposed, takes its query to the latents.
@@ -92,14 +114,8 @@ def _add_latent_attention(p: Planner, spec: LatentAttention, hidden: int) -> Non
         values = [both.rows(range(at + plain, at + step)) for at in starts]
     else:
         keys, values = p.stack("key", heads, rank, plain), p.stack("value", heads, spec.value_dim, rank)
-    for role, stack in [("key", keys), ("value", values)]:
-        if stack[0].columns is not None:
-            stack = [as_floats(matrix, p.execution) for matrix in stack]
-        format = p.format(role)
-        format = format and without_rotation(format)  # Each head's inputs are encoded as it makes them.
-        if format and FORMATS[format].scale and stack[0].shape[1] % PADDING:
-            format = None
-        p.plans[p.name(role)] = plan_import(stack, (heads,), format)
+    p.add_stack("key", keys)
+    p.add_stack("value", values)
     p.add_projection("output", hidden, heads * spec.value_dim, spec.output_bias)
     if spec.indexer:
         _add_indexer(p, spec.indexer, spec, hidden)
@@ -119,39 +135,89 @@ def _add_indexer(p: Planner, spec: Indexer, attention: LatentAttention, hidden: 
     p.add_norm("index_key_norm", size, order)
     p.add_vector("index_key_norm_bias", size, order, [f"{stem}.bias" for stem in p.stems("index_key_norm")])
     p.add_projection("index_weights", spec.heads, hidden)
+    if spec.pool:
+        p.add_projection("index_gate", size, hidden)
+        p.add_values("index_pool_biases", p.small_matrix("index_pool_biases", spec.pool, size))
+
+
+def _add_compressed_attention(p: Planner, spec: CompressedAttention, hidden: int) -> None:
+    def add_pooling(role: str, size: int) -> None:
+        width = size * (2 if spec.indexer else 1)
+        p.add_projection(f"{role}_key", width, hidden)
+        p.add_projection(f"{role}_gate", width, hidden)
+        p.add_values(f"{role}_pool_biases", p.small_matrix(f"{role}_pool_biases", spec.pool, width))
+        p.add_norm(f"{role}_key_norm", size)
+
+    channels, groups = spec.query_heads * spec.head_dim, spec.output_groups
+    p.add_projection("query_latent", spec.query_rank, hidden)
+    p.add_norm("query_latent_norm", spec.query_rank)
+    p.add_projection("query", channels, spec.query_rank)
+    p.add_projection("key", spec.head_dim, hidden)
+    p.add_norm("key_norm", spec.head_dim)
+    p.add_vector("sinks", spec.query_heads)
+    p.add_stack("output_groups", p.stack("output_groups", groups, spec.output_rank, channels // groups))
+    p.add_projection("output", hidden, groups * spec.output_rank)
+    if spec.pool:
+        add_pooling("entry", spec.head_dim)
+    if indexer := spec.indexer:
+        add_pooling("index", indexer.head_dim)
+        p.add_projection("index_query", indexer.heads * indexer.head_dim, spec.query_rank)
+        p.add_projection("index_weights", indexer.heads, hidden)
 
 
 def _add_gated_delta_net(p: Planner, spec: GatedDeltaNet, hidden: int) -> None:
     heads, values = spec.value_heads, spec.value_heads * spec.value_dim
     run = heads // spec.key_heads
     key_head = [spec.key_dim, spec.key_dim, run * spec.value_dim, run * spec.value_dim]
-    _add_pair(p, ("mixed", "output_gate"), (spec.channels, values), key_head, hidden)
-    _add_pair(p, ("beta", "step"), (heads, heads), [run, run], hidden)
+    for roles, sizes, parts in [
+        (("mixed", "output_gate"), (spec.channels, values), key_head),
+        (("beta", "step"), (heads, heads), [run, run]),
+    ]:
+        for role, matrix in zip(roles, _pair(p, roles, sizes, hidden, parts), strict=True):
+            p.add(role, matrix)
     p.add_values("convolution", p.values("convolution", spec.channels, spec.taps).T)
-    rates = p.values("decay_rate", heads)
-    p.add_values("decay_rate", rates if p.family.has_decay_rates else -np.exp(np.minimum(rates, 80)))
+    p.add_values("decay_rate", _decay_rates(p, heads))
     p.add_vector("step_offset", heads)
     p.add_vector("output_norm", spec.value_dim)  # Unlike the family's other norms, it never adds 1.
     p.add_projection("output", hidden, values)
 
 
-def _add_pair(p: Planner, roles: tuple[str, str], sizes: tuple[int, int], key_head: list[int], hidden: int) -> None:
-    """Two matrices that may be stored apart, one above the other, or key head by key head.
+def _add_kimi_delta_attention(p: Planner, spec: GatedDeltaNet, hidden: int) -> None:
+    heads, size = spec.value_heads, spec.value_dim
+    parts = "query", "key", "value"
+    for part in parts:
+        p.add_projection(f"mixed_{part}", heads * size, hidden)
+    for role in ("step", "output_gate"):
+        p.add_projection(f"{role}_latent", size, hidden)
+        p.add_projection(role, heads * size, size)
+    p.add_projection("beta", heads, hidden)
+    if p.has("convolution"):
+        taps = p.values("convolution", spec.channels, spec.taps)
+    else:
+        taps = np.vstack([p.values(f"{part}_convolution", heads * size, spec.taps) for part in parts])
+    p.add_values("convolution", taps.T)
+    p.add_values("decay_rate", _decay_rates(p, heads).repeat(size))
+    p.add_vector("step_offset", heads * size)
+    p.add_vector("output_norm", size)
+    p.add_projection("output", hidden, heads * size)
+
+
+def _decay_rates(p: Planner, heads: int) -> Array:
+    rates = p.values("decay_rate", heads)
+    return rates if p.family.has_decay_rates else np.asarray(-np.exp(np.minimum(rates, 80)))
+
+
+def _pair(p: Planner, roles: tuple[str, str], sizes: tuple[int, int], inputs: int, key_head: list[int]) -> list[Matrix]:
+    """As `Planner.pair`, but the two may also be stored key head by key head.
 
     `key_head` has the rows of each part of a key head. The last part is the second matrix's.
     """
-    joined, total = "_and_".join(roles), sum(sizes)
-    if p.has(f"{joined}_by_head") and not p.has(roles[0]):
-        both = p.matrix(f"{joined}_by_head", total, hidden)
-        parts = np.split(np.arange(total).reshape(-1, sum(key_head)), np.cumsum(key_head)[:-1], axis=1)
-        matrices = [both.rows(np.concatenate([part.reshape(-1) for part in own])) for own in (parts[:-1], parts[-1:])]
-    elif p.has(joined):
-        both = p.matrix(joined, total, hidden)
-        matrices = [both.rows(range(sizes[0])), both.rows(range(sizes[0], total))]
-    else:
-        matrices = [p.matrix(role, size, hidden) for role, size in zip(roles, sizes, strict=True)]
-    for role, matrix in zip(roles, matrices, strict=True):
-        p.add(role, matrix)
+    by_head = f"{'_and_'.join(roles)}_by_head"
+    if p.has(roles[0]) or not p.has(by_head):
+        return p.pair(roles, sizes, inputs)
+    both = p.matrix(by_head, sum(sizes), inputs)
+    parts = np.split(np.arange(sum(sizes)).reshape(-1, sum(key_head)), np.cumsum(key_head)[:-1], axis=1)
+    return [both.rows(np.concatenate([part.reshape(-1) for part in own])) for own in (parts[:-1], parts[-1:])]
 
 
 def _head_order(rope: Rope, size: int, is_interleaved: bool) -> Array:

@@ -7,6 +7,7 @@ from ktiree.checkpoints.checkpoint import Checkpoint
 from ktiree.checkpoints.experts import find_experts, plan_gated
 from ktiree.checkpoints.mixers import add_mixer
 from ktiree.checkpoints.planner import Planner, require_shape
+from ktiree.checkpoints.streams import add_branch, add_ngrams
 from ktiree.checkpoints.tensors import unexplained
 from ktiree.errors import ArgumentError, warn
 from ktiree.layouts import formats_of
@@ -23,7 +24,9 @@ _DRAFT_LAYER = re.compile(r"(?:layers|blk)\.(\d+)\.(?:nextn\.)?(?:eh_proj|enorm)
 _NOT_TEXT = re.compile(
     r"(model\.)?(visual|(vision|audio)_(tower|model)|embed_(vision|audio)|(mm|multi_modal)_projector)\."
 )
-_MAIN_PATH = re.compile(r"norm|embed|embd|rope|^(lm_head|output)\.")  # Outside the layers, these would change logits.
+_MAIN_PATH = re.compile(
+    r"norm|embed|embd|rope|hc_|hyper_|^(lm_head|output)\."
+)  # Outside the layers, these would change logits.
 
 Share = dict[int, list[int]]  # The experts of each layer that one rank holds.
 
@@ -66,9 +69,11 @@ class Parameters:
             p.plans["embedding"] = plan_as(p.plans["embedding"].matrices, (), "f16")
         for index, layer in enumerate(model.layers):
             p.layer = index
-            p.add_norm("attention_norm", hidden)
+            if layer.ngrams:
+                add_ngrams(p, model, layer.ngrams)
+            add_branch(p, model, "attention")
             add_mixer(p, layer.mixer, hidden)
-            p.add_norm("ffn_norm", hidden)
+            add_branch(p, model, "ffn")
             if layer.post_norm:
                 self._add_post_norms(layer)
             if isinstance(layer.ffn, Mlp):
@@ -77,7 +82,7 @@ class Parameters:
                 self._add_router(layer.ffn)
                 self._add_experts(index, layer.ffn)
         p.layer = None
-        p.add_norm("final_norm", hidden)
+        add_branch(p, model, "final")
         if not model.tied_embedding:
             p.add("head", p.matrix("head", model.vocabulary, hidden))
 
@@ -93,7 +98,10 @@ class Parameters:
 
     def _add_router(self, spec: MixtureOfExperts) -> None:
         p = self._p
-        if isinstance(spec.router, SigmoidRouter):
+        if isinstance(spec.router, SigmoidRouter) and spec.router.is_listed:
+            p.add_integers("route_table", (self._model.vocabulary, spec.router.top_k), range(spec.experts))
+            self._tensors.used.update(p.stems("route_bias"))  # It has no choice to steer.
+        elif isinstance(spec.router, SigmoidRouter):
             p.add_vector("route_bias", spec.experts)
         else:
             if spec.router.bias:

@@ -6,18 +6,24 @@ import numpy as np
 
 from ktiree.checkpoints.tensors import Tensors
 from ktiree.errors import ArgumentError
+from ktiree.layouts import FORMATS, PADDING
 from ktiree.modeling.families import Family
 from ktiree.runtime.buffers import Array
 from ktiree.runtime.execution import ExecutionContext
 from ktiree.weights.matrix import Matrix
-from ktiree.weights.pack import Plan, plan_import, without_rotation
+from ktiree.weights.pack import Plan, as_floats, plan_import, require_finite, without_rotation
 
 # In a model of fewer bits these keep 8 bits: they are a small part of it, and rounding them costs the most accuracy.
 _SENSITIVE_ROLES = {"embedding", "head", "key", "value", "latent", "rotary_key", "beta", "step"}
-_SENSITIVE_ROLES |= {"index_query", "index_key", "index_weights"}
+_SENSITIVE_ROLES |= {"index_query", "index_key", "index_gate", "index_weights", "entry_key", "entry_gate"}
+_SENSITIVE_ROLES |= {"step_latent", "output_gate_latent", "ngram_table", "ngram_key", "ngram_value"}
+_SENSITIVE_ROLES |= {
+    f"{part}_stream_{role}" for part in ("attention", "ffn", "final") for role in ("down", "up", "shares")
+}
 _WITH_8_BITS = {"int4": "int8", "int5": "int8", "int6": "int8", "w4a8": "w8a8"}
 # In an int4 model these have 6. Every token reads them, and they gain more from a bit than its few experts do.
-_IN_6_BITS = {"query", "rotary_query", "output", "mixed", "output_gate"}
+_IN_6_BITS = {"query", "rotary_query", "output", "output_groups", "output_gate"}
+_IN_6_BITS |= {"mixed", "mixed_query", "mixed_key", "mixed_value"}
 _WRAPPED = "language_model."
 
 
@@ -39,9 +45,22 @@ class Planner:
         # A multimodal checkpoint has its text model at one of two depths.
         self._outer_prefix = _WRAPPED * any(name.startswith(_WRAPPED) for name in tensors.stored)
         self._inner_prefix = _WRAPPED * any(name.startswith(f"model.{_WRAPPED}") for name in tensors.stored)
+        self._is_bare = any(name.startswith("layers.") for name in tensors.stored)  # As DeepSeek publishes V4.
 
     def add(self, role: str, matrix: Matrix) -> None:
         self.plans[self.name(role)] = plan_import([matrix], (), self.format(role))
+
+    def add_stack(self, role: str, stack: list[Matrix]) -> None:
+        """Matrices that each take their own share of the inputs."""
+        if stack[0].columns is not None:
+            stack = [as_floats(matrix, self.execution) for matrix in stack]
+        self.plans[self.name(role)] = plan_import(stack, (len(stack),), self._plain_format(role, stack[0]))
+
+    def add_table(self, name: str, matrix: Matrix) -> None:
+        """A matrix whose rows are looked up as they are packed."""
+        if matrix.columns is not None:
+            raise ArgumentError(f"{matrix.name} is in act-order, which a table cannot be")
+        self.plans[name] = plan_import([matrix], (), self._plain_format(name, matrix))
 
     def add_projection(self, role: str, outputs: int, inputs: int, biased: bool = False) -> None:
         if biased:
@@ -62,6 +81,28 @@ class Planner:
     def add_values(self, role: str, values: Array) -> None:
         self.vectors[self.name(role)] = np.ascontiguousarray(values, np.float32).reshape(-1)
 
+    def add_integers(self, role: str, shape: tuple[int, ...], allowed: range) -> Array | None:
+        """Gives them, unless only the file's header is here."""
+        names = [stem + suffix for stem in self.stems(role) for suffix in ("", ".weight")]
+        name = next((name for name in names if name in self.tensors.stored or name in self.tensors.lists), None)
+        if name is None:
+            raise ArgumentError(f"there is no {names[0]}, which the config calls for")
+        values = self.tensors.integers(name)
+        require_shape(name, values.shape, shape)
+        self.vectors[self.name(role)] = values.reshape(-1).view(np.float32)
+        if name in self.tensors.stored and not self.tensors.stored[name].is_local:
+            return None
+        if int(values.min()) not in allowed or int(values.max()) not in allowed:
+            raise ArgumentError(f"{name} must hold numbers from {allowed.start:,} to {allowed.stop - 1:,}")
+        return values
+
+    def small_matrix(self, role: str, outputs: int, inputs: int) -> Array:
+        """Its values, though a file may have quantized them."""
+        matrix = self.matrix(role, outputs, inputs)
+        values, _ = (as_floats(matrix, self.execution) if matrix.layout.scale else matrix).open()(slice(0, outputs))
+        require_finite(matrix.name, values)
+        return values.astype(np.float32)
+
     def values(self, role: str, *shape: int, names: Sequence[str] = ()) -> Array:
         """A small tensor of floats, which may have further axes of size 1."""
         names = names or [stem + suffix for stem in self.stems(role) for suffix in (".weight", ".bias", "")]
@@ -76,6 +117,13 @@ class Planner:
 
     def matrix(self, role: str, outputs: int, inputs: int) -> Matrix:
         return self.stack(role, 1, outputs, inputs)[0]
+
+    def pair(self, roles: tuple[str, str], outputs: tuple[int, int], inputs: int) -> list[Matrix]:
+        """Two matrices that may be stored apart, or one above the other."""
+        if not self.has(joined := "_and_".join(roles)):
+            return [self.matrix(role, size, inputs) for role, size in zip(roles, outputs, strict=True)]
+        both = self.matrix(joined, sum(outputs), inputs)
+        return [both.rows(range(outputs[0])), both.rows(range(outputs[0], sum(outputs)))]
 
     def stack(self, role: str, count: int, *shape: int) -> list[Matrix]:
         stack = self.tensors.matrices(self.stem(role))
@@ -96,7 +144,8 @@ class Planner:
 
     def stems(self, role: str) -> list[str]:
         stems = (stem.format(layer=self.layer) for stem in self.family.tensors[role])
-        return [self._outer_prefix + stem.replace("model.", f"model.{self._inner_prefix}", 1) for stem in stems]
+        model = "" if self._is_bare else f"model.{self._inner_prefix}"
+        return [self._outer_prefix + stem.replace("model.", model, 1) for stem in stems]
 
     def name(self, role: str) -> str:
         return role if self.layer is None else f"layers.{self.layer}.{role}"
@@ -108,6 +157,13 @@ class Planner:
             return "int6"
         format = _WITH_8_BITS.get(self.weights, self.weights) if role in _SENSITIVE_ROLES else self.weights
         return without_rotation(format) if role == "embedding" else format  # Its rows are looked up as they are.
+
+    def _plain_format(self, role: str, matrix: Matrix) -> str | None:
+        """Without rotation, which would have to span whole rows of inputs, and only if its groups fit."""
+        format = self.format(role)
+        if format is None or (FORMATS[format].scale and matrix.shape[1] % PADDING):
+            return None
+        return without_rotation(format)
 
 
 def require_shape(name: str, found: tuple[int, ...], shape: tuple[int, ...]) -> None:

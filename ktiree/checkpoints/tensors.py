@@ -3,6 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from ktiree.weights.schemes import CODE_PARTS, PARTS, Settings, import_matrix
 
 _CHECKED_BY_VALUE = ("weight_shape", "g_idx", "weight_g_idx")
 _COMPARED_BYTES = 2**22
+_GGUF_INTEGERS = {"I32": np.int32, "I64": np.int64}
 # What is derived from the config, or only says how to quantize activations.
 _HARMLESS = re.compile(r"\.(inv_freq|(input|output|activation|[qkv]|kv|prob)_(global_)?(scale|zero_point)(_ub)?)$")
 
@@ -24,8 +26,11 @@ _HARMLESS = re.compile(r"\.(inv_freq|(input|output|activation|[qkv]|kv|prob)_(gl
 class Tensors:
     """A matrix goes by its stem: the name of its tensors without `.weight`, `.qweight`, `.scales` and so on."""
 
-    def __init__(self, stored: dict[str, StoredTensor], settings: Settings) -> None:
-        self.stored, self.settings = stored, settings
+    def __init__(
+        self, stored: dict[str, StoredTensor], settings: Settings, lists: dict[str, Any] | None = None
+    ) -> None:
+        """`lists` are what a GGUF file has among its metadata, where other checkpoints have small tensors."""
+        self.stored, self.settings, self.lists = stored, settings, lists or {}
         self.used: set[str] = set()
         self.widens_new_types = False  # Those whose layouts share their loops.
 
@@ -87,6 +92,19 @@ class Tensors:
         values = tensor[:].view(dtype).astype(np.float32)
         require_finite(f"the tensor {name}", values)
         return values
+
+    def integers(self, name: str) -> Array:
+        if name in self.lists:
+            values = np.atleast_1d(self.lists[name])
+        else:
+            tensor = self.stored[name]
+            self.used.add(name)
+            values = (
+                tensor[:].view(_GGUF_INTEGERS.get(str(tensor.gguf_type), np.bool_)) if tensor.gguf_type else tensor[:]
+            )
+        if values.dtype.kind not in "iu":
+            raise ArgumentError(f"{name} must hold integers")
+        return values.astype(np.int64)
 
     def _gguf_matrices(self, label: str, codes: StoredTensor, others: list[str]) -> list[Matrix]:
         type, count = str(codes.gguf_type), codes.shape[0] if len(codes.shape) == 3 else 1

@@ -88,7 +88,7 @@ def _model_facts(source: str, revision: str | None, weights: str | None, options
     model, packings = contents.model, contents.packings.values()
     context, _ = options.sizes(model)
     routed = next(iter(model.routed_layers.values()), None)
-    weights_bytes, token_bytes = sum(contents.entry_sizes.values()), options.bytes_per_token(model)
+    weights_bytes, token_bytes = contents.resident_bytes, options.bytes_per_token(model)
     memory = available_memory()
     spare = memory - weights_bytes - (snapshot_bytes := options.snapshot_bytes(model))
     fitting = 0 if spare < 0 else min(context, spare // token_bytes) if token_bytes else context
@@ -104,6 +104,7 @@ def _model_facts(source: str, revision: str | None, weights: str | None, options
         "formats": sorted({each.layout.name for each in packings}),
         "context": context,
         "weights_bytes": weights_bytes,
+        "table_bytes": sum(contents.entry_sizes.values()) - weights_bytes,
         "cache_bytes_per_token": token_bytes,
         "snapshot_bytes": snapshot_bytes,
         "available_bytes": memory,

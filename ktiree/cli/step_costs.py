@@ -7,8 +7,8 @@ import numpy as np
 
 from ktiree.engine.runner import ModelRunner
 from ktiree.layouts import BLOCK_TOKENS
-from ktiree.modeling.contents import expert_names
-from ktiree.modeling.spec import GatedDeltaNet, LatentAttention
+from ktiree.modeling.contents import NGRAM_TABLE, expert_names
+from ktiree.modeling.mixer_specs import GatedDeltaNet
 from ktiree.weights.packing import Packing
 
 _AFTER_MIXER = ("output", "router", "gate", "up", "down")
@@ -35,7 +35,7 @@ def step_costs(runner: ModelRunner, tokens: int, start: int) -> dict[str, Cost]:
         for name in expert_names(layer)
     }
     for name, packing in runner.contents.packings.items():
-        if name == "embedding" and not model.tied_embedding:
+        if name == NGRAM_TABLE or (name == "embedding" and not model.tied_embedding):
             continue
         role = name.rpartition(".")[2].removeprefix("shared_")
         is_late = name.startswith(f"layers.{len(model.layers) - 1}.") and role in _AFTER_MIXER
@@ -49,17 +49,21 @@ def step_costs(runner: ModelRunner, tokens: int, start: int) -> dict[str, Cost]:
     formats = {shape: group.format for shape, group in zip(model.cache_groups, runner.cache.groups, strict=True)}
     for mixer in (layer.mixer for layer in model.layers):
         if isinstance(mixer, GatedDeltaNet):
-            costs["scan"].bytes += 4 * mixer.state_floats
-            costs["scan"].operations += 7 * tokens * mixer.value_heads * mixer.key_dim * mixer.value_dim
+            kernel = "scan_by_row" if mixer.decays_by_row else "scan"
+            costs[kernel].bytes += 4 * sum(mixer.state.values())
+            costs[kernel].operations += 7 * tokens * mixer.value_heads * mixer.key_dim * mixer.value_dim
             continue
-        shape = mixer.cache_shape
-        token_bytes = 2 * formats[shape].size / BLOCK_TOKENS * shape.kv_heads
-        most, channels = shape.window or start + tokens, shape.key_dim + shape.value_dim
-        if isinstance(mixer, LatentAttention) and (indexer := mixer.indexer):
-            most, channels, token_bytes = indexer.top_k, mixer.key_dim + mixer.latent_rank, 2 * mixer.key_dim
-            if not indexer.is_shared and start + tokens > most:
-                costs["rate_tokens"].bytes += 2 * indexer.head_dim * (start + tokens)
-                costs["rate_tokens"].operations += 2 * indexer.heads * indexer.head_dim * int(seen[seen > most].sum())
-        costs["attend"].bytes += token_bytes * min(start + tokens, most + tokens - 1)
-        costs["attend"].operations += 2 * shape.query_heads * channels * int(np.minimum(seen, most).sum())
+        for use, shape in mixer.caches.items():
+            pool = max(shape.pool, 1)
+            keys, most = seen // pool, shape.window or start + tokens
+            key_bytes = 2 * formats[shape].size / -(-BLOCK_TOKENS // pool) * shape.kv_heads
+            if mixer.indexer and shape.pool:
+                most = mixer.indexer.top_k * mixer.indexer.span // pool
+            if use != "index":
+                costs["attend"].bytes += key_bytes * min(int(keys[-1]), most + tokens - 1)
+                products = shape.query_heads * (shape.key_dim + shape.value_dim) * int(np.minimum(keys, most).sum())
+                costs["attend"].operations += 2 * products
+            elif keys[-1] > most:
+                costs["rate_entries"].bytes += key_bytes * int(keys[-1])
+                costs["rate_entries"].operations += 2 * shape.query_heads * shape.key_dim * int(keys[keys > most].sum())
     return dict(costs)

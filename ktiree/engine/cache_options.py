@@ -1,6 +1,5 @@
 """What a user may ask of a model's KV cache, and the cache that follows from it."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -13,7 +12,8 @@ from ktiree.kvcache.sparse import Sparse
 from ktiree.kvcache.states import States, slots_for
 from ktiree.layouts import BLOCK_TOKENS
 from ktiree.modeling.arguments import page_format
-from ktiree.modeling.spec import CacheShape, ModelSpec
+from ktiree.modeling.mixer_specs import CacheShape
+from ktiree.modeling.spec import ModelSpec
 from ktiree.runtime.buffers import ReservationError
 from ktiree.runtime.topology import Placement, available_memory
 
@@ -59,7 +59,7 @@ class CacheOptions:
         """The most that a sequence holds in the other layers, for each position from which it can go on."""
         windows = [shape for shape in model.cache_groups if shape.window]
         pages = sum(self._block_bytes(model, shape) * (blocks_for(shape.window) + 1) for shape in windows)
-        return pages + 4 * math.prod(model.state_shape)
+        return pages + 4 * model.state_floats
 
     def new_cache(
         self, model: ModelSpec, shards: Sequence[Placement], *, repeats_latents: bool
@@ -75,7 +75,7 @@ class CacheOptions:
                 heads = shape.kv_heads, shape.query_heads
                 groups.append(CacheGroup(len(layers), *heads, format, tokens, self.shared, shards, shape.window))
             if self.snapshot_bytes(model):
-                states = States(slots_for(blocks_for(tokens)), *model.state_shape)
+                states = States(slots_for(blocks_for(tokens)), model.state_floats)
         except ReservationError as error:
             remedy = "cache_tokens=" if self.tokens else "--context, or context= in Python"
             raise Error(f"{error}; that is a KV cache of {tokens:,} tokens, so ask for fewer with {remedy}") from None
@@ -108,8 +108,8 @@ class CacheOptions:
         feature = next((name for name, is_present in features.items() if is_present), None)
         if feature and self.sparse:
             raise ArgumentError(f"sparse_tokens is for models that attend to all tokens, and this one has {feature}")
-        if model.indexer and self.dtype in ("q8_0", "q4_0"):
-            raise ArgumentError(f"a model with an indexer needs an f16 or bf16 cache, not {self.dtype}")
+        if any(shape.pool for shape in model.cache_groups) and self.dtype in ("q8_0", "q4_0"):
+            raise ArgumentError(f"a model with an indexer or pooled keys needs an f16 or bf16 cache, not {self.dtype}")
         if self.shared is not None and (self.snapshot_bytes(model) or len(model.cache_groups) > 1):
             raise ArgumentError(f"this model has {feature or 'unequal layers'}, so its cache cannot be shared")
 

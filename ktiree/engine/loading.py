@@ -117,13 +117,14 @@ def load_model(
         compiled = bundled_module(bundle, build, parameters, execution, progress, oldest_interface=oldest)
     else:
         compiled = compiled_module(bundle.contents, build, parameters, progress)
+    compiled = compiled._replace(tables=bundle.tables())
     experts = (
         _staged_experts(bundle, share if bundle is origin else None, hosts, execution, progress) if build.staged else []
     )
 
     cache, foreign = cache_options.new_cache(model, pooled, repeats_latents=compiled.is_of_first_interface)
     is_copied = pooled or (build.staged and len(execution.shards) > 1)
-    mapped_bytes = 0 if is_copied else sum(bundle.contents.entry_sizes.values())
+    mapped_bytes = 0 if is_copied else bundle.contents.resident_bytes
     runner = ModelRunner(bundle.contents, compiled, experts, execution, cache, cache_options.sparse)
     policy = None
     if cache.states:

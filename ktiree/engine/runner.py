@@ -97,7 +97,10 @@ class _Handover:
             return Buffer(empty((tokens, width), dtype))
 
         self.tokens = tokens
-        self.residuals = [new(model.hidden, np.float32) for _ in range(2)]  # A stage reads one and writes the other.
+        self.residuals = [
+            new(model.residual_width, np.float32) for _ in range(2)
+        ]  # A stage reads one, writes the other.
+        self.shares = new(model.residual_width // model.hidden, np.float32)
         self.expert_input = new(model.hidden, np.float32)
         self.selected = new(model.indexer.top_k if model.indexer else 1, np.int32)
         top_ks = [ffn.router.top_k for ffn in model.routed_layers.values()]
@@ -195,7 +198,7 @@ class ModelRunner:
         if self._handover is None or self._handover.tokens != tokens:
             self._handover = _Handover(tokens, self.model, experts)
         handover = self._handover
-        arguments["selected"] = handover.selected
+        arguments |= {"selected": handover.selected, "shares": handover.shares}
 
         def queue(stage: int) -> None:
             name = f"stage_{stage}"

@@ -22,6 +22,7 @@ class PageFormat:
     key_dim: int
     value_dim: int
     values_in_keys: bool = False  # They are the keys' first channels, and take no room of their own.
+    pool: int = 0  # Then it holds entries: for each so many tokens, a row of a key's and a value's channels.
 
     def __post_init__(self) -> None:
         sizes = self.key_dim, self.value_dim
@@ -49,7 +50,16 @@ class PageFormat:
     @property
     def size(self) -> int:
         """In 16-bit words."""
-        return sum(self._part_sizes)
+        return -(-BLOCK_TOKENS // self.pool) * self._entry_size if self.pool else sum(self._part_sizes)
+
+    def clear_after(self, pages: Array, tokens: int) -> None:
+        """Zeroes the unused rest of a sequence's last pages [heads, size]."""
+        if self.pool:
+            entries = tokens // self.pool - (tokens - 1) // BLOCK_TOKENS * BLOCK_TOKENS // self.pool
+            pages[:, entries * self._entry_size :] = 0
+            return
+        for part in self.parts(pages):
+            part[:, (tokens - 1) % BLOCK_TOKENS + 1 :] = 0
 
     def parts(self, pages: Array) -> list[Array]:
         """Views of pages [..., size] as the keys' codes and scales and the values', each [..., tokens, entries]."""
@@ -93,6 +103,10 @@ class PageFormat:
         return np.asarray(levels * scales[..., None].astype(np.float32)).reshape(
             *scales.shape[:2], scales.shape[2] * _GROUP
         )
+
+    @property
+    def _entry_size(self) -> int:
+        return self.key_dim + (0 if self.values_in_keys else self.value_dim)
 
     @property
     def _part_sizes(self) -> list[int]:

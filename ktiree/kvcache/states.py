@@ -14,12 +14,12 @@ def slots_for(blocks: int) -> int:
 
 
 class States:
-    """A model with windows but no recurrent layers has slots too. They hold nothing, and only count its snapshots.
+    """A model with windows but no recurrent state has slots too. They hold nothing, and only count its snapshots.
 
     Attributes:
-        values: [slots, layers, floats].
+        values: [slots, floats].
     """
 
-    def __init__(self, capacity: int, layers: int, floats: int) -> None:
+    def __init__(self, capacity: int, floats: int) -> None:
         self.capacity = capacity
-        self.values = Buffer(reserve((capacity, layers, floats), np.float32, huge_pages=True)) if layers else None
+        self.values = Buffer(reserve((capacity, floats), np.float32, huge_pages=True)) if floats else None

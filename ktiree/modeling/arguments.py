@@ -4,9 +4,10 @@ import dataclasses
 
 from ktiree.kvcache.block_tables import blocks_for
 from ktiree.kvcache.pages import PageFormat
-from ktiree.layouts import BLOCK_TOKENS
+from ktiree.layouts import BLOCK_TOKENS, PANEL
+from ktiree.modeling.mixer_specs import CacheShape
 from ktiree.modeling.mlir import INDEX, Type, tensor
-from ktiree.modeling.spec import CacheShape, ModelSpec
+from ktiree.modeling.spec import ModelSpec
 
 
 def group_argument(name: str, group: int) -> str:
@@ -16,7 +17,7 @@ def group_argument(name: str, group: int) -> str:
 
 def page_format(shape: CacheShape, dtype: str, *, repeats_latents: bool = False) -> PageFormat:
     """Older modules need pages that hold the latents again, as values."""
-    format = PageFormat(dtype, shape.key_dim, shape.value_dim)
+    format = PageFormat(dtype, shape.key_dim, shape.value_dim, pool=shape.pool)
     is_shared = shape.values_in_keys and format.value_width <= shape.key_dim and not repeats_latents
     return dataclasses.replace(format, values_in_keys=is_shared)
 
@@ -40,7 +41,7 @@ def argument_types(model: ModelSpec) -> dict[str, Type]:
 
     return {
         "tokens": per_token,
-        "residual": tensor("f32", None, model.hidden),
+        "residual": tensor("f32", None, model.residual_width),
         "partial_sums": tensor("f32", None, None, None),
         "sequences": per_token,
         "positions": per_token,
@@ -49,8 +50,8 @@ def argument_types(model: ModelSpec) -> dict[str, Type]:
         **{group_argument("pages", group): type for group, type in enumerate(pages)},
         "bits": INDEX,
         "logits": tensor("f32", None, model.vocabulary),
-        # Recurrent layers
-        "states": tensor("f32", None, *model.state_shape),
+        # The recurrent state
+        "states": tensor("f32", None, model.state_floats),
         "slots": tensor("i64", None, 2),
         "starts": tensor("i64", None),
         # What a stage leaves for the routed experts, and for the next stage
@@ -59,6 +60,10 @@ def argument_types(model: ModelSpec) -> dict[str, Type]:
         "expert_ids": tensor("i64", None, None),
         "expert_weights": rows,
         "selected": tensor("i32", None, None),
+        "shares": rows,
+        # The n-gram table
+        "ngram_codes": tensor("i32", None, None, None, PANEL),
+        "ngram_scales": tensor("i16", None, None, None, PANEL),
         # Sparse attention
         **by_group("anchors", tensor("f16", None, None, None, None, None)),
         "spans": tensor("i64", None, 3),

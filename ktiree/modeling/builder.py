@@ -89,9 +89,9 @@ class Builder:
         return self._emit("size", [INDEX], f"tensor.dim {value}, {self.convert(axis, INDEX)} : {value.type}")[0]
 
     def constant(self, numbers: Sequence[float], type: Type) -> Value:
-        """A tensor of these numbers, all along its last axis."""
+        """A tensor of these numbers, all along its last axis. A single one fills it."""
         assert type.shape
-        rank = len(type.shape)
+        rank = len(type.shape) if len(numbers) > 1 else 0
         listed = ", ".join(f"{number:.17e}" if type.element.startswith("f") else str(number) for number in numbers)
         return self._emit("constant", [type], f"arith.constant dense<{'[' * rank}{listed}{']' * rank}> : {type}")[0]
 

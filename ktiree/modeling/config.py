@@ -3,29 +3,27 @@
 from dataclasses import dataclass
 
 from ktiree.activations import named_activation
+from ktiree.modeling.mixer_config import MixerConfig
+from ktiree.modeling.mixer_specs import RmsNorm
 from ktiree.modeling.spec import (
-    GatedDeltaNet,
-    GroupedAttention,
-    Indexer,
-    LatentAttention,
+    GatedStreams,
+    HyperConnections,
     LayerSpec,
-    Mixer,
     MixtureOfExperts,
     Mlp,
     ModelSpec,
-    QueryGrowth,
-    RmsNorm,
-    Rope,
+    NgramEmbedding,
     SigmoidRouter,
     SoftmaxRouter,
+    Streams,
 )
 
 MOST_EXPERTS = 2**14
-_LATENT_NORM = RmsNorm(epsilon=1e-6)  # The norms of latent attention ignore the config's epsilon.
+ROUTE_SCORES = {"sigmoid": "sigmoid", "sqrtsoftplus": "root_softplus"}  # Our function for a config's name.
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelConfig:
+class ModelConfig(MixerConfig):
     """A size of 0 means that there is no such part. Bundles of format 1 store these, so a new field needs a default."""
 
     layers: int
@@ -41,45 +39,18 @@ class ModelConfig:
     logits_cap: float = 0.0
     post_norms: bool = False
 
-    query_heads: int
-    kv_heads: int = 0
-    head_dim: int = 0
-    attention_scale: float = 0.0
-    input_biases: bool = False  # Of queries, keys and values.
-    output_bias: bool = False
-    head_norms: bool = False  # Queries and keys are normalized head by head,
-    row_norms: bool = False  # or across all heads.
-    rotary_dim: int = 0  # The first channels of a head, or with latent attention the last.
-    rope_turns: tuple[float, ...] = ()  # Per position, for each pair of rotary channels.
-    rope_gain: float = 1.0
-    value_norm: bool = False
-    values_are_keys: bool = False  # In layers without a window.
-    sinks: bool = False
-    gates_attention: bool = False
+    streams: int = 0
+    stream_rank: int = 0  # Only gated streams have one. The others are mixed by hyper-connections.
+    sinkhorn_rounds: int = 0
+    least_stream_weight: float = 0.0
+    streams_end_with_mean: bool = False
 
-    window_layers: tuple[int, ...] = ()
-    window: int = 0
-    window_kv_heads: int = 0  # These three replace the other layers', if they are given.
-    window_head_dim: int = 0
-    window_rope_turns: tuple[float, ...] = ()
-
-    latent_rank: int = 0
-    query_rank: int = 0
-    value_dim: int = 0
-    query_growth: float = 0.0
-    query_growth_period: int = 0
-    index_heads: int = 0
-    index_dim: int = 0
-    index_tokens: int = 0
-    shared_index_layers: tuple[int, ...] = ()
-
-    recurrent_layers: tuple[int, ...] = ()
-    recurrent_key_heads: int = 0
-    recurrent_key_dim: int = 0
-    recurrent_value_heads: int = 0
-    recurrent_value_dim: int = 0
-    taps: int = 0
-    cycles_key_heads: bool = False
+    ngram_layers: tuple[int, ...] = ()
+    longest_ngram: int = 0
+    heads_per_ngram: int = 0
+    ngram_dim: int = 0  # Of all heads together.
+    ngram_taps: int = 0
+    ngram_end_token: int = 0
 
     intermediate: int  # Of a dense layer.
     activation: str = "silu"
@@ -95,6 +66,8 @@ class ModelConfig:
     experts_per_token: int = 0
     renormalize_routes: bool = False
     sigmoid_routes: bool = False  # With a bias that only steers the choice. Otherwise a softmax.
+    route_score: str = "sigmoid"  # What such routes take in its place.
+    listed_route_layers: tuple[int, ...] = ()
     route_groups: int = 1
     chosen_groups: int = 1
     route_scale: float = 1.0
@@ -104,15 +77,16 @@ class ModelConfig:
     def spec(self) -> ModelSpec:
         """The model, layer by layer."""
         norm = RmsNorm(epsilon=self.epsilon)
-        dense, routed = self._mlp(self.intermediate, biases=self.mlp_biases), self._experts()
+        dense = self._mlp(self.intermediate, biases=self.mlp_biases)
         layers = tuple(
             LayerSpec(
                 mixer_norm=norm,
-                mixer=self._mixer(layer, norm),
+                mixer=self.mixer(layer, norm),
                 ffn_norm=norm,
-                ffn=dense if layer in self.dense_layers else routed,
+                ffn=dense if layer in self.dense_layers else self._experts(layer),
                 residual_multiplier=self.residual_multiplier,
                 post_norm=norm if self.post_norms else None,
+                ngrams=self._ngrams(norm) if layer in self.ngram_layers else None,
             )
             for layer in range(self.layers)
         )
@@ -126,65 +100,30 @@ class ModelConfig:
             embedding_multiplier=self.embedding_multiplier,
             logits_divisor=self.logits_divisor,
             logits_cap=self.logits_cap,
+            streams=self._streams(),
         )
 
-    def _mixer(self, layer: int, norm: RmsNorm) -> Mixer:
-        if layer in self.recurrent_layers:
-            return GatedDeltaNet(
-                key_heads=self.recurrent_key_heads,
-                key_dim=self.recurrent_key_dim,
-                value_heads=self.recurrent_value_heads,
-                value_dim=self.recurrent_value_dim,
-                taps=self.taps,
-                norm=norm,
-                cycles_key_heads=self.cycles_key_heads,
-            )
-        return self._latent_attention(layer) if self.latent_rank else self._grouped_attention(layer, norm)
-
-    def _grouped_attention(self, layer: int, norm: RmsNorm) -> GroupedAttention:
-        kv_heads, head_dim, turns = self.kv_heads, self.head_dim, self.rope_turns
-        has_window = layer in self.window_layers
-        if has_window:
-            kv_heads, head_dim = self.window_kv_heads or kv_heads, self.window_head_dim or head_dim
-            turns = self.window_rope_turns or turns
-        return GroupedAttention(
-            query_heads=self.query_heads,
-            kv_heads=kv_heads,
-            head_dim=head_dim,
-            scale=self.attention_scale,
-            rope=Rope(turns=turns, gain=self.rope_gain),
-            qkv_biases=self.input_biases,
-            output_bias=self.output_bias,
-            head_norm=norm if self.head_norms else None,
-            row_norm=norm if self.row_norms else None,
-            value_norm=norm if self.value_norm else None,
-            values_are_keys=self.values_are_keys and not has_window,
-            window=self.window if has_window else 0,
-            sinks=self.sinks,
-            gates_output=self.gates_attention,
+    def _streams(self) -> Streams | None:
+        if not self.streams:
+            return None
+        if self.stream_rank:
+            return GatedStreams(count=self.streams, rank=self.stream_rank)
+        return HyperConnections(
+            count=self.streams,
+            rounds=self.sinkhorn_rounds,
+            least=self.least_stream_weight,
+            ends_with_mean=self.streams_end_with_mean,
         )
 
-    def _latent_attention(self, layer: int) -> LatentAttention:
-        growth = QueryGrowth(rate=self.query_growth, period=self.query_growth_period)
-        indexer = Indexer(
-            heads=self.index_heads,
-            head_dim=self.index_dim,
-            top_k=self.index_tokens,
-            key_norm=_LATENT_NORM,
-            is_shared=layer in self.shared_index_layers,
-        )
-        return LatentAttention(
-            query_heads=self.query_heads,
-            plain_dim=self.head_dim - self.rotary_dim,
-            value_dim=self.value_dim,
-            latent_rank=self.latent_rank,
-            query_rank=self.query_rank,
-            latent_norm=_LATENT_NORM,
-            scale=self.attention_scale,
-            rope=Rope(turns=self.rope_turns, gain=self.rope_gain),
-            output_bias=self.output_bias,
-            query_growth=growth if growth.rate else None,
-            indexer=indexer if indexer.top_k else None,
+    def _ngrams(self, norm: RmsNorm) -> NgramEmbedding:
+        heads = (self.longest_ngram - 1) * self.heads_per_ngram
+        return NgramEmbedding(
+            longest=self.longest_ngram,
+            heads=heads,
+            head_dim=self.ngram_dim // heads,
+            taps=self.ngram_taps,
+            end_token=self.ngram_end_token,
+            norm=norm,
         )
 
     def _mlp(self, intermediate: int, *, biases: bool = False) -> Mlp:
@@ -193,16 +132,16 @@ class ModelConfig:
         )
         return Mlp(intermediate=intermediate, activation=activation, biases=biases)
 
-    def _experts(self) -> MixtureOfExperts:
+    def _experts(self, layer: int) -> MixtureOfExperts:
         return MixtureOfExperts(
             experts=self.experts,
             expert=self._mlp(self.expert_intermediate, biases=self.expert_biases),
-            router=self._router(),
+            router=self._router(layer),
             shared_expert=self._mlp(self.shared_intermediate) if self.shared_intermediate else None,
             gates_shared_expert=self.gates_shared,
         )
 
-    def _router(self) -> SoftmaxRouter | SigmoidRouter:
+    def _router(self, layer: int) -> SoftmaxRouter | SigmoidRouter:
         if not self.sigmoid_routes:
             return SoftmaxRouter(
                 top_k=self.experts_per_token,
@@ -217,4 +156,6 @@ class ModelConfig:
             groups=self.route_groups,
             chosen_groups=self.chosen_groups,
             scale=self.route_scale,
+            score=ROUTE_SCORES[self.route_score],
+            is_listed=layer in self.listed_route_layers,
         )

@@ -7,7 +7,8 @@ from typing import Any
 from ktiree import arguments
 from ktiree.activations import name_in_config
 from ktiree.errors import ArgumentError
-from ktiree.modeling.config import MOST_EXPERTS, ModelConfig
+from ktiree.modeling.config import MOST_EXPERTS, ROUTE_SCORES, ModelConfig
+from ktiree.modeling.consistency import require_consistency
 from ktiree.modeling.layer_patterns import LayerRules, layers_by_kind
 from ktiree.modeling.rope import read_rope, yarn_positions
 
@@ -15,9 +16,11 @@ from ktiree.modeling.rope import read_rope, yarn_positions
 _LIMITS = {"layers": 1024, "experts": MOST_EXPERTS, "vocabulary": 2**22, "taps": 64}
 _LIMITS |= dict.fromkeys(("max_positions", "window", "query_growth_period"), 2**31 - 1)
 _LIMITS |= dict.fromkeys(("head_dim", "window_head_dim", "plain_dim", "rotary_dim", "value_dim", "latent_rank"), 4096)
-_LIMITS |= dict.fromkeys(("index_dim", "recurrent_key_dim", "recurrent_value_dim"), 4096)
+_LIMITS |= dict.fromkeys(("recurrent_key_dim", "recurrent_value_dim"), 4096) | {"index_dim": 512}
+_LIMITS |= {"streams": 16, "sinkhorn_rounds": 1000, "longest_ngram": 16, "ngram_taps": 16, "ngram_end_token": 2**22}
 _OTHER_SIZES = 2**18
 _ZERO_IS_NONE = ("logits_cap", "swiglu_limit", "query_growth")
+_CHOICES = {"recurrent_gate": ("silu", "sigmoid"), "route_score": tuple(ROUTE_SCORES)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +29,7 @@ class _Indirect:
 
     has_experts: bool = True
     has_window: bool = True
+    has_rope: bool = True
     shared_experts: int = 0
     plain_dim: int = 0  # The channels of a latent head that do not rotate.
     rotary_share: float = 1.0
@@ -36,10 +40,12 @@ def checked_config(
     values: dict[str, Any], keys: dict[str, str], rope: dict[str, Any], window_rope: dict[str, Any] | None = None
 ) -> ModelConfig:
     """Messages call each field by its name in `keys`. Without a `window_rope`, all layers have the same."""
+    if isinstance(ends := values.get("ngram_end_token"), list) and ends:
+        values = values | {"ngram_end_token": ends[0]}
     indirect, rules = _Indirect(**_checked(_Indirect, values, keys)), LayerRules(**_checked(LayerRules, values, keys))
     model = ModelConfig(**_with_implied(_checked(ModelConfig, values, keys), indirect, keys))
     model = dataclasses.replace(model, **layers_by_kind(model, rules, values, keys))
-    _require_consistency(model, keys)
+    require_consistency(model, keys, has_rope=indirect.has_rope)
 
     turns, gain, latent_gain = read_rope(rope, model.rotary_dim, model.max_positions)
     window_turns: tuple[float, ...] = ()
@@ -62,12 +68,14 @@ def checked_config(
 def _with_implied(given: dict[str, Any], indirect: _Indirect, keys: dict[str, str]) -> dict[str, Any]:
     if "latent_rank" in given:
         sizes = given | {"plain_dim": indirect.plain_dim}
-        if missing := [name for name in ("plain_dim", "rotary_dim", "value_dim") if not sizes.get(name)]:
+        needed = "plain_dim", *["rotary_dim"] * indirect.has_rope, "value_dim"
+        if missing := [name for name in needed if not sizes.get(name)]:
             raise ArgumentError(f"{keys[missing[0]]} is missing")
-        given["head_dim"] = indirect.plain_dim + given["rotary_dim"]
+        given["head_dim"] = indirect.plain_dim + given.setdefault("rotary_dim", 0)
     given.setdefault("kv_heads", given["query_heads"])
     given.setdefault("head_dim", max(1, given["hidden"] // given["query_heads"]))
     given.setdefault("rotary_dim", int(given["head_dim"] * indirect.rotary_share))
+    given.setdefault("ngram_dim", given["hidden"] if "longest_ngram" in given else 0)
     if indirect.embedding_by_root:
         given["embedding_multiplier"] = given["hidden"] ** 0.5
     if not indirect.has_window:
@@ -89,6 +97,10 @@ def _checked(kind: Any, values: dict[str, Any], keys: dict[str, str]) -> dict[st
                 raise ArgumentError(f"{key} is missing")
         elif field.name == "activation":
             checked[field.name] = name_in_config(key, value)
+        elif field.name in _CHOICES:
+            checked[field.name] = arguments.choice(key, value, _CHOICES[field.name])
+        elif field.name == "decay_bound":
+            checked[field.name] = arguments.real(key, value, -1e30, 0)
         elif field.type is int:
             whole = int(value) if isinstance(value, float) and value.is_integer() else value
             if size := arguments.integer(key, whole, int(field.default != 0), _LIMITS.get(field.name, _OTHER_SIZES)):
@@ -100,47 +112,3 @@ def _checked(kind: Any, values: dict[str, Any], keys: dict[str, str]) -> dict[st
                 raise ArgumentError(f"{key} must be true or false, not {value!r}")
             checked[field.name] = bool(value)
     return checked
-
-
-def _require_consistency(model: ModelConfig, keys: dict[str, str]) -> None:
-    def require(holds: object, problem: str) -> None:
-        if not holds:
-            raise ArgumentError(problem.format_map({name: name for name in vars(model)} | keys))
-
-    require(model.query_heads % model.kv_heads == 0, "{query_heads} must be a multiple of {kv_heads}")
-    require(model.latent_rank or model.head_dim % 2 == 0, f"heads must have an even size, not {model.head_dim}")
-    rotates = model.rotary_dim in range(2, model.head_dim + 1, 2)
-    require(rotates, f"RoPE cannot rotate {model.rotary_dim} of a head's {model.head_dim} channels")
-    require(model.experts_per_token <= model.experts, "{experts_per_token} must not exceed {experts}")
-    require(model.experts_per_token or not model.experts, "{experts_per_token} is missing")
-    require(model.chosen_groups <= model.route_groups, "{chosen_groups} must not exceed {route_groups}")
-    require(
-        model.sigmoid_routes or model.chosen_groups == model.route_groups, "softmax routes cannot have {route_groups}"
-    )
-    if model.route_groups > 1:
-        size, rest = divmod(model.experts, model.route_groups)
-        require(size >= 2 and not rest, "{experts} must make {route_groups} equal groups of at least 2")
-        require(model.experts_per_token <= size * model.chosen_groups, "{chosen_groups} leaves too few experts")
-    require(
-        model.query_heads % (model.window_kv_heads or 1) == 0, "{query_heads} must be a multiple of {window_kv_heads}"
-    )
-    require(model.window_head_dim % 2 == 0, "{window_head_dim} must be even")
-    require(model.query_growth_period or not model.query_growth, "{query_growth_period} is missing")
-    require(not (model.post_norms and model.experts) or model.shared_intermediate, "{shared_intermediate} is missing")
-    if model.recurrent_layers:
-        require(len(model.recurrent_layers) < model.layers, "at least one layer must have attention")
-        require(model.activation == "silu", "{activation} must be silu in a model with a delta net")
-        require(model.taps >= 2, "{taps} must be at least 2")
-        is_even = model.recurrent_key_heads and model.recurrent_value_heads % model.recurrent_key_heads == 0
-        require(is_even, "{recurrent_value_heads} must be a multiple of {recurrent_key_heads}")
-    if model.index_tokens:
-        require(model.query_rank, "{query_rank} is missing")
-        require(model.index_dim >= model.rotary_dim, "{index_dim} must be at least {rotary_dim}")
-        require(0 not in model.shared_index_layers, "the first layer must have an indexer")
-    # The kernels of these features take whole vectors.
-    multiples = {"head_dim": 32} if model.gates_attention else {}
-    multiples |= {"recurrent_key_dim": 16, "recurrent_value_dim": 32} if model.recurrent_layers else {}
-    multiples |= {"index_heads": 4, "index_dim": 2, "latent_rank": 16, "rotary_dim": 8} if model.index_tokens else {}
-    for field, step in multiples.items():
-        size = getattr(model, field)
-        require(size and size % step == 0, f"{{{field}}} is {size}; only positive multiples of {step} are supported")

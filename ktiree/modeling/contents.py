@@ -9,6 +9,7 @@ from ktiree.runtime.buffers import ALIGNMENT, Array
 from ktiree.weights.packing import Packing
 
 WHOLE_ENTRY = "weights"  # The parameter that spans all entries, and that modules read.
+NGRAM_TABLE = "ngram_table"
 
 
 @dataclass(frozen=True)
@@ -17,7 +18,7 @@ class Contents:
 
     model: ModelSpec
     packings: dict[str, Packing]
-    vectors: dict[str, int]  # The lengths of norm weights and biases, which are float32.
+    vectors: dict[str, int]  # The lengths of norm weights and biases, which are float32. An int64 counts as two.
 
     @property
     def entry_sizes(self) -> dict[str, int]:
@@ -35,6 +36,18 @@ class Contents:
             spans[name] = range(start, start + size)
             end = start + size
         return spans
+
+    @property
+    def tables(self) -> dict[str, str]:
+        """The entries that stay on disk, as a token reads only a few rows, by their names as a module's arguments."""
+        arrays = self.packings[NGRAM_TABLE].arrays if NGRAM_TABLE in self.packings else {}
+        return {f"ngram_{array}": f"{NGRAM_TABLE}.{array}" for array in arrays}
+
+    @property
+    def resident_bytes(self) -> int:
+        """Of all other entries."""
+        on_disk = self.tables.values()
+        return sum(size for name, size in self.entry_sizes.items() if name not in on_disk)
 
     def entries(self, whole: Array) -> dict[str, Array]:
         """Views of the bytes of each entry."""

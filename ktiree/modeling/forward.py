@@ -5,120 +5,53 @@ costs a barrier among all cores, so small steps are handed to the operator that 
 and the norm and RoPE of `Heads` to whatever takes them. A `reader` names the weight that a result is meant for.
 """
 
+from ktiree.modeling.mixer_specs import RmsNorm
+from ktiree.modeling.mixers import mixer
 from ktiree.modeling.mlir import Value
-from ktiree.modeling.operators import Heads, ModelBuilder, Update
-from ktiree.modeling.spec import (
-    GatedDeltaNet,
-    GroupedAttention,
-    Indexer,
-    LatentAttention,
-    LayerSpec,
-    MixtureOfExperts,
-    Mlp,
-    ModelSpec,
-    RmsNorm,
-    Rope,
-)
+from ktiree.modeling.operators import ModelBuilder, Update
+from ktiree.modeling.spec import LayerSpec, MixtureOfExperts, Mlp, ModelSpec
 from ktiree.modeling.step import Step
+from ktiree.modeling.streams import add_ngrams, as_streams, branch_off
 
 
 def forward(b: ModelBuilder, model: ModelSpec, step: Step) -> Value:
     """Adds a packed batch of tokens to the KV cache, and gives the logits of the rows that are wanted."""
-    x, update = b.embed(b.read("tokens"), model.embedding_multiplier), Update()
-    for index, spec in enumerate(model.layers):
+    x, update = as_streams(b, model.streams, b.embed(b.read("tokens"), model.embedding_multiplier)), Update()
+    for index in range(len(model.layers)):
         with b.layer(index):
-            x, update = layer(b, spec, x, update, step, index)
-    _, normed = b.add_and_norm(x, update, "final_norm", model.final_norm)
+            x, update = layer(b, model, x, update, step, index)
+    _, normed, _ = branch_off(b, model.streams, x, update, "final", model.final_norm)
     logits = b.linear(step.after_layers(normed), "embedding" if model.tied_embedding else "head")
     if model.logits_divisor != 1:
         logits = b.apply("divide", logits, model.logits_divisor)
     return b.apply("soft_cap", logits, model.logits_cap) if model.logits_cap else logits
 
 
-def layer(b: ModelBuilder, spec: LayerSpec, x: Value, update: Update, step: Step, index: int) -> tuple[Value, Update]:
-    """Takes and gives the residual stream, with what is still to be added to it."""
-    x, normed = b.add_and_norm(x, update, "attention_norm", spec.mixer_norm)
-    match spec.mixer:
-        case GroupedAttention():
-            mixed = grouped_attention(b, spec.mixer, normed, step, index)
-        case LatentAttention():
-            mixed = latent_attention(b, spec.mixer, normed, step, index)
-        case GatedDeltaNet():
-            mixed = gated_delta_net(b, spec.mixer, normed, step, index)
-    x, mixed = step.after_mixer(index, x, mixed)
+def layer(b: ModelBuilder, model: ModelSpec, x: Value, update: Update, step: Step, index: int) -> tuple[Value, Update]:
+    """Takes and gives the residual, with what is still to be added to it."""
+    spec = model.layers[index]
+    if spec.ngrams and model.streams:
+        x, update = add_ngrams(b, spec.ngrams, model.streams.count, b.add(x, update), step, index), Update()
+    x, normed, shares = branch_off(b, model.streams, x, update, "attention", spec.mixer_norm)
+    x, mixed = step.after_mixer(index, x), step.after_mixer(index, mixer(b, spec.mixer, normed, step, index))
     if spec.post_norm:
         return with_post_norms(b, spec, spec.post_norm, x, b.linear(mixed, "output"), step), Update()
-    update = Update(spec.residual_multiplier, dense=b.linear(mixed, "output"))
-    x, normed = b.add_and_norm(x, update, "ffn_norm", spec.ffn_norm)
-    return feed_forward(b, spec, x, normed, step)
+    update = Update(spec.residual_multiplier, shares and step.after_mixer(index, shares), b.linear(mixed, "output"))
+    x, normed, shares = branch_off(b, model.streams, x, update, "ffn", spec.ffn_norm)
+    return feed_forward(b, spec, x, normed, Update(spec.residual_multiplier, shares), step)
 
 
-def grouped_attention(b: ModelBuilder, spec: GroupedAttention, x: Value, step: Step, index: int) -> Value:
-    def rotated(y: Value, role: str, count: int) -> Heads:
-        if spec.row_norm:
-            y = b.rms_norm(y, f"{role}_norm", spec.row_norm)
-        return b.heads(y, count, norm=spec.head_norm, norm_role=f"{role}_norm", angles=angles)
-
-    angles = step.angles(spec.rope, spec.head_dim)
-    queries, keys = rotated(b.linear(x, "query"), "query", spec.query_heads), b.linear(x, "key")
-    values = keys if spec.values_are_keys else b.linear(x, "value")
-    values = b.finished(b.heads(values, spec.kv_heads, norm=spec.value_norm, norm_role="value_norm"))
-    step.store(index, rotated(keys, "key", spec.kv_heads), values)
-    sinks = b.vector("sinks") if spec.sinks else None
-    if not spec.gates_output:
-        return step.attend(index, b.finished(queries), spec.scale, sinks=sinks, reader="output")
-    gates = b.linear(x, "output_gate")
-    return b.gated(step.attend(index, b.finished(queries), spec.scale, sinks=sinks), gates, spec.head_dim)
-
-
-def latent_attention(b: ModelBuilder, spec: LatentAttention, x: Value, step: Step, index: int) -> Value:
-    """All heads attend to one head of latents. Their key and value matrices apply to the queries and the results."""
-    angles = step.angles(spec.rope, spec.rope.channels)
-    latents = b.heads(b.linear(x, "latent"), 1, norm=spec.latent_norm, norm_role="latent_norm")
-    rotary_key = b.heads(b.linear(x, "rotary_key"), 1, angles=angles)
-    if spec.indexer:
-        whole = b.apply("join_channels", b.finished(latents), b.finished(rotary_key))
-        step.store(index, index_key(b, spec.indexer, spec.rope, x, step), whole)
-    else:
-        step.store_latents(index, latents, rotary_key)
-    y = b.rms_norm(b.linear(x, "query_latent"), "query_latent_norm", spec.latent_norm) if spec.query_rank else x
-    rotary_queries = b.heads(b.linear(y, "rotary_query"), spec.query_heads, angles=angles)
-    queries = b.linear_then(b.linear(y, "query", reader="key"), "key", rotary_queries)
-    if growth := spec.query_growth:
-        queries = b.apply("grow_queries", queries, b.read("positions"), growth.rate, growth.period)
-    if (indexer := spec.indexer) and not indexer.is_shared:
-        index_queries = b.heads(
-            b.linear(y, "index_query"), indexer.heads, angles=step.angles(spec.rope, indexer.head_dim)
-        )
-        step.select(index, b.finished(index_queries), b.linear(x, "index_weights"), indexer.top_k)
-    return b.linear(step.attend(index, queries, spec.scale, reader="value"), "value", reader="output")
-
-
-def index_key(b: ModelBuilder, spec: Indexer, rope: Rope, x: Value, step: Step) -> Heads:
-    if spec.is_shared:
-        return b.heads(b.zeros(x, 1), 1)
-    key = b.layer_norm(b.linear(x, "index_key"), "index_key_norm", spec.key_norm)
-    return b.heads(key, 1, angles=step.angles(rope, spec.head_dim))
-
-
-def gated_delta_net(b: ModelBuilder, spec: GatedDeltaNet, x: Value, step: Step, index: int) -> Value:
-    sizes = spec.key_heads, spec.key_dim, spec.value_heads, spec.value_dim
-    mixed, gates, betas, steps = (b.linear(x, role) for role in ("mixed", "output_gate", "beta", "step"))
-    mixed = step.recur(index, "convolve", mixed, b.vector("convolution"), *sizes)
-    decay = steps, b.vector("decay_rate"), b.vector("step_offset")
-    y = step.recur(index, "scan", mixed, betas, *decay, *sizes, spec.cycles_key_heads, spec.key_dim**-0.5)
-    return b.gated(y, gates, spec.value_dim, norm=spec.norm, is_silu=True)
-
-
-def feed_forward(b: ModelBuilder, spec: LayerSpec, x: Value, normed: Value, step: Step) -> tuple[Value, Update]:
-    """The layer's MLP, or its shared expert and its routed experts, as an update to the residual `x`."""
-    ffn, multiplier = spec.ffn, spec.residual_multiplier
+def feed_forward(
+    b: ModelBuilder, spec: LayerSpec, x: Value, normed: Value, update: Update, step: Step
+) -> tuple[Value, Update]:
+    """Puts the layer's MLP, or its shared expert and its routed experts, into an empty update to the residual `x`."""
+    ffn = spec.ffn
     if isinstance(ffn, Mlp):
-        return x, Update(multiplier, dense=b.mlp(normed, ffn))
+        return x, update._replace(dense=b.mlp(normed, ffn))
     shared = b.mlp(normed, ffn.shared_expert, "shared_") if ffn.shared_expert else None
     if shared and ffn.gates_shared_expert:
         shared = b.apply("gate_rows", shared, normed, b.vector("shared_router"))
-    return step.experts(x, Update(multiplier, dense=shared), normed, ffn.expert, b.route(normed, ffn.router))
+    return step.experts(x, update._replace(dense=shared), normed, ffn.expert, b.route(normed, ffn.router))
 
 
 def with_post_norms(b: ModelBuilder, spec: LayerSpec, norm: RmsNorm, x: Value, mixed: Value, step: Step) -> Value:
@@ -129,7 +62,7 @@ def with_post_norms(b: ModelBuilder, spec: LayerSpec, norm: RmsNorm, x: Value, m
         x, normed = b.add_and_norm(x, update, "experts_norm", spec.ffn_norm)
         routes = b.route(b.rms_norm(x, "router_norm", spec.ffn_norm), ffn.router)
         x, update = step.experts(x, Update(), normed, ffn.expert, routes)
-        _, routed = b.add_and_norm(b.zeros(x, x.shape[1]), update, "experts_post_norm", norm)
+        _, routed = b.add_and_norm(b.filled(x, b.hidden), update, "experts_post_norm", norm)
         shared = b.mlp(b.rms_norm(x, "ffn_norm", spec.ffn_norm), ffn.shared_expert, "shared_")
         _, y = b.add_and_norm(b.rms_norm(shared, "shared_post_norm", norm), Update(dense=routed), "ffn_post_norm", norm)
     else:

@@ -9,9 +9,10 @@ from typing import Any
 from ktiree.compiler import templates
 from ktiree.layouts import PADDING
 from ktiree.modeling.builder import Builder, Operand
-from ktiree.modeling.contents import Contents
-from ktiree.modeling.mlir import Encoded, Value, tensor
-from ktiree.modeling.spec import GroupedAttention, Mlp, ModelSpec, SoftmaxRouter
+from ktiree.modeling.contents import NGRAM_TABLE, Contents
+from ktiree.modeling.mixer_specs import CompressedAttention, GroupedAttention
+from ktiree.modeling.mlir import Encoded, Type, Value, tensor
+from ktiree.modeling.spec import Mlp, ModelSpec, SigmoidRouter, SoftmaxRouter
 from ktiree.targets import Target
 from ktiree.weights.packing import Packing
 
@@ -21,6 +22,8 @@ class MatmulBuilder(Builder):
 
     def __init__(self, contents: Contents, target: Target, *, sparse: bool) -> None:
         self.target, self._contents, self._prefix = target, contents, ""
+        self.hidden = contents.model.hidden
+        lookups = {"embed": "embedding", "ngram_rows": NGRAM_TABLE}
         networks = [each for layer in contents.model.layers for each in layer.networks]
         self._has_biases = any(each.biases for each in networks)
         kernels = templates.render(
@@ -29,7 +32,7 @@ class MatmulBuilder(Builder):
             {packing.layout for packing in contents.packings.values()},
             activations={each.activation.function for each in networks},
             has_biases=self._has_biases,
-            embedding_layout=contents.packings["embedding"].layout,
+            lookups={key: contents.packings[name].layout for key, name in lookups.items() if name in contents.packings},
             sparse=sparse,
             **_optional_kernels(contents.model),
         )
@@ -46,6 +49,22 @@ class MatmulBuilder(Builder):
     def vector(self, role: str) -> Value:
         name = self._prefix + role
         return self.parameter(name, tensor("f32", self._contents.vectors[name]))
+
+    def integers(self, role: str) -> Value:
+        name = self._prefix + role
+        return self.parameter(name, tensor("i64", self._contents.vectors[name] // 2))
+
+    def table_types(self) -> dict[str, Type]:
+        """Of the arguments that hold what stays on disk, with their sizes."""
+        arrays = self._contents.packings[NGRAM_TABLE].arrays if self._contents.tables else {}
+        return {f"ngram_{name}": tensor(f"i{8 * dtype.itemsize}", *shape) for name, (shape, dtype) in arrays.items()}
+
+    def also_encoded(self, x: Value, reader: str) -> Value:
+        """So that all weights of that one's format share a single encoding of `x`."""
+        words = self.words_for(reader)
+        return (
+            dataclasses.replace(x, encoded=Encoded(self._encoded_for(x, self._packing(reader)), words)) if words else x
+        )
 
     def linear(self, x: Value, role: str, *, reader: str | None = None) -> Value:
         """`x` times a weight, plus its bias if it has one. The matrices of a stack take equal shares of the columns."""
@@ -65,7 +84,7 @@ class MatmulBuilder(Builder):
 
     def mlp(self, x: Value, spec: Mlp, prefix: str = "") -> Value:
         """The network of the roles gate, up and down after `prefix`."""
-        hidden, ffn, inputs = self._contents.model.hidden, self._ffn(spec, prefix), input_roles(spec, prefix)
+        hidden, ffn, inputs = self.hidden, self._ffn(spec, prefix), input_roles(spec, prefix)
         if encoded := self._encoded_for_all(x, inputs):
             y = self.apply("encoded_mlp", encoded, 0, hidden, **ffn)
         else:
@@ -167,13 +186,21 @@ def _optional_kernels(model: ModelSpec) -> dict[str, Any]:
     """What `model_kernels.mlir` leaves out unless a model needs it."""
     grouped = [layer.mixer for layer in model.layers if isinstance(layer.mixer, GroupedAttention)]
     routers = [ffn.router for ffn in model.routed_layers.values()]
+    has_ngrams = any(layer.ngrams for layer in model.layers)
+    pooled_parts = {"index", "entries"}.intersection(part for _, part in model.state_parts)
     files = {
-        "tiled/delta_net.mlir": model.recurrent_layers,
+        "tiled/delta_net.mlir": model.recurrent_layers or has_ngrams,
         "tiled/gate.mlir": model.recurrent_layers or any(each.gates_output for each in grouped),
+        "tiled/entries.mlir": any(shape.pool for shape in model.cache_groups),
         "tiled/indexer.mlir": model.indexer,
+        "tiled/pooling.mlir": pooled_parts,
+        "tiled/compressed.mlir": any(isinstance(layer.mixer, CompressedAttention) for layer in model.layers),
+        "tiled/streams.mlir": model.streams,
+        "tiled/ngrams.mlir": has_ngrams,
     }
     return {
-        "mixer_kernels": [file for file, is_needed in files.items() if is_needed],
+        "optional_files": [file for file, is_needed in files.items() if is_needed],
+        "route_score": next((each.score for each in routers if isinstance(each, SigmoidRouter)), "sigmoid"),
         "has_sinks": any(each.sinks for each in grouped),
         "has_router_bias": any(isinstance(each, SoftmaxRouter) and each.bias for each in routers),
     }

@@ -1,6 +1,7 @@
 """The operators that a forward pass is written in. Each picks the kernels that suit the target."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,8 +10,9 @@ from ktiree.layouts import PADDING
 from ktiree.modeling.builder import Operand
 from ktiree.modeling.config import MOST_EXPERTS
 from ktiree.modeling.matmuls import MatmulBuilder, input_roles, only_encoded
-from ktiree.modeling.mlir import Encoded, Value
-from ktiree.modeling.spec import Mlp, RmsNorm, SigmoidRouter, SoftmaxRouter
+from ktiree.modeling.mixer_specs import RmsNorm
+from ktiree.modeling.mlir import Encoded, Value, tensor
+from ktiree.modeling.spec import Mlp, SigmoidRouter, SoftmaxRouter
 from ktiree.weights.packing import padded
 
 _WIDEST_FUSED_HEAD = 2048  # The buffer of `tiled/head_macros.mlir`.
@@ -26,9 +28,10 @@ class Routes(NamedTuple):
 
 
 class Update(NamedTuple):
-    """What is still to be added to the residual stream, times `multiplier`."""
+    """What is still to be added to the residual: times `multiplier` or, to several streams, times their `shares`."""
 
     multiplier: float = 1.0
+    shares: Value | None = None
     dense: Value | None = None
     routed: tuple[Value, Routes] | None = None  # The result of each slot.
     parts: Value | None = None  # The shards' partial sums, instead of all else.
@@ -48,7 +51,7 @@ class ModelBuilder(MatmulBuilder):
 
     def embed(self, tokens: Value, multiplier: float) -> Value:
         codes, scales = self._array("embedding", "codes"), self._array("embedding", "scales")
-        hidden = self._contents.model.hidden
+        hidden = self.hidden
         return self.with_shape(self.apply("embed", tokens, codes, scales, hidden, multiplier), *tokens.shape, hidden)
 
     def add(self, x: Value, update: Update) -> Value:
@@ -57,9 +60,14 @@ class ModelBuilder(MatmulBuilder):
             slots, routes = update.routed
             terms.append(self.apply("sum_routes", slots, routes.ids, routes.weights, MOST_EXPERTS))
         if update.parts:
-            terms.append(self.apply("merge", update.parts, self.size(x, 0), self._contents.model.hidden))
+            terms.append(self.apply("merge", update.parts, self.size(x, 0), self.hidden))
         for term in terms:
-            x = self.convert(self.apply("add_residual", x, term, update.multiplier), x.type)
+            if update.shares:
+                streams = self.heads(x, (x.shape[1] or 0) // self.hidden).values
+                total = self.apply("join_heads", self.apply("add_to_streams", streams, term, update.shares))
+            else:
+                total = self.apply("add_residual", x, term, update.multiplier)
+            x = self.convert(total, x.type)
         return x
 
     def rms_norm(self, x: Value, role: str, norm: RmsNorm) -> Value:
@@ -69,17 +77,30 @@ class ModelBuilder(MatmulBuilder):
         normed = self.rms_norm(self.convert(self.apply("centre", x), x.type), role, norm)
         return self.convert(self.apply("add_bias", normed, self.vector(f"{role}_bias")), x.type)
 
-    def zeros(self, x: Value, columns: int | None) -> Value:
-        """As many rows of them as `x` has."""
-        assert columns
-        return self.with_shape(self.apply("zeros", self.size(x, 0), columns), None, columns)
+    def filled(self, x: Value, columns: int, value: float = 0.0) -> Value:
+        """As many rows as `x` has."""
+        return self.with_shape(self.apply("filled", self.size(x, 0), columns, value), None, columns)
+
+    def filled_vector(self, size: int, value: float = 0.0) -> Value:
+        return self.constant([value], tensor("f32", size))
+
+    def side_by_side(self, *parts: Value) -> Value:
+        heads = (self.heads(part, 1).values for part in parts)
+        return self.apply("join_heads", functools.reduce(functools.partial(self.apply, "join_channels"), heads))
 
     def gated(
-        self, x: Value, gates: Value, channels: int, *, norm: RmsNorm | None = None, is_silu: bool = False
+        self,
+        x: Value,
+        gates: Value,
+        channels: int,
+        *,
+        norm: RmsNorm | None = None,
+        is_silu: bool = False,
+        reader: str | None = "output",
     ) -> Value:
-        """A mixer's heads times the sigmoid or the SiLU of their gates, for its output matrix."""
+        """Heads times the sigmoid or the SiLU of their gates."""
         normalizing = (self.vector("output_norm"), channels, norm.epsilon) if norm else (self._any_vector(), 0, 1.0)
-        if words := self.words_for("output"):
+        if words := self.words_for(reader):
             return only_encoded(self.apply("gate_and_encode", x, gates, channels, is_silu, *normalizing, words), words)
         return self.convert(self.apply("gate_heads", x, gates, channels, is_silu, *normalizing), gates.type)
 
@@ -129,8 +150,8 @@ class ModelBuilder(MatmulBuilder):
 
     def expert_outputs(self, x: Value, spec: Mlp, routes: Routes, *, is_one_token: bool) -> Value:
         """Each slot's result, which is not yet weighted."""
-        hidden, ffn, inputs = self._contents.model.hidden, self._ffn(spec), input_roles(spec)
-        if encoded := self._encoded_for_all(x, inputs):
+        hidden, ffn, inputs = self.hidden, self._ffn(spec), input_roles(spec)
+        if routes.single_runs and (encoded := self._encoded_for_all(x, inputs)):
             runs = routes.single_runs
             if not is_one_token:
                 runs = self.call("sort_routes", *runs, routes.ids, self._packing("up").shape[0])
@@ -156,6 +177,13 @@ class ModelBuilder(MatmulBuilder):
             x = self.apply("split_outer_axis", normed, self.size(x, 0), self.size(x, 1))
         return self.apply("rope", x, *heads.angles) if heads.angles else x
 
+    def with_neighbours_rotated(
+        self, heads: Heads, norm_weight: Value | None, norm: RmsNorm, angles: Sequence[Value]
+    ) -> Value:
+        """DeepSeek-V4's RoPE, with an angle for each of the last channels. A norm comes first if it has a weight."""
+        normalizing = (norm_weight, heads.channels) if norm_weight else (self._any_vector(), 0)
+        return self.apply("rotate_neighbours", heads.values, *normalizing, norm.epsilon, *angles)
+
     def can_fuse(self, *parts: Heads) -> bool:
         """Whether a hand-tiled dispatch can finish heads that consist of these parts."""
         fits = sum(part.channels for part in parts) <= _WIDEST_FUSED_HEAD
@@ -175,10 +203,14 @@ class ModelBuilder(MatmulBuilder):
 
     def _any_vector(self) -> Value:
         """Stands in for an operand that will not be read."""
-        return self.vector("attention_norm")
+        return self.vector("attention_norm" if self._prefix else "final_norm")
 
     def _choose_experts(self, x: Value, router: SoftmaxRouter | SigmoidRouter) -> Routes:
         packing = self._packing("router")
+        if isinstance(router, SigmoidRouter) and router.is_listed:
+            listed = self.read("tokens"), self.integers("route_table"), router.top_k
+            ids, scores = self.call("listed_routes", self.linear(x, "router"), *listed)
+            return Routes(ids, self.apply("scale_routes", scores, router.renormalize, router.scale))
         if not self.target.tuned:
             return self._route_in_steps(self.linear(x, "router"), router)
         # A router has too few outputs to keep many cores busy, so its inputs are cut into slices as well.

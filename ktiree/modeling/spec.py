@@ -6,132 +6,24 @@ a new field needs a default that keeps the behaviour from before it.
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from ktiree.activations import Activation
+from ktiree.modeling.mixer_specs import (
+    CacheShape,
+    CompressedAttention,
+    GatedDeltaNet,
+    GroupedAttention,
+    Indexer,
+    LatentAttention,
+    Mixer,
+    QueryGrowth,
+    RmsNorm,
+    Rope,
+)
+from ktiree.weights.packing import padded
 
 _SWIGLU = Activation()
-
-
-class CacheShape(NamedTuple):
-    """What attention keeps of each token. Layers with the same shape form a cache group."""
-
-    query_heads: int
-    kv_heads: int
-    key_dim: int
-    value_dim: int
-    values_in_keys: bool = False  # They are the keys' first channels.
-    window: int = 0
-
-
-@dataclass(frozen=True, kw_only=True)
-class RmsNorm:
-    epsilon: float
-
-
-@dataclass(frozen=True, kw_only=True)
-class Rope:
-    turns: tuple[float, ...]  # Per position, for each pair of rotary channels.
-    gain: float = 1.0
-
-    @property
-    def channels(self) -> int:
-        return 2 * len(self.turns)
-
-
-@dataclass(frozen=True, kw_only=True)
-class GroupedAttention:
-    """Grouped-query attention. RoPE rotates the first channels of each head."""
-
-    query_heads: int
-    kv_heads: int
-    head_dim: int
-    scale: float
-    rope: Rope
-    qkv_biases: bool = False
-    output_bias: bool = False
-    head_norm: RmsNorm | None = None  # Normalizes queries and keys head by head.
-    row_norm: RmsNorm | None = None  # Normalizes them across all heads.
-    value_norm: RmsNorm | None = None  # Head by head, without a weight.
-    values_are_keys: bool = False  # As they are before their norm and RoPE.
-    window: int = 0  # A query sees so many tokens, its own included. With 0 it sees all.
-    sinks: bool = False  # Each head's softmax has one more score, which has no value.
-    gates_output: bool = False
-
-    @property
-    def cache_shape(self) -> CacheShape:
-        return CacheShape(self.query_heads, self.kv_heads, self.head_dim, self.head_dim, window=self.window)
-
-
-@dataclass(frozen=True, kw_only=True)
-class QueryGrowth:
-    """Multiplies queries by 1 + rate * ln(1 + floor(position / period))."""
-
-    rate: float
-    period: int
-
-
-@dataclass(frozen=True, kw_only=True)
-class Indexer:
-    """Chooses the tokens that a query attends to, by small keys of its own."""
-
-    heads: int
-    head_dim: int
-    top_k: int
-    key_norm: RmsNorm  # It is centred and has a bias, as a LayerNorm.
-    is_shared: bool = False  # The layer has no indexer, and takes the last one's choice.
-
-
-@dataclass(frozen=True, kw_only=True)
-class LatentAttention:
-    """Multi-head latent attention. A head's query and key are `plain_dim` channels and then the rotary ones."""
-
-    query_heads: int
-    plain_dim: int
-    value_dim: int
-    latent_rank: int
-    query_rank: int = 0  # With 0, queries are projected in one step.
-    latent_norm: RmsNorm
-    scale: float
-    rope: Rope
-    output_bias: bool = False
-    query_growth: QueryGrowth | None = None
-    indexer: Indexer | None = None
-
-    @property
-    def key_dim(self) -> int:
-        return self.latent_rank + self.rope.channels
-
-    @property
-    def cache_shape(self) -> CacheShape:
-        if self.indexer:  # Its keys take the keys' place in a page, which cannot be empty, and the latents the values'.
-            return CacheShape(self.query_heads, 1, 1 if self.indexer.is_shared else self.indexer.head_dim, self.key_dim)
-        return CacheShape(self.query_heads, 1, self.key_dim, self.latent_rank, True)
-
-
-@dataclass(frozen=True, kw_only=True)
-class GatedDeltaNet:
-    """A recurrent mixer. In place of a KV cache it has a matrix for each value head, and its convolution's inputs."""
-
-    key_heads: int
-    key_dim: int
-    value_heads: int
-    value_dim: int
-    taps: int
-    norm: RmsNorm
-    cycles_key_heads: bool = False  # Value head h has key head h % key_heads. Otherwise they come in equal runs.
-
-    @property
-    def channels(self) -> int:
-        """Of the queries, keys and values together."""
-        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
-
-    @property
-    def state_floats(self) -> int:
-        return (self.taps - 1) * self.channels + self.value_heads * self.key_dim * self.value_dim
-
-
-Mixer = GroupedAttention | LatentAttention | GatedDeltaNet
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -161,6 +53,8 @@ class SigmoidRouter:
     groups: int = 1
     chosen_groups: int = 1
     scale: float = 1.0
+    score: str = "sigmoid"  # Or DeepSeek-V4's "root_softplus".
+    is_listed: bool = False  # A table gives each token's experts, and the scores only weigh them.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -173,6 +67,44 @@ class MixtureOfExperts:
 
 
 @dataclass(frozen=True, kw_only=True)
+class HyperConnections:
+    """A residual of several streams. Around each part of a layer, a doubly stochastic matrix mixes them."""
+
+    count: int
+    rounds: int  # Of Sinkhorn's normalization.
+    least: float  # It is added to weights and to their sums.
+    ends_with_mean: bool = False  # Otherwise with a weighted sum, like any part's input.
+
+
+@dataclass(frozen=True, kw_only=True)
+class GatedStreams:
+    """Qwen4's residual of several streams. A part's input is their mean, after a norm and a gate of low `rank`."""
+
+    count: int
+    rank: int
+
+
+Streams = HyperConnections | GatedStreams
+
+
+@dataclass(frozen=True, kw_only=True)
+class NgramEmbedding:
+    """Rows of a large table, found by hashes of the last tokens, which are added to the streams before a layer."""
+
+    longest: int  # The n-grams have from 2 to so many tokens.
+    heads: int  # Each has its own hash and takes one row.
+    head_dim: int
+    taps: int  # They are `longest` tokens apart.
+    end_token: int  # No n-gram reaches back past it.
+    norm: RmsNorm
+
+    @property
+    def reach(self) -> int:
+        """The earlier tokens that its convolution spans."""
+        return (self.taps - 1) * self.longest
+
+
+@dataclass(frozen=True, kw_only=True)
 class LayerSpec:
     mixer_norm: RmsNorm
     mixer: Mixer
@@ -180,6 +112,7 @@ class LayerSpec:
     ffn: Mlp | MixtureOfExperts
     residual_multiplier: float = 1.0
     post_norm: RmsNorm | None = None  # As in Gemma 4, each part's result is normalized, and the layer's is scaled.
+    ngrams: NgramEmbedding | None = None
 
     @property
     def networks(self) -> list[Mlp]:
@@ -199,6 +132,11 @@ class ModelSpec:
     embedding_multiplier: float = 1.0
     logits_divisor: float = 1.0
     logits_cap: float = 0.0  # Zero is none.
+    streams: Streams | None = None
+
+    @property
+    def residual_width(self) -> int:
+        return self.hidden * (self.streams.count if self.streams else 1)
 
     @property
     def routed_layers(self) -> dict[int, MixtureOfExperts]:
@@ -210,8 +148,8 @@ class ModelSpec:
         """The layers of each cache group."""
         groups: dict[CacheShape, list[int]] = {}
         for index, layer in enumerate(self.layers):
-            if not isinstance(layer.mixer, GatedDeltaNet):
-                groups.setdefault(layer.mixer.cache_shape, []).append(index)
+            for shape in layer.mixer.caches.values():
+                groups.setdefault(shape, []).append(index)
         return groups
 
     @property
@@ -219,16 +157,25 @@ class ModelSpec:
         return [index for index, layer in enumerate(self.layers) if isinstance(layer.mixer, GatedDeltaNet)]
 
     @property
-    def state_shape(self) -> tuple[int, int]:
-        """A sequence's recurrent state, as layers by floats."""
-        sizes = [layer.mixer.state_floats for layer in self.layers if isinstance(layer.mixer, GatedDeltaNet)]
-        return len(sizes), max(sizes, default=0)
+    def state_parts(self) -> dict[tuple[int, str], int]:
+        """The floats of each part of a sequence's recurrent state, by layer and name, in their order."""
+        parts: dict[tuple[int, str], int] = {}
+        for index, layer in enumerate(self.layers):
+            own = layer.mixer.state
+            if ngrams := layer.ngrams:
+                own |= {"ngram_tokens": padded(ngrams.longest), "ngram_values": ngrams.reach * self.residual_width}
+            parts |= {(index, name): floats for name, floats in own.items()}
+        return parts
+
+    @property
+    def state_floats(self) -> int:
+        return sum(self.state_parts.values())
 
     @property
     def indexer(self) -> Indexer | None:
         """The first, if there is any."""
         mixers = (layer.mixer for layer in self.layers)
-        return next((each.indexer for each in mixers if isinstance(each, LatentAttention) and each.indexer), None)
+        return next((each.indexer for each in mixers if not isinstance(each, GatedDeltaNet) and each.indexer), None)
 
     def to_json(self) -> dict[str, Any]:
         """Lists each kind of layer once. Defaults are left out, so that a new field changes no model's JSON."""
@@ -248,8 +195,8 @@ class ModelSpec:
 _KINDS = {
     kind.__name__: kind
     for kind in (
-        *(ModelSpec, LayerSpec, RmsNorm),
-        *(GroupedAttention, LatentAttention, Rope, QueryGrowth, Indexer, GatedDeltaNet),
+        *(ModelSpec, LayerSpec, RmsNorm, HyperConnections, GatedStreams, NgramEmbedding),
+        *(GroupedAttention, LatentAttention, CompressedAttention, Rope, QueryGrowth, Indexer, GatedDeltaNet),
         *(Mlp, Activation, MixtureOfExperts, SoftmaxRouter, SigmoidRouter),
     )
 }

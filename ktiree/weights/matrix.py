@@ -1,8 +1,10 @@
 """A matrix as its source holds it: what every importer returns, and what packing reads."""
 
 import dataclasses
+import functools
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -69,6 +71,26 @@ class Matrix:
             return lambda rows: (values.T[rows], None)
 
         return dataclasses.replace(self, shape=(self.shape[1], self.shape[0]), open=open_columns)
+
+
+def one_above_another(parts: Sequence[Matrix]) -> Matrix:
+    """Of matrices that differ only in their number of rows."""
+    ends = list(itertools.accumulate(part.shape[0] for part in parts))
+
+    def open_parts() -> Reader:
+        opened = functools.lru_cache(2)(lambda index: parts[index].open())
+
+        def read(rows: slice) -> tuple[Array, Array | None]:
+            pieces = []
+            for index, (start, end) in enumerate(itertools.pairwise([0, *ends])):
+                if start < rows.stop and rows.start < end:
+                    pieces.append(opened(index)(slice(max(rows.start, start) - start, min(rows.stop, end) - start)))
+            codes, fields = zip(*pieces, strict=True)
+            return np.concatenate(codes), None if fields[0] is None else np.concatenate(fields)
+
+        return read
+
+    return dataclasses.replace(parts[0], shape=(ends[-1], parts[0].shape[1]), open=open_parts)
 
 
 def float_matrix(name: str, values: Tensor) -> Matrix:

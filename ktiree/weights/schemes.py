@@ -163,7 +163,7 @@ def _fp8(name: str, codes: Tensor, scales: Tensor, settings: Settings) -> Matrix
         stored = scales[_ALL].reshape(counts)
         values = stored.view(_EXPONENTS[1]) if stored.dtype in _EXPONENTS else stored
         fields = as_fields(values[:, np.arange(0, padded(inputs), size) // width], np.float32)
-        return lambda rows: (codes[rows], fields[np.arange(outputs)[rows] // height])
+        return lambda rows: (codes[rows], fields[np.arange(*rows.indices(outputs)) // height])
 
     return Matrix(name, (outputs, inputs), LAYOUTS["fp8"], size, InOrder(8), open_codes)
 

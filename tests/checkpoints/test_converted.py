@@ -14,6 +14,11 @@ from ktiree.checkpoints.gguf.vocabulary import gguf_vocabulary
 FAMILIES = [family for family in tiny_models.CONFIGS if family not in tiny_models.FIRST_FAMILIES]
 # The converter drops these families' windows.
 CHANGES = {"qwen2": {"use_sliding_window": False, "layer_types": None}, "mistral": {"sliding_window": None}}
+# It reads these keys of the published config, which transformers does not write.
+KDA = {"num_heads": 4, "head_dim": 32, "short_conv_kernel_size": 4, "gate_lower_bound": -0.5}
+GLM = tiny_models.CONFIGS["glm5_next"].text_config.to_dict() | {"linear_attn_config": KDA, "mla_use_nope": True}
+CHANGES["glm5_next"] = {"text_config": GLM}
+SEPARATOR = "\n__ggml_vocab_test__\n"
 
 pytestmark = pytest.mark.exhaustive
 
@@ -22,7 +27,9 @@ pytestmark = pytest.mark.exhaustive
 def folders(tmp_path_factory):
     root = tmp_path_factory.mktemp("converted")
     folders = {family: tiny_models.save(family, root / family, changes=CHANGES.get(family)) for family in FAMILIES}
-    llama_cpp_source.convert(folders.values())
+    v4 = tiny_models.as_deepseek_publishes_v4(folders["deepseek_v4"], root / "published")
+    llama_cpp_source.convert((folders | {"deepseek_v4": v4}).values())
+    v4.with_suffix(".gguf").rename(root / "deepseek_v4.gguf")
     return folders
 
 
@@ -42,7 +49,7 @@ def test_tokenizer_vectors(name):
     tokenizer = gguf_vocabulary(
         {key: field.contents() for key, field in gguf.GGUFReader(path).fields.items()}
     ).tokenizer
-    texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    texts = path.with_suffix(".gguf.inp").read_bytes().decode().removesuffix(SEPARATOR).split(SEPARATOR)
     vectors = path.with_suffix(".gguf.out").read_text().splitlines()
     assert len(texts) > 40
     for text, vector in zip(texts, vectors, strict=True):

@@ -38,7 +38,7 @@ class Simulation:
             is_recurrent,
             step_tokens,
         )
-        self.cache = CacheManager(self.groups, States(slots, int(is_recurrent), 1))
+        self.cache = CacheManager(self.groups, States(slots, int(is_recurrent)))
         self.scheduler = Scheduler(self.cache, policy=SnapshotPolicy(budget, {END}))
         self.states, self.left, self.computed = [0] * slots, {}, 0
 

@@ -18,8 +18,8 @@ from ktiree.engine.model import statistics_of
 from ktiree.ops.expert import Expert
 from ktiree.ops.gated import GatedMLP
 
-WITH_SNAPSHOTS = ["gpt_oss", "qwen3_5_moe", "gemma4", "mistral"]
-KINDS = ["gpt_oss", "qwen3_5_moe", "gemma4", "glm_moe_dsa"]
+WITH_SNAPSHOTS = ["gpt_oss", "qwen3_5_moe", "gemma4", "mistral", "deepseek_v4", "qwen4_exp"]
+KINDS = ["gpt_oss", "qwen3_5_moe", "gemma4", "glm_moe_dsa", "deepseek_v4", "glm5_next", "qwen4_exp"]
 LETTERS = {"banned_tokens": [token for token in range(259) if not 64 <= token < 70], "repetition_penalty": 3}
 _random = np.random.default_rng(0)
 
@@ -165,7 +165,7 @@ def test_other_targets(saved, family, options):
     )
 
 
-@pytest.mark.parametrize(("family", "dtype"), [("gpt_oss", "q8_0"), ("qwen3_5_moe", "bf16"), ("glm_moe_dsa", "bf16")])
+@pytest.mark.parametrize(("family", "dtype"), [("gpt_oss", "q8_0"), ("qwen3_5_moe", "bf16"), ("deepseek_v4", "bf16")])
 def test_other_cache_types(saved, family, dtype):
     model = ktiree.load(saved(family), cache_dtype=dtype)
     logits = model.logits(TOKENS[:130])
@@ -179,7 +179,7 @@ def test_other_cache_types(saved, family, dtype):
         ("gpt_oss", {"sparse_tokens": 512}, "sparse_tokens .* this one has sliding windows"),
         ("qwen3_5_moe", {"sparse_tokens": 512}, "sparse_tokens .* this one has recurrent layers"),
         ("glm_moe_dsa", {"sparse_tokens": 512}, "sparse_tokens .* this one has an indexer"),
-        ("glm_moe_dsa", {"cache_dtype": "q8_0"}, "an indexer needs an f16 or bf16 cache"),
+        ("glm_moe_dsa", {"cache_dtype": "q8_0"}, "an indexer or pooled keys needs an f16 or bf16 cache"),
         ("qwen3_5_moe", {"shared_cache": "x", "context": 64}, "recurrent layers, so its cache cannot be shared"),
     ],
 )

@@ -12,6 +12,7 @@ import numpy as np
 import published
 import pytest
 import reference
+import tiny_models
 import torch
 from paths import SUPPORT
 from reference import assert_rows_close
@@ -53,6 +54,22 @@ def loaded(folder, expert_map=None, **options):
     wrapper = KTMoEWrapper(**OPTIONS | {"weight_path": str(folder)} | options)
     wrapper.load_weights(expert_map)
     return wrapper
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v4", "glm5_next", "qwen3_5_moe", "minimax_m2"])
+@pytest.mark.exhaustive(when=lambda family: family != "gpt_oss")
+def test_the_experts_of_a_family(family, tmp_path):
+    """Against transformers' own module, with the activation's constants passed as SGLang passes them."""
+    model = tiny_models.random_model(tiny_models.CONFIGS[family])
+    experts = next(module for name, module in model.named_modules() if name.endswith("layers.1.mlp.experts"))
+    config, x = model.config.get_text_config(), X[:, :96]
+    sizes = {"hidden_size": 96, "moe_intermediate_size": getattr(config, "moe_intermediate_size", 64)}
+    constants = {"swiglu_limit": getattr(config, "swiglu_limit", 0), "swiglu_alpha": 1.702 * (family == "gpt_oss")}
+    folder = tiny_models.save(family, tmp_path)
+    wrapper = loaded(folder, method="BF16", layer_idx=1, num_experts=len(experts.down_proj), **sizes, **constants)
+    with torch.no_grad():
+        wanted = experts(x.float(), IDS.long(), SHARES)
+    assert_rows_close(wrapper.forward(x, IDS, SHARES).float().numpy(), wanted.numpy(), 0.01)
 
 
 @pytest.mark.parametrize("method", SCHEMES)

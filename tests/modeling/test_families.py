@@ -3,6 +3,7 @@
 import base64
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import published
@@ -11,6 +12,7 @@ import safetensors.torch
 import tiktoken
 import tiny_models
 import torch
+from commands import run
 from paths import DATA
 from reference import assert_rows_close, assert_same_bits
 from tiktoken._educational import bpe_train
@@ -41,6 +43,8 @@ KIMI_PATTERN = "|".join(
         *((family, {}) for family in tiny_models.CONFIGS),
         ("deepseek_v3", tiny_models.WHOLE_GROUP_LATENTS),
         ("deepseek_v32", tiny_models.WHOLE_GROUP_LATENTS),
+        ("deepseek_v4", {"compress_rates": {"compressed_sparse_attention": 5, "heavily_compressed_attention": 24}}),
+        ("qwen4_exp", {"output_gate_type": None, "ple_layer_ids": [1], "ngram_size": 2, "hc_count": 3}),
         ("mixtral", {"sliding_window": 1}),
         ("qwen2_moe", tiny_models.LATER_WINDOWS | {"layer_types": None}),
         ("qwen3_moe", {"use_sliding_window": True, "sliding_window": 65}),
@@ -87,8 +91,21 @@ def test_as_transformers_4_wrote_it_and_5_holds_it(family, tmp_path):
         ("qwen3_5", {"linear_key_head_dim": 24}, "linear_key_head_dim is 24; only positive multiples of 16"),
         ("qwen3_5", {"layer_types": ["linear_attention"] * 3}, "at least one layer must have attention"),
         ("qwen3_5", {"linear_conv_kernel_dim": 3}, r"conv1d.weight is \[320, 1, 4\]"),
-        ("glm_moe_dsa", {"indexer_types": ["shared", "full", "full"]}, "the first layer must have an indexer"),
+        (
+            "glm_moe_dsa",
+            {"indexer_types": ["shared", "full", "full"]},
+            "the first layer with attention must have an indexer",
+        ),
         ("glm_moe_dsa", {"indexer_types": ["full"] * 3}, r"no tensor model.layers.2.self_attn.indexer.wq_b"),
+        ("deepseek_v4", {"mlp_layer_types": ["hash_moe"] * 3}, "the last layer cannot take its experts from a table"),
+        ("deepseek_v4", {"layer_types": None, "compress_ratios": [0, 8, 4]}, "compress_ratios must give 0, 4 or 128"),
+        ("deepseek_v4", {"o_groups": 3}, "num_attention_heads must be a multiple of o_groups"),
+        ("deepseek_v4", {"hc_mult": 2}, r"hc_attn_fn is \[24, 384\]"),
+        ("qwen4_exp", {"ple_layer_ids": [1, 3]}, "ple_layer_ids may name only one layer"),
+        ("qwen4_exp", {"ple_layer_ids": [0]}, "ple_layer_ids must be a list of layers, counted from 1"),
+        ("qwen4_exp", {"ple_layer_ids": []}, r"ple\.conv1d\.weight belongs to a feature"),
+        ("qwen4_exp", {"indexer_budget": 70}, "indexer_budget must be a multiple of indexer_compress_ratio"),
+        ("qwen4_exp", {"output_gate_type": "relu"}, "output_gate_type must be one of"),
         ("qwen2_moe", {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types = 'sliding_attention'"),
         ("qwen3_moe", {"mlp_only_layers": 1}, "mlp_only_layers must be a list"),
         ("qwen3_moe", {"rope_parameters": {"full_attention": {"rope_theta": 9}}}, "one RoPE's settings"),
@@ -134,6 +151,7 @@ def test_the_default_config_of_transformers(family, tmp_path):
     needed = {"gemma4": {"hidden_size_per_layer_input": 0}, "glm4_moe": {"head_dim": 128}}
     (config := type(tiny_models.CONFIGS[family])(**needed.get(family, {}))).save_pretrained(tmp_path)
     model = read_config(tmp_path)[0].spec()
+    config = config.get_text_config()
     types = getattr(config, "layer_types", None) or []
     assert len(model.layers) == config.num_hidden_layers
     assert model.recurrent_layers == [layer for layer, type in enumerate(types) if type == "linear_attention"]
@@ -152,7 +170,14 @@ def test_the_default_config_of_transformers(family, tmp_path):
             "mistral4",
             {"rope_parameters": tiny_models.CONFIGS["mistral4"].rope_parameters | {"llama_4_scaling_beta": 0}},
         ),
-        *((family, {"index_topk": 700}) for family in ("deepseek_v32", "glm_moe_dsa")),
+        *((family, {"index_topk": 700}) for family in ("deepseek_v32", "glm_moe_dsa", "deepseek_v4")),
+        *(("deepseek_v4", change) for change in ({"hc_sinkhorn_iters": 1}, {"hc_eps": 1e-6}, {"swiglu_limit": 70.0})),
+        *(("qwen4_exp", change) for change in ({"indexer_budget": 700}, {"eos_token_id": 257})),
+        ("qwen4_exp", {"output_gate_type": "silu"}),
+        *(
+            ("glm5_next", {"text_config": tiny_models.CONFIGS["glm5_next"].text_config.to_dict() | change})
+            for change in ({"index_topk": 704}, {"linear_lower_bound": None})
+        ),
     ],
 )
 def test_no_feature_could_be_left_out_unnoticed(family, changes):
@@ -160,21 +185,83 @@ def test_no_feature_could_be_left_out_unnoticed(family, changes):
 
     @torch.no_grad()
     def logits(model):
-        return model.eval()(torch.tensor([TOKENS[:130]])).logits[0].numpy()
+        return model.eval()(torch.tensor([TOKENS[: tiny_models.compared_tokens(model.config)]])).logits[0].numpy()
 
     def is_noticed(other):
-        errors, exact = tiny_models.row_errors(logits(other), expected), getattr(model.config, "index_topk", 100)
-        return max(errors[:exact].max(), np.median(errors[exact:])) > 4e-3
+        errors, exact = tiny_models.row_errors(logits(other), expected), tiny_models.unselected_tokens(model.config)
+        return (
+            max(np.sort(errors[:exact])[-1 - tiny_models.allowed_ties(model.config)], np.quantile(errors[exact:], 0.3))
+            > 4e-3
+        )
 
     expected = logits(model := tiny_models.random_model(tiny_models.CONFIGS[family]))
     if changes:
         assert is_noticed(tiny_models.random_model(tiny_models.changed_config(family, changes)))
         return
     for name, tensor in model.state_dict().items():
+        if ".visual." in name:
+            continue
         original = tensor.clone()
-        tensor.zero_()
+        tensor.fill_(name.endswith("vocab_sizes"))
         assert is_noticed(model), name
         tensor.copy_(original)
+
+
+def test_deepseek_v4_as_it_is_published(tmp_path):
+    original = tiny_models.save("deepseek_v4", tmp_path / "floats")
+    model = ktiree.load(tiny_models.as_deepseek_publishes_v4(original, tmp_path / "published"))
+    assert model._parts.runner.contents.packings["layers.1.down"].layout.name == "mxfp4"
+    assert_rows_close(model.logits(TOKENS[:60]), tiny_models.reference_logits(original, TOKENS[:60]), 0.03)
+
+
+@pytest.mark.parametrize("family", ["deepseek_v4", "glm5_next", "qwen4_exp"])
+def test_streams_under_the_names_that_transformers_holds(family, tmp_path):
+    saved, held = (tiny_models.save(family, tmp_path / str(kept), save_original_format=kept) for kept in (True, False))
+    assert_same_bits(ktiree.load(held).logits(TOKENS[:140]), ktiree.load(saved).logits(TOKENS[:140]))
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "change", "message"),
+    [
+        ("deepseek_v4", "0.ffn.gate.tid2eid", lambda t: t + 1, "tid2eid must hold numbers from 0 to 5"),
+        ("deepseek_v4", "0.ffn.gate.tid2eid", lambda t: t.float(), "tid2eid must hold integers"),
+        ("qwen4_exp", "2.ple.ple_embedding.ngram_heads_vocab_sizes", lambda t: t * 0, "must hold numbers from 1 to"),
+        (
+            "qwen4_exp",
+            "2.ple.ple_embedding.ngram_embedding.shard_3.weight",
+            None,
+            "384 rows in all, but its heads need",
+        ),
+    ],
+)
+def test_a_bad_table(family, name, change, message, tmp_path):
+    def damage(tensors):
+        original = tensors.pop(f"model.layers.{name}")
+        tensors.update({f"model.layers.{name}": change(original)} if change else {})
+
+    published.edit_tensors(tiny_models.save(family, tmp_path) / "model.safetensors", damage)
+    with pytest.raises(ktiree.CheckpointError, match=message):
+        ktiree.load(tmp_path)
+
+
+def test_an_ngram_table_in_fp8_stays_on_disk(tmp_path):
+    original = tiny_models.save("qwen4_exp", tmp_path / "floats", changes={"ngram_vocab_size_base": 500_000})
+    floats = safetensors.torch.load((original / "model.safetensors").read_bytes())
+    shards = {name: (tensor * 8).to(torch.float8_e4m3fn) for name, tensor in floats.items() if ".shard_" in name}
+    published.save(floats | {name: each.float() / 8 for name, each in shards.items()}, original / "model.safetensors")
+    scale = {"model.layers.2.ple.ple_embedding.ngram_embedding.weight_scale": torch.tensor([1 / 8])}
+    published.save(floats | shards | scale, shutil.copytree(original, tmp_path / "fp8") / "model.safetensors")
+
+    model = ktiree.load(tmp_path / "fp8", runtime=ktiree.Runtime(shards=2))  # Shards copy all other weights.
+    tiny_models.assert_close_to_reference(model.logits(TOKENS[:130]), original)
+    table = model._parts.runner.compiled.tables["ngram_codes"].array
+    mappings = Path("/proc/self/maps").read_text().splitlines()
+    (home,) = (
+        each for each in mappings if table.ctypes.data in range(*(int(at, 16) for at in each.split()[0].split("-")))
+    )
+    assert home.endswith(model._parts.weights_file.name)
+    facts = json.loads(run("info", tmp_path / "fp8", "--json")[1])
+    assert facts["table_bytes"] > 64e6 > 10 * facts["weights_bytes"]
 
 
 def test_layers_for_speculation_are_left_alone(tmp_path):
@@ -190,7 +277,7 @@ def test_the_latent_cache_is_compressed(tmp_path):
     tiny_models.CONFIGS["deepseek_v3"].save_pretrained(tmp_path)
     tiny_models.edit_json(tmp_path / "config.json", **sizes)
     model = read_config(tmp_path)[0].spec()
-    assert model.cache_groups == {(64, 1, 576, 512, True, 0): [0, 1]}
+    assert model.cache_groups == {(64, 1, 576, 512, True, 0, 0): [0, 1]}
     assert CacheOptions(context=None, tokens=None, dtype="f16").bytes_per_token(model) == 2 * 2 * 576
 
 

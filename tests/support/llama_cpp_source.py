@@ -41,7 +41,10 @@ def _convert_here(source, folders):
 
     for folder in map(Path, folders):
         config = conversion.ModelBase.load_hparams(folder, False)
-        kind = conversion.get_model_class(conversion.get_model_architecture(config, conversion.ModelType.TEXT))
+        if config.get("model_type") == "mistral4":  # It is registered only inside its multimodal wrapper.
+            kind = conversion.get_model_class("Mistral3ForConditionalGeneration").Mistral4Model
+        else:
+            kind = conversion.get_model_class(conversion.get_model_architecture(config, conversion.ModelType.TEXT))
         kind.set_vocab = kind._set_vocab_none  # It takes only the tokenizers of real models.
         kind.no_mtp = kind.supports_mtp_export
         kind(folder, gguf.LlamaFileType.ALL_F32, folder.with_suffix(".gguf"), eager=True).write()

@@ -30,7 +30,7 @@ def save_in_q5_1(folder):
 
 def save_model(family, folder):
     def replace_all(tensors):
-        tensors.update({name: tensor.mul(0).add(0.5) for name, tensor in tensors.items()})
+        tensors.update({name: each.mul(0).add(0.5) for name, each in tensors.items() if each.is_floating_point()})
         replace_floats(tensors)
 
     published.edit_tensors(tiny_models.save(family, folder) / "model.safetensors", replace_all)

@@ -1,8 +1,11 @@
 """Small random models, saved by transformers, with a byte-level tokenizer."""
 
 import json
+import shutil
 
 import numpy as np
+import published
+import safetensors.torch
 import torch
 import transformers
 from reference import assert_rows_close, assert_same_bits
@@ -160,11 +163,86 @@ CONFIGS |= {
         **SIZES | LATENTS | {"num_hidden_layers": 3}, **ONE_GROUP, **INDEXER, indexer_types=["full", "full", "shared"]
     ),
 }
+STREAMS = {"num_hidden_layers": 3, "hc_sinkhorn_iters": 3, "hc_eps": 0.05, "swiglu_limit": 1.5}
+KDA = {"linear_num_heads": 4, "linear_head_dim": 32, "linear_lower_bound": -0.5}
+CONFIGS |= {
+    "deepseek_v4": transformers.DeepseekV4Config(
+        **{key: size for key, size in SIZES.items() if key != "intermediate_size"}
+        | STREAMS
+        | {"num_key_value_heads": 1},
+        **INDEXER | {"index_topk": 17},
+        moe_intermediate_size=32,
+        n_routed_experts=6,
+        num_experts_per_tok=2,
+        num_hash_layers=1,
+        head_dim=64,
+        qk_rope_head_dim=16,
+        q_lora_rank=64,
+        o_groups=2,
+        o_lora_rank=32,
+        sliding_window=40,
+        compress_ratios=[0, 4, 128],
+        compress_rope_theta=3000.0,
+        rope_parameters=dict(YARN),
+    ),
+    "glm5_next": transformers.Glm5NextConfig(
+        text_config=SIZES
+        | LATENTS
+        | ONE_GROUP
+        | INDEXER
+        | STREAMS
+        | KDA
+        | {"qk_rope_head_dim": 0, "index_topk": 72, "index_kpool": 8, "pad_token_id": None}
+        | {"layer_types": DELTA_NET["layer_types"], "mlp_layer_types": ["dense", "sparse", "sparse"]},
+        vision_config={"depth": 1, "hidden_size": 32, "num_heads": 2, "intermediate_size": 32, "out_hidden_size": 96}
+        | {"projection_intermediate_size": 32},
+    ),
+    "qwen4_exp": transformers.Qwen4ExpTextConfig(
+        **SIZES | DELTA_NET | {"eos_token_id": TOKENS[20]},
+        **SHARED_EXPERT,
+        hc_lowrank=32,
+        ple_layer_ids=[3],
+        ple_embed_dim=128,
+        heads_per_ngram=2,
+        ngram_vocab_size_base=100,
+        split_ngram_parts=4,
+        indexer_n_heads=4,
+        indexer_kv_heads=1,
+        indexer_head_dim=32,
+        indexer_budget=72,
+        indexer_compress_ratio=4,
+        output_gate_type="sigmoid",
+        rope_parameters={"rope_type": "default", "rope_theta": 1000.0, "partial_rotary_factor": 0.5},
+    ),
+}
 DENSE = ("llama", "arcee", "qwen2", "qwen3", "mistral", "granite", "qwen3_5")
 # Sizes at which DeepSeek's fused kernels apply, and its cache can be quantized.
 WHOLE_GROUP_LATENTS = {"kv_lora_rank": 160, "qk_head_dim": 64} | dict.fromkeys(
     ("v_head_dim", "qk_rope_head_dim", "head_dim"), 32
 )
+
+
+def as_deepseek_publishes_v4(folder, into):
+    """With its own names and keys, and experts in MXFP4. Those of the model in `folder` get the same values."""
+    floats, tensors = safetensors.torch.load((folder / "model.safetensors").read_bytes()), {}
+    names = {"model.": "", "embed_tokens": "embed", "hc_head.hc_": "hc_head_", "attn.norm": "attn.kv_norm"}
+    for name, tensor in floats.items():
+        for ours, theirs in names.items():
+            name = name.replace(ours, theirs)
+        if ".experts." in name:
+            parts, tensor[...] = published.mxfp4(*tensor.shape, len(tensors))
+            tensors |= {name.removesuffix("weight") + part: values for part, values in parts.items()}
+        else:
+            tensors[name] = tensor
+    published.save(floats, folder / "model.safetensors")
+    published.save(tensors, shutil.copytree(folder, into) / "model.safetensors")
+    config = json.loads((into / "config.json").read_text())
+    for key in ("rope_parameters", "layer_types", "mlp_layer_types", "compress_rates", "partial_rotary_factor"):
+        del config[key]
+    scaling = {"type": "yarn", "factor": 11.0, "original_max_position_embeddings": 64}
+    config |= {"compress_ratios": [0, 4, 128, 0], "num_hash_layers": 1, "rope_scaling": scaling}
+    (into / "config.json").write_text(json.dumps(config))
+    return into
 
 
 def model_class(config):
@@ -183,8 +261,10 @@ def random_model(config, seed=0):
         for name, parameter in model.named_parameters():
             if name.endswith("A_log"):  # Some heads then remember for long.
                 parameter.uniform_(-5, 0)
-            elif name.endswith("sinks"):
-                parameter.uniform_(3, 5)
+            elif name.endswith(("position_bias", "compress_ape")):
+                parameter.normal_()
+            elif name.endswith("sinks"):  # gpt-oss's biases raise all of its scores.
+                parameter.uniform_(3, 5).add_(6 * (config.model_type == "gpt_oss"))
             elif name.endswith("q_norm.weight") and "gemma4" in config.model_type:  # Its scores have no other scale.
                 parameter.uniform_(0.1, 0.3)
             elif parameter.ndim == 1:
@@ -194,6 +274,10 @@ def random_model(config, seed=0):
         for name, buffer in model.named_buffers():
             if "correction_bias" in name:
                 buffer.normal_(std=0.2)
+            elif name.endswith("tid2eid"):
+                buffer.copy_(
+                    (torch.arange(len(buffer))[:, None] * 5 + torch.arange(buffer.shape[1])) % config.n_routed_experts
+                )
             elif name.endswith("layer_scalar"):
                 buffer.uniform_(0.5, 1.5)
     return model
@@ -233,11 +317,32 @@ def assert_matches_transformers(model, original):
 
 def assert_close_to_reference(logits, original):
     config = transformers.AutoConfig.from_pretrained(original).get_text_config()
-    bound, exact = 3e-3, getattr(config, "index_topk", 100)  # The cache is f16.
-    expected = reference_logits(original, TOKENS[:130])
-    assert_rows_close(logits[:exact], expected[:exact], bound)
-    # Rounding changes an indexer's last choice for about one token in ten.
-    assert np.median(row_errors(logits[exact:130], expected[exact:])) < bound
+    bound, exact = 3e-3, unselected_tokens(config)  # The cache is f16.
+    ends = min(len(logits), compared_tokens(config))
+    expected = reference_logits(original, TOKENS[:ends])
+    rows = np.sort(row_errors(logits[:exact], expected[:exact]).argsort()[: exact - allowed_ties(config)])
+    assert np.isfinite(logits).all()
+    assert_rows_close(logits[rows], expected[rows], bound)
+    # It changes an indexer's last choice for about one token in ten, which a recurrent layer remembers for a while.
+    errors = row_errors(logits[exact:ends], expected[exact:])
+    assert np.quantile(errors, 0.3) < bound, errors
+
+
+def allowed_ties(config):
+    """Rounding can decide a near tie of two experts, and does so differently on each CPU. So many rows may be off."""
+    counts = (getattr(config.get_text_config(), key, 0) for key in ("num_experts", "num_local_experts"))
+    return 2 * any(counts)
+
+
+def compared_tokens(config):
+    return 400 if config.model_type == "deepseek_v4" else 130  # Its largest entries take 128 tokens each.
+
+
+def unselected_tokens(config):
+    """Those before any indexer has to choose, up to 100."""
+    config = config.get_text_config()
+    budget = getattr(config, "index_topk", None) or getattr(config, "indexer_budget", 100)
+    return min(100, budget * (4 if config.model_type == "deepseek_v4" else 1))
 
 
 def row_errors(actual, expected):

@@ -3,6 +3,8 @@
 import dataclasses
 from typing import Any
 
+import numpy as np
+
 from ktiree import arguments
 from ktiree.checkpoints.gguf.missing_keys import assumed_values, shown_by_tensors
 from ktiree.checkpoints.gguf.names import stems_by_role
@@ -52,6 +54,10 @@ _KEYS = {
     "recurrent_key_dim": "ssm.state_size",
     "recurrent_value_heads": "ssm.time_step_rank",
     "taps": "ssm.conv_kernel",
+    "streams": "hyper_connection.count",
+    "stream_rank": "hyper_connection.low_rank",
+    "sinkhorn_rounds": "hyper_connection.sinkhorn_iterations",
+    "least_stream_weight": "hyper_connection.epsilon",
 }
 # Lists with a flag for each layer: the field that they give, and its entries for false and for true.
 _FLAGS = {
@@ -78,7 +84,7 @@ _ROPE_KEYS = {
     "truncate": "yarn_truncate",
 }
 _ROPE_DIVISORS = "rope_freqs.weight"
-_SOFTMAX, _SIGMOID = 1, 2
+_GATING = {"softmax": 1, "sigmoid": 2, "sqrtsoftplus": 4}
 _MOST_LISTED = 2**16
 
 
@@ -104,10 +110,14 @@ def read_metadata(metadata: dict[str, Any], tensors: Tensors) -> tuple[ModelConf
         configurable.add("shared_intermediate")
     # The defaults of `config.json` say nothing about a file. The others are facts of the family.
     facts = {field: value for field, value in description["defaults"].items() if field not in configurable}
-    _refuse_missing_features(name, own, _NEUTRAL | table.get("neutral", {}), bool(facts.get("sigmoid_routes")), tensors)
+    neutral = _NEUTRAL | table.get("neutral", {})
+    if "swiglu_limit" in given:
+        neutral |= dict.fromkeys(("swiglu_clamp_exp", "swiglu_clamp_shexp"), given["swiglu_limit"])
+    score = facts.get("route_score", "sigmoid") if facts.get("sigmoid_routes") else "softmax"
+    _refuse_missing_features(name, own, neutral, score, tensors)
     if any(key.startswith("prism.hadamard.") for key in metadata):
         raise ArgumentError("rotated weights (prism.hadamard) are not supported")
-    found = shown_by_tensors(tensors, given) | given
+    found = shown_by_tensors(tensors, given) | _as_in_a_config(given, own)
     values = facts | table | {field: value for field, value in found.items() if field in configurable}
     rope = table.get("rope", {}) | _rope_settings(name, own)
     keys |= {setting: f"{name}.rope.scaling.{key}" for setting, key in _ROPE_KEYS.items()}
@@ -136,6 +146,9 @@ def read_metadata(metadata: dict[str, Any], tensors: Tensors) -> tuple[ModelConf
         window_rope = {"rope_theta": own.get("rope.freq_base_swa")}
         if size("rope.dimension_count_swa") not in (0, size("attention.key_length_swa")):
             raise ArgumentError(f"{name}.rope.dimension_count_swa is not supported, unless it is the heads' size")
+    if "output_groups" in description["config"]:
+        window_rope, rope = {"rope_theta": values["rope_theta"]}, {"attention_factor": 1} | rope
+        values["rope_theta"] = own.get("attention.compress_rope_freq_base", values["pooled_rope_theta"])
     model = checked_config(values, keys, rope | {"rope_theta": values["rope_theta"]}, window_rope)
     if not model.latent_rank and size("attention.value_length") not in (0, model.head_dim):
         raise ArgumentError(f"{name}.attention.value_length is not supported, unless it is the keys', {model.head_dim}")
@@ -144,6 +157,21 @@ def read_metadata(metadata: dict[str, Any], tensors: Tensors) -> tuple[ModelConf
         stems_by_role(table.get("tensors", {})), values | {"has_decay_rates": True, "norms_add_one": False}
     )
     return _with_divisors(model, tensors), family
+
+
+def _as_in_a_config(given: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    """Undoes what `own_keys` has done to short lists, and reads the sizes that a file only implies."""
+    values = dict(given)
+    if isinstance(layer := values.get("ngram_layers"), int):
+        values["ngram_layers"] = [layer]
+    if isinstance(pool := values.get("pools"), int):
+        values["pools"] = [pool] * _MOST_LISTED
+    if "index_pool" in values:  # Qwen4 lists it by layer, with zeros for the recurrent ones or for all.
+        pools = {each for each in np.atleast_1d(values.pop("index_pool")).tolist() if each}
+        values |= {"index_pool": pools.pop() if len(pools) == 1 else sorted(pools)} if pools else {}
+    if isinstance(starts := own.get("ple.head_offsets"), list | int) and isinstance(values.get("ngram_dim"), int):
+        values["ngram_dim"] *= np.size(starts)
+    return values
 
 
 def _add_layer_types(name: str, own: dict[str, Any], values: dict[str, Any], keys: dict[str, str]) -> None:
@@ -159,6 +187,8 @@ def _add_layer_types(name: str, own: dict[str, Any], values: dict[str, Any], key
         elif flags is not None:
             keys["full_every"], values["full_every"] = f"{name}.{key}", flags
     heads, types = values.get("kv_heads"), values.get("layer_types")
+    if isinstance(heads, list) and values.get("decays_by_row"):
+        values |= {"kv_heads": 1, "layer_types": [FULL if count else LINEAR for count in heads[:layers]]}
     if isinstance(heads, list) and types and "window_head_dim" in values:
         by_type = dict(zip(types, heads, strict=False))
         if [by_type.get(type) for type in types] == heads[:layers]:
@@ -173,12 +203,11 @@ def own_keys(metadata: dict[str, Any]) -> dict[str, Any]:
 
 
 def _refuse_missing_features(
-    name: str, own: dict[str, Any], neutral_values: dict[str, Any], sigmoid_routes: bool, tensors: Tensors
+    name: str, own: dict[str, Any], neutral_values: dict[str, Any], score: str, tensors: Tensors
 ) -> None:
     has_route_bias = any(".exp_probs_b." in name for name in tensors.stored)
-    gating = own.get("expert_gating_func") or (_SIGMOID if has_route_bias else _SOFTMAX)
-    if gating != (_SIGMOID if sigmoid_routes else _SOFTMAX):
-        raise ArgumentError(f"{name}.expert_gating_func must be {'sigmoid' if sigmoid_routes else 'softmax'}")
+    if (own.get("expert_gating_func") or _GATING["sigmoid" if has_route_bias else "softmax"]) != _GATING[score]:
+        raise ArgumentError(f"{name}.expert_gating_func must be {score}")
     for key, neutral in neutral_values.items():
         if neutral != "any" and own.get(key, neutral) not in (neutral, []):
             raise ArgumentError(f"{name}.{key} is not supported")

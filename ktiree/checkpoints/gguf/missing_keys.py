@@ -39,7 +39,9 @@ def shown_by_tensors(tensors: Tensors, given: dict[str, Any]) -> dict[str, Any]:
         return None if layer is None else stored[f"blk.{layer}.{stem}.weight"].value_shape[axis]
 
     def is_main_layer(layer: int) -> bool:
-        return has(layer, "attn_norm.weight") and not has(layer, "nextn.eh_proj.weight")
+        return (has(layer, "attn_norm.weight") or has(layer, "hc_attn_norm.weight")) and not has(
+            layer, "nextn.eh_proj.weight"
+        )
 
     layers = list(itertools.takewhile(is_main_layer, itertools.count()))
     shown: dict[str, Any] = {field: size(*place) for field, place in _SIZES.items()}

@@ -43,13 +43,36 @@ _TENSORS: dict[str, str | list[str]] = {
     "shared_router": "ffn_gate_inp_shexp",
     **{role: f"ffn_{role}" for role in ("gate", "up", "down")},
     **{f"shared_{role}": f"ffn_{role}_shexp" for role in ("gate", "up", "down")},
+    "index_gate": "indexer_compressor_gate",
+    "index_pool_biases": "indexer_compressor_ape",
+    "attention_streams": "hc_attn_fn",
+    "attention_stream_bases": "hc_attn_base",
+    "attention_stream_scales": "hc_attn_scale",
+    "ffn_streams": "hc_ffn_fn",
+    "ffn_stream_bases": "hc_ffn_base",
+    "ffn_stream_scales": "hc_ffn_scale",
+}
+_OUTSIDE_LAYERS: dict[str, str | list[str]] = {
+    "embedding": "token_embd",
+    "final_norm": ["output_norm", "output_hc_norm"],
+    "head": "output",
+    "final_streams": "output_hc_fn",
+    "final_stream_bases": "output_hc_base",
+    "final_stream_scales": "output_hc_scale",
+    "final_stream_down": "output_hc_down",
+    "final_stream_up": "output_hc_up",
+    "ngram_table": "per_layer_token_embd",
+    # These three are keys of the metadata.
+    "ngram_multipliers": "ple.layer_multipliers",
+    "ngram_head_sizes": "ple.head_vocab_sizes",
+    "ngram_head_starts": "ple.head_offsets",
 }
 
 
 def stems_by_role(own: dict[str, str | list[str]]) -> dict[str, list[str]]:
     """`own` are a family's names for the tensors of a layer, where they differ."""
     names = {role: [f"blk.{{layer}}.{stem}" for stem in listed(stems)] for role, stems in (_TENSORS | own).items()}
-    return names | {"embedding": ["token_embd"], "final_norm": ["output_norm"], "head": ["output"]}
+    return names | {role: listed(stems) for role, stems in _OUTSIDE_LAYERS.items()}
 
 
 def with_plain_names(metadata: dict[str, Any], stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:

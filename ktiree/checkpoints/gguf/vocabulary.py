@@ -67,7 +67,7 @@ def _tokenizer(given: dict[str, Any], tokens: list[str], kinds: list[int], named
         tokenizer = byte_pair_tokenizer(
             ids, _listed_merges(given, ids), patterns, whole_words_first=pre in _WHOLE_WORDS_FIRST
         )
-        if pre in ("qwen2", "qwen35", "olmo", "minimax-m2"):
+        if pre in ("qwen2", "olmo", "minimax-m2"):  # llama.cpp's vectors for qwen35 keep combining marks apart.
             tokenizer.normalizer = normalizers.NFC()
 
     listed = [(token, kind) for token, kind in zip(tokens, kinds, strict=True) if _UNKNOWN <= kind <= _USER_DEFINED]
