@@ -81,7 +81,7 @@ def test_a_saved_prompt_of_a_type_that_was_widened(tmp_path):
 def test_a_saved_prompt_from_before_int4_had_parts_in_int6(folder, tmp_path, monkeypatch):
     """No fixture can show this, as int4's bytes depend on the target."""
     with monkeypatch.context() as older:
-        older.setattr("ktiree.checkpoints.parameters._IN_6_BITS", set())
+        older.setattr("ktiree.checkpoints.planner._IN_6_BITS", set())
         older.setattr("ktiree.bundles.sources.PACKING_VERSION", 2)
         (model := ktiree.load(folder, weights="int4")).generate("A prompt", max_tokens=1)
         model.save_prompt(tmp_path / "prompt.kv")

@@ -7,17 +7,20 @@ import llama_cpp_source
 import pytest
 import tiny_models
 from tiny_models import TOKENS
+from tokenizers import Tokenizer
 
 import ktiree
 from ktiree.checkpoints.gguf.vocabulary import gguf_vocabulary
 
 FAMILIES = [family for family in tiny_models.CONFIGS if family not in tiny_models.FIRST_FAMILIES]
-# The converter drops these families' windows.
+# The converter drops these families' windows, and gpt-oss's limit.
 CHANGES = {"qwen2": {"use_sliding_window": False, "layer_types": None}, "mistral": {"sliding_window": None}}
+CHANGES["gpt_oss"] = {"swiglu_limit": 7.0}
 # It reads these keys of the published config, which transformers does not write.
 KDA = {"num_heads": 4, "head_dim": 32, "short_conv_kernel_size": 4, "gate_lower_bound": -0.5}
 GLM = tiny_models.CONFIGS["glm5_next"].text_config.to_dict() | {"linear_attn_config": KDA, "mla_use_nope": True}
 CHANGES["glm5_next"] = {"text_config": GLM}
+GUESSES = {"mistral4": "temperature_scale = 0.1", "qwen4_exp": "compress_ratios = 4"}
 SEPARATOR = "\n__ggml_vocab_test__\n"
 
 pytestmark = pytest.mark.exhaustive
@@ -27,6 +30,9 @@ pytestmark = pytest.mark.exhaustive
 def folders(tmp_path_factory):
     root = tmp_path_factory.mktemp("converted")
     folders = {family: tiny_models.save(family, root / family, changes=CHANGES.get(family)) for family in FAMILIES}
+    tokenizer = Tokenizer.from_file(path := str(folders["gemma4"] / "tokenizer.json"))
+    tokenizer.add_special_tokens(["<pad>"])  # It cuts Gemma's embedding to the tokenizer's size.
+    tokenizer.save(path)
     v4 = tiny_models.as_deepseek_publishes_v4(folders["deepseek_v4"], root / "published")
     llama_cpp_source.convert((folders | {"deepseek_v4": v4}).values())
     v4.with_suffix(".gguf").rename(root / "deepseek_v4.gguf")
@@ -35,12 +41,13 @@ def folders(tmp_path_factory):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_logits(folders, family):
+    bound = 0.02 if family == "deepseek_v4" else 3e-3  # Its experts can only be MXFP4, which takes inputs in 8 bits.
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         model = ktiree.load(folders[family].with_suffix(".gguf"))
-    tiny_models.assert_close_to_reference(model.logits(TOKENS[:130]), folders[family])
+    tiny_models.assert_close_to_reference(model.logits(TOKENS[:400]), folders[family], bound)
     guesses = [str(each.message) for each in caught if "GGUF" in str(each.message)]
-    assert ["temperature_scale = 0.1" in each for each in guesses] == [True] * (family == "mistral4")
+    assert [GUESSES[family] in each for each in guesses] == [True] * (family in GUESSES)
 
 
 @pytest.mark.parametrize("name", ["qwen35", "gemma-4", "qwen2", "llama-bpe", "llama-spm", "gpt-2"])

@@ -315,9 +315,10 @@ def assert_matches_transformers(model, original):
         assert_same_bits(np.stack(decoded_logits(model, TOKENS[: start + 10], start)), logits[start : start + 10])
 
 
-def assert_close_to_reference(logits, original):
+def assert_close_to_reference(logits, original, bound=3e-3):
+    """The usual bound allows for an f16 cache."""
     config = transformers.AutoConfig.from_pretrained(original).get_text_config()
-    bound, exact = 3e-3, unselected_tokens(config)  # The cache is f16.
+    exact = unselected_tokens(config)
     ends = min(len(logits), compared_tokens(config))
     expected = reference_logits(original, TOKENS[:ends])
     rows = np.sort(row_errors(logits[:exact], expected[:exact]).argsort()[: exact - allowed_ties(config)])
