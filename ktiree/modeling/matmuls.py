@@ -46,6 +46,9 @@ class MatmulBuilder(Builder):
             yield
         self._prefix = ""
 
+    def has(self, role: str) -> bool:
+        return self._prefix + role in self._contents.packings
+
     def vector(self, role: str) -> Value:
         name = self._prefix + role
         return self.parameter(name, tensor("f32", self._contents.vectors[name]))

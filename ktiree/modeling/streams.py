@@ -69,7 +69,8 @@ def _gated_mean(b: ModelBuilder, spec: GatedStreams, x: Value, part: str, norm: 
     if part == "final":
         return Branch(x, mean, None)
     shares = b.apply("share_of_mean", b.linear(normed, f"{part}_stream_shares"), float(count))
-    return Branch(x, b.also_encoded(mean, "up" if part == "ffn" else "output"), shares)
+    reader = "up" if part == "ffn" and b.has("up") else "output"  # A staged module has no routed experts.
+    return Branch(x, b.also_encoded(mean, reader), shares)
 
 
 def _weighted_sum(b: ModelBuilder, x: Value, weights: Value, count: int) -> Value:

@@ -41,11 +41,11 @@ def folders(tmp_path_factory):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_logits(folders, family):
-    bound = 0.02 if family == "deepseek_v4" else 3e-3  # Its experts can only be MXFP4, which takes inputs in 8 bits.
+    weights = "f32" if family == "deepseek_v4" else None  # Its experts are MXFP4, which would round their inputs.
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        model = ktiree.load(folders[family].with_suffix(".gguf"))
-    tiny_models.assert_close_to_reference(model.logits(TOKENS[:400]), folders[family], bound)
+        model = ktiree.load(folders[family].with_suffix(".gguf"), weights=weights)
+    tiny_models.assert_close_to_reference(model.logits(TOKENS[:400]), folders[family])
     guesses = [str(each.message) for each in caught if "GGUF" in str(each.message)]
     assert [GUESSES[family] in each for each in guesses] == [True] * (family in GUESSES)
 

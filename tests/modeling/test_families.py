@@ -209,9 +209,9 @@ def test_no_feature_could_be_left_out_unnoticed(family, changes):
 
 def test_deepseek_v4_as_it_is_published(tmp_path):
     original = tiny_models.save("deepseek_v4", tmp_path / "floats")
-    model = ktiree.load(tiny_models.as_deepseek_publishes_v4(original, tmp_path / "published"))
-    assert model._parts.runner.contents.packings["layers.1.down"].layout.name == "mxfp4"
-    assert_rows_close(model.logits(TOKENS[:60]), tiny_models.reference_logits(original, TOKENS[:60]), 0.03)
+    folder = tiny_models.as_deepseek_publishes_v4(original, tmp_path / "published")
+    assert "mxfp4" in json.loads(run("info", folder, "--json")[1])["formats"]
+    tiny_models.assert_close_to_reference(ktiree.load(folder, weights="f32").logits(TOKENS[:400]), original)
 
 
 @pytest.mark.parametrize("family", ["deepseek_v4", "glm5_next", "qwen4_exp"])

@@ -226,7 +226,7 @@ def as_deepseek_publishes_v4(folder, into):
     """With its own names and keys, and experts in MXFP4. Those of the model in `folder` get the same values."""
     floats, tensors = safetensors.torch.load((folder / "model.safetensors").read_bytes()), {}
     names = {"model.": "", "embed_tokens": "embed", "hc_head.hc_": "hc_head_", "attn.norm": "attn.kv_norm"}
-    for name, tensor in floats.items():
+    for name, tensor in sorted(floats.items()):
         for ours, theirs in names.items():
             name = name.replace(ours, theirs)
         if ".experts." in name:
@@ -315,10 +315,9 @@ def assert_matches_transformers(model, original):
         assert_same_bits(np.stack(decoded_logits(model, TOKENS[: start + 10], start)), logits[start : start + 10])
 
 
-def assert_close_to_reference(logits, original, bound=3e-3):
-    """The usual bound allows for an f16 cache."""
+def assert_close_to_reference(logits, original):
     config = transformers.AutoConfig.from_pretrained(original).get_text_config()
-    exact = unselected_tokens(config)
+    bound, exact = 3e-3, unselected_tokens(config)  # The cache is f16.
     ends = min(len(logits), compared_tokens(config))
     expected = reference_logits(original, TOKENS[:ends])
     rows = np.sort(row_errors(logits[:exact], expected[:exact]).argsort()[: exact - allowed_ties(config)])
