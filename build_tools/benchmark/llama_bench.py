@@ -67,6 +67,7 @@ class LlamaBench:
 
     def _options(self) -> list[Flags]:
         if "--run-time-repack" not in self._usage:
-            return [["-fa", "1"], ["-fa", "1", "-mmp", "0"]]
+            unmapped = ["-lm", "none"] if "--load-mode" in self._usage else ["-mmp", "0"]
+            return [["-fa", "1"], ["-fa", "1", *unmapped]]
         merged = [each for flag in ("-muge", "-mqkv") if f"{flag}," in self._usage for each in (flag, "1")]
         return [["-thp", "1", "-rtr", repacks, *more] for repacks in "01" for more in ([], merged)]
