@@ -33,7 +33,7 @@ class ModelModule(NamedTuple):
     target: Target
     entry_points: EntryPoints
     interface: int = MODULE_INTERFACE
-    tables: Mapping[str, Buffer] = {}  # The arguments that stay on disk.
+    on_disk: Mapping[str, Buffer] = {}  # The arguments that never change.
 
     @property
     def is_of_first_interface(self) -> bool:
@@ -42,7 +42,7 @@ class ModelModule(NamedTuple):
 
     def in_order(self, entry_point: str, arguments: Mapping[str, Argument]) -> list[Argument]:
         """Those of the named arguments that an entry point takes."""
-        return [arguments[name] if name in arguments else self.tables[name] for name in self.entry_points[entry_point]]
+        return [arguments[name] if name in arguments else self.on_disk[name] for name in self.entry_points[entry_point]]
 
 
 def cached_module(contents: Contents, build: Build, progress: bool) -> Path:

@@ -23,7 +23,7 @@ def placed_parameters(
     whole = reserve_by_touch((size,), np.uint8)
     routed = {name for layer in contents.model.routed_layers for name in expert_names(layer)}
     for (name, entry), span in zip(contents.entries(whole).items(), spans, strict=True):
-        if name in contents.tables.values():  # Its part is never touched, and so takes no memory.
+        if name in contents.on_disk.values():  # Its part is never touched, and so takes no memory.
             continue
         weight, _, array = name.rpartition(".")
         source, packing = bundle.entries[name], contents.packings.get(weight)

@@ -97,11 +97,7 @@ class Bundle:
         packing = self.contents.packings[name]
         if not (self._passed or self.checked.holds()):
             list(self._check([f"{name}.{array}" for array in packing.arrays]))
-        arrays = {
-            array: self.entries[f"{name}.{array}"].view(dtype).reshape(shape)
-            for array, (shape, dtype) in packing.arrays.items()
-        }
-        return Weight(packing, **arrays)
+        return Weight(packing, **{array: self._packed_array(name, array) for array in packing.arrays})
 
     def vector(self, name: str) -> Array:
         """A checked copy."""
@@ -121,24 +117,23 @@ class Bundle:
         whole = reserve_on(execution.whole.nodes if len(execution.shards) > 1 else (), (size,), np.uint8)
         entries = contents.entries(whole)
         for name, entry in entries.items():
-            if name in contents.tables.values():
+            if name in contents.on_disk.values():
                 continue
             copy_on(execution.whole, [entry], [self.entries[name]])
             self.release()
         return entries | {WHOLE_ENTRY: whole}
 
-    def tables(self) -> dict[str, Buffer]:
+    def on_disk(self) -> dict[str, Buffer]:
         """What stays on disk, as a module's arguments. Reading a row brings in only its own pages."""
-        tables = {}
-        for argument, name in self.contents.tables.items():
+        buffers = {}
+        for argument, name in self.contents.on_disk.items():
             start = self._archive.offsets[name] // mmap.PAGESIZE * mmap.PAGESIZE
             part = range(start, self._archive.offsets[name] + self._archive.sizes[name])
             advise(self._memory, huge_pages=False, part=part)
             self._memory.madvise(mmap.MADV_RANDOM, start, len(part))
             weight, _, array = name.rpartition(".")
-            shape, dtype = self.contents.packings[weight].arrays[array]
-            tables[argument] = Buffer(self.entries[name].view(dtype).reshape(shape))
-        return tables
+            buffers[argument] = Buffer(self._packed_array(weight, array))
+        return buffers
 
     def experts(self, layer: int) -> list[Weight]:
         return [self.weight(name) for name in expert_names(layer)]
@@ -157,6 +152,10 @@ class Bundle:
                 f"{self.folder} was bundled with {held or 'its original'} weights, and cannot become {wanted}; "
                 "leave weights out, or bundle the checkpoint again"
             )
+
+    def _packed_array(self, weight: str, array: str) -> Array:
+        shape, dtype = self.contents.packings[weight].arrays[array]
+        return self.entries[f"{weight}.{array}"].view(dtype).reshape(shape)
 
     def _check(self, names: Collection[str]) -> Iterator[int]:
         """Yields the size of each entry that has passed."""

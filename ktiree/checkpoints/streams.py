@@ -22,10 +22,9 @@ def add_branch(p: Planner, model: ModelSpec, part: str) -> None:
         if part == "final":
             p.add_projection(down, spec.rank, width)
         else:
-            for role, matrix in zip(
-                (down, shares), p.pair((down, shares), (spec.rank, spec.count), width), strict=True
-            ):
-                p.add(role, matrix)
+            down_matrix, shares_matrix = p.pair((down, shares), (spec.rank, spec.count), width)
+            p.add(down, down_matrix)
+            p.add(shares, shares_matrix)
         p.add_projection(f"{part}_stream_up", width, spec.rank)
 
 

@@ -99,9 +99,9 @@ class Tensors:
         else:
             tensor = self.stored[name]
             self.used.add(name)
-            values = (
-                tensor[:].view(_GGUF_INTEGERS.get(str(tensor.gguf_type), np.bool_)) if tensor.gguf_type else tensor[:]
-            )
+            if tensor.gguf_type and tensor.gguf_type not in _GGUF_INTEGERS:
+                raise ArgumentError(f"{name} must hold integers")
+            values = tensor[:].view(_GGUF_INTEGERS[tensor.gguf_type]) if tensor.gguf_type else tensor[:]
         if values.dtype.kind not in "iu":
             raise ArgumentError(f"{name} must hold integers")
         return values.astype(np.int64)

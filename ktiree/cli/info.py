@@ -104,7 +104,7 @@ def _model_facts(source: str, revision: str | None, weights: str | None, options
         "formats": sorted({each.layout.name for each in packings}),
         "context": context,
         "weights_bytes": weights_bytes,
-        "table_bytes": sum(contents.entry_sizes.values()) - weights_bytes,
+        "ngram_table_bytes": sum(contents.entry_sizes.values()) - weights_bytes,
         "cache_bytes_per_token": token_bytes,
         "snapshot_bytes": snapshot_bytes,
         "available_bytes": memory,

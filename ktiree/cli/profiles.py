@@ -49,9 +49,8 @@ def profile_step(model: "ktiree.Model", tokens: int, start: int, trace: Path | N
         named[group_argument("tables", index)] = Buffer(np.arange(blocks)[None])
         named[group_argument("pages", index)] = Buffer(np.zeros_like(group.pages.array[:, :blocks]))
         named["bits"] = group.format.type_code
-    named |= {
-        name: Buffer(table.array[:, :1].copy()) for name, table in runner.compiled.tables.items()
-    }  # Its first rows.
+    for name, table in runner.compiled.on_disk.items():  # The profiler gets a copy, so it gets only the first rows.
+        named[name] = Buffer(table.array[:, :1].copy())
     if runner.model.state_floats:
         named["states"] = Buffer(np.zeros((1, runner.model.state_floats), np.float32))
         named |= {"slots": Buffer(np.zeros((tokens, 2), np.int64)), "starts": Buffer(np.array([0, tokens]))}

@@ -117,7 +117,7 @@ def load_model(
         compiled = bundled_module(bundle, build, parameters, execution, progress, oldest_interface=oldest)
     else:
         compiled = compiled_module(bundle.contents, build, parameters, progress)
-    compiled = compiled._replace(tables=bundle.tables())
+    compiled = compiled._replace(on_disk=bundle.on_disk())
     experts = (
         _staged_experts(bundle, share if bundle is origin else None, hosts, execution, progress) if build.staged else []
     )

@@ -97,9 +97,8 @@ class _Handover:
             return Buffer(empty((tokens, width), dtype))
 
         self.tokens = tokens
-        self.residuals = [
-            new(model.residual_width, np.float32) for _ in range(2)
-        ]  # A stage reads one, writes the other.
+        # A stage reads one and writes the other.
+        self.residuals = [new(model.residual_width, np.float32) for _ in range(2)]
         self.shares = new(model.residual_width // model.hidden, np.float32)
         self.expert_input = new(model.hidden, np.float32)
         self.selected = new(model.indexer.top_k if model.indexer else 1, np.int32)

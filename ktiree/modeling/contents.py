@@ -38,15 +38,15 @@ class Contents:
         return spans
 
     @property
-    def tables(self) -> dict[str, str]:
-        """The entries that stay on disk, as a token reads only a few rows, by their names as a module's arguments."""
+    def on_disk(self) -> dict[str, str]:
+        """The n-gram table's entries, by their names as a module's arguments. A token reads only a few rows."""
         arrays = self.packings[NGRAM_TABLE].arrays if NGRAM_TABLE in self.packings else {}
         return {f"ngram_{array}": f"{NGRAM_TABLE}.{array}" for array in arrays}
 
     @property
     def resident_bytes(self) -> int:
-        """Of all other entries."""
-        on_disk = self.tables.values()
+        """The size of all entries that do not stay on disk."""
+        on_disk = self.on_disk.values()
         return sum(size for name, size in self.entry_sizes.items() if name not in on_disk)
 
     def entries(self, whole: Array) -> dict[str, Array]:

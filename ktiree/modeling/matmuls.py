@@ -57,17 +57,17 @@ class MatmulBuilder(Builder):
         name = self._prefix + role
         return self.parameter(name, tensor("i64", self._contents.vectors[name] // 2))
 
-    def table_types(self) -> dict[str, Type]:
-        """Of the arguments that hold what stays on disk, with their sizes."""
-        arrays = self._contents.packings[NGRAM_TABLE].arrays if self._contents.tables else {}
+    def on_disk_types(self) -> dict[str, Type]:
+        """The types of the arguments that stay on disk, with all their sizes."""
+        arrays = self._contents.packings[NGRAM_TABLE].arrays if self._contents.on_disk else {}
         return {f"ngram_{name}": tensor(f"i{8 * dtype.itemsize}", *shape) for name, (shape, dtype) in arrays.items()}
 
     def also_encoded(self, x: Value, reader: str) -> Value:
-        """So that all weights of that one's format share a single encoding of `x`."""
+        """`x` with its encoding for a weight attached, which all weights of that format then share."""
         words = self.words_for(reader)
-        return (
-            dataclasses.replace(x, encoded=Encoded(self._encoded_for(x, self._packing(reader)), words)) if words else x
-        )
+        if not words:
+            return x
+        return dataclasses.replace(x, encoded=Encoded(self._encoded_for(x, self._packing(reader)), words))
 
     def linear(self, x: Value, role: str, *, reader: str | None = None) -> Value:
         """`x` times a weight, plus its bias if it has one. The matrices of a stack take equal shares of the columns."""

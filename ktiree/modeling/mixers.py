@@ -114,7 +114,7 @@ def compressed_attention(b: ModelBuilder, spec: CompressedAttention, x: Value, s
     y = b.rms_norm(b.linear(x, "query_latent"), "query_latent_norm", spec.norm)
     queries = rotated(b.linear(y, "query"), spec.query_heads, b.filled_vector(spec.head_dim, 1.0), angles())
     keys = rotated(b.linear(x, "key"), 1, b.vector("key_norm"), angles())
-    step.store(index, Heads(keys, spec.head_dim, None, ()), keys)
+    step.store(index, Heads(keys, spec.head_dim), keys)
     near = step.attend_apart(index, "tokens", queries, spec.scale)
     if spec.indexer:
         store_pooled("index", "index")
@@ -125,7 +125,7 @@ def compressed_attention(b: ModelBuilder, spec: CompressedAttention, x: Value, s
         far = step.attend_apart(index, "entries", queries, spec.scale)
     else:
         far = [near[0], b.filled(x, spec.query_heads, _NO_SCORE)]
-    heads = Heads(b.apply("join_softmaxes", *near, *far, b.vector("sinks")), spec.head_dim, None, ())
+    heads = Heads(b.apply("join_softmaxes", *near, *far, b.vector("sinks")), spec.head_dim)
     rows = b.apply("join_heads", b.with_neighbours_rotated(heads, None, spec.norm, angles(sign=-1)))
     return b.linear(b.with_shape(rows, None, spec.query_heads * spec.head_dim), "output_groups", reader="output")
 

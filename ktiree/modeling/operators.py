@@ -42,8 +42,8 @@ class Heads(NamedTuple):
 
     values: Value
     channels: int
-    norm: tuple[Value, float] | None  # Its weight and epsilon.
-    angles: Sequence[Value]  # Cosines and sines, or nothing.
+    norm: tuple[Value, float] | None = None  # Its weight and epsilon.
+    angles: Sequence[Value] = ()  # Cosines and sines, or nothing.
 
 
 class ModelBuilder(MatmulBuilder):
@@ -51,8 +51,8 @@ class ModelBuilder(MatmulBuilder):
 
     def embed(self, tokens: Value, multiplier: float) -> Value:
         codes, scales = self._array("embedding", "codes"), self._array("embedding", "scales")
-        hidden = self.hidden
-        return self.with_shape(self.apply("embed", tokens, codes, scales, hidden, multiplier), *tokens.shape, hidden)
+        rows = self.apply("embed", tokens, codes, scales, self.hidden, multiplier)
+        return self.with_shape(rows, *tokens.shape, self.hidden)
 
     def add(self, x: Value, update: Update) -> Value:
         terms = [update.dense] if update.dense else []

@@ -64,7 +64,7 @@ class Step:
         else:
             values = b.finished(latents)
             keys = b.apply("join_channels", values, b.finished(rotary_key)) if rotary_key else values
-            self.store(layer, Heads(keys, self._shape(layer, "tokens").key_dim, None, ()), values)
+            self.store(layer, Heads(keys, self._shape(layer, "tokens").key_dim), values)
 
     def store_entries(self, layer: int, use: str, keys: Value, values: Value | None = None) -> None:
         """Keeps the rows of the tokens that end a group."""
@@ -194,7 +194,7 @@ class DecodeStep(Step):
     _is_one_token = True
 
     def begin(self) -> None:
-        types = argument_types(self._model) | self._b.table_types()
+        types = argument_types(self._model) | self._b.on_disk_types()
         types |= dict.fromkeys(("tokens", "sequences", "positions"), tensor("i64", 1))
         types["logits"] = tensor("f32", 1, self._model.vocabulary)
         for group, shape in enumerate(default_page_shapes(self._model)):
@@ -239,9 +239,8 @@ class StagedStep(Step):
             b.write("shares", update.shares)
         self.end()
         self.begin()
-        return b.read("residual"), Update(
-            update.multiplier, update.shares and b.read("shares"), parts=b.read("partial_sums")
-        )
+        shares = b.read("shares") if update.shares else None
+        return b.read("residual"), Update(update.multiplier, shares, parts=b.read("partial_sums"))
 
     def after_mixer(self, layer: int, rows: Value) -> Value:
         return rows  # All stages hand over the same buffers, so every row goes on to the end.

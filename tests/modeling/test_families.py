@@ -254,14 +254,14 @@ def test_an_ngram_table_in_fp8_stays_on_disk(tmp_path):
 
     model = ktiree.load(tmp_path / "fp8", runtime=ktiree.Runtime(shards=2))  # Shards copy all other weights.
     tiny_models.assert_close_to_reference(model.logits(TOKENS[:130]), original)
-    table = model._parts.runner.compiled.tables["ngram_codes"].array
+    table = model._parts.runner.compiled.on_disk["ngram_codes"].array
     mappings = Path("/proc/self/maps").read_text().splitlines()
     (home,) = (
         each for each in mappings if table.ctypes.data in range(*(int(at, 16) for at in each.split()[0].split("-")))
     )
     assert home.endswith(model._parts.weights_file.name)
     facts = json.loads(run("info", tmp_path / "fp8", "--json")[1])
-    assert facts["table_bytes"] > 64e6 > 10 * facts["weights_bytes"]
+    assert facts["ngram_table_bytes"] > 64e6 > 10 * facts["weights_bytes"]
 
 
 def test_layers_for_speculation_are_left_alone(tmp_path):
