@@ -25,6 +25,10 @@ class ArgumentError(Error, ValueError):
     """An argument has the wrong type, shape or value."""
 
 
+class ContextError(ArgumentError):
+    """A prompt has more tokens than the context holds."""
+
+
 class CheckpointError(Error):
     """A model's files are missing, damaged, or need a feature that ktiree lacks."""
 

@@ -10,7 +10,8 @@ import numpy as np
 import ktiree
 from build_tools.benchmark.interleaving import Results
 from build_tools.benchmark.models import GRANITE
-from ktiree.engine.model import parts_of, statistics_of
+from ktiree.engine.model import parts_of
+from ktiree.engine.stream import statistics_of
 from ktiree.kvcache.sparse import ANCHORS, within_budget
 
 CONTEXT = 16384

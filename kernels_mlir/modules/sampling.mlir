@@ -1,18 +1,31 @@
 {% import "common/macros.mlir" as m %}
 // Chooses the next tokens from rows of logits.
 {% include "common/types.mlir" %}
+!settings = tensor<?x11xf32>
+!masks = tensor<?x?xi32>
 {% include "tiled/routing.mlir" %}
 {% include "tiled/sample.mlir" %}
 
 {% for name, result, type in [("sample", "%tokens", "!integers"), ("penalize", "%scores", "!rows")] %}
-util.func public @{{ name }}(%logits: !rows, %counts: !rows, %counted: index, %settings: tensor<?x8xf32>,
+util.func public @{{ name }}(%logits: !rows, %settings: !settings, %counts: !rows, %biases: !rows, %masks: !masks,
     %out: {{ type }} {{ m.output(0) }}, {{ m.scratch }}) -> {{ type }} {
-  %tokens, %scores = util.call @sample_with_scores(%logits, %counts, %counted, %settings)
-      : (!rows, !rows, index, tensor<?x8xf32>) -> (!integers, !rows)
+  %tokens, %scores = util.call @sample_with_scores(%logits, %settings, %counts, %biases, %masks)
+      : (!rows, !settings, !rows, !rows, !masks) -> (!integers, !rows)
   util.return {{ result }} : {{ type }}
 }
 
 {% endfor %}
+// Each row's k likeliest tokens, and what turns its logits into log-probabilities: the logarithm of the sum of their exp.
+util.func public @normalizers(%logits: !rows, %k: index, %ids_out: !table {{ m.output(0) }}, %logs_out: !vector {{ m.output(1) }},
+    {{ m.scratch }}) -> (!table, !vector) {
+  {{ m.indices(1) }}
+  {{ m.sizes("%logits", "!rows", "T V") }}
+  %ids, %best = util.call @pick(%logits, %logits, %k) : (!rows, !rows, index) -> (!table, !rows)
+  %logs = flow.dispatch @normalizing::@log_sum_exp[%T, %c1](%logits, %best, %T, %V, %k)
+      : (!rows{%T, %V}, !rows{%T, %k}, index, index, index) -> !vector{%T}
+  util.return %ids, %logs : !table, !vector
+}
+
 // Each row's k likeliest tokens, their probabilities, and how many of them it takes to reach its %top_p.
 util.func public @candidates(%logits: !rows, %top_p: !vector, %k: index, %temperature: f32, %ids_out: !table {{ m.output(0) }},
     %shares_out: !rows {{ m.output(1) }}, %counts_out: !integers {{ m.output(2) }}, {{ m.scratch }}) -> (!table, !rows, !integers) {

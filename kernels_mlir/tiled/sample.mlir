@@ -4,6 +4,8 @@
 // A row's settings are the columns of `_Settings` in ktiree/ops/sampling.py.
 {% set rows, floats, flags = "memref<?x?xf32>", "vector<16xf32>", "vector<16xi1>" %}
 {% set settings = ["temperature", "top_k", "top_p", "min_p", "uniform", "repetition", "frequency", "presence"] %}
+{% set tables = [("counts", rows, "!rows"), ("biases", rows, "!rows"), ("masks", "memref<?x?xi32>", "!masks")] %}
+{% set columns = settings | length + tables | length %}
 
 {# Defines `name` by folding the row's scores and weights, 16 at a time. The caller makes %next of %so_far. #}
 {% macro over_row(name, start, type=floats) %}
@@ -68,19 +70,21 @@
 stream.executable private @sampling {
   {{ t.export("sample_rows") }}
   builtin.module {
-    func.func @sample_rows(%logits_binding: !stream.binding, %counts_binding: !stream.binding, %settings_binding: !stream.binding,
-        %T: index, %V: index, %counted: index, %pitch: index,
+    func.func @sample_rows(%logits_binding: !stream.binding, %settings_binding: !stream.binding,
+{% for name, _, _ in tables %}
+        %{{ name }}_binding: !stream.binding, %{{ name }}_rows: index, %{{ name }}_columns: index,
+{% endfor %}
+        %T: index, %V: index, %pitch: index,
         %tokens_binding: !stream.binding, %scores_binding: !stream.binding, %weights_binding: !stream.binding) {
-      {{ m.indices(0, 1, 2, 3, 4, 5, 6, 7, 16, 32) }}
+      {{ m.indices(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 16, 32) }}
       {{ t.bind("logits", rows, "%T, %V") }}
-      {{ t.bind("counts", rows, "%counted, %V") }}
-      {{ t.bind("settings", "memref<?x8xf32>", "%T") }}
+      {{ t.bind("settings", "memref<?x%dxf32>" % columns, "%T") }}
       {{ t.bind("tokens", "memref<?xi64>", "%T") }}
       {{ t.bind("scores", rows, "%T, %pitch") }}
       {{ t.bind("weights", rows, "%T, %pitch") }}
       %row = stream.dispatch.workgroup.id[0] : index
 {% for name in settings %}
-      %{{ name }} = memref.load %settings[%row, %c{{ loop.index0 }}] : memref<?x8xf32>
+      %{{ name }} = memref.load %settings[%row, %c{{ loop.index0 }}] : memref<?x{{ columns }}xf32>
       %all_{{ name }} = vector.broadcast %{{ name }} : f32 to {{ floats }}
 {% endfor %}
 {% for name, value in [("zero", "0.0"), ("one", "1.0"), ("never", "0xFF800000"), ("infinite", "0x7F800000")] %}
@@ -88,15 +92,21 @@ stream.executable private @sampling {
       %{{ name }}s = arith.constant dense<{{ value }}> : {{ floats }}
 {% endfor %}
       %lowest_key = arith.constant {{ -(2 ** 31) }} : i32
-      %has_counts = arith.cmpi ult, %row, %counted : index
+{% for name, type, _ in tables %}
+      {{ t.bind(name, type, "%" ~ name ~ "_rows, %" ~ name ~ "_columns") }}
+      %{{ name }}_setting = memref.load %settings[%row, %c{{ settings | length + loop.index0 }}] : memref<?x{{ columns }}xf32>
+      %has_{{ name }} = arith.cmpf oge, %{{ name }}_setting, %zero : f32
+      %{{ name }}_number = arith.fptosi %{{ name }}_setting : f32 to i32
+      %{{ name }}_row = arith.index_cast %{{ name }}_number : i32 to index
+{% endfor %}
 
-      // Scores are the logits after penalties and bans. NaN counts as infinity, which fails the row.
+      // Scores are the logits after penalties, bans, biases and the mask. NaN counts as infinity, which fails the row.
       {% call over_row("%peaks", "%nevers") %}
         %end = arith.addi %column, %c16 : index
         %is_whole = arith.cmpi ule, %end, %V : index
         {{ read("%logit", "%logits", "%row", "%never") }}
-        %score = scf.if %has_counts -> {{ floats }} {
-          {{ read("%count", "%counts", "%row", "%zero") }}
+        %counted = scf.if %has_counts -> {{ floats }} {
+          {{ read("%count", "%counts", "%counts_row", "%zero") }}
           %is_negative = arith.cmpf olt, %logit, %zeros : {{ floats }}
           %multiplied = arith.mulf %logit, %all_repetition : {{ floats }}
           %divided = arith.divf %logit, %all_repetition : {{ floats }}
@@ -110,6 +120,28 @@ stream.executable private @sampling {
           scf.yield %penalized : {{ floats }}
         } else {
           scf.yield %logit : {{ floats }}
+        }
+        %biased = scf.if %has_biases -> {{ floats }} {
+          {{ read("%bias", "%biases", "%biases_row", "%zero") }}
+          %sum = arith.addf %counted, %bias : {{ floats }}
+          scf.yield %sum : {{ floats }}
+        } else {
+          scf.yield %counted : {{ floats }}
+        }
+        %score = scf.if %has_masks -> {{ floats }} {
+          %place = arith.divui %column, %c32 : index
+          %word = memref.load %masks[%masks_row, %place] : memref<?x?xi32>
+          %first_bit = arith.remui %column, %c32 : index
+          %shift = arith.index_cast %first_bit : index to i32
+          %half = arith.shrui %word, %shift : i32
+          %halves = vector.broadcast %half : i32 to vector<16xi32>
+          %lane_bits = arith.constant dense<[{% for lane in range(16) %}{{ 2 ** lane }}{{ "" if loop.last else ", " }}{% endfor %}]> : vector<16xi32>
+          %own_bits = arith.andi %halves, %lane_bits : vector<16xi32>
+          %is_allowed = arith.cmpi eq, %own_bits, %lane_bits : vector<16xi32>
+          %masked = arith.select %is_allowed, %biased, %nevers : {{ flags }}, {{ floats }}
+          scf.yield %masked : {{ floats }}
+        } else {
+          scf.yield %biased : {{ floats }}
         }
         vector.store %score, %scores[%row, %column] : {{ rows }}, {{ floats }}
         %is_number = arith.cmpf olt, %score, %infinites : {{ floats }}
@@ -202,17 +234,55 @@ stream.executable private @sampling {
   }
 }
 
-// The first %counted rows have %counts: how often each token has occurred, or -1 if it is banned. A row's token is -1
-// if any score is NaN, or if the largest is infinite. Also gives the scores, in rows that are padded.
-util.func private @sample_with_scores(%logits: !rows, %counts: !rows, %counted: index, %settings: tensor<?x8xf32>) -> (!integers, !rows) {
+stream.executable private @normalizing {
+  {{ t.export("log_sum_exp") }}
+  builtin.module {
+    // The first of a row's %best is its largest logit.
+    func.func @log_sum_exp(%logits_binding: !stream.binding, %best_binding: !stream.binding, %T: index, %V: index, %k: index,
+        %logs_binding: !stream.binding) {
+      {{ m.indices(0, 16) }}
+      {{ t.bind("logits", rows, "%T, %V") }}
+      {{ t.bind("best", rows, "%T, %k") }}
+      {{ t.bind("logs", "memref<?xf32>", "%T") }}
+      %row = stream.dispatch.workgroup.id[0] : index
+      %never = arith.constant 0xFF800000 : f32
+      %zeros = arith.constant dense<0.0> : {{ floats }}
+      %peak = memref.load %best[%row, %c0] : {{ rows }}
+      %peaks = vector.broadcast %peak : f32 to {{ floats }}
+      {% call over_row("%sums", "%zeros") %}
+        %end = arith.addi %column, %c16 : index
+        %is_whole = arith.cmpi ule, %end, %V : index
+        {{ read("%logit", "%logits", "%row", "%never") }}
+        %gap = arith.subf %logit, %peaks : {{ floats }}
+        %weight = math.exp %gap : {{ floats }}
+        %next = arith.addf %so_far, %weight : {{ floats }}
+      {% endcall %}
+      {{ m.folded("%total", "%sums", 16) }}
+      %log = math.log %total : f32
+      %result = arith.addf %peak, %log : f32
+      memref.store %result, %logs[%row] : memref<?xf32>
+      return
+    }
+  }
+}
+
+// A row's last three settings name its row of each table, or are -1. %counts tell how often each token has occurred, or
+// -1 if it is banned, and %masks have a bit for each token that is allowed. A row's token is -1 if any score is NaN, or if
+// the largest is infinite. Also gives the scores, in rows that are padded.
+util.func private @sample_with_scores(%logits: !rows, %settings: !settings, %counts: !rows, %biases: !rows, %masks: !masks)
+    -> (!integers, !rows) {
   {{ m.indices(1, 16) }}
   {{ m.sizes("%logits", "!rows", "T V") }}
-  {{ m.sizes("%counts", "!rows", "count_rows count_columns") }}
-  {{ m.sizes("%settings", "tensor<?x8xf32>", "setting_rows") }}
+  {{ m.sizes("%settings", "!settings", "setting_rows") }}
+{% for name, _, type in tables %}
+  {{ m.sizes("%" ~ name, type, name ~ "_rows " ~ name ~ "_columns") }}
+{% endfor %}
   %vectors = arith.ceildivui %V, %c16 : index
   %pitch = arith.muli %vectors, %c16 : index
-  %tokens, %scores, %weights = flow.dispatch @sampling::@sample_rows[%T, %c1](%logits, %counts, %settings, %T, %V, %counted, %pitch)
-      : (!rows{%T, %V}, !rows{%count_rows, %count_columns}, tensor<?x8xf32>{%setting_rows}, index, index, index, index)
+  %tokens, %scores, %weights = flow.dispatch @sampling::@sample_rows[%T, %c1](%logits, %settings,
+      {% for name, _, _ in tables %}%{{ name }}, %{{ name }}_rows, %{{ name }}_columns, {% endfor %}%T, %V, %pitch)
+      : (!rows{%T, %V}, !settings{%setting_rows},
+         {% for name, _, type in tables %}{{ type ~ "{%" ~ name ~ "_rows, %" ~ name ~ "_columns}" }}, index, index, {% endfor %}index, index, index)
       -> (!integers{%T}, !rows{%T, %pitch}, !rows{%T, %pitch})
   util.return %tokens, %scores : !integers, !rows
 }

@@ -35,7 +35,10 @@ from ktiree.progress import Report, progress_bar
 from ktiree.runtime.buffers import Array
 from ktiree.version import __version__
 
-_RUNNING_NEEDS = ("iree-base-runtime", "jinja2", "ml-dtypes", "numpy", "prompt-toolkit", "rich", "tokenizers", "typer")
+_RUNNING_NEEDS = (
+    *("iree-base-runtime", "jinja2", "ml-dtypes", "numpy", "prompt-toolkit", "rich", "tokenizers", "typer"),
+    *("llguidance", "prometheus-client", "pydantic", "starlette", "uvicorn"),
+)
 
 
 def write_bundle(source: Source, folder: Path, builds: Sequence[Build], *, progress: bool) -> Bundle:

@@ -59,7 +59,7 @@ def answer_all(model: "Model", requests: dict[int, dict[str, Any]], settings: di
             counts.update(refused=1)
         else:
             answer = {"text": outcome.text, "finish": "stop" if outcome.statistics.ended else "length"}
-            counts.update(answered=1, tokens=len(outcome.tokens) - outcome.prompt_length)
+            counts.update(answered=1, tokens=outcome.reply_length)
         line = json.dumps(labels[index] | answer) + "\n"
         printed.add(index)
         show(line, end="")

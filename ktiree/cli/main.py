@@ -13,6 +13,7 @@ from ktiree.cli.building import bundle, compile, verify
 from ktiree.cli.info import info
 from ktiree.cli.perplexity import perplexity
 from ktiree.cli.run import run
+from ktiree.cli.serve import serve
 from ktiree.cli.terminal import flush_or_discard, note, prepare_streams, show
 from ktiree.cli.tune import tune
 from ktiree.errors import Error
@@ -25,7 +26,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (run, info, perplexity, bench, tune, compile, bundle, verify):
+for command in (run, serve, info, perplexity, bench, tune, compile, bundle, verify):
     app.command()(command)
 app.add_typer(cache.app, name="cache")
 

@@ -1,8 +1,10 @@
 """The options that several commands share."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+
+import ktiree
 
 MODEL_HELP = "A folder, a GGUF file, a bundle, or a model's id on the Hugging Face hub."
 
@@ -21,3 +23,16 @@ ModelName = Annotated[str, typer.Argument(help=MODEL_HELP)]
 Revision = Annotated[str | None, typer.Option(help="A branch, a tag or a commit on the hub.", show_default="main")]
 Context = Annotated[int | None, typer.Option(min=1, help="The most tokens in a sequence.", show_default="the model's")]
 CacheDtype = Annotated[str, typer.Option(help="The KV cache's type: f16, bf16, q8_0 or q4_0.")]
+Draft = Annotated[str | None, typer.Option(help="Speculate with 'lookup' in the prompt, or a smaller model.")]
+SparseTokens = Annotated[
+    int | None, typer.Option(help="Attend to at most so many tokens while generating.", show_default="all")
+]
+Anchor = Annotated[str, typer.Option(help="With --sparse-tokens: quest, block_mean, block_max, fixed or dynamic.")]
+Retrieval = Annotated[str, typer.Option(help="With --sparse-tokens: layer, kv_head or query_head.")]
+
+
+def load_draft(draft: str | None, weights: str | None, cache_tokens: int | None, runtime: "ktiree.Runtime") -> Any:
+    """The setting that `--draft` stands for."""
+    if draft is None or draft == "lookup":
+        return draft
+    return ktiree.load(draft, weights=weights, cache_tokens=cache_tokens, runtime=runtime)

@@ -10,12 +10,26 @@ import typer
 import ktiree
 from ktiree.cli.batch import answer_all, read_requests
 from ktiree.cli.conversation import Messages, converse
-from ktiree.cli.options import CacheDtype, Context, ModelName, Revision, Shards, TargetName, Threads, Weights
+from ktiree.cli.options import (
+    Anchor,
+    CacheDtype,
+    Context,
+    Draft,
+    ModelName,
+    Retrieval,
+    Revision,
+    Shards,
+    SparseTokens,
+    TargetName,
+    Threads,
+    Weights,
+    load_draft,
+)
 from ktiree.cli.terminal import is_standard_input, note, piped_text, read_input, show
 from ktiree.files import expanded, require_replaceable
 
 if TYPE_CHECKING:
-    from ktiree.engine.model import Stream
+    from ktiree.engine.stream import Stream
 
 
 def run(
@@ -37,9 +51,7 @@ def run(
     seed: Annotated[int | None, typer.Option(min=0, help="Makes sampling repeatable.")] = None,
     repetition_penalty: Annotated[float | None, typer.Option(help="Above 1, tokens of the reply repeat less.")] = None,
     stop: Annotated[list[str] | None, typer.Option(help="Ends the reply. It can be given several times.")] = None,
-    draft: Annotated[
-        str | None, typer.Option(help="Speculate with 'lookup' in the prompt, or a smaller model.")
-    ] = None,
+    draft: Draft = None,
     batch: Annotated[Path | None, typer.Option(help="A JSON Lines file of prompts, to answer in JSON Lines.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, without the chat template.")] = False,
     prompt_file: Annotated[
@@ -49,13 +61,9 @@ def run(
         Path | None, typer.Option(help="Resume from this file, and save the KV cache to it.")
     ] = None,
     cache_dtype: CacheDtype = "f16",
-    sparse_tokens: Annotated[
-        int | None, typer.Option(help="Attend to at most so many tokens while generating.", show_default="all")
-    ] = None,
-    anchor: Annotated[
-        str, typer.Option(help="With --sparse-tokens: quest, block_mean, block_max, fixed or dynamic.")
-    ] = "quest",
-    retrieval: Annotated[str, typer.Option(help="With --sparse-tokens: layer, kv_head or query_head.")] = "kv_head",
+    sparse_tokens: SparseTokens = None,
+    anchor: Anchor = "quest",
+    retrieval: Retrieval = "kv_head",
     threads: Threads = None,
     shards: Shards = None,
     target: TargetName = None,
@@ -94,9 +102,7 @@ def run(
         retrieval=retrieval,
         runtime=runtime,
     )
-    settings["draft"] = draft
-    if draft not in (None, "lookup"):
-        settings["draft"] = ktiree.load(draft, weights=weights, cache_tokens=context, runtime=runtime)
+    settings["draft"] = load_draft(draft, weights, context, runtime)
     if requests:
         answer_all(loaded, requests, settings)
         return
@@ -132,7 +138,7 @@ def _whole_prompt(prompt: str | None, file: Path | None, batch: Path | None, sep
 
 
 def _shown(reply: "Stream") -> str:
-    from ktiree.engine.model import statistics_of
+    from ktiree.engine.stream import statistics_of
 
     pieces = []
     with reply:

@@ -5,15 +5,21 @@ import queue
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ktiree.engine.scheduler import Request
 from ktiree.engine.speculation import Speculation
-from ktiree.errors import Error
+from ktiree.errors import ArgumentError, Error
+from ktiree.ops.logprobs import TokenLogprobs
 from ktiree.ops.sampling import NotFiniteError, Sampler
 from ktiree.runtime.buffers import Buffer
+from ktiree.text.reply_parser import ReplyParser
 from ktiree.text.streaming import StreamingDecoder
+
+if TYPE_CHECKING:
+    from ktiree.text.constraint import GrammarConstraint
 
 _RUN_AHEAD = 8  # The pieces that a stream makes beyond those that were read. Then it pauses.
 
@@ -22,13 +28,14 @@ _RUN_AHEAD = 8  # The pieces that a stream makes beyond those that were read. Th
 class Statistics:
     """What a request computed, and how long its steps took."""
 
+    cached: int = 0  # Prompt tokens that were in the cache.
     prefilled: int = 0  # Prompt tokens that were not in the cache.
     prefill_seconds: float = 0.0
     decoded: int = 0  # Tokens after the first.
     decode_seconds: float = 0.0
     drafted: int = 0
     accepted: int = 0
-    ended: bool = False  # By an end token or a stop string, not by a limit.
+    ended: bool = False  # By an end token, a stop string or a grammar, not by a limit.
 
     @property
     def prefill_tokens_per_s(self) -> float:
@@ -54,6 +61,7 @@ class Job(Request, abc.ABC):
         self.events = queue.SimpleQueue[str | BaseException | None]()
         self.is_done = False  # It needs no more steps.
         self.has_ended = False  # Its last event has been sent.
+        self.on_event: Callable[[], None] | None = None  # For a reader that cannot block on `events`.
         self.owner: Callable[[], object] | None = None  # A weak reference. Once it is dead, nobody wants the result.
 
     @abc.abstractmethod
@@ -75,7 +83,12 @@ class Job(Request, abc.ABC):
 
     def end(self, failure: BaseException | None) -> None:
         self.has_ended, self.owner = True, None
-        self.events.put(failure)
+        self._send(failure)
+
+    def _send(self, event: str | BaseException | None) -> None:
+        self.events.put(event)
+        if self.on_event:
+            self.on_event()
 
 
 class Scoring(Job):
@@ -99,6 +112,12 @@ class Generation(Job):
     """Adds tokens until an end token, a stop string, or `limit` of them. With a `reader` it also makes text.
 
     Only one that `streams` sends the pieces as events, since waking its caller for each would cost time.
+
+    Attributes:
+        pieces: Of text, each with the number of the reply's tokens up to its end.
+        logprobs: Of the reply's tokens, if there is a `scorer`.
+        prompt_logprobs: Of the prompt's tokens after its first, if it `scores_prompt` too.
+        parser: For whoever reads the reply to a chat. The engine's thread leaves it alone.
     """
 
     def __init__(
@@ -111,20 +130,33 @@ class Generation(Job):
         speculation: Speculation | None = None,
         *,
         streams: bool = False,
+        constraint: "GrammarConstraint | None" = None,
+        scorer: Callable[[Buffer, int], TokenLogprobs] | None = None,
+        scores_prompt: bool = False,
+        parser: ReplyParser | None = None,
     ) -> None:
         super().__init__(prompt)
         self._sampler, self._end_tokens, self._reader, self._speculation = sampler, end_tokens, reader, speculation
-        self._left, self._chosen, self.is_done = limit, 0, not limit
+        self._constraint, self._scorer, self.parser = constraint, scorer, parser
+        self.scores_all = scores_prompt and scorer is not None
+        self._left, self._chosen, self.is_done = limit, 0, not (limit or self.scores_all)
         self._streams, self._received = streams, 0
-        self._pieces: list[str] = []
+        self.pieces: list[tuple[str, int]] = []
+        self.logprobs: list[TokenLogprobs] | None = [] if scorer else None
+        self.prompt_logprobs: list[TokenLogprobs] = []
+        self.stop_string: str | None = None
+
+    @property
+    def reply_length(self) -> int:
+        return len(self.tokens) - self.prompt_length
 
     @property
     def text(self) -> str:
-        return "".join(self._pieces)
+        return "".join(text for text, _ in self.pieces)
 
     @property
     def first_sampler(self) -> Sampler | None:
-        is_sure = isinstance(self._sampler, Sampler) and not (self._speculation and self.draft)
+        is_sure = isinstance(self._sampler, Sampler) and not (self.scores_all or (self._speculation and self.draft))
         return self._sampler if is_sure else None
 
     def resume(self, received: int) -> None:
@@ -132,6 +164,10 @@ class Generation(Job):
 
     def take(self, computed: list[int], rows: Sequence[Buffer]) -> Future[list[int]] | None:
         draft, known = computed[len(self.tokens) - self.cached :], len(self.tokens)
+        if not self.statistics.prefilled:
+            self.statistics.cached = self.cached
+        if self.scores_all:
+            rows = self._score_prompt(rows)
         self.cached += len(computed) - len(draft)
         if not self._chosen:
             self.statistics.prefilled += len(computed)
@@ -139,17 +175,21 @@ class Generation(Job):
             return None
         speculation, self.draft = self._speculation, []
         try:
-            for token in speculation.verify(self._sampler, rows, draft) if speculation else [self._sampler(rows[0])]:
-                self._add(token)
+            chosen = speculation.verify(self._sampler, rows, draft) if speculation else [self._sampler(rows[0])]
+            for token, row in zip(chosen, rows, strict=False):
+                self._add(token, row)
                 if self.is_done:
                     break
         except NotFiniteError:
+            if self._constraint and np.isfinite(rows[len(self.tokens) - known].array).all():
+                raise ArgumentError("banned_tokens and min_tokens leave no token that the schema allows") from None
             raise _not_finite(len(self.tokens) - 1) from None
         # What the cache holds of a rejected draft is simply written over.
         self.cached = max(known, len(self.tokens) - 1)
         if self.is_done and self._reader:
             self._write(self._reader.finish())
-            self.statistics.ended |= self._reader.stopped
+            self.stop_string = self._reader.stopped_by
+            self.statistics.ended |= bool(self.stop_string)
         if self.is_done or not speculation:
             return None
         if draft:
@@ -166,10 +206,24 @@ class Generation(Job):
     def end(self, failure: BaseException | None) -> None:
         # A result may be kept for long, and these hold arrays of the vocabulary's size.
         del self._sampler
-        self._reader = self._speculation = None
+        self._reader = self._speculation = self._constraint = self._scorer = None
         super().end(failure)
 
-    def _add(self, token: int) -> None:
+    def _score_prompt(self, rows: Sequence[Buffer]) -> Sequence[Buffer]:
+        """Gives the row from which to choose the reply's first token, if that is due."""
+        assert self._scorer
+        del self.prompt_logprobs[self.cached :]  # After a preemption it starts again.
+        for position, row in enumerate(rows, self.cached):
+            if not np.isfinite(row.array).all():
+                raise _not_finite(position)
+            if position + 1 < self.prompt_length:
+                self.prompt_logprobs.append(self._scorer(row, self.tokens[position + 1]))
+        if self.cached + len(rows) < self.prompt_length:
+            return []
+        self.scores_all, self.is_done = False, not self._left
+        return [] if self.is_done else rows[-1:]
+
+    def _add(self, token: int, row: Buffer) -> None:
         self.statistics.decoded = self._chosen
         self._chosen += 1
         self._left -= 1
@@ -177,18 +231,22 @@ class Generation(Job):
             self.statistics.ended = True
         else:
             self.tokens.append(token)
+            if self._scorer and self.logprobs is not None:
+                self.logprobs.append(self._scorer(row, token))
             if self._reader:
                 self._write(self._reader.read(token))
-                self.statistics.ended = self._reader.stopped
+                self.statistics.ended = bool(self._reader.stopped_by)
+            if self._constraint and self._constraint.is_complete:
+                self.statistics.ended = True
         self.is_done = self.statistics.ended or not self._left
 
     def _write(self, piece: str) -> None:
         if not piece:
             return
-        self._pieces.append(piece)
+        self.pieces.append((piece, self.reply_length))
         if self._streams:
-            self.events.put(piece)
-            self.is_paused = len(self._pieces) - self._received > _RUN_AHEAD
+            self._send(piece)
+            self.is_paused = len(self.pieces) - self._received > _RUN_AHEAD
 
 
 def _not_finite(position: int) -> Error:

@@ -39,7 +39,14 @@ class Handle:
 
     def next_piece(self) -> str | None:
         """Waits for a stream's next piece. Gives None at the job's end, or raises what it failed with."""
+        self.resume()
+        return self.receive()
+
+    def resume(self) -> None:
         self._engine.resume([self])
+
+    def receive(self) -> str | None:
+        """The second half of `next_piece`, which does not wait if the job has an event."""
         event = _receive(self.job.events)
         if isinstance(event, str):
             self.received += 1

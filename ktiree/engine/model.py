@@ -1,19 +1,24 @@
 """A loaded model's public interface."""
 
 import contextlib
+import numbers
 import os
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal, TypedDict, Unpack
 
 from ktiree.engine.batch import Batch
-from ktiree.engine.generation import Generation, Scoring, Statistics
-from ktiree.engine.loop import Handle
+from ktiree.engine.generation import Generation, Scoring
 from ktiree.engine.parts import ModelParts
+from ktiree.engine.replies import ReplyReader
 from ktiree.engine.settings import generation_for
-from ktiree.errors import ArgumentError, CheckpointError, Error
+from ktiree.engine.stream import Stream
+from ktiree.errors import ArgumentError, CheckpointError, ContextError, Error
 from ktiree.runtime import arrays
 from ktiree.runtime.buffers import Array
 from ktiree.runtime.closing import Closing
+from ktiree.text.chats import Chat
+
+_CHAT_SETTINGS = ("tools", "tool_choice", "template_args")
 
 
 class Settings(TypedDict, total=False):
@@ -29,35 +34,20 @@ class Settings(TypedDict, total=False):
     repetition_penalty: float | None
     frequency_penalty: float | None
     presence_penalty: float | None
+    logit_bias: Mapping[int, float] | None
     banned_tokens: Collection[int] | None
     end_tokens: Collection[int] | None
     stop: str | Sequence[str] | None
+    logprobs: int | None
+    json_schema: Mapping[str, Any] | None
+    tools: Sequence[Any] | None
+    tool_choice: str | None
+    parallel_tool_calls: bool | None
+    template_args: Mapping[str, Any] | None
     draft: "Literal['lookup'] | Model | None"
     draft_tokens: int | None
     accept: str | None
     accept_window: int | None
-
-
-class Stream(Iterator[str], Closing):
-    """Generated text, in pieces of whole characters. It starts when it is first read, and pauses while it is not."""
-
-    def __init__(self, handle: Handle) -> None:
-        self._handle, self._statistics, self._is_closed = handle, handle.job.statistics, False
-
-    def __next__(self) -> str:
-        try:
-            piece = None if self._is_closed else self._handle.next_piece()
-        except BaseException:
-            self.close()  # After Ctrl-C a piece may be lost, so the text cannot go on.
-            raise
-        if piece is None:
-            raise StopIteration
-        return piece
-
-    def close(self) -> None:
-        """Stops generating, as dropping the stream also does."""
-        self._is_closed = True
-        self._handle.cancel()
 
 
 class Model(Closing):
@@ -72,36 +62,54 @@ class Model(Closing):
 
     def generate(
         self,
-        prompt: str | Sequence[str | Mapping[str, Any]],
+        prompt: str | Sequence[int] | Sequence[str | Sequence[int] | Mapping[str, Any]],
         *,
         stream: bool = False,
+        details: bool = False,
         return_errors: bool = False,
         **settings: Unpack[Settings],
     ) -> Any:
-        """The continuation of raw text: a string, or with `stream` an iterator of its pieces.
+        """The continuation of raw text or token ids: a string, or with `stream` an iterator of its pieces.
 
         A list of prompts runs as a batch and gives a list, each as if it had been given alone. A dict in it has a
         "prompt" or "messages", and any settings of its own.
 
         Args:
+            details: Gives each reply or piece as an object, with its `text`, `token_ids`, `finish_reason` and more.
             return_errors: A prompt of a list that is refused, or fails, gives its exception, and the others still run.
         """
-        if not isinstance(prompt, list | tuple):
-            return self._reply(prompt, settings, stream)
+        if not isinstance(prompt, list | tuple) or _is_token_ids(prompt):
+            return self._reply(prompt, settings, stream, details)
         if stream:
             raise ArgumentError("stream=True takes one prompt, not a list")
         with batch_of(self._parts, prompt, settings, return_errors=return_errors) as batch:
-            return [each if isinstance(each, Error) else each.text for _, each in batch.in_order()]
+            return [each if isinstance(each, Error) else _whole(each, details) for _, each in batch.in_order()]
 
-    def chat(self, messages: Sequence[Mapping[str, Any]], *, stream: bool = False, **settings: Unpack[Settings]) -> Any:
-        """The assistant's reply to messages like `{"role": "user", "content": "Hi"}`, as `generate` gives it."""
-        return self._reply({"messages": messages}, settings, stream)
+    def chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        stream: bool = False,
+        details: bool = False,
+        **settings: Unpack[Settings],
+    ) -> Any:
+        """The assistant's reply to messages like `{"role": "user", "content": "Hi"}`, as `generate` gives it.
 
-    def tokenize(self, text_or_messages: str | Sequence[Mapping[str, Any]]) -> list[int]:
+        With `details`, its `reasoning` and `tool_calls` are apart from its `text`.
+        """
+        return self._reply({"messages": messages}, settings, stream, details)
+
+    def tokenize(
+        self,
+        text_or_messages: str | Sequence[Mapping[str, Any]],
+        *,
+        tools: Sequence[Any] | None = None,
+        template_args: Mapping[str, Any] | None = None,
+    ) -> list[int]:
         """The token ids of raw text as `generate` reads it, or of messages as `chat` does."""
         if isinstance(text_or_messages, str):
             return self._parts.text.encode_prompt(text_or_messages)
-        return self._parts.text.encode_chat(text_or_messages)
+        return self._parts.text.encode_chat(Chat.of(text_or_messages, tools, template_args))
 
     def detokenize(self, token_ids: Any) -> str:
         """The text of token ids, with special tokens spelled out."""
@@ -135,12 +143,12 @@ class Model(Closing):
         """Frees the weights and the KV cache."""
         self._parts.engine.close()
 
-    def _reply(self, request: object, settings: Mapping[str, Any], stream: bool) -> Any:
+    def _reply(self, request: object, settings: Mapping[str, Any], stream: bool, details: bool) -> Any:
         job = job_for(self._parts, request, settings, streams=bool(stream))
         if stream:
-            return Stream(Handle(self._parts.engine, job))
+            return Stream(self._parts.engine, job, details=bool(details))
         self._parts.engine.run(job)
-        return job.text
+        return _whole(job, details)
 
 
 def parts_of(model: Model) -> ModelParts:
@@ -148,32 +156,30 @@ def parts_of(model: Model) -> ModelParts:
     return model._parts
 
 
-def statistics_of(stream: Stream) -> Statistics:
-    return stream._statistics
-
-
-def job_for(model: ModelParts, request: object, settings: Mapping[str, Any], *, streams: bool = False) -> Generation:
+def job_for(
+    model: ModelParts,
+    request: object,
+    settings: Mapping[str, Any],
+    *,
+    streams: bool = False,
+    scores_prompt: bool = False,
+) -> Generation:
     """Checks and tokenizes a prompt, or a dict with one or with messages, and with any settings of its own."""
     own: dict[str, Any] = dict(request) if isinstance(request, Mapping) else {"prompt": request}
     is_raw = "prompt" in own
     if is_raw == ("messages" in own):
         raise ArgumentError('a request needs either a "prompt" or "messages"')
-    text, context, vocabulary = model.text, model.engine.context, model.runner.model.vocabulary
-    if is_raw:
-        tokens = text.encode_prompt(own.pop("prompt"), context) or text.empty_prompt()
-    else:
-        tokens = text.encode_chat(own.pop("messages"), context)
-    if max(tokens) >= vocabulary:
-        raise CheckpointError(
-            f"the model's tokenizer gives the id {max(tokens)}, but the model has {vocabulary} tokens"
-        )
-    prompt = _checked(model, tokens)
+    source = own.pop("prompt" if is_raw else "messages")
     given = {**settings, **{name: _as_json_means_it(value) for name, value in own.items()}}
     if unknown := [name for name in given if name not in Settings.__annotations__]:
         raise ArgumentError(f"there is no setting {unknown[0]!r}; use one of: {', '.join(Settings.__annotations__)}")
     if isinstance(given.get("draft"), Model):
         given["draft"] = parts_of(given["draft"])
-    return generation_for(model, prompt, given, continues_text=is_raw, streams=streams)
+    if is_raw and (unused := [name for name in _CHAT_SETTINGS if given.get(name) is not None]):
+        raise ArgumentError(f"{unused[0]} needs messages, since a prompt does not go through the chat template")
+    chat = None if is_raw else Chat.with_settings(source, given)
+    prompt = _checked(model, source if is_raw and _is_token_ids(source) else _encoded(model, chat or source))
+    return generation_for(model, prompt, given, chat, streams=streams, scores_prompt=scores_prompt)
 
 
 def batch_of(model: ModelParts, requests: Sequence[Any], settings: Mapping[str, Any], *, return_errors: bool) -> Batch:
@@ -189,10 +195,33 @@ def batch_of(model: ModelParts, requests: Sequence[Any], settings: Mapping[str, 
     return Batch(model.engine, outcomes, return_errors=return_errors)
 
 
+def _whole(job: Generation, details: bool) -> Any:
+    return ReplyReader(job).rest() if details else job.text
+
+
+def _is_token_ids(prompt: Any) -> bool:
+    if isinstance(prompt, list | tuple):
+        return bool(prompt) and all(isinstance(each, numbers.Integral) for each in prompt)
+    return getattr(prompt, "ndim", 0) == 1 and len(prompt) > 0
+
+
+def _encoded(model: ModelParts, source: object) -> list[int]:
+    text, context, vocabulary = model.text, model.engine.context, model.runner.model.vocabulary
+    if isinstance(source, Chat):
+        tokens = text.encode_chat(source, context)
+    else:
+        tokens = text.encode_prompt(source, context) or text.empty_prompt()
+    if max(tokens) >= vocabulary:
+        raise CheckpointError(
+            f"the model's tokenizer gives the id {max(tokens)}, but the model has {vocabulary} tokens"
+        )
+    return tokens
+
+
 def _checked(model: ModelParts, tokens: Any) -> list[int]:
     context = model.engine.context
     if len(tokens) > context:
-        raise ArgumentError(f"there are {len(tokens)} tokens, and the context holds {context}; shorten the input")
+        raise ContextError(f"there are {len(tokens)} tokens, and the context holds {context}; shorten the input")
     return arrays.token_ids("token_ids", tokens, model.runner.model.vocabulary)
 
 

@@ -1,5 +1,6 @@
 """From the keywords of `generate` and `chat` to the job that they describe."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,18 +10,29 @@ from ktiree.engine.generation import Generation
 from ktiree.engine.parts import ModelParts
 from ktiree.engine.speculation import RULES, Drafter, PromptLookup, Speculation
 from ktiree.errors import ArgumentError
-from ktiree.ops.sampling import Sampler
+from ktiree.ops.logprobs import MOST_ALTERNATIVES, token_logprobs
+from ktiree.ops.sampling import Sampler, constrain
 from ktiree.runtime import arrays
+from ktiree.text.chats import Chat, plain_data
+from ktiree.text.grammar import Demand
+from ktiree.text.reply_parser import ReplyParser
+from ktiree.text.tools import Tool
 
 DEFAULT_MAX_TOKENS = 1024
 _SAMPLING = (
-    *("temperature", "top_k", "top_p", "min_p", "seed", "min_tokens", "banned_tokens"),
+    *("temperature", "top_k", "top_p", "min_p", "seed", "min_tokens", "banned_tokens", "logit_bias"),
     *("repetition_penalty", "frequency_penalty", "presence_penalty"),
 )
 
 
 def generation_for(
-    model: ModelParts, prompt: list[int], settings: Mapping[str, Any], *, continues_text: bool, streams: bool
+    model: ModelParts,
+    prompt: list[int],
+    settings: Mapping[str, Any],
+    chat: Chat | None,
+    *,
+    streams: bool,
+    scores_prompt: bool,
 ) -> Generation:
     """Checks the settings' values, and computes nothing. A draft model is given by its parts."""
     text, vocabulary = model.text, model.runner.model.vocabulary
@@ -28,13 +40,63 @@ def generation_for(
     given.setdefault("temperature", 1.0 if given.keys() & {"top_k", "top_p", "min_p"} else 0.0)
     own_ends = [token for token in text.end_tokens if 0 <= token < vocabulary]
     ends = frozenset(arrays.token_ids("end_tokens", given.get("end_tokens", own_ends), vocabulary))
+    tools = chat.tools_by_name() if chat else {}
+    constraint = None
+    if demand := _demand(given, tools):
+        if chat and chat.continues:
+            raise ArgumentError("a message that is continued cannot be held to a schema or to a tool call")
+        constraint = text.constraint(demand, prompt if chat else None, vocabulary)
+        ends |= set(own_ends)  # The grammar knows only those.
+        given.pop("accept_window", None)  # It would judge tokens by the masks of earlier ones.
     sampling = {name: given[name] for name in _SAMPLING if name in given}
     sampler = Sampler(runtime=model.runner.execution, end_tokens=ends, **sampling)
     sampler.prepare(vocabulary)
+    if constraint:
+        constrain(sampler, constraint)
     limit = arguments.integer("max_tokens", given.get("max_tokens", DEFAULT_MAX_TOKENS), 0)
-    reader = text.streaming_decoder(prompt if continues_text else (), _stop_strings(given.get("stop", ())))
+    reader = text.streaming_decoder(() if chat and not chat.continues else prompt, _stop_strings(given.get("stop", ())))
     room = model.engine.context - len(prompt) + 1
-    return Generation(prompt, sampler, min(limit, room), ends, reader, _speculation(model, given), streams=streams)
+    scorer = parser = None
+    if "logprobs" in given:
+        alternatives = arguments.integer("logprobs", given["logprobs"], 0, MOST_ALTERNATIVES)
+        scorer = functools.partial(token_logprobs, model.runner.execution, alternatives=alternatives)
+    if chat:
+        parser = ReplyParser(
+            text.reply_format,
+            tools,
+            is_reasoning=text.reasoning_after(prompt) == "begun",
+            is_parallel=bool(given.get("parallel_tool_calls", True)),
+        )
+    return Generation(
+        prompt,
+        sampler,
+        min(limit, room),
+        ends,
+        reader,
+        _speculation(model, given),
+        streams=streams,
+        constraint=constraint,
+        scorer=scorer,
+        scores_prompt=scores_prompt,
+        parser=parser,
+    )
+
+
+def _demand(given: Mapping[str, Any], tools: dict[str, Tool]) -> Demand | None:
+    """What the reply must be, if it is not free."""
+    schema, choice = plain_data("json_schema", given.get("json_schema")), given.get("tool_choice", "auto")
+    is_parallel = bool(given.get("parallel_tool_calls", True))
+    if not isinstance(schema, dict | None):
+        raise ArgumentError(f"json_schema must be a JSON schema as a dict, not a {type(schema).__name__}")
+    if choice in ("auto", "none"):
+        return None if schema is None else Demand(schema, tools, is_parallel)
+    if choice == "required" and tools:
+        return Demand(None, tools, is_parallel)
+    if not tools:
+        raise ArgumentError(f"tool_choice is {choice!r}, but there are no tools")
+    if not isinstance(choice, str) or choice not in tools:
+        raise ArgumentError(f'tool_choice must be "auto", "none", "required" or the name of a tool, not {choice!r}')
+    return Demand(None, {choice: tools[choice]}, is_parallel=False)
 
 
 def _stop_strings(stop: Any) -> Sequence[str]:

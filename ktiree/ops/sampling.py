@@ -1,15 +1,15 @@
 """Chooses tokens from logits."""
 
 import math
-from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from ktiree import arguments
 from ktiree.errors import ArgumentError
 from ktiree.runtime import arrays
-from ktiree.runtime.buffers import Buffer, aligned, empty
+from ktiree.runtime.buffers import Array, Buffer, aligned, empty
 from ktiree.runtime.execution import ExecutionContext
 from ktiree.runtime.runtime import Runtime, execution_of
 
@@ -20,8 +20,17 @@ class NotFiniteError(ArgumentError):
     """No token can be chosen from such logits."""
 
 
+class Constraint(Protocol):
+    """Decides which tokens may follow those so far."""
+
+    def fill_mask(self, mask: Array) -> None:
+        """Sets a bit of the int32 words for each token that may come next, and clears the others."""
+
+    def advance(self, token: int) -> None: ...
+
+
 class _Settings(NamedTuple):
-    """A row's, as `kernels_mlir/tiled/sample.mlir` reads them."""
+    """A row's, as `kernels_mlir/tiled/sample.mlir` reads them. Its row of each of the tables follows."""
 
     temperature: float  # Zero is greedy.
     top_k: float  # Zero is no limit.
@@ -33,11 +42,22 @@ class _Settings(NamedTuple):
     presence: float
 
 
+class _Tables(NamedTuple):
+    """What a row may have for each token of the vocabulary."""
+
+    counts: Buffer | None
+    biases: Buffer | None
+    masks: Buffer | None
+
+
+_COLUMNS = len(_Settings._fields) + len(_Tables._fields)
+
+
 class Sampler:
     """The settings, history and random state of one request.
 
-    Penalties apply first, to the tokens that it has chosen or recorded; then the temperature, top-k, top-p and min-p.
-    `end_tokens` are banned until it has had `min_tokens`.
+    Penalties apply first, to the tokens that it has chosen or recorded; then `logit_bias`, the temperature, top-k,
+    top-p and min-p. `end_tokens` are banned until it has had `min_tokens`.
     """
 
     def __init__(
@@ -51,6 +71,7 @@ class Sampler:
         repetition_penalty: float = 1.0,
         frequency_penalty: float = 0.0,
         presence_penalty: float = 0.0,
+        logit_bias: Mapping[int, float] | None = None,
         banned_tokens: Collection[int] = (),
         min_tokens: int = 0,
         end_tokens: Collection[int] = (),
@@ -72,14 +93,20 @@ class Sampler:
         self._min_tokens, self._seen = arguments.integer("min_tokens", min_tokens, 0), 0
         self._vocabulary = 0
         self._barred: list[int] = []
+        self._bias_by_token = _checked_biases(logit_bias)
         self._counts: Buffer | None = None
-        self._token, self._row_settings = Buffer(empty((1,), np.int64)), Buffer(empty((1, 8), np.float32))
+        self._biases: Buffer | None = None
+        self._mask: Buffer | None = None
+        self._constraint: Constraint | None = None
+        self._token, self._row_settings = Buffer(empty((1,), np.int64)), Buffer(empty((1, _COLUMNS), np.float32))
+        self._no_mask = Buffer(np.zeros((1, 1), np.int32))
         self._chosen_ahead: tuple[Buffer, int] | None = None
 
     def prepare(self, vocabulary: int) -> None:
         """Checks the tokens in the settings. The first logits do that too."""
         self._banned = arrays.token_ids("banned_tokens", self._banned, vocabulary)
         ends = arrays.token_ids("end_tokens", self._ends, vocabulary)
+        arrays.token_ids("logit_bias", list(self._bias_by_token), vocabulary)
         self._barred = sorted({*self._banned, *(ends if self._min_tokens else ())})
         if len(self._barred) == vocabulary:
             raise ArgumentError("banned_tokens and min_tokens leave no token to choose")
@@ -125,6 +152,8 @@ class Sampler:
         if counts := self._token_counts():
             token = arguments.integer("token", token, 0, self._vocabulary - 1)
             counts.array[0, token] += counts.array[0, token] >= 0
+        if self._constraint:
+            self._constraint.advance(token)
         self._seen += 1
         return token
 
@@ -144,6 +173,15 @@ class Sampler:
             self._barred = []
         return counts
 
+    def _tables(self) -> _Tables:
+        if self._bias_by_token and self._biases is None:
+            self._biases = Buffer(np.zeros((1, self._vocabulary), np.float32))
+            self._biases.array[0, list(self._bias_by_token)] = list(self._bias_by_token.values())
+        if self._constraint:
+            self._mask = self._mask or Buffer(empty((1, -(-self._vocabulary // 32)), np.int32))
+            self._constraint.fill_mask(self._mask.array[0])
+        return _Tables(self._current_counts(), self._biases, self._mask)
+
     def _checked(self, logits: Any) -> Buffer:
         """As [1, vocabulary], which the engine's are."""
         if not isinstance(row := logits, Buffer):
@@ -159,31 +197,57 @@ class Sampler:
         return _Settings(self._temperature, top_k, self._top_p, self._min_p, uniform, *self._penalties)
 
     def _call(self, function: str, row: Buffer, settings: _Settings, result: Buffer) -> None:
-        counts, self._row_settings.array[0] = self._current_counts(), settings
-        operands = row, counts or row, int(bool(counts)), self._row_settings, result
+        counts, biases, mask = tables = self._tables()
+        self._row_settings.array[0] = *settings, *(0 if table else -1 for table in tables)
+        operands = row, self._row_settings, counts or row, biases or row, mask or self._no_mask, result
         # One row is too little work to wake the workers for.
         self._execution.inline.call(self._execution.module("sampling"), function, *operands)
 
 
+def constrain(sampler: Sampler, constraint: Constraint) -> None:
+    """The sampler then chooses only what the constraint allows, and tells it each token."""
+    sampler._constraint = constraint
+
+
 def choose_ahead(choices: Sequence[tuple[Sampler, Buffer]]) -> None:
     """Has the workers choose for all samplers at once. Each must next be called with its row, and gives its choice."""
-    for sampler, row in choices:
-        sampler._checked(row)  # The first row tells a sampler its vocabulary.
-    in_order = sorted(choices, key=lambda choice: not choice[0]._current_counts())
-    samplers, execution = [sampler for sampler, _ in in_order], in_order[0][0]._execution
-    counted = [counts for sampler in samplers if (counts := sampler._current_counts())]
-    logits, tokens = _stacked([row for _, row in in_order]), Buffer(empty((len(samplers),), np.int64))
-    settings = Buffer(np.array([sampler._next_settings() for sampler in samplers], np.float32))
-    execution.call(
-        "sampling", "sample", logits, _stacked(counted) if counted else logits, len(counted), settings, tokens
-    )
-    for (sampler, row), token in zip(in_order, tokens.array.tolist(), strict=True):
+    logits = _stacked([sampler._checked(row) for sampler, row in choices])
+    samplers = [sampler for sampler, _ in choices]
+    held: list[list[Buffer]] = [[] for _ in _Tables._fields]
+    settings = []
+    for sampler in samplers:
+        places = []
+        for rows, own in zip(held, sampler._tables(), strict=True):
+            places.append(len(rows) if own else -1)
+            if own:
+                rows.append(own)
+        settings.append([*sampler._next_settings(), *places])
+    unread = logits, logits, samplers[0]._no_mask
+    tables = [_stacked(rows) if rows else stand_in for rows, stand_in in zip(held, unread, strict=True)]
+    tokens = Buffer(empty((len(samplers),), np.int64))
+    samplers[0]._execution.call("sampling", "sample", logits, Buffer(np.array(settings, np.float32)), *tables, tokens)
+    for (sampler, row), token in zip(choices, tokens.array.tolist(), strict=True):
         sampler._chosen_ahead = row, token
 
 
 def _stacked(rows: Sequence[Buffer]) -> Buffer:
-    whole = empty((len(rows), rows[0].array.size), np.float32)
+    whole = empty((len(rows), rows[0].array.size), rows[0].array.dtype)
     return Buffer(np.concatenate([row.array for row in rows], out=whole))
+
+
+def _checked_biases(given: object) -> dict[int, float]:
+    if not isinstance(given, Mapping | None):
+        raise ArgumentError(f"logit_bias must map token ids to numbers, not be a {type(given).__name__}")
+    pairs = ((_as_id(token), bias) for token, bias in (given or {}).items())
+    return {
+        arguments.integer("a token id in logit_bias", token, 0): arguments.real("a logit_bias", bias, -1e6, 1e6)
+        for token, bias in pairs
+    }
+
+
+def _as_id(key: object) -> object:
+    """The keys of JSON are strings."""
+    return int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key
 
 
 def top_p_candidates(logits: Any, top_p: Any, count: int, *, runtime: Runtime | None = None) -> tuple[Any, Any, Any]:

@@ -47,6 +47,7 @@ SPLITS = {name: patterns for names, patterns in _NAMED.items() for name in names
 # Tokens spell each byte as a visible character. Those that are not one already take the next from 256 on.
 _HIDDEN_BYTES = [*range(33), *range(127, 161), 173]
 _SPELLING = {byte: 256 + index for index, byte in enumerate(_HIDDEN_BYTES)}
+BYTE_OF_CHARACTER = {chr(_SPELLING.get(byte, byte)): byte for byte in range(256)}
 
 
 def spelled(data: bytes) -> str:

@@ -12,22 +12,20 @@ from typing import Any
 from ktiree.errors import ArgumentError, CheckpointError, Error
 from ktiree.runtime.process import never_destroy, new_lock
 from ktiree.text.markers import Messages
-from ktiree.text.tokenizer import MOST_TEXT_BYTES, require_text
+from ktiree.text.tokenizer import MOST_TEXT_BYTES
 
 # Of CPU time. Some real templates go through the whole chat for each message.
 _SECONDS, _SECONDS_PER_MESSAGE, _MOST_SECONDS = 3, 0.01, 15
 
 
-def render_chat(source: str, special_tokens: Mapping[str, str], messages: Messages) -> str:
-    """The text that asks for the assistant's next turn."""
+class TemplateError(CheckpointError):
+    """The template raised an error, within its limits."""
+
+
+def render_chat(source: str, variables: Mapping[str, Any], messages: Messages) -> str:
+    """The text that asks for the assistant's next turn. `variables` are the special tokens, and any others."""
     seconds = min(_SECONDS + _SECONDS_PER_MESSAGE * len(messages), _MOST_SECONDS)
-    variables = {
-        **special_tokens,
-        "messages": messages,
-        "add_generation_prompt": True,
-        "tools": None,
-        "documents": None,
-    }
+    variables = {"add_generation_prompt": True, "tools": None, "documents": None, **variables, "messages": messages}
     request = {"source": source, "variables": variables, "longest": MOST_TEXT_BYTES, "seconds": seconds}
     reply, status = _worker.ask(json.dumps(request).encode() + b"\n")
     if status == -signal.SIGPROF:
@@ -38,31 +36,16 @@ def render_chat(source: str, special_tokens: Mapping[str, str], messages: Messag
     if kind == "refused":
         raise ArgumentError(f"the model's chat template refuses these messages: {text}")
     if kind == "failed":
-        raise CheckpointError(f"the model's chat template {text}")
+        raise TemplateError(f"the model's chat template {text}")
     return str(text)
 
 
-def checked_messages(messages: Any) -> Messages:
-    """A copy that holds only what JSON can."""
-    if not (isinstance(messages, list | tuple) and messages and all(map(_is_message, messages))):
-        raise ArgumentError('messages must be a list like [{"role": "user", "content": "Hi"}], with text as content')
-    require_text("".join(message["content"] for message in messages))
-    try:
-        copy: Messages = json.loads(json.dumps(messages, default=_as_json))
-    except (ValueError, TypeError, RecursionError) as error:
-        raise ArgumentError(f"messages must hold plain data: {error}") from None
-    return copy
-
-
-def _is_message(message: object) -> bool:
-    return isinstance(message, Mapping) and all(isinstance(message.get(key), str) for key in ("role", "content"))
-
-
-def _as_json(value: object) -> object:
-    """Templates read the attributes of objects, such as a client library's tool calls, as they read keys."""
-    if isinstance(value, Mapping):
-        return dict(value)
-    return vars(value) if hasattr(value, "__dict__") else str(value)
+def with_tool_template(default: object, for_tools: object) -> str | None:
+    """Some models have a second template for chats with tools. One source then chooses between the two."""
+    if not (isinstance(default, str) and isinstance(for_tools, str)):
+        return default if isinstance(default, str) else None
+    first, second = (source.removesuffix("\n") for source in (for_tools, default))  # As Jinja does to a whole one.
+    return "{% if tools is not none +%}" + first + "{%+ else +%}" + second + "{%+ endif %}"
 
 
 class _Worker:

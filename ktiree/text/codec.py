@@ -2,25 +2,32 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ktiree import arguments
 from ktiree.errors import ArgumentError, CheckpointError, warn
-from ktiree.text.chat_template import checked_messages, render_chat
-from ktiree.text.markers import MarkerGuard
+from ktiree.text.chats import Chat, ChatRenderer
+from ktiree.text.grammar import Demand, ReasoningState, grammar_of
+from ktiree.text.markers import MarkerGuard, Messages
+from ktiree.text.reply_formats import ReplyFormat, format_of
 from ktiree.text.streaming import StreamingDecoder
 from ktiree.text.tokenizer import Tokenizer
 from ktiree.text.vocabulary import ADDED_TURN_ENDS, TURN_ENDS, Vocabulary
 
+if TYPE_CHECKING:
+    from ktiree.text.constraint import GrammarCompiler, GrammarConstraint
+
+_PROMPT_END = 32  # Enough tokens to spell a marker.
 _SUGGESTIBLE = {"temperature": (0, 1e6), "top_k": (0, 2**31 - 1), "top_p": (0, 1), "min_p": (0, 1)}
 _PENALTIES = {"repetition_penalty": (1e-3, 1e3), "frequency_penalty": (-1e6, 1e6), "presence_penalty": (-1e6, 1e6)}
 
 
 class TextCodec:
-    """Encodes prompts and chats, and makes streaming decoders."""
+    """Encodes prompts and chats, and makes streaming decoders and constraints."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
+        self._grammars: GrammarCompiler | None = None
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -65,7 +72,7 @@ class TextCodec:
     def encode_prompt(self, prompt: object, context: int | None = None) -> list[int]:
         """Special tokens are parsed. `context` lets a text that is far too long be refused sooner."""
         if not isinstance(prompt, str):
-            raise ArgumentError(f"a prompt must be a string, not {type(prompt).__name__}")
+            raise ArgumentError(f"a prompt must be a string or token ids, not {type(prompt).__name__}")
         return self.tokenizer.encode(prompt, is_raw=True, context=context)
 
     def empty_prompt(self) -> list[int]:
@@ -73,12 +80,43 @@ class TextCodec:
             raise ArgumentError("the prompt is empty, and this model has no token to begin a text with")
         return [beginning]
 
-    def encode_chat(self, messages: object, context: int | None = None) -> list[int]:
-        """In user and tool messages, what spells a special token stays text."""
-        render = functools.partial(render_chat, self._template_source, self._vocabulary.special_tokens)
-        if tokens := self._guard.encode(checked_messages(messages), render, context):
+    def encode_chat(self, chat: Chat, context: int | None = None) -> list[int]:
+        """In tools, and in user and tool messages, what spells a special token stays text."""
+
+        def render(messages: Messages, tools: Any) -> str:
+            return self._renderer.render(Chat(messages, tools, chat.template_args))
+
+        if chat.tools and not self.template_has("tools"):
+            warn("the model's chat template has no place for tools, so the model is not told of them")
+        if tokens := self._guard.encode(chat.messages, chat.tools, render, context):
             return tokens
         raise CheckpointError("the model's chat template made no text of these messages")
+
+    def template_has(self, word: str) -> bool:
+        return word in self._template_source
+
+    @functools.cached_property
+    def reply_format(self) -> ReplyFormat:
+        return format_of(self._template_source)
+
+    def reasoning_after(self, prompt: Sequence[int]) -> ReasoningState:
+        """Where a rendered chat leaves off. Templates begin the reasoning to ask for it, and end it to forbid it."""
+        reasoning, end = self.reply_format.reasoning, self.tokenizer.decode(prompt[-_PROMPT_END:]).rstrip()
+        if reasoning and end.endswith(reasoning.open):
+            return "begun"
+        # A model whose template and tokens never show the marker was not taught to close it.
+        is_taught = reasoning and (self.template_has(reasoning.close) or self.tokenizer.id_of(reasoning.close))
+        return "allowed" if reasoning and is_taught and not end.endswith(reasoning.close) else "over"
+
+    def constraint(self, demand: Demand, chat_prompt: Sequence[int] | None, vocabulary: int) -> "GrammarConstraint":
+        """For the reply to a rendered chat, or to raw text. `vocabulary` is the number of the model's logits."""
+        from ktiree.text.constraint import GrammarCompiler  # Most programs never need llguidance.
+
+        if self._grammars is None:
+            self._grammars = GrammarCompiler(self.tokenizer, vocabulary, self.end_tokens)
+        reply_format = self.reply_format if chat_prompt else None
+        state = self.reasoning_after(chat_prompt) if chat_prompt else "over"
+        return self._grammars.compile(grammar_of(demand, reply_format, state, self._grammars.special_tokens))
 
     def streaming_decoder(self, after: Sequence[int] = (), stop: Sequence[str] = ()) -> StreamingDecoder:
         begins_text = list(after[:2]) == [self._special_id("bos_token")]
@@ -94,6 +132,10 @@ class TextCodec:
     @functools.cached_property
     def _guard(self) -> MarkerGuard:
         return MarkerGuard(self.tokenizer, self._template_source)
+
+    @functools.cached_property
+    def _renderer(self) -> ChatRenderer:
+        return ChatRenderer(self._template_source, self._vocabulary.special_tokens)
 
     @property
     def _template_source(self) -> str:

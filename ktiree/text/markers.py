@@ -37,10 +37,13 @@ class MarkerGuard:
         self._starts = {each[:size] for each in spellings for size in range(1, min(len(each), _LONGEST_START))}
         self._nonce = str(10**19 + secrets.randbelow(9 * 10**19))  # Digits pass through a template's filters unchanged.
 
-    def encode(self, messages: Messages, render: Callable[[Messages], str], context: int | None) -> list[int]:
+    def encode(
+        self, messages: Messages, tools: Any, render: Callable[[Messages, Any], str], context: int | None
+    ) -> list[int]:
+        """Tools often come from third parties, so their descriptions are not trusted either."""
         hidden: dict[str, int] = {}
         guarded = [each if each["role"] in _TRUSTED_ROLES else self._hide(each, hidden) for each in messages]
-        text = render(guarded)
+        text = render(guarded, self._hide(tools, hidden))
         if not hidden:
             return self._tokenizer.encode(text, is_raw=False, context=context)
         originals = list(hidden)

@@ -1,13 +1,11 @@
 """Decodes tokens into text as they are generated."""
 
 import itertools
-import re
 from collections.abc import Sequence
 
-from ktiree.text.tokenizer import Tokenizer
+from ktiree.text.tokenizer import BYTE_TOKEN, Tokenizer
 
 _REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
-_BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
 _CONTEXT = 4  # Enough tokens to hold the whole of the last character.
 
 
@@ -19,7 +17,8 @@ class StreamingDecoder:
 
     def __init__(self, tokenizer: Tokenizer, after: Sequence[int], stop: Sequence[str]) -> None:
         """`after` are the tokens of a text that the reply continues. They only decide on a leading space."""
-        self._tokenizer, self._stop, self.stopped = tokenizer, stop, False
+        self._tokenizer, self._stop = tokenizer, stop
+        self.stopped_by: str | None = None
         self._window = self._context(after)  # The last few tokens.
         self._settled = len(tokenizer.decode(self._window))  # The characters of their text that have been dealt with.
         self._held = ""  # What may be the start of a stop string.
@@ -41,7 +40,7 @@ class StreamingDecoder:
 
     def finish(self) -> str:
         """What has been held back."""
-        return "" if self.stopped else self._until_stop(self._unsettled()) + self._held
+        return "" if self.stopped_by else self._until_stop(self._unsettled()) + self._held
 
     def _after_byte(self) -> str:
         """Byte fallback decodes a run of bytes as a whole, and one stray byte spoils it all. So only a stop ends it."""
@@ -58,9 +57,9 @@ class StreamingDecoder:
         if not self._stop:
             return piece
         text = self._held + piece
-        if found := [text.find(each) for each in self._stop if each in text]:
-            self._held, self.stopped = "", True
-            return text[: min(found)]
+        if found := [(text.find(each), each) for each in self._stop if each in text]:
+            self._held, (at, self.stopped_by) = "", min(found)
+            return text[:at]
         safe = next(at for at in range(len(text) + 1) if any(each.startswith(text[at:]) for each in self._stop))
         self._held = text[safe:]
         return text[:safe]
@@ -73,4 +72,4 @@ class StreamingDecoder:
         return usable or [next(token for token in itertools.count() if not self._is_byte(token))]
 
     def _is_byte(self, token: int) -> bool:
-        return bool(_BYTE_TOKEN.fullmatch(self._tokenizer.spelling(token) or ""))
+        return bool(BYTE_TOKEN.fullmatch(self._tokenizer.spelling(token) or ""))

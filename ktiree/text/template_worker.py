@@ -11,10 +11,11 @@ import re
 import resource
 import signal
 import sys
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import jinja2
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.sandbox import SandboxedEnvironment
 
 _MOST_MEMORY = 2**30
 _LONGEST_REASON = 1000
@@ -45,17 +46,22 @@ def _answer(source: str, variables: dict[str, Any], longest: int) -> tuple[str, 
 
 @functools.lru_cache(maxsize=8)
 def _compiled(source: str) -> jinja2.Template:
-    """Offers a template what transformers does."""
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
+    """Offers a template what transformers does. Those in GGUF files also change their lists, which are copies here."""
+    environment = SandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
     environment.filters["tojson"] = _to_json
     environment.globals.update(raise_exception=_refuse, strftime_now=_format_now)
     return environment.from_string(_GENERATION_TAG.sub(r"\1\2with\3", source))
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)  # Jinja's own filter escapes HTML.
+    """Jinja's own filter escapes HTML, and cannot write what its other filters give."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, default=_listed, **options)
+
+
+def _listed(value: object) -> list[Any]:
+    if not isinstance(value, Iterator):
+        raise TypeError(f"a {type(value).__name__} cannot be written as JSON")
+    return list(value)
 
 
 def _refuse(reason: str) -> NoReturn:

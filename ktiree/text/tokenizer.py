@@ -3,15 +3,18 @@
 import contextlib
 import functools
 import itertools
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import tokenizers
 
-from ktiree.errors import ArgumentError, CheckpointError
+from ktiree.errors import ArgumentError, CheckpointError, ContextError
+from ktiree.text.byte_pairs import BYTE_OF_CHARACTER
 
 MOST_TEXT_BYTES = 2**23  # About two million tokens. The library needs up to 200 bytes of memory for each.
 MOST_TOKEN_IDS = 2**22
+BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _PIECE = 2**16  # The characters that are counted at a time.
 _TOKENS_PER_CUT = 16  # More than cutting a text in two adds.
 
@@ -59,8 +62,8 @@ class Tokenizer:
         require_text(text)
         with _blamed("the model's tokenizer failed"):
             if context is None or len(text) <= max(context, _PIECE) or not self._exceeds(text, context):
-                return list(self.backend.encode(text, add_special_tokens=is_raw).ids)
-        raise ArgumentError(f"there are more tokens than the {context} that the context holds; shorten the input")
+                return list(self._encoding(text, is_raw).ids)
+        raise ContextError(f"there are more tokens than the {context} that the context holds; shorten the input")
 
     def decode(self, tokens: Sequence[int]) -> str:
         try:
@@ -69,9 +72,24 @@ class Tokenizer:
             with _blamed("the model's tokenizer failed"):  # Entering it for every token would cost time.
                 raise
 
+    def bytes_of(self, token: int) -> bytes:
+        """What a token adds to a text, which may be part of a character."""
+        spelling = self.spelling(token) or ""
+        if match := BYTE_TOKEN.fullmatch(spelling):
+            return bytes.fromhex(match[1])
+        text = self.decode([token, token])[len(self.decode([token])) :]  # A text's first space may be dropped.
+        is_partial = "\N{REPLACEMENT CHARACTER}" in self.decode([token]) and set(spelling) <= BYTE_OF_CHARACTER.keys()
+        return bytes(map(BYTE_OF_CHARACTER.__getitem__, spelling)) if is_partial else text.encode()
+
+    def _encoding(self, text: str, is_raw: bool) -> Any:
+        """Only a batch lets go of the GIL, which the engine needs. It also starts a thread for each core."""
+        if len(text) < _PIECE // 4:
+            return self.backend.encode(text, add_special_tokens=is_raw)
+        return self.backend.encode_batch_fast([text], add_special_tokens=is_raw)[0]
+
     def _exceeds(self, text: str, tokens: int) -> bool:
         pieces = (text[at : at + _PIECE] for at in range(0, len(text), _PIECE))
-        counts = (len(self.backend.encode(piece, add_special_tokens=False)) - _TOKENS_PER_CUT for piece in pieces)
+        counts = (len(self._encoding(piece, False)) - _TOKENS_PER_CUT for piece in pieces)
         return any(total > tokens for total in itertools.accumulate(counts))
 
 

@@ -8,7 +8,7 @@ from ktiree.text.tokenizer import Tokenizer
 # Files often list only some of a model's end tokens. These end a turn in every model that has them,
 TURN_ENDS = (
     *("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>"),
-    *("<end_of_turn>", "<turn|>", "<|return|>", "<|call|>", "<|end|>"),
+    *("<end_of_turn>", "<turn|>", "<|tool_response>", "[e~[", "<|return|>", "<|call|>", "<|end|>"),
     "<\N{FULLWIDTH VERTICAL LINE}end▁of▁sentence\N{FULLWIDTH VERTICAL LINE}>",
 )
 # and these unless they are ordinary text, as `</s>` is for Qwen. GLM ends its turn by naming the next.

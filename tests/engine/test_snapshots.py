@@ -14,7 +14,7 @@ from tiny_models import TOKENS
 import ktiree
 from ktiree.engine.cache_options import CacheOptions
 from ktiree.engine.loading import load_model
-from ktiree.engine.model import statistics_of
+from ktiree.engine.stream import statistics_of
 from ktiree.ops.expert import Expert
 from ktiree.ops.gated import GatedMLP
 

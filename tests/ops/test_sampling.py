@@ -6,13 +6,40 @@ from reference import normal, softmax
 
 import ktiree
 from ktiree.ops import Sampler, top_p_candidates
-from ktiree.ops.sampling import choose_ahead
+from ktiree.ops.logprobs import token_logprobs
+from ktiree.ops.sampling import choose_ahead, constrain
 from ktiree.runtime.buffers import Buffer
+from ktiree.runtime.runtime import execution_of
 
 
 def draws(runtime, logits, count, temperature=1.0, top_k=None, top_p=None, seed=0):
     sampler = Sampler(runtime=runtime, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
     return [sampler(np.asarray(logits, np.float32)) for _ in range(count)]
+
+
+def only(tokens):
+    def fill_mask(mask):
+        mask[:] = np.packbits(np.isin(np.arange(32 * len(mask)), list(tokens)), bitorder="little").view(np.int32)
+
+    return types.SimpleNamespace(fill_mask=fill_mask, advance=lambda token: None)
+
+
+@pytest.mark.parametrize("allowed", [[0], [15, 16], [31, 32, 47], [100], range(3, 101, 7)])
+def test_a_mask_leaves_its_tokens_and_a_bias_ranks_them(runtime, allowed):
+    logits, biases = normal(101), normal(101, seed=1)
+    sampler = Sampler(runtime=runtime, logit_bias=dict(enumerate(biases.tolist())))
+    constrain(sampler, only(allowed))
+    assert sampler.candidates(logits, 101)[0] == sorted(allowed, key=lambda token: -(logits + biases)[token])
+    assert {sampler(logits) for _ in range(30)} <= set(allowed)
+
+
+@pytest.mark.parametrize("size", [1, 7, 49155])
+def test_logprobs(runtime, size):
+    logits = 5 * normal(size) + 100
+    expected = np.log(softmax(logits.astype(np.float64)))
+    scored = token_logprobs(execution_of(runtime), Buffer(logits[None].copy()), size // 2, 5)
+    assert list(scored.top) == np.argsort(-logits)[:5].tolist()
+    np.testing.assert_allclose([scored.logprob, *scored.top.values()], expected[[size // 2, *scored.top]], atol=1e-4)
 
 
 @pytest.mark.parametrize("size", [1, 7, 49155])
@@ -113,7 +140,11 @@ def test_top_p_candidates(runtime):
 
 def test_a_batch_chooses_what_each_row_would_alone(runtime):
     kinds = [{"temperature": 0}, {"top_k": 5, "presence_penalty": 3}, {"top_p": 0.8}, {"banned_tokens": range(90)}, {}]
+    kinds += [{"logit_bias": {3: 4}}, {"logit_bias": {100: 3}, "frequency_penalty": 1}]
     together, alone = ([Sampler(runtime=runtime, seed=1, **kind) for kind in kinds] for _ in range(2))
+    for samplers in (together, alone):
+        constrain(samplers[2], only([17, 40]))
+        constrain(samplers[6], only(range(80, 101)))
     for step in range(20):
         rows = [Buffer(row[None].copy()) for row in normal(len(kinds), 101, seed=step)]
         expected = [sampler(row.array[0]) for sampler, row in zip(alone, rows, strict=True)]

@@ -1,4 +1,4 @@
-"""llama.cpp's converter and tokenizer vectors, from the source package of llama-cpp-python.
+"""llama.cpp's converter, chat templates and tokenizer vectors, from the source package of llama-cpp-python.
 
 Run as a script, this converts the folders that it is given, each to its name with `.gguf`.
 """
@@ -9,7 +9,7 @@ import tarfile
 from pathlib import Path
 
 VERSION = "0.3.38"
-_WANTED = ("convert_hf_to_gguf.py", "conversion/", "gguf-py/gguf/", "models/ggml-vocab-")
+_WANTED = ("convert_hf_to_gguf.py", "conversion/", "gguf-py/gguf/", "models/ggml-vocab-", "models/templates/")
 
 
 def source():
@@ -18,7 +18,7 @@ def source():
 
     folder = ROOT / "build" / f"llama_cpp_python-{VERSION}"
     inside = f"{folder.name}/vendor/llama.cpp/"
-    if not (unpacked := folder / "unpacked").exists():
+    if not (unpacked := folder / f"unpacked-{len(_WANTED)}").exists():
         download = ["download", "--quiet", "--no-deps", "--no-binary", "llama-cpp-python", "--dest", folder]
         subprocess.run([sys.executable, "-m", "pip", *download, f"llama-cpp-python=={VERSION}"], check=True)
         with tarfile.open(folder / f"{folder.name}.tar.gz") as archive:

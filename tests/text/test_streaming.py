@@ -71,11 +71,11 @@ def test_pieces_join_to_the_decoding(kind, data, text, stop):
     reply = [token for run in data.draw(st.lists(any_token | whole_characters, max_size=20)) for token in run]
     prompt = tokenizer.encode(text).ids
     decoder, pieces = StreamingDecoder(ours.Tokenizer(tokenizer), prompt, stop), []
-    while len(pieces) < len(reply) and not decoder.stopped:
+    while len(pieces) < len(reply) and not decoder.stopped_by:
         pieces.append(decoder.read(reply[len(pieces)]))
     found, whole = "".join(pieces) + decoder.finish(), decoding(tokenizer, prompt, reply[: len(pieces)])
     ends = [whole.find(each) for each in stop if each in whole]
-    assert (found, decoder.stopped) == (whole[: min(ends, default=None)], bool(ends))
+    assert (found, bool(decoder.stopped_by)) == (whole[: min(ends, default=None)], bool(ends))
 
 
 def test_a_character_comes_as_soon_as_it_is_whole():
@@ -87,4 +87,4 @@ def test_a_character_comes_as_soon_as_it_is_whole():
 def test_a_stop_string_of_fallback_bytes_ends_the_reply_at_once():
     tokenizer = KINDS["byte_fallback"]
     decoder = StreamingDecoder(ours.Tokenizer(tokenizer), [], ["\n"])
-    assert ("".join(map(decoder.read, tokenizer.encode("aé\n").ids)), decoder.stopped) == ("aé", True)
+    assert ("".join(map(decoder.read, tokenizer.encode("aé\n").ids)), decoder.stopped_by) == ("aé", "\n")

@@ -8,6 +8,7 @@ from tokenizers import AddedToken, decoders, models, normalizers
 
 from ktiree.errors import ArgumentError
 from ktiree.text.byte_pairs import LLAMA3, SPLITS, byte_pair_tokenizer, implied_merges
+from ktiree.text.chat_template import with_tool_template
 from ktiree.text.tokenizer import Tokenizer
 from ktiree.text.vocabulary import TURN_ENDS, Vocabulary
 
@@ -28,12 +29,11 @@ def gguf_vocabulary(metadata: dict[str, Any]) -> Vocabulary:
     if given.get("pre") == "glm4":
         controls |= {"<|user|>", "<|observation|>"}
     kinds = [_CONTROL if token in controls else kind for token, kind in zip(tokens, kinds, strict=True)]
-    template = metadata.get("tokenizer.chat_template")
     return Vocabulary(
         _tokenizer(given, tokens, kinds, named),
         {role: named[key] for role, key in _ROLES.items() if key in named},
         [ids["eos"], ids["eot"], ids["eom"]],
-        template if isinstance(template, str) else None,
+        with_tool_template(metadata.get("tokenizer.chat_template"), metadata.get("tokenizer.chat_template.tool_use")),
         _generation_config(metadata),
     )
 

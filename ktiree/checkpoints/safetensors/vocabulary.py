@@ -6,6 +6,7 @@ from typing import Any
 
 from ktiree.checkpoints.small_files import read_json, read_text
 from ktiree.errors import CheckpointError
+from ktiree.text.chat_template import with_tool_template
 from ktiree.text.tokenizer import Tokenizer
 from ktiree.text.vocabulary import Vocabulary
 
@@ -68,6 +69,6 @@ def _template_source(folder: Path, settings: dict[str, Any]) -> str | None:
         return read_text(file)
     source = settings.get("chat_template")
     if isinstance(source, list):
-        named = (entry for entry in source if isinstance(entry, dict) and entry.get("name") == "default")
-        source = next(named, {}).get("template")
+        named = {str(entry.get("name")): entry.get("template") for entry in source if isinstance(entry, dict)}
+        return with_tool_template(named.get("default"), named.get("tool_use"))
     return source if isinstance(source, str) else None

@@ -1,0 +1,29 @@
+"""Turns a row of logits into log-probabilities."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ktiree.runtime.buffers import Buffer, empty
+from ktiree.runtime.execution import ExecutionContext
+
+MOST_ALTERNATIVES = 20
+
+
+class TokenLogprobs(NamedTuple):
+    """The model's own, before any penalty, bias, mask or temperature."""
+
+    token: int
+    logprob: float
+    top: dict[int, float]  # Of the likeliest tokens in its place, best first.
+
+
+def token_logprobs(execution: ExecutionContext, row: Buffer, token: int, alternatives: int) -> TokenLogprobs:
+    """`row` is [1, vocabulary], and finite."""
+    logits = row.array[0]
+    count = min(max(alternatives, 1), len(logits))
+    ids, normalizer = Buffer(empty((1, count), np.int64)), Buffer(empty((1,), np.float32))
+    execution.inline.call(execution.module("sampling"), "normalizers", row, count, ids, normalizer)
+    tokens = [token, *ids.array[0, :alternatives].tolist()]
+    own, *others = (logits[tokens] - normalizer.array[0]).tolist()
+    return TokenLogprobs(token, own, dict(zip(tokens[1:], others, strict=True)))

@@ -1,0 +1,1 @@
+"""HTTP: the requests of OpenAI's and Anthropic's APIs, and their translation to the engine's."""

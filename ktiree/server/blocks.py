@@ -1,0 +1,85 @@
+"""What OpenAI's responses and Anthropic's messages share: a reply as blocks, each opened, filled and closed."""
+
+import abc
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from ktiree.engine.generation import Generation
+from ktiree.engine.replies import Reply
+from ktiree.ops.logprobs import TokenLogprobs
+from ktiree.server.completion import Event, Writer, arguments_json, new_id
+from ktiree.server.refusals import Json
+from ktiree.text.codec import TextCodec
+from ktiree.text.tools import ToolCall
+
+Kind = Literal["reasoning", "text", "call"]
+
+
+@dataclass
+class Block:
+    kind: Kind
+    index: int
+    call: ToolCall | None = None
+    id: str = field(default_factory=lambda: new_id(""))
+    pieces: list[str] = field(default_factory=list)
+    logprobs: list[TokenLogprobs] = field(default_factory=list)
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+
+class BlocksWriter(Writer):
+    """A whole answer is what the stream of its events would add up to."""
+
+    names_events = True
+
+    def __init__(self, model_name: str, text: TextCodec, jobs: Sequence[Generation]) -> None:
+        super().__init__(model_name, text, jobs)
+        (self.job,) = jobs
+        self.blocks: list[Block] = []
+        self.finish_reason: str | None = None
+        self._logprobs: list[TokenLogprobs] = []  # They go with the next text.
+
+    @abc.abstractmethod
+    def answer(self) -> Json:
+        """As far as it has got."""
+
+    @abc.abstractmethod
+    def opened(self, block: Block) -> Iterable[Event]: ...
+
+    @abc.abstractmethod
+    def added(self, block: Block, piece: str, logprobs: list[TokenLogprobs]) -> Event: ...
+
+    @abc.abstractmethod
+    def closed(self, block: Block) -> Iterable[Event]: ...
+
+    def whole(self, replies: Sequence[Reply]) -> Json:
+        list(self.add(0, replies[0]))
+        return self.answer()
+
+    def add(self, index: int, piece: Reply) -> Iterator[Event]:
+        self._logprobs += piece.logprobs or ()
+        if piece.reasoning:
+            yield from self._write("reasoning", piece.reasoning)
+        if piece.text:
+            yield from self._write("text", piece.text)
+        for call in piece.tool_calls:
+            yield from self._write("call", arguments_json(call), call)
+        self.finish_reason = piece.finish_reason
+        if piece.finish_reason and self.blocks:
+            yield from self.closed(self.blocks[-1])
+
+    def _write(self, kind: Kind, piece: str, call: ToolCall | None = None) -> Iterator[Event]:
+        if call or not self.blocks or self.blocks[-1].kind != kind:
+            if self.blocks:
+                yield from self.closed(self.blocks[-1])
+            self.blocks.append(Block(kind, len(self.blocks), call))
+            yield from self.opened(self.blocks[-1])
+        block, logprobs = self.blocks[-1], []
+        if kind == "text":
+            logprobs, self._logprobs = self._logprobs, []
+        block.pieces.append(piece)
+        block.logprobs += logprobs
+        yield self.added(block, piece, logprobs)

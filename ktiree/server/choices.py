@@ -1,0 +1,114 @@
+"""What OpenAI's chat and text completions share: choices, their chunks, and usage."""
+
+import abc
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any, ClassVar
+
+from pydantic import BaseModel, Field
+
+from ktiree.engine.generation import Generation
+from ktiree.engine.replies import Reply
+from ktiree.ops.logprobs import TokenLogprobs
+from ktiree.server.completion import MOST_CHOICES, Body, Event, StopStrings, Writer, new_id
+from ktiree.server.refusals import Json, RefusalError
+from ktiree.text.codec import TextCodec
+
+
+class _StreamOptions(BaseModel):
+    include_usage: bool | None = None
+
+
+class _NamedSchema(BaseModel):
+    definition: Json = Field(alias="schema")
+
+
+class _ResponseFormat(BaseModel):
+    type: str
+    json_schema: _NamedSchema | None = None
+
+
+class ChoicesBody(Body):
+    max_tokens: int | None = None
+    n: Annotated[int, Field(ge=1, le=MOST_CHOICES)] | None = None
+    stop: StopStrings = None
+    logit_bias: Annotated[dict[str, Any], Field(max_length=2**15)] | None = None
+    response_format: _ResponseFormat | None = None
+    stream_options: _StreamOptions | None = None
+
+    def sampling(self) -> Json:
+        wanted = self.response_format
+        schema = wanted and schema_of(wanted.type, wanted.json_schema.definition if wanted.json_schema else None)
+        return super().sampling() | {"stop": self.stop or None, "logit_bias": self.logit_bias, "json_schema": schema}
+
+
+def schema_of(kind: str, schema: Json | None) -> Json | None:
+    """For a format of the reply."""
+    if kind == "text":
+        return None
+    if kind == "json_object":
+        return {"type": "object"}
+    if kind != "json_schema" or schema is None:
+        raise RefusalError(400, 'the format must be "text", "json_object", or "json_schema" with a schema')
+    return schema
+
+
+class ChoicesWriter(Writer):
+    names_events = False
+    id_prefix: ClassVar[str]
+    objects: ClassVar[tuple[str, str]]  # The names of a whole answer and of a chunk.
+
+    def __init__(self, body: ChoicesBody, model_name: str, text: TextCodec, jobs: Sequence[Generation]) -> None:
+        super().__init__(model_name, text, jobs)
+        self._head = {"id": new_id(self.id_prefix), "created": self.created, "model": model_name}
+        self._ends_with_usage = bool(body.stream_options and body.stream_options.include_usage)
+        self._copies = body.n or 1
+
+    @abc.abstractmethod
+    def choice(self, index: int, reply: Reply) -> Json:
+        """Of a whole answer."""
+
+    def whole(self, replies: Sequence[Reply]) -> Json:
+        choices = [self.choice(index, reply) for index, reply in enumerate(replies)]
+        return self._head | {"object": self.objects[0], "choices": choices, "usage": self._usage()}
+
+    def chunk(self, *choices: Json) -> Json:
+        return self._head | {"object": self.objects[1], "choices": choices}
+
+    def end(self) -> Iterable[Event]:
+        if self._ends_with_usage:
+            yield self.chunk() | {"usage": self._usage()}
+        yield "[DONE]"
+
+    def failure(self, refusal: RefusalError) -> Event:
+        return refusal.for_openai()
+
+    def _usage(self) -> Json:
+        originals = self.jobs[:: self._copies]
+        prompt, completion = sum(job.prompt_length for job in originals), sum(job.reply_length for job in self.jobs)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": sum(job.statistics.cached for job in originals)},
+        }
+
+
+def described_logprobs(text: TextCodec, scored: Iterable[TokenLogprobs]) -> list[Json]:
+    """As chat completions and responses have them."""
+
+    def described(token: int, logprob: float) -> Json:
+        data = text.tokenizer.bytes_of(token)
+        return {"token": token_text(data), "logprob": logprob, "bytes": list(data)}
+
+    return [
+        described(token, logprob) | {"top_logprobs": [described(*other) for other in top.items()]}
+        for token, logprob, top in scored
+    ]
+
+
+def token_text(data: bytes) -> str:
+    """A part of a character is spelled as OpenAI spells it."""
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)

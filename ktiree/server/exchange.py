@@ -1,0 +1,192 @@
+"""One request from its arrival to its end: limits, the answer or its stream, and a client that leaves."""
+
+import asyncio
+import contextlib
+import json
+import logging
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Sequence
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import Receive, Scope, Send
+
+from ktiree.engine.generation import Generation
+from ktiree.engine.replies import Reply
+from ktiree.engine.stream import Stream
+from ktiree.server.completion import Body, Event, Writer
+from ktiree.server.refusals import Json, RefusalError, json_response, refusal_for
+from ktiree.server.service import Service
+
+MOST_BODY_BYTES = 2**24
+BODY_SECONDS = 60
+STALLED_SECONDS = 300  # A client that reads nothing for so long loses its stream.
+HEARTBEAT_SECONDS = 10  # Proxies and clients give up on a silent stream, and a prefill may take minutes.
+_CLIENT_LEFT = 499  # As nginx counts it.
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+
+_log = logging.getLogger("uvicorn.error")
+
+
+class Endpoint:
+    """An ASGI application that has `respond` answer the body of each request."""
+
+    def __init__(self, service: Service, respond: Callable[["Exchange", bytes], Awaitable[None]]) -> None:
+        self._service, self._respond = service, respond
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await Exchange(self._service, Request(scope, receive), send).run(self._respond)
+
+
+class Exchange:
+    def __init__(self, service: Service, request: Request, send: Send) -> None:
+        self._service, self._request, self._send = service, request, send
+        self._arrival, self._admitted, self._status = time.monotonic(), 0, _CLIENT_LEFT
+        self._jobs: Sequence[Generation] = ()
+
+    async def run(self, respond: Callable[["Exchange", bytes], Awaitable[None]]) -> None:
+        metrics, path = self._service.metrics, self._request.scope["path"]
+        try:
+            self._admit(1)
+            data = await self._body()
+            await _first_of(respond(self, data), self._client_leaves())
+        except ClientDisconnect:
+            pass
+        except Exception as error:
+            await self._refusal(error).response(path)(self._request.scope, self._request.receive, self._send)
+        finally:
+            self._service.parts.engine.cancel(self._jobs)
+            self._service.release(self._admitted)
+            metrics.count_tokens(self._jobs)
+            metrics.requests.labels(path, self._status).inc()
+            metrics.duration.observe(time.monotonic() - self._arrival)
+
+    async def answer(self, data: bytes, compute: Callable[[Service, bytes], Json]) -> None:
+        """With something that needs no step of the model."""
+        await self._send_whole(lambda: compute(self._service, data))
+
+    async def generate(self, data: bytes, kind: type[Body]) -> None:
+        service = self._service
+        body, completion = await service.aside(service.translate, kind, data)
+        self._admit(len(completion.prompts) * completion.copies - 1)
+        self._jobs = jobs = await service.aside(lambda: service.jobs(completion, streams=bool(body.stream)))
+        writer = body.writer(service.name, service.parts.text, jobs)
+        streams = [Stream(service.parts.engine, job, details=True) for job in jobs]
+        if body.stream:
+            await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+            await _first_of(self._stream(writer, streams), self._beat())
+            return
+        async with contextlib.aclosing(_merged(streams)) as pieces:
+            replies = {index: reply async for index, reply in pieces}
+        await self._send_whole(lambda: writer.whole([replies[index] for index in range(len(jobs))]))
+
+    def _admit(self, count: int) -> None:
+        self._service.admit(count)
+        self._admitted += count
+
+    async def _body(self) -> bytes:
+        too_large = RefusalError(413, f"the body is larger than the limit of {MOST_BODY_BYTES >> 20} MiB")
+        if int(self._request.headers.get("content-length", 0)) > MOST_BODY_BYTES:
+            raise too_large
+        data = bytearray()
+        try:
+            async with asyncio.timeout(BODY_SECONDS):
+                async for chunk in self._request.stream():
+                    data += chunk
+                    if len(data) > MOST_BODY_BYTES:
+                        raise too_large
+        except TimeoutError:
+            raise RefusalError(408, f"the body did not arrive within {BODY_SECONDS} seconds") from None
+        return bytes(data)
+
+    async def _client_leaves(self) -> None:
+        while (await self._request.receive())["type"] != "http.disconnect":
+            pass
+
+    async def _send_whole(self, compute: Callable[[], Json]) -> None:
+        response = await self._service.aside(lambda: json_response(compute()))
+        self._status = 200
+        await response(self._request.scope, self._request.receive, self._send)
+
+    async def _stream(self, writer: Writer, streams: list[Stream]) -> None:
+        await self._write(_encoded(writer, writer.begin()))
+        is_first, status = True, 200
+        try:
+            async with contextlib.aclosing(_merged(streams)) as pieces:
+                async for index, piece in pieces:
+                    if is_first:
+                        self._service.metrics.first_piece.observe(time.monotonic() - self._arrival)
+                    is_first = False
+                    if data := _encoded(writer, writer.add(index, piece)):
+                        await self._write(data)
+            last = _encoded(writer, writer.end())
+        except Exception as error:
+            refusal = self._refusal(error)
+            last, status = _encoded(writer, [writer.failure(refusal)]), refusal.status
+        self._status = status
+        await self._write(last, is_last=True)
+
+    async def _beat(self) -> None:
+        """Ends only if the client has stopped reading."""
+        with contextlib.suppress(TimeoutError):
+            while True:
+                await asyncio.sleep(HEARTBEAT_SECONDS)
+                await asyncio.wait_for(self._write(b": keep-alive\n\n"), STALLED_SECONDS)
+
+    def _write(self, data: bytes, *, is_last: bool = False) -> Awaitable[None]:
+        return self._send({"type": "http.response.body", "body": data, "more_body": not is_last})
+
+    def _refusal(self, error: Exception) -> RefusalError:
+        refusal = refusal_for(error, has_started=bool(self._jobs))
+        self._status = refusal.status
+        if refusal.status == 500:
+            _log.error("a request has failed", exc_info=error)
+        return refusal
+
+
+async def _first_of(*work: Awaitable[None]) -> None:
+    """Cancels the others when one ends, and raises what that failed with."""
+    tasks = [asyncio.ensure_future(each) for each in work]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        for task in done:
+            task.result()
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+async def _merged(streams: list[Stream]) -> AsyncGenerator[tuple[int, Reply], None]:
+    """Each piece with the index of its stream."""
+    if len(streams) == 1:
+        async for piece in streams[0]:
+            yield 0, piece
+        return
+    waiting = {asyncio.ensure_future(anext(stream)): index for index, stream in enumerate(streams)}
+    try:
+        while waiting:
+            done, _ = await asyncio.wait(waiting, return_when=asyncio.FIRST_COMPLETED)
+            for task in done:
+                index, piece = waiting.pop(task), task.result()
+                if not piece.finish_reason:
+                    waiting[asyncio.ensure_future(anext(streams[index]))] = index
+                yield index, piece
+    finally:
+        for task in waiting:
+            task.cancel()
+
+
+def _encoded(writer: Writer, events: Iterable[Event]) -> bytes:
+    """As server-sent events."""
+    lines = []
+    for event in events:
+        if isinstance(event, dict) and writer.names_events:
+            lines.append(f"event: {event['type']}\n")
+        lines.append(f"data: {event if isinstance(event, str) else _to_json(event)}\n\n")
+    return "".join(lines).encode()
+
+
+_to_json = json.JSONEncoder(separators=(",", ":")).encode

@@ -1,0 +1,51 @@
+"""The socket, and uvicorn on it."""
+
+import ipaddress
+import signal
+import socket
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from ktiree.errors import ArgumentError
+
+_IDLE_SECONDS = 75  # Longer than clients keep a connection, so that none is closed just as it is used again.
+
+
+def bound_socket(host: str, port: int) -> socket.socket:
+    """It refuses connections until it is served."""
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except (OSError, UnicodeError) as error:
+        reason = getattr(error, "strerror", error)
+        raise ArgumentError(
+            f"cannot listen on {host}, port {port}: {reason}; choose another --host or --port"
+        ) from None
+    return listener
+
+
+def is_loopback(listener: socket.socket) -> bool:
+    return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def http_server(app: ASGIApp) -> uvicorn.Server:
+    options = uvicorn.Config(
+        app, lifespan="off", ws="none", log_level="warning", server_header=False, timeout_keep_alive=_IDLE_SECONDS
+    )
+    return uvicorn.Server(options)
+
+
+def serve_until_signalled(app: ASGIApp, listener: socket.socket) -> None:
+    """After SIGTERM or Ctrl-C, requests that have begun finish. A second Ctrl-C does not wait for them."""
+    server = http_server(app)
+    for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises the signal again at its end, which is no failure.
+        signal.signal(number, server.handle_exit)
+    server.run([listener])

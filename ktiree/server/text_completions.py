@@ -1,0 +1,108 @@
+"""`/v1/completions`, of OpenAI's API."""
+
+import codecs
+from collections.abc import Iterable, Sequence
+from typing import Annotated, ClassVar
+
+from pydantic import Field, StrictInt
+
+from ktiree.engine.generation import Generation
+from ktiree.engine.replies import Reply
+from ktiree.ops.logprobs import TokenLogprobs
+from ktiree.server.choices import ChoicesBody, ChoicesWriter, token_text
+from ktiree.server.completion import ALL_THE_CONTEXT, Completion, Event, Items, Writer
+from ktiree.server.refusals import Json, RefusalError
+from ktiree.text.codec import TextCodec
+
+_DEFAULT_MAX_TOKENS = 16  # As the API has it.
+
+_Ids = Annotated[list[StrictInt], Field(min_length=1, fail_fast=True)]
+
+
+class TextBody(ChoicesBody):
+    lacking: ClassVar = {"suffix": "spell the model's tokens for filling in the middle in the prompt"}
+
+    prompt: _Ids | Items[str | _Ids] | str
+    echo: bool | None = None
+    logprobs: int | None = None
+    best_of: int | None = None
+
+    @property
+    def prompts(self) -> Sequence[object]:
+        return [self.prompt] if isinstance(self.prompt, str) or _are_ids(self.prompt) else self.prompt
+
+    def completion(self) -> Completion:
+        if self.best_of not in (None, self.n or 1):
+            raise RefusalError(400, "best_of is not supported; ask for n choices with logprobs", parameter="best_of")
+        if not self.prompts:
+            raise RefusalError(400, "the list of prompts is empty", parameter="prompt")
+        limit = {None: _DEFAULT_MAX_TOKENS, -1: ALL_THE_CONTEXT}.get(self.max_tokens, self.max_tokens)
+        settings = self.sampling() | {"max_tokens": limit, "logprobs": self.logprobs}
+        return Completion([{"prompt": each} for each in self.prompts], settings, self.n or 1, bool(self.echo))
+
+    def writer(self, model_name: str, text: TextCodec, jobs: Sequence[Generation]) -> Writer:
+        return _TextWriter(self, model_name, text, jobs)
+
+
+def _are_ids(prompt: Sequence[object]) -> bool:
+    return bool(prompt) and isinstance(prompt[0], int)
+
+
+class _Offsets:
+    """Where each token begins in a text. Those that spell one character together all begin where it does."""
+
+    def __init__(self, start: int) -> None:
+        self._position, self._decoder = start, codecs.getincrementaldecoder("utf-8")("replace")
+
+    def of(self, data: bytes) -> int:
+        offset = self._position
+        self._position += len(self._decoder.decode(data))
+        return max(offset, 0)
+
+
+class _TextWriter(ChoicesWriter):
+    id_prefix = "cmpl-"
+    objects = "text_completion", "text_completion"
+
+    def __init__(self, body: TextBody, model_name: str, text: TextCodec, jobs: Sequence[Generation]) -> None:
+        super().__init__(body, model_name, text, jobs)
+        self._echoes = bool(body.echo)
+        self._prompts = [each for each in body.prompts for _ in range(body.n or 1)]
+        self._offsets: dict[int, _Offsets] = {}  # Of the choices that have begun.
+
+    def choice(self, index: int, reply: Reply) -> Json:
+        job, text, scored, first = self.jobs[index], reply.text, reply.logprobs, None
+        if index not in self._offsets:
+            tokens, given = job.tokens[: job.prompt_length], self._prompts[index]
+            prompt = given if isinstance(given, str) else self.text.tokenizer.decode(tokens)
+            start = len(prompt)
+            if self._echoes:
+                text = prompt + text
+            if self._echoes and scored is not None:
+                first, scored = tokens[0], job.prompt_logprobs + scored
+                # The tokens may spell more than the text, such as one that begins it.
+                start -= len(b"".join(map(self.text.tokenizer.bytes_of, tokens)).decode(errors="replace"))
+            self._offsets[index] = _Offsets(start)
+        logprobs = None if scored is None else self._logprobs(self._offsets[index], first, scored)
+        return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": reply.finish_reason}
+
+    def begin(self) -> Iterable[Event]:
+        return ()
+
+    def add(self, index: int, piece: Reply) -> Iterable[Event]:
+        yield self.chunk(self.choice(index, piece))
+
+    def _logprobs(self, offsets: _Offsets, first: int | None, scored: list[TokenLogprobs]) -> Json:
+        """Nothing predicts the `first` token of a prompt."""
+        bytes_of, unscored = self.text.tokenizer.bytes_of, [] if first is None else [first]
+        spelled = [bytes_of(token) for token in [*unscored, *(each.token for each in scored)]]
+        tops = [
+            {token_text(bytes_of(token)): value for token, value in (each.top | {each.token: each.logprob}).items()}
+            for each in scored
+        ]
+        return {
+            "tokens": list(map(token_text, spelled)),
+            "token_logprobs": [*(None for _ in unscored), *(each.logprob for each in scored)],
+            "top_logprobs": [*(None for _ in unscored), *tops],
+            "text_offset": list(map(offsets.of, spelled)),
+        }

@@ -1,0 +1,56 @@
+"""Follows a reply through a grammar with llguidance, which tells the tokens that may come next."""
+
+from collections.abc import Collection
+
+import llguidance
+import numpy as np
+import numpy.typing as npt
+
+from ktiree.errors import ArgumentError, CheckpointError
+from ktiree.text.tokenizer import Tokenizer
+
+_LONGEST_REASON = 500
+
+
+class GrammarCompiler:
+    """Holds llguidance's index of a vocabulary, which takes about a second to make."""
+
+    def __init__(self, tokenizer: Tokenizer, vocabulary: int, end_tokens: Collection[int]) -> None:
+        """`vocabulary` is the number of the model's logits."""
+        if not (ends := sorted(token for token in end_tokens if 0 <= token < vocabulary)):
+            raise CheckpointError("this model has no end token, without which it cannot follow a schema")
+        size = max(vocabulary, tokenizer.backend.get_vocab_size())
+        try:
+            self._index = llguidance.LLTokenizer(tokenizer.to_json(), n_vocab=size, eos_token=ends)
+        except ValueError as error:
+            raise CheckpointError(f"a schema cannot be enforced with this model's tokenizer: {error}") from None
+        added = tokenizer.added_tokens.items()
+        self.special_tokens = {token.content: id for id, token in added if self._index.is_special_token(id)}
+
+    def compile(self, grammar: str) -> "GrammarConstraint":
+        limits = llguidance.LLParserLimits(verbose_errors=False)
+        return GrammarConstraint(llguidance.LLMatcher(self._index, grammar, log_level=0, limits=limits))
+
+
+class GrammarConstraint:
+    def __init__(self, matcher: llguidance.LLMatcher) -> None:
+        self._matcher = matcher
+        self._check()
+
+    @property
+    def is_complete(self) -> bool:
+        """Nothing more may follow."""
+        return self._matcher.is_stopped()
+
+    def fill_mask(self, mask: npt.NDArray[np.int32]) -> None:
+        """A failure allows one end token, and is raised by `advance`. So it leaves a batch's other rows alone."""
+        mask[:] = np.frombuffer(self._matcher.compute_bitmask(), np.int32, len(mask))
+
+    def advance(self, token: int) -> None:
+        self._matcher.consume_token(token)
+        self._check()
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            reason = self._matcher.get_error().partition("\n")[0].rpartition("JSON schema: ")[2]
+            raise ArgumentError(f"the schema cannot be enforced: {reason[:_LONGEST_REASON]}")

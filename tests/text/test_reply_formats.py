@@ -1,0 +1,204 @@
+"""Each format's grammar and parser agree with each other, and with what real templates write of a call."""
+
+import json
+import random
+import re
+
+import jsonschema
+import llama_cpp_source
+import numpy as np
+import pytest
+import tokenizers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from replies import parse
+from schemas import DIGIT, WEATHER, WORD, record
+
+import ktiree
+from ktiree.text.call_reader import openers
+from ktiree.text.chats import Chat, ChatRenderer
+from ktiree.text.constraint import GrammarCompiler
+from ktiree.text.grammar import Demand, grammar_of
+from ktiree.text.reply_formats import FORMATS, format_of
+from ktiree.text.reply_parser import Parsed, ReplyParser
+from ktiree.text.tokenizer import Tokenizer
+from ktiree.text.tools import ToolCall, tools_by_name
+
+PLAN = record(
+    ["count", "unit"],
+    title=WORD,
+    count=DIGIT,
+    unit={"enum": ["cm", "12"]},
+    steps={"type": "array", "items": {"$ref": "#/$defs/step"}, "maxItems": 2},
+) | {"$defs": {"step": record(done={"type": "boolean"})}}
+TOOLS = [WEATHER, {"name": "files.plan-it", "parameters": PLAN}, {"name": "wait"}]
+MARKER = re.compile(
+    r"</?think>|</?tool_call>|</?arg_\w+>|<\|[\w\"]+\|?>|<\w+\|>|\[/?[A-Z_]+\]|<\uff5ctool\w*▁.*?>|\uff5cDSML\uff5c"
+)
+HERMES = FORMATS["hermes"]
+
+
+def byte_tokenizer(markers):
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({each: id for id, each in enumerate(alphabet)}, []))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    backend.add_special_tokens(["<end>", *markers])
+    return Tokenizer(backend)
+
+
+def constraint_of(reply_format, demand, state, has_markers):
+    tokenizer = byte_tokenizer(sorted(set(MARKER.findall(repr(reply_format)))) if has_markers else [])
+    compiler = GrammarCompiler(tokenizer, tokenizer.backend.get_vocab_size(), [256])
+    return tokenizer, lambda: compiler.compile(grammar_of(demand, reply_format, state, compiler.special_tokens))
+
+
+def allowed(constraint):
+    constraint.fill_mask(mask := np.zeros(9, np.int32))
+    return np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little")).tolist()
+
+
+@pytest.mark.parametrize("has_markers", [True, False], ids=["special tokens", "plain text"])
+@pytest.mark.parametrize("name", FORMATS)
+def test_whatever_the_grammar_allows_parses_as_valid_calls(name, has_markers):
+    reply_format, tools, rng = FORMATS[name], tools_by_name(TOOLS), random.Random(0)
+    reasoning, called = reply_format.reasoning, set()
+    tokenizer, compile = constraint_of(reply_format, Demand(None, tools), "begun", has_markers)
+    thought = tokenizer.encode(f"a <b{reasoning.close}" if reasoning else "", is_raw=False)
+    for _ in range(20):
+        constraint, tokens = compile(), []
+        while not constraint.is_complete:
+            tokens.append(thought[len(tokens)] if len(tokens) < len(thought) else rng.choice(allowed(constraint)))
+            constraint.advance(tokens[-1])
+        text = tokenizer.decode(tokens).removesuffix("<end>")
+        parsed = parse(reply_format, TOOLS, [text], is_reasoning=bool(reasoning))
+        assert (parsed.text, parsed.reasoning, bool(parsed.tool_calls)) == ("", "a <b" * bool(reasoning), True), text
+        for call in parsed.tool_calls:
+            jsonschema.validate(call.arguments, tools[call.name].parameters)
+            called.add(call.name)
+    assert called == set(tools)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "is_allowed"),
+    [
+        ("hermes", "5", True),
+        ("hermes", "<think>6</think>\n\n5", True),
+        ("hermes", "<think>6</think>6", False),
+        ("hermes", "<think>5<end>", False),
+        ("gpt-oss", "<|channel|>analysis<|message|>6<|end|><|start|>assistant<|channel|>final<|message|>5", True),
+        ("gpt-oss", "5", False),
+    ],
+)
+def test_a_schema_binds_the_answer_and_not_the_reasoning(name, text, is_allowed):
+    tokenizer, compile = constraint_of(FORMATS[name], Demand({"const": 5}, {}), "allowed", True)
+    constraint = compile()
+    for token in tokenizer.encode(text, is_raw=False):
+        if token not in allowed(constraint):
+            break
+        constraint.advance(token)
+    assert constraint.is_complete == is_allowed
+    assert not is_allowed or parse(FORMATS[name], [], [text]).text == "5"
+
+
+def test_a_strict_tool_is_refused_where_it_cannot_be_enforced():
+    def compile(name, is_strict, **schema):
+        tools = tools_by_name([{"name": "f", "strict": is_strict, "parameters": record(a=schema)}])
+        return constraint_of(FORMATS[name], Demand(None, tools), "over", True)[1]()
+
+    for name, schema in [("hermes", {"type": "array", "uniqueItems": True}), ("glm-4.7", WORD | {"pattern": "a"})]:
+        assert allowed(compile(name, False, **schema))
+        with pytest.raises(ktiree.ArgumentError, match="cannot be enforced"):
+            compile(name, True, **schema)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("template", "name"),
+    [
+        ("Qwen-Qwen3-0.6B", "hermes"),
+        ("ibm-granite-granite-4.0", "hermes"),
+        ("Qwen3.5-4B", "qwen3-coder"),
+        ("Qwen3-Coder", "qwen3-coder"),
+        ("GLM-4.6", "glm-4.5"),
+        ("GLM-4.7-Flash", "glm-4.7"),
+        ("MiniMax-M2", "minimax-m2"),
+        ("Kimi-K2-Thinking", "kimi-k2"),
+        ("deepseek-ai-DeepSeek-V3.1", "deepseek-v3.1"),
+        ("deepseek-ai-DeepSeek-V3.2", "deepseek-v3.2"),
+        ("deepseek-ai-DeepSeek-V4", "deepseek-v4"),
+        ("llama-cpp-deepseek-r1", "deepseek-v3"),
+        ("google-gemma-4-31B-it", "gemma-4"),
+        ("openai-gpt-oss-120b", "gpt-oss"),
+        ("Mistral-Small-3.2-24B-Instruct-2506", "mistral"),
+        ("mistralai-Ministral-3-14B-Reasoning-2512", "magistral"),
+        ("mistralai-Mistral-Nemo-Instruct-2407", "mixtral"),
+        ("meta-llama-Llama-3.3-70B-Instruct", "llama-3"),
+    ],
+)
+def test_a_call_that_a_real_template_writes_is_read_back(template, name):
+    source = (llama_cpp_source.source() / f"models/templates/{template}.jinja").read_text()
+    reply_format = format_of(source)
+    assert reply_format is FORMATS[name]
+    arguments = {"title": 'a "<b>"\n ü', "count": 3, "unit": "12", "steps": [{"done": True}]}
+    call = {"id": (reply_format.calls.call_id or "a").format(name="plan", index=0), "type": "function"}
+    call["function"] = {"name": "plan", "arguments": arguments}
+    tools = [{"type": "function", "function": {"name": "plan", "description": "Plans.", "parameters": PLAN}}]
+    chat = Chat.of([{"role": "user", "content": "Go!"}, {"role": "assistant", "tool_calls": [call]}], tools)
+    text = ChatRenderer(source, {"bos_token": "", "eos_token": ""}).render(chat).rpartition("Go!")[2]
+    start = min(text.index(each) for each in [*openers(reply_format.calls), '{"name'] if each in text)
+    assert parse(reply_format, tools, [text[start:]]).tool_calls == [ToolCall("plan", arguments)]
+
+
+def fragments(reply_format):
+    """Enough to make whole calls by chance, and broken ones mostly."""
+    calls, reasoning, body = reply_format.calls, reply_format.reasoning, reply_format.calls.body
+    inside = '{"name": "wait", "arguments": {}}' if not hasattr(body, "string") else "x".join(body.string)
+    whole = f"{calls.section[0]}{calls.heads[0]}{inside}{calls.tails[0]}{calls.section[1]}"
+    spelled = [whole, inside, *calls.heads[:2], *calls.tails, *calls.section, *reply_format.dropped]
+    spelled = [each.replace("{name}", "wait").replace("{key}", "a").replace("{id}", "0") for each in spelled]
+    spelled += [reasoning.open, reasoning.close] if reasoning else []
+    return [*spelled, *(each[: len(each) // 2] for each in spelled), " ", "\n", "a", "<", "{"]
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@settings(max_examples=60)
+@given(data=st.data())
+def test_the_cuts_never_change_what_is_parsed(name, data):
+    reply_format = FORMATS[name]
+    pieces = data.draw(st.lists(st.sampled_from(fragments(reply_format)), min_size=1, max_size=10))
+    states = data.draw(st.booleans()) and bool(reply_format.reasoning), data.draw(st.booleans())
+    whole = parse(reply_format, TOOLS, ["".join(pieces)], *states)
+    assert parse(reply_format, TOOLS, pieces, *states) == whole
+    assert parse(reply_format, TOOLS, [*"".join(pieces), ""], *states) == whole
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "  Spaces stay. \n",
+        "Write <think> to think.",
+        '<tool_call>{"name": "wait", "arguments": {"a": NaN}}</tool_call>',
+        '<tool_call>{"name": "wait", "arguments": {"a": 1e999}}</tool_call>',
+        '<tool_call>{"name": "wait", "arguments": [1]}</tool_call>',
+        '<tool_call>{"name": "wait", "arguments": {"a": ' + "[" * 200 + "]" * 200 + "}}</tool_call>",
+        "<tool_call>" + "[" * 100_000,
+    ],
+    ids=lambda text: text[:60],
+)
+def test_what_does_not_parse_comes_back_as_text(text):
+    assert parse(HERMES, TOOLS, [text]) == Parsed(text=text)
+
+
+def test_calls_count_only_with_tools_and_outside_of_finished_or_cut_reasoning():
+    call = f"<tool_call>{json.dumps({'name': 'wait', 'arguments': {}})}</tool_call>"
+    assert parse(HERMES, [], [call]) == Parsed(text=call)
+    assert parse(HERMES, TOOLS, [f"<think>{call}</think>No."]) == Parsed(call, "No.")
+    assert parse(HERMES, TOOLS, [f"<think>{call}"], is_cut_short=True) == Parsed(call)
+    assert parse(HERMES, TOOLS, [f"<think>{call}"]) == Parsed(tool_calls=[ToolCall("wait", {})])
+
+
+def test_reasoning_and_text_are_given_as_they_come():
+    parser = ReplyParser(HERMES, tools_by_name(TOOLS), is_reasoning=True)
+    parts = [parser.read(piece) for piece in ["So", " </th", "ink>\n\nA <", "b", " <tool_call>", "x"]]
+    assert [part.reasoning + part.text for part in parts] == ["So", "", "A", " <b", "", ""]
