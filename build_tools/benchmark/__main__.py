@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import ktiree
-from build_tools.benchmark import attention, formats, layers, models, real_widths
+from build_tools.benchmark import attention, formats, layers, models, real_widths, server
 from build_tools.benchmark.activations import custom_activation
 from build_tools.benchmark.bundling import bundling
 from build_tools.benchmark.interleaving import Results
@@ -40,6 +40,11 @@ WORKS: dict[str, Work] = {
     "sparse": lambda runtime, _, options: attention.sparse_attention(runtime, options.rounds),
     "pass-key": lambda runtime, _, options: pass_key(runtime, options.keep),
     "serving": lambda runtime, _, options: serving(runtime, options.rounds),
+    "server": lambda runtime, _, options: server.throughput(
+        runtime, options.rounds, options.keep, options.llama_batched_bench
+    ),
+    "schema": lambda runtime, _, options: server.schema_cost(runtime, options.rounds),
+    "endurance": lambda runtime, *_: server.endurance(runtime),
     "scaling": lambda runtime, _, options: scaling(runtime.threads, options.rounds),
     "sharding": lambda runtime, _, options: sharding(runtime, options),
     "activation": lambda runtime, _, options: custom_activation(runtime, options),
@@ -59,6 +64,9 @@ def main() -> None:
     parser.add_argument("--keep", type=Path, help="a folder in which prompts and GGUF files outlast the run")
     parser.add_argument(
         "--llama-bench", nargs=2, action="append", default=[], metavar=("NAME", "PATH"), help="a peer for the slices"
+    )
+    parser.add_argument(
+        "--llama-batched-bench", type=Path, metavar="PATH", help="llama.cpp's, as a peer for the server"
     )
     options = parser.parse_args()
     options.llama_bench = [(name, Path(path).resolve()) for name, path in options.llama_bench]

@@ -1,6 +1,7 @@
 """Each API's requests and answers, through its official client, which checks their shapes."""
 
 import json
+import warnings
 
 import anthropic
 import httpx
@@ -22,12 +23,22 @@ OPENAI_TOOL = {"type": "function", **FUNCTION}
 ANTHROPIC_TOOL = {"name": FUNCTION["name"], "input_schema": FUNCTION["parameters"]}
 CALLED = '<tool_call>{"name": "get_weather", "arguments": {"city": "Köln"}}'
 # What the template must make of the scripted reply and its results, whichever API brings them back.
-HISTORY = f"get_weather;system:Be brief.;user:Hi;assistant:<think>Ask für it.</think>One moment.{CALLED * 2};tool:Dry.;tool:Wet.;assistant:<think></think>"
+HISTORY = (
+    f"get_weather;system:Be brief.;user:Hi;assistant:<think>Ask für it.</think>One moment.{CALLED * 2};"
+    "tool:Dry.;tool:Wet.;assistant:<think></think>"
+)
 
 
 @pytest.fixture
 def client(url):
     return openai.OpenAI(base_url=f"{url}/v1", api_key="-", max_retries=0, _strict_response_validation=True)
+
+
+@pytest.fixture
+def complete(url):
+    """The client's types have no place for the null that its API gives a prompt's first token."""
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        yield openai.OpenAI(base_url=f"{url}/v1", api_key="-", max_retries=0).completions.create
 
 
 @pytest.fixture
@@ -143,11 +154,9 @@ def test_messages(claude, last_prompt, streams):
     assert last_prompt() == "user:Hi;assistant:Well"
 
 
-def test_completions_echo_the_logprobs_of_transformers(client, model, tiny_granite):
+def test_completions_echo_the_logprobs_of_transformers(complete, model, tiny_granite):
     tokens = tiny_models.TOKENS[:530]  # More than one step's.
-    answer = client.completions.create(
-        model="any", prompt=[tokens, tokens[:3]], max_tokens=0, echo=True, logprobs=1, stream=False
-    )
+    answer = complete(model="any", prompt=[tokens, tokens[:3]], max_tokens=0, echo=True, logprobs=1, stream=False)
     rows = torch.log_softmax(torch.as_tensor(tiny_models.reference_logits(tiny_granite, tokens)), -1)
     expected = [rows[at, token].item() for at, token in enumerate(tokens[1:])]
     long, short = (choice.logprobs for choice in answer.choices)
@@ -159,7 +168,7 @@ def test_completions_echo_the_logprobs_of_transformers(client, model, tiny_grani
     assert (answer.choices[0].text, answer.usage.total_tokens) == (model.detokenize(tokens), 533)
 
 
-def test_completions_stream_each_choice(client, model):
+def test_completions_stream_each_choice(complete, model):
     request = {
         "model": "any",
         "prompt": ["aé", "b"],
@@ -170,7 +179,7 @@ def test_completions_stream_each_choice(client, model):
         "echo": True,
         "logprobs": 0,
     }
-    whole, chunks = client.completions.create(**request), list(client.completions.create(**request, stream=True))
+    whole, chunks = complete(**request), list(complete(**request, stream=True))
     expected = [
         each + model.generate(each, seed=seed, temperature=1, max_tokens=20) for each in ("aé", "b") for seed in (4, 5)
     ]

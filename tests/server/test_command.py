@@ -16,6 +16,7 @@ from schemas import WEATHER
 
 GRANITE, KEY = "ibm-granite/granite-3.1-1b-a400m-instruct", "open sesame"
 CAPITAL = [{"role": "user", "content": "What is the capital of France? Answer briefly."}]
+CITY = [{"role": "user", "content": "Describe Paris in JSON, with its name and is_in_europe."}]
 RAIN = [{"role": "user", "content": "What is the weather in Boston?"}]
 FORECAST = '{"temperature": "17 C", "sky": "cloudy"}'
 
@@ -55,8 +56,8 @@ def test_openais_client(granite):
     assert "17" in chat.create(model=model, messages=history, tools=[WEATHER], max_tokens=40).choices[0].message.content
 
     city = City(name="Paris", is_in_europe=True)
-    assert chat.parse(model=model, messages=CAPITAL, response_format=City).choices[0].message.parsed == city
-    assert client.responses.parse(model=model, input=CAPITAL, text_format=City).output_parsed == city
+    assert chat.parse(model=model, messages=CITY, response_format=City).choices[0].message.parsed == city
+    assert client.responses.parse(model=model, input=CITY, text_format=City).output_parsed == city
     with pytest.raises(openai.AuthenticationError, match="API key"):
         client.with_options(api_key="wrong").chat.completions.create(model=model, messages=CAPITAL)
 
@@ -77,7 +78,7 @@ def test_anthropics_client(granite):
     history = [*RAIN, {"role": "assistant", "content": answer.content}, {"role": "user", "content": [result]}]
     assert "17" in client.messages.create(**common, messages=history, tools=tools).content[0].text
 
-    assert client.messages.parse(**common, messages=CAPITAL, output_format=City).parsed_output.name == "Paris"
+    assert client.messages.parse(**common, messages=CITY, output_format=City).parsed_output.name == "Paris"
     with pytest.raises(anthropic.AuthenticationError, match="authentication_error"):
         client.with_options(api_key="wrong").messages.create(**common, messages=CAPITAL)
 

@@ -170,11 +170,43 @@ def test_a_bad_request_is_refused_in_the_shape_of_its_api(url, path, body, statu
 
 
 VALID = {
-    CHAT: {"messages": [*HELLO, {"role": "assistant", "tool_calls": [{"id": "a", "function": {"name": "f", "arguments": "{}"}}]}], "tools": [WEATHER], "tool_choice": "required", "max_tokens": 1, "logit_bias": {"1": 1}, "seed": 1, "top_k": 1, "chat_template_kwargs": {"a": 1}},
-    TEXT: {"prompt": [[1]], "max_tokens": 1, "echo": True, "logprobs": 1, "stop": ["a"], "n": 1, "min_tokens": 1, "response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "null"}}}},
-    RESPONSES: {"input": [*HELLO, {"type": "function_call", "name": "f", "arguments": "{}"}], "max_output_tokens": 1, "tools": [{"type": "function", **WEATHER["function"]}], "tool_choice": {"type": "function", "name": "get_weather"}},
-    MESSAGES: {"messages": [{"role": "user", "content": [{"type": "tool_result", "content": "a"}]}], "system": "a", "max_tokens": 1, "tools": [{"name": "f", "input_schema": {"type": "object"}}], "tool_choice": {"type": "any"}},
-}  # fmt: skip
+    CHAT: {
+        "messages": [
+            *HELLO,
+            {"role": "assistant", "tool_calls": [{"id": "a", "function": {"name": "f", "arguments": "{}"}}]},
+        ],
+        "tools": [WEATHER],
+        "tool_choice": "required",
+        "max_tokens": 1,
+        "logit_bias": {"1": 1},
+        "seed": 1,
+        "top_k": 1,
+        "chat_template_kwargs": {"a": 1},
+    },
+    TEXT: {
+        "prompt": [[1]],
+        "max_tokens": 1,
+        "echo": True,
+        "logprobs": 1,
+        "stop": ["a"],
+        "n": 1,
+        "min_tokens": 1,
+        "response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "null"}}},
+    },
+    RESPONSES: {
+        "input": [*HELLO, {"type": "function_call", "name": "f", "arguments": "{}"}],
+        "max_output_tokens": 1,
+        "tools": [{"type": "function", **WEATHER["function"]}],
+        "tool_choice": {"type": "function", "name": "get_weather"},
+    },
+    MESSAGES: {
+        "messages": [{"role": "user", "content": [{"type": "tool_result", "content": "a"}]}],
+        "system": "a",
+        "max_tokens": 1,
+        "tools": [{"name": "f", "input_schema": {"type": "object"}}],
+        "tool_choice": {"type": "any"},
+    },
+}
 ODD = [None, True, -2, 0, 10**30, 1.5, "", "{", "\0", [], [[]], [None], {}, {"type": []}, {"$ref": "#"}]
 
 

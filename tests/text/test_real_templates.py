@@ -1,6 +1,7 @@
 """Chats come out as transformers renders them, in each of the templates that llama.cpp has collected."""
 
 import json
+import re
 
 import llama_cpp_source
 import pytest
@@ -15,6 +16,7 @@ CALL = {"id": "a" * 9, "type": "function", "function": {"name": "get_weather", "
 QUESTION = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Rain?"}]
 RESULT = {"role": "tool", "tool_call_id": CALL["id"], "name": "get_weather", "content": "Dry."}
 PARTS = [{"type": "text", "text": "First."}, {"type": "text", "text": "Second."}]
+PRINTED = re.compile(r"""text['"]: ['"]First""")  # The list itself, where a template expects a string.
 CHATS = {
     "plain": (QUESTION, None, {}),
     "tools": (QUESTION, [WEATHER], {}),
@@ -52,7 +54,7 @@ def test_each_template_gives_what_transformers_gives(reference):
         renderer = ChatRenderer(source := path.read_text(), reference.special_tokens_map)
         for name, (messages, tools, arguments) in CHATS.items():
             text = expected(reference, source, messages, tools, arguments)
-            if name == "parts" and not (text and "First." in text and "Second." in text and "'text'" not in text):
+            if name == "parts" and not (text and "First." in text and "Second." in text and not PRINTED.search(text)):
                 text = expected(reference, source, [{"role": "user", "content": "First.\nSecond."}], None, {})
             try:
                 own = renderer.render(Chat.of(messages, tools, arguments))

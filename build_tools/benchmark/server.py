@@ -1,0 +1,147 @@
+"""What `ktiree serve` and a schema cost, and whether the server's memory stays flat."""
+
+import contextlib
+import functools
+import http.client
+import json
+import re
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import ktiree
+from build_tools.benchmark.interleaving import Results, interleaved
+from build_tools.benchmark.models import GRANITE
+
+_CLIENTS, _PROMPT_TOKENS, _REPLY_TOKENS = 16, 32, 128
+_REQUESTS = 10_000
+_PERSON = {"name": {"type": "string"}, "age": {"type": "integer"}, "biography": {"type": "string"}}
+_SCHEMA = {"type": "array", "minItems": 50, "items": {"type": "object", "properties": _PERSON, "required": [*_PERSON]}}
+
+
+class _Server:
+    def __init__(self, process: "subprocess.Popen[str]", port: int) -> None:
+        self._process, self._port = process, port
+
+    def ask(self, path: str, bodies: Sequence[Any]) -> list[tuple[int, bytes]]:
+        """All at once. The answers are read in turn, so that the clients take next to none of the server's cores."""
+        with contextlib.ExitStack() as stack:
+            clients = [
+                stack.enter_context(contextlib.closing(http.client.HTTPConnection("127.0.0.1", self._port)))
+                for _ in bodies
+            ]
+            for client, body in zip(clients, bodies, strict=True):
+                client.request("POST", path, body if isinstance(body, bytes) else json.dumps(body))
+            answers = (client.getresponse() for client in clients)
+            return [(answer.status, answer.read()) for answer in answers]
+
+    def resident_megabytes(self) -> float:
+        """Without the mapped weights."""
+        status = Path(f"/proc/{self._process.pid}/status").read_text()
+        return int(re.findall(r"RssAnon:\s*(\d+)", status)[0]) / 1e3
+
+
+@contextlib.contextmanager
+def _served(*arguments: object) -> Iterator[_Server]:
+    command = [sys.executable, "-m", "ktiree", "serve", "--port", "0", *map(str, arguments)]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            yield _Server(
+                process, next(int(port) for line in process.stderr or () for port in re.findall(r":(\d+)/v1$", line))
+            )
+        finally:
+            process.terminate()
+
+
+def throughput(runtime: ktiree.Runtime, rounds: int, folder: Path, batched_bench: Path | None) -> Results:
+    """In tokens of replies per second, over the time of the prompts too."""
+    from build_tools.benchmark.llama_model import gguf_file
+
+    file, random = gguf_file(GRANITE, "Q4_K_M", folder), np.random.default_rng(0)
+    model, settings = ktiree.load(file, runtime=runtime), {"max_tokens": _REPLY_TOKENS, "min_tokens": _REPLY_TOKENS}
+    # Each contender gets these lists in the same order, and none twice, so that nothing is in a cache.
+    lists = random.integers(100, 30_000, (2, rounds + 1, _CLIENTS, _PROMPT_TOKENS)).tolist()
+
+    def rate(run: Any, remaining: Iterator[list[list[int]]]) -> float:
+        start = time.perf_counter()
+        run(next(remaining))
+        return _CLIENTS * _REPLY_TOKENS / (time.perf_counter() - start)
+
+    def ask(prompts: list[list[int]], *, stream: bool) -> None:
+        answers = server.ask("/v1/completions", [{"prompt": each, "stream": stream} | settings for each in prompts])
+        assert all(status == 200 and b'"finish_reason":"length"' in data for status, data in answers)
+
+    with _served(file, "--threads", runtime.threads) as server:
+        runs = {
+            "generate": (functools.partial(model.generate, **settings), iter(lists[0])),
+            "streamed": (functools.partial(ask, stream=True), iter(lists[0])),
+            "whole": (functools.partial(ask, stream=False), iter(lists[1])),
+        }
+        contenders: dict[str, Any] = {name: functools.partial(rate, *run) for name, run in runs.items()}
+        interleaved(contenders, 1)
+        for flag in ("on", "off") if batched_bench else ():
+            contenders[f"llama.cpp, flash attention {flag}"] = functools.partial(
+                _llama_rate, batched_bench, file, runtime.threads, flag
+            )
+        figures = interleaved(contenders, rounds)
+    figures |= {f"{name} / generate": figures[name] / figures["generate"] for name in ("streamed", "whole")}
+    if peers := [value for name, value in figures.items() if name.startswith("llama.cpp")]:
+        figures["streamed / llama.cpp"] = figures["streamed"] / max(peers)
+    return {f"{_CLIENTS} clients, tokens/s": figures}
+
+
+def _llama_rate(program: Path | None, file: Path, threads: int, flash_attention: str) -> float:
+    """It neither samples nor serves."""
+    sizes = {"-npp": _PROMPT_TOKENS, "-ntg": _REPLY_TOKENS, "-npl": _CLIENTS, "-c": 4096, "-t": threads}
+    options = [each for pair in sizes.items() for each in pair]
+    command = [program, "-m", file, "-fa", flash_attention, "--output-format", "jsonl", *options]
+    printed = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True).stdout
+    return _CLIENTS * _REPLY_TOKENS / float(json.loads(re.findall(r"{.*}", printed)[-1])["t"])
+
+
+def schema_cost(runtime: ktiree.Runtime, rounds: int) -> Results:
+    model = ktiree.load(GRANITE, weights="int4", runtime=runtime)
+    chat = [{"role": "user", "content": "List fifty invented people in JSON, each with a name, age and biography."}]
+
+    def rate(count: int, schema: Any) -> float:
+        requests, start = [{"messages": chat, "seed": seed} for seed in range(count)], time.perf_counter()
+        replies = model.generate(requests, json_schema=schema, temperature=0.7, max_tokens=64, details=True)
+        return sum(len(reply.token_ids) for reply in replies) / (time.perf_counter() - start)
+
+    rate(1, _SCHEMA)
+    results = {}
+    for count in (1, _CLIENTS):
+        kinds = {"free tokens/s": None, "schema tokens/s": _SCHEMA}
+        figures = interleaved({name: functools.partial(rate, count, each) for name, each in kinds.items()}, 2 * rounds)
+        results[f"schema, {count} at a time"] = figures | {
+            "share": figures["schema tokens/s"] / figures["free tokens/s"]
+        }
+    return results
+
+
+def endurance(runtime: ktiree.Runtime) -> Results:
+    """200 clients at a time on all four APIs, of which the server takes 128. One request in ten is malformed."""
+
+    def body(number: int) -> Any:
+        if number % 10 == 0:
+            return b"{" * (2**24 + 1 if number % 1000 == 0 else 100)
+        chat = [{"role": "user", "content": str(number)}]
+        schema = {"type": "json_schema", "json_schema": {"schema": {"type": "integer", "minimum": number}}}
+        own = {"stream": number % 2 == 0, "response_format": schema if number % 7 == 0 else None}
+        return own | {"prompt": str(number), "messages": chat, "input": chat, "max_tokens": 2, "max_output_tokens": 2}
+
+    paths, statuses, sizes = ["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"], [], {}
+    options = "--weights", "int4", "--cache-tokens", 8192, "--max-requests", 128, "--threads", runtime.threads
+    with _served("HuggingFaceTB/SmolLM2-135M-Instruct", *options) as server:
+        for batch, first in enumerate(range(0, _REQUESTS, 200)):
+            statuses += [
+                status for status, _ in server.ask(paths[batch % 4], list(map(body, range(first, first + 200))))
+            ]
+            if len(statuses) % 2000 == 0:
+                sizes[f"MB after {len(statuses)}"] = server.resident_megabytes()
+    return {"endurance": sizes | {f"status {status}": statuses.count(status) for status in sorted(set(statuses))}}
