@@ -60,3 +60,11 @@ def test_examples_use_only_public_names(page):
     reached = re.findall(r"(?<![\w/-])ktiree\.(\w+)", re.sub(r"@ktiree\.\w+", "", code))
     assert set(reached) <= {*ktiree.__all__, "integrations"}
     assert not re.findall(r"\._[a-z]\w*", code)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        text = (page.parent / path if path else page).read_text()
+        headings = (re.sub(r"[^\w -]", "", each.lower()) for each in re.findall(r"^#+ (.*)", text, re.MULTILINE))
+        assert not anchor or anchor in [each.replace(" ", "-") for each in headings], path

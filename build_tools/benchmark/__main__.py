@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import ktiree
-from build_tools.benchmark import attention, formats, layers, models, real_widths, server
+from build_tools.benchmark import attention, calls, formats, layers, models, real_widths, server
 from build_tools.benchmark.activations import custom_activation
 from build_tools.benchmark.bundling import bundling
 from build_tools.benchmark.interleaving import Results
@@ -45,6 +45,7 @@ WORKS: dict[str, Work] = {
     ),
     "schema": lambda runtime, _, options: server.schema_cost(runtime, options.rounds),
     "endurance": lambda runtime, *_: server.endurance(runtime),
+    "calls": lambda runtime, _, options: calls.empty_calls(runtime.threads, options.rounds),
     "scaling": lambda runtime, _, options: scaling(runtime.threads, options.rounds),
     "sharding": lambda runtime, _, options: sharding(runtime, options),
     "activation": lambda runtime, _, options: custom_activation(runtime, options),

@@ -63,8 +63,9 @@ def throughput(runtime: ktiree.Runtime, rounds: int, folder: Path, batched_bench
     from build_tools.benchmark.llama_model import gguf_file
 
     file, random = gguf_file(GRANITE, "Q4_K_M", folder), np.random.default_rng(0)
-    model, settings = ktiree.load(file, runtime=runtime), {"max_tokens": _REPLY_TOKENS, "min_tokens": _REPLY_TOKENS}
-    # Each contender gets these lists in the same order, and none twice, so that nothing is in a cache.
+    model = ktiree.load(file, runtime=runtime)
+    settings: Any = {"max_tokens": _REPLY_TOKENS, "min_tokens": _REPLY_TOKENS}
+    # No model gets a list twice, so nothing is in its cache.
     lists = random.integers(100, 30_000, (2, rounds + 1, _CLIENTS, _PROMPT_TOKENS)).tolist()
 
     def rate(run: Any, remaining: Iterator[list[list[int]]]) -> float:
@@ -127,21 +128,27 @@ def schema_cost(runtime: ktiree.Runtime, rounds: int) -> Results:
 def endurance(runtime: ktiree.Runtime) -> Results:
     """200 clients at a time on all four APIs, of which the server takes 128. One request in ten is malformed."""
 
-    def body(number: int) -> Any:
+    def body(key: str, number: int) -> Any:
         if number % 10 == 0:
             return b"{" * (2**24 + 1 if number % 1000 == 0 else 100)
         chat = [{"role": "user", "content": str(number)}]
         schema = {"type": "json_schema", "json_schema": {"schema": {"type": "integer", "minimum": number}}}
         own = {"stream": number % 2 == 0, "response_format": schema if number % 7 == 0 else None}
-        return own | {"prompt": str(number), "messages": chat, "input": chat, "max_tokens": 2, "max_output_tokens": 2}
+        return own | {key: str(number) if key == "prompt" else chat, "max_tokens": 2, "max_output_tokens": 2}
 
-    paths, statuses, sizes = ["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"], [], {}
+    apis = [
+        ("chat/completions", "messages"),
+        ("completions", "prompt"),
+        ("responses", "input"),
+        ("messages", "messages"),
+    ]
+    statuses, sizes = [], {}
     options = "--weights", "int4", "--cache-tokens", 8192, "--max-requests", 128, "--threads", runtime.threads
     with _served("HuggingFaceTB/SmolLM2-135M-Instruct", *options) as server:
         for batch, first in enumerate(range(0, _REQUESTS, 200)):
-            statuses += [
-                status for status, _ in server.ask(paths[batch % 4], list(map(body, range(first, first + 200))))
-            ]
+            path, key = apis[batch % len(apis)]
+            bodies = [body(key, number) for number in range(first, first + 200)]
+            statuses += [status for status, _ in server.ask(f"/v1/{path}", bodies)]
             if len(statuses) % 2000 == 0:
                 sizes[f"MB after {len(statuses)}"] = server.resident_megabytes()
     return {"endurance": sizes | {f"status {status}": statuses.count(status) for status in sorted(set(statuses))}}

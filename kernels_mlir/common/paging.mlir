@@ -1,5 +1,5 @@
 {# How a token finds its place in the cache. A batch is three tensors: each token's sequence, each
-   token's position, and the block table of each sequence. docs/cache.md draws a page. #}
+   token's position, and the block table of each sequence. docs/kv-cache.md draws a page. #}
 {% import "common/macros.mlir" as m %}
 {% import "tiled/macros.mlir" as t %}
 {% set batch = "%sequences, %positions, %tables" %}

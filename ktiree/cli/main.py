@@ -14,6 +14,7 @@ from ktiree.cli.info import info
 from ktiree.cli.perplexity import perplexity
 from ktiree.cli.run import run
 from ktiree.cli.serve import serve
+from ktiree.cli.sglang import sglang
 from ktiree.cli.terminal import flush_or_discard, note, prepare_streams, show
 from ktiree.cli.tune import tune
 from ktiree.errors import Error
@@ -28,6 +29,10 @@ app = typer.Typer(
 )
 for command in (run, serve, info, perplexity, bench, tune, compile, bundle, verify):
     app.command()(command)
+app.command(
+    add_help_option=False,
+    context_settings={"allow_extra_args": True, "ignore_unknown_options": True, "allow_interspersed_args": False},
+)(sglang)
 app.add_typer(cache.app, name="cache")
 
 _DISTRIBUTIONS = {

@@ -20,8 +20,8 @@ from ktiree.modeling.spec import ModelSpec
 from ktiree.ops.gated import PartialSums
 from ktiree.ops.packed_batch import PackedBatch
 from ktiree.runtime.buffers import Array, Buffer, Staging, empty
-from ktiree.runtime.chain import Call, Chain
-from ktiree.runtime.device import Argument, Device
+from ktiree.runtime.chain import Chain
+from ktiree.runtime.device import Argument, Call, Device
 from ktiree.runtime.execution import ExecutionContext
 
 _MOST_LOGITS = 2**23  # Per step.

@@ -1,6 +1,5 @@
 """A reply as it is generated, for `for` and for `async for`."""
 
-import contextlib
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -59,17 +58,14 @@ class Stream(Iterator[Any], AsyncIterator[Any], Closing):
             raise
 
     def _event_of_this_loop(self) -> "asyncio.Event":
-        import asyncio  # It takes a noticeable part of a command's start.
+        import asyncio  # It would take a noticeable part of a command's start.
+
+        from ktiree.engine.waking import event_and_setter
 
         loop = asyncio.get_running_loop()
         if self._waiting is None or self._waiting[0] is not loop:
-            event = asyncio.Event()
-
-            def wake() -> None:
-                with contextlib.suppress(RuntimeError):  # The loop has been closed.
-                    loop.call_soon_threadsafe(event.set)
-
-            self._waiting, self._handle.job.on_event = (loop, event), wake
+            event, self._handle.job.on_event = event_and_setter(loop)
+            self._waiting = loop, event
         return self._waiting[1]
 
 

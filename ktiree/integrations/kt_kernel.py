@@ -1,10 +1,11 @@
-"""A drop-in for kt-kernel's inference wrapper. docs/integrations.md lists the differences."""
+"""A drop-in for kt-kernel's inference wrapper. docs/sglang.md lists the differences."""
 
 import ctypes
 import functools
+import queue
 import warnings
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, ClassVar
@@ -15,11 +16,15 @@ import torch
 from ktiree import arguments
 from ktiree.activations import named_activation
 from ktiree.errors import ArgumentError, Error
-from ktiree.integrations import kt_weights, streams
+from ktiree.integrations import cuda, kt_weights, streams
+from ktiree.integrations.graphs import CapturedCall
+from ktiree.integrations.kt_runtime import shared_runtime
 from ktiree.ops import MoE
-from ktiree.ops.moe import checked_routes, gated_of
+from ktiree.ops.moe import checked_routes, computed, gated_of, has_work
 from ktiree.runtime import arrays
-from ktiree.runtime.runtime import Runtime, execution_of
+from ktiree.runtime.buffers import Array
+from ktiree.runtime.process import new_lock
+from ktiree.runtime.runtime import execution_of
 from ktiree.weights.quantize import quantize
 
 __all__ = ["KTMoEWrapper", "generate_gpu_experts_masks"]
@@ -39,11 +44,6 @@ def generate_gpu_experts_masks(activation_freq: torch.Tensor, num_gpu_experts: i
     """Marks the experts that are used most, of all in `activation_freq` [layers, experts]."""
     ranks = activation_freq.cpu().flatten().argsort(descending=True, stable=True).argsort()
     return (ranks < num_gpu_experts).reshape(activation_freq.shape)
-
-
-@functools.cache
-def _shared_runtime(threads: int | None, shards: int | None, nodes: tuple[int, ...] | None) -> Runtime:
-    return Runtime(threads=threads, shards=shards, nodes=nodes)
 
 
 class KTMoEWrapper:
@@ -107,13 +107,15 @@ class KTMoEWrapper:
 
         if numa_nodes is not None and threadpool_count not in (None, len(numa_nodes)):
             raise ArgumentError(f"numa_nodes must list a node for each of the {threadpool_count} thread pools")
-        self.cpu_infer = _shared_runtime(
+        self.cpu_infer = shared_runtime(
             cpuinfer_threads, threadpool_count, None if numa_nodes is None else tuple(numa_nodes)
         )
         self.moe: MoE | None = None
         self._queue = execution_of(self.cpu_infer).queue
-        self._immediate: Future[Any] | None = None
-        self._deferred: Future[Any] | None = None
+        self._submitted: Callable[[], Array] | CapturedCall | None = None
+        self._lock = new_lock()
+        self._deferred: Array | Exception | None = None
+        self._key_before = str(weight_path), self.layer_idx - 1
         self._exports: list[Future[Any]] = []
         self._layers[str(weight_path), self.layer_idx] = self
 
@@ -138,50 +140,41 @@ class KTMoEWrapper:
     def submit_forward(
         self, hidden_states: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor, cuda_stream: Any = None
     ) -> None:
-        """Returns at once. The inputs may be changed afterwards."""
-        moe = self._loaded()
-        if not all(isinstance(each, torch.Tensor) and each.ndim for each in (hidden_states, topk_ids, topk_weights)):
-            raise ArgumentError("hidden_states, topk_ids and topk_weights must be torch tensors")
-        flat = [
-            each.flatten(0, -2) if each.ndim > 1 else each[None] for each in (hidden_states, topk_ids, topk_weights)
-        ]
-        (x, ids, weights), wait_for_inputs = streams.fetch(flat, cuda_stream)
-        checked_routes(ids, weights, len(arrays.activations("hidden_states", x, "T", self.hidden_size)))
-        protected = self.num_experts_per_tok - self.max_deferred_experts_per_token
-        before = self._layers.get((str(self.weight_path), self.layer_idx - 1))
-        carried = before._take_deferred() if before else None
-
-        @functools.cache
-        def routes() -> tuple[torch.Tensor, torch.Tensor | None]:
-            wait_for_inputs()
-            return (
-                self.select_deferred_experts(ids, weights, protected)
-                if self.max_deferred_experts_per_token
-                else (ids, None)
-            )
-
-        def run_immediate() -> torch.Tensor:
-            earlier = carried.result() if carried else None
-            if earlier is not None and earlier.shape != x.shape:
-                raise ArgumentError(
-                    f"layer {self.layer_idx - 1} deferred {len(earlier)} tokens, and this layer was given {len(x)}"
-                )
-            return moe(x, routes()[0], weights, out=earlier, incremental=earlier is not None)
-
-        self._immediate, self._deferred = self._queue.submit(run_immediate), None
-        if self.max_deferred_experts_per_token:
-            self._deferred = self._queue.submit(lambda: moe(x, routes()[1], weights))
+        """Returns at once. The inputs may be changed afterwards. On a stream that is capturing, it joins the graph."""
+        inputs, device = self._flattened(hidden_states, topk_ids, topk_weights), hidden_states.device
+        if (driver := cuda.driver_for(device)) is None:
+            x, ids, weights = self._checked(inputs)
+            if self._stands_alone and not has_work(self._loaded(), ids):
+                self._submitted = functools.partial(np.zeros, x.shape, x.dtype)
+            else:
+                self._submitted = self._submit([x.copy(), ids.copy(), weights.copy()], None)
+            return
+        stream = streams.handle_of(device, cuda_stream)
+        if driver.is_capturing(stream):
+            self._checked([torch.empty(each.shape, dtype=each.dtype, device="cpu") for each in inputs])
+            with streams.on_stream(device, stream):
+                self._submitted = CapturedCall(driver, stream, inputs, self._compute)
+        else:
+            copies, wait_for_copies = streams.fetch(inputs, stream)
+            self._submitted = self._submit(self._checked(copies), wait_for_copies)
 
     def sync_forward(self, hidden_states: torch.Tensor, cuda_stream: Any = None) -> torch.Tensor:
         """The result [T, H], on the device of `hidden_states`. The deferred experts' goes to the next layer's."""
-        if (future := self._immediate) is None:
+        submitted, self._submitted, device = self._submitted, None, hidden_states.device
+        if submitted is None:
             raise Error("sync_forward must follow submit_forward")
-        self._immediate = None
-        return streams.deliver(future.result(), hidden_states.device, cuda_stream)
+        if isinstance(submitted, CapturedCall):
+            with streams.on_stream(device, cuda_stream):
+                return submitted.capture_wait(device, streams.handle_of(device, cuda_stream))
+        result = arrays.like(submitted(), hidden_states)
+        return result if cuda.driver_for(device) is None else streams.deliver(result, device, cuda_stream)
 
     def forward(
         self, hidden_states: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor, cuda_stream: Any = None
     ) -> torch.Tensor:
+        inputs = self._flattened(hidden_states, topk_ids, topk_weights)
+        if self._stands_alone and cuda.driver_for(hidden_states.device) is None:  # No other thread need be woken.
+            return arrays.like(computed(self._loaded(), *self._checked(inputs)), hidden_states)
         self.submit_forward(hidden_states, topk_ids, topk_weights, cuda_stream)
         return self.sync_forward(hidden_states, cuda_stream)
 
@@ -189,10 +182,11 @@ class KTMoEWrapper:
         self, expert_ids: torch.Tensor, expert_scores: torch.Tensor, protected_k: int
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """The immediate and the deferred ids. An expert is immediate if any token has it among its heaviest."""
-        heaviest = expert_scores.argsort(dim=-1, descending=True, stable=True)[:, : max(protected_k, 0)]
-        ids = expert_ids.long()
-        immediate = torch.isin(ids, ids.gather(-1, heaviest))
-        return ids.masked_fill(~immediate, -1), ids.masked_fill(immediate, -1)
+        ids, scores = (each.detach().cpu() for each in (expert_ids.long(), expert_scores.double()))
+        now, later = (
+            torch.from_numpy(each).to(expert_ids.device) for each in _parted(ids.numpy(), scores.numpy(), protected_k)
+        )
+        return now, later
 
     def submit_write_weight_scale_to_buffer(
         self,
@@ -208,7 +202,7 @@ class KTMoEWrapper:
         lists = {"w13": w13_weight_ptrs, "w13_scale": w13_scale_ptrs, "w2": w2_weight_ptrs, "w2_scale": w2_scale_ptrs}
 
         def write() -> None:
-            for rank, exported in enumerate(moe.export(expert_id, gpu_tp_count)):
+            for rank, exported in enumerate(kt_weights.exported(moe, self.method, expert_id, gpu_tp_count)):
                 for name, array in exported.items():
                     if len(lists[name]) != gpu_tp_count:
                         raise ArgumentError(f"there must be a {name} buffer for each of the {gpu_tp_count} ranks")
@@ -227,7 +221,7 @@ class KTMoEWrapper:
 
     @classmethod
     def set_capture_batch_sizes(cls, capture_bs: Sequence[int]) -> None:
-        """Only remembered, since no buffer here depends on the batch size."""
+        """Only remembered. A size gets its buffers when it is first captured."""
         cls._capture_batch_sizes[:] = capture_bs
 
     @classmethod
@@ -236,13 +230,80 @@ class KTMoEWrapper:
 
     @classmethod
     def clear_buffer_cache(cls) -> None:
-        """Drops what the layers have deferred, which is all that they keep between calls."""
+        """Drops what the layers have deferred. The buffers of graphs stay, since those may be replayed."""
         for layer in list(cls._layers.values()):
             layer._take_deferred()
 
-    def _take_deferred(self) -> Future[Any] | None:
-        future, self._deferred = self._deferred, None
-        return future
+    @property
+    def _before(self) -> "KTMoEWrapper | None":
+        return self._layers.get(self._key_before)
+
+    @property
+    def _stands_alone(self) -> bool:
+        """It neither defers nor gets what was deferred, so its calls need not keep their order."""
+        before = self._before
+        return not (self.max_deferred_experts_per_token or (before and before.max_deferred_experts_per_token))
+
+    def _flattened(self, *inputs: Any) -> list[torch.Tensor]:
+        self._loaded()
+        for each in inputs:
+            if not (isinstance(each, torch.Tensor) and each.ndim):
+                raise ArgumentError("hidden_states, topk_ids and topk_weights must be torch tensors")
+        return [each if each.ndim == 2 else each.reshape(-1, each.shape[-1]) for each in inputs]
+
+    def _checked(self, inputs: Sequence[torch.Tensor]) -> tuple[Array, Array, Array]:
+        """Views of tensors on the CPU, which may not have been filled yet."""
+        x = arrays.activations("hidden_states", inputs[0], "T", self.hidden_size)
+        weights = arrays.as_array("topk_weights", inputs[2])
+        return x, checked_routes(inputs[1], weights, len(x))[0], weights
+
+    def _submit(self, inputs: Sequence[Array], wait_for_copies: Callable[[], None] | None) -> Callable[[], Array]:
+        """Gives the function that waits for the result."""
+        outcome = queue.SimpleQueue[Array | BaseException]()
+
+        def task() -> None:
+            try:
+                if wait_for_copies:
+                    wait_for_copies()
+                self._compute(inputs[0], inputs[1], inputs[2], outcome.put)
+            except BaseException as error:
+                outcome.put(error)
+
+        def result() -> Array:
+            if isinstance(first := outcome.get(), BaseException):
+                raise first
+            return first
+
+        self._queue.submit(task)
+        return result
+
+    def _compute(self, x: Array, ids: Array, weights: Array, deliver: Callable[[Array], None]) -> None:
+        """The deferred experts run after `deliver`, and the next layer waits for them by the lock."""
+        with self._lock:
+            moe, before = self._loaded(), self._before
+            earlier = before._take_deferred() if before else None
+            if isinstance(earlier, BaseException):
+                raise earlier
+            if earlier is not None and (earlier.shape, earlier.dtype) != (x.shape, x.dtype):
+                raise ArgumentError(
+                    f"layer {self.layer_idx - 1} deferred {len(earlier)} tokens of {earlier.dtype}, "
+                    f"and this layer was given {len(x)} of {x.dtype}"
+                )
+            if not self.max_deferred_experts_per_token:
+                deliver(computed(moe, x, ids, weights, earlier))
+                return
+            now, later = _parted(ids, weights, self.num_experts_per_tok - self.max_deferred_experts_per_token)
+            x, weights = x.copy(), weights.copy()  # A graph's next layer writes over them.
+            deliver(computed(moe, x, now, weights, earlier))
+            try:
+                self._deferred = computed(moe, x, later, weights)
+            except Exception as error:
+                self._deferred = error
+
+    def _take_deferred(self) -> Array | Exception | None:
+        with self._lock:
+            deferred, self._deferred = self._deferred, None
+            return deferred
 
     def _options(self, expert_map: Any) -> dict[str, Any]:
         if expert_map is not None:
@@ -268,6 +329,14 @@ class KTMoEWrapper:
         if self.moe is None:
             raise Error(f"layer {self.layer_idx} has no weights yet; call load_weights first")
         return self.moe
+
+
+def _parted(ids: Array, weights: Array, protected: int) -> tuple[Array, Array]:
+    """The immediate ids and the deferred ones, each with -1 in the others' places."""
+    ids = ids.astype(np.int64)
+    heaviest = np.argsort(-weights.astype(np.float64), axis=-1, kind="stable")[:, : max(protected, 0)]
+    is_immediate = np.isin(ids, np.take_along_axis(ids, heaviest, -1))
+    return np.where(is_immediate, ids, -1), np.where(is_immediate, -1, ids)
 
 
 def _address(name: str, buffer: Any, size: int) -> int:

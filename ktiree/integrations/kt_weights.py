@@ -2,10 +2,15 @@
 
 from pathlib import Path
 
+import ml_dtypes
+
 from ktiree import arguments
 from ktiree.checkpoints.safetensors.files import read_header
 from ktiree.checkpoints.stored import open_local
 from ktiree.errors import CheckpointError
+from ktiree.ops.export import export_experts
+from ktiree.ops.moe import MoE, gated_of
+from ktiree.runtime.buffers import Array
 
 # The format that each method converts to. The others keep what the checkpoint has.
 _QUANTIZING = {"AMXINT4": "int4", "AMXINT8": "int8", "MOE_INT4": "int4", "MOE_INT8": "int8"}
@@ -14,6 +19,17 @@ _KEEPING = ("RAWINT4", "FP8", "FP8_PERCHANNEL", "BF16", "GPTQ_INT4", "MXFP4", "M
 
 def format_of(method: str) -> str | None:
     return _QUANTIZING.get(arguments.choice("method", method, [*_QUANTIZING, *_KEEPING]))
+
+
+def exported(moe: MoE, method: str, expert: int, ranks: int) -> list[dict[str, Array]]:
+    """As `MoE.export`, but with the scales that SGLang expects of the method: MXFP4's are bf16 there."""
+    gated = gated_of(moe)
+    expert = arguments.integer("expert_id", expert, 0, gated.packings[0].shape[0] - 1)
+    by_rank = export_experts(gated, [expert], arguments.integer("gpu_tp_count", ranks, 1), as_mx=method == "MXFP8")
+    for arrays in by_rank if gated.packings[0].layout.name == "mxfp4" else ():
+        for name in ("w13_scale", "w2_scale"):
+            arrays[name] = arrays[name].view(ml_dtypes.float8_e8m0fnu).astype(ml_dtypes.bfloat16)
+    return by_rank
 
 
 def refuse_converted(folder: Path) -> None:

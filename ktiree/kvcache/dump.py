@@ -1,4 +1,4 @@
-"""Saves one sequence of a KV cache to a file, and loads it. docs/cache.md describes the formats.
+"""Saves one sequence of a KV cache to a file, and loads it. docs/kv-cache.md describes the formats.
 
 A cache of one group without snapshots has format 2, which older releases read too. Any other has format 3.
 """

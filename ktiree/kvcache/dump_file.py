@@ -1,4 +1,4 @@
-"""What all saved sequences have: a versioned header, and arrays with one checksum. docs/cache.md has the format."""
+"""What all saved sequences have: a versioned header, and arrays with one checksum. docs/kv-cache.md has the format."""
 
 import contextlib
 import json

@@ -1,4 +1,4 @@
-"""The bytes of a page: the keys and values of one head for a block of tokens. docs/cache.md draws one."""
+"""The bytes of a page: the keys and values of one head for a block of tokens. docs/kv-cache.md draws one."""
 
 import dataclasses
 from dataclasses import dataclass

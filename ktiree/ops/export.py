@@ -10,13 +10,33 @@ from ktiree.layouts import PANEL
 from ktiree.ops.gated import GatedMLP
 from ktiree.runtime.buffers import FLOAT_TYPES, Array, Buffer, empty
 from ktiree.runtime.execution import ExecutionContext
+from ktiree.weights.packing import Packing
 from ktiree.weights.slicing import has_row_scales
 from ktiree.weights.weight import Weight, arrays_of, packing_of
 
-_CODE_TYPES = {"int4": np.dtype(np.uint8), "fp8": np.dtype(ml_dtypes.float8_e4m3fn), **FLOAT_TYPES}
+_CODE_TYPES = {
+    **dict.fromkeys(["int4", "mxfp4"], np.dtype(np.uint8)),
+    "fp8": np.dtype(ml_dtypes.float8_e4m3fn),
+    **FLOAT_TYPES,
+}
+_MX_GROUP = 32
 
 
-def export_experts(gated: GatedMLP, experts: Sequence[int], ranks: int) -> list[dict[str, Array]]:
+class _NotSquareError(Exception):
+    """FP8's scales differ between the rows of a block."""
+
+
+def export_experts(
+    gated: GatedMLP, experts: Sequence[int], ranks: int, *, as_mx: bool = False
+) -> list[dict[str, Array]]:
+    """FP8 is packed alike whether it had square blocks or MX's exponents. It gets the first unless it cannot."""
+    try:
+        return _exported(gated, experts, ranks, as_mx)
+    except _NotSquareError:
+        return _exported(gated, experts, ranks, as_mx=True)
+
+
+def _exported(gated: GatedMLP, experts: Sequence[int], ranks: int, as_mx: bool) -> list[dict[str, Array]]:
     gate, _, down = gated.packings
     intermediate = gate.shape[1]
     if gated.expert.biases or not gated.expert.activation.gated:
@@ -32,7 +52,7 @@ def export_experts(gated: GatedMLP, experts: Sequence[int], ranks: int) -> list[
 
     pieces: list[dict[str, list[Array]]] = [{} for _ in range(ranks)]
     for expert in experts:
-        gates, ups, downs = (_source_arrays(gated, projection, expert) for projection in range(3))
+        gates, ups, downs = (_source_arrays(gated, projection, expert, as_mx) for projection in range(3))
         for suffix, whole in downs.items():
             columns = [whole] * ranks if suffix and has_row_scales(down) else np.split(whole, ranks, axis=1)
             for own, *rows, part in zip(
@@ -43,7 +63,7 @@ def export_experts(gated: GatedMLP, experts: Sequence[int], ranks: int) -> list[
     return [{name: each[0][None] if len(each) == 1 else np.stack(each) for name, each in own.items()} for own in pieces]
 
 
-def _source_arrays(gated: GatedMLP, projection: int, expert: int) -> dict[str, Array]:
+def _source_arrays(gated: GatedMLP, projection: int, expert: int, as_mx: bool) -> dict[str, Array]:
     """The codes, and any scales, of a whole matrix."""
     packing, axis = gated.packings[projection], int(projection == 2)
     weights = [each.weights[projection] for each in gated.slices]
@@ -51,14 +71,26 @@ def _source_arrays(gated: GatedMLP, projection: int, expert: int) -> dict[str, A
     if packing.group_size:
         scales = [_scales(weight, expert) for weight in weights]
         arrays["_scale"] = whole = scales[0] if axis and has_row_scales(packing) else _joined(scales, axis)
-        if packing.layout.name == "fp8" and not all(map(has_row_scales, gated.packings)):
+        if packing.layout.name == "mxfp4":
+            arrays["_scale"] = _exponents(2 * whole.astype(np.float64), packing)  # Its codes are packed doubled.
+        elif packing.layout.name == "fp8" and as_mx:
+            arrays["_scale"] = _exponents(whole, packing)
+        elif packing.layout.name == "fp8" and not all(map(has_row_scales, gated.packings)):
             side = min(each.group_size or 0 for each in gated.packings)
             arrays["_scale"] = whole[::side]
             if packing.group_size != side or len(whole) % side or (whole != whole[::side].repeat(side, 0)).any():
-                raise ArgumentError(
-                    "FP8 can only be exported with a scale for each row, or for each whole square block"
-                )
+                raise _NotSquareError
     return arrays
+
+
+def _exponents(scales: Array, packing: Packing) -> Array:
+    """As the bytes of E8M0."""
+    exponents = scales.astype(ml_dtypes.float8_e8m0fnu)
+    if packing.group_size != _MX_GROUP or not np.array_equal(exponents.astype(scales.dtype), scales, equal_nan=True):
+        raise ArgumentError(
+            "FP8 can only be exported with a scale for each row, for each whole square block, or as MXFP8"
+        )
+    return exponents.view(np.uint8)
 
 
 def _codes(weight: Weight, expert: int, execution: ExecutionContext) -> Array:

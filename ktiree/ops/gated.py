@@ -8,8 +8,8 @@ import numpy as np
 
 from ktiree.ops.expert import Expert
 from ktiree.runtime.buffers import FLOAT_NAMES, Buffer, empty
-from ktiree.runtime.chain import Call, Chain
-from ktiree.runtime.device import Argument, Device
+from ktiree.runtime.chain import Chain
+from ktiree.runtime.device import Argument, Call, Device
 from ktiree.runtime.execution import ExecutionContext
 from ktiree.runtime.numa import copy_to
 from ktiree.weights.slicing import intermediate_ranges, some_inputs, some_outputs
@@ -60,7 +60,7 @@ class GatedMLP:
             own = weights
             if not cut:
                 continue
-            if len(devices) > 1:
+            if len(devices) > 1 or (sharded and execution.copies_weights):
                 own_up = _copied(device, some_outputs(up, cut))
                 own_gate = own_up if gate is up else _copied(device, some_outputs(gate, cut))
                 own = [own_gate, own_up, _copied(device, some_inputs(down, cut))]
@@ -82,10 +82,23 @@ class GatedMLP:
         if self.orders:
             chain.wait()
             x = reordered(self.execution, x, ids, self.orders)
+        chain.then(self.part_calls(x, ids, weights, parts))
+
+    def part_calls(self, x: Buffer, ids: Buffer, weights: Buffer, parts: PartialSums) -> list[Call]:
         name = f"part_{FLOAT_NAMES[x.array.dtype]}"
-        chain.then(
+        return [
             Call(own.device, self.module, name, (x, ids, weights, *own.operands, part))
             for own, part in zip(self.slices, parts.each, strict=True)
+        ]
+
+    def whole_call(self, x: Buffer, ids: Buffer, weights: Buffer, out: Buffer) -> Call:
+        """With one shard, in place of the parts and their merge."""
+        name = f"moe_{FLOAT_NAMES[out.array.dtype]}"
+        return Call(self.execution.workers, self.module, name, (x, ids, weights, *self.slices[0].operands, out))
+
+    def merge_call(self, parts: PartialSums, out: Buffer, device: Device, *, incremental: bool) -> Call:
+        return Call(
+            device, self.module, f"merge_{FLOAT_NAMES[out.array.dtype]}", (parts.all, out, int(incremental), out)
         )
 
 

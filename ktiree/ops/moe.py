@@ -15,14 +15,16 @@ from ktiree.ops.export import export_experts
 from ktiree.ops.gated import GatedMLP, reordered, shared_partial_sums
 from ktiree.ops.matmul import Submittable, gated_weights, in_chunks
 from ktiree.ops.operator import Operator
+from ktiree.ops.staged_experts import MOST_TOKENS, StagedExperts, skip_masked
 from ktiree.runtime import arrays
-from ktiree.runtime.buffers import FLOAT_NAMES, Array, Buffer, Staging
-from ktiree.runtime.chain import Call, Chain
+from ktiree.runtime.buffers import Array, Buffer, Staging
+from ktiree.runtime.chain import Chain
 from ktiree.runtime.handles import handle_of, is_traced
 from ktiree.runtime.runtime import Runtime, execution_of
 from ktiree.weights.slicing import chosen_matrices
 
 MOST_ROUTES = 4096
+_MOST_STAGED = 4 * MOST_TOKENS  # Kinds of input for which a layer keeps its calls.
 
 
 class MoE(Submittable):
@@ -74,6 +76,7 @@ class MoE(Submittable):
             raise ArgumentError(f"gpu_experts_mask must hold booleans, not {self._mask.dtype}")
         self._gated = GatedMLP(weights, expert, self._execution, sharded=True)
         self._ids, self._weights = Staging(np.int64), Staging(np.float32)
+        self._staged: dict[tuple[object, ...], StagedExperts] = {}
 
     @classmethod
     def from_checkpoint(
@@ -134,31 +137,34 @@ class MoE(Submittable):
         if batch_size is not None:
             given = arrays.as_array("batch_size", batch_size)
             batch_size = arguments.integer("batch_size", given.item() if given.size == 1 else given, 0, len(rows))
-        execution, gated, type = self._execution, self._gated, FLOAT_NAMES[rows.dtype]
+        if out is None and batch_size is None:
+            return arrays.like(computed(self, rows, ids, weights), x)
+        return self._in_chunks(x, rows, ids, weights, out, batch_size, bool(incremental))
+
+    def _in_chunks(
+        self, x: Any, rows: Array, ids: Array, weights: Array, out: Any, count: int | None, incremental: bool
+    ) -> Any:
+        execution, gated = self._execution, self._gated
 
         def run(chunk: slice, target: Buffer) -> None:
             # An unsigned id too large for int64 turns negative, and is skipped all the same.
             source, routes = Buffer(rows[chunk]), (self._ids.holding(ids[chunk]), self._weights.holding(weights[chunk]))
-            if self._mask is not None:
-                routes[0].array[self._mask.take(routes[0].array, mode="clip") != 0] = -1
+            skip_masked(routes[0].array, self._mask)
             if len(execution.shards) == 1 and not incremental:
                 source = reordered(execution, source, routes[0], gated.orders)
-                return execution.workers.call(
-                    gated.module, f"moe_{type}", source, *routes, *gated.slices[0].operands, target
-                )
+                return execution.workers.run(gated.whole_call(source, *routes, target))
             parts = shared_partial_sums(execution, gated.part_count, *target.array.shape)
             # Waking all the other workers would take longer than adding a few rows.
             merger = execution.workers if target.array.size > 2**18 else execution.shards[0]
-            merging = parts.all, target, int(bool(incremental)), target
 
             def queue_calls(chain: Chain) -> None:
                 gated.start(chain, source, *routes, parts)
-                chain.then([Call(merger, gated.module, f"merge_{type}", merging)])
+                chain.then([gated.merge_call(parts, target, merger, incremental=incremental)])
 
             return execution.run_chain(queue_calls)
 
         with execution.lock:
-            return in_chunks(run, x, rows, self._hidden, out, count=batch_size, reads_out=incremental)
+            return in_chunks(run, x, rows, self._hidden, out, count=count, reads_out=incremental)
 
     def warm_up(self) -> None:
         """Starts the threads, and has every expert's weights read once."""
@@ -168,7 +174,7 @@ class MoE(Submittable):
     def export(self, experts: int | Sequence[int], ranks: int = 1) -> list[dict[str, Array]]:
         """For each tensor-parallel GPU rank, its `w13`, `w2` and their `_scale`s, as a checkpoint holds them.
 
-        A list of experts gives each array a first axis. docs/integrations.md has the shapes.
+        A list of experts gives each array a first axis. docs/sglang.md has the shapes.
         """
         is_one = not np.ndim(experts)
         slots = arrays.indices("experts", [experts] if is_one else experts, self._experts)
@@ -181,8 +187,31 @@ def gated_of(moe: MoE) -> GatedMLP:
     return moe._gated
 
 
+def computed(moe: MoE, rows: Array, ids: Array, weights: Array, earlier: Array | None = None) -> Array:
+    """The result for arrays that have been checked. It is added to `earlier`, which may be overwritten."""
+    incremental = earlier is not None
+    if not 0 < len(rows) <= MOST_TOKENS or moe._gated.orders:
+        result: Array = moe._in_chunks(rows, rows, ids, weights, earlier, None, incremental)
+        return result
+    key = ids.shape, rows.dtype, incremental
+    with moe._execution.lock:
+        if (staged := moe._staged.get(key)) is None:
+            if len(moe._staged) == _MOST_STAGED:
+                moe._staged.clear()
+            staged = moe._staged[key] = StagedExperts(moe._gated, rows, ids, incremental=incremental)
+        return staged(rows, ids, weights, moe._mask, earlier).copy()
+
+
+def has_work(moe: MoE, ids: Array) -> bool:
+    """Whether any route names an expert that is not masked."""
+    own = ids.astype(np.int64)
+    skip_masked(own, moe._mask)
+    return bool((own.view(np.uint64) < moe._experts).any())
+
+
 def checked_routes(expert_ids: Any, expert_weights: Any, tokens: int) -> tuple[Array, Array]:
     ids = arrays.integers("expert_ids", expert_ids, tokens, "k")
     weights = arrays.with_shape("expert_weights", arrays.floats("expert_weights", expert_weights), ids.shape)
-    arguments.integer("the number of routes per token", ids.shape[1], 1, MOST_ROUTES)
+    if not 1 <= ids.shape[1] <= MOST_ROUTES:
+        raise ArgumentError(f"the number of routes per token must be from 1 to {MOST_ROUTES}, not {ids.shape[1]}")
     return ids, weights

@@ -77,10 +77,12 @@ def per_item(name: str, value: Any, *shape: int) -> Array:
 
 
 def with_shape(name: str, array: _Shaped, shape: tuple[int | str, ...]) -> _Shaped:
-    if len(array.shape) != len(shape) or any(
-        size != wanted for size, wanted in zip(array.shape, shape, strict=True) if not isinstance(wanted, str)
-    ):
-        raise ArgumentError(f"{name} must have shape [{', '.join(map(str, shape))}], not {list(array.shape)}")
+    actual = array.shape
+    fits = len(actual) == len(shape)
+    for size, wanted in zip(actual, shape, strict=False):  # A generator would take thrice as long, in every call.
+        fits &= size == wanted or isinstance(wanted, str)
+    if not fits:
+        raise ArgumentError(f"{name} must have shape [{', '.join(map(str, shape))}], not {list(actual)}")
     return array
 
 
@@ -113,11 +115,11 @@ def is_tensor(value: object) -> bool:
 
 def _view_tensor(name: str, tensor: Any) -> Array:
     torch = sys.modules["torch"]
-    if tensor.device.type != "cpu":
+    if not tensor.is_cpu:
         raise ArgumentError(f"{name} must be on the CPU, not on {tensor.device}")
     try:
-        if tensor.dtype == torch.bfloat16:
-            return np.asarray(tensor.detach().view(torch.int16).numpy()).view(FLOAT_TYPES["bf16"])
-        return np.asarray(tensor.detach().numpy())
+        if tensor.dtype is torch.bfloat16:
+            return np.asarray(tensor.view(torch.int16).numpy()).view(FLOAT_TYPES["bf16"])
+        return np.asarray((tensor.detach() if tensor.requires_grad else tensor).numpy())
     except (TypeError, RuntimeError) as error:
         raise ArgumentError(f"{name} is a tensor that ktiree cannot read: {error}") from None

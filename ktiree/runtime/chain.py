@@ -2,19 +2,10 @@
 
 import ctypes
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
-from ktiree.runtime.device import Argument, Device, Timepoint
-from ktiree.runtime.modules import Module
+from ktiree.runtime.device import Call, Device, Timepoint
 
 _current_cpu = ctypes.PyDLL(None).sched_getcpu
-
-
-class Call(NamedTuple):
-    device: Device
-    module: Module
-    name: str
-    arguments: Sequence[Argument]
 
 
 class Chain:
@@ -29,7 +20,7 @@ class Chain:
         # A worker that wakes on this thread's CPU may take it over, so that one is woken last.
         cpu = _current_cpu()
         in_turn = sorted(calls, key=lambda call: cpu in call.device.cpus)
-        self._last = [call.device.submit(self._last, call.module, call.name, *call.arguments) for call in in_turn]
+        self._last = [call.device.submit(self._last, call) for call in in_turn]
 
     def wait(self) -> None:
         for device in self._devices:

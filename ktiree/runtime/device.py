@@ -31,12 +31,26 @@ class _Submitted(NamedTuple):
     needs: object  # What it reads and writes, which IREE does not keep alive.
 
 
+class Call:
+    """A function with its arguments. Making it again needs no query for its scratch memory, and no packing."""
+
+    __slots__ = ("arguments", "device", "function", "module", "name", "packed", "scratch_version")
+
+    function: rt.VmFunction
+    packed: rt.VmVariantList  # With the scratch memory, if the function takes any.
+
+    def __init__(self, device: "Device", module: Module, name: str, arguments: Sequence[Argument]) -> None:
+        self.device, self.module, self.name, self.arguments = device, module, name, arguments
+        self.scratch_version: object = None
+
+
 class Device:
     """Runs one call at a time. Its threads start on first use, and again in a forked child."""
 
     _device: rt.HalDevice | None
     _contexts: weakref.WeakKeyDictionary[Module, rt.VmContext]
     _scratch: Buffer
+    _scratch_version: object  # Another whenever `_scratch` is, so that calls need not keep old memory alive.
     _timeline: Timepoint | None  # Its semaphore, and the last value that was given out.
     _submitted: list[_Submitted]
 
@@ -56,8 +70,11 @@ class Device:
 
     def call(self, module: Module, name: str, *arguments: Argument) -> None:
         """Runs a function to its end. Results are among the arguments."""
+        self.run(Call(self, module, name, arguments))
+
+    def run(self, call: Call) -> None:
         with self._lock:
-            self._invoke(module, name, arguments, rt.VmVariantList(2))
+            self._invoke(call, rt.VmVariantList(2))
 
     def evaluate(
         self, module: Module, name: str, arguments: Sequence[Argument], types: Sequence[DTypeLike]
@@ -66,13 +83,13 @@ class Device:
         with self._lock:
             results = rt.VmVariantList(len(types))
             try:
-                self._invoke(module, name, tuple(arguments), results)
+                self._invoke(Call(self, module, name, arguments), results)
                 return [_copied(results, index, type) for index, type in enumerate(types)]
             except KeyboardInterrupt:
                 never_destroy(self._device)  # The exception's frames keep the results.
                 raise
 
-    def submit(self, after: Sequence[Timepoint], module: Module, name: str, *arguments: Argument) -> Timepoint:
+    def submit(self, after: Sequence[Timepoint], call: Call) -> Timepoint:
         """Queues a function that takes fences. `after` must imply the end of this device's earlier calls."""
         with self._lock:
             semaphore, last = self._timeline or (self.start().create_semaphore(0), 0)
@@ -80,11 +97,12 @@ class Device:
             wait = rt.HalFence(len(after))
             for timepoint in after:
                 wait.insert(*timepoint)
-            context, function, packed = self._prepare(module, name, arguments, (wait, rt.HalFence.create_at(*end)))
+            context = self._prepare(call, (wait, rt.HalFence.create_at(*end)))
             # Ctrl-C can strike just before the call or just after, so it is recorded first, and its results tell which.
             results = rt.VmVariantList(2)
-            self._submitted.append(_Submitted(end, results, (module, arguments, self._scratch)))
-            context.invoke(function, packed, results)
+            self._submitted.append(_Submitted(end, results, (call, self._scratch)))
+            packed, call.packed = call.packed, None  # Its fences must not outlive the device.
+            context.invoke(call.function, packed, results)
             return end
 
     def finish(self) -> None:
@@ -98,7 +116,7 @@ class Device:
     def scratch_bytes(self, module: Module, name: str, *arguments: Argument) -> int:
         """Enough for such a call."""
         with self._lock:
-            self._prepare(module, name, arguments, ())
+            self._prepare(Call(self, module, name, arguments))
             return self._scratch.array.size
 
     def start(self) -> rt.HalDevice:
@@ -131,14 +149,14 @@ class Device:
             self._closed = True
             self._reset()
 
-    def _invoke(self, module: Module, name: str, arguments: tuple[Argument, ...], results: rt.VmVariantList) -> None:
+    def _invoke(self, call: Call, results: rt.VmVariantList) -> None:
         if self._submitted:
             self.finish()
-        context, function, packed = self._prepare(module, name, arguments, ())
+        context = self._prepare(call)
         if self.placement:
-            call_without_preempting(context.invoke, function, packed, results)
+            call_without_preempting(context.invoke, call.function, call.packed, results)
         else:
-            context.invoke(function, packed, results)
+            context.invoke(call.function, call.packed, results)
 
     def _introductions(self) -> Iterator[tuple[str, tuple[Argument, ...]]]:
         """The calls that tell a module about these workers."""
@@ -152,20 +170,27 @@ class Device:
                 of_cpu[[cpu % MOST_CPUS for cpu in shard.cpus]] = index
             yield "set_shards", (Buffer(of_cpu), len(shards))
 
-    def _prepare(
-        self, module: Module, name: str, arguments: tuple[Argument, ...], fences: tuple[rt.HalFence, ...]
-    ) -> tuple[rt.VmContext, rt.VmFunction, rt.VmVariantList]:
-        function, scratch_size = module.lookup(name)
-        context = self._contexts.get(module) or self.load(module)
-        if scratch_size is None:
-            return context, function, _pack(arguments, fences)
-        packed, results = _pack((*arguments, self._scratch), fences), rt.VmVariantList(1)
-        context.invoke(scratch_size, packed, results)
-        # IREE would overrun a scratch buffer that is too small.
-        if (needed := results.get_variant(0)) > self._scratch.array.size:
-            self._scratch = Buffer(reserve_on(self._nodes, (2 * needed,), np.uint8))
-            packed = _pack((*arguments, self._scratch), fences)
-        return context, function, packed
+    def _prepare(self, call: Call, fences: tuple[rt.HalFence, ...] = ()) -> rt.VmContext:
+        """Leaves the call's function and packed arguments ready. Fences are new each time, and so is their packing."""
+        context = self._contexts.get(call.module) or self.load(call.module)
+        is_sized = call.scratch_version is self._scratch_version
+        if fences or not is_sized:
+            call.packed = self._packed(call, fences)
+        if not is_sized:
+            call.function, scratch_size = call.module.lookup(call.name)
+            if scratch_size is not None:
+                results = rt.VmVariantList(1)
+                context.invoke(scratch_size, call.packed, results)
+                # IREE would overrun a scratch buffer that is too small.
+                if (needed := results.get_variant(0)) > self._scratch.array.size:
+                    self._use_scratch(reserve_on(self._nodes, (2 * needed,), np.uint8))
+                    call.packed = self._packed(call, fences)
+            call.scratch_version = self._scratch_version
+        return context
+
+    def _packed(self, call: Call, fences: tuple[rt.HalFence, ...]) -> rt.VmVariantList:
+        takes_scratch = call.module.lookup(call.name)[1] is not None
+        return _pack((*call.arguments, self._scratch) if takes_scratch else call.arguments, fences)
 
     def _create(self) -> rt.HalDevice:
         if self.placement is None:
@@ -182,10 +207,14 @@ class Device:
         self._timeline, self._submitted = None, []
         self._contexts = weakref.WeakKeyDictionary()
         self._device = None
-        self._scratch = Buffer(reserve((1,), np.uint8, huge_pages=False))
+        self._use_scratch(reserve((1,), np.uint8, huge_pages=False))
+
+    def _use_scratch(self, memory: Array) -> None:
+        self._scratch_version = object()
+        self._scratch = Buffer(memory)
 
 
-def _pack(arguments: tuple[Argument, ...], fences: tuple[rt.HalFence, ...]) -> rt.VmVariantList:
+def _pack(arguments: Sequence[Argument], fences: tuple[rt.HalFence, ...]) -> rt.VmVariantList:
     packed = rt.VmVariantList(len(arguments) + len(fences))
     for argument in arguments:
         if isinstance(argument, Buffer):

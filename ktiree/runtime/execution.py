@@ -28,6 +28,7 @@ class ExecutionContext:
         self.shards = [Device(part, self.lock, binds=True) for part in parts] if len(parts) > 1 else [self.workers]
         self.decoders = self.workers  # For a model's steps of a few tokens.
         self.queue = TaskQueue()
+        self.copies_weights = False  # To its nodes, even with one shard, since the process allocates on others.
         self._tile_rows: TileRows | None = None
 
     def use_tiles_from(self, rows: TileRows | None) -> None:

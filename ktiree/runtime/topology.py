@@ -118,6 +118,12 @@ def detect_topology(root: Path = Path("/")) -> Topology:
     return Topology({node: tuple(map(frozenset, nodes[node].values())) for node in sorted(nodes)}, _cpu_quota(root))
 
 
+def nodes_with_cpus(root: Path = Path("/")) -> list[int]:
+    """On the whole machine, whether or not this process may use them."""
+    links = root.glob("sys/devices/system/cpu/cpu[0-9]*/node[0-9]*")
+    return sorted({int(link.name[4:]) for link in links}) or [0]
+
+
 def available_memory(root: Path = Path("/")) -> int:
     """The bytes that this process could fill, if Linux dropped its page cache."""
     available = re.search(r"MemAvailable: +(\d+) kB", _read(root / "proc/meminfo"))

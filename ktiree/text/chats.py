@@ -10,7 +10,7 @@ from ktiree.errors import ArgumentError, CheckpointError
 from ktiree.text.chat_template import TemplateError, render_chat
 from ktiree.text.markers import Messages
 from ktiree.text.tokenizer import require_text
-from ktiree.text.tools import Tool, tools_by_name
+from ktiree.text.tools import Tool, ToolCall, tools_by_name
 
 MOST_DEPTH = 64
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
@@ -140,6 +140,8 @@ def plain_data(name: str, value: object) -> Any:
 
 def _as_json(value: object) -> object:
     """Templates read the attributes of objects, such as a client library's tool calls, as they read keys."""
+    if isinstance(value, ToolCall):
+        return {"type": "function", "function": vars(value)}
     if isinstance(value, Mapping):
         return dict(value)
     return vars(value) if hasattr(value, "__dict__") else str(value)

@@ -99,6 +99,8 @@ def test_the_pieces_of_a_stream_add_up_to_the_reply(model, monkeypatch):
     assert (whole.reasoning, whole.text, whole.finish_reason) == ("Ask für it.", "One moment.", "tool_calls")
     assert [(call.name, call.arguments) for call in whole.tool_calls] == [("get_weather", {"city": "Köln"})] * 2
     assert whole.prompt_tokens == len(model.tokenize(HELLO, tools=[WEATHER], template_args=THINKING))
+    history = model.tokenize([{"role": "assistant", "tool_calls": whole.tool_calls}])
+    assert '<tool_call>{"name": "get_weather", "arguments": {"city": "Köln"}}' in model.detokenize(history)
     pieces = list(model.chat(HELLO, details=True, stream=True, **settings))
     for name in ("text", "reasoning", "tool_calls", "token_ids", "logprobs"):
         assert [each for piece in pieces for each in getattr(piece, name)] == list(getattr(whole, name))

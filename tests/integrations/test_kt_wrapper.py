@@ -1,10 +1,9 @@
 """Our `KTMoEWrapper` keeps kt-kernel's contract, and agrees with kt-kernel where that is installed."""
 
-import contextlib
+import functools
 import importlib.util
 import subprocess
 import sys
-from unittest import mock
 
 import gguf
 import gguf_models
@@ -18,7 +17,7 @@ from paths import SUPPORT
 from reference import assert_rows_close
 
 import ktiree
-from ktiree.integrations import kt_kernel, replace_kt_kernel_if_asked, streams
+from ktiree.integrations import kt_kernel, replace_kt_kernel_if_asked
 from ktiree.integrations.kt_kernel import KTMoEWrapper
 from ktiree.targets import cpu_flags
 
@@ -180,6 +179,34 @@ def test_newer_methods_keep_the_checkpoints_format(tmp_path, method, make):
     reference.assert_rows_close(y.float().numpy(), expected(values), 0.03)
 
 
+@pytest.mark.parametrize("method", ["MXFP4", "MXFP8"])
+def test_mx_formats_are_exported_with_the_scales_that_sglang_expects(tmp_path, method):
+    make = (
+        functools.partial(published.mxfp4, names=("weight", "weight_scale")) if method == "MXFP4" else published.mxfp8
+    )
+    published.save_layer(tmp_path, make, experts=6, intermediate=512)
+    wrapper, wanted = loaded(tmp_path, method=method, threadpool_count=2), published.gpu_buffers(tmp_path, 4, 2)
+    assert [{name: each.tobytes() for name, each in own.items()} for own in wrapper.moe.export(4, 2)] == wanted
+    for name in ("w13", "w13_scale", "w2", "w2_scale"):
+        for own in wanted:
+            own[name] = torch.tensor(list(own[name]), dtype=torch.uint8)
+            if method == "MXFP4" and "scale" in name:
+                own[name] = (2 ** (own[name].float() - 127)).bfloat16()
+    lists = [[own[name] for own in wanted] for name in ("w13", "w13_scale", "w2", "w2_scale")]
+    buffers = [list(map(torch.zeros_like, each)) for each in lists]
+    wrapper.submit_write_weight_scale_to_buffer(2, 4, *buffers)
+    wrapper.sync_write_weight_scale_to_buffer()
+    torch.testing.assert_close(buffers, lists, rtol=0, atol=0)
+
+
+def test_experts_as_mistral_names_them(tmp_path):
+    values = published.save_layer(
+        tmp_path, published.floats, experts=6, intermediate=512, block="layers.3", names=("w1", "w3", "w2")
+    )
+    (tmp_path / "model.safetensors").rename(tmp_path / "consolidated.safetensors")
+    assert_rows_close(loaded(tmp_path, method="BF16").forward(X, IDS, SHARES).float().numpy(), expected(values), 0.02)
+
+
 def test_a_folder_that_kt_kernel_converted(tmp_path):
     published.save({"blk.3.ffn_gate_exps.0.numa.0.weight": torch.zeros(8)}, tmp_path / "model.safetensors")
     (tmp_path / "older/_layer_3/_numa_0").mkdir(parents=True)
@@ -214,13 +241,6 @@ def test_calls_out_of_order():
         wrapper.sync_forward(X, 0)
 
 
-def test_graph_capture_is_refused(monkeypatch):
-    cuda = mock.MagicMock(device=contextlib.nullcontext, stream=contextlib.nullcontext)
-    monkeypatch.setattr(torch, "cuda", cuda)
-    with pytest.raises(ktiree.ArgumentError, match="--disable-cuda-graph"):
-        streams.deliver(X, torch.device("cuda"), 0)
-
-
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_on_a_cuda_stream(tmp_path):
     values, stream = save("BF16", tmp_path), torch.cuda.Stream()
@@ -230,6 +250,10 @@ def test_on_a_cuda_stream(tmp_path):
         torch.cuda._sleep(10**8)  # The wrapper must wait for what follows.
         y = wrapper.forward(inputs[0].mul_(2), *inputs[1:], stream.cuda_stream).float().cpu()
     assert_rows_close(y.numpy(), expected(values), 0.02)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        replayed = wrapper.forward(*inputs)
+    graph.replay()
+    assert torch.equal(replayed.float().cpu(), y)
 
 
 def test_what_sglang_imports(monkeypatch):
@@ -237,7 +261,11 @@ def test_what_sglang_imports(monkeypatch):
     replace_kt_kernel_if_asked()
     assert sys.modules["kt_kernel"] is None
     monkeypatch.setenv("KTIREE_SGLANG", "1")
+    monkeypatch.setenv("PYTHONPATH", "")
+    monkeypatch.setattr(sys, "path", sys.path.copy())
     replace_kt_kernel_if_asked()
+    script = "import importlib.util; print(importlib.util.find_spec('kt_kernel').origin)"
+    assert "ktiree/integrations" in subprocess.check_output([sys.executable, "-c", script], text=True)
     assert sys.modules["kt_kernel"] is kt_kernel
     assert kt_kernel.generate_gpu_experts_masks(torch.tensor([[1, 9], [5, 7]]), 3).tolist() == [
         [False, True],

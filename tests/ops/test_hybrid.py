@@ -197,3 +197,16 @@ def test_a_layer_in_three_steps(runtime, dtype):
     assert_rows_close(y, reference.moe(x, ids, ROUTING[1], *VALUES), 1e-5 if dtype == np.float32 else 0.008)
     rows, places, _ = ktiree.ops.dispatch(x, ids * 0 - 1, 6, runtime=runtime)
     assert_same_bits(ktiree.ops.combine(rows, places, ROUTING[1], runtime=runtime), np.zeros_like(x))
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+def test_prepared_calls_outlast_larger_ones_and_leave_earlier_results_alone(shards):
+    with ktiree.Runtime(threads=2, shards=shards) as runtime:
+        moe, (ids, weights) = layer(runtime), ROUTING
+        first = moe(X[:1], ids[:1], weights[:1])
+        many = moe(*(np.tile(each, (40, 1)) for each in (X, ids, weights)))  # The scratch memory grows.
+        rows = [moe(X[row, None], ids[row, None], weights[row, None]) for row in range(3)]
+        np.testing.assert_array_equal(np.concatenate([first, *rows]), many[[0, 0, 1, 2]])
+        assert not moe(X[:1], np.full_like(ids[:1], -1), weights[:1]).any()
+    with pytest.raises(ktiree.Error, match="closed"):
+        moe(X[:1], np.full_like(ids[:1], -1), weights[:1])

@@ -12,7 +12,7 @@ INLINE f32v nibble_levels(i32v codes) {
 #endif
 }
 
-// The keys or the values of a page, as docs/cache.md draws them. A key's row is a channel, and a value's a
+// The keys or the values of a page, as docs/kv-cache.md draws them. A key's row is a channel, and a value's a
 // token.
 typedef struct {
   const uint8_t* codes;

@@ -6,7 +6,7 @@ import numpy as np
 
 import ktiree
 from ktiree.runtime.buffers import Buffer
-from ktiree.runtime.chain import Call
+from ktiree.runtime.device import Call
 from ktiree.runtime.numa import reserve_on
 from ktiree.runtime.runtime import execution_of
 from ktiree.runtime.topology import available_memory
