@@ -64,7 +64,8 @@ def test_examples_use_only_public_names(page):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+    prose = re.sub(r"(`+).*?\1", "code", page.read_text(), flags=re.DOTALL)
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
         text = (page.parent / path if path else page).read_text()
         headings = (re.sub(r"[^\w -]", "", each.lower()) for each in re.findall(r"^#+ (.*)", text, re.MULTILINE))
         assert not anchor or anchor in [each.replace(" ", "-") for each in headings], path

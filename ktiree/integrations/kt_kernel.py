@@ -17,13 +17,13 @@ from ktiree import arguments
 from ktiree.activations import named_activation
 from ktiree.errors import ArgumentError, Error
 from ktiree.integrations import cuda, kt_weights, streams
+from ktiree.integrations.deferral import Deferral, parted
 from ktiree.integrations.graphs import CapturedCall
 from ktiree.integrations.kt_runtime import shared_runtime
 from ktiree.ops import MoE
 from ktiree.ops.moe import checked_routes, computed, gated_of, has_work
 from ktiree.runtime import arrays
 from ktiree.runtime.buffers import Array
-from ktiree.runtime.process import new_lock
 from ktiree.runtime.runtime import execution_of
 from ktiree.weights.quantize import quantize
 
@@ -113,8 +113,7 @@ class KTMoEWrapper:
         self.moe: MoE | None = None
         self._queue = execution_of(self.cpu_infer).queue
         self._submitted: Callable[[], Array] | CapturedCall | None = None
-        self._lock = new_lock()
-        self._deferred: Array | Exception | None = None
+        self._deferral = Deferral()
         self._key_before = str(weight_path), self.layer_idx - 1
         self._exports: list[Future[Any]] = []
         self._layers[str(weight_path), self.layer_idx] = self
@@ -184,7 +183,7 @@ class KTMoEWrapper:
         """The immediate and the deferred ids. An expert is immediate if any token has it among its heaviest."""
         ids, scores = (each.detach().cpu() for each in (expert_ids.long(), expert_scores.double()))
         now, later = (
-            torch.from_numpy(each).to(expert_ids.device) for each in _parted(ids.numpy(), scores.numpy(), protected_k)
+            torch.from_numpy(each).to(expert_ids.device) for each in parted(ids.numpy(), scores.numpy(), protected_k)
         )
         return now, later
 
@@ -232,7 +231,7 @@ class KTMoEWrapper:
     def clear_buffer_cache(cls) -> None:
         """Drops what the layers have deferred. The buffers of graphs stay, since those may be replayed."""
         for layer in list(cls._layers.values()):
-            layer._take_deferred()
+            layer._deferral.take()
 
     @property
     def _before(self) -> "KTMoEWrapper | None":
@@ -278,32 +277,10 @@ class KTMoEWrapper:
         return result
 
     def _compute(self, x: Array, ids: Array, weights: Array, deliver: Callable[[Array], None]) -> None:
-        """The deferred experts run after `deliver`, and the next layer waits for them by the lock."""
-        with self._lock:
-            moe, before = self._loaded(), self._before
-            earlier = before._take_deferred() if before else None
-            if isinstance(earlier, BaseException):
-                raise earlier
-            if earlier is not None and (earlier.shape, earlier.dtype) != (x.shape, x.dtype):
-                raise ArgumentError(
-                    f"layer {self.layer_idx - 1} deferred {len(earlier)} tokens of {earlier.dtype}, "
-                    f"and this layer was given {len(x)} of {x.dtype}"
-                )
-            if not self.max_deferred_experts_per_token:
-                deliver(computed(moe, x, ids, weights, earlier))
-                return
-            now, later = _parted(ids, weights, self.num_experts_per_tok - self.max_deferred_experts_per_token)
-            x, weights = x.copy(), weights.copy()  # A graph's next layer writes over them.
-            deliver(computed(moe, x, now, weights, earlier))
-            try:
-                self._deferred = computed(moe, x, later, weights)
-            except Exception as error:
-                self._deferred = error
-
-    def _take_deferred(self) -> Array | Exception | None:
-        with self._lock:
-            deferred, self._deferred = self._deferred, None
-            return deferred
+        before, deferred = self._before, self.max_deferred_experts_per_token
+        earlier = before._deferral.take() if before else None
+        protected = self.num_experts_per_tok - deferred if deferred else None
+        self._deferral.run(self._loaded(), (x, ids, weights), earlier, protected, deliver)
 
     def _options(self, expert_map: Any) -> dict[str, Any]:
         if expert_map is not None:
@@ -329,14 +306,6 @@ class KTMoEWrapper:
         if self.moe is None:
             raise Error(f"layer {self.layer_idx} has no weights yet; call load_weights first")
         return self.moe
-
-
-def _parted(ids: Array, weights: Array, protected: int) -> tuple[Array, Array]:
-    """The immediate ids and the deferred ones, each with -1 in the others' places."""
-    ids = ids.astype(np.int64)
-    heaviest = np.argsort(-weights.astype(np.float64), axis=-1, kind="stable")[:, : max(protected, 0)]
-    is_immediate = np.isin(ids, np.take_along_axis(ids, heaviest, -1))
-    return np.where(is_immediate, ids, -1), np.where(is_immediate, -1, ids)
 
 
 def _address(name: str, buffer: Any, size: int) -> int:

@@ -9,6 +9,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeAlias, TypeVar
 
@@ -37,6 +38,7 @@ def new_lock(*, guards_device: bool = False) -> Lock:
 
 
 _next_turn = new_lock()  # Whoever holds it keeps all turns from starting.
+_stack_size_lock = new_lock()  # The size of new threads' stacks belongs to the whole process.
 
 
 class Turns:
@@ -59,6 +61,18 @@ class Turns:
 def is_exiting() -> bool:
     """Whether this thread runs the exit handlers, and background threads have stopped for good."""
     return _exiting_thread == threading.get_ident()
+
+
+def on_large_stack(function: Callable[[], _Result], size: int) -> _Result:
+    """For native code that recurses deeply. Only the pages that it reaches take memory."""
+    with ThreadPoolExecutor(1) as pool:
+        with _stack_size_lock:
+            former = threading.stack_size(size)
+            try:
+                future = pool.submit(function)
+            finally:
+                threading.stack_size(former)
+        return future.result()
 
 
 def never_destroy(*objects: object) -> None:

@@ -51,7 +51,7 @@ class Exchange:
         metrics, path = self._service.metrics, self._request.scope["path"]
         try:
             self._admit(1)
-            data = await self._body()
+            data = await self._read_body()
             await _first_of(respond(self, data), self._client_leaves())
         except ClientDisconnect:
             pass
@@ -87,7 +87,7 @@ class Exchange:
         self._service.admit(count)
         self._admitted += count
 
-    async def _body(self) -> bytes:
+    async def _read_body(self) -> bytes:
         too_large = RefusalError(413, f"the body is larger than the limit of {MOST_BODY_BYTES >> 20} MiB")
         if int(self._request.headers.get("content-length", 0)) > MOST_BODY_BYTES:
             raise too_large

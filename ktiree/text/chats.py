@@ -172,6 +172,13 @@ def _other_forms(messages: Messages) -> Iterator[Messages]:
     filled = [{**message, "content": message.get("content", "")} for message in messages]
     if filled != messages:
         yield filled
+    # gpt-oss's refuses both text and reasoning beside a call, though its model writes that.
+    shortened = [
+        {key: value for key, value in message.items() if key not in _REASONING_KEYS} if message["content"] else message
+        for message in filled
+    ]
+    if shortened != filled:
+        yield shortened
     with contextlib.suppress(ValueError, TypeError, KeyError, AttributeError, RecursionError):
         converted = [
             {**message, "tool_calls": list(map(_converted, message["tool_calls"]))}

@@ -1,5 +1,6 @@
 """Follows a reply through a grammar with llguidance, which tells the tokens that may come next."""
 
+import functools
 from collections.abc import Collection
 
 import llguidance
@@ -7,9 +8,13 @@ import numpy as np
 import numpy.typing as npt
 
 from ktiree.errors import ArgumentError, CheckpointError
+from ktiree.runtime.process import on_large_stack
+from ktiree.text.sandbox import Sandbox
 from ktiree.text.tokenizer import Tokenizer
 
 _LONGEST_REASON = 500
+_TRIAL_SECONDS, _TRIAL_STACK_BYTES = 3, 2**23
+_sandbox = Sandbox()  # Not that of the templates, so that a costly schema holds up no chat.
 
 
 class GrammarCompiler:
@@ -28,8 +33,15 @@ class GrammarCompiler:
         self.special_tokens = {token.content: id for id, token in added if self._index.is_special_token(id)}
 
     def compile(self, grammar: str) -> "GrammarConstraint":
+        """Despite llguidance's limits, some schemas overflow its stack or take for ever. So each has a trial first."""
+        _, status = _sandbox.ask("try", _TRIAL_SECONDS, grammar=grammar, stack_bytes=_TRIAL_STACK_BYTES)
+        if status is not None:
+            raise ArgumentError(
+                f"the schema is too complex to compile within {_TRIAL_SECONDS} seconds and the limits on memory"
+            )
         limits = llguidance.LLParserLimits(verbose_errors=False)
-        return GrammarConstraint(llguidance.LLMatcher(self._index, grammar, log_level=0, limits=limits))
+        make = functools.partial(llguidance.LLMatcher, self._index, grammar, log_level=0, limits=limits)
+        return GrammarConstraint(on_large_stack(make, 4 * _TRIAL_STACK_BYTES))
 
 
 class GrammarConstraint:

@@ -30,7 +30,7 @@ def grammar_of(
 ) -> str:
     """Raw text has no format. `special_tokens` are those that llguidance matches by id alone."""
     if len(json.dumps([demand.schema, list(demand.tools.values())])) > MOST_SCHEMA_BYTES:
-        raise ArgumentError(f"the schemas to enforce are larger than the limit of {MOST_SCHEMA_BYTES >> 20} MiB")
+        raise _too_large()
     writer, answers, thought = _Writer(special_tokens), [], ""
     if demand.schema is not None:
         answers.append(
@@ -45,12 +45,16 @@ def grammar_of(
     return "\n".join([f"start: {thought} ({' | '.join(answers)})", *writer.rules])
 
 
+def _too_large() -> ArgumentError:
+    return ArgumentError(f"the schemas to enforce are larger than the limit of {MOST_SCHEMA_BYTES >> 20} MiB")
+
+
 class _Writer:
     """Methods give an expression, and keep the rules that it needs."""
 
     def __init__(self, special_tokens: Mapping[str, int]) -> None:
         self.rules: list[str] = []
-        self._special_tokens = special_tokens
+        self._special_tokens, self._size = special_tokens, 0
 
     def literal(self, text: str) -> str:
         ids = self._special_tokens
@@ -130,6 +134,9 @@ class _Writer:
         return [piece for piece in re.split(f"({'|'.join(map(re.escape, present)) or '(?!)'})", text) if piece]
 
     def _rule(self, expression: str, options: str = "") -> str:
+        self._size += len(expression)
+        if self._size > 16 * MOST_SCHEMA_BYTES:  # Each parameter of a tool may repeat its definitions.
+            raise _too_large()
         self.rules.append(f"rule_{len(self.rules)}{options}: {expression}")
         return f"rule_{len(self.rules) - 1}"
 

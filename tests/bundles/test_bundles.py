@@ -101,6 +101,7 @@ def test_what_it_holds(original):
         "rich",
         "tokenizers",
         "typer",
+        *("llguidance", "prometheus-client", "pydantic", "starlette", "uvicorn"),
     ]
 
     (index := iree.runtime.ParameterIndex()).load(str(original / "weights.irpa"))

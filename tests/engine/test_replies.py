@@ -139,6 +139,18 @@ def test_a_tool_cannot_forge_a_marker(model):
     assert max(tokens) < 256
 
 
+def chain(length):
+    links = {str(index): {"$ref": f"#/$defs/{index + 1}"} for index in range(length)}
+    return {"$ref": "#/$defs/0", "$defs": links | {str(length): {"const": 7}}}
+
+
+def test_schemas_that_would_crash_or_hang_llguidance_are_refused(model):
+    for schema in (chain(20_000), {"allOf": [{"type": "string", "pattern": f"a{each}"} for each in range(40)]}):
+        with pytest.raises(ktiree.ArgumentError, match="too complex"):
+            model.generate("a", json_schema=schema)
+    assert model.generate("a", json_schema=chain(500)) == "7"
+
+
 def nested(depth):
     return {"items": nested(depth - 1)} if depth else {}
 

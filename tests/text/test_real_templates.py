@@ -91,3 +91,10 @@ def test_arguments_become_json_for_a_template_that_needs_it():
     source = "{{ 'f' + messages[0].tool_calls[0].function.arguments + messages[0].content }}"
     chat = Chat.of([{"role": "assistant", "tool_calls": [CALL]}])
     assert ChatRenderer(source, {}).render(chat) == 'f{"city": "Köln <&>"}'
+
+
+@pytest.mark.slow
+def test_gpt_oss_takes_back_a_reply_with_reasoning_text_and_a_call():
+    source = (llama_cpp_source.source() / "models/templates/openai-gpt-oss-120b.jinja").read_text()
+    reply = {"role": "assistant", "reasoning_content": "Ask.", "content": "One moment.", "tool_calls": [CALL]}
+    assert "One moment." in ChatRenderer(source, {}).render(Chat.of([*QUESTION, reply, RESULT], [WEATHER]))

@@ -24,6 +24,7 @@ class Stream:
         )
         self._library.stream_create.restype = self._library.capture_end.restype = ctypes.c_void_p
         self.cuda_stream = self._library.stream_create()
+        self._pool = []  # Keeps the tensors that graphs copy, as torch's pool of a graph keeps their memory.
         self._pointer = ctypes.c_void_p(self.cuda_stream)
 
     def capture(self, work):
@@ -32,8 +33,10 @@ class Stream:
         try:
             with (
                 mock.patch.object(cuda, "driver_for", lambda device: self.driver),
+                mock.patch.object(self.driver, "copy", wraps=self.driver.copy) as copies,
                 mock.patch.object(streams, "on_stream", lambda *_: contextlib.nullcontext()),
             ):
+                self._pool.append(copies)
                 results = work()
         finally:
             graph = ctypes.c_void_p(self._library.capture_end(self._pointer))

@@ -1,4 +1,4 @@
-"""The process that renders chat templates. It is run by its path, and imports nothing of ktiree.
+"""The process that renders chat templates and tries grammars. It is run by its path, and imports nothing of ktiree.
 
 Jinja's sandbox keeps a template from files and objects, but not from spinning or filling memory within one call into
 C. Only a process can be limited in those. Requests and replies are lines of JSON.
@@ -11,6 +11,7 @@ import re
 import resource
 import signal
 import sys
+import threading
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
@@ -27,7 +28,7 @@ class _RefusalError(Exception):
     """The template rejects the messages."""
 
 
-def _answer(source: str, variables: dict[str, Any], longest: int) -> tuple[str, str]:
+def _render(source: str, variables: dict[str, Any], longest: int) -> tuple[str, str]:
     """The kind of outcome, and the text or the reason."""
     try:
         text = _compiled(source).render(variables)
@@ -72,15 +73,27 @@ def _format_now(pattern: str) -> str:
     return datetime.datetime.now().strftime(pattern)
 
 
+def _try_grammar(grammar: str, stack_bytes: int) -> tuple[str, str]:
+    """That it returns at all is the answer."""
+    import llguidance
+
+    threading.stack_size(stack_bytes)
+    trial = threading.Thread(target=llguidance.LLMatcher.validate_grammar, args=[grammar])
+    trial.start()
+    trial.join()
+    return "text", ""
+
+
 def main() -> None:
     if not 0 <= resource.getrlimit(resource.RLIMIT_DATA)[0] < _MOST_MEMORY:
         resource.setrlimit(resource.RLIMIT_DATA, (_MOST_MEMORY, _MOST_MEMORY))
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     signal.signal(signal.SIGPROF, signal.SIG_DFL)  # It then ends the process, even within C.
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
     for line in sys.stdin.buffer:
         request = json.loads(line)
         signal.setitimer(signal.ITIMER_PROF, request.pop("seconds"))
-        reply = _answer(**request)
+        reply = _render(**request) if request.pop("task") == "render" else _try_grammar(**request)
         signal.setitimer(signal.ITIMER_PROF, 0)
         print(json.dumps(reply), flush=True)
 
