@@ -44,6 +44,9 @@ class QemuDevice:
             for i, result in enumerate(results):
                 result[...] = np.fromfile(f"{folder}/out{i}.bin", result.dtype).reshape(result.shape)
 
+    def run(self, call):
+        self.call(call.module, call.name, *call.arguments)
+
     def close(self):
         pass
 
