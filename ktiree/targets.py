@@ -128,7 +128,7 @@ def _obstacle(target: Target) -> str | None:
 
 @functools.cache
 def _request_tiles() -> str | None:
-    """Asks for the tile registers, for all threads and children of this process. Returns why not, if so."""
+    """Asks for the tile registers, for all threads of this process. Returns why not, if so."""
     arguments = map(ctypes.c_long, (_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA))
     if ctypes.CDLL(None, use_errno=True).syscall(*arguments) == 0:
         return None

@@ -68,6 +68,12 @@
       %window_segment = arith.maxui %even_segment, %c2 : index
 {% endmacro %}
 
+{# Rounded queries are in the order of their head groups. AMX loads whole tiles of them, and so reads past the last. #}
+{% macro rounded_rows() %}
+      %spare_rows = arith.constant {{ 15 if target.loads_tiles else 0 }} : index
+      %rounded_rows = arith.addi %all_rows, %spare_rows : index
+{% endmacro %}
+
 {# For each slot and query: a weighted sum, and the maximum and total behind that, in base 2. A query's extent is how
    many of its slots remain to be folded. #}
 {% macro bind_slots() %}
@@ -128,7 +134,8 @@ stream.executable private @attention {
       {{ paging.selection_limits() }}
       {{ window_segment() }}
       {{ bind_slots() }}
-      {{ t.bind("rounded", "memref<?x?x?xi32>", "%kv_splits, %all_rows, %rounded_pitch") }}
+      {{ rounded_rows() }}
+      {{ t.bind("rounded", "memref<?x?x?xi32>", "%kv_splits, %rounded_rows, %rounded_pitch") }}
       %zeros = arith.constant dense<0.0> : vector<16xf32>
       %lowest = arith.constant -3.0e38 : f32
       %query_rows = memref.alloca() : {{ lookup }}
@@ -144,13 +151,13 @@ stream.executable private @attention {
       {{ m.share("%kv_head", "%head_group", "%kv_heads", "%head_groups") }}
       {{ m.share("%stream", "%head_group", "%S", "%head_groups") }}
       %first_segment = arith.remui %group_split, %kv_splits : index
-      %own_rounded = memref.subview %rounded[%first_segment, 0, 0] [1, 1, 1] [1, 1, 1] : memref<?x?x?xi32> to {{ split_rounded }}
       %is_first_split = arith.cmpi eq, %first_segment, %c0 : index
       %is_whole = arith.cmpi eq, %kv_splits, %c1 : index
       %last_slot = arith.subi %slots, %c1 : index
       %group_heads = arith.divui %H, %head_groups : index
       %first_head = arith.muli %head_group, %group_heads : index
       %query_count = arith.muli %T, %group_heads : index
+      %group_start = arith.muli %head_group, %query_count : index
       %tile_start = arith.muli %tile_index, %tile : index
       %tile_limit = arith.addi %tile_start, %tile : index
       %tile_end = arith.minui %tile_limit, %query_count : index
@@ -161,6 +168,8 @@ stream.executable private @attention {
         scf.condition(%more) %next : index
       } do {
       ^bb0(%first: index):
+        %first_rounded = arith.addi %group_start, %first : index
+        %own_rounded = memref.subview %rounded[%first_segment, %first_rounded, 0] [1, 1, 1] [1, 1, 1] : memref<?x?x?xi32> to {{ split_rounded }}
         %first_token = arith.divui %first, %group_heads : index
         %sequence_id = memref.load %sequences[%first_token] : memref<?xi64>
         {{ m.clamped("%sequence", "%sequence_id", "%last_sequence") }}
@@ -408,13 +417,14 @@ util.func private @{{ name }}(%queries: !heads, %pages: !pages, %bits: index, %l
   %step_words = arith.muli %step_lines, %c16 : index
   %query_words = arith.addi %query_pairs, %step_words : index
   %rounded_width = arith.select %rounds, %query_words, %c0 : index
+  {{ rounded_rows() }}
   %rounded_pitch = arith.maxui %rounded_width, %c1 : index
   %sums, %states, %extents, %rounded = flow.dispatch @attention::@attend[%tiles, %group_splits](%queries, %pages, {{ paging.batch }}, %chosen, %selections, %S, %C,
       %T, %H, %depth, %width, %bits, %layers, %blocks, %kv_heads, %page_size, %B, %M, %layer, %tile, %segments, %slots, %kv_splits,
       %rounded_width, %rounded_pitch, %window, %scale)
       : (!heads{%T, %H, %depth}, {{ paging.sized_pages }}, {{ paging.sized_batch }}, !chosen{%selections, %S, %C},
          {{ (["index"] * 22) | join(", ") }}, f32)
-      -> ({{ slot_types }}, tensor<?x?x?xi32>{%kv_splits, %all_rows, %rounded_pitch})
+      -> ({{ slot_types }}, tensor<?x?x?xi32>{%kv_splits, %rounded_rows, %rounded_pitch})
 
   %each = arith.ceildivui %all_rows, %c512 : index
   {{ m.sizes("%sinks", "!vector", "sink_count") if has_sinks }}

@@ -16,7 +16,7 @@ import tiny_models
 import tokenizers
 import torch
 import transformers
-from emulation import is_not_the_best
+from emulation import amx, is_not_the_best
 from paths import DATA, ROOT
 from reference import assert_same_bits
 
@@ -121,12 +121,13 @@ def test_the_documented_step_runs_without_python(tmp_path):
 
 @pytest.mark.exhaustive
 def test_granites_first_tokens_on_amx(amx_runtime):
-    """Emulated tiles are slow, so the prompt is short. On a shorter one, the first token's error rules the mean."""
+    """Emulated tiles are slow, so their prompt is short. On a shorter one, the first token's error rules the mean."""
     if amx_runtime.target != "amx":
         pytest.skip("only the modules that are shipped run a whole model")
     tokens, expected = page_and_logits(GRANITE)
+    length = len(tokens) if amx.is_real() else 48
     with ktiree.load(GRANITE, weights="int8", runtime=amx_runtime) as model:
-        assert mean_kl("amx", model.logits(tokens[:48]), expected[:48]) <= 0.01
+        assert mean_kl("amx", model.logits(tokens[:length]), expected[:length]) <= 0.01
 
 
 @pytest.mark.exhaustive(when=is_not_the_best)

@@ -73,11 +73,11 @@ def test_cycles_per_block(shipped, layout, tmp_path):
 @pytest.mark.parametrize(
     ("dtype", "rows", "depth", "width", "most"),
     [
-        ("bf16", 32, 128, 128, 250),
-        ("f16", 32, 128, 128, 470),
-        ("q8_0", 32, 128, 128, 500),
-        ("bf16", 8, 128, 128, 560),  # Decoding with grouped heads
-        ("bf16", 32, 576, 512, 160),  # And with latents
+        ("bf16", 32, 128, 128, 150),
+        ("f16", 32, 128, 128, 400),
+        ("q8_0", 32, 128, 128, 430),
+        ("bf16", 8, 128, 128, 390),  # Decoding with grouped heads
+        ("bf16", 32, 576, 512, 130),  # And with latents
     ],
 )
 def test_cycles_of_attention(shipped, dtype, rows, depth, width, most):

@@ -7,11 +7,11 @@
 
 enum { TILE_HEIGHT = 16, TILE_WIDTH = 16, TILE_WORDS = TILE_HEIGHT * TILE_WIDTH };
 
-// The fewest rows that go to tiles: by cycle counts, unless `ktiree tune` has timed them. Each device has its
-// own copy.
+// The fewest rows that go to tiles: as on Sapphire Rapids, unless `ktiree tune` has timed them. Each device
+// has its own copy.
 static struct {
   int64_t integer_rows, rotated_rows, float_rows, attention_rows;
-} fewest_for_tiles = {12, 4, 5, 8};
+} fewest_for_tiles = {12, 5, 5, 8};
 
 int ktiree_set_tile_rows(const int64_t* rows, int64_t at) {
   __builtin_memcpy(&fewest_for_tiles, rows + at, sizeof fewest_for_tiles);
@@ -42,7 +42,22 @@ INLINE void store_sums(int two, float* upper, float* lower, int64_t stride) {
     if (two) load_rows(5, lower, stride), product(2, 5, 6), product(3, 5, 7);    \
   } while (0)
 
+// Linux lets a process use tiles only once it has asked, and IREE's own programs never do. Threads may race
+// to.
+INLINE void request_tiles(void) {
+  enum { ARCH_PRCTL = 158, REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
+  static volatile int has_asked;
+  if (has_asked) return;
+  int64_t call = ARCH_PRCTL;
+  __asm__ volatile("syscall"
+                   : "+a"(call)
+                   : "D"((int64_t)REQUEST_PERMISSION), "S"((int64_t)TILE_DATA)
+                   : "rcx", "r11", "memory");
+  has_asked = 1;
+}
+
 INLINE void configure_tiles(uint8_t height) {
+  request_tiles();
   const struct {
     uint8_t palette, start_row, reserved[14];
     uint16_t row_bytes[16];
@@ -59,9 +74,10 @@ static const float BEFORE_CUTTING = 1 + 0.7f / 256;
 
 INLINE u32v cut_to_pairs(f32v low, f32v high) {
 #ifdef __AVX512F__
-  __m512i upper_halves = _mm512_set4_epi32(0x0F0E, 0x0B0A, 0x0706, 0x0302);
-  OPAQUE(upper_halves);  // LLVM would choose a permutation of three times the cost.
-  return (u32v)_mm512_mask_shuffle_epi8((__m512i)high, 0x3333333333333333, (__m512i)low, upper_halves);
+  const __m512i upper_halves = _mm512_set4_epi32(0x0F0E, 0x0B0A, 0x0706, 0x0302);
+  // LLVM would make two or three instructions of the intrinsic.
+  __asm__("vpshufb %2, %1, %0 %{%3%}" : "+v"(high) : "v"(low), "v"(upper_halves), "Yk"(0x3333333333333333));
+  return __builtin_bit_cast(u32v, high);
 #else
   return __builtin_bit_cast(u32v, low) >> 16 | (__builtin_bit_cast(u32v, high) & 0xFFFF0000u);
 #endif

@@ -9,17 +9,20 @@ enum {
   BF16_PAGES = 17,    // What stands for the bits of bf16, whose layout is f16's.
 };
 
-// 2^x for x <= 0, to 2e-7 and exactly 1 at 0. It is 0 below -126, and keeps a NaN.
-INLINE f32v exp2_nonpositive(f32v x) {
+// factor * 2^x for x <= 0, and exact at 0. It is 0 below -126, and keeps a NaN. The error is 2e-7 at degree
+// 6, and 8e-4 at 3.
+INLINE f32v exp2_times(float factor, const int degree, f32v x) {
   const float rounder = 0x1.8p23f;  // Adding it leaves round(x) in the low bits.
   const f32v shifted = x + rounder, fraction = x - (shifted - rounder);
-  static const float taylor[] = {1.3333558e-3f, 9.6181291e-3f, 5.5504109e-2f,
-                                 2.4022651e-1f, 6.9314718e-1f, 1};
-  f32v power = 1.5403530e-4f;
-  UNROLL for (int i = 0; i < 6; ++i) power = multiply_add(power, fraction, taylor[i]);
+  static const float taylor[] = {
+      1, 6.9314718e-1f, 2.4022651e-1f, 5.5504109e-2f, 9.6181291e-3f, 1.3333558e-3f, 1.5403530e-4f};
+  f32v power = factor * taylor[degree];
+  UNROLL for (int i = degree - 1; i >= 0; --i) power = multiply_add(power, fraction, factor * taylor[i]);
   power *= as_floats((__builtin_bit_cast(u32v, shifted) + 127) << 23);
   return x < -126.0f ? 0.0f : power;
 }
+
+INLINE f32v exp2_nonpositive(f32v x) { return exp2_times(1, 6, x); }
 
 INLINE f32v swapped_lanes(f32v values, const int distance) {
   f32v swapped;
@@ -42,14 +45,18 @@ INLINE float sum_of_lanes(f32v sums) {
   return sums[0];
 }
 
+INLINE void mask_scores(float* scores, int expired, int visible) {
+  for (int token = 0; token < expired; ++token) scores[token] = -__builtin_inff();
+  for (int token = visible; token < BLOCK; ++token) scores[token] = -__builtin_inff();
+}
+
 // Turns a row's scores into weights under its new maximum, and rescales what it has summed so far. The
 // maximum is rounded up to a whole number, so that rescaling is exact.
 INLINE void online_softmax_update(float* scores, int expired, int visible, float scale, float* maximum,
                                   float* total, float* out, int64_t width) {
   f32v* score = (f32v*)scores;
   UNROLL for (int v = 0; v < BLOCK / LANES; ++v) score[v] *= scale;
-  for (int token = 0; token < expired; ++token) scores[token] = -__builtin_inff();
-  for (int token = visible; token < BLOCK; ++token) scores[token] = -__builtin_inff();
+  mask_scores(scores, expired, visible);
   f32v peaks = *maximum;
   UNROLL for (int v = 0; v < BLOCK / LANES; ++v) peaks = score[v] > peaks ? score[v] : peaks;
   const float peak = __builtin_ceilf(largest_lane(peaks));
@@ -70,11 +77,12 @@ typedef struct {
   _Alignas(CACHE_LINE) float scores[MOST_QUERIES][BLOCK];
   const float* query[MOST_QUERIES];
   float *weights[MOST_QUERIES], *result[MOST_QUERIES];
-  int32_t* rounded[MOST_QUERIES];  // Room for the query as shared/word_attention.h keeps it.
   int expired[MOST_QUERIES], visible[MOST_QUERIES];  // A row sees the tokens from the one up to the other.
   int count;
   float *maxima, *totals, scale;
   int64_t depth, width;
+  int32_t* rounded;       // Room for the queries in 16 bits, and for a tile of rows beyond them.
+  int64_t rounded_width;  // Of each, in words. With 0, products must be more exact than that.
 } Queries;
 
 _Static_assert(MOST_QUERIES % ATTENTION_ROWS == 0, "the last tile must have room");

@@ -31,6 +31,18 @@ INLINE void store_transposed(const int size, bytes* square, uint8_t* out, int64_
   }
 }
 
+INLINE void transpose_words(u32v* square) {
+  UNROLL for (int round = 1; round < LANES; round *= 2) {
+    u32v next[LANES];
+    UNROLL for (int i = 0; i < LANES; ++i) {
+      const u32v a = square[i / 2], b = square[(i + LANES) / 2];
+      next[i].even = i % 2 ? a.hi : a.lo, next[i].odd = i % 2 ? b.hi : b.lo;
+      OPAQUE(next[i]);
+    }
+    UNROLL for (int i = 0; i < LANES; ++i) square[i] = next[i];
+  }
+}
+
 // From `count` rows of a block's keys to a row for each token.
 INLINE void transpose_entries(const int size, const uint8_t* keys, int64_t count, uint8_t* values) {
   ROLLED for (int64_t first = 0; first < count; first += 16 / size) {

@@ -1,7 +1,8 @@
 // Vectors of LANES 32-bit lanes, in clang's portable notation. An ISA defines LANES first.
 //
-// Microkernels never allocate or call the system, and only those that schedule keep state. They are compiled
-// without implicit contraction, so that a value is rounded in the same places whichever tile computes it.
+// Microkernels never allocate, and only those that schedule or set up AMX keep state or call the system. They
+// are compiled without implicit contraction, so that a value is rounded in the same places whichever tile
+// computes it.
 #pragma once
 #include <stdint.h>
 

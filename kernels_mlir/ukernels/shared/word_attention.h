@@ -209,9 +209,10 @@ static void word_product(Source source, int rows, const WordProduct* p) {
 // A rounded query is its pairs, slab by slab, and then each slab's step.
 INLINE void round_queries(const Queries* all) {
   ROLLED for (int r = 0; r < all->count; ++r) {
-    float* steps = (float*)(all->rounded[r] + all->depth / 2);
+    int32_t* pairs = all->rounded + r * all->rounded_width;
+    float* steps = (float*)(pairs + all->depth / 2);
     ROLLED for (int64_t at = 0; at < all->depth; at += SLAB) {
-      steps[at / SLAB] = round_row(all->query[r] + at, min(all->depth - at, SLAB), all->rounded[r] + at / 2);
+      steps[at / SLAB] = round_row(all->query[r] + at, min(all->depth - at, SLAB), pairs + at / 2);
     }
   }
 }
@@ -239,8 +240,9 @@ static void attend_in_words(int is_bf16, Queries* all, const uint16_t* page, con
     p.is_keys = 1, p.depth = channels / 2, p.columns = p.page_stride = BLOCK, p.page = page + at * BLOCK;
     ROLLED for (int first = 0; first < all->count; first += ATTENTION_ROWS) {
       UNROLL for (int r = 0; r < ATTENTION_ROWS; ++r) {
-        p.rows[r] = all->rounded[first + r] + at / 2, p.out[r] = all->weights[first + r];
-        p.row_steps[r] = ((const float*)all->rounded[first + r])[depth / 2 + at / SLAB];
+        const int32_t* query = all->rounded + min(first + r, all->count - 1) * all->rounded_width;
+        p.rows[r] = query + at / 2, p.out[r] = all->weights[first + r];
+        p.row_steps[r] = ((const float*)query)[depth / 2 + at / SLAB];
       }
       p.ahead = first ? (const char*)pairs : ahead;
       OUTLINE word_product(source, all->count - first, &p);
