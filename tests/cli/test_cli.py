@@ -166,7 +166,7 @@ def test_bench(tiny_granite, tmp_path):
         experts = facts["decode_kernels"]["gate_up"]
         assert (experts["calls"], experts["workgroups"]) == (2, 4)  # Two layers; two routes of 64 outputs.
         assert experts["GOP/s"] == pytest.approx(experts["GB/s"] / 2, abs=0.1)  # Each f32 is multiplied and added.
-        assert facts["decode_barriers"] <= 2 * 13 + 4
+        assert facts["decode_barriers"] <= 2 * (13 + (facts["target"] == "amx")) + 4  # That one gathers rows.
     assert "context holds 700" in mistake("bench", tiny_granite, "--depth", 700)
     assert "are for a model" in mistake("bench", "--depth", 7)
     assert facts["prefill_tokens_per_s"] > 0
