@@ -7,7 +7,7 @@ import pytest
 import reference
 import tiny_models
 from commands import mistake, run
-from emulation import assert_paths_agree, has_tiles, has_tiles_on_avx2
+from emulation import assert_paths_agree, has_tiles, has_tiles_on_avx2, tiles_from
 from paths import DATA
 from reference import assert_rows_close, assert_same_bits, normal
 from tiny_models import TOKENS
@@ -264,3 +264,17 @@ def test_latents_that_are_cached_once(dtype, tmp_path):
     (again := ktiree.load(folder, cache_dtype=dtype)).load_prompt(tmp_path / "prompt.kv")
     stream = again.generate("A prompt. " * 9, max_tokens=9, stream=True)
     assert ("".join(stream), stream._statistics.prefilled) == (text, 1)
+
+
+@pytest.mark.exhaustive
+def test_latents_on_tiles(amx_runtime, dtype, tmp_path):
+    if amx_runtime.target != "amx":
+        pytest.skip("only the modules that are shipped run a whole model")
+    folder = tiny_models.save("deepseek_v3", tmp_path / "model", changes=tiny_models.WHOLE_GROUP_LATENTS)
+    expected_logits = tiny_models.reference_logits(folder, TOKENS[:140])
+    with ktiree.load(folder, cache_dtype=dtype, runtime=amx_runtime) as model, tiles_from(amx_runtime, 1):
+        prefilled, decoded = model.logits(TOKENS[:140]), np.stack(tiny_models.decoded_logits(model, TOKENS[:140], 131))
+    # Only later tokens see a whole page, and decoding also meets one that is partly stale.
+    for logits in (prefilled[70:], decoded):
+        errors = tiny_models.row_errors(logits, expected_logits[-len(logits) :])
+        assert np.median(errors) < {"f16": 0.02, "bf16": 0.02, "q8_0": 0.04, "q4_0": 0.5}[dtype]

@@ -45,6 +45,7 @@ INLINE void raise_maxima(Queries* all, f32v* lanes, float* shrinks) {
 // `lanes` hold the sums of each row's weights, times `excess`.
 INLINE void add_to_totals(Queries* all, const f32v* lanes, float excess, const float* shrinks) {
   ROLLED for (int r = 0; r < all->count; r += LANES) {
-    store(all->totals + r, multiply_add(load(all->totals + r), load(shrinks + r), reduce_each(1, lanes + r) / excess));
+    store(all->totals + r,
+          multiply_add(load(all->totals + r), load(shrinks + r), reduce_each(1, lanes + r) / excess));
   }
 }
