@@ -60,9 +60,9 @@ INLINE void weigh(int bits, const int terms, Queries* all, float* shrinks, Term*
   raise_maxima(all, lanes, shrinks);
   const float excess = page_excess(bits, terms) * (terms == 1 ? BEFORE_CUTTING : 1);
   ROLLED for (int r = 0; r < all->count; ++r) {
-    f32v weights[SCORE_VECTORS], sums;
+    f32v weights[BLOCK_VECTORS], sums;
     const f32v maximum = all->maxima[r];
-    UNROLL for (int v = 0; v < SCORE_VECTORS; ++v) {
+    UNROLL for (int v = 0; v < BLOCK_VECTORS; ++v) {
       weights[v] = exp2_times(excess, terms == 1 ? 3 : 6, load(all->scores[r] + v * LANES) - maximum);
       sums = v ? sums + weights[v] : weights[v];
     }

@@ -3,8 +3,6 @@
 #pragma once
 #include "shared/softmax.h"
 
-enum { SCORE_VECTORS = BLOCK / LANES };
-
 // Lane r is the largest of the lanes of rows[r], or their sum.
 INLINE f32v reduce_each(const int is_sum, const f32v* rows) {
   f32v parts[LANES];
@@ -27,11 +25,10 @@ INLINE f32v reduce_each(const int is_sum, const f32v* rows) {
 INLINE void raise_maxima(Queries* all, f32v* lanes, float* shrinks) {
   const float scale = all->scale;
   ROLLED for (int r = 0; r < all->count; ++r) {
-    f32v* score = (f32v*)all->scores[r];
-    UNROLL for (int v = 0; v < SCORE_VECTORS; ++v) score[v] *= scale;
-    mask_scores(all->scores[r], all->expired[r], all->visible[r]);
+    scale_and_mask(all->scores[r], all->expired[r], all->visible[r], scale);
+    const f32v* score = (const f32v*)all->scores[r];
     f32v peaks = score[0];
-    UNROLL for (int v = 1; v < SCORE_VECTORS; ++v) peaks = score[v] > peaks ? score[v] : peaks;
+    UNROLL for (int v = 1; v < BLOCK_VECTORS; ++v) peaks = score[v] > peaks ? score[v] : peaks;
     lanes[r] = peaks;
   }
   ROLLED for (int r = all->count; r % LANES; ++r) lanes[r] = all->maxima[r] = all->totals[r] = 0;

@@ -42,8 +42,8 @@ INLINE void store_sums(int two, float* upper, float* lower, int64_t stride) {
     if (two) load_rows(5, lower, stride), product(2, 5, 6), product(3, 5, 7);    \
   } while (0)
 
-// Linux lets a process use tiles only once it has asked, and IREE's own programs never do. Threads may race
-// to.
+// Linux lets a process use tiles only once it has asked, and IREE's own programs never do. It does no
+// harm if several threads ask at once.
 INLINE void request_tiles(void) {
   enum { ARCH_PRCTL = 158, REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
   static volatile int has_asked;

@@ -53,7 +53,7 @@ int ktiree_attend_block(const float* queries, int64_t queries_at, const uint16_t
   const int on_tiles = 0;
 #endif
   ROLLED for (int r = 0; r < all.count && !on_tiles; ++r) {
-    UNROLL for (int v = 0; v < BLOCK / LANES; ++v) store(all.scores[r] + v * LANES, 0);
+    UNROLL for (int v = 0; v < BLOCK_VECTORS; ++v) store(all.scores[r] + v * LANES, 0);
   }
 #ifdef WORD_ADD
   if (rounded_width && !on_tiles) {

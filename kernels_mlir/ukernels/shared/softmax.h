@@ -4,6 +4,7 @@
 
 enum {
   BLOCK = 64,
+  BLOCK_VECTORS = BLOCK / LANES,
   MOST_QUERIES = 48,  // As in tiled/attention.mlir.
   SLAB = 128,         // The channels that are rearranged at a time.
   BF16_PAGES = 17,    // What stands for the bits of bf16, whose layout is f16's.
@@ -45,7 +46,8 @@ INLINE float sum_of_lanes(f32v sums) {
   return sums[0];
 }
 
-INLINE void mask_scores(float* scores, int expired, int visible) {
+INLINE void scale_and_mask(float* scores, int expired, int visible, float scale) {
+  UNROLL for (int v = 0; v < BLOCK_VECTORS; ++v) store(scores + v * LANES, load(scores + v * LANES) * scale);
   for (int token = 0; token < expired; ++token) scores[token] = -__builtin_inff();
   for (int token = visible; token < BLOCK; ++token) scores[token] = -__builtin_inff();
 }
@@ -55,14 +57,13 @@ INLINE void mask_scores(float* scores, int expired, int visible) {
 INLINE void online_softmax_update(float* scores, int expired, int visible, float scale, float* maximum,
                                   float* total, float* out, int64_t width) {
   f32v* score = (f32v*)scores;
-  UNROLL for (int v = 0; v < BLOCK / LANES; ++v) score[v] *= scale;
-  mask_scores(scores, expired, visible);
+  scale_and_mask(scores, expired, visible, scale);
   f32v peaks = *maximum;
-  UNROLL for (int v = 0; v < BLOCK / LANES; ++v) peaks = score[v] > peaks ? score[v] : peaks;
+  UNROLL for (int v = 0; v < BLOCK_VECTORS; ++v) peaks = score[v] > peaks ? score[v] : peaks;
   const float peak = __builtin_ceilf(largest_lane(peaks));
 
   f32v sums = 0;
-  UNROLL for (int v = 0; v < BLOCK / LANES; ++v) sums += score[v] = exp2_nonpositive(score[v] - peak);
+  UNROLL for (int v = 0; v < BLOCK_VECTORS; ++v) sums += score[v] = exp2_nonpositive(score[v] - peak);
   if (peak != *maximum) {
     const f32v shrink = exp2_nonpositive(*maximum - peak);
     for (int64_t at = 0; at < width; at += LANES) store(out + at, load(out + at) * shrink);

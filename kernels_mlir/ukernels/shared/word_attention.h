@@ -12,7 +12,6 @@ enum {
   KEY_PEAK = 5790,     // With ROW_LENGTH and the root of SLAB, below 2^31.
   VALUE_PEAK = 8191,   // The same with the root of BLOCK.
   HALF_BLOCK = BLOCK / 2,
-  BLOCK_VECTORS = BLOCK / LANES,
   WORD_VECTORS = 2,
   ROUNDS_IN_REGISTERS = REGISTERS > 16,
 };
