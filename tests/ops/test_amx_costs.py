@@ -14,8 +14,6 @@ from ktiree.layouts import FORMATS, LAYOUTS
 from ktiree.runtime.runtime import execution_of
 from ktiree.targets import TARGETS
 
-pytestmark = pytest.mark.skipif(amx.is_real(), reason="only the emulator counts instructions")
-
 ON_TILES = [name for name in LAYOUTS if name not in ("f16", "f32")]
 ROWS, INPUTS = 64, 2048
 BLOCKS = ROWS // 32 * INPUTS // 32  # Of 32 rows, 32 outputs and 32 inputs.
@@ -40,6 +38,7 @@ def weight_of(layout, folder):
     return type(gate)(dataclasses.replace(gate._packing, shape=gate.shape[1:]), gate._codes, gate._scales)
 
 
+@pytest.mark.skipif(amx.is_real(), reason="only the emulator counts tile instructions")
 @pytest.mark.parametrize("layout", ON_TILES)
 def test_products_are_full_and_sums_stay_long(amx_runtime, layout, tmp_path):
     weight = weight_of(layout, tmp_path)

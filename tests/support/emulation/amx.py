@@ -2,6 +2,8 @@
 
 import ctypes
 import functools
+import mmap
+import re
 import subprocess
 import sys
 from collections import Counter
@@ -15,6 +17,8 @@ from ktiree.files import BUILT_KERNELS, written_atomically
 # As amx.c numbers them.
 _COUNTERS = ["configure", "", "release", "load", "load", "store", "zero", "int8", "", "", "", "bf16", "", "", ""]
 _EXTENSIONS = 12
+_LDTILECFG = re.compile(rb"\xc4[\xe2\xc2]\x78\x49[\x00-\x07\x40-\x47\x80-\x87]")
+_VEX_L = 4  # In its third byte. With this bit set, the CPU refuses it.
 _EMULATED = {"amx_tile", "amx_int8", "amx_bf16", "avx512_vnni", "avx512_bf16", "avx512vbmi"}
 
 
@@ -54,7 +58,10 @@ def executed_instructions(call):
     room, trace = 2**22, _library().amx_emu_trace
     trace(addresses := (ctypes.c_uint64 * room)(), ctypes.c_uint64(room))
     try:
-        call()
+        if is_real():
+            _trace_natively(call)
+        else:
+            call()
     finally:
         length = trace(None, ctypes.c_uint64(0))
     assert 0 < length <= room
@@ -73,6 +80,32 @@ def with_extensions_emulated(call):
         library.amx_emu_step(0)
     library.amx_emu_take_counters(values)
     return result, values[_EXTENSIONS]
+
+
+def _trace_natively(call):
+    call()  # This loads its module.
+    prefixes = [ctypes.c_uint8.from_address(address + 2) for address in _unprotect_ldtilecfgs()]
+    _library().amx_emu_trace_natively(1)
+    try:
+        for prefix in prefixes:
+            prefix.value |= _VEX_L
+        call()
+    finally:
+        for prefix in prefixes:
+            prefix.value &= ~_VEX_L
+        _library().amx_emu_trace_natively(0)
+
+
+def _unprotect_ldtilecfgs():
+    """Makes each `ldtilecfg` of IREE's executables writable, and yields its address. Their mappings have no file."""
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        span, permissions, _, _, _, *file = line.split()
+        if "x" in permissions and not file:
+            start, end = (int(each, 16) for each in span.split("-"))
+            if found := [start + each.start() for each in _LDTILECFG.finditer(ctypes.string_at(start, end - start))]:
+                access = mmap.PROT_READ | mmap.PROT_WRITE | mmap.PROT_EXEC
+                assert not ctypes.CDLL(None).mprotect(ctypes.c_void_p(start), ctypes.c_size_t(end - start), access)
+                yield from found
 
 
 @functools.cache
