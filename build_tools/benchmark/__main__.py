@@ -9,6 +9,7 @@ from pathlib import Path
 
 import ktiree
 from build_tools.benchmark import attention, calls, formats, layers, models, real_widths, server
+from build_tools.benchmark.accuracy import accuracy
 from build_tools.benchmark.activations import custom_activation
 from build_tools.benchmark.bundling import bundling
 from build_tools.benchmark.interleaving import Results
@@ -19,12 +20,14 @@ from build_tools.benchmark.repacking import repacking
 from build_tools.benchmark.scaling import scaling
 from build_tools.benchmark.serving import serving
 from build_tools.benchmark.sharding import sharding
+from build_tools.benchmark.start_up import start_up
 from ktiree.targets import cpu_name
 
 Work = Callable[[ktiree.Runtime, Limits, argparse.Namespace], Results]
 WORKS: dict[str, Work] = {
     "slices": lambda *context: real_widths.against_llama_bench(real_widths.HEADLINE, *context),
     "long-slices": lambda *context: real_widths.against_llama_bench(real_widths.HEADLINE, *context, long=True),
+    "no-tiles": lambda runtime, *context: real_widths.without_tiles(runtime.threads, *context),
     "hybrids": lambda *context: real_widths.against_llama_bench(real_widths.HYBRIDS, *context),
     "indexer": lambda runtime, _, options: real_widths.indexer(runtime, options),
     "low-bit": lambda *context: real_widths.against_llama_bench(real_widths.LOW_BIT, *context),
@@ -34,6 +37,7 @@ WORKS: dict[str, Work] = {
     "qwen": lambda runtime, limits, options: layers.expert_layers("qwen", formats.FORMATS, runtime, limits, options),
     "kimi": lambda runtime, limits, options: layers.expert_layers("kimi", ["int4"], runtime, limits, options),
     "avx2": lambda runtime, limits, options: layers.held_to_avx2(runtime.threads, limits, options),
+    "targets": lambda runtime, _, options: layers.by_target(runtime.threads, options),
     "granite": lambda runtime, limits, options: models.against_transformers(runtime, limits, options.rounds),
     "gguf": lambda runtime, limits, options: models.against_llama(runtime, limits, options.rounds, options.keep),
     "attention": lambda runtime, limits, options: attention.dense_attention(runtime, limits, options.rounds),
@@ -49,6 +53,8 @@ WORKS: dict[str, Work] = {
     "scaling": lambda runtime, _, options: scaling(runtime.threads, options.rounds),
     "sharding": lambda runtime, _, options: sharding(runtime, options),
     "activation": lambda runtime, _, options: custom_activation(runtime, options),
+    "accuracy": lambda runtime, _, options: accuracy(runtime, options.keep),
+    "start-up": lambda runtime, _, options: start_up(options.rounds),
     "repacking": lambda runtime, _, options: repacking(runtime, options.rounds),
     "bundling": lambda *_: bundling(),
 }

@@ -2,13 +2,10 @@
 
 import json
 import math
-import os
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 
+from build_tools.benchmark.commands import command_costs
 from build_tools.benchmark.interleaving import Results
 
 _HIDDEN, _HEADS, _INTERMEDIATE = 7168, 64, 2048
@@ -70,13 +67,8 @@ def _figures(layers: int, experts: int, vocabulary: int) -> dict[str, float]:
         write_blank_kimi(folder := Path(name), layers, experts, vocabulary)
         for run in ("compiling and packing", "packing"):
             with tempfile.TemporaryDirectory() as output:
-                command = [sys.executable, "-m", "ktiree", "bundle", name, "-o", output]
-                environment, start = os.environ | {"KTIREE_CACHE": str(folder / "cache")}, time.perf_counter()
-                process = subprocess.Popen(command, env=environment, stdout=sys.stderr)
-                _, status, usage = os.wait4(process.pid, 0)
-                if status:
-                    raise RuntimeError("bundling failed")
-                figures |= {f"{run}, peak MB": usage.ru_maxrss * 1024 / 1e6, f"{run}, s": time.perf_counter() - start}
+                costs = command_costs(folder / "cache", "bundle", folder, "-o", output)
+                figures |= {f"{run}, {unit}": cost for unit, cost in costs.items()}
                 figures["weights GB"] = Path(output, "weights.irpa").stat().st_size / 1e9
     return figures
 

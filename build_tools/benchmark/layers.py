@@ -34,6 +34,21 @@ def held_to_avx2(threads: int, limits: Limits, options: Any) -> Results:
     return _expert_layer("qwen", "int4", ktiree.Runtime(threads=threads, target="avx2"), limits, options, ", avx2")
 
 
+def by_target(threads: int, options: Any) -> Results:
+    """The `qwen` layer on every target that this CPU runs."""
+    runtimes = [ktiree.Runtime(threads=threads, target=target.name) for target in runnable_targets()]
+    results = {}
+    for format in ("int4", "w4a8"):
+        layers = {f"{each.target} ms": workloads.ExpertLayer(workloads.QWEN, format, each) for each in runtimes}
+        for tokens in (1, workloads.PREFILL_TOKENS):
+            contenders = {label: functools.partial(turn, layer.seconds, tokens) for label, layer in layers.items()}
+            seconds = interleaved(contenders, options.rounds)
+            results[f"qwen {format} layer, {tokens} tokens, by target"] = {
+                label: 1000 * each for label, each in seconds.items()
+            }
+    return results
+
+
 def _expert_layer(
     name: str, format: str, runtime: ktiree.Runtime, limits: Limits, options: Any, suffix: str = ""
 ) -> Results:

@@ -6,6 +6,7 @@ import sys
 import tarfile
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import llama_cpp
@@ -13,6 +14,7 @@ import numpy as np
 from huggingface_hub import snapshot_download
 
 from ktiree.cli.workloads import DECODE_TOKENS, PREFILL_TOKENS
+from ktiree.runtime.buffers import Array
 
 _CONTEXT = 4608
 
@@ -38,6 +40,20 @@ def gguf_file(source: str, kind: str, folder: Path) -> Path:
             raise RuntimeError(f"llama.cpp could not quantize {original}")
         partial.replace(quantized)
     return quantized
+
+
+def llama_logits(file: Path, threads: int) -> Callable[[list[int]], Array]:
+    """A function from a window of tokens to the logits of each."""
+    model = llama_cpp.Llama(
+        str(file), n_ctx=PREFILL_TOKENS, n_threads=threads, n_threads_batch=threads, logits_all=True, verbose=False
+    )
+
+    def logits(tokens: list[int]) -> Array:
+        model.reset()
+        model.eval(tokens)
+        return np.array(model.scores[: len(tokens)])
+
+    return logits
 
 
 class LlamaModel:

@@ -17,15 +17,19 @@ from ktiree.cli.step_costs import step_costs
 from ktiree.engine.model import parts_of
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-
-
 GGUF_KINDS = ("Q4_0", "Q4_K_M")
 DEPTH = 4096
 
 
-def against_llama(runtime: ktiree.Runtime, limits: Limits, rounds: int, folder: Path) -> Results:
-    if not importlib.util.find_spec("llama_cpp"):
+def has_llama_cpp() -> bool:
+    is_installed = importlib.util.find_spec("llama_cpp") is not None
+    if not is_installed:
         print("llama.cpp is left out; docs/performance.md tells how to add it", file=sys.stderr)
+    return is_installed
+
+
+def against_llama(runtime: ktiree.Runtime, limits: Limits, rounds: int, folder: Path) -> Results:
+    if not has_llama_cpp():
         return {}
     from build_tools.benchmark.llama_model import gguf_file
 

@@ -14,6 +14,7 @@ from ktiree.cli import workloads
 from ktiree.cli.profiles import CORES, profile_step
 from ktiree.cli.workloads import PREFILL_TOKENS
 from ktiree.runtime.profiler import core_share
+from ktiree.targets import runnable_targets
 
 Files = list[tuple[str, str | None]]  # Slices, each with any other type for its experts.
 
@@ -55,6 +56,14 @@ def against_llama_bench(
             )
         model.close()
     return results
+
+
+def without_tiles(threads: int, limits: Limits, options: argparse.Namespace) -> Results:
+    """The short works of the headline, by the kernels of a CPU that has all but AMX."""
+    if "amx" not in [target.name for target in runnable_targets()]:
+        return {}
+    results = against_llama_bench(HEADLINE, ktiree.Runtime(threads=threads, target="avx512-bf16"), limits, options)
+    return {f"{row}, without tiles": figures for row, figures in results.items()}
 
 
 def many_cores(runtime: ktiree.Runtime, options: argparse.Namespace) -> Results:
