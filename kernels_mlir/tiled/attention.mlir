@@ -1,7 +1,7 @@
 {% import "common/macros.mlir" as m %}
 {% import "common/paging.mlir" as paging %}
 {% import "tiled/macros.mlir" as t %}
-{% import "tiled/encode.mlir" as encode %}
+{% import "tiled/segments.mlir" as segments %}
 // Attention by online softmax. A query is one (token, head) pair. A head group is the heads that share both a KV
 // head and a selection. A workgroup takes a tile of one head group's queries through its pages, so that it reads
 // each page once for all of them.
@@ -11,15 +11,10 @@
 // `join` folds them. So prefill and decoding give the same bits.
 {% set most_queries, most_split_queries, enough_workgroups, most_split_floats = 48, 32, 128, 2 ** 27 %}
 {% set fewest_rounding_heads = 4 %}
-{# Segments have 2 pages at first. Their size doubles with the position, so that none is more than a sixteenth of a
-   long sequence, up to 32 pages. With a window they all have %window_segment pages, and a tile counts them from the
-   first that it sees. #}
-{% set doublings, segments_per_doubling = 4, 16 %}
 {% set lookup, state = "memref<%dxi32>" % most_queries, "memref<%dxf32>" % most_queries %}
 {% set cache = "memref<?x?x?x?xi16>" %}
 {% set cache_page = "memref<1x1x1x1xi16, strided<[?, ?, ?, 1], offset: ?>>" %}
 {% set segment_sums = "memref<1x1x1xf32, strided<[?, ?, 1], offset: ?>>" %}
-
 {% set split_rounded = "memref<1x1x1xi32, strided<[?, ?, 1], offset: ?>>" %}
 {% set listed = "memref.load %chosen[%selection, %stream, @] : memref<?x?x?xi64>" %}
 
@@ -31,88 +26,10 @@
           {{ name }} = memref.subview %pages[%layer, {{ name }}_block, %kv_head, 0] [1, 1, 1, 1] [1, 1, 1, 1] : {{ cache }} to {{ cache_page }}
 {% endmacro %}
 
-{# Defines `name` as the first entry of a `segment`. #}
-{% macro segment_start(name, segment) %}
-          {{ name }}_per_doubling = arith.constant {{ segments_per_doubling }} : index
-          {{ name }}_most = arith.constant {{ doublings + 1 }} : index
-          {{ name }}_round = arith.divui {{ segment }}, {{ name }}_per_doubling : index
-          {{ name }}_capped = arith.minui {{ name }}_round, {{ name }}_most : index
-          {{ name }}_shift = arith.maxui {{ name }}_capped, %c1 : index
-          {{ name }}_doublings = arith.subi {{ name }}_shift, %c1 : index
-          {{ name }}_smaller = arith.muli {{ name }}_doublings, {{ name }}_per_doubling : index
-          {{ name }}_rank = arith.subi {{ segment }}, {{ name }}_smaller : index
-          {{ name }}_of_all = arith.shli {{ name }}_rank, {{ name }}_shift : index
-          {{ name }}_number = arith.addi %expired_segments, {{ segment }} : index
-          {{ name }}_aligned = arith.muli {{ name }}_number, %window_segment : index
-          {{ name }}_in_window = arith.maxui {{ name }}_aligned, %expired_pages : index
-          {{ name }} = arith.select %has_window, {{ name }}_in_window, {{ name }}_of_all : index
-{% endmacro %}
-
-{# Defines `name` as the number of segments in so many `entries`, and at least 1. #}
-{% macro segment_count(name, entries) %}
-{% for doubled in range(doublings + 1) %}
-{% set own = name ~ "_" ~ doubled %}
-        {{ own }}_size = arith.constant {{ 2 * 2 ** doubled }} : index
-        {{ own }}_smaller = arith.constant {{ segments_per_doubling * doubled }} : index
-        {{ own }}_whole = arith.ceildivui {{ entries }}, {{ own }}_size : index
-        {{ own }}_count = arith.addi {{ own }}_whole, {{ own }}_smaller : index
-        {{ own }} = arith.minui {{ own }}_count, {{ name ~ "_" ~ (doubled - 1) if doubled else own ~ "_count" }} : index
-{% endfor %}
-        {{ name }} = arith.maxui {{ name }}_{{ doublings }}, %c1 : index
-{% endmacro %}
-
-{% macro window_segment() %}
-      {{ paging.sight() }}
-      %tokens_per_doubling = arith.constant {{ 64 * segments_per_doubling }} : index
-      %even_segment = arith.ceildivui %window, %tokens_per_doubling : index
-      %window_segment = arith.maxui %even_segment, %c2 : index
-{% endmacro %}
-
 {# Rounded queries are in the order of their head groups. AMX loads whole tiles of them, and so reads past the last. #}
 {% macro rounded_rows() %}
       %spare_rows = arith.constant {{ 15 if target.loads_tiles else 0 }} : index
       %rounded_rows = arith.addi %all_rows, %spare_rows : index
-{% endmacro %}
-
-{# For each slot and query: a weighted sum, and the maximum and total behind that, in base 2. A query's extent is how
-   many of its slots remain to be folded. #}
-{% macro bind_slots() %}
-      {{ t.bind("sums", "memref<?x?x?xf32>", "%slots, %all_rows, %width") }}
-      {{ t.bind("states", "memref<?x?x2xf32>", "%slots, %all_rows") }}
-      {{ t.bind("extents", "memref<?xi32>", "%all_rows") }}
-      %zero = arith.constant 0.0 : f32
-{% endmacro %}
-{% set slot_types = "!heads{%slots, %all_rows, %width}, tensor<?x?x2xf32>{%slots, %all_rows}, tensor<?xi32>{%all_rows}" %}
-
-{# Defines `name` as 2^(`maximum` - %peak). Maxima are whole numbers, so that is an exponent's bits. #}
-{% macro rescaling(name, maximum) %}
-            {{ name }}_gap = arith.subf {{ maximum }}, %peak : f32
-            {{ m.bounded(name ~ "_bounded", name ~ "_gap", "olt", "%vanishing", "f32") }}
-            {{ name }}_biased = arith.addf {{ name }}_bounded, %rounder_and_bias : f32
-            {{ name }}_low_bits = arith.bitcast {{ name }}_biased : f32 to i32
-            {{ name }}_bits = arith.shli {{ name }}_low_bits, %mantissa_bits : i32
-            {{ name }} = arith.bitcast {{ name }}_bits : i32 to f32
-            {{ name }}s = vector.broadcast {{ name }} : f32 to vector<16xf32>
-{% endmacro %}
-
-{# Folds %slot of a %row, with its %maximum and %total, into the vectors at `earlier`, with their %earlier_maximum
-   and %earlier_total. Defines the new %peak and %new_total. #}
-{% macro fold(earlier, type) %}
-            %vanishing = arith.constant -127.0 : f32
-            %rounder_and_bias = arith.constant 12583039.0 : f32  // 1.5 * 2^23 + 127
-            %mantissa_bits = arith.constant 23 : i32
-            {{ m.bounded("%peak", "%earlier_maximum", "olt", "%maximum", "f32") }}
-            {{ rescaling("%old_factor", "%earlier_maximum") }}
-            {{ rescaling("%new_factor", "%maximum") }}
-            %kept_total = arith.mulf %earlier_total, %old_factor : f32
-            %new_total = math.fma %total, %new_factor, %kept_total : f32
-            scf.for %channel = %c0 to %width step %c16 {
-              %old = vector.load {{ earlier }} : {{ type }}, vector<16xf32>
-              %new = vector.load %sums[%slot, %row, %channel] : memref<?x?x?xf32>, vector<16xf32>
-              %kept = arith.mulf %old, %old_factors : vector<16xf32>
-              %both = vector.fma %new, %new_factors, %kept : vector<16xf32>
-              vector.store %both, {{ earlier }} : {{ type }}, vector<16xf32>
-            }
 {% endmacro %}
 
 stream.executable private @attention {
@@ -132,8 +49,8 @@ stream.executable private @attention {
       {{ paging.bind_batch("%T") }}
       {{ t.bind("chosen", "memref<?x?x?xi64>", "%selections, %S, %C") }}
       {{ paging.selection_limits() }}
-      {{ window_segment() }}
-      {{ bind_slots() }}
+      {{ segments.window_segment() }}
+      {{ segments.bind_slots() }}
       {{ rounded_rows() }}
       {{ t.bind("rounded", "memref<?x?x?xi32>", "%kv_splits, %rounded_rows, %rounded_pitch") }}
       %zeros = arith.constant dense<0.0> : vector<16xf32>
@@ -209,10 +126,10 @@ stream.executable private @attention {
         %expired_segments = arith.divui %expired_pages, %window_segment : index
         %begun_segments = arith.ceildivui %entries, %window_segment : index
         %window_segments = arith.subi %begun_segments, %expired_segments : index
-        {{ segment_count("%all_segments", "%entries") }}
+        {{ segments.segment_count("%all_segments", "%entries") }}
         %wanted = arith.select %has_window, %window_segments, %all_segments : index
         %used = arith.minui %wanted, %segments : index
-        {{ segment_start("%opening_entry", "%first_segment") }}
+        {{ segments.segment_start("%opening_entry", "%first_segment") }}
         scf.for %segment = %first_segment to %used step %kv_splits {
           %slot = arith.minui %segment, %last_slot : index
           scf.for %i = %c0 to %count step %c1 {
@@ -227,10 +144,10 @@ stream.executable private @attention {
           %folds = arith.andi %is_whole, %is_later : i1
           %own_sums = memref.subview %sums[%slot, 0, 0] [1, 1, 1] [1, 1, 1] : memref<?x?x?xf32> to {{ segment_sums }}
           %next_segment = arith.addi %segment, %c1 : index
-          {{ segment_start("%first_entry", "%segment") }}
-          {{ segment_start("%segment_end", "%next_segment") }}
+          {{ segments.segment_start("%first_entry", "%segment") }}
+          {{ segments.segment_start("%segment_end", "%next_segment") }}
           %own_next_segment = arith.addi %segment, %kv_splits : index
-          {{ segment_start("%resuming_entry", "%own_next_segment") }}
+          {{ segments.segment_start("%resuming_entry", "%own_next_segment") }}
           %end_entry = arith.minui %entries, %segment_end : index
           %final_entry = arith.subi %entries, %c1 : index
           scf.for %entry = %first_entry to %end_entry step %c1 {
@@ -258,7 +175,7 @@ stream.executable private @attention {
             scf.if %folds {
               %earlier_maximum = memref.load %states[%c0, %row, %c0] : memref<?x?x2xf32>
               %earlier_total = memref.load %states[%c0, %row, %c1] : memref<?x?x2xf32>
-              {{ fold("%sums[%c0, %row, %channel]", "memref<?x?x?xf32>") }}
+              {{ segments.fold("%sums[%c0, %row, %channel]", "memref<?x?x?xf32>") }}
               memref.store %peak, %states[%c0, %row, %c0] : memref<?x?x2xf32>
               memref.store %new_total, %states[%c0, %row, %c1] : memref<?x?x2xf32>
             } else {
@@ -284,73 +201,7 @@ stream.executable private @attention {
 
 {% for name, encodes in [("attend", false), ("attend_and_encode", true)] if in_model is defined or not encodes %}
 {% set join = name.replace("attend", "join") %}
-{% set joined = "memref<4096xf32>" %}
-stream.executable private @joining_for_{{ name }} {
-  {{ t.export(join) }}
-  builtin.module {
-    // Folds what is left of some queries' slots, and divides by their totals.
-    func.func @{{ join }}(%sums_binding: !stream.binding, %states_binding: !stream.binding, %extents_binding: !stream.binding,
-        %all_rows: index, %each: index, %slots: index, %width: index, %V: index,
-        {{ "%sinks_binding: !stream.binding, %heads: index," if has_sinks }}
-        {{ "%T: index, %H: index, %encoded_width: index, %stride: index, %encoded_binding" if encodes else "%y_binding" }}: !stream.binding,
-        %lse_binding: !stream.binding) {
-      {{ m.indices(0, 1, 16, 32) }}
-      {{ bind_slots() }}
-      {{ t.bind("encoded", "memref<?x?xi32>", "%T, %stride") if encodes else t.bind("y", "memref<?x?xf32>", "%all_rows, %V") }}
-      {{ t.bind("lse", "memref<?xf32>", "%all_rows") }}
-      {{ t.bind("sinks", "memref<?xf32>", "%heads") if has_sinks }}
-      %joined = memref.alloca() alignment = 64 : {{ joined }}
-      %workgroup = stream.dispatch.workgroup.id[0] : index
-      {{ t.share_of("%first_row", "%end_row", "%workgroup", "%each", "%all_rows") }}
-      scf.for %row = %first_row to %end_row step %c1 {
-        {{ t.load_index("%extent", "%extents[%row]", "memref<?xi32>") }}
-        scf.for %channel = %c0 to %width step %c16 {
-          %sum = vector.load %sums[%c0, %row, %channel] : memref<?x?x?xf32>, vector<16xf32>
-          vector.store %sum, %joined[%channel] : {{ joined }}, vector<16xf32>
-        }
-        %first_maximum = memref.load %states[%c0, %row, %c0] : memref<?x?x2xf32>
-        %first_total = memref.load %states[%c0, %row, %c1] : memref<?x?x2xf32>
-        %last_maximum, %last_total = scf.for %slot = %c1 to %extent step %c1
-            iter_args(%earlier_maximum = %first_maximum, %earlier_total = %first_total) -> (f32, f32) {
-          %maximum = memref.load %states[%slot, %row, %c0] : memref<?x?x2xf32>
-          %total = memref.load %states[%slot, %row, %c1] : memref<?x?x2xf32>
-          {{ fold("%joined[%channel]", joined) }}
-          scf.yield %peak, %new_total : f32, f32
-        }
-        %ln_2 = arith.constant 0.69314718056 : f32
-        %natural_peak = arith.mulf %last_maximum, %ln_2 : f32
-        {{ m.log_sum("%logarithm", "%last_total", "%natural_peak") }}
-        memref.store %logarithm, %lse[%row] : memref<?xf32>
-{% if has_sinks %}
-        %own_head = arith.remui %row, %heads : index
-        %sink = memref.load %sinks[%own_head] : memref<?xf32>
-        {{ m.with_sink("%divisor", "%last_total", "%natural_peak") }}
-{% else %}
-        {{ m.nonzero("%divisor", "%last_total") }}
-{% endif %}
-        %one = arith.constant 1.0 : f32
-        %share = arith.divf %one, %divisor : f32
-{% set size = 32 if encodes else 16 %}
-        %shares = vector.broadcast %share : f32 to vector<{{ size }}xf32>
-        scf.for %channel = %c0 to %V step %c{{ size }} {
-          %sum = vector.load %joined[%channel] : {{ joined }}, vector<{{ size }}xf32>
-          %mean = arith.mulf %sum, %shares : vector<{{ size }}xf32>
-{% if encodes %}
-          %token = arith.divui %row, %H : index
-          %head = arith.remui %row, %H : index
-          %head_start = arith.muli %head, %V : index
-          %column = arith.addi %head_start, %channel : index
-          %group = arith.divui %column, %c32 : index
-          {{ encode.store_group("%mean", "%token", "%group", "%encoded_width") }}
-{% else %}
-          {{ t.store_within("%mean", 16, "%y", "%row", "%channel", "%V") }}
-{% endif %}
-        }
-      }
-      return
-    }
-  }
-}
+{% include "tiled/join.mlir" %}
 
 {% if encodes %}
 // @attend, whose heads of whole groups are joined and encoded for the matmul that follows.
@@ -380,8 +231,8 @@ util.func private @{{ name }}(%queries: !heads, %pages: !pages, %bits: index, %l
   %tiles = arith.ceildivui %query_count, %tile : index
 
   // The table may be far wider than the sequences, so beyond a point workgroups take several segments in turn.
-  {{ segment_count("%all_segments", "%reach") }}
-  {{ window_segment() }}
+  {{ segments.segment_count("%all_segments", "%reach") }}
+  {{ segments.window_segment() }}
   %span = arith.addi %window, %large_tile : index
   %span_pages = arith.ceildivui %span, %c64 : index
   %span_segments = arith.ceildivui %span_pages, %window_segment : index
@@ -424,7 +275,7 @@ util.func private @{{ name }}(%queries: !heads, %pages: !pages, %bits: index, %l
       %rounded_width, %rounded_pitch, %window, %scale)
       : (!heads{%T, %H, %depth}, {{ paging.sized_pages }}, {{ paging.sized_batch }}, !chosen{%selections, %S, %C},
          {{ (["index"] * 22) | join(", ") }}, f32)
-      -> ({{ slot_types }}, tensor<?x?x?xi32>{%kv_splits, %rounded_rows, %rounded_pitch})
+      -> ({{ segments.slot_types }}, tensor<?x?x?xi32>{%kv_splits, %rounded_rows, %rounded_pitch})
 
   %each = arith.ceildivui %all_rows, %c512 : index
   {{ m.sizes("%sinks", "!vector", "sink_count") if has_sinks }}
@@ -436,7 +287,7 @@ util.func private @{{ name }}(%queries: !heads, %pages: !pages, %bits: index, %l
 {% endif %}
   %y, %lse = flow.dispatch @joining_for_{{ name }}::@{{ join }}[%joiners, %c1](%sums, %states, %extents, %all_rows, %each, %slots, %width, %V
       {{- ", %sinks, %H" if has_sinks }}{{ ", %T, %H, %encoded_width, %stride" if encodes }})
-      : ({{ slot_types }}{{ ", index" * 5 }}{{ ", !vector{%sink_count}, index" if has_sinks }}{{ ", index" * 4 if encodes }})
+      : ({{ segments.slot_types }}{{ ", index" * 5 }}{{ ", !vector{%sink_count}, index" if has_sinks }}{{ ", index" * 4 if encodes }})
       -> ({{ "!encoded{%T, %stride}" if encodes else "!heads{%T, %H, %V}" }}, !rows{%T, %H})
   util.return %y, %lse : {{ "!encoded" if encodes else "!heads" }}, !rows
 }
