@@ -28,7 +28,7 @@ Logits = Callable[[list[int]], Array]
 
 def accuracy(runtime: ktiree.Runtime, folder: Path) -> Results:
     reference = _Reference()
-    results = {"accuracy of float32": reference.compare(reference.logits)}
+    results = {"accuracy of float32": reference.figures(reference.expected)}
     for format in _FORMATS:
         with ktiree.load(GRANITE, weights=format, runtime=runtime) as model:
             results[f"accuracy of {format}"] = reference.compare(model.logits)
@@ -43,28 +43,31 @@ def accuracy(runtime: ktiree.Runtime, folder: Path) -> Results:
 
 
 class _Reference:
+    @torch.inference_mode()
     def __init__(self) -> None:
-        self._model = transformers.AutoModelForCausalLM.from_pretrained(GRANITE, dtype=torch.float32)
+        model = transformers.AutoModelForCausalLM.from_pretrained(GRANITE, dtype=torch.float32)
         tokenizer = transformers.AutoTokenizer.from_pretrained(GRANITE)
         self._windows = {}
         for kind, path in _TEXTS.items():
             tokens = tokenizer(path.read_text()).input_ids[: _WINDOW * _WINDOWS_PER_TEXT]
             self._windows[kind] = torch.tensor(tokens).reshape(_WINDOWS_PER_TEXT, _WINDOW)
-        self._expected = {kind: _predictions(self.logits, windows) for kind, windows in self._windows.items()}
-
-    def logits(self, tokens: list[int]) -> Array:
-        with torch.inference_mode():
-            return np.asarray(self._model(torch.tensor([tokens])).logits[0])
+        self.expected = self._predict(lambda tokens: np.asarray(model(torch.tensor([tokens])).logits[0]))
 
     def compare(self, logits: Logits) -> Figures:
+        return self.figures(self._predict(logits))
+
+    def figures(self, predictions: dict[str, torch.Tensor]) -> Figures:
         """The mean KL divergence on each text, and the perplexity on all."""
         figures, losses = {}, []
         for kind, windows in self._windows.items():
-            found, following = _predictions(logits, windows), windows[:, _WINDOW // 2 + 1 :].flatten()
-            divergence = torch.nn.functional.kl_div(found, self._expected[kind], reduction="batchmean", log_target=True)
+            found, following = predictions[kind], windows[:, _WINDOW // 2 + 1 :].flatten()
+            divergence = torch.nn.functional.kl_div(found, self.expected[kind], reduction="batchmean", log_target=True)
             figures[f"KL on {kind}"] = float(divergence)
             losses.append(float(torch.nn.functional.nll_loss(found, following)))
         return figures | {"perplexity": math.exp(np.mean(losses))}
+
+    def _predict(self, logits: Logits) -> dict[str, torch.Tensor]:
+        return {kind: _predictions(logits, windows) for kind, windows in self._windows.items()}
 
 
 def _predictions(logits: Logits, windows: torch.Tensor) -> torch.Tensor:
