@@ -43,7 +43,6 @@ def accuracy(runtime: ktiree.Runtime, folder: Path) -> Results:
 
 
 class _Reference:
-    @torch.inference_mode()
     def __init__(self) -> None:
         model = transformers.AutoModelForCausalLM.from_pretrained(GRANITE, dtype=torch.float32)
         tokenizer = transformers.AutoTokenizer.from_pretrained(GRANITE)
@@ -51,7 +50,8 @@ class _Reference:
         for kind, path in _TEXTS.items():
             tokens = tokenizer(path.read_text()).input_ids[: _WINDOW * _WINDOWS_PER_TEXT]
             self._windows[kind] = torch.tensor(tokens).reshape(_WINDOWS_PER_TEXT, _WINDOW)
-        self.expected = self._predict(lambda tokens: np.asarray(model(torch.tensor([tokens])).logits[0]))
+        with torch.inference_mode():
+            self.expected = self._predict(lambda tokens: np.asarray(model(torch.tensor([tokens])).logits[0]))
 
     def compare(self, logits: Logits) -> Figures:
         return self.figures(self._predict(logits))
