@@ -3,6 +3,8 @@
 #pragma once
 #include <immintrin.h>
 
+#include "shared/pages.h"
+
 typedef int32_t WordPair __attribute__((may_alias));
 
 INLINE i32v larger_magnitudes(i32v peaks, f32v values) {

@@ -19,13 +19,6 @@ INLINE void add_outer_product(const int rows, const int vectors, f32v sum[][WIDE
   }
 }
 
-// Each step of a tile prefetches as many bytes as it reads.
-INLINE void keep_ahead(const int bits, const int values, const char** ahead) {
-  const int bytes = values * (bits & ~1) / 8;
-  prefetch(*ahead, bytes);
-  *ahead += bytes;
-}
-
 // scores[r][at ...] += queries[r][k] * keys[k][at ...]. A group is scaled once, after it has been summed.
 INLINE void key_tile(const int bits, const int rows, const int vectors, const float* const* queries,
                      Side keys, int64_t depth, float* const* scores, int64_t at, const char** ahead) {

@@ -29,6 +29,13 @@ INLINE f32v read_levels(const int bits, const uint8_t* at, const int is_high) {
   return bits == 8 ? to_floats(levels) : nibble_levels(is_high ? levels >> 4 : levels);
 }
 
+// Each step of a tile prefetches as many bytes as it reads.
+INLINE void keep_ahead(const int bits, const int values, const char** ahead) {
+  const int bytes = values * (bits & ~1) / 8;
+  prefetch(*ahead, bytes);
+  *ahead += bytes;
+}
+
 INLINE void widen_scales(const uint16_t* halves, int64_t groups, float* scales) {
   ROLLED for (int64_t at = 0; at < groups * BLOCK; at += LANES)
       store(scales + at, widen_f16(*(const u16v*)(halves + at)));
