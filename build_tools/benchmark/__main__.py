@@ -21,6 +21,7 @@ from build_tools.benchmark.scaling import scaling
 from build_tools.benchmark.serving import serving
 from build_tools.benchmark.sharding import sharding
 from build_tools.benchmark.start_up import start_up
+from build_tools.benchmark.thread_scaling import thread_scaling
 from ktiree.targets import cpu_name
 
 Work = Callable[[ktiree.Runtime, Limits, argparse.Namespace], Results]
@@ -32,6 +33,7 @@ WORKS: dict[str, Work] = {
     "indexer": lambda runtime, _, options: real_widths.indexer(runtime, options),
     "low-bit": lambda *context: real_widths.against_llama_bench(real_widths.LOW_BIT, *context),
     "many-cores": lambda runtime, _, options: real_widths.many_cores(runtime, options),
+    "threads": lambda runtime, _, options: thread_scaling(runtime.threads, options),
     "two-shards": lambda runtime, _, options: real_widths.two_shards(runtime.threads, options),
     "overheads": lambda runtime, *_: models.decoding_overheads(runtime),
     "qwen": lambda runtime, limits, options: layers.expert_layers("qwen", formats.FORMATS, runtime, limits, options),

@@ -126,3 +126,26 @@ def test_a_failure_gives_nan_and_is_logged_and_the_stream_goes_on(stream, caplog
     stream.synchronize()
     assert result.isnan().all()
     assert "wrapper has been deleted" in caplog.text
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize(("shards", "replays"), [(1, 10_000), (2, 500)])
+def test_replays_on_a_real_cuda_stream_give_the_bits_of_calls_on_the_cpu(shards, replays):
+    torch.manual_seed(0)
+    layers, twins = (model(f"{name}{shards}", shards=shards) for name in ("on the gpu", "on the cpu"))
+    graphs = []
+    for tokens in (1, 2, 20):
+        inputs = [each.cuda() for each in inputs_for(tokens)]
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            graphs.append((graph, inputs, step(layers, *inputs, torch.cuda.current_stream())))
+    for number in range(replays):
+        graph, inputs, result = graphs[2 if number % 50 == 0 else int(torch.randint(2, ()))]
+        on_the_cpu = inputs_for(len(result))
+        for old, new in zip(inputs, on_the_cpu, strict=True):
+            old.copy_(new)
+        expected = step(twins, *on_the_cpu)
+        if number % 100 == 0:  # SGLang runs prompts outside of graphs.
+            assert torch.equal(step(layers, *inputs, torch.cuda.current_stream()).cpu(), expected)
+        graph.replay()
+        assert torch.equal(result.cpu().view(torch.int16), expected.view(torch.int16)), number
+    assert result.any()
