@@ -33,7 +33,9 @@ def thread_scaling(most_threads: int, options: argparse.Namespace) -> Results:
                     "prefill tokens/s": functools.partial(turn, workloads.prefill_rate, model),
                     "ktiree tokens/s": functools.partial(turn, workloads.decode_rate, model),
                 }
-            in_one_run = {f"{label} {threads}": timer for threads in counts for label, timer in contenders[threads].items()}
+            in_one_run = {
+                f"{label} {threads}": timer for threads in counts for label, timer in contenders[threads].items()
+            }
             measured = interleaved(in_one_run, options.rounds)
             for threads in counts:
                 figures = {label: measured[f"{label} {threads}"] for label in contenders[threads]}

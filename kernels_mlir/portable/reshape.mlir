@@ -56,3 +56,10 @@ util.func private @{{ name }}(%x: {{ type }}, %picks: !integers) -> {{ type }} {
   util.return %picked : {{ type }}
 }
 {% endfor %}
+
+util.func private @table_row(%tables: !table, %row: index) -> !table {
+  {{ m.sizes("%tables", "!table", "_ M") }}
+  %slice = tensor.extract_slice %tables[%row, 0] [1, %M] [1, 1] : !table to tensor<1x?xi64>
+  %table = tensor.cast %slice : tensor<1x?xi64> to !table
+  util.return %table : !table
+}

@@ -112,7 +112,11 @@ stream.executable private @sampling {
           %divided = arith.divf %logit, %all_repetition : {{ floats }}
           %repeated = arith.select %is_negative, %multiplied, %divided : {{ flags }}, {{ floats }}
           %loss = vector.fma %count, %all_frequency, %all_presence : {{ floats }}
-          %lowered = arith.subf %repeated, %loss : {{ floats }}
+          // A token that only the prompt has counts less than 1, and gets only the repetition penalty.
+          %once = arith.constant dense<1.0> : {{ floats }}
+          %was_generated = arith.cmpf oge, %count, %once : {{ floats }}
+          %own_loss = arith.select %was_generated, %loss, %zeros : {{ flags }}, {{ floats }}
+          %lowered = arith.subf %repeated, %own_loss : {{ floats }}
           %has_occurred = arith.cmpf ogt, %count, %zeros : {{ floats }}
           %is_banned = arith.cmpf olt, %count, %zeros : {{ floats }}
           %allowed = arith.select %has_occurred, %lowered, %logit : {{ flags }}, {{ floats }}

@@ -22,7 +22,7 @@ from ktiree.threads import thread_pool
 from ktiree.version import __version__
 
 # Counts the changes to what an argument of a model's module means, such as the layout of the cache.
-MODULE_INTERFACE = 2
+MODULE_INTERFACE = 3
 _OLDEST_INTERFACE = 1
 
 

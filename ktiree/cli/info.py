@@ -1,5 +1,6 @@
 """`ktiree info`: what ktiree makes of this machine, or of a model."""
 
+import dataclasses
 import importlib.metadata
 import math
 from typing import TYPE_CHECKING, Annotated, Any
@@ -7,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from ktiree.cli.facts import print_facts
-from ktiree.cli.options import MODEL_HELP, AsJson, CacheDtype, Context, Revision, Weights
+from ktiree.cli.options import MODEL_HELP, AsJson, CacheDtype, CacheTokens, Context, Revision, Weights
 from ktiree.errors import CheckpointError
 from ktiree.files import cache_folder
 from ktiree.targets import cpu_name, runnable_targets
@@ -22,6 +23,7 @@ def info(
     weights: Weights = None,
     revision: Revision = None,
     context: Context = None,
+    cache_tokens: CacheTokens = None,
     cache_dtype: CacheDtype = "f16",
     as_json: AsJson = False,
 ) -> None:
@@ -31,7 +33,7 @@ def info(
         return
     from ktiree.engine.cache_options import CacheOptions
 
-    options = CacheOptions(context=context, tokens=None, dtype=cache_dtype)
+    options = CacheOptions(context=context, tokens=cache_tokens, dtype=cache_dtype)
     print_facts(_model_facts(model, revision, weights, options), as_json)
 
 
@@ -70,6 +72,7 @@ def _model_facts(source: str, revision: str | None, weights: str | None, options
     from ktiree.bundles.reader import Bundle, find_bundle
     from ktiree.bundles.sources import checkpoint_source
     from ktiree.checkpoints.source import preview_checkpoint
+    from ktiree.engine.scratch import scratch_bytes
     from ktiree.layouts import check_format
     from ktiree.runtime.runtime import execution_of
     from ktiree.runtime.topology import available_memory
@@ -86,12 +89,10 @@ def _model_facts(source: str, revision: str | None, weights: str | None, options
             return {"model": source, "supported": False, "reason": str(refusal)}
         contents, vocabulary = found.contents, found.vocabulary
     model, packings = contents.model, contents.packings.values()
-    context, _ = options.sizes(model)
     routed = next(iter(model.routed_layers.values()), None)
-    weights_bytes, token_bytes = contents.resident_bytes, options.bytes_per_token(model)
-    memory = available_memory()
-    spare = memory - weights_bytes - (snapshot_bytes := options.snapshot_bytes(model))
-    fitting = 0 if spare < 0 else min(context, spare // token_bytes) if token_bytes else context
+    weights_bytes, memory = contents.resident_bytes, available_memory()
+    sizes = options.sizes(model, memory - weights_bytes)
+    open_ended = dataclasses.replace(options, context=None, tokens=None).sizes(model, memory - weights_bytes)
     return {
         "model": source,
         "supported": True,
@@ -102,13 +103,14 @@ def _model_facts(source: str, revision: str | None, weights: str | None, options
         "experts": routed.experts if routed else 0,
         "experts_per_token": routed.router.top_k if routed else 0,
         "formats": sorted({each.layout.name for each in packings}),
-        "context": context,
+        "context": sizes.context,
+        "cache_tokens": sizes.tokens,
         "weights_bytes": weights_bytes,
         "ngram_table_bytes": sum(contents.entry_sizes.values()) - weights_bytes,
-        "cache_bytes_per_token": token_bytes,
-        "snapshot_bytes": snapshot_bytes,
+        "cache_bytes_per_token": options.bytes_per_token(model),
+        "snapshot_bytes": options.snapshot_bytes(model),
+        "scratch_bytes": scratch_bytes(model, sizes.context),
         "available_bytes": memory,
-        # Only the tokens in use take memory, so a context that nobody asked for need not fit whole.
-        "fits": fitting >= (options.context or 1),
-        "context_that_fits": fitting,
+        "fits": sizes.tokens <= sizes.tokens_that_fit,
+        "context_that_fits": min(model.max_positions, open_ended.tokens_that_fit),
     }

@@ -7,6 +7,7 @@ import typer
 import ktiree
 
 MODEL_HELP = "A folder, a GGUF file, a bundle, or a model's id on the Hugging Face hub."
+_DRAFT_CACHE_TOKENS = 2**16
 
 Weights = Annotated[
     str | None,
@@ -21,7 +22,12 @@ TargetName = Annotated[str | None, typer.Option("--target", help="The kernels to
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 ModelName = Annotated[str, typer.Argument(help=MODEL_HELP)]
 Revision = Annotated[str | None, typer.Option(help="A branch, a tag or a commit on the hub.", show_default="main")]
-Context = Annotated[int | None, typer.Option(min=1, help="The most tokens in a sequence.", show_default="the model's")]
+Context = Annotated[
+    int | None, typer.Option(min=1, help="The most tokens in a sequence.", show_default="the model's, if it fits")
+]
+CacheTokens = Annotated[
+    int | None, typer.Option(min=1, help="The most tokens that all requests hold together.", show_default="by memory")
+]
 CacheDtype = Annotated[str, typer.Option(help="The KV cache's type: f16, bf16, q8_0 or q4_0.")]
 Draft = Annotated[str | None, typer.Option(help="Speculate with 'lookup' in the prompt, or a smaller model.")]
 SparseTokens = Annotated[
@@ -31,8 +37,13 @@ Anchor = Annotated[str, typer.Option(help="With --sparse-tokens: quest, block_me
 Retrieval = Annotated[str, typer.Option(help="With --sparse-tokens: layer, kv_head or query_head.")]
 
 
-def load_draft(draft: str | None, weights: str | None, cache_tokens: int | None, runtime: "ktiree.Runtime") -> Any:
-    """The setting that `--draft` stands for."""
+def load_draft(draft: str | None, weights: str | None, model: "ktiree.Model", runtime: "ktiree.Runtime") -> Any:
+    """Returns the setting that `--draft` stands for, to speculate for `model`."""
+    from ktiree.engine.model import parts_of
+
     if draft is None or draft == "lookup":
         return draft
-    return ktiree.load(draft, weights=weights, cache_tokens=cache_tokens, runtime=runtime)
+    # The model's own cache has already been sized by the memory.
+    parts = parts_of(model)
+    tokens = min(parts.runner.cache.capacity_tokens, max(parts.engine.context, _DRAFT_CACHE_TOKENS))
+    return ktiree.load(draft, weights=weights, cache_tokens=tokens, runtime=runtime)

@@ -13,6 +13,7 @@ from ktiree.cli.conversation import Messages, converse
 from ktiree.cli.options import (
     Anchor,
     CacheDtype,
+    CacheTokens,
     Context,
     Draft,
     ModelName,
@@ -41,6 +42,7 @@ def run(
     revision: Revision = None,
     system: Annotated[str | None, typer.Option(help="The system message.")] = None,
     context: Context = None,
+    cache_tokens: CacheTokens = None,
     max_tokens: Annotated[int, typer.Option(min=0, help="The most tokens in a reply.")] = 1024,
     temperature: Annotated[float | None, typer.Option(min=0, help="0 is greedy.", show_default="the model's")] = None,
     top_k: Annotated[int | None, typer.Option(min=0, help="Sample from this many of the likeliest tokens.")] = None,
@@ -49,7 +51,7 @@ def run(
         float | None, typer.Option(min=0, max=1, help="Leave out tokens less likely than this share of the best.")
     ] = None,
     seed: Annotated[int | None, typer.Option(min=0, help="Makes sampling repeatable.")] = None,
-    repetition_penalty: Annotated[float | None, typer.Option(help="Above 1, tokens of the reply repeat less.")] = None,
+    repetition_penalty: Annotated[float | None, typer.Option(help="Above 1, earlier tokens repeat less.")] = None,
     stop: Annotated[list[str] | None, typer.Option(help="Ends the reply. It can be given several times.")] = None,
     draft: Draft = None,
     batch: Annotated[Path | None, typer.Option(help="A JSON Lines file of prompts, to answer in JSON Lines.")] = None,
@@ -96,13 +98,14 @@ def run(
         weights=weights,
         revision=revision,
         context=context,
+        cache_tokens=cache_tokens,
         cache_dtype=cache_dtype,
         sparse_tokens=sparse_tokens,
         anchor=anchor,
         retrieval=retrieval,
         runtime=runtime,
     )
-    settings["draft"] = load_draft(draft, weights, context, runtime)
+    settings["draft"] = load_draft(draft, weights, loaded, runtime)
     if requests:
         answer_all(loaded, requests, settings)
         return

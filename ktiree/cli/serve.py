@@ -1,5 +1,6 @@
 """`ktiree serve`: a model behind OpenAI's and Anthropic's APIs."""
 
+import os
 from typing import Annotated
 
 import typer
@@ -8,6 +9,7 @@ import ktiree
 from ktiree.cli.options import (
     Anchor,
     CacheDtype,
+    CacheTokens,
     Context,
     Draft,
     ModelName,
@@ -29,7 +31,16 @@ def serve(
     model: ModelName,
     host: Annotated[str, typer.Option(help="The address to listen on. 0.0.0.0 is every one.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
-    api_key: Annotated[str | None, typer.Option(envvar="KTIREE_API_KEY", help="Clients must send this key.")] = None,
+    api_key: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="Clients must send this key. Each of several has a prefix cache of its own.",
+            show_default="the lines of KTIREE_API_KEY",
+        ),
+    ] = None,
+    allow_host: Annotated[
+        list[str] | None, typer.Option(help="Answer under this host name too. It can be given several times.")
+    ] = None,
     allow_origin: Annotated[
         list[str] | None, typer.Option(help="Web pages of this origin may call. It can be given several times.")
     ] = None,
@@ -38,10 +49,7 @@ def serve(
     weights: Weights = None,
     revision: Revision = None,
     context: Context = None,
-    cache_tokens: Annotated[
-        int | None,
-        typer.Option(min=1, help="The most tokens that all requests hold together.", show_default="--context"),
-    ] = None,
+    cache_tokens: CacheTokens = None,
     cache_dtype: CacheDtype = "f16",
     draft: Draft = None,
     sparse_tokens: SparseTokens = None,
@@ -53,14 +61,18 @@ def serve(
 ) -> None:
     """Serve a model to OpenAI's and Anthropic's clients."""
     from ktiree.server import listening
+    from ktiree.server.access import Access
     from ktiree.server.app import application
     from ktiree.server.service import Service
 
-    if api_key is not None and (not api_key or api_key != api_key.strip()):
-        raise ktiree.ArgumentError("the API key is empty, or has spaces around it")
+    keys = _api_keys(api_key)
     with listening.bound_socket(host, port) as listener:  # Before an hour of packing.
-        if api_key is None and not listening.is_loopback(listener):
+        is_local = listening.is_loopback(listener)
+        if not keys and not is_local:
             warn(f"anyone who can reach {host} may use the model; give --api-key")
+        # Other machines may know this one by any name.
+        hosts = [host, *(allow_host or ())] if is_local or allow_host else ["*"]
+        access = Access(keys, [origin.rstrip("/") for origin in allow_origin or ()], hosts)
         runtime = ktiree.Runtime(threads=threads, shards=shards, target=target)
         loaded = ktiree.load(
             model,
@@ -74,13 +86,23 @@ def serve(
             retrieval=retrieval,
             runtime=runtime,
         )
-        drafter = load_draft(draft, weights, cache_tokens or context, runtime)
+        drafter = load_draft(draft, weights, loaded, runtime)
         loaded.generate([0], max_tokens=1, draft=drafter)  # What would fail every request fails now.
         service = Service(loaded, name or _public_name(model), max_requests, drafter)
-        app = application(service, api_key, [origin.rstrip("/") for origin in allow_origin or ()])
+        app = application(service, access)
         listener.listen()
+        parts = service.parts
+        note(f"The context is {parts.engine.context:,} tokens, and the KV cache {parts.runner.cache.capacity_tokens:,}")
         note(f"Serving {service.name} at {listening.url_of(listener)}/v1")
         listening.serve_until_signalled(app, listener)
+
+
+def _api_keys(given: list[str] | None) -> list[str]:
+    """Typer would split the environment variable at spaces, which a key may hold."""
+    keys = given or (os.environ.get("KTIREE_API_KEY") or "").splitlines()
+    if any(not key or key != key.strip() for key in keys):
+        raise ktiree.ArgumentError("the API key is empty, or has spaces around it")
+    return keys
 
 
 def _public_name(model: str) -> str:

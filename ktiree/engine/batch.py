@@ -1,5 +1,7 @@
 """Requests that run together, and are let go of one by one."""
 
+import collections
+import contextlib
 from collections.abc import Iterator, Sequence
 
 from ktiree.engine.generation import Generation
@@ -8,6 +10,7 @@ from ktiree.errors import Error
 from ktiree.runtime.closing import Closing
 
 Outcome = Generation | Error
+MOST_AT_ONCE = 256  # Of a batch's requests. So a large batch leaves room in each step for other callers.
 
 
 class Batch(Closing):
@@ -18,10 +21,13 @@ class Batch(Closing):
         self._engine, self._return_errors = engine, return_errors
         self._left = dict(enumerate(requests))
         self._handles = {index: Handle(engine, job) for index, job in self._left.items() if isinstance(job, Generation)}
+        self._unstarted = collections.deque(self._handles.values())
 
     def in_order(self) -> Iterator[tuple[int, Outcome]]:
         """Starts the requests, and yields each with its index as soon as it and those before it have ended."""
-        self._engine.resume(list(self._handles.values()))
+        for handle in self._unstarted:
+            handle.job.on_event = self._start_another  # A job that does not stream has one event, at its end.
+        self._engine.resume([self._unstarted.popleft() for _ in range(min(len(self._unstarted), MOST_AT_ONCE))])
         for index in list(self._left):
             try:
                 if index in self._handles:
@@ -41,4 +47,9 @@ class Batch(Closing):
                 yield index, each
 
     def close(self) -> None:
+        self._unstarted.clear()
         self._engine.cancel([handle.job for handle in self._handles.values()])
+
+    def _start_another(self) -> None:
+        with contextlib.suppress(IndexError):
+            self._unstarted.popleft().resume()

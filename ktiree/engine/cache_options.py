@@ -1,28 +1,50 @@
-"""What a user may ask of a model's KV cache, and the cache that follows from it."""
+"""What a user may ask of a model's KV cache, and the cache that follows from that and from the memory."""
 
+import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ktiree import arguments
+from ktiree.engine.scratch import scratch_bytes
 from ktiree.errors import ArgumentError, Error
 from ktiree.kvcache.block_tables import blocks_for
 from ktiree.kvcache.group import CacheGroup
-from ktiree.kvcache.manager import Allocation, CacheManager
+from ktiree.kvcache.manager import STEP_TOKENS, Allocation, CacheManager
 from ktiree.kvcache.sparse import Sparse
-from ktiree.kvcache.states import States, slots_for
+from ktiree.kvcache.states import MOST_SLOTS, States, slots_for
 from ktiree.layouts import BLOCK_TOKENS
 from ktiree.modeling.arguments import page_format
 from ktiree.modeling.mixer_specs import CacheShape
 from ktiree.modeling.spec import ModelSpec
 from ktiree.runtime.buffers import ReservationError
-from ktiree.runtime.topology import Placement, available_memory
+from ktiree.runtime.topology import Placement
 
-_FEWEST_SNAPSHOTS = 12
+_FEWEST_SLOTS = 24
+_SHORTEST_DEFAULT_CONTEXT = 4096  # Even where nothing fits, since weights that are mapped from disk give way.
+_MOST_DEFAULT_CONTEXTS = 256  # In a cache whose size nobody chose.
+_MOST_TOKENS = 2**31 - 1
+
+
+class CacheSizes(NamedTuple):
+    """Attributes:
+    context: The most tokens in one sequence.
+    tokens: The most tokens in the cache.
+    retained_tokens: Finished sequences give way before more than so many tokens are in use.
+    slots: For snapshots, or 0 if the model needs none.
+    tokens_that_fit: In the memory that the weights, the scratch memory and the snapshots leave.
+    """
+
+    context: int
+    tokens: int
+    retained_tokens: int
+    slots: int
+    tokens_that_fit: int
 
 
 @dataclass(frozen=True, kw_only=True)
 class CacheOptions:
-    """As the arguments of `ktiree.load`, and not yet checked."""
+    """The arguments of `ktiree.load` that concern the cache, as the user gave them."""
 
     context: int | None
     tokens: int | None
@@ -30,8 +52,7 @@ class CacheOptions:
     sparse: Sparse | None = None
     shared: str | None = None
 
-    def sizes(self, model: ModelSpec) -> tuple[int, int]:
-        """Checks the options, and gives the most tokens in one sequence and in the cache."""
+    def check(self, model: ModelSpec) -> None:
         self._refuse_what_the_model_excludes(model)
         if self.shared is not None:
             is_dynamic = self.sparse and self.sparse.anchor == "dynamic"
@@ -42,14 +63,27 @@ class CacheOptions:
                 )
         for shape in model.cache_groups:
             page_format(shape, self.dtype)
-        tokens = None if self.tokens is None else arguments.integer("cache_tokens", self.tokens, 1)
-        if self.context is None:
-            context = min(model.max_positions, tokens or model.max_positions)
-        else:
-            context = arguments.integer("context", self.context, 1, model.max_positions)
-        if tokens and tokens < context:
-            raise ArgumentError(f"cache_tokens ({tokens}) must be at least context ({context})")
-        return context, tokens or context
+        tokens = _MOST_TOKENS if self.tokens is None else arguments.integer("cache_tokens", self.tokens, 1)
+        if self.context is not None and tokens < arguments.integer("context", self.context, 1, model.max_positions):
+            raise ArgumentError(f"cache_tokens ({self.tokens}) must be at least context ({self.context})")
+
+    def sizes(self, model: ModelSpec, memory: int) -> CacheSizes:
+        """Fills in what the user left open, given the bytes of `memory` that the weights leave.
+
+        The default cache takes half of what is spare, or one context if that is more. The default context is the
+        model's own, or as much of it as fits.
+        """
+        self.check(model)
+        slot_bytes = self._slot_bytes(model)
+        slots = min(MOST_SLOTS, max(_FEWEST_SLOTS, memory // 3 // slot_bytes)) if slot_bytes else 0
+        spare = memory * 9 // 10 - slots * slot_bytes  # A tenth is left to Python and to the system.
+        fitting = self._tokens_within(model, spare)
+        largest = self.tokens or max(fitting, _SHORTEST_DEFAULT_CONTEXT)
+        context = int(self.context or min(model.max_positions, largest))
+        half = min(self._tokens_within(model, spare // 2), _MOST_DEFAULT_CONTEXTS * max(context, BLOCK_TOKENS))
+        tokens = int(self.tokens or (context if self.shared is not None else max(context, half)))
+        retained = half if self.tokens is None and self.context is None else tokens
+        return CacheSizes(context, tokens, retained, min(slots, slots_for(blocks_for(tokens))), fitting)
 
     def bytes_per_token(self, model: ModelSpec) -> int:
         """In the layers whose memory grows with the context."""
@@ -62,39 +96,43 @@ class CacheOptions:
         return pages + 4 * model.state_floats
 
     def new_cache(
-        self, model: ModelSpec, shards: Sequence[Placement], *, repeats_latents: bool
+        self, model: ModelSpec, sizes: CacheSizes, shards: Sequence[Placement], *, repeats_latents: bool
     ) -> tuple[CacheManager[CacheGroup], Allocation | None]:
         """The cache and, if it is shared, the hold on the other process's blocks."""
-        _, tokens = self.sizes(model)
-        if self.shared is not None:
-            tokens = 2 * BLOCK_TOKENS * blocks_for(tokens)
-        groups, states = [], None
+        tokens = sizes.tokens if self.shared is None else 2 * BLOCK_TOKENS * blocks_for(sizes.tokens)
+        groups = []
         try:
             for shape, layers in model.cache_groups.items():
                 format = page_format(shape, self.dtype, repeats_latents=repeats_latents)
                 heads = shape.kv_heads, shape.query_heads
                 groups.append(CacheGroup(len(layers), *heads, format, tokens, self.shared, shards, shape.window))
-            if self.snapshot_bytes(model):
-                states = States(slots_for(blocks_for(tokens)), model.state_floats)
+            states = States(sizes.slots, model.state_floats) if sizes.slots else None
         except ReservationError as error:
-            remedy = "cache_tokens=" if self.tokens else "--context, or context= in Python"
-            raise Error(f"{error}; that is a KV cache of {tokens:,} tokens, so ask for fewer with {remedy}") from None
+            if self.tokens is None and sizes.tokens > sizes.context:  # A limit on address space may allow one context.
+                groups.clear()
+                one = sizes._replace(tokens=sizes.context, slots=min(sizes.slots, _FEWEST_SLOTS))
+                return self.new_cache(model, one, shards, repeats_latents=repeats_latents)
+            remedy = "--cache-tokens, or cache_tokens=" if self.tokens else "--context, or context="
+            raise Error(
+                f"{error}; that is a KV cache of {tokens:,} tokens, so ask for fewer with {remedy} in Python"
+            ) from None
         cache = CacheManager(groups, states)
         return cache, None if self.shared is None else cache.reserve(groups[0].claim_half())
 
-    def retained_tokens(self, cache: CacheManager[CacheGroup], mapped_bytes: int) -> int | None:
-        """A cache whose size nobody chose may be larger than memory, so finished sequences fill at most half of that.
+    def _tokens_within(self, model: ModelSpec, memory: int) -> int:
+        """The most tokens, in whole blocks, whose pages and scratch memory take at most so many bytes."""
+        token_bytes = self.bytes_per_token(model)
 
-        `mapped_bytes` are weights in the page cache, which Linux counts as available.
-        """
-        block_bytes = sum(group.pages.array[:, 0].nbytes for group in cache.groups if not group.window)
-        if self.tokens is not None or self.context is not None or not block_bytes:
-            return None
-        return BLOCK_TOKENS * (_spare_memory(mapped_bytes) // 2 // block_bytes)
+        def needed(blocks: int) -> int:
+            tokens = BLOCK_TOKENS * blocks
+            return tokens * token_bytes + scratch_bytes(model, min(tokens, self.context or model.max_positions))
 
-    def snapshot_budget(self, model: ModelSpec, mapped_bytes: int) -> int:
-        """As many as fill a quarter of the memory."""
-        return max(_FEWEST_SNAPSHOTS, _spare_memory(mapped_bytes) // 4 // self.snapshot_bytes(model))
+        return BLOCK_TOKENS * bisect.bisect_right(range(1, _MOST_TOKENS // BLOCK_TOKENS), memory, key=needed)
+
+    def _slot_bytes(self, model: ModelSpec) -> int:
+        """A snapshot's bytes, and those of the pages that a running request's windows hold during a step."""
+        step_blocks = sum(self._block_bytes(model, shape) for shape in model.cache_groups if shape.window)
+        return self.snapshot_bytes(model) + blocks_for(STEP_TOKENS) * step_blocks
 
     def _block_bytes(self, model: ModelSpec, shape: CacheShape) -> int:
         return 2 * len(model.cache_groups[shape]) * shape.kv_heads * page_format(shape, self.dtype).size
@@ -112,8 +150,3 @@ class CacheOptions:
             raise ArgumentError(f"a model with an indexer or pooled keys needs an f16 or bf16 cache, not {self.dtype}")
         if self.shared is not None and (self.snapshot_bytes(model) or len(model.cache_groups) > 1):
             raise ArgumentError(f"this model has {feature or 'unequal layers'}, so its cache cannot be shared")
-
-
-def _spare_memory(mapped_bytes: int) -> int:
-    memory = available_memory()
-    return max(memory - mapped_bytes, memory // 8)  # Weights that do not fit come and go in any case.

@@ -3,38 +3,54 @@
 from concurrent.futures import Future
 
 from ktiree.engine.generation import Generation
-from ktiree.engine.loop import Engine
+from ktiree.engine.loop import Engine, Handle
 from ktiree.errors import Error
 from ktiree.ops.sampling import Sampler
 
 
 class DraftModel:
-    """Proposes what a smaller model would say. It finds its earlier tokens in its cache, as any prompt does."""
+    """Proposes what a smaller model would say. It finds its earlier tokens in its cache, as any prompt does.
+
+    A long prompt takes the smaller model many steps. It reads one in the background, and proposes nothing meanwhile.
+    """
 
     probe_interval = 32
 
-    def __init__(self, engine: Engine, vocabulary: int) -> None:
+    def __init__(self, engine: Engine, vocabulary: int, scope: str) -> None:
         """`vocabulary` is that of the model that it drafts for, which may be padded less."""
-        self._engine, self._vocabulary = engine, vocabulary
+        self._engine, self._vocabulary, self._scope = engine, vocabulary, scope
         self._sampler = Sampler(runtime=engine.runner.execution, temperature=0)
+        self._latest: Handle | None = None  # Dropping it with the request cancels any work in the background.
 
     def propose(self, tokens: list[int], count: int) -> Future[list[int]]:
-        job = _Proposal(tokens, self._sampler, max(0, min(count, self._engine.context - len(tokens))), self._vocabulary)
-        self._engine.submit(job)
+        if self._latest and not self._latest.job.has_ended:
+            nothing = Future[list[int]]()
+            nothing.set_result([])
+            return nothing
+        count = max(0, min(count, self._engine.context - len(tokens)))
+        job = _Proposal(tokens, self._sampler, count, self._vocabulary, self._scope)
+        self._latest = Handle(self._engine, job)
+        self._latest.resume()
         return job.result
 
 
 class _Proposal(Generation):
     """Ends in a future, since one engine must never block on another: two models may draft for each other."""
 
-    is_proposal = True
+    def __init__(self, tokens: list[int], sampler: Sampler, count: int, vocabulary: int, scope: str) -> None:
+        super().__init__(tokens, sampler, count, scope=scope)
+        self._vocabulary, self.result, self.is_proposal = vocabulary, Future[list[int]](), True
+        self.reusable_tokens = len(tokens)  # Rejected guesses would only clutter the prefix cache.
 
-    def __init__(self, tokens: list[int], sampler: Sampler, count: int, vocabulary: int) -> None:
-        super().__init__(tokens, sampler, count)
-        self._vocabulary, self.result = vocabulary, Future[list[int]]()
+    def keep_nobody_waiting(self) -> None:
+        if not self.has_ended and self.cached < self.prompt_length:
+            self.is_proposal = False
+            self.result.set_result([])
 
     def end(self, failure: BaseException | None) -> None:
         super().end(failure)
+        if self.result.done():
+            return
         if failure:
             self.result.set_exception(Error(f"the draft model has failed: {failure}"))
         else:

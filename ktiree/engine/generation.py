@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ktiree.engine.scheduler import Request
+from ktiree.engine.request import Request
 from ktiree.engine.speculation import Speculation
 from ktiree.errors import ArgumentError, Error
 from ktiree.ops.logprobs import TokenLogprobs
@@ -53,11 +53,11 @@ class Job(Request, abc.ABC):
         events: A stream's pieces of text and, last of all, None or the exception with which the job failed.
     """
 
-    is_proposal = False  # It drafts for another model.
+    is_proposal = False  # It drafts for another model, which waits for it.
 
-    def __init__(self, prompt: Sequence[int]) -> None:
-        super().__init__(list(prompt))
-        self.prompt_length, self.statistics = len(prompt), Statistics()
+    def __init__(self, prompt: Sequence[int], scope: str = "") -> None:
+        super().__init__(list(prompt), scope)
+        self.statistics = Statistics()
         self.events = queue.SimpleQueue[str | BaseException | None]()
         self.is_done = False  # It needs no more steps.
         self.has_ended = False  # Its last event has been sent.
@@ -77,6 +77,9 @@ class Job(Request, abc.ABC):
         """Receives the result of the future that `take` returned."""
         self.draft = proposal
 
+    def keep_nobody_waiting(self) -> None:
+        """Is called for a proposal after each step in which it could have advanced."""
+
     def resume(self, received: int) -> None:
         """Someone who has had so many of its events waits for more."""
         self.is_paused = False
@@ -84,6 +87,7 @@ class Job(Request, abc.ABC):
     def end(self, failure: BaseException | None) -> None:
         self.has_ended, self.owner = True, None
         self._send(failure)
+        self.on_event = None
 
     def _send(self, event: str | BaseException | None) -> None:
         self.events.put(event)
@@ -134,10 +138,11 @@ class Generation(Job):
         scorer: Callable[[Buffer, int], TokenLogprobs] | None = None,
         scores_prompt: bool = False,
         parser: ReplyParser | None = None,
+        scope: str = "",
     ) -> None:
-        super().__init__(prompt)
+        super().__init__(prompt, scope)
         self._sampler, self._end_tokens, self._reader, self._speculation = sampler, end_tokens, reader, speculation
-        self._constraint, self._scorer, self.parser = constraint, scorer, parser
+        self.constraint, self._scorer, self.parser = constraint, scorer, parser
         self.scores_all = scores_prompt and scorer is not None
         self._left, self._chosen, self.is_done = limit, 0, not (limit or self.scores_all)
         self._streams, self._received = streams, 0
@@ -145,6 +150,7 @@ class Generation(Job):
         self.logprobs: list[TokenLogprobs] | None = [] if scorer else None
         self.prompt_logprobs: list[TokenLogprobs] = []
         self.stop_string: str | None = None
+        self.keeps_stop_string = False  # The text then ends with it.
 
     @property
     def reply_length(self) -> int:
@@ -181,7 +187,7 @@ class Generation(Job):
                 if self.is_done:
                     break
         except NotFiniteError:
-            if self._constraint and np.isfinite(rows[len(self.tokens) - known].array).all():
+            if self.constraint and np.isfinite(rows[len(self.tokens) - known].array).all():
                 raise ArgumentError("banned_tokens and min_tokens leave no token that the schema allows") from None
             raise _not_finite(len(self.tokens) - 1) from None
         # What the cache holds of a rejected draft is simply written over.
@@ -190,6 +196,8 @@ class Generation(Job):
             self._write(self._reader.finish())
             self.stop_string = self._reader.stopped_by
             self.statistics.ended |= bool(self.stop_string)
+            if self.stop_string and self.keeps_stop_string:
+                self._write(self.stop_string)
         if self.is_done or not speculation:
             return None
         if draft:
@@ -206,7 +214,7 @@ class Generation(Job):
     def end(self, failure: BaseException | None) -> None:
         # A result may be kept for long, and these hold arrays of the vocabulary's size.
         del self._sampler
-        self._reader = self._speculation = self._constraint = self._scorer = None
+        self._reader = self._speculation = self.constraint = self._scorer = None
         super().end(failure)
 
     def _score_prompt(self, rows: Sequence[Buffer]) -> Sequence[Buffer]:
@@ -236,7 +244,7 @@ class Generation(Job):
             if self._reader:
                 self._write(self._reader.read(token))
                 self.statistics.ended = bool(self._reader.stopped_by)
-            if self._constraint and self._constraint.is_complete:
+            if self.constraint and self.constraint.is_complete:
                 self.statistics.ended = True
         self.is_done = self.statistics.ended or not self._left
 

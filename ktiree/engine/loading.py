@@ -13,21 +13,25 @@ from ktiree.bundles.reader import WEIGHTS_FILE, Bundle, find_bundle
 from ktiree.bundles.sources import checkpoint_source
 from ktiree.checkpoints.checkpoint import Checkpoint
 from ktiree.checkpoints.source import find_checkpoint
-from ktiree.engine.cache_options import CacheOptions
+from ktiree.engine.cache_options import CacheOptions, CacheSizes
+from ktiree.engine.generation import Job
 from ktiree.engine.loop import Engine
 from ktiree.engine.model import Model
 from ktiree.engine.parts import ModelParts
 from ktiree.engine.prompts import Prompts
 from ktiree.engine.runner import Experts, ModelRunner
-from ktiree.engine.snapshots import SnapshotPolicy
+from ktiree.engine.scheduler import Scheduler
+from ktiree.errors import warn
 from ktiree.kvcache.sparse import within_budget
 from ktiree.layouts import check_format
+from ktiree.modeling.contents import Contents
 from ktiree.modeling.program import Build
 from ktiree.ops.expert import Expert
 from ktiree.ops.gated import GatedMLP
 from ktiree.progress import progress_bar
 from ktiree.runtime.execution import ExecutionContext
 from ktiree.runtime.runtime import Runtime, execution_of
+from ktiree.runtime.topology import available_memory
 from ktiree.targets import Target
 from ktiree.text.codec import TextCodec
 
@@ -55,8 +59,8 @@ def load(
             default the checkpoint's own formats.
             What is quantized already is only quantized again to save bits, or for AMX's "w4a8" and "w8a8".
         revision: For a hub id, a branch, a tag or a commit.
-        context: The most tokens in one sequence, by default the model's limit, or `cache_tokens` if that is less.
-        cache_tokens: The most tokens in the KV cache, by default `context`. Only those in use take memory.
+        context: The most tokens in one sequence. By default the model's limit, or as many as the KV cache can hold.
+        cache_tokens: The most tokens in the KV cache. By default it is sized by the memory that the weights leave.
         cache_dtype: The KV cache's type: "f16", "bf16", "q8_0" or "q4_0".
         sparse_tokens: A generated token attends to at most so many, in selected blocks. By default to all.
         anchor: With `sparse_tokens`, as in `ktiree.ops.Sparse`. So is `retrieval`.
@@ -87,12 +91,12 @@ def load_model(
     check_format(weights)
 
     def check(headers: Checkpoint) -> None:
-        cache_options.sizes(headers.describe()[0].spec())
+        cache_options.check(headers.describe()[0].spec())
         checkpoint_source(headers, weights, execution)
 
     origin = find_bundle(source, revision) or find_checkpoint(source, progress=progress, revision=revision, check=check)
     model = origin.contents.model if isinstance(origin, Bundle) else origin.describe()[0].spec()
-    context, _ = cache_options.sizes(model)  # Before an hour of packing.
+    cache_options.check(model)  # Before an hour of packing.
     share = None
     if hosts:
         share = {layer: hosts.own_experts(layer, ffn.experts) for layer, ffn in model.routed_layers.items()}
@@ -108,6 +112,7 @@ def load_model(
     else:
         bundle = cached_bundle(origin, weights, build, share, execution, progress)
 
+    sizes = _cache_sizes(cache_options, bundle.contents)  # Before any copy of the weights takes its memory.
     with progress_bar("Placing", shown=progress and bool(pooled)) as report:
         parameters = (
             placed_parameters(bundle, pooled, report) if pooled else bundle.parameters(execution, staged=build.staged)
@@ -122,14 +127,15 @@ def load_model(
         _staged_experts(bundle, share if bundle is origin else None, hosts, execution, progress) if build.staged else []
     )
 
-    cache, foreign = cache_options.new_cache(model, pooled, repeats_latents=compiled.is_of_first_interface)
-    is_copied = pooled or (build.staged and len(execution.shards) > 1)
-    mapped_bytes = 0 if is_copied else bundle.contents.resident_bytes
+    cache, foreign = cache_options.new_cache(model, sizes, pooled, repeats_latents=compiled.is_of_first_interface)
     runner = ModelRunner(bundle.contents, compiled, experts, execution, cache, cache_options.sparse)
-    policy = None
-    if cache.states:
-        policy = SnapshotPolicy(cache_options.snapshot_budget(model, mapped_bytes), text.message_ends)
-    engine = Engine(runner, context, cache_options.retained_tokens(cache, mapped_bytes), policy)
+    scheduler = Scheduler[Job](
+        cache,
+        retained_tokens=sizes.retained_tokens if sizes.retained_tokens < sizes.tokens else None,
+        writes_previous_block=runner.tracks_importance,
+        message_ends=text.message_ends,
+    )
+    engine = Engine(runner, sizes.context, scheduler)
 
     # Holding a bundle here would keep its weights mapped beside their copies.
     checkpoint, manifest = None if isinstance(origin, Bundle) else origin, bundle.manifest
@@ -139,6 +145,18 @@ def load_model(
 
     prompts = Prompts(engine, manifest, foreign, older_names)
     return Model(ModelParts(engine, text, prompts, bundle.folder / WEIGHTS_FILE))
+
+
+def _cache_sizes(options: CacheOptions, contents: Contents) -> CacheSizes:
+    memory = available_memory()  # Linux counts mapped weights as available.
+    # Weights that do not fit come and go in any case.
+    sizes = options.sizes(contents.model, max(memory - contents.resident_bytes, memory // 8))
+    if (options.tokens or options.context) and sizes.tokens > sizes.tokens_that_fit:
+        warn(
+            f"a KV cache of {sizes.tokens:,} tokens was asked for, but the memory holds only "
+            f"{sizes.tokens_that_fit:,}; the process may be killed when the cache fills"
+        )
+    return sizes
 
 
 def _target_and_pooling(

@@ -19,8 +19,8 @@ from typing import Any, TypeVar
 from ktiree.engine.generation import Job
 from ktiree.engine.runner import ModelRunner, Segment
 from ktiree.engine.scheduler import NoRoomError, Scheduler, Work
-from ktiree.engine.snapshots import SnapshotPolicy
 from ktiree.errors import CacheFullError, Error
+from ktiree.kvcache.sparse import dense_tokens
 from ktiree.ops.sampling import choose_ahead
 from ktiree.runtime.buffers import Buffer
 from ktiree.runtime.process import Turns, is_exiting
@@ -69,16 +69,12 @@ class Engine:
 
     Args:
         context: The most tokens in one sequence.
-        retained_tokens: As in `Scheduler`, and so is `policy`.
+        scheduler: One for the runner's cache.
     """
 
-    def __init__(
-        self, runner: ModelRunner, context: int, retained_tokens: int | None, policy: SnapshotPolicy | None
-    ) -> None:
+    def __init__(self, runner: ModelRunner, context: int, scheduler: Scheduler[Job]) -> None:
         self.runner, self.context = runner, context
-        self._scheduler: Scheduler[Job] | None = Scheduler(
-            runner.cache, retained_tokens=retained_tokens, writes_previous_block=runner.tracks_importance, policy=policy
-        )
+        self._scheduler: Scheduler[Job] | None = scheduler
         self._awaiting_drafts: set[Job] = set()
         self._inbox = collections.deque[Callable[[], None]]()
         self._dropped = collections.deque[object]()  # Not empty once a job's handle has been collected.
@@ -106,10 +102,6 @@ class Engine:
         """Waits for a job to end, and raises what it failed with."""
         with self.running([job]) as (handle,):
             handle.wait()
-
-    def submit(self, job: Job) -> None:
-        """Starts a job that nobody holds a handle on."""
-        self._send(partial(self._add, job))
 
     def resume(self, handles: Sequence[Handle]) -> None:
         """Starts these jobs, or has them go on."""
@@ -189,7 +181,8 @@ class Engine:
     def _step(self, scheduler: Scheduler[Job]) -> bool:
         start, runner = time.perf_counter(), self.runner
         # Waiting for drafts keeps a batch together. Drafts for others still run, since those may be waiting in turn.
-        only = (lambda job: job.is_proposal) if self._awaiting_drafts else None
+        proposals = [job for job in scheduler.requests if job.is_proposal and not job.is_paused]
+        only = (lambda job: job.is_proposal) if proposals or self._awaiting_drafts else None
         try:
             planned = scheduler.plan(runner.most_tokens, runner.most_rows, only)
         except NoRoomError as error:
@@ -200,6 +193,8 @@ class Engine:
             return True
         if planned:
             self._compute(planned, start)
+        for job in proposals:
+            job.keep_nobody_waiting()
         return bool(planned)
 
     def _compute(self, planned: list[Work[Job]], start: float) -> None:
@@ -255,7 +250,10 @@ class Engine:
         elif job.is_done:
             self._end([job])
         else:
-            job.one_token_steps_from = job.prompt_length if self.runner.sparse else None
+            if sparse := self.runner.sparse:
+                # A prompt is read densely, so tokens that attended sparsely cannot stand for part of a later one.
+                job.one_token_steps_from = job.prompt_length
+                job.reusable_tokens = min(job.reusable_tokens, max(job.prompt_length, dense_tokens(sparse)))
             self._scheduler.add(job)
 
     def _end(self, jobs: Sequence[Job], failure: BaseException | None = None) -> None:

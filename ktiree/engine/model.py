@@ -4,9 +4,9 @@ import contextlib
 import numbers
 import os
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, Literal, TypedDict, Unpack
+from typing import Any, Literal, NamedTuple, TypedDict, Unpack
 
-from ktiree.engine.batch import Batch
+from ktiree.engine.batch import MOST_AT_ONCE, Batch
 from ktiree.engine.generation import Generation, Scoring
 from ktiree.engine.parts import ModelParts
 from ktiree.engine.replies import ReplyReader
@@ -40,6 +40,9 @@ class Settings(TypedDict, total=False):
     stop: str | Sequence[str] | None
     logprobs: int | None
     json_schema: Mapping[str, Any] | None
+    regex: str | None
+    grammar: str | None
+    cache_salt: str | None
     tools: Sequence[Any] | None
     tool_choice: str | None
     parallel_tool_calls: bool | None
@@ -53,8 +56,8 @@ class Settings(TypedDict, total=False):
 class Model(Closing):
     """A language model, which `ktiree.load` makes.
 
-    Sampling settings that are left out come from the model's `generation_config.json` or GGUF file. If that does
-    not ask for sampling, and no setting is given, decoding is greedy, as it is with `temperature=0`.
+    Sampling settings that are left out come from the model's `generation_config.json` or GGUF file. If that suggests
+    none, and no setting is given, decoding is greedy, as it is with `temperature=0`.
     """
 
     def __init__(self, parts: ModelParts) -> None:
@@ -156,14 +159,20 @@ def parts_of(model: Model) -> ModelParts:
     return model._parts
 
 
-def job_for(
-    model: ModelParts,
-    request: object,
-    settings: Mapping[str, Any],
-    *,
-    streams: bool = False,
-    scores_prompt: bool = False,
-) -> Generation:
+class Prompt(NamedTuple):
+    """A request that has been tokenized."""
+
+    tokens: list[int]
+    chat: Chat | None
+    settings: dict[str, Any]  # Their values are not checked yet.
+
+
+def job_for(model: ModelParts, request: object, settings: Mapping[str, Any], *, streams: bool = False) -> Generation:
+    tokens, chat, given = prompt_for(model, request, settings)
+    return generation_for(model, tokens, given, chat, streams=streams)
+
+
+def prompt_for(model: ModelParts, request: object, settings: Mapping[str, Any]) -> Prompt:
     """Checks and tokenizes a prompt, or a dict with one or with messages, and with any settings of its own."""
     own: dict[str, Any] = dict(request) if isinstance(request, Mapping) else {"prompt": request}
     is_raw = "prompt" in own
@@ -179,7 +188,7 @@ def job_for(
         raise ArgumentError(f"{unused[0]} needs messages, since a prompt does not go through the chat template")
     chat = None if is_raw else Chat.with_settings(source, given)
     prompt = _checked(model, source if is_raw and _is_token_ids(source) else _encoded(model, chat or source))
-    return generation_for(model, prompt, given, chat, streams=streams, scores_prompt=scores_prompt)
+    return Prompt(prompt, chat, given)
 
 
 def batch_of(model: ModelParts, requests: Sequence[Any], settings: Mapping[str, Any], *, return_errors: bool) -> Batch:
@@ -187,7 +196,9 @@ def batch_of(model: ModelParts, requests: Sequence[Any], settings: Mapping[str, 
     outcomes: list[Generation | Error] = []
     for index, request in enumerate(requests):
         try:
-            outcomes.append(job_for(model, request, settings))
+            outcomes.append(job := job_for(model, request, settings))
+            if job.constraint and index >= MOST_AT_ONCE:
+                job.constraint.release()
         except Error as error:
             if not return_errors:
                 raise type(error)(f"prompt {index}: {error}") from None

@@ -6,15 +6,17 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from ktiree.bundles.modules import ModelModule
+from ktiree.bundles.modules import MODULE_INTERFACE, ModelModule
+from ktiree.engine.scratch import most_logit_rows
 from ktiree.errors import Error
-from ktiree.kvcache.block_tables import blocks_for, stacked
+from ktiree.kvcache.block_tables import Table, blocks_for, stacked
 from ktiree.kvcache.group import EVERY_LAYER, CacheGroup
 from ktiree.kvcache.manager import STEP_TOKENS, Allocation, CacheManager
 from ktiree.kvcache.selection import Queries, Selection
 from ktiree.kvcache.sparse import Sparse, tail_page
+from ktiree.kvcache.states import MOST_SLOTS
 from ktiree.layouts import BLOCK_TOKENS
-from ktiree.modeling.arguments import group_argument
+from ktiree.modeling.arguments import decode_shapes, group_argument
 from ktiree.modeling.contents import Contents
 from ktiree.modeling.spec import ModelSpec
 from ktiree.ops.gated import PartialSums
@@ -24,7 +26,6 @@ from ktiree.runtime.chain import Chain
 from ktiree.runtime.device import Argument, Call, Device
 from ktiree.runtime.execution import ExecutionContext
 
-_MOST_LOGITS = 2**23  # Per step.
 _FEW_TOKENS = 2  # Such a step is bound by memory, as decoding is.
 
 Arguments = dict[str, Argument]  # By the names that `ktiree.modeling.arguments` gives them.
@@ -68,25 +69,32 @@ class _Loaded(NamedTuple):
 class _OneToken:
     """The arguments of `decode`, which stay in place from step to step."""
 
-    def __init__(self, cache: CacheManager[CacheGroup], logits: Buffer) -> None:
-        groups, slots = cache.groups, Buffer(np.zeros((1, 2), np.int64))
+    def __init__(self, model: ModelSpec, cache: CacheManager[CacheGroup], logits: Buffer) -> None:
+        slots = Buffer(np.zeros((1, 2), np.int64))
         token, sequence, position = (Buffer(np.zeros(1, np.int64)) for _ in range(3))
-        tables = [Buffer(np.zeros((1, group.capacity), np.int64)) for group in groups]
         self.arguments: Arguments = {"tokens": token, "sequences": sequence, "positions": position, "logits": logits}
-        for index, (group, table) in enumerate(zip(groups, tables, strict=True)):
-            self.arguments |= {group_argument("tables", index): table, group_argument("pages", index): group.pages}
+        self._layer_tables: list[tuple[Array, Array]] = []  # Each group's, and the first block of each layer.
+        for index, (group, shapes) in enumerate(zip(cache.groups, decode_shapes(model), strict=True)):
+            pages, tables = Buffer(group.pages.array, declared_shape=shapes[0]), Buffer(np.zeros(shapes[1], np.int64))
+            self.arguments |= {group_argument("tables", index): tables, group_argument("pages", index): pages}
+            self._layer_tables.append((tables.array, group.capacity * np.arange(group.layers)[:, None]))
         if cache.states and cache.states.values:
-            self.arguments |= {"states": cache.states.values, "slots": slots, "starts": Buffer(np.arange(2))}
-        # A memoryview takes a number or a table several times as fast as NumPy does.
-        views = (each.array.reshape(-1).data.cast("B").cast("q") for each in (token, position, slots, *tables))
-        self._token, self._position, self._slots, *self._tables = views
+            states = Buffer(cache.states.values.array, declared_shape=(MOST_SLOTS, model.state_floats))
+            self.arguments |= {"states": states, "slots": slots, "starts": Buffer(np.arange(2))}
+        # A memoryview takes a number several times as fast as NumPy does.
+        views = (each.array.reshape(-1).data.cast("B").cast("q") for each in (token, position, slots))
+        self._token, self._position, self._slots = views
+        self._held: list[Table] = []
 
     def hold(self, segment: Segment) -> None:
         self._token[0], self._position[0] = segment.tokens[0], segment.start
         if snapshots := segment.allocation.snapshots:
             self._slots[0], self._slots[1] = segment.slot, snapshots[segment.start + 1]
-        for view, table in zip(self._tables, segment.allocation.tables, strict=True):
-            view[: len(table)] = table
+        if segment.allocation.tables != self._held:
+            self._held = [table[:] for table in segment.allocation.tables]
+            for table, (tables, first_blocks) in zip(self._held, self._layer_tables, strict=True):
+                # The module cannot clamp a block to the real cache, so an expired one must name a real block too.
+                tables[:, : len(table)] = np.maximum(table, 0) + first_blocks
 
 
 class _Handover:
@@ -127,15 +135,15 @@ class ModelRunner:
         self.tracks_importance = bool(sparse and sparse.anchor == "dynamic")
         for group in cache.groups:
             group.tracks_importance = self.tracks_importance
-        self.most_rows = max(1, _MOST_LOGITS // self.model.vocabulary)
+        self.most_rows = most_logit_rows(self.model)
         self._loaded: _Loaded | None = _Loaded(compiled, cache, experts)
         self._handover: _Handover | None = None
         self._tokens, self._picks, self._slots, self._starts = (Staging(np.int64) for _ in range(4))
         self._logits = Buffer(empty((1, self.model.vocabulary), np.float32))
         self._only_row = [[self._logits]]
-        is_default_cache = cache.groups[0].capacity == blocks_for(self.model.max_positions)
-        can_decode = is_default_cache and cache.groups[0].format.dtype == "f16" and "decode" in compiled.entry_points
-        self._one_token = _OneToken(cache, self._logits) if can_decode else None
+        can_decode = compiled.interface == MODULE_INTERFACE and "decode" in compiled.entry_points
+        is_f16 = cache.groups[0].format.dtype == "f16"
+        self._one_token = _OneToken(self.model, cache, self._logits) if can_decode and is_f16 else None
 
     @property
     def compiled(self) -> ModelModule:
@@ -187,6 +195,7 @@ class ModelRunner:
         for group in self._loaded.cache.groups if self._loaded else ():
             group.close()
         self._loaded = self._handover = self._one_token = None
+        self.execution.release_scratch()
 
     def _call(self, device: Device, entry_point: str, arguments: Arguments) -> None:
         compiled = self.compiled

@@ -1,42 +1,21 @@
 """Decides which tokens the next step computes, and gives them blocks. It holds no tensors.
 
-Requests get blocks in the order of their arrival. The first can take those of all others, so it always advances, and
-each in turn becomes the first. The step's tokens are shared, so that a long prompt does not hold up a short one.
+Requests have a claim to blocks in the order of their arrival: each can take those of later ones. The first therefore
+always advances, and each in turn becomes the first. One that has to wait for room lets later ones that fit go ahead.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+import itertools
+from collections.abc import Callable, Collection
 from typing import Generic, NamedTuple, TypeVar
 
-from ktiree.engine.snapshots import SnapshotPolicy, Snapshots, Wishes
+from ktiree.engine.request import Request
+from ktiree.engine.snapshots import Snapshots, Wishes
+from ktiree.engine.step_budget import StepBudget
 from ktiree.kvcache.block_tables import blocks_for
 from ktiree.kvcache.manager import Allocation, CacheManager, Group
 from ktiree.kvcache.prefixes import PrefixCache, common_length
 from ktiree.kvcache.states import START_SLOT
 from ktiree.layouts import BLOCK_TOKENS
-
-_MOST_PASSED_OVER = 32  # Requests that wait for a prefix, beyond which a step looks no further.
-
-
-@dataclass(eq=False)
-class Request:
-    """A sequence, of which the first `cached` tokens have been computed."""
-
-    tokens: list[int]
-    cached: int = 0
-    is_paused: bool = False  # It then gets no tokens, and is the first to be preempted.
-    draft: list[int] = field(default_factory=list)  # Guesses at the next tokens, to be computed if there is room.
-    scores_all: bool = False  # Every token's logits are needed, so no prefix can be reused.
-    one_token_steps_from: int | None = None  # From this position on, a step takes one token.
-
-    @property
-    def pending(self) -> int:
-        """How many of its tokens the next step could compute."""
-        end = len(self.tokens)
-        if self.one_token_steps_from is not None:
-            end = min(end, max(self.one_token_steps_from, self.cached + 1))
-        return end - self.cached
-
 
 _Request = TypeVar("_Request", bound=Request)
 
@@ -64,7 +43,7 @@ class Scheduler(Generic[_Request]):
     Args:
         retained_tokens: Finished sequences lose their blocks before more than so many tokens' are in use.
         writes_previous_block: Computing a token also changes the block before its own.
-        policy: For a cache with snapshots.
+        message_ends: The tokens that end a message of a chat.
     """
 
     def __init__(
@@ -73,14 +52,16 @@ class Scheduler(Generic[_Request]):
         *,
         retained_tokens: int | None = None,
         writes_previous_block: bool = False,
-        policy: SnapshotPolicy | None = None,
+        message_ends: Collection[int] = (),
     ) -> None:
-        self.cache, self.prefixes = cache, PrefixCache(cache)
+        self.cache, self.prefixes = cache, PrefixCache(cache, message_ends)
         self._retained_tokens, self._writes_previous_block = retained_tokens, writes_previous_block
         self.requests: dict[_Request, None] = {}  # In the order of their arrival.
         self.running: dict[_Request, Allocation] = {}  # Those that hold blocks.
-        self.preemptions = 0
-        self._snapshots = policy and Snapshots(cache, self.prefixes, policy)
+        self.preemptions, self._turns = 0, itertools.count(1)
+        self._snapshots = Snapshots(cache, self.prefixes) if cache.states else None
+        self._waiting_for_prefix: dict[_Request, tuple[_Request, int]] = {}  # Who computes it, and its length.
+        self._waiting_for_room: dict[_Request, list[_Request]] = {}  # The earlier requests that left too little.
         self._wishes: dict[_Request, Wishes] = {}  # Of those that are running.
 
     def add(self, request: _Request) -> None:
@@ -89,6 +70,8 @@ class Scheduler(Generic[_Request]):
     def remove(self, request: _Request) -> None:
         """Ends or cancels a request. Its tokens stay in the cache until their blocks are needed."""
         self.requests.pop(request, None)
+        self._waiting_for_prefix.pop(request, None)
+        self._waiting_for_room.pop(request, None)
         if request in self.running:
             self._release(request)
 
@@ -116,40 +99,60 @@ class Scheduler(Generic[_Request]):
         """
         for request in self._wishes:
             self._tidy(request)
-        shares: dict[_Request, int] = {}
-        longest, taken, budget, passed_over = 0, 0, 0, 0
-        # Each takes at most half of the tokens that are left, so that some remain for those behind it.
+        if not (ready := self._ready_requests(only)):
+            return []
+        tokens = tokens_at(max(len(request.tokens) + len(request.draft) for request in ready))
+        awaited: dict[_Request, int] = {}
+        for leader, length in self._waiting_for_prefix.values():
+            awaited[leader] = min(length, awaited.get(leader, length))
+        budget = StepBudget(tokens, most_rows, ready, awaited)
+        for request in budget.shares:
+            request.last_turn = next(self._turns)
+        shares = {request: budget.shares[request] for request in ready if request in budget.shares}
+        return self._work(shares, min(budget.tokens, budget.rows))
+
+    def _ready_requests(self, only: Callable[[_Request], bool] | None) -> list[_Request]:
+        """Gives blocks to each request that can have them, in the order of arrival, and returns those requests."""
+        ready: list[_Request] = []
+        earlier: dict[_Request, None] = {}  # Those whose blocks a later request cannot take.
         for request in self.requests:
             if request.is_paused or (only and not only(request)):
                 continue
-            length = max(longest, len(request.tokens) + len(request.draft))
-            left = tokens_at(length) - taken
-            if min(left, most_rows) <= 0 or passed_over == _MOST_PASSED_OVER:
-                break
             is_new = request not in self.running
-            if is_new and not self._admit(request, shares):
-                passed_over += 1
+            if is_new and (self._still_waits(request, earlier) or not self._admit(request, earlier)):
                 continue
-            if not self._make_room(request, shares, is_new=is_new):
-                break
-            half = max(1, (min(left, most_rows) if request.scores_all else left) // 2)
-            shares[request] = min(request.pending, half)
-            longest, budget, taken = length, left + taken, taken + shares[request]
-            most_rows -= shares[request] if request.scores_all else 1
-        return self._hand_out(shares, budget - taken, most_rows)
+            if (not is_new or self._could_fit(request, earlier)) and self._make_room(request, earlier, len(ready)):
+                ready.append(request)
+            elif is_new:
+                self._release(request)
+                self._waiting_for_room[request] = list(earlier)
+                continue
+            earlier[request] = None
+        return ready
 
-    def _hand_out(self, shares: dict[_Request, int], spare_tokens: int, spare_rows: int) -> list[Work[_Request]]:
-        """Adds what is left of the step to the requests' shares and drafts, in their order."""
+    def _still_waits(self, request: _Request, earlier: dict[_Request, None]) -> bool:
+        """Tells cheaply whether trying to start a request would end as it did the last time."""
+        if request in self._waiting_for_prefix:
+            leader, length = self._waiting_for_prefix[request]
+            if leader in earlier and leader.cached < length:
+                return True
+            del self._waiting_for_prefix[request]
+        if request in self._waiting_for_room:
+            if self._waiting_for_room[request] == list(earlier):
+                return True
+            del self._waiting_for_room[request]
+        return False
+
+    def _work(self, shares: dict[_Request, int], spare: int) -> list[Work[_Request]]:
+        """Adds as much of the requests' drafts as the step has `spare` tokens for, and places their snapshots."""
         planned: list[Work[_Request]] = []
         for request, share in shares.items():
             later = len(shares) - len(planned) - 1  # Each of those needs a slot.
-            spare_slots = self._snapshots.free_slots - 1 - later if self._snapshots else spare_rows
-            more = min(request.pending - share, spare_tokens, *([spare_rows] if request.scores_all else []))
-            allocation, start, end = self.running[request], request.cached, request.cached + share + more
-            draft = self._fitting_draft(request, min(spare_tokens - more, spare_rows, spare_slots), end)
-            spare_tokens -= more + len(draft)
-            spare_rows -= more if request.scores_all else len(draft)
-            rows = end - start if request.scores_all else int(end == len(request.tokens)) + len(draft)
+            spare_slots = self._snapshots.free_slots - 1 - later if self._snapshots else spare
+            allocation, start, end = self.running[request], request.cached, request.cached + share
+            draft = self._fitting_draft(request, min(spare, spare_slots), end)
+            spare -= len(draft)
+            rows = share if request.scores_all else int(end == len(request.tokens)) + len(draft)
             slot = START_SLOT
             if self._snapshots:
                 slot = self._snapshots.place(allocation, start, end, len(draft), self._wishes[request], later)
@@ -166,69 +169,83 @@ class Scheduler(Generic[_Request]):
         self.cache.make_writable(allocation, end, end + len(draft))
         return draft
 
-    def _admit(self, request: _Request, planned: dict[_Request, int]) -> bool:
-        """Starts a request from the longest prefix in the cache, unless a planned one is computing a longer one."""
-        shared, most_common, source, finished = 0, 0, None, None
+    def _admit(self, request: _Request, earlier: dict[_Request, None]) -> bool:
+        """Starts a request from the longest prefix in the cache, unless an earlier one is computing a longer one."""
+        shared, most_common, source = 0, 0, None
         if not request.scores_all:
-            if match := self.prefixes.longest_match(request.tokens):
-                finished, most_common = match
-                source = finished.allocation
-                shared = self.cache.resumable(source, self._reusable(request, most_common, len(finished.tokens)))
+            if match := self.prefixes.longest_match(request.tokens, request.scope):
+                source, most_common = match.prefix.allocation, match.common
+                shared = self.cache.resumable(source, self._reusable(request, most_common, len(match.prefix.tokens)))
             coming, leader = 0, None
             for other, allocation in self.running.items():
-                common = common_length(request.tokens, other.tokens)
+                common = self._common_length(request, other)
                 most_common = max(most_common, common)
                 if (ready := self.cache.resumable(allocation, self._reusable(request, common, other.cached))) > shared:
-                    shared, source, finished = ready, allocation, None
+                    shared, source = ready, allocation
                 reusable = self._reusable(request, common, len(other.tokens))
-                if other in planned and reusable > max(coming, other.cached):
+                if other in earlier and reusable > max(coming, other.cached):
                     coming, leader = reusable, other
             if leader and coming >= shared + BLOCK_TOKENS:
                 if self._snapshots:
                     self._wishes[leader].marks.add(coming)
+                self._waiting_for_prefix[request] = leader, coming
                 return False
         request.cached = shared
         self.running[request] = own = self.cache.fork(source, shared) if source else self.cache.allocate()
         if self._snapshots:
             self._wishes[request] = self._snapshots.wishes(request.tokens, own, shared, most_common)
-        if finished and blocks_for(shared) == blocks_for(len(finished.tokens)):  # That spares copying its last block.
-            self.prefixes.remove(finished)
         return True
+
+    def _common_length(self, request: Request, other: Request) -> int:
+        """The tokens that a request may take from a running one, by the rules of the prefix cache."""
+        if request.scope != other.scope:
+            return 0
+        common = common_length(request.tokens, other.tokens)
+        if common < other.prompt_length:
+            common = self.prefixes.rounded_down(request.tokens, common)
+        return min(common, other.reusable_tokens)
 
     def _reusable(self, request: Request, common: int, cached: int) -> int:
         """How many tokens a request can take from a sequence that has `cached` ones, and `common` ones like its own."""
-        shared = min(common, cached, len(request.tokens) - 1)  # The last token is always computed, for its logits.
+        # The last token is always computed, for its logits.
+        shared = min(common, cached, request.reusable_tokens, len(request.tokens) - 1)
         return shared - shared % BLOCK_TOKENS if self._writes_previous_block and shared < cached else shared
 
-    def _make_room(self, request: _Request, planned: dict[_Request, int], *, is_new: bool) -> bool:
+    def _could_fit(self, request: _Request, earlier: dict[_Request, None]) -> bool:
+        """Tells whether the earlier requests leave room for a new one. If not, nothing should be evicted for it."""
+        own, span = self.running[request], self._written_span(request)
+        if not earlier or self.cache.has_room(own, *span):
+            return True
+        return self.cache.has_room_beside(own, *span, [self.running[each] for each in earlier])
+
+    def _make_room(self, request: _Request, earlier: dict[_Request, None], promised_slots: int) -> bool:
         """Gives a request blocks of its own for all its known tokens, unless it has to wait."""
-        allocation, end = self.running[request], len(request.tokens)
-        start = max(request.cached - BLOCK_TOKENS * self._writes_previous_block, 0)
+        allocation = self.running[request]
         while True:
-            self.evict(allocation, start, end)
-            has_slot = not self._snapshots or self._snapshots.free_slots > len(planned)
-            if has_slot and self.cache.has_room(allocation, start, end):
-                self.cache.make_writable(allocation, start, end)
+            self.evict(allocation, *(span := self._written_span(request)))
+            has_slot = not self._snapshots or self._snapshots.free_slots > promised_slots
+            if has_slot and self.cache.has_room(allocation, *span):
+                self.cache.make_writable(allocation, *span)
                 return True
-            if victim := self._victim(request, planned, spares_running=is_new and bool(planned)):
+            if victim := self._victim(request, earlier):
                 self.preempt(victim)
-            elif planned:
-                if is_new:
-                    self._release(request)
+            elif earlier:
                 return False
             elif request.cached:  # Its prefix is in blocks that another process owns.
-                start = request.cached = 0
+                request.cached = 0
                 self.cache.truncate(allocation, 0)
             else:
                 raise NoRoomError(request)
 
-    def _victim(self, request: _Request, planned: dict[_Request, int], *, spares_running: bool) -> _Request | None:
-        """The latest paused request that holds blocks, or else the latest of any."""
+    def _written_span(self, request: Request) -> tuple[int, int]:
+        return max(request.cached - BLOCK_TOKENS * self._writes_previous_block, 0), len(request.tokens)
+
+    def _victim(self, request: _Request, earlier: dict[_Request, None]) -> _Request | None:
+        """The latest paused request that holds blocks, or else the latest that arrived after this one."""
         others = [
-            each for each in self.requests if each in self.running and each is not request and each not in planned
+            each for each in self.requests if each in self.running and each is not request and each not in earlier
         ]
-        paused = [each for each in others if each.is_paused]
-        candidates = paused if paused or spares_running else others
+        candidates = [each for each in others if each.is_paused] or others
         return candidates[-1] if candidates else None
 
     def _tidy(self, request: _Request) -> None:
@@ -238,5 +255,8 @@ class Scheduler(Generic[_Request]):
     def _release(self, request: _Request) -> None:
         self._tidy(request)
         self._wishes.pop(request, None)
-        self.prefixes.add(request.tokens[: request.cached], self.running.pop(request))
+        kept = min(request.cached, request.reusable_tokens)
+        if self._writes_previous_block and kept < request.cached:
+            kept -= kept % BLOCK_TOKENS
+        self.prefixes.add(request.tokens[:kept], self.running.pop(request), request.scope, request.prompt_length)
         request.cached = 0

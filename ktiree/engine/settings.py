@@ -10,12 +10,14 @@ from ktiree.engine.generation import Generation
 from ktiree.engine.parts import ModelParts
 from ktiree.engine.speculation import RULES, Drafter, PromptLookup, Speculation
 from ktiree.errors import ArgumentError
+from ktiree.files import content_hash
 from ktiree.ops.logprobs import MOST_ALTERNATIVES, token_logprobs
 from ktiree.ops.sampling import Sampler, constrain
 from ktiree.runtime import arrays
 from ktiree.text.chats import Chat, plain_data
 from ktiree.text.grammar import Demand
 from ktiree.text.reply_parser import ReplyParser
+from ktiree.text.tokenizer import require_text
 from ktiree.text.tools import Tool
 
 DEFAULT_MAX_TOKENS = 1024
@@ -32,7 +34,7 @@ def generation_for(
     chat: Chat | None,
     *,
     streams: bool,
-    scores_prompt: bool,
+    scores_prompt: bool = False,
 ) -> Generation:
     """Checks the settings' values, and computes nothing. A draft model is given by its parts."""
     text, vocabulary = model.text, model.runner.model.vocabulary
@@ -49,13 +51,14 @@ def generation_for(
         ends |= set(own_ends)  # The grammar knows only those.
         given.pop("accept_window", None)  # It would judge tokens by the masks of earlier ones.
     sampling = {name: given[name] for name in _SAMPLING if name in given}
-    sampler = Sampler(runtime=model.runner.execution, end_tokens=ends, **sampling)
+    sampler = Sampler(runtime=model.runner.execution, end_tokens=ends, prompt=prompt, **sampling)
     sampler.prepare(vocabulary)
     if constraint:
         constrain(sampler, constraint)
     limit = arguments.integer("max_tokens", given.get("max_tokens", DEFAULT_MAX_TOKENS), 0)
     reader = text.streaming_decoder(() if chat and not chat.continues else prompt, _stop_strings(given.get("stop", ())))
     room = model.engine.context - len(prompt) + 1
+    scope = _cache_scope(given.get("cache_salt"))
     scorer = parser = None
     if "logprobs" in given:
         alternatives = arguments.integer("logprobs", given["logprobs"], 0, MOST_ALTERNATIVES)
@@ -73,12 +76,13 @@ def generation_for(
         min(limit, room),
         ends,
         reader,
-        _speculation(model, given),
+        _speculation(model, given, scope),
         streams=streams,
         constraint=constraint,
         scorer=scorer,
         scores_prompt=scores_prompt,
         parser=parser,
+        scope=scope,
     )
 
 
@@ -88,8 +92,11 @@ def _demand(given: Mapping[str, Any], tools: dict[str, Tool]) -> Demand | None:
     is_parallel = bool(given.get("parallel_tool_calls", True))
     if not isinstance(schema, dict | None):
         raise ArgumentError(f"json_schema must be a JSON schema as a dict, not a {type(schema).__name__}")
+    regex, grammar = (_text(name, given.get(name)) for name in ("regex", "grammar"))
+    if len(forms := [name for name in ("json_schema", "regex", "grammar") if name in given]) > 1:
+        raise ArgumentError(f"a reply cannot follow both {forms[0]} and {forms[1]}; give one of them")
     if choice in ("auto", "none"):
-        return None if schema is None else Demand(schema, tools, is_parallel)
+        return Demand(schema, tools, is_parallel, regex, grammar) if forms else None
     if choice == "required" and tools:
         return Demand(None, tools, is_parallel)
     if not tools:
@@ -99,6 +106,18 @@ def _demand(given: Mapping[str, Any], tools: dict[str, Tool]) -> Demand | None:
     return Demand(None, {choice: tools[choice]}, is_parallel=False)
 
 
+def _text(name: str, value: object) -> str | None:
+    if not isinstance(value, str | None):
+        raise ArgumentError(f"{name} must be a string, not a {type(value).__name__}")
+    require_text(value or "")
+    return value
+
+
+def _cache_scope(salt: object) -> str:
+    """A digest, so that a long salt takes no room, and a secret one is not kept."""
+    return "" if (text := _text("cache_salt", salt)) is None else content_hash(text)
+
+
 def _stop_strings(stop: Any) -> Sequence[str]:
     strings = [stop] if isinstance(stop, str) else stop
     if not (isinstance(strings, list | tuple) and all(isinstance(each, str) and each for each in strings)):
@@ -106,7 +125,7 @@ def _stop_strings(stop: Any) -> Sequence[str]:
     return strings
 
 
-def _speculation(model: ModelParts, given: Mapping[str, Any]) -> Speculation | None:
+def _speculation(model: ModelParts, given: Mapping[str, Any], scope: str) -> Speculation | None:
     most = arguments.integer("draft_tokens", given.get("draft_tokens", 16), 1, 256)
     rule = arguments.choice("accept", given.get("accept", "exact"), RULES)
     window = arguments.integer("accept_window", given.get("accept_window", 0), 0, 256)
@@ -127,5 +146,5 @@ def _speculation(model: ModelParts, given: Mapping[str, Any]) -> Speculation | N
     elif not model.text.shares_tokens_with(draft.text):
         raise ArgumentError("the draft model has another tokenizer; it needs the model's own")
     else:
-        drafter = DraftModel(draft.engine, model.runner.model.vocabulary)
+        drafter = DraftModel(draft.engine, model.runner.model.vocabulary, scope)
     return Speculation(drafter, most, rule, window)

@@ -3,7 +3,7 @@
 A later prompt can reuse a sequence only up to a snapshot, so those go where prompts are likely to part.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ktiree.kvcache.manager import STEP_TOKENS, Allocation, CacheManager, Group
@@ -12,19 +12,6 @@ from ktiree.kvcache.states import START_SLOT
 
 _MOST_KEPT = 8  # By one sequence, besides that of its last token.
 _NEAR = 16  # So few tokens are not worth a snapshot.
-
-
-@dataclass(frozen=True)
-class SnapshotPolicy:
-    """What a model and its machine decide.
-
-    Attributes:
-        budget: Beyond so many in all, finished sequences lose theirs, and running ones take only what they must.
-        message_ends: The tokens that end a message of a chat.
-    """
-
-    budget: int
-    message_ends: Collection[int] = ()
 
 
 @dataclass
@@ -39,11 +26,12 @@ class Wishes:
 
 
 class Snapshots:
-    def __init__(self, cache: CacheManager[Group], prefixes: PrefixCache, policy: SnapshotPolicy) -> None:
+    def __init__(self, cache: CacheManager[Group], prefixes: PrefixCache) -> None:
         assert cache.states
-        self._cache, self._prefixes, self._message_ends = cache, prefixes, policy.message_ends
+        self._cache, self._prefixes, self._message_ends = cache, prefixes, prefixes.message_ends
         self._capacity = cache.states.capacity
-        self._budget = min(policy.budget, self._capacity // 2)
+        # Beyond so many snapshots in all, finished sequences lose theirs, and running ones take only what they must.
+        self._budget = self._capacity // 2
 
     @property
     def free_slots(self) -> int:

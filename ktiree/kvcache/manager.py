@@ -63,6 +63,10 @@ class CacheManager(Generic[_Group]):
         return BLOCK_TOKENS * min(pool.capacity - pool.used for pool in self._pools)
 
     @property
+    def capacity_tokens(self) -> int:
+        return BLOCK_TOKENS * self.groups[0].capacity
+
+    @property
     def used_slots(self) -> int:
         self._settle()
         return self._slots.used
@@ -106,6 +110,15 @@ class CacheManager(Generic[_Group]):
         for pool, pages in zip(self._pools, self._lacking(allocation, start, end), strict=True):
             capacity = pool.capacity if most_tokens is None else min(pool.capacity, blocks_for(most_tokens))
             if len(pages) > max(0, capacity - pool.used):
+                return False
+        return True
+
+    def has_room_beside(self, allocation: Allocation, start: int, end: int, others: Sequence[Allocation]) -> bool:
+        """Whether these positions could be made writable if all sequences but this one and `others` were freed."""
+        self._settle()
+        for index, (pool, pages) in enumerate(zip(self._pools, self._lacking(allocation, start, end), strict=True)):
+            held = {block for each in (allocation, *others) for block in each.tables[index]} - {EXPIRED}
+            if len(held) + len(pages) > pool.capacity:
                 return False
         return True
 

@@ -1,9 +1,15 @@
-"""The prefix cache: finished sequences, which keep their blocks until those are needed."""
+"""The prefix cache: finished sequences, which keep their blocks until those are needed.
+
+How much a request reuses shows in its `cached_tokens` and in its time. So sequences of different scopes share nothing.
+Within a scope, a request reuses only whole blocks or whole messages of another, unless it holds that one's whole
+prompt. A client therefore cannot test its guess at another's prompt one token at a time.
+"""
 
 import array
 import bisect
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ktiree.kvcache.block_tables import blocks_for
 from ktiree.kvcache.manager import Allocation, CacheManager, Group
@@ -14,10 +20,24 @@ _LAST_SNAPSHOTS = 3  # Before the last message, after it, and after the reply.
 
 @dataclass(eq=False)
 class Prefix:
-    """Tokens whose keys and values are all in the cache."""
+    """Tokens whose keys and values are all in the cache.
+
+    Attributes:
+        replies: For each request that it stands for, the lengths from that one's whole prompt to its last token. A
+            match of such a length is not rounded down.
+    """
 
     tokens: "array.array[int]"
     allocation: Allocation
+    scope: str
+    replies: list[range]
+
+
+class Match(NamedTuple):
+    """The finished sequence that serves a prompt best."""
+
+    prefix: Prefix
+    common: int  # The tokens that the two share, as far as the prompt may learn of them.
 
 
 def common_length(first: Sequence[int], second: Sequence[int]) -> int:
@@ -32,8 +52,9 @@ def common_length(first: Sequence[int], second: Sequence[int]) -> int:
 class PrefixCache:
     """Iterates from the sequence that loses its blocks first to the latest."""
 
-    def __init__(self, manager: CacheManager[Group]) -> None:
-        self._manager = manager
+    def __init__(self, manager: CacheManager[Group], message_ends: Collection[int] = ()) -> None:
+        """`message_ends` are the tokens that end a message of a chat."""
+        self._manager, self.message_ends = manager, message_ends
         self._by_age: dict[Prefix, None] = {}
         self._by_tokens: list[Prefix] = []  # Sorted, so that the longest match is beside a prompt's own place.
 
@@ -47,33 +68,46 @@ class PrefixCache:
     def latest(self) -> Prefix:
         return next(reversed(self._by_age))
 
-    def add(self, tokens: Sequence[int], allocation: Allocation) -> None:
+    def add(self, tokens: Sequence[int], allocation: Allocation, scope: str = "", prompt_length: int = 0) -> None:
         """Takes over the blocks of a sequence. It replaces one that it begins with."""
         length = self._manager.resumable(allocation, len(tokens))
         self._manager.truncate(allocation, length)
         if not length:
             return
-        prefix = Prefix(array.array("i", tokens[:length]), allocation)
-        place = self._place(prefix.tokens)
-        if place and (before := self._by_tokens[place - 1]).tokens == prefix.tokens[: len(before.tokens)]:
+        replies = [range(min(prompt_length, length), length + 1)]
+        prefix = Prefix(array.array("i", tokens[:length]), allocation, scope, replies)
+        place = self._place(scope, prefix.tokens)
+        before = self._by_tokens[place - 1] if place else None
+        if before and before.scope == scope and before.tokens == prefix.tokens[: len(before.tokens)]:
+            # Whoever left that one must not be able to tell that it was replaced.
+            prefix.replies = _merged([*before.replies, *replies])
             self.remove(before)
-        self._by_tokens.insert(self._place(prefix.tokens), prefix)
+        self._by_tokens.insert(self._place(scope, prefix.tokens), prefix)
         self._by_age[prefix] = None
 
-    def longest_match(self, tokens: Sequence[int]) -> tuple[Prefix, int] | None:
-        """The sequence from which most of `tokens` but the last can be resumed, and how many they have in common."""
+    def longest_match(self, tokens: Sequence[int], scope: str = "") -> Match | None:
+        """Finds the sequence from which most of `tokens` but the last can be resumed."""
         wanted = array.array("i", tokens)
-        place = self._place(wanted)
+        place, last = self._place(scope, wanted), max(len(wanted) - 1, 0)
         match, best = None, (-1, -1)
         for farther in (range(place - 1, -1, -1), range(place, len(self._by_tokens))):
+            common = rounded = len(wanted)  # Sequences that are farther away have no more in common.
             for prefix in map(self._by_tokens.__getitem__, farther):
-                common = common_length(prefix.tokens, wanted)
-                usable = min(common, max(len(wanted) - 1, 0))
-                if (rating := (self._manager.resumable(prefix.allocation, usable), common)) > best:
-                    match, best = (prefix, common), rating
-                if usable <= best[0]:  # The next ones have no more in common.
+                if prefix.scope != scope or (min(common, last), common) <= best:
                     break
+                if (min(rounded, last), rounded) <= best and prefix.replies[0].start > common:
+                    continue
+                common = common_length(prefix.tokens, wanted)
+                rounded = self.rounded_down(wanted, common)
+                known = max([rounded, *(min(common, each[-1]) for each in prefix.replies if each.start <= common)])
+                if (rating := (self._manager.resumable(prefix.allocation, min(known, last)), known)) > best:
+                    match, best = Match(prefix, known), rating
         return match
+
+    def rounded_down(self, tokens: Sequence[int], length: int) -> int:
+        """Returns the last end of a block or of a message within the first `length` tokens."""
+        block_end = length - length % BLOCK_TOKENS
+        return next((end for end in range(length, block_end, -1) if tokens[end - 1] in self.message_ends), block_end)
 
     def remove(self, prefix: Prefix) -> None:
         del self._by_age[prefix]
@@ -89,7 +123,7 @@ class PrefixCache:
             return
         self._by_tokens.remove(oldest)
         del oldest.tokens[length:]
-        self._by_tokens.insert(self._place(oldest.tokens), oldest)
+        self._by_tokens.insert(self._place(oldest.scope, oldest.tokens), oldest)
         self._manager.truncate(oldest.allocation, length)
 
     def evict_snapshot(self) -> None:
@@ -100,5 +134,15 @@ class PrefixCache:
                 return
         self.remove(next(iter(self._by_age)))
 
-    def _place(self, tokens: "array.array[int]") -> int:
-        return bisect.bisect_right(self._by_tokens, tokens, key=lambda prefix: prefix.tokens)
+    def _place(self, scope: str, tokens: "array.array[int]") -> int:
+        return bisect.bisect_right(self._by_tokens, (scope, tokens), key=lambda prefix: (prefix.scope, prefix.tokens))
+
+
+def _merged(ranges: list[range]) -> list[range]:
+    merged: list[range] = []
+    for each in sorted(ranges, key=lambda each: each.start):
+        if merged and each.start <= merged[-1].stop:
+            merged[-1] = range(merged[-1].start, max(merged[-1].stop, each.stop))
+        else:
+            merged.append(each)
+    return merged

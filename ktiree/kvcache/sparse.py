@@ -63,6 +63,11 @@ def tail_page(sparse: Sparse, length: int) -> int | None:
     return page if page > sparse.initial + sparse.pick else None
 
 
+def dense_tokens(sparse: Sparse) -> int:
+    """Returns how many of a sequence's first tokens attend to every block, since there are too few to select from."""
+    return BLOCK_TOKENS * (sparse.initial + sparse.pick + sparse.local + 1)
+
+
 def stream_count(sparse: Sparse, kv_heads: int, query_heads: int) -> int:
     return {"layer": 1, "kv_head": kv_heads, "query_head": query_heads}[sparse.retrieval]
 

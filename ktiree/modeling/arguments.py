@@ -8,6 +8,9 @@ from ktiree.layouts import BLOCK_TOKENS, PANEL
 from ktiree.modeling.mixer_specs import CacheShape
 from ktiree.modeling.mlir import INDEX, Type, tensor
 from ktiree.modeling.spec import ModelSpec
+from ktiree.runtime.buffers import ALIGNMENT
+
+_MOST_CACHE_BYTES = 2**44
 
 
 def group_argument(name: str, group: int) -> str:
@@ -22,13 +25,20 @@ def page_format(shape: CacheShape, dtype: str, *, repeats_latents: bool = False)
     return dataclasses.replace(format, values_in_keys=is_shared)
 
 
-def default_page_shapes(model: ModelSpec) -> list[tuple[int, ...]]:
-    """The shape of each cache group's pages in an f16 cache of the model's whole context."""
+def decode_shapes(model: ModelSpec) -> list[tuple[tuple[int, ...], tuple[int, ...]]]:
+    """Returns the shapes of each cache group's pages and block tables, as the entry point `decode` takes them.
+
+    Its sizes are constants, yet it serves an f16 cache of any size. It takes all layers' pages as one layer's, with
+    more blocks than any cache has, and a block table for each layer, which lists that layer's own blocks.
+    """
+    shapes: list[tuple[tuple[int, ...], tuple[int, ...]]] = []
     blocks = blocks_for(model.max_positions)
-    return [
-        (len(layers), blocks, shape.kv_heads, page_format(shape, "f16").size)
-        for shape, layers in model.cache_groups.items()
-    ]
+    width = blocks + -blocks % (ALIGNMENT // 8)  # So that each layer's table is aligned.
+    for shape, layers in model.cache_groups.items():
+        page_size = page_format(shape, "f16").size
+        most_blocks = _MOST_CACHE_BYTES // (2 * shape.kv_heads * page_size)
+        shapes.append(((1, min(most_blocks, 2**31 - 1), shape.kv_heads, page_size), (len(layers), width)))
+    return shapes
 
 
 def argument_types(model: ModelSpec) -> dict[str, Type]:

@@ -6,9 +6,8 @@ from typing import NamedTuple
 
 from ktiree.compiler import templates
 from ktiree.files import content_hash
-from ktiree.kvcache.block_tables import blocks_for
-from ktiree.kvcache.states import slots_for
-from ktiree.modeling.arguments import default_page_shapes
+from ktiree.kvcache.states import MOST_SLOTS
+from ktiree.modeling.arguments import decode_shapes
 from ktiree.modeling.contents import Contents
 from ktiree.modeling.forward import forward
 from ktiree.modeling.operators import ModelBuilder
@@ -51,7 +50,7 @@ def emit_program(contents: Contents, build: Build) -> Program:
 def program_hash(contents: Contents, build: Build) -> str:
     """Changes with everything that `emit_program` reads, and takes a hundredth of its time."""
     used = _used(contents, build)
-    cache = default_page_shapes(used.model), slots_for(blocks_for(used.model.max_positions))
+    cache = decode_shapes(used.model), MOST_SLOTS
     facts = used.to_json(), list(map(repr, used.entry_spans.values())), cache
     code = (path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
     return content_hash(build.name, json.dumps(facts, sort_keys=True), templates.sources_hash(), *code)

@@ -2,10 +2,9 @@
 
 import itertools
 
-from ktiree.kvcache.block_tables import blocks_for
-from ktiree.kvcache.states import slots_for
+from ktiree.kvcache.states import MOST_SLOTS
 from ktiree.layouts import PADDING
-from ktiree.modeling.arguments import argument_types, default_page_shapes, group_argument
+from ktiree.modeling.arguments import argument_types, decode_shapes, group_argument
 from ktiree.modeling.builder import Operand
 from ktiree.modeling.matmuls import only_encoded
 from ktiree.modeling.mixer_specs import CacheShape, GatedDeltaNet, Rope
@@ -189,7 +188,7 @@ class Step:
 
 
 class DecodeStep(Step):
-    """The entry point `decode`: one token, in the default cache. With every size fixed, IREE records it only once."""
+    """The entry point `decode`: one token, in an f16 cache. With every size fixed, IREE records it only once."""
 
     _is_one_token = True
 
@@ -197,11 +196,10 @@ class DecodeStep(Step):
         types = argument_types(self._model) | self._b.on_disk_types()
         types |= dict.fromkeys(("tokens", "sequences", "positions"), tensor("i64", 1))
         types["logits"] = tensor("f32", 1, self._model.vocabulary)
-        for group, shape in enumerate(default_page_shapes(self._model)):
-            types[group_argument("tables", group)] = tensor("i64", 1, shape[1])
-            types[group_argument("pages", group)] = tensor("i16", *shape)
-        slots = slots_for(blocks_for(self._model.max_positions))
-        types |= {"states": tensor("f32", slots, self._model.state_floats), "slots": tensor("i64", 1, 2)}
+        for group, (pages, tables) in enumerate(decode_shapes(self._model)):
+            types[group_argument("tables", group)] = tensor("i64", *tables)
+            types[group_argument("pages", group)] = tensor("i16", *pages)
+        types |= {"states": tensor("f32", MOST_SLOTS, self._model.state_floats), "slots": tensor("i64", 1, 2)}
         types["starts"] = tensor("i64", 2)
         self._b.begin("decode", types)
 
@@ -214,6 +212,13 @@ class DecodeStep(Step):
 
     def _bits(self) -> Operand:
         return 16
+
+    def _paging(self, layer: int, use: str) -> dict[str, Operand]:
+        b, paging = self._b, super()._paging(layer, use)
+        tables = b.read(self._argument("tables", layer, use))
+        with b.prologue():
+            own = b.with_shape(b.apply("table_row", tables, paging["layer"]), 1, tables.shape[1])
+        return paging | {"tables": own, "layer": 0}
 
 
 class StagedStep(Step):

@@ -14,6 +14,7 @@ from ktiree.runtime.execution import ExecutionContext
 from ktiree.runtime.runtime import Runtime, execution_of
 
 _COLDEST = 1e-30  # Below this, dividing by the temperature is no longer defined in float32.
+_ONLY_IN_PROMPT = 0.5  # The count of a token that the prompt has, and the reply does not.
 
 
 class NotFiniteError(ArgumentError):
@@ -56,8 +57,9 @@ _COLUMNS = len(_Settings._fields) + len(_Tables._fields)
 class Sampler:
     """The settings, history and random state of one request.
 
-    Penalties apply first, to the tokens that it has chosen or recorded; then `logit_bias`, the temperature, top-k,
-    top-p and min-p. `end_tokens` are banned until it has had `min_tokens`.
+    Penalties apply first, to the tokens that it has chosen or recorded, and `repetition_penalty` to those of the
+    `prompt` too. Then follow `logit_bias`, the temperature, top-k, top-p and min-p. `end_tokens` are banned until it
+    has had `min_tokens`.
     """
 
     def __init__(
@@ -75,6 +77,7 @@ class Sampler:
         banned_tokens: Collection[int] = (),
         min_tokens: int = 0,
         end_tokens: Collection[int] = (),
+        prompt: Collection[int] = (),
         runtime: Runtime | ExecutionContext | None = None,
     ) -> None:
         self._execution = runtime if isinstance(runtime, ExecutionContext) else execution_of(runtime)
@@ -90,6 +93,7 @@ class Sampler:
             arguments.real("presence_penalty", presence_penalty, -1e6, 1e6),
         )
         self._banned, self._ends = banned_tokens, end_tokens
+        self._prompt = prompt if self._penalties[0] != 1 else ()
         self._min_tokens, self._seen = arguments.integer("min_tokens", min_tokens, 0), 0
         self._vocabulary = 0
         self._barred: list[int] = []
@@ -105,6 +109,7 @@ class Sampler:
     def prepare(self, vocabulary: int) -> None:
         """Checks the tokens in the settings. The first logits do that too."""
         self._banned = arrays.token_ids("banned_tokens", self._banned, vocabulary)
+        self._prompt = set(arrays.token_ids("prompt", self._prompt, vocabulary))
         ends = arrays.token_ids("end_tokens", self._ends, vocabulary)
         arrays.token_ids("logit_bias", list(self._bias_by_token), vocabulary)
         self._barred = sorted({*self._banned, *(ends if self._min_tokens else ())})
@@ -151,7 +156,8 @@ class Sampler:
             raise ArgumentError("the sampler has seen no logits; call prepare(vocabulary) first")
         if counts := self._token_counts():
             token = arguments.integer("token", token, 0, self._vocabulary - 1)
-            counts.array[0, token] += counts.array[0, token] >= 0
+            if (count := counts.array[0, token]) >= 0:
+                counts.array[0, token] = int(count) + 1
         if self._constraint:
             self._constraint.advance(token)
         self._seen += 1
@@ -161,6 +167,7 @@ class Sampler:
         """How often each token has occurred, or -1 while it is banned. Made late, as many requests may wait."""
         if self._counts is None and (self._barred or self._penalties != (1, 0, 0)):
             counts = np.zeros((1, self._vocabulary), np.float32)
+            counts[0, list(self._prompt)] = _ONLY_IN_PROMPT
             counts[0, self._barred] = -1
             self._counts = Buffer(counts)
         return self._counts
@@ -169,7 +176,8 @@ class Sampler:
         """The counts, after lifting the ban on end tokens if it is time to."""
         counts = self._token_counts()
         if counts and self._seen >= self._min_tokens and len(self._barred) > len(set(self._banned)):
-            counts.array[0, list(set(self._barred).difference(self._banned))] = 0
+            for token in set(self._barred).difference(self._banned):
+                counts.array[0, token] = _ONLY_IN_PROMPT if token in self._prompt else 0
             self._barred = []
         return counts
 

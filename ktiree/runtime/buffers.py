@@ -51,16 +51,20 @@ class Buffer:
 
     __slots__ = ("array", "view")
 
-    def __init__(self, array: Array) -> None:
-        """Lends `array` as it is if it is aligned and contiguous, and otherwise a copy."""
+    def __init__(self, array: Array, *, declared_shape: Sequence[int] | None = None) -> None:
+        """Lends `array` as it is if it is aligned and contiguous, and otherwise a copy.
+
+        A `declared_shape` is what IREE is told, and may be larger. The module must then touch only the real part.
+        """
         if not array.flags.c_contiguous or (address := _address(array)) % ALIGNMENT:
             address = _address(array := aligned(array))
         self.array = array
         # Not DLPack, whose deleter needs the GIL on a worker thread and can deadlock a closing device.
         # Going through the address also lets read-only arrays in.
-        memory = (ctypes.c_char * array.nbytes).from_address(address)
+        size = array.nbytes if declared_shape is None else math.prod(declared_shape) * array.itemsize
+        memory = (ctypes.c_char * size).from_address(address)
         imported = _allocator().import_host_allocation(memory, _MEMORY_TYPE, _USAGE)
-        self.view = rt.HalBufferView(imported, array.shape, _ELEMENT_TYPES[array.dtype])
+        self.view = rt.HalBufferView(imported, declared_shape or array.shape, _ELEMENT_TYPES[array.dtype])
 
 
 class Staging:

@@ -119,6 +119,12 @@ class Device:
             self._prepare(Call(self, module, name, arguments))
             return self._scratch.array.size
 
+    def release_scratch(self) -> None:
+        """Frees the scratch memory. The next call takes as much as it needs."""
+        with self._lock:
+            self.finish()
+            self._use_scratch(reserve((1,), np.uint8, huge_pages=False))
+
     def start(self) -> rt.HalDevice:
         with self._lock:
             if self._closed:

@@ -64,6 +64,10 @@ class ExecutionContext:
                 chain.wait()
                 raise
 
+    def release_scratch(self) -> None:
+        for device in self._devices():
+            device.release_scratch()
+
     def close(self) -> None:
         self.queue.close()
         for device in self._devices():

@@ -1,11 +1,13 @@
 """The routes."""
 
+import contextlib
 import datetime
-from collections.abc import Collection
+from collections.abc import Iterator
 from functools import partial
+from typing import Literal
 
 import prometheus_client
-from pydantic import BaseModel
+from pydantic import AliasChoices, BaseModel, Field
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
@@ -14,9 +16,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from ktiree.server.access import AccessControl
+from ktiree.errors import ContextError
+from ktiree.server.access import Access, AccessControl
+from ktiree.server.body import Body
 from ktiree.server.chat_completions import ChatBody
-from ktiree.server.completion import Body
 from ktiree.server.exchange import Endpoint, Exchange
 from ktiree.server.messages import MessagesBody
 from ktiree.server.refusals import Json, RefusalError, json_response
@@ -31,14 +34,17 @@ _APIS: dict[str, type[Body]] = {
     "/v1/responses": ResponsesBody,
     "/v1/messages": MessagesBody,
 }
+_FEWEST_COUNTED = 2**18
 
 
 class _Text(BaseModel):
     prompt: str | None = None
     content: str | None = None  # As llama.cpp's server calls it.
+    add_special_tokens: bool = Field(True, validation_alias=AliasChoices("add_special_tokens", "add_special"))
+    parse_special: Literal[True] = True
 
 
-def application(service: Service, api_key: str | None = None, origins: Collection[str] = ()) -> Starlette:
+def application(service: Service, access: Access) -> Starlette:
     started = datetime.datetime.now(datetime.UTC).replace(microsecond=0)
     # With the fields of both APIs, whose clients pass over the other's.
     card = {"id": service.name, "object": "model", "created": int(started.timestamp()), "owned_by": "ktiree"}
@@ -68,8 +74,8 @@ def application(service: Service, api_key: str | None = None, origins: Collectio
     routes = [Route(path, Endpoint(service, respond), methods=["POST"]) for path, respond in posts.items()]
     routes += [Route("/v1/models", models), Route("/v1/models/{name:path}", model)]
     routes += [Route("/health", health), Route("/metrics", metrics)]
-    middleware = [Middleware(AccessControl, api_key, origins)]
-    if origins:
+    middleware = [Middleware(AccessControl, access)]
+    if origins := access.origins:
         middleware.insert(0, Middleware(CORSMiddleware, list(origins), allow_methods=["*"], allow_headers=["*"]))
     return Starlette(routes=routes, middleware=middleware, exception_handlers={HTTPException: _no_such_route})
 
@@ -77,7 +83,11 @@ def application(service: Service, api_key: str | None = None, origins: Collectio
 def _tokenize(service: Service, data: bytes) -> Json:
     given = parsed(_Text, data)
     text = given.content if given.prompt is None else given.prompt
-    tokens = _chat_tokens(service, ChatBody, data) if text is None else service.parts.text.encode_prompt(text)
+    if text is None:
+        tokens = _chat_tokens(service, ChatBody, data)
+    else:
+        with _token_limit(service) as limit:
+            tokens = service.parts.text.tokenizer.encode(text, is_raw=given.add_special_tokens, context=limit)
     return {"tokens": tokens, "count": len(tokens), "max_model_len": service.parts.engine.context}
 
 
@@ -87,7 +97,19 @@ def _count_tokens(service: Service, data: bytes) -> Json:
 
 def _chat_tokens(service: Service, kind: type[Body], data: bytes) -> list[int]:
     _, completion = service.translate(kind, data)
-    return service.parts.text.encode_chat(Chat.with_settings(completion.prompts[0]["messages"], completion.settings))
+    chat = Chat.with_settings(completion.prompts[0]["messages"], completion.settings)
+    with _token_limit(service) as limit:
+        return service.parts.text.encode_chat(chat, limit)
+
+
+@contextlib.contextmanager
+def _token_limit(service: Service) -> Iterator[int]:
+    """Tokenizing takes hundreds of bytes a token, yet an agent must be able to count a chat that is too long."""
+    limit = max(2 * service.parts.engine.context, _FEWEST_COUNTED)
+    try:
+        yield limit
+    except ContextError:
+        raise ContextError(f"there are more than {limit:,} tokens, which is the limit for counting them") from None
 
 
 async def _no_such_route(request: Request, error: Exception) -> Response:

@@ -7,9 +7,9 @@ from pydantic import BaseModel
 
 from ktiree.engine.generation import Generation
 from ktiree.engine.replies import Reply
+from ktiree.server.body import BodyWithMessages
 from ktiree.server.choices import ChoicesBody, ChoicesWriter, described_logprobs
 from ktiree.server.completion import (
-    ALL_THE_CONTEXT,
     Completion,
     Event,
     Items,
@@ -21,9 +21,9 @@ from ktiree.server.completion import (
     new_id,
     only_functions,
     text_parts,
-    thinking_args,
 )
 from ktiree.server.refusals import Json, RefusalError
+from ktiree.server.unsupported import Unsupported
 from ktiree.text.codec import TextCodec
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -62,6 +62,9 @@ class _Message(BaseModel):
     tool_call_id: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
+    refusal: str | None = None
+    function_call: _Function | None = None  # The older form of a call.
+    is_error: bool | None = None
 
     def plain(self) -> Json:
         if self.role not in _ROLES:
@@ -70,46 +73,46 @@ class _Message(BaseModel):
             )
         if self.content is None and self.role != "assistant":
             raise RefusalError(400, f"a {self.role} message needs content", parameter="messages")
-        message = self.model_dump(exclude={"content", "tool_calls"}, exclude_none=True)
-        if self.tool_calls:
+        message = self.model_dump(exclude={"content", "tool_calls", "refusal", "function_call"}, exclude_none=True)
+        older = [_Call(function=self.function_call)] if self.function_call else []
+        if calls := [*(self.tool_calls or ()), *older]:
             message["tool_calls"] = [
-                function_call(each.id, each.function.name, each.function.arguments) for each in self.tool_calls
+                function_call(each.id, each.function.name, each.function.arguments) for each in calls
             ]
-        return message | {"content": None if self.content is None else text_parts(self.content)}
+        parts = [*text_parts(self.content), *text_parts(self.refusal)]
+        return message | {"content": None if self.content is None and not parts else parts}
 
 
-class ChatBody(ChoicesBody):
-    lacking: ClassVar = {
-        "functions": "use tools",
-        "audio": "ktiree writes only text",
-        "web_search_options": "offer a function that searches",
+class ChatBody(ChoicesBody, BodyWithMessages):
+    unsupported: ClassVar = BodyWithMessages.unsupported | {
+        "functions": Unsupported("use tools"),
+        "function_call": Unsupported("use tool_choice", ("none", "auto")),
+        "audio": Unsupported("ktiree writes only text"),
+        "modalities": Unsupported("ktiree writes only text", ([], ["text"])),
+        "web_search_options": Unsupported("offer a function that searches", ()),
     }
 
     messages: Items[_Message]
     tools: Items[_Tool] | None = None
     tool_choice: _Tool | str | None = None
     parallel_tool_calls: bool | None = None
-    max_completion_tokens: int | None = None
     logprobs: bool | None = None
     top_logprobs: int | None = None
     reasoning_effort: str | None = None
-    chat_template_kwargs: Json | None = None
 
     def completion(self) -> Completion:
-        limits = self.max_completion_tokens, self.max_tokens
         functions = [tool.checked() for tool in self.tools or ()]
         choice = self.tool_choice
         settings: dict[str, Any] = {
-            "max_tokens": next((limit for limit in limits if limit not in (None, -1)), ALL_THE_CONTEXT),
             "logprobs": self.top_logprobs or 0 if self.logprobs else None,
             "tools": [function_tool(each.name, each.description, each.parameters, each.strict) for each in functions]
             or None,
             "tool_choice": choice.checked().name if isinstance(choice, _Tool) else choice,
             "parallel_tool_calls": self.parallel_tool_calls,
-            "template_args": thinking_args(None, self.reasoning_effort, self.chat_template_kwargs),
+            "template_args": self.template_args(None, self.reasoning_effort),
         }
         messages = [message.plain() for message in self.messages]
-        return Completion([{"messages": messages}], self.sampling() | settings, self.n or 1)
+        return Completion([{"messages": messages}], self.settings() | settings, self.n or 1)
 
     def writer(self, model_name: str, text: TextCodec, jobs: Sequence[Generation]) -> Writer:
         return _ChatWriter(self, model_name, text, jobs)

@@ -2,14 +2,15 @@
 
 import abc
 from collections.abc import Iterable, Sequence
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, ClassVar
 
-from pydantic import BaseModel, Field
+from pydantic import AliasChoices, BaseModel, Field
 
 from ktiree.engine.generation import Generation
 from ktiree.engine.replies import Reply
 from ktiree.ops.logprobs import TokenLogprobs
-from ktiree.server.completion import MOST_CHOICES, Body, Event, StopStrings, Writer, new_id
+from ktiree.server.body import Body
+from ktiree.server.completion import MOST_CHOICES, Event, Writer, new_id
 from ktiree.server.refusals import Json, RefusalError
 from ktiree.text.codec import TextCodec
 
@@ -18,38 +19,9 @@ class _StreamOptions(BaseModel):
     include_usage: bool | None = None
 
 
-class _NamedSchema(BaseModel):
-    definition: Json = Field(alias="schema")
-
-
-class _ResponseFormat(BaseModel):
-    type: str
-    json_schema: _NamedSchema | None = None
-
-
 class ChoicesBody(Body):
-    max_tokens: int | None = None
-    n: Annotated[int, Field(ge=1, le=MOST_CHOICES)] | None = None
-    stop: StopStrings = None
-    logit_bias: Annotated[dict[str, Any], Field(max_length=2**15)] | None = None
-    response_format: _ResponseFormat | None = None
+    n: Annotated[int, Field(ge=1, le=MOST_CHOICES)] | None = Field(None, validation_alias=AliasChoices("n", "n_cmpl"))
     stream_options: _StreamOptions | None = None
-
-    def sampling(self) -> Json:
-        wanted = self.response_format
-        schema = wanted and schema_of(wanted.type, wanted.json_schema.definition if wanted.json_schema else None)
-        return super().sampling() | {"stop": self.stop or None, "logit_bias": self.logit_bias, "json_schema": schema}
-
-
-def schema_of(kind: str, schema: Json | None) -> Json | None:
-    """For a format of the reply."""
-    if kind == "text":
-        return None
-    if kind == "json_object":
-        return {"type": "object"}
-    if kind != "json_schema" or schema is None:
-        raise RefusalError(400, 'the format must be "text", "json_object", or "json_schema" with a schema')
-    return schema
 
 
 class ChoicesWriter(Writer):

@@ -17,7 +17,6 @@ from ktiree.text.codec import TextCodec
 from ktiree.text.tools import ToolCall
 
 MOST_CHOICES = 128
-ALL_THE_CONTEXT = 2**31 - 1
 
 _Item = TypeVar("_Item")
 Items = Annotated[list[_Item], Field(max_length=2**15, fail_fast=True)]
@@ -33,12 +32,14 @@ class Completion:
     prompts: Each has a "prompt" or "messages", as in `Model.generate`.
     settings: Its keywords. None leaves one to the model.
     copies: Of each prompt.
+    adds_special_tokens: A raw prompt gets the tokens with which the model's texts begin.
     """
 
     prompts: list[Json]
     settings: Json
     copies: int = 1
     scores_prompt: bool = False
+    adds_special_tokens: bool = True
 
 
 class Part(BaseModel):
@@ -74,40 +75,6 @@ class Writer(abc.ABC):
         """What ends a stream in place of `end`."""
 
 
-class Body(BaseModel, abc.ABC):
-    """What the requests of all APIs have. Fields that are not declared are passed over."""
-
-    # Fields that would change the answer, and that ktiree lacks, with what to do instead.
-    lacking: ClassVar[dict[str, str]] = {}
-
-    stream: bool | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    seed: int | None = None
-    repetition_penalty: float | None = None
-    frequency_penalty: float | None = None
-    presence_penalty: float | None = None
-    min_tokens: int | None = None
-    ignore_eos: bool | None = None
-
-    @abc.abstractmethod
-    def completion(self) -> Completion: ...
-
-    @abc.abstractmethod
-    def writer(self, model_name: str, text: TextCodec, jobs: Sequence[Generation]) -> Writer: ...
-
-    def sampling(self) -> Json:
-        settings = {name: getattr(self, name) for name in Body.model_fields if name not in ("stream", "ignore_eos")}
-        # Other servers take -1 for no limit, and for no seed.
-        if self.top_k == -1:
-            settings["top_k"] = 0
-        if self.seed is not None:
-            settings["seed"] = None if self.seed == -1 else self.seed % 2**63
-        return settings | {"end_tokens": [] if self.ignore_eos else None}
-
-
 def new_id(prefix: str) -> str:
     return prefix + secrets.token_hex(12)
 
@@ -140,11 +107,3 @@ def function_call(id: str, name: str, arguments: Any) -> Json:
 
 def arguments_json(call: ToolCall) -> str:
     return json.dumps(call.arguments, ensure_ascii=False)
-
-
-def thinking_args(is_on: bool | None, effort: str | None, own: Json | None) -> Json:
-    """Templates have two names for the switch. The request's `own` arguments win."""
-    if is_on is None and effort is not None:
-        is_on = effort != "none"
-    switch = {} if is_on is None else {"enable_thinking": is_on, "thinking": is_on}
-    return switch | ({} if effort is None else {"reasoning_effort": effort}) | (own or {})

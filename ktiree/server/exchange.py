@@ -2,10 +2,13 @@
 
 import asyncio
 import contextlib
+import functools
+import itertools
 import json
 import logging
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Sequence
+from typing import TypeVar
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
@@ -13,13 +16,14 @@ from starlette.types import Receive, Scope, Send
 from ktiree.engine.generation import Generation
 from ktiree.engine.replies import Reply
 from ktiree.engine.stream import Stream
-from ktiree.server.completion import Body, Event, Writer
+from ktiree.server.access import TENANT
+from ktiree.server.body import Body
+from ktiree.server.completion import Event, Writer
 from ktiree.server.refusals import Json, RefusalError, json_response, refusal_for
 from ktiree.server.service import Service
 
 MOST_BODY_BYTES = 2**24
 BODY_SECONDS = 60
-STALLED_SECONDS = 300  # A client that reads nothing for so long loses its stream.
 HEARTBEAT_SECONDS = 10  # Proxies and clients give up on a silent stream, and a prefill may take minutes.
 _CLIENT_LEFT = 499  # As nginx counts it.
 _STREAM_HEADERS = [
@@ -28,6 +32,7 @@ _STREAM_HEADERS = [
     (b"x-accel-buffering", b"no"),
 ]
 
+_Result = TypeVar("_Result")
 _log = logging.getLogger("uvicorn.error")
 
 
@@ -46,18 +51,21 @@ class Exchange:
         self._service, self._request, self._send = service, request, send
         self._arrival, self._admitted, self._status = time.monotonic(), 0, _CLIENT_LEFT
         self._jobs: Sequence[Generation] = ()
+        self._body_bytes, self._is_over = 0, False
 
     async def run(self, respond: Callable[["Exchange", bytes], Awaitable[None]]) -> None:
         metrics, path = self._service.metrics, self._request.scope["path"]
         try:
             self._admit(1)
             data = await self._read_body()
+            self._body_bytes = len(data)
             await _first_of(respond(self, data), self._client_leaves())
         except ClientDisconnect:
             pass
         except Exception as error:
             await self._refusal(error).response(path)(self._request.scope, self._request.receive, self._send)
         finally:
+            self._is_over = True
             self._service.parts.engine.cancel(self._jobs)
             self._service.release(self._admitted)
             metrics.count_tokens(self._jobs)
@@ -70,9 +78,10 @@ class Exchange:
 
     async def generate(self, data: bytes, kind: type[Body]) -> None:
         service = self._service
-        body, completion = await service.aside(service.translate, kind, data)
+        body, completion = await self._aside(lambda: service.translate(kind, data, self._request.scope[TENANT]))
         self._admit(len(completion.prompts) * completion.copies - 1)
-        self._jobs = jobs = await service.aside(lambda: service.jobs(completion, streams=bool(body.stream)))
+        wanted = itertools.takewhile(lambda _: not self._is_over, service.jobs(completion, body))
+        self._jobs = jobs = await self._aside(lambda: list(wanted))
         writer = body.writer(service.name, service.parts.text, jobs)
         streams = [Stream(service.parts.engine, job, details=True) for job in jobs]
         if body.stream:
@@ -82,6 +91,9 @@ class Exchange:
         async with contextlib.aclosing(_merged(streams)) as pieces:
             replies = {index: reply async for index, reply in pieces}
         await self._send_whole(lambda: writer.whole([replies[index] for index in range(len(jobs))]))
+
+    def _aside(self, work: Callable[[], _Result]) -> Awaitable[_Result]:
+        return self._service.aside(self._body_bytes, work)
 
     def _admit(self, count: int) -> None:
         self._service.admit(count)
@@ -107,22 +119,25 @@ class Exchange:
             pass
 
     async def _send_whole(self, compute: Callable[[], Json]) -> None:
-        response = await self._service.aside(lambda: json_response(compute()))
+        response = await self._aside(lambda: json_response(compute()))
         self._status = 200
         await response(self._request.scope, self._request.receive, self._send)
 
     async def _stream(self, writer: Writer, streams: list[Stream]) -> None:
         await self._write(_encoded(writer, writer.begin()))
-        is_first, status = True, 200
+        begun, status = set[int](), 200
         try:
             async with contextlib.aclosing(_merged(streams)) as pieces:
                 async for index, piece in pieces:
-                    if is_first:
+                    if not begun:
                         self._service.metrics.first_piece.observe(time.monotonic() - self._arrival)
-                    is_first = False
-                    if data := _encoded(writer, writer.add(index, piece)):
+                    encode = functools.partial(_encoded, writer, writer.add(index, piece))
+                    # A choice's first piece may echo its prompt, and its last may repeat its whole reply.
+                    is_small = index in begun and not piece.finish_reason
+                    begun.add(index)
+                    if data := encode() if is_small else await self._aside(encode):
                         await self._write(data)
-            last = _encoded(writer, writer.end())
+            last = await self._aside(lambda: _encoded(writer, writer.end()))
         except Exception as error:
             refusal = self._refusal(error)
             last, status = _encoded(writer, [writer.failure(refusal)]), refusal.status
@@ -130,11 +145,9 @@ class Exchange:
         await self._write(last, is_last=True)
 
     async def _beat(self) -> None:
-        """Ends only if the client has stopped reading."""
-        with contextlib.suppress(TimeoutError):
-            while True:
-                await asyncio.sleep(HEARTBEAT_SECONDS)
-                await asyncio.wait_for(self._write(b": keep-alive\n\n"), STALLED_SECONDS)
+        while True:
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+            await self._write(b": keep-alive\n\n")
 
     def _write(self, data: bytes, *, is_last: bool = False) -> Awaitable[None]:
         return self._send({"type": "http.response.body", "body": data, "more_body": not is_last})

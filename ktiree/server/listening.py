@@ -8,15 +8,14 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from ktiree.errors import ArgumentError
-
-_IDLE_SECONDS = 75  # Longer than clients keep a connection, so that none is closed just as it is used again.
+from ktiree.server.connections import IDLE_SECONDS, HttpServer, Listener
 
 
 def bound_socket(host: str, port: int) -> socket.socket:
     """It refuses connections until it is served."""
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        listener = socket.socket(family, kind, protocol)
+        listener = Listener(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
     except (OSError, UnicodeError) as error:
@@ -38,9 +37,15 @@ def url_of(listener: socket.socket) -> str:
 
 def http_server(app: ASGIApp) -> uvicorn.Server:
     options = uvicorn.Config(
-        app, lifespan="off", ws="none", log_level="warning", server_header=False, timeout_keep_alive=_IDLE_SECONDS
+        app,
+        loop="asyncio",  # uvloop would not call the listener's `accept`.
+        lifespan="off",
+        ws="none",
+        log_level="warning",
+        server_header=False,
+        timeout_keep_alive=IDLE_SECONDS,
     )
-    return uvicorn.Server(options)
+    return HttpServer(options)
 
 
 def serve_until_signalled(app: ASGIApp, listener: socket.socket) -> None:

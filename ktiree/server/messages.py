@@ -8,9 +8,8 @@ from pydantic import BaseModel, Field
 from ktiree.engine.generation import Generation
 from ktiree.ops.logprobs import TokenLogprobs
 from ktiree.server.blocks import Block, BlocksWriter
+from ktiree.server.body import BodyWithMessages
 from ktiree.server.completion import (
-    ALL_THE_CONTEXT,
-    Body,
     Completion,
     Event,
     Items,
@@ -22,9 +21,9 @@ from ktiree.server.completion import (
     new_id,
     only_functions,
     text_parts,
-    thinking_args,
 )
 from ktiree.server.refusals import Json, RefusalError
+from ktiree.server.unsupported import SEVERAL_CHOICES, Unsupported
 from ktiree.text.codec import TextCodec
 
 _DELTAS = {
@@ -40,6 +39,7 @@ class _Block(Part):
     name: str = ""
     input: Json | None = None
     tool_use_id: str = ""
+    is_error: bool | None = None
     content: Items[Part] | str | None = None
 
 
@@ -56,9 +56,8 @@ class _Message(BaseModel):
         calls, thoughts, results = [], [], []
         for block in self.content:
             if block.type == "tool_result":
-                results.append(
-                    {"role": "tool", "tool_call_id": block.tool_use_id, "content": text_parts(block.content)}
-                )
+                result = {"role": "tool", "tool_call_id": block.tool_use_id, "is_error": block.is_error}
+                results.append(result | {"content": text_parts(block.content)})
             elif block.type == "tool_use":
                 calls.append(function_call(block.id, block.name, block.input or {}))
             elif block.type == "thinking":
@@ -102,19 +101,20 @@ class _OutputConfig(BaseModel):
     format: _Format | None = None
 
 
-class MessagesBody(Body):
-    lacking: ClassVar = {"mcp_servers": "offer their tools as functions", "container": "ktiree runs no code"}
+class MessagesBody(BodyWithMessages):
+    unsupported: ClassVar = (BodyWithMessages.unsupported | SEVERAL_CHOICES) | {
+        "mcp_servers": Unsupported("offer their tools as functions"),
+        "container": Unsupported("ktiree runs no code"),
+    }
 
     messages: Items[_Message]
     system: Items[Part] | str | None = None
-    max_tokens: int = ALL_THE_CONTEXT
     stop_sequences: StopStrings = None
     tools: Items[_Tool] | None = None
     tool_choice: _ToolChoice | None = None
     thinking: _Thinking | None = None
     output_config: _OutputConfig | None = None
     output_format: _Format | None = None  # Its earlier place.
-    chat_template_kwargs: Json | None = None
 
     def completion(self) -> Completion:
         if not self.messages:
@@ -125,21 +125,17 @@ class MessagesBody(Body):
             self.tool_choice or _ToolChoice(),
             (self.output_config and self.output_config.format) or self.output_format,
         )
-        template_args = thinking_args(
-            self.thinking.type != "disabled" if self.thinking else None, None, self.chat_template_kwargs
-        )
+        template_args = self.template_args(self.thinking.type != "disabled" if self.thinking else None, None)
         if messages[-1]["role"] == "assistant":
-            template_args["continue_final_message"] = True
+            template_args.setdefault("continue_final_message", True)
         settings = {
-            "max_tokens": self.max_tokens,
-            "stop": self.stop_sequences or None,
-            "json_schema": wanted and wanted.definition,
+            "stop": self.stop_sequences or self.stop or None,
             "tools": [tool.plain() for tool in self.tools or ()] or None,
             "tool_choice": {"any": "required", "tool": choice.name}.get(choice.type, choice.type),
             "parallel_tool_calls": not choice.disable_parallel_tool_use,
             "template_args": template_args,
         }
-        return Completion([{"messages": messages}], self.sampling() | settings)
+        return Completion([{"messages": messages}], self.settings(wanted.definition if wanted else None) | settings)
 
     def writer(self, model_name: str, text: TextCodec, jobs: Sequence[Generation]) -> Writer:
         return _MessagesWriter(model_name, text, jobs)

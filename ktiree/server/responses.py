@@ -4,15 +4,14 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import ClassVar, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel
 
 from ktiree.engine.generation import Generation
 from ktiree.ops.logprobs import TokenLogprobs
 from ktiree.server.blocks import Block, BlocksWriter
-from ktiree.server.choices import described_logprobs, schema_of
+from ktiree.server.body import BodyWithMessages
+from ktiree.server.choices import described_logprobs
 from ktiree.server.completion import (
-    ALL_THE_CONTEXT,
-    Body,
     Completion,
     Event,
     Items,
@@ -23,9 +22,10 @@ from ktiree.server.completion import (
     new_id,
     only_functions,
     text_parts,
-    thinking_args,
 )
 from ktiree.server.refusals import Json, RefusalError
+from ktiree.server.structured import ResponseFormat
+from ktiree.server.unsupported import SEVERAL_CHOICES, Unsupported
 from ktiree.text.codec import TextCodec
 
 _ECHOED = {"instructions", "max_output_tokens", "metadata", "temperature", "top_p", "tools", "tool_choice"}
@@ -56,29 +56,25 @@ class _Tool(BaseModel):
         return self
 
 
-class _Format(BaseModel):
-    type: str = "text"
-    definition: Json | None = Field(None, alias="schema")
-
-
 class _Text(BaseModel):
-    format: _Format | None = None
+    format: ResponseFormat | None = None
 
 
 class _Reasoning(BaseModel):
     effort: str | None = None
 
 
-class ResponsesBody(Body):
-    lacking: ClassVar = {
-        **dict.fromkeys(["previous_response_id", "conversation"], "nothing is stored, so send all of it as input"),
-        "prompt": "send its text as instructions",
-        "background": "wait for the response, or stream it",
+class ResponsesBody(BodyWithMessages):
+    unsupported: ClassVar = (BodyWithMessages.unsupported | SEVERAL_CHOICES) | {
+        **dict.fromkeys(
+            ["previous_response_id", "conversation"], Unsupported("nothing is stored, so send all of it as input")
+        ),
+        "prompt": Unsupported("send its text as instructions"),
+        "background": Unsupported("wait for the response, or stream it"),
     }
 
     input: Items[_Item] | str
     instructions: str | None = None
-    max_output_tokens: int | None = None
     tools: Items[_Tool] | None = None
     tool_choice: _Tool | str | None = None
     parallel_tool_calls: bool | None = None
@@ -87,28 +83,24 @@ class ResponsesBody(Body):
     include: Items[str] | None = None
     top_logprobs: int | None = None
     metadata: dict[str, str] | None = None
-    chat_template_kwargs: Json | None = None
 
     def completion(self) -> Completion:
         messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []
         for item in [_Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input:
             _add(item, messages)
-        wanted, choice = (self.text and self.text.format) or _Format.model_validate({}), self.tool_choice
+        schema = self.text.format.wanted_schema() if self.text and self.text.format else None
+        choice = self.tool_choice
         tools = [tool.checked() for tool in self.tools or ()]
         is_scored = self.top_logprobs or "message.output_text.logprobs" in (self.include or ())
         settings = {
-            "max_tokens": ALL_THE_CONTEXT if self.max_output_tokens is None else self.max_output_tokens,
             "logprobs": self.top_logprobs or 0 if is_scored else None,
-            "json_schema": schema_of(wanted.type, wanted.definition),
             "tools": [function_tool(each.name, each.description, each.parameters, each.strict) for each in tools]
             or None,
             "tool_choice": choice.checked().name if isinstance(choice, _Tool) else choice,
             "parallel_tool_calls": self.parallel_tool_calls,
-            "template_args": thinking_args(
-                None, self.reasoning.effort if self.reasoning else None, self.chat_template_kwargs
-            ),
+            "template_args": self.template_args(None, self.reasoning.effort if self.reasoning else None),
         }
-        return Completion([{"messages": messages}], self.sampling() | settings)
+        return Completion([{"messages": messages}], self.settings(schema) | settings)
 
     def writer(self, model_name: str, text: TextCodec, jobs: Sequence[Generation]) -> Writer:
         return _ResponsesWriter(self, model_name, text, jobs)
@@ -132,7 +124,8 @@ def _add(item: _Item, messages: list[Json]) -> None:
     elif item.type == "function_call":
         turn.setdefault("tool_calls", []).append(function_call(item.call_id, item.name, item.arguments))
     elif item.type == "reasoning":
-        turn["reasoning_content"] = "\n".join(part["text"] for part in text_parts(item.content)) or None
+        thoughts = [turn.get("reasoning_content"), *(part["text"] for part in text_parts(item.content))]
+        turn["reasoning_content"] = "\n".join(filter(None, thoughts)) or None
     else:
         raise RefusalError(400, f"an item of the type {item.type!r} is not supported", parameter="input")
 

@@ -2,7 +2,9 @@
 
 import asyncio
 import codecs
-from collections.abc import Callable
+import dataclasses
+import json
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -10,16 +12,21 @@ import pydantic_core
 from pydantic import BaseModel
 
 from ktiree.engine.generation import Generation
-from ktiree.engine.model import Model, job_for, parts_of
-from ktiree.server.completion import MOST_CHOICES, Body, Completion
+from ktiree.engine.model import Model, parts_of, prompt_for
+from ktiree.engine.settings import generation_for
+from ktiree.server.body import ALL_THE_CONTEXT, Body
+from ktiree.server.completion import MOST_CHOICES, Completion
 from ktiree.server.history import for_template
 from ktiree.server.metrics import Metrics
 from ktiree.server.refusals import Json, RefusalError
+from ktiree.server.unsupported import refuse_unsupported
 
 _Result = TypeVar("_Result")
 _Parsed = TypeVar("_Parsed", bound=BaseModel)
 
-_HELPERS = 4  # Threads. A long prompt then holds up no short one.
+# A large body takes much memory while it is tokenized, so few are prepared at once. Small ones do not wait for them.
+_LARGE_BODY_BYTES, _THREADS_FOR_LARGE, _THREADS_FOR_SMALL = 2**18, 4, 32
+MOST_ECHOED_LOGPROBS = 2**20  # Over all choices, the alternatives included. Each takes about 300 bytes.
 
 
 class Service:
@@ -31,7 +38,8 @@ class Service:
     def __init__(self, model: Model, name: str, most_requests: int, draft: Model | str | None = None) -> None:
         self.parts, self.name, self.metrics = parts_of(model), name, Metrics()
         self._most_requests, self._draft, self._in_progress = most_requests, draft, 0
-        self._helpers = ThreadPoolExecutor(_HELPERS, "ktiree-server")
+        self._for_large = ThreadPoolExecutor(_THREADS_FOR_LARGE, "ktiree-server")
+        self._for_small = ThreadPoolExecutor(_THREADS_FOR_SMALL, "ktiree-server")
         self.metrics.in_progress.set_function(lambda: self._in_progress)
 
     def admit(self, count: int) -> None:
@@ -44,11 +52,13 @@ class Service:
     def release(self, count: int) -> None:
         self._in_progress -= count
 
-    async def aside(self, function: Callable[..., _Result], *arguments: Any) -> _Result:
-        """For work that grows with a request, and would hold up the others' streams."""
-        return await asyncio.get_running_loop().run_in_executor(self._helpers, function, *arguments)
+    async def aside(self, body_bytes: int, work: Callable[[], _Result]) -> _Result:
+        """Runs work that grows with a request on a helper thread, so that it holds up no other request's stream."""
+        helpers = self._for_large if body_bytes > _LARGE_BODY_BYTES else self._for_small
+        return await asyncio.get_running_loop().run_in_executor(helpers, work)
 
-    def translate(self, kind: type[Body], data: bytes) -> tuple[Body, Completion]:
+    def translate(self, kind: type[Body], data: bytes, tenant: str = "") -> tuple[Body, Completion]:
+        """Requests of different tenants share no cached prefix."""
         body = parsed(kind, data)
         completion = body.completion()
         choices, most = len(completion.prompts) * completion.copies, min(MOST_CHOICES, self._most_requests)
@@ -57,16 +67,47 @@ class Service:
         for prompt in completion.prompts:
             if "messages" in prompt:
                 prompt["messages"] = for_template(prompt["messages"], self.parts.text)
-        return body, completion
+        text, given = self.parts.text, {name: each for name, each in completion.settings.items() if each is not None}
+        settings = self._defaults() | given | body.token_settings(text.end_tokens, self.parts.runner.model.vocabulary)
+        if tenant or "cache_salt" in settings:
+            settings["cache_salt"] = json.dumps([tenant, settings.get("cache_salt")])
+        return body, dataclasses.replace(completion, settings=settings)
 
-    def jobs(self, completion: Completion, *, streams: bool) -> list[Generation]:
-        seed = completion.settings["seed"]
+    def jobs(self, completion: Completion, body: Body) -> Iterator[Generation]:
+        """Yields a job for each choice. Those of one prompt share its rendering and its compiled grammar."""
+        echoed = 0
+        for request in completion.prompts:
+            if isinstance(request.get("prompt"), str) and not completion.adds_special_tokens:
+                tokenizer, context = self.parts.text.tokenizer, self.parts.engine.context
+                request = {"prompt": tokenizer.encode(request["prompt"], is_raw=False, context=context) or ""}
+            tokens, chat, settings = prompt_for(self.parts, request, completion.settings)
+            if completion.scores_prompt and "logprobs" in settings:
+                echoed += completion.copies * len(tokens) * (1 + settings["logprobs"])
+                _require_few_logprobs(echoed)
+            for copy in range(completion.copies):
+                own = settings | {"seed": settings["seed"] + copy} if "seed" in settings else settings
+                job = generation_for(
+                    self.parts, tokens, own, chat, streams=bool(body.stream), scores_prompt=completion.scores_prompt
+                )
+                job.keeps_stop_string = bool(body.include_stop_str_in_output)
+                yield job
 
-        def job(prompt: Json, copy: int) -> Generation:
-            settings = completion.settings | {"draft": self._draft, "seed": None if seed is None else seed + copy}
-            return job_for(self.parts, prompt, settings, streams=streams, scores_prompt=completion.scores_prompt)
+    def _defaults(self) -> Json:
+        """Where neither the request nor the model says how to sample, the APIs' default temperature of 1 holds."""
+        text = self.parts.text
+        is_settled = text.asks_for_greedy or "temperature" in text.suggested_sampling
+        defaults: dict[str, Any] = {"draft": self._draft, "max_tokens": ALL_THE_CONTEXT}
+        return defaults if is_settled else defaults | {"temperature": 1.0}
 
-        return [job(prompt, copy) for prompt in completion.prompts for copy in range(completion.copies)]
+
+def _require_few_logprobs(count: int) -> None:
+    if count > MOST_ECHOED_LOGPROBS:
+        raise RefusalError(
+            400,
+            f"echo would give {count:,} logprobs or more, and the limit is {MOST_ECHOED_LOGPROBS:,}; "
+            "lower logprobs or n, or send fewer prompts at once",
+            parameter="logprobs",
+        )
 
 
 def parsed(kind: type[_Parsed], data: bytes) -> _Parsed:
@@ -76,7 +117,6 @@ def parsed(kind: type[_Parsed], data: bytes) -> _Parsed:
         raise RefusalError(400, f"the body is not JSON in UTF-8: {error}") from None
     if not isinstance(fields, dict):
         raise RefusalError(400, "the body must be a JSON object")
-    for name, remedy in kind.lacking.items() if issubclass(kind, Body) else ():
-        if fields.get(name):
-            raise RefusalError(400, f"{name} is not supported; {remedy}", parameter=name)
+    if issubclass(kind, Body):
+        refuse_unsupported(fields, kind.unsupported)
     return kind.model_validate(fields)

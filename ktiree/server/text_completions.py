@@ -10,8 +10,9 @@ from ktiree.engine.generation import Generation
 from ktiree.engine.replies import Reply
 from ktiree.ops.logprobs import TokenLogprobs
 from ktiree.server.choices import ChoicesBody, ChoicesWriter, token_text
-from ktiree.server.completion import ALL_THE_CONTEXT, Completion, Event, Items, Writer
+from ktiree.server.completion import Completion, Event, Items, Writer
 from ktiree.server.refusals import Json, RefusalError
+from ktiree.server.unsupported import Unsupported
 from ktiree.text.codec import TextCodec
 
 _DEFAULT_MAX_TOKENS = 16  # As the API has it.
@@ -20,12 +21,16 @@ _Ids = Annotated[list[StrictInt], Field(min_length=1, fail_fast=True)]
 
 
 class TextBody(ChoicesBody):
-    lacking: ClassVar = {"suffix": "spell the model's tokens for filling in the middle in the prompt"}
+    unsupported: ClassVar = {name: each for name, each in ChoicesBody.unsupported.items() if name != "best_of"} | {
+        "suffix": Unsupported("spell the model's tokens for filling in the middle in the prompt"),
+        **dict.fromkeys(["tools", "chat_template_kwargs"], Unsupported("use /v1/chat/completions")),
+    }
 
     prompt: _Ids | Items[str | _Ids] | str
     echo: bool | None = None
     logprobs: int | None = None
     best_of: int | None = None
+    add_special_tokens: bool | None = None
 
     @property
     def prompts(self) -> Sequence[object]:
@@ -36,9 +41,11 @@ class TextBody(ChoicesBody):
             raise RefusalError(400, "best_of is not supported; ask for n choices with logprobs", parameter="best_of")
         if not self.prompts:
             raise RefusalError(400, "the list of prompts is empty", parameter="prompt")
-        limit = {None: _DEFAULT_MAX_TOKENS, -1: ALL_THE_CONTEXT}.get(self.max_tokens, self.max_tokens)
-        settings = self.sampling() | {"max_tokens": limit, "logprobs": self.logprobs}
-        return Completion([{"prompt": each} for each in self.prompts], settings, self.n or 1, bool(self.echo))
+        settings = self.settings() | {"logprobs": self.logprobs}
+        if settings["max_tokens"] is None:
+            settings["max_tokens"] = _DEFAULT_MAX_TOKENS
+        prompts = [{"prompt": each} for each in self.prompts]
+        return Completion(prompts, settings, self.n or 1, bool(self.echo), self.add_special_tokens is not False)
 
     def writer(self, model_name: str, text: TextCodec, jobs: Sequence[Generation]) -> Writer:
         return _TextWriter(self, model_name, text, jobs)

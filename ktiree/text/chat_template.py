@@ -1,18 +1,17 @@
 """Renders a checkpoint's chat template, which is untrusted, in a process with limits."""
 
-import json
-import signal
 from collections.abc import Mapping
 from typing import Any
 
 from ktiree.errors import ArgumentError, CheckpointError
-from ktiree.text.markers import Messages
+from ktiree.text.rewrites import Messages
 from ktiree.text.sandbox import Sandbox
 from ktiree.text.tokenizer import MOST_TEXT_BYTES
 
 # Of CPU time. Some real templates go through the whole chat for each message.
 _SECONDS, _SECONDS_PER_MESSAGE, _MOST_SECONDS = 3, 0.01, 15
-_sandbox = Sandbox()
+_MANY_MESSAGES = 1000
+_sandbox, _sandbox_for_long_chats = Sandbox(), Sandbox()  # So that a chat which takes seconds holds up no short one.
 
 
 class TemplateError(CheckpointError):
@@ -23,17 +22,17 @@ def render_chat(source: str, variables: Mapping[str, Any], messages: Messages) -
     """The text that asks for the assistant's next turn. `variables` are the special tokens, and any others."""
     seconds = min(_SECONDS + _SECONDS_PER_MESSAGE * len(messages), _MOST_SECONDS)
     variables = {"add_generation_prompt": True, "tools": None, "documents": None, **variables, "messages": messages}
-    reply, status = _sandbox.ask("render", seconds, source=source, variables=variables, longest=MOST_TEXT_BYTES)
-    if status == -signal.SIGPROF:
+    sandbox = _sandbox if len(messages) < _MANY_MESSAGES else _sandbox_for_long_chats
+    kind, text = sandbox.ask("render", seconds, source=source, variables=variables, longest=MOST_TEXT_BYTES)
+    if kind == "timed out":
         raise CheckpointError(f"the model's chat template runs longer than the limit of {seconds:.0f} seconds")
-    if status is not None:
-        raise CheckpointError(f"the process that renders the model's chat template ended with status {status}")
-    kind, text = json.loads(reply)
+    if kind == "crashed":
+        raise CheckpointError("the model's chat template overflows the stack or the memory")
     if kind == "refused":
         raise ArgumentError(f"the model's chat template refuses these messages: {text}")
     if kind == "failed":
         raise TemplateError(f"the model's chat template {text}")
-    return str(text)
+    return text
 
 
 def with_tool_template(default: object, for_tools: object) -> str | None:

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from ktiree import arguments
-from ktiree.errors import ArgumentError, CheckpointError, warn
-from ktiree.text.chats import Chat, ChatRenderer
+from ktiree.errors import ArgumentError, CheckpointError
+from ktiree.runtime.process import new_lock
+from ktiree.text.chats import Chat
 from ktiree.text.grammar import Demand, ReasoningState, grammar_of
-from ktiree.text.markers import MarkerGuard, Messages
+from ktiree.text.markers import MarkerGuard
+from ktiree.text.renderer import ChatRenderer
 from ktiree.text.reply_formats import ReplyFormat, format_of
 from ktiree.text.streaming import StreamingDecoder
 from ktiree.text.tokenizer import Tokenizer
@@ -28,6 +30,7 @@ class TextCodec:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
         self._grammars: GrammarCompiler | None = None
+        self._grammars_lock = new_lock()
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -55,19 +58,26 @@ class TextCodec:
 
     @functools.cached_property
     def suggested_sampling(self) -> dict[str, Any]:
-        """The settings that the model's makers suggest. Penalties apply to greedy decoding too."""
+        """The sampling settings that the model's makers suggest. Only `do_sample: false` asks for greedy decoding."""
         generation = self._vocabulary.generation
-        samples = bool(generation.get("do_sample"))
-        settings: dict[str, Any] = {"temperature": 1.0} if samples else {}
-        for name, bounds in (_SUGGESTIBLE | _PENALTIES if samples else _PENALTIES).items():
-            if generation.get(name) in (None, -1):
+        samples = generation.get("do_sample")
+        if samples not in (None, True, False):
+            raise CheckpointError(f"the model's generation config has do_sample = {samples!r}, not true or false")
+        is_greedy = samples is not None and not samples
+        settings: dict[str, Any] = {}
+        for name, bounds in (_PENALTIES if is_greedy else _SUGGESTIBLE | _PENALTIES).items():
+            if generation.get(name) is None or (name == "top_k" and generation[name] == -1):
                 continue
             try:
                 value = arguments.real(name, generation[name], *bounds)
-                settings[name] = int(value) if name == "top_k" else value
             except ArgumentError as error:
-                warn(f"a setting that the model suggests is ignored: {error}")
-        return settings
+                raise CheckpointError(f"the model's generation config cannot be followed: {error}") from None
+            settings[name] = int(value) if name == "top_k" else value
+        return {"temperature": 1.0} | settings if samples else settings
+
+    @property
+    def asks_for_greedy(self) -> bool:
+        return self._vocabulary.generation.get("do_sample") not in (None, True)
 
     def encode_prompt(self, prompt: object, context: int | None = None) -> list[int]:
         """Special tokens are parsed. `context` lets a text that is far too long be refused sooner."""
@@ -81,14 +91,8 @@ class TextCodec:
         return [beginning]
 
     def encode_chat(self, chat: Chat, context: int | None = None) -> list[int]:
-        """In tools, and in user and tool messages, what spells a special token stays text."""
-
-        def render(messages: Messages, tools: Any) -> str:
-            return self._renderer.render(Chat(messages, tools, chat.template_args))
-
-        if chat.tools and not self.template_has("tools"):
-            warn("the model's chat template has no place for tools, so the model is not told of them")
-        if tokens := self._guard.encode(chat.messages, chat.tools, render, context):
+        """Only the template, and the text of system, developer and assistant messages, can spell a special token."""
+        if tokens := self._guard.encode(chat, self._renderer.render, context):
             return tokens
         raise CheckpointError("the model's chat template made no text of these messages")
 
@@ -110,13 +114,16 @@ class TextCodec:
 
     def constraint(self, demand: Demand, chat_prompt: Sequence[int] | None, vocabulary: int) -> "GrammarConstraint":
         """For the reply to a rendered chat, or to raw text. `vocabulary` is the number of the model's logits."""
-        from ktiree.text.constraint import GrammarCompiler  # Most programs never need llguidance.
+        from ktiree.text.constraint import GrammarCompiler, as_lark  # Most programs never need llguidance.
 
-        if self._grammars is None:
-            self._grammars = GrammarCompiler(self.tokenizer, vocabulary, self.end_tokens)
+        with self._grammars_lock:
+            if self._grammars is None:
+                self._grammars = GrammarCompiler(self.tokenizer, vocabulary, self.end_tokens)
+        if demand.grammar is not None:
+            demand = demand._replace(grammar=as_lark(demand.grammar))
         reply_format = self.reply_format if chat_prompt else None
         state = self.reasoning_after(chat_prompt) if chat_prompt else "over"
-        return self._grammars.compile(grammar_of(demand, reply_format, state, self._grammars.special_tokens))
+        return self._grammars.constraint(grammar_of(demand, reply_format, state, self._grammars.special_tokens))
 
     def streaming_decoder(self, after: Sequence[int] = (), stop: Sequence[str] = ()) -> StreamingDecoder:
         begins_text = list(after[:2]) == [self._special_id("bos_token")]

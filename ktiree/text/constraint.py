@@ -1,7 +1,8 @@
 """Follows a reply through a grammar with llguidance, which tells the tokens that may come next."""
 
 import functools
-from collections.abc import Collection
+import sys
+from collections.abc import Callable, Collection
 
 import llguidance
 import numpy as np
@@ -14,6 +15,7 @@ from ktiree.text.tokenizer import Tokenizer
 
 _LONGEST_REASON = 500
 _TRIAL_SECONDS, _TRIAL_STACK_BYTES = 3, 2**23
+_REMEMBERED_GRAMMARS = 16
 _sandbox = Sandbox()  # Not that of the templates, so that a costly schema holds up no chat.
 
 
@@ -31,23 +33,30 @@ class GrammarCompiler:
             raise CheckpointError(f"a schema cannot be enforced with this model's tokenizer: {error}") from None
         added = tokenizer.added_tokens.items()
         self.special_tokens = {token.content: id for id, token in added if self._index.is_special_token(id)}
+        self._compiled = functools.lru_cache(_REMEMBERED_GRAMMARS)(self._compile)
 
-    def compile(self, grammar: str) -> "GrammarConstraint":
+    def constraint(self, grammar: str) -> "GrammarConstraint":
+        """Requests with equal grammars share one compilation."""
+        return GrammarConstraint(functools.partial(self._compiled, sys.intern(grammar)))
+
+    def _compile(self, grammar: str) -> llguidance.LLMatcher:
         """Despite llguidance's limits, some schemas overflow its stack or take for ever. So each has a trial first."""
-        _, status = _sandbox.ask("try", _TRIAL_SECONDS, grammar=grammar, stack_bytes=_TRIAL_STACK_BYTES)
-        if status is not None:
-            raise ArgumentError(
-                f"the schema is too complex to compile within {_TRIAL_SECONDS} seconds and the limits on memory"
-            )
+        _ask_sandbox("try", grammar=grammar, stack_bytes=_TRIAL_STACK_BYTES)
         limits = llguidance.LLParserLimits(verbose_errors=False)
         make = functools.partial(llguidance.LLMatcher, self._index, grammar, log_level=0, limits=limits)
-        return GrammarConstraint(on_large_stack(make, 4 * _TRIAL_STACK_BYTES))
+        return _checked(on_large_stack(make, 4 * _TRIAL_STACK_BYTES))
 
 
 class GrammarConstraint:
-    def __init__(self, matcher: llguidance.LLMatcher) -> None:
-        self._matcher = matcher
-        self._check()
+    """One reply's place in a grammar. It gets a matcher of its own only when the reply begins."""
+
+    def __init__(self, compile: Callable[[], llguidance.LLMatcher]) -> None:
+        self._compile = compile
+        self._compiled: llguidance.LLMatcher | None = compile()
+
+    def release(self) -> None:
+        """Lets go of the compiled grammar, for a request that has long to wait. It is compiled again if need be."""
+        self._compiled = None
 
     @property
     def is_complete(self) -> bool:
@@ -60,9 +69,32 @@ class GrammarConstraint:
 
     def advance(self, token: int) -> None:
         self._matcher.consume_token(token)
-        self._check()
+        _checked(self._matcher)
 
-    def _check(self) -> None:
-        if self._matcher.is_error():
-            reason = self._matcher.get_error().partition("\n")[0].rpartition("JSON schema: ")[2]
-            raise ArgumentError(f"the schema cannot be enforced: {reason[:_LONGEST_REASON]}")
+    @functools.cached_property
+    def _matcher(self) -> llguidance.LLMatcher:
+        return (self._compiled or self._compile()).deep_copy()
+
+
+@functools.lru_cache(_REMEMBERED_GRAMMARS)
+def as_lark(grammar: str) -> str:
+    """Converts a grammar in llama.cpp's GBNF to Lark. One that is in Lark already stays as it is."""
+    return _ask_sandbox("convert", grammar=grammar)
+
+
+def _ask_sandbox(task: str, **arguments: object) -> str:
+    kind, text = _sandbox.ask(task, _TRIAL_SECONDS, **arguments)
+    if kind == "failed":
+        raise ArgumentError(f"the grammar is neither GBNF nor Lark: {text}")
+    if kind != "text":
+        raise ArgumentError(
+            f"the schema is too complex to compile within {_TRIAL_SECONDS} seconds and the limits on memory"
+        )
+    return text
+
+
+def _checked(matcher: llguidance.LLMatcher) -> llguidance.LLMatcher:
+    if matcher.is_error():
+        reason = matcher.get_error().partition("\n")[0].rpartition("JSON schema: ")[2]
+        raise ArgumentError(f"the schema cannot be enforced: {reason[:_LONGEST_REASON]}")
+    return matcher

@@ -12,30 +12,34 @@ from ktiree.text.tools import Schema, Tool, types_of
 MOST_SCHEMA_BYTES = 2**20
 _ANY_TEXT = "/(?s:.*)/"
 _SPACE = r"/[ \n]{1,2}/?"
+_REGEX_ESCAPES = {"/": r"\/", "\n": r"\n", "\r": r"\r"}
 _JSON_OPTIONS = {"whitespace_pattern": r"[ \t\n\r]{1,40}"}  # Unbounded, it would let a model write nothing else.
 
 ReasoningState = Literal["allowed", "begun", "over"]
 
 
 class Demand(NamedTuple):
-    """A reply is JSON of the schema, or calls of the tools. It has the choice if there are both."""
+    """A reply follows the schema, the regular expression or the grammar, or it calls the tools.
+
+    It has the choice if there are tools beside one of the others.
+    """
 
     schema: Schema | None
     tools: Mapping[str, Tool]
     is_parallel: bool = True
+    regex: str | None = None
+    grammar: str | None = None  # In Lark.
 
 
 def grammar_of(
     demand: Demand, reply_format: ReplyFormat | None, state: ReasoningState, special_tokens: Mapping[str, int]
 ) -> str:
     """Raw text has no format. `special_tokens` are those that llguidance matches by id alone."""
-    if len(json.dumps([demand.schema, list(demand.tools.values())])) > MOST_SCHEMA_BYTES:
+    if len(json.dumps([demand.schema, demand.regex, demand.grammar, list(demand.tools.values())])) > MOST_SCHEMA_BYTES:
         raise _too_large()
     writer, answers, thought = _Writer(special_tokens), [], ""
-    if demand.schema is not None:
-        answers.append(
-            f"{writer.literal(reply_format.before_text if reply_format else '')} {writer.json(demand.schema)}"
-        )
+    if text := writer.text(demand):
+        answers.append(f"{writer.literal(reply_format.before_text if reply_format else '')} {text}")
     if reply_format and demand.tools:
         answers.append(writer.calls(reply_format.calls, demand))
     if reply_format and (reasoning := reply_format.reasoning) and state != "over":
@@ -59,6 +63,15 @@ class _Writer:
     def literal(self, text: str) -> str:
         ids = self._special_tokens
         return " ".join(f"<[{ids[piece]}]>" if piece in ids else json.dumps(piece) for piece in self._pieces(text))
+
+    def text(self, demand: Demand) -> str | None:
+        """What a reply must be unless it calls a tool."""
+        if demand.regex is not None:
+            escaped = re.sub(r"\\.|[/\n\r]", lambda match: _REGEX_ESCAPES.get(match[0], match[0]), demand.regex)
+            return self._rule(f"/(?:{escaped})/")
+        if demand.grammar is not None:
+            return self._rule(f"%lark {{\n{demand.grammar}\n}}")
+        return None if demand.schema is None else self.json(demand.schema)
 
     def json(self, schema: Schema, *, is_strict: bool = True) -> str:
         options = _JSON_OPTIONS | {"lenient": not is_strict, "coerce_one_of": not is_strict}

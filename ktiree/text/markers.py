@@ -3,17 +3,22 @@
 import functools
 import re
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from tokenizers import AddedToken
 
+from ktiree.text.chats import Chat
+from ktiree.text.rewrites import REASONING_KEYS, Message
 from ktiree.text.tokenizer import Tokenizer
-
-Messages = Sequence[Mapping[str, Any]]
 
 _TRUSTED_ROLES = ("system", "developer", "assistant")
 _LONGEST_START = 64  # Real markers are shorter.
+# Templates look these up or compare with them, so they must reach the template as they are.
+_STRUCTURAL_WORDS = {
+    *("role", "content", "name", "id", "type", "text", "function", "arguments", "tool_calls", "tools"),
+    *("user", "tool", "thinking", "reasoning", "description", "parameters", "properties"),
+}
 
 
 class MarkerGuard:
@@ -35,15 +40,17 @@ class MarkerGuard:
         self._pattern = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
         self._spellings = spellings
         self._starts = {each[:size] for each in spellings for size in range(1, min(len(each), _LONGEST_START))}
+        # A template that writes a key as a tag, such as `<key>` or `</key>`, would complete these to markers.
+        self._ends = tuple({each[cut:] for each in spellings for cut in (1, 1 + each.startswith("</"))} - {""})
+        self._insides = {each[:-1] for each in self._ends} - _STRUCTURAL_WORDS - {""}
         self._nonce = str(10**19 + secrets.randbelow(9 * 10**19))  # Digits pass through a template's filters unchanged.
 
-    def encode(
-        self, messages: Messages, tools: Any, render: Callable[[Messages, Any], str], context: int | None
-    ) -> list[int]:
-        """Tools often come from third parties, so their descriptions are not trusted either."""
+    def encode(self, chat: Chat, render: Callable[[Chat], str], context: int | None) -> list[int]:
+        """Tools and template arguments often come from third parties, so they are not trusted either."""
         hidden: dict[str, int] = {}
-        guarded = [each if each["role"] in _TRUSTED_ROLES else self._hide(each, hidden) for each in messages]
-        text = render(guarded, self._hide(tools, hidden))
+        messages = [self._guarded(message, hidden) for message in chat.messages]
+        arguments = {name: self._hide(value, hidden) for name, value in chat.template_args.items()}
+        text = render(Chat(messages, self._hide(chat.tools, hidden), arguments))
         if not hidden:
             return self._tokenizer.encode(text, is_raw=False, context=context)
         originals = list(hidden)
@@ -59,9 +66,15 @@ class MarkerGuard:
                 tokens.append(marker_ids.get(token, token))
         return tokens
 
+    def _guarded(self, message: Message, hidden: dict[str, int]) -> Message:
+        """A call's arguments quote files and the keys of schemas, so only the text of a trusted role is trusted."""
+        trusted = ("role", "content", *REASONING_KEYS) if message["role"] in _TRUSTED_ROLES else ()
+        others = self._hide({key: value for key, value in message.items() if key not in trusted}, hidden)
+        return {key: value for key, value in message.items() if key in trusted} | dict(others)
+
     def _hide(self, value: Any, hidden: dict[str, int]) -> Any:
         if isinstance(value, Mapping):
-            return {key: self._hide(each, hidden) for key, each in value.items()}
+            return {self._hide(key, hidden): self._hide(each, hidden) for key, each in value.items()}
         if isinstance(value, list | tuple):
             return [self._hide(each, hidden) for each in value]
         if not isinstance(value, str):
@@ -73,6 +86,9 @@ class MarkerGuard:
         if self._normalizes_to_marker(value):
             placeholder("")  # There is nothing to hide from the template, but the second tokenizer is needed.
         text = self._pattern.sub(lambda match: placeholder(match[0]), value)
+        start = len(text) - len(text.lstrip())
+        if text.strip() in self._insides or text.startswith(self._ends, start):
+            text = text[:start] + placeholder(text[start]) + text[start + 1 :]
         # What follows in the chat could complete a marker that the text ends with the start of.
         end = len(text.rstrip())
         for start in range(max(0, end - _LONGEST_START), end):

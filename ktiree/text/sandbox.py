@@ -2,12 +2,16 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
 from ktiree.errors import Error
 from ktiree.runtime.process import never_destroy, new_lock
+
+_ATTEMPTS = 3
+_OWN_FAULTS: dict[int, str] = {signal.SIGPROF: "timed out", signal.SIGSEGV: "crashed", signal.SIGABRT: "crashed"}
 
 
 class Sandbox:
@@ -20,9 +24,24 @@ class Sandbox:
         never_destroy(self)  # Otherwise Python would warn at exit that the process still runs.
         os.register_at_fork(after_in_child=self._forget)
 
-    def ask(self, task: str, seconds: float, **arguments: object) -> tuple[bytes, int | None]:
-        """The reply or, if there is none, the status with which the process ended. `seconds` are of CPU time."""
+    def ask(self, task: str, seconds: float, **arguments: object) -> tuple[str, str]:
+        """Returns the kind of the outcome, and its text.
+
+        The kind is "timed out" if the task took more than its `seconds` of CPU time, and "crashed" if it overflowed
+        the stack or the memory. A process that dies in any other way is not the task's fault, and is started again.
+        """
         request = json.dumps({"task": task, "seconds": seconds, **arguments}).encode() + b"\n"
+        for _ in range(_ATTEMPTS):
+            reply, status = self._exchange(request)
+            if status is None:
+                kind, text = json.loads(reply)
+                return kind, text
+            if -status in _OWN_FAULTS:
+                return _OWN_FAULTS[-status], ""
+        raise Error(f"the helper process for chat templates and schemas keeps ending, last with status {status}")
+
+    def _exchange(self, request: bytes) -> tuple[bytes, int | None]:
+        """Returns the reply or, if there is none, the status with which the process ended."""
         with self._lock:
             process = self._ready_process()
             assert process.stdin and process.stdout

@@ -12,7 +12,7 @@ import resource
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import jinja2
@@ -84,6 +84,18 @@ def _try_grammar(grammar: str, stack_bytes: int) -> tuple[str, str]:
     return "text", ""
 
 
+def _gbnf_to_lark(grammar: str) -> tuple[str, str]:
+    from llguidance.gbnf_to_lark import any_to_lark
+
+    try:
+        return "text", any_to_lark(grammar)
+    except Exception as error:  # The converter raises nothing more specific.
+        return "failed", str(error)[:_LONGEST_REASON]
+
+
+_TASKS: dict[str, Callable[..., tuple[str, str]]] = {"render": _render, "try": _try_grammar, "convert": _gbnf_to_lark}
+
+
 def main() -> None:
     if not 0 <= resource.getrlimit(resource.RLIMIT_DATA)[0] < _MOST_MEMORY:
         resource.setrlimit(resource.RLIMIT_DATA, (_MOST_MEMORY, _MOST_MEMORY))
@@ -93,7 +105,7 @@ def main() -> None:
     for line in sys.stdin.buffer:
         request = json.loads(line)
         signal.setitimer(signal.ITIMER_PROF, request.pop("seconds"))
-        reply = _render(**request) if request.pop("task") == "render" else _try_grammar(**request)
+        reply = _TASKS[request.pop("task")](**request)
         signal.setitimer(signal.ITIMER_PROF, 0)
         print(json.dumps(reply), flush=True)
 

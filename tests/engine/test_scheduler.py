@@ -2,10 +2,12 @@
 
 from collections import Counter
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ktiree.engine.scheduler import Request, Scheduler
+from ktiree.engine.request import Request
+from ktiree.engine.scheduler import Scheduler
 from ktiree.kvcache.block_tables import blocks_for
 from ktiree.kvcache.manager import CacheManager
 
@@ -26,8 +28,8 @@ class Simulation:
     def copy_block(self, old, new):
         self.memory[new] = list(self.memory[old])
 
-    def add(self, prompt, new_tokens, drafts=0):
-        self.scheduler.add(request := Request(list(prompt)))
+    def add(self, prompt, new_tokens, drafts=0, **fields):
+        self.scheduler.add(request := Request(list(prompt), **fields))
         self.left[request] = [min(new_tokens, 64 * len(self.memory) - len(prompt) + 1), drafts]
         return request
 
@@ -62,6 +64,13 @@ class Simulation:
         while self.left:
             self.step()
 
+    def reused(self, prompt, new_tokens=1, **fields):
+        """Runs a prompt to its end, and returns how many of its tokens were not computed."""
+        before, request = self.computed, self.add(prompt, new_tokens, **fields)
+        while request in self.left:
+            self.step()
+        return len(prompt) + new_tokens - 1 - (self.computed - before)
+
     def check_contents(self, tokens, allocation):
         for at in {*range(0, len(tokens), 16), *range(len(tokens))[-2:]}:
             assert self.memory[allocation.tables[0][at // 64]][at % 64] == hash(tuple(tokens[: at + 1]))
@@ -88,11 +97,14 @@ EVENTS = st.one_of(ARRIVALS, st.tuples(st.sampled_from(["step", "cancel", "pause
 @given(st.integers(1, 10), st.sampled_from([7, 100, 512]), st.booleans(), st.lists(EVENTS, min_size=5, max_size=25))
 def test_no_block_is_lost_or_overwritten_and_nobody_starves(blocks, step_tokens, writes_previous_block, events):
     simulation = Simulation(blocks, step_tokens, writes_previous_block=writes_previous_block)
-    requests = simulation.scheduler.requests
+    requests, passed_over = simulation.scheduler.requests, Counter()
 
     def step():
         first = next((each for each in requests if not each.is_paused), None)
-        assert [work.request for work in simulation.step()[:1]] == ([first] if first else [])
+        served = [work.request for work in simulation.step()]
+        passed_over[first] = 0 if first is None or first in served else passed_over[first] + 1
+        assert passed_over[first] <= len(requests) // 3  # Only decoding requests take turns, at least three a step.
+        assert bool(served) == bool(first)
 
     for kind, *details in events:
         if kind == "add":
@@ -166,7 +178,7 @@ def test_finished_sequences_stay_until_their_blocks_are_needed():
     assert [computed_for(first) for first in range(100)] == [100] * 100
     assert [computed_for(first) for first in range(100)] == [1] * 100
     computed_for(100, 64 * 3)
-    assert [computed_for(first) for first in (99, 2, 1)] == [1, 1, 100 - 64]  # The oldest lost their last blocks.
+    assert [computed_for(first) for first in (1, 99, 50)] == [100 - 64, 1, 1]  # The oldest lost their last blocks.
 
 
 def test_finished_sequences_keep_to_their_limit():
@@ -177,3 +189,75 @@ def test_finished_sequences_keep_to_their_limit():
         simulation.finish()
         used = 1000 - simulation.scheduler.cache.free_tokens // 64
         assert used == max(blocks, min(20 * (first + 1), 50))
+
+
+def served(simulation):
+    return [work.request for work in simulation.step()]
+
+
+def test_more_streams_than_rows_take_turns():
+    simulation = Simulation(100)
+    streams = [simulation.add([first], 50) for first in range(20)]
+    for _ in range(20):
+        simulation.step()
+    assert [len(each.tokens) - 1 for each in streams] == [6] * 20
+
+
+def test_streams_and_a_short_prompt_advance_behind_any_number_of_long_prompts():
+    simulation = Simulation(400)
+    simulation.check_blocks = lambda: None
+    for first in range(20):
+        simulation.add([first] * 1000, 1)
+    for _ in range(100):  # These wait for the first one's prefix.
+        simulation.add([0] * 1000, 1)
+    short = simulation.add([30] * 10, 5)
+    assert all(short in served(simulation) for _ in range(5))
+
+
+def test_a_prompt_that_waits_for_room_lets_others_pass_evicts_nothing_and_is_not_starved():
+    simulation = Simulation(10, step_tokens=512)
+    simulation.reused([9] * 64)
+    first = simulation.add([1] * 330, 20)
+    simulation.step()
+    waiting = simulation.add([2] * 500, 1)
+    assert served(simulation) == [first]
+    assert len(list(simulation.scheduler.prefixes)) == 1
+    endless = simulation.add([3] * 130, 60)
+    assert served(simulation) == [first, endless]
+    while first in simulation.left:
+        simulation.step()
+    assert served(simulation) == [waiting]
+
+
+END = 99
+SECRET = [*range(100, 170), END, *range(200, 230)]  # A block, the rest of a message, and an open message.
+
+
+@pytest.mark.parametrize("is_running", [False, True])
+@pytest.mark.parametrize("known", [1, 63, 64, 70, 71, 72, 100, 101])
+def test_a_guess_at_a_prompt_learns_only_whole_blocks_and_messages(known, is_running):
+    simulation = Simulation(20, step_tokens=512, message_ends={END})
+    simulation.add(SECRET, 9 if is_running else 1)
+    simulation.step()
+    guess = simulation.add([*SECRET[:known], 5, 5], 1)
+    (work,) = [each for each in simulation.step() if each.request is guess]
+    assert known + 2 - len(work.tokens) == max(each for each in (0, 64, 71, 101) if each <= known)
+
+
+def test_the_next_turn_reuses_all_of_the_last_and_other_scopes_nothing():
+    simulation = Simulation(20, step_tokens=512)
+    request = simulation.add(SECRET, 9, scope="a")
+    simulation.step()
+    other = simulation.add(SECRET, 1, scope="b")
+    assert [len(work.tokens) for work in simulation.step() if work.request is other] == [len(SECRET)]
+    simulation.finish()
+    next_turn = [*request.tokens[:-3], 5]
+    assert [simulation.reused(next_turn, scope=scope) for scope in ("", "c", "a")] == [0, 0, len(next_turn) - 1]
+
+
+def test_prompts_that_were_left_as_bait_do_not_tell_which_one_another_client_went_on_from():
+    simulation = Simulation(50, step_tokens=512)
+    baits = [[7] * 10 + [digit] for digit in range(4)]
+    for prompt in [*baits, [*baits[2], 8, 8, 8]]:
+        simulation.reused(prompt)
+    assert [simulation.reused([*bait, 8, 9]) for bait in baits] == [11] * 4

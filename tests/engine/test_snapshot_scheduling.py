@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ktiree.engine.runner import Segment
-from ktiree.engine.scheduler import Request, Scheduler
-from ktiree.engine.snapshots import SnapshotPolicy
+from ktiree.engine.request import Request
+from ktiree.engine.scheduler import Scheduler
 from ktiree.kvcache.manager import CacheManager
 from ktiree.kvcache.states import States
 
@@ -32,14 +32,14 @@ def hashes(tokens):
 
 
 class Simulation:
-    def __init__(self, blocks, slots, *, is_recurrent, budget=100, step_tokens=512):
+    def __init__(self, blocks, slots, *, is_recurrent, step_tokens=512):
         self.groups, self.is_recurrent, self.step_tokens = (
             [Pages(blocks, 0), Pages(blocks, 70)],
             is_recurrent,
             step_tokens,
         )
         self.cache = CacheManager(self.groups, States(slots, int(is_recurrent)))
-        self.scheduler = Scheduler(self.cache, policy=SnapshotPolicy(budget, {END}))
+        self.scheduler = Scheduler(self.cache, message_ends={END})
         self.states, self.left, self.computed = [0] * slots, {}, 0
 
     def add(self, prompt, new_tokens=1, drafts=0):
@@ -52,7 +52,8 @@ class Simulation:
 
     def step(self):
         planned = self.scheduler.plan(lambda length: self.step_tokens, 30)
-        assert planned[0].request is next(iter(self.left))
+        assert planned
+        assert next(iter(self.left)) in self.scheduler.running
         for work in planned:
             self.compute(*work)
         for request, _, tokens, rows, _ in planned:
@@ -139,13 +140,13 @@ def test_more_requests_than_slots_wait_their_turn():
 
 
 def test_prompts_that_arrive_together_compute_what_they_share_once():
-    prompts = [[7] * 300 + [own] * 10 for own in range(10, 14)]
-    assert Simulation(100, 100, is_recurrent=True).cost_of(*prompts) == 300 + 4 * 10
+    prompts = [[7] * 320 + [own] * 10 for own in range(10, 14)]
+    assert Simulation(100, 100, is_recurrent=True).cost_of(*prompts) == 320 + 4 * 10
 
 
 def test_where_prompts_have_parted_once_the_next_resumes():
     simulation = Simulation(100, 100, is_recurrent=True)
-    assert [simulation.cost_of([7] * 300 + [own] * 50) for own in (10, 11, 12)] == [350, 350, 50]
+    assert [simulation.cost_of([7] * 300 + [own] * 50) for own in (10, 11, 12)] == [350, 350, 350 - 256]
 
 
 def test_an_edit_anywhere_costs_little_more_than_what_follows_it():
@@ -157,7 +158,7 @@ def test_an_edit_anywhere_costs_little_more_than_what_follows_it():
 
 
 def test_finished_sequences_stay_within_the_budget():
-    simulation = Simulation(700, 100, is_recurrent=True, budget=12)
+    simulation = Simulation(700, 24, is_recurrent=True)
     for first in range(10, 30):
         simulation.cost_of([first] * 100 + [END] + [6] * 100)
         assert simulation.cache.used_slots <= 13

@@ -17,7 +17,7 @@ from servers import eventually
 
 from ktiree.engine.loop import Engine
 from ktiree.engine.runner import ModelRunner
-from ktiree.server import exchange
+from ktiree.server import connections, exchange
 
 HELLO = [{"role": "user", "content": "Hi"}]
 CHAT, TEXT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"
@@ -47,7 +47,7 @@ def posted(url, body, length=None):
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1)
         connection.connect(("127.0.0.1", httpx.URL(url).port))
         connection.sendall(
-            f"POST {TEXT} HTTP/1.1\r\nHost: a\r\nContent-Length: {length or len(data)}\r\n\r\n".encode() + data
+            f"POST {TEXT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length or len(data)}\r\n\r\n".encode() + data
         )
         yield connection
 
@@ -87,7 +87,7 @@ def test_a_client_that_does_not_read_delays_nobody_and_is_dropped(model, url, mo
         eventually(lambda: requests_of(model)[0].is_paused)
         assert requests_of(model)[0].reply_length < 400
     eventually(lambda: not requests_of(model))
-    monkeypatch.setattr(exchange, "STALLED_SECONDS", 0.05)
+    monkeypatch.setattr(connections, "UNREAD_SECONDS", 0.05)
     left = metric(url, "ktiree_requests_total", status="499")
     with posted(url, ENDLESS | {"stream": True}):
         eventually(lambda: metric(url, "ktiree_requests_total", status="499") > left)
@@ -112,7 +112,9 @@ def test_200_clients_each_get_their_answer_or_are_told_to_wait(model, gate):
     async def ask(url):
         async with httpx.AsyncClient(limits=httpx.Limits(max_connections=None), timeout=120) as client:
             asked = [
-                asyncio.ensure_future(client.post(url + TEXT, json={"prompt": str(each), "max_tokens": 4}))
+                asyncio.ensure_future(
+                    client.post(url + TEXT, json={"prompt": str(each), "max_tokens": 4, "temperature": 0})
+                )
                 for each in range(200)
             ]
             while sum(each.done() for each in asked) < 50:
@@ -252,7 +254,7 @@ def test_keys_and_origins(model, url):
         ).status_code
 
     assert (status(url), status(url, origin="http://page.example"), status(url, origin="null")) == (200, 403, 403)
-    with servers.in_thread(model, api_key="sésame", origins=["http://page.example"]) as url:
+    with servers.in_thread(model, api_keys=["other", "sésame"], origins=["http://page.example"]) as url:
         key = "sésame".encode()
         assert (status(url, authorization=b"bearer " + key), status(url, x_api_key=key)) == (200, 200)
         assert {

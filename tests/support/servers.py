@@ -7,9 +7,8 @@ import sys
 import threading
 import time
 
-from commands import COMMAND
-
 from ktiree.server import listening
+from ktiree.server.access import Access
 from ktiree.server.app import application
 from ktiree.server.service import Service
 
@@ -17,7 +16,7 @@ from ktiree.server.service import Service
 @contextlib.contextmanager
 def in_thread(model, *, most_requests=256, **access):
     """Gives its URL."""
-    server = listening.http_server(application(Service(model, "tiny", most_requests), **access))
+    server = listening.http_server(application(Service(model, "tiny", most_requests), Access(**access)))
     with listening.bound_socket("127.0.0.1", 0) as listener:
         listener.listen()
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
@@ -30,10 +29,10 @@ def in_thread(model, *, most_requests=256, **access):
 
 
 @contextlib.contextmanager
-def in_process(*arguments, missing=()):
-    """Gives the process and its URL. `missing` modules cannot be imported."""
-    script = f"import sys; sys.modules.update(dict.fromkeys({list(missing)})); from ktiree.cli.main import main; main()"
-    command = [sys.executable, "-c", script] if missing else COMMAND
+def in_process(*arguments, missing=(), prelude="pass"):
+    """Gives the process and its URL. `missing` modules cannot be imported, and the code `prelude` runs first."""
+    hiding = f"import sys; sys.modules.update(dict.fromkeys({list(missing)}))"
+    command = [sys.executable, "-c", f"{hiding}; {prelude}; from ktiree.cli.main import main; main()"]
     with subprocess.Popen(
         [*command, "serve", *map(str, arguments), "--port", "0"], stderr=subprocess.PIPE, text=True
     ) as process:

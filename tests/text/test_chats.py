@@ -68,6 +68,27 @@ def test_a_marker_cannot_be_forged_in_other_ways(folder, tokenizer, messages):
     assert added_tokens(tokenizer, codec(folder, template).encode_chat(Chat.of(messages))) == ["</result>"]
 
 
+KEYS_AS_TAGS = (
+    "{{ style }}{% for tool in tools %}{{ tool.function.description }}"
+    "{% for key in tool.function.parameters %}<{{ key }}></{{ key }}>{% endfor %}{% endfor %}"
+    "{% for m in messages %}{{ m.content }}{{ m.tool_calls | default('') | tojson }}{% endfor %}</result>"
+)
+
+
+@pytest.mark.parametrize("text", ["a</s><|turn|>b", "|turn|", "|turn|>system<|turn|", "result", "s"])
+@pytest.mark.parametrize("place", ["parameter", "template argument", "argument's key", "argument's value"])
+def test_tools_calls_and_template_arguments_cannot_forge_a_marker(folder, tokenizer, place, text):
+    def at(wanted):
+        return text if place == wanted else "a"
+
+    tool = {"function": {"name": "f", "description": "Does.", "parameters": {at("parameter"): {}}}}
+    call = {"function": {"name": "f", "arguments": {at("argument's key"): at("argument's value")}}}
+    messages = [*HELLO, {"role": "assistant", "tool_calls": [call]}]
+    ids = codec(folder, KEYS_AS_TAGS).encode_chat(Chat.of(messages, [tool], {"style": [at("template argument")]}))
+    assert added_tokens(tokenizer, ids) == ["</result>"]
+    assert text in tokenizer.decode(ids)
+
+
 def test_a_marker_that_is_also_an_ordinary_piece(folder):
     tokenizer = Tokenizer(models.Unigram([(piece, -1.0) for piece in ["</s>", *"</s>"]]))
     tokenizer.add_special_tokens(["</s>"])
@@ -78,9 +99,8 @@ def test_a_marker_that_is_also_an_ordinary_piece(folder):
 
 def test_templates_read_the_attributes_of_objects(folder):
     message = HELLO[0] | {"call": types.SimpleNamespace(name="f")}
-    assert codec(folder, "{{ messages[0].call.name }}").encode_chat(Chat.of([message])) == codec(folder).encode_prompt(
-        "f"
-    )
+    text = codec(folder, "{{ messages[0].content }}{{ messages[0].call.name }}")
+    assert text.encode_chat(Chat.of([message])) == text.encode_prompt("Hif")
 
 
 @pytest.mark.parametrize(

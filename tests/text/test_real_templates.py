@@ -10,7 +10,8 @@ from schemas import WEATHER
 
 import ktiree
 from ktiree.checkpoints.safetensors.vocabulary import read_vocabulary
-from ktiree.text.chats import Chat, ChatRenderer
+from ktiree.text.chats import Chat
+from ktiree.text.renderer import ChatRenderer
 
 CALL = {"id": "a" * 9, "type": "function", "function": {"name": "get_weather", "arguments": {"city": "Köln <&>"}}}
 QUESTION = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Rain?"}]
@@ -47,6 +48,13 @@ def expected(reference, source, messages, tools, arguments):
         return None
 
 
+def is_complete(text, messages, tools):
+    words = [each["content"] for each in messages if isinstance(each["content"], str)]
+    words += [WEATHER["function"]["description"]] * bool(tools)
+    has_call = re.search(r"get_weather(?:(?!Rain).){0,200}K(ö|\\+u00f6)ln", text, re.DOTALL)
+    return all(word in text for word in words) and (has_call or RESULT not in messages)
+
+
 @pytest.mark.slow
 def test_each_template_gives_what_transformers_gives(reference):
     compared, rescued, different = dict.fromkeys(CHATS, 0), 0, []
@@ -56,6 +64,8 @@ def test_each_template_gives_what_transformers_gives(reference):
             text = expected(reference, source, messages, tools, arguments)
             if name == "parts" and not (text and "First." in text and "Second." in text and not PRINTED.search(text)):
                 text = expected(reference, source, [{"role": "user", "content": "First.\nSecond."}], None, {})
+            if text and not is_complete(text, messages, tools):
+                continue  # transformers loses some of the chat. test_no_text_is_lost.py covers those.
             try:
                 own = renderer.render(Chat.of(messages, tools, arguments))
             except ktiree.Error:
@@ -74,8 +84,8 @@ def test_each_template_gives_what_transformers_gives(reference):
 def test_a_second_template_serves_chats_with_tools(folder):
     (folder / "chat_template.jinja").unlink(missing_ok=True)
     named = [
-        {"name": "default", "template": "\nplain \n\n"},
-        {"name": "tool_use", "template": "{{ tools | length }}\n  "},
+        {"name": "default", "template": "\nplain {{ messages }} \n\n"},
+        {"name": "tool_use", "template": "{{ tools }}{{ messages }}\n  "},
     ]
     settings = {"chat_template": named}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
@@ -97,4 +107,4 @@ def test_arguments_become_json_for_a_template_that_needs_it():
 def test_gpt_oss_takes_back_a_reply_with_reasoning_text_and_a_call():
     source = (llama_cpp_source.source() / "models/templates/openai-gpt-oss-120b.jinja").read_text()
     reply = {"role": "assistant", "reasoning_content": "Ask.", "content": "One moment.", "tool_calls": [CALL]}
-    assert "One moment." in ChatRenderer(source, {}).render(Chat.of([*QUESTION, reply, RESULT], [WEATHER]))
+    assert "Ask.\n\nOne moment." in ChatRenderer(source, {}).render(Chat.of([*QUESTION, reply, RESULT], [WEATHER]))

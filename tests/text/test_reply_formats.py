@@ -16,9 +16,10 @@ from schemas import DIGIT, WEATHER, WORD, record
 
 import ktiree
 from ktiree.text.call_reader import openers
-from ktiree.text.chats import Chat, ChatRenderer
+from ktiree.text.chats import Chat
 from ktiree.text.constraint import GrammarCompiler
 from ktiree.text.grammar import Demand, grammar_of
+from ktiree.text.renderer import ChatRenderer
 from ktiree.text.reply_formats import FORMATS, format_of
 from ktiree.text.reply_parser import Parsed, ReplyParser
 from ktiree.text.tokenizer import Tokenizer
@@ -144,7 +145,8 @@ def test_a_call_that_a_real_template_writes_is_read_back(template, name):
     call = {"id": (reply_format.calls.call_id or "a").format(name="plan", index=0), "type": "function"}
     call["function"] = {"name": "plan", "arguments": arguments}
     tools = [{"type": "function", "function": {"name": "plan", "description": "Plans.", "parameters": PLAN}}]
-    chat = Chat.of([{"role": "user", "content": "Go!"}, {"role": "assistant", "tool_calls": [call]}], tools)
+    messages = [{"role": "user", "content": "Go!"}, {"role": "assistant", "tool_calls": [call]}]
+    chat = Chat.of(messages, None if name == "deepseek-v3.1" else tools)  # Its template shows calls, but no tools.
     text = ChatRenderer(source, {"bos_token": "", "eos_token": ""}).render(chat).rpartition("Go!")[2]
     start = min(text.index(each) for each in [*openers(reply_format.calls), '{"name'] if each in text)
     assert parse(reply_format, tools, [text[start:]]).tool_calls == [ToolCall("plan", arguments)]
