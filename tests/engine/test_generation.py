@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 import safetensors.numpy
 import tiny_models
+import torch
+import transformers
 from tokenizers import Tokenizer
 
 import ktiree
@@ -167,3 +169,12 @@ def test_a_model_without_template_or_tokenizer(folder):
     assert model.logits([1]).shape == (1, 259)
     with pytest.raises(ktiree.CheckpointError, match=r"no tokenizer\.json"):
         model.generate("a")
+
+
+def test_the_repetition_penalty_gives_the_text_of_transformers(tiny_granite):
+    prompt = tiny_models.TOKENS[:200]
+    reference = transformers.AutoModelForCausalLM.from_pretrained(tiny_granite, dtype=torch.float32)
+    expected = reference.generate(torch.tensor([prompt]), max_new_tokens=12, repetition_penalty=3.0, do_sample=False)
+    model = ktiree.load(tiny_granite)
+    reply = model.generate(prompt, max_tokens=12, repetition_penalty=3, details=True)
+    assert reply.token_ids == expected[0, 200:].tolist() != model.generate(prompt, max_tokens=12, details=True).token_ids

@@ -103,3 +103,13 @@ def test_a_bundle_can_hold_the_sparse_modules(tiny_granite, tmp_path, monkeypatc
     assert "-sparse" not in run("verify", tmp_path / "sparse")[1].replace(str(tmp_path), "")
     monkeypatch.delattr("ktiree.bundles.modules.cached_module")
     assert_same_bits(decoded(ktiree.load(tmp_path / "sparse", sparse_tokens=320)), wanted)
+
+
+@pytest.mark.parametrize("anchor", ["quest", "dynamic"])
+def test_a_reply_that_attended_sparsely_is_read_again_as_a_prompt(tiny_granite, anchor):
+    warm, cold = (ktiree.load(tiny_granite, sparse_tokens=256, anchor=anchor) for _ in range(2))
+    settings = {"max_tokens": 70, "end_tokens": [], "details": True, "logprobs": 0}
+    next_turn = [*TOKENS[:400], *warm.generate(TOKENS[:400], **settings).token_ids, 1, 2, 3]
+    resumed = warm.generate(next_turn, **settings)
+    assert 384 <= resumed.cached_tokens <= 400
+    assert resumed.logprobs == cold.generate(next_turn, **settings).logprobs

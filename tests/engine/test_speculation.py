@@ -1,6 +1,7 @@
 """Drafts, their verification, and how their length adapts."""
 
 import collections
+import threading
 from concurrent.futures import Future
 
 import numpy as np
@@ -10,6 +11,7 @@ from reference import softmax
 
 import ktiree
 from ktiree.engine.model import job_for
+from ktiree.engine.runner import ModelRunner
 from ktiree.engine.speculation import PromptLookup, Speculation
 from ktiree.ops import Sampler
 
@@ -150,3 +152,20 @@ def test_the_rules_in_a_model_and_mistakes(model, tiny_granite, folder):
     ]:
         with pytest.raises(ktiree.ArgumentError, match=message):
             target.generate("a", **settings)
+
+
+def test_no_stream_waits_while_a_draft_model_reads_a_long_prompt(model, tiny_granite, monkeypatch):
+    draft, may_go_on, run = ktiree.load(tiny_granite), threading.Event(), ModelRunner.run
+
+    def held_after_one_step(runner, segments):
+        if runner is draft._parts.runner and segments[0].start:
+            may_go_on.wait()
+        return run(runner, segments)
+
+    monkeypatch.setattr(ModelRunner, "run", held_after_one_step)
+    settings = {"max_tokens": 80, "end_tokens": []}
+    try:
+        assert model.generate("y" * 600, draft=draft, **settings) == model.generate("y" * 600, **settings)
+    finally:
+        may_go_on.set()
+    assert draft._parts.engine.call(lambda scheduler: list(scheduler.requests)) == []

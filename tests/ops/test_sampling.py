@@ -152,3 +152,17 @@ def test_a_batch_chooses_what_each_row_would_alone(runtime):
         for row in rows:
             row.array[...] = np.nan  # The choices have been made.
         assert [sampler(row) for sampler, row in zip(together, rows, strict=True)] == expected
+
+
+def test_only_the_repetition_penalty_counts_the_prompt(runtime):
+    logits = normal(13) - 0.3
+    prompt = np.argsort(-logits)[[0, 0, 1, 3]].tolist()
+    penalties = {"repetition_penalty": 1.7, "frequency_penalty": 0.2, "presence_penalty": 0.4}
+    sampler = Sampler(temperature=0, prompt=prompt, end_tokens=prompt[:1], min_tokens=2, runtime=runtime, **penalties)
+    counts, in_prompt = np.zeros(13), np.isin(np.arange(13), prompt)
+    for step in range(30):
+        repeated = np.where(in_prompt | (counts > 0), np.where(logits < 0, logits * 1.7, logits / 1.7), logits)
+        scores = repeated - 0.2 * counts - 0.4 * (counts > 0)
+        scores[prompt[:1] if step < 2 else []] = -np.inf
+        assert sampler(logits) == scores.argmax()
+        counts[scores.argmax()] += 1
