@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -15,6 +16,7 @@ _FOLDER = Path(__file__).parent
 # A wheel is built from a checkout that is not installed.
 _START = f"import sys; sys.path.append({str(_FOLDER.parents[2])!r}); from {__package__}.worker import main; main()"
 _MOST_SECONDS = 300
+_OPERATION = re.compile(r"\b(?:stablehlo|chlo|linalg|tensor|arith|math|scf)\.\w+")
 
 
 def ask(task: str, name: str, *, source: str) -> Any:
@@ -30,6 +32,8 @@ def ask(task: str, name: str, *, source: str) -> Any:
     if result.returncode:
         raise Error(f"{name}: IREE failed on it with status {result.returncode}:\n{result.stderr[-2000:]}")
     reply = json.loads(result.stdout)
+    if "not_lowered" in reply:
+        raise not_compiled(name, source, reply["line"], reply["not_lowered"])
     if "mistake" in reply:
         raise ArgumentError(at_line(name, source, reply["line"], reply["mistake"]))
     return reply["answer"]
@@ -40,6 +44,16 @@ def at_line(name: str, source: str, line: int | None, message: str) -> str:
         return f"{name}: {message[:1000]}"
     quoted = "".join(source.split("\n")[line - 1 : line]).strip()
     return f"{name}, line {line}: {message[:1000]}\n    {quoted[:200]}"
+
+
+def not_compiled(name: str, source: str, line: int | None, diagnostic: str) -> ArgumentError:
+    """Returns the error for valid MLIR that IREE gave up on. It names the user's operation, not what that became."""
+    written = _OPERATION.search("".join(source.split("\n")[line - 1 : line])) if line else None
+    if diagnostic.startswith("failed to legalize"):
+        diagnostic = "it has no lowering for that, or none with these types, shapes and attributes"
+    return ArgumentError(
+        at_line(name, source, line, f"IREE cannot compile {written[0] if written else 'it'}: {diagnostic[:300]}")
+    )
 
 
 def require_compiler() -> None:

@@ -1,26 +1,30 @@
 """Rewrites the StableHLO on dynamic shapes that IREE cannot lower, or lowers where its sizes cannot be checked."""
 
-import json
-import re
 from collections.abc import Callable
 from typing import Any
 
 from iree.compiler import ir
-from iree.compiler.dialects import arith, linalg, tensor
+from iree.compiler.dialects import arith, tensor
 
-from ktiree.compiler.frontend.mlir import compare, index, name_of, operations_in, require, run_passes, size
+from ktiree.compiler.frontend.formulas import Number
+from ktiree.compiler.frontend.mlir import (
+    compare,
+    dimension_numbers,
+    index,
+    name_of,
+    operations_in,
+    require,
+    rewrite,
+    run_passes,
+    size,
+)
+from ktiree.compiler.frontend.tensors import as_index, as_type, element_at, entries, filled, signless, sizes_of
 
 _ARITHMETIC = ("add", "subtract", "multiply", "divide", "maximum", "minimum", "power")
 
 
 def rewrite_all(module: Any, function: Any) -> None:
-    for operation in operations_in(function):
-        if rewrite := _REWRITES.get(name_of(operation)):
-            with ir.InsertionPoint(operation), operation.location:
-                replacement = rewrite(operation)
-            if replacement is not None:
-                operation.result.replace_all_uses_with(replacement)
-                operation.erase()
+    rewrite(function, _REWRITES)
     if any(name_of(each).startswith("chlo.broadcast_") for each in operations_in(function)):
         # The size checks stand in for their constraints.
         run_passes(module, "func.func(chlo-legalize-to-stablehlo,remove-shape-constraints)", "canonicalize")
@@ -42,34 +46,41 @@ def _concatenate(operation: Any) -> Any:
 
 
 def _pad(operation: Any) -> Any:
-    source, filling, *amounts = operation.operands
-    before, after, between = map(_listed, amounts)
-    ones, rank = index(1), source.type.rank
-    for amount in (*before, *after, *between):
-        require(compare(amount, "sge", index(0)), "dynamic padding must not be negative")
-    sizes, strides = [size(source, axis) for axis in range(rank)], [arith.addi(each, ones) for each in between]
-    spans = [
-        arith.maxsi(arith.subi(arith.muli(n, s), gap), index(0))
-        for n, s, gap in zip(sizes, strides, between, strict=True)
-    ]
-    totals = [arith.addi(arith.addi(low, span), high) for low, span, high in zip(before, spans, after, strict=True)]
+    """Pads by the amounts that are positive, and then cuts off those that are negative."""
+    source, filling = map(signless, operation.operands[:2])
+    before, after, between = map(entries, operation.operands[2:])
+    sizes, rank = [as_index(each) for each in sizes_of(source)], source.type.rank
+    totals, kept = [], []
+    for length, low, high, gap in zip(sizes, before, after, between, strict=True):
+        require(gap.is_below_unsigned(2**31).value, "interior padding is negative or too large")
+        span = _at_least_zero(length * (gap + 1) - gap)
+        totals.append(_at_least_zero(low) + span + _at_least_zero(high))
+        kept.append(low + span + high)
+
+    def place(offsets: list[Number], lengths: list[Number], strides: list[Number]) -> list[list[Any]]:
+        return [[each.value for each in part] for part in (offsets, lengths, strides)] + [dynamic] * 3
+
     dynamic = [ir.ShapedType.get_dynamic_size()] * rank
     whole = ir.RankedTensorType.get(dynamic, source.type.element_type)
-    filled = tensor.splat(whole, tensor.extract(filling, []), totals)
-    padded = tensor.insert_slice(tensor.cast(whole, source), filled, before, sizes, strides, dynamic, dynamic, dynamic)
-    return tensor.cast(operation.result.type, padded)
+    inserted = place([_at_least_zero(low) for low in before], sizes, [gap + 1 for gap in between])
+    padded = tensor.insert_slice(tensor.cast(whole, source), filled(totals, element_at(filling, [])), *inserted)
+    extracted = place([_at_least_zero(-low) for low in before], kept, [as_index(1)] * rank)
+    return as_type(tensor.extract_slice(whole, padded, *extracted), operation.result.type)
+
+
+def _at_least_zero(number: Number) -> Number:
+    return number.apply("arith.maxsi", 0)
 
 
 def _gather(operation: Any) -> Any:
     """JAX writes a slice as a gather from one place. Other gathers are left as they are."""
     source, starts, lengths = operation.operands
-    numbers = str(operation.attributes["dimension_numbers"])
-    axes = {name: json.loads(listed) for name, listed in re.findall(r"(\w+) = (\[.*?\])", numbers)}
-    if len(axes.get("offset_dims", [])) != operation.result.type.rank or starts.type.rank != 1:
+    axes = dimension_numbers(operation.attributes["dimension_numbers"])
+    if len(axes["offset_dims"]) != operation.result.type.rank or starts.type.rank != 1:
         return None
-    rank, dropped = source.type.rank, axes.get("collapsed_slice_dims", [])
+    rank, dropped = source.type.rank, axes["collapsed_slice_dims"]
     offsets, sizes = [index(0)] * rank, _listed(lengths)
-    for axis, start in zip(axes.get("start_index_map", []), _listed(starts), strict=True):
+    for axis, start in zip(axes["start_index_map"], _listed(starts), strict=True):
         offsets[axis] = arith.maxsi(arith.minsi(start, arith.subi(size(source, axis), sizes[axis])), index(0))
     dynamic = ir.ShapedType.get_dynamic_size()
     static = [1 if axis in dropped else dynamic for axis in range(rank)]
@@ -87,18 +98,13 @@ def _with_a_number(operation: Any) -> Any:
     number, other = sorted(operation.operands, key=lambda each: each.type.rank)
     if not isinstance(result.element_type, ir.FloatType) or other.type != result:
         return None
-    sizes = [known if known >= 0 else size(other, axis) for axis, known in enumerate(result.shape)]
-    filled = linalg.fill(tensor.extract(number, []), outs=[tensor.empty(sizes, result.element_type)])
-    operands = [filled if each == number else each for each in operation.operands]
+    repeated = filled(sizes_of(other), Number(tensor.extract(number, [])))
+    operands = [repeated if each == number else each for each in operation.operands]
     return ir.Operation.create(name_of(operation).replace("chlo.broadcast_", "stablehlo."), [result], operands).result
 
 
 def _listed(numbers: Any) -> list[Any]:
-    """The entries of a tensor of integers, as indices."""
-    entries = [tensor.extract(numbers, [index(at)]) for at in range(numbers.type.shape[0])]
-    return [
-        each if isinstance(each.type, ir.IndexType) else arith.index_cast(ir.IndexType.get(), each) for each in entries
-    ]
+    return [each.value for each in entries(numbers)]
 
 
 _REWRITES: dict[str, Callable[[Any], Any]] = {

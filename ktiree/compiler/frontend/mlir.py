@@ -1,7 +1,9 @@
 """What the frontend's steps need of MLIR's bindings."""
 
+import collections
+import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from iree.compiler import ir, passmanager
@@ -10,6 +12,8 @@ from iree.compiler.dialects import arith, cf, func, tensor
 from ktiree.compiler.frontend.client import CHECK_MARK
 
 TO_LINALG = "iree-stablehlo-input-transformation-pipeline"
+_RUN_BY_THE_HOST = {"builtin.module", "func.func", "util.func", "stablehlo.if", "stablehlo.case", "stablehlo.while"}
+_RUN_BY_THE_HOST |= {"scf.if", "scf.index_switch", "scf.for", "scf.while", "scf.execute_region"}
 
 
 class Mistake(Exception):
@@ -35,10 +39,41 @@ def public_functions(module: Any) -> list[Any]:
 
 
 def operations_in(parent: Any) -> Iterator[Any]:
-    """At any depth. It is safe to erase the one that was just given, if it has no regions."""
+    """Yields the operations at any depth, each after those inside it. It is safe to erase the latest one."""
     for operation in [each for region in parent.regions for block in region for each in block]:
         yield from operations_in(operation)
         yield operation
+
+
+def replace(operation: Any, results: Sequence[Any]) -> None:
+    for old, new in zip(operation.results, results, strict=True):
+        old.replace_all_uses_with(new)
+    operation.erase()
+
+
+def rewrite(parent: Any, rewrites: Mapping[str, Callable[[Any], Any]]) -> None:
+    """Calls the rewrite for each operation's name. It returns a new result, a list of them, or None to keep it."""
+    for operation in operations_in(parent):
+        if function := rewrites.get(name_of(operation)):
+            with ir.InsertionPoint(operation), operation.location:
+                results = function(operation)
+            if results is not None:
+                replace(operation, results if isinstance(results, list) else [results])
+
+
+def enclosing_kernel(operation: Any) -> Any:
+    """Returns the outermost operation that runs this one for each of its elements, or None if the host runs it."""
+    kernel = None
+    while (operation := operation.parent) is not None:
+        if name_of(operation) not in _RUN_BY_THE_HOST:
+            kernel = operation
+    return kernel
+
+
+def dimension_numbers(attribute: Any) -> dict[str, Any]:
+    """Returns the fields of a gather's or a scatter's dimension numbers. Those that are left out are empty lists."""
+    fields = {name: json.loads(value) for name, value in re.findall(r"(\w+) = (\[.*?\]|\d+)", str(attribute))}
+    return collections.defaultdict(list, {"index_vector_dim": 0} | fields)
 
 
 def name_of(operation: Any) -> str:

@@ -24,6 +24,7 @@ from ktiree.compiler.frontend.mlir import (
 )
 
 _DISAGREE = "sizes that must agree do not"
+_MOST_ELEMENTS = 2**48
 
 
 def keep_shape_assertions(function: Any) -> None:
@@ -43,7 +44,8 @@ def add_all(module: Any, function: Any) -> None:
         name = name_of(operation)
         is_structured = name.startswith("linalg.") and linalg.get_indexing_maps(operation.operation) is not None
         check = _loops if is_structured else _CHECKS.get(name)
-        if check and any(map(_is_dynamic, [*operation.operands, *operation.results])):
+        has_dynamic_offsets = check is _slice and not all(map(is_tensor, operation.operands))
+        if check and (has_dynamic_offsets or any(map(_is_dynamic, [*operation.operands, *operation.results]))):
             place = ir.InsertionPoint.after(operation) if check is _reshape else ir.InsertionPoint(operation)
             with place, operation.location:
                 check(operation)
@@ -138,7 +140,25 @@ def _scatter(operation: Any) -> None:
     require(compare(size(updates, 0), "eq", size(indices, 0)), _DISAGREE)
 
 
+def _allocation(operation: Any) -> None:
+    """Sizes that come from data may be negative, or so large that the number of bytes wraps."""
+    origins = [producer(each) for each in operation.operands]
+    if all(each is not None and name_of(each) == "tensor.dim" for each in origins):
+        return
+    shape = operation.results[0].type.shape
+    _require_sane(_mixed(shape, iter(operation.operands)))
+
+
+def _require_sane(sizes: list[Any]) -> None:
+    room = index(_MOST_ELEMENTS)
+    for each in sizes:
+        require(compare(each, "ule", room), "a size is negative or too large")
+        room = arith.divui(room, arith.maxui(each, index(1)))
+
+
 def _reshape(operation: Any) -> None:
+    result = operation.results[0]
+    _require_sane([size(result, axis) for axis in range(result.type.rank)])
     counts = [
         functools.reduce(arith.muli, (size(each, axis) for axis in range(each.type.rank)), index(1))
         for each in (operation.operands[0], operation.results[0])
@@ -162,6 +182,7 @@ def _move_checks_first(block: Any) -> None:
 
 _CHECKS: dict[str, Callable[[Any], None]] = {
     "tensor.cast": _cast,
+    "tensor.empty": _allocation,
     **dict.fromkeys(["tensor.extract_slice", "tensor.insert_slice"], _slice),
     **dict.fromkeys(["tensor.concat", "iree_linalg_ext.sort"], _side_by_side),
     "iree_linalg_ext.scatter": _scatter,

@@ -6,7 +6,17 @@ from typing import Any
 
 from iree.compiler import ir
 
-from ktiree.compiler.frontend import dynamic_shapes, kernel_calls, size_checks
+from ktiree.compiler.frontend import (
+    arithmetic,
+    corrections,
+    dynamic_shapes,
+    indexing,
+    kernel_calls,
+    size_checks,
+    sorting,
+    unsupported,
+    windows,
+)
 from ktiree.compiler.frontend.mlir import TO_LINALG, Mistake, line_of, public_functions, run_passes
 from ktiree.compiler.frontend.scalars import ScalarFunction
 from ktiree.compiler.frontend.signature import described, result_sizes
@@ -31,7 +41,8 @@ def _explained(error: Any) -> dict[str, Any]:
     first = error.error_diagnostics[0]
     # What IREE cannot lower is named only in a note.
     cause = next((note for note in first.notes if note.message.startswith("failed to")), first)
-    return {"mistake": cause.message, "line": line_of(cause.location)}
+    kind = "not_lowered" if cause.message.startswith("failed to legalize") else "mistake"
+    return {kind: cause.message, "line": line_of(cause.location)}
 
 
 def _elementwise(module: ir.Module) -> dict[str, Any]:
@@ -50,7 +61,9 @@ def _operator(module: ir.Module) -> dict[str, Any]:
         names = "".join(f" @{function.name.value}" for function in functions)
         raise Mistake(f"it must have one public func.func, but has {len(functions)}{names}; mark the others private")
     name = functions[0].name.value
+    corrections.expand_composites(module)
     run_passes(module, "inline", "symbol-dce")
+    unsupported.refuse_all(module)
     (function,) = public_functions(module)
     function.sym_name = ir.StringAttr.get("main")
     arguments, results = described(function)
@@ -58,8 +71,7 @@ def _operator(module: ir.Module) -> dict[str, Any]:
     for index in weights:
         arguments[index]["is_weight"] = True
     size_checks.keep_shape_assertions(function)
-    dynamic_shapes.rewrite_all(module, function)
-    run_passes(module, TO_LINALG)
+    _lower_to_linalg(module, function)
 
     (function,) = public_functions(module)
     for result, sizes in zip(results, result_sizes(module), strict=True):
@@ -71,6 +83,20 @@ def _operator(module: ir.Module) -> dict[str, Any]:
     # Without a module around them, and without the kernels' declarations, as those kernels will follow.
     own = [each for each in module.body if not kernel_calls.is_declaration(each)]
     return answer | {"mlir": "\n".join(each.get_asm(enable_debug_info=True, use_local_scope=True) for each in own)}
+
+
+def _lower_to_linalg(module: ir.Module, function: Any) -> None:
+    """Runs IREE's lowering, between the rewrites that keep its faults out of the result."""
+    indexing.guard_elements(module)
+    sorting.rewrite_all(module)
+    corrections.rewrite_functions(module)
+    dynamic_shapes.rewrite_all(module, function)  # This expands CHLO, so CHLO's operations are rewritten before it.
+    corrections.rewrite_stablehlo(module)
+    windows.rewrite_all(module)  # This emits scatters.
+    indexing.rewrite_all(module)
+    run_passes(module, TO_LINALG, "convert-elementwise-to-linalg")
+    sorting.make_stable(module)
+    arithmetic.replace_all(module)
 
 
 def _as_activation(function: Any, values: list[dict[str, Any]]) -> dict[str, str]:
