@@ -22,8 +22,8 @@ class Slot:
             (path for path in self._folder.glob("*.vmfb") if content_hash(path.read_bytes()) == path.stem), None
         )
 
-    def filled(self, emit: Callable[[], str], *, progress: bool = False, name: str = "MLIR") -> Path:
-        """Its module, compiled first if need be. `name` is what errors call the MLIR."""
+    def filled(self, emit: Callable[[], str], *, progress: bool = False) -> Path:
+        """Its module, compiled first if need be."""
         if module := self.module():
             return module
         with writing_to_cache(self._folder):
@@ -31,5 +31,5 @@ class Slot:
                 return module
             unnamed = self._folder / "unnamed"
             with progress_bar(f"Compiling {self._label}", shown=progress, in_bytes=False):
-                toolchain.compile_module(emit(), self._target, unnamed, name=name)
+                toolchain.compile_module(emit(), self._target, unnamed)
             return unnamed.replace(self._folder / f"{content_hash(unnamed.read_bytes())}.vmfb")

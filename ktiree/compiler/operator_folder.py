@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 import shutil
 import tempfile
 from collections.abc import Sequence
@@ -10,7 +11,14 @@ from typing import Any
 
 from ktiree.compiler import toolchain
 from ktiree.compiler.operators import MOST_COMPILERS
-from ktiree.compiler.user_operator import Signature, Source, cached_module, module_mlir, name_in_errors, signature_of
+from ktiree.compiler.user_operator import (
+    Signature,
+    Source,
+    cached_module,
+    explaining_failure,
+    module_mlir,
+    signature_of,
+)
 from ktiree.errors import ArgumentError, CheckpointError, Error
 from ktiree.files import content_hash, file_checksum, written_atomically
 from ktiree.targets import Target
@@ -20,6 +28,20 @@ from ktiree.version import __version__
 FORMAT_VERSION = 1
 # Counts the changes to how the matmul module is called, and to how an operator takes a weight.
 MATMUL_INTERFACE = 1
+# Counts the corrections to how operations are compiled. Folders that lack it have 0.
+LOWERING = 1
+# What a module of lowering 0 may compute wrongly or crash on. It is sought in the text, which needs no compiler.
+_CORRECTED = re.compile(
+    r"""\b(?:stablehlo|chlo|math)\.(?:
+          (?:dynamic_)?gather | \w*scatter | sort | top_k | reduce_window | reduce_precision | \w*pow\w* | exp2 | cbrt
+        | a?(?:sin|cos|tan)e? | sincos | cosine | \w*atan2 | a?sinh | a?cosh | atanh | erfc | \w*gamma | \w*zeta)\b
+      | \bstablehlo\.convert\b .{0,200} f\d+>\)\ ->\ tensor<[\dx?]*i(?:8|16|32|64)>
+      | \b(?:stablehlo\.|chlo\.broadcast_)add\b .{0,200} [x<]i1>
+      | \barith\.(?:\w*div[su]i | rem[su]i | sh[lr][su]?i | fpto[su]i)
+      | \btensor\.(?:extract|insert)\w* | \blinalg\.(?:elementwise|powf|div\w*)
+      | (?<=[x<])(?:f64|ui\d+)(?=>) | TopK\b""",
+    re.VERBOSE,
+)
 _LISTING, _SOURCE = "operator.json", "source.mlir"
 _LARGEST_LISTING = 2**22
 
@@ -33,6 +55,13 @@ class SavedOperator:
     targets: list[str]
     matmul_interface: int
     built_by: dict[str, str]
+    lowering: int
+
+    @property
+    def miscompiled(self) -> str | None:
+        """Something in the source that its modules may get wrong, as the ktiree that built them did."""
+        found = _CORRECTED.search(self.source.text) if self.lowering < LOWERING else None
+        return found[0].split()[0] if found else None
 
     def module_path(self, label: str, module: str) -> Path:
         return self.folder / label / f"{module}.vmfb"
@@ -49,9 +78,8 @@ def write_operator(
             shutil.copyfile(cached_module(source, module, target, formats), output)
             return
         output.with_suffix(".mlir").write_text(mlir := module_mlir(source, module, target, formats))
-        toolchain.compile_module(
-            mlir, target, output, assembly=output.with_suffix(".s"), name=name_in_errors(source, module)
-        )
+        with explaining_failure(source, module):
+            toolchain.compile_module(mlir, target, output, assembly=output.with_suffix(".s"))
 
     try:
         if folder.exists() and any(folder.iterdir()) and not (folder / _LISTING).exists():
@@ -64,6 +92,7 @@ def write_operator(
                 "format_version": FORMAT_VERSION,
                 "built_by": {"ktiree": __version__, "iree": toolchain.iree_version()},
                 "matmul_interface": MATMUL_INTERFACE,
+                "lowering": LOWERING,
                 "signature": dataclasses.asdict(signature),
                 "formats": list(formats),
                 "targets": [target.label for target in targets],
@@ -101,8 +130,8 @@ def read_operator(folder: Path) -> SavedOperator:
                     f"{folder / name} is missing or fails its checksum; copy or save the folder again"
                 )
         source = Source((folder / _SOURCE).read_bytes().decode(), str(folder / _SOURCE))
-        rest = (fields[name] for name in ("formats", "targets", "matmul_interface", "built_by"))
-        return SavedOperator(folder, source, signature, *rest)
+        rest = {name: fields[name] for name in ("formats", "targets", "matmul_interface", "built_by")}
+        return SavedOperator(folder, source, signature, lowering=int(fields.get("lowering", 0)), **rest)
     except OSError as error:
         raise CheckpointError(f"cannot read {path}: {error.strerror}") from None
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):

@@ -39,6 +39,15 @@ SHARED_FUNCTION = "ktiree.shared"
 _NEVER_INLINED = "inlining_policy = #util.inline.never"
 
 
+class ToolError(Error):
+    """A compiler failed. `name` is what the message calls its input."""
+
+    def __init__(self, tool: str, status: int, output: str, name: str) -> None:
+        diagnostics = re.sub(r"^<stdin>:(\d+):\d+:", lambda at: f"{name}, line {at[1]}:", output, flags=re.M)
+        super().__init__(f"{tool} failed with status {status}:\n{diagnostics[:4000]}")
+        self.tool, self.status, self.output = tool, status, output
+
+
 def module_hash(mlir: str, target: Target) -> str:
     """Changes with everything that goes into the module of this MLIR text. It needs no compiler."""
     bitcode = bitcode_path(target).name if _calls_microkernels(mlir) else ""
@@ -229,9 +238,5 @@ def iree_version() -> str:
 def _run(tool: str, command: list[str], text: str = "", name: str = "<stdin>") -> str:
     result = subprocess.run(command, input=text, capture_output=True, text=True, check=False)
     if result.returncode:
-        # What came through the frontend is located in "-".
-        diagnostics = re.sub(
-            r"^(?:<stdin>|-):(\d+):\d+:", lambda at: f"{name}, line {at[1]}:", result.stderr, flags=re.M
-        )
-        raise Error(f"{tool} failed with status {result.returncode}:\n{diagnostics[:4000]}")
+        raise ToolError(tool, result.returncode, result.stderr, name)
     return result.stdout

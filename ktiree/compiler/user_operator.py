@@ -3,14 +3,15 @@
 import contextlib
 import json
 import os
-from collections.abc import Collection
+import re
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ktiree import arguments
 from ktiree.compiler import templates, toolchain
-from ktiree.compiler.frontend.client import ask, frontend_hash
+from ktiree.compiler.frontend.client import ask, frontend_hash, not_compiled
 from ktiree.compiler.module_cache import Slot
 from ktiree.errors import ArgumentError
 from ktiree.files import cache_folder, content_hash, expanded, writing_to_cache, written_atomically
@@ -120,11 +121,24 @@ def module_slot(source: Source, module: str, target: Target, formats: Collection
 
 def cached_module(source: Source, module: str, target: Target, formats: Collection[str]) -> Path:
     slot = module_slot(source, module, target, formats)
-    return slot.filled(lambda: module_mlir(source, module, target, formats), name=name_in_errors(source, module))
+    with explaining_failure(source, module):
+        return slot.filled(lambda: module_mlir(source, module, target, formats))
 
 
-def name_in_errors(source: Source, module: str) -> str:
-    return source.name if module == OPERATOR else f"the {module} module of {source.name}"
+@contextlib.contextmanager
+def explaining_failure(source: Source, module: str) -> Iterator[None]:
+    """Turns the pages that a failed iree-compile prints into one error, with the user's line if they have it."""
+    try:
+        yield
+    except toolchain.ToolError as error:
+        if error.tool != "iree-compile":
+            raise
+        # What came through the frontend is located in "-".
+        first = re.search(r"^(?:-:([1-9]\d*):\d+|.*?): error: (.*)", error.output, re.MULTILINE)
+        line = int(first[1]) if first and first[1] and module == OPERATOR else None
+        name = source.name if module == OPERATOR else f"the {module} module of {source.name}"
+        cause = first[2] if first else f"iree-compile ended with status {error.status}"
+        raise not_compiled(name, source.text, line, cause) from error
 
 
 def _lowered(source: Source) -> dict[str, Any]:

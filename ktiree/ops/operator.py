@@ -138,6 +138,10 @@ def _stored(saved: SavedOperator, kind: str, execution: ExecutionContext, format
         )
     if missing := [name for name in formats if name not in saved.formats]:
         raise CheckpointError(f"{saved.folder} has no module for weights in {missing[0]}; {remedy}")
+    if saved.miscompiled:
+        raise CheckpointError(
+            f"{saved.folder} was built by a ktiree that could get {saved.miscompiled} wrong; {remedy}"
+        )
     if saved.matmul_interface == MATMUL_INTERFACE or not formats:
         execution.workers.start()  # So that a closed runtime is not taken for a bad module.
         with contextlib.suppress(Error):

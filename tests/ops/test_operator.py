@@ -139,6 +139,25 @@ def one_step(types, result, operation):
 
 
 TWO, SHAPE = ["!rows"] * 2, "tensor<2xi64>"
+SOLVE = (
+    '"stablehlo.triangular_solve"(%a, %b) '
+    "{left_side = true, lower = true, unit_diagonal = true, transpose_a = #stablehlo<transpose ADJOINT>}"
+)
+# The frontend passes this on, and iree-compile fails.
+GATHER = function(
+    "%x: tensor<4xf32>, %ids: tensor<2x1xi32>",
+    "tensor<2xf32>",
+    "%y = tensor.gather %x[%ids] gather_dims([0]) : (tensor<4xf32>, tensor<2x1xi32>) -> tensor<2xf32>",
+    "return %y : tensor<2xf32>",
+)
+HALF_ON_THE_HOST = function(
+    "%x: tensor<f16>",
+    "tensor<f16>",
+    "%value = tensor.extract %x[] : tensor<f16>",
+    "%negated = arith.negf %value : f16",
+    "%y = tensor.from_elements %negated : tensor<f16>",
+    "return %y : tensor<f16>",
+)
 HUGE = np.ones((2000, 2000), np.float32)
 
 
@@ -165,8 +184,13 @@ HUGE = np.ones((2000, 2000), np.float32)
             (normal(1, 3), [4, 3]),
             (normal(2, 3), [3000, 2000]),
         ),
+        (
+            one_step([SHAPE], "!rows", "stablehlo.dynamic_iota %a, dim = 0"),
+            ([2, 3],),
+            ([2**32, 2**32],),
+        ),
     ],
-    ids=["add", "dot", "broadcast", "concatenate", "slice", "static", "reshape", "broadcast to"],
+    ids=["add", "dot", "broadcast", "concatenate", "slice", "static", "reshape", "broadcast to", "overflow"],
 )
 def test_sizes_that_disagree(source, good, bad):
     operator = Operator.compile(source)
@@ -196,10 +220,17 @@ def test_sizes_that_disagree(source, good, bad):
             ),
             "line 2",
         ),
+        (one_step([], "tensor<ui32>", '"stablehlo.replica_id"()'), "line 2: stablehlo.replica_id is not supported"),
+        (
+            one_step(["tensor<2x2xf32>"] * 2, "tensor<2x2xf32>", SOLVE),
+            "line 2: IREE cannot compile stablehlo.triangular_s",
+        ),
+        (GATHER, r"^the operator, line 2: IREE cannot compile tensor.gather: .*\n +%y = .*$"),
+        (HALF_ON_THE_HOST, "line 3: arith.negf cannot work on f16"),
         ("nowhere.mlir", "cannot read nowhere.mlir"),
         (3, "text or a path"),
     ],
-    ids=range(12),
+    ids=range(16),
 )
 def test_sources_that_are_refused(source, message):
     with pytest.raises(ktiree.ArgumentError, match=message):

@@ -1,5 +1,6 @@
 """A saved operator loads with no compiler, and a folder that is not intact is refused."""
 
+import dataclasses
 import json
 import platform
 import shutil
@@ -17,6 +18,7 @@ from sources import DAMPED, SOFT_CAP
 import ktiree
 from ktiree import Operator
 from ktiree.compiler import toolchain
+from ktiree.compiler.operator_folder import read_operator
 from ktiree.files import content_hash
 from ktiree.targets import runnable_targets
 
@@ -80,6 +82,34 @@ def test_modules_of_another_version_are_rebuilt(saved):
     edit_listing(saved, matmul_interface=0)
     with pytest.warns(UserWarning, match="cannot run it; .* stands in"):
         assert_is_damped(Operator.load(saved))
+
+
+def test_modules_that_may_be_wrong_are_rebuilt_or_refused(tmp_path, request):
+    Operator.compile(SOFT_CAP.replace("tanh", "sine")).save(tmp_path / "sine")
+    Operator.load(tmp_path / "sine")
+    edit_listing(tmp_path / "sine", lowering=0)
+    with pytest.warns(UserWarning, match=r"could get stablehlo\.sine wrong; .* stands in"):
+        assert Operator.load(tmp_path / "sine")([[1e5]], 1) == pytest.approx(np.sin(1e5), abs=1e-7)
+    request.getfixturevalue("no_compiler")
+    with pytest.raises(ktiree.CheckpointError, match=r"could get stablehlo\.sine wrong; .* ktiree compile"):
+        Operator.load(tmp_path / "sine")
+
+
+@pytest.mark.parametrize(
+    ("text", "found"),
+    [
+        ('%y = "stablehlo.scatter"(%a, %b, %c)', "stablehlo.scatter"),
+        ("%y = chlo.broadcast_power %a, %b", "chlo.broadcast_power"),
+        ("%y = stablehlo.convert %a : (tensor<?xf32>) -> tensor<?xi8>", "stablehlo.convert"),
+        ("%y = stablehlo.convert %a : (tensor<?xi8>) -> tensor<?xf32>", None),
+        ("%y = arith.floordivsi %a, %b : i32", "arith.floordivsi"),
+        ("%y = stablehlo.dot %a, %a : (tensor<4xui8>, tensor<4xui8>) -> tensor<i32>", "ui8"),
+        ('%y = stablehlo.tanh %a : tensor<4xbf16> loc("power")', None),
+    ],
+)
+def test_which_old_modules_may_be_wrong(text, found):
+    old = read_operator(DATA / "operator_v1")
+    assert dataclasses.replace(old, source=old.source._replace(text=text)).miscompiled == found
 
 
 def test_folders_that_are_refused(saved):
