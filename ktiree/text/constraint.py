@@ -14,6 +14,8 @@ from ktiree.text.tokenizer import Tokenizer
 
 _LONGEST_REASON = 500
 _TRIAL_SECONDS, _TRIAL_STACK_BYTES = 3, 2**23
+# sglang-kt requires llguidance 0.7, which lacks this option.
+_QUIET_ERRORS = {"verbose_errors": False} if hasattr(llguidance.LLParserLimits, "verbose_errors") else {}
 _sandbox = Sandbox()  # Not that of the templates, so that a costly schema holds up no chat.
 
 
@@ -26,9 +28,10 @@ class GrammarCompiler:
             raise CheckpointError("this model has no end token, without which it cannot follow a schema")
         size = max(vocabulary, tokenizer.backend.get_vocab_size())
         try:
-            self._index = llguidance.LLTokenizer(tokenizer.to_json(), n_vocab=size, eos_token=ends)
+            self._index = llguidance.LLTokenizer(tokenizer.to_json(), n_vocab=size, eos_token=ends[0])
         except ValueError as error:
             raise CheckpointError(f"a schema cannot be enforced with this model's tokenizer: {error}") from None
+        self._ends = ends
         added = tokenizer.added_tokens.items()
         self.special_tokens = {token.content: id for id, token in added if self._index.is_special_token(id)}
 
@@ -39,14 +42,15 @@ class GrammarCompiler:
             raise ArgumentError(
                 f"the schema is too complex to compile within {_TRIAL_SECONDS} seconds and the limits on memory"
             )
-        limits = llguidance.LLParserLimits(verbose_errors=False)
+        limits = llguidance.LLParserLimits(**_QUIET_ERRORS)
         make = functools.partial(llguidance.LLMatcher, self._index, grammar, log_level=0, limits=limits)
-        return GrammarConstraint(on_large_stack(make, 4 * _TRIAL_STACK_BYTES))
+        return GrammarConstraint(on_large_stack(make, 4 * _TRIAL_STACK_BYTES), self._ends)
 
 
 class GrammarConstraint:
-    def __init__(self, matcher: llguidance.LLMatcher) -> None:
-        self._matcher = matcher
+    def __init__(self, matcher: llguidance.LLMatcher, ends: list[int]) -> None:
+        """The matcher knows only the first of the end tokens, since llguidance 0.7 takes no more."""
+        self._matcher, self._ends = matcher, ends
         self._check()
 
     @property
@@ -57,9 +61,13 @@ class GrammarConstraint:
     def fill_mask(self, mask: npt.NDArray[np.int32]) -> None:
         """A failure allows one end token, and is raised by `advance`. So it leaves a batch's other rows alone."""
         mask[:] = np.frombuffer(self._matcher.compute_bitmask(), np.int32, len(mask))
+        if self._matcher.is_accepting():
+            for token in self._ends:
+                mask.view(np.uint32)[token // 32] |= 1 << token % 32
 
     def advance(self, token: int) -> None:
-        self._matcher.consume_token(token)
+        is_end = token in self._ends and self._matcher.is_accepting()
+        self._matcher.consume_token(self._ends[0] if is_end else token)
         self._check()
 
     def _check(self) -> None:

@@ -1,5 +1,6 @@
 """Writes the grammar of a reply that must follow a JSON schema or call a tool, in llguidance's dialect of Lark."""
 
+import functools
 import json
 import re
 from collections.abc import Mapping
@@ -12,7 +13,6 @@ from ktiree.text.tools import Schema, Tool, types_of
 MOST_SCHEMA_BYTES = 2**20
 _ANY_TEXT = "/(?s:.*)/"
 _SPACE = r"/[ \n]{1,2}/?"
-_JSON_OPTIONS = {"whitespace_pattern": r"[ \t\n\r]{1,40}"}  # Unbounded, it would let a model write nothing else.
 
 ReasoningState = Literal["allowed", "begun", "over"]
 
@@ -45,6 +45,16 @@ def grammar_of(
     return "\n".join([f"start: {thought} ({' | '.join(answers)})", *writer.rules])
 
 
+@functools.cache
+def _whitespace_options() -> dict[str, Any]:
+    """Bounds the whitespace in JSON, since a model might otherwise write nothing else."""
+    from importlib.metadata import version
+
+    if tuple(map(int, version("llguidance").split(".")[:2])) < (1, 9):  # Version 0.7 repeats a pattern without a bound.
+        return {"whitespace_flexible": False}
+    return {"whitespace_pattern": r"[ \t\n\r]{1,40}"}
+
+
 def _too_large() -> ArgumentError:
     return ArgumentError(f"the schemas to enforce are larger than the limit of {MOST_SCHEMA_BYTES >> 20} MiB")
 
@@ -61,7 +71,7 @@ class _Writer:
         return " ".join(f"<[{ids[piece]}]>" if piece in ids else json.dumps(piece) for piece in self._pieces(text))
 
     def json(self, schema: Schema, *, is_strict: bool = True) -> str:
-        options = _JSON_OPTIONS | {"lenient": not is_strict, "coerce_one_of": not is_strict}
+        options = _whitespace_options() | {"lenient": not is_strict, "coerce_one_of": not is_strict}
         return self._rule("%json " + json.dumps({**schema, "x-guidance": options}))
 
     def text_until(self, end: str, text: str = _ANY_TEXT) -> str:

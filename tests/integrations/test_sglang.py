@@ -1,10 +1,13 @@
 """`ktiree sglang`, with the real `kt_ep_wrapper.py` of SGLang and of kt-kernel's fork, and the nodes that it gets."""
 
+import email
 import importlib.util
 import os
+import re
 import shutil
 import subprocess
 import sys
+import tomllib
 import zipfile
 from pathlib import Path
 
@@ -14,6 +17,8 @@ import published
 import pytest
 import reference
 import torch
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 from paths import ROOT, SUPPORT
 
 import ktiree
@@ -22,23 +27,81 @@ from ktiree.integrations.kt_kernel import KTMoEWrapper
 from ktiree.runtime import numa, topology
 from ktiree.runtime.runtime import execution_of
 
+SGLANGS = ["sglang==1.0.1", "sglang-kt==0.7.2"]
+# Each SGLang pins these, and they share dependencies with ktiree.
+PINNED_WITH = {"sglang==1.0.1": ["transformers"], "sglang-kt==0.7.2": ["transformers-kt", "kt-kernel", "accelerate-kt"]}
+WRAPPER = "sglang/srt/layers/moe/kt_ep_wrapper.py"
 
-def wrapper_of(requirement):
-    """Downloads the wheel on first use. Only its Python is needed, so any platform's will do."""
+
+def unpacked(requirement):
+    """Downloads the wheel on first use. Only its metadata and Python are needed, so any platform's will do."""
     folder = ROOT / "build" / requirement
-    if not (file := folder / "sglang/srt/layers/moe/kt_ep_wrapper.py").exists():
+    if not (folder / "METADATA").exists():
         platforms = [f"--platform=manylinux_2_{minor}_x86_64" for minor in (34, 35)]
         download = ["download", "--quiet", "--no-deps", "--python-version=3.11", *platforms, "--dest", folder]
         subprocess.run([sys.executable, "-m", "pip", *download, requirement], check=True)
         (wheel,) = folder.glob("*.whl")
         with zipfile.ZipFile(wheel) as archive:
-            archive.extract(str(file.relative_to(folder)), folder)
+            archive.extractall(folder, {WRAPPER} & set(archive.namelist()))
+            metadata = next(name for name in archive.namelist() if re.fullmatch(r"[^/]+-info/METADATA", name))
+            (folder / "METADATA").write_bytes(archive.read(metadata))
         wheel.unlink()
-    return file
+    return folder
+
+
+def requirements_of(requirement):
+    listed = email.message_from_bytes((unpacked(requirement) / "METADATA").read_bytes()).get_all("Requires-Dist")
+    return [each for each in map(Requirement, listed) if not each.marker or each.marker.evaluate({"extra": ""})]
+
+
+def our_requirements():
+    return list(map(Requirement, tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("requirement", ["sglang==1.0.1", "sglang-kt==0.7.2"])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("sglang", SGLANGS)
+def test_pip_resolves_our_requirements_with_sglangs(sglang):
+    """Only the packages that ktiree needs are resolved, since SGLang's others are gigabytes of CUDA."""
+    theirs = requirements_of(sglang)
+    pinned = [str(each) for each in theirs if each.name in PINNED_WITH[sglang]]
+    assert len(pinned) == len(PINNED_WITH[sglang])
+    theirs += [each for requirement in pinned for each in requirements_of(requirement)]
+    names = {canonicalize_name(each.name) for each in our_requirements()}
+    shared = [each for each in theirs if canonicalize_name(each.name) in names]
+    assert {"llguidance", "tokenizers"} <= {each.name for each in shared}
+    resolve = [sys.executable, "-m", "pip", "install", "--quiet", "--dry-run", "--ignore-installed"]
+    subprocess.run([*resolve, *map(str, our_requirements() + shared)], check=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sglang", SGLANGS)
+def test_no_pin_of_sglang_excludes_ours(sglang):
+    """Two ranges overlap if either admits a version that one of them names."""
+    ours = {canonicalize_name(each.name): each.specifier for each in our_requirements()}
+    for theirs in requirements_of(sglang):
+        if (own := ours.get(canonicalize_name(theirs.name))) is not None and (both := own & theirs.specifier):
+            assert any(both.contains(each.version) for each in both), f"{theirs} conflicts with {own}"
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_schemas_and_tool_calls_with_the_llguidance_of_sglang_kt(tmp_path):
+    (pin,) = (str(each) for each in requirements_of(SGLANGS[1]) if each.name == "llguidance")
+    subprocess.run(
+        [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", tmp_path, pin], check=True
+    )
+    tests = [
+        "tests/engine/test_replies.py",
+        "tests/text/test_reply_formats.py",
+        "tests/text/test_constraint_end_tokens.py",
+    ]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), str(ROOT)])}
+    subprocess.run([sys.executable, "-m", "pytest", "-n0", "-q", *tests], cwd=ROOT, env=environment, check=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("requirement", SGLANGS)
 def test_a_spawned_scheduler_computes_with_our_wrapper(requirement, tmp_path):
     (package := tmp_path / "site/sglang").mkdir(parents=True)
     (package / "__init__.py").touch()
@@ -50,7 +113,7 @@ def test_a_spawned_scheduler_computes_with_our_wrapper(requirement, tmp_path):
     torch.save((x, ids.int(), weights.float(), slots), tmp_path / "inputs")
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
     status, out, err = commands.run(
-        "sglang", "serve", wrapper_of(requirement), "--kt-weight-path", tmp_path, env=environment
+        "sglang", "serve", unpacked(requirement) / WRAPPER, "--kt-weight-path", tmp_path, env=environment
     )
     assert (status, out) == (0, "ktiree.integrations.kt_kernel\n"), err
     assert err.count("takes the place of kt-kernel in process") == 2
