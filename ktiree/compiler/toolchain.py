@@ -132,6 +132,7 @@ def build_bitcode(target: Target) -> Path:
         (codebooks := Path(folder, "codebook_entries.h")).write_text(tables.codebooks_header())
         clang = [
             sys.executable,
+            "-P",  # The working folder may be a checkpoint's, with a ziglang.py in it.
             "-m",
             "ziglang",
             "cc",
