@@ -37,8 +37,8 @@ class Manifest:
         return list(dict.fromkeys(name.removesuffix("-sparse").removesuffix("-staged") for name in self.modules))
 
     @property
-    def identity(self) -> str:
-        """Names the model and its weights, so that a saved or lent prompt is not taken for another's."""
+    def packed_hash(self) -> str:
+        """Hashes the model's description and its packed weights. Saved prompts hold this, so it must not change."""
         return content_hash(json.dumps([self.contents.model.to_json(), self.entries], sort_keys=True))
 
     def to_json(self) -> str:

@@ -115,6 +115,8 @@ def stored_module(
     manifest, remedy = bundle.manifest, _rebuilding(bundle, bundle.manifest.targets) + " --sparse" * build.sparse
     if build.name not in manifest.modules:
         raise CheckpointError(f"{bundle.folder} has no {build.name} module; {remedy}")
+    if bundle.has_wrong_modules:
+        raise CheckpointError(f"the modules of {bundle.folder} have a wrong attention scale; {remedy}")
     if max(_OLDEST_INTERFACE, oldest_interface) <= manifest.module_interface <= MODULE_INTERFACE:
         execution.workers.start()  # So that a closed runtime is not taken for a bad module.
         with contextlib.suppress(Error):
@@ -130,7 +132,7 @@ def stored_module(
 
 def _rebuilding(bundle: Bundle, labels: list[str]) -> str:
     flags = "".join(f" --target {label}" for label in labels)
-    return f"where iree-base-compiler is installed, run: ktiree bundle {bundle.folder} -o NEW_FOLDER{flags}"
+    return f"where iree-base-compiler is installed, run: ktiree bundle {bundle.source} -o NEW_FOLDER{flags}"
 
 
 def _slot(contents: Contents, build: Build) -> Slot:

@@ -9,10 +9,12 @@ from pathlib import Path
 import numpy as np
 
 from ktiree.bundles.archive import Archive
+from ktiree.bundles.corrections import with_mistral4_scale
+from ktiree.bundles.identity import Identity
 from ktiree.bundles.manifest import read_manifest
 from ktiree.checkpoints.safetensors.vocabulary import read_tokenizer
 from ktiree.checkpoints.small_files import read_json
-from ktiree.errors import ArgumentError, CheckpointError
+from ktiree.errors import ArgumentError, CheckpointError, warn
 from ktiree.files import Memo, expanded, file_checksum, stamp
 from ktiree.modeling.contents import WHOLE_ENTRY, expert_names
 from ktiree.progress import progress_bar
@@ -27,13 +29,18 @@ MANIFEST_FILE = "manifest.json"
 WEIGHTS_FILE = "weights.irpa"
 TOKENIZER_FILE = "tokenizer.json"
 TEXT_FILE = "text.json"
+IDENTITY_FILE = "identity.json"
 JOURNAL_FILE = "unfinished.jsonl"
 
 _QUICKLY_CHECKED = 2**31  # Bytes that need no progress bar.
 
 
 def find_bundle(source: object, revision: str | None = None) -> "Bundle | None":
-    """Opens `source` if it is a bundle, or what is left of one, or one of its own files. No bundle has a revision."""
+    """Opens `source` if it is a bundle, or what is left of one, or one of its own files. No bundle has a revision.
+
+    A checkpoint is only data, and a bundle's modules are machine code. So a folder that has files of both counts as
+    a checkpoint, and its bundle opens only if `source` is the manifest or the weights file.
+    """
     if revision is not None or not isinstance(source, str | os.PathLike) or not os.fspath(source):
         return None
     path = expanded(source)
@@ -42,11 +49,24 @@ def find_bundle(source: object, revision: str | None = None) -> "Bundle | None":
     def holds(name: str) -> bool:
         return os.path.lexists(folder / name)
 
-    if holds(WEIGHTS_FILE) or holds(JOURNAL_FILE) or (holds(MANIFEST_FILE) and holds(TEXT_FILE)):
-        if not (bundle := Bundle(folder)).manifest.modules:
-            raise CheckpointError(f"{folder} holds only one rank's experts; load the checkpoint that it came from")
-        return bundle
-    return None
+    if not (holds(WEIGHTS_FILE) or holds(JOURNAL_FILE) or (holds(MANIFEST_FILE) and holds(TEXT_FILE))):
+        return None
+    if folder == path and (file := _checkpoint_file(folder)):
+        warn(
+            f"{folder} holds {file.name}, so it is read as a checkpoint, and the bundle in it is ignored. "
+            f"A bundle is machine code; if you trust this one, open {folder / MANIFEST_FILE}"
+        )
+        return None
+    if not (bundle := Bundle(folder)).manifest.modules:
+        raise CheckpointError(f"{folder} holds only one rank's experts; load the checkpoint that it came from")
+    return bundle
+
+
+def _checkpoint_file(folder: Path) -> Path | None:
+    """Returns a file which shows that the folder is a checkpoint's, if there is one."""
+    files = sorted(folder.glob("*"))
+    found = (file for file in files if file.name == "config.json" or file.suffix.lower() in (".safetensors", ".gguf"))
+    return next(found, None)
 
 
 def is_unfinished(folder: Path) -> bool:
@@ -60,11 +80,16 @@ class Bundle:
         self.folder = folder
         if is_unfinished(folder):
             raise CheckpointError(f"{folder} is unfinished; run the same `ktiree bundle` command again to resume it")
-        self.manifest = read_manifest(folder / MANIFEST_FILE)
+        stored = read_manifest(folder / MANIFEST_FILE)
+        self.manifest = stored if IDENTITY_FILE in stored.files else with_mistral4_scale(stored)
+        self.has_wrong_modules = self.manifest is not stored  # They were compiled from the uncorrected description.
         self.contents = self.manifest.contents
         for name, checksum in self.manifest.files.items():
             if file_checksum(path := self._file(name)) != checksum:
                 raise _fails_checksum(path)
+        self.checkpoint_hash: str | None = None
+        if IDENTITY_FILE in self.manifest.files:
+            self.checkpoint_hash = read_json(folder / IDENTITY_FILE).get("checkpoint")
         self._archive = Archive(self.contents, self.manifest.format_version)
         self._memory = self._archive.map(weights := self._file(WEIGHTS_FILE))
         self._data = np.frombuffer(self._memory, np.uint8)
@@ -76,6 +101,15 @@ class Bundle:
     def __str__(self) -> str:
         targets = ", ".join(self.manifest.targets)
         return f"{self.folder}, with {self._archive.size / 1e6:,.1f} MB of weights and modules for {targets}"
+
+    @property
+    def source(self) -> Path:
+        """The path by which a user opens this bundle."""
+        return self.folder / MANIFEST_FILE if _checkpoint_file(self.folder) else self.folder
+
+    @property
+    def identity(self) -> Identity:
+        return Identity.of(self.manifest, self.checkpoint_hash)
 
     def check_weights(self, *, progress: bool) -> None:
         """Reads all weights, unless this very file has passed before."""

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from ktiree.bundles import format_1
+from ktiree.bundles.identity import hash_checkpoint, with_rounded_floats
 from ktiree.bundles.manifest import FORMAT_VERSION
 from ktiree.bundles.reader import Bundle, find_bundle
 from ktiree.checkpoints.checkpoint import Checkpoint
@@ -15,6 +16,7 @@ from ktiree.checkpoints.source import find_checkpoint
 from ktiree.files import content_hash, stamp
 from ktiree.layouts import LAYOUTS, check_format
 from ktiree.modeling.contents import Contents
+from ktiree.progress import Report
 from ktiree.runtime.buffers import Array
 from ktiree.runtime.execution import ExecutionContext
 from ktiree.text.vocabulary import Vocabulary
@@ -36,6 +38,7 @@ class Source:
     parts: dict[str, Callable[[], Pieces]]  # Each fills whole entries.
     fingerprint: Callable[[], str]
     former_identity: Callable[[dict[str, int]], str]  # Given the checksums of the entries.
+    checkpoint_hash: Callable[[Report], str | None]  # It may read the whole checkpoint.
 
 
 def find_source(model: str, weights: str | None, execution: ExecutionContext, revision: str | None = None) -> Source:
@@ -66,6 +69,7 @@ def checkpoint_source(
         parts,
         lambda: fingerprint(checkpoint, weights, share),
         functools.partial(format_1.identity, found.config),
+        functools.partial(hash_checkpoint, checkpoint),
     )
 
 
@@ -83,8 +87,9 @@ def _bundle_source(bundle: Bundle) -> Source:
         manifest.requested_weights,
         bundle.vocabulary(),
         parts,
-        lambda: content_hash(manifest.identity, str(FORMAT_VERSION)),
+        lambda: content_hash(bundle.identity.name, str(FORMAT_VERSION)),
         lambda entries: manifest.former_identity,
+        lambda report: bundle.checkpoint_hash,
     )
 
 
@@ -93,8 +98,8 @@ def fingerprint(checkpoint: Checkpoint, weights: str | None, share: Share | None
     config, family = checkpoint.describe()
     facts = {
         "files": [(file.name, stamp(file)) for file in checkpoint.files],
-        "config": dataclasses.asdict(config),
-        "model": config.spec().to_json(),
+        "config": with_rounded_floats(dataclasses.asdict(config)),
+        "model": with_rounded_floats(config.spec().to_json()),
         "family": dataclasses.asdict(family),
         "weights": weights,
         "share": share,

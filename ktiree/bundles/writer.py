@@ -18,6 +18,7 @@ from ktiree.bundles.archive import Archive, as_bytes, prepare_huge_pages, write_
 from ktiree.bundles.manifest import FORMAT_VERSION, Manifest
 from ktiree.bundles.modules import MODULE_INTERFACE, cached_modules
 from ktiree.bundles.reader import (
+    IDENTITY_FILE,
     JOURNAL_FILE,
     MANIFEST_FILE,
     TEXT_FILE,
@@ -78,6 +79,11 @@ class _Writer:
         programs = {build: emit_program(self._source.contents, build) for build in modules}
         done = self._resume()
         files = {name: self._write_file(name, content) for name, content in self._small_files(modules, programs)}
+        self._reserve_weights(is_resumed=bool(done))
+        with progress_bar("Hashing", shown=self._progress) as report:
+            if checkpoint_hash := self._source.checkpoint_hash(report):
+                identity = json.dumps({"checkpoint": checkpoint_hash}).encode()
+                files[IDENTITY_FILE] = self._write_file(IDENTITY_FILE, identity)
         with progress_bar("Packing", shown=self._progress) as report:
             entries = self._write_weights(done, report)
         if self._source.fingerprint() != self._key:
@@ -128,7 +134,12 @@ class _Writer:
                         done[part] = checksums
         else:
             weights.unlink(missing_ok=True)
-        for name in (TOKENIZER_FILE, "modules/*.vmfb", "modules/*.mlir"):  # Perhaps of another model or target.
+        for name in (
+            TOKENIZER_FILE,
+            IDENTITY_FILE,
+            "modules/*.vmfb",
+            "modules/*.mlir",
+        ):  # Perhaps of another model or target.
             for path in self._folder.glob(name):
                 path.unlink()
         self._journal.write_text("".join(f"{json.dumps(record)}\n" for record in [self._key, *done.items()]))
@@ -140,21 +151,25 @@ class _Writer:
             checksum = zlib.crc32(os.pread(descriptor, min(PIECE_BYTES, end - at), at), checksum)
         return checksum
 
+    def _reserve_weights(self, *, is_resumed: bool) -> None:
+        """Takes the disk space, so that a lack of it shows before the checkpoint is read."""
+        (path := self._folder / WEIGHTS_FILE).touch()
+        with path.open("r+b", buffering=0) as file:
+            try:
+                self._archive.begin(file.fileno())
+            except OSError as error:
+                if not is_resumed:
+                    file.truncate(0)  # Otherwise what could be had would stay taken.
+                raise OSError(
+                    error.errno, f"{error.strerror} (the weights need {self._archive.size / 1e9:,.3g} GB)"
+                ) from None
+
     def _write_weights(self, done: dict[str, dict[str, int]], report: Report) -> dict[str, int]:
         archive, path = self._archive, self._folder / WEIGHTS_FILE
         entries = {name: value for checksums in done.values() for name, value in checksums.items()}
         offsets, total = dict(archive.offsets), sum(archive.sizes.values())
         written = sum(archive.sizes[name] for name in entries)
-        path.touch()
         with path.open("r+b", buffering=0) as file, self._journal.open("a", buffering=1) as journal:
-            try:
-                archive.begin(file.fileno())
-            except OSError as error:
-                if not done:
-                    file.truncate(0)  # Otherwise what could be had would stay taken.
-                raise OSError(
-                    error.errno, f"{error.strerror} (the weights need {archive.size / 1e9:,.3g} GB)"
-                ) from None
             for part, read in self._source.parts.items():
                 if part in done:
                     continue

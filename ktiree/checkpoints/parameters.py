@@ -35,20 +35,12 @@ class Parameters:
     """Checks that a checkpoint is complete and fits its config. It reads only the vectors."""
 
     def __init__(
-        self,
-        checkpoint: Checkpoint,
-        weights: str | None,
-        execution: ExecutionContext,
-        share: Share | None,
-        *,
-        as_in_version_2: bool = False,
+        self, checkpoint: Checkpoint, weights: str | None, execution: ExecutionContext, share: Share | None
     ) -> None:
-        """`as_in_version_2` plans as that `PACKING_VERSION` did, which widened more types, and had no int6."""
         self._expert_weights, weights = formats_of(weights)
         config, family = checkpoint.describe()
         self._tensors, self._share = checkpoint.tensors(), share
-        self._tensors.widens_new_types = as_in_version_2
-        self._p = Planner(self._tensors, family, weights, execution, has_int6=not as_in_version_2)
+        self._p = Planner(self._tensors, family, weights, execution)
         self.config = self._with_own_head(config)
         self._model = self.config.spec()
         self.vectors, self.plans = self._p.vectors, self._p.plans
@@ -57,8 +49,7 @@ class Parameters:
             self._account_for_other_tensors()
         packings = {name: plan.packing for name, plan in self.plans.items()}
         self.contents = Contents(self._model, packings, {name: len(values) for name, values in self.vectors.items()})
-        if not as_in_version_2:
-            warn_of_widening(self.plans.values())
+        warn_of_widening(self.plans.values())
 
     def _add_model(self) -> None:
         p, model, hidden = self._p, self._model, self._model.hidden

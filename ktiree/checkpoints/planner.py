@@ -34,14 +34,11 @@ class Planner:
         vectors: What has been added, by its name in the model. So are the `plans` of matrices.
     """
 
-    def __init__(
-        self, tensors: Tensors, family: Family, weights: str | None, execution: ExecutionContext, *, has_int6: bool
-    ) -> None:
+    def __init__(self, tensors: Tensors, family: Family, weights: str | None, execution: ExecutionContext) -> None:
         self.tensors, self.family, self.weights, self.execution = tensors, family, weights, execution
         self.layer: int | None = None
         self.vectors: dict[str, Array] = {}
         self.plans: dict[str, Plan] = {}
-        self._in_6_bits = _IN_6_BITS if has_int6 else set()
         # A multimodal checkpoint has its text model at one of two depths.
         self._outer_prefix = _WRAPPED * any(name.startswith(_WRAPPED) for name in tensors.stored)
         self._inner_prefix = _WRAPPED * any(name.startswith(f"model.{_WRAPPED}") for name in tensors.stored)
@@ -153,7 +150,7 @@ class Planner:
     def format(self, role: str) -> str | None:
         if self.weights is None:
             return None
-        if self.weights == "int4" and role in self._in_6_bits:
+        if self.weights == "int4" and role in _IN_6_BITS:
             return "int6"
         format = _WITH_8_BITS.get(self.weights, self.weights) if role in _SENSITIVE_ROLES else self.weights
         return without_rotation(format) if role == "embedding" else format  # Its rows are looked up as they are.

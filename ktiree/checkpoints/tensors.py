@@ -20,7 +20,11 @@ _CHECKED_BY_VALUE = ("weight_shape", "g_idx", "weight_g_idx")
 _COMPARED_BYTES = 2**22
 _GGUF_INTEGERS = {"I32": np.int32, "I64": np.int64}
 # What is derived from the config, or only says how to quantize activations.
-_HARMLESS = re.compile(r"\.(inv_freq|(input|output|activation|[qkv]|kv|prob)_(global_)?(scale|zero_point)(_ub)?)$")
+_HARMLESS = re.compile(
+    r"\.inv_freq$"
+    r"|\.(input|output|activation|[qkv]|kv|prob)_(global_)?(scale|zero_point)(_ub)?$"
+    r"|_proj_(input|activation)_(global_)?(scale|zero_point)(_ub)?$"  # Stacked experts' names have no dot there.
+)
 
 
 class Tensors:
@@ -32,7 +36,6 @@ class Tensors:
         """`lists` are what a GGUF file has among its metadata, where other checkpoints have small tensors."""
         self.stored, self.settings, self.lists = stored, settings, lists or {}
         self.used: set[str] = set()
-        self.widens_new_types = False  # Those whose layouts share their loops.
 
     def first_of(self, stems: Iterable[str]) -> str | None:
         return next((stem for stem in stems if self._names(stem).keys() & CODE_PARTS), None)
@@ -117,7 +120,7 @@ class Tensors:
             raise ArgumentError(f"the tensor {others[0]} has {len(scales)} values for {count} matrices")
         items = map(codes.item, range(count)) if len(codes.shape) == 3 else [codes]
         return [
-            gguf_matrix(label, item, type, float(scale), widens=self.widens_new_types)
+            gguf_matrix(label, item, type, float(scale))
             for item, scale in zip(items, np.broadcast_to(scales, count), strict=True)
         ]
 

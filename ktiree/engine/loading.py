@@ -7,7 +7,6 @@ from typing import Protocol
 from ktiree.bundles.disk_cache import cached_bundle
 from ktiree.bundles.experts import LayerExperts, bundled_experts
 from ktiree.bundles.modules import best_bundled_target, bundled_module, compiled_module
-from ktiree.bundles.packing_2 import former_identities
 from ktiree.bundles.placement import placed_parameters
 from ktiree.bundles.reader import WEIGHTS_FILE, Bundle, find_bundle
 from ktiree.bundles.sources import checkpoint_source
@@ -131,13 +130,7 @@ def load_model(
         policy = SnapshotPolicy(cache_options.snapshot_budget(model, mapped_bytes), text.message_ends)
     engine = Engine(runner, context, cache_options.retained_tokens(cache, mapped_bytes), policy)
 
-    # Holding a bundle here would keep its weights mapped beside their copies.
-    checkpoint, manifest = None if isinstance(origin, Bundle) else origin, bundle.manifest
-
-    def older_names() -> list[str]:
-        return former_identities(checkpoint, manifest, share, execution) if checkpoint else []
-
-    prompts = Prompts(engine, manifest, foreign, older_names)
+    prompts = Prompts(engine, bundle.identity, foreign)
     return Model(ModelParts(engine, text, prompts, bundle.folder / WEIGHTS_FILE))
 
 

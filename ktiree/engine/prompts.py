@@ -1,16 +1,16 @@
 """Moves a computed prompt out of a model's cache, or into it: through a file, or through shared memory."""
 
 import contextlib
-import functools
 import zlib
 from collections.abc import Callable, Iterator
 
-from ktiree.bundles.manifest import Manifest
+from ktiree.bundles.identity import Identity
 from ktiree.engine.generation import Job
 from ktiree.engine.loop import Engine
+from ktiree.engine.prompt_check import check_saved_prompt
 from ktiree.engine.scheduler import Scheduler
 from ktiree.errors import ArgumentError, CheckpointError, Error
-from ktiree.kvcache import dump
+from ktiree.kvcache import dump, dump_file
 from ktiree.kvcache.block_tables import blocks_for, new_table
 from ktiree.kvcache.group import EVERY_LAYER
 from ktiree.kvcache.manager import Allocation
@@ -23,14 +23,10 @@ class Prompts:
 
     Args:
         foreign: In a shared cache, the blocks of the other process.
-        older_names: Finds what earlier releases called the model, if they packed it otherwise.
     """
 
-    def __init__(
-        self, engine: Engine, manifest: Manifest, foreign: Allocation | None, older_names: Callable[[], list[str]]
-    ) -> None:
-        self._engine, self._foreign, self._older_names = engine, foreign, functools.cache(older_names)
-        self._identity, self._former_identity = manifest.identity, manifest.former_identity
+    def __init__(self, engine: Engine, identity: Identity, foreign: Allocation | None) -> None:
+        self._engine, self._identity, self._foreign = engine, identity, foreign
 
     def save(self, path: object) -> None:
         def write(scheduler: Scheduler[Job]) -> None:
@@ -38,18 +34,21 @@ class Prompts:
             group = cache.groups[0]
             lengths, tokens = [len(latest.tokens)] * group.layers, latest.tokens.tolist()
             saved = dump.Saved(latest.allocation, lengths, tokens, tracks_importance=group.tracks_importance)
-            dump.save(path, cache, saved, self._identity)
+            dump.save(path, cache, saved, self._identity.name)
 
         self._engine.call(write)
 
     def load(self, path: object) -> None:
-        def read(scheduler: Scheduler[Job]) -> None:
+        name = dump_file.saved_model(path)
+        matches = self._identity.matches(name)
+
+        def read(scheduler: Scheduler[Job]) -> dump.Saved:
             runner = self._engine.runner
             try:
                 saved = dump.load(
                     path,
                     runner.cache,
-                    self._is_named,
+                    lambda found: found == name and matches is not False,
                     lambda blocks, tokens, snapshots: scheduler.evict(blocks, 0, tokens, snapshots),
                 )
             finally:
@@ -59,9 +58,14 @@ class Prompts:
                 raise CheckpointError(
                     f"{path} was saved without the dynamic anchor, and lacks the importance that it needs"
                 )
+            return saved
+
+        def adopt(scheduler: Scheduler[Job]) -> None:
+            saved = read(scheduler)
             scheduler.prefixes.add(saved.tokens[: min(saved.lengths)], saved.allocation)
 
-        self._engine.call(read)
+        if matches is not None or check_saved_prompt(self._engine, path, read):
+            self._engine.call(adopt)
 
     @contextlib.contextmanager
     def lend(self) -> Iterator[list[int]]:
@@ -108,15 +112,13 @@ class Prompts:
         finally:
             self._unless_closed(give_back)
 
-    def _is_named(self, name: object) -> bool:
-        return name in (self._identity, self._former_identity) or name in self._older_names()
-
     def _unless_closed(self, function: Callable[[Scheduler[Job]], None]) -> None:
         if not self._engine.is_closed:
             self._engine.call(function)
 
     def _checksum(self, numbers: list[int]) -> int:
-        return zlib.crc32(repr([self._identity, numbers]).encode()) >> 1  # So that it is a positive int32.
+        model = self._identity.source or self._identity.packed
+        return zlib.crc32(repr([model, numbers]).encode()) >> 1  # So that it is a positive int32.
 
     def _foreign_blocks(self) -> set[int]:
         if self._foreign is None:

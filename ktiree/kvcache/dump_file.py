@@ -94,11 +94,23 @@ class Reader:
 @contextlib.contextmanager
 def reading(path: object) -> Iterator[Reader]:
     """The file's checksum is checked at the end of `with`."""
+    with _opened(path) as reader:
+        yield reader
+        reader.finish()
+
+
+def saved_model(path: object) -> object:
+    """Reads only the name of the model that a file was saved with."""
+    with _opened(path) as reader, reader.parsing():
+        return reader.header["model"]
+
+
+@contextlib.contextmanager
+def _opened(path: object) -> Iterator[Reader]:
     file_path = _checked_path(path)
     try:
         with file_path.open("rb") as file:
-            yield (reader := Reader(file_path, file))
-            reader.finish()
+            yield Reader(file_path, file)
     except OSError as error:
         raise CheckpointError(f"cannot read {file_path}: {error.strerror}") from None
 

@@ -24,8 +24,8 @@ def known_types() -> dict[int, tuple[str, int, int]]:
     return {int(type): (type.name, *sizes) for type, sizes in gguf.GGML_QUANT_SIZES.items()} | _NEWER_TYPES
 
 
-def gguf_matrix(name: str, data: Tensor, type_name: str, scale: float = 1.0, *, widens: bool = False) -> Matrix:
-    """`data` is uint8 [N, bytes per row]. `scale` is for `SCALED_TYPES`. `widens` shuns layouts that share loops."""
+def gguf_matrix(name: str, data: Tensor, type_name: str, scale: float = 1.0) -> Matrix:
+    """`data` is uint8 [N, bytes per row]. `scale` is for `SCALED_TYPES`."""
     if not (type_name in BLOCKS or type_name in SCALED_TYPES or _is_decodable(type_name)):
         raise ArgumentError(f"{name} has the type {type_name}, which neither ktiree nor the gguf package decodes")
     block_values, block_bytes = _block_sizes(type_name)
@@ -37,8 +37,6 @@ def gguf_matrix(name: str, data: Tensor, type_name: str, scale: float = 1.0, *, 
         return Matrix(name, shape, LAYOUTS["fp8"], padded(shape[1]), InOrder(8), lambda: _fp8_reader(data, scale))
 
     layout = LAYOUTS.get(type_name.lower())
-    if layout and layout.shares_loops and widens:
-        layout = None
 
     def read(rows: slice) -> tuple[Array, Array | None]:
         stored = data[rows]

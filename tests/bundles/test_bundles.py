@@ -88,7 +88,7 @@ def test_it_serves_any_number_of_shards_and_then_is_not_mapped(bundle):
 def test_what_it_holds(original):
     names = [name + kind for name in (runnable_targets()[0].label, OTHER_ARCHITECTURE) for kind in ("", "-staged")]
     modules = [f"modules/{name}.{kind}" for name in names for kind in ("mlir", "vmfb")]
-    others = ["manifest.json", "weights.irpa", "tokenizer.json", "text.json", "requirements.txt"]
+    others = ["manifest.json", "weights.irpa", "tokenizer.json", "text.json", "identity.json", "requirements.txt"]
     assert {str(path.relative_to(original)) for path in original.rglob("*.*")} == {*modules, *others}
     assert (original / "manifest.json").read_text().startswith('{\n "format_version": 2,')
     needs = re.findall(r"^[\w-]+", (original / "requirements.txt").read_text().replace("_", "-"), re.MULTILINE)
@@ -132,7 +132,7 @@ def test_any_flipped_byte_or_missing_file(bundle):
     ktiree.load(bundle)  # Having passed once must not hide the damage.
     for path in sorted(bundle.rglob("*.*")):
         data = path.read_bytes()
-        for at in {0, 100, *np.linspace(0, len(data) - 1, 40, dtype=int)}:
+        for at in {0, min(100, len(data) - 1), *np.linspace(0, len(data) - 1, 40, dtype=int)}:
             path.write_bytes(data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :])
             with pytest.raises(ktiree.CheckpointError, match=path.name):
                 Bundle(bundle).check_weights(progress=False)

@@ -1,0 +1,96 @@
+"""Names a model, so that a saved or lent prompt is not taken for another model's."""
+
+import dataclasses
+import json
+import re
+import zlib
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ktiree.bundles.manifest import Manifest
+from ktiree.checkpoints.checkpoint import Checkpoint
+from ktiree.checkpoints.stored import StoredTensor
+from ktiree.files import content_hash
+from ktiree.progress import Report
+from ktiree.threads import thread_pool
+
+_READ_BYTES = 2**22
+_NAME = re.compile(r"(?:(?P<source>[0-9a-f]{20})-)?(?P<packed>[0-9a-f]{20})")
+
+
+@dataclass(frozen=True)
+class Identity:
+    """The hashes by which a model is known.
+
+    Attributes:
+        source: Hashes the checkpoint, the requested format and the model's settings. It is the same on every machine
+            and with every packer. A bundle without an `identity.json` has none.
+        packed: Hashes the packed weights and the exact RoPE frequencies, both of which can differ between CPUs.
+        format_1: What `packed` was in bundle format 1.
+    """
+
+    source: str | None
+    packed: str
+    format_1: str
+
+    @staticmethod
+    def of(manifest: Manifest, checkpoint_hash: str | None) -> "Identity":
+        source = None
+        if checkpoint_hash:
+            model = with_rounded_floats(manifest.contents.model.to_json())
+            source = content_hash(json.dumps([checkpoint_hash, manifest.requested_weights, model], sort_keys=True))
+        return Identity(source, manifest.packed_hash, manifest.former_identity)
+
+    @property
+    def name(self) -> str:
+        """The name that a saved prompt gets."""
+        return f"{self.source}-{self.packed}" if self.source else self.packed
+
+    def matches(self, name: object) -> bool | None:
+        """Tells whether a saved prompt's name is this model's, or returns None if the hashes cannot settle that."""
+        if not (isinstance(name, str) and (parts := _NAME.fullmatch(name))):
+            return False
+        if parts["packed"] in (self.packed, self.format_1):
+            return True
+        return parts["source"] == self.source if parts["source"] and self.source else None
+
+
+def hash_checkpoint(checkpoint: Checkpoint, report: Report) -> str:
+    """Reads and hashes every tensor, and the settings that say how tensors are read. Sharding makes no difference."""
+    tensors, (_, family) = checkpoint.tensors(), checkpoint.describe()
+    done, total = 0, sum(tensor.nbytes for tensor in tensors.stored.values())
+    described = {}
+    with thread_pool() as pool:
+        checksums = pool.map(_checksum, tensors.stored.values())
+        for (name, tensor), checksum in zip(tensors.stored.items(), checksums, strict=True):
+            described[name] = tensor.shape, tensor.gguf_type or tensor.dtype.name, checksum
+            report(done := done + tensor.nbytes, total)
+    in_metadata = {
+        stem: tensors.lists[stem] for stems in family.tensors.values() for stem in stems if stem in tensors.lists
+    }
+    # Defaults are left out, so that a new setting renames no model.
+    settings = {
+        field.name: getattr(each, field.name)
+        for each in (tensors.settings, family)
+        for field in dataclasses.fields(each)
+        if field.name != "tensors" and getattr(each, field.name) != field.default
+    }
+    return content_hash(json.dumps([described, in_metadata, settings], sort_keys=True))
+
+
+def with_rounded_floats(value: Any) -> Any:
+    """Rounds the floats in JSON-like data to float32, since the last bits of a power or a logarithm vary by CPU."""
+    if isinstance(value, dict):
+        return {key: with_rounded_floats(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [with_rounded_floats(each) for each in value]
+    return float(np.float32(value)) if isinstance(value, float) else value
+
+
+def _checksum(tensor: StoredTensor) -> int:
+    data, checksum = dataclasses.replace(tensor, shape=(tensor.nbytes,), dtype=np.dtype(np.uint8)), 0
+    for start in range(0, tensor.nbytes, _READ_BYTES):
+        checksum = zlib.crc32(data[start : start + _READ_BYTES].data, checksum)
+    return checksum
