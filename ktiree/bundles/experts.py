@@ -89,15 +89,15 @@ def read_experts(
 
 def _found_in(checkpoint: Checkpoint, layer: int, any_activation: bool) -> tuple[FoundExperts, Activation]:
     with checkpoint.blamed():
-        count, name, limit, alpha = checkpoint.expert_settings(layer)
-        activation = Activation()
+        count, activation = checkpoint.expert_count(), Activation()
         if not any_activation:
-            name = name_in_config("the experts' activation (hidden_act)", name or "silu")
+            name, limit, alpha = checkpoint.expert_activation(layer)
+            name = name_in_config("the experts' activation (hidden_act)", name)
+            limit, alpha = (None if each == 0 else each for each in (limit, alpha))
             # Configs that give an alpha still call their activation SiLU.
-            activation = named_activation(
-                "swiglu_oai" if alpha and name == "silu" else name, limit or None, alpha or None
-            )
-        count = arguments.integer("the number of experts", count, 1, MOST_EXPERTS) if count else None
+            activation = named_activation("swiglu_oai" if alpha and name == "silu" else name, limit, alpha)
+        if count is not None:
+            count = arguments.integer("the number of experts", count, 0, MOST_EXPERTS) or None
         tensors = checkpoint.tensors()
         found = find_experts(tensors, layer, count, with_biases=True)
         require_all_read(tensors, layer)

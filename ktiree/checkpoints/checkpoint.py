@@ -12,6 +12,7 @@ from ktiree.checkpoints.gguf import files as gguf_files
 from ktiree.checkpoints.gguf.activations import expert_activation
 from ktiree.checkpoints.gguf.metadata import own_keys, read_metadata
 from ktiree.checkpoints.gguf.names import with_plain_names
+from ktiree.checkpoints.gguf.overrides import MissingKeyError, overrides_path, read_overrides
 from ktiree.checkpoints.safetensors import files as safetensors_files
 from ktiree.checkpoints.safetensors.quantization import OLDER_FILES, read_settings
 from ktiree.checkpoints.safetensors.vocabulary import read_vocabulary
@@ -30,11 +31,10 @@ _COUNT_KEYS = ("n_routed_experts", "num_local_experts", "num_experts")
 _ACTIVATION_KEYS = ("hidden_act", "hidden_activation", "mlp_hidden_act", "activation_function")
 
 
-class ExpertSettings(NamedTuple):
-    """What a checkpoint says of a layer's routed experts, unchecked. Each may be None."""
+class ExpertActivation(NamedTuple):
+    """What a checkpoint says of the activation of a layer's routed experts, unchecked."""
 
-    count: Any
-    activation: Any
+    name: Any
     swiglu_limit: Any
     swiglu_alpha: Any = None
 
@@ -45,8 +45,12 @@ class Checkpoint(abc.ABC):
     files: list[Path]  # Those that decide the packed weights.
 
     @abc.abstractmethod
-    def expert_settings(self, layer: int) -> ExpertSettings:
-        """For a model of any family."""
+    def expert_count(self) -> Any:
+        """Returns the number of routed experts in a model of any family, unchecked, or None if it is not given."""
+
+    @abc.abstractmethod
+    def expert_activation(self, layer: int) -> ExpertActivation:
+        """Works for a model of any family."""
 
     @abc.abstractmethod
     def describe(self) -> tuple[ModelConfig, Family]: ...
@@ -62,6 +66,9 @@ class Checkpoint(abc.ABC):
         """What would be a bad argument is here a fault of the files."""
         try:
             yield
+        except MissingKeyError as error:
+            remedy = f'write {{"{error.key}": VALUE}} to {overrides_path(self.path)}'
+            raise CheckpointError(f"{self.path}: {error}; to supply it, {remedy}") from None
         except ArgumentError as error:
             raise CheckpointError(f"{self.path}: {error}") from None
 
@@ -72,14 +79,17 @@ class SafetensorsCheckpoint(Checkpoint):
         configs = (folder / name for name in ("config.json", *OLDER_FILES))
         self.files = [*weight_files, *filter(Path.exists, configs)]
 
-    def expert_settings(self, layer: int) -> ExpertSettings:
+    def expert_count(self) -> Any:
         config = self._config()
-        count, activation = (
-            next(filter(None, map(config.get, keys)), None) for keys in (_COUNT_KEYS, _ACTIVATION_KEYS)
-        )
+        return next((config[key] for key in _COUNT_KEYS if config.get(key) is not None), None)
+
+    def expert_activation(self, layer: int) -> ExpertActivation:
+        config = self._config()
+        names = [config[key] for key in _ACTIVATION_KEYS if key in config] or ["silu"]
+        name = next((name for name in names if name is not None), None)
         if config.get("model_type") == "gpt_oss":  # Its configs call it SiLU.
-            activation = "swiglu_oai"
-        return ExpertSettings(count, activation, config.get("swiglu_limit"), config.get("swiglu_alpha"))
+            name = "swiglu_oai"
+        return ExpertActivation(name, config.get("swiglu_limit"), config.get("swiglu_alpha"))
 
     def _config(self) -> dict[str, Any]:
         config = read_json(self.path / "config.json", optional=True)
@@ -107,9 +117,16 @@ class GgufCheckpoint(Checkpoint):
             raise CheckpointError(
                 f"{self.path} is one of {count} shards; their names must end as -00001-of-{count:0>5}.gguf"
             )
+        path = overrides_path(self.path)
+        if overrides := read_overrides(path, self._metadata.get("general.architecture")):
+            self._metadata |= overrides
+            self.files.append(path)
 
-    def expert_settings(self, layer: int) -> ExpertSettings:
-        return ExpertSettings(own_keys(self._metadata).get("expert_count"), *expert_activation(self._metadata, layer))
+    def expert_count(self) -> Any:
+        return own_keys(self._metadata).get("expert_count")
+
+    def expert_activation(self, layer: int) -> ExpertActivation:
+        return ExpertActivation(*expert_activation(self._metadata, layer))
 
     def describe(self) -> tuple[ModelConfig, Family]:
         return self._description

@@ -34,6 +34,7 @@ class _Indirect:
     plain_dim: int = 0  # The channels of a latent head that do not rotate.
     rotary_share: float = 1.0
     embedding_by_root: bool = False  # Its multiplier is the square root of its width.
+    yarn_scales_softmax: bool = True  # YaRN's `mscale_all_dim` multiplies latent attention's scale.
 
 
 def checked_config(
@@ -46,8 +47,12 @@ def checked_config(
     model = ModelConfig(**_with_implied(_checked(ModelConfig, values, keys), indirect, keys))
     model = dataclasses.replace(model, **layers_by_kind(model, rules, values, keys))
     require_consistency(model, keys, has_rope=indirect.has_rope)
+    if model.ngram_layers and values.get("ngram_end_token") is None:
+        raise ArgumentError(f"{keys['ngram_end_token']} is missing")
 
     turns, gain, latent_gain = read_rope(rope, model.rotary_dim, model.max_positions)
+    if not (model.latent_rank and indirect.yarn_scales_softmax):
+        latent_gain = 1.0
     window_turns: tuple[float, ...] = ()
     if window_rope:
         window_turns, window_gain, _ = read_rope(
@@ -60,7 +65,7 @@ def checked_config(
         rope_turns=turns,
         window_rope_turns=window_turns,
         rope_gain=gain,
-        attention_scale=(model.attention_scale or model.head_dim**-0.5) * (latent_gain if model.latent_rank else 1),
+        attention_scale=(model.attention_scale or model.head_dim**-0.5) * latent_gain,
         yarn_positions=min(yarn_positions(rope, model.max_positions), _LIMITS["max_positions"]),
     )
 
@@ -105,7 +110,7 @@ def _checked(kind: Any, values: dict[str, Any], keys: dict[str, str]) -> dict[st
             whole = int(value) if isinstance(value, float) and value.is_integer() else value
             if size := arguments.integer(key, whole, int(field.default != 0), _LIMITS.get(field.name, _OTHER_SIZES)):
                 checked[field.name] = size
-        elif field.type is float and not (value == 0 and field.name in _ZERO_IS_NONE):
+        elif field.type is float and not (value == 0 and value is not False and field.name in _ZERO_IS_NONE):
             checked[field.name] = arguments.real(key, value, 1e-30, 1e30)
         elif field.type is bool:
             if value not in (True, False):

@@ -5,6 +5,7 @@ import tomllib
 from dataclasses import dataclass
 from typing import Any
 
+from ktiree.errors import ArgumentError
 from ktiree.files import MODEL_FAMILIES
 
 
@@ -17,9 +18,12 @@ class Family:
     has_decay_rates: bool = False  # Otherwise their tensor holds the logarithms of their negatives.
 
     @staticmethod
-    def of(tensors: dict[str, list[str]], values: dict[str, Any]) -> "Family":
-        """With the flags that are among a config's `values`."""
+    def of(tensors: dict[str, list[str]], values: dict[str, Any], keys: dict[str, str]) -> "Family":
+        """With the flags that are among a config's `values`. Messages call each flag by its name in `keys`."""
         flags = [field.name for field in dataclasses.fields(Family) if field.type is bool]
+        for flag in flags:
+            if values.get(flag, False) not in (True, False):
+                raise ArgumentError(f"{keys[flag]} must be true or false, not {values[flag]!r}")
         return Family(tensors, **{flag: bool(values.get(flag)) for flag in flags})
 
 

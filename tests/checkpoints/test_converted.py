@@ -1,6 +1,9 @@
 """Files that llama.cpp's own converter wrote, and its tokenizer vectors."""
 
+import json
+import re
 import warnings
+from pathlib import Path
 
 import gguf
 import llama_cpp_source
@@ -10,7 +13,9 @@ from tiny_models import TOKENS
 from tokenizers import Tokenizer
 
 import ktiree
+from ktiree.checkpoints.gguf.metadata import read_metadata
 from ktiree.checkpoints.gguf.vocabulary import gguf_vocabulary
+from ktiree.checkpoints.source import find_checkpoint
 
 FAMILIES = [family for family in tiny_models.CONFIGS if family not in tiny_models.FIRST_FAMILIES]
 # The converter drops these families' windows, and gpt-oss's limit.
@@ -20,7 +25,24 @@ CHANGES["gpt_oss"] = {"swiglu_limit": 7.0}
 KDA = {"num_heads": 4, "head_dim": 32, "short_conv_kernel_size": 4, "gate_lower_bound": -0.5}
 GLM = tiny_models.CONFIGS["glm5_next"].text_config.to_dict() | {"linear_attn_config": KDA, "mla_use_nope": True}
 CHANGES["glm5_next"] = {"text_config": GLM}
-GUESSES = {"mistral4": "temperature_scale = 0.1", "qwen4_exp": "compress_ratios = 4"}
+# What it leaves out, and the sizes of the published model, which is known to have that value.
+LEFT_OUT = {
+    "mistral4": {"mistral4.attention.temperature_scale": 0.1},
+    "qwen4_exp": {"qwen4exp.attention.compress_ratios": 4},
+}
+PUBLISHED_SIZES = {
+    "mistral4": {"block_count": 36, "embedding_length": 4096, "attention.kv_lora_rank": 256},
+    "qwen4_exp": {"embedding_length": 2560, "hyper_connection.low_rank": 320, "attention.indexer.top_k": 2048},
+}
+PUBLISHED_SIZES["mistral4"]["expert_feed_forward_length"] = 2048
+PUBLISHED_SIZES["qwen4_exp"]["expert_feed_forward_length"] = 640
+# The keys that llama.cpp's `load_hparams` and its architectures' `load_arch_hparams` read as not required.
+OPTIONAL = (
+    *("rope.freq_base", "rope.dimension_count", "rope.scaling.", "expert_group_count", "expert_weights_"),
+    *("attention.scale", "embedding_scale", "residual_scale", "final_logit_softcapping", "attention.temperature_"),
+    *("full_attention_interval", "attention.recurrent_layers", "attention.indexer.types", "kda.gate_lower_bound"),
+    "ple.layers",
+)
 SEPARATOR = "\n__ggml_vocab_test__\n"
 
 pytestmark = pytest.mark.exhaustive
@@ -42,12 +64,38 @@ def folders(tmp_path_factory):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_logits(folders, family):
     weights = "f32" if family == "deepseek_v4" else None  # Its experts are MXFP4, which would round their inputs.
+    path = folders[family].with_suffix(".gguf")
+    Path(f"{path}.overrides.json").write_text(json.dumps(LEFT_OUT.get(family, {})))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        model = ktiree.load(folders[family].with_suffix(".gguf"), weights=weights)
+        model = ktiree.load(path, weights=weights)
     tiny_models.assert_close_to_reference(model.logits(TOKENS[:400]), folders[family])
-    guesses = [str(each.message) for each in caught if "GGUF" in str(each.message)]
-    assert [GUESSES[family] in each for each in guesses] == [True] * (family in GUESSES)
+    assert not [each for each in caught if "GGUF" in str(each.message)]
+
+
+@pytest.mark.parametrize("family", LEFT_OUT)
+def test_what_the_converter_leaves_out_is_known_for_the_published_model(folders, family, tmp_path):
+    (path := tmp_path / "model.gguf").symlink_to(folders[family].with_suffix(".gguf"))
+    ((key, value),) = LEFT_OUT[family].items()
+    sizes = {f"{key.partition('.')[0]}.{name}": size for name, size in PUBLISHED_SIZES[family].items()}
+    Path(f"{path}.overrides.json").write_text(json.dumps(sizes))
+    with pytest.warns(UserWarning, match=re.escape(f"{key} = {value}")):
+        find_checkpoint(path, progress=False).describe()
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("family", FAMILIES)
+def test_no_missing_key_is_guessed(folders, family):
+    """Without any one key, a file is refused by that name, or is the same model, or llama.cpp has a default for it."""
+    checkpoint = find_checkpoint(folders[family].with_suffix(".gguf"), progress=False)
+    metadata, tensors = checkpoint._metadata | LEFT_OUT.get(family, {}), checkpoint.tensors()
+    whole, prefix = read_metadata(metadata, tensors), f"{metadata['general.architecture']}."
+    for key in [key for key in metadata if key.startswith(prefix)]:
+        try:
+            found = read_metadata({name: value for name, value in metadata.items() if name != key}, tensors)
+        except ktiree.ArgumentError:
+            continue
+        assert found[0].spec() == whole[0].spec() or key.removeprefix(prefix).startswith(OPTIONAL), key
 
 
 @pytest.mark.parametrize("name", ["qwen35", "gemma-4", "qwen2", "llama-bpe", "llama-spm", "gpt-2"])

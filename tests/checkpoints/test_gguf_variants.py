@@ -1,5 +1,10 @@
 """GGUF files as different converters have written them: with keys missing, and with tensors fused or repeated."""
 
+import json
+import re
+import warnings
+from pathlib import Path
+
 import gguf
 import gguf_models
 import numpy as np
@@ -7,12 +12,15 @@ import pytest
 import safetensors.numpy
 import tiny_models
 from reference import assert_rows_close, assert_same_bits, normal, routes
+from tokenizers.pre_tokenizers import ByteLevel
 
 import ktiree
+from ktiree.checkpoints.gguf.vocabulary import gguf_vocabulary
 from ktiree.checkpoints.source import find_checkpoint
 from ktiree.text.codec import TextCodec
 
 TOKENS = tiny_models.TOKENS[:70]
+INPUTS = normal(4, 32), *routes(4, 3, 2)
 ONE_MAGNITUDE = tiny_models.YARN | {"mscale": 0.7, "mscale_all_dim": 0.7}  # A file has room for no more.
 
 
@@ -29,6 +37,16 @@ def converted(folder, edit):
     return path
 
 
+def follow_remedy(refusal, value):
+    content, path = re.search(r"write (\{.*\}) to (.*)", str(refusal.value)).groups()
+    Path(path).write_text(content.replace("VALUE", json.dumps(value)))
+
+
+def override(path, keys):
+    Path(f"{path}.overrides.json").write_text(json.dumps(keys))
+    return path
+
+
 def described(source):
     return find_checkpoint(source, progress=False).describe()[0].spec()
 
@@ -40,12 +58,8 @@ def test_missing_sizes_come_from_the_tensors(family, tmp_path):
     sizes = without(
         *("block_count", "embedding_length", "feed_forward_length", "attention.head_count_kv", "attention.key_length"),
         *("attention.q_lora_rank", "attention.kv_lora_rank", "expert_count", "expert_feed_forward_length"),
-        *(
-            "expert_shared_count",
-            "expert_shared_feed_forward_length",
-            "leading_dense_block_count",
-            "expert_gating_func",
-        ),
+        *("expert_shared_count", "expert_shared_feed_forward_length", "leading_dense_block_count"),
+        *["expert_gating_func"] * (family != "deepseek_v3"),  # There it would mean softmax.
     )
     assert described(converted(folder, sizes)) == described(converted(folder, None))
 
@@ -55,15 +69,16 @@ def test_missing_sizes_come_from_the_tensors(family, tmp_path):
     [
         (256, (8, 4), 32, "expert_group_count = 8, .* as in DeepSeek-V3"),
         (384, (1, 1), 1, "yarn_beta_fast = 1, as in Kimi-K2"),
-        (16, (1, 1), 32, "expert_group_count = 1, .* a guess"),
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*as in Kimi-K2")
 def test_missing_keys_come_from_the_known_model(tmp_path, experts, groups, beta_fast, warning):
     changes = {"n_routed_experts": experts, "num_experts_per_tok": 8, "n_group": groups[0], "topk_group": groups[1]}
     changes["rope_parameters"] = ONE_MAGNITUDE | {"beta_fast": beta_fast}
     folder = tiny_models.save("deepseek_v3", tmp_path / "original", changes=changes)
     old = converted(folder, without("expert_group_count", "expert_group_used_count", "rope.scaling.yarn_beta_fast"))
+    with warnings.catch_warnings(action="error"):  # Its experts alone do not make it that model.
+        assert described(old).layers[1].ffn.router.groups == 1
+    override(old, {"deepseek2.block_count": 61, "deepseek2.embedding_length": 7168})
     with pytest.warns(UserWarning, match=warning):
         found = described(old).layers[1]
     original = described(folder).layers[1]
@@ -75,8 +90,80 @@ def test_a_missing_key_is_not_the_default_of_a_config(folder):
     assert described(converted(folder, without("attention.scale"))).layers[0].mixer.scale == 24**-0.5
     with pytest.raises(ktiree.CheckpointError, match="expert_used_count is missing"):
         described(converted(folder, without("expert_used_count")))
-    with pytest.warns(UserWarning, match="freq_base = 10000, which is a guess"):
-        described(converted(folder, without("rope.freq_base")))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_missing_key_means_what_it_does_in_llama_cpp(tmp_path):
+    """The values are those of its `load_hparams`, and not the usual ones of this family."""
+    folder = tiny_models.save("glm4_moe", tmp_path / "original")
+    keys = (
+        "rope.freq_base",
+        "rope.dimension_count",
+        "rope.scaling.factor",
+        "expert_weights_norm",
+        "expert_weights_scale",
+    )
+    layer = described(converted(folder, without(*keys, "expert_group_count", "expert_group_used_count"))).layers[1]
+    channels, router = layer.mixer.head_dim, layer.ffn.router
+    np.testing.assert_allclose(
+        2 * np.pi * np.array(layer.mixer.rope.turns), 1e4 ** -(np.arange(0, channels, 2) / channels)
+    )
+    assert (router.renormalize, router.scale, router.groups) == (False, 1, 1)
+
+
+@pytest.mark.parametrize(
+    ("family", "key"),
+    [
+        *(("granitemoe", key) for key in ("context_length", "attention.layer_norm_rms_epsilon", "logit_scale")),
+        *(("deepseek_v3", key) for key in ("expert_gating_func", "expert_group_used_count", "rope.dimension_count")),
+    ],
+)
+def test_a_key_without_a_default_is_refused_until_it_is_supplied(family, key, tmp_path):
+    folder = tiny_models.save(family, tmp_path / "original")
+    whole, lacking = converted(folder, None), converted(folder, without(key))
+    with pytest.raises(ktiree.CheckpointError, match=f"{key} is missing") as refusal:
+        ktiree.load(lacking)
+    (field,) = (field for name, field in gguf.GGUFReader(whole).fields.items() if name.endswith(f".{key}"))
+    follow_remedy(refusal, field.contents())
+    assert described(lacking) == described(whole)
+
+
+@pytest.mark.exhaustive
+def test_a_changed_override_is_not_hidden_by_the_cache(folder):
+    path = converted(folder, None)
+    first, second = (ktiree.load(override(path, {"granitemoe.logit_scale": scale})).logits([1]) for scale in (1, 2))
+    assert_rows_close(first, 2 * second, 1e-6)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"logit_scale": 2},
+        {"granitemoe.logit_scale": None},
+        {"granitemoe.logit_scale": [[2]]},
+        {"granitemoe.rope.scaling.factor": ""},
+        {"tokenizer.ggml.add_bos_token": "false"},
+        {"tokenizer.ggml.eos_token_id": "2"},
+        {"tokenizer.chat_template": 1},
+    ],
+)
+def test_an_unreadable_key_is_refused_by_name(folder, keys):
+    with pytest.raises(ktiree.CheckpointError, match=next(iter(keys))):
+        ktiree.load(override(converted(folder, None), keys))
+
+
+def test_missing_tokenizer_keys():
+    tokens = ["<unk>", "<s>", "</s>", "\N{LOWER ONE EIGHTH BLOCK}", "a"]
+    pieces = gguf_vocabulary({"tokenizer.ggml.model": "llama", "tokenizer.ggml.tokens": tokens})
+    assert (TextCodec(pieces).encode_prompt("a"), pieces.special_tokens["eos_token"]) == ([1, 3, 4], "</s>")
+    assert pieces.generation == {}
+
+    tokens = [*ByteLevel.alphabet(), "ab", "bc"]
+    pairs = {"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.tokens": tokens}
+    assert "lacks tokenizer.ggml.merges" in gguf_vocabulary(pairs | {"tokenizer.ggml.pre": "gpt-2"}).tokenizer
+    assert "lacks tokenizer.ggml.pre" in gguf_vocabulary(pairs | {"tokenizer.ggml.merges": ["a b"]}).tokenizer
+    kimi = TextCodec(gguf_vocabulary(pairs | {"tokenizer.ggml.pre": "kimi-k2"}))
+    assert kimi.encode_prompt("abc") == [256, tokens.index("c")]
 
 
 @pytest.mark.parametrize(
@@ -169,12 +256,17 @@ def experts_file(path, architecture, limits=None):
 def test_one_layer_checks_the_activation(tmp_path):
     def layer(architecture, limits=None, **options):
         moe = ktiree.MoE.from_checkpoint(experts_file(tmp_path / "experts.gguf", architecture, limits), 1, **options)
-        return moe(normal(4, 32), *routes(4, 3, 2))
+        return moe(*INPUTS)
 
     assert_same_bits(layer("deepseek4", [9.0, 0.5]), layer("qwen3moe", swiglu_limit=0.5))
     assert_same_bits(layer("gemma4"), layer("qwen3moe", activation="gelu_tanh"))
     assert_same_bits(layer("step35", [0.0, 0.5]), layer("kimi-k3", activation="swiglu_step", swiglu_limit=0.5))
     with pytest.raises(ktiree.CheckpointError, match="not 'situ'"):
         layer("kimi-k3")
-    with pytest.warns(UserWarning, match="does not know the activation of novel"):
+    assert_same_bits(layer("novel", activation="gelu_tanh"), layer("gemma4"))
+    with pytest.raises(ktiree.CheckpointError, match=r"novel\.hidden_activation is missing") as refusal:
         layer("novel")
+    follow_remedy(refusal, "gelu_pytorch_tanh")
+    assert_same_bits(
+        layer("novel"), ktiree.MoE.from_checkpoint(experts_file(tmp_path / "g.gguf", "gemma4"), 1)(*INPUTS)
+    )

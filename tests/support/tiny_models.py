@@ -253,10 +253,18 @@ def model_class(config):
     return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
 
 
+def with_makers_scale(model):
+    """Mistral's own format leaves YaRN's factor out of Mistral Small 4's attention scale, and transformers does not."""
+    for module in model.modules():
+        if type(module).__name__ == "Mistral4Attention":
+            module.scaling = module.qk_head_dim**-0.5
+    return model
+
+
 def random_model(config, seed=0):
     """Every parameter is random, norms too, so that leaving any one out changes the logits."""
     torch.manual_seed(seed)
-    model = model_class(config)._from_config(config, dtype=torch.float32)
+    model = with_makers_scale(model_class(config)._from_config(config, dtype=torch.float32))
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             if name.endswith("A_log"):  # Some heads then remember for long.
@@ -303,7 +311,7 @@ def save(family, folder, *, seed=0, dtype=torch.float32, changes=None, **options
 def reference_logits(source, tokens):
     model = model_class(transformers.AutoConfig.from_pretrained(source)).from_pretrained(source, dtype=torch.float32)
     with torch.no_grad():
-        return model(torch.tensor([tokens])).logits[0].double().numpy()
+        return with_makers_scale(model)(torch.tensor([tokens])).logits[0].double().numpy()
 
 
 def assert_matches_transformers(model, original):

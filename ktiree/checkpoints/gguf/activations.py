@@ -3,7 +3,7 @@
 from typing import Any
 
 from ktiree.checkpoints.gguf.metadata import own_keys
-from ktiree.errors import warn
+from ktiree.checkpoints.gguf.overrides import MissingKeyError
 
 _CLAMP_BEFORE_SILU = ("deepseek4", "deepseek41", "glm5-next", "hy_v4", "maple")  # As `swiglu_limit` does.
 _SILU = (
@@ -28,7 +28,10 @@ def expert_activation(metadata: dict[str, Any], layer: int) -> tuple[Any, Any]:
     limit = own.get("swiglu_clamp_exp", own.get("swiglu_clamp"))
     if isinstance(limit, list):
         limit = limit[layer] if layer < len(limit) else None
-    name = own.get("hidden_activation") or _OTHERS.get(architecture)
-    if not name and architecture not in _SILU:
-        warn(f"ktiree does not know the activation of {architecture}, and assumes SiLU")
-    return name or ("swiglu_step" if limit and architecture not in _CLAMP_BEFORE_SILU else "silu"), limit
+    name = own.get("hidden_activation", _OTHERS.get(architecture))
+    if name is not None:
+        return name, limit
+    if architecture not in _SILU:
+        reason = ", and ktiree does not know the activation of this architecture"
+        raise MissingKeyError(f"{architecture}.hidden_activation", reason)
+    return "swiglu_step" if limit and architecture not in _CLAMP_BEFORE_SILU else "silu", limit

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from ktiree import arguments
-from ktiree.checkpoints.gguf.missing_keys import assumed_values, shown_by_tensors
+from ktiree.checkpoints.gguf.missing_keys import known_values, require_keys, shown_by_tensors
 from ktiree.checkpoints.gguf.names import stems_by_role
+from ktiree.checkpoints.gguf.overrides import MissingKeyError
 from ktiree.checkpoints.tensors import Tensors
 from ktiree.errors import ArgumentError
 from ktiree.modeling.config import ModelConfig
@@ -83,6 +84,7 @@ _ROPE_KEYS = {
     "beta_slow": "yarn_beta_slow",
     "truncate": "yarn_truncate",
 }
+_DEFAULT_ROPE_THETA = 10000  # llama.cpp's, for every architecture.
 _ROPE_DIVISORS = "rope_freqs.weight"
 _GATING = {"softmax": 1, "sigmoid": 2, "sqrtsoftplus": 4}
 _MOST_LISTED = 2**16
@@ -113,23 +115,33 @@ def read_metadata(metadata: dict[str, Any], tensors: Tensors) -> tuple[ModelConf
     neutral = _NEUTRAL | table.get("neutral", {})
     if "swiglu_limit" in given:
         neutral |= dict.fromkeys(("swiglu_clamp_exp", "swiglu_clamp_shexp"), given["swiglu_limit"])
-    score = facts.get("route_score", "sigmoid") if facts.get("sigmoid_routes") else "softmax"
-    _refuse_missing_features(name, own, neutral, score, tensors)
+    _refuse_missing_features(name, own, neutral)
     if any(key.startswith("prism.hadamard.") for key in metadata):
         raise ArgumentError("rotated weights (prism.hadamard) are not supported")
     found = shown_by_tensors(tensors, given) | _as_in_a_config(given, own)
-    values = facts | table | {field: value for field, value in found.items() if field in configurable}
+    values = {field: value for field, value in found.items() if field in configurable}
     rope = table.get("rope", {}) | _rope_settings(name, own)
     keys |= {setting: f"{name}.rope.scaling.{key}" for setting, key in _ROPE_KEYS.items()}
     values["has_indexer_types"] = "attention.indexer.types" in own
-    assumed, assumed_rope = assumed_values(table, values, rope, keys)
-    values, rope = values | assumed, rope | assumed_rope
+    keys["gating"] = f"{name}.expert_gating_func"
+    if own.get("expert_gating_func", 0) != 0:  # To llama.cpp, zero is unset.
+        values["gating"] = own["expert_gating_func"]
 
     def size(key: str, older_key: str = "") -> int:
         return arguments.integer(f"{name}.{key}", own.get(key, own.get(older_key, 0)), 0, 2**64)
 
     if "block_count" in own:
         values["layers"] = size("block_count") - size("nextn_predict_layers")  # Those are for speculation.
+    known_fields, known_rope = known_values(table, values, rope, keys)
+    require_keys(table, own, values | known_fields, keys)
+    values, rope = {"rope_theta": _DEFAULT_ROPE_THETA} | facts | table | known_fields | values, rope | known_rope
+    score = facts.get("route_score", "sigmoid") if facts.get("sigmoid_routes") else "softmax"
+    if is_routed and values.get("gating", _GATING[score]) != _GATING[score]:
+        if "expert_gating_func" not in own:
+            raise MissingKeyError(
+                keys["gating"], f", which means softmax, and only {_GATING[score]} ({score}) is supported"
+            )
+        raise ArgumentError(f"{keys['gating']} must be {score}")
     values["rotary_dim"] = size("rope.dimension_count")
     if "latent_rank" in description["config"]:
         keys |= dict.fromkeys(("plain_dim", "value_dim"), f"{name}.attention.key_length_mla")
@@ -143,18 +155,18 @@ def read_metadata(metadata: dict[str, Any], tensors: Tensors) -> tuple[ModelConf
     _add_layer_types(name, own, values, keys)
     window_rope = None
     if "window_head_dim" in description["config"]:
-        window_rope = {"rope_theta": own.get("rope.freq_base_swa")}
+        window_rope = {"rope_theta": own.get("rope.freq_base_swa", _DEFAULT_ROPE_THETA)}
         if size("rope.dimension_count_swa") not in (0, size("attention.key_length_swa")):
             raise ArgumentError(f"{name}.rope.dimension_count_swa is not supported, unless it is the heads' size")
     if "output_groups" in description["config"]:
         window_rope, rope = {"rope_theta": values["rope_theta"]}, {"attention_factor": 1} | rope
-        values["rope_theta"] = own.get("attention.compress_rope_freq_base", values["pooled_rope_theta"])
+        values["rope_theta"] = own["attention.compress_rope_freq_base"]
     model = checked_config(values, keys, rope | {"rope_theta": values["rope_theta"]}, window_rope)
     if not model.latent_rank and size("attention.value_length") not in (0, model.head_dim):
         raise ArgumentError(f"{name}.attention.value_length is not supported, unless it is the keys', {model.head_dim}")
 
     family = Family.of(
-        stems_by_role(table.get("tensors", {})), values | {"has_decay_rates": True, "norms_add_one": False}
+        stems_by_role(table.get("tensors", {})), values | {"has_decay_rates": True, "norms_add_one": False}, keys
     )
     return _with_divisors(model, tensors), family
 
@@ -202,12 +214,7 @@ def own_keys(metadata: dict[str, Any]) -> dict[str, Any]:
     return {key: value[0] if isinstance(value, list) and len(set(value)) == 1 else value for key, value in own.items()}
 
 
-def _refuse_missing_features(
-    name: str, own: dict[str, Any], neutral_values: dict[str, Any], score: str, tensors: Tensors
-) -> None:
-    has_route_bias = any(".exp_probs_b." in name for name in tensors.stored)
-    if (own.get("expert_gating_func") or _GATING["sigmoid" if has_route_bias else "softmax"]) != _GATING[score]:
-        raise ArgumentError(f"{name}.expert_gating_func must be {score}")
+def _refuse_missing_features(name: str, own: dict[str, Any], neutral_values: dict[str, Any]) -> None:
     for key, neutral in neutral_values.items():
         if neutral != "any" and own.get(key, neutral) not in (neutral, []):
             raise ArgumentError(f"{name}.{key} is not supported")
@@ -220,9 +227,10 @@ def _rope_settings(name: str, own: dict[str, Any]) -> dict[str, Any]:
     kind = arguments.choice(
         f"{name}.rope.scaling.type", settings.get("rope_type", "linear"), ["none", "linear", "yarn"]
     )
-    if tenth := own.get(key := "rope.scaling.yarn_log_multiplier"):
+    if (tenth := own.get(key := "rope.scaling.yarn_log_multiplier")) is not None:
         settings |= dict.fromkeys(("mscale", "mscale_all_dim"), 10 * arguments.real(f"{name}.{key}", tenth, 0))
-    factor = settings.get("factor") or own.get("rope.scale_linear") or 1
+    given = settings.get("factor", own.get("rope.scale_linear", 0))
+    factor = arguments.real(f"{name}.rope.scaling.factor", given, 0) or 1  # To llama.cpp, zero is no scaling.
     return settings | {"rope_type": "default" if kind == "none" else kind, "factor": factor}
 
 

@@ -1,8 +1,9 @@
-"""What a GGUF file's metadata does not say: from its tensors, from what its model is known to use, or by a guess."""
+"""Fills in what a GGUF file's metadata lacks, from its tensors or from what its model is known to use."""
 
 import itertools
 from typing import Any
 
+from ktiree.checkpoints.gguf.overrides import MissingKeyError
 from ktiree.checkpoints.tensors import Tensors
 from ktiree.errors import ArgumentError, warn
 
@@ -22,7 +23,15 @@ _FEATURES = {
     "head_norms": ("attn_q_norm.weight",),
     "scales_experts": ("expert_scales",),
 }
-_GUESSES = {"epsilon": 1e-6, "rope_theta": 10000, "max_positions": 2048}  # Unless the family has better ones.
+# llama.cpp has no default for these either.
+_ALWAYS_REQUIRED = ("context_length", "attention.head_count", "attention.layer_norm_rms_epsilon")
+_REQUIRED_WITH = {
+    "experts": ("expert_used_count",),
+    "ngram_layers": (
+        *("ple.ngram_size", "ple.heads_per_ngram", "ple.conv_kernel", "ple.eos_token_id"),
+        "embedding_length_per_layer_input",
+    ),
+}
 
 
 def shown_by_tensors(tensors: Tensors, given: dict[str, Any]) -> dict[str, Any]:
@@ -62,25 +71,33 @@ def shown_by_tensors(tensors: Tensors, given: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def assumed_values(
+def known_values(
     table: dict[str, Any], values: dict[str, Any], rope: dict[str, Any], keys: dict[str, str]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The fields and the RoPE settings that are still missing, by a family's `[gguf]` table. It warns of them."""
-
-    def missing(offered: dict[str, Any], present: dict[str, Any], basis: str) -> dict[str, Any]:
-        taken = {name: value for name, value in offered.items() if name not in present}
-        if taken:
-            listed = ", ".join(f"{keys.get(name, name)} = {value}" for name, value in taken.items())
-            warn(f"the GGUF file lacks some keys, so ktiree assumes {listed}, {basis}")
-        return taken
-
-    assumed: dict[str, Any] = {}
-    assumed_rope: dict[str, Any] = {}
+    """Returns the missing fields and RoPE settings of a model that a family's `[gguf]` table recognizes, and warns."""
     for model in table.get("models", []):
-        if all(values.get(field) == value for field, value in model["recognized_by"].items()):
-            basis = f"as in {model['name']}, whose {model.get('likeness', 'experts')} it has"
-            assumed = missing(model["values"], values, basis)
-            if rope["rope_type"] == "yarn":
-                assumed_rope = missing(model.get("yarn", {}), rope, basis)
-    guessed = missing(_GUESSES | table.get("guesses", {}), values | assumed, "which is a guess")
-    return assumed | guessed, assumed_rope
+        signs = model["recognized_by"].items()
+        if not all(values.get(field) in (sign if isinstance(sign, list) else [sign]) for field, sign in signs):
+            continue
+        fields = {name: value for name, value in model["values"].items() if name not in values}
+        yarn = model.get("yarn", {}) if rope["rope_type"] == "yarn" else {}
+        settings = {name: value for name, value in yarn.items() if name not in rope}
+        if fields or settings:
+            listed = ", ".join(f"{keys.get(name, name)} = {value}" for name, value in (fields | settings).items())
+            warn(f"the GGUF file lacks some keys, so ktiree takes {listed}, as in {model['name']}, whose sizes it has")
+        return fields, settings
+    return {}, {}
+
+
+def require_keys(table: dict[str, Any], own: dict[str, Any], values: dict[str, Any], keys: dict[str, str]) -> None:
+    """Refuses a file that lacks a key for which llama.cpp has no default, unless its value is known otherwise."""
+    required = [*_ALWAYS_REQUIRED, *table.get("required", [])]
+    for field, needed in _REQUIRED_WITH.items():
+        required += needed if values.get(field) else ()
+    if values.get("route_groups", 1) not in (0, 1):
+        required.append("expert_group_used_count")
+    for key in required:
+        full_key = f"{table['architecture']}.{key}"
+        fields = [field for field in keys if keys[field] == full_key]
+        if not (any(field in values for field in fields) if fields else key in own):
+            raise MissingKeyError(full_key)

@@ -15,6 +15,7 @@ from ktiree.text.vocabulary import TURN_ENDS, Vocabulary
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
 _ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 _WHOLE_WORDS_FIRST = (*LLAMA3, "glm4", "tekken", "kimi-k2", "gpt-4o")
+_SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}  # llama.cpp's defaults for the `llama` kind.
 _SAMPLING_KEYS = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
 
 
@@ -22,7 +23,7 @@ def gguf_vocabulary(metadata: dict[str, Any]) -> Vocabulary:
     given = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
     tokens = _list(given, "tokens", str, None)
     kinds = _list(given, "token_type", int, len(tokens)) or [_NORMAL] * len(tokens)
-    ids = {role: given.get(f"{role}_token_id") for role in (*_ROLES.values(), "eot", "eom")}
+    ids = {role: _token_id(given, role) for role in (*_ROLES.values(), "eot", "eom")}
     named = {role: tokens[id] for role, id in ids.items() if isinstance(id, int) and 0 <= id < len(tokens)}
     # Exporters have given these every type, and a template must be able to spell them.
     controls = {*TURN_ENDS, *(named[role] for role in ("bos", "eos", "eot", "eom") if len(named.get(role, "")) > 2)}
@@ -33,17 +34,41 @@ def gguf_vocabulary(metadata: dict[str, Any]) -> Vocabulary:
         _tokenizer(given, tokens, kinds, named),
         {role: named[key] for role, key in _ROLES.items() if key in named},
         [ids["eos"], ids["eot"], ids["eom"]],
-        with_tool_template(metadata.get("tokenizer.chat_template"), metadata.get("tokenizer.chat_template.tool_use")),
+        _chat_template(metadata),
         _generation_config(metadata),
     )
+
+
+def _token_id(given: dict[str, Any], role: str) -> int | None:
+    id = given.get(f"{role}_token_id", _SENTENCEPIECE_IDS.get(role) if given.get("model") == "llama" else None)
+    if id is not None and type(id) is not int:
+        raise ArgumentError(f"tokenizer.ggml.{role}_token_id must be an integer, not {id!r}")
+    return id
+
+
+def _flag(given: dict[str, Any], key: str, default: bool) -> bool:
+    if (value := given.get(key, default)) not in (True, False):
+        raise ArgumentError(f"tokenizer.ggml.{key} must be true or false, not {value!r}")
+    return bool(value)
+
+
+def _chat_template(metadata: dict[str, Any]) -> str | None:
+    keys = "tokenizer.chat_template", "tokenizer.chat_template.tool_use"
+    for key in keys:
+        if not isinstance(metadata.get(key, ""), str):
+            raise ArgumentError(f"{key} must be a string")
+    return with_tool_template(*map(metadata.get, keys))
 
 
 def _generation_config(metadata: dict[str, Any]) -> dict[str, Any]:
     """A file has no `do_sample`, so any of these settings asks for sampling."""
     keys = {name: f"general.sampling.{key}" for name, key in _SAMPLING_KEYS.items()}
     settings = {name: metadata[key] for name, key in keys.items() if key in metadata}
-    penalty = metadata.get("general.sampling.penalty_repeat")
-    return settings | {"do_sample": bool(settings), "repetition_penalty": penalty}
+    if settings:
+        settings["do_sample"] = True
+    if (penalty := metadata.get("general.sampling.penalty_repeat")) is not None:
+        settings["repetition_penalty"] = penalty
+    return settings
 
 
 def _tokenizer(given: dict[str, Any], tokens: list[str], kinds: list[int], named: dict[str, str]) -> Tokenizer | str:
@@ -52,28 +77,37 @@ def _tokenizer(given: dict[str, Any], tokens: list[str], kinds: list[int], named
     if kind not in ("gpt2", "llama", "gemma4") or not tokens:
         return f"this file's tokenizer ({kind}) is not supported, so it can only give logits"
     ids = {token: id for id, token in reversed(list(enumerate(tokens)))}
+    # Writers leave out an empty list, which is right for a vocabulary of single bytes.
+    if kind != "llama" and pre != "kimi-k2" and "merges" not in given and kinds.count(_NORMAL) > 256:
+        return "this file lacks tokenizer.ggml.merges, so it can only give logits; convert the model again"
     if kind == "llama":
         scores = _list(given, "scores", float, len(tokens)) or [0.0] * len(tokens)
         merges = _merges_by_score(ids, scores, kinds)
-        tokenizer = _sentence_pieces(ids, merges, named, bool(given.get("add_space_prefix", True)))
+        tokenizer = _sentence_pieces(ids, merges, named, _flag(given, "add_space_prefix", True))
     elif kind == "gemma4":
-        tokenizer = _sentence_pieces(ids, _listed_merges(given, ids), named, bool(given.get("add_space_prefix")))
+        tokenizer = _sentence_pieces(ids, _listed_merges(given, ids), named, _flag(given, "add_space_prefix", False))
     else:
+        if pre is None:
+            return (
+                "this file lacks tokenizer.ggml.pre, so it can only give logits; to supply it, write "
+                '{"tokenizer.ggml.pre": NAME} to a file named like the model, with .overrides.json added'
+            )
         patterns = SPLITS.get(str(pre))
         if patterns is None:
             return f"this file's pre-tokenizer ({pre}) is not supported, so it can only give logits"
         if pre == "refact" and str(given.get("general.architecture")).startswith("granite"):
             patterns = SPLITS["gpt-2"]  # The converter takes it for Refact's, but Granite does not cut at digits.
-        tokenizer = byte_pair_tokenizer(
-            ids, _listed_merges(given, ids), patterns, whole_words_first=pre in _WHOLE_WORDS_FIRST
-        )
+        merges = _listed_merges(given, ids)
+        if not merges and pre == "kimi-k2":  # As in any tiktoken vocabulary, a token's id is its rank.
+            merges = _merges_by_score(ids, [-id for id in range(len(tokens))], kinds)
+        tokenizer = byte_pair_tokenizer(ids, merges, patterns, whole_words_first=pre in _WHOLE_WORDS_FIRST)
         if pre in ("qwen2", "olmo", "minimax-m2"):  # llama.cpp's vectors for qwen35 keep combining marks apart.
             tokenizer.normalizer = normalizers.NFC()
 
     listed = [(token, kind) for token, kind in zip(tokens, kinds, strict=True) if _UNKNOWN <= kind <= _USER_DEFINED]
     tokenizer.add_tokens([AddedToken(token, special=kind != _USER_DEFINED, normalized=False) for token, kind in listed])
     result = Tokenizer(tokenizer)
-    if "bos" in named and given.get("add_bos_token", kind != "gpt2" or pre in (*LLAMA3, "tekken")):
+    if _flag(given, "add_bos_token", kind != "gpt2" or pre in (*LLAMA3, "tekken")) and "bos" in named:
         result.begin_texts_with(named["bos"])
     return result
 
