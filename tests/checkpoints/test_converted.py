@@ -1,5 +1,6 @@
 """Files that llama.cpp's own converter wrote, and its tokenizer vectors."""
 
+import contextlib
 import json
 import re
 import warnings
@@ -13,9 +14,10 @@ from tiny_models import TOKENS
 from tokenizers import Tokenizer
 
 import ktiree
-from ktiree.checkpoints.gguf.metadata import read_metadata
 from ktiree.checkpoints.gguf.vocabulary import gguf_vocabulary
+from ktiree.checkpoints.parameters import Parameters
 from ktiree.checkpoints.source import find_checkpoint
+from ktiree.runtime.runtime import execution_of
 
 FAMILIES = [family for family in tiny_models.CONFIGS if family not in tiny_models.FIRST_FAMILIES]
 # The converter drops these families' windows, and gpt-oss's limit.
@@ -86,16 +88,19 @@ def test_what_the_converter_leaves_out_is_known_for_the_published_model(folders,
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("family", FAMILIES)
 def test_no_missing_key_is_guessed(folders, family):
-    """Without any one key, a file is refused by that name, or is the same model, or llama.cpp has a default for it."""
-    checkpoint = find_checkpoint(folders[family].with_suffix(".gguf"), progress=False)
-    metadata, tensors = checkpoint._metadata | LEFT_OUT.get(family, {}), checkpoint.tensors()
-    whole, prefix = read_metadata(metadata, tensors), f"{metadata['general.architecture']}."
-    for key in [key for key in metadata if key.startswith(prefix)]:
-        try:
-            found = read_metadata({name: value for name, value in metadata.items() if name != key}, tensors)
-        except ktiree.ArgumentError:
-            continue
-        assert found[0].spec() == whole[0].spec() or key.removeprefix(prefix).startswith(OPTIONAL), key
+    """Without any one key, a file is refused, or is the same model, or llama.cpp has a default for that key."""
+
+    def model_without(missing):
+        checkpoint = find_checkpoint(path, progress=False)
+        checkpoint._metadata |= LEFT_OUT.get(family, {})
+        checkpoint._metadata.pop(missing, None)
+        return Parameters(checkpoint, None, execution_of(None), None).contents.model
+
+    reader = gguf.GGUFReader(path := folders[family].with_suffix(".gguf"))
+    whole, prefix = model_without(None), f"{reader.fields['general.architecture'].contents()}."
+    for key in [key for key in reader.fields if key.startswith(prefix)]:
+        with contextlib.suppress(ktiree.CheckpointError):
+            assert model_without(key) == whole or key.removeprefix(prefix).startswith(OPTIONAL), key
 
 
 @pytest.mark.parametrize("name", ["qwen35", "gemma-4", "qwen2", "llama-bpe", "llama-spm", "gpt-2"])

@@ -59,7 +59,7 @@ def test_missing_sizes_come_from_the_tensors(family, tmp_path):
         *("block_count", "embedding_length", "feed_forward_length", "attention.head_count_kv", "attention.key_length"),
         *("attention.q_lora_rank", "attention.kv_lora_rank", "expert_count", "expert_feed_forward_length"),
         *("expert_shared_count", "expert_shared_feed_forward_length", "leading_dense_block_count"),
-        *["expert_gating_func"] * (family != "deepseek_v3"),  # There it would mean softmax.
+        "expert_gating_func",
     )
     assert described(converted(folder, sizes)) == described(converted(folder, None))
 
@@ -115,7 +115,7 @@ def test_a_missing_key_means_what_it_does_in_llama_cpp(tmp_path):
     ("family", "key"),
     [
         *(("granitemoe", key) for key in ("context_length", "attention.layer_norm_rms_epsilon", "logit_scale")),
-        *(("deepseek_v3", key) for key in ("expert_gating_func", "expert_group_used_count", "rope.dimension_count")),
+        *(("deepseek_v3", key) for key in ("expert_group_used_count", "rope.dimension_count")),
     ],
 )
 def test_a_key_without_a_default_is_refused_until_it_is_supplied(family, key, tmp_path):

@@ -8,7 +8,6 @@ import numpy as np
 from ktiree import arguments
 from ktiree.checkpoints.gguf.missing_keys import known_values, require_keys, shown_by_tensors
 from ktiree.checkpoints.gguf.names import stems_by_role
-from ktiree.checkpoints.gguf.overrides import MissingKeyError
 from ktiree.checkpoints.tensors import Tensors
 from ktiree.errors import ArgumentError
 from ktiree.modeling.config import ModelConfig
@@ -115,7 +114,8 @@ def read_metadata(metadata: dict[str, Any], tensors: Tensors) -> tuple[ModelConf
     neutral = _NEUTRAL | table.get("neutral", {})
     if "swiglu_limit" in given:
         neutral |= dict.fromkeys(("swiglu_clamp_exp", "swiglu_clamp_shexp"), given["swiglu_limit"])
-    _refuse_missing_features(name, own, neutral)
+    score = facts.get("route_score", "sigmoid") if facts.get("sigmoid_routes") else "softmax"
+    _refuse_missing_features(name, own, neutral, score, tensors)
     if any(key.startswith("prism.hadamard.") for key in metadata):
         raise ArgumentError("rotated weights (prism.hadamard) are not supported")
     found = shown_by_tensors(tensors, given) | _as_in_a_config(given, own)
@@ -123,9 +123,6 @@ def read_metadata(metadata: dict[str, Any], tensors: Tensors) -> tuple[ModelConf
     rope = table.get("rope", {}) | _rope_settings(name, own)
     keys |= {setting: f"{name}.rope.scaling.{key}" for setting, key in _ROPE_KEYS.items()}
     values["has_indexer_types"] = "attention.indexer.types" in own
-    keys["gating"] = f"{name}.expert_gating_func"
-    if own.get("expert_gating_func", 0) != 0:  # To llama.cpp, zero is unset.
-        values["gating"] = own["expert_gating_func"]
 
     def size(key: str, older_key: str = "") -> int:
         return arguments.integer(f"{name}.{key}", own.get(key, own.get(older_key, 0)), 0, 2**64)
@@ -135,13 +132,6 @@ def read_metadata(metadata: dict[str, Any], tensors: Tensors) -> tuple[ModelConf
     known_fields, known_rope = known_values(table, values, rope, keys)
     require_keys(table, own, values | known_fields, keys)
     values, rope = {"rope_theta": _DEFAULT_ROPE_THETA} | facts | table | known_fields | values, rope | known_rope
-    score = facts.get("route_score", "sigmoid") if facts.get("sigmoid_routes") else "softmax"
-    if is_routed and values.get("gating", _GATING[score]) != _GATING[score]:
-        if "expert_gating_func" not in own:
-            raise MissingKeyError(
-                keys["gating"], f", which means softmax, and only {_GATING[score]} ({score}) is supported"
-            )
-        raise ArgumentError(f"{keys['gating']} must be {score}")
     values["rotary_dim"] = size("rope.dimension_count")
     if "latent_rank" in description["config"]:
         keys |= dict.fromkeys(("plain_dim", "value_dim"), f"{name}.attention.key_length_mla")
@@ -214,7 +204,15 @@ def own_keys(metadata: dict[str, Any]) -> dict[str, Any]:
     return {key: value[0] if isinstance(value, list) and len(set(value)) == 1 else value for key, value in own.items()}
 
 
-def _refuse_missing_features(name: str, own: dict[str, Any], neutral_values: dict[str, Any]) -> None:
+def _refuse_missing_features(
+    name: str, own: dict[str, Any], neutral_values: dict[str, Any], score: str, tensors: Tensors
+) -> None:
+    # Without the key, or with zero, the tensors tell: in these families a softmax router has no selection bias.
+    has_route_bias = any(".exp_probs_b." in name for name in tensors.stored)
+    if (gating := own.get("expert_gating_func", 0)) == 0:
+        gating = _GATING["sigmoid" if has_route_bias else "softmax"]
+    if gating != _GATING[score]:
+        raise ArgumentError(f"{name}.expert_gating_func must be {score}")
     for key, neutral in neutral_values.items():
         if neutral != "any" and own.get(key, neutral) not in (neutral, []):
             raise ArgumentError(f"{name}.{key} is not supported")

@@ -29,7 +29,7 @@ _REQUIRED_WITH = {
     "experts": ("expert_used_count",),
     "ngram_layers": (
         *("ple.ngram_size", "ple.heads_per_ngram", "ple.conv_kernel", "ple.eos_token_id"),
-        "embedding_length_per_layer_input",
+        *("ple.layer_multipliers", "ple.head_offsets", "ple.head_vocab_sizes", "embedding_length_per_layer_input"),
     ),
 }
 
@@ -76,8 +76,7 @@ def known_values(
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """Returns the missing fields and RoPE settings of a model that a family's `[gguf]` table recognizes, and warns."""
     for model in table.get("models", []):
-        signs = model["recognized_by"].items()
-        if not all(values.get(field) in (sign if isinstance(sign, list) else [sign]) for field, sign in signs):
+        if any(values.get(field) != size for field, size in model["recognized_by"].items()):
             continue
         fields = {name: value for name, value in model["values"].items() if name not in values}
         yarn = model.get("yarn", {}) if rope["rope_type"] == "yarn" else {}
