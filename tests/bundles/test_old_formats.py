@@ -63,18 +63,18 @@ def test_a_bundle_of_format_1_gets_new_modules_and_keeps_its_prompts(tmp_path):
 @pytest.mark.parametrize("saved_beside", [1, 2])
 @pytest.mark.parametrize("version", [1, 2])
 def test_a_bundles_saved_prompt(version, saved_beside, tmp_path):
-    model = ktiree.load(runnable(DATA / f"bundle_v{version}", tmp_path), context=64)
+    model = ktiree.load(runnable(DATA / f"bundle_v{version}", tmp_path), cache_tokens=64)
     assert_resumes(model, f"prompt_of_bundle_v{saved_beside}.kv")
 
 
 def test_a_checkpoints_saved_prompt(tmp_path, tiny_granite):
-    assert_resumes(ktiree.load(save_model("granitemoe", tmp_path), context=64), "prompt_of_checkpoint_v1.kv")
+    assert_resumes(ktiree.load(save_model("granitemoe", tmp_path), cache_tokens=64), "prompt_of_checkpoint_v1.kv")
     with pytest.raises(ktiree.CheckpointError, match="another model"):
         ktiree.load(tiny_granite).load_prompt(DATA / "prompt_of_checkpoint_v1.kv")
 
 
 def test_a_saved_prompt_of_a_type_that_was_widened(tmp_path):
-    assert_resumes(ktiree.load(save_in_q5_1(tmp_path), context=64), "prompt_of_widened_checkpoint_v2.kv")
+    assert_resumes(ktiree.load(save_in_q5_1(tmp_path), cache_tokens=64), "prompt_of_widened_checkpoint_v2.kv")
 
 
 @pytest.mark.exhaustive
@@ -100,7 +100,7 @@ def test_a_module_of_format_1_that_is_refused_is_rebuilt(tmp_path, monkeypatch):
 
 
 def test_a_saved_prompt_that_holds_its_latents_twice(tmp_path):
-    assert_resumes(ktiree.load(save_model("deepseek_v3", tmp_path), context=64), "prompt_of_latent_checkpoint_v2.kv")
+    assert_resumes(ktiree.load(save_model("deepseek_v3", tmp_path), cache_tokens=64), "prompt_of_latent_checkpoint_v2.kv")
 
 
 def test_an_old_module_is_not_given_a_bf16_cache(tmp_path):

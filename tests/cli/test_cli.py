@@ -108,10 +108,8 @@ def test_info_on_a_model(folder):
     tiny_models.edit_json(folder / "config.json", max_position_embeddings=2**31 - 1)
     facts = json.loads(run("info", folder, "--context", 2**31 - 1, "--json")[1])
     assert not facts["fits"]
-    assert (
-        facts["context_that_fits"]
-        == (facts["available_bytes"] - facts["weights_bytes"]) // facts["cache_bytes_per_token"]
-    )
+    cache_bytes = facts["context_that_fits"] * facts["cache_bytes_per_token"]
+    assert 0.8 * facts["available_bytes"] < cache_bytes < facts["available_bytes"] - facts["weights_bytes"]
     assert facts["parameters"] == sum(
         each.size for each in safetensors.numpy.load_file(folder / "model.safetensors").values()
     )

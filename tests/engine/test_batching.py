@@ -28,7 +28,7 @@ def test_a_batch_gives_the_text_of_each_prompt_alone(tiny_granite, options):
     alone = [ktiree.load(tiny_granite, **options).generate(prompt, **settings) for prompt in PROMPTS]
     assert len(set(alone)) > 24
     for context in (None, 448):
-        model = ktiree.load(tiny_granite, context=context, **options)
+        model = ktiree.load(tiny_granite, cache_tokens=context, **options)
         assert model.generate(PROMPTS, **settings) == alone
         assert context is None or model._parts.engine._scheduler.preemptions > 3
 

@@ -10,7 +10,7 @@ import tiny_models
 from interrupts import each_interruption
 
 import ktiree
-from ktiree.engine import cache_options
+from ktiree.engine.cache_options import CacheOptions
 from ktiree.engine.generation import Generation
 from ktiree.engine.model import job_for
 from ktiree.engine.scheduler import Scheduler
@@ -162,7 +162,7 @@ def test_two_long_conversations_take_turns(tmp_path):
 
 def test_the_cache_is_apart_from_the_context(tiny_granite):
     texts = [letter * 200 for letter in "abc"]
-    for cache_tokens, again in [(None, 200), (768, 1)]:
+    for cache_tokens, again in [(256, 200), (768, 1), (None, 1)]:
         model = ktiree.load(tiny_granite, context=256, cache_tokens=cache_tokens)
         assert [prefilled(model, text) for text in texts * 2] == [200] * 3 + [again] * 3
         with pytest.raises(ktiree.ArgumentError, match="context holds 256"):
@@ -173,7 +173,8 @@ def test_the_cache_is_apart_from_the_context(tiny_granite):
         ktiree.load(tiny_granite, context=200, cache_tokens=100)
 
 
-def test_finished_sequences_leave_half_of_the_memory_free(tiny_granite, monkeypatch):
-    monkeypatch.setattr(cache_options, "available_memory", lambda: 2**19)  # Less than the weights.
+def test_finished_sequences_keep_to_their_share_of_the_cache(tiny_granite, monkeypatch):
+    sizes = CacheOptions.sizes
+    monkeypatch.setattr(CacheOptions, "sizes", lambda *given: sizes(*given)._replace(retained_tokens=64))
     model = ktiree.load(tiny_granite)
     assert [prefilled(model, letter * 200) for letter in "aaba"] == [200, 1, 200, 200]

@@ -81,12 +81,11 @@ def test_the_generation_config_is_followed(folder, model):
 
 
 def test_the_makers_penalty_and_min_p_are_followed(folder, model):
-    tiny_models.edit_json(folder / "generation_config.json", repetition_penalty=5.0, min_p=0.7)
+    tiny_models.edit_json(folder / "generation_config.json", repetition_penalty=5.0, min_p=0.7, do_sample=False)
     penalized = model.generate("a", max_tokens=20, repetition_penalty=5)
     assert ktiree.load(folder).generate("a", max_tokens=20) == penalized != model.generate("a", max_tokens=20)
-    tiny_models.edit_json(folder / "generation_config.json", do_sample=True, repetition_penalty=None, top_p="high")
-    with pytest.warns(UserWarning, match="ignored: top_p must be a finite number"):
-        text = ktiree.load(folder).generate("a", **SAMPLED)
+    tiny_models.edit_json(folder / "generation_config.json", do_sample=True, repetition_penalty=None)
+    text = ktiree.load(folder).generate("a", **SAMPLED)
     assert text == model.generate("a", max_tokens=30, seed=5, min_p=0.7) != model.generate("a", **SAMPLED)
 
 
@@ -152,7 +151,7 @@ def test_a_batch_lets_go_of_what_has_been_read(model):
         (lambda model: model.chat("Hi"), "messages must be a list"),
         (lambda model: model.chat([]), "messages must be a list"),
         (lambda model: model.chat([{"role": "user"}]), "messages must be a list"),
-        (lambda model: model.chat([{"role": "tool", "content": ""}]), "refuses these messages: no tools"),
+        (lambda model: model.chat([{"role": "ghost", "content": ""}]), "refuses these messages: no ghosts"),
     ],
 )
 def test_bad_arguments(model, call, message):

@@ -37,6 +37,7 @@ def test_a_context_that_does_not_fit_is_not_offered(long_model):
     (group,) = model._parts.runner.cache.groups
     assert model._parts.engine.context == told["context"] == told["context_that_fits"] < 2**23
     assert MEMORY / 4 < group.pages.array.nbytes < MEMORY - told["weights_bytes"] - told["scratch_bytes"]
+    assert model._parts.engine._scheduler._retained_tokens * told["cache_bytes_per_token"] < MEMORY / 2
     assert (told["fits"], told["cache_tokens"]) == (True, 64 * group.capacity)
     assert not info(long_model, "--context", 2**23)["fits"]
     assert not info(long_model, "--context", 64, "--cache-tokens", 2**23)["fits"]

@@ -170,6 +170,6 @@ def test_granite_batched_and_speculating_says_what_it_says_alone():
         tokens, lengths = model.tokenize(PAGE), [63 - i % 5 if i % 2 else 1 + i for i in range(32)]
         prompts = [model.detokenize(tokens[7 * i :][:length]) for i, length in enumerate(lengths)]
         alone = [model.generate(prompt, max_tokens=12) for prompt in prompts]
-    with ktiree.load(GRANITE, weights="int4", context=384) as model:
+    with ktiree.load(GRANITE, weights="int4", cache_tokens=384) as model:
         assert model.generate(prompts, max_tokens=12, draft="lookup") == alone
         assert model._parts.engine._scheduler.preemptions

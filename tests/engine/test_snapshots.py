@@ -73,7 +73,7 @@ def test_batching_preemption_and_drafts_change_no_text(saved, family):
     settings = {"max_tokens": 90, "frequency_penalty": 0.3, **LETTERS}  # Or one letter would soon repeat.
     alone = [ktiree.load(saved(family)).generate(prompt, **settings) for prompt in PROMPTS]
     assert len(set(alone)) > 10
-    model = ktiree.load(saved(family), context=448)
+    model = ktiree.load(saved(family), cache_tokens=448)
     assert model.generate(PROMPTS, **settings) == alone
     assert model._parts.engine._scheduler.preemptions
     assert model.generate(PROMPTS, draft="lookup", **settings) == alone
