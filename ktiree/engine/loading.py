@@ -133,6 +133,7 @@ def load_model(
         retained_tokens=sizes.retained_tokens if sizes.retained_tokens < sizes.tokens else None,
         writes_previous_block=runner.tracks_importance,
         message_ends=text.message_ends,
+        reasoning_ends=text.reasoning_ends,
     )
     engine = Engine(runner, sizes.context, scheduler)
 

@@ -4,15 +4,16 @@ import contextlib
 import numbers
 import os
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, Literal, NamedTuple, TypedDict, Unpack
+from typing import Any, Literal, TypedDict, Unpack
 
 from ktiree.engine.batch import MOST_AT_ONCE, Batch
 from ktiree.engine.generation import Generation, Scoring
 from ktiree.engine.parts import ModelParts
 from ktiree.engine.replies import ReplyReader
-from ktiree.engine.settings import generation_for
+from ktiree.engine.settings import Prompt, generation_for
 from ktiree.engine.stream import Stream
 from ktiree.errors import ArgumentError, CheckpointError, ContextError, Error
+from ktiree.kvcache.prefixes import common_length
 from ktiree.runtime import arrays
 from ktiree.runtime.buffers import Array
 from ktiree.runtime.closing import Closing
@@ -159,17 +160,8 @@ def parts_of(model: Model) -> ModelParts:
     return model._parts
 
 
-class Prompt(NamedTuple):
-    """A request that has been tokenized."""
-
-    tokens: list[int]
-    chat: Chat | None
-    settings: dict[str, Any]  # Their values are not checked yet.
-
-
 def job_for(model: ModelParts, request: object, settings: Mapping[str, Any], *, streams: bool = False) -> Generation:
-    tokens, chat, given = prompt_for(model, request, settings)
-    return generation_for(model, tokens, given, chat, streams=streams)
+    return generation_for(model, prompt_for(model, request, settings), streams=streams)
 
 
 def prompt_for(model: ModelParts, request: object, settings: Mapping[str, Any]) -> Prompt:
@@ -188,7 +180,8 @@ def prompt_for(model: ModelParts, request: object, settings: Mapping[str, Any]) 
         raise ArgumentError(f"{unused[0]} needs messages, since a prompt does not go through the chat template")
     chat = None if is_raw else Chat.with_settings(source, given)
     prompt = _checked(model, source if is_raw and _is_token_ids(source) else _encoded(model, chat or source))
-    return Prompt(prompt, chat, given)
+    variants = model.text.variants(chat) if chat and model.runner.cache.states else ()
+    return Prompt(prompt, chat, given, tuple(common_length(prompt, each) for each in variants))
 
 
 def batch_of(model: ModelParts, requests: Sequence[Any], settings: Mapping[str, Any], *, return_errors: bool) -> Batch:

@@ -14,6 +14,7 @@ class Request:
         scores_all: Every token's logits are needed, so no prefix can be reused.
         one_token_steps_from: From this position on, a step takes one of its tokens.
         reusable_tokens: At most so many of its first tokens are shared with other requests, or taken from them.
+        turn_ends: Where its system prompt ends, and where the next question would make it differ.
         last_turn: Is higher the more recently it had a part in a step.
     """
 
@@ -25,6 +26,7 @@ class Request:
     scores_all: bool = False
     one_token_steps_from: int | None = None
     reusable_tokens: int = 2**63
+    turn_ends: tuple[int, ...] = ()
     last_turn: int = 0
     prompt_length: int = field(init=False)
 

@@ -9,11 +9,11 @@ from collections.abc import Callable, Collection
 from typing import Generic, NamedTuple, TypeVar
 
 from ktiree.engine.request import Request
-from ktiree.engine.snapshots import Snapshots, Wishes
+from ktiree.engine.snapshots import SnapshotPlan, Snapshots
 from ktiree.engine.step_budget import StepBudget
 from ktiree.kvcache.block_tables import blocks_for
 from ktiree.kvcache.manager import Allocation, CacheManager, Group
-from ktiree.kvcache.prefixes import PrefixCache, common_length
+from ktiree.kvcache.prefixes import Prefix, PrefixCache, common_length
 from ktiree.kvcache.states import START_SLOT
 from ktiree.layouts import BLOCK_TOKENS
 
@@ -44,6 +44,7 @@ class Scheduler(Generic[_Request]):
         retained_tokens: Finished sequences lose their blocks before more than so many tokens' are in use.
         writes_previous_block: Computing a token also changes the block before its own.
         message_ends: The tokens that end a message of a chat.
+        reasoning_ends: The tokens that end the reasoning of a reply.
     """
 
     def __init__(
@@ -53,16 +54,17 @@ class Scheduler(Generic[_Request]):
         retained_tokens: int | None = None,
         writes_previous_block: bool = False,
         message_ends: Collection[int] = (),
+        reasoning_ends: Collection[int] = (),
     ) -> None:
         self.cache, self.prefixes = cache, PrefixCache(cache, message_ends)
         self._retained_tokens, self._writes_previous_block = retained_tokens, writes_previous_block
         self.requests: dict[_Request, None] = {}  # In the order of their arrival.
         self.running: dict[_Request, Allocation] = {}  # Those that hold blocks.
         self.preemptions, self._turns = 0, itertools.count(1)
-        self._snapshots = Snapshots(cache, self.prefixes) if cache.states else None
+        self._snapshots = Snapshots(cache, self.prefixes, reasoning_ends) if cache.states else None
         self._waiting_for_prefix: dict[_Request, tuple[_Request, int]] = {}  # Who computes it, and its length.
         self._waiting_for_room: dict[_Request, list[_Request]] = {}  # The earlier requests that left too little.
-        self._wishes: dict[_Request, Wishes] = {}  # Of those that are running.
+        self._plans: dict[_Request, SnapshotPlan] = {}  # Of those that are running.
 
     def add(self, request: _Request) -> None:
         self.requests[request] = None
@@ -97,7 +99,7 @@ class Scheduler(Generic[_Request]):
             most_rows: How many rows of logits it may have.
             only: Leaves out the requests of which it is false.
         """
-        for request in self._wishes:
+        for request in self._plans:
             self._tidy(request)
         if not (ready := self._ready_requests(only)):
             return []
@@ -153,10 +155,10 @@ class Scheduler(Generic[_Request]):
             draft = self._fitting_draft(request, min(spare, spare_slots), end)
             spare -= len(draft)
             rows = share if request.scores_all else int(end == len(request.tokens)) + len(draft)
-            slot = START_SLOT
+            tokens, slot = request.tokens[start:end] + draft, START_SLOT
             if self._snapshots:
-                slot = self._snapshots.place(allocation, start, end, len(draft), self._wishes[request], later)
-            planned.append(Work(request, allocation, request.tokens[start:end] + draft, rows, slot))
+                slot = self._snapshots.place(request, allocation, tokens, len(draft), self._plans[request], later)
+            planned.append(Work(request, allocation, tokens, rows, slot))
         return planned
 
     def _fitting_draft(self, request: _Request, most: int, end: int) -> list[int]:
@@ -171,10 +173,11 @@ class Scheduler(Generic[_Request]):
 
     def _admit(self, request: _Request, earlier: dict[_Request, None]) -> bool:
         """Starts a request from the longest prefix in the cache, unless an earlier one is computing a longer one."""
-        shared, most_common, source = 0, 0, None
+        shared, most_common, source, match = 0, 0, None, None
+        pinned: Collection[int] = ()
         if not request.scores_all:
             if match := self.prefixes.longest_match(request.tokens, request.scope):
-                source, most_common = match.prefix.allocation, match.common
+                source, most_common, pinned = match.prefix.allocation, match.common, match.prefix.pinned
                 shared = self.cache.resumable(source, self._reusable(request, most_common, len(match.prefix.tokens)))
             coming, leader = 0, None
             for other, allocation in self.running.items():
@@ -182,19 +185,27 @@ class Scheduler(Generic[_Request]):
                 most_common = max(most_common, common)
                 if (ready := self.cache.resumable(allocation, self._reusable(request, common, other.cached))) > shared:
                     shared, source = ready, allocation
+                    pinned = self._plans[other].pinned if self._snapshots else ()
                 reusable = self._reusable(request, common, len(other.tokens))
                 if other in earlier and reusable > max(coming, other.cached):
                     coming, leader = reusable, other
             if leader and coming >= shared + BLOCK_TOKENS:
                 if self._snapshots:
-                    self._wishes[leader].marks.add(coming)
+                    self._plans[leader].branch_points.add(coming)
                 self._waiting_for_prefix[request] = leader, coming
                 return False
         request.cached = shared
         self.running[request] = own = self.cache.fork(source, shared) if source else self.cache.allocate()
         if self._snapshots:
-            self._wishes[request] = self._snapshots.wishes(request.tokens, own, shared, most_common)
+            self._plans[request] = self._snapshots.plan(request, own, most_common, pinned)
+        if match and self._goes_on_from(request, match.prefix):
+            self.prefixes.supersede(match.prefix)
         return True
+
+    def _goes_on_from(self, request: Request, prefix: Prefix) -> bool:
+        """Tells whether a request holds a finished sequence's prompt, but for how the template opened its reply."""
+        prompt_length = min(prefix.replies[-1].start, len(prefix.tokens))
+        return request.prompt_length > prompt_length and request.cached >= max(1, prompt_length - BLOCK_TOKENS // 4)
 
     def _common_length(self, request: Request, other: Request) -> int:
         """The tokens that a request may take from a running one, by the rules of the prefix cache."""
@@ -250,13 +261,17 @@ class Scheduler(Generic[_Request]):
 
     def _tidy(self, request: _Request) -> None:
         if self._snapshots:
-            self._snapshots.tidy(self.running[request], request.cached, self._wishes[request])
+            self._snapshots.tidy(request, self.running[request], self._plans[request])
 
     def _release(self, request: _Request) -> None:
         self._tidy(request)
-        self._wishes.pop(request, None)
+        plan = self._plans.pop(request, None)
         kept = min(request.cached, request.reusable_tokens)
         if self._writes_previous_block and kept < request.cached:
             kept -= kept % BLOCK_TOKENS
-        self.prefixes.add(request.tokens[:kept], self.running.pop(request), request.scope, request.prompt_length)
+        prefix = self.prefixes.add(
+            request.tokens[:kept], self.running.pop(request), request.scope, request.prompt_length
+        )
+        if prefix and plan:
+            prefix.pinned, prefix.branch_points = plan.pinned, plan.branch_points
         request.cached = 0

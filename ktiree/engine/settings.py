@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ktiree import arguments
 from ktiree.engine.draft_model import DraftModel
@@ -27,16 +27,18 @@ _SAMPLING = (
 )
 
 
-def generation_for(
-    model: ModelParts,
-    prompt: list[int],
-    settings: Mapping[str, Any],
-    chat: Chat | None,
-    *,
-    streams: bool,
-    scores_prompt: bool = False,
-) -> Generation:
-    """Checks the settings' values, and computes nothing. A draft model is given by its parts."""
+class Prompt(NamedTuple):
+    """A request that has been tokenized."""
+
+    tokens: list[int]
+    chat: Chat | None
+    settings: dict[str, Any]  # Their values are not checked yet. A draft model is given by its parts.
+    turn_ends: tuple[int, ...]  # As in `Request`. Only a model with snapshots needs them.
+
+
+def generation_for(model: ModelParts, request: Prompt, *, streams: bool, scores_prompt: bool = False) -> Generation:
+    """Checks the settings' values, and computes nothing."""
+    prompt, chat, settings, turn_ends = request
     text, vocabulary = model.text, model.runner.model.vocabulary
     given = text.suggested_sampling | {name: value for name, value in settings.items() if value is not None}
     given.setdefault("temperature", 1.0 if given.keys() & {"top_k", "top_p", "min_p"} else 0.0)
@@ -70,7 +72,7 @@ def generation_for(
             is_reasoning=text.reasoning_after(prompt) == "begun",
             is_parallel=bool(given.get("parallel_tool_calls", True)),
         )
-    return Generation(
+    job = Generation(
         prompt,
         sampler,
         min(limit, room),
@@ -84,6 +86,8 @@ def generation_for(
         parser=parser,
         scope=scope,
     )
+    job.turn_ends = turn_ends
+    return job
 
 
 def _demand(given: Mapping[str, Any], tools: dict[str, Tool]) -> Demand | None:

@@ -3,61 +3,89 @@
 A later prompt can reuse a sequence only up to a snapshot, so those go where prompts are likely to part.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection
 from dataclasses import dataclass
 
+from ktiree.engine.request import Request
 from ktiree.kvcache.manager import STEP_TOKENS, Allocation, CacheManager, Group
 from ktiree.kvcache.prefixes import PrefixCache
 from ktiree.kvcache.states import START_SLOT
+from ktiree.layouts import BLOCK_TOKENS
 
-_MOST_KEPT = 8  # By one sequence, besides that of its last token.
+_FEWEST_KEPT, _MOST_KEPT = 2, 8  # By one sequence, besides the pinned ones and that of its last token.
+_MOST_PINNED_TURNS = 3  # Besides the system prompt.
 _NEAR = 16  # So few tokens are not worth a snapshot.
 
 
 @dataclass
-class Wishes:
-    """The positions at which one request would have snapshots."""
+class SnapshotPlan:
+    """The positions at which one request should have snapshots.
 
-    marks: set[int]  # Where another prompt is expected to part from it.
-    others: set[int]  # These bound what any other edit costs.
+    Attributes:
+        pinned: The ends of the system prompt and of the user's latest turns. They outlive any number of later steps.
+        branch_points: Where the next prompt is expected to part from this sequence.
+        others: These bound what any other edit costs, as does a snapshot after each block of the reply.
+    """
+
+    pinned: set[int]
+    branch_points: set[int]
+    others: set[int]
+    prompt_length: int
 
     def __contains__(self, position: int) -> bool:
-        return position in self.marks or position in self.others
+        is_in_reply = position > self.prompt_length and position % BLOCK_TOKENS == 0
+        return is_in_reply or position in self.pinned or position in self.branch_points or position in self.others
 
 
 class Snapshots:
-    def __init__(self, cache: CacheManager[Group], prefixes: PrefixCache) -> None:
+    def __init__(self, cache: CacheManager[Group], prefixes: PrefixCache, reasoning_ends: Collection[int]) -> None:
         assert cache.states
-        self._cache, self._prefixes, self._message_ends = cache, prefixes, prefixes.message_ends
+        self._cache, self._prefixes = cache, prefixes
+        self._reply_breaks = {*prefixes.message_ends, *reasoning_ends}
         self._capacity = cache.states.capacity
-        # Beyond so many snapshots in all, finished sequences lose theirs, and running ones take only what they must.
+        # Beyond so many snapshots in all, finished sequences lose theirs, and running ones take only those that
+        # are pinned or at branch points.
         self._budget = self._capacity // 2
+        self._most_kept = max(_FEWEST_KEPT, min(self._budget // 6, _MOST_KEPT))  # So that several conversations fit.
 
     @property
     def free_slots(self) -> int:
         return self._capacity - self._cache.used_slots
 
-    def wishes(self, tokens: Sequence[int], allocation: Allocation, cached: int, common: int) -> Wishes:
-        """For a prompt that resumes after `cached` tokens, though another sequence had `common` ones like its own."""
-        last = len(tokens) - 1  # The same prompt again would need that token's logits.
-        ends = [at + 1 for at in range(cached, last) if tokens[at] in self._message_ends]
-        marks = {*ends[-2:], *(() if cached else ends[:1])}
-        for position in (last, min(common, last)):
-            if position > cached and not any(position - _NEAR <= mark <= position for mark in marks):
-                marks.add(position)
-        return Wishes(marks, {*allocation.snapshots, *range(STEP_TOKENS, last, STEP_TOKENS)})
+    def plan(self, request: Request, allocation: Allocation, common: int, pinned: Collection[int]) -> SnapshotPlan:
+        """For a request that has just been admitted.
 
-    def tidy(self, allocation: Allocation, cached: int, wishes: Wishes) -> None:
+        Args:
+            common: The most tokens that another sequence had in common with it, whether or not it could resume there.
+            pinned: The pinned snapshots of the sequence that it goes on from.
+        """
+        tokens, cached = request.tokens, request.cached
+        last = len(tokens) - 1  # The same prompt again would need that token's logits.
+        ends = [at + 1 for at in range(cached, last) if tokens[at] in self._prefixes.message_ends]
+        own = {self._prefixes.rounded_down(tokens, min(end, last)) for end in request.turn_ends}
+        if not (cached or own):
+            own = set(ends[:1])
+        candidates = sorted(each for each in {*pinned, *own} if each in allocation.snapshots or cached < each in own)
+        kept = {*candidates[:1], *candidates[-_MOST_PINNED_TURNS:]}
+        points = set(ends[-2:])
+        for position in (last, min(common, last)):
+            if position > cached and not any(position - _NEAR <= each <= position for each in points | kept):
+                points.add(position)
+        others = {*allocation.snapshots, *range(STEP_TOKENS, last, STEP_TOKENS)}
+        return SnapshotPlan(kept, points, others, request.prompt_length)
+
+    def tidy(self, request: Request, allocation: Allocation, plan: SnapshotPlan) -> None:
         """After a step, gives up what is behind or beyond the request. Older snapshots are kept farther apart."""
-        kept = sorted(position for position in allocation.snapshots if position < cached and position in wishes)
-        while len(kept) > _MOST_KEPT:
-            gaps = zip(kept, kept[1:], [*kept[2:], cached], strict=False)
+        cached = request.cached
+        kept = sorted(each for each in allocation.snapshots.keys() - plan.pinned if each < cached and each in plan)
+        while len(kept) > self._most_kept:
+            gaps = zip([0, *kept], kept, [*kept[1:], cached], strict=False)
             worth = [
-                (own in wishes.marks, (after - before) / (cached - own + STEP_TOKENS), own)
+                (own in plan.branch_points, (after - before) / (cached - own + BLOCK_TOKENS), own)
                 for before, own, after in gaps
             ]
             kept.remove(min(worth)[-1])
-        self._cache.keep_only(allocation, cached, [*kept, cached])
+        self._cache.keep_only(allocation, cached, [*kept, *(each for each in plan.pinned if each < cached), cached])
 
     def evict(self, wanted: int) -> bool:
         """Has finished sequences give up snapshots, and tells whether so many more are then within the budget."""
@@ -67,19 +95,27 @@ class Snapshots:
             self._prefixes.evict_snapshot()
         return True
 
-    def place(self, allocation: Allocation, start: int, end: int, drafts: int, wishes: Wishes, spared: int) -> int:
+    def place(
+        self, request: Request, allocation: Allocation, tokens: list[int], drafts: int, plan: SnapshotPlan, spared: int
+    ) -> int:
         """Gives slots to the positions that a step must leave or should, and returns the slot that it starts from.
 
-        Those that it must leave are `end`, and one for each drafted token after it. `spared` slots stay free.
+        Of its `tokens`, the last `drafts` are drafted. It must leave a snapshot before each of those, and one after
+        all. `spared` slots stay free.
         """
+        start, end = request.cached, request.cached + len(tokens) - drafts
+        if start >= request.prompt_length:  # Templates often rewrite a reply from the end of its reasoning on.
+            plan.branch_points |= {at + 1 for at, token in enumerate(tokens, start) if token in self._reply_breaks}
 
-        def can_afford_one() -> bool:
-            return self.evict(1) and self.free_slots > spared + 1 + drafts
+        def can_afford(position: int) -> bool:
+            is_within_budget = self.evict(1)
+            is_needed = position in plan.pinned or position in plan.branch_points
+            return (is_within_budget or is_needed) and self.free_slots > spared + 1 + drafts
 
         source = allocation.snapshots.get(start, START_SLOT)
-        replaced = None if start in wishes and can_afford_one() else start
+        replaced = None if start in plan and can_afford(start) else start
         for position in range(start + 1, end + drafts + 1):
-            if position >= end or (position in wishes and can_afford_one()):
+            if position >= end or (position in plan and can_afford(position)):
                 self._cache.add_snapshot(allocation, position, instead_of=replaced)
                 replaced = None
         return source

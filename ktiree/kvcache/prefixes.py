@@ -7,15 +7,14 @@ prompt. A client therefore cannot test its guess at another's prompt one token a
 
 import array
 import bisect
+from collections import OrderedDict
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ktiree.kvcache.block_tables import blocks_for
 from ktiree.kvcache.manager import Allocation, CacheManager, Group
 from ktiree.layouts import BLOCK_TOKENS
-
-_LAST_SNAPSHOTS = 3  # Before the last message, after it, and after the reply.
 
 
 @dataclass(eq=False)
@@ -25,12 +24,16 @@ class Prefix:
     Attributes:
         replies: For each request that it stands for, the lengths from that one's whole prompt to its last token. A
             match of such a length is not rounded down.
+        pinned: The positions of the snapshots that sequences which go on from it keep too.
+        branch_points: The positions of the other snapshots that it keeps when there are too many.
     """
 
     tokens: "array.array[int]"
     allocation: Allocation
     scope: str
     replies: list[range]
+    pinned: set[int] = field(default_factory=set)
+    branch_points: set[int] = field(default_factory=set)
 
 
 class Match(NamedTuple):
@@ -55,7 +58,7 @@ class PrefixCache:
     def __init__(self, manager: CacheManager[Group], message_ends: Collection[int] = ()) -> None:
         """`message_ends` are the tokens that end a message of a chat."""
         self._manager, self.message_ends = manager, message_ends
-        self._by_age: dict[Prefix, None] = {}
+        self._by_age = OrderedDict[Prefix, None]()
         self._by_tokens: list[Prefix] = []  # Sorted, so that the longest match is beside a prompt's own place.
 
     def __iter__(self) -> Iterator[Prefix]:
@@ -68,12 +71,14 @@ class PrefixCache:
     def latest(self) -> Prefix:
         return next(reversed(self._by_age))
 
-    def add(self, tokens: Sequence[int], allocation: Allocation, scope: str = "", prompt_length: int = 0) -> None:
+    def add(
+        self, tokens: Sequence[int], allocation: Allocation, scope: str = "", prompt_length: int = 0
+    ) -> Prefix | None:
         """Takes over the blocks of a sequence. It replaces one that it begins with."""
         length = self._manager.resumable(allocation, len(tokens))
         self._manager.truncate(allocation, length)
         if not length:
-            return
+            return None
         replies = [range(min(prompt_length, length), length + 1)]
         prefix = Prefix(array.array("i", tokens[:length]), allocation, scope, replies)
         place = self._place(scope, prefix.tokens)
@@ -84,6 +89,11 @@ class PrefixCache:
             self.remove(before)
         self._by_tokens.insert(self._place(scope, prefix.tokens), prefix)
         self._by_age[prefix] = None
+        return prefix
+
+    def supersede(self, prefix: Prefix) -> None:
+        """Makes a sequence the first to be evicted, as its conversation has gone on without the rest of it."""
+        self._by_age.move_to_end(prefix, last=False)
 
     def longest_match(self, tokens: Sequence[int], scope: str = "") -> Match | None:
         """Finds the sequence from which most of `tokens` but the last can be resumed."""
@@ -127,10 +137,11 @@ class PrefixCache:
         self._manager.truncate(oldest.allocation, length)
 
     def evict_snapshot(self) -> None:
-        """Takes an early one from the oldest sequence that has many, or else removes the oldest."""
+        """Takes one that is neither pinned nor a branch point from the oldest that has any, or removes the oldest."""
         for prefix in self._by_age:
-            if len(positions := sorted(prefix.allocation.snapshots)) > _LAST_SNAPSHOTS:
-                self._manager.keep_only(prefix.allocation, len(prefix.tokens), positions[1:])
+            positions = prefix.allocation.snapshots.keys()
+            if spare := positions - {*prefix.pinned, *prefix.branch_points, len(prefix.tokens)}:
+                self._manager.keep_only(prefix.allocation, len(prefix.tokens), positions - {min(spare)})
                 return
         self.remove(next(iter(self._by_age)))
 

@@ -80,15 +80,18 @@ class Service:
             if isinstance(request.get("prompt"), str) and not completion.adds_special_tokens:
                 tokenizer, context = self.parts.text.tokenizer, self.parts.engine.context
                 request = {"prompt": tokenizer.encode(request["prompt"], is_raw=False, context=context) or ""}
-            tokens, chat, settings = prompt_for(self.parts, request, completion.settings)
+            prompt = prompt_for(self.parts, request, completion.settings)
+            settings = prompt.settings
             if completion.scores_prompt and "logprobs" in settings:
-                echoed += completion.copies * len(tokens) * (1 + settings["logprobs"])
+                echoed += completion.copies * len(prompt.tokens) * (1 + settings["logprobs"])
                 _require_few_logprobs(echoed)
             for copy in range(completion.copies):
-                own = settings | {"seed": settings["seed"] + copy} if "seed" in settings else settings
-                job = generation_for(
-                    self.parts, tokens, own, chat, streams=bool(body.stream), scores_prompt=completion.scores_prompt
+                own = (
+                    prompt._replace(settings=settings | {"seed": settings["seed"] + copy})
+                    if "seed" in settings
+                    else prompt
                 )
+                job = generation_for(self.parts, own, streams=bool(body.stream), scores_prompt=completion.scores_prompt)
                 job.keeps_stop_string = bool(body.include_stop_str_in_output)
                 yield job
 

@@ -1,7 +1,9 @@
 """Between text and tokens: a model's tokenizer, special tokens and suggested sampling."""
 
+import contextlib
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ktiree import arguments
@@ -12,6 +14,7 @@ from ktiree.text.grammar import Demand, ReasoningState, grammar_of
 from ktiree.text.markers import MarkerGuard
 from ktiree.text.renderer import ChatRenderer
 from ktiree.text.reply_formats import ReplyFormat, format_of
+from ktiree.text.rewrites import INSTRUCTION_ROLES
 from ktiree.text.streaming import StreamingDecoder
 from ktiree.text.tokenizer import Tokenizer
 from ktiree.text.vocabulary import ADDED_TURN_ENDS, TURN_ENDS, Vocabulary
@@ -56,6 +59,15 @@ class TextCodec:
             return frozenset()
         return self.end_tokens | {token for token in map(self.tokenizer.id_of, TURN_ENDS) if token is not None}
 
+    @property
+    def reasoning_ends(self) -> frozenset[int]:
+        """The token that ends a reply's reasoning, if the model has one."""
+        if isinstance(self._vocabulary.tokenizer, str) or self._vocabulary.chat_template is None:
+            return frozenset()
+        reasoning = self.reply_format.reasoning
+        token = self.tokenizer.id_of(reasoning.close) if reasoning else None
+        return frozenset(() if token is None else [token])
+
     @functools.cached_property
     def suggested_sampling(self) -> dict[str, Any]:
         """The sampling settings that the model's makers suggest. Only `do_sample: false` asks for greedy decoding."""
@@ -96,6 +108,15 @@ class TextCodec:
             return tokens
         raise CheckpointError("the model's chat template made no text of these messages")
 
+    def variants(self, chat: Chat) -> Iterator[list[int]]:
+        """Yields the tokens of the chats that are likely to follow this one: a new conversation, and a new question."""
+        instructions = itertools.takewhile(lambda message: message["role"] in INSTRUCTION_ROLES, chat.messages)
+        question, answer = ({"role": role, "content": "\N{REPLACEMENT CHARACTER}"} for role in ("user", "assistant"))
+        arguments = {**chat.template_args, "continue_final_message": False}
+        for messages in ([*instructions, question], [*chat.messages, answer, question]):
+            with contextlib.suppress(ArgumentError, CheckpointError):
+                yield self.encode_chat(Chat(messages, chat.tools, arguments))
+
     def template_has(self, word: str) -> bool:
         return word in self._template_source
 
@@ -123,7 +144,7 @@ class TextCodec:
             demand = demand._replace(grammar=as_lark(demand.grammar))
         reply_format = self.reply_format if chat_prompt else None
         state = self.reasoning_after(chat_prompt) if chat_prompt else "over"
-        return self._grammars.constraint(grammar_of(demand, reply_format, state, self._grammars.special_tokens))
+        return self._grammars.compile(grammar_of(demand, reply_format, state, self._grammars.special_tokens))
 
     def streaming_decoder(self, after: Sequence[int] = (), stop: Sequence[str] = ()) -> StreamingDecoder:
         begins_text = list(after[:2]) == [self._special_id("bos_token")]

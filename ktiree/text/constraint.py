@@ -38,7 +38,7 @@ class GrammarCompiler:
         self.special_tokens = {token.content: id for id, token in added if self._index.is_special_token(id)}
         self._compiled = functools.lru_cache(_REMEMBERED_GRAMMARS)(self._compile)
 
-    def constraint(self, grammar: str) -> "GrammarConstraint":
+    def compile(self, grammar: str) -> "GrammarConstraint":
         """Requests with equal grammars share one compilation."""
         return GrammarConstraint(functools.partial(self._compiled, sys.intern(grammar)), self._ends)
 

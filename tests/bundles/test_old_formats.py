@@ -100,7 +100,9 @@ def test_a_module_of_format_1_that_is_refused_is_rebuilt(tmp_path, monkeypatch):
 
 
 def test_a_saved_prompt_that_holds_its_latents_twice(tmp_path):
-    assert_resumes(ktiree.load(save_model("deepseek_v3", tmp_path), cache_tokens=64), "prompt_of_latent_checkpoint_v2.kv")
+    assert_resumes(
+        ktiree.load(save_model("deepseek_v3", tmp_path), cache_tokens=64), "prompt_of_latent_checkpoint_v2.kv"
+    )
 
 
 def test_an_old_module_is_not_given_a_bf16_cache(tmp_path):

@@ -176,4 +176,6 @@ def test_the_repetition_penalty_gives_the_text_of_transformers(tiny_granite):
     expected = reference.generate(torch.tensor([prompt]), max_new_tokens=12, repetition_penalty=3.0, do_sample=False)
     model = ktiree.load(tiny_granite)
     reply = model.generate(prompt, max_tokens=12, repetition_penalty=3, details=True)
-    assert reply.token_ids == expected[0, 200:].tolist() != model.generate(prompt, max_tokens=12, details=True).token_ids
+    assert (
+        reply.token_ids == expected[0, 200:].tolist() != model.generate(prompt, max_tokens=12, details=True).token_ids
+    )

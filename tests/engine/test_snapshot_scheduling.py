@@ -6,8 +6,8 @@ from collections import Counter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ktiree.engine.runner import Segment
 from ktiree.engine.request import Request
+from ktiree.engine.runner import Segment
 from ktiree.engine.scheduler import Scheduler
 from ktiree.kvcache.manager import CacheManager
 from ktiree.kvcache.states import States
@@ -42,9 +42,10 @@ class Simulation:
         self.scheduler = Scheduler(self.cache, message_ends={END})
         self.states, self.left, self.computed = [0] * slots, {}, 0
 
-    def add(self, prompt, new_tokens=1, drafts=0):
-        self.scheduler.add(request := Request(list(prompt)))
+    def add(self, prompt, new_tokens=1, drafts=0, **fields):
+        self.scheduler.add(request := Request(list(prompt), **fields))
         self.left[request] = [new_tokens, drafts]
+        return request
 
     def cancel(self, request):
         self.scheduler.remove(request)
@@ -163,3 +164,42 @@ def test_finished_sequences_stay_within_the_budget():
         simulation.cost_of([first] * 100 + [END] + [6] * 100)
         assert simulation.cache.used_slots <= 13
     assert simulation.cost_of([28] * 100 + [END, 8]) == 1
+
+
+def test_the_system_prompt_and_the_users_turn_outlive_any_number_of_steps_in_few_slots():
+    simulation = Simulation(900, 24, is_recurrent=True)
+    system, question = [7] * 300 + [END], [6] * 100 + [END]
+    turn_ends = len(system), len(system + question)
+    prompt = system + question
+
+    def cost(prompt):
+        before = simulation.computed
+        simulation.add([*prompt, 8, 9], turn_ends=turn_ends)  # The template opens each reply in its own way.
+        simulation.finish()
+        return simulation.computed - before
+
+    cost(prompt)
+    for step in range(60):
+        prompt = [*prompt, *[10 + step] * 50, END, *[10] * 90, END]
+        assert cost(prompt) == 142 + 2
+    assert (cost([*system, *question, 4, END]), cost([*system, 4, END])) == (4, 4)
+
+
+def test_a_reply_that_is_rewritten_resumes_from_the_end_of_its_reasoning_or_within_a_block_of_its_end():
+    simulation = Simulation(100, 100, is_recurrent=True)
+    request = simulation.add([7] * 10, 1500)
+    while len(request.tokens) < 201:
+        simulation.step()
+    request.tokens[200] = END
+    simulation.finish()
+    assert simulation.cost_of([*request.tokens[:203], 8]) == 3
+    assert simulation.cost_of([*request.tokens[:-5], 8]) <= 64
+
+
+def test_a_busy_conversation_does_not_evict_an_idle_one():
+    simulation = Simulation(900, 24, is_recurrent=True)
+    idle, busy = [6] * 200 + [END], [7] * 200 + [END]
+    simulation.cost_of([*idle, 8, 9])
+    for step in range(40):
+        simulation.cost_of([*(busy := [*busy, *[10 + step] * 30, END]), 8, 9])
+    assert simulation.cost_of([*idle, 4]) == 1
