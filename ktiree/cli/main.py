@@ -25,6 +25,8 @@ app = typer.Typer(
     help="Run mixture-of-experts models on CPUs.",
     no_args_is_help=True,
     add_completion=False,
+    rich_markup_mode=None,  # The boxes of the other mode show each flag as if it took a value.
+    context_settings={"help_option_names": ["-h", "--help"]},
     pretty_exceptions_enable=False,
 )
 for command in (run, serve, info, perplexity, bench, tune, compile, bundle, verify):

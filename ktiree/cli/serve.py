@@ -1,11 +1,16 @@
 """`ktiree serve`: a model behind OpenAI's and Anthropic's APIs."""
 
+import contextlib
+import json
+import logging
 import os
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
 import ktiree
+from ktiree import arguments
 from ktiree.cli.options import (
     Anchor,
     CacheDtype,
@@ -22,9 +27,14 @@ from ktiree.cli.options import (
     Weights,
     load_draft,
 )
-from ktiree.cli.terminal import note
+from ktiree.cli.terminal import note, read_input
 from ktiree.errors import warn
 from ktiree.files import expanded
+
+
+def _default(variable: str, meaning: str) -> Any:
+    """An option for what a request may also say itself."""
+    return typer.Option(envvar=f"KTIREE_{variable}", help=f"{meaning} A request may override it.")
 
 
 def serve(
@@ -46,6 +56,20 @@ def serve(
     ] = None,
     name: Annotated[str | None, typer.Option(help="What clients see the model as.", show_default="its own")] = None,
     max_requests: Annotated[int, typer.Option(min=1, help="The most requests that run or wait.")] = 256,
+    temperature: Annotated[float | None, _default("TEMPERATURE", "0 is greedy.")] = None,
+    top_k: Annotated[int | None, _default("TOP_K", "Sample from this many of the likeliest tokens.")] = None,
+    top_p: Annotated[float | None, _default("TOP_P", "Sample from this share of probability.")] = None,
+    min_p: Annotated[
+        float | None, _default("MIN_P", "Leave out tokens less likely than this share of the best.")
+    ] = None,
+    repetition_penalty: Annotated[float | None, _default("REPETITION_PENALTY", "Above 1, tokens repeat less.")] = None,
+    presence_penalty: Annotated[float | None, _default("PRESENCE_PENALTY", "Lowers each token of the reply.")] = None,
+    max_tokens: Annotated[int | None, _default("MAX_TOKENS", "The most tokens in a reply.")] = None,
+    reasoning_budget: Annotated[int | None, _default("REASONING_BUDGET", "The most tokens of reasoning.")] = None,
+    template_args: Annotated[str | None, _default("TEMPLATE_ARGS", "The chat template's variables, as JSON.")] = None,
+    chat_template: Annotated[
+        Path | None, typer.Option(envvar="KTIREE_CHAT_TEMPLATE", help="A Jinja file, in place of the model's template.")
+    ] = None,
     weights: Weights = None,
     revision: Revision = None,
     context: Context = None,
@@ -66,6 +90,11 @@ def serve(
     from ktiree.server.service import Service
 
     keys = _api_keys(api_key)
+    template = None if chat_template is None else read_input(expanded(chat_template))
+    sampling: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
+    sampling |= {"repetition_penalty": repetition_penalty, "presence_penalty": presence_penalty}
+    for_chats: dict[str, Any] = {"reasoning_budget": reasoning_budget, "template_args": _json_object(template_args)}
+    _check_early(sampling, max_tokens, reasoning_budget)
     with listening.bound_socket(host, port) as listener:  # Before an hour of packing.
         is_local = listening.is_loopback(listener)
         if not keys and not is_local:
@@ -84,16 +113,21 @@ def serve(
             sparse_tokens=sparse_tokens,
             anchor=anchor,
             retrieval=retrieval,
+            chat_template=template,
             runtime=runtime,
         )
         drafter = load_draft(draft, weights, loaded, runtime)
-        loaded.generate([0], max_tokens=1, draft=drafter)  # What would fail every request fails now.
-        service = Service(loaded, name or _public_name(model), max_requests, drafter)
+        loaded.generate([0], max_tokens=1, draft=drafter, **sampling)  # What would fail every request fails now.
+        if template is not None or template_args is not None:
+            loaded.tokenize([{"role": "user", "content": "Hi"}], template_args=for_chats["template_args"])
+        defaults = sampling | for_chats | {"max_tokens": max_tokens, "draft": drafter}
+        service = Service(loaded, name or _public_name(model), max_requests, defaults)
         app = application(service, access)
         listener.listen()
         parts = service.parts
         note(f"The context is {parts.engine.context:,} tokens, and the KV cache {parts.runner.cache.capacity_tokens:,}")
         note(f"Serving {service.name} at {listening.url_of(listener)}/v1")
+        _log_requests()
         listening.serve_until_signalled(app, listener)
 
 
@@ -103,6 +137,32 @@ def _api_keys(given: list[str] | None) -> list[str]:
     if any(not key or key != key.strip() for key in keys):
         raise ktiree.ArgumentError("the API key is empty, or has spaces around it")
     return keys
+
+
+def _json_object(text: str | None) -> dict[str, Any] | None:
+    with contextlib.suppress(ValueError, RecursionError):
+        if text is None or isinstance(found := json.loads(text), dict):
+            return None if text is None else found
+    raise ktiree.ArgumentError(
+        f"""--template-args must be a JSON object like '{{"enable_thinking": false}}', not {text}"""
+    )
+
+
+def _check_early(sampling: dict[str, Any], max_tokens: int | None, reasoning_budget: int | None) -> None:
+    """Refuses a bad default before the model takes minutes to load."""
+    ktiree.ops.Sampler(**{name: value for name, value in sampling.items() if value is not None})
+    for option, count in [("--max-tokens", max_tokens), ("--reasoning-budget", reasoning_budget)]:
+        arguments.integer(option, count or 0, 0)
+
+
+def _log_requests() -> None:
+    from ktiree.server.accounting import log
+
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    log.propagate = False
 
 
 def _public_name(model: str) -> str:

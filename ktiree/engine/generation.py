@@ -5,7 +5,6 @@ import queue
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,11 +14,9 @@ from ktiree.errors import ArgumentError, Error
 from ktiree.ops.logprobs import TokenLogprobs
 from ktiree.ops.sampling import NotFiniteError, Sampler
 from ktiree.runtime.buffers import Buffer
+from ktiree.text.guide import ReplyGuide
 from ktiree.text.reply_parser import ReplyParser
 from ktiree.text.streaming import StreamingDecoder
-
-if TYPE_CHECKING:
-    from ktiree.text.constraint import GrammarConstraint
 
 _RUN_AHEAD = 8  # The pieces that a stream makes beyond those that were read. Then it pauses.
 
@@ -134,7 +131,7 @@ class Generation(Job):
         speculation: Speculation | None = None,
         *,
         streams: bool = False,
-        constraint: "GrammarConstraint | None" = None,
+        guide: ReplyGuide | None = None,
         scorer: Callable[[Buffer, int], TokenLogprobs] | None = None,
         scores_prompt: bool = False,
         parser: ReplyParser | None = None,
@@ -142,7 +139,7 @@ class Generation(Job):
     ) -> None:
         super().__init__(prompt, scope)
         self._sampler, self._end_tokens, self._reader, self._speculation = sampler, end_tokens, reader, speculation
-        self.constraint, self._scorer, self.parser = constraint, scorer, parser
+        self.guide, self._scorer, self.parser = guide, scorer, parser
         self.scores_all = scores_prompt and scorer is not None
         self._left, self._chosen, self.is_done = limit, 0, not (limit or self.scores_all)
         self._streams, self._received = streams, 0
@@ -187,7 +184,7 @@ class Generation(Job):
                 if self.is_done:
                     break
         except NotFiniteError:
-            if self.constraint and np.isfinite(rows[len(self.tokens) - known].array).all():
+            if self.guide and np.isfinite(rows[len(self.tokens) - known].array).all():
                 raise ArgumentError("banned_tokens and min_tokens leave no token that the schema allows") from None
             raise _not_finite(len(self.tokens) - 1) from None
         # What the cache holds of a rejected draft is simply written over.
@@ -214,7 +211,7 @@ class Generation(Job):
     def end(self, failure: BaseException | None) -> None:
         # A result may be kept for long, and these hold arrays of the vocabulary's size.
         del self._sampler
-        self._reader = self._speculation = self.constraint = self._scorer = None
+        self._reader = self._speculation = self.guide = self._scorer = None
         super().end(failure)
 
     def _score_prompt(self, rows: Sequence[Buffer]) -> Sequence[Buffer]:
@@ -244,7 +241,7 @@ class Generation(Job):
             if self._reader:
                 self._write(self._reader.read(token))
                 self.statistics.ended = bool(self._reader.stopped_by)
-            if self.constraint and self.constraint.is_complete:
+            if self.guide and self.guide.is_complete:
                 self.statistics.ended = True
         self.is_done = self.statistics.ended or not self._left
 

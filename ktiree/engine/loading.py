@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Protocol
 
 from ktiree.bundles.disk_cache import cached_bundle
@@ -20,7 +21,7 @@ from ktiree.engine.parts import ModelParts
 from ktiree.engine.prompts import Prompts
 from ktiree.engine.runner import Experts, ModelRunner
 from ktiree.engine.scheduler import Scheduler
-from ktiree.errors import warn
+from ktiree.errors import ArgumentError, warn
 from ktiree.kvcache.sparse import within_budget
 from ktiree.layouts import check_format
 from ktiree.modeling.contents import Contents
@@ -47,6 +48,7 @@ def load(
     anchor: str = "quest",
     retrieval: str = "kv_head",
     shared_cache: str | None = None,
+    chat_template: str | None = None,
     runtime: Runtime | None = None,
     progress: bool = True,
 ) -> Model:
@@ -64,11 +66,14 @@ def load(
         sparse_tokens: A generated token attends to at most so many, in selected blocks. By default to all.
         anchor: With `sparse_tokens`, as in `ktiree.ops.Sparse`. So is `retrieval`.
         shared_cache: Names shared memory in which two processes each get `cache_tokens`, and can lend prompts.
+        chat_template: The text of a Jinja template, in place of the model's own.
         progress: Whether downloading, packing and compiling show a bar on standard error.
     """
     sparse = None if sparse_tokens is None else within_budget(sparse_tokens, anchor, retrieval)
     cache = CacheOptions(context=context, tokens=cache_tokens, dtype=cache_dtype, sparse=sparse, shared=shared_cache)
-    return load_model(source, weights, cache, execution_of(runtime), progress, None, revision)
+    return load_model(
+        source, weights, cache, execution_of(runtime), progress, None, revision, chat_template=chat_template
+    )
 
 
 class Hosts(Protocol):
@@ -86,8 +91,12 @@ def load_model(
     progress: bool,
     hosts: Hosts | None,
     revision: str | None = None,
+    *,
+    chat_template: str | None = None,
 ) -> Model:
     check_format(weights)
+    if not isinstance(chat_template, str | None):
+        raise ArgumentError(f"chat_template must be a template's text, not a {type(chat_template).__name__}")
 
     def check(headers: Checkpoint) -> None:
         cache_options.check(headers.describe()[0].spec())
@@ -99,7 +108,8 @@ def load_model(
     share = None
     if hosts:
         share = {layer: hosts.own_experts(layer, ffn.experts) for layer, ffn in model.routed_layers.items()}
-    text = TextCodec(origin.vocabulary())  # Not a cached bundle's, which outlives a change to it.
+    vocabulary = origin.vocabulary()  # Not a cached bundle's, which outlives a change to it.
+    text = TextCodec(vocabulary if chat_template is None else replace(vocabulary, chat_template=chat_template))
     target, can_pool = _target_and_pooling(origin, execution, hosts)
     pooled = execution.whole.shards if can_pool else ()
     is_spread = hosts is not None or len(execution.shards) > 1

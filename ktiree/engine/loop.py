@@ -14,7 +14,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from ktiree.engine.generation import Job
 from ktiree.engine.runner import ModelRunner, Segment
@@ -28,6 +28,23 @@ from ktiree.runtime.process import Turns, is_exiting
 _Result = TypeVar("_Result")
 _SIGNAL_SECONDS = 0.25
 _engines: "weakref.WeakSet[Engine]" = weakref.WeakSet()
+
+
+class Load(NamedTuple):
+    """How busy an engine is, as of its latest plan. Other threads can read it without waiting for a step."""
+
+    running: int
+    waiting: int
+    preemptions: int
+    cache_tokens: int
+    used_tokens: int
+    running_tokens: int
+
+    @staticmethod
+    def of(scheduler: Scheduler[Job]) -> "Load":
+        running, size = scheduler.running, scheduler.cache.capacity_tokens
+        counts = len(running), len(scheduler.requests) - len(running), scheduler.preemptions
+        return Load(*counts, size, size - scheduler.cache.free_tokens, sum(len(job.tokens) for job in running))
 
 
 class Handle:
@@ -73,7 +90,7 @@ class Engine:
     """
 
     def __init__(self, runner: ModelRunner, context: int, scheduler: Scheduler[Job]) -> None:
-        self.runner, self.context = runner, context
+        self.runner, self.context, self.load = runner, context, Load.of(scheduler)
         self._scheduler: Scheduler[Job] | None = scheduler
         self._awaiting_drafts: set[Job] = set()
         self._inbox = collections.deque[Callable[[], None]]()
@@ -191,6 +208,7 @@ class Engine:
                 [error.request], CacheFullError("the KV cache is full of prompts that are lent to another process")
             )
             return True
+        self.load = Load.of(scheduler)
         if planned:
             self._compute(planned, start)
         for job in proposals:

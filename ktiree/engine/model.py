@@ -19,7 +19,7 @@ from ktiree.runtime.buffers import Array
 from ktiree.runtime.closing import Closing
 from ktiree.text.chats import Chat
 
-_CHAT_SETTINGS = ("tools", "tool_choice", "template_args")
+_CHAT_SETTINGS = ("tools", "tool_choice", "allowed_tools", "template_args", "reasoning_budget")
 
 
 class Settings(TypedDict, total=False):
@@ -46,6 +46,8 @@ class Settings(TypedDict, total=False):
     cache_salt: str | None
     tools: Sequence[Any] | None
     tool_choice: str | None
+    allowed_tools: Sequence[str] | None
+    reasoning_budget: int | None
     parallel_tool_calls: bool | None
     template_args: Mapping[str, Any] | None
     draft: "Literal['lookup'] | Model | None"
@@ -190,8 +192,8 @@ def batch_of(model: ModelParts, requests: Sequence[Any], settings: Mapping[str, 
     for index, request in enumerate(requests):
         try:
             outcomes.append(job := job_for(model, request, settings))
-            if job.constraint and index >= MOST_AT_ONCE:
-                job.constraint.release()
+            if job.guide and index >= MOST_AT_ONCE:
+                job.guide.release()
         except Error as error:
             if not return_errors:
                 raise type(error)(f"prompt {index}: {error}") from None

@@ -16,6 +16,7 @@ from ktiree.ops.sampling import Sampler, constrain
 from ktiree.runtime import arrays
 from ktiree.text.chats import Chat, plain_data
 from ktiree.text.grammar import Demand
+from ktiree.text.guide import ReplyRules, guide_for
 from ktiree.text.reply_parser import ReplyParser
 from ktiree.text.tokenizer import require_text
 from ktiree.text.tools import Tool
@@ -45,18 +46,16 @@ def generation_for(model: ModelParts, request: Prompt, *, streams: bool, scores_
     own_ends = [token for token in text.end_tokens if 0 <= token < vocabulary]
     ends = frozenset(arrays.token_ids("end_tokens", given.get("end_tokens", own_ends), vocabulary))
     tools = chat.tools_by_name() if chat else {}
-    constraint = None
-    if demand := _demand(given, tools):
-        if chat and chat.continues:
-            raise ArgumentError("a message that is continued cannot be held to a schema or to a tool call")
-        constraint = text.constraint(demand, prompt if chat else None, vocabulary)
+    guide = guide_for(text, vocabulary, prompt if chat else None, _rules(given, tools, chat))
+    if guide and guide.holds_whole_reply:
         ends |= set(own_ends)  # The grammar knows only those.
+    if guide:
         given.pop("accept_window", None)  # It would judge tokens by the masks of earlier ones.
     sampling = {name: given[name] for name in _SAMPLING if name in given}
     sampler = Sampler(runtime=model.runner.execution, end_tokens=ends, prompt=prompt, **sampling)
     sampler.prepare(vocabulary)
-    if constraint:
-        constrain(sampler, constraint)
+    if guide:
+        constrain(sampler, guide)
     limit = arguments.integer("max_tokens", given.get("max_tokens", DEFAULT_MAX_TOKENS), 0)
     reader = text.streaming_decoder(() if chat and not chat.continues else prompt, _stop_strings(given.get("stop", ())))
     room = model.engine.context - len(prompt) + 1
@@ -68,7 +67,7 @@ def generation_for(model: ModelParts, request: Prompt, *, streams: bool, scores_
     if chat:
         parser = ReplyParser(
             text.reply_format,
-            tools,
+            {name: tools[name] for name in given.get("allowed_tools", tools)},
             is_reasoning=text.reasoning_after(prompt) == "begun",
             is_parallel=bool(given.get("parallel_tool_calls", True)),
         )
@@ -80,7 +79,7 @@ def generation_for(model: ModelParts, request: Prompt, *, streams: bool, scores_
         reader,
         _speculation(model, given, scope),
         streams=streams,
-        constraint=constraint,
+        guide=guide,
         scorer=scorer,
         scores_prompt=scores_prompt,
         parser=parser,
@@ -88,6 +87,20 @@ def generation_for(model: ModelParts, request: Prompt, *, streams: bool, scores_
     )
     job.turn_ends = turn_ends
     return job
+
+
+def _rules(given: Mapping[str, Any], tools: dict[str, Tool], chat: Chat | None) -> ReplyRules:
+    budget = (
+        arguments.integer("reasoning_budget", given["reasoning_budget"], 0) if "reasoning_budget" in given else None
+    )
+    allowed = given.get("allowed_tools", list(tools))
+    if not (isinstance(allowed, list | tuple) and all(isinstance(name, str) and name in tools for name in allowed)):
+        raise ArgumentError(f"allowed_tools must be a list of the names of tools, not {allowed!r}")
+    callable_tools = {name: tools[name] for name in allowed}
+    if (demand := _demand(given, callable_tools)) and chat and chat.continues:
+        raise ArgumentError("a message that is continued cannot be held to a schema or to a tool call")
+    calls = Demand(None, callable_tools, bool(given.get("parallel_tool_calls", True)))
+    return ReplyRules(demand, calls if callable_tools and not demand else None, budget)
 
 
 def _demand(given: Mapping[str, Any], tools: dict[str, Tool]) -> Demand | None:

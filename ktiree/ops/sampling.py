@@ -24,8 +24,8 @@ class NotFiniteError(ArgumentError):
 class Constraint(Protocol):
     """Decides which tokens may follow those so far."""
 
-    def fill_mask(self, mask: Array) -> None:
-        """Sets a bit of the int32 words for each token that may come next, and clears the others."""
+    def fill_mask(self, mask: Array) -> bool:
+        """Sets a bit of the int32 words for each token that may come next, or returns False if any token may."""
 
     def advance(self, token: int) -> None: ...
 
@@ -187,8 +187,9 @@ class Sampler:
             self._biases.array[0, list(self._bias_by_token)] = list(self._bias_by_token.values())
         if self._constraint:
             self._mask = self._mask or Buffer(empty((1, -(-self._vocabulary // 32)), np.int32))
-            self._constraint.fill_mask(self._mask.array[0])
-        return _Tables(self._current_counts(), self._biases, self._mask)
+            if self._constraint.fill_mask(self._mask.array[0]):
+                return _Tables(self._current_counts(), self._biases, self._mask)
+        return _Tables(self._current_counts(), self._biases, None)
 
     def _checked(self, logits: Any) -> Buffer:
         """As [1, vocabulary], which the engine's are."""

@@ -4,10 +4,10 @@ import contextlib
 import datetime
 from collections.abc import Iterator
 from functools import partial
-from typing import Literal
+from typing import Annotated, Literal
 
 import prometheus_client
-from pydantic import AliasChoices, BaseModel, Field
+from pydantic import AliasChoices, BaseModel, Field, StrictInt
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
@@ -17,6 +17,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from ktiree.errors import ContextError
+from ktiree.runtime import arrays
 from ktiree.server.access import Access, AccessControl
 from ktiree.server.body import Body
 from ktiree.server.chat_completions import ChatBody
@@ -42,6 +43,10 @@ class _Text(BaseModel):
     content: str | None = None  # As llama.cpp's server calls it.
     add_special_tokens: bool = Field(True, validation_alias=AliasChoices("add_special_tokens", "add_special"))
     parse_special: Literal[True] = True
+
+
+class _Tokens(BaseModel):
+    tokens: Annotated[list[StrictInt], Field(max_length=2**21, fail_fast=True)]
 
 
 def application(service: Service, access: Access) -> Starlette:
@@ -70,6 +75,8 @@ def application(service: Service, access: Access) -> Starlette:
 
     posts = {path: partial(Exchange.generate, kind=kind) for path, kind in _APIS.items()}
     posts["/tokenize"] = partial(Exchange.answer, compute=_tokenize)
+    posts["/detokenize"] = partial(Exchange.answer, compute=_detokenize)
+    posts["/apply-template"] = partial(Exchange.answer, compute=_apply_template)
     posts["/v1/messages/count_tokens"] = partial(Exchange.answer, compute=_count_tokens)
     routes = [Route(path, Endpoint(service, respond), methods=["POST"]) for path, respond in posts.items()]
     routes += [Route("/v1/models", models), Route("/v1/models/{name:path}", model)]
@@ -89,6 +96,16 @@ def _tokenize(service: Service, data: bytes) -> Json:
         with _token_limit(service) as limit:
             tokens = service.parts.text.tokenizer.encode(text, is_raw=given.add_special_tokens, context=limit)
     return {"tokens": tokens, "count": len(tokens), "max_model_len": service.parts.engine.context}
+
+
+def _detokenize(service: Service, data: bytes) -> Json:
+    """vLLM calls the text a prompt, and llama-server content."""
+    tokens = arrays.token_ids("tokens", parsed(_Tokens, data).tokens, service.parts.runner.model.vocabulary)
+    return dict.fromkeys(["prompt", "content"], service.parts.text.tokenizer.decode(tokens))
+
+
+def _apply_template(service: Service, data: bytes) -> Json:
+    return {"prompt": service.parts.text.tokenizer.decode(_chat_tokens(service, ChatBody, data))}
 
 
 def _count_tokens(service: Service, data: bytes) -> Json:

@@ -5,12 +5,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from ktiree.engine.generation import Generation
 from ktiree.engine.replies import Reply
 from ktiree.ops.logprobs import TokenLogprobs
-from ktiree.server.completion import Event, Writer, arguments_json, new_id
+from ktiree.server.completion import Answering, Event, Writer, new_id
 from ktiree.server.refusals import Json
-from ktiree.text.codec import TextCodec
 from ktiree.text.tools import ToolCall
 
 Kind = Literal["reasoning", "text", "call"]
@@ -20,7 +18,8 @@ Kind = Literal["reasoning", "text", "call"]
 class Block:
     kind: Kind
     index: int
-    call: ToolCall | None = None
+    call: ToolCall | None = None  # As much as is known of it.
+    is_whole: bool = True  # A call is not, until all its arguments have come.
     id: str = field(default_factory=lambda: new_id(""))
     pieces: list[str] = field(default_factory=list)
     logprobs: list[TokenLogprobs] = field(default_factory=list)
@@ -35,9 +34,9 @@ class BlocksWriter(Writer):
 
     names_events = True
 
-    def __init__(self, model_name: str, text: TextCodec, jobs: Sequence[Generation]) -> None:
-        super().__init__(model_name, text, jobs)
-        (self.job,) = jobs
+    def __init__(self, answering: Answering) -> None:
+        super().__init__(answering)
+        (self.job,) = self.jobs
         self.blocks: list[Block] = []
         self.finish_reason: str | None = None
         self._logprobs: list[TokenLogprobs] = []  # They go with the next text.
@@ -50,7 +49,7 @@ class BlocksWriter(Writer):
     def opened(self, block: Block) -> Iterable[Event]: ...
 
     @abc.abstractmethod
-    def added(self, block: Block, piece: str, logprobs: list[TokenLogprobs]) -> Event: ...
+    def added(self, block: Block, piece: str, logprobs: list[TokenLogprobs]) -> Iterable[Event]: ...
 
     @abc.abstractmethod
     def closed(self, block: Block) -> Iterable[Event]: ...
@@ -61,25 +60,35 @@ class BlocksWriter(Writer):
 
     def add(self, index: int, piece: Reply) -> Iterator[Event]:
         self._logprobs += piece.logprobs or ()
+        (calls,) = self.calls
+        text, has_begun_calls = calls.text_of(piece), bool(self.blocks and self.blocks[-1].call)
         if piece.reasoning:
             yield from self._write("reasoning", piece.reasoning)
-        if piece.text:
-            yield from self._write("text", piece.text)
-        for call in piece.tool_calls:
-            yield from self._write("call", arguments_json(call), call)
+        if text and not has_begun_calls:
+            yield from self._write("text", text)
+        for delta in calls.deltas(piece):
+            if delta.is_first:
+                yield from self._open("call", delta.call)
+            self.blocks[-1].call, self.blocks[-1].is_whole = delta.call, delta.is_whole
+            yield from self._write("call", delta.piece)
+        if text and has_begun_calls:
+            yield from self._write("text", text)
         self.finish_reason = piece.finish_reason
         if piece.finish_reason and self.blocks:
             yield from self.closed(self.blocks[-1])
 
-    def _write(self, kind: Kind, piece: str, call: ToolCall | None = None) -> Iterator[Event]:
-        if call or not self.blocks or self.blocks[-1].kind != kind:
-            if self.blocks:
-                yield from self.closed(self.blocks[-1])
-            self.blocks.append(Block(kind, len(self.blocks), call))
-            yield from self.opened(self.blocks[-1])
+    def _open(self, kind: Kind, call: ToolCall | None = None) -> Iterator[Event]:
+        if self.blocks:
+            yield from self.closed(self.blocks[-1])
+        self.blocks.append(Block(kind, len(self.blocks), call))
+        yield from self.opened(self.blocks[-1])
+
+    def _write(self, kind: Kind, piece: str) -> Iterator[Event]:
+        if not self.blocks or self.blocks[-1].kind != kind:
+            yield from self._open(kind)
         block, logprobs = self.blocks[-1], []
         if kind == "text":
             logprobs, self._logprobs = self._logprobs, []
         block.pieces.append(piece)
         block.logprobs += logprobs
-        yield self.added(block, piece, logprobs)
+        yield from self.added(block, piece, logprobs)

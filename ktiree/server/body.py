@@ -1,19 +1,17 @@
 """The fields that the requests of all APIs have, with those that vLLM and llama-server add to them."""
 
 import abc
-from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar
 
-from pydantic import Field, StrictInt
+from pydantic import AliasChoices, Field, StrictInt
 
-from ktiree.engine.generation import Generation
-from ktiree.server.completion import Completion, Items, StopStrings, Writer
+from ktiree.server.completion import Answering, Completion, Items, StopStrings, Writer
 from ktiree.server.refusals import Json, RefusalError
 from ktiree.server.structured import StructuredFields
 from ktiree.server.unsupported import IN_EVERY_API, RAW_PROMPT, Unsupported
-from ktiree.text.codec import TextCodec
 
 ALL_THE_CONTEXT = 2**31 - 1
+_BUDGET_NAMES = ("reasoning_budget", "reasoning_budget_tokens", "thinking_budget_tokens", "thinking_token_budget")
 _PASSED_ON = ("temperature", "top_p", "min_p", "min_tokens", "logit_bias", "cache_salt")
 
 
@@ -21,6 +19,7 @@ class Body(StructuredFields, abc.ABC):
     """A field that is neither declared nor `unsupported` cannot change the answer, and is ignored."""
 
     unsupported: ClassVar[dict[str, Unsupported]] = IN_EVERY_API
+    default_max_tokens: ClassVar[int] = ALL_THE_CONTEXT
 
     stream: bool | None = None
     max_tokens: int | None = None
@@ -50,7 +49,7 @@ class Body(StructuredFields, abc.ABC):
     def completion(self) -> Completion: ...
 
     @abc.abstractmethod
-    def writer(self, model_name: str, text: TextCodec, jobs: Sequence[Generation]) -> Writer: ...
+    def writer(self, answering: Answering) -> Writer: ...
 
     def settings(self, own_schema: Json | None = None) -> Json:
         """Returns these fields as keywords of `Model.generate`. Other servers take -1 for no limit and for no seed."""
@@ -100,11 +99,17 @@ class BodyWithMessages(Body):
     chat_template_kwargs: Json | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
+    reasoning_budget: int | None = Field(None, validation_alias=AliasChoices(*_BUDGET_NAMES))
+
+    def settings(self, own_schema: Json | None = None) -> Json:
+        """A budget of -1 is none, whatever the server's default."""
+        budget = ALL_THE_CONTEXT if self.reasoning_budget == -1 else self.reasoning_budget
+        return super().settings(own_schema) | {"reasoning_budget": budget}
 
     def template_args(self, thinks: bool | None, effort: str | None) -> Json:
         """Templates have two names for the switch. The request's `chat_template_kwargs` win."""
         if thinks is None and effort is not None:
             thinks = effort != "none"
-        given = {"enable_thinking": thinks, "thinking": thinks, "reasoning_effort": effort}
+        given = {"enable_thinking": thinks, "thinking": thinks}
         given |= self.model_dump(include={"add_generation_prompt", "continue_final_message"})
         return {name: value for name, value in given.items() if value is not None} | (self.chat_template_kwargs or {})

@@ -1,64 +1,96 @@
 """`/v1/chat/completions`, of OpenAI's API."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any, ClassVar
+from collections.abc import Iterable
+from typing import ClassVar, Literal
 
 from pydantic import BaseModel
 
-from ktiree.engine.generation import Generation
 from ktiree.engine.replies import Reply
 from ktiree.server.body import BodyWithMessages
+from ktiree.server.call_stream import CallDelta
 from ktiree.server.choices import ChoicesBody, ChoicesWriter, described_logprobs
 from ktiree.server.completion import (
+    Answering,
     Completion,
     Event,
     Items,
     Part,
     Writer,
-    arguments_json,
     function_call,
-    function_tool,
     new_id,
-    only_functions,
+    result_parts,
     text_parts,
 )
+from ktiree.server.offered_tools import CUSTOM_INPUT, OfferedTools, Origin, cannot_run, custom_input
 from ktiree.server.refusals import Json, RefusalError
 from ktiree.server.unsupported import Unsupported
-from ktiree.text.codec import TextCodec
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
 class _Function(BaseModel):
+    """A function or a custom tool: its definition, or a call of it."""
+
     name: str
     arguments: Json | str = ""
+    input: str = ""
     description: str | None = None
     parameters: Json | None = None
     strict: bool | None = None
-
-
-class _Call(BaseModel):
-    id: str = ""
-    function: _Function
+    format: Json | None = None
 
 
 class _Tool(BaseModel):
-    type: str = "function"
-    function: _Function | None = None
+    """Also what a call is, what `tool_choice` is, and what that lists."""
 
-    def checked(self) -> _Function:
-        if self.type != "function":
-            raise only_functions(self.type)
-        if self.function is None:
-            raise RefusalError(400, 'a tool needs a "function" with its name', parameter="tools")
-        return self.function
+    type: str = "function"
+    id: str = ""
+    function: _Function | None = None
+    custom: _Function | None = None
+    allowed_tools: "_AllowedTools | None" = None
+
+    @property
+    def is_hosted(self) -> bool:
+        return self.type not in ("function", "custom")
+
+    @property
+    def own(self) -> _Function:
+        if (own := self.custom if self.type == "custom" else self.function) is None:
+            raise RefusalError(400, f'a tool or a call needs a "{self.type}" with its name', parameter="tools")
+        return own
+
+    def add_to(self, offered: OfferedTools) -> None:
+        if self.is_hosted:
+            offered.left_out.append(self.type)
+        elif self.type == "custom":
+            offered.add_custom(self.own.name, None, self.own.description, self.own.format)
+        else:
+            offered.add_function(Origin(self.own.name), self.own.description, self.own.parameters, self.own.strict)
+
+    def as_call(self) -> Json:
+        arguments = {CUSTOM_INPUT: self.own.input} if self.type == "custom" else self.own.arguments
+        return function_call(self.id, self.own.name, arguments)
+
+    def as_choice(self, offered: OfferedTools) -> Json:
+        if allowed := self.allowed_tools:
+            return offered.settings(
+                allowed.mode, [Origin(each.own.name) for each in allowed.tools if not each.is_hosted]
+            )
+        if self.is_hosted:
+            raise cannot_run(self.type)
+        return offered.settings(self.own.name)
+
+
+class _AllowedTools(BaseModel):
+    mode: Literal["auto", "required"]
+    tools: Items[_Tool]
 
 
 class _Message(BaseModel):
     role: str
     content: Items[Part] | str | None = None
     name: str | None = None
-    tool_calls: Items[_Call] | None = None
+    tool_calls: Items[_Tool] | None = None
     tool_call_id: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
@@ -74,12 +106,10 @@ class _Message(BaseModel):
         if self.content is None and self.role != "assistant":
             raise RefusalError(400, f"a {self.role} message needs content", parameter="messages")
         message = self.model_dump(exclude={"content", "tool_calls", "refusal", "function_call"}, exclude_none=True)
-        older = [_Call(function=self.function_call)] if self.function_call else []
+        older = [_Tool(function=self.function_call)] if self.function_call else []
         if calls := [*(self.tool_calls or ()), *older]:
-            message["tool_calls"] = [
-                function_call(each.id, each.function.name, each.function.arguments) for each in calls
-            ]
-        parts = [*text_parts(self.content), *text_parts(self.refusal)]
+            message["tool_calls"] = [each.as_call() for each in calls]
+        parts = [*(result_parts if self.role == "tool" else text_parts)(self.content), *text_parts(self.refusal)]
         return message | {"content": None if self.content is None and not parts else parts}
 
 
@@ -101,21 +131,22 @@ class ChatBody(ChoicesBody, BodyWithMessages):
     reasoning_effort: str | None = None
 
     def completion(self) -> Completion:
-        functions = [tool.checked() for tool in self.tools or ()]
-        choice = self.tool_choice
-        settings: dict[str, Any] = {
+        offered, choice = OfferedTools(), self.tool_choice
+        for tool in self.tools or ():
+            tool.add_to(offered)
+        settings = self.settings() | (
+            choice.as_choice(offered) if isinstance(choice, _Tool) else offered.settings(choice)
+        )
+        settings |= {
             "logprobs": self.top_logprobs or 0 if self.logprobs else None,
-            "tools": [function_tool(each.name, each.description, each.parameters, each.strict) for each in functions]
-            or None,
-            "tool_choice": choice.checked().name if isinstance(choice, _Tool) else choice,
             "parallel_tool_calls": self.parallel_tool_calls,
             "template_args": self.template_args(None, self.reasoning_effort),
         }
-        messages = [message.plain() for message in self.messages]
-        return Completion([{"messages": messages}], self.settings() | settings, self.n or 1)
+        prompt = {"messages": [message.plain() for message in self.messages]}
+        return Completion([prompt], settings, self.n or 1, tools=offered, effort=self.reasoning_effort)
 
-    def writer(self, model_name: str, text: TextCodec, jobs: Sequence[Generation]) -> Writer:
-        return _ChatWriter(self, model_name, text, jobs)
+    def writer(self, answering: Answering) -> Writer:
+        return _ChatWriter(self, answering)
 
 
 class _ChatWriter(ChoicesWriter):
@@ -123,7 +154,9 @@ class _ChatWriter(ChoicesWriter):
     objects = "chat.completion", "chat.completion.chunk"
 
     def choice(self, index: int, reply: Reply) -> Json:
-        message = {"role": "assistant", "content": None if reply.tool_calls else "", "refusal": None} | _parts(reply)
+        message = {"role": "assistant", "content": None if reply.tool_calls else "", "refusal": None}
+        calls = [self._call(delta) for delta in self.calls[index].deltas(reply)]
+        message |= _parts(reply.text, reply.reasoning, calls)
         return {
             "index": index,
             "message": message,
@@ -133,18 +166,31 @@ class _ChatWriter(ChoicesWriter):
 
     def begin(self) -> Iterable[Event]:
         for index in range(len(self.jobs)):
-            yield self._delta(index, {"role": "assistant", "content": ""})
+            yield self.chunk(_choice(index, {"role": "assistant", "content": ""}))
 
     def add(self, index: int, piece: Reply) -> Iterable[Event]:
-        if (delta := _parts(piece)) or piece.logprobs:
-            for number, call in enumerate(delta.get("tool_calls", ())):
-                call["index"] = number
-            yield self._delta(index, delta, self._logprobs(piece))
+        stream = self.calls[index]
+        text = stream.text_of(piece)
+        calls = [{"index": delta.number} | call for delta in stream.deltas(piece) if (call := self._call(delta))]
+        if (delta := _parts(text, piece.reasoning, calls)) or piece.logprobs:
+            yield self.chunk(_choice(index, delta, self._logprobs(piece)))
         if piece.finish_reason:
-            yield self._delta(index, {}, reason=piece.finish_reason)
+            yield self.last_chunk(_choice(index, {}, reason=piece.finish_reason))
 
-    def _delta(self, index: int, delta: Json, logprobs: Json | None = None, reason: str | None = None) -> Json:
-        return self.chunk({"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": reason})
+    def keep_alive(self) -> Iterable[Event]:
+        yield self.chunk(_choice(0, {}))
+
+    def _call(self, delta: CallDelta) -> Json:
+        """A call, or what it has grown by. This API has no form for a part of a custom tool's, so that comes whole."""
+        name = delta.call.name
+        if self.tools.origins.get(name, Origin(name)).is_custom:
+            custom = {"name": name, "input": custom_input(delta.call)}
+            return {"id": new_id("call_"), "type": "custom", "custom": custom} if delta.is_whole else {}
+        return (
+            function_call(new_id("call_"), name, delta.piece)
+            if delta.is_first
+            else {"function": {"arguments": delta.piece}}
+        )
 
     def _logprobs(self, reply: Reply) -> Json | None:
         if reply.logprobs is None:
@@ -152,7 +198,10 @@ class _ChatWriter(ChoicesWriter):
         return {"content": described_logprobs(self.text, reply.logprobs), "refusal": None}
 
 
-def _parts(reply: Reply) -> Json:
-    calls = [function_call(new_id("call_"), call.name, arguments_json(call)) for call in reply.tool_calls]
-    parts = {"content": reply.text, "reasoning_content": reply.reasoning, "tool_calls": calls}
+def _choice(index: int, delta: Json, logprobs: Json | None = None, reason: str | None = None) -> Json:
+    return {"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": reason}
+
+
+def _parts(text: str, reasoning: str, calls: list[Json]) -> Json:
+    parts = {"content": text, "reasoning_content": reasoning, "tool_calls": calls}
     return {name: part for name, part in parts.items() if part}

@@ -6,11 +6,11 @@ from typing import Annotated, ClassVar
 
 from pydantic import AliasChoices, BaseModel, Field
 
-from ktiree.engine.generation import Generation
 from ktiree.engine.replies import Reply
 from ktiree.ops.logprobs import TokenLogprobs
+from ktiree.server.accounting import timings
 from ktiree.server.body import Body
-from ktiree.server.completion import MOST_CHOICES, Event, Writer, new_id
+from ktiree.server.completion import MOST_CHOICES, Answering, Event, Writer, new_id
 from ktiree.server.refusals import Json, RefusalError
 from ktiree.text.codec import TextCodec
 
@@ -29,11 +29,11 @@ class ChoicesWriter(Writer):
     id_prefix: ClassVar[str]
     objects: ClassVar[tuple[str, str]]  # The names of a whole answer and of a chunk.
 
-    def __init__(self, body: ChoicesBody, model_name: str, text: TextCodec, jobs: Sequence[Generation]) -> None:
-        super().__init__(model_name, text, jobs)
-        self._head = {"id": new_id(self.id_prefix), "created": self.created, "model": model_name}
+    def __init__(self, body: ChoicesBody, answering: Answering) -> None:
+        super().__init__(answering)
+        self._head = {"id": new_id(self.id_prefix), "created": self.created, "model": self.model_name}
         self._ends_with_usage = bool(body.stream_options and body.stream_options.include_usage)
-        self._copies = body.n or 1
+        self._copies, self._unfinished = body.n or 1, len(self.jobs)
 
     @abc.abstractmethod
     def choice(self, index: int, reply: Reply) -> Json:
@@ -41,14 +41,24 @@ class ChoicesWriter(Writer):
 
     def whole(self, replies: Sequence[Reply]) -> Json:
         choices = [self.choice(index, reply) for index, reply in enumerate(replies)]
-        return self._head | {"object": self.objects[0], "choices": choices, "usage": self._usage()}
+        return self._head | {
+            "object": self.objects[0],
+            "choices": choices,
+            "usage": self._usage(),
+            "timings": timings(self.jobs),
+        }
 
     def chunk(self, *choices: Json) -> Json:
         return self._head | {"object": self.objects[1], "choices": choices}
 
+    def last_chunk(self, choice: Json) -> Json:
+        """Returns the chunk that ends a choice. That of the last choice to end has the timings."""
+        self._unfinished -= 1
+        return self.chunk(choice) | ({} if self._unfinished else {"timings": timings(self.jobs)})
+
     def end(self) -> Iterable[Event]:
         if self._ends_with_usage:
-            yield self.chunk() | {"usage": self._usage()}
+            yield self.chunk() | {"usage": self._usage(), "timings": timings(self.jobs)}
         yield "[DONE]"
 
     def failure(self, refusal: RefusalError) -> Event:

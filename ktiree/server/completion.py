@@ -1,20 +1,20 @@
 """The one kind of request that each API is translated to, and what each must do to answer it."""
 
 import abc
-import json
 import secrets
 import time
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, TypeVar
+from dataclasses import dataclass, field
+from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar
 
 from pydantic import BaseModel, Field
 
 from ktiree.engine.generation import Generation
 from ktiree.engine.replies import Reply
+from ktiree.server.call_stream import CallStream
+from ktiree.server.offered_tools import OfferedTools
 from ktiree.server.refusals import Json, RefusalError
 from ktiree.text.codec import TextCodec
-from ktiree.text.tools import ToolCall
 
 MOST_CHOICES = 128
 
@@ -40,6 +40,8 @@ class Completion:
     copies: int = 1
     scores_prompt: bool = False
     adds_special_tokens: bool = True
+    tools: OfferedTools = field(default_factory=OfferedTools)
+    effort: str | None = None  # Of reasoning, by the API's name for it.
 
 
 class Part(BaseModel):
@@ -47,6 +49,16 @@ class Part(BaseModel):
 
     type: str
     text: str | None = None
+    refusal: str | None = None
+
+
+class Answering(NamedTuple):
+    """What a writer needs besides the request's body."""
+
+    model_name: str
+    text: TextCodec
+    tools: OfferedTools
+    jobs: Sequence[Generation]
 
 
 class Writer(abc.ABC):
@@ -54,8 +66,9 @@ class Writer(abc.ABC):
 
     names_events: ClassVar[bool]  # By their "type".
 
-    def __init__(self, model_name: str, text: TextCodec, jobs: Sequence[Generation]) -> None:
-        self.model_name, self.text, self.jobs = model_name, text, jobs
+    def __init__(self, answering: Answering) -> None:
+        self.model_name, self.text, self.tools, self.jobs = answering
+        self.calls = [CallStream(job.parser) for job in self.jobs]
         self.created = int(time.time())
 
     @abc.abstractmethod
@@ -66,6 +79,10 @@ class Writer(abc.ABC):
 
     @abc.abstractmethod
     def add(self, index: int, piece: Reply) -> Iterable[Event]: ...
+
+    @abc.abstractmethod
+    def keep_alive(self) -> Iterable[Event]:
+        """An event that adds nothing. Some clients count only real events against their timeout, and no comments."""
 
     @abc.abstractmethod
     def end(self) -> Iterable[Event]: ...
@@ -82,28 +99,21 @@ def new_id(prefix: str) -> str:
 def text_parts(content: Sequence[Part] | str | None) -> list[Json]:
     if isinstance(content, str):
         return [{"type": "text", "text": content}]
-    if others := [part.type for part in content or () if part.text is None]:
+    texts = [part.refusal if part.text is None else part.text for part in content or ()]
+    if others := [part.type for part, text in zip(content or (), texts, strict=True) if text is None]:
         raise RefusalError(400, f"content of the type {others[0]!r} is not supported; ktiree reads only text")
-    return [{"type": "text", "text": part.text} for part in content or ()]
+    return [{"type": "text", "text": text} for text in texts]
 
 
-def only_functions(kind: str) -> RefusalError:
-    return RefusalError(400, f"a tool of the type {kind!r} is not supported; offer only functions", parameter="tools")
-
-
-def function_tool(name: str, description: str | None, parameters: Any, strict: bool | None) -> Json:
-    """As chat templates expect one."""
-    function = {
-        "name": name,
-        "description": description or "",
-        "parameters": parameters or {"type": "object", "properties": {}},
-    }
-    return {"type": "function", "function": function | ({"strict": True} if strict else {})}
+def result_parts(content: Sequence[Part] | str | None) -> list[Json]:
+    """As `text_parts`, for a tool's result. A note stands for what is not text, so that the agent can go on."""
+    if not isinstance(content, Sequence) or isinstance(content, str):
+        return text_parts(content)
+    texts = (
+        f"[{part.type} left out: this model reads only text]" if part.text is None else part.text for part in content
+    )
+    return [{"type": "text", "text": text} for text in texts]
 
 
 def function_call(id: str, name: str, arguments: Any) -> Json:
     return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
-
-
-def arguments_json(call: ToolCall) -> str:
-    return json.dumps(call.arguments, ensure_ascii=False)

@@ -6,6 +6,7 @@ import functools
 import itertools
 import json
 import logging
+import math
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Sequence
 from typing import TypeVar
@@ -17,8 +18,9 @@ from ktiree.engine.generation import Generation
 from ktiree.engine.replies import Reply
 from ktiree.engine.stream import Stream
 from ktiree.server.access import TENANT
+from ktiree.server.accounting import log_request
 from ktiree.server.body import Body
-from ktiree.server.completion import Event, Writer
+from ktiree.server.completion import Answering, Event, Writer
 from ktiree.server.refusals import Json, RefusalError, json_response, refusal_for
 from ktiree.server.service import Service
 
@@ -52,6 +54,8 @@ class Exchange:
         self._arrival, self._admitted, self._status = time.monotonic(), 0, _CLIENT_LEFT
         self._jobs: Sequence[Generation] = ()
         self._body_bytes, self._is_over = 0, False
+        self._tools_left_out: Sequence[str] = ()
+        self._writing, self._last_write = asyncio.Lock(), self._arrival
 
     async def run(self, respond: Callable[["Exchange", bytes], Awaitable[None]]) -> None:
         metrics, path = self._service.metrics, self._request.scope["path"]
@@ -70,7 +74,8 @@ class Exchange:
             self._service.release(self._admitted)
             metrics.count_tokens(self._jobs)
             metrics.requests.labels(path, self._status).inc()
-            metrics.duration.observe(time.monotonic() - self._arrival)
+            metrics.duration.observe(seconds := time.monotonic() - self._arrival)
+            log_request(path, self._status, seconds, self._jobs, self._tools_left_out)
 
     async def answer(self, data: bytes, compute: Callable[[Service, bytes], Json]) -> None:
         """With something that needs no step of the model."""
@@ -79,14 +84,15 @@ class Exchange:
     async def generate(self, data: bytes, kind: type[Body]) -> None:
         service = self._service
         body, completion = await self._aside(lambda: service.translate(kind, data, self._request.scope[TENANT]))
+        self._tools_left_out = completion.tools.left_out
         self._admit(len(completion.prompts) * completion.copies - 1)
         wanted = itertools.takewhile(lambda _: not self._is_over, service.jobs(completion, body))
         self._jobs = jobs = await self._aside(lambda: list(wanted))
-        writer = body.writer(service.name, service.parts.text, jobs)
+        writer = body.writer(Answering(service.name, service.parts.text, completion.tools, jobs))
         streams = [Stream(service.parts.engine, job, details=True) for job in jobs]
         if body.stream:
             await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-            await _first_of(self._stream(writer, streams), self._beat())
+            await _first_of(self._stream(writer, streams), self._keep_alive(writer))
             return
         async with contextlib.aclosing(_merged(streams)) as pieces:
             replies = {index: reply async for index, reply in pieces}
@@ -124,33 +130,38 @@ class Exchange:
         await response(self._request.scope, self._request.receive, self._send)
 
     async def _stream(self, writer: Writer, streams: list[Stream]) -> None:
-        await self._write(_encoded(writer, writer.begin()))
-        begun, status = set[int](), 200
+        await self._write(writer, writer.begin())
+        begun = set[int]()
         try:
             async with contextlib.aclosing(_merged(streams)) as pieces:
                 async for index, piece in pieces:
                     if not begun:
                         self._service.metrics.first_piece.observe(time.monotonic() - self._arrival)
-                    encode = functools.partial(_encoded, writer, writer.add(index, piece))
                     # A choice's first piece may echo its prompt, and its last may repeat its whole reply.
-                    is_small = index in begun and not piece.finish_reason
+                    is_large = index not in begun or piece.finish_reason is not None
                     begun.add(index)
-                    if data := encode() if is_small else await self._aside(encode):
-                        await self._write(data)
-            last = await self._aside(lambda: _encoded(writer, writer.end()))
+                    await self._write(writer, writer.add(index, piece), is_large=is_large)
+            self._status = 200
+            await self._write(writer, writer.end(), is_large=True, is_last=True)
         except Exception as error:
-            refusal = self._refusal(error)
-            last, status = _encoded(writer, [writer.failure(refusal)]), refusal.status
-        self._status = status
-        await self._write(last, is_last=True)
+            await self._write(writer, [writer.failure(self._refusal(error))], is_last=True)
 
-    async def _beat(self) -> None:
+    async def _keep_alive(self, writer: Writer) -> None:
         while True:
-            await asyncio.sleep(HEARTBEAT_SECONDS)
-            await self._write(b": keep-alive\n\n")
+            await asyncio.sleep(self._last_write + HEARTBEAT_SECONDS - time.monotonic())
+            if time.monotonic() >= self._last_write + HEARTBEAT_SECONDS:
+                await self._write(writer, writer.keep_alive())
 
-    def _write(self, data: bytes, *, is_last: bool = False) -> Awaitable[None]:
-        return self._send({"type": "http.response.body", "body": data, "more_body": not is_last})
+    async def _write(
+        self, writer: Writer, events: Iterable[Event], *, is_large: bool = False, is_last: bool = False
+    ) -> None:
+        """Events are made only once it is their turn, since a writer may number them."""
+        async with self._writing:
+            encode = functools.partial(_encoded, writer, events)
+            data = await self._aside(encode) if is_large else encode()
+            if (data or is_last) and self._last_write < math.inf:
+                await self._send({"type": "http.response.body", "body": data, "more_body": not is_last})
+                self._last_write = math.inf if is_last else time.monotonic()
 
     def _refusal(self, error: Exception) -> RefusalError:
         refusal = refusal_for(error, has_started=bool(self._jobs))

@@ -1,15 +1,18 @@
 """`/v1/messages`, of Anthropic's API."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from typing import ClassVar, Literal
+import json
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any, ClassVar, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, ConfigDict, Field
 
-from ktiree.engine.generation import Generation
 from ktiree.ops.logprobs import TokenLogprobs
+from ktiree.server.accounting import timings
 from ktiree.server.blocks import Block, BlocksWriter
 from ktiree.server.body import BodyWithMessages
 from ktiree.server.completion import (
+    Answering,
     Completion,
     Event,
     Items,
@@ -17,15 +20,15 @@ from ktiree.server.completion import (
     StopStrings,
     Writer,
     function_call,
-    function_tool,
     new_id,
-    only_functions,
+    result_parts,
     text_parts,
 )
+from ktiree.server.offered_tools import OfferedTools, Origin, cannot_run
 from ktiree.server.refusals import Json, RefusalError
 from ktiree.server.unsupported import SEVERAL_CHOICES, Unsupported
-from ktiree.text.codec import TextCodec
 
+_BILLING_HEADER = re.compile(r"\A\s*x-anthropic-billing-header:.*\n?")
 _DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),
     "text": ("text_delta", "text"),
@@ -34,13 +37,39 @@ _DELTAS = {
 
 
 class _Block(Part):
+    """Blocks of the API's built-in tools each have fields of their own."""
+
+    model_config = ConfigDict(extra="allow")
+
     thinking: str = ""
     id: str = ""
     name: str = ""
-    input: Json | None = None
+    input: Any = None
     tool_use_id: str = ""
+    tool_name: str = ""
     is_error: bool | None = None
-    content: Items[Part] | str | None = None
+    source: Json | str | None = None
+    content: Items["_Block"] | Json | str | None = None
+
+    def as_part(self) -> Part:
+        """Returns the block as text, if it can be read as text at all."""
+        text = self.text
+        if self.type == "tool_reference":  # Every tool is in the prompt already, which keeps the cached prefix.
+            text = f"The tool {self.tool_name} is available."
+        elif self.type == "document" and isinstance(self.source, dict) and self.source.get("type") == "text":
+            text = "\n".join(
+                str(each) for each in ((self.model_extra or {}).get("title"), self.source.get("data")) if each
+            )
+        elif self.type == "search_result" or self.type.endswith(("_tool_use", "_tool_result")):
+            fields = self.model_dump(exclude={"type", "id", "tool_use_id", "cache_control"}, exclude_defaults=True)
+            text = f"[{self.type}] {json.dumps(fields, ensure_ascii=False)}"
+        return Part(type=self.type, text=text)
+
+    def as_result(self) -> Json:
+        content = self.content
+        parts = [each.as_part() for each in content] if isinstance(content, list) else content
+        text = result_parts(json.dumps(parts, ensure_ascii=False) if isinstance(parts, dict) else parts)
+        return {"role": "tool", "tool_call_id": self.tool_use_id, "is_error": self.is_error, "content": text}
 
 
 class _Message(BaseModel):
@@ -56,14 +85,13 @@ class _Message(BaseModel):
         calls, thoughts, results = [], [], []
         for block in self.content:
             if block.type == "tool_result":
-                result = {"role": "tool", "tool_call_id": block.tool_use_id, "is_error": block.is_error}
-                results.append(result | {"content": text_parts(block.content)})
+                results.append(block.as_result())
             elif block.type == "tool_use":
                 calls.append(function_call(block.id, block.name, block.input or {}))
             elif block.type == "thinking":
                 thoughts.append(block.thinking)
             elif block.type != "redacted_thinking":
-                parts += text_parts([block])
+                parts += text_parts([block.as_part()])
         yield from results
         if parts or calls or not results:
             reasoning = "\n".join(thoughts) or None
@@ -72,15 +100,16 @@ class _Message(BaseModel):
 
 class _Tool(BaseModel):
     type: str | None = None
-    name: str
+    name: str = ""
     description: str | None = None
     input_schema: Json | None = None
     strict: bool | None = None
 
-    def plain(self) -> Json:
-        if self.type not in (None, "custom"):
-            raise only_functions(self.type or "")
-        return function_tool(self.name, self.description, self.input_schema, self.strict)
+    def add_to(self, offered: OfferedTools) -> None:
+        if self.type in (None, "custom"):
+            offered.add_function(Origin(self.name), self.description, self.input_schema, self.strict)
+        else:
+            offered.left_out.append(self.type or "")
 
 
 class _ToolChoice(BaseModel):
@@ -91,6 +120,7 @@ class _ToolChoice(BaseModel):
 
 class _Thinking(BaseModel):
     type: str
+    budget_tokens: int | None = None
 
 
 class _Format(BaseModel):
@@ -99,6 +129,7 @@ class _Format(BaseModel):
 
 class _OutputConfig(BaseModel):
     format: _Format | None = None
+    effort: str | None = None
 
 
 class MessagesBody(BodyWithMessages):
@@ -119,26 +150,38 @@ class MessagesBody(BodyWithMessages):
     def completion(self) -> Completion:
         if not self.messages:
             raise RefusalError(400, "messages: at least one is needed")
-        messages = [{"role": "system", "content": text_parts(self.system)}] if self.system else []
+        system = [part for part in map(_without_billing_header, text_parts(self.system)) if part["text"]]
+        messages = [{"role": "system", "content": system}] if system else []
         messages += [each for message in self.messages for each in message.plain()]
-        choice, wanted = (
-            self.tool_choice or _ToolChoice(),
-            (self.output_config and self.output_config.format) or self.output_format,
-        )
+        config, choice = self.output_config or _OutputConfig(), self.tool_choice or _ToolChoice()
+        wanted = config.format or self.output_format
+        # An effort alone does not ask for thinking in this API.
         template_args = self.template_args(self.thinking.type != "disabled" if self.thinking else None, None)
-        if messages[-1]["role"] == "assistant":
+        if messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls"):
             template_args.setdefault("continue_final_message", True)
-        settings = {
+        offered = OfferedTools()
+        for tool in self.tools or ():
+            tool.add_to(offered)
+            if choice.type == "tool" and tool.name == choice.name and tool.name not in offered.origins:
+                raise cannot_run(tool.type or "")
+        settings = self.settings(wanted.definition if wanted else None)
+        settings |= offered.settings({"any": "required", "tool": choice.name}.get(choice.type, choice.type))
+        settings |= {
             "stop": self.stop_sequences or self.stop or None,
-            "tools": [tool.plain() for tool in self.tools or ()] or None,
-            "tool_choice": {"any": "required", "tool": choice.name}.get(choice.type, choice.type),
             "parallel_tool_calls": not choice.disable_parallel_tool_use,
             "template_args": template_args,
         }
-        return Completion([{"messages": messages}], self.settings(wanted.definition if wanted else None) | settings)
+        if self.thinking and self.thinking.budget_tokens is not None:
+            settings["reasoning_budget"] = self.thinking.budget_tokens
+        return Completion([{"messages": messages}], settings, tools=offered, effort=config.effort)
 
-    def writer(self, model_name: str, text: TextCodec, jobs: Sequence[Generation]) -> Writer:
-        return _MessagesWriter(model_name, text, jobs)
+    def writer(self, answering: Answering) -> Writer:
+        return _MessagesWriter(answering)
+
+
+def _without_billing_header(part: Json) -> Json:
+    """Claude Code's system prompt begins with a line of telemetry, which changes and so would defeat the cache."""
+    return part | {"text": _BILLING_HEADER.sub("", part["text"])}
 
 
 class _MessagesWriter(BlocksWriter):
@@ -148,6 +191,7 @@ class _MessagesWriter(BlocksWriter):
             head
             | {"content": [_described(block, is_whole=True) for block in self.blocks], "usage": self._usage()}
             | self._stop()
+            | ({"timings": timings(self.jobs)} if self.finish_reason else {})
         )
 
     def begin(self) -> Iterable[Event]:
@@ -156,16 +200,19 @@ class _MessagesWriter(BlocksWriter):
     def opened(self, block: Block) -> Iterable[Event]:
         yield {"type": "content_block_start", "index": block.index, "content_block": _described(block, is_whole=False)}
 
-    def added(self, block: Block, piece: str, logprobs: list[TokenLogprobs]) -> Event:
+    def added(self, block: Block, piece: str, logprobs: list[TokenLogprobs]) -> Iterable[Event]:
         kind, key = _DELTAS[block.kind]
-        return {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, key: piece}}
+        yield {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, key: piece}}
 
     def closed(self, block: Block) -> Iterable[Event]:
         yield {"type": "content_block_stop", "index": block.index}
 
     def end(self) -> Iterable[Event]:
-        yield {"type": "message_delta", "delta": self._stop(), "usage": self._usage()}
+        yield {"type": "message_delta", "delta": self._stop(), "usage": self._usage(), "timings": timings(self.jobs)}
         yield {"type": "message_stop"}
+
+    def keep_alive(self) -> Iterable[Event]:
+        yield {"type": "ping"}
 
     def failure(self, refusal: RefusalError) -> Event:
         return refusal.for_anthropic()

@@ -1,59 +1,33 @@
 """`/v1/responses`, of OpenAI's API. Nothing is stored, so a request brings its whole conversation."""
 
 import itertools
-from collections.abc import Iterable, Sequence
-from typing import ClassVar, Literal
+from collections.abc import Iterable
+from typing import ClassVar
 
 from pydantic import BaseModel
 
-from ktiree.engine.generation import Generation
 from ktiree.ops.logprobs import TokenLogprobs
+from ktiree.server.accounting import timings
 from ktiree.server.blocks import Block, BlocksWriter
 from ktiree.server.body import BodyWithMessages
 from ktiree.server.choices import described_logprobs
 from ktiree.server.completion import (
+    Answering,
     Completion,
     Event,
     Items,
-    Part,
     Writer,
-    function_call,
-    function_tool,
     new_id,
-    only_functions,
-    text_parts,
 )
+from ktiree.server.offered_tools import OfferedTools, Origin, custom_input
 from ktiree.server.refusals import Json, RefusalError
+from ktiree.server.responses_input import Item, Tool
 from ktiree.server.structured import ResponseFormat
 from ktiree.server.unsupported import SEVERAL_CHOICES, Unsupported
-from ktiree.text.codec import TextCodec
 
 _ECHOED = {"instructions", "max_output_tokens", "metadata", "temperature", "top_p", "tools", "tool_choice"}
 _PREFIXES = {"reasoning": "rs_", "text": "msg_", "call": "fc_"}
 _EVENTS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
-
-
-class _Item(BaseModel):
-    type: str = "message"
-    role: Literal["system", "developer", "user", "assistant"] | None = None
-    content: Items[Part] | str | None = None
-    call_id: str = ""
-    name: str = ""
-    arguments: str = ""
-    output: Items[Part] | str | None = None
-
-
-class _Tool(BaseModel):
-    type: str
-    name: str = ""
-    description: str | None = None
-    parameters: Json | None = None
-    strict: bool | None = None
-
-    def checked(self) -> "_Tool":
-        if self.type != "function":
-            raise only_functions(self.type)
-        return self
 
 
 class _Text(BaseModel):
@@ -73,10 +47,10 @@ class ResponsesBody(BodyWithMessages):
         "background": Unsupported("wait for the response, or stream it"),
     }
 
-    input: Items[_Item] | str
+    input: Items[Item] | str
     instructions: str | None = None
-    tools: Items[_Tool] | None = None
-    tool_choice: _Tool | str | None = None
+    tools: Items[Tool] | None = None
+    tool_choice: Tool | str | None = None
     parallel_tool_calls: bool | None = None
     text: _Text | None = None
     reasoning: _Reasoning | None = None
@@ -86,55 +60,32 @@ class ResponsesBody(BodyWithMessages):
 
     def completion(self) -> Completion:
         messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        for item in [_Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input:
-            _add(item, messages)
-        schema = self.text.format.wanted_schema() if self.text and self.text.format else None
-        choice = self.tool_choice
-        tools = [tool.checked() for tool in self.tools or ()]
+        offered, choice = OfferedTools(), self.tool_choice
+        for tool in self.tools or ():
+            tool.add_to(offered)
+        for item in [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input:
+            item.add_to(messages, offered)
+        effort = self.reasoning.effort if self.reasoning else None
         is_scored = self.top_logprobs or "message.output_text.logprobs" in (self.include or ())
-        settings = {
+        settings = self.settings(self.text.format.wanted_schema() if self.text and self.text.format else None)
+        settings |= choice.as_choice(offered) if isinstance(choice, Tool) else offered.settings(choice)
+        settings |= {
             "logprobs": self.top_logprobs or 0 if is_scored else None,
-            "tools": [function_tool(each.name, each.description, each.parameters, each.strict) for each in tools]
-            or None,
-            "tool_choice": choice.checked().name if isinstance(choice, _Tool) else choice,
             "parallel_tool_calls": self.parallel_tool_calls,
-            "template_args": self.template_args(None, self.reasoning.effort if self.reasoning else None),
+            "template_args": self.template_args(None, effort),
         }
-        return Completion([{"messages": messages}], self.settings(schema) | settings)
+        return Completion([{"messages": messages}], settings, tools=offered, effort=effort)
 
-    def writer(self, model_name: str, text: TextCodec, jobs: Sequence[Generation]) -> Writer:
-        return _ResponsesWriter(self, model_name, text, jobs)
-
-
-def _add(item: _Item, messages: list[Json]) -> None:
-    """The reasoning, text and calls of one turn are items of their own, and become one message."""
-    if item.type == "function_call_output":
-        messages.append({"role": "tool", "tool_call_id": item.call_id, "content": text_parts(item.output)})
-        return
-    if item.type == "message" and item.role != "assistant":
-        if item.role is None or item.content is None:
-            raise RefusalError(400, "a message needs a role and content", parameter="input")
-        messages.append({"role": item.role, "content": text_parts(item.content)})
-        return
-    if not messages or messages[-1]["role"] != "assistant":
-        messages.append({"role": "assistant", "content": []})
-    turn = messages[-1]
-    if item.type == "message":
-        turn["content"] += text_parts(item.content)
-    elif item.type == "function_call":
-        turn.setdefault("tool_calls", []).append(function_call(item.call_id, item.name, item.arguments))
-    elif item.type == "reasoning":
-        thoughts = [turn.get("reasoning_content"), *(part["text"] for part in text_parts(item.content))]
-        turn["reasoning_content"] = "\n".join(filter(None, thoughts)) or None
-    else:
-        raise RefusalError(400, f"an item of the type {item.type!r} is not supported", parameter="input")
+    def writer(self, answering: Answering) -> Writer:
+        return _ResponsesWriter(self, answering)
 
 
 class _ResponsesWriter(BlocksWriter):
-    def __init__(self, body: ResponsesBody, model_name: str, text: TextCodec, jobs: Sequence[Generation]) -> None:
-        super().__init__(model_name, text, jobs)
+    def __init__(self, body: ResponsesBody, answering: Answering) -> None:
+        super().__init__(answering)
         self._numbers = itertools.count()
-        self._head = {"id": new_id("resp_"), "object": "response", "created_at": self.created, "model": model_name}
+        self._sent_input = ""  # Of the latest call of a custom tool.
+        self._head = {"id": new_id("resp_"), "object": "response", "created_at": self.created, "model": self.model_name}
         self._head |= {"tools": [], "tool_choice": "auto", "parallel_tool_calls": body.parallel_tool_calls is not False}
         self._head |= body.model_dump(include=_ECHOED, exclude_none=True, exclude_unset=True) | {"store": False}
 
@@ -144,32 +95,49 @@ class _ResponsesWriter(BlocksWriter):
             "status": "incomplete" if is_cut_short else "completed" if self.finish_reason else "in_progress",
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut_short else None,
             "error": None,
-            "output": list(map(self._item, self.blocks)),
+            "output": [self._item(block) for block in self.blocks if block.is_whole or not self._is_custom(block)],
             "usage": self._usage() if self.finish_reason else None,
+            **({"timings": timings(self.jobs)} if self.finish_reason else {}),
         }
 
     def begin(self) -> Iterable[Event]:
         return [self._event(kind, response=self.answer()) for kind in ("created", "in_progress")]
 
+    def keep_alive(self) -> Iterable[Event]:
+        """With no output, which would repeat the whole reply so far."""
+        yield self._event("in_progress", response=self._head | {"status": "in_progress", "output": []})
+
     def opened(self, block: Block) -> Iterable[Event]:
-        empty: Json = self._item(block) | {"status": "in_progress"} | ({} if block.call else {"content": []})
-        yield self._event("output_item.added", output_index=block.index, item=empty)
+        self._sent_input = ""
+        empty: Json = {"input": ""} if self._is_custom(block) else {} if block.call else {"content": []}
+        item = self._item(block) | {"status": "in_progress"} | empty
+        yield self._event("output_item.added", output_index=block.index, item=item)
         if not block.call:
             yield self._event("content_part.added", **_place(block), part=self._part(block))
 
-    def added(self, block: Block, piece: str, logprobs: list[TokenLogprobs]) -> Event:
-        return self._event(
-            f"{_EVENTS[block.kind]}.delta", **_place(block), delta=piece, **self._scores(block, logprobs)
-        )
+    def added(self, block: Block, piece: str, logprobs: list[TokenLogprobs]) -> Iterable[Event]:
+        if block.call and self._is_custom(block):
+            sent, self._sent_input = self._sent_input, custom_input(block.call)
+            if delta := self._sent_input[len(sent) :]:
+                yield self._event("custom_tool_call_input.delta", **_place(block), delta=delta)
+        else:
+            yield self._event(
+                f"{_EVENTS[block.kind]}.delta", **_place(block), delta=piece, **self._scores(block, logprobs)
+            )
 
     def closed(self, block: Block) -> Iterable[Event]:
-        whole = {"name": block.call.name, "arguments": block.text} if block.call else {"text": block.text}
-        yield self._event(
-            f"{_EVENTS[block.kind]}.done", **_place(block), **whole, **self._scores(block, block.logprobs)
-        )
-        if not block.call:
+        item = self._item(block)
+        if self._is_custom(block):
+            if not block.is_whole:  # Unlike unfinished JSON, unfinished text would be run.
+                return
+            yield self._event("custom_tool_call_input.done", **_place(block), input=item["input"])
+        elif block.call:
+            yield self._event("function_call_arguments.done", **_place(block), name=item["name"], arguments=block.text)
+        else:
+            scores = self._scores(block, block.logprobs)
+            yield self._event(f"{_EVENTS[block.kind]}.done", **_place(block), text=block.text, **scores)
             yield self._event("content_part.done", **_place(block), part=self._part(block))
-        yield self._event("output_item.done", output_index=block.index, item=self._item(block))
+        yield self._event("output_item.done", output_index=block.index, item=item)
 
     def end(self) -> Iterable[Event]:
         answer = self.answer()
@@ -183,21 +151,28 @@ class _ResponsesWriter(BlocksWriter):
         return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
 
     def _item(self, block: Block) -> Json:
-        is_cut_short = self.finish_reason == "length" and block is self.blocks[-1] and not block.call
+        is_cut_short = not block.is_whole or (
+            self.finish_reason == "length" and block is self.blocks[-1] and not block.call
+        )
         item = {"id": _PREFIXES[block.kind] + block.id, "status": "incomplete" if is_cut_short else "completed"}
         if block.call:
-            return item | {
-                "type": "function_call",
-                "call_id": f"call_{block.id}",
-                "name": block.call.name,
-                "arguments": block.text,
-            }
+            name, namespace, is_custom = self._origin(block.call.name)
+            call = {"call_id": f"call_{block.id}", "name": name} | ({"namespace": namespace} if namespace else {})
+            if is_custom:
+                return item | call | {"type": "custom_tool_call", "input": custom_input(block.call)}
+            return item | call | {"type": "function_call", "arguments": block.text}
         own: Json = (
             {"type": "reasoning", "summary": []}
             if block.kind == "reasoning"
             else {"type": "message", "role": "assistant"}
         )
         return item | own | {"content": [self._part(block)]}
+
+    def _origin(self, name: str) -> Origin:
+        return self.tools.origins.get(name, Origin(name))
+
+    def _is_custom(self, block: Block) -> bool:
+        return block.call is not None and self._origin(block.call.name).is_custom
 
     def _part(self, block: Block) -> Json:
         part = {"type": _EVENTS[block.kind], "text": block.text} | self._scores(block, block.logprobs)

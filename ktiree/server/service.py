@@ -6,7 +6,7 @@ import dataclasses
 import json
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import pydantic_core
 from pydantic import BaseModel
@@ -14,7 +14,7 @@ from pydantic import BaseModel
 from ktiree.engine.generation import Generation
 from ktiree.engine.model import Model, parts_of, prompt_for
 from ktiree.engine.settings import generation_for
-from ktiree.server.body import ALL_THE_CONTEXT, Body
+from ktiree.server.body import ALL_THE_CONTEXT, Body, BodyWithMessages
 from ktiree.server.completion import MOST_CHOICES, Completion
 from ktiree.server.history import for_template
 from ktiree.server.metrics import Metrics
@@ -32,12 +32,13 @@ MOST_ECHOED_LOGPROBS = 2**20  # Over all choices, the alternatives included. Eac
 class Service:
     """Args:
     most_requests: Beyond so many that run or wait, each choice counting as one, more are refused.
-    draft: For every request.
+    defaults: Keywords of `Model.chat`, for requests that do not give them.
     """
 
-    def __init__(self, model: Model, name: str, most_requests: int, draft: Model | str | None = None) -> None:
-        self.parts, self.name, self.metrics = parts_of(model), name, Metrics()
-        self._most_requests, self._draft, self._in_progress = most_requests, draft, 0
+    def __init__(self, model: Model, name: str, most_requests: int, defaults: Json | None = None) -> None:
+        self.parts, self.name, self.metrics = parts_of(model), name, Metrics(parts_of(model).engine)
+        self._most_requests, self._in_progress = most_requests, 0
+        self._own_defaults = {name: value for name, value in (defaults or {}).items() if value is not None}
         self._for_large = ThreadPoolExecutor(_THREADS_FOR_LARGE, "ktiree-server")
         self._for_small = ThreadPoolExecutor(_THREADS_FOR_SMALL, "ktiree-server")
         self.metrics.in_progress.set_function(lambda: self._in_progress)
@@ -68,7 +69,15 @@ class Service:
             if "messages" in prompt:
                 prompt["messages"] = for_template(prompt["messages"], self.parts.text)
         text, given = self.parts.text, {name: each for name, each in completion.settings.items() if each is not None}
-        settings = self._defaults() | given | body.token_settings(text.end_tokens, self.parts.runner.model.vocabulary)
+        defaults: Json = {"max_tokens": body.default_max_tokens} | self._defaults()
+        settings = defaults | given | body.token_settings(text.end_tokens, self.parts.runner.model.vocabulary)
+        if isinstance(body, BodyWithMessages):
+            effort = {"reasoning_effort": text.nearest_effort(completion.effort)} if completion.effort else {}
+            settings["template_args"] = defaults.get("template_args", {}) | effort | given["template_args"]
+        else:
+            settings |= {"template_args": None, "reasoning_budget": None}
+        if settings.get("reasoning_budget") == ALL_THE_CONTEXT:
+            del settings["reasoning_budget"]
         if tenant or "cache_salt" in settings:
             settings["cache_salt"] = json.dumps([tenant, settings.get("cache_salt")])
         return body, dataclasses.replace(completion, settings=settings)
@@ -99,8 +108,7 @@ class Service:
         """Where neither the request nor the model says how to sample, the APIs' default temperature of 1 holds."""
         text = self.parts.text
         is_settled = text.asks_for_greedy or "temperature" in text.suggested_sampling
-        defaults: dict[str, Any] = {"draft": self._draft, "max_tokens": ALL_THE_CONTEXT}
-        return defaults if is_settled else defaults | {"temperature": 1.0}
+        return ({} if is_settled else {"temperature": 1.0}) | self._own_defaults
 
 
 def _require_few_logprobs(count: int) -> None:

@@ -6,16 +6,12 @@ from typing import Annotated, ClassVar
 
 from pydantic import Field, StrictInt
 
-from ktiree.engine.generation import Generation
 from ktiree.engine.replies import Reply
 from ktiree.ops.logprobs import TokenLogprobs
 from ktiree.server.choices import ChoicesBody, ChoicesWriter, token_text
-from ktiree.server.completion import Completion, Event, Items, Writer
+from ktiree.server.completion import Answering, Completion, Event, Items, Writer
 from ktiree.server.refusals import Json, RefusalError
 from ktiree.server.unsupported import Unsupported
-from ktiree.text.codec import TextCodec
-
-_DEFAULT_MAX_TOKENS = 16  # As the API has it.
 
 _Ids = Annotated[list[StrictInt], Field(min_length=1, fail_fast=True)]
 
@@ -25,6 +21,8 @@ class TextBody(ChoicesBody):
         "suffix": Unsupported("spell the model's tokens for filling in the middle in the prompt"),
         **dict.fromkeys(["tools", "chat_template_kwargs"], Unsupported("use /v1/chat/completions")),
     }
+
+    default_max_tokens: ClassVar = 16  # As the API has it.
 
     prompt: _Ids | Items[str | _Ids] | str
     echo: bool | None = None
@@ -42,13 +40,11 @@ class TextBody(ChoicesBody):
         if not self.prompts:
             raise RefusalError(400, "the list of prompts is empty", parameter="prompt")
         settings = self.settings() | {"logprobs": self.logprobs}
-        if settings["max_tokens"] is None:
-            settings["max_tokens"] = _DEFAULT_MAX_TOKENS
         prompts = [{"prompt": each} for each in self.prompts]
         return Completion(prompts, settings, self.n or 1, bool(self.echo), self.add_special_tokens is not False)
 
-    def writer(self, model_name: str, text: TextCodec, jobs: Sequence[Generation]) -> Writer:
-        return _TextWriter(self, model_name, text, jobs)
+    def writer(self, answering: Answering) -> Writer:
+        return _TextWriter(self, answering)
 
 
 def _are_ids(prompt: Sequence[object]) -> bool:
@@ -71,8 +67,8 @@ class _TextWriter(ChoicesWriter):
     id_prefix = "cmpl-"
     objects = "text_completion", "text_completion"
 
-    def __init__(self, body: TextBody, model_name: str, text: TextCodec, jobs: Sequence[Generation]) -> None:
-        super().__init__(body, model_name, text, jobs)
+    def __init__(self, body: TextBody, answering: Answering) -> None:
+        super().__init__(body, answering)
         self._echoes = bool(body.echo)
         self._prompts = [each for each in body.prompts for _ in range(body.n or 1)]
         self._offsets: dict[int, _Offsets] = {}  # Of the choices that have begun.
@@ -97,7 +93,10 @@ class _TextWriter(ChoicesWriter):
         return ()
 
     def add(self, index: int, piece: Reply) -> Iterable[Event]:
-        yield self.chunk(self.choice(index, piece))
+        yield (self.last_chunk if piece.finish_reason else self.chunk)(self.choice(index, piece))
+
+    def keep_alive(self) -> Iterable[Event]:
+        yield self.chunk({"index": 0, "text": "", "logprobs": None, "finish_reason": None})
 
     def _logprobs(self, offsets: _Offsets, first: int | None, scored: list[TokenLogprobs]) -> Json:
         """Nothing predicts the `first` token of a prompt."""

@@ -51,9 +51,7 @@ IN_EVERY_API = {
         ["logits_processors", "vllm_xargs", "repetition_detection", "watermarking", "kv_transfer_params"],
         Unsupported(_LEAVE_OUT),
     ),
-    **dict.fromkeys(
-        ["thinking_token_budget", "thinking_budget_tokens", "reasoning_budget_tokens"], Unsupported(_LEAVE_OUT, (-1,))
-    ),
+    "reasoning_budget_message": Unsupported("the reasoning ends without a message"),
 }
 # For the APIs that give one reply, and for those that take messages.
 SEVERAL_CHOICES = dict.fromkeys(["n", "n_cmpl"], Unsupported("send a request for each reply", (1,)))

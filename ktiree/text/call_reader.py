@@ -1,19 +1,27 @@
-"""Reads tool calls from finished text, in any of the reply formats."""
+"""Reads tool calls in any of the reply formats: whole ones, and as much as there is of one that is being written."""
 
+import contextlib
 import functools
 import json
-import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+from ktiree.text import literals
 from ktiree.text.reply_formats import Calls, Json, Parameters
 from ktiree.text.tools import Tool, ToolCall, json_type
 
-_FIELDS = {"{name}": r'(?P<name>[^\s<>\[\]{}"]+?)', "{key}": r'(?P<key>[^\n<>"]+)', "{id}": r"[\w-]+"}
-_PYTHON_WORDS = {"True": True, "False": False, "None": None}  # Some templates show these to their models.
+CONTENT_TYPE = r"(?:(?:<\|constrain\|>\s*+|(?<=\s))[\w/+.-]+)?"
+_QUOTE = "[\"']?"  # Models add these around a name, leave them out, or take the other kind.
+_FIELDS = {
+    "{name}": rf"{_QUOTE}(?P<name>[^\s<>\[\]{{}}\"']+?){_QUOTE}",
+    "{key}": rf"{_QUOTE}(?P<key>[^\n<>\"]+?){_QUOTE}",
+    "{id}": r"[\w-]+",
+    "{type}": CONTENT_TYPE,
+}
 _UNKNOWN_TOOL = Tool({}, is_strict=False)
 _MOST_DEPTH = 100
+_UNDECIDED = 48  # The last characters of an unfinished value, which may turn out to be the tags after it.
 
 
 def openers(calls: Calls) -> list[str]:
@@ -42,6 +50,34 @@ class CallReader:
             return found, match.end()
         return found, end if found else at
 
+    def read_unfinished(self) -> list[ToolCall]:
+        """Returns the calls at the start of a text that goes on. The last may lack arguments, or the end of one."""
+        if not (match := _pattern(self._calls.section[0]).match(self._text)):
+            return []
+        found, at = list[ToolCall](), match.end()
+        while more := self._next_calls(at):
+            found += more[0]
+            at = more[1]
+        for head in self._calls.heads:
+            if match := _pattern(head).match(self._text, at):
+                with contextlib.suppress(ValueError, RecursionError):
+                    return found + self._unfinished_body(match.groupdict().get("name", ""), match.end())
+        return found
+
+    def _unfinished_body(self, name: str, at: int) -> list[ToolCall]:
+        body = self._calls.body
+        if isinstance(body, Parameters) and not body.quote:
+            return [_call(name, self._parameters(body, name, at, is_unfinished=True)[0])]
+        text = self._text[at:]
+        if isinstance(body, Parameters):
+            text = "{" + "".join(piece for piece, _ in self._as_json(body.quote, at))
+        value = literals.unfinished_json(text)
+        if body not in (Json.CALL, Json.CALLS):
+            return [_call(name, value)]
+        # A name is whole once the arguments have begun.
+        objects = [each for each in (value if isinstance(value, list) else [value]) if isinstance(each, dict)]
+        return [_call_of(each) for each in objects if len(each) > 1 and next(iter(each)) == "name"]
+
     def _next_calls(self, at: int) -> tuple[list[ToolCall], int] | None:
         for head in self._calls.heads:
             if match := _pattern(head).match(self._text, at):
@@ -60,27 +96,37 @@ class CallReader:
             return [_call(name, arguments)], at
         while self._text[at : at + 1].isspace():
             at += 1
-        value, at = _JSON.raw_decode(self._text, at)
+        value, at = literals.read_value(self._text, at)
         if body is Json.ARGUMENTS:
             return [_call(name, value)], at
         objects = value if isinstance(value, list) else [value]
         if not objects or not all(isinstance(each, dict) for each in objects):
             raise ValueError
-        return [_call(each.get("name"), each.get("arguments", each.get("parameters", {}))) for each in objects], at
+        return list(map(_call_of, objects)), at
 
     def _tail(self, at: int) -> int:
         return max(match.end() for tail in self._calls.tails if (match := _pattern(tail).match(self._text, at)))
 
-    def _parameters(self, body: Parameters, name: str, at: int) -> tuple[dict[str, Any], int]:
-        tool, arguments = self._tools.get(name, _UNKNOWN_TOOL), {}
+    def _parameters(
+        self, body: Parameters, name: str, at: int, *, is_unfinished: bool = False
+    ) -> tuple[dict[str, Any], int]:
+        tool, arguments = self._tools.get(name, _UNKNOWN_TOOL), dict[str, Any]()
         while match := _pattern(body.string[0]).match(self._text, at) or _pattern(body.other[0]).match(self._text, at):
+            key, is_marked = match["key"], body.string[0] != body.other[0]
             # The line breaks around a value are the format's, but any other whitespace is the value's.
             start = match.end() + (body.string[0].endswith("\n") and self._text.startswith("\n", match.end()))
-            value, at = self._value(body, [key for key in tool.properties if key not in arguments], start)
-            if body.string[0] == body.other[0]:
-                arguments[match["key"]] = _typed(value, tool.types(match["key"]))
+            is_string = match.re is _pattern(body.string[0]) if is_marked else tool.types(key) - {"null"} == {"string"}
+            try:
+                value, at = self._value(body, [each for each in tool.properties if each not in arguments], start)
+            except ValueError:
+                if not is_unfinished:
+                    raise
+                settled = self._text[start:-_UNDECIDED] if is_string else ""
+                return arguments | ({key: settled} if settled else {}), at
+            if is_marked:
+                arguments[key] = value if is_string else literals.value_of(value)
             else:
-                arguments[match["key"]] = value if match.re is _pattern(body.string[0]) else _JSON.decode(value)
+                arguments[key] = _typed(value, tool.types(key))
         return arguments, at
 
     def _value(self, body: Parameters, expected_keys: list[str], at: int) -> tuple[str, int]:
@@ -100,28 +146,40 @@ class CallReader:
         return value.removesuffix("\n") if closer.startswith("\n") or not match[0] else value, match.end()
 
     def _quoted(self, quote: str, at: int) -> tuple[Any, int]:
-        """Rewrites an object with bare keys and such quotes as JSON. Its braces belong to the head and the tail."""
-        pieces, depth, quote = ["{"], 1, re.escape(quote)
-        kinds = [rf"{quote}(?P<string>.*?){quote}", r'"(?:\\.|[^"\\])*+"', r"[][{},:]", r'(?P<bare>[^][{},:"<]+)']
-        token = re.compile(rf"\s*+(?:{'|'.join(kinds)})", re.DOTALL)
-        while match := token.match(self._text, at):
-            piece, at = match[0].strip(), match.end()
+        """Reads an object with bare keys and such quotes. Its braces belong to the head and the tail."""
+        pieces, depth = ["{"], 1
+        for piece, end in self._as_json(quote, at):
+            pieces.append(piece)
             depth += (piece == "{") - (piece == "}")
             if not depth:
-                return _JSON.decode("".join(pieces) + "}"), at - 1
+                return literals.value_of("".join(pieces)), end - 1
+        raise ValueError
+
+    def _as_json(self, quote: str, at: int) -> Iterator[tuple[str, int]]:
+        """Yields each token of that notation as JSON spells it, with its end. The last may be an open string."""
+        marker = re.escape(quote)
+        kinds = [rf"{marker}(?P<string>.*?){marker}", rf"(?P<plain>{literals.STRING})", r"[][{},:]"]
+        token = re.compile(rf"\s*+(?:{'|'.join(kinds)}|(?P<bare>[^][{{}},:\"'<]+))", re.DOTALL)
+        while match := token.match(self._text, at):
+            piece, at = match[0].strip(), match.end()
             if match["string"] is not None:
                 piece = json.dumps(match["string"])
             elif match["bare"] and self._text.startswith(":", at):
                 piece = json.dumps(piece)
-            elif piece in _PYTHON_WORDS:
-                piece = json.dumps(_PYTHON_WORDS[piece])
-            pieces.append(piece)
-        raise ValueError
+            elif match["plain"] or piece in ("True", "False", "None"):
+                piece = json.dumps(literals.value_of(piece))
+            yield piece, at
+        if (rest := self._text[at:].lstrip()).startswith(quote):
+            yield json.dumps(rest[len(quote) : -len(quote)])[:-1], len(self._text)
+
+
+def _call_of(fields: dict[str, Any]) -> ToolCall:
+    return _call(fields.get("name"), fields.get("arguments", fields.get("parameters", {})))
 
 
 def _call(name: object, arguments: object) -> ToolCall:
     if isinstance(arguments, str):  # As OpenAI's API has them.
-        arguments = _JSON.decode(arguments)
+        arguments = literals.value_of(arguments)
     if not (isinstance(name, str) and name and isinstance(arguments, dict)):
         raise ValueError
     _require_shallow(arguments, _MOST_DEPTH)
@@ -140,7 +198,7 @@ def _require_shallow(value: object, levels: int) -> None:
 def _typed(text: str, types: set[str]) -> Any:
     """The value that a text spells, unless the schema wants a string and has no place for that value."""
     try:
-        value = _PYTHON_WORDS[text.strip()] if text.strip() in _PYTHON_WORDS else _JSON.decode(text)
+        value = literals.value_of(text)
     except (ValueError, RecursionError):
         return text
     kind = json_type(value)
@@ -150,7 +208,7 @@ def _typed(text: str, types: set[str]) -> Any:
 
 def _source(spelling: str, leading: str = r"\s*+") -> str:
     """A regular expression that takes any whitespace between the spelling's words, tags and fields."""
-    words = re.findall(r"{name}|{key}|{id}|<?[^\s<{]+|[<{]", spelling)
+    words = re.findall(r"{name}|{key}|{id}|{type}|<?[^\s<{]+|[<{]", re.sub(r'"({\w+})"', r"\1", spelling))
     between = [leading, *[r"\s*+"] * len(words)]
     return "".join(space + _FIELDS.get(word, re.escape(word)) for space, word in zip(between, words, strict=False))
 
@@ -158,15 +216,4 @@ def _source(spelling: str, leading: str = r"\s*+") -> str:
 @functools.cache
 def _pattern(spelling: str) -> re.Pattern[str]:
     """A name that ends the spelling runs up to a space or a tag."""
-    return re.compile(_source(spelling) + (r"(?=[\s<])" if spelling.rstrip().endswith("{name}") else ""))
-
-
-def _finite(spelling: str) -> float:
-    if not math.isfinite(number := float(spelling)):
-        raise ValueError
-    return number
-
-
-_JSON = json.JSONDecoder(
-    parse_float=_finite, parse_constant=_finite, strict=False
-)  # Models put line breaks in strings.
+    return re.compile(_source(spelling) + (r"(?=[\s</])" if spelling.rstrip().endswith(("{name}", '{name}"')) else ""))

@@ -32,9 +32,10 @@ class Chat:
         arguments = plain_data("template_args", {} if template_args is None else template_args)
         if not isinstance(arguments, dict) or arguments.keys() & {"messages", "tools"}:
             raise ArgumentError("template_args must be a dict of the template's variables, without messages and tools")
-        chat = Chat(list(map(_as_templates_read_it, copied)), plain_data("tools", tools), arguments)
-        chat.tools_by_name()
-        return chat
+        if (listed := plain_data("tools", tools)) is not None:
+            tools_by_name(listed)
+            listed = list(map(_wrapped, listed))
+        return Chat(list(map(_as_templates_read_it, copied)), listed, arguments)
 
     @staticmethod
     def with_settings(messages: object, settings: Mapping[str, Any]) -> "Chat":
@@ -98,6 +99,13 @@ def _is_call(call: Any) -> bool:
 
 def _is_id(value: object) -> bool:
     return isinstance(value, str | int | None)
+
+
+def _wrapped(tool: dict[str, Any]) -> dict[str, Any]:
+    """Templates pass over a tool that lacks OpenAI's wrapping."""
+    if "function" in tool:
+        return tool if "type" in tool else {"type": "function", **tool}
+    return {"type": "function", "function": {key: value for key, value in tool.items() if key != "type"}}
 
 
 def _as_templates_read_it(message: dict[str, Any]) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import re
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +11,7 @@ from ktiree import arguments
 from ktiree.errors import ArgumentError, CheckpointError
 from ktiree.runtime.process import new_lock
 from ktiree.text.chats import Chat
-from ktiree.text.grammar import Demand, ReasoningState, grammar_of
+from ktiree.text.grammar import ReasoningState
 from ktiree.text.markers import MarkerGuard
 from ktiree.text.renderer import ChatRenderer
 from ktiree.text.reply_formats import ReplyFormat, format_of
@@ -20,15 +21,16 @@ from ktiree.text.tokenizer import Tokenizer
 from ktiree.text.vocabulary import ADDED_TURN_ENDS, TURN_ENDS, Vocabulary
 
 if TYPE_CHECKING:
-    from ktiree.text.constraint import GrammarCompiler, GrammarConstraint
+    from ktiree.text.constraint import GrammarCompiler
 
 _PROMPT_END = 32  # Enough tokens to spell a marker.
+_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _SUGGESTIBLE = {"temperature": (0, 1e6), "top_k": (0, 2**31 - 1), "top_p": (0, 1), "min_p": (0, 1)}
 _PENALTIES = {"repetition_penalty": (1e-3, 1e3), "frequency_penalty": (-1e6, 1e6), "presence_penalty": (-1e6, 1e6)}
 
 
 class TextCodec:
-    """Encodes prompts and chats, and makes streaming decoders and constraints."""
+    """Encodes prompts and chats, and makes streaming decoders and the compiler of grammars."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
@@ -133,18 +135,24 @@ class TextCodec:
         is_taught = reasoning and (self.template_has(reasoning.close) or self.tokenizer.id_of(reasoning.close))
         return "allowed" if reasoning and is_taught and not end.endswith(reasoning.close) else "over"
 
-    def constraint(self, demand: Demand, chat_prompt: Sequence[int] | None, vocabulary: int) -> "GrammarConstraint":
-        """For the reply to a rendered chat, or to raw text. `vocabulary` is the number of the model's logits."""
-        from ktiree.text.constraint import GrammarCompiler, as_lark  # Most programs never need llguidance.
+    def grammars(self, vocabulary: int) -> "GrammarCompiler":
+        """`vocabulary` is the number of the model's logits."""
+        from ktiree.text.constraint import GrammarCompiler  # Most programs never need llguidance.
 
         with self._grammars_lock:
             if self._grammars is None:
                 self._grammars = GrammarCompiler(self.tokenizer, vocabulary, self.end_tokens)
-        if demand.grammar is not None:
-            demand = demand._replace(grammar=as_lark(demand.grammar))
-        reply_format = self.reply_format if chat_prompt else None
-        state = self.reasoning_after(chat_prompt) if chat_prompt else "over"
-        return self._grammars.compile(grammar_of(demand, reply_format, state, self._grammars.special_tokens))
+        return self._grammars
+
+    def nearest_effort(self, effort: str) -> str:
+        """Returns the reasoning effort that is nearest to an API's among those that the template knows, if any."""
+        lines = " ".join(line for line in self._template_source.splitlines() if "effort" in line)
+        known = self.reply_format.efforts or [each for each in _EFFORTS if re.search(f"['\"]{each}['\"]", lines)]
+        # A template that names only one effort, or only high ones, does less for any other word.
+        has_low = any(each in known for each in ("minimal", "low"))
+        if effort not in _EFFORTS or not known or (not has_low and _EFFORTS.index(effort) < _EFFORTS.index("xhigh")):
+            return effort
+        return min(reversed(known), key=lambda each: abs(_EFFORTS.index(each) - _EFFORTS.index(effort)))
 
     def streaming_decoder(self, after: Sequence[int] = (), stop: Sequence[str] = ()) -> StreamingDecoder:
         begins_text = list(after[:2]) == [self._special_id("bos_token")]

@@ -1,6 +1,7 @@
 """Follows a reply through a grammar with llguidance, which tells the tokens that may come next."""
 
 import functools
+import json
 import sys
 from collections.abc import Callable, Collection
 
@@ -10,8 +11,11 @@ import numpy.typing as npt
 
 from ktiree.errors import ArgumentError, CheckpointError
 from ktiree.runtime.process import on_large_stack
+from ktiree.text.grammar import Demand, split_at_special_tokens
+from ktiree.text.loosening import enforceable_tools
 from ktiree.text.sandbox import Sandbox
 from ktiree.text.tokenizer import Tokenizer
+from ktiree.text.tools import Tool
 
 _LONGEST_REASON = 500
 _TRIAL_SECONDS, _TRIAL_STACK_BYTES = 3, 2**23
@@ -37,10 +41,39 @@ class GrammarCompiler:
         added = tokenizer.added_tokens.items()
         self.special_tokens = {token.content: id for id, token in added if self._index.is_special_token(id)}
         self._compiled = functools.lru_cache(_REMEMBERED_GRAMMARS)(self._compile)
+        self._loosened: dict[str, dict[str, Tool]] = {}  # Agents send the same tools with each request.
 
     def compile(self, grammar: str) -> "GrammarConstraint":
         """Requests with equal grammars share one compilation."""
         return GrammarConstraint(functools.partial(self._compiled, sys.intern(grammar)), self._ends)
+
+    def compile_loosening(
+        self, write: Callable[[Demand], str], demand: Demand, *, keeps_strict: bool
+    ) -> "GrammarConstraint":
+        """Compiles the grammar that `write` makes of a demand, with its tools' schemas loosened as far as need be."""
+        schemas = json.dumps(
+            [keeps_strict, {name: (tool.parameters, tool.is_strict) for name, tool in demand.tools.items()}]
+        )
+        if (tools := self._loosened.get(schemas)) is None:
+            try:
+                return self.compile(write(demand))
+            except ArgumentError:
+                if not demand.tools:
+                    raise
+            tools = enforceable_tools(
+                demand.tools, lambda one: self._compile(write(Demand(None, one))), keeps_strict=keeps_strict
+            )
+            self._loosened = dict(list(self._loosened.items())[-_REMEMBERED_GRAMMARS:]) | {schemas: tools}
+        return self.compile(write(demand._replace(tools=tools)))
+
+    def tokens_of(self, text: str) -> list[int]:
+        """Returns tokens that spell a text as a grammar expects it, with nothing added before them."""
+        tokens: list[int] = []
+        for piece in split_at_special_tokens(text, self.special_tokens):
+            tokens += (
+                [self.special_tokens[piece]] if piece in self.special_tokens else self._index.greedy_tokenize(piece)
+            )
+        return tokens
 
     def _compile(self, grammar: str) -> llguidance.LLMatcher:
         """Despite llguidance's limits, some schemas overflow its stack or take for ever. So each has a trial first."""
@@ -58,6 +91,10 @@ class GrammarConstraint:
         self._compile, self._ends = compile, ends
         self._compiled: llguidance.LLMatcher | None = compile()
 
+    def restart(self) -> None:
+        """Goes back to the grammar's start."""
+        vars(self).pop("_matcher", None)
+
     def release(self) -> None:
         """Lets go of the compiled grammar, for a request that has long to wait. It is compiled again if need be."""
         self._compiled = None
@@ -66,6 +103,15 @@ class GrammarConstraint:
     def is_complete(self) -> bool:
         """Nothing more may follow."""
         return self._matcher.is_stopped()
+
+    @property
+    def is_accepting(self) -> bool:
+        """The grammar could end here."""
+        return self._matcher.is_accepting()
+
+    @property
+    def has_failed(self) -> bool:
+        return self._matcher.is_error()
 
     def fill_mask(self, mask: npt.NDArray[np.int32]) -> None:
         """A failure allows one end token, and is raised by `advance`. So it leaves a batch's other rows alone."""

@@ -1,18 +1,22 @@
 """Writes the grammar of a reply that must follow a JSON schema or call a tool, in llguidance's dialect of Lark."""
 
 import functools
+import itertools
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
 
 from ktiree.errors import ArgumentError
 from ktiree.text.reply_formats import Calls, Json, Parameters, ReplyFormat
-from ktiree.text.tools import Schema, Tool, types_of
+from ktiree.text.tools import Schema, Tool, Variant, types_of
 
 MOST_SCHEMA_BYTES = 2**20
 _ANY_TEXT = "/(?s:.*)/"
 _SPACE = r"/[ \n]{1,2}/?"
+_JSON_SPACE = r"/[ \t\n]{1,40}/?"
+_CONTENT_TYPES = (" <|constrain|>json", " json", " code", "<|constrain|>json")  # Of a call in harmony.
+_MOST_UNORDERED = 4  # The parameters whose presence a grammar tracks in any order. It takes a rule for each subset.
 _REGEX_ESCAPES = {"/": r"\/", "\n": r"\n", "\r": r"\r"}
 
 ReasoningState = Literal["allowed", "begun", "over"]
@@ -35,13 +39,12 @@ def grammar_of(
     demand: Demand, reply_format: ReplyFormat | None, state: ReasoningState, special_tokens: Mapping[str, int]
 ) -> str:
     """Raw text has no format. `special_tokens` are those that llguidance matches by id alone."""
-    if len(json.dumps([demand.schema, demand.regex, demand.grammar, list(demand.tools.values())])) > MOST_SCHEMA_BYTES:
-        raise _too_large()
+    _require_small(demand)
     writer, answers, thought = _Writer(special_tokens), [], ""
     if text := writer.text(demand):
         answers.append(f"{writer.literal(reply_format.before_text if reply_format else '')} {text}")
     if reply_format and demand.tools:
-        answers.append(writer.calls(reply_format.calls, demand))
+        answers.append(writer.calls(reply_format.calls, demand, reply_format.calls.heads[:1]))
     if reply_format and (reasoning := reply_format.reasoning) and state != "over":
         thought = f"{writer.text_until(reasoning.close)} {writer.literal(reasoning.before_answer) or _SPACE}"
         if state == "allowed":
@@ -59,6 +62,28 @@ def _whitespace_options() -> dict[str, Any]:
     return {"whitespace_pattern": r"[ \t\n\r]{1,40}"}
 
 
+def grammar_of_calls(demand: Demand, calls: Calls, special_tokens: Mapping[str, int]) -> str:
+    """Returns the grammar for a call that a model begins of its own accord, from any of its opening markers on.
+
+    It covers one call, or all within one section, and leaves what follows free.
+    """
+    _require_small(demand)
+    is_grouped = bool(calls.section[0]) or calls.body is Json.CALLS
+    writer, demand = _Writer(special_tokens), demand._replace(is_parallel=demand.is_parallel and is_grouped)
+    return "\n".join([f"start: {writer.calls(calls, demand, tuple(filter(None, calls.heads)))}", *writer.rules])
+
+
+def split_at_special_tokens(text: str, special_tokens: Mapping[str, int]) -> list[str]:
+    present = sorted((each for each in special_tokens if each in text), key=len, reverse=True)
+    return [piece for piece in re.split(f"({'|'.join(map(re.escape, present)) or '(?!)'})", text) if piece]
+
+
+def _require_small(demand: Demand) -> None:
+    parts = demand.schema, demand.regex, demand.grammar, [tool.parameters for tool in demand.tools.values()]
+    if len(json.dumps(parts)) > MOST_SCHEMA_BYTES:
+        raise _too_large()
+
+
 def _too_large() -> ArgumentError:
     return ArgumentError(f"the schemas to enforce are larger than the limit of {MOST_SCHEMA_BYTES >> 20} MiB")
 
@@ -72,7 +97,9 @@ class _Writer:
 
     def literal(self, text: str) -> str:
         ids = self._special_tokens
-        return " ".join(f"<[{ids[piece]}]>" if piece in ids else json.dumps(piece) for piece in self._pieces(text))
+        return " ".join(
+            f"<[{ids[piece]}]>" if piece in ids else json.dumps(piece) for piece in split_at_special_tokens(text, ids)
+        )
 
     def text(self, demand: Demand) -> str | None:
         """What a reply must be unless it calls a tool."""
@@ -89,7 +116,7 @@ class _Writer:
 
     def text_until(self, end: str, text: str = _ANY_TEXT) -> str:
         """Text that does not spell `end`, and then `end`."""
-        first, *others = self._pieces(end)
+        first, *others = split_at_special_tokens(end, self._special_tokens)
         if not others and first not in self._special_tokens:
             return self._rule(f"{text} {json.dumps(end)}", "[lazy]")
         # The lexer never goes back, so what precedes the first special token must be one terminal with the text.
@@ -99,62 +126,108 @@ class _Writer:
         self.rules.append(f"{terminal}: {unspelled} {json.dumps(lead) if lead else ''}")
         return f"{terminal} {self.literal(end.removeprefix(lead))}"
 
-    def calls(self, calls: Calls, demand: Demand) -> str:
-        head, tail, separator = calls.heads[0], calls.tails[0], calls.separator
-        opening, closing = calls.section
+    def calls(self, calls: Calls, demand: Demand, heads: tuple[str, ...]) -> str:
+        """Each call begins with one of the `heads`."""
+        opening, closing = map(self.literal, calls.section)
+        separator = calls.separator and self.literal(calls.separator)
         if calls.body is Json.CALLS:
-            opening, head, separator, closing = f"{head}[", "", ", ", "]"
+            opening = f'({" | ".join(map(self.literal, heads))}) {_SPACE} "[" {_JSON_SPACE}'
+            heads, separator, closing = ("",), f'"," {_JSON_SPACE}', f'{_JSON_SPACE} "]"'
         alternatives = []
         for name, tool in demand.tools.items():
-            before_id, _, after_id = head.replace("{name}", name).partition("{id}")
-            own_head = self.literal(before_id) + (f" /[0-9]{{1,4}}/ {self.literal(after_id)}" if after_id else "")
-            alternatives.append(f"{own_head} {self._body(calls, name, tool)} {self.literal(tail)}")
-        call = self._rule(" | ".join(alternatives))
-        more = f"({self.literal(separator)} {call})*" if demand.is_parallel and separator is not None else ""
-        return f"{self.literal(opening)} {call} {more} {self.literal(closing)}"
+            head = " | ".join(self._head(each, name) for each in heads)
+            alternatives.append(f"{f'({head})' if head else ''} {self._body(calls, name, tool)}")
+        call = self._rule(f"({' | '.join(alternatives)}) {self.literal(calls.tails[0])}")
+        more = f"({separator} {call})*" if demand.is_parallel and separator is not None else ""
+        return f"{opening} {call} {more} {closing}"
+
+    def _head(self, spelling: str, name: str) -> str:
+        fields = {"{id}": "/[0-9a-zA-Z]{1,9}/", "{type}": f"({' | '.join(map(self.literal, _CONTENT_TYPES))})?"}
+        pieces = re.split(r"({id}|{type})", spelling)
+        return " ".join(fields.get(piece) or self.literal(piece.replace("{name}", name)) for piece in pieces).strip()
 
     def _body(self, calls: Calls, name: str, tool: Tool) -> str:
         if isinstance(calls.body, Parameters):
             return self._parameters(calls.body, tool)
-        # Without this, a model may go on inventing arguments.
-        closed = {} if "$ref" in tool.parameters else {"additionalProperties": False}
-        arguments = self.json({"type": "object", **closed, **tool.parameters}, is_strict=tool.is_strict)
         if calls.body is Json.ARGUMENTS:
-            return arguments
-        start = f'{{"name": {json.dumps(name)}, "{calls.arguments_key}": '
-        return f"{self.literal(start)} {arguments} {self.literal('}')}"
+            return self._object(tool)
+        start = self.literal(f'"name": {json.dumps(name)},')
+        arguments = f"{self.literal(json.dumps(calls.arguments_key) + ': ')} {self._object(tool)}"
+        return f'"{{" {_JSON_SPACE} {start} {_JSON_SPACE} {arguments} {_JSON_SPACE} "}}"'
+
+    def _object(self, tool: Tool) -> str:
+        """llguidance would demand the schema's order, and so shut out an optional key that a model thinks of later."""
+        if tool.takes_any_key:
+            return self.json({"type": "object", **tool.parameters}, is_strict=tool.is_strict)
+        if tool.is_strict:
+            closed = {"additionalProperties": False} if "properties" in tool.parameters or not tool.parameters else {}
+            return self.json({"type": "object", **closed, **tool.parameters})
+
+        def member(key: str, schema: object) -> str:
+            start = self.literal(json.dumps(key, ensure_ascii=False) + ":")
+            return f'{start} " "? {self.json(tool.standalone(schema), is_strict=False)}'
+
+        members = " | ".join(self._members(variant, member, f'"," {_JSON_SPACE}') for variant in tool.variants)
+        return f'"{{" {_JSON_SPACE} ({members}) {_JSON_SPACE} "}}"'
 
     def _parameters(self, body: Parameters, tool: Tool) -> str:
-        """In the schema's order. `first` is what may come if none has yet, and `rest` what may after one."""
-        required = tool.resolved(tool.parameters).get("required")
-        first = rest = '""'
-        for key in reversed(list(tool.properties)):
-            own = self._rule(self._parameter(body, tool, key))
-            if isinstance(required, list) and key in required:
-                first, rest = f"{own} {rest}", f"{self.literal(body.separator)} {own} {rest}"
-            else:
-                first, rest = f"{own} {rest} | {first}", f"({self.literal(body.separator)} {own})? {rest}"
-            first, rest = self._rule(first), self._rule(rest)
-        return first
+        member, separator = functools.partial(self._parameter, body, tool), self.literal(body.separator)
+        other = self._rule(member(None, {})) if tool.takes_any_key else None
+        return f"({' | '.join(self._members(variant, member, separator, other) for variant in tool.variants)})"
 
-    def _parameter(self, body: Parameters, tool: Tool, key: str) -> str:
-        strings = [schema for schema in tool.alternatives(key) if "string" in types_of(schema)]
-        before, after = body.string if strings else body.other
-        start = self.literal(before.replace("{key}", key))
-        if not strings:
-            shared = {word: tool.parameters[word] for word in ("$defs", "definitions") if word in tool.parameters}
-            own = tool.properties[key] if isinstance(tool.properties[key], Mapping) else {}
-            return f"{start} {self.json({**own, **shared}, is_strict=tool.is_strict)} {self.literal(after)}"
-        schema = strings[0]
+    def _members(
+        self, variant: Variant, member: Callable[[str, object], str], separator: str, other: str | None = None
+    ) -> str:
+        """The parameters in any order, with all the required ones. Beyond a few, those come in the schema's order."""
+        keys = list(dict.fromkeys([*variant.properties, *variant.required]))
+        rules = {key: self._rule(member(key, variant.properties.get(key, {}))) for key in keys}
+        tracked = [key for key in keys if key in variant.required or len(keys) <= _MOST_UNORDERED]
+        is_ordered = len(tracked) > _MOST_UNORDERED
+        repeatable = " | ".join([*(rules[key] for key in keys if key not in tracked), *filter(None, [other])])
+        repeatable = repeatable and self._rule(repeatable)
+
+        def choices(missing: tuple[str, ...], before: str) -> list[str]:
+            found = [
+                f"{before} {rules[key]} {rests[tuple(each for each in missing if each != key)]}"
+                for key in (missing[:1] if is_ordered else missing)
+            ]
+            return found if set(missing) & set(variant.required) else [*found, '""']
+
+        # For each set of parameters that are still missing, what may follow a parameter. Smaller sets come first.
+        rests: dict[tuple[str, ...], str] = {}
+        for size in range(len(tracked) + 1):
+            for missing in (
+                [tuple(tracked[len(tracked) - size :])] if is_ordered else itertools.combinations(tracked, size)
+            ):
+                repeats = f"({separator} {repeatable})*" if repeatable else ""
+                rests[missing] = self._rule(f"{repeats} ({' | '.join(choices(missing, separator))})")
+        first = [f"{repeatable} {rests[tuple(tracked)]}"] if repeatable else []
+        return self._rule(" | ".join([*choices(tuple(tracked), ""), *first]))
+
+    def _parameter(self, body: Parameters, tool: Tool, key: str | None, schema: object) -> str:
+        """A parameter between its tags. A `key` of None stands for any."""
+
+        def start(spelling: str) -> str:
+            before, _, after = spelling.partition("{key}")
+            if key is None:
+                return f"{self.literal(before)} /[A-Za-z0-9_.-]+/ {self.literal(after)}"
+            return self.literal(before + key + after)
+
+        alternatives = tool.alternatives(schema)
+        strings = [each for each in alternatives if "string" in (types_of(each) or {"string"})]
+        forms = [f"{start(body.string[0])} {self._bare_string(tool, key, each, body.string[1])}" for each in strings]
+        is_any_text = body.string == body.other and any(not {"const", "enum"} & each.keys() for each in strings)
+        if not is_any_text and (not strings or any(types_of(each) != {"string"} for each in alternatives)):
+            value = self.json(tool.standalone(schema), is_strict=tool.is_strict)
+            forms.append(f"{start(body.other[0])} {value} {self.literal(body.other[1])}")
+        return " | ".join(forms)
+
+    def _bare_string(self, tool: Tool, key: str | None, schema: Schema, end: str) -> str:
         if isinstance(values := [schema["const"]] if "const" in schema else schema.get("enum"), list):
-            return f"{start} ({' | '.join(self.literal(each + after) for each in values if isinstance(each, str))})"
+            return f"({' | '.join(self.literal(each + end) for each in values if isinstance(each, str))})"
         if tool.is_strict and (unmet := schema.keys() & {"pattern", "format"}):
             raise ArgumentError(f"this model writes {key!r} as bare text, in which a {min(unmet)} cannot be enforced")
-        return f"{start} {self.text_until(after, _of_length(schema))}"
-
-    def _pieces(self, text: str) -> list[str]:
-        present = sorted((each for each in self._special_tokens if each in text), key=len, reverse=True)
-        return [piece for piece in re.split(f"({'|'.join(map(re.escape, present)) or '(?!)'})", text) if piece]
+        return self.text_until(end, _of_length(schema))
 
     def _rule(self, expression: str, options: str = "") -> str:
         self._size += len(expression)

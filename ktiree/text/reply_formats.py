@@ -1,7 +1,7 @@
 """How each family spells its reasoning and its tool calls. One parser reads them all, and one grammar enforces them.
 
-A spelling may have the fields {name}, {key} and {id}. Where several are given, models write the first and the parser
-takes any. It also takes any whitespace, or none, for a space or a line break in a call.
+A spelling may have the fields {name}, {key}, {id} and {type}. Where several are given, models write the first and the
+parser takes any. It also takes any whitespace, or none, for a space or a line break in a call.
 """
 
 import enum
@@ -70,6 +70,8 @@ class ReplyFormat:
     signs: A chat template of this format has all of these.
     before_text: What the answer's text must begin with.
     dropped: Markers that only lead from one part to the next.
+        typed_header: The two ends of another such marker, between which any content type may stand.
+        efforts: The reasoning efforts that its models know, if their template passes on any word.
     """
 
     signs: tuple[str, ...]
@@ -77,6 +79,8 @@ class ReplyFormat:
     reasoning: Reasoning | None = None
     before_text: str = ""
     dropped: tuple[str, ...] = ()
+    typed_header: tuple[str, str] | None = None
+    efforts: tuple[str, ...] = ()
 
 
 def _alike(before: str, after: str) -> Parameters:
@@ -113,14 +117,13 @@ def _glm(space: str, *signs: str) -> ReplyFormat:
 
 _THINK = Reasoning("<think>", "</think>")
 _HARMONY_HEADS = tuple(
-    f"{recipient}{kind}<|message|>"
+    f"{recipient}{{type}}<|message|>"
     for channel in ("commentary", "analysis")
     for recipient in (
         f"<|channel|>{channel} to=functions.{{name}}",
         f" to=functions.{{name}}<|channel|>{channel}",
         f"<|start|>assistant to=functions.{{name}}<|channel|>{channel}",
     )
-    for kind in (" <|constrain|>json", " json", "")
 )
 _MISTRAL_HEADS = ("[TOOL_CALLS]{name}[ARGS]", "[TOOL_CALLS]{name}[CALL_ID]{id}[ARGS]")
 _MISTRAL = ReplyFormat(("[ARGS]",), Calls(_MISTRAL_HEADS, Json.ARGUMENTS, call_id="{index:09}"), _THINK)
@@ -132,10 +135,9 @@ FORMATS = {
         Calls(_HARMONY_HEADS, Json.ARGUMENTS, ("", "<|call|>"), separator=None),
         Reasoning("<|channel|>analysis<|message|>", "<|end|>", before_answer="<|start|>assistant", recurs=True),
         before_text="<|channel|>final<|message|>",
-        dropped=(
-            *("<|start|>assistant", "<|end|>", "<|channel|>commentary<|message|>", "<|channel|>final<|message|>"),
-            "<|channel|>final <|constrain|>json<|message|>",
-        ),
+        dropped=("<|start|>assistant", "<|end|>", "<|channel|>commentary<|message|>", "<|channel|>final<|message|>"),
+        typed_header=("<|channel|>final", "<|message|>"),
+        efforts=("low", "medium", "high"),
     ),
     "gemma-4": ReplyFormat(
         ("<|tool_call>",),

@@ -1,13 +1,16 @@
 """Parts a reply into reasoning, text and tool calls as it is generated."""
 
 import functools
+import itertools
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from ktiree.text.call_reader import CallReader, openers
+from ktiree.text.call_reader import CONTENT_TYPE, CallReader, openers
 from ktiree.text.reply_formats import ReplyFormat
 from ktiree.text.tools import Tool, ToolCall
+
+_LONGEST_HEADER = 80
 
 
 @dataclass
@@ -41,6 +44,20 @@ class ReplyParser:
         self._has_marker = is_reasoning
         self._is_holding = self._is_cut_short = False
         self._parsed = Parsed()
+
+    @property
+    def is_reasoning(self) -> bool:
+        return self._is_reasoning
+
+    @property
+    def held(self) -> str:
+        """The text from where a call may have begun, unless that is within reasoning."""
+        return self._unread if self._is_holding and not self._is_reasoning else ""
+
+    def unfinished_calls(self) -> list[ToolCall]:
+        """Returns the calls in the `held` text, of which the last may still grow. Only `finish` tells for sure."""
+        calls = CallReader(self._format.calls, self._tools, self.held).read_unfinished()
+        return list(itertools.takewhile(lambda call: call.name in self._tools, calls))[: self._most_calls]
 
     def read(self, piece: str) -> Parsed:
         self._unread += piece
@@ -77,6 +94,8 @@ class ReplyParser:
             self._is_reasoning, self._has_marker, self._space = not self._is_reasoning, True, ""
         elif marker in self._format.dropped:
             self._has_marker = True
+        elif (header := self._format.typed_header) and marker == header[0]:
+            return self._drop_header(*header, is_last=is_last)
         elif is_last:
             self._read_calls(marker)
             return True
@@ -86,12 +105,23 @@ class ReplyParser:
         self._unread = self._unread[len(marker) :]
         return True
 
+    def _drop_header(self, start: str, end: str, *, is_last: bool) -> bool:
+        """Drops the header that the unread text begins with. Returns False if more text is needed to tell its end."""
+        window = self._unread[:_LONGEST_HEADER]
+        if match := re.match(rf"{re.escape(start)}\s*+{CONTENT_TYPE}\s*+{re.escape(end)}", window):
+            self._unread, self._has_marker = self._unread[match.end() :], True
+        elif is_last or end in window or len(window) == _LONGEST_HEADER:
+            self._pass(len(start))
+        else:
+            return False
+        return True
+
     def _markers(self) -> tuple[str, ...]:
         reasoning = self._format.reasoning
         if reasoning and self._is_reasoning:
             has_no_calls = self._is_cut_short or reasoning.close in self._unread
             return (reasoning.close,) if has_no_calls else (reasoning.close, *self._openers)
-        markers = [*self._format.dropped, *self._openers]
+        markers = [*self._format.dropped, *self._openers, *(self._format.typed_header or ())[:1]]
         if reasoning and (reasoning.recurs or not self._has_text):
             markers.append(reasoning.open)
         if self._tools and "" in self._format.calls.heads and not self._has_text:

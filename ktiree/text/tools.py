@@ -1,5 +1,8 @@
 """The tools that a chat offers, and the calls that a reply makes."""
 
+import functools
+import itertools
+import urllib.parse
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -8,7 +11,8 @@ from ktiree.errors import ArgumentError
 
 MOST_TOOLS = 1024
 _LONGEST_NAME = 256
-_MOST_REFERENCES = 256  # In one parameter's type.
+_MOST_REFERENCES = 256  # In one parameter's type, or in the root of a schema.
+_MOST_VARIANTS = 32
 
 Schema = Mapping[str, Any]
 
@@ -19,26 +23,75 @@ class ToolCall:
     arguments: dict[str, Any]
 
 
-class Tool(NamedTuple):
+class Variant(NamedTuple):
+    """One form that a tool's arguments may take. A schema with a union at its root has several."""
+
+    properties: Schema
+    required: tuple[str, ...]
+
+    def joined(self, other: "Variant") -> "Variant":
+        return Variant({**self.properties, **other.properties}, tuple(dict.fromkeys(self.required + other.required)))
+
+
+@dataclass(frozen=True)
+class Tool:
     parameters: Schema
     is_strict: bool  # A keyword of its schema that cannot be enforced is then refused, and not passed over.
 
-    @property
+    @functools.cached_property
+    def variants(self) -> list[Variant]:
+        visits = itertools.count()
+
+        def expand(part: object) -> list[Variant]:
+            schema = self.resolved(part) if next(visits) < _MOST_REFERENCES else {}
+            properties = schema["properties"] if isinstance(schema.get("properties"), Mapping) else {}
+            found = [Variant(properties, tuple(key for key in _listed(schema, "required") if isinstance(key, str)))]
+            unions = [[each for arm in _listed(schema, word) for each in expand(arm)] for word in ("anyOf", "oneOf")]
+            for choices in [*map(expand, _listed(schema, "allOf")), *filter(None, unions)]:
+                found = [own.joined(choice) for own in found for choice in choices][:_MOST_VARIANTS]
+            return found
+
+        return expand(self.parameters)
+
+    @functools.cached_property
     def properties(self) -> Schema:
-        properties = self.resolved(self.parameters).get("properties")
-        return properties if isinstance(properties, Mapping) else {}
+        """The schema of each parameter, in any variant."""
+        by_key: dict[str, list[Any]] = {}
+        for variant in self.variants:
+            for key, schema in variant.properties.items():
+                by_key.setdefault(key, []).append(schema)
+        return {key: schemas[0] if len(schemas) == 1 else {"anyOf": schemas} for key, schemas in by_key.items()}
+
+    @property
+    def takes_any_key(self) -> bool:
+        """Unless a schema says so, a model may not go on inventing arguments."""
+        root = self.resolved(self.parameters)
+        is_unspecified = bool(root) and not self.properties and "properties" not in root
+        return root.get("additionalProperties", is_unspecified) is not False or bool(root.get("patternProperties"))
 
     def resolved(self, schema: object) -> Schema:
         """What a part of the schema refers to, or else itself."""
-        if isinstance(schema, Mapping) and isinstance(reference := schema.get("$ref"), str):
+        for _ in range(_MOST_REFERENCES):
+            if not (isinstance(schema, Mapping) and isinstance(reference := schema.get("$ref"), str)):
+                break
             schema = self.parameters
-            for step in reference.split("/")[1:]:
-                schema = schema.get(step) if isinstance(schema, Mapping) else None
+            for step in urllib.parse.unquote(reference).split("/")[1:]:
+                if isinstance(schema, list):
+                    schema = {str(index): each for index, each in enumerate(schema)}
+                schema = schema.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(schema, Mapping) else None
         return schema if isinstance(schema, Mapping) else {}
 
-    def alternatives(self, key: str) -> list[Schema]:
-        """The schemas of which a parameter's value follows one."""
-        found, left = [], [self.properties.get(key)]
+    def standalone(self, part: object) -> Schema:
+        """Returns a part of the schema as a schema of its own, whose references still lead into the whole."""
+        own = part if isinstance(part, Mapping) else {}
+        if (moved := _with_references_moved(own)) == own:
+            return own
+        root = {key: value for key, value in self.parameters.items() if key not in ("$id", "$schema")}
+        return {**moved, "$defs": {"root": _with_references_moved(root)}}
+
+    def alternatives(self, part: object) -> list[Schema]:
+        """The schemas of which a value of this part of the schema follows one."""
+        found, left = [], [part]
         for _ in range(_MOST_REFERENCES):
             if not left:
                 break
@@ -51,7 +104,22 @@ class Tool(NamedTuple):
 
     def types(self, key: str) -> set[str]:
         """The JSON types that a parameter is said to have, if any."""
-        return {name for schema in self.alternatives(key) for name in types_of(schema)}
+        return {name for schema in self.alternatives(self.properties.get(key)) for name in types_of(schema)}
+
+
+def _listed(schema: Schema, word: str) -> list[Any]:
+    return schema[word] if isinstance(schema.get(word), list) else []
+
+
+def _with_references_moved(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_with_references_moved, value))
+    if not isinstance(value, Mapping):
+        return value
+    moved = {key: _with_references_moved(each) for key, each in value.items()}
+    if isinstance(reference := value.get("$ref"), str) and reference.startswith("#"):
+        moved["$ref"] = f"#/$defs/root{reference[1:]}"
+    return moved
 
 
 def types_of(schema: Schema) -> set[str]:

@@ -9,9 +9,10 @@ import pytest
 import scripted
 import tiny_models
 import torch
-from schemas import SCHEMAS, WEATHER
+from schemas import DIGIT, SCHEMAS, WEATHER, record
 
 import ktiree
+from ktiree.ops import Sampler
 
 HELLO = [{"role": "user", "content": "Hi"}]
 THINKING = {"enable_thinking": True}
@@ -180,3 +181,40 @@ def nested(depth):
 def test_bad_settings_are_named(model, settings, message):
     with pytest.raises(ktiree.ArgumentError, match=message):
         model.chat(**{"messages": HELLO} | settings)
+
+
+def begin_with(monkeypatch, model, text):
+    """Every reply then begins with this text, and goes on as the model and its masks decide."""
+    tokens, choose = model.tokenize(text), Sampler.__call__
+    monkeypatch.setattr(
+        Sampler,
+        "__call__",
+        lambda own, row: own.record(tokens[own._seen]) if own._seen < len(tokens) else choose(own, row),
+    )
+
+
+def test_a_call_that_the_model_begins_is_held_to_its_schema_and_free_text_is_not(model, monkeypatch):
+    other = {"name": "other", "parameters": record(a=DIGIT)}
+    settings = {"tools": [WEATHER, other], "temperature": 1.5, "details": True, "parallel_tool_calls": False}
+    prompt = model.tokenize(HELLO, tools=settings["tools"])
+    free = model.chat(HELLO, **settings, seed=1, max_tokens=40)
+    assert free.token_ids == model.generate(prompt, temperature=1.5, seed=1, max_tokens=40, details=True).token_ids
+    begin_with(monkeypatch, model, "Well. <tool_call>")
+    for allowed, names in [(None, {"get_weather", "other"}), (["other"], {"other"})]:
+        replies = [model.chat(HELLO, **settings, seed=seed, allowed_tools=allowed) for seed in range(10)]
+        assert {(reply.text, reply.finish_reason) for reply in replies} == {("Well.", "tool_calls")}
+        assert {reply.tool_calls[0].name for reply in replies} == names
+        for (call,) in (reply.tool_calls for reply in replies):
+            jsonschema.validate(call.arguments, (other if call.name == "other" else WEATHER["function"])["parameters"])
+    thought = model.chat(HELLO, **settings, seed=1, template_args=THINKING, max_tokens=60, min_tokens=60)
+    assert (thought.reasoning.startswith("Well. <tool_call>"), '"name"' in thought.reasoning) == (True, False)
+
+
+@pytest.mark.parametrize("budget", [0, 7])
+@pytest.mark.parametrize("more", [{}, {"json_schema": {"const": 5}}, {"draft": "lookup"}], ids=["", "schema", "draft"])
+def test_reasoning_ends_at_its_budget(model, budget, more):
+    letters = dict.fromkeys(range(64, 90), 20)
+    settings = {"template_args": THINKING, "logit_bias": letters, "max_tokens": 30, "details": True}
+    reply = model.chat(HELLO, reasoning_budget=budget, **settings, **more)
+    assert reply.reasoning == model.chat(HELLO, **settings).reasoning[:budget]
+    assert reply.text == "5" if "json_schema" in more else len(reply.text) == 30 - budget - len("</think>")

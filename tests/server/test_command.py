@@ -2,6 +2,8 @@
 
 import json
 import math
+import os
+import re
 import signal
 import socket
 
@@ -28,7 +30,7 @@ class City(pydantic.BaseModel):
 
 @pytest.fixture(scope="module")
 def granite():
-    with servers.in_process(GRANITE, "--weights", "int8", "--api-key", KEY) as (_, url):
+    with servers.in_process(GRANITE, "--weights", "int8", "--api-key", KEY, "--temperature", 0) as (_, url):
         yield url
 
 
@@ -100,7 +102,12 @@ def test_a_bundle_is_served_with_no_compiler_and_sigterm_lets_a_request_finish(t
             "small",
             "[DONE]",
         )
-        assert (process.wait(60), process.stderr.read()) == (0, "")
+        assert process.wait(60) == 0
+        (line,) = process.stderr.read().splitlines()
+        assert re.fullmatch(
+            r"[\d :-]+ /v1/completions 200 in \S+ s; prompt: 0 cached, 8 computed at \S+ reply: 4800 tokens at \S+",
+            line,
+        )
 
 
 def test_mistakes_are_named_before_the_model_is_loaded():
@@ -109,3 +116,32 @@ def test_mistakes_are_named_before_the_model_is_loaded():
             "serve", "./none", "--port", taken.getsockname()[1]
         )
     assert "API key is empty" in commands.mistake("serve", "./none", "--api-key", "")
+    assert "top_p must be" in commands.mistake("serve", "./none", "--top-p", 2)
+    assert "must be a JSON object" in commands.mistake("serve", "./none", "--template-args", "[]")
+    assert "none.jinja is missing" in commands.mistake("serve", "./none", "--chat-template", "none.jinja")
+
+
+def test_help_shows_flags_as_flags():
+    status, text, _ = commands.run("run", "-h")
+    assert (status, "--raw" in text, "bool" in text.lower()) == (0, True, False)
+
+
+def test_the_servers_defaults_come_from_options_and_from_the_environment(tiny_granite, tmp_path):
+    (template := tmp_path / "own.jinja").write_text("{{ a }}{{ b }}:{{ messages[0].content }}", "utf-8-sig")
+    variables = {"TEMPLATE_ARGS": '{"a": 1, "b": 2}', "MAX_TOKENS": "3", "TOP_K": "1", "API_KEY": "one key\nanother"}
+    environment = os.environ | {f"KTIREE_{name}": value for name, value in variables.items()}
+    with servers.in_process(tiny_granite, "--chat-template", template, env=environment) as (_, url):
+
+        def post(path, key="one key", **fields):
+            body = {"messages": [{"role": "user", "content": "Hi"}]} | fields
+            return httpx.post(url + path, json=body, headers={"x-api-key": key}).json()
+
+        assert post("/apply-template", "another", chat_template_kwargs={"b": 3}) == {"prompt": "13:Hi"}
+        assert post("/detokenize", tokens=post("/tokenize")["tokens"])["content"] == "12:Hi"
+        answer = post("/v1/chat/completions", n=4, ignore_eos=True)
+        assert (answer["usage"]["completion_tokens"], len({str(each["message"]) for each in answer["choices"]})) == (
+            12,
+            1,
+        )
+        assert post("/v1/chat/completions", max_tokens=5, ignore_eos=True)["usage"]["completion_tokens"] == 5
+        assert httpx.get(f"{url}/health", headers={"host": "rebound.example"}).status_code == 403

@@ -99,7 +99,7 @@ def test_a_stream_advances_with_every_chunk_of_a_long_prompt_and_beats_while_it_
     monkeypatch.setattr(ModelRunner, "most_tokens", lambda *_: 128)
     with httpx.stream("POST", url + TEXT, json=ENDLESS | {"stream": True, "max_tokens": 9}) as stream:
         lines = stream.iter_lines()
-        assert next(lines) == ": keep-alive"
+        assert json.loads(next(lines).removeprefix("data: "))["choices"][0]["text"] == ""
         eventually(lambda: gate.steps)
         with posted(url, {"prompt": list(range(200)) * 3, "max_tokens": 1}):
             eventually(lambda: len(model._parts.engine._inbox))
@@ -158,7 +158,9 @@ def test_200_clients_each_get_their_answer_or_are_told_to_wait(model, gate):
         (TEXT, {"prompt": ["a"] * 129}, 400, "129 choices"),
         (TEXT, {"prompt": []}, 400, "empty"),
         (RESPONSES, {"input": "a", "previous_response_id": "resp_1"}, 400, "nothing is stored"),
-        (RESPONSES, {"input": "a", "tools": [{"type": "web_search"}]}, 400, "only functions"),
+        (RESPONSES, {"input": "a", "tools": [{"type": "web_search"}], "tool_choice": "required"}, 400, "cannot run"),
+        (RESPONSES, {"input": "a", "tool_choice": {"type": "web_search"}}, 400, "cannot run"),
+        (RESPONSES, {"input": [{"type": "item_reference", "id": "a"}]}, 400, "nothing is stored"),
         (MESSAGES, {"messages": [{"role": "user", "content": [{"type": "document"}]}]}, 400, "reads only text"),
         ("/v1/embeddings", {}, 404, "no route"),
         ("/v1/models", {}, 405, "no route POST"),

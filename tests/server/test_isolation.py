@@ -155,5 +155,5 @@ def test_neither_too_many_connections_nor_an_unread_answer_keep_the_server_from_
             unread.recv(1)
             process.terminate()
             assert process.wait(60) == 0
-        (line,) = process.stderr.read().splitlines()
+        (line,) = [each for each in process.stderr if "/v1/completions" not in each]
         assert "raise ulimit -n" in line

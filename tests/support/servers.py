@@ -14,9 +14,9 @@ from ktiree.server.service import Service
 
 
 @contextlib.contextmanager
-def in_thread(model, *, most_requests=256, **access):
+def in_thread(model, *, most_requests=256, defaults=None, **access):
     """Gives its URL."""
-    server = listening.http_server(application(Service(model, "tiny", most_requests), Access(**access)))
+    server = listening.http_server(application(Service(model, "tiny", most_requests, defaults), Access(**access)))
     with listening.bound_socket("127.0.0.1", 0) as listener:
         listener.listen()
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
@@ -29,12 +29,12 @@ def in_thread(model, *, most_requests=256, **access):
 
 
 @contextlib.contextmanager
-def in_process(*arguments, missing=(), prelude="pass"):
+def in_process(*arguments, missing=(), prelude="pass", **options):
     """Gives the process and its URL. `missing` modules cannot be imported, and the code `prelude` runs first."""
     hiding = f"import sys; sys.modules.update(dict.fromkeys({list(missing)}))"
     command = [sys.executable, "-c", f"{hiding}; {prelude}; from ktiree.cli.main import main; main()"]
     with subprocess.Popen(
-        [*command, "serve", *map(str, arguments), "--port", "0"], stderr=subprocess.PIPE, text=True
+        [*command, "serve", *map(str, arguments), "--port", "0"], stderr=subprocess.PIPE, text=True, **options
     ) as process:
         try:
             said = ""

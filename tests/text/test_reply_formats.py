@@ -1,12 +1,17 @@
 """Each format's grammar and parser agree with each other, and with what real templates write of a call."""
 
+import contextlib
+import functools
 import json
 import random
 import re
+import types
+from typing import Annotated, Literal
 
 import jsonschema
 import llama_cpp_source
 import numpy as np
+import pydantic
 import pytest
 import tokenizers
 from hypothesis import given, settings
@@ -15,10 +20,11 @@ from replies import parse
 from schemas import DIGIT, WEATHER, WORD, record
 
 import ktiree
+from ktiree.server.call_stream import CallStream
 from ktiree.text.call_reader import openers
 from ktiree.text.chats import Chat
 from ktiree.text.constraint import GrammarCompiler
-from ktiree.text.grammar import Demand, grammar_of
+from ktiree.text.grammar import Demand, grammar_of, grammar_of_calls
 from ktiree.text.renderer import ChatRenderer
 from ktiree.text.reply_formats import FORMATS, format_of
 from ktiree.text.reply_parser import Parsed, ReplyParser
@@ -113,6 +119,99 @@ def test_a_strict_tool_is_refused_where_it_cannot_be_enforced():
             compile(name, True, **schema)
 
 
+class Node(pydantic.BaseModel, extra="forbid"):
+    label: Annotated[str, pydantic.Field(max_length=3)] | None = None
+    kind: Literal["a", "b"]
+
+
+class Tree(pydantic.BaseModel):
+    root: Node
+    depth: Annotated[int, pydantic.Field(ge=0, le=3)] = 1
+
+
+FLAG = {"type": "boolean"}
+# As pydantic, zod and MCP servers write them.
+ODD_TOOLS = {
+    "tree": Tree.model_json_schema(),
+    "copy": record(source=record(line=DIGIT), target={"$ref": "#/properties/source"})
+    | {"$schema": "http://json-schema.org/draft-07/schema#"},
+    "either": {"anyOf": [record(kind={"const": "cat"}, lives=DIGIT), record(kind={"const": "dog"}, name=WORD)]},
+    "both": {
+        "allOf": [{"properties": {"a": DIGIT}, "required": ["a"]}, {"properties": {"b": FLAG}, "required": ["b"]}]
+    },
+    "many": record(list("abcde"), **dict.fromkeys("abcdef", FLAG)),
+    "mail": record(to=WORD | {"pattern": r"^(?!\.)(?!.*\.\.).*$|"}, count=DIGIT),
+}
+
+
+@pytest.mark.parametrize("name", ["hermes", "qwen3-coder", "gpt-oss", "deepseek-v4", "gemma-4", "granite-3"])
+def test_calls_follow_schemas_as_real_tools_write_them(name):
+    reply_format, rng, called = FORMATS[name], random.Random(0), set()
+    listed = [{"name": each, "parameters": schema} for each, schema in ODD_TOOLS.items()]
+    tokenizer = byte_tokenizer(sorted(set(MARKER.findall(repr(reply_format)))))
+    compiler = GrammarCompiler(tokenizer, tokenizer.backend.get_vocab_size(), [256])
+    write = functools.partial(grammar_of_calls, calls=reply_format.calls, special_tokens=compiler.special_tokens)
+    constraint = compiler.compile_loosening(write, Demand(None, tools_by_name(listed), False), keeps_strict=False)
+    for _ in range(60):
+        constraint.restart()
+        tokens = []
+        while not constraint.is_accepting:
+            tokens.append(rng.choice(allowed(constraint)))
+            constraint.advance(tokens[-1])
+        calls = parse(reply_format, listed, [text := tokenizer.decode(tokens)]).tool_calls
+        assert len(calls) == 1, text
+        (call,) = calls
+        jsonschema.validate(call.arguments, ODD_TOOLS[call.name])
+        called.add(call.name)
+    assert called == set(ODD_TOOLS)
+
+
+@pytest.mark.parametrize("keys", ["ab", "ba", "fab", "bfea", "b"])
+@pytest.mark.parametrize("known", ["abef", "abcdef"])
+def test_parameters_may_come_in_any_order_but_no_required_one_may_lack(keys, known):
+    tools = tools_by_name([{"name": "f", "parameters": record(["a", "b"], **dict.fromkeys(known, DIGIT))}])
+    tokenizer, compile = constraint_of(HERMES, Demand(None, tools), "over", True)
+    call = json.dumps({"name": "f", "arguments": dict.fromkeys(keys, 1)})
+    constraint = compile()
+    with contextlib.suppress(ktiree.ArgumentError):
+        for token in tokenizer.encode(f"<tool_call>\n{call}\n</tool_call>", is_raw=False):
+            constraint.advance(token)
+    assert constraint.has_failed == ("a" not in keys)
+
+
+STEPS = "[{'done': True, \"note\": 'it\\'s', 'at': (-1, null)}]"
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("hermes", f"<tool_call>{{'name': 'f', 'arguments': {{'steps': {STEPS}}}}}</tool_call>"),
+        (
+            "qwen3-coder",
+            f"<tool_call>\n<function=\"f\">\n<parameter='steps'>\n{STEPS}\n</parameter>\n</function>\n</tool_call>",
+        ),
+        (
+            "minimax-m2",
+            f"<minimax:tool_call><invoke name='f'><parameter name=steps>{STEPS}</parameter></invoke>",
+        ),
+        ("gemma-4", "<|tool_call>call:f{steps:[{done:True,\"note\":'it\\'s',at:[-1,None]}]}<tool_call|>"),
+        ("gpt-oss", f"<|channel|>analysis to=functions.f code<|message|>{{'steps': {STEPS}}}"),
+        (
+            "gpt-oss",
+            f" to=functions.f<|channel|>commentary <|constrain|>application/json<|message|>{{'steps': {STEPS}}}",
+        ),
+    ],
+)
+def test_calls_as_models_really_write_them(name, text):
+    parsed = parse(FORMATS[name], [{"name": "f", "parameters": record(steps={"type": "array"})}], list(text))
+    assert parsed == Parsed(tool_calls=[ToolCall("f", {"steps": [{"done": True, "note": "it's", "at": [-1, None]}]})])
+
+
+@pytest.mark.parametrize("kind", ["", " json", " <|constrain|>JSON", "<|constrain|>text/plain"])
+def test_a_final_message_may_have_any_content_type(kind):
+    assert parse(FORMATS["gpt-oss"], [], list(f"<|channel|>final{kind}<|message|>[1]")).text == "[1]"
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("template", "name"),
@@ -151,6 +250,20 @@ def test_a_call_that_a_real_template_writes_is_read_back(template, name):
     start = min(text.index(each) for each in [*openers(reply_format.calls), '{"name'] if each in text)
     assert parse(reply_format, tools, [text[start:]]).tool_calls == [ToolCall("plan", arguments)]
 
+    arguments = {"count": 3, "title": 'print("<b>")\n\tü\\' * 30, "unit": "12"}
+    call["function"]["arguments"] = arguments
+    text = ChatRenderer(source, {"bos_token": "", "eos_token": ""}).render(Chat.of(messages, chat.tools))
+    text = text.rpartition("Go!")[2][start:]
+    parser = ReplyParser(reply_format, tools_by_name(tools), is_reasoning=False)
+    stream, deltas = CallStream(parser), []
+    for character in text:
+        parser.read(character)
+        deltas += stream.deltas(types.SimpleNamespace(finish_reason=None))
+    assert len(deltas) > 100  # The long value comes as it is written.
+    deltas += stream.deltas(types.SimpleNamespace(finish_reason="tool_calls", tool_calls=parser.finish().tool_calls))
+    assert [delta.is_first for delta in deltas].count(True) == [delta.is_whole for delta in deltas].count(True) == 1
+    assert json.loads("".join(delta.piece for delta in deltas)) == arguments
+
 
 def fragments(reply_format):
     """Enough to make whole calls by chance, and broken ones mostly."""
@@ -158,7 +271,10 @@ def fragments(reply_format):
     inside = '{"name": "wait", "arguments": {}}' if not hasattr(body, "string") else "x".join(body.string)
     whole = f"{calls.section[0]}{calls.heads[0]}{inside}{calls.tails[0]}{calls.section[1]}"
     spelled = [whole, inside, *calls.heads[:2], *calls.tails, *calls.section, *reply_format.dropped]
-    spelled = [each.replace("{name}", "wait").replace("{key}", "a").replace("{id}", "0") for each in spelled]
+    spelled = [
+        each.replace("{name}", "wait").replace("{key}", "a").replace("{id}", "0").replace("{type}", " json")
+        for each in spelled
+    ]
     spelled += [reasoning.open, reasoning.close] if reasoning else []
     return [*spelled, *(each[: len(each) // 2] for each in spelled), " ", "\n", "a", "<", "{"]
 

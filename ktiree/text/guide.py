@@ -1,0 +1,149 @@
+"""Tells the sampler which tokens may come next in a reply: by a grammar, within a call, or to end the reasoning."""
+
+import collections
+import contextlib
+import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from ktiree.errors import ArgumentError, CheckpointError, warn
+from ktiree.text.codec import TextCodec
+from ktiree.text.grammar import Demand, grammar_of, grammar_of_calls
+from ktiree.text.reply_parser import ReplyParser
+
+if TYPE_CHECKING:
+    from ktiree.text.constraint import GrammarConstraint
+
+
+class ReplyRules(NamedTuple):
+    """Attributes:
+    whole: What all of the reply must be.
+    calls: Otherwise, what a call must be once the model has begun one.
+    reasoning_budget: The most tokens of reasoning.
+    """
+
+    whole: Demand | None
+    calls: Demand | None
+    reasoning_budget: int | None
+
+
+class ReplyGuide:
+    """Follows one reply token by token, on the engine's thread. Free text needs no mask, and so costs little."""
+
+    def __init__(
+        self,
+        text: TextCodec,
+        vocabulary: int,
+        rules: ReplyRules,
+        grammar: "GrammarConstraint | None",
+        is_reasoning: bool,
+    ) -> None:
+        self._text, self._vocabulary, self._rules, self._grammar = text, vocabulary, rules, grammar
+        self.holds_whole_reply = self._is_masking = rules.whole is not None
+        self._has_made_its_call = False
+        self._parser = self._new_parser(is_reasoning) if rules.calls or rules.reasoning_budget is not None else None
+        self._decoder = text.streaming_decoder()
+        self._reasoning_tokens = self._closings = 0
+        self._forced = collections.deque[int]()
+        self._keep_to_budget()
+
+    @property
+    def is_complete(self) -> bool:
+        """Nothing more may follow."""
+        return self._grammar.is_complete if self._grammar and self.holds_whole_reply else self._has_made_its_call
+
+    def release(self) -> None:
+        """Lets go of the compiled grammar, for a request that has long to wait."""
+        if self._grammar:
+            self._grammar.release()
+
+    def fill_mask(self, mask: npt.NDArray[np.int32]) -> bool:
+        if self._grammar and self._is_masking:
+            self._grammar.fill_mask(mask)
+            self._is_masking = self.holds_whole_reply or not self._grammar.has_failed
+        if self._forced:
+            words, (word, bit) = mask.view(np.uint32), divmod(self._forced[0], 32)
+            if not self._is_masking or words[word] >> bit & 1:
+                words[:], words[word] = 0, 1 << bit
+                return True
+            self._forced.clear()  # The grammar is in the middle of something. The next token tries again.
+        return self._is_masking
+
+    def advance(self, token: int) -> None:
+        if self._forced:
+            self._forced.popleft()
+        if self._grammar and self.holds_whole_reply:
+            self._grammar.advance(token)
+        if not self._parser:
+            return
+        self._reasoning_tokens += self._parser.is_reasoning
+        piece = self._decoder.read(token)
+        if self._is_masking and not self.holds_whole_reply:
+            self._follow_call([token])
+            return
+        self._parser.read(piece)
+        self._keep_to_budget()
+        # Bare JSON may be an answer as well as a call.
+        if self._grammar and self._rules.calls and (begun := self._parser.held) and not begun.startswith("{"):
+            self._grammar.restart()
+            self._parser = self._new_parser(is_reasoning=False)
+            self._follow_call(self._text.grammars(self._vocabulary).tokens_of(begun))
+
+    def _follow_call(self, tokens: Sequence[int]) -> None:
+        """The token that ends an opening marker may already go on against the grammar. The call is then left free."""
+        assert self._grammar and self._rules.calls
+        self._is_masking = False
+        with contextlib.suppress(ArgumentError):
+            for token in tokens:
+                self._grammar.advance(token)
+            self._is_masking = not self._grammar.is_accepting
+            self._has_made_its_call = not (self._is_masking or self._rules.calls.is_parallel)
+
+    def _keep_to_budget(self) -> None:
+        budget = self._rules.reasoning_budget
+        if budget is None or self._reasoning_tokens < budget or self._forced:
+            return
+        reply_format = self._text.reply_format
+        if self._parser and self._parser.is_reasoning and (reasoning := reply_format.reasoning):
+            # A model that has begun to reason again is led on into its answer.
+            ending = reasoning.close + reasoning.before_answer + (reply_format.before_text if self._closings else "")
+            self._forced.extend(self._text.grammars(self._vocabulary).tokens_of(ending))
+            self._closings += 1
+
+    def _new_parser(self, is_reasoning: bool) -> ReplyParser:
+        tools = self._rules.calls.tools if self._rules.calls else {}
+        return ReplyParser(self._text.reply_format, tools, is_reasoning=is_reasoning)
+
+
+def guide_for(
+    text: TextCodec, vocabulary: int, chat_prompt: Sequence[int] | None, rules: ReplyRules
+) -> ReplyGuide | None:
+    """Compiles what the rules need, for the reply to a rendered chat or to raw text. A free reply needs no guide."""
+    if rules == (None, None, None):
+        return None
+    state = text.reasoning_after(chat_prompt) if chat_prompt else "over"
+    grammar = None
+    if demand := rules.whole:
+        from ktiree.text.constraint import as_lark
+
+        compiler, reply_format = text.grammars(vocabulary), text.reply_format if chat_prompt else None
+        demand = demand._replace(grammar=demand.grammar and as_lark(demand.grammar))
+        write = functools.partial(
+            grammar_of, reply_format=reply_format, state=state, special_tokens=compiler.special_tokens
+        )
+        grammar = compiler.compile_loosening(write, demand, keeps_strict=True)
+    elif demand := rules.calls:
+        try:
+            compiler = text.grammars(vocabulary)
+            write = functools.partial(
+                grammar_of_calls, calls=text.reply_format.calls, special_tokens=compiler.special_tokens
+            )
+            grammar = compiler.compile_loosening(write, demand, keeps_strict=False)
+        except (ArgumentError, CheckpointError) as error:  # No call is demanded, so the reply can still be given.
+            warn(f"calls are not held to their tools' schemas: {error}")
+    if rules.reasoning_budget is not None:
+        text.grammars(vocabulary)  # Not later, on the engine's thread.
+    return ReplyGuide(text, vocabulary, rules, grammar, state == "begun")
