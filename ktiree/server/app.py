@@ -22,6 +22,7 @@ from ktiree.server.body import Body
 from ktiree.server.chat_completions import ChatBody
 from ktiree.server.exchange import Endpoint, Exchange
 from ktiree.server.messages import MessagesBody
+from ktiree.server.page import page_routes
 from ktiree.server.refusals import Json, RefusalError, json_response
 from ktiree.server.responses import ResponsesBody
 from ktiree.server.service import Service, parsed
@@ -74,6 +75,7 @@ def application(service: Service, access: Access) -> Starlette:
     routes = [Route(path, Endpoint(service, respond), methods=["POST"]) for path, respond in posts.items()]
     routes += [Route("/v1/models", models), Route("/v1/models/{name:path}", model)]
     routes += [Route("/health", health), Route("/metrics", metrics)]
+    routes += page_routes()
     middleware = [Middleware(AccessControl, access)]
     if origins := access.origins:
         middleware.insert(0, Middleware(CORSMiddleware, list(origins), allow_methods=["*"], allow_headers=["*"]))
