@@ -22,6 +22,7 @@ from build_tools.benchmark.serving import serving
 from build_tools.benchmark.sharding import sharding
 from build_tools.benchmark.start_up import start_up
 from build_tools.benchmark.thread_scaling import thread_scaling
+from build_tools.benchmark.tool_calls import tool_calls
 from ktiree.targets import cpu_name
 
 Work = Callable[[ktiree.Runtime, Limits, argparse.Namespace], Results]
@@ -50,6 +51,7 @@ WORKS: dict[str, Work] = {
         runtime, options.rounds, options.keep, options.llama_batched_bench
     ),
     "schema": lambda runtime, _, options: server.schema_cost(runtime, options.rounds),
+    "tool-calls": lambda runtime, _, options: tool_calls(runtime, options.rounds),
     "endurance": lambda runtime, *_: server.endurance(runtime),
     "calls": lambda runtime, _, options: calls.empty_calls(runtime.threads, options.rounds),
     "scaling": lambda runtime, _, options: scaling(runtime.threads, options.rounds),
