@@ -51,6 +51,20 @@ def serve(
     context: Context = None,
     cache_tokens: CacheTokens = None,
     cache_dtype: CacheDtype = "f16",
+    prompt_cache: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FOLDER",
+            envvar="KTIREE_PROMPT_CACHE",
+            help="Keep computed prompts in this folder, so that they survive eviction and restarts.",
+        ),
+    ] = None,
+    prompt_cache_gb: Annotated[
+        float | None,
+        typer.Option(
+            metavar="N", envvar="KTIREE_PROMPT_CACHE_GB", help="The size limit of that folder.", show_default="50"
+        ),
+    ] = None,
     draft: Draft = None,
     sparse_tokens: SparseTokens = None,
     anchor: Anchor = "quest",
@@ -81,6 +95,8 @@ def serve(
             context=context,
             cache_tokens=cache_tokens,
             cache_dtype=cache_dtype,
+            prompt_cache=prompt_cache,
+            prompt_cache_gb=prompt_cache_gb,
             sparse_tokens=sparse_tokens,
             anchor=anchor,
             retrieval=retrieval,

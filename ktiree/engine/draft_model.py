@@ -41,6 +41,7 @@ class _Proposal(Generation):
         super().__init__(tokens, sampler, count, scope=scope)
         self._vocabulary, self.result, self.is_proposal = vocabulary, Future[list[int]](), True
         self.reusable_tokens = len(tokens)  # Rejected guesses would only clutter the prefix cache.
+        self.uses_prompt_cache = False  # There is a proposal every few tokens.
 
     def keep_nobody_waiting(self) -> None:
         if not self.has_ended and self.cached < self.prompt_length:

@@ -17,10 +17,14 @@ from ktiree.engine.generation import Job
 from ktiree.engine.loop import Engine
 from ktiree.engine.model import Model
 from ktiree.engine.parts import ModelParts
+from ktiree.engine.prompt_cache import PromptCache
 from ktiree.engine.prompts import Prompts
 from ktiree.engine.runner import Experts, ModelRunner
 from ktiree.engine.scheduler import Scheduler
-from ktiree.errors import warn
+from ktiree.errors import ArgumentError, warn
+from ktiree.kvcache.prompt_folder import PromptFolder
+from ktiree.kvcache.prompt_layout import PromptLayout
+from ktiree.kvcache.prompt_store import PromptStore
 from ktiree.kvcache.sparse import within_budget
 from ktiree.layouts import check_format
 from ktiree.modeling.contents import Contents
@@ -47,6 +51,8 @@ def load(
     anchor: str = "quest",
     retrieval: str = "kv_head",
     shared_cache: str | None = None,
+    prompt_cache: str | os.PathLike[str] | None = None,
+    prompt_cache_gb: float | None = None,
     runtime: Runtime | None = None,
     progress: bool = True,
 ) -> Model:
@@ -64,11 +70,18 @@ def load(
         sparse_tokens: A generated token attends to at most so many, in selected blocks. By default to all.
         anchor: With `sparse_tokens`, as in `ktiree.ops.Sparse`. So is `retrieval`.
         shared_cache: Names shared memory in which two processes each get `cache_tokens`, and can lend prompts.
+        prompt_cache: A folder in which computed prompts are kept, so that they survive eviction and restarts.
+        prompt_cache_gb: The size limit of that folder, in GB. By default 50.
         progress: Whether downloading, packing and compiling show a bar on standard error.
     """
     sparse = None if sparse_tokens is None else within_budget(sparse_tokens, anchor, retrieval)
     cache = CacheOptions(context=context, tokens=cache_tokens, dtype=cache_dtype, sparse=sparse, shared=shared_cache)
-    return load_model(source, weights, cache, execution_of(runtime), progress, None, revision)
+    if prompt_cache is None and prompt_cache_gb is not None:
+        raise ArgumentError("prompt_cache_gb limits the prompt cache, so it needs a folder in prompt_cache")
+    if prompt_cache is not None and shared_cache is not None:  # The lender could overwrite blocks during a save.
+        raise ArgumentError("a shared cache cannot be saved to disk; leave out prompt_cache or shared_cache")
+    folder = None if prompt_cache is None else PromptFolder(prompt_cache, prompt_cache_gb)
+    return load_model(source, weights, cache, execution_of(runtime), progress, None, revision, prompt_folder=folder)
 
 
 class Hosts(Protocol):
@@ -86,6 +99,8 @@ def load_model(
     progress: bool,
     hosts: Hosts | None,
     revision: str | None = None,
+    *,
+    prompt_folder: PromptFolder | None = None,
 ) -> Model:
     check_format(weights)
 
@@ -128,12 +143,17 @@ def load_model(
 
     cache, foreign = cache_options.new_cache(model, sizes, pooled, repeats_latents=compiled.is_of_first_interface)
     runner = ModelRunner(bundle.contents, compiled, experts, execution, cache, cache_options.sparse)
+    prompt_cache = None
+    if prompt_folder:
+        layout = PromptLayout(cache, bundle.identity.source or bundle.identity.packed, cache_options.sparse)
+        prompt_cache = PromptCache(cache, PromptStore(prompt_folder, layout, text.message_ends))
     scheduler = Scheduler[Job](
         cache,
         retained_tokens=sizes.retained_tokens if sizes.retained_tokens < sizes.tokens else None,
         writes_previous_block=runner.tracks_importance,
         message_ends=text.message_ends,
         reasoning_ends=text.reasoning_ends,
+        prompt_cache=prompt_cache,
     )
     engine = Engine(runner, sizes.context, scheduler)
 

@@ -4,6 +4,7 @@ Other threads only append commands to its inbox and read events from queues, eac
 Ctrl-C to the main thread alone, so an interrupt can cancel a request, but never leaves anything half changed.
 """
 
+import atexit
 import collections
 import contextlib
 import os
@@ -16,6 +17,7 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any, TypeVar
 
+from ktiree.engine import disk_threads
 from ktiree.engine.generation import Job
 from ktiree.engine.runner import ModelRunner, Segment
 from ktiree.engine.scheduler import NoRoomError, Scheduler, Work
@@ -81,6 +83,9 @@ class Engine:
         self._doorbell = queue.SimpleQueue[object]()
         self._turns, self._has_thread, self._is_in_turn = Turns(), False, False
         self._why_closed = "this model is closed"
+        self._disk_threads = scheduler.prompt_cache.threads if scheduler.prompt_cache else None
+        if self._disk_threads:
+            self._disk_threads.on_done = partial(_wake_if_open, weakref.ref(self))
         _engines.add(self)
         self._wake()
 
@@ -117,8 +122,14 @@ class Engine:
         return self._wait_for(lambda: function(self._open_scheduler()))
 
     def close(self) -> None:
-        """Fails the jobs, frees the model and lets the thread end."""
-        self._wait_for(self._close)
+        """Fails the jobs, frees the model and lets the thread end. Waits until the prompt cache is on disk."""
+        self._wait_for(self._save_and_close)
+        self.wait_for_disk()
+
+    def wait_for_disk(self) -> None:
+        """Waits for the prompt cache's saves and restores that have been started. Steps go on meanwhile."""
+        if self._disk_threads:
+            self._disk_threads.wait()
 
     def _wait_for(self, function: Callable[[], _Result]) -> _Result:
         reply = queue.SimpleQueue[tuple[Any, BaseException | None]]()
@@ -264,6 +275,13 @@ class Engine:
                     self._scheduler.remove(job)
                 job.end(failure)
 
+    def _save_and_close(self) -> None:
+        try:
+            if self._scheduler:
+                self._scheduler.save_running()
+        finally:
+            self._close()
+
     def _close(self) -> None:
         scheduler, self._scheduler = self._scheduler, None
         self._end(list(scheduler.requests) if scheduler else [], Error(self._why_closed))
@@ -302,6 +320,20 @@ def _serve(engine: "weakref.ref[Engine]", doorbell: queue.SimpleQueue[object]) -
 
 def _work_for(engine: Engine | None) -> bool:
     return engine is not None and engine._work()
+
+
+def _wake_if_open(reference: "weakref.ref[Engine]") -> None:
+    if (engine := reference()) and not engine.is_closed:
+        engine._doorbell.put(None)
+
+
+@atexit.register  # It runs before the handler that stops the engines' threads, which was registered earlier.
+def _save_prompts_at_exit() -> None:
+    for engine in list(_engines):
+        if engine._disk_threads and engine._has_thread and not engine.is_closed:
+            with contextlib.suppress(Error):  # Another thread has just closed it.
+                engine.call(Scheduler.save_running)
+    disk_threads.wait_for_all()
 
 
 def _receive(events: queue.SimpleQueue[_Result]) -> _Result:

@@ -44,6 +44,7 @@ class Prompts:
 
         def read(scheduler: Scheduler[Job]) -> dump.Saved:
             runner = self._engine.runner
+            scheduler.finish_transfers()
             try:
                 saved = dump.load(
                     path,
@@ -64,6 +65,7 @@ class Prompts:
             saved = read(scheduler)
             scheduler.prefixes.add(saved.tokens[: min(saved.lengths)], saved.allocation)
 
+        self._engine.wait_for_disk()  # Blocks that are being saved cannot be evicted.
         if matches is not None or check_saved_prompt(self._engine, path, read):
             self._engine.call(adopt)
 

@@ -15,6 +15,7 @@ class Request:
         one_token_steps_from: From this position on, a step takes one of its tokens.
         reusable_tokens: At most so many of its first tokens are shared with other requests, or taken from them.
         turn_ends: Where its system prompt ends, and where the next question would make it differ.
+        uses_prompt_cache: It is saved to the prompt cache on disk, if there is one, and restored from it.
         last_turn: Is higher the more recently it had a part in a step.
     """
 
@@ -27,6 +28,7 @@ class Request:
     one_token_steps_from: int | None = None
     reusable_tokens: int = 2**63
     turn_ends: tuple[int, ...] = ()
+    uses_prompt_cache: bool = True
     last_turn: int = 0
     prompt_length: int = field(init=False)
 

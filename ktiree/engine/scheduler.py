@@ -2,18 +2,24 @@
 
 Requests have a claim to blocks in the order of their arrival: each can take those of later ones. The first therefore
 always advances, and each in turn becomes the first. One that has to wait for room lets later ones that fit go ahead.
+
+With a prompt cache on disk, a request that is being restored has its blocks but takes no part in steps. A request that
+needs blocks which are still being saved waits for them, and preempts nobody.
 """
 
 import itertools
 from collections.abc import Callable, Collection
 from typing import Generic, NamedTuple, TypeVar
 
+from ktiree.engine.disk_threads import Task
+from ktiree.engine.prompt_cache import PromptCache
 from ktiree.engine.request import Request
 from ktiree.engine.snapshots import SnapshotPlan, Snapshots
 from ktiree.engine.step_budget import StepBudget
 from ktiree.kvcache.block_tables import blocks_for
 from ktiree.kvcache.manager import Allocation, CacheManager, Group
 from ktiree.kvcache.prefixes import Prefix, PrefixCache, common_length
+from ktiree.kvcache.prompt_store import Hit
 from ktiree.kvcache.states import START_SLOT
 from ktiree.layouts import BLOCK_TOKENS
 
@@ -45,6 +51,7 @@ class Scheduler(Generic[_Request]):
         writes_previous_block: Computing a token also changes the block before its own.
         message_ends: The tokens that end a message of a chat.
         reasoning_ends: The tokens that end the reasoning of a reply.
+        prompt_cache: Saves finished sequences to disk, and restores them.
     """
 
     def __init__(
@@ -55,6 +62,7 @@ class Scheduler(Generic[_Request]):
         writes_previous_block: bool = False,
         message_ends: Collection[int] = (),
         reasoning_ends: Collection[int] = (),
+        prompt_cache: PromptCache | None = None,
     ) -> None:
         self.cache, self.prefixes = cache, PrefixCache(cache, message_ends)
         self._retained_tokens, self._writes_previous_block = retained_tokens, writes_previous_block
@@ -65,6 +73,9 @@ class Scheduler(Generic[_Request]):
         self._waiting_for_prefix: dict[_Request, tuple[_Request, int]] = {}  # Who computes it, and its length.
         self._waiting_for_room: dict[_Request, list[_Request]] = {}  # The earlier requests that left too little.
         self._plans: dict[_Request, SnapshotPlan] = {}  # Of those that are running.
+        self.prompt_cache = prompt_cache
+        self._restoring: dict[_Request, tuple[Task, int]] = {}  # With the tokens that it will then have cached.
+        self._waiting_for_saves: set[_Request] = set()
 
     def add(self, request: _Request) -> None:
         self.requests[request] = None
@@ -74,8 +85,30 @@ class Scheduler(Generic[_Request]):
         self.requests.pop(request, None)
         self._waiting_for_prefix.pop(request, None)
         self._waiting_for_room.pop(request, None)
+        self._waiting_for_saves.discard(request)
         if request in self.running:
-            self._release(request)
+            self._save(request, self._release(request))
+        elif self.prompt_cache and request.last_turn:  # It was preempted, which saves nothing.
+            match = self.prefixes.longest_match(request.tokens, request.scope)
+            self._save(request, match.prefix if match and match.common == len(match.prefix.tokens) else None)
+
+    def save_running(self) -> None:
+        """Starts to save what the unfinished requests have computed, before the model closes or the process exits."""
+        for request in list(self.running) if self.prompt_cache else ():
+            self._save(request, self._release(request))
+
+    def finish_transfers(self) -> None:
+        """Takes note of the saves and restores that have ended."""
+        if not (self.prompt_cache and (finished := self.prompt_cache.collect())):
+            return
+        self._waiting_for_room.clear()
+        self._waiting_for_saves.clear()
+        for request, (task, length) in list(self._restoring.items()):
+            if task in finished and task.has_succeeded:
+                del self._restoring[request]
+                request.cached = length
+            elif task in finished:
+                self._release(request)  # It is admitted again, without that record.
 
     def preempt(self, request: _Request) -> None:
         """Takes a request's blocks. It recovers whatever is left of them when its turn comes again."""
@@ -86,7 +119,8 @@ class Scheduler(Generic[_Request]):
         """Has finished sequences give way, until these positions and so many snapshots have room or none is left."""
         if self._snapshots:
             self._snapshots.evict(snapshots)
-        while self.prefixes and not self.cache.has_room(allocation, start, end, most_tokens=self._retained_tokens):
+        most = self._retained_tokens
+        while self.prefixes.can_evict and not self.cache.has_room(allocation, start, end, most_tokens=most):
             self.prefixes.evict_block()
 
     def plan(
@@ -99,6 +133,7 @@ class Scheduler(Generic[_Request]):
             most_rows: How many rows of logits it may have.
             only: Leaves out the requests of which it is false.
         """
+        self.finish_transfers()
         for request in self._plans:
             self._tidy(request)
         if not (ready := self._ready_requests(only)):
@@ -117,20 +152,64 @@ class Scheduler(Generic[_Request]):
         """Gives blocks to each request that can have them, in the order of arrival, and returns those requests."""
         ready: list[_Request] = []
         earlier: dict[_Request, None] = {}  # Those whose blocks a later request cannot take.
+        may_admit = True
         for request in self.requests:
             if request.is_paused or (only and not only(request)):
                 continue
-            is_new = request not in self.running
-            if is_new and (self._still_waits(request, earlier) or not self._admit(request, earlier)):
-                continue
-            if (not is_new or self._could_fit(request, earlier)) and self._make_room(request, earlier, len(ready)):
+            if request not in self.running:
+                has_room = may_admit and self._start(request, earlier, len(ready))
+            else:
+                has_room = request in self._restoring or self._make_room(request, earlier, len(ready))
+            if has_room and request not in self._restoring:
                 ready.append(request)
-            elif is_new:
-                self._release(request)
-                self._waiting_for_room[request] = list(earlier)
-                continue
-            earlier[request] = None
+            if request in self.running:
+                earlier[request] = None
+            # Later arrivals would bring saves of their own, and could keep it waiting for ever.
+            may_admit &= request not in self._waiting_for_saves
         return ready
+
+    def _start(self, request: _Request, earlier: dict[_Request, None], promised_slots: int) -> bool:
+        """Admits a request and gives it blocks, unless it has to wait."""
+        if self._still_waits(request, earlier) or not self._admit(request, earlier):
+            return False
+        if self._could_fit(request, earlier) and self._make_room(request, earlier, promised_slots):
+            hit = self._find_on_disk(request, request.cached)
+            if not hit or self._restore(request, hit, earlier, promised_slots):
+                return True
+        self._release(request)
+        self._waiting_for_room[request] = list(earlier)
+        return False
+
+    def _find_on_disk(self, request: _Request, cached: int) -> Hit | None:
+        """Finds a saved sequence that has at least a block more of the request than `cached` tokens."""
+        if not self.prompt_cache or len(request.tokens) <= cached + BLOCK_TOKENS:
+            return None
+        hit = self.prompt_cache.find(request)
+        return hit if hit and hit.length >= cached + BLOCK_TOKENS else None
+
+    def _restore(self, request: _Request, hit: Hit, earlier: dict[_Request, None], promised_slots: int) -> bool:
+        """Starts to read a saved sequence into the blocks that a request was just given, unless it has to wait.
+
+        The whole blocks that it shares are kept. Its snapshots and windows all come from the disk.
+        """
+        assert self.prompt_cache
+        first_block, former = self._written_span(request)[0] // BLOCK_TOKENS, self.running[request]
+        self.running[request] = own = self.cache.fork_without_snapshots(former)
+        self.cache.free(former)
+        request.cached = 0  # So nobody shares its blocks before they are read and checked.
+        if self._snapshots:
+            while not self._snapshots.make_room_to_restore(own, hit, promised_slots + 1):
+                if not self._preempt_for(request, earlier):
+                    return False
+            request.cached = hit.length
+            self._plans[request] = self._snapshots.plan(request, own, hit.common, hit.record.pinned)
+            request.cached = 0
+        self._restoring[request] = self.prompt_cache.restore(hit, own, first_block), hit.length
+        return True
+
+    def _save(self, request: _Request, prefix: Prefix | None) -> None:
+        if self.prompt_cache and prefix and request.uses_prompt_cache:
+            self.prompt_cache.save(prefix, request.prompt_length)
 
     def _still_waits(self, request: _Request, earlier: dict[_Request, None]) -> bool:
         """Tells cheaply whether trying to start a request would end as it did the last time."""
@@ -189,7 +268,7 @@ class Scheduler(Generic[_Request]):
                 reusable = self._reusable(request, common, len(other.tokens))
                 if other in earlier and reusable > max(coming, other.cached):
                     coming, leader = reusable, other
-            if leader and coming >= shared + BLOCK_TOKENS:
+            if leader and coming >= shared + BLOCK_TOKENS and not self._find_on_disk(request, coming):
                 if self._snapshots:
                     self._plans[leader].branch_points.add(coming)
                 self._waiting_for_prefix[request] = leader, coming
@@ -238,15 +317,23 @@ class Scheduler(Generic[_Request]):
             if has_slot and self.cache.has_room(allocation, *span):
                 self.cache.make_writable(allocation, *span)
                 return True
-            if victim := self._victim(request, earlier):
-                self.preempt(victim)
-            elif earlier:
+            if self._preempt_for(request, earlier):
+                continue
+            if earlier or request in self._waiting_for_saves:
                 return False
-            elif request.cached:  # Its prefix is in blocks that another process owns.
-                request.cached = 0
-                self.cache.truncate(allocation, 0)
-            else:
+            if not request.cached:
                 raise NoRoomError(request)
+            request.cached = 0  # Its prefix is in blocks that another process owns.
+            self.cache.truncate(allocation, 0)
+
+    def _preempt_for(self, request: _Request, earlier: dict[_Request, None]) -> bool:
+        """Preempts one request for another that lacks room, unless none is left or the end of a save will make room."""
+        if self.prompt_cache and self.prompt_cache.will_free_blocks:
+            self._waiting_for_saves.add(request)
+            return False
+        if victim := self._victim(request, earlier):
+            self.preempt(victim)
+        return victim is not None
 
     def _written_span(self, request: Request) -> tuple[int, int]:
         return max(request.cached - BLOCK_TOKENS * self._writes_previous_block, 0), len(request.tokens)
@@ -260,11 +347,15 @@ class Scheduler(Generic[_Request]):
         return candidates[-1] if candidates else None
 
     def _tidy(self, request: _Request) -> None:
-        if self._snapshots:
+        if self._snapshots and request not in self._restoring:
             self._snapshots.tidy(request, self.running[request], self._plans[request])
 
-    def _release(self, request: _Request) -> None:
+    def _release(self, request: _Request) -> Prefix | None:
+        """Hands a request's blocks to the prefix cache, and returns the sequence that they are there."""
         self._tidy(request)
+        if request in self._restoring:
+            task, _ = self._restoring.pop(request)
+            task.is_cancelled = True
         plan = self._plans.pop(request, None)
         kept = min(request.cached, request.reusable_tokens)
         if self._writes_previous_block and kept < request.cached:
@@ -275,3 +366,4 @@ class Scheduler(Generic[_Request]):
         if prefix and plan:
             prefix.pinned, prefix.branch_points = plan.pinned, plan.branch_points
         request.cached = 0
+        return prefix

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from ktiree.engine.request import Request
 from ktiree.kvcache.manager import STEP_TOKENS, Allocation, CacheManager, Group
 from ktiree.kvcache.prefixes import PrefixCache
+from ktiree.kvcache.prompt_store import Hit
 from ktiree.kvcache.states import START_SLOT
 from ktiree.layouts import BLOCK_TOKENS
 
@@ -90,10 +91,27 @@ class Snapshots:
     def evict(self, wanted: int) -> bool:
         """Has finished sequences give up snapshots, and tells whether so many more are then within the budget."""
         while self._cache.used_slots + wanted > self._budget:
-            if not self._prefixes:
+            if not self._prefixes.can_evict:
                 return False
             self._prefixes.evict_snapshot()
         return True
+
+    def make_room_to_restore(self, allocation: Allocation, hit: Hit, spared: int) -> bool:
+        """Gives an allocation the slots and window pages of a saved sequence, and tells whether there was room.
+
+        Where room is short, it takes only the pinned snapshots, or only the last. `spared` slots stay free.
+        """
+        for wanted in (hit.record.snapshots, hit.record.pinned, []):
+            positions = sorted({hit.length, *(each for each in wanted if each < hit.length)})
+            self.evict(len(positions))
+            while not (fits := self._cache.has_blocks_for_whole(allocation, hit.length, positions)):
+                if not self._prefixes.can_evict:
+                    break
+                self._prefixes.evict_block()
+            if fits and self.free_slots >= len(positions) + spared:
+                self._cache.make_whole(allocation, hit.length, positions)
+                return True
+        return False
 
     def place(
         self, request: Request, allocation: Allocation, tokens: list[int], drafts: int, plan: SnapshotPlan, spared: int

@@ -64,7 +64,7 @@ def _is_plain(manager: Manager) -> bool:
 def _save_plain(path: object, cache: CacheGroup, sequence: Saved, model: str | None) -> None:
     def arrays() -> Iterator[Array]:
         for layer, block, count in _blocks(sequence):
-            pages, *importance = _first_tokens(cache, _arrays(cache, sequence, layer, block), count, count)
+            pages, *importance = first_tokens(cache, _arrays(cache, sequence, layer, block), count, count)
             yield from [cache.format.with_values(pages), *importance]
 
     header = {
@@ -118,7 +118,7 @@ def _save_grouped(path: object, manager: Manager, sequence: Saved, model: str | 
 
     def arrays() -> Iterator[Array]:
         for group, pages, count in _held(manager, sequence):
-            yield from _first_tokens(group, [pages], count, len(sequence.tokens))
+            yield from first_tokens(group, [pages], count, len(sequence.tokens))
         yield from _states(manager, sequence.allocation)
 
     snapshots = sorted(sequence.allocation.snapshots)
@@ -166,7 +166,7 @@ def _states(manager: Manager, allocation: Allocation) -> list[Array]:
     return [values.array[slot] for _, slot in sorted(allocation.snapshots.items())] if values else []
 
 
-def _first_tokens(cache: CacheGroup, held: list[Array], count: int, length: int) -> list[Array]:
+def first_tokens(cache: CacheGroup, held: list[Array], count: int, length: int) -> list[Array]:
     """A block's pages and any importance, with zeros for the rest, which may be left from another sequence."""
     if count < BLOCK_TOKENS:
         pages, *importance = held = [array.copy() for array in held]

@@ -7,7 +7,7 @@ import struct
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -20,33 +20,47 @@ _PREFIX = struct.Struct("<8sIII")  # Then the header's length and CRC-32.
 _LONGEST_HEADER = 2**28
 
 
+class Format(NamedTuple):
+    """The first bytes of a file. A reader accepts the versions up to this one."""
+
+    magic: bytes
+    version: int
+
+
+_SAVED_SEQUENCE = Format(_MAGIC, _LATEST_VERSION)
+
+
 def write(path: object, version: int, header: dict[str, Any], arrays: Iterable[Array]) -> None:
-    file_path, text = _checked_path(path), json.dumps(header).encode()
+    file_path = _checked_path(path)
     try:
         require_replaceable(file_path)  # Before opening it, which for a pipe would wait.
         with contextlib.suppress(FileNotFoundError), file_path.open("rb") as existing:
             if existing.read(len(_MAGIC)) not in (_MAGIC, b""):
                 raise ArgumentError(f"{file_path} is not a saved sequence, and was left as it is; name another file")
         with written_atomically(file_path) as partial, partial.open("wb") as file:
-            file.write(_PREFIX.pack(_MAGIC, version, len(text), zlib.crc32(text)) + text)
-            checksum = 0
-            for array in arrays:
-                file.write(array.data)
-                checksum = zlib.crc32(array.data, checksum)
-            file.write(checksum.to_bytes(4, "little"))
+            write_to(file, Format(_MAGIC, version), header, arrays)
     except OSError as error:
         raise Error(f"cannot write {file_path}: {error.strerror}") from None
 
 
+def write_to(file: BinaryIO, format: Format, header: dict[str, Any], arrays: Iterable[Array]) -> None:
+    text, checksum = json.dumps(header).encode(), 0
+    file.write(_PREFIX.pack(*format, len(text), zlib.crc32(text)) + text)
+    for array in arrays:
+        file.write(array.data)
+        checksum = zlib.crc32(array.data, checksum)
+    file.write(checksum.to_bytes(4, "little"))
+
+
 class Reader:
-    def __init__(self, path: Path, file: BinaryIO) -> None:
+    def __init__(self, path: Path, file: BinaryIO, format: Format = _SAVED_SEQUENCE) -> None:
         self.path, self._file, self._checksum = path, file, 0
         magic, self.version, size, checksum = _PREFIX.unpack(file.read(_PREFIX.size).ljust(_PREFIX.size, b"\0"))
-        if magic != _MAGIC:
+        if magic != format.magic:
             raise CheckpointError(f"{path} is not a saved sequence")
-        if self.version > _LATEST_VERSION:
+        if self.version > format.version:
             raise CheckpointError(
-                f"{path} has format version {self.version}, and this ktiree reads up to {_LATEST_VERSION}"
+                f"{path} has format version {self.version}, and this ktiree reads up to {format.version}"
             )
         if self.version < 1 or size > _LONGEST_HEADER or zlib.crc32(text := file.read(size)) != checksum:
             raise self.damaged()

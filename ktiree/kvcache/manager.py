@@ -80,6 +80,11 @@ class CacheManager(Generic[_Group]):
         snapshots = {position: slot for position, slot in allocation.snapshots.items() if position <= tokens}
         return self.share([table[: blocks_for(tokens)] for table in allocation.tables], snapshots)
 
+    def fork_without_snapshots(self, allocation: Allocation) -> Allocation:
+        """Shares the blocks of the groups that have no window."""
+        pairs = zip(self.groups, allocation.tables, strict=True)
+        return self.share([new_table() if group.window else table[:] for group, table in pairs])
+
     def share(
         self, tables: list[Table], snapshots: dict[int, int] | None = None, *, is_external: bool = False
     ) -> Allocation:
@@ -135,12 +140,18 @@ class CacheManager(Generic[_Group]):
         if any(lacking := self._lacking(allocation, start, end)):
             self._give_blocks(allocation, lacking, end - start)
 
+    def has_blocks_for_whole(self, allocation: Allocation, tokens: int, snapshots: Collection[int]) -> bool:
+        """Whether there are enough free blocks for `make_whole`."""
+        self._settle()
+        pairs = zip(self._pools, self._missing(allocation, tokens, snapshots), strict=True)
+        return all(len(pages) <= pool.capacity - pool.used for pool, pages in pairs)
+
     def make_whole(self, allocation: Allocation, tokens: int, snapshots: Collection[int]) -> None:
-        """Gives an empty sequence all that it would hold after so many tokens, with these snapshots."""
+        """Gives a sequence without snapshots all that it lacks to hold so many tokens, with these snapshots."""
         self._settle()
         if self._slots.used + len(snapshots) > self._slots.capacity:
             raise CacheFullError("the cache has no room for more snapshots; wait for some requests to end")
-        self._give_blocks(allocation, [held_pages(group, tokens, snapshots) for group in self.groups], tokens)
+        self._give_blocks(allocation, self._missing(allocation, tokens, snapshots), tokens)
         for position in snapshots:
             self.add_snapshot(allocation, position)
 
@@ -203,6 +214,12 @@ class CacheManager(Generic[_Group]):
         return [
             pool.lacking(table, start, min(end, start + STEP_TOKENS) if group.window else end)
             for group, pool, table in zip(self.groups, self._pools, allocation.tables, strict=True)
+        ]
+
+    def _missing(self, allocation: Allocation, tokens: int, snapshots: Collection[int]) -> list[list[int]]:
+        return [
+            [page for page in held_pages(group, tokens, snapshots) if page >= len(table)]
+            for group, table in zip(self.groups, allocation.tables, strict=True)
         ]
 
     def _give_blocks(self, allocation: Allocation, lacking: list[list[int]], tokens: int) -> None:

@@ -26,6 +26,7 @@ class Prefix:
             match of such a length is not rounded down.
         pinned: The positions of the snapshots that sequences which go on from it keep too.
         branch_points: The positions of the other snapshots that it keeps when there are too many.
+        save_hold: The fork that keeps its blocks while they are written to disk. It is emptied afterwards.
     """
 
     tokens: "array.array[int]"
@@ -34,6 +35,11 @@ class Prefix:
     replies: list[range]
     pinned: set[int] = field(default_factory=set)
     branch_points: set[int] = field(default_factory=set)
+    save_hold: Allocation | None = None
+
+    @property
+    def is_being_saved(self) -> bool:
+        return bool(self.save_hold and self.save_hold.tables[0])
 
 
 class Match(NamedTuple):
@@ -52,6 +58,18 @@ def common_length(first: Sequence[int], second: Sequence[int]) -> int:
     return length
 
 
+def rounded_down(tokens: Sequence[int], length: int, message_ends: Collection[int]) -> int:
+    """Returns the last end of a block or of a message within the first `length` tokens."""
+    block_end = length - length % BLOCK_TOKENS
+    return next((end for end in range(length, block_end, -1) if tokens[end - 1] in message_ends), block_end)
+
+
+def shareable_length(tokens: Sequence[int], common: int, replies: list[range], message_ends: Collection[int]) -> int:
+    """Returns how many of its `common` tokens a prompt may reuse from a sequence that has these `replies`."""
+    exact = (min(common, each[-1]) for each in replies if each.start <= common)
+    return max([rounded_down(tokens, common, message_ends), *exact])
+
+
 class PrefixCache:
     """Iterates from the sequence that loses its blocks first to the latest."""
 
@@ -66,6 +84,11 @@ class PrefixCache:
 
     def __bool__(self) -> bool:
         return bool(self._by_age)
+
+    @property
+    def can_evict(self) -> bool:
+        """Evicting a sequence that is being saved would free nothing, so those are passed over."""
+        return any(self._evictable())
 
     @property
     def latest(self) -> Prefix:
@@ -85,7 +108,8 @@ class PrefixCache:
         before = self._by_tokens[place - 1] if place else None
         if before and before.scope == scope and before.tokens == prefix.tokens[: len(before.tokens)]:
             # Whoever left that one must not be able to tell that it was replaced.
-            prefix.replies = _merged([*before.replies, *replies])
+            prefix.replies = merged_ranges([*before.replies, *replies])
+            prefix.save_hold = before.save_hold
             self.remove(before)
         self._by_tokens.insert(self._place(scope, prefix.tokens), prefix)
         self._by_age[prefix] = None
@@ -109,15 +133,14 @@ class PrefixCache:
                     continue
                 common = common_length(prefix.tokens, wanted)
                 rounded = self.rounded_down(wanted, common)
-                known = max([rounded, *(min(common, each[-1]) for each in prefix.replies if each.start <= common)])
+                known = shareable_length(wanted, common, prefix.replies, self.message_ends)
                 if (rating := (self._manager.resumable(prefix.allocation, min(known, last)), known)) > best:
                     match, best = Match(prefix, known), rating
         return match
 
     def rounded_down(self, tokens: Sequence[int], length: int) -> int:
         """Returns the last end of a block or of a message within the first `length` tokens."""
-        block_end = length - length % BLOCK_TOKENS
-        return next((end for end in range(length, block_end, -1) if tokens[end - 1] in self.message_ends), block_end)
+        return rounded_down(tokens, length, self.message_ends)
 
     def remove(self, prefix: Prefix) -> None:
         del self._by_age[prefix]
@@ -126,7 +149,7 @@ class PrefixCache:
 
     def evict_block(self) -> None:
         """Takes the last block from the oldest sequence, and any others after its last snapshot."""
-        oldest = next(iter(self._by_age))
+        oldest = next(self._evictable())
         length = self._manager.resumable(oldest.allocation, (blocks_for(len(oldest.tokens)) - 1) * BLOCK_TOKENS)
         if not length:
             self.remove(oldest)
@@ -138,18 +161,21 @@ class PrefixCache:
 
     def evict_snapshot(self) -> None:
         """Takes one that is neither pinned nor a branch point from the oldest that has any, or removes the oldest."""
-        for prefix in self._by_age:
+        for prefix in self._evictable():
             positions = prefix.allocation.snapshots.keys()
             if spare := positions - {*prefix.pinned, *prefix.branch_points, len(prefix.tokens)}:
                 self._manager.keep_only(prefix.allocation, len(prefix.tokens), positions - {min(spare)})
                 return
-        self.remove(next(iter(self._by_age)))
+        self.remove(next(self._evictable()))
+
+    def _evictable(self) -> Iterator[Prefix]:
+        return (prefix for prefix in self._by_age if not prefix.is_being_saved)
 
     def _place(self, scope: str, tokens: "array.array[int]") -> int:
         return bisect.bisect_right(self._by_tokens, (scope, tokens), key=lambda prefix: (prefix.scope, prefix.tokens))
 
 
-def _merged(ranges: list[range]) -> list[range]:
+def merged_ranges(ranges: list[range]) -> list[range]:
     merged: list[range] = []
     for each in sorted(ranges, key=lambda each: each.start):
         if merged and each.start <= merged[-1].stop:

@@ -1,0 +1,115 @@
+"""Splits a sequence into the parts of a prompt cache, and finds each part's memory in the KV cache."""
+
+import array
+import dataclasses
+import hashlib
+import json
+from collections.abc import Collection
+from typing import NamedTuple
+
+from ktiree.kvcache.block_tables import window_pages
+from ktiree.kvcache.dump import Manager, first_tokens
+from ktiree.kvcache.manager import Allocation, held_pages
+from ktiree.kvcache.prompt_files import PART, PART_OVERHEAD, Record, hashed_name
+from ktiree.kvcache.sparse import Sparse
+from ktiree.layouts import BLOCK_TOKENS
+from ktiree.runtime.buffers import Array
+
+
+class Part(NamedTuple):
+    """One block of one cache group, or the recurrent state of one snapshot."""
+
+    group: int | None  # None for a recurrent state.
+    position: int  # In the sequence: in blocks for a block, and in tokens for a snapshot.
+
+
+class PromptLayout:
+    """Reads only what never changes in the cache's manager, so any thread may use it."""
+
+    def __init__(self, cache: Manager, model: str, sparse: Sparse | None) -> None:
+        self._groups, self.has_snapshots = cache.groups, cache.states is not None
+        self._states = cache.states.values.array if cache.states and cache.states.values else None
+        self._has_importance = bool(sparse and sparse.anchor == "dynamic")
+        self._group_memory = [
+            [group.pages.array, group.importance.array] if self._has_importance else [group.pages.array]
+            for group in cache.groups
+        ]
+        shapes = [
+            [group.layers, group.kv_heads, group.window, group.format.dtype, group.format.size]
+            for group in cache.groups
+        ]
+        state_floats = 0 if self._states is None else self._states.shape[1]
+        self._settings = [model, shapes, state_floats, sparse and dataclasses.astuple(sparse)]
+
+    def key(self, scope: str) -> str:
+        return hashed_name(json.dumps([*self._settings, scope]).encode())
+
+    def parts(self, length: int, snapshots: Collection[int]) -> list[Part]:
+        """Lists the parts of a sequence with so many tokens and these snapshots."""
+        blocks = [
+            Part(index, page)
+            for index, group in enumerate(self._groups)
+            for page in held_pages(group, length, snapshots)
+        ]
+        return blocks if self._states is None else [*blocks, *(Part(None, each) for each in sorted(snapshots))]
+
+    def names(self, key: str, tokens: "array.array[int]", parts: Collection[Part]) -> dict[Part, str]:
+        """Names each part by a hash of all the tokens that it depends on, so that sequences share their prefixes."""
+        # A block's importance comes from the tokens of the next block.
+        reach = 2 if self._has_importance else 1
+        ends = {
+            part: part.position if part.group is None else min((part.position + reach) * BLOCK_TOKENS, len(tokens))
+            for part in parts
+        }
+        digest, hashed, digests = hashlib.sha256(key.encode()), 0, {}
+        for end in sorted(set(ends.values())):
+            digest.update(tokens[hashed:end])
+            digests[end], hashed = digest.hexdigest(), end
+        return {part: hashed_name(json.dumps([digests[end], *part]).encode(), PART) for part, end in ends.items()}
+
+    def size(self, part: Part) -> int:
+        """The bytes of a part's file."""
+        return PART_OVERHEAD + sum(each[:, 0].nbytes for each in self._memory(part))
+
+    def arrays(self, allocation: Allocation, part: Part) -> list[Array]:
+        """Returns views of a part's memory, in the order of its file."""
+        place = (
+            allocation.snapshots[part.position] if part.group is None else allocation.tables[part.group][part.position]
+        )
+        memory = self._memory(part)
+        return [each[layer, place] for layer in range(len(memory[0])) for each in memory]
+
+    def arrays_to_save(self, allocation: Allocation, part: Part, length: int) -> list[Array]:
+        """Like `arrays`, with zeros after the last token, where another scope's data may be left."""
+        arrays = self.arrays(allocation, part)
+        if part.group is None:
+            return arrays
+        group, count, per_layer = (
+            self._groups[part.group],
+            length - part.position * BLOCK_TOKENS,
+            len(self._memory(part)),
+        )
+        layers = (arrays[start : start + per_layer] for start in range(0, len(arrays), per_layer))
+        return [each for layer in layers for each in first_tokens(group, layer, count, length)]
+
+    def resumable(self, record: Record, tokens: int) -> int:
+        """Returns the most of a record's first `tokens` after which a sequence can continue."""
+        if self._has_importance:
+            return tokens - tokens % BLOCK_TOKENS
+        if not self.has_snapshots or (self._states is None and self._has_windows(record, tokens)):
+            return tokens
+        return max((position for position in record.snapshots if position <= tokens), default=0)
+
+    def _has_windows(self, record: Record, position: int) -> bool:
+        return all(
+            set(window_pages(group.window, position)) <= set(held_pages(group, len(record.tokens), record.snapshots))
+            for group in self._groups
+            if group.window
+        )
+
+    def _memory(self, part: Part) -> list[Array]:
+        """The arrays that hold parts of this kind, each [layers, blocks or slots, ...]."""
+        if part.group is None:
+            assert self._states is not None
+            return [self._states[None]]
+        return self._group_memory[part.group]

@@ -1,0 +1,144 @@
+"""Finds, saves and restores one model's sequences in a prompt cache's folder."""
+
+import array
+import bisect
+import contextlib
+import dataclasses
+import errno
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import NamedTuple
+
+from ktiree.errors import CheckpointError
+from ktiree.kvcache import prompt_files
+from ktiree.kvcache.manager import Allocation
+from ktiree.kvcache.prefixes import common_length, merged_ranges, shareable_length
+from ktiree.kvcache.prompt_files import Record
+from ktiree.kvcache.prompt_folder import PromptFolder, is_damage, total_size
+from ktiree.kvcache.prompt_layout import Part, PromptLayout
+from ktiree.layouts import BLOCK_TOKENS
+
+_REPLY_OPENING = 16  # The most tokens with which a chat template opens a reply.
+_PREFETCHED_PARTS = 16
+
+
+class Hit(NamedTuple):
+    """The saved sequence that serves a prompt best."""
+
+    record: Record
+    length: int  # The tokens that can be restored.
+    common: int  # The tokens that the two share, as far as the prompt may learn of them.
+
+
+class PromptStore:
+    """`find` and `replaces` open no file, and may be called while other threads save and restore."""
+
+    def __init__(self, folder: PromptFolder, layout: PromptLayout, message_ends: Collection[int]) -> None:
+        self.folder, self.layout, self._message_ends = folder, layout, message_ends
+
+    def find(self, tokens: list[int], scope: str, most: int) -> Hit | None:
+        """Finds the record from which most of a prompt can be restored, up to `most` tokens."""
+        key, wanted, best = self.layout.key(scope), array.array("i", tokens), None
+        for record in self.folder.records.values():
+            if record.key == key and not record.is_broken:
+                common = common_length(record.tokens, wanted)
+                common = shareable_length(wanted, common, record.replies, self._message_ends)
+                if (length := self.layout.resumable(record, min(common, most))) > (best.length if best else 0):
+                    best = Hit(record, length, common)
+        return best
+
+    def replaces(self, new: Record, old: Record) -> bool:
+        """Tells whether `new` is a later step of the same conversation, even if its template rewrote the reply."""
+        if new.key != old.key:
+            return False
+        common = common_length(new.tokens, old.tokens)
+        if common == len(old.tokens):
+            return True
+        opening = range(old.prompt_length, max(old.prompt_length - _REPLY_OPENING, 0), -1)
+        messages_end = next((end for end in opening if old.tokens[end - 1] in self._message_ends), old.prompt_length)
+        return new.prompt_length > old.prompt_length and common >= messages_end
+
+    def save(self, sequence: Record, allocation: Allocation) -> None:
+        """Saves a sequence, or as much of its start as the folder can hold. Its `parts` are filled in here."""
+        with self.folder.writing():
+            # Snapshots that an earlier step saved cost no write, so they stay for as long as they do in memory.
+            earlier = {
+                position
+                for old in self.folder.records.values()
+                if self.replaces(sequence, old)
+                for position in old.snapshots
+            }
+            snapshots = sorted({*sequence.snapshots, *earlier} & allocation.snapshots.keys())
+            record = self._fitted(dataclasses.replace(sequence, snapshots=snapshots))
+            replaced = [old for old in self.folder.records.values() if self.replaces(record, old)]
+            record = dataclasses.replace(record, replies=_inherited_replies(record, replaced))
+            parts = {name: part for part, name in self._names(record).items()}
+
+            def write_part(path: Path) -> None:
+                arrays = self.layout.arrays_to_save(allocation, parts[path.name], len(record.tokens))
+                prompt_files.write_part(path, arrays)
+
+            self.folder.add(record, replaced, write_part)
+
+    def restore(
+        self, record: Record, parts: list[Part], allocation: Allocation, is_cancelled: Callable[[], bool]
+    ) -> None:
+        """Reads some of a record's parts into an allocation. A damaged one is deleted, so that it is saved anew."""
+        prompt_files.mark_used(self.folder.path, record)
+        names = self.layout.names(record.key, record.tokens, parts)
+        paths = [self.folder.path / names[part] for part in parts]
+        for path in paths[:_PREFETCHED_PARTS]:
+            prompt_files.prefetch(path)
+        failure: Exception | None = None
+        for index, (part, path) in enumerate(zip(parts, paths, strict=True)):
+            if is_cancelled():
+                break
+            if index + _PREFETCHED_PARTS < len(paths):
+                prompt_files.prefetch(paths[index + _PREFETCHED_PARTS])
+            try:
+                prompt_files.read_part(path, self.layout.arrays(allocation, part))
+            except (CheckpointError, OSError) as error:
+                failure = failure or error  # It reads on, or each further damaged part would cost another miss.
+                if is_damage(error):
+                    with contextlib.suppress(OSError):
+                        path.unlink()
+        if failure:
+            raise failure
+
+    def _fitted(self, sequence: Record) -> Record:
+        capacity, length = self.folder.capacity(), len(sequence.tokens)
+        if total_size([whole := self._shortened(sequence, length)]) <= capacity:
+            return whole
+        lengths = sequence.snapshots if self.layout.has_snapshots else range(BLOCK_TOKENS, length, BLOCK_TOKENS)
+        count = bisect.bisect_right(lengths, capacity, key=lambda each: total_size([self._shortened(sequence, each)]))
+        if not count:
+            raise OSError(errno.ENOSPC, "the disk or the size limit leaves no room for it")
+        return self._shortened(sequence, lengths[count - 1])
+
+    def _shortened(self, sequence: Record, length: int) -> Record:
+        """Returns the record of a sequence's first tokens, with its parts."""
+        snapshots = [position for position in sequence.snapshots if position <= length]
+        record = Record(
+            sequence.key,
+            sequence.tokens[:length],
+            min(sequence.prompt_length, length),
+            _clipped(sequence.replies, length),
+            snapshots,
+            [position for position in sequence.pinned if position in snapshots],
+            {},
+        )
+        record.parts = {name: self.layout.size(part) for part, name in self._names(record).items()}
+        return record
+
+    def _names(self, record: Record) -> dict[Part, str]:
+        return self.layout.names(record.key, record.tokens, self.layout.parts(len(record.tokens), record.snapshots))
+
+
+def _inherited_replies(record: Record, replaced: list[Record]) -> list[range]:
+    """Whoever holds the whole prompt of a replaced record can still reuse it to the token."""
+    inherited = [each for old in replaced for each in _clipped(old.replies, common_length(old.tokens, record.tokens))]
+    return merged_ranges([*record.replies, *inherited])
+
+
+def _clipped(replies: list[range], length: int) -> list[range]:
+    return [range(each.start, min(each.stop, length + 1)) for each in replies if each.start <= length]
