@@ -101,6 +101,8 @@ class PromptCache:
             if _attempt("restore a prompt", lambda: store.restore(hit.record, parts, hold, lambda: task.is_cancelled)):
                 return True
             hit.record.is_broken = True
+            # This comes before the save of what the request will now compute.
+            self.threads.write(Task(lambda _: _attempt("check a prompt", lambda: store.delete_damaged(hit.record))))
             return False
 
         self._transfers.append(Transfer(task := Task(read), hold))

@@ -89,9 +89,8 @@ def read_record(path: Path) -> Record:
     with _reading(path) as file, file.parsing():
         header = file.header
         replies, parts = [range(start, stop) for start, stop in header["replies"]], dict(header["parts"])
-        length, prompt_length, snapshots, pinned = map(
-            header.__getitem__, ("length", "prompt_length", "snapshots", "pinned")
-        )
+        length, prompt_length = header["length"], header["prompt_length"]
+        snapshots, pinned = header["snapshots"], header["pinned"]
         file.require_counts([length, prompt_length, *snapshots, *pinned, *parts.values()])
         if length > _MOST_TOKENS or not all(0 < position <= length for position in snapshots):
             raise file.damaged()

@@ -2,18 +2,19 @@
 
 import array
 import bisect
-import contextlib
 import dataclasses
 import errno
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from ktiree.errors import CheckpointError
 from ktiree.kvcache import prompt_files
 from ktiree.kvcache.manager import Allocation
 from ktiree.kvcache.prefixes import common_length, merged_ranges, shareable_length
-from ktiree.kvcache.prompt_files import Record
+from ktiree.kvcache.prompt_files import PART_OVERHEAD, Record
 from ktiree.kvcache.prompt_folder import PromptFolder, is_damage, total_size
 from ktiree.kvcache.prompt_layout import Part, PromptLayout
 from ktiree.layouts import BLOCK_TOKENS
@@ -83,27 +84,28 @@ class PromptStore:
     def restore(
         self, record: Record, parts: list[Part], allocation: Allocation, is_cancelled: Callable[[], bool]
     ) -> None:
-        """Reads some of a record's parts into an allocation. A damaged one is deleted, so that it is saved anew."""
+        """Reads some of a record's parts into an allocation. After an error the allocation holds garbage."""
         prompt_files.mark_used(self.folder.path, record)
         names = self.layout.names(record.key, record.tokens, parts)
         paths = [self.folder.path / names[part] for part in parts]
         for path in paths[:_PREFETCHED_PARTS]:
             prompt_files.prefetch(path)
-        failure: Exception | None = None
         for index, (part, path) in enumerate(zip(parts, paths, strict=True)):
             if is_cancelled():
-                break
+                return
             if index + _PREFETCHED_PARTS < len(paths):
                 prompt_files.prefetch(paths[index + _PREFETCHED_PARTS])
+            prompt_files.read_part(path, self.layout.arrays(allocation, part))
+
+    def delete_damaged(self, record: Record) -> None:
+        """Checks every part of a record that failed, since a save writes only the parts that do not exist."""
+        for part, name in self._names(record).items():
+            scratch = np.empty(self.layout.size(part) - PART_OVERHEAD, np.uint8)
             try:
-                prompt_files.read_part(path, self.layout.arrays(allocation, part))
+                prompt_files.read_part(self.folder.path / name, [scratch])
             except (CheckpointError, OSError) as error:
-                failure = failure or error  # It reads on, or each further damaged part would cost another miss.
                 if is_damage(error):
-                    with contextlib.suppress(OSError):
-                        path.unlink()
-        if failure:
-            raise failure
+                    (self.folder.path / name).unlink(missing_ok=True)
 
     def _fitted(self, sequence: Record) -> Record:
         capacity, length = self.folder.capacity(), len(sequence.tokens)
