@@ -16,6 +16,7 @@ from build_tools.benchmark.interleaving import Results
 from build_tools.benchmark.limits import Limits
 from build_tools.benchmark.pass_key import pass_key
 from build_tools.benchmark.plots import draw_plots
+from build_tools.benchmark.prompt_cache import prompt_cache
 from build_tools.benchmark.repacking import repacking
 from build_tools.benchmark.scaling import scaling
 from build_tools.benchmark.serving import serving
@@ -51,6 +52,7 @@ WORKS: dict[str, Work] = {
     ),
     "schema": lambda runtime, _, options: server.schema_cost(runtime, options.rounds),
     "endurance": lambda runtime, *_: server.endurance(runtime),
+    "prompt-cache": lambda runtime, _, options: prompt_cache(runtime.threads, options.chat_tokens, options.keep),
     "calls": lambda runtime, _, options: calls.empty_calls(runtime.threads, options.rounds),
     "scaling": lambda runtime, _, options: scaling(runtime.threads, options.rounds),
     "sharding": lambda runtime, _, options: sharding(runtime, options),
@@ -67,6 +69,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=WORKS, default=list(WORKS))
     parser.add_argument("--formats", nargs="+", choices=formats.FORMATS, help="by default all for qwen, int4 for kimi")
     parser.add_argument("--tokens", nargs="+", type=int, choices=range(1, 513), metavar="N", default=[1, 8, 64, 512])
+    parser.add_argument("--chat-tokens", type=int, default=20_000, help="the length of the chat in prompt-cache")
     parser.add_argument("--threads", type=int)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--output", type=Path, default=Path("build/benchmark"), help="for results.json and the plots")
