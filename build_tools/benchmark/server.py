@@ -64,7 +64,7 @@ def throughput(runtime: ktiree.Runtime, rounds: int, folder: Path, batched_bench
 
     file, random = gguf_file(GRANITE, "Q4_K_M", folder), np.random.default_rng(0)
     model = ktiree.load(file, runtime=runtime)
-    settings: Any = {"max_tokens": _REPLY_TOKENS, "min_tokens": _REPLY_TOKENS}
+    settings: Any = {"max_tokens": _REPLY_TOKENS, "min_tokens": _REPLY_TOKENS, "temperature": 0}
     # No model gets a list twice, so nothing is in its cache.
     lists = random.integers(100, 30_000, (2, rounds + 1, _CLIENTS, _PROMPT_TOKENS)).tolist()
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import logging
 import os
 from pathlib import Path
 from typing import Annotated, Any
@@ -101,6 +100,7 @@ def serve(
     from ktiree.server import listening
     from ktiree.server.access import Access
     from ktiree.server.app import application
+    from ktiree.server.log import log_to_standard_error
     from ktiree.server.service import Service
 
     keys = _api_keys(api_key)
@@ -143,7 +143,7 @@ def serve(
         parts = service.parts
         note(f"The context is {parts.engine.context:,} tokens, and the KV cache {parts.runner.cache.capacity_tokens:,}")
         note(f"Serving {service.name} at {listening.url_of(listener)}/v1")
-        _log_requests()
+        log_to_standard_error()
         listening.serve_until_signalled(app, listener)
 
 
@@ -169,16 +169,6 @@ def _check_early(sampling: dict[str, Any], max_tokens: int | None, reasoning_bud
     ktiree.ops.Sampler(**{name: value for name, value in sampling.items() if value is not None})
     for option, count in [("--max-tokens", max_tokens), ("--reasoning-budget", reasoning_budget)]:
         arguments.integer(option, count or 0, 0)
-
-
-def _log_requests() -> None:
-    from ktiree.server.accounting import log
-
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
-    log.addHandler(handler)
-    log.setLevel(logging.INFO)
-    log.propagate = False
 
 
 def _public_name(model: str) -> str:

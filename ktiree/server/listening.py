@@ -41,6 +41,7 @@ def http_server(app: ASGIApp) -> uvicorn.Server:
         loop="asyncio",  # uvloop would not call the listener's `accept`.
         lifespan="off",
         ws="none",
+        log_config=None,  # Its warnings go where ours do.
         log_level="warning",
         server_header=False,
         timeout_keep_alive=IDLE_SECONDS,
