@@ -1,5 +1,6 @@
 """Chooses tokens from logits."""
 
+import functools
 import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -49,6 +50,14 @@ class _Tables(NamedTuple):
     counts: Buffer | None
     biases: Buffer | None
     masks: Buffer | None
+
+
+class _Scratch(NamedTuple):
+    """The small operands of a call for one row."""
+
+    token: Buffer
+    settings: Buffer
+    no_mask: Buffer
 
 
 _COLUMNS = len(_Settings._fields) + len(_Tables._fields)
@@ -102,8 +111,6 @@ class Sampler:
         self._biases: Buffer | None = None
         self._mask: Buffer | None = None
         self._constraint: Constraint | None = None
-        self._token, self._row_settings = Buffer(empty((1,), np.int64)), Buffer(empty((1, _COLUMNS), np.float32))
-        self._no_mask = Buffer(np.zeros((1, 1), np.int32))
         self._chosen_ahead: tuple[Buffer, int] | None = None
 
     def prepare(self, vocabulary: int) -> None:
@@ -123,8 +130,8 @@ class Sampler:
         if ahead and ahead[0] is logits:
             token = ahead[1]
         else:
-            self._call("sample", self._checked(logits), self._next_settings(), self._token)
-            token = int(self._token.array[0])
+            self._call("sample", self._checked(logits), self._next_settings(), self._scratch.token)
+            token = int(self._scratch.token.array[0])
         if token < 0:
             raise NotFiniteError("the logits hold NaN or infinity, or none that may be chosen is finite")
         return self.record(token)
@@ -162,6 +169,12 @@ class Sampler:
             self._constraint.advance(token)
         self._seen += 1
         return token
+
+    @functools.cached_property
+    def _scratch(self) -> _Scratch:
+        """Made late, as many requests may wait."""
+        token, settings = empty((1,), np.int64), empty((1, _COLUMNS), np.float32)
+        return _Scratch(Buffer(token), Buffer(settings), Buffer(np.zeros((1, 1), np.int32)))
 
     def _token_counts(self) -> Buffer | None:
         """How often each token has occurred, or -1 while it is banned. Made late, as many requests may wait."""
@@ -207,8 +220,8 @@ class Sampler:
 
     def _call(self, function: str, row: Buffer, settings: _Settings, result: Buffer) -> None:
         counts, biases, mask = tables = self._tables()
-        self._row_settings.array[0] = *settings, *(0 if table else -1 for table in tables)
-        operands = row, self._row_settings, counts or row, biases or row, mask or self._no_mask, result
+        self._scratch.settings.array[0] = *settings, *(0 if table else -1 for table in tables)
+        operands = row, self._scratch.settings, counts or row, biases or row, mask or self._scratch.no_mask, result
         # One row is too little work to wake the workers for.
         self._execution.inline.call(self._execution.module("sampling"), function, *operands)
 
@@ -231,7 +244,7 @@ def choose_ahead(choices: Sequence[tuple[Sampler, Buffer]]) -> None:
             if own:
                 rows.append(own)
         settings.append([*sampler._next_settings(), *places])
-    unread = logits, logits, samplers[0]._no_mask
+    unread = logits, logits, samplers[0]._scratch.no_mask
     tables = [_stacked(rows) if rows else stand_in for rows, stand_in in zip(held, unread, strict=True)]
     tokens = Buffer(empty((len(samplers),), np.int64))
     samplers[0]._execution.call("sampling", "sample", logits, Buffer(np.array(settings, np.float32)), *tables, tokens)
