@@ -39,8 +39,12 @@ class Prompts:
         self._engine.call(write)
 
     def load(self, path: object) -> None:
-        name = dump_file.saved_model(path)
-        matches = self._identity.matches(name)
+        # A pipe can be read only once, so its hashes must match.
+        needs_check = dump_file.is_regular(path) and self._identity.matches(dump_file.saved_model(path)) is None
+
+        def is_model(name: object) -> bool:
+            matches = self._identity.matches(name)
+            return needs_check if matches is None else matches
 
         def read(scheduler: Scheduler[Job]) -> dump.Saved:
             runner = self._engine.runner
@@ -49,7 +53,7 @@ class Prompts:
                 saved = dump.load(
                     path,
                     runner.cache,
-                    lambda found: found == name and matches is not False,
+                    is_model,
                     lambda blocks, tokens, snapshots: scheduler.evict(blocks, 0, tokens, snapshots),
                 )
             finally:
@@ -66,7 +70,7 @@ class Prompts:
             scheduler.prefixes.add(saved.tokens[: min(saved.lengths)], saved.allocation)
 
         self._engine.wait_for_disk()  # Blocks that are being saved cannot be evicted.
-        if matches is not None or check_saved_prompt(self._engine, path, read):
+        if not needs_check or check_saved_prompt(self._engine, path, read):
             self._engine.call(adopt)
 
     @contextlib.contextmanager

@@ -113,6 +113,13 @@ def reading(path: object) -> Iterator[Reader]:
         reader.finish()
 
 
+def is_regular(path: object) -> bool:
+    """Tells a file from a pipe or a device, which cannot be read twice."""
+    with contextlib.suppress(OSError):
+        return _checked_path(path).is_file()
+    return False
+
+
 def saved_model(path: object) -> object:
     """Reads only the name of the model that a file was saved with."""
     with _opened(path) as reader, reader.parsing():
