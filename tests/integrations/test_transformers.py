@@ -25,7 +25,8 @@ def test_by_name(family, tmp_path):
     model = tiny_models.model_class(tiny_models.CONFIGS[family]).from_pretrained(
         tmp_path, experts_implementation="ktiree"
     )
-    assert_rows_close(logits(model), tiny_models.reference_logits(tmp_path, TOKENS[:30]), 1e-4)
+    expected = tiny_models.reference_logits(tmp_path, TOKENS[:30])
+    assert_rows_close(logits(tiny_models.with_makers_scale(model)), expected, 1e-4)
     sizes = [
         parameter.numel() for name, parameter in model.named_parameters() if ".experts." in name and "bias" not in name
     ]

@@ -149,6 +149,8 @@ def test_other_ways_to_say_the_same(family, left_out, added, tmp_path):
 def test_the_default_config_of_transformers(family, tmp_path):
     """Those are the sizes of a published model."""
     needed = {"gemma4": {"hidden_size_per_layer_input": 0}, "glm4_moe": {"head_dim": 128}}
+    indexer = {"n_heads": 4, "kv_heads": 1, "head_dim": 256, "budget": 2048, "compress_ratio": 4}  # Null by default.
+    needed["qwen4_exp"] = {f"indexer_{key}": value for key, value in indexer.items()}
     (config := type(tiny_models.CONFIGS[family])(**needed.get(family, {}))).save_pretrained(tmp_path)
     model = read_config(tmp_path)[0].spec()
     config = config.get_text_config()

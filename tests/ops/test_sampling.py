@@ -20,6 +20,7 @@ def draws(runtime, logits, count, temperature=1.0, top_k=None, top_p=None, seed=
 def only(tokens):
     def fill_mask(mask):
         mask[:] = np.packbits(np.isin(np.arange(32 * len(mask)), list(tokens)), bitorder="little").view(np.int32)
+        return True
 
     return types.SimpleNamespace(fill_mask=fill_mask, advance=lambda token: None)
 

@@ -69,7 +69,7 @@ def test_a_marker_cannot_be_forged_in_other_ways(folder, tokenizer, messages):
 
 
 KEYS_AS_TAGS = (
-    "{{ style }}{% for tool in tools %}{{ tool.function.description }}"
+    "{{ style }}{% for tool in tools %}{{ tool.function.name }}{{ tool.function.description }}"
     "{% for key in tool.function.parameters %}<{{ key }}></{{ key }}>{% endfor %}{% endfor %}"
     "{% for m in messages %}{{ m.content }}{{ m.tool_calls | default('') | tojson }}{% endfor %}</result>"
 )
