@@ -14,7 +14,7 @@ from elftools.elf.constants import SH_FLAGS
 from elftools.elf.elffile import ELFFile
 
 from ktiree.compiler.operators import build_all
-from ktiree.targets import TARGETS, Target
+from ktiree.tables.targets import TARGETS, Target
 
 _FEATURES = {value: name.lower() for name, value in vars(iced_x86.CpuidFeature).items() if name.isupper()}
 _BASELINE = {"intel8086", "intel186", "intel286", "intel386", "intel486", "x64", "cmov", "multibytenop", "syscall"}

@@ -14,8 +14,8 @@ class KernelBuildHook(BuildHookInterface):  # type: ignore[type-arg]
             return  # A checkout builds each module when it is first used, and again when its sources change.
         sys.path.insert(0, self.root)
         from ktiree.compiler.operators import build_all
-        from ktiree.files import KERNEL_SOURCES, MODEL_FAMILIES
-        from ktiree.targets import TARGETS, host_targets
+        from ktiree.tables.targets import TARGETS, host_targets
+        from ktiree.utils.files import KERNEL_SOURCES, MODEL_FAMILIES
 
         # With the microkernels of other architectures, an installed wheel can compile for those too.
         for path in [KERNEL_SOURCES, MODEL_FAMILIES, *build_all(host_targets(), TARGETS)]:

@@ -8,7 +8,7 @@ from hypothesis import settings
 
 from ktiree.runtime.topology import detect_topology
 from ktiree.runtime.tuning import NO_TILES, TileRows, Tuning, store_tuning
-from ktiree.targets import host_targets, runnable_targets
+from ktiree.tables.targets import host_targets, runnable_targets
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")

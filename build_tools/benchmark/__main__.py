@@ -24,7 +24,7 @@ from build_tools.benchmark.sharding import sharding
 from build_tools.benchmark.start_up import start_up
 from build_tools.benchmark.thread_scaling import thread_scaling
 from build_tools.benchmark.tool_calls import tool_calls
-from ktiree.targets import cpu_name
+from ktiree.tables.targets import cpu_name
 
 Work = Callable[[ktiree.Runtime, Limits, argparse.Namespace], Results]
 WORKS: dict[str, Work] = {

@@ -7,7 +7,7 @@ from typing import Any
 import ktiree
 from build_tools.benchmark import formats
 from build_tools.benchmark.interleaving import Results, interleaved, turn
-from ktiree.cli import workloads
+from ktiree.measuring import workloads
 
 _SOFT_CAPPED = """
 !rows = tensor<?x?xf32>

@@ -11,8 +11,8 @@ import ktiree
 from build_tools.benchmark.interleaving import Results, interleaved, turn
 from build_tools.benchmark.limits import Limits
 from build_tools.benchmark.peers import Peer
-from ktiree.cli.workloads import UNCACHED_BYTES
 from ktiree.kvcache.sparse import ANCHORS, within_budget
+from ktiree.measuring.workloads import UNCACHED_BYTES
 from ktiree.ops import Sparse
 
 KV_HEADS, QUERY_HEADS, HEAD_DIM = 8, 32, 128

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from build_tools.benchmark.formats import GGUF_TYPES, random_matrix
-from ktiree.cli.workloads import UNCACHED_BYTES, LayerShape
+from ktiree.measuring.workloads import UNCACHED_BYTES, LayerShape
 from ktiree.runtime.buffers import FLOAT_TYPES, Array
-from ktiree.targets import cpu_flags
+from ktiree.tables.targets import cpu_flags
 
 # kt-kernel's builds, best first, each with the last CPU flag that it needs.
 _BUILDS = {
@@ -20,7 +20,7 @@ _BUILDS = {
     "avx512_base": "avx512bw",
     "avx2": "avx2",
 }
-_MOST_TOKENS = 512
+_MAX_TOKENS = 512
 # For each format, the classes that kt-kernel's wrapper tries in turn, and the bits and group size that it gives them.
 _KERNELS = {
     "int4": (["AMXInt4_KGroup_MOE", "AVXVNNI256RawInt4_MOE", "AVX2RawInt4_MOE"], 4, 32),
@@ -81,7 +81,7 @@ class KtLayer:
         shape, kinds, types = self._shape, self._extension.moe, self._extension.kvcache.ggml_type
         _, bits, group_size = _KERNELS[format]
         config = kinds.MOEConfig(shape.experts, shape.routes, shape.hidden, shape.intermediate, 0)
-        config.pool, config.max_len = self._pool.backend_, _MOST_TOKENS
+        config.pool, config.max_len = self._pool.backend_, _MAX_TOKENS
         for name, (codes, scales) in zip(("gate", "up", "down"), self._matrices, strict=True):
             if format in (*GGUF_TYPES, "int8"):
                 setattr(config, f"{name}_proj", self._for_each_expert(codes).ctypes.data)
@@ -94,7 +94,7 @@ class KtLayer:
         if format in GGUF_TYPES:
             config.gate_type = config.up_type = config.down_type = getattr(types, format)
             config.hidden_type = types.BF16
-            config.m_block, config.group_min_len, config.group_max_len = 32, 10, _MOST_TOKENS
+            config.m_block, config.group_min_len, config.group_max_len = 32, 10, _MAX_TOKENS
         elif bits:
             settings = config.quant_config
             settings.bits, settings.group_size, settings.zero_point = bits, group_size, False

@@ -12,8 +12,8 @@ from build_tools.benchmark.interleaving import Results, interleaved, turn
 from build_tools.benchmark.limits import Limits
 from build_tools.benchmark.native import build_library
 from build_tools.benchmark.peers import Peer
-from ktiree.cli import workloads
-from ktiree.targets import runnable_targets
+from ktiree.measuring import workloads
+from ktiree.tables.targets import runnable_targets
 
 _FLOAT_FORMATS = ("bf16", "fp8", "fp8-row")
 SHAPES = {"qwen": workloads.QWEN, "kimi": workloads.KIMI}

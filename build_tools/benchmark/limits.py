@@ -2,7 +2,7 @@
 
 import ktiree
 from build_tools.benchmark.interleaving import Contenders, turn
-from ktiree.cli.report import limits
+from ktiree.measuring import limits
 
 
 class Limits(limits.Limits):

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ktiree.cli.workloads import DECODE_TOKENS, PREFILL_TOKENS
-from ktiree.files import content_hash
+from ktiree.measuring.workloads import DECODE_TOKENS, PREFILL_TOKENS
+from ktiree.utils.files import content_hash
 
 Flags = list[str]
 

@@ -13,7 +13,7 @@ import llama_cpp
 import numpy as np
 from huggingface_hub import snapshot_download
 
-from ktiree.cli.workloads import DECODE_TOKENS, PREFILL_TOKENS
+from ktiree.measuring.workloads import DECODE_TOKENS, PREFILL_TOKENS
 from ktiree.runtime.buffers import Array
 
 _CONTEXT = 4608

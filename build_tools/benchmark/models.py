@@ -12,9 +12,9 @@ import ktiree
 from build_tools.benchmark.interleaving import Figures, Results, interleaved, turn
 from build_tools.benchmark.limits import Limits
 from build_tools.benchmark.peers import Peer
-from ktiree.cli import workloads
-from ktiree.cli.step_costs import step_costs
 from ktiree.engine.model import parts_of
+from ktiree.measuring import workloads
+from ktiree.measuring.step_costs import step_costs
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 GGUF_KINDS = ("Q4_0", "Q4_K_M")

@@ -4,7 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from ktiree.files import BUILT_KERNELS
+from ktiree.utils.files import BUILT_KERNELS
 
 
 def build_library(name: str) -> Path:

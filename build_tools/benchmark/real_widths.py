@@ -10,11 +10,11 @@ from build_tools.benchmark.limits import Limits
 from build_tools.benchmark.llama_bench import LlamaBench, Task
 from build_tools.benchmark.models import bandwidth_figures
 from build_tools.benchmark.slices import slice_file
-from ktiree.cli import workloads
-from ktiree.cli.profiles import CORES, profile_step
-from ktiree.cli.workloads import PREFILL_TOKENS
+from ktiree.measuring import workloads
+from ktiree.measuring.profiles import CORES, profile_step
+from ktiree.measuring.workloads import PREFILL_TOKENS
 from ktiree.runtime.profiler import core_share
-from ktiree.targets import runnable_targets
+from ktiree.tables.targets import runnable_targets
 
 Files = list[tuple[str, str | None]]  # Slices, each with any other type for its experts.
 

@@ -12,7 +12,7 @@ import safetensors.numpy
 import ktiree
 from build_tools.benchmark.formats import random_matrix
 from build_tools.benchmark.interleaving import Results
-from ktiree.cli.workloads import KIMI, QWEN
+from ktiree.measuring.workloads import KIMI, QWEN
 from ktiree.runtime.buffers import Array
 from ktiree.weights.gguf_blocks import BLOCKS
 

@@ -13,8 +13,8 @@ from build_tools.benchmark import formats
 from build_tools.benchmark.interleaving import Results, interleaved
 from build_tools.benchmark.models import GRANITE
 from build_tools.benchmark.peers import Peer
-from ktiree.cli import workloads
 from ktiree.engine.model import parts_of
+from ktiree.measuring import workloads
 
 _TOKENS = workloads.PREFILL_TOKENS
 

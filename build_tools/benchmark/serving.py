@@ -7,8 +7,8 @@ from typing import Any
 import ktiree
 from build_tools.benchmark.interleaving import Results, interleaved
 from build_tools.benchmark.models import GRANITE
-from ktiree.cli import workloads
 from ktiree.engine.stream import statistics_of
+from ktiree.measuring import workloads
 
 _CODE = (Path(__file__).parents[2] / "tests/data/page_of_code.txt").read_text()
 _TASKS: dict[str, tuple[str, dict[str, Any]]] = {

@@ -8,7 +8,7 @@ import ktiree
 from build_tools.benchmark import formats
 from build_tools.benchmark.interleaving import Results, interleaved, turn
 from build_tools.benchmark.models import GRANITE
-from ktiree.cli import workloads
+from ktiree.measuring import workloads
 
 
 def sharding(runtime: ktiree.Runtime, options: Any) -> Results:

@@ -9,7 +9,7 @@ from build_tools.benchmark.interleaving import Contenders, Results, interleaved,
 from build_tools.benchmark.limits import Limits
 from build_tools.benchmark.models import bandwidth_figures
 from build_tools.benchmark.slices import slice_file
-from ktiree.cli import workloads
+from ktiree.measuring import workloads
 
 SLICES = ("qwen3-30b", "qwen3.6-35b", "deepseek-v3")
 

@@ -6,8 +6,8 @@ import torch
 import transformers
 
 import ktiree
-from ktiree.cli.workloads import PREFILL_TOKENS
 from ktiree.integrations.transformers import pack_experts
+from ktiree.measuring.workloads import PREFILL_TOKENS
 
 _DECODE_TOKENS = 8
 

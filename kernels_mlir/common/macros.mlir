@@ -61,7 +61,7 @@
 {% macro weight(name) %}%{{ name }}_codes, %{{ name }}_scales, %{{ name }}_layout{% endmacro %}
 {% macro weight_arguments(name) %}%{{ name }}_codes: !codes, %{{ name }}_scales: !scales, %{{ name }}_layout: index{% endmacro %}
 
-{# An `Activation` of ktiree/activations.py, and the size before padding. #}
+{# An `Activation` of ktiree/tables/activations.py, and the size before padding. #}
 {% set activation_types = "index, f32, f32, i1, index" %}
 {% set activation = "%activation, %limit, %alpha, %gated, %intermediate" %}
 {% set activation_arguments = "%activation: index, %limit: f32, %alpha: f32, %gated: i1, %intermediate: index" %}

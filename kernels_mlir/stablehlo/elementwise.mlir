@@ -71,7 +71,7 @@ module @elementwise {
     return %y : tensor<f32>
   }
 
-  // The experts' activations, as ktiree/activations.py lists them.
+  // The experts' activations, as ktiree/tables/activations.py lists them.
   func.func @silu(%gate: tensor<f32>, %up: tensor<f32>) -> tensor<f32> {
     %share = stablehlo.logistic %gate : tensor<f32>
     %silu = stablehlo.multiply %gate, %share : tensor<f32>

@@ -12,10 +12,10 @@ from ktiree.bundles.writer import write_bundle
 from ktiree.checkpoints.checkpoint import Checkpoint
 from ktiree.checkpoints.parameters import Share
 from ktiree.errors import ArgumentError, CheckpointError
-from ktiree.files import cache_folder, content_hash, expanded, writing_to_cache
-from ktiree.layouts import RECIPES
 from ktiree.modeling.program import Build
 from ktiree.runtime.execution import ExecutionContext
+from ktiree.tables.layouts import RECIPES
+from ktiree.utils.files import cache_folder, content_hash, expanded, writing_to_cache
 
 _OTHER_FOLDERS = ("modules", "microkernels", "tuning")
 

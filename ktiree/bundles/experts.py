@@ -3,18 +3,17 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from ktiree import arguments
-from ktiree.activations import Activation, name_in_config, named_activation
 from ktiree.bundles.reader import Bundle, find_bundle
 from ktiree.checkpoints.checkpoint import Checkpoint
-from ktiree.checkpoints.experts import FoundExperts, find_experts, is_of_layer, plan_gated, require_all_read
 from ktiree.checkpoints.source import find_checkpoint
 from ktiree.errors import CheckpointError
-from ktiree.layouts import check_format, formats_of
-from ktiree.modeling.config import MOST_EXPERTS
 from ktiree.modeling.contents import expert_names
 from ktiree.runtime.buffers import Array
 from ktiree.runtime.execution import ExecutionContext
+from ktiree.tables.activations import Activation, name_in_config, named_activation
+from ktiree.tables.layouts import MAX_EXPERTS, check_format, formats_of
+from ktiree.utils import arguments
+from ktiree.weights.experts import FoundExperts, find_experts, is_of_layer, plan_gated, require_all_read
 from ktiree.weights.pack import Plan, warn_of_widening
 from ktiree.weights.slicing import chosen_matrices
 from ktiree.weights.weight import Weight, pack
@@ -97,7 +96,7 @@ def _found_in(checkpoint: Checkpoint, layer: int, any_activation: bool) -> tuple
             # Configs that give an alpha still call their activation SiLU.
             activation = named_activation("swiglu_oai" if alpha and name == "silu" else name, limit, alpha)
         if count is not None:
-            count = arguments.integer("the number of experts", count, 0, MOST_EXPERTS) or None
+            count = arguments.integer("the number of experts", count, 0, MAX_EXPERTS) or None
         tensors = checkpoint.tensors()
         found = find_experts(tensors, layer, count, with_biases=True)
         require_all_read(tensors, layer)

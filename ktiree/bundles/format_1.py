@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ktiree.files import content_hash
 from ktiree.modeling.config import ModelConfig
 from ktiree.modeling.program import EntryPoints
+from ktiree.utils.files import content_hash
 
 _FIELDS = (
     *("layers", "hidden", "vocabulary", "max_positions", "tied_embedding", "epsilon", "embedding_multiplier"),

@@ -11,10 +11,10 @@ import numpy as np
 
 from ktiree.bundles.manifest import Manifest
 from ktiree.checkpoints.checkpoint import Checkpoint
-from ktiree.checkpoints.stored import StoredTensor
-from ktiree.files import content_hash
-from ktiree.progress import Report
-from ktiree.threads import thread_pool
+from ktiree.utils.files import content_hash
+from ktiree.utils.progress import Report
+from ktiree.utils.threads import thread_pool
+from ktiree.weights.stored_tensor import StoredTensor
 
 _READ_BYTES = 2**22
 _NAME = re.compile(r"(?:(?P<source>[0-9a-f]{20})-)?(?P<packed>[0-9a-f]{20})")

@@ -9,11 +9,11 @@ from typing import Any
 from ktiree.bundles import format_1
 from ktiree.checkpoints.small_files import read_json, require_inside
 from ktiree.errors import CheckpointError
-from ktiree.files import content_hash
-from ktiree.layouts import LAYOUTS, PADDING
 from ktiree.modeling.contents import Contents
 from ktiree.modeling.program import EntryPoints
 from ktiree.modeling.spec import ModelSpec
+from ktiree.tables.layouts import LAYOUTS, PADDING
+from ktiree.utils.files import content_hash
 from ktiree.weights.packing import Packing, padded
 
 FORMAT_VERSION = 2

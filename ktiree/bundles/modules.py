@@ -8,17 +8,17 @@ from typing import NamedTuple
 from ktiree.bundles.reader import Bundle
 from ktiree.compiler import toolchain
 from ktiree.compiler.module_cache import Slot
-from ktiree.compiler.operators import MOST_COMPILERS
+from ktiree.compiler.operators import MAX_COMPILERS
 from ktiree.errors import CheckpointError, Error, warn
 from ktiree.modeling.contents import Contents
 from ktiree.modeling.program import Build, EntryPoints, emit_program, program_hash
-from ktiree.progress import progress_bar
 from ktiree.runtime.buffers import Array, Buffer
 from ktiree.runtime.device import Argument
 from ktiree.runtime.execution import ExecutionContext
 from ktiree.runtime.modules import Module
-from ktiree.targets import Target, runnable_targets
-from ktiree.threads import thread_pool
+from ktiree.tables.targets import Target, runnable_targets
+from ktiree.utils.progress import progress_bar
+from ktiree.utils.threads import thread_pool
 from ktiree.version import __version__
 
 # Counts the changes to what an argument of a model's module means, such as the layout of the cache.
@@ -56,7 +56,7 @@ def cached_modules(contents: Contents, builds: Sequence[Build], progress: bool) 
     if len(missing) > 1:
         with (
             progress_bar(f"Compiling {len(missing)} modules", shown=progress, in_bytes=False),
-            thread_pool(MOST_COMPILERS) as pool,
+            thread_pool(MAX_COMPILERS) as pool,
         ):
             list(pool.map(lambda build: cached_module(contents, build, False), missing))
     return {build: cached_module(contents, build, progress) for build in builds}

@@ -15,14 +15,14 @@ from ktiree.bundles.manifest import read_manifest
 from ktiree.checkpoints.safetensors.vocabulary import read_tokenizer
 from ktiree.checkpoints.small_files import read_json
 from ktiree.errors import ArgumentError, CheckpointError, warn
-from ktiree.files import Memo, expanded, file_checksum, stamp
 from ktiree.modeling.contents import WHOLE_ENTRY, expert_names
-from ktiree.progress import progress_bar
 from ktiree.runtime.buffers import Array, Buffer, advise
 from ktiree.runtime.execution import ExecutionContext
 from ktiree.runtime.numa import copy_on, reserve_on
 from ktiree.text.vocabulary import Vocabulary
-from ktiree.threads import thread_pool
+from ktiree.utils.files import Memo, expanded, file_checksum, stamp
+from ktiree.utils.progress import progress_bar
+from ktiree.utils.threads import thread_pool
 from ktiree.weights.weight import Weight
 
 MANIFEST_FILE = "manifest.json"

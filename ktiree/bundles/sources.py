@@ -13,13 +13,13 @@ from ktiree.bundles.reader import Bundle, find_bundle
 from ktiree.checkpoints.checkpoint import Checkpoint
 from ktiree.checkpoints.parameters import Parameters, Share
 from ktiree.checkpoints.source import find_checkpoint
-from ktiree.files import content_hash, stamp
-from ktiree.layouts import LAYOUTS, check_format
 from ktiree.modeling.contents import Contents
-from ktiree.progress import Report
 from ktiree.runtime.buffers import Array
 from ktiree.runtime.execution import ExecutionContext
+from ktiree.tables.layouts import LAYOUTS, check_format
 from ktiree.text.vocabulary import Vocabulary
+from ktiree.utils.files import content_hash, stamp
+from ktiree.utils.progress import Report
 from ktiree.weights.pack import pieces
 
 PIECE_BYTES = 2**22

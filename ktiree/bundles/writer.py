@@ -30,10 +30,10 @@ from ktiree.bundles.reader import (
 from ktiree.bundles.sources import PIECE_BYTES, Source
 from ktiree.compiler import toolchain
 from ktiree.errors import ArgumentError, CheckpointError, Error
-from ktiree.files import LOCK_FILE, Memo, file_checksum, locked
 from ktiree.modeling.program import Build, Program, emit_program
-from ktiree.progress import Report, progress_bar
 from ktiree.runtime.buffers import Array
+from ktiree.utils.files import LOCK_FILE, Memo, file_checksum, locked
+from ktiree.utils.progress import Report, progress_bar
 from ktiree.version import __version__
 
 _RUNNING_NEEDS = (

@@ -18,13 +18,13 @@ from ktiree.checkpoints.safetensors.quantization import OLDER_FILES, read_settin
 from ktiree.checkpoints.safetensors.vocabulary import read_vocabulary
 from ktiree.checkpoints.small_files import read_json
 from ktiree.checkpoints.stored import Opener, OpenFile, merged, open_local
-from ktiree.checkpoints.tensors import Tensors
 from ktiree.errors import ArgumentError, CheckpointError
 from ktiree.modeling.config import ModelConfig
 from ktiree.modeling.families import Family
 from ktiree.text.vocabulary import Vocabulary
-from ktiree.threads import thread_pool
+from ktiree.utils.threads import thread_pool
 from ktiree.weights.schemes import Settings
+from ktiree.weights.tensors import Tensors
 
 _Header = TypeVar("_Header")
 _COUNT_KEYS = ("n_routed_experts", "num_local_experts", "num_experts")

@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-from ktiree import arguments
 from ktiree.checkpoints.safetensors.quantization import read_settings
 from ktiree.checkpoints.small_files import read_json
 from ktiree.errors import ArgumentError, CheckpointError
@@ -11,6 +10,7 @@ from ktiree.modeling.config import ModelConfig
 from ktiree.modeling.config_checks import checked_config
 from ktiree.modeling.families import Family, family_descriptions, listed
 from ktiree.modeling.layer_patterns import FULL, SLIDING
+from ktiree.utils import arguments
 
 _IN_ROPE = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings", "llama_4_scaling_beta")
 # Zero would make ktiree derive these sizes from others, which is not what it means in transformers.

@@ -17,8 +17,8 @@ from ktiree.checkpoints.safetensors.quantization import OLDER_FILES
 from ktiree.checkpoints.safetensors.vocabulary import TEXT_FILES
 from ktiree.checkpoints.stored import OpenFile, open_local
 from ktiree.errors import CheckpointError, Error
-from ktiree.files import cache_folder, has_home
-from ktiree.progress import Report, progress_bar
+from ktiree.utils.files import cache_folder, has_home
+from ktiree.utils.progress import Report, progress_bar
 
 HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w./-]+))?")  # After a colon, which of its GGUF files.
 _SMALL_FILES = [*TEXT_FILES, *OLDER_FILES, "config.json", INDEX_FILE]

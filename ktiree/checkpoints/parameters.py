@@ -4,18 +4,18 @@ import dataclasses
 import re
 
 from ktiree.checkpoints.checkpoint import Checkpoint
-from ktiree.checkpoints.experts import find_experts, plan_gated
 from ktiree.checkpoints.mixers import add_mixer
 from ktiree.checkpoints.planner import Planner, require_shape
 from ktiree.checkpoints.streams import add_branch, add_ngrams
-from ktiree.checkpoints.tensors import unexplained
 from ktiree.errors import ArgumentError, warn
-from ktiree.layouts import formats_of
 from ktiree.modeling.config import ModelConfig
 from ktiree.modeling.contents import Contents
 from ktiree.modeling.spec import LayerSpec, MixtureOfExperts, Mlp, SigmoidRouter
 from ktiree.runtime.execution import ExecutionContext
+from ktiree.tables.layouts import formats_of
+from ktiree.weights.experts import find_experts, plan_gated
 from ktiree.weights.pack import plan_as, warn_of_widening
+from ktiree.weights.tensors import unexplained
 
 _GATED_ROLES = ("gate", "up", "down")
 _LAYER = re.compile(r"(?:layers|blk)\.(\d+)\.")

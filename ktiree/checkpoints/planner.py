@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ktiree.checkpoints.tensors import Tensors
 from ktiree.errors import ArgumentError
-from ktiree.layouts import FORMATS, PADDING
 from ktiree.modeling.families import Family
 from ktiree.runtime.buffers import Array
 from ktiree.runtime.execution import ExecutionContext
+from ktiree.tables.layouts import FORMATS, PADDING
 from ktiree.weights.matrix import Matrix
 from ktiree.weights.pack import Plan, as_floats, plan_import, require_finite, without_rotation
+from ktiree.weights.tensors import Tensors
 
 # In a model of fewer bits these keep 8 bits: they are a small part of it, and rounding them costs the most accuracy.
 _SENSITIVE_ROLES = {"embedding", "head", "key", "value", "latent", "rotary_key", "beta", "step"}

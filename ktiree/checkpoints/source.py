@@ -9,7 +9,7 @@ from ktiree.checkpoints.checkpoint import Checkpoint, GgufCheckpoint, Safetensor
 from ktiree.checkpoints.gguf import files as gguf_files
 from ktiree.checkpoints.safetensors.files import Wanted, weight_files
 from ktiree.errors import ArgumentError, CheckpointError
-from ktiree.files import expanded
+from ktiree.utils.files import expanded
 
 
 def find_checkpoint(

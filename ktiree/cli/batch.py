@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 import typer
 
 from ktiree.cli.conversation import Messages
-from ktiree.cli.terminal import note, read_input, show
+from ktiree.cli.terminal import read_input, show
 from ktiree.errors import ArgumentError, Error
+from ktiree.utils.progress import note
 
 if TYPE_CHECKING:
     from ktiree.engine.batch import Outcome

@@ -11,11 +11,11 @@ from typing import Annotated, Any
 import typer
 
 import ktiree
-from ktiree.activations import NAMES
 from ktiree.cli.facts import print_facts
 from ktiree.cli.options import MODEL_HELP, AsJson, Shards, TargetName, Threads, Weights
-from ktiree.files import written_atomically
-from ktiree.targets import cpu_name
+from ktiree.tables.activations import NAMES
+from ktiree.tables.targets import cpu_name
+from ktiree.utils.files import written_atomically
 
 _ROUNDS = 3
 
@@ -39,8 +39,8 @@ def bench(
     ] = None,
 ) -> None:
     """Time a model's prefill and its decoding, or one expert layer. Figures are medians."""
-    from ktiree.cli import profiles, workloads
     from ktiree.engine.model import parts_of
+    from ktiree.measuring import profiles, workloads
 
     is_profiled = profile or trace is not None
     if report is not None:
@@ -103,7 +103,7 @@ def _activation(given: str, runtime: "ktiree.Runtime") -> "str | ktiree.Operator
 
 
 def _report(path: Path, threads: int | None, target: str | None, as_json: bool) -> None:
-    from ktiree.cli.report.report import machine_report, summary
+    from ktiree.measuring.report import machine_report, summary
 
     with _output_file(path) as partial:
         partial.touch()  # Before minutes of work.

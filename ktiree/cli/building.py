@@ -7,9 +7,9 @@ from typing import Annotated
 import typer
 
 from ktiree.cli.options import ModelName, Revision, Threads, Weights
-from ktiree.cli.terminal import note, show
+from ktiree.cli.terminal import show
 from ktiree.errors import ArgumentError
-from ktiree.progress import progress_bar
+from ktiree.utils.progress import note, progress_bar
 
 Output = Annotated[Path, typer.Option("--output", "-o", help="The folder to write.")]
 Targets = Annotated[

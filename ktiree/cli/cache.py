@@ -8,8 +8,9 @@ import typer
 from rich.filesize import decimal
 
 from ktiree.cli.options import AsJson
-from ktiree.cli.terminal import note, show
-from ktiree.files import cache_folder
+from ktiree.cli.terminal import show
+from ktiree.utils.files import cache_folder
+from ktiree.utils.progress import note
 
 app = typer.Typer(help="List or remove packed models and compiled modules.", no_args_is_help=True)
 

@@ -3,8 +3,8 @@
 import sys
 from collections.abc import Callable, Iterator
 
-from ktiree.cli.terminal import note
 from ktiree.errors import ArgumentError
+from ktiree.utils.progress import note
 
 Messages = list[dict[str, str]]
 

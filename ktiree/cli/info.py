@@ -10,8 +10,8 @@ import typer
 from ktiree.cli.facts import print_facts
 from ktiree.cli.options import MODEL_HELP, AsJson, CacheDtype, CacheTokens, Context, Revision, Weights
 from ktiree.errors import CheckpointError
-from ktiree.files import cache_folder
-from ktiree.targets import cpu_name, runnable_targets
+from ktiree.tables.targets import cpu_name, runnable_targets
+from ktiree.utils.files import cache_folder
 from ktiree.version import __version__
 
 if TYPE_CHECKING:
@@ -73,9 +73,9 @@ def _model_facts(source: str, revision: str | None, weights: str | None, options
     from ktiree.bundles.sources import checkpoint_source
     from ktiree.checkpoints.source import preview_checkpoint
     from ktiree.engine.scratch import scratch_bytes
-    from ktiree.layouts import check_format
     from ktiree.runtime.runtime import execution_of
     from ktiree.runtime.topology import available_memory
+    from ktiree.tables.layouts import check_format
 
     check_format(weights)
     origin = find_bundle(source, revision) or preview_checkpoint(source, revision)

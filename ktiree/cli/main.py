@@ -15,10 +15,11 @@ from ktiree.cli.perplexity import perplexity
 from ktiree.cli.run import run
 from ktiree.cli.serve import serve
 from ktiree.cli.sglang import sglang
-from ktiree.cli.terminal import flush_or_discard, note, prepare_streams, show
+from ktiree.cli.terminal import flush_or_discard, prepare_streams, show
 from ktiree.cli.tune import tune
 from ktiree.errors import Error
-from ktiree.targets import TARGETS
+from ktiree.tables.targets import TARGETS
+from ktiree.utils.progress import note
 from ktiree.version import __version__
 
 app = typer.Typer(

@@ -11,13 +11,13 @@ import ktiree
 from ktiree.cli.facts import print_facts
 from ktiree.cli.options import AsJson, CacheDtype, ModelName, Revision, Shards, TargetName, Threads, Weights
 from ktiree.cli.terminal import read_input
-from ktiree.progress import progress_bar
+from ktiree.utils.progress import progress_bar
 
 if TYPE_CHECKING:
     from ktiree.runtime.buffers import Array
 
 _WINDOW = 512
-_FEWEST_TOKENS = 4
+_MIN_TOKENS = 4
 
 
 def perplexity(
@@ -29,7 +29,7 @@ def perplexity(
     ] = None,
     revision: Revision = None,
     context: Annotated[
-        int | None, typer.Option(min=_FEWEST_TOKENS, help="The tokens in a window.", show_default=str(_WINDOW))
+        int | None, typer.Option(min=_MIN_TOKENS, help="The tokens in a window.", show_default=str(_WINDOW))
     ] = None,
     cache_dtype: CacheDtype = "f16",
     threads: Threads = None,
@@ -41,7 +41,7 @@ def perplexity(
     import numpy as np
 
     from ktiree.engine.model import parts_of
-    from ktiree.layouts import check_format
+    from ktiree.tables.layouts import check_format
 
     reference_weights = None if against == "original" else against
     check_format(reference_weights)
@@ -71,8 +71,8 @@ def perplexity(
 
 def _windows(tokens: list[int], beginning: list[int], size: int) -> list[list[int]]:
     """The whole windows, or else one short one. Each starts as a text does."""
-    if len(tokens) < _FEWEST_TOKENS:
-        raise ktiree.ArgumentError(f"the text has {len(tokens)} tokens, and at least {_FEWEST_TOKENS} are needed")
+    if len(tokens) < _MIN_TOKENS:
+        raise ktiree.ArgumentError(f"the text has {len(tokens)} tokens, and at least {_MIN_TOKENS} are needed")
     size, first = min(size, len(tokens)), beginning[:1]
     return [first + tokens[at + len(first) : at + size] for at in range(0, len(tokens) - size + 1, size)]
 

@@ -26,8 +26,9 @@ from ktiree.cli.options import (
     Weights,
     load_draft,
 )
-from ktiree.cli.terminal import is_standard_input, note, piped_text, read_input, show
-from ktiree.files import expanded, require_replaceable
+from ktiree.cli.terminal import is_standard_input, piped_text, read_input, show
+from ktiree.utils.files import expanded, require_replaceable
+from ktiree.utils.progress import note
 
 if TYPE_CHECKING:
     from ktiree.engine.stream import Stream

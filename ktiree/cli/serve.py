@@ -9,7 +9,6 @@ from typing import Annotated, Any
 import typer
 
 import ktiree
-from ktiree import arguments
 from ktiree.cli.options import (
     Anchor,
     CacheDtype,
@@ -26,9 +25,11 @@ from ktiree.cli.options import (
     Weights,
     load_draft,
 )
-from ktiree.cli.terminal import note, read_input
+from ktiree.cli.terminal import read_input
 from ktiree.errors import warn
-from ktiree.files import expanded
+from ktiree.utils import arguments
+from ktiree.utils.files import expanded
+from ktiree.utils.progress import note
 
 
 def _default(variable: str, meaning: str) -> Any:

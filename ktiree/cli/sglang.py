@@ -6,9 +6,9 @@ import sys
 
 import typer
 
-from ktiree.cli.terminal import note
 from ktiree.errors import Error, warn
 from ktiree.integrations.shadow_path import shadowing_path
+from ktiree.utils.progress import note
 
 
 def sglang(context: typer.Context) -> None:

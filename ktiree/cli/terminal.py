@@ -1,6 +1,5 @@
 """Standard input, output and error, each of which may be a terminal, a file, a pipe, closed or full."""
 
-import contextlib
 import io
 import os
 import select
@@ -8,6 +7,7 @@ import sys
 from pathlib import Path
 
 from ktiree.errors import ArgumentError, printable
+from ktiree.utils.progress import note
 
 _NOTICE_SECONDS, _PATIENCE_SECONDS = 1, 10
 
@@ -25,12 +25,6 @@ def prepare_streams() -> None:
 def show(text: str, end: str = "\n") -> None:
     """Writes a result. A file or a pipe gets it exactly, and a terminal without its control characters."""
     print(printable(text.replace("\r", "")) if sys.stdout.isatty() else text, end=end, flush=True)
-
-
-def note(text: str) -> None:
-    """Writes to standard error, if that can be done."""
-    with contextlib.suppress(OSError):
-        print(printable(text), file=sys.stderr, flush=True)
 
 
 def flush_or_discard() -> None:

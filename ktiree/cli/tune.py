@@ -9,7 +9,7 @@ import typer
 import ktiree
 from ktiree.cli.facts import print_facts
 from ktiree.cli.options import MODEL_HELP, AsJson, TargetName, Weights
-from ktiree.cli.terminal import note
+from ktiree.utils.progress import note
 
 
 def tune(
@@ -20,7 +20,7 @@ def tune(
     as_json: AsJson = False,
 ) -> None:
     """Time where AMX's tiles take over, and the threads, spinning and shards for decoding. Later runs use the best."""
-    from ktiree.cli.report import search
+    from ktiree.measuring import search
     from ktiree.runtime.runtime import execution_of
     from ktiree.runtime.topology import detect_topology
     from ktiree.runtime.tuning import Tuning, store_tuning, stored_tuning

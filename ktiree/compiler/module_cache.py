@@ -4,9 +4,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ktiree.compiler import toolchain
-from ktiree.files import cache_folder, content_hash, writing_to_cache
-from ktiree.progress import progress_bar
-from ktiree.targets import Target
+from ktiree.tables.targets import Target
+from ktiree.utils.files import cache_folder, content_hash, writing_to_cache
+from ktiree.utils.progress import progress_bar
 
 
 class Slot:

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from ktiree.compiler import templates, toolchain
-from ktiree.compiler.operators import MOST_COMPILERS, OPERATOR_MODULES
+from ktiree.compiler.operators import MAX_COMPILERS, OPERATOR_MODULES
 from ktiree.compiler.tuning import targets_to_compile
 from ktiree.compiler.user_operator import read_source
 from ktiree.errors import ArgumentError, Error
-from ktiree.files import content_hash, expanded, file_checksum, written_atomically
-from ktiree.targets import TARGETS, Target, choose_target, named_target, runnable_targets
-from ktiree.threads import thread_pool
+from ktiree.tables.targets import TARGETS, Target, choose_target, named_target, runnable_targets
+from ktiree.utils.files import content_hash, expanded, file_checksum, written_atomically
+from ktiree.utils.threads import thread_pool
 from ktiree.version import __version__
 
 _LISTING = "modules.json"
@@ -36,7 +36,7 @@ def compile_into(folder: Path, targets: Sequence[Target], *, keep_sources: bool,
         return file_checksum(output)
 
     try:
-        with thread_pool(MOST_COMPILERS) as pool:
+        with thread_pool(MAX_COMPILERS) as pool:
             list(pool.map(toolchain.build_bitcode, [target for target in targets if target.tuned]))
             jobs = {
                 target: {name: pool.submit(compile_one, target, name) for name in OPERATOR_MODULES}

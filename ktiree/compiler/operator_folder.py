@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ktiree.compiler import toolchain
-from ktiree.compiler.operators import MOST_COMPILERS
+from ktiree.compiler.operators import MAX_COMPILERS
 from ktiree.compiler.user_operator import (
     Signature,
     Source,
@@ -20,9 +20,9 @@ from ktiree.compiler.user_operator import (
     signature_of,
 )
 from ktiree.errors import ArgumentError, CheckpointError, Error
-from ktiree.files import content_hash, file_checksum, written_atomically
-from ktiree.targets import Target
-from ktiree.threads import thread_pool
+from ktiree.tables.targets import Target
+from ktiree.utils.files import content_hash, file_checksum, written_atomically
+from ktiree.utils.threads import thread_pool
 from ktiree.version import __version__
 
 FORMAT_VERSION = 1
@@ -84,7 +84,7 @@ def write_operator(
     try:
         if folder.exists() and any(folder.iterdir()) and not (folder / _LISTING).exists():
             raise ArgumentError(f"{folder} holds other files, and was left as it is; name a new folder")
-        with tempfile.TemporaryDirectory() as temporary, thread_pool(MOST_COMPILERS) as pool:
+        with tempfile.TemporaryDirectory() as temporary, thread_pool(MAX_COMPILERS) as pool:
             (staging := Path(temporary)).joinpath(_SOURCE).write_bytes(source.text.encode())
             for job in [pool.submit(build, staging, each, module) for each in targets for module in signature.modules]:
                 job.result()

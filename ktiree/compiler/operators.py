@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ktiree.compiler import templates, toolchain
-from ktiree.files import BUILT_KERNELS
-from ktiree.targets import TARGETS, Target
-from ktiree.threads import thread_pool
+from ktiree.tables.targets import TARGETS, Target
+from ktiree.utils.files import BUILT_KERNELS
+from ktiree.utils.threads import thread_pool
 
 _WITH_MICROKERNELS = ("matmul", "attention")
 OPERATOR_MODULES = (*_WITH_MICROKERNELS, "rows", "sampling", "serving", "packing")  # The slowest to compile first.
-MOST_COMPILERS = 8  # Each takes hundreds of megabytes.
+MAX_COMPILERS = 8  # Each takes hundreds of megabytes.
 
 
 def building_target(name: str, target: Target) -> Target:
@@ -39,7 +39,7 @@ def build_operator_module(name: str, target: Target) -> Path:
 def build_all(targets: Sequence[Target], microkernels_only: Sequence[Target] = ()) -> list[Path]:
     """Builds the microkernels and the operator modules of each target, and lists the files."""
     modules = dict.fromkeys((name, building_target(name, target)) for name in OPERATOR_MODULES for target in targets)
-    with thread_pool(MOST_COMPILERS) as pool:
+    with thread_pool(MAX_COMPILERS) as pool:
         tuned = dict.fromkeys(target for target in [*targets, *microkernels_only] if target.tuned)
         bitcode = {target: pool.submit(toolchain.build_bitcode, target) for target in tuned}
 

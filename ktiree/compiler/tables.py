@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ktiree.layouts import LAYOUTS, Layout
+from ktiree.tables.layouts import LAYOUTS, Layout
 
 _SCALE_TYPES = ("f16", "bf16", "f32")
 
@@ -23,7 +23,7 @@ def codebooks_header() -> str:
     """Each codebook twice, as `ukernels/shared/codebooks.h` explains."""
     import numpy as np
 
-    from ktiree.lookup_tables import codebook
+    from ktiree.tables.lookup_tables import codebook
 
     lines = ["#include <stdint.h>"]
     for name in dict.fromkeys(layout.codebook for layout in LAYOUTS.values() if layout.codebook):
@@ -43,7 +43,7 @@ def described(layouts: Sequence[Layout]) -> dict[str, tuple[str, int]]:
     """The constants of `portable/described.mlir`: each one's bytes as MLIR writes them, and its length."""
     import numpy as np
 
-    from ktiree.lookup_tables import levels_by_key, multipliers_by_bits
+    from ktiree.tables.lookup_tables import levels_by_key, multipliers_by_bits
 
     facts: list[int] = [0] * len(LAYOUTS)  # First, where each layout's own begin.
     levels: list[int] = []

@@ -7,11 +7,11 @@ from typing import Any
 
 import jinja2
 
-from ktiree.activations import BUILT_IN, FUNCTIONS
 from ktiree.compiler import tables
-from ktiree.files import KERNEL_SOURCES, content_hash
-from ktiree.layouts import LAYOUTS, ROTATION_SIGNS, Layout
-from ktiree.targets import Target
+from ktiree.tables.activations import BUILT_IN, FUNCTIONS
+from ktiree.tables.layouts import LAYOUTS, ROTATION_SIGNS, Layout
+from ktiree.tables.targets import Target
+from ktiree.utils.files import KERNEL_SOURCES, content_hash
 
 # The 32-bit words that a group of 32 activations takes in each encoding. Their number tells kernels which it is.
 SUPERBLOCK_WORDS, INT8_WORDS, BF16_WORDS, F32_WORDS = 10, 12, 16, 32

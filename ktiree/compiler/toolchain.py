@@ -13,8 +13,15 @@ from pathlib import Path
 from ktiree.compiler import elementwise, rendezvous, tables
 from ktiree.compiler.frontend.client import frontend_hash
 from ktiree.errors import Error
-from ktiree.files import BUILT_KERNELS, IS_CHECKOUT, KERNEL_SOURCES, cache_folder, content_hash, written_atomically
-from ktiree.targets import Target
+from ktiree.tables.targets import Target
+from ktiree.utils.files import (
+    BUILT_KERNELS,
+    IS_CHECKOUT,
+    KERNEL_SOURCES,
+    cache_folder,
+    content_hash,
+    written_atomically,
+)
 
 _MICROKERNELS = KERNEL_SOURCES / "ukernels"
 _ALWAYS_PRESENT = {"cmov", "neon", "fp-armv8"}  # LLVM lists these for some CPUs only.

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from ktiree.compiler.toolchain import known_cpus, llvm_features, native_cpu
 from ktiree.errors import ArgumentError
-from ktiree.targets import TARGETS, Target, choose_target, runnable_targets
+from ktiree.tables.targets import TARGETS, Target, choose_target, runnable_targets
 
 
 def targets_to_compile(names: Sequence[str], cpu: str | None) -> list[Target]:

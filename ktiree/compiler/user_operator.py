@@ -9,14 +9,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ktiree import arguments
 from ktiree.compiler import templates, toolchain
 from ktiree.compiler.frontend.client import ask, frontend_hash, not_compiled
 from ktiree.compiler.module_cache import Slot
 from ktiree.errors import ArgumentError
-from ktiree.files import cache_folder, content_hash, expanded, writing_to_cache, written_atomically
-from ktiree.layouts import LAYOUTS
-from ktiree.targets import Target
+from ktiree.tables.layouts import LAYOUTS
+from ktiree.tables.targets import Target
+from ktiree.utils import arguments
+from ktiree.utils.files import cache_folder, content_hash, expanded, writing_to_cache, written_atomically
 
 # An operator has these modules: itself and, if it is an activation, the matmuls that it is fused into.
 OPERATOR, EXPERTS = "operator", "experts"

@@ -10,7 +10,7 @@ from ktiree.errors import Error
 from ktiree.runtime.closing import Closing
 
 Outcome = Generation | Error
-MOST_AT_ONCE = 256  # Of a batch's requests. So a large batch leaves room in each step for other callers.
+MAX_AT_ONCE = 256  # Of a batch's requests. So a large batch leaves room in each step for other callers.
 
 
 class Batch(Closing):
@@ -27,7 +27,7 @@ class Batch(Closing):
         """Starts the requests, and yields each with its index as soon as it and those before it have ended."""
         for handle in self._unstarted:
             handle.job.on_event = self._start_another  # A job that does not stream has one event, at its end.
-        self._engine.resume([self._unstarted.popleft() for _ in range(min(len(self._unstarted), MOST_AT_ONCE))])
+        self._engine.resume([self._unstarted.popleft() for _ in range(min(len(self._unstarted), MAX_AT_ONCE))])
         for index in list(self._left):
             try:
                 if index in self._handles:

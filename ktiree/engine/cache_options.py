@@ -5,25 +5,25 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ktiree import arguments
 from ktiree.engine.scratch import scratch_bytes
 from ktiree.errors import ArgumentError, Error
 from ktiree.kvcache.block_tables import blocks_for
 from ktiree.kvcache.group import CacheGroup
 from ktiree.kvcache.manager import STEP_TOKENS, Allocation, CacheManager
 from ktiree.kvcache.sparse import Sparse
-from ktiree.kvcache.states import MOST_SLOTS, States, slots_for
-from ktiree.layouts import BLOCK_TOKENS
+from ktiree.kvcache.states import MAX_SLOTS, States, slots_for
 from ktiree.modeling.arguments import page_format
 from ktiree.modeling.mixer_specs import CacheShape
 from ktiree.modeling.spec import ModelSpec
 from ktiree.runtime.buffers import ReservationError
 from ktiree.runtime.topology import Placement
+from ktiree.tables.layouts import BLOCK_TOKENS
+from ktiree.utils import arguments
 
-_FEWEST_SLOTS = 24
+_MIN_SLOTS = 24
 _SHORTEST_DEFAULT_CONTEXT = 4096  # Even where nothing fits, since weights that are mapped from disk give way.
-_MOST_DEFAULT_CONTEXTS = 256  # In a cache whose size nobody chose.
-_MOST_TOKENS = 2**31 - 1
+_MAX_DEFAULT_CONTEXTS = 256  # In a cache whose size nobody chose.
+_MAX_TOKENS = 2**31 - 1
 
 
 class CacheSizes(NamedTuple):
@@ -63,7 +63,7 @@ class CacheOptions:
                 )
         for shape in model.cache_groups:
             page_format(shape, self.dtype)
-        tokens = _MOST_TOKENS if self.tokens is None else arguments.integer("cache_tokens", self.tokens, 1)
+        tokens = _MAX_TOKENS if self.tokens is None else arguments.integer("cache_tokens", self.tokens, 1)
         if self.context is not None and tokens < arguments.integer("context", self.context, 1, model.max_positions):
             raise ArgumentError(f"cache_tokens ({self.tokens}) must be at least context ({self.context})")
 
@@ -75,12 +75,12 @@ class CacheOptions:
         """
         self.check(model)
         slot_bytes = self._slot_bytes(model)
-        slots = min(MOST_SLOTS, max(_FEWEST_SLOTS, memory // 3 // slot_bytes)) if slot_bytes else 0
+        slots = min(MAX_SLOTS, max(_MIN_SLOTS, memory // 3 // slot_bytes)) if slot_bytes else 0
         spare = memory * 9 // 10 - slots * slot_bytes  # A tenth is left to Python and to the system.
         fitting = self._tokens_within(model, spare)
         largest = self.tokens or max(fitting, _SHORTEST_DEFAULT_CONTEXT)
         context = int(self.context or min(model.max_positions, largest))
-        half = min(self._tokens_within(model, spare // 2), _MOST_DEFAULT_CONTEXTS * max(context, BLOCK_TOKENS))
+        half = min(self._tokens_within(model, spare // 2), _MAX_DEFAULT_CONTEXTS * max(context, BLOCK_TOKENS))
         tokens = int(self.tokens or (context if self.shared is not None else max(context, half)))
         retained = half if self.tokens is None and self.context is None else tokens
         return CacheSizes(context, tokens, retained, min(slots, slots_for(blocks_for(tokens))), fitting)
@@ -110,7 +110,7 @@ class CacheOptions:
         except ReservationError as error:
             if self.tokens is None and sizes.tokens > sizes.context:  # A limit on address space may allow one context.
                 groups.clear()
-                one = sizes._replace(tokens=sizes.context, slots=min(sizes.slots, _FEWEST_SLOTS))
+                one = sizes._replace(tokens=sizes.context, slots=min(sizes.slots, _MIN_SLOTS))
                 return self.new_cache(model, one, shards, repeats_latents=repeats_latents)
             remedy = "--cache-tokens, or cache_tokens=" if self.tokens else "--context, or context="
             raise Error(
@@ -127,7 +127,7 @@ class CacheOptions:
             tokens = BLOCK_TOKENS * blocks
             return tokens * token_bytes + scratch_bytes(model, min(tokens, self.context or model.max_positions))
 
-        return BLOCK_TOKENS * bisect.bisect_right(range(1, _MOST_TOKENS // BLOCK_TOKENS), memory, key=needed)
+        return BLOCK_TOKENS * bisect.bisect_right(range(1, _MAX_TOKENS // BLOCK_TOKENS), memory, key=needed)
 
     def _slot_bytes(self, model: ModelSpec) -> int:
         """A snapshot's bytes, and those of the pages that a running request's windows hold during a step."""

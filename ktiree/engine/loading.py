@@ -27,17 +27,17 @@ from ktiree.kvcache.prompt_folder import PromptFolder
 from ktiree.kvcache.prompt_layout import PromptLayout
 from ktiree.kvcache.prompt_store import PromptStore
 from ktiree.kvcache.sparse import within_budget
-from ktiree.layouts import check_format
 from ktiree.modeling.contents import Contents
 from ktiree.modeling.program import Build
 from ktiree.ops.expert import Expert
 from ktiree.ops.gated import GatedMLP
-from ktiree.progress import progress_bar
 from ktiree.runtime.execution import ExecutionContext
 from ktiree.runtime.runtime import Runtime, execution_of
 from ktiree.runtime.topology import available_memory
-from ktiree.targets import Target
+from ktiree.tables.layouts import check_format
+from ktiree.tables.targets import Target
 from ktiree.text.codec import TextCodec
+from ktiree.utils.progress import progress_bar
 
 
 def load(

@@ -6,7 +6,7 @@ import os
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal, TypedDict, Unpack
 
-from ktiree.engine.batch import MOST_AT_ONCE, Batch
+from ktiree.engine.batch import MAX_AT_ONCE, Batch
 from ktiree.engine.generation import Generation, Scoring
 from ktiree.engine.parts import ModelParts
 from ktiree.engine.replies import ReplyReader
@@ -192,7 +192,7 @@ def batch_of(model: ModelParts, requests: Sequence[Any], settings: Mapping[str, 
     for index, request in enumerate(requests):
         try:
             outcomes.append(job := job_for(model, request, settings))
-            if job.guide and index >= MOST_AT_ONCE:
+            if job.guide and index >= MAX_AT_ONCE:
                 job.guide.release()
         except Error as error:
             if not return_errors:

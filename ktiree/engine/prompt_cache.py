@@ -17,7 +17,7 @@ from ktiree.kvcache.manager import Allocation
 from ktiree.kvcache.prefixes import Prefix
 from ktiree.kvcache.prompt_files import Record
 from ktiree.kvcache.prompt_store import Hit, PromptStore
-from ktiree.layouts import BLOCK_TOKENS
+from ktiree.tables.layouts import BLOCK_TOKENS
 
 _log = logging.getLogger("ktiree")
 

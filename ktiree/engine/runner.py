@@ -14,8 +14,7 @@ from ktiree.kvcache.group import EVERY_LAYER, CacheGroup
 from ktiree.kvcache.manager import STEP_TOKENS, Allocation, CacheManager
 from ktiree.kvcache.selection import Queries, Selection
 from ktiree.kvcache.sparse import Sparse, tail_page
-from ktiree.kvcache.states import MOST_SLOTS
-from ktiree.layouts import BLOCK_TOKENS
+from ktiree.kvcache.states import MAX_SLOTS
 from ktiree.modeling.arguments import decode_shapes, group_argument
 from ktiree.modeling.contents import Contents
 from ktiree.modeling.spec import ModelSpec
@@ -25,6 +24,7 @@ from ktiree.runtime.buffers import Array, Buffer, Staging, empty
 from ktiree.runtime.chain import Chain
 from ktiree.runtime.device import Argument, Call, Device
 from ktiree.runtime.execution import ExecutionContext
+from ktiree.tables.layouts import BLOCK_TOKENS
 
 _FEW_TOKENS = 2  # Such a step is bound by memory, as decoding is.
 
@@ -79,7 +79,7 @@ class _OneToken:
             self.arguments |= {group_argument("tables", index): tables, group_argument("pages", index): pages}
             self._layer_tables.append((tables.array, group.capacity * np.arange(group.layers)[:, None]))
         if cache.states and cache.states.values:
-            states = Buffer(cache.states.values.array, declared_shape=(MOST_SLOTS, model.state_floats))
+            states = Buffer(cache.states.values.array, declared_shape=(MAX_SLOTS, model.state_floats))
             self.arguments |= {"states": states, "slots": slots, "starts": Buffer(np.arange(2))}
         # A memoryview takes a number several times as fast as NumPy does.
         views = (each.array.reshape(-1).data.cast("B").cast("q") for each in (token, position, slots))

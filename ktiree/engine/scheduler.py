@@ -21,7 +21,7 @@ from ktiree.kvcache.manager import Allocation, CacheManager, Group
 from ktiree.kvcache.prefixes import Prefix, PrefixCache, common_length
 from ktiree.kvcache.prompt_store import Hit
 from ktiree.kvcache.states import START_SLOT
-from ktiree.layouts import BLOCK_TOKENS
+from ktiree.tables.layouts import BLOCK_TOKENS
 
 _Request = TypeVar("_Request", bound=Request)
 

@@ -1,18 +1,18 @@
 """An upper estimate of the memory that a step takes beside the weights and the KV cache, without compiling."""
 
 from ktiree.kvcache.manager import STEP_TOKENS
-from ktiree.layouts import BLOCK_TOKENS
 from ktiree.modeling.mixer_specs import GatedDeltaNet, Mixer
 from ktiree.modeling.spec import MixtureOfExperts, Mlp, ModelSpec
+from ktiree.tables.layouts import BLOCK_TOKENS
 
-_MOST_LOGITS = 2**25  # In one step.
+_MAX_LOGITS = 2**25  # In one step.
 # A small step keeps a partial sum for each query and each segment of its keys, within `tiled/attention.mlir`'s bounds.
-_MOST_SPLIT_FLOATS, _MOST_SPLIT_QUERIES = 2**27, 128 * 32
+_MAX_SPLIT_FLOATS, _MAX_SPLIT_QUERIES = 2**27, 128 * 32
 _SHORT_SEGMENTS, _SEGMENT_TOKENS = 32, 2048
 
 
 def most_logit_rows(model: ModelSpec) -> int:
-    return max(1, min(STEP_TOKENS, _MOST_LOGITS // model.vocabulary))
+    return max(1, min(STEP_TOKENS, _MAX_LOGITS // model.vocabulary))
 
 
 def scratch_bytes(model: ModelSpec, context: int) -> int:
@@ -46,5 +46,5 @@ def _mixer_bytes(mixer: Mixer, context: int) -> int:
         if shape.pool:
             size += STEP_TOKENS * entries * entry_bytes
         segments = _SHORT_SEGMENTS + min(entries, shape.window or entries) // _SEGMENT_TOKENS
-        size += 4 * min(_MOST_SPLIT_FLOATS, segments * _MOST_SPLIT_QUERIES * shape.value_dim)
+        size += 4 * min(_MAX_SPLIT_FLOATS, segments * _MAX_SPLIT_QUERIES * shape.value_dim)
     return size

@@ -4,14 +4,12 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ktiree import arguments
 from ktiree.engine.draft_model import DraftModel
 from ktiree.engine.generation import Generation
 from ktiree.engine.parts import ModelParts
 from ktiree.engine.speculation import RULES, Drafter, PromptLookup, Speculation
 from ktiree.errors import ArgumentError
-from ktiree.files import content_hash
-from ktiree.ops.logprobs import MOST_ALTERNATIVES, token_logprobs
+from ktiree.ops.logprobs import MAX_ALTERNATIVES, token_logprobs
 from ktiree.ops.sampling import Sampler, constrain
 from ktiree.runtime import arrays
 from ktiree.text.chats import Chat, plain_data
@@ -20,6 +18,8 @@ from ktiree.text.guide import ReplyRules, guide_for
 from ktiree.text.reply_parser import ReplyParser
 from ktiree.text.tokenizer import require_text
 from ktiree.text.tools import Tool
+from ktiree.utils import arguments
+from ktiree.utils.files import content_hash
 
 DEFAULT_MAX_TOKENS = 1024
 _SAMPLING = (
@@ -62,7 +62,7 @@ def generation_for(model: ModelParts, request: Prompt, *, streams: bool, scores_
     scope = _cache_scope(given.get("cache_salt"))
     scorer = parser = None
     if "logprobs" in given:
-        alternatives = arguments.integer("logprobs", given["logprobs"], 0, MOST_ALTERNATIVES)
+        alternatives = arguments.integer("logprobs", given["logprobs"], 0, MAX_ALTERNATIVES)
         scorer = functools.partial(token_logprobs, model.runner.execution, alternatives=alternatives)
     if chat:
         parser = ReplyParser(

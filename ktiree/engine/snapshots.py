@@ -11,10 +11,10 @@ from ktiree.kvcache.manager import STEP_TOKENS, Allocation, CacheManager, Group
 from ktiree.kvcache.prefixes import PrefixCache
 from ktiree.kvcache.prompt_store import Hit
 from ktiree.kvcache.states import START_SLOT
-from ktiree.layouts import BLOCK_TOKENS
+from ktiree.tables.layouts import BLOCK_TOKENS
 
-_FEWEST_KEPT, _MOST_KEPT = 2, 8  # By one sequence, besides the pinned ones and that of its last token.
-_MOST_PINNED_TURNS = 3  # Besides the system prompt.
+_MIN_KEPT, _MAX_KEPT = 2, 8  # By one sequence, besides the pinned ones and that of its last token.
+_MAX_PINNED_TURNS = 3  # Besides the system prompt.
 _NEAR = 16  # So few tokens are not worth a snapshot.
 
 
@@ -47,7 +47,7 @@ class Snapshots:
         # Beyond so many snapshots in all, finished sequences lose theirs, and running ones take only those that
         # are pinned or at branch points.
         self._budget = self._capacity // 2
-        self._most_kept = max(_FEWEST_KEPT, min(self._budget // 6, _MOST_KEPT))  # So that several conversations fit.
+        self._most_kept = max(_MIN_KEPT, min(self._budget // 6, _MAX_KEPT))  # So that several conversations fit.
 
     @property
     def free_slots(self) -> int:
@@ -67,7 +67,7 @@ class Snapshots:
         if not (cached or own):
             own = set(ends[:1])
         candidates = sorted(each for each in {*pinned, *own} if each in allocation.snapshots or cached < each in own)
-        kept = {*candidates[:1], *candidates[-_MOST_PINNED_TURNS:]}
+        kept = {*candidates[:1], *candidates[-_MAX_PINNED_TURNS:]}
         points = set(ends[-2:])
         for position in (last, min(common, last)):
             if position > cached and not any(position - _NEAR <= each <= position for each in points | kept):

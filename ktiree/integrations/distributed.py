@@ -14,13 +14,11 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from ktiree import arguments
 from ktiree.bundles.experts import LayerExperts, read_experts
 from ktiree.engine.cache_options import CacheOptions
 from ktiree.engine.loading import load_model
 from ktiree.engine.model import Model
 from ktiree.errors import ArgumentError, Error
-from ktiree.files import content_hash
 from ktiree.integrations.placement import ExpertPlacement
 from ktiree.ops import MoE, combine, dispatch
 from ktiree.ops.gated import PartialSums
@@ -30,6 +28,8 @@ from ktiree.runtime.buffers import Array, Buffer, aligned, empty
 from ktiree.runtime.chain import Chain
 from ktiree.runtime.closing import Closing
 from ktiree.runtime.runtime import Runtime, execution_of
+from ktiree.utils import arguments
+from ktiree.utils.files import content_hash
 
 __all__ = ["ExpertGroup"]
 

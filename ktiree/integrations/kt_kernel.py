@@ -13,8 +13,6 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from ktiree import arguments
-from ktiree.activations import named_activation
 from ktiree.errors import ArgumentError, Error
 from ktiree.integrations import cuda, kt_weights, streams
 from ktiree.integrations.deferral import Deferral, parted
@@ -25,6 +23,8 @@ from ktiree.ops.moe import checked_routes, computed, gated_of, has_work
 from ktiree.runtime import arrays
 from ktiree.runtime.buffers import Array
 from ktiree.runtime.runtime import execution_of
+from ktiree.tables.activations import named_activation
+from ktiree.utils import arguments
 from ktiree.weights.quantize import quantize
 
 __all__ = ["KTMoEWrapper", "generate_gpu_experts_masks"]

@@ -8,7 +8,7 @@ from ktiree.runtime import topology
 from ktiree.runtime.numa import running_on
 from ktiree.runtime.runtime import Runtime, execution_of
 
-_ANY_CPU = topology.Placement((frozenset(range(topology.MOST_CPUS)),), ())  # Linux leaves those of the cpuset.
+_ANY_CPU = topology.Placement((frozenset(range(topology.MAX_CPUS)),), ())  # Linux leaves those of the cpuset.
 
 
 @functools.cache

@@ -4,13 +4,13 @@ from pathlib import Path
 
 import ml_dtypes
 
-from ktiree import arguments
 from ktiree.checkpoints.safetensors.files import read_header
 from ktiree.checkpoints.stored import open_local
 from ktiree.errors import CheckpointError
 from ktiree.ops.export import export_experts
 from ktiree.ops.moe import MoE, gated_of
 from ktiree.runtime.buffers import Array
+from ktiree.utils import arguments
 
 # The format that each method converts to. The others keep what the checkpoint has.
 _QUANTIZING = {"AMXINT4": "int4", "AMXINT8": "int8", "MOE_INT4": "int4", "MOE_INT8": "int8"}

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from transformers.integrations import moe as their_moe
 
-from ktiree.activations import NAMES
 from ktiree.errors import ArgumentError
 from ktiree.integrations.torch import Experts
-from ktiree.layouts import check_format, formats_of
 from ktiree.ops import MLP, MoE
 from ktiree.runtime.runtime import Runtime
+from ktiree.tables.activations import NAMES
+from ktiree.tables.layouts import check_format, formats_of
 from ktiree.weights.quantize import quantize
 from ktiree.weights.weight import Weight
 

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ktiree import arguments
 from ktiree.errors import ArgumentError, Error
 from ktiree.ipc.shared_memory import checked_name
 from ktiree.runtime import arrays
 from ktiree.runtime.closing import Closing
+from ktiree.utils import arguments
 
-_MOST_NUMBERS = 50_000  # What fits in a socket's default buffer.
+_MAX_NUMBERS = 50_000  # What fits in a socket's default buffer.
 _CREDENTIALS = struct.Struct("iII")
 _SEND_SECONDS = 60
 
@@ -49,8 +49,8 @@ class _Channel(Closing):
         self._socket.close()
 
     def _send(self, head: int, numbers: Any) -> None:
-        if numbers.size > _MOST_NUMBERS or ((narrow := numbers.astype(np.int32)) != numbers).any():
-            raise ArgumentError(f"a message holds up to {_MOST_NUMBERS} numbers of 32 bits")
+        if numbers.size > _MAX_NUMBERS or ((narrow := numbers.astype(np.int32)) != numbers).any():
+            raise ArgumentError(f"a message holds up to {_MAX_NUMBERS} numbers of 32 bits")
         try:
             self._socket.sendto(struct.pack("i", head) + narrow.tobytes(), self._address)
         except OSError as error:
@@ -64,7 +64,7 @@ class _Channel(Closing):
         while True:
             try:
                 self._socket.settimeout(None if deadline is None else max(deadline - time.monotonic(), 0))
-                data, extras, _, _ = self._socket.recvmsg(4 + 4 * _MOST_NUMBERS, socket.CMSG_SPACE(_CREDENTIALS.size))
+                data, extras, _, _ = self._socket.recvmsg(4 + 4 * _MAX_NUMBERS, socket.CMSG_SPACE(_CREDENTIALS.size))
             except (TimeoutError, BlockingIOError):
                 return None
             except OSError as error:

@@ -9,7 +9,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ktiree.layouts import BLOCK_TOKENS
+from ktiree.tables.layouts import BLOCK_TOKENS
 
 Table: TypeAlias = "array.array[int]"  # Unlike a list, NumPy reads it at once, which a long sequence's step shows.
 EXPIRED = -1  # In a table, for a page that has left its window.

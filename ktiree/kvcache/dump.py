@@ -14,8 +14,8 @@ from ktiree.kvcache.block_tables import blocks_for
 from ktiree.kvcache.group import EVERY_LAYER, CacheGroup
 from ktiree.kvcache.manager import Allocation, CacheManager, held_pages
 from ktiree.kvcache.sparse import SelectionHistory
-from ktiree.layouts import BLOCK_TOKENS
 from ktiree.runtime.buffers import Array
+from ktiree.tables.layouts import BLOCK_TOKENS
 
 Manager = CacheManager[CacheGroup]
 MakeRoom = Callable[[Allocation, int, int], None]  # Is told the tokens and the snapshots, before they are taken.

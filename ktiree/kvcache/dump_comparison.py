@@ -8,8 +8,8 @@ from ktiree.kvcache.block_tables import EXPIRED, blocks_for
 from ktiree.kvcache.dump import Manager
 from ktiree.kvcache.manager import Allocation
 from ktiree.kvcache.pages import PageFormat
-from ktiree.layouts import BLOCK_TOKENS
 from ktiree.runtime.buffers import FLOAT_TYPES, Array
+from ktiree.tables.layouts import BLOCK_TOKENS
 
 Pages = dict[tuple[int, int], Array]  # By cache group and place in the sequence, each [layers, heads, size].
 

@@ -12,8 +12,8 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from ktiree.errors import ArgumentError, CheckpointError, Error
-from ktiree.files import expanded, require_replaceable, written_atomically
 from ktiree.runtime.buffers import Array
+from ktiree.utils.files import expanded, require_replaceable, written_atomically
 
 _MAGIC, _LATEST_VERSION = b"KTIREEKV", 3
 _PREFIX = struct.Struct("<8sIII")  # Then the header's length and CRC-32.

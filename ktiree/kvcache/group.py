@@ -9,14 +9,14 @@ from numpy.typing import DTypeLike
 from ktiree.ipc.shared_memory import SharedArray
 from ktiree.kvcache.block_tables import Table, blocks_for, new_table
 from ktiree.kvcache.pages import PageFormat
-from ktiree.layouts import BLOCK_TOKENS
 from ktiree.runtime.buffers import Array, Buffer, Staging, advise, reserve
 from ktiree.runtime.numa import reserve_by_touch, running_on
 from ktiree.runtime.topology import Placement
-from ktiree.targets import Target
+from ktiree.tables.layouts import BLOCK_TOKENS
+from ktiree.tables.targets import Target
 
 EVERY_LAYER = slice(None)
-_MOST_TEMPORARIES = 2**26  # Floats in one call of attention.
+_MAX_TEMPORARIES = 2**26  # Floats in one call of attention.
 _OLD_SEGMENT_TOKENS = 2048
 _SMALL_PAGES = 2**23  # The bytes of a layer that short sequences use. Huge pages would cost each of them 2 MiB.
 
@@ -140,7 +140,7 @@ class CacheGroup:
         """
         sums = 2 * -(-length // _OLD_SEGMENT_TOKENS) if keeps_segments else 2
         per_query = sums * self.format.value_width if target.tuned else 4 * length
-        return max(1, min(most, _MOST_TEMPORARIES // (self.query_heads * max(1, per_query))))
+        return max(1, min(most, _MAX_TEMPORARIES // (self.query_heads * max(1, per_query))))
 
     def _by_block(self, shape: Sequence[int], dtype: DTypeLike) -> Buffer:
         array = reserve((self.layers, self.capacity, *shape), dtype, huge_pages=False)

@@ -12,7 +12,7 @@ import numpy as np
 from ktiree.errors import ArgumentError, CacheFullError
 from ktiree.kvcache.block_tables import EXPIRED, BlockPool, Table, blocks_for, new_table, window_pages
 from ktiree.kvcache.states import START_SLOT, States
-from ktiree.layouts import BLOCK_TOKENS
+from ktiree.tables.layouts import BLOCK_TOKENS
 
 STEP_TOKENS = 512  # The most in a model's step. That bounds its scratch memory, and how long a new request waits.
 

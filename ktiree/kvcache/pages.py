@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ktiree import arguments
 from ktiree.errors import ArgumentError
-from ktiree.layouts import BLOCK_TOKENS
 from ktiree.runtime.buffers import FLOAT_TYPES, Array
+from ktiree.tables.layouts import BLOCK_TOKENS
+from ktiree.utils import arguments
 
 _BITS = {"f16": 16, "bf16": 16, "q8_0": 8, "q4_0": 4}
 _GROUP = 32

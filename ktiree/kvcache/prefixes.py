@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from ktiree.kvcache.block_tables import blocks_for
 from ktiree.kvcache.manager import Allocation, CacheManager, Group
-from ktiree.layouts import BLOCK_TOKENS
+from ktiree.tables.layouts import BLOCK_TOKENS
 
 
 @dataclass(eq=False)

@@ -27,7 +27,7 @@ RECORD, PART, PARTIAL = ".record", ".part", ".partial"
 OWN_NAME = re.compile(r"[0-9a-f]{40}\.(record|part|partial)")
 PART_OVERHEAD = 128  # An upper bound on the bytes of a part's header and checksums.
 _HASH_DIGITS = 40
-_MOST_TOKENS = 2**26
+_MAX_TOKENS = 2**26
 
 
 def hashed_name(data: bytes, suffix: str = "") -> str:
@@ -92,7 +92,7 @@ def read_record(path: Path) -> Record:
         length, prompt_length = header["length"], header["prompt_length"]
         snapshots, pinned = header["snapshots"], header["pinned"]
         file.require_counts([length, prompt_length, *snapshots, *pinned, *parts.values()])
-        if length > _MOST_TOKENS or not all(0 < position <= length for position in snapshots):
+        if length > _MAX_TOKENS or not all(0 < position <= length for position in snapshots):
             raise file.damaged()
         file.read_into(tokens := np.zeros(length, np.int32))
         record = Record(

@@ -15,14 +15,14 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
-from ktiree import arguments
 from ktiree.errors import ArgumentError, CheckpointError
-from ktiree.files import expanded, locked
 from ktiree.kvcache import prompt_files
 from ktiree.kvcache.prompt_files import FORMAT, OWN_NAME, RECORD, Record
+from ktiree.utils import arguments
+from ktiree.utils.files import expanded, locked
 
 DEFAULT_GB = 50
-_MOST_GB = 10**9
+_MAX_GB = 10**9
 _log = logging.getLogger("ktiree")
 
 
@@ -37,7 +37,7 @@ class PromptFolder:
     def __init__(self, folder: object, gigabytes: object = None) -> None:
         if not isinstance(folder, str | os.PathLike) or not os.fspath(folder) or "\0" in str(folder):
             raise ArgumentError(f"prompt_cache must name a folder, not {folder!r}")
-        limit = DEFAULT_GB if gigabytes is None else arguments.real("prompt_cache_gb", gigabytes, 0, _MOST_GB)
+        limit = DEFAULT_GB if gigabytes is None else arguments.real("prompt_cache_gb", gigabytes, 0, _MAX_GB)
         if not limit:
             raise ArgumentError("prompt_cache_gb must be more than 0; to save nothing, leave out prompt_cache")
         self._limit = int(limit * 1e9)

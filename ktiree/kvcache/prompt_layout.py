@@ -12,8 +12,8 @@ from ktiree.kvcache.dump import Manager, first_tokens
 from ktiree.kvcache.manager import Allocation, held_pages
 from ktiree.kvcache.prompt_files import PART, PART_OVERHEAD, Record, hashed_name
 from ktiree.kvcache.sparse import Sparse
-from ktiree.layouts import BLOCK_TOKENS
 from ktiree.runtime.buffers import Array
+from ktiree.tables.layouts import BLOCK_TOKENS
 
 
 class Part(NamedTuple):

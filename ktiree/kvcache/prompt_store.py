@@ -17,7 +17,7 @@ from ktiree.kvcache.prefixes import common_length, merged_ranges, shareable_leng
 from ktiree.kvcache.prompt_files import PART_OVERHEAD, Record
 from ktiree.kvcache.prompt_folder import PromptFolder, is_damage, total_size
 from ktiree.kvcache.prompt_layout import Part, PromptLayout
-from ktiree.layouts import BLOCK_TOKENS
+from ktiree.tables.layouts import BLOCK_TOKENS
 
 _REPLY_OPENING = 16  # The most tokens with which a chat template opens a reply.
 _PREFETCHED_PARTS = 16

@@ -8,10 +8,10 @@ import numpy as np
 from ktiree.kvcache.block_tables import blocks_for
 from ktiree.kvcache.group import AnchorKind, CacheGroup
 from ktiree.kvcache.sparse import Sparse, stream_count
-from ktiree.layouts import BLOCK_TOKENS
 from ktiree.runtime.buffers import Array, Buffer, aligned, empty
 from ktiree.runtime.device import Argument
 from ktiree.runtime.execution import ExecutionContext
+from ktiree.tables.layouts import BLOCK_TOKENS
 
 _SPACED, _IMPORTANT, _EXTREME = range(3)  # As summaries.mlir numbers them.
 

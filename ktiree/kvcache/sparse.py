@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from ktiree import arguments
 from ktiree.errors import ArgumentError
-from ktiree.layouts import BLOCK_TOKENS
 from ktiree.runtime.buffers import Array
+from ktiree.tables.layouts import BLOCK_TOKENS
+from ktiree.utils import arguments
 
 ANCHORS = ("quest", "block_mean", "block_max", "fixed", "dynamic")
 RETRIEVALS = ("layer", "kv_head", "query_head")
-_MOST_BLOCKS = 2**25
+_MAX_BLOCKS = 2**25
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +42,7 @@ class Sparse:
     def __post_init__(self) -> None:
         arguments.choice("anchor", self.anchor, ANCHORS)
         arguments.choice("retrieval", self.retrieval, RETRIEVALS)
-        limits = dict.fromkeys(("pick", "initial", "local", "layer_offset"), (0, _MOST_BLOCKS))
+        limits = dict.fromkeys(("pick", "initial", "local", "layer_offset"), (0, _MAX_BLOCKS))
         limits |= {"anchor_keys": (1, BLOCK_TOKENS), "layer_step": (1, 2**31 - 1), "token_step": (1, 2**31 - 1)}
         for name, bounds in limits.items():
             object.__setattr__(self, name, arguments.integer(name, getattr(self, name), *bounds))

@@ -5,12 +5,12 @@ import numpy as np
 from ktiree.runtime.buffers import Buffer, reserve
 
 START_SLOT = 0  # Always zeros, which is the state before the first token.
-_FEWEST_SLOTS, MOST_SLOTS = 16, 256
+_MIN_SLOTS, MAX_SLOTS = 16, 256
 
 
 def slots_for(blocks: int) -> int:
     """For a cache of so many blocks. Only those in use take memory."""
-    return min(MOST_SLOTS, _FEWEST_SLOTS + 2 * blocks)
+    return min(MAX_SLOTS, _MIN_SLOTS + 2 * blocks)
 
 
 class States:

@@ -4,13 +4,13 @@ import dataclasses
 
 from ktiree.kvcache.block_tables import blocks_for
 from ktiree.kvcache.pages import PageFormat
-from ktiree.layouts import BLOCK_TOKENS, PANEL
 from ktiree.modeling.mixer_specs import CacheShape
 from ktiree.modeling.mlir import INDEX, Type, tensor
 from ktiree.modeling.spec import ModelSpec
 from ktiree.runtime.buffers import ALIGNMENT
+from ktiree.tables.layouts import BLOCK_TOKENS, PANEL
 
-_MOST_CACHE_BYTES = 2**44
+_MAX_CACHE_BYTES = 2**44
 
 
 def group_argument(name: str, group: int) -> str:
@@ -36,7 +36,7 @@ def decode_shapes(model: ModelSpec) -> list[tuple[tuple[int, ...], tuple[int, ..
     width = blocks + -blocks % (ALIGNMENT // 8)  # So that each layer's table is aligned.
     for shape, layers in model.cache_groups.items():
         page_size = page_format(shape, "f16").size
-        most_blocks = _MOST_CACHE_BYTES // (2 * shape.kv_heads * page_size)
+        most_blocks = _MAX_CACHE_BYTES // (2 * shape.kv_heads * page_size)
         shapes.append(((1, min(most_blocks, 2**31 - 1), shape.kv_heads, page_size), (len(layers), width)))
     return shapes
 

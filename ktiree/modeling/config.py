@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from ktiree.activations import named_activation
 from ktiree.modeling.mixer_config import MixerConfig
 from ktiree.modeling.mixer_specs import RmsNorm
 from ktiree.modeling.spec import (
@@ -17,8 +16,8 @@ from ktiree.modeling.spec import (
     SoftmaxRouter,
     Streams,
 )
+from ktiree.tables.activations import named_activation
 
-MOST_EXPERTS = 2**14
 ROUTE_SCORES = {"sigmoid": "sigmoid", "sqrtsoftplus": "root_softplus"}  # Our function for a config's name.
 
 

@@ -4,16 +4,17 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
-from ktiree import arguments
-from ktiree.activations import name_in_config
 from ktiree.errors import ArgumentError
-from ktiree.modeling.config import MOST_EXPERTS, ROUTE_SCORES, ModelConfig
+from ktiree.modeling.config import ROUTE_SCORES, ModelConfig
 from ktiree.modeling.consistency import require_consistency
 from ktiree.modeling.layer_patterns import LayerRules, layers_by_kind
 from ktiree.modeling.rope import read_rope, yarn_positions
+from ktiree.tables.activations import name_in_config
+from ktiree.tables.layouts import MAX_EXPERTS
+from ktiree.utils import arguments
 
 # Far above any real model, so that an absurd file is refused before any work is done.
-_LIMITS = {"layers": 1024, "experts": MOST_EXPERTS, "vocabulary": 2**22, "taps": 64}
+_LIMITS = {"layers": 1024, "experts": MAX_EXPERTS, "vocabulary": 2**22, "taps": 64}
 _LIMITS |= dict.fromkeys(("max_positions", "window", "query_growth_period"), 2**31 - 1)
 _LIMITS |= dict.fromkeys(("head_dim", "window_head_dim", "plain_dim", "rotary_dim", "value_dim", "latent_rank"), 4096)
 _LIMITS |= dict.fromkeys(("recurrent_key_dim", "recurrent_value_dim"), 4096) | {"index_dim": 512}

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ktiree.errors import ArgumentError
-from ktiree.files import MODEL_FAMILIES
+from ktiree.utils.files import MODEL_FAMILIES
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ktiree.compiler import templates
-from ktiree.layouts import PADDING
 from ktiree.modeling.builder import Builder, Operand
 from ktiree.modeling.contents import NGRAM_TABLE, Contents
 from ktiree.modeling.mixer_specs import CompressedAttention, GroupedAttention
 from ktiree.modeling.mlir import Encoded, Type, Value, tensor
 from ktiree.modeling.spec import Mlp, ModelSpec, SigmoidRouter, SoftmaxRouter
-from ktiree.targets import Target
+from ktiree.tables.layouts import PADDING
+from ktiree.tables.targets import Target
 from ktiree.weights.packing import Packing
 
 

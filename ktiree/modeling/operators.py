@@ -6,13 +6,12 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ktiree.layouts import PADDING
 from ktiree.modeling.builder import Operand
-from ktiree.modeling.config import MOST_EXPERTS
 from ktiree.modeling.matmuls import MatmulBuilder, input_roles, only_encoded
 from ktiree.modeling.mixer_specs import RmsNorm
 from ktiree.modeling.mlir import Encoded, Value, tensor
 from ktiree.modeling.spec import Mlp, SigmoidRouter, SoftmaxRouter
+from ktiree.tables.layouts import MAX_EXPERTS, PADDING
 from ktiree.weights.packing import padded
 
 _WIDEST_FUSED_HEAD = 2048  # The buffer of `tiled/head_macros.mlir`.
@@ -58,7 +57,7 @@ class ModelBuilder(MatmulBuilder):
         terms = [update.dense] if update.dense else []
         if update.routed:
             slots, routes = update.routed
-            terms.append(self.apply("sum_routes", slots, routes.ids, routes.weights, MOST_EXPERTS))
+            terms.append(self.apply("sum_routes", slots, routes.ids, routes.weights, MAX_EXPERTS))
         if update.parts:
             terms.append(self.apply("merge", update.parts, self.size(x, 0), self.hidden))
         for term in terms:

@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ktiree.compiler import templates
-from ktiree.files import content_hash
-from ktiree.kvcache.states import MOST_SLOTS
+from ktiree.kvcache.states import MAX_SLOTS
 from ktiree.modeling.arguments import decode_shapes
 from ktiree.modeling.contents import Contents
 from ktiree.modeling.forward import forward
 from ktiree.modeling.operators import ModelBuilder
 from ktiree.modeling.step import DecodeStep, StagedStep, Step
-from ktiree.targets import Target
+from ktiree.tables.targets import Target
+from ktiree.utils.files import content_hash
 
 EntryPoints = dict[str, list[str]]  # The names of each one's arguments, in order.
 
@@ -50,7 +50,7 @@ def emit_program(contents: Contents, build: Build) -> Program:
 def program_hash(contents: Contents, build: Build) -> str:
     """Changes with everything that `emit_program` reads, and takes a hundredth of its time."""
     used = _used(contents, build)
-    cache = decode_shapes(used.model), MOST_SLOTS
+    cache = decode_shapes(used.model), MAX_SLOTS
     facts = used.to_json(), list(map(repr, used.entry_spans.values())), cache
     code = (path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
     return content_hash(build.name, json.dumps(facts, sort_keys=True), templates.sources_hash(), *code)

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from ktiree import arguments
 from ktiree.errors import ArgumentError
 from ktiree.runtime.buffers import Array
+from ktiree.utils import arguments
 
 # transformers takes a null here for the default. It fails on a null in any other setting.
 _NULLABLE_IN_YARN = ("factor", "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim")

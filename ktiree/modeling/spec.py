@@ -8,7 +8,6 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
-from ktiree.activations import Activation
 from ktiree.modeling.mixer_specs import (
     CacheShape,
     CompressedAttention,
@@ -21,6 +20,7 @@ from ktiree.modeling.mixer_specs import (
     RmsNorm,
     Rope,
 )
+from ktiree.tables.activations import Activation
 from ktiree.weights.packing import padded
 
 _SWIGLU = Activation()

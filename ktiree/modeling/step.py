@@ -2,8 +2,7 @@
 
 import itertools
 
-from ktiree.kvcache.states import MOST_SLOTS
-from ktiree.layouts import PADDING
+from ktiree.kvcache.states import MAX_SLOTS
 from ktiree.modeling.arguments import argument_types, decode_shapes, group_argument
 from ktiree.modeling.builder import Operand
 from ktiree.modeling.matmuls import only_encoded
@@ -11,6 +10,7 @@ from ktiree.modeling.mixer_specs import CacheShape, GatedDeltaNet, Rope
 from ktiree.modeling.mlir import INDEX, Value, tensor
 from ktiree.modeling.operators import Heads, ModelBuilder, Routes, Update
 from ktiree.modeling.spec import Mlp, ModelSpec
+from ktiree.tables.layouts import PADDING
 
 
 class Step:
@@ -199,7 +199,7 @@ class DecodeStep(Step):
         for group, (pages, tables) in enumerate(decode_shapes(self._model)):
             types[group_argument("tables", group)] = tensor("i64", *tables)
             types[group_argument("pages", group)] = tensor("i16", *pages)
-        types |= {"states": tensor("f32", MOST_SLOTS, self._model.state_floats), "slots": tensor("i64", 1, 2)}
+        types |= {"states": tensor("f32", MAX_SLOTS, self._model.state_floats), "slots": tensor("i64", 1, 2)}
         types["starts"] = tensor("i64", 2)
         self._b.begin("decode", types)
 

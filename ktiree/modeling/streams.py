@@ -2,12 +2,12 @@
 
 from typing import NamedTuple
 
-from ktiree.layouts import PADDING
 from ktiree.modeling.mixer_specs import RmsNorm
 from ktiree.modeling.mlir import Value
 from ktiree.modeling.operators import ModelBuilder, Update
 from ktiree.modeling.spec import GatedStreams, HyperConnections, NgramEmbedding, Streams
 from ktiree.modeling.step import Step
+from ktiree.tables.layouts import PADDING
 
 
 class Branch(NamedTuple):

@@ -4,14 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from ktiree import arguments
 from ktiree.errors import ArgumentError
-from ktiree.modeling.config import MOST_EXPERTS
 from ktiree.ops.moe import MoE, checked_routes
 from ktiree.ops.packed_batch import gather_rows
 from ktiree.runtime import arrays
 from ktiree.runtime.buffers import FLOAT_NAMES, Array, Buffer, aligned, empty
 from ktiree.runtime.runtime import Runtime, execution_of
+from ktiree.tables.layouts import MAX_EXPERTS
+from ktiree.utils import arguments
 
 
 def dispatch(x: Any, expert_ids: Any, experts: int, *, runtime: Runtime | None = None) -> tuple[Any, Any, Any]:
@@ -22,7 +22,7 @@ def dispatch(x: Any, expert_ids: Any, experts: int, *, runtime: Runtime | None =
     """
     rows = arrays.activations("x", x, "T", "H")
     ids = aligned(arrays.integers("expert_ids", expert_ids, len(rows), "k"), np.int64)
-    experts = arguments.integer("experts", experts, 1, 16 * MOST_EXPERTS)
+    experts = arguments.integer("experts", experts, 1, 16 * MAX_EXPERTS)
     slots = np.flatnonzero((ids >= 0) & (ids < experts))
     slots = slots[np.argsort(ids.flat[slots], kind="stable")]
     places = np.full(ids.shape, -1)

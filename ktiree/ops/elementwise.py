@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from ktiree import arguments
 from ktiree.errors import ArgumentError
 from ktiree.ops.batches import with_batches
 from ktiree.runtime import arrays
@@ -12,6 +11,7 @@ from ktiree.runtime.buffers import Array, Buffer, aligned, empty
 from ktiree.runtime.device import Argument
 from ktiree.runtime.execution import ExecutionContext
 from ktiree.runtime.runtime import Runtime, execution_of
+from ktiree.utils import arguments
 
 _ROUNDINGS = ("half_even", "half_away")
 

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from ktiree.activations import Activation, named_activation
 from ktiree.errors import ArgumentError
 from ktiree.ops.operator import Operator, fused_matmuls, require_activation
 from ktiree.runtime import arrays
@@ -15,6 +14,7 @@ from ktiree.runtime.buffers import Array, Buffer
 from ktiree.runtime.device import Argument
 from ktiree.runtime.execution import ExecutionContext
 from ktiree.runtime.modules import Module
+from ktiree.tables.activations import Activation, named_activation
 
 
 @dataclass(frozen=True)

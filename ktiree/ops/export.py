@@ -6,10 +6,10 @@ import ml_dtypes
 import numpy as np
 
 from ktiree.errors import ArgumentError
-from ktiree.layouts import PANEL
 from ktiree.ops.gated import GatedMLP
 from ktiree.runtime.buffers import FLOAT_TYPES, Array, Buffer, empty
 from ktiree.runtime.execution import ExecutionContext
+from ktiree.tables.layouts import PANEL
 from ktiree.weights.packing import Packing
 from ktiree.weights.slicing import has_row_scales
 from ktiree.weights.weight import Weight, arrays_of, packing_of

@@ -4,18 +4,18 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from ktiree import arguments
 from ktiree.errors import ArgumentError
 from ktiree.kvcache import dump
 from ktiree.kvcache.group import EVERY_LAYER, CacheGroup
 from ktiree.kvcache.pages import PageFormat
 from ktiree.kvcache.sparse import Sparse
-from ktiree.layouts import BLOCK_TOKENS
 from ktiree.ops.kv_sequence import Sequence, checked_name, states_of
 from ktiree.ops.kv_store import KVStore, SequenceState
 from ktiree.runtime import arrays
 from ktiree.runtime.closing import Closing
 from ktiree.runtime.runtime import Runtime, execution_of
+from ktiree.tables.layouts import BLOCK_TOKENS
+from ktiree.utils import arguments
 
 _MOST = 4096  # Layers, heads or channels.
 

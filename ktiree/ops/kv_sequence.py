@@ -6,18 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from ktiree import arguments
 from ktiree.errors import ArgumentError
 from ktiree.kvcache import dump
 from ktiree.kvcache.block_tables import Table, blocks_for
 from ktiree.kvcache.group import EVERY_LAYER, CacheGroup
 from ktiree.kvcache.manager import Allocation
 from ktiree.kvcache.sparse import Sparse
-from ktiree.layouts import BLOCK_TOKENS
 from ktiree.ops.kv_store import KVStore, SequenceState
 from ktiree.runtime import arrays
 from ktiree.runtime.buffers import Array
 from ktiree.runtime.closing import Closing
+from ktiree.tables.layouts import BLOCK_TOKENS
+from ktiree.utils import arguments
 
 
 class Sequence(Closing):

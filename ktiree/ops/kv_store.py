@@ -6,18 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from ktiree import arguments
 from ktiree.errors import ArgumentError, Error
 from ktiree.kvcache.block_tables import Table, blocks_for, stacked
 from ktiree.kvcache.group import CacheGroup
 from ktiree.kvcache.manager import Allocation, CacheManager
 from ktiree.kvcache.selection import Queries, Selection
 from ktiree.kvcache.sparse import SelectionHistory, Sparse, tail_page
-from ktiree.layouts import BLOCK_TOKENS
 from ktiree.runtime import arrays
 from ktiree.runtime.buffers import FLOAT_NAMES, Array, Buffer, aligned, empty, is_aligned
 from ktiree.runtime.execution import ExecutionContext
 from ktiree.runtime.process import new_lock
+from ktiree.tables.layouts import BLOCK_TOKENS
+from ktiree.utils import arguments
 
 _CHUNK_TOKENS = 1024
 

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from ktiree import arguments
 from ktiree.bundles.experts import read_experts
 from ktiree.errors import ArgumentError
 from ktiree.ops.batches import with_batches
@@ -15,16 +14,17 @@ from ktiree.ops.export import export_experts
 from ktiree.ops.gated import GatedMLP, reordered, shared_partial_sums
 from ktiree.ops.matmul import Submittable, gated_weights, in_chunks
 from ktiree.ops.operator import Operator
-from ktiree.ops.staged_experts import MOST_TOKENS, StagedExperts, skip_masked
+from ktiree.ops.staged_experts import MAX_TOKENS, StagedExperts, skip_masked
 from ktiree.runtime import arrays
 from ktiree.runtime.buffers import Array, Buffer, Staging
 from ktiree.runtime.chain import Chain
 from ktiree.runtime.handles import handle_of, is_traced
 from ktiree.runtime.runtime import Runtime, execution_of
+from ktiree.utils import arguments
 from ktiree.weights.slicing import chosen_matrices
 
-MOST_ROUTES = 4096
-_MOST_STAGED = 4 * MOST_TOKENS  # Kinds of input for which a layer keeps its calls.
+MAX_ROUTES = 4096
+_MAX_STAGED = 4 * MAX_TOKENS  # Kinds of input for which a layer keeps its calls.
 
 
 class MoE(Submittable):
@@ -190,13 +190,13 @@ def gated_of(moe: MoE) -> GatedMLP:
 def computed(moe: MoE, rows: Array, ids: Array, weights: Array, earlier: Array | None = None) -> Array:
     """The result for arrays that have been checked. It is added to `earlier`, which may be overwritten."""
     incremental = earlier is not None
-    if not 0 < len(rows) <= MOST_TOKENS or moe._gated.orders:
+    if not 0 < len(rows) <= MAX_TOKENS or moe._gated.orders:
         result: Array = moe._in_chunks(rows, rows, ids, weights, earlier, None, incremental)
         return result
     key = ids.shape, rows.dtype, incremental
     with moe._execution.lock:
         if (staged := moe._staged.get(key)) is None:
-            if len(moe._staged) == _MOST_STAGED:
+            if len(moe._staged) == _MAX_STAGED:
                 moe._staged.clear()
             staged = moe._staged[key] = StagedExperts(moe._gated, rows, ids, incremental=incremental)
         return staged(rows, ids, weights, moe._mask, earlier).copy()
@@ -212,6 +212,6 @@ def has_work(moe: MoE, ids: Array) -> bool:
 def checked_routes(expert_ids: Any, expert_weights: Any, tokens: int) -> tuple[Array, Array]:
     ids = arrays.integers("expert_ids", expert_ids, tokens, "k")
     weights = arrays.with_shape("expert_weights", arrays.floats("expert_weights", expert_weights), ids.shape)
-    if not 1 <= ids.shape[1] <= MOST_ROUTES:
-        raise ArgumentError(f"the number of routes per token must be from 1 to {MOST_ROUTES}, not {ids.shape[1]}")
+    if not 1 <= ids.shape[1] <= MAX_ROUTES:
+        raise ArgumentError(f"the number of routes per token must be from 1 to {MAX_ROUTES}, not {ids.shape[1]}")
     return ids, weights

@@ -12,14 +12,14 @@ from ktiree.compiler.toolchain import iree_version, is_installed
 from ktiree.compiler.tuning import targets_to_compile
 from ktiree.compiler.user_operator import EXPERTS, OPERATOR, Signature, Source, checked_formats
 from ktiree.errors import ArgumentError, CheckpointError, Error, warn
-from ktiree.files import expanded
 from ktiree.ops.operator_arguments import checked_arguments, failure, result_type
 from ktiree.runtime import arrays
 from ktiree.runtime.execution import ExecutionContext
 from ktiree.runtime.handles import HasHandle, is_traced
 from ktiree.runtime.modules import Module
 from ktiree.runtime.runtime import Runtime, execution_of
-from ktiree.targets import Target, runnable_targets
+from ktiree.tables.targets import Target, runnable_targets
+from ktiree.utils.files import expanded
 
 
 class Operator(HasHandle):

@@ -9,7 +9,7 @@ from ktiree.runtime import arrays
 from ktiree.runtime.buffers import FLOAT_NAMES, Array, Buffer, aligned, empty
 from ktiree.runtime.runtime import Runtime, execution_of
 
-_MOST_ROWS = 2**28
+_MAX_ROWS = 2**28
 
 
 class PackedBatch:
@@ -23,8 +23,8 @@ class PackedBatch:
 
     def __init__(self, counts: Any, cached: Any = None) -> None:
         self.counts = _counts("counts", counts, "B")
-        if self.counts.sum() > _MOST_ROWS:
-            raise ArgumentError(f"counts must add up to at most {_MOST_ROWS}")
+        if self.counts.sum() > _MAX_ROWS:
+            raise ArgumentError(f"counts must add up to at most {_MAX_ROWS}")
         self.cached = np.zeros_like(self.counts) if cached is None else _counts("cached", cached, len(self.counts))
         self.offsets = np.concatenate([[0], self.counts.cumsum()])
         self.owners = np.arange(len(self.counts)).repeat(self.counts)

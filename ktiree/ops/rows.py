@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from ktiree import arguments
 from ktiree.errors import ArgumentError
 from ktiree.modeling.rope import rope_frequencies
 from ktiree.ops.batches import with_batches
@@ -14,6 +13,7 @@ from ktiree.runtime.buffers import FLOAT_NAMES, Array, Buffer, aligned, empty
 from ktiree.runtime.execution import ExecutionContext
 from ktiree.runtime.handles import HasHandle, handle_of, is_traced
 from ktiree.runtime.runtime import Runtime, execution_of
+from ktiree.utils import arguments
 
 
 @with_batches("x", "residual")

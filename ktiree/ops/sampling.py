@@ -7,12 +7,12 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from ktiree import arguments
 from ktiree.errors import ArgumentError
 from ktiree.runtime import arrays
 from ktiree.runtime.buffers import Array, Buffer, aligned, empty
 from ktiree.runtime.execution import ExecutionContext
 from ktiree.runtime.runtime import Runtime, execution_of
+from ktiree.utils import arguments
 
 _COLDEST = 1e-30  # Below this, dividing by the temperature is no longer defined in float32.
 _ONLY_IN_PROMPT = 0.5  # The count of a token that the prompt has, and the reply does not.

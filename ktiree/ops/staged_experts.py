@@ -10,7 +10,7 @@ import numpy as np
 from ktiree.ops.gated import GatedMLP, PartialSums
 from ktiree.runtime.buffers import Array, Buffer, empty
 
-MOST_TOKENS = 16
+MAX_TOKENS = 16
 
 
 class _Buffers:

@@ -15,7 +15,7 @@ from ktiree.runtime.buffers import Array, Buffer, empty, reserve
 from ktiree.runtime.modules import Module
 from ktiree.runtime.numa import reserve_on
 from ktiree.runtime.process import Lock, call_without_preempting, never_destroy, new_lock, new_workers_confined
-from ktiree.runtime.topology import MOST_CPUS, Placement
+from ktiree.runtime.topology import MAX_CPUS, Placement
 from ktiree.runtime.tuning import TileRows
 
 Argument = Buffer | int | float
@@ -171,9 +171,9 @@ class Device:
         if self.may_spin:
             yield "keep_workers_awake", ()
         if self.placement and (shards := self.placement.shards):
-            of_cpu = np.zeros(MOST_CPUS, np.int64)
+            of_cpu = np.zeros(MAX_CPUS, np.int64)
             for index, shard in enumerate(shards):
-                of_cpu[[cpu % MOST_CPUS for cpu in shard.cpus]] = index
+                of_cpu[[cpu % MAX_CPUS for cpu in shard.cpus]] = index
             yield "set_shards", (Buffer(of_cpu), len(shards))
 
     def _prepare(self, call: Call, fences: tuple[rt.HalFence, ...] = ()) -> rt.VmContext:

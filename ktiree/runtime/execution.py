@@ -10,7 +10,7 @@ from ktiree.runtime.process import new_lock
 from ktiree.runtime.task_queue import TaskQueue
 from ktiree.runtime.topology import Placement
 from ktiree.runtime.tuning import TileRows
-from ktiree.targets import Target
+from ktiree.tables.targets import Target
 
 
 class ExecutionContext:

@@ -10,10 +10,10 @@ import iree.runtime as rt
 
 from ktiree.compiler.operators import OPERATOR_MODULES, build_operator_module, building_target
 from ktiree.errors import Error
-from ktiree.files import BUILT_KERNELS, IS_CHECKOUT
 from ktiree.runtime.buffers import Array
 from ktiree.runtime.process import never_destroy
-from ktiree.targets import Target
+from ktiree.tables.targets import Target
+from ktiree.utils.files import BUILT_KERNELS, IS_CHECKOUT
 
 # Objects that are alive at exit, some on purpose, are no reason to print a report.
 rt._binding.disable_leak_checker()

@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Sequence
 
-from ktiree import arguments
 from ktiree.compiler.module_folder import choose_modules
 from ktiree.errors import ArgumentError
 from ktiree.runtime.closing import Closing
@@ -12,9 +11,10 @@ from ktiree.runtime.handles import HasHandle
 from ktiree.runtime.process import new_lock
 from ktiree.runtime.topology import detect_topology
 from ktiree.runtime.tuning import stored_tuning
-from ktiree.targets import named_target
+from ktiree.tables.targets import named_target
+from ktiree.utils import arguments
 
-_MOST_THREADS = 1024
+_MAX_THREADS = 1024
 
 
 class Runtime(Closing, HasHandle):
@@ -43,11 +43,11 @@ class Runtime(Closing, HasHandle):
             if not (isinstance(nodes, list | tuple | range) and nodes):
                 raise ArgumentError(f"nodes must be a list of node numbers, not {nodes!r}")
             topology = topology.only([arguments.integer("each of nodes", node, 0) for node in nodes])
-        count = topology.default_threads if threads is None else arguments.integer("threads", threads, 1, _MOST_THREADS)
+        count = topology.default_threads if threads is None else arguments.integer("threads", threads, 1, _MAX_THREADS)
         has_defaults = threads is None and shards is None
         if shards is None:
             shards = min(len(topology.working_nodes), count)
-        shards = arguments.integer("shards", shards, 1, _MOST_THREADS)
+        shards = arguments.integer("shards", shards, 1, _MAX_THREADS)
         if threads is not None and shards > count:
             raise ArgumentError(f"{shards} shards need at least as many threads, not {count}")
         target_row, _, modules = choose_modules(target)

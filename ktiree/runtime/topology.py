@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from ktiree.errors import ArgumentError
 
-MOST_POOLED_SHARDS, MOST_CPUS = 32, 4096  # As in kernels_mlir/ukernels/shared/shards.h.
+MAX_POOLED_SHARDS, MAX_CPUS = 32, 4096  # As in kernels_mlir/ukernels/shared/shards.h.
 
 _Item = TypeVar("_Item")
 Core = frozenset[int]  # Its hardware threads that the affinity mask allows.
@@ -89,7 +89,7 @@ class Topology:
         masks = tuple(mask for shard in shards for mask in shard.masks)
         if len(masks) == threads:
             whole = replace(whole, masks=masks, may_spin=all(shard.may_spin for shard in shards))
-        return replace(whole, shards=tuple(shards[:MOST_POOLED_SHARDS]))
+        return replace(whole, shards=tuple(shards[:MAX_POOLED_SHARDS]))
 
     def fewer(self, whole: Placement, threads: int | None, spins: bool | None) -> Placement:
         """A pool for the same shards as `whole`, with at most so many workers, which spin only if both allow it."""

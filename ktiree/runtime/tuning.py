@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ktiree.errors import Error, warn
-from ktiree.files import cache_folder, content_hash, writing_to_cache, written_atomically
-from ktiree.runtime.topology import MOST_CPUS, Topology
-from ktiree.targets import Target, cpu_name
+from ktiree.runtime.topology import MAX_CPUS, Topology
+from ktiree.tables.targets import Target, cpu_name
+from ktiree.utils.files import cache_folder, content_hash, writing_to_cache, written_atomically
 
 _FORMAT_VERSION = 1
 NO_TILES = 97  # More rows than a workgroup has.
@@ -68,7 +68,7 @@ def _parsed(data: bytes) -> Tuning:
         raise ValueError
     rows = TileRows(**fields.pop("tile_rows")) if "tile_rows" in fields else None
     counts = [*(rows or ()), *(fields.get(name, 1) for name in ("decode_threads", "shards"))]
-    if not all(type(count) is int and 1 <= count <= MOST_CPUS for count in counts):
+    if not all(type(count) is int and 1 <= count <= MAX_CPUS for count in counts):
         raise ValueError
     if not isinstance(fields.get("decode_spins", True), bool):
         raise TypeError

@@ -8,7 +8,7 @@ from ktiree.errors import printable
 from ktiree.server.refusals import Json
 
 log = logging.getLogger("ktiree.server")
-_MOST_NAMED = 8
+_MAX_NAMED = 8
 
 
 def timings(jobs: Sequence[Generation]) -> Json:
@@ -43,6 +43,6 @@ def log_request(route: str, status: int, seconds: float, jobs: Sequence[Generati
         if "draft_n" in taken:
             parts.append("{draft_n_accepted} of {draft_n} drafted tokens accepted".format_map(taken))
     if left_out:
-        named = (printable(" ".join(each.split())[:40]) for each in list(dict.fromkeys(left_out))[:_MOST_NAMED])
+        named = (printable(" ".join(each.split())[:40]) for each in list(dict.fromkeys(left_out))[:_MAX_NAMED])
         parts.append(f"tools left out: {', '.join(named)}")
     log.info("; ".join(parts))

@@ -36,7 +36,7 @@ _APIS: dict[str, type[Body]] = {
     "/v1/responses": ResponsesBody,
     "/v1/messages": MessagesBody,
 }
-_FEWEST_COUNTED = 2**18
+_MIN_COUNTED = 2**18
 
 
 class _Text(BaseModel):
@@ -124,7 +124,7 @@ def _chat_tokens(service: Service, kind: type[Body], data: bytes) -> list[int]:
 @contextlib.contextmanager
 def _token_limit(service: Service) -> Iterator[int]:
     """Tokenizing takes hundreds of bytes a token, yet an agent must be able to count a chat that is too long."""
-    limit = max(2 * service.parts.engine.context, _FEWEST_COUNTED)
+    limit = max(2 * service.parts.engine.context, _MIN_COUNTED)
     try:
         yield limit
     except ContextError:

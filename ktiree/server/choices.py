@@ -10,7 +10,7 @@ from ktiree.engine.replies import Reply
 from ktiree.ops.logprobs import TokenLogprobs
 from ktiree.server.accounting import timings
 from ktiree.server.body import Body
-from ktiree.server.completion import MOST_CHOICES, Answering, Event, Writer, new_id
+from ktiree.server.completion import MAX_CHOICES, Answering, Event, Writer, new_id
 from ktiree.server.refusals import Json, RefusalError
 from ktiree.text.codec import TextCodec
 
@@ -20,7 +20,7 @@ class _StreamOptions(BaseModel):
 
 
 class ChoicesBody(Body):
-    n: Annotated[int, Field(ge=1, le=MOST_CHOICES)] | None = Field(None, validation_alias=AliasChoices("n", "n_cmpl"))
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] | None = Field(None, validation_alias=AliasChoices("n", "n_cmpl"))
     stream_options: _StreamOptions | None = None
 
 

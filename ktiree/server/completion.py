@@ -16,7 +16,7 @@ from ktiree.server.offered_tools import OfferedTools
 from ktiree.server.refusals import Json, RefusalError
 from ktiree.text.codec import TextCodec
 
-MOST_CHOICES = 128
+MAX_CHOICES = 128
 
 _Item = TypeVar("_Item")
 Items = Annotated[list[_Item], Field(max_length=2**15, fail_fast=True)]

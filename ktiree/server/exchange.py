@@ -24,7 +24,7 @@ from ktiree.server.completion import Answering, Event, Writer
 from ktiree.server.refusals import Json, RefusalError, json_response, refusal_for
 from ktiree.server.service import Service
 
-MOST_BODY_BYTES = 2**24
+MAX_BODY_BYTES = 2**24
 BODY_SECONDS = 60
 HEARTBEAT_SECONDS = 10  # Proxies and clients give up on a silent stream, and a prefill may take minutes.
 _CLIENT_LEFT = 499  # As nginx counts it.
@@ -106,15 +106,15 @@ class Exchange:
         self._admitted += count
 
     async def _read_body(self) -> bytes:
-        too_large = RefusalError(413, f"the body is larger than the limit of {MOST_BODY_BYTES >> 20} MiB")
-        if int(self._request.headers.get("content-length", 0)) > MOST_BODY_BYTES:
+        too_large = RefusalError(413, f"the body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB")
+        if int(self._request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
             raise too_large
         data = bytearray()
         try:
             async with asyncio.timeout(BODY_SECONDS):
                 async for chunk in self._request.stream():
                     data += chunk
-                    if len(data) > MOST_BODY_BYTES:
+                    if len(data) > MAX_BODY_BYTES:
                         raise too_large
         except TimeoutError:
             raise RefusalError(408, f"the body did not arrive within {BODY_SECONDS} seconds") from None

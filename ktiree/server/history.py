@@ -9,7 +9,7 @@ from ktiree.text import rewrites
 from ktiree.text.codec import TextCodec
 from ktiree.text.rewrites import Messages
 
-_MOST_ENCODINGS = 3
+_MAX_ENCODINGS = 3
 
 
 def for_template(messages: list[Json], text: TextCodec) -> Messages:
@@ -27,7 +27,7 @@ def for_template(messages: list[Json], text: TextCodec) -> Messages:
 
 def _as_object(arguments: Any) -> Json:
     """Templates need an object. Clients also send its JSON, encoded once or twice, or as far as a cut-off reply got."""
-    for _ in range(_MOST_ENCODINGS):
+    for _ in range(_MAX_ENCODINGS):
         if isinstance(arguments, str):
             with contextlib.suppress(ValueError, RecursionError):
                 arguments = json.loads(arguments.strip() or "{}")

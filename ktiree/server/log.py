@@ -7,7 +7,7 @@ import queue
 import threading
 import warnings
 
-_MOST_WAITING_LINES = 10_000
+_MAX_WAITING_LINES = 10_000
 _FLUSH_SECONDS = 2
 _STANDARD_ERROR = 2
 
@@ -15,7 +15,7 @@ _STANDARD_ERROR = 2
 class BackgroundHandler(logging.Handler):
     """Writes to a file descriptor from a thread of its own. Drops lines while too many are waiting, and says so."""
 
-    def __init__(self, descriptor: int, most_waiting: int = _MOST_WAITING_LINES) -> None:
+    def __init__(self, descriptor: int, most_waiting: int = _MAX_WAITING_LINES) -> None:
         super().__init__()
         self._waiting, self._dropped = queue.Queue[str](most_waiting), 0
         threading.Thread(target=self._write_all, args=[descriptor], name="ktiree log", daemon=True).start()

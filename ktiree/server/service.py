@@ -15,7 +15,7 @@ from ktiree.engine.generation import Generation
 from ktiree.engine.model import Model, parts_of, prompt_for
 from ktiree.engine.settings import generation_for
 from ktiree.server.body import ALL_THE_CONTEXT, Body, BodyWithMessages
-from ktiree.server.completion import MOST_CHOICES, Completion
+from ktiree.server.completion import MAX_CHOICES, Completion
 from ktiree.server.history import for_template
 from ktiree.server.metrics import Metrics
 from ktiree.server.refusals import Json, RefusalError
@@ -26,7 +26,7 @@ _Parsed = TypeVar("_Parsed", bound=BaseModel)
 
 # A large body takes much memory while it is tokenized, so few are prepared at once. Small ones do not wait for them.
 _LARGE_BODY_BYTES, _THREADS_FOR_LARGE, _THREADS_FOR_SMALL = 2**18, 4, 32
-MOST_ECHOED_LOGPROBS = 2**20  # Over all choices, the alternatives included. Each takes about 300 bytes.
+MAX_ECHOED_LOGPROBS = 2**20  # Over all choices, the alternatives included. Each takes about 300 bytes.
 
 
 class Service:
@@ -62,7 +62,7 @@ class Service:
         """Requests of different tenants share no cached prefix."""
         body = parsed(kind, data)
         completion = body.completion()
-        choices, most = len(completion.prompts) * completion.copies, min(MOST_CHOICES, self._most_requests)
+        choices, most = len(completion.prompts) * completion.copies, min(MAX_CHOICES, self._most_requests)
         if choices > most:
             raise RefusalError(400, f"the request asks for {choices} choices, and the limit is {most}")
         for prompt in completion.prompts:
@@ -112,10 +112,10 @@ class Service:
 
 
 def _require_few_logprobs(count: int) -> None:
-    if count > MOST_ECHOED_LOGPROBS:
+    if count > MAX_ECHOED_LOGPROBS:
         raise RefusalError(
             400,
-            f"echo would give {count:,} logprobs or more, and the limit is {MOST_ECHOED_LOGPROBS:,}; "
+            f"echo would give {count:,} logprobs or more, and the limit is {MAX_ECHOED_LOGPROBS:,}; "
             "lower logprobs or n, or send fewer prompts at once",
             parameter="logprobs",
         )

@@ -20,7 +20,7 @@ _FIELDS = {
     "{type}": CONTENT_TYPE,
 }
 _UNKNOWN_TOOL = Tool({}, is_strict=False)
-_MOST_DEPTH = 100
+_MAX_DEPTH = 100
 _UNDECIDED = 48  # The last characters of an unfinished value, which may turn out to be the tags after it.
 
 
@@ -182,7 +182,7 @@ def _call(name: object, arguments: object) -> ToolCall:
         arguments = literals.value_of(arguments)
     if not (isinstance(name, str) and name and isinstance(arguments, dict)):
         raise ValueError
-    _require_shallow(arguments, _MOST_DEPTH)
+    _require_shallow(arguments, _MAX_DEPTH)
     return ToolCall(name, arguments)
 
 

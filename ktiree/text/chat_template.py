@@ -6,10 +6,10 @@ from typing import Any
 from ktiree.errors import ArgumentError, CheckpointError
 from ktiree.text.rewrites import Messages
 from ktiree.text.sandbox import Sandbox
-from ktiree.text.tokenizer import MOST_TEXT_BYTES
+from ktiree.text.tokenizer import MAX_TEXT_BYTES
 
 # Of CPU time. Some real templates go through the whole chat for each message.
-_SECONDS, _SECONDS_PER_MESSAGE, _MOST_SECONDS = 3, 0.01, 15
+_SECONDS, _SECONDS_PER_MESSAGE, _MAX_SECONDS = 3, 0.01, 15
 _MANY_MESSAGES = 1000
 _sandbox, _sandbox_for_long_chats = Sandbox(), Sandbox()  # So that a chat which takes seconds holds up no short one.
 
@@ -20,10 +20,10 @@ class TemplateError(CheckpointError):
 
 def render_chat(source: str, variables: Mapping[str, Any], messages: Messages) -> str:
     """The text that asks for the assistant's next turn. `variables` are the special tokens, and any others."""
-    seconds = min(_SECONDS + _SECONDS_PER_MESSAGE * len(messages), _MOST_SECONDS)
+    seconds = min(_SECONDS + _SECONDS_PER_MESSAGE * len(messages), _MAX_SECONDS)
     variables = {"add_generation_prompt": True, "tools": None, "documents": None, **variables, "messages": messages}
     sandbox = _sandbox if len(messages) < _MANY_MESSAGES else _sandbox_for_long_chats
-    kind, text = sandbox.ask("render", seconds, source=source, variables=variables, longest=MOST_TEXT_BYTES)
+    kind, text = sandbox.ask("render", seconds, source=source, variables=variables, longest=MAX_TEXT_BYTES)
     if kind == "timed out":
         raise CheckpointError(f"the model's chat template runs longer than the limit of {seconds:.0f} seconds")
     if kind == "crashed":

@@ -10,7 +10,7 @@ from ktiree.text.rewrites import REASONING_KEYS, Messages, text_of
 from ktiree.text.tokenizer import require_text
 from ktiree.text.tools import Tool, ToolCall, tools_by_name
 
-MOST_DEPTH = 64
+MAX_DEPTH = 64
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def plain_data(name: str, value: object) -> Any:
         raise ArgumentError(f"{name} must hold plain data: {error}") from None
     require_text(text)
     level = [copy]
-    for _ in range(MOST_DEPTH):
+    for _ in range(MAX_DEPTH):
         level = [
             inner
             for each in level
@@ -69,7 +69,7 @@ def plain_data(name: str, value: object) -> Any:
             for inner in (each.values() if isinstance(each, dict) else each)
         ]
     if level:
-        raise ArgumentError(f"{name} may be nested at most {MOST_DEPTH} deep")
+        raise ArgumentError(f"{name} may be nested at most {MAX_DEPTH} deep")
     return copy
 
 

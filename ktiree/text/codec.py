@@ -7,7 +7,6 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ktiree import arguments
 from ktiree.errors import ArgumentError, CheckpointError
 from ktiree.runtime.process import new_lock
 from ktiree.text.chats import Chat
@@ -19,6 +18,7 @@ from ktiree.text.rewrites import INSTRUCTION_ROLES
 from ktiree.text.streaming import StreamingDecoder
 from ktiree.text.tokenizer import Tokenizer
 from ktiree.text.vocabulary import ADDED_TURN_ENDS, TURN_ENDS, Vocabulary
+from ktiree.utils import arguments
 
 if TYPE_CHECKING:
     from ktiree.text.constraint import GrammarCompiler

@@ -11,12 +11,12 @@ from ktiree.errors import ArgumentError
 from ktiree.text.reply_formats import Calls, Json, Parameters, ReplyFormat
 from ktiree.text.tools import Schema, Tool, Variant, types_of
 
-MOST_SCHEMA_BYTES = 2**20
+MAX_SCHEMA_BYTES = 2**20
 _ANY_TEXT = "/(?s:.*)/"
 _SPACE = r"/[ \n]{1,2}/?"
 _JSON_SPACE = r"/[ \t\n]{1,40}/?"
 _CONTENT_TYPES = (" <|constrain|>json", " json", " code", "<|constrain|>json")  # Of a call in harmony.
-_MOST_UNORDERED = 4  # The parameters whose presence a grammar tracks in any order. It takes a rule for each subset.
+_MAX_UNORDERED = 4  # The parameters whose presence a grammar tracks in any order. It takes a rule for each subset.
 _REGEX_ESCAPES = {"/": r"\/", "\n": r"\n", "\r": r"\r"}
 
 ReasoningState = Literal["allowed", "begun", "over"]
@@ -80,12 +80,12 @@ def split_at_special_tokens(text: str, special_tokens: Mapping[str, int]) -> lis
 
 def _require_small(demand: Demand) -> None:
     parts = demand.schema, demand.regex, demand.grammar, [tool.parameters for tool in demand.tools.values()]
-    if len(json.dumps(parts)) > MOST_SCHEMA_BYTES:
+    if len(json.dumps(parts)) > MAX_SCHEMA_BYTES:
         raise _too_large()
 
 
 def _too_large() -> ArgumentError:
-    return ArgumentError(f"the schemas to enforce are larger than the limit of {MOST_SCHEMA_BYTES >> 20} MiB")
+    return ArgumentError(f"the schemas to enforce are larger than the limit of {MAX_SCHEMA_BYTES >> 20} MiB")
 
 
 class _Writer:
@@ -181,8 +181,8 @@ class _Writer:
         """The parameters in any order, with all the required ones. Beyond a few, those come in the schema's order."""
         keys = list(dict.fromkeys([*variant.properties, *variant.required]))
         rules = {key: self._rule(member(key, variant.properties.get(key, {}))) for key in keys}
-        tracked = [key for key in keys if key in variant.required or len(keys) <= _MOST_UNORDERED]
-        is_ordered = len(tracked) > _MOST_UNORDERED
+        tracked = [key for key in keys if key in variant.required or len(keys) <= _MAX_UNORDERED]
+        is_ordered = len(tracked) > _MAX_UNORDERED
         repeatable = " | ".join([*(rules[key] for key in keys if key not in tracked), *filter(None, [other])])
         repeatable = repeatable and self._rule(repeatable)
 
@@ -231,7 +231,7 @@ class _Writer:
 
     def _rule(self, expression: str, options: str = "") -> str:
         self._size += len(expression)
-        if self._size > 16 * MOST_SCHEMA_BYTES:  # Each parameter of a tool may repeat its definitions.
+        if self._size > 16 * MAX_SCHEMA_BYTES:  # Each parameter of a tool may repeat its definitions.
             raise _too_large()
         self.rules.append(f"rule_{len(self.rules)}{options}: {expression}")
         return f"rule_{len(self.rules) - 1}"

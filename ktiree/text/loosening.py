@@ -8,7 +8,7 @@ from typing import Any
 from ktiree.errors import ArgumentError
 from ktiree.text.tools import Tool
 
-_MOST_SECONDS = 15  # For all of a request's tools. Those that are left then get the loosest form untried.
+_MAX_SECONDS = 15  # For all of a request's tools. Those that are left then get the loosest form untried.
 _LOOKAROUND_OR_BACKREFERENCE = re.compile(r"\(\?<?[=!]|\\[1-9bBk]")
 _ANY_ARGUMENTS = Tool({"type": "object", "additionalProperties": True}, is_strict=False)
 
@@ -20,7 +20,7 @@ def enforceable_tools(
 
     With `keeps_strict`, a strict tool that cannot be enforced is refused.
     """
-    found, deadline = {}, time.monotonic() + _MOST_SECONDS
+    found, deadline = {}, time.monotonic() + _MAX_SECONDS
     for name, tool in tools.items():
         must_stay = tool.is_strict and keeps_strict
         found[name] = tool if must_stay else _ANY_ARGUMENTS

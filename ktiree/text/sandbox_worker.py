@@ -18,7 +18,7 @@ from typing import Any, NoReturn
 import jinja2
 from jinja2.sandbox import SandboxedEnvironment
 
-_MOST_MEMORY = 2**30
+_MAX_MEMORY = 2**30
 _LONGEST_REASON = 1000
 # These tags only mark the assistant's words for training.
 _GENERATION_TAG = re.compile(r"({%-?\s*)(end)?generation(\s*-?%})")
@@ -37,7 +37,7 @@ def _render(source: str, variables: dict[str, Any], longest: int) -> tuple[str, 
     except (jinja2.TemplateSyntaxError, SyntaxError) as error:
         return "failed", f"is not valid Jinja: {error}"[:_LONGEST_REASON]
     except MemoryError:
-        return "failed", f"needs more memory than the limit of {_MOST_MEMORY >> 30} GiB"
+        return "failed", f"needs more memory than the limit of {_MAX_MEMORY >> 30} GiB"
     except Exception as error:  # A template is a program, and can fail in any way.
         return "failed", f"failed: {error}"[:_LONGEST_REASON]
     if len(text) > longest:
@@ -97,8 +97,8 @@ _TASKS: dict[str, Callable[..., tuple[str, str]]] = {"render": _render, "try": _
 
 
 def main() -> None:
-    if not 0 <= resource.getrlimit(resource.RLIMIT_DATA)[0] < _MOST_MEMORY:
-        resource.setrlimit(resource.RLIMIT_DATA, (_MOST_MEMORY, _MOST_MEMORY))
+    if not 0 <= resource.getrlimit(resource.RLIMIT_DATA)[0] < _MAX_MEMORY:
+        resource.setrlimit(resource.RLIMIT_DATA, (_MAX_MEMORY, _MAX_MEMORY))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     signal.signal(signal.SIGPROF, signal.SIG_DFL)  # It then ends the process, even within C.
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])

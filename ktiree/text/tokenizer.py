@@ -12,8 +12,8 @@ import tokenizers
 from ktiree.errors import ArgumentError, CheckpointError, ContextError
 from ktiree.text.byte_pairs import BYTE_OF_CHARACTER
 
-MOST_TEXT_BYTES = 2**23  # About two million tokens. The library needs up to 200 bytes of memory for each.
-MOST_TOKEN_IDS = 2**22
+MAX_TEXT_BYTES = 2**23  # About two million tokens. The library needs up to 200 bytes of memory for each.
+MAX_TOKEN_IDS = 2**22
 BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _PIECE = 2**16  # The characters that are counted at a time.
 _TOKENS_PER_CUT = 16  # More than cutting a text in two adds.
@@ -34,8 +34,8 @@ class Tokenizer:
 
     def to_json(self) -> str:
         # The library goes through every id up to the largest.
-        if (largest := max(self.backend.get_vocab().values(), default=0)) >= MOST_TOKEN_IDS:
-            raise CheckpointError(f"the model's tokenizer has the id {largest:,}, and the limit is {MOST_TOKEN_IDS:,}")
+        if (largest := max(self.backend.get_vocab().values(), default=0)) >= MAX_TOKEN_IDS:
+            raise CheckpointError(f"the model's tokenizer has the id {largest:,}, and the limit is {MAX_TOKEN_IDS:,}")
         return str(self.backend.to_str())
 
     @functools.cached_property
@@ -95,11 +95,11 @@ class Tokenizer:
 
 def require_text(text: str) -> None:
     try:
-        is_too_long = len(text) > MOST_TEXT_BYTES or len(text.encode()) > MOST_TEXT_BYTES
+        is_too_long = len(text) > MAX_TEXT_BYTES or len(text.encode()) > MAX_TEXT_BYTES
     except UnicodeEncodeError as error:
         raise ArgumentError(f"the prompt is not valid Unicode at character {error.start}") from None
     if is_too_long:
-        raise ArgumentError(f"the prompt is longer than the limit of {MOST_TEXT_BYTES >> 20} MiB; shorten the input")
+        raise ArgumentError(f"the prompt is longer than the limit of {MAX_TEXT_BYTES >> 20} MiB; shorten the input")
 
 
 @contextlib.contextmanager

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 from ktiree.errors import ArgumentError
 
-MOST_TOOLS = 1024
+MAX_TOOLS = 1024
 _LONGEST_NAME = 256
-_MOST_REFERENCES = 256  # In one parameter's type, or in the root of a schema.
-_MOST_VARIANTS = 32
+_MAX_REFERENCES = 256  # In one parameter's type, or in the root of a schema.
+_MAX_VARIANTS = 32
 
 Schema = Mapping[str, Any]
 
@@ -43,12 +43,12 @@ class Tool:
         visits = itertools.count()
 
         def expand(part: object) -> list[Variant]:
-            schema = self.resolved(part) if next(visits) < _MOST_REFERENCES else {}
+            schema = self.resolved(part) if next(visits) < _MAX_REFERENCES else {}
             properties = schema["properties"] if isinstance(schema.get("properties"), Mapping) else {}
             found = [Variant(properties, tuple(key for key in _listed(schema, "required") if isinstance(key, str)))]
             unions = [[each for arm in _listed(schema, word) for each in expand(arm)] for word in ("anyOf", "oneOf")]
             for choices in [*map(expand, _listed(schema, "allOf")), *filter(None, unions)]:
-                found = [own.joined(choice) for own in found for choice in choices][:_MOST_VARIANTS]
+                found = [own.joined(choice) for own in found for choice in choices][:_MAX_VARIANTS]
             return found
 
         return expand(self.parameters)
@@ -71,7 +71,7 @@ class Tool:
 
     def resolved(self, schema: object) -> Schema:
         """What a part of the schema refers to, or else itself."""
-        for _ in range(_MOST_REFERENCES):
+        for _ in range(_MAX_REFERENCES):
             if not (isinstance(schema, Mapping) and isinstance(reference := schema.get("$ref"), str)):
                 break
             schema = self.parameters
@@ -92,7 +92,7 @@ class Tool:
     def alternatives(self, part: object) -> list[Schema]:
         """The schemas of which a value of this part of the schema follows one."""
         found, left = [], [part]
-        for _ in range(_MOST_REFERENCES):
+        for _ in range(_MAX_REFERENCES):
             if not left:
                 break
             schema = self.resolved(left.pop())
@@ -139,8 +139,8 @@ def tools_by_name(tools: object) -> dict[str, Tool]:
     example = '[{"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}]'
     if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
         raise ArgumentError(f"tools must be a list like {example}")
-    if len(tools) > MOST_TOOLS:
-        raise ArgumentError(f"there are {len(tools):,} tools, and the limit is {MOST_TOOLS:,}")
+    if len(tools) > MAX_TOOLS:
+        raise ArgumentError(f"there are {len(tools):,} tools, and the limit is {MAX_TOOLS:,}")
     found = {}
     for index, tool in enumerate(tools):
         function = tool.get("function", tool)

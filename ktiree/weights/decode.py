@@ -3,9 +3,9 @@
 import ml_dtypes
 import numpy as np
 
-from ktiree.layouts import ROTATION_SIGNS, Bits, Layout
-from ktiree.lookup_tables import levels_by_key, multipliers_by_bits
 from ktiree.runtime.buffers import FLOAT_TYPES, Array
+from ktiree.tables.layouts import ROTATION_SIGNS, Bits, Layout
+from ktiree.tables.lookup_tables import levels_by_key, multipliers_by_bits
 from ktiree.weights.packing import Packing
 
 

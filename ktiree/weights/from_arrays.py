@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from ktiree.errors import ArgumentError
-from ktiree.layouts import LAYOUTS, PADDING
 from ktiree.runtime import arrays
 from ktiree.runtime.buffers import FLOAT_TYPES, Array
+from ktiree.tables.layouts import LAYOUTS, PADDING
 from ktiree.weights.gguf_types import SCALED_TYPES, gguf_matrix
 from ktiree.weights.matrix import InOrder, Matrix, as_fields
 from ktiree.weights.pack import Plan, plan_import

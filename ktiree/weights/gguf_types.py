@@ -6,8 +6,8 @@ import ml_dtypes
 import numpy as np
 
 from ktiree.errors import ArgumentError
-from ktiree.layouts import LAYOUTS
 from ktiree.runtime.buffers import FLOAT_TYPES, Array
+from ktiree.tables.layouts import LAYOUTS
 from ktiree.weights.gguf_blocks import BLOCKS
 from ktiree.weights.matrix import InOrder, Matrix, Position, Reader, Tensor, as_fields, nvfp4_fields, nvfp4_group_size
 from ktiree.weights.packing import padded

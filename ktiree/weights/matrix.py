@@ -10,8 +10,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ktiree.layouts import LAYOUTS, SUPERBLOCK, Layout
 from ktiree.runtime.buffers import FLOAT_NAMES, FLOAT_TYPES, Array
+from ktiree.tables.layouts import LAYOUTS, SUPERBLOCK, Layout
 
 # Gives some rows: their codes as the source has them, and the 16-bit fields of their groups, if any.
 Reader = Callable[[slice], tuple[Array, Array | None]]

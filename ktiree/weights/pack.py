@@ -5,19 +5,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ktiree import arguments
 from ktiree.errors import ArgumentError, warn
-from ktiree.layouts import FORMATS, LAYOUTS, PADDING, PANEL, SUPERBLOCK, Layout
 from ktiree.runtime.buffers import FLOAT_NAMES, FLOAT_TYPES, Array, Buffer, empty, reserve
 from ktiree.runtime.execution import ExecutionContext
-from ktiree.threads import thread_pool
+from ktiree.tables.layouts import FORMATS, LAYOUTS, PADDING, PANEL, SUPERBLOCK, Layout
+from ktiree.utils import arguments
+from ktiree.utils.threads import thread_pool
 from ktiree.weights.decode import decode_panels, dequantized, leading_floats
 from ktiree.weights.matrix import InOrder, Matrix, Reader
 from ktiree.weights.packing import Packing, padded
 from ktiree.weights.repack import Repacker, field_panels, repacker_in_order
 
 _BYTES_PER_PIECE = 2**22  # Passes over a piece this large stay in the cache.
-_MOST_READERS = 8
+_MAX_READERS = 8
 _LARGEST_VALUE = 1e37  # The quantizer needs each value's reciprocal to be a normal number.
 
 
@@ -98,7 +98,7 @@ def packed_arrays(plan: Plan, execution: ExecutionContext) -> dict[str, Array]:
 
     # Reading and copying take longer than the kernels do, so several matrices are under way at once.
     threads = min(
-        len(execution.whole.masks), _MOST_READERS, len(plan.matrices), 1 + arrays["codes"].nbytes // _BYTES_PER_PIECE
+        len(execution.whole.masks), _MAX_READERS, len(plan.matrices), 1 + arrays["codes"].nbytes // _BYTES_PER_PIECE
     )
     with thread_pool(threads) as pool:
         list((pool.map if threads > 1 else map)(fill, range(len(plan.matrices))))

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ktiree.layouts import PADDING, PANEL, Layout
+from ktiree.tables.layouts import PADDING, PANEL, Layout
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ import functools
 
 import numpy as np
 
-from ktiree.layouts import PANEL, Layout
 from ktiree.runtime.buffers import Array, Buffer, empty
 from ktiree.runtime.execution import ExecutionContext
+from ktiree.tables.layouts import PANEL, Layout
 from ktiree.weights.matrix import Position
 from ktiree.weights.packing import padded
 

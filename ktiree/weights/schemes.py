@@ -8,8 +8,8 @@ import ml_dtypes
 import numpy as np
 
 from ktiree.errors import ArgumentError
-from ktiree.layouts import LAYOUTS, PADDING
 from ktiree.runtime.buffers import FLOAT_NAMES, FLOAT_TYPES, Array
+from ktiree.tables.layouts import LAYOUTS, PADDING
 from ktiree.weights.matrix import (
     InOrder,
     Matrix,

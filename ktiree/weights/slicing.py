@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from ktiree.errors import ArgumentError
-from ktiree.layouts import PADDING, PANEL
 from ktiree.runtime.buffers import reserve
 from ktiree.runtime.topology import shares
+from ktiree.tables.layouts import PADDING, PANEL
 from ktiree.weights.packing import Packing, padded
 from ktiree.weights.weight import Weight, arrays_of
 

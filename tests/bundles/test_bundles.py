@@ -21,8 +21,8 @@ import ktiree
 from ktiree.bundles.manifest import read_manifest
 from ktiree.bundles.reader import Bundle
 from ktiree.compiler import toolchain
-from ktiree.files import file_checksum
-from ktiree.targets import runnable_targets
+from ktiree.tables.targets import runnable_targets
+from ktiree.utils.files import file_checksum
 
 OTHER_ARCHITECTURE = "neon" if runnable_targets()[0].architecture == "x86_64" else "avx2"
 NOT_DEPLOYED = ["iree.compiler", "torch", "transformers", "huggingface_hub", "safetensors", "gguf", "ziglang", "tqdm"]

@@ -78,7 +78,7 @@ def test_a_cached_pack_is_neither_hashed_nor_packed_again_on_another_cpu(tiny_gr
     ktiree.load(tiny_granite)
     monkeypatch.setattr("ktiree.bundles.disk_cache.checkpoint_source", None)
     monkeypatch.setattr("ktiree.bundles.identity._checksum", None)
-    with on_another_cpu(monkeypatch, ktiree.files.cache_folder()):
+    with on_another_cpu(monkeypatch, ktiree.utils.files.cache_folder()):
         ktiree.load(tiny_granite)
 
 

@@ -15,10 +15,10 @@ import ktiree
 from ktiree.bundles import sources, writer
 from ktiree.checkpoints.source import find_checkpoint
 from ktiree.compiler import module_folder, toolchain
-from ktiree.files import cache_folder
-from ktiree.layouts import LAYOUTS
 from ktiree.modeling import families
-from ktiree.targets import runnable_targets
+from ktiree.tables.layouts import LAYOUTS
+from ktiree.tables.targets import runnable_targets
+from ktiree.utils.files import cache_folder
 
 TOKENS = [1, 2, 3]
 DAMAGE = {

@@ -11,7 +11,7 @@ from reference import assert_rows_close
 
 import ktiree
 from ktiree.compiler import toolchain
-from ktiree.targets import runnable_targets
+from ktiree.tables.targets import runnable_targets
 
 # Both bundles hold one model. Beside them are its logits in format 1's release, and its original's in transformers.
 EXPECTED = safetensors.numpy.load_file(DATA / "bundle_v1_logits.safetensors")

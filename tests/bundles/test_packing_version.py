@@ -14,8 +14,8 @@ from pinned import noise, replace_floats, save_model
 import ktiree
 from ktiree.bundles import sources
 from ktiree.bundles.experts import read_experts
-from ktiree.layouts import FORMATS
 from ktiree.runtime.runtime import execution_of
+from ktiree.tables.layouts import FORMATS
 from ktiree.weights.weight import arrays_of
 
 PINNED = json.loads((DATA / "packed_checksums.json").read_text())

@@ -13,7 +13,7 @@ from reference import assert_rows_close
 import ktiree
 from ktiree.compiler import templates, toolchain
 from ktiree.compiler.tuning import targets_to_compile
-from ktiree.targets import cpu_flags, runnable_targets
+from ktiree.tables.targets import cpu_flags, runnable_targets
 
 IS_X86 = platform.machine() == "x86_64"
 CPU = "znver4" if IS_X86 else "neoverse-v1"

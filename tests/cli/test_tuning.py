@@ -14,11 +14,11 @@ from reference import assert_same_bits, matrices, normal
 from tiny_models import TOKENS
 
 import ktiree
-from ktiree.cli.report import search
+from ktiree.measuring import search
 from ktiree.runtime.runtime import execution_of
 from ktiree.runtime.topology import detect_topology
 from ktiree.runtime.tuning import NO_TILES, TileRows, Tuning, stored_tuning, tuning_file
-from ktiree.targets import runnable_targets
+from ktiree.tables.targets import runnable_targets
 
 BEST = runnable_targets()[0]
 
@@ -126,7 +126,7 @@ def test_the_microkernels_follow_the_tile_rows(amx_runtime, format):
 def test_emulated_tiles_are_found_too_slow(amx_runtime):
     if amx_runtime.target != "amx" or "avx512-bf16" not in (target.name for target in runnable_targets()):
         pytest.skip("the vectors to compare with need AVX-512 BF16")
-    small = mock.patch("ktiree.cli.report.timings.uncached_bytes", return_value=1)
+    small = mock.patch("ktiree.measuring.timings.uncached_bytes", return_value=1)
     short = mock.patch.multiple(search, _ROWS=(2, 4, 8), _ROUNDS=1)
     with small, short, make_runtime(execution_of(amx_runtime).target) as own:
         assert search.find_tile_rows(own) == TileRows(*[NO_TILES] * 4)

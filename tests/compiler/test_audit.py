@@ -5,7 +5,7 @@ import platform
 import pytest
 from emulation import OUT_OF_REACH
 
-from ktiree.targets import TARGETS
+from ktiree.tables.targets import TARGETS
 
 if platform.machine() != "x86_64":
     pytest.skip("only an x86-64 wheel holds these modules", allow_module_level=True)

@@ -13,8 +13,8 @@ import zipfile
 import pytest
 from paths import ROOT
 
-from ktiree.layouts import LAYOUTS
-from ktiree.targets import host_targets, runnable_targets
+from ktiree.tables.layouts import LAYOUTS
+from ktiree.tables.targets import host_targets, runnable_targets
 
 pytestmark = pytest.mark.slow
 
@@ -24,7 +24,7 @@ COMMAND = "import sys; sys.argv = {}; from ktiree.cli.main import main; main()"
 OFFLINE = "import os, sys; sys.addaudithook(lambda event, _: event.startswith('socket.') and os.abort()); "
 OPERATORS = """
 import numpy as np, ktiree
-from ktiree.targets import runnable_targets
+from ktiree.tables.targets import runnable_targets
 assert "site" in ktiree.__file__
 for target in runnable_targets():
     runtime, ones = ktiree.Runtime(target=target.name), np.ones((1, 1, 32), np.float32)
@@ -57,7 +57,7 @@ def run(site, missing, script):
 def test_it_holds_every_target(site):
     script = """
 from ktiree.runtime.modules import installed_modules
-from ktiree.targets import host_targets
+from ktiree.tables.targets import host_targets
 print(*(target.name for target in host_targets() if len(installed_modules(target)) == 6))
 """
     assert set(run(site, [], script).stdout.split()) == {target.name for target in host_targets()}

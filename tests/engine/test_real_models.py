@@ -23,10 +23,10 @@ from reference import assert_same_bits
 import ktiree
 from ktiree.bundles.manifest import read_manifest
 from ktiree.checkpoints.source import find_checkpoint
-from ktiree.files import cache_folder
 from ktiree.integrations.transformers import pack_experts
-from ktiree.targets import runnable_targets
+from ktiree.tables.targets import runnable_targets
 from ktiree.text.codec import TextCodec
+from ktiree.utils.files import cache_folder
 
 pytestmark = pytest.mark.slow
 

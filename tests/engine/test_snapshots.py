@@ -158,7 +158,7 @@ def test_bundles_shards_and_stages(saved, family, tmp_path):
 @pytest.mark.parametrize("family", KINDS)
 @pytest.mark.parametrize("options", [{"target": "generic", "shards": 2}, {"target": "avx2"}], ids=["generic", "avx2"])
 def test_other_targets(saved, family, options):
-    if options["target"] not in [target.name for target in ktiree.targets.runnable_targets()]:
+    if options["target"] not in [target.name for target in ktiree.tables.targets.runnable_targets()]:
         pytest.skip("this CPU cannot run it")
     tiny_models.assert_matches_transformers(
         ktiree.load(saved(family), runtime=ktiree.Runtime(**options)), saved(family)

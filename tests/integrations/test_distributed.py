@@ -19,11 +19,11 @@ from reference import assert_rows_close, assert_same_bits
 import ktiree
 from ktiree.engine.cache_options import CacheOptions
 from ktiree.engine.loading import load_model
-from ktiree.files import cache_folder
 from ktiree.integrations.distributed import ExpertGroup
 from ktiree.integrations.placement import ExpertPlacement
 from ktiree.ops.expert import Expert
 from ktiree.ops.gated import GatedMLP
+from ktiree.utils.files import cache_folder
 
 SCRIPT = SUPPORT / "run_rank.py"
 TOKENS = list(range(40, 70))

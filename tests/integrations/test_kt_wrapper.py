@@ -19,7 +19,7 @@ from reference import assert_rows_close
 import ktiree
 from ktiree.integrations import kt_kernel, replace_kt_kernel_if_asked
 from ktiree.integrations.kt_kernel import KTMoEWrapper
-from ktiree.targets import cpu_flags
+from ktiree.tables.targets import cpu_flags
 
 SCHEMES = {"RAWINT4": published.compressed_tensors, "BF16": published.floats, "FP8": published.fp8, "LLAMAFILE": None}
 OPTIONS = {"layer_idx": 3, "num_experts": 6, "num_experts_per_tok": 3, "hidden_size": 256, "moe_intermediate_size": 512}

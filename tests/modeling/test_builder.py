@@ -11,7 +11,7 @@ from ktiree.modeling.mlir import tensor
 from ktiree.modeling.program import Build, emit_program
 from ktiree.modeling.spec import ModelSpec
 from ktiree.runtime.runtime import execution_of
-from ktiree.targets import TARGETS
+from ktiree.tables.targets import TARGETS
 
 KERNELS = """
 !rows = tensor<?x?xf32>

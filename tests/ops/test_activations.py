@@ -10,7 +10,7 @@ from sources import DAMPED, ROWS, SOFT_CAP, SUM, function
 
 import ktiree
 from ktiree import Operator
-from ktiree.targets import runnable_targets
+from ktiree.tables.targets import runnable_targets
 
 SETTINGS = {"swiglu_oai": {"swiglu_limit": 1.5, "swiglu_alpha": 1.3}, "swiglu_step": {"swiglu_limit": 1.5}}
 EXPERTS, HIDDEN, INTERMEDIATE = 3, 50, 100  # Floats are padded, and three shards get unequal parts.

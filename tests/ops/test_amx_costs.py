@@ -10,14 +10,14 @@ from reference import matrices, normal
 
 import ktiree
 from ktiree.bundles.experts import read_experts
-from ktiree.layouts import FORMATS, LAYOUTS
 from ktiree.runtime.runtime import execution_of
-from ktiree.targets import TARGETS
+from ktiree.tables.layouts import FORMATS, LAYOUTS
+from ktiree.tables.targets import TARGETS
 
 ON_TILES = [name for name in LAYOUTS if name not in ("f16", "f32")]
 ROWS, INPUTS = 64, 2048
 BLOCKS = ROWS // 32 * INPUTS // 32  # Of 32 rows, 32 outputs and 32 inputs.
-MOST_CYCLES = dict.fromkeys(["int4", "q4_0", "q4_k", "mxfp4", "fp8", "bf16"], 80) | {"w4a8": 48, "w8a8": 48}
+MAX_CYCLES = dict.fromkeys(["int4", "q4_0", "q4_k", "mxfp4", "fp8", "bf16"], 80) | {"w4a8": 48, "w8a8": 48}
 
 
 @pytest.fixture(scope="module")
@@ -66,7 +66,7 @@ def test_cycles_per_block(shipped, layout, tmp_path):
     cycles = amx_costs.bounds(executed).per(BLOCKS * weight.shape[0] // 32)
     print(f"\n{layout}: {cycles}")
     assert cycles.tile == (32 if LAYOUTS[layout].is_rotated else 64)
-    assert max(cycles) <= MOST_CYCLES.get(layout, 200 if LAYOUTS[layout].shares_loops else 104), cycles
+    assert max(cycles) <= MAX_CYCLES.get(layout, 200 if LAYOUTS[layout].shares_loops else 104), cycles
 
 
 @pytest.mark.parametrize(

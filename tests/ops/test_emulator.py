@@ -9,7 +9,7 @@ from reference import assert_same_bits, matrices, normal
 
 import ktiree
 from ktiree.compiler.operators import OPERATOR_MODULES, build_operator_module
-from ktiree.targets import TARGETS, runnable_targets
+from ktiree.tables.targets import TARGETS, runnable_targets
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="it emulates x86")
 

@@ -19,8 +19,8 @@ import ktiree
 from ktiree import Operator
 from ktiree.compiler import toolchain
 from ktiree.compiler.operator_folder import read_operator
-from ktiree.files import content_hash
-from ktiree.targets import runnable_targets
+from ktiree.tables.targets import runnable_targets
+from ktiree.utils.files import content_hash
 
 TARGET = runnable_targets()[-2:][0]
 FOREIGN = "neon" if platform.machine() == "x86_64" else "avx2"

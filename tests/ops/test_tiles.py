@@ -12,9 +12,9 @@ from reference import assert_rows_close, assert_same_bits, matrices, normal
 
 import ktiree
 from ktiree.bundles.experts import read_experts
-from ktiree.layouts import FORMATS, LAYOUTS
 from ktiree.runtime.runtime import execution_of
-from ktiree.targets import runnable_targets
+from ktiree.tables.layouts import FORMATS, LAYOUTS
+from ktiree.tables.targets import runnable_targets
 
 ROWS = [*range(1, 14), 16, 17, 33, 49, 97]  # Of each expert in turn.
 HIDDEN, INTERMEDIATE = 768, 256  # Hidden is more than one chunk of unpacked weights.

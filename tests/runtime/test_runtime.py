@@ -5,7 +5,7 @@ import platform
 import pytest
 
 import ktiree
-from ktiree import targets
+from ktiree.tables import targets
 
 HASWELL = "sse4_2 avx avx2 fma f16c bmi1 bmi2 movbe abm"
 SKYLAKE = f"{HASWELL} avx512f avx512bw avx512cd avx512dq avx512vl"

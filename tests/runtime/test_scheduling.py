@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 from ktiree.compiler import rendezvous
-from ktiree.files import KERNEL_SOURCES
 from ktiree.runtime.profiler import Dispatch, core_share
 from ktiree.runtime.topology import Topology
+from ktiree.utils.files import KERNEL_SOURCES
 
 
 @pytest.fixture(scope="module")

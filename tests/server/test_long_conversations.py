@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 
 import ktiree
 from ktiree.engine.loop import Engine
-from ktiree.layouts import BLOCK_TOKENS
+from ktiree.tables.layouts import BLOCK_TOKENS
 
 # As Qwen's, it shows reasoning only after the last question. It also spells a call otherwise than the model does.
 TEMPLATE = (

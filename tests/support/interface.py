@@ -12,12 +12,6 @@ from ktiree.cli.main import app
 
 MODULES = ["ktiree", "ktiree.ops"]
 MODULES += [f"ktiree.integrations.{name}" for name in ("distributed", "kt_kernel", "torch", "transformers")]
-SHOWN_IN_THE_MANUAL = [
-    "ktiree.checkpoints.family.family_descriptions",
-    "ktiree.compiler.templates.render",
-    "ktiree.layouts.LAYOUTS",
-    "ktiree.targets.choose_target",
-]
 MADE_BY_KTIREE = {"Model", "Sequence", "Weight"}  # Their constructors are not for users.
 SPECIAL_METHODS = {"__init__", "__call__", "__enter__", "__exit__"}
 
@@ -25,7 +19,7 @@ SPECIAL_METHODS = {"__init__", "__call__", "__enter__", "__exit__"}
 def describe():
     """By name: a function's parameters, each as its name and "kind" or "kind=default", or else None."""
     names = [f"{module}.{name}" for module in MODULES for name in importlib.import_module(module).__all__]
-    objects = {name: _imported(name) for name in names + SHOWN_IN_THE_MANUAL}
+    objects = {name: _imported(name) for name in names}
     objects["Sequence"] = typing.get_type_hints(ktiree.KVCache.sequence)["return"]
     found = {}
     for name, value in objects.items():

@@ -8,7 +8,7 @@ import pytest
 from reference import BF16, assert_rows_close, normal
 
 import ktiree
-from ktiree.layouts import LAYOUTS
+from ktiree.tables.layouts import LAYOUTS
 
 
 def test_ids_never_change():

@@ -2,7 +2,7 @@
 #pragma once
 #include "shared/matmul.h"
 
-// In the order of ktiree/cli/report/limits.py.
+// In the order of ktiree/measuring/limits.py.
 enum { READ, READ_AHEAD, READ_TWO, READ_TWO_AHEAD, BYTES, FLOATS, BYTE_TILES, BF16_TILES };
 enum { CHAINS = 12 };
 

@@ -11,9 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from ktiree.checkpoints.stored import OpenFile, StoredTensor, damaged
+from ktiree.checkpoints.stored import OpenFile, damaged
 from ktiree.errors import CheckpointError
 from ktiree.weights.gguf_types import known_types
+from ktiree.weights.stored_tensor import StoredTensor
 
 _MAGIC = b"GGUF"
 _SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
@@ -22,7 +23,7 @@ _SIDECAR = re.compile(r"^\.|mmproj|(^|[-_.])imatrix(\.gguf$|_)|^(imatrix|mtp|eag
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 # Far above any real model.
-_MOST_HEADER_BYTES, _MOST_TENSORS, _MOST_KEYS, _MOST_ITEMS = 2**28, 2**18, 2**16, 2**22
+_MAX_HEADER_BYTES, _MAX_TENSORS, _MAX_KEYS, _MAX_ITEMS = 2**28, 2**18, 2**16, 2**22
 
 
 def is_gguf(file: Path) -> bool:
@@ -62,14 +63,14 @@ def read_header(file: OpenFile) -> tuple[dict[str, Any], dict[str, StoredTensor]
 class _Header:
     def __init__(self, file: OpenFile) -> None:
         self._file, self._read, self._size, self._is_local = file.path, file.stream.read, file.size, file.is_local
-        self._at, self._end = 0, min(file.size, _MOST_HEADER_BYTES)
+        self._at, self._end = 0, min(file.size, _MAX_HEADER_BYTES)
 
     def read(self) -> tuple[dict[str, Any], dict[str, StoredTensor]]:
         if self._take(4) != _MAGIC:
             raise ValueError("it does not begin as a GGUF file does")
         if (version := self._number("I")) not in (2, 3):
             raise CheckpointError(f"{self._file} has GGUF version {version}; only 2 and 3, little-endian, are read")
-        tensor_count, key_count = self._count("tensors", _MOST_TENSORS), self._count("keys", _MOST_KEYS)
+        tensor_count, key_count = self._count("tensors", _MAX_TENSORS), self._count("keys", _MAX_KEYS)
         metadata = {self._string(): self._value(self._number("I")) for _ in range(key_count)}
         entries = [self._entry() for _ in range(tensor_count)]
         alignment = metadata.get("general.alignment", 32)
@@ -101,7 +102,7 @@ class _Header:
     def _value(self, kind: int) -> Any:
         if kind != _ARRAY:
             return self._string() if kind == _STRING else self._number(self._code(kind))
-        kind, count = self._number("I"), self._count("items in a list", _MOST_ITEMS)
+        kind, count = self._number("I"), self._count("items in a list", _MAX_ITEMS)
         if kind == _STRING:
             return [self._string() for _ in range(count)]
         dtype = np.dtype(self._code(kind))
@@ -126,6 +127,6 @@ class _Header:
     def _take(self, size: int) -> bytes:
         self._at += size
         if self._at > self._end:
-            limit = "its end" if self._end < _MOST_HEADER_BYTES else f"the limit of {_MOST_HEADER_BYTES >> 20} MiB"
+            limit = "its end" if self._end < _MAX_HEADER_BYTES else f"the limit of {_MAX_HEADER_BYTES >> 20} MiB"
             raise ValueError(f"its header runs past {limit}")
         return self._read(size)

@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from ktiree import arguments
 from ktiree.checkpoints.gguf.missing_keys import known_values, require_keys, shown_by_tensors
 from ktiree.checkpoints.gguf.names import stems_by_role
-from ktiree.checkpoints.tensors import Tensors
 from ktiree.errors import ArgumentError
 from ktiree.modeling.config import ModelConfig
 from ktiree.modeling.config_checks import checked_config
 from ktiree.modeling.families import Family, family_descriptions
 from ktiree.modeling.layer_patterns import FULL, LINEAR, SLIDING
+from ktiree.utils import arguments
+from ktiree.weights.tensors import Tensors
 
 _KEYS = {
     "layers": "block_count",
@@ -86,7 +86,7 @@ _ROPE_KEYS = {
 _DEFAULT_ROPE_THETA = 10000  # llama.cpp's, for every architecture.
 _ROPE_DIVISORS = "rope_freqs.weight"
 _GATING = {"softmax": 1, "sigmoid": 2, "sqrtsoftplus": 4}
-_MOST_LISTED = 2**16
+_MAX_LISTED = 2**16
 
 
 def read_metadata(metadata: dict[str, Any], tensors: Tensors) -> tuple[ModelConfig, Family]:
@@ -167,7 +167,7 @@ def _as_in_a_config(given: dict[str, Any], own: dict[str, Any]) -> dict[str, Any
     if isinstance(layer := values.get("ngram_layers"), int):
         values["ngram_layers"] = [layer]
     if isinstance(pool := values.get("pools"), int):
-        values["pools"] = [pool] * _MOST_LISTED
+        values["pools"] = [pool] * _MAX_LISTED
     if "index_pool" in values:  # Qwen4 lists it by layer, with zeros for the recurrent ones or for all.
         pools = {each for each in np.atleast_1d(values.pop("index_pool")).tolist() if each}
         values |= {"index_pool": pools.pop() if len(pools) == 1 else sorted(pools)} if pools else {}
@@ -178,7 +178,7 @@ def _as_in_a_config(given: dict[str, Any], own: dict[str, Any]) -> dict[str, Any
 
 def _add_layer_types(name: str, own: dict[str, Any], values: dict[str, Any], keys: dict[str, str]) -> None:
     """Puts what a file lists by layer into `values`, as a `config.json` would have it."""
-    layers = values["layers"] if values["layers"] in range(_MOST_LISTED) else 0
+    layers = values["layers"] if values["layers"] in range(_MAX_LISTED) else 0
     for key, (field, *kinds) in _FLAGS.items():
         flags = own.get(key)
         if isinstance(flags, bool | list):

@@ -4,8 +4,8 @@ import itertools
 from typing import Any
 
 from ktiree.checkpoints.gguf.overrides import MissingKeyError
-from ktiree.checkpoints.tensors import Tensors
 from ktiree.errors import ArgumentError, warn
+from ktiree.weights.tensors import Tensors
 
 # Each size is the length of an axis of the first of these tensors that any layer has.
 _SIZES = {

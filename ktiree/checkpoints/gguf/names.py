@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from ktiree.checkpoints.stored import StoredTensor
 from ktiree.modeling.families import listed
 from ktiree.weights.gguf_types import SCALED_TYPES
+from ktiree.weights.stored_tensor import StoredTensor
 
 _TENSORS: dict[str, str | list[str]] = {
     "attention_norm": "attn_norm",

@@ -10,8 +10,9 @@ import ml_dtypes
 import numpy as np
 
 from ktiree.checkpoints.small_files import read_json, require_inside
-from ktiree.checkpoints.stored import OpenFile, StoredTensor, damaged, require_all
+from ktiree.checkpoints.stored import OpenFile, damaged, require_all
 from ktiree.errors import CheckpointError
+from ktiree.weights.stored_tensor import StoredTensor
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"

@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from ktiree import arguments
 from ktiree.checkpoints.small_files import read_json
 from ktiree.errors import ArgumentError
+from ktiree.utils import arguments
 from ktiree.weights.schemes import Settings
 
 OLDER_FILES = ("quantize_config.json", "quant_config.json")  # Of AutoGPTQ and AutoAWQ.

@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from ktiree.errors import ArgumentError, Error
-from ktiree.files import content_hash
+from ktiree.utils.files import content_hash
 
 CHECK_MARK = "ktiree check: "  # Begins the message of each check that a compiled function fails.
 _FOLDER = Path(__file__).parent
 # A wheel is built from a checkout that is not installed.
 _START = f"import sys; sys.path.append({str(_FOLDER.parents[2])!r}); from {__package__}.worker import main; main()"
-_MOST_SECONDS = 300
+_MAX_SECONDS = 300
 _OPERATION = re.compile(r"\b(?:stablehlo|chlo|linalg|tensor|arith|math|scf)\.\w+")
 
 
@@ -25,10 +25,10 @@ def ask(task: str, name: str, *, source: str) -> Any:
     command = [sys.executable, "-P", "-c", _START, task]
     try:
         result = subprocess.run(
-            command, input=json.dumps(source), capture_output=True, text=True, check=False, timeout=_MOST_SECONDS
+            command, input=json.dumps(source), capture_output=True, text=True, check=False, timeout=_MAX_SECONDS
         )
     except subprocess.TimeoutExpired:
-        raise Error(f"{name}: IREE did not finish reading it in {_MOST_SECONDS} s") from None
+        raise Error(f"{name}: IREE did not finish reading it in {_MAX_SECONDS} s") from None
     if result.returncode:
         raise Error(f"{name}: IREE failed on it with status {result.returncode}:\n{result.stderr[-2000:]}")
     reply = json.loads(result.stdout)

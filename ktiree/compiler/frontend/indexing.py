@@ -35,7 +35,7 @@ from ktiree.compiler.frontend.tensors import (
     to_index,
 )
 
-_MOST_SCATTER_ROWS = 2**31 - 2  # IREE narrows a scatter's indices to i32.
+_MAX_SCATTER_ROWS = 2**31 - 2  # IREE narrows a scatter's indices to i32.
 
 
 def guard_elements(module: Any) -> None:
@@ -144,7 +144,7 @@ def _scatter(operation: Any) -> Any:
             break
         outer, update_outer = outer - 1, update_outer - 1
     rows, width = product(source_sizes[:outer]), product(source_sizes[outer:])
-    require((as_index(rows) <= _MOST_SCATTER_ROWS).value, "a scatter's operand has 2**31 rows or more")
+    require((as_index(rows) <= _MAX_SCATTER_ROWS).value, "a scatter's operand has 2**31 rows or more")
 
     def row_of(position: list[Number]) -> Number:
         start = starts.at([position[axis] for axis in update_batch])

@@ -9,7 +9,6 @@ from typing import Any
 from iree.compiler import ir
 from iree.compiler.dialects import arith, tensor
 
-from ktiree.activations import named_activation
 from ktiree.compiler.frontend.mlir import (
     Mistake,
     call_target,
@@ -22,6 +21,7 @@ from ktiree.compiler.frontend.mlir import (
     size,
 )
 from ktiree.errors import ArgumentError
+from ktiree.tables.activations import named_activation
 
 # Each operand's name, and a letter for each of its axes. Those with the same letter must agree.
 _KERNELS = {
@@ -30,7 +30,7 @@ _KERNELS = {
 }
 _PACKED_TYPES = ("tensor<?x?x?x16xi32>", "tensor<?x?x?x16xi16>", "index")
 _SIZE_READERS = ("tensor.dim", "stablehlo.get_dimension_size")
-_MOST_ROUTES = 4096
+_MAX_ROUTES = 4096
 _DECLARED = "ktiree.declared"
 
 
@@ -126,8 +126,8 @@ def _lowered(module: Any, call: Any, packed: dict[Any, list[Any]]) -> Any:
         *(part for each in weights.values() for part in packed[each]),
     ]
     if target == "ktiree.moe":
-        fits = compare(arith.subi(sizes["k"], index(1)), "ult", index(_MOST_ROUTES))
-        require(fits, f"@{target} takes 1 to {_MOST_ROUTES} routes per token")
+        fits = compare(arith.subi(sizes["k"], index(1)), "ult", index(_MAX_ROUTES))
+        require(fits, f"@{target} takes 1 to {_MAX_ROUTES} routes per token")
         operands += [*_activation(call), sizes["I"]]
     else:
         operands.append(sizes["N"])

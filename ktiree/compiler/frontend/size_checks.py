@@ -24,7 +24,7 @@ from ktiree.compiler.frontend.mlir import (
 )
 
 _DISAGREE = "sizes that must agree do not"
-_MOST_ELEMENTS = 2**48
+_MAX_ELEMENTS = 2**48
 
 
 def keep_shape_assertions(function: Any) -> None:
@@ -150,7 +150,7 @@ def _allocation(operation: Any) -> None:
 
 
 def _require_sane(sizes: list[Any]) -> None:
-    room = index(_MOST_ELEMENTS)
+    room = index(_MAX_ELEMENTS)
     for each in sizes:
         require(compare(each, "ule", room), "a size is negative or too large")
         room = arith.divui(room, arith.maxui(each, index(1)))

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ktiree import arguments
 from ktiree.errors import ArgumentError, CacheFullError
 from ktiree.ipc.messages import LayerSignals
 from ktiree.ops.elementwise import rounded, shifted
@@ -16,6 +15,7 @@ from ktiree.ops.packed_batch import PackedBatch
 from ktiree.ops.rows import rotated
 from ktiree.runtime import arrays
 from ktiree.runtime.buffers import Array, aligned
+from ktiree.utils import arguments
 
 
 class _Calibration(NamedTuple):

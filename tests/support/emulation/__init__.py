@@ -14,7 +14,7 @@ from emulation import amx, arm
 from ktiree.compiler.operators import OPERATOR_MODULES, build_operator_module
 from ktiree.runtime import runtime
 from ktiree.runtime.tuning import TileRows
-from ktiree.targets import TARGETS, host_targets, runnable_targets
+from ktiree.tables.targets import TARGETS, host_targets, runnable_targets
 
 _BY_NAME = {target.name: target for target in TARGETS if target.tuned}
 # The shipped amx modules need AVX-512 around their tiles. This one lets any x86 host test the tiles.

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from ktiree import targets
-from ktiree.files import BUILT_KERNELS, written_atomically
+from ktiree.tables import targets
+from ktiree.utils.files import BUILT_KERNELS, written_atomically
 
 # As amx.c numbers them.
 _COUNTERS = ["configure", "", "release", "load", "load", "store", "zero", "int8", "", "", "", "bf16", "", "", ""]

@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 
 from ktiree.bundles.archive import Archive, write_at
-from ktiree.files import BUILT_KERNELS, locked
 from ktiree.runtime.profiler import input_flags
+from ktiree.utils.files import BUILT_KERNELS, locked
 
 LIBRARIES = Path("/usr/aarch64-linux-gnu")
 SCRATCH_BYTES = 2**27

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 import ktiree
-from ktiree.cli.step_costs import Cost, step_costs
-from ktiree.cli.workloads import PREFILL_TOKENS, ExpertLayer
 from ktiree.engine.model import parts_of
 from ktiree.kvcache.block_tables import blocks_for
+from ktiree.measuring.step_costs import Cost, step_costs
+from ktiree.measuring.workloads import PREFILL_TOKENS, ExpertLayer
 from ktiree.modeling.arguments import group_argument
 from ktiree.ops.moe import gated_of
 from ktiree.runtime.buffers import Buffer, empty

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import ktiree
-from ktiree.cli.report.random_weights import random_stack
-from ktiree.layouts import FORMATS, LAYOUTS
+from ktiree.measuring.random_weights import random_stack
 from ktiree.runtime.buffers import Array
+from ktiree.tables.layouts import FORMATS, LAYOUTS
 from ktiree.weights.weight import arrays_of, packing_of
 
 _ROWS = (1, 2, 3, 4, 7, 11, 16, 17, 33, 49, 97)  # Of each expert in turn: every path, and ragged tiles.

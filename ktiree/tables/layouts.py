@@ -4,11 +4,12 @@ import tomllib
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ktiree import arguments
-from ktiree.files import KERNEL_SOURCES
+from ktiree.utils import arguments
+from ktiree.utils.files import KERNEL_SOURCES
 
 PANEL = 16  # Outputs per panel.
 BLOCK_TOKENS = 64  # In a block of the KV cache.
+MAX_EXPERTS = 2**14
 PADDING = 32  # Both sides of a matrix are padded with zeros to a multiple of this.
 SUPERBLOCK = 256  # The inputs that share both scales in a rotated layout.
 # The rotation flips these of every 32 inputs first. They are Rudin and Shapiro's signs, under which no regular

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from ktiree import arguments
 from ktiree.errors import ArgumentError
+from ktiree.utils import arguments
 
 # Each function's parameters after gate and up. Its place here is how a module is told it, so new ones go last.
 FUNCTIONS = {

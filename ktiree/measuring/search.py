@@ -6,13 +6,13 @@ from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 import ktiree
-from ktiree.cli import workloads
-from ktiree.cli.report.timings import Attention, Experts, in_turns
-from ktiree.cli.terminal import note
 from ktiree.engine.model import parts_of
+from ktiree.measuring import workloads
+from ktiree.measuring.timings import Attention, Experts, in_turns
 from ktiree.runtime.runtime import execution_of
 from ktiree.runtime.topology import Topology
 from ktiree.runtime.tuning import NO_TILES, TileRows, Tuning
+from ktiree.utils.progress import note
 
 _Choice = TypeVar("_Choice")
 

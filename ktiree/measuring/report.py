@@ -12,17 +12,17 @@ from collections.abc import Callable
 from typing import Any
 
 import ktiree
-from ktiree.cli.report import checks
-from ktiree.cli.report.limits import Limits
-from ktiree.cli.report.timings import Attention, Experts, in_turns
-from ktiree.cli.terminal import note
-from ktiree.cli.workloads import QWEN
 from ktiree.compiler.toolchain import iree_version
-from ktiree.layouts import LAYOUTS
+from ktiree.measuring import checks
+from ktiree.measuring.limits import Limits
+from ktiree.measuring.timings import Attention, Experts, in_turns
+from ktiree.measuring.workloads import QWEN
 from ktiree.runtime.runtime import execution_of
 from ktiree.runtime.topology import available_memory, detect_topology
 from ktiree.runtime.tuning import stored_tuning
-from ktiree.targets import cpu_flags, cpu_name, named_target, runnable_targets
+from ktiree.tables.layouts import LAYOUTS
+from ktiree.tables.targets import cpu_flags, cpu_name, named_target, runnable_targets
+from ktiree.utils.progress import note
 from ktiree.version import __version__
 
 Table = dict[str, dict[str, float]]

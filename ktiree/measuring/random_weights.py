@@ -5,9 +5,9 @@ import dataclasses
 import numpy as np
 
 import ktiree
-from ktiree.layouts import FORMATS, LAYOUTS, SUPERBLOCK
-from ktiree.lookup_tables import multipliers_by_bits
 from ktiree.runtime.buffers import FLOAT_TYPES, reserve
+from ktiree.tables.layouts import FORMATS, LAYOUTS, SUPERBLOCK
+from ktiree.tables.lookup_tables import multipliers_by_bits
 from ktiree.weights.packing import Packing
 from ktiree.weights.weight import arrays_of, packing_of
 

@@ -12,11 +12,11 @@ from pathlib import Path
 
 from ktiree.errors import ArgumentError, CheckpointError, Error
 
-_PACKAGED = Path(__file__).parent / "data"
+_PACKAGED = Path(__file__).parents[1] / "data"
 
 # A wheel carries its data and built kernels inside the package. A checkout has only the sources.
 IS_CHECKOUT = not _PACKAGED.is_dir()
-_DATA = Path(__file__).parent.parent if IS_CHECKOUT else _PACKAGED
+_DATA = Path(__file__).parents[2] if IS_CHECKOUT else _PACKAGED
 
 KERNEL_SOURCES = _DATA / "kernels_mlir"
 MODEL_FAMILIES = _DATA / "models"

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from ktiree.checkpoints.stored import StoredTensor
 from ktiree.errors import ArgumentError
-from ktiree.modeling.config import MOST_EXPERTS
 from ktiree.runtime.buffers import FLOAT_NAMES, FLOAT_TYPES, Array
+from ktiree.tables.layouts import MAX_EXPERTS
 from ktiree.weights.gguf_types import SCALED_TYPES, gguf_matrix
 from ktiree.weights.matrix import Matrix
 from ktiree.weights.pack import require_finite
 from ktiree.weights.schemes import CODE_PARTS, PARTS, Settings, import_matrix
+from ktiree.weights.stored_tensor import StoredTensor
 
 _CHECKED_BY_VALUE = ("weight_shape", "g_idx", "weight_g_idx")
 _COMPARED_BYTES = 2**22
@@ -61,8 +61,8 @@ class Tensors:
             return [import_matrix(label, parts, self.settings)]
         count = codes.shape[0]
         parts.pop("weight_shape", None)
-        if not 0 < count <= MOST_EXPERTS or any(part.shape[:1] != (count,) for part in parts.values()):
-            raise ArgumentError(f"{label} stacks {count} matrices; up to {MOST_EXPERTS} may be, each with its scales")
+        if not 0 < count <= MAX_EXPERTS or any(part.shape[:1] != (count,) for part in parts.values()):
+            raise ArgumentError(f"{label} stacks {count} matrices; up to {MAX_EXPERTS} may be, each with its scales")
         items = ({key: part.item(index) for key, part in parts.items()} for index in range(count))
         return [import_matrix(label, each, self.settings) for each in items]
 
@@ -111,8 +111,8 @@ class Tensors:
 
     def _gguf_matrices(self, label: str, codes: StoredTensor, others: list[str]) -> list[Matrix]:
         type, count = str(codes.gguf_type), codes.shape[0] if len(codes.shape) == 3 else 1
-        if len(codes.shape) not in (2, 3) or count > MOST_EXPERTS:
-            raise ArgumentError(f"{label} is no matrix, nor a stack of up to {MOST_EXPERTS}")
+        if len(codes.shape) not in (2, 3) or count > MAX_EXPERTS:
+            raise ArgumentError(f"{label} is no matrix, nor a stack of up to {MAX_EXPERTS}")
         if others and not (type in SCALED_TYPES and len(others) == 1 and others[0].endswith(".scale")):
             raise ArgumentError(f"{label} has separate scales, which {type} does not take")
         scales = self.vector(others[0]).reshape(-1) if others else np.ones(1)

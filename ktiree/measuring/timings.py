@@ -8,11 +8,11 @@ from typing import TypeVar
 import numpy as np
 
 import ktiree
-from ktiree.cli.report.limits import uncached_bytes
-from ktiree.cli.report.random_weights import random_stack
-from ktiree.cli.workloads import QWEN
-from ktiree.layouts import LAYOUTS
+from ktiree.measuring.limits import uncached_bytes
+from ktiree.measuring.random_weights import random_stack
+from ktiree.measuring.workloads import QWEN
 from ktiree.runtime.buffers import Array
+from ktiree.tables.layouts import LAYOUTS
 
 _Key = TypeVar("_Key")
 _TURN_SECONDS = 0.05

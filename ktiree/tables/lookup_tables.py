@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ktiree.layouts import Layout
+from ktiree.tables.layouts import Layout
 
 _NEGATIVE = 8  # What a set sign adds to a code.
 

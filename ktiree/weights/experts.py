@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ktiree.checkpoints.tensors import Tensors, unexplained
 from ktiree.errors import ArgumentError
-from ktiree.modeling.config import MOST_EXPERTS
 from ktiree.runtime.buffers import Array
+from ktiree.tables.layouts import MAX_EXPERTS
 from ktiree.weights.matrix import Matrix
 from ktiree.weights.pack import Plan, plan_import
+from ktiree.weights.tensors import Tensors, unexplained
 
 _EXPERT = re.compile(
     r"(?P<block>(?:model\.|language_model\.)*layers\.(?P<layer>\d+)\.(?:(?:mlp|block_sparse_moe|ffn|feed_forward)\.)?)"
@@ -60,8 +60,8 @@ def find_experts(tensors: Tensors, layer: int, count: int | None, *, with_biases
         raise ArgumentError(f"layer {layer} has no routed experts{others}")
     block = found[0]["block"] or found[0]["gguf_block"]
     named = 1 + max(int(match["index"] or match["gguf_index"] or 0) for match in found)
-    if named > MOST_EXPERTS:
-        raise ArgumentError(f"layer {layer} has {named} experts, and the limit is {MOST_EXPERTS}")
+    if named > MAX_EXPERTS:
+        raise ArgumentError(f"layer {layer} has {named} experts, and the limit is {MAX_EXPERTS}")
 
     def present(spelling: tuple[str, ...]) -> int:
         return sum(bool(tensors.first_of([block + stem.format(e=0)])) for stem in spelling)

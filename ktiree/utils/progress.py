@@ -1,7 +1,10 @@
-"""Progress bars on standard error."""
+"""Progress bars and notes on standard error."""
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator
+
+from ktiree.errors import printable
 
 Report = Callable[[float, float], None]  # Takes the bytes done and the bytes in all.
 
@@ -22,3 +25,9 @@ def progress_bar(description: str, *, shown: bool, in_bytes: bool = True) -> Ite
         yield lambda done, total: bar.update(task, completed=done, total=total)
         if not in_bytes:
             bar.update(task, completed=1, total=1)
+
+
+def note(text: str) -> None:
+    """Writes a line to standard error, unless that is closed or full."""
+    with contextlib.suppress(OSError):
+        print(printable(text), file=sys.stderr, flush=True)

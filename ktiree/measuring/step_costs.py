@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from ktiree.engine.runner import ModelRunner
-from ktiree.layouts import BLOCK_TOKENS
 from ktiree.modeling.contents import NGRAM_TABLE, expert_names
 from ktiree.modeling.mixer_specs import GatedDeltaNet
+from ktiree.tables.layouts import BLOCK_TOKENS
 from ktiree.weights.packing import Packing
 
 _AFTER_MIXER = ("output", "router", "gate", "up", "down")

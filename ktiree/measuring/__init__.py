@@ -1,0 +1,1 @@
+"""Workloads, profiles and machine checks, for `ktiree bench`, `ktiree tune` and the benchmarks."""

@@ -1,0 +1,60 @@
+"""A tensor in a file, read a few rows at a time."""
+
+import dataclasses
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ktiree.errors import CheckpointError
+from ktiree.runtime.buffers import Array, empty
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    file: Path
+    offset: int
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    gguf_type: str | None = None  # Then the last axis is a row's bytes.
+    is_local: bool = True  # Otherwise only the file's header has been fetched, and the tensor reads as zeros.
+
+    @property
+    def value_shape(self) -> tuple[int, ...]:
+        """The shape in values, also for a GGUF type."""
+        if self.gguf_type is None:
+            return self.shape
+        import gguf
+
+        return tuple(gguf.quant_shape_from_byte_shape(self.shape, gguf.GGMLQuantizationType[self.gguf_type]))
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def item(self, index: int) -> "StoredTensor":
+        """One item along the first axis."""
+        return dataclasses.replace(
+            self, offset=self.offset + index * self.nbytes // self.shape[0], shape=self.shape[1:]
+        )
+
+    def __getitem__(self, rows: slice, /) -> Array:
+        # Not mapped: mapped pages would count as our memory, and a file that shrinks would crash us.
+        count, *rest = self.shape or (1,)
+        start, stop, _ = rows.indices(count)
+        if not self.is_local:
+            return np.zeros((stop - start, *rest), self.dtype)
+        values = empty((stop - start, *rest), self.dtype)
+        data, offset = values.reshape(-1).view(np.uint8).data, self.offset + start * self.nbytes // max(count, 1)
+        try:
+            with self.file.open("rb", buffering=0) as file:
+                while data:
+                    if not (done := os.preadv(file.fileno(), [data], offset)):
+                        raise CheckpointError(f"{self.file} is truncated; download it again")
+                    data, offset = data[done:], offset + done
+        except OSError as error:
+            raise CheckpointError(f"cannot read {self.file}: {error.strerror}") from None
+        return values
