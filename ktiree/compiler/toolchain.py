@@ -24,6 +24,9 @@ from ktiree.utils.files import (
 )
 
 _MICROKERNELS = KERNEL_SOURCES / "ukernels"
+# IREE generates code for every function that the bitcode exports, and so for every layout. With `linkonce_odr`, which
+# C cannot ask for, LLVM drops what a module does not call.
+_EXPORTED = re.compile(r"^define (?=.*@ktiree_\w+\()", re.MULTILINE)
 _ALWAYS_PRESENT = {"cmov", "neon", "fp-armv8"}  # LLVM lists these for some CPUs only.
 _IREE_FLAGS = [
     "--iree-hal-target-device=local",
@@ -132,7 +135,7 @@ def bitcode_path(target: Target) -> Path:
         for path in [_main_source(target), *sorted(_MICROKERNELS.rglob("*.[ch]")), Path(tables.__file__)]
     )
     folder = cache_folder() / "microkernels" if _retunes(target) else BUILT_KERNELS
-    return folder / target.name / f"ukernels-{content_hash(*sources, *_clang_flags(target))}.bc"
+    return folder / target.name / f"ukernels-{content_hash(*sources, _EXPORTED.pattern, *_clang_flags(target))}.bc"
 
 
 def build_bitcode(target: Target) -> Path:
@@ -145,18 +148,13 @@ def build_bitcode(target: Target) -> Path:
     if not has_clang():
         raise Error("building microkernels needs clang from PyPI; install it with: pip install ziglang")
     with written_atomically(output) as partial, tempfile.TemporaryDirectory() as folder:
-        (codebooks := Path(folder, "codebook_entries.h")).write_text(tables.codebooks_header())
-        clang = [
-            sys.executable,
-            "-P",  # The working folder may be a checkpoint's, with a ziglang.py in it.
-            "-m",
-            "ziglang",
-            "cc",
-            *_clang_flags(target),
-            f"-I{_MICROKERNELS}",
-            f"-I{codebooks.parent}",
-        ]
-        _run("clang", [*clang, str(_main_source(target)), "-o", str(partial)])
+        Path(folder, "codebook_entries.h").write_text(tables.codebooks_header())
+        # Without -P, a ziglang.py in the working folder, which may be a checkpoint's, would run.
+        clang = [sys.executable, "-P", "-m", "ziglang", "cc", *_clang_flags(target), "-emit-llvm", "-Qunused-arguments"]
+        text = Path(folder, "microkernels.ll")
+        _run("clang", [*clang, "-S", f"-I{_MICROKERNELS}", f"-I{folder}", str(_main_source(target)), "-o", str(text)])
+        text.write_text(_EXPORTED.sub("define linkonce_odr ", text.read_text()))
+        _run("clang", [*clang, "-c", "-Xclang", "-disable-llvm-passes", "-w", str(text), "-o", str(partial)])
     return output
 
 
@@ -198,7 +196,7 @@ def _clang_flags(target: Target) -> list[str]:
         f"--target={target.architecture}-freestanding",
         "-mcpu=" + "+".join([target.llvm_cpu, *target.llvm_features]).replace("-", "_"),
         *(["-Xclang", "-tune-cpu", "-Xclang", str(target.tuning)] if _retunes(target) else []),
-        *("-O3", "-g0", "-c", "-emit-llvm", "-fPIC", "-ffreestanding", "-ffp-contract=off"),
+        *("-O3", "-g0", "-fPIC", "-ffreestanding", "-ffp-contract=off"),
         *("-fno-sanitize=all", "-fno-stack-protector", "-fomit-frame-pointer", "-Wall", "-Werror"),
         f"-DEACH_LAYOUT(X)={tables.layout_macro()}",
         f"-DEACH_KIND(X)={tables.kind_macro()}",
