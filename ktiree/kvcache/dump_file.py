@@ -15,7 +15,7 @@ from ktiree.errors import ArgumentError, CheckpointError, Error
 from ktiree.runtime.buffers import Array
 from ktiree.utils.files import expanded, require_replaceable, written_atomically
 
-_MAGIC, _LATEST_VERSION = b"KTIREEKV", 3
+_MAGIC, _LATEST_VERSION = b"KTIREEKV", 4
 _PREFIX = struct.Struct("<8sIII")  # Then the header's length and CRC-32.
 _LONGEST_HEADER = 2**28
 
@@ -30,7 +30,7 @@ class Format(NamedTuple):
 _SAVED_SEQUENCE = Format(_MAGIC, _LATEST_VERSION)
 
 
-def write(path: object, version: int, header: dict[str, Any], arrays: Iterable[Array]) -> None:
+def write(path: object, header: dict[str, Any], arrays: Iterable[Array]) -> None:
     file_path = _checked_path(path)
     try:
         require_replaceable(file_path)  # Before opening it, which for a pipe would wait.
@@ -38,7 +38,7 @@ def write(path: object, version: int, header: dict[str, Any], arrays: Iterable[A
             if existing.read(len(_MAGIC)) not in (_MAGIC, b""):
                 raise ArgumentError(f"{file_path} is not a saved sequence, and was left as it is; name another file")
         with written_atomically(file_path) as partial, partial.open("wb") as file:
-            write_to(file, Format(_MAGIC, version), header, arrays)
+            write_to(file, _SAVED_SEQUENCE, header, arrays)
     except OSError as error:
         raise Error(f"cannot write {file_path}: {error.strerror}") from None
 

@@ -1,6 +1,5 @@
 """The bytes of a page: the keys and values of one head for a block of tokens. docs/kv-cache.md draws one."""
 
-import dataclasses
 from dataclasses import dataclass
 
 import numpy as np
@@ -81,18 +80,6 @@ class PageFormat:
         ]
         keys = self._dequantized(*parts[:2])
         return keys, (keys if self.values_in_keys else self._dequantized(*parts[2:]))[..., : self.value_dim]
-
-    def with_values(self, pages: Array) -> Array:
-        """Pages [..., size] as they are if they have values, and otherwise with a copy of those appended."""
-        if not self.values_in_keys:
-            return pages
-        whole = dataclasses.replace(self, values_in_keys=False)
-        copy = np.zeros((*pages.shape[:-1], whole.size), np.uint16)
-        copy[..., : self.size] = pages
-        parts = whole.parts(copy)
-        for keys, values in zip(parts[:2], parts[2:], strict=True):
-            values[...] = keys[..., : values.shape[-1]]
-        return copy
 
     def _dequantized(self, codes: Array, scales: Array) -> Array:
         if self.bits == 16:
