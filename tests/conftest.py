@@ -1,10 +1,13 @@
 import os
 import shutil
 import tempfile
+import time
+from pathlib import Path
 
 import pytest
 from emulation import ALL_TARGETS, STAND_INS, make_runtime
 from hypothesis import settings
+from paths import ROOT
 
 from ktiree.runtime.topology import detect_topology
 from ktiree.runtime.tuning import NO_TILES, TileRows, Tuning, store_tuning
@@ -20,10 +23,20 @@ def pytest_addoption(parser):
     parser.addoption("--only-exhaustive", action="store_true", help="run just those, as CI does after the others")
 
 
+def kept_modules():
+    """Compiled modules outlast a run, as each is named by a hash of all its sources. They are dropped after two days."""
+    (folder := ROOT / "build/test-modules").mkdir(parents=True, exist_ok=True)
+    for module in folder.glob("*/"):
+        if module.stat().st_mtime < time.time() - 2 * 24 * 3600:
+            shutil.rmtree(module, ignore_errors=True)
+    return folder
+
+
 def pytest_configure(config):
     if not hasattr(config, "workerinput"):  # The workers inherit it, and so pack and compile each model once.
         os.environ["KTIREE_CACHE"] = cache = tempfile.mkdtemp(prefix="ktiree-test-cache-")
         config.add_cleanup(lambda: shutil.rmtree(cache))
+        Path(cache, "modules").symlink_to(kept_modules())
         os.environ["OMP_NUM_THREADS"] = "1"  # The references' threads would spin, waiting for the other worker's core.
         if (best := runnable_targets()[0]).loads_tiles:
             # Tests on the default runtime compare bits across batches, which only one of AMX's paths keeps.

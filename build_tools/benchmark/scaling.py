@@ -53,9 +53,9 @@ class Prompt(_Job):
         self._tokens = tokens = factor * _TOKENS
         self._model = ktiree.load(GRANITE, weights="int4", runtime=ktiree.Runtime(threads=threads))
         model = parts_of(self._model).runner.model
-        attention, ffn = next(iter(model.cache_groups)), model.routed_layers[0]
+        attention, ffn = next(iter(model.cache_groups)), model.moe_layers[0]
         attention_outputs = 2 * (attention.query_heads + attention.kv_heads) * attention.key_dim
-        weights = model.hidden * (attention_outputs + 3 * ffn.router.top_k * ffn.expert.intermediate)
+        weights = model.hidden_size * (attention_outputs + 3 * ffn.router.top_k * ffn.expert.intermediate_size)
         self.products = len(model.layers) * tokens * (weights + attention.query_heads * attention.key_dim * tokens)
 
     def seconds(self) -> float:

@@ -76,7 +76,7 @@ def _is_valid(model: ktiree.Model, text: str, markers: list[str]) -> bool:
 def _cost(model: ktiree.Model, rounds: int) -> dict[str, float]:
     """The same tokens as a chat with tools, and as a raw prompt, which nothing watches for calls."""
     chat = [{"role": "user", "content": "Tell a long story about a fox. Call no tool."}]
-    vocabulary = range(parts_of(model).runner.model.vocabulary)
+    vocabulary = range(parts_of(model).runner.model.vocab_size)
     settings: dict[str, Any] = {"max_tokens": _FREE_TOKENS, "min_tokens": _FREE_TOKENS, "temperature": 0}
     settings["banned_tokens"] = [
         token for token in vocabulary if "<" in model.detokenize([token])

@@ -19,7 +19,7 @@
 {% endif %}
 {% include "common/experts.mlir" %}
 {% include "portable/reorder.mlir" %}
-{% for file in optional_files %}
+{% for file in files | sort %}
 {% include file %}
 {% endfor %}
 {% if target.tuned %}

@@ -13,7 +13,8 @@ from pathlib import Path
 import numpy as np
 
 from ktiree.errors import CheckpointError
-from ktiree.modeling.contents import WHOLE_ENTRY, Contents
+from ktiree.modeling.contents import Contents
+from ktiree.modeling.parameters import WHOLE_ENTRY
 from ktiree.runtime.buffers import ALIGNMENT, Array, advise
 
 # As in IREE's schemas/parameter_archive.h, version 0. The table and each entry of it start at a multiple of 16.
@@ -48,7 +49,7 @@ class Archive:
         write_at(descriptor, 0, np.frombuffer(self.header, np.uint8))
 
     def map(self, path: Path) -> mmap.mmap:
-        """All of the file's bytes, read only as they are touched."""
+        """Maps the whole file, after checking its size and its header."""
         try:
             with path.open("rb") as file:
                 if (size := os.fstat(file.fileno()).st_size) != self.size:

@@ -7,7 +7,7 @@ from ktiree.bundles.reader import Bundle, find_bundle
 from ktiree.checkpoints.checkpoint import Checkpoint
 from ktiree.checkpoints.source import find_checkpoint
 from ktiree.errors import CheckpointError
-from ktiree.modeling.contents import expert_names
+from ktiree.modeling.parameters import expert_names
 from ktiree.runtime.buffers import Array
 from ktiree.runtime.execution import ExecutionContext
 from ktiree.tables.activations import Activation, name_in_config, named_activation
@@ -22,18 +22,18 @@ from ktiree.weights.weight import Weight, pack
 class LayerExperts(NamedTuple):
     weights: list[Weight]  # Gate, up and down.
     activation: Activation
-    biases: Sequence[Array] = ()  # Of the same, each [experts, outputs]; or none.
+    biases: Sequence[Array] = ()  # For the same three, each [experts, outputs]; or none.
 
     @property
     def options(self) -> dict[str, Any]:
-        """As `MoE` takes them."""
+        """Returns the activation and the biases as keyword arguments of `MoE`."""
         return self.activation.options | dict(zip(("gate_bias", "up_bias", "down_bias"), self.biases, strict=False))
 
 
 def bundled_experts(bundle: Bundle, layer: int, chosen: Sequence[int] | None = None) -> LayerExperts:
-    """All that the bundle has of a layer, or the `chosen` ones."""
-    spec, weights = bundle.contents.model.routed_layers[layer].expert, bundle.experts(layer)
-    names = [f"{name}_bias" for name in expert_names(layer) if spec.biases]
+    """Returns all of a layer's experts that the bundle has, or the `chosen` ones."""
+    spec, weights = bundle.contents.model.moe_layers[layer].expert, bundle.experts(layer)
+    names = [f"{name}_bias" for name in expert_names(layer) if spec.bias]
     biases = [bundle.vector(name).reshape(weights[0].shape[0], -1) for name in names]
     if chosen is not None:
         weights, biases = [chosen_matrices(each, chosen) for each in weights], [each[list(chosen)] for each in biases]
@@ -50,9 +50,9 @@ def read_experts(
     *,
     any_activation: bool = False,
 ) -> LayerExperts:
-    """Their activation is not read if the caller has `any_activation` of its own.
+    """Reads a layer's experts. With `any_activation`, the caller has its own, and the checkpoint's is not read.
 
-    `choose` is told how many experts there are.
+    `choose` takes the number of experts, and returns those to read.
     """
     choose = choose or range
     layer = arguments.integer("layer", layer, 0)
@@ -60,11 +60,11 @@ def read_experts(
     if bundle := find_bundle(source, revision):
         if format and formats_of(format)[0] != formats_of(bundle.manifest.requested_weights)[0]:
             bundle.require_weights(format)
-        routed = bundle.contents.model.routed_layers
+        routed = bundle.contents.model.moe_layers
         if layer not in routed:
             others = f"; layers {min(routed)} to {max(routed)} have some" if routed else ""
             raise CheckpointError(f"{bundle.folder}: layer {layer} has no routed experts{others}")
-        experts = bundled_experts(bundle, layer, choose(routed[layer].experts))
+        experts = bundled_experts(bundle, layer, choose(routed[layer].router.num_experts))
         return experts._replace(activation=Activation()) if any_activation else experts
 
     def planned(checkpoint: Checkpoint) -> tuple[list[Plan], Activation, list[Array]]:

@@ -26,40 +26,37 @@ class Identity:
 
     Attributes:
         source: Hashes the checkpoint, the requested format and the model's settings. It is the same on every machine
-            and with every packer. A bundle without an `identity.json` has none.
+            and with every packer. A bundle that does not know its checkpoint has none.
         packed: Hashes the packed weights and the exact RoPE frequencies, both of which can differ between CPUs.
-        format_1: What `packed` was in bundle format 1.
     """
 
     source: str | None
     packed: str
-    format_1: str
 
     @staticmethod
-    def of(manifest: Manifest, checkpoint_hash: str | None) -> "Identity":
-        source = None
-        if checkpoint_hash:
-            model = with_rounded_floats(manifest.contents.model.to_json())
-            source = content_hash(json.dumps([checkpoint_hash, manifest.requested_weights, model], sort_keys=True))
-        return Identity(source, manifest.packed_hash, manifest.former_identity)
+    def of(manifest: Manifest) -> "Identity":
+        model = manifest.contents.model.to_json()
+        facts = manifest.checkpoint_hash, manifest.requested_weights, with_rounded_floats(model)
+        source = content_hash(json.dumps(facts, sort_keys=True)) if manifest.checkpoint_hash else None
+        return Identity(source, content_hash(json.dumps([model, manifest.entries], sort_keys=True)))
 
     @property
     def name(self) -> str:
-        """The name that a saved prompt gets."""
+        """Returns the name under which a prompt is saved."""
         return f"{self.source}-{self.packed}" if self.source else self.packed
 
     def matches(self, name: object) -> bool | None:
         """Tells whether a saved prompt's name is this model's, or returns None if the hashes cannot settle that."""
         if not (isinstance(name, str) and (parts := _NAME.fullmatch(name))):
             return False
-        if parts["packed"] in (self.packed, self.format_1):
+        if parts["packed"] == self.packed:
             return True
         return parts["source"] == self.source if parts["source"] and self.source else None
 
 
 def hash_checkpoint(checkpoint: Checkpoint, report: Report) -> str:
     """Reads and hashes every tensor, and the settings that say how tensors are read. Sharding makes no difference."""
-    tensors, (_, family) = checkpoint.tensors(), checkpoint.describe()
+    tensors, tensor_map = checkpoint.tensors(), checkpoint.describe().tensors
     done, total = 0, sum(tensor.nbytes for tensor in tensors.stored.values())
     described = {}
     with thread_pool() as pool:
@@ -67,15 +64,14 @@ def hash_checkpoint(checkpoint: Checkpoint, report: Report) -> str:
         for (name, tensor), checksum in zip(tensors.stored.items(), checksums, strict=True):
             described[name] = tensor.shape, tensor.gguf_type or tensor.dtype.name, checksum
             report(done := done + tensor.nbytes, total)
-    in_metadata = {
-        stem: tensors.lists[stem] for stems in family.tensors.values() for stem in stems if stem in tensors.lists
-    }
+    names = [name for name in tensor_map.names.values() if isinstance(name, str)]
+    in_metadata = {name: tensors.lists[name] for name in names if name in tensors.lists}
     # Defaults are left out, so that a new setting renames no model.
     settings = {
         field.name: getattr(each, field.name)
-        for each in (tensors.settings, family)
+        for each in (tensors.settings, tensor_map)
         for field in dataclasses.fields(each)
-        if field.name != "tensors" and getattr(each, field.name) != field.default
+        if field.name != "names" and getattr(each, field.name) != field.default
     }
     return content_hash(json.dumps([described, in_metadata, settings], sort_keys=True))
 

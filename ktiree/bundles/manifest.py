@@ -6,17 +6,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ktiree.bundles import format_1
+from ktiree.bundles.migration import migrated
 from ktiree.checkpoints.small_files import read_json, require_inside
 from ktiree.errors import CheckpointError
 from ktiree.modeling.contents import Contents
 from ktiree.modeling.program import EntryPoints
 from ktiree.modeling.spec import ModelSpec
 from ktiree.tables.layouts import LAYOUTS, PADDING
-from ktiree.utils.files import content_hash
 from ktiree.weights.packing import Packing, padded
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 @dataclass(frozen=True)
@@ -27,19 +26,14 @@ class Manifest:
     built_by: dict[str, str]  # The versions of "ktiree" and "iree".
     module_interface: int
     modules: dict[str, str]  # The VMFB of each target, and of its `-staged` and `-sparse` kinds.
-    entry_points: dict[str, EntryPoints]  # Those of each module.
+    entry_points: dict[str, EntryPoints]  # For each module, for callers in other languages.
     files: dict[str, str]  # The SHA-256 of every file but the weights.
     entries: dict[str, int]  # The CRC-32 of each entry of the weights.
-    former_identity: str  # What prompts that were saved beside format 1 call this model.
+    checkpoint_hash: str | None  # Of the tensors that the bundle was made from, if that is known.
 
     @property
     def targets(self) -> list[str]:
         return list(dict.fromkeys(name.removesuffix("-sparse").removesuffix("-staged") for name in self.modules))
-
-    @property
-    def packed_hash(self) -> str:
-        """Hashes the model's description and its packed weights. Saved prompts hold this, so it must not change."""
-        return content_hash(json.dumps([self.contents.model.to_json(), self.entries], sort_keys=True))
 
     def to_json(self) -> str:
         fields = dict(vars(self))
@@ -57,12 +51,12 @@ def read_manifest(path: Path) -> Manifest:
     try:
         for name in [*fields["files"], *fields["modules"].values()]:
             require_inside(path, name)
-        if fields.pop("checksum") != _checksum(fields) or version not in (1, FORMAT_VERSION):
+        if fields.pop("checksum") != _checksum(fields) or version not in range(1, FORMAT_VERSION + 1):
             raise ValueError("it fails its checksum")
-        if version == 1:
-            fields = format_1.migrated(fields)
+        if version != FORMAT_VERSION:
+            fields = migrated(fields)
         packings = {name: _packing(**entry) for name, entry in fields.pop("weights").items()}
-        contents = Contents(ModelSpec.from_json(fields.pop("model")), packings, fields.pop("vectors"))
+        contents = Contents(packings, fields.pop("vectors"), ModelSpec.from_json(fields.pop("model")))
         manifest = Manifest(contents=contents, **fields)
         unchecked_modules = set(manifest.modules.values()) - manifest.files.keys()
         if manifest.entries.keys() != contents.entry_sizes.keys() or unchecked_modules:
@@ -74,7 +68,7 @@ def read_manifest(path: Path) -> Manifest:
 
 
 def _packing(layout: str, shape: list[int], group_size: int | None, reordered: bool) -> Packing:
-    """Operators trust these sizes."""
+    """Checks a matrix's sizes, which the kernels will trust."""
     kind, size = LAYOUTS[layout], group_size or PADDING
     if (
         min(shape[-2], size, *shape) < 1

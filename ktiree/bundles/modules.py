@@ -22,8 +22,8 @@ from ktiree.utils.threads import thread_pool
 from ktiree.version import __version__
 
 # Counts the changes to what an argument of a model's module means, such as the layout of the cache.
-MODULE_INTERFACE = 3
-_OLDEST_INTERFACE = 1
+# A bundle whose modules have another interface is given rebuilt ones.
+MODULE_INTERFACE = 4
 
 
 class ModelModule(NamedTuple):
@@ -32,26 +32,20 @@ class ModelModule(NamedTuple):
     module: Module
     target: Target
     entry_points: EntryPoints
-    interface: int = MODULE_INTERFACE
     on_disk: Mapping[str, Buffer] = {}  # The arguments that never change.
 
-    @property
-    def is_of_first_interface(self) -> bool:
-        """It then caches latents twice, and its attention needs scratch memory in proportion to the length."""
-        return self.interface == 1
-
     def in_order(self, entry_point: str, arguments: Mapping[str, Argument]) -> list[Argument]:
-        """Those of the named arguments that an entry point takes."""
+        """Returns the arguments that an entry point takes, in its order."""
         return [arguments[name] if name in arguments else self.on_disk[name] for name in self.entry_points[entry_point]]
 
 
 def cached_module(contents: Contents, build: Build, progress: bool) -> Path:
-    """The module's file in the cache, compiled first if need be. Models with equal sizes and layouts share one."""
+    """Returns the cached module's file, compiled first if need be. Models with equal sizes and layouts share one."""
     return _slot(contents, build).filled(lambda: emit_program(contents, build).mlir, progress=progress)
 
 
 def cached_modules(contents: Contents, builds: Sequence[Build], progress: bool) -> dict[Build, Path]:
-    """Compiles several at once."""
+    """Returns several cached modules, and compiles the missing ones in parallel."""
     missing = [build for build in builds if not _slot(contents, build).module()]
     if len(missing) > 1:
         with (
@@ -63,18 +57,20 @@ def cached_modules(contents: Contents, builds: Sequence[Build], progress: bool) 
 
 
 def compiled_module(contents: Contents, build: Build, parameters: Mapping[str, Array], progress: bool) -> ModelModule:
-    """Loads the `cached_module`."""
+    """Loads a module from the cache, and compiles it first if need be."""
     module = Module(cached_module(contents, build, progress), parameters)
     return ModelModule(module, build.target, module.argument_names())
 
 
 def bundled_targets(bundle: Bundle) -> list[Target]:
-    """Those that this CPU runs, best first."""
+    """Lists the bundle's targets that this CPU runs, best first."""
     return [target for target in runnable_targets() if target.label in bundle.manifest.targets]
 
 
 def best_bundled_target(bundle: Bundle, execution: ExecutionContext) -> Target:
-    """For this CPU, unless the user named one."""
+    """Returns the best of a bundle's targets for this CPU, or the one that the user named."""
+    if bundle.manifest.module_interface != MODULE_INTERFACE:  # Its module will be rebuilt, for any target.
+        return execution.target
     for target in bundled_targets(bundle):
         if not execution.is_named or target.name == execution.target.name:
             return target
@@ -91,38 +87,32 @@ def bundled_module(
     parameters: Mapping[str, Array],
     execution: ExecutionContext,
     progress: bool,
-    *,
-    oldest_interface: int,
 ) -> ModelModule:
-    """The bundle's own or, if that cannot be used, one that is compiled now."""
+    """Loads the bundle's own module or, if that cannot be used, compiles one into the cache."""
     try:
-        return stored_module(bundle, build, parameters, execution, oldest_interface)
+        return stored_module(bundle, build, parameters, execution)
     except CheckpointError as refusal:
         if not (_slot(bundle.contents, build).module() or toolchain.is_installed("iree.compiler")):
             raise
-        warn(f"{refusal}. Meanwhile, one that is rebuilt in the cache stands in")
+        warn(f"{refusal}. Until then, a module that is rebuilt in the cache is used")
     return compiled_module(bundle.contents, build, parameters, progress)
 
 
 def stored_module(
-    bundle: Bundle,
-    build: Build,
-    parameters: Mapping[str, Array],
-    execution: ExecutionContext,
-    oldest_interface: int = 1,
+    bundle: Bundle, build: Build, parameters: Mapping[str, Array], execution: ExecutionContext
 ) -> ModelModule:
-    """`oldest_interface` is the first that has what the caller needs."""
-    manifest, remedy = bundle.manifest, _rebuilding(bundle, bundle.manifest.targets) + " --sparse" * build.sparse
-    if build.name not in manifest.modules:
-        raise CheckpointError(f"{bundle.folder} has no {build.name} module; {remedy}")
-    if bundle.has_wrong_modules:
-        raise CheckpointError(f"the modules of {bundle.folder} have a wrong attention scale; {remedy}")
-    if max(_OLDEST_INTERFACE, oldest_interface) <= manifest.module_interface <= MODULE_INTERFACE:
+    """Loads one of a bundle's own modules, or raises an error that tells how to rebuild it."""
+    manifest = bundle.manifest
+    flags = (" --expert-group" if build.staged else "") + (" --sparse" if build.sparse else "")
+    remedy = _rebuilding(bundle, manifest.targets) + flags
+    if manifest.module_interface == MODULE_INTERFACE:
+        if build.name not in manifest.modules:
+            raise CheckpointError(f"{bundle.folder} has no {build.name} module; {remedy}")
         execution.workers.start()  # So that a closed runtime is not taken for a bad module.
         with contextlib.suppress(Error):
             module = Module(bundle.folder / manifest.modules[build.name], parameters)
             execution.workers.load(module)
-            return ModelModule(module, build.target, manifest.entry_points[build.name], manifest.module_interface)
+            return ModelModule(module, build.target, manifest.entry_points[build.name])
     raise CheckpointError(
         f"the {build.name} module of {bundle.folder} was built by ktiree {manifest.built_by['ktiree']} with IREE "
         f"{manifest.built_by['iree']}, and ktiree {__version__} with IREE {toolchain.iree_version()} cannot run it; "

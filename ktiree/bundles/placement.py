@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ktiree.bundles.reader import Bundle
-from ktiree.modeling.contents import WHOLE_ENTRY, expert_names
+from ktiree.modeling.parameters import WHOLE_ENTRY, expert_names
 from ktiree.runtime.buffers import Array
 from ktiree.runtime.numa import copy_on, reserve_by_touch
 from ktiree.runtime.topology import Placement
@@ -21,7 +21,7 @@ def placed_parameters(
     contents, spans = bundle.contents, bundle.contents.entry_spans.values()
     size = max(span.stop for span in spans)
     whole = reserve_by_touch((size,), np.uint8)
-    routed = {name for layer in contents.model.routed_layers for name in expert_names(layer)}
+    routed = {name for layer in contents.model.moe_layers for name in expert_names(layer)}
     for (name, entry), span in zip(contents.entries(whole).items(), spans, strict=True):
         if name in contents.on_disk.values():  # Its part is never touched, and so takes no memory.
             continue
@@ -39,7 +39,7 @@ def placed_parameters(
 
 
 def _spread(copy: Array, source: Array, shards: Sequence[Placement]) -> None:
-    """Along the middle axis, which has an entry for each workgroup's two panels."""
+    """Splits the middle axis, which counts the workgroups' pairs of panels, among the shards."""
     pairs = source.shape[1]
     for index, shard in enumerate(shards):
         own = slice(pairs * index // len(shards), pairs * (index + 1) // len(shards))

@@ -9,13 +9,12 @@ from pathlib import Path
 import numpy as np
 
 from ktiree.bundles.archive import Archive
-from ktiree.bundles.corrections import with_mistral4_scale
 from ktiree.bundles.identity import Identity
 from ktiree.bundles.manifest import read_manifest
 from ktiree.checkpoints.safetensors.vocabulary import read_tokenizer
 from ktiree.checkpoints.small_files import read_json
 from ktiree.errors import ArgumentError, CheckpointError, warn
-from ktiree.modeling.contents import WHOLE_ENTRY, expert_names
+from ktiree.modeling.parameters import WHOLE_ENTRY, expert_names
 from ktiree.runtime.buffers import Array, Buffer, advise
 from ktiree.runtime.execution import ExecutionContext
 from ktiree.runtime.numa import copy_on, reserve_on
@@ -29,14 +28,13 @@ MANIFEST_FILE = "manifest.json"
 WEIGHTS_FILE = "weights.irpa"
 TOKENIZER_FILE = "tokenizer.json"
 TEXT_FILE = "text.json"
-IDENTITY_FILE = "identity.json"
 JOURNAL_FILE = "unfinished.jsonl"
 
 _QUICKLY_CHECKED = 2**31  # Bytes that need no progress bar.
 
 
 def find_bundle(source: object, revision: str | None = None) -> "Bundle | None":
-    """Opens `source` if it is a bundle, or what is left of one, or one of its own files. No bundle has a revision.
+    """Opens `source` if it is a bundle, even a damaged one, or its manifest or weights file. Bundles have no revisions.
 
     A checkpoint is only data, and a bundle's modules are machine code. So a folder that has files of both counts as
     a checkpoint, and its bundle opens only if `source` is the manifest or the weights file.
@@ -74,22 +72,17 @@ def is_unfinished(folder: Path) -> bool:
 
 
 class Bundle:
-    """Opening one checks all but the contents of its weights, which are mapped."""
+    """Opening a bundle checks everything except the bytes of its weights, which are memory-mapped."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         if is_unfinished(folder):
             raise CheckpointError(f"{folder} is unfinished; run the same `ktiree bundle` command again to resume it")
-        stored = read_manifest(folder / MANIFEST_FILE)
-        self.manifest = stored if IDENTITY_FILE in stored.files else with_mistral4_scale(stored)
-        self.has_wrong_modules = self.manifest is not stored  # They were compiled from the uncorrected description.
+        self.manifest = read_manifest(folder / MANIFEST_FILE)
         self.contents = self.manifest.contents
         for name, checksum in self.manifest.files.items():
             if file_checksum(path := self._file(name)) != checksum:
                 raise _fails_checksum(path)
-        self.checkpoint_hash: str | None = None
-        if IDENTITY_FILE in self.manifest.files:
-            self.checkpoint_hash = read_json(folder / IDENTITY_FILE).get("checkpoint")
         self._archive = Archive(self.contents, self.manifest.format_version)
         self._memory = self._archive.map(weights := self._file(WEIGHTS_FILE))
         self._data = np.frombuffer(self._memory, np.uint8)
@@ -104,12 +97,12 @@ class Bundle:
 
     @property
     def source(self) -> Path:
-        """The path by which a user opens this bundle."""
+        """Returns the path by which a user opens this bundle."""
         return self.folder / MANIFEST_FILE if _checkpoint_file(self.folder) else self.folder
 
     @property
     def identity(self) -> Identity:
-        return Identity.of(self.manifest, self.checkpoint_hash)
+        return Identity.of(self.manifest)
 
     def check_weights(self, *, progress: bool) -> None:
         """Reads all weights, unless this very file has passed before."""
@@ -127,38 +120,34 @@ class Bundle:
         self.checked.record()
 
     def weight(self, name: str) -> Weight:
-        """Checked, and still mapped."""
+        """Returns a matrix, which stays mapped, after checking its checksum."""
         packing = self.contents.packings[name]
         if not (self._passed or self.checked.holds()):
             list(self._check([f"{name}.{array}" for array in packing.arrays]))
         return Weight(packing, **{array: self._packed_array(name, array) for array in packing.arrays})
 
     def vector(self, name: str) -> Array:
-        """A checked copy."""
+        """Returns a copy of a vector, after checking its checksum."""
         list(self._check([name]))
         return self.entries[name].view(np.float32).copy()
 
     def parameters(self, execution: ExecutionContext, *, staged: bool) -> dict[str, Array]:
-        """What a module reads: the mapped weights or, if it is staged, a copy of them without the experts.
-
-        Modules of format 1 read the entries one by one, and later ones read the whole.
-        """
+        """Returns what a module reads: the mapped weights or, for a staged module, a copy without the experts."""
         if not staged:
-            return self.entries | {WHOLE_ENTRY: self._whole}
+            return {WHOLE_ENTRY: self._whole}
         contents = self.contents.without_experts()
         size = max(span.stop for span in contents.entry_spans.values())
         # All cores read these, so they are spread over the shards' nodes.
         whole = reserve_on(execution.whole.nodes if len(execution.shards) > 1 else (), (size,), np.uint8)
-        entries = contents.entries(whole)
-        for name, entry in entries.items():
+        for name, entry in contents.entries(whole).items():
             if name in contents.on_disk.values():
                 continue
             copy_on(execution.whole, [entry], [self.entries[name]])
             self.release()
-        return entries | {WHOLE_ENTRY: whole}
+        return {WHOLE_ENTRY: whole}
 
     def on_disk(self) -> dict[str, Buffer]:
-        """What stays on disk, as a module's arguments. Reading a row brings in only its own pages."""
+        """Returns the arguments that stay on disk. Reading a row brings in only its own pages."""
         buffers = {}
         for argument, name in self.contents.on_disk.items():
             start = self._archive.offsets[name] // mmap.PAGESIZE * mmap.PAGESIZE

@@ -6,14 +6,14 @@ import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from ktiree.bundles import format_1
 from ktiree.bundles.identity import hash_checkpoint, with_rounded_floats
 from ktiree.bundles.manifest import FORMAT_VERSION
 from ktiree.bundles.reader import Bundle, find_bundle
 from ktiree.checkpoints.checkpoint import Checkpoint
-from ktiree.checkpoints.parameters import Parameters, Share
+from ktiree.checkpoints.model_weights import plan_weights
 from ktiree.checkpoints.source import find_checkpoint
 from ktiree.modeling.contents import Contents
+from ktiree.modeling.loader import ExpertShare
 from ktiree.runtime.buffers import Array
 from ktiree.runtime.execution import ExecutionContext
 from ktiree.tables.layouts import LAYOUTS, check_format
@@ -37,7 +37,6 @@ class Source:
     vocabulary: Vocabulary
     parts: dict[str, Callable[[], Pieces]]  # Each fills whole entries.
     fingerprint: Callable[[], str]
-    former_identity: Callable[[dict[str, int]], str]  # Given the checksums of the entries.
     checkpoint_hash: Callable[[Report], str | None]  # It may read the whole checkpoint.
 
 
@@ -52,9 +51,9 @@ def find_source(model: str, weights: str | None, execution: ExecutionContext, re
 
 
 def checkpoint_source(
-    checkpoint: Checkpoint, weights: str | None, execution: ExecutionContext, share: Share | None = None
+    checkpoint: Checkpoint, weights: str | None, execution: ExecutionContext, share: ExpertShare | None = None
 ) -> Source:
-    found = Parameters(checkpoint, weights, execution, share)
+    contents, found = plan_weights(checkpoint, weights, execution, share)
 
     def packed(name: str) -> Pieces:
         with checkpoint.blamed():
@@ -63,18 +62,17 @@ def checkpoint_source(
     parts: dict[str, Callable[[], Pieces]] = {"vectors": lambda: iter(found.vectors.items())}
     parts |= {name: functools.partial(packed, name) for name in found.plans}
     return Source(
-        found.contents,
+        contents,
         weights,
         checkpoint.vocabulary(),
         parts,
         lambda: fingerprint(checkpoint, weights, share),
-        functools.partial(format_1.identity, found.config),
         functools.partial(hash_checkpoint, checkpoint),
     )
 
 
 def _bundle_source(bundle: Bundle) -> Source:
-    """The same weights and tokenizer, to be given new modules."""
+    """Copies a bundle's weights and tokenizer, so that they can be given new modules."""
 
     def copied(name: str) -> Pieces:
         entry = bundle.entries[name]
@@ -88,19 +86,17 @@ def _bundle_source(bundle: Bundle) -> Source:
         bundle.vocabulary(),
         parts,
         lambda: content_hash(bundle.identity.name, str(FORMAT_VERSION)),
-        lambda entries: manifest.former_identity,
-        lambda report: bundle.checkpoint_hash,
+        lambda report: manifest.checkpoint_hash,
     )
 
 
-def fingerprint(checkpoint: Checkpoint, weights: str | None, share: Share | None) -> str:
-    """Changes with the checkpoint's weights and config, and with whatever decides the bytes that they are packed to."""
-    config, family = checkpoint.describe()
+def fingerprint(checkpoint: Checkpoint, weights: str | None, share: ExpertShare | None) -> str:
+    """Hashes the checkpoint's file stamps and config, and whatever else decides the bytes that they are packed to."""
+    model, tensor_map = checkpoint.describe()
     facts = {
         "files": [(file.name, stamp(file)) for file in checkpoint.files],
-        "config": with_rounded_floats(dataclasses.asdict(config)),
-        "model": with_rounded_floats(config.spec().to_json()),
-        "family": dataclasses.asdict(family),
+        "model": with_rounded_floats(model.to_json()),
+        "tensors": dataclasses.asdict(tensor_map),
         "weights": weights,
         "share": share,
         "layouts": [dataclasses.asdict(layout) for layout in LAYOUTS.values()],

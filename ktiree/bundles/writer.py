@@ -18,7 +18,6 @@ from ktiree.bundles.archive import Archive, as_bytes, prepare_huge_pages, write_
 from ktiree.bundles.manifest import FORMAT_VERSION, Manifest
 from ktiree.bundles.modules import MODULE_INTERFACE, cached_modules
 from ktiree.bundles.reader import (
-    IDENTITY_FILE,
     JOURNAL_FILE,
     MANIFEST_FILE,
     TEXT_FILE,
@@ -38,12 +37,12 @@ from ktiree.version import __version__
 
 _RUNNING_NEEDS = (
     *("iree-base-runtime", "jinja2", "ml-dtypes", "numpy", "prompt-toolkit", "rich", "tokenizers", "typer"),
-    *("llguidance", "prometheus-client", "pydantic", "starlette", "uvicorn"),
+    *("llguidance", "prometheus-client", "pydantic", "sse-starlette", "starlette", "uvicorn"),
 )
 
 
 def write_bundle(source: Source, folder: Path, builds: Sequence[Build], *, progress: bool) -> Bundle:
-    """`folder` must be new, empty, an unfinished bundle, or this very bundle."""
+    """Writes a bundle to `folder`, which must be new, empty, an unfinished bundle, or this very bundle."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with locked(folder):
@@ -81,9 +80,7 @@ class _Writer:
         files = {name: self._write_file(name, content) for name, content in self._small_files(modules, programs)}
         self._reserve_weights(is_resumed=bool(done))
         with progress_bar("Hashing", shown=self._progress) as report:
-            if checkpoint_hash := self._source.checkpoint_hash(report):
-                identity = json.dumps({"checkpoint": checkpoint_hash}).encode()
-                files[IDENTITY_FILE] = self._write_file(IDENTITY_FILE, identity)
+            checkpoint_hash = self._source.checkpoint_hash(report)
         with progress_bar("Packing", shown=self._progress) as report:
             entries = self._write_weights(done, report)
         if self._source.fingerprint() != self._key:
@@ -98,7 +95,7 @@ class _Writer:
             entry_points={build.name: program.entry_points for build, program in programs.items()},
             files=files,
             entries=entries,
-            former_identity=self._source.former_identity(entries),
+            checkpoint_hash=checkpoint_hash,
         )
         self._write_file(partial := f"{MANIFEST_FILE}.partial", manifest.to_json().encode())
         self._made(manifest).record()
@@ -120,7 +117,7 @@ class _Writer:
         )
 
     def _resume(self) -> dict[str, dict[str, int]]:
-        """The checksums of the parts that an earlier run left intact. It starts the journal anew with those."""
+        """Returns the checksums of the parts that an earlier run left intact, and restarts the journal with them."""
         records = []
         with contextlib.suppress(FileNotFoundError, ValueError):  # The last line may be cut short.
             for line in self._journal.read_bytes().splitlines():
@@ -134,12 +131,7 @@ class _Writer:
                         done[part] = checksums
         else:
             weights.unlink(missing_ok=True)
-        for name in (
-            TOKENIZER_FILE,
-            IDENTITY_FILE,
-            "modules/*.vmfb",
-            "modules/*.mlir",
-        ):  # Perhaps of another model or target.
+        for name in (TOKENIZER_FILE, "modules/*.vmfb", "modules/*.mlir"):  # They may be another model's or target's.
             for path in self._folder.glob(name):
                 path.unlink()
         self._journal.write_text("".join(f"{json.dumps(record)}\n" for record in [self._key, *done.items()]))

@@ -2,16 +2,16 @@
 
 import abc
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from ktiree.checkpoints.family import read_config
+from ktiree.checkpoints import families
+from ktiree.checkpoints.family import Description, Family, Gguf
 from ktiree.checkpoints.gguf import files as gguf_files
-from ktiree.checkpoints.gguf.activations import expert_activation
-from ktiree.checkpoints.gguf.metadata import own_keys, read_metadata
-from ktiree.checkpoints.gguf.names import with_plain_names
+from ktiree.checkpoints.gguf.files import own_keys
 from ktiree.checkpoints.gguf.overrides import MissingKeyError, overrides_path, read_overrides
 from ktiree.checkpoints.safetensors import files as safetensors_files
 from ktiree.checkpoints.safetensors.quantization import OLDER_FILES, read_settings
@@ -19,8 +19,6 @@ from ktiree.checkpoints.safetensors.vocabulary import read_vocabulary
 from ktiree.checkpoints.small_files import read_json
 from ktiree.checkpoints.stored import Opener, OpenFile, merged, open_local
 from ktiree.errors import ArgumentError, CheckpointError
-from ktiree.modeling.config import ModelConfig
-from ktiree.modeling.families import Family
 from ktiree.text.vocabulary import Vocabulary
 from ktiree.utils.threads import thread_pool
 from ktiree.weights.schemes import Settings
@@ -50,10 +48,10 @@ class Checkpoint(abc.ABC):
 
     @abc.abstractmethod
     def expert_activation(self, layer: int) -> ExpertActivation:
-        """Works for a model of any family."""
+        """Returns the experts' activation, also for a model that ktiree cannot run as a whole."""
 
     @abc.abstractmethod
-    def describe(self) -> tuple[ModelConfig, Family]: ...
+    def describe(self) -> Description: ...
 
     @abc.abstractmethod
     def tensors(self) -> Tensors: ...
@@ -63,7 +61,7 @@ class Checkpoint(abc.ABC):
 
     @contextlib.contextmanager
     def blamed(self) -> Iterator[None]:
-        """What would be a bad argument is here a fault of the files."""
+        """Within `with`, an `ArgumentError` becomes a `CheckpointError` that names this checkpoint."""
         try:
             yield
         except MissingKeyError as error:
@@ -87,20 +85,26 @@ class SafetensorsCheckpoint(Checkpoint):
         config = self._config()
         names = [config[key] for key in _ACTIVATION_KEYS if key in config] or ["silu"]
         name = next((name for name in names if name is not None), None)
-        if config.get("model_type") == "gpt_oss":  # Its configs call it SiLU.
-            name = "swiglu_oai"
+        if self._family and self._family.expert_activation:
+            name = self._family.expert_activation
         return ExpertActivation(name, config.get("swiglu_limit"), config.get("swiglu_alpha"))
+
+    @property
+    def _family(self) -> Family[Any] | None:
+        return families.by_model_type().get(str(self._config().get("model_type")))
 
     def _config(self) -> dict[str, Any]:
         config = read_json(self.path / "config.json", optional=True)
         return config | text if isinstance(text := config.get("text_config"), dict) else config
 
-    def describe(self) -> tuple[ModelConfig, Family]:
-        return read_config(self.path)
+    def describe(self) -> Description:
+        return families.read_config(self.path)
 
     def tensors(self) -> Tensors:
         with self.blamed():
             settings = read_settings(self.path, self._config())
+        if self._family:
+            settings = dataclasses.replace(settings, interleaves_gate=self._family.gate_up_interleaved)
         return Tensors(merged(_headers(self._weight_files, self._opener, safetensors_files.read_header)), settings)
 
     def vocabulary(self) -> Vocabulary:
@@ -126,9 +130,9 @@ class GgufCheckpoint(Checkpoint):
         return own_keys(self._metadata).get("expert_count")
 
     def expert_activation(self, layer: int) -> ExpertActivation:
-        return ExpertActivation(*expert_activation(self._metadata, layer))
+        return ExpertActivation(*families.gguf_expert_activation(self._metadata, layer))
 
-    def describe(self) -> tuple[ModelConfig, Family]:
+    def describe(self) -> Description:
         return self._description
 
     def tensors(self) -> Tensors:
@@ -137,17 +141,25 @@ class GgufCheckpoint(Checkpoint):
     def vocabulary(self) -> Vocabulary:
         from ktiree.checkpoints.gguf.vocabulary import gguf_vocabulary
 
+        pre = self._gguf and self._gguf.pre_tokenizers.get(str(self._metadata.get("tokenizer.ggml.pre")))
         with self.blamed():
-            return gguf_vocabulary(self._metadata)
+            return gguf_vocabulary(self._metadata | ({"tokenizer.ggml.pre": pre} if pre else {}))
+
+    @property
+    def _gguf(self) -> Gguf[Any] | None:
+        return next(
+            (each.gguf for each in families.with_architecture(self._metadata.get("general.architecture"))), None
+        )
 
     @functools.cached_property
     def _tensors(self) -> Tensors:
-        return Tensors(with_plain_names(self._metadata, self._stored), Settings(), own_keys(self._metadata))
+        stored = self._gguf.rename(self._stored) if self._gguf else self._stored
+        return Tensors(stored, Settings(), own_keys(self._metadata))
 
     @functools.cached_property
-    def _description(self) -> tuple[ModelConfig, Family]:  # So that it warns once.
+    def _description(self) -> Description:  # So that it warns once.
         with self.blamed():
-            return read_metadata(self._metadata, self._tensors)
+            return families.read_metadata(self._metadata, self._tensors)
 
 
 def _headers(files: list[Path], opener: Opener, read: Callable[[OpenFile], _Header]) -> list[_Header]:

@@ -5,7 +5,6 @@ import io
 import os
 import re
 import shutil
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -22,7 +21,6 @@ from ktiree.utils.progress import Report, progress_bar
 
 HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w./-]+))?")  # After a colon, which of its GGUF files.
 _SMALL_FILES = [*TEXT_FILES, *OLDER_FILES, "config.json", INDEX_FILE]
-_TIMEOUT_SECONDS = 60
 
 
 class HubModel:
@@ -71,21 +69,17 @@ class HubModel:
 
     @contextlib.contextmanager
     def _open(self, file: Path) -> Iterator[OpenFile]:
-        """Begins a download, which is dropped after the header."""
+        """Opens a file of weights, whose bytes are fetched by ranges as they are read."""
         if file.exists():
             with open_local(file) as opened:
                 yield opened
             return
-        hub = _client()
-        url = hub.hf_hub_url(self._hub_id, str(file.relative_to(self._folder)), revision=self._folder.name)
-        options = {
-            "headers": hub.utils.build_hf_headers() | {"Accept-Encoding": "identity"},
-            "timeout": _TIMEOUT_SECONDS,
-        }
-        with _explained(self._hub_id), hub.get_session().stream("GET", url, follow_redirects=True, **options) as reply:
-            hub.utils.hf_raise_for_status(reply)
-            self._sizes[file] = size = int(reply.headers.get("Content-Length", 0))
-            yield OpenFile(file, io.BufferedReader(_Body(reply.iter_bytes())), size or sys.maxsize, is_local=False)
+        name = f"{self._hub_id}/{file.relative_to(self._folder)}"
+        # A GGUF file's header holds its vocabulary. A safetensors header is small, but there may be hundreds.
+        options = {"revision": self._folder.name, "block_size": 2**22 if self._is_gguf else 2**17}
+        with _explained(self._hub_id), _client().HfFileSystem().open(name, **options) as remote:
+            self._sizes[file] = remote.size
+            yield OpenFile(file, io.BufferedReader(remote), remote.size, is_local=False)
 
     def _require_room(self) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
@@ -97,22 +91,6 @@ class HubModel:
                 f"{self._name} needs {needed / 1e9:,.1f} GB in {self._folder}, which has {free / 1e9:,.1f} GB free; "
                 "make room, or set HF_HOME"
             )
-
-
-class _Body(io.RawIOBase):
-    """A response as a file."""
-
-    def __init__(self, chunks: Iterator[bytes]) -> None:
-        self._chunks, self._unread = chunks, memoryview(b"")
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        self._unread = self._unread or memoryview(next(self._chunks, b""))
-        size = min(len(buffer), len(self._unread))
-        buffer[:size], self._unread = self._unread[:size], self._unread[size:]
-        return size
 
 
 def _client() -> Any:
@@ -170,7 +148,7 @@ def _explained(hub_id: str, revision: str | None = None) -> Iterator[None]:
         raise CheckpointError(f"{hub_id} is gated; accept its terms on the hub, then run `hf auth login`") from None
     except errors.RepositoryNotFoundError:
         raise CheckpointError(f"{hub_id} is not a folder, nor a hub model that you can read; check its name") from None
-    except errors.RemoteEntryNotFoundError:
+    except (errors.RemoteEntryNotFoundError, FileNotFoundError):
         raise CheckpointError(
             f"{hub_id} lacks its safetensors files; for a GGUF file, add its type, as in :Q4_K_M"
         ) from None

@@ -71,6 +71,9 @@ def bundle(
     cpu: Cpu = None,
     threads: Threads = None,
     sparse: Annotated[bool, typer.Option("--sparse", help="Add the modules for sparse attention.")] = False,
+    expert_group: Annotated[
+        bool, typer.Option("--expert-group", help="Add the modules for an ExpertGroup, which spans several hosts.")
+    ] = False,
 ) -> None:
     """Pack and compile a model into a folder that runs with no compiler. Run it again to resume."""
     from ktiree.bundles.sources import find_source
@@ -81,7 +84,7 @@ def bundle(
 
     chosen = targets_to_compile(targets or [], cpu)
     source = find_source(model, weights, execution_of(Runtime(threads=threads)), revision)
-    kinds = (False, True) if source.contents.model.routed_layers else (False,)
+    kinds = (False, True) if expert_group and source.contents.model.moe_layers else (False,)
     builds = [Build(*each) for each in itertools.product(chosen, kinds, (False, True) if sparse else (False,))]
     show(f"Bundled {write_bundle(source, output, builds, progress=True)}.")
 

@@ -89,7 +89,7 @@ def _model_facts(source: str, revision: str | None, weights: str | None, options
             return {"model": source, "supported": False, "reason": str(refusal)}
         contents, vocabulary = found.contents, found.vocabulary
     model, packings = contents.model, contents.packings.values()
-    routed = next(iter(model.routed_layers.values()), None)
+    routed = next(iter(model.moe_layers.values()), None)
     weights_bytes, memory = contents.resident_bytes, available_memory()
     sizes = options.sizes(model, memory - weights_bytes)
     open_ended = dataclasses.replace(options, context=None, tokens=None).sizes(model, memory - weights_bytes)
@@ -100,7 +100,7 @@ def _model_facts(source: str, revision: str | None, weights: str | None, options
         "has_chat_template": vocabulary.chat_template is not None,
         "parameters": sum(math.prod(each.shape) for each in packings) + sum(contents.vectors.values()),
         "layers": len(model.layers),
-        "experts": routed.experts if routed else 0,
+        "experts": routed.router.num_experts if routed else 0,
         "experts_per_token": routed.router.top_k if routed else 0,
         "formats": sorted({each.layout.name for each in packings}),
         "context": sizes.context,

@@ -50,7 +50,7 @@ def sources_hash() -> str:
     return content_hash(*(path.read_bytes() for path in sources), repr(FUNCTIONS))
 
 
-def encoded_words(layout: Layout, target: Target) -> int:
+def activation_words(layout: Layout, target: Target) -> int:
     """The encoding in which a target's microkernels read the activations for weights of this layout."""
     if layout.is_rotated:
         return SUPERBLOCK_WORDS
@@ -95,7 +95,7 @@ def _environment(
     )
     environment.globals.update(loops=loops, layouts=layouts, target=target)
     environment.globals.update(rotation_signs=ROTATION_SIGNS, has_rotated=any(each.is_rotated for each in layouts))
-    environment.globals.update(encoded_words=encoded_words, group_words=group_words(target), bf16_words=BF16_WORDS)
+    environment.globals.update(encoded_words=activation_words, group_words=group_words(target), bf16_words=BF16_WORDS)
     environment.globals.update(superblock_words=SUPERBLOCK_WORDS, f32_words=F32_WORDS)
     environment.globals.update(activations=activations, activation_functions=FUNCTIONS, has_biases=has_biases)
     environment.globals.update(

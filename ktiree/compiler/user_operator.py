@@ -86,7 +86,7 @@ def read_source(given: object) -> Source:
         raise ArgumentError(f"{name} is larger than the limit of {_LARGEST_SOURCE >> 20} MiB; pass data as arguments")
     if data.startswith(_BYTECODE):
         raise ArgumentError(f"{name} is MLIR bytecode; give its text, as of JAX's Exported.mlir_module()")
-    return Source(data.decode(json.detect_encoding(data), errors="replace"), name)
+    return Source(data.decode("utf-8-sig", errors="replace"), name)
 
 
 def checked_formats(formats: object) -> list[str]:

@@ -12,8 +12,8 @@ from ktiree.kvcache.group import CacheGroup
 from ktiree.kvcache.manager import STEP_TOKENS, Allocation, CacheManager
 from ktiree.kvcache.sparse import Sparse
 from ktiree.kvcache.states import MAX_SLOTS, States, slots_for
-from ktiree.modeling.arguments import page_format
-from ktiree.modeling.mixer_specs import CacheShape
+from ktiree.modeling.arguments import CacheShape
+from ktiree.modeling.layers import GatedDeltaNet
 from ktiree.modeling.spec import ModelSpec
 from ktiree.runtime.buffers import ReservationError
 from ktiree.runtime.topology import Placement
@@ -62,7 +62,7 @@ class CacheOptions:
                     "and an anchor other than dynamic"
                 )
         for shape in model.cache_groups:
-            page_format(shape, self.dtype)
+            shape.page_format(self.dtype)
         tokens = _MAX_TOKENS if self.tokens is None else arguments.integer("cache_tokens", self.tokens, 1)
         if self.context is not None and tokens < arguments.integer("context", self.context, 1, model.max_positions):
             raise ArgumentError(f"cache_tokens ({self.tokens}) must be at least context ({self.context})")
@@ -96,14 +96,14 @@ class CacheOptions:
         return pages + 4 * model.state_floats
 
     def new_cache(
-        self, model: ModelSpec, sizes: CacheSizes, shards: Sequence[Placement], *, repeats_latents: bool
+        self, model: ModelSpec, sizes: CacheSizes, shards: Sequence[Placement]
     ) -> tuple[CacheManager[CacheGroup], Allocation | None]:
         """The cache and, if it is shared, the hold on the other process's blocks."""
         tokens = sizes.tokens if self.shared is None else 2 * BLOCK_TOKENS * blocks_for(sizes.tokens)
         groups = []
         try:
             for shape, layers in model.cache_groups.items():
-                format = page_format(shape, self.dtype, repeats_latents=repeats_latents)
+                format = shape.page_format(self.dtype)
                 heads = shape.kv_heads, shape.query_heads
                 groups.append(CacheGroup(len(layers), *heads, format, tokens, self.shared, shards, shape.window))
             states = States(sizes.slots, model.state_floats) if sizes.slots else None
@@ -111,7 +111,7 @@ class CacheOptions:
             if self.tokens is None and sizes.tokens > sizes.context:  # A limit on address space may allow one context.
                 groups.clear()
                 one = sizes._replace(tokens=sizes.context, slots=min(sizes.slots, _MIN_SLOTS))
-                return self.new_cache(model, one, shards, repeats_latents=repeats_latents)
+                return self.new_cache(model, one, shards)
             remedy = "--cache-tokens, or cache_tokens=" if self.tokens else "--context, or context="
             raise Error(
                 f"{error}; that is a KV cache of {tokens:,} tokens, so ask for fewer with {remedy} in Python"
@@ -135,18 +135,18 @@ class CacheOptions:
         return self.snapshot_bytes(model) + blocks_for(STEP_TOKENS) * step_blocks
 
     def _block_bytes(self, model: ModelSpec, shape: CacheShape) -> int:
-        return 2 * len(model.cache_groups[shape]) * shape.kv_heads * page_format(shape, self.dtype).size
+        return 2 * len(model.cache_groups[shape]) * shape.kv_heads * shape.page_format(self.dtype).size
 
     def _refuse_what_the_model_excludes(self, model: ModelSpec) -> None:
         features = {
             "sliding windows": any(shape.window for shape in model.cache_groups),
-            "recurrent layers": model.recurrent_layers,
+            "recurrent layers": any(isinstance(op, GatedDeltaNet) for _, op in model.ops),
             "an indexer": model.indexer,
         }
         feature = next((name for name, is_present in features.items() if is_present), None)
         if feature and self.sparse:
             raise ArgumentError(f"sparse_tokens is for models that attend to all tokens, and this one has {feature}")
-        if any(shape.pool for shape in model.cache_groups) and self.dtype in ("q8_0", "q4_0"):
+        if any(shape.pool_size for shape in model.cache_groups) and self.dtype in ("q8_0", "q4_0"):
             raise ArgumentError(f"a model with an indexer or pooled keys needs an f16 or bf16 cache, not {self.dtype}")
         if self.shared is not None and (self.snapshot_bytes(model) or len(model.cache_groups) > 1):
             raise ArgumentError(f"this model has {feature or 'unequal layers'}, so its cache cannot be shared")

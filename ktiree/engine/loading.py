@@ -29,13 +29,10 @@ from ktiree.kvcache.prompt_store import PromptStore
 from ktiree.kvcache.sparse import within_budget
 from ktiree.modeling.contents import Contents
 from ktiree.modeling.program import Build
-from ktiree.ops.expert import Expert
-from ktiree.ops.gated import GatedMLP
 from ktiree.runtime.execution import ExecutionContext
 from ktiree.runtime.runtime import Runtime, execution_of
 from ktiree.runtime.topology import available_memory
 from ktiree.tables.layouts import check_format
-from ktiree.tables.targets import Target
 from ktiree.text.codec import TextCodec
 from ktiree.utils.progress import progress_bar
 
@@ -121,21 +118,21 @@ def load_model(
         raise ArgumentError(f"chat_template must be a template's text, not a {type(chat_template).__name__}")
 
     def check(headers: Checkpoint) -> None:
-        cache_options.check(headers.describe()[0].spec())
+        cache_options.check(headers.describe().model)
         checkpoint_source(headers, weights, execution)
 
     origin = find_bundle(source, revision) or find_checkpoint(source, progress=progress, revision=revision, check=check)
-    model = origin.contents.model if isinstance(origin, Bundle) else origin.describe()[0].spec()
+    model = origin.contents.model if isinstance(origin, Bundle) else origin.describe().model
     cache_options.check(model)  # Before an hour of packing.
     share = None
     if hosts:
-        share = {layer: hosts.own_experts(layer, ffn.experts) for layer, ffn in model.routed_layers.items()}
+        share = {layer: hosts.own_experts(layer, moe.router.num_experts) for layer, moe in model.moe_layers.items()}
     vocabulary = origin.vocabulary()  # Not a cached bundle's, which outlives a change to it.
     text = TextCodec(vocabulary if chat_template is None else replace(vocabulary, chat_template=chat_template))
-    target, can_pool = _target_and_pooling(origin, execution, hosts)
-    pooled = execution.whole.shards if can_pool else ()
-    is_spread = hosts is not None or len(execution.shards) > 1
-    build = Build(target, bool(model.routed_layers) and is_spread and not can_pool, bool(cache_options.sparse))
+    target = best_bundled_target(origin, execution) if isinstance(origin, Bundle) else execution.target
+    build = Build(target, staged=bool(share), sparse=bool(cache_options.sparse))
+    # Only microkernels can steer each piece of work to the shard that holds its weights.
+    shards = execution.whole.shards if target.tuned and hosts is None else ()
     if isinstance(origin, Bundle):
         bundle = origin
         bundle.require_weights(weights)
@@ -144,21 +141,18 @@ def load_model(
         bundle = cached_bundle(origin, weights, build, share, execution, progress)
 
     sizes = _cache_sizes(cache_options, bundle.contents)  # Before any copy of the weights takes its memory.
-    with progress_bar("Placing", shown=progress and bool(pooled)) as report:
+    with progress_bar("Placing", shown=progress and bool(shards)) as report:
         parameters = (
-            placed_parameters(bundle, pooled, report) if pooled else bundle.parameters(execution, staged=build.staged)
+            placed_parameters(bundle, shards, report) if shards else bundle.parameters(execution, staged=build.staged)
         )
     if bundle is origin:
-        oldest = 2 if cache_options.dtype == "bf16" else 1
-        compiled = bundled_module(bundle, build, parameters, execution, progress, oldest_interface=oldest)
+        compiled = bundled_module(bundle, build, parameters, execution, progress)
     else:
         compiled = compiled_module(bundle.contents, build, parameters, progress)
     compiled = compiled._replace(on_disk=bundle.on_disk())
-    experts = (
-        _staged_experts(bundle, share if bundle is origin else None, hosts, execution, progress) if build.staged else []
-    )
+    experts = _joined_experts(bundle, share if bundle is origin else None, hosts, progress) if hosts else []
 
-    cache, foreign = cache_options.new_cache(model, sizes, pooled, repeats_latents=compiled.is_of_first_interface)
+    cache, foreign = cache_options.new_cache(model, sizes, shards)
     runner = ModelRunner(bundle.contents, compiled, experts, execution, cache, cache_options.sparse)
     prompt_cache = None
     if prompt_folder:
@@ -190,32 +184,15 @@ def _cache_sizes(options: CacheOptions, contents: Contents) -> CacheSizes:
     return sizes
 
 
-def _target_and_pooling(
-    origin: Bundle | Checkpoint, execution: ExecutionContext, hosts: Hosts | None
-) -> tuple[Target, bool]:
-    """Only today's microkernels can steer one pool's work to its shards. Otherwise those run their slices in stages."""
-    if isinstance(origin, Bundle):
-        target, is_old = best_bundled_target(origin, execution), origin.manifest.module_interface == 1
-    else:
-        target, is_old = execution.target, False
-    return target, target.tuned and not is_old and hosts is None
-
-
-def _staged_experts(
-    bundle: Bundle,
-    chosen: Mapping[int, list[int]] | None,
-    hosts: Hosts | None,
-    execution: ExecutionContext,
-    progress: bool,
+def _joined_experts(
+    bundle: Bundle, chosen: Mapping[int, list[int]] | None, hosts: Hosts, progress: bool
 ) -> list[Experts]:
-    """`chosen` are those to take from each layer, if not all that the bundle has."""
-    layers, weights_bytes = bundle.contents.model.routed_layers, sum(bundle.contents.entry_sizes.values())
+    """Joins each layer's experts with the other hosts'. It takes the `chosen` ones, or all that the bundle has."""
+    layers, weights_bytes = bundle.contents.model.moe_layers, sum(bundle.contents.entry_sizes.values())
     experts: list[Experts] = []
-    with progress_bar("Placing", shown=progress) as report:
+    with progress_bar("Placing", shown=progress and bool(layers)) as report:
         for layer in layers:
-            own = bundled_experts(bundle, layer, chosen[layer] if chosen else None)
-            expert = Expert(own.activation, biases=tuple(own.biases))
-            experts.append(hosts.join(layer, own) if hosts else GatedMLP(own.weights, expert, execution, sharded=True))
+            experts.append(hosts.join(layer, bundled_experts(bundle, layer, chosen[layer] if chosen else None)))
             bundle.release()
             report(weights_bytes * len(experts) / len(layers), weights_bytes)
     return experts

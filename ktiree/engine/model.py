@@ -119,13 +119,13 @@ class Model(Closing):
 
     def detokenize(self, token_ids: Any) -> str:
         """The text of token ids, with special tokens spelled out."""
-        tokens = arrays.token_ids("token_ids", token_ids, self._parts.runner.model.vocabulary)
+        tokens = arrays.token_ids("token_ids", token_ids, self._parts.runner.model.vocab_size)
         return self._parts.text.tokenizer.decode(tokens)
 
     def logits(self, token_ids: Any) -> Array:
         """The float32 logits [T, vocabulary] that follow each of the tokens."""
         tokens = _checked(self._parts, arrays.integers("token_ids", token_ids, "T"))
-        job = Scoring(tokens, self._parts.runner.model.vocabulary)
+        job = Scoring(tokens, self._parts.runner.model.vocab_size)
         self._parts.engine.run(job)
         return job.logits
 
@@ -212,7 +212,7 @@ def _is_token_ids(prompt: Any) -> bool:
 
 
 def _encoded(model: ModelParts, source: object) -> list[int]:
-    text, context, vocabulary = model.text, model.engine.context, model.runner.model.vocabulary
+    text, context, vocabulary = model.text, model.engine.context, model.runner.model.vocab_size
     if isinstance(source, Chat):
         tokens = text.encode_chat(source, context)
     else:
@@ -228,7 +228,7 @@ def _checked(model: ModelParts, tokens: Any) -> list[int]:
     context = model.engine.context
     if len(tokens) > context:
         raise ContextError(f"there are {len(tokens)} tokens, and the context holds {context}; shorten the input")
-    return arrays.token_ids("token_ids", tokens, model.runner.model.vocabulary)
+    return arrays.token_ids("token_ids", tokens, model.runner.model.vocab_size)
 
 
 def _as_json_means_it(value: Any) -> Any:

@@ -1,8 +1,10 @@
 """Moves a computed prompt out of a model's cache, or into it: through a file, or through shared memory."""
 
 import contextlib
+import tempfile
 import zlib
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 from ktiree.bundles.identity import Identity
 from ktiree.engine.generation import Job
@@ -39,12 +41,14 @@ class Prompts:
         self._engine.call(write)
 
     def load(self, path: object) -> None:
-        # A pipe can be read only once, so its hashes must match.
-        needs_check = dump_file.is_regular(path) and self._identity.matches(dump_file.saved_model(path)) is None
+        is_regular = dump_file.is_regular(path)
+        needs_check = is_regular and self._identity.matches(dump_file.saved_model(path)) is None
+        unsettled_names: list[str] = []
 
         def is_model(name: object) -> bool:
-            matches = self._identity.matches(name)
-            return needs_check if matches is None else matches
+            if (matches := self._identity.matches(name)) is None and not is_regular:
+                unsettled_names.append(str(name))
+            return needs_check or not is_regular if matches is None else matches
 
         def read(scheduler: Scheduler[Job]) -> dump.Saved:
             runner = self._engine.runner
@@ -57,7 +61,8 @@ class Prompts:
                     lambda blocks, tokens, snapshots: scheduler.evict(blocks, 0, tokens, snapshots),
                 )
             finally:
-                runner.cache.groups[0].tracks_importance = runner.tracks_importance
+                for group in runner.cache.groups:
+                    group.tracks_importance = runner.tracks_importance
             if runner.tracks_importance and not saved.tracks_importance:
                 runner.cache.free(saved.allocation)
                 raise CheckpointError(
@@ -67,11 +72,20 @@ class Prompts:
 
         def adopt(scheduler: Scheduler[Job]) -> None:
             saved = read(scheduler)
-            scheduler.prefixes.add(saved.tokens[: min(saved.lengths)], saved.allocation)
+            if not unsettled_names:
+                scheduler.prefixes.add(saved.tokens[: min(saved.lengths)], saved.allocation)
+                return
+            try:  # The check reads the prompt twice, which a pipe does not allow, so it gets a copy.
+                copy = Path(copies.enter_context(tempfile.TemporaryDirectory()), Path(str(path)).name)
+                dump.save(copy, self._engine.runner.cache, saved, unsettled_names[0])
+                copies.callback(self.load, copy)
+            finally:
+                scheduler.cache.free(saved.allocation)
 
         self._engine.wait_for_disk()  # Blocks that are being saved cannot be evicted.
-        if not needs_check or check_saved_prompt(self._engine, path, read):
-            self._engine.call(adopt)
+        with contextlib.ExitStack() as copies:
+            if not needs_check or check_saved_prompt(self._engine, path, read):
+                self._engine.call(adopt)
 
     @contextlib.contextmanager
     def lend(self) -> Iterator[list[int]]:

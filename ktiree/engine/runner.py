@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from ktiree.bundles.modules import MODULE_INTERFACE, ModelModule
+from ktiree.bundles.modules import ModelModule
 from ktiree.engine.scratch import most_logit_rows
 from ktiree.errors import Error
 from ktiree.kvcache.block_tables import Table, blocks_for, stacked
@@ -14,8 +14,7 @@ from ktiree.kvcache.group import EVERY_LAYER, CacheGroup
 from ktiree.kvcache.manager import STEP_TOKENS, Allocation, CacheManager
 from ktiree.kvcache.selection import Queries, Selection
 from ktiree.kvcache.sparse import Sparse, tail_page
-from ktiree.kvcache.states import MAX_SLOTS
-from ktiree.modeling.arguments import decode_shapes, group_argument
+from ktiree.modeling.arguments import StepSizes, group_argument
 from ktiree.modeling.contents import Contents
 from ktiree.modeling.spec import ModelSpec
 from ktiree.ops.gated import PartialSums
@@ -50,7 +49,7 @@ class Segment(NamedTuple):
 
 
 class Experts(Protocol):
-    """One layer's routed experts, on shards or on other hosts."""
+    """One layer's routed experts, spread over the hosts of an `ExpertGroup`."""
 
     @property
     def part_count(self) -> int: ...
@@ -69,18 +68,23 @@ class _Loaded(NamedTuple):
 class _OneToken:
     """The arguments of `decode`, which stay in place from step to step."""
 
-    def __init__(self, model: ModelSpec, cache: CacheManager[CacheGroup], logits: Buffer) -> None:
-        slots = Buffer(np.zeros((1, 2), np.int64))
-        token, sequence, position = (Buffer(np.zeros(1, np.int64)) for _ in range(3))
-        self.arguments: Arguments = {"tokens": token, "sequences": sequence, "positions": position, "logits": logits}
-        self._layer_tables: list[tuple[Array, Array]] = []  # Each group's, and the first block of each layer.
-        for index, (group, shapes) in enumerate(zip(cache.groups, decode_shapes(model), strict=True)):
-            pages, tables = Buffer(group.pages.array, declared_shape=shapes[0]), Buffer(np.zeros(shapes[1], np.int64))
-            self.arguments |= {group_argument("tables", index): tables, group_argument("pages", index): pages}
-            self._layer_tables.append((tables.array, group.capacity * np.arange(group.layers)[:, None]))
+    def __init__(self, sizes: StepSizes, cache: CacheManager[CacheGroup], logits: Buffer) -> None:
+        def new(name: str, group: int = 0) -> Buffer:
+            self.arguments[group_argument(name, group)] = buffer = Buffer(
+                np.zeros(sizes.decode_shape(name, group), int)
+            )
+            return buffer
+
+        self.arguments: Arguments = {"logits": logits, "sequence_starts": Buffer(np.arange(2))}
+        token, _, position, slots = map(new, ("tokens", "sequences", "positions", "state_slots"))
+        self._layer_tables: list[tuple[Array, Array]] = []  # Each group's tables, and the first block of each layer.
+        for index, group in enumerate(cache.groups):
+            pages = Buffer(group.pages.array, declared_shape=sizes.decode_shape("pages", index))
+            self.arguments[group_argument("pages", index)] = pages
+            first_blocks = group.capacity * np.arange(group.layers)[:, None]
+            self._layer_tables.append((new("block_tables", index).array, first_blocks))
         if cache.states and cache.states.values:
-            states = Buffer(cache.states.values.array, declared_shape=(MAX_SLOTS, model.state_floats))
-            self.arguments |= {"states": states, "slots": slots, "starts": Buffer(np.arange(2))}
+            self.arguments["states"] = Buffer(cache.states.values.array, declared_shape=sizes.decode_shape("states"))
         # A memoryview takes a number several times as fast as NumPy does.
         views = (each.array.reshape(-1).data.cast("B").cast("q") for each in (token, position, slots))
         self._token, self._position, self._slots = views
@@ -101,19 +105,20 @@ class _Handover:
     """The buffers that pass between the stages of a step."""
 
     def __init__(self, tokens: int, model: ModelSpec, experts: Sequence[Experts]) -> None:
-        def new(width: int, dtype: type) -> Buffer:
-            return Buffer(empty((tokens, width), dtype))
+        def new(name: str, **dynamic: int) -> Buffer:
+            return Buffer(model.step_sizes.zeros(name, dynamic | {"tokens": tokens}))
 
         self.tokens = tokens
-        # A stage reads one and writes the other.
-        self.residuals = [new(model.residual_width, np.float32) for _ in range(2)]
-        self.shares = new(model.residual_width // model.hidden, np.float32)
-        self.expert_input = new(model.hidden, np.float32)
-        self.selected = new(model.indexer.top_k if model.indexer else 1, np.int32)
-        top_ks = [ffn.router.top_k for ffn in model.routed_layers.values()]
-        routes = {top_k: (new(top_k, np.int64), new(top_k, np.float32)) for top_k in set(top_ks)}
+        self.residuals = [new("residual"), new("next_residual")]  # A stage reads one and writes the other.
+        self.expert_input = new("expert_input")
+        self.arguments: Arguments = {
+            "stream_weights": new("stream_weights", residual_streams=model.connection.num_streams),
+            "selected": new("selected", index_topk=model.indexer.top_k if model.indexer else 1),
+        }
+        top_ks = [moe.router.top_k for moe in model.moe_layers.values()]
+        routes = {top_k: (new("expert_ids", top_k=top_k), new("expert_weights", top_k=top_k)) for top_k in set(top_ks)}
         counts = [layer.part_count for layer in experts]
-        parts = {count: PartialSums(count, tokens, model.hidden) for count in set(counts)}
+        parts = {count: PartialSums(count, tokens, model.hidden_size) for count in set(counts)}
         self.by_layer = [(*routes[top_k], parts[count]) for top_k, count in zip(top_ks, counts, strict=True)]
 
 
@@ -138,12 +143,11 @@ class ModelRunner:
         self.most_rows = most_logit_rows(self.model)
         self._loaded: _Loaded | None = _Loaded(compiled, cache, experts)
         self._handover: _Handover | None = None
-        self._tokens, self._picks, self._slots, self._starts = (Staging(np.int64) for _ in range(4))
-        self._logits = Buffer(empty((1, self.model.vocabulary), np.float32))
+        self._tokens, self._logits_indices, self._slots, self._starts = (Staging(np.int64) for _ in range(4))
+        self._logits = Buffer(empty((1, self.model.vocab_size), np.float32))
         self._only_row = [[self._logits]]
-        can_decode = compiled.interface == MODULE_INTERFACE and "decode" in compiled.entry_points
-        is_f16 = cache.groups[0].format.dtype == "f16"
-        self._one_token = _OneToken(self.model, cache, self._logits) if can_decode and is_f16 else None
+        can_decode = "decode" in compiled.entry_points and cache.groups[0].format.dtype == "f16"
+        self._one_token = _OneToken(self.model.step_sizes, cache, self._logits) if can_decode else None
 
     @property
     def compiled(self) -> ModelModule:
@@ -155,8 +159,7 @@ class ModelRunner:
 
     def most_tokens(self, length: int) -> int:
         """For a step whose longest sequence will have this length."""
-        is_old = self.compiled.is_of_first_interface
-        return min(group.chunk(self.target, length, STEP_TOKENS, keeps_segments=is_old) for group in self.cache.groups)
+        return min(group.chunk(self.target, length, STEP_TOKENS) for group in self.cache.groups)
 
     def run(self, segments: Sequence[Segment]) -> list[list[Buffer]]:
         """One step. The rows of logits that each segment needs, each [1, vocabulary], are valid until the next."""
@@ -167,23 +170,31 @@ class ModelRunner:
             self._call(decoders, "decode", self._one_token.arguments)
             return self._only_row if segments[0].rows else [[]]
         packed = PackedBatch([len(each.tokens) for each in segments], [each.start for each in segments])
-        picks = packed.last_rows([each.rows for each in segments])
-        logits = self._logits if len(picks) < 2 else Buffer(empty((len(picks), self.model.vocabulary), np.float32))
+        logits_indices = packed.last_rows([each.rows for each in segments])
+        logits = (
+            self._logits
+            if len(logits_indices) < 2
+            else Buffer(empty((len(logits_indices), self.model.vocab_size), np.float32))
+        )
         arguments: Arguments = {
             "tokens": self._tokens.holding(np.array([token for each in segments for token in each.tokens])),
-            "picks": self._picks.holding(picks if len(picks) else np.zeros(1, int)),
+            "logits_indices": self._logits_indices.holding(logits_indices if len(logits_indices) else np.zeros(1, int)),
             "logits": logits,
         }
         for index, group in enumerate(self.cache.groups):
             tables = stacked([each.allocation.tables[index] for each in segments])
             sequences, positions, reached = group.batch(packed.owners, packed.positions, tables)
-            arguments |= {"sequences": sequences, "positions": positions, "bits": group.format.type_code}
-            arguments |= {group_argument("tables", index): reached, group_argument("pages", index): group.pages}
+            arguments |= {"sequences": sequences, "positions": positions, "cache_type": group.format.type_code}
+            arguments |= {group_argument("block_tables", index): reached, group_argument("pages", index): group.pages}
             if self.sparse:
                 arguments |= self._sparse_arguments(self.sparse, index, segments, tables)
         if (states := self.cache.states) and states.values:
             slots = self._slots.holding(np.concatenate([each.slots() for each in segments]))
-            arguments |= {"states": states.values, "slots": slots, "starts": self._starts.holding(packed.offsets)}
+            arguments |= {
+                "states": states.values,
+                "state_slots": slots,
+                "sequence_starts": self._starts.holding(packed.offsets),
+            }
         if self._open().experts:
             self.execution.run_chain(lambda chain: self._queue_stages(chain, len(packed.owners), arguments))
         else:
@@ -206,7 +217,7 @@ class ModelRunner:
         if self._handover is None or self._handover.tokens != tokens:
             self._handover = _Handover(tokens, self.model, experts)
         handover = self._handover
-        arguments |= {"selected": handover.selected, "shares": handover.shares}
+        arguments |= handover.arguments
 
         def queue(stage: int) -> None:
             name = f"stage_{stage}"

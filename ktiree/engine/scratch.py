@@ -1,8 +1,8 @@
 """An upper estimate of the memory that a step takes beside the weights and the KV cache, without compiling."""
 
 from ktiree.kvcache.manager import STEP_TOKENS
-from ktiree.modeling.mixer_specs import GatedDeltaNet, Mixer
-from ktiree.modeling.spec import MixtureOfExperts, Mlp, ModelSpec
+from ktiree.modeling.layers import Mixer
+from ktiree.modeling.spec import ModelSpec
 from ktiree.tables.layouts import BLOCK_TOKENS
 
 _MAX_LOGITS = 2**25  # In one step.
@@ -12,39 +12,35 @@ _SHORT_SEGMENTS, _SEGMENT_TOKENS = 32, 2048
 
 
 def most_logit_rows(model: ModelSpec) -> int:
-    return max(1, min(STEP_TOKENS, _MAX_LOGITS // model.vocabulary))
+    return max(1, min(STEP_TOKENS, _MAX_LOGITS // model.vocab_size))
 
 
 def scratch_bytes(model: ModelSpec, context: int) -> int:
-    """For the largest step at this context. Layers of one kind reuse each other's memory, so each kind counts once."""
-    mixers, ffns = {layer.mixer for layer in model.layers}, {layer.ffn for layer in model.layers}
-    per_token = 8 * model.residual_width + sum(_ffn_floats(ffn, model.hidden) for ffn in ffns)
-    logits = 4 * most_logit_rows(model) * model.vocabulary  # With the sampler's copies.
-    return 4 * (STEP_TOKENS * per_token + logits) + sum(_mixer_bytes(mixer, context) for mixer in mixers)
+    """Estimates the largest step at this context. Equal blocks reuse each other's memory, so they count once."""
+    ops = {op for _, op in model.ops}
+    per_token = 8 * model.residual_width + sum(op.scratch_floats(model.hidden_size) for op in ops)
+    logits = 4 * most_logit_rows(model) * model.vocab_size  # With the sampler's copies.
+    attention = sum(_attention_bytes(op, context) for op in ops if isinstance(op, Mixer))
+    return 4 * (STEP_TOKENS * per_token + logits) + attention
 
 
-def _ffn_floats(ffn: Mlp | MixtureOfExperts, hidden: int) -> int:
-    if isinstance(ffn, Mlp):
-        return 2 * (hidden + ffn.intermediate)
-    shared = _ffn_floats(ffn.shared_expert, hidden) if ffn.shared_expert else 0
-    return ffn.router.top_k * _ffn_floats(ffn.expert, hidden) + shared + 8 * ffn.experts
-
-
-def _mixer_bytes(mixer: Mixer, context: int) -> int:
-    if isinstance(mixer, GatedDeltaNet):
-        return 4 * STEP_TOKENS * 4 * (mixer.channels + mixer.value_heads * mixer.value_dim)
+def _attention_bytes(mixer: Mixer, context: int) -> int:
     size = 0
-    for use, shape in mixer.caches.items():
-        size += 4 * STEP_TOKENS * 3 * shape.query_heads * (shape.key_dim + shape.value_dim)
-        entries = context // max(shape.pool, 1) + BLOCK_TOKENS
-        entry_bytes = 2 * shape.kv_heads * (shape.key_dim + (0 if shape.values_in_keys else shape.value_dim))
-        if use == "index":  # Each token rates every key.
-            size += 4 * STEP_TOKENS * entries
+    for shape in mixer.caches:
+        rows = context // max(shape.pool_size, 1) + BLOCK_TOKENS
+        if not shape.value_dim:  # An indexer's keys, each of which every token scores.
+            size += 4 * STEP_TOKENS * rows
             continue
-        if shape.pool and mixer.indexer:  # Each token gathers the entries that it has chosen.
-            entries = mixer.indexer.top_k * mixer.indexer.span // shape.pool + 2 * BLOCK_TOKENS
-        if shape.pool:
-            size += STEP_TOKENS * entries * entry_bytes
-        segments = _SHORT_SEGMENTS + min(entries, shape.window or entries) // _SEGMENT_TOKENS
+        if shape.pool_size and mixer.indexer:  # Each token gathers the rows that it has selected.
+            rows = mixer.indexer.top_k * mixer.indexer.tokens_per_key // shape.pool_size + 2 * BLOCK_TOKENS
+        if shape.pool_size:
+            size += (
+                STEP_TOKENS
+                * rows
+                * 2
+                * shape.kv_heads
+                * (shape.key_dim + (0 if shape.values_in_keys else shape.value_dim))
+            )
+        segments = _SHORT_SEGMENTS + min(rows, shape.window or rows) // _SEGMENT_TOKENS
         size += 4 * min(_MAX_SPLIT_FLOATS, segments * _MAX_SPLIT_QUERIES * shape.value_dim)
     return size

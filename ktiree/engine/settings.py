@@ -40,7 +40,7 @@ class Prompt(NamedTuple):
 def generation_for(model: ModelParts, request: Prompt, *, streams: bool, scores_prompt: bool = False) -> Generation:
     """Checks the settings' values, and computes nothing."""
     prompt, chat, settings, turn_ends = request
-    text, vocabulary = model.text, model.runner.model.vocabulary
+    text, vocabulary = model.text, model.runner.model.vocab_size
     given = text.suggested_sampling | {name: value for name, value in settings.items() if value is not None}
     given.setdefault("temperature", 1.0 if given.keys() & {"top_k", "top_p", "min_p"} else 0.0)
     own_ends = [token for token in text.end_tokens if 0 <= token < vocabulary]
@@ -163,5 +163,5 @@ def _speculation(model: ModelParts, given: Mapping[str, Any], scope: str) -> Spe
     elif not model.text.shares_tokens_with(draft.text):
         raise ArgumentError("the draft model has another tokenizer; it needs the model's own")
     else:
-        drafter = DraftModel(draft.engine, model.runner.model.vocabulary, scope)
+        drafter = DraftModel(draft.engine, model.runner.model.vocab_size, scope)
     return Speculation(drafter, most, rule, window)

@@ -17,7 +17,6 @@ from ktiree.tables.targets import Target
 
 EVERY_LAYER = slice(None)
 _MAX_TEMPORARIES = 2**26  # Floats in one call of attention.
-_OLD_SEGMENT_TOKENS = 2048
 _SMALL_PAGES = 2**23  # The bytes of a layer that short sequences use. Huge pages would cost each of them 2 MiB.
 
 
@@ -133,13 +132,12 @@ class CacheGroup:
         reached = tables[:, : max(1, blocks_for(int(positions.max()) + 1))]
         return self._sequences.holding(sequences), self._positions.holding(positions), self._tables.holding(reached)
 
-    def chunk(self, target: Target, length: int, most: int, *, keeps_segments: bool = False) -> int:
+    def chunk(self, target: Target, length: int, most: int) -> int:
         """How many tokens to attend in one call, so that its temporaries stay small.
 
-        Those are two sums for each query or, on the generic target, all scores. Older modules keep every segment's sum.
+        Those are two sums for each query or, on the generic target, all scores.
         """
-        sums = 2 * -(-length // _OLD_SEGMENT_TOKENS) if keeps_segments else 2
-        per_query = sums * self.format.value_width if target.tuned else 4 * length
+        per_query = 2 * self.format.value_width if target.tuned else 4 * length
         return max(1, min(most, _MAX_TEMPORARIES // (self.query_heads * max(1, per_query))))
 
     def _by_block(self, shape: Sequence[int], dtype: DTypeLike) -> Buffer:

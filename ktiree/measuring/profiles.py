@@ -14,7 +14,7 @@ from ktiree.measuring.step_costs import Cost, step_costs
 from ktiree.measuring.workloads import PREFILL_TOKENS, ExpertLayer
 from ktiree.modeling.arguments import group_argument
 from ktiree.ops.moe import gated_of
-from ktiree.runtime.buffers import Buffer, empty
+from ktiree.runtime.buffers import Buffer
 from ktiree.runtime.device import Argument
 from ktiree.runtime.profiler import Dispatch, Phase, core_share, profile_call
 from ktiree.weights.weight import packing_of
@@ -36,24 +36,22 @@ def model_profiles(model: "ktiree.Model", prompt_tokens: int, depth: int, trace:
 
 def profile_step(model: "ktiree.Model", tokens: int, start: int, trace: Path | None = None) -> list[Phase]:
     parts = parts_of(model)
-    runner, vocabulary, blocks = parts.runner, parts.runner.model.vocabulary, blocks_for(start + tokens)
-    arrays = {
-        "tokens": np.random.default_rng(0).integers(vocabulary, size=tokens),
-        "sequences": np.zeros(tokens, np.int64),
+    runner, blocks = parts.runner, blocks_for(start + tokens)
+    sizes, dynamic = runner.model.step_sizes, {"tokens": tokens, "logits_rows": 1, "state_slots": 1}
+    arrays = {name: sizes.zeros(name, dynamic) for name in ("sequences", "logits", "states", "state_slots")}
+    arrays |= {
+        "tokens": np.random.default_rng(0).integers(sizes.vocab_size, size=tokens),
         "positions": start + np.arange(tokens),
-        "picks": np.array([tokens - 1]),
-        "logits": empty((1, vocabulary), np.float32),
+        "logits_indices": np.array([tokens - 1]),
+        "sequence_starts": np.array([0, tokens]),
     }
-    named: dict[str, Argument] = {name: Buffer(array) for name, array in arrays.items()}
+    named: dict[str, Argument] = {name: Buffer(array) for name, array in arrays.items() if array.size}
     for index, group in enumerate(runner.cache.groups):
-        named[group_argument("tables", index)] = Buffer(np.arange(blocks)[None])
+        named[group_argument("block_tables", index)] = Buffer(np.arange(blocks)[None])
         named[group_argument("pages", index)] = Buffer(np.zeros_like(group.pages.array[:, :blocks]))
-        named["bits"] = group.format.type_code
+        named["cache_type"] = group.format.type_code
     for name, table in runner.compiled.on_disk.items():  # The profiler gets a copy, so it gets only the first rows.
         named[name] = Buffer(table.array[:, :1].copy())
-    if runner.model.state_floats:
-        named["states"] = Buffer(np.zeros((1, runner.model.state_floats), np.float32))
-        named |= {"slots": Buffer(np.zeros((tokens, 2), np.int64)), "starts": Buffer(np.array([0, tokens]))}
     module, arguments, repeats = (
         runner.compiled.module,
         runner.compiled.in_order("step", named),

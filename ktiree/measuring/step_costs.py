@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from ktiree.engine.runner import ModelRunner
-from ktiree.modeling.contents import NGRAM_TABLE, expert_names
-from ktiree.modeling.mixer_specs import GatedDeltaNet
+from ktiree.modeling.layers import GatedDeltaNet, Mixer
+from ktiree.modeling.parameters import NGRAM_TABLE, expert_names
 from ktiree.tables.layouts import BLOCK_TOKENS
 from ktiree.weights.packing import Packing
 
@@ -30,12 +30,12 @@ def step_costs(runner: ModelRunner, tokens: int, start: int) -> dict[str, Cost]:
     """For so many tokens of one sequence from the position `start` on, of which the last needs logits."""
     model, costs = runner.model, defaultdict[str, Cost](Cost)
     shares = {
-        name: ffn.router.top_k / ffn.experts
-        for layer, ffn in model.routed_layers.items()
+        name: ffn.router.top_k / ffn.router.num_experts
+        for layer, ffn in model.moe_layers.items()
         for name in expert_names(layer)
     }
     for name, packing in runner.contents.packings.items():
-        if name == NGRAM_TABLE or (name == "embedding" and not model.tied_embedding):
+        if name == NGRAM_TABLE or (name == "embedding" and not model.tie_word_embeddings):
             continue
         role = name.rpartition(".")[2].removeprefix("shared_")
         is_late = name.startswith(f"layers.{len(model.layers) - 1}.") and role in _AFTER_MIXER
@@ -47,19 +47,17 @@ def step_costs(runner: ModelRunner, tokens: int, start: int) -> dict[str, Cost]:
         costs[kernel].add_matmul(packing, rows, shares.get(name, 1))
     seen = np.arange(start, start + tokens) + 1
     formats = {shape: group.format for shape, group in zip(model.cache_groups, runner.cache.groups, strict=True)}
-    for mixer in (layer.mixer for layer in model.layers):
+    for mixer in (op for _, op in model.ops if isinstance(op, Mixer)):
         if isinstance(mixer, GatedDeltaNet):
-            kernel = "scan_by_row" if mixer.decays_by_row else "scan"
-            costs[kernel].bytes += 4 * sum(mixer.state.values())
-            costs[kernel].operations += 7 * tokens * mixer.value_heads * mixer.key_dim * mixer.value_dim
-            continue
-        for use, shape in mixer.caches.items():
-            pool = max(shape.pool, 1)
+            costs[mixer.scan_kernel].bytes += 4 * sum(mixer.state(model.residual_width).values())
+            costs[mixer.scan_kernel].operations += 7 * tokens * mixer.value_dim * mixer.key_head_dim
+        for shape in mixer.caches:
+            pool = max(shape.pool_size, 1)
             keys, most = seen // pool, shape.window or start + tokens
             key_bytes = 2 * formats[shape].size / -(-BLOCK_TOKENS // pool) * shape.kv_heads
-            if mixer.indexer and shape.pool:
-                most = mixer.indexer.top_k * mixer.indexer.span // pool
-            if use != "index":
+            if mixer.indexer and shape.pool_size:
+                most = mixer.indexer.top_k * mixer.indexer.tokens_per_key // pool
+            if shape.value_dim:  # An indexer caches only keys.
                 costs["attend"].bytes += key_bytes * min(int(keys[-1]), most + tokens - 1)
                 products = shape.query_heads * (shape.key_dim + shape.value_dim) * int(np.minimum(keys, most).sum())
                 costs["attend"].operations += 2 * products

@@ -103,7 +103,7 @@ def _job(model: "ktiree.Model", same_tokens: int, other_tokens: int, new_tokens:
     """The prompt begins with the same tokens each time, which stay in the cache, and goes on with others."""
     engine = parts_of(model).engine
     parts = [(np.random.default_rng(0), same_tokens), (_random, other_tokens)]
-    tokens = np.concatenate([random.integers(engine.runner.model.vocabulary, size=size) for random, size in parts])
+    tokens = np.concatenate([random.integers(engine.runner.model.vocab_size, size=size) for random, size in parts])
     prompt = tokens[: engine.context].tolist()
     limit = min(new_tokens, engine.context - len(prompt) + 1)
     return Generation(prompt, Sampler(runtime=engine.runner.execution, temperature=0), limit)

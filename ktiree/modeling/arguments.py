@@ -1,83 +1,120 @@
-"""The arguments of a model's entry points, and the shapes of the cache that they pass."""
+"""Defines the arguments of a model's entry points, for both the compiled module and its caller."""
 
 import dataclasses
+from typing import NamedTuple
+
+import numpy as np
 
 from ktiree.kvcache.block_tables import blocks_for
 from ktiree.kvcache.pages import PageFormat
-from ktiree.modeling.mixer_specs import CacheShape
-from ktiree.modeling.mlir import INDEX, Type, tensor
-from ktiree.modeling.spec import ModelSpec
-from ktiree.runtime.buffers import ALIGNMENT
+from ktiree.kvcache.states import MAX_SLOTS
+from ktiree.modeling.mlir import Type
+from ktiree.runtime.buffers import ALIGNMENT, Array
 from ktiree.tables.layouts import BLOCK_TOKENS, PANEL
 
 _MAX_CACHE_BYTES = 2**44
 
 
+class Argument(NamedTuple):
+    element: str
+    shape: tuple[str | int | None, ...] = ()  # Each axis by name or by size. A scalar has no shape.
+    per_group: bool = False  # Each cache group has its own.
+
+
+# An entry point takes those that it uses, in this order. docs/bundles.md explains each.
+ARGUMENTS = {
+    "tokens": Argument("i64", ("tokens",)),
+    "residual": Argument("f32", ("tokens", "residual_width")),
+    "partial_sums": Argument("f32", (None, None, None)),
+    "sequences": Argument("i64", ("tokens",)),
+    "positions": Argument("i64", ("tokens",)),
+    "block_tables": Argument("i64", ("table_rows", "table_width"), per_group=True),
+    "logits_indices": Argument("i64", ("logits_rows",)),
+    "pages": Argument("i16", ("layers", "blocks", "kv_heads", "page_words"), per_group=True),
+    "cache_type": Argument("index"),
+    "logits": Argument("f32", ("logits_rows", "vocab_size")),
+    # The recurrent state
+    "states": Argument("f32", ("state_slots", "state_floats")),
+    "state_slots": Argument("i64", ("tokens", 2)),
+    "sequence_starts": Argument("i64", ("boundaries",)),
+    # What a stage leaves for the routed experts, and for the next stage
+    "next_residual": Argument("f32", ("tokens", "residual_width")),
+    "expert_input": Argument("f32", ("tokens", "hidden_size")),
+    "expert_ids": Argument("i64", ("tokens", "top_k")),
+    "expert_weights": Argument("f32", ("tokens", "top_k")),
+    "selected": Argument("i32", ("tokens", "index_topk")),
+    "stream_weights": Argument("f32", ("tokens", "residual_streams")),
+    # The n-gram table
+    "ngram_codes": Argument("i32", (None, None, None, PANEL)),
+    "ngram_scales": Argument("i16", (None, None, None, PANEL)),
+    # Sparse attention
+    "anchors": Argument("f16", (None,) * 5, per_group=True),
+    "spans": Argument("i64", (None, 3)),
+    "streams": Argument("index", per_group=True),
+    **dict.fromkeys(("initial", "kept", "reach", "raters"), Argument("index")),
+    "importance": Argument("f32", (None, None, None, BLOCK_TOKENS), per_group=True),
+}
+
+
 def group_argument(name: str, group: int) -> str:
-    """The name of an argument of which each cache group has its own."""
+    """Returns the name of one cache group's copy of an argument."""
     return f"{name}_{group}" if group else name
 
 
-def page_format(shape: CacheShape, dtype: str, *, repeats_latents: bool = False) -> PageFormat:
-    """Older modules need pages that hold the latents again, as values."""
-    format = PageFormat(dtype, shape.key_dim, shape.value_dim, pool=shape.pool)
-    is_shared = shape.values_in_keys and format.value_width <= shape.key_dim and not repeats_latents
-    return dataclasses.replace(format, values_in_keys=is_shared)
+class CacheShape(NamedTuple):
+    """What an attention layer caches for each token. Layers with the same shape form a cache group."""
+
+    query_heads: int
+    kv_heads: int
+    key_dim: int
+    value_dim: int
+    values_in_keys: bool = False  # The values are the first channels of the keys.
+    window: int = 0
+    pool_size: int = 0  # If set, the cache has one row for so many tokens, and rows are gathered before attention.
+
+    def page_format(self, dtype: str) -> PageFormat:
+        format = PageFormat(dtype, self.key_dim, self.value_dim, pool=self.pool_size)
+        return dataclasses.replace(format, values_in_keys=self.values_in_keys and format.value_width <= self.key_dim)
 
 
-def decode_shapes(model: ModelSpec) -> list[tuple[tuple[int, ...], tuple[int, ...]]]:
-    """Returns the shapes of each cache group's pages and block tables, as the entry point `decode` takes them.
+class StepSizes(NamedTuple):
+    """The sizes of a model from which the shapes of its arguments follow."""
 
-    Its sizes are constants, yet it serves an f16 cache of any size. It takes all layers' pages as one layer's, with
-    more blocks than any cache has, and a block table for each layer, which lists that layer's own blocks.
-    """
-    shapes: list[tuple[tuple[int, ...], tuple[int, ...]]] = []
-    blocks = blocks_for(model.max_positions)
-    width = blocks + -blocks % (ALIGNMENT // 8)  # So that each layer's table is aligned.
-    for shape, layers in model.cache_groups.items():
-        page_size = page_format(shape, "f16").size
-        most_blocks = _MAX_CACHE_BYTES // (2 * shape.kv_heads * page_size)
-        shapes.append(((1, min(most_blocks, 2**31 - 1), shape.kv_heads, page_size), (len(layers), width)))
-    return shapes
+    hidden_size: int
+    residual_width: int
+    vocab_size: int
+    max_positions: int
+    cache_groups: dict[CacheShape, list[int]]
+    state_parts: dict[tuple[int, str], int]
 
+    def types(self, *, decode: bool = False) -> dict[str, Type]:
+        """Returns the type of every argument that `step`, a stage or `decode` may have."""
+        types, by_group = {}, [self._axis_sizes(group, decode) for group in range(len(self.cache_groups))]
+        for name, argument in ARGUMENTS.items():
+            for group, sizes in enumerate(by_group if argument.per_group else by_group[:1]):
+                shape = tuple(sizes.get(axis) if isinstance(axis, str) else axis for axis in argument.shape)
+                types[group_argument(name, group)] = Type(argument.element, shape or None)
+        return types
 
-def argument_types(model: ModelSpec) -> dict[str, Type]:
-    """Every argument that an entry point may have, in their order. docs/bundles.md explains them."""
-    per_token, rows = tensor("i64", None), tensor("f32", None, None)
-    pages = [tensor("i16", len(layers), None, shape.kv_heads, None) for shape, layers in model.cache_groups.items()]
+    def zeros(self, name: str, dynamic: dict[str, int]) -> Array:
+        """Allocates an argument of `step` or of a stage, given the sizes of the axes that the model leaves open."""
+        (element, axes, _), sizes = ARGUMENTS[name], self._axis_sizes(0, decode=False) | dynamic
+        shape = [axis if isinstance(axis, int) else sizes[str(axis)] for axis in axes]
+        return np.zeros(shape, f"{element[0]}{int(element[1:]) // 8}")
 
-    def by_group(name: str, type: Type) -> dict[str, Type]:
-        return {group_argument(name, group): type for group in range(len(pages))}
+    def decode_shape(self, name: str, group: int = 0) -> tuple[int, ...]:
+        return tuple(size or 0 for size in self.types(decode=True)[group_argument(name, group)].shape or ())
 
-    return {
-        "tokens": per_token,
-        "residual": tensor("f32", None, model.residual_width),
-        "partial_sums": tensor("f32", None, None, None),
-        "sequences": per_token,
-        "positions": per_token,
-        **by_group("tables", tensor("i64", None, None)),
-        "picks": per_token,
-        **{group_argument("pages", group): type for group, type in enumerate(pages)},
-        "bits": INDEX,
-        "logits": tensor("f32", None, model.vocabulary),
-        # The recurrent state
-        "states": tensor("f32", None, model.state_floats),
-        "slots": tensor("i64", None, 2),
-        "starts": tensor("i64", None),
-        # What a stage leaves for the routed experts, and for the next stage
-        "next_residual": rows,
-        "expert_input": rows,
-        "expert_ids": tensor("i64", None, None),
-        "expert_weights": rows,
-        "selected": tensor("i32", None, None),
-        "shares": rows,
-        # The n-gram table
-        "ngram_codes": tensor("i32", None, None, None, PANEL),
-        "ngram_scales": tensor("i16", None, None, None, PANEL),
-        # Sparse attention
-        **by_group("anchors", tensor("f16", None, None, None, None, None)),
-        "spans": tensor("i64", None, 3),
-        **by_group("streams", INDEX),
-        **dict.fromkeys(("initial", "kept", "reach", "raters"), INDEX),
-        **by_group("importance", tensor("f32", None, None, None, BLOCK_TOKENS)),
-    }
+    def _axis_sizes(self, group: int, decode: bool) -> dict[str, int]:
+        shape, layers = list(self.cache_groups.items())[group]
+        sizes = {"hidden_size": self.hidden_size, "residual_width": self.residual_width, "vocab_size": self.vocab_size}
+        sizes |= {"layers": len(layers), "kv_heads": shape.kv_heads, "state_floats": sum(self.state_parts.values())}
+        if not decode:
+            return sizes
+        # All sizes of `decode` are constants, yet it serves an f16 cache of any size. It takes all layers' pages as
+        # one layer's, with more blocks than any cache has, and a block table for each layer.
+        page_words, width = shape.page_format("f16").size, blocks_for(self.max_positions)
+        sizes |= {"tokens": 1, "logits_rows": 1, "boundaries": 2, "state_slots": MAX_SLOTS}
+        sizes |= {"layers": 1, "blocks": min(_MAX_CACHE_BYTES // (2 * shape.kv_heads * page_words), 2**31 - 1)}
+        aligned_width = width + -width % (ALIGNMENT // 8)
+        return sizes | {"page_words": page_words, "table_rows": len(layers), "table_width": aligned_width}

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from ktiree.compiler.rendezvous import WORKERS_KEY
 from ktiree.compiler.toolchain import SHARED_FUNCTION
-from ktiree.modeling.contents import WHOLE_ENTRY
 from ktiree.modeling.mlir import INDEX, Type, Value, read_signatures, tensor
+from ktiree.modeling.parameters import WHOLE_ENTRY
 
 Operand = Value | bool | int | float
 
@@ -21,7 +21,7 @@ _VALUE = re.compile(r"%\w+\.\d+")  # A hint for the reader, and a number that is
 class _Operation(NamedTuple):
     results: list[Value]
     text: str
-    block: int | None  # Consecutive operations of one block become a function.
+    region: int | None  # Consecutive operations of one region become a function.
 
     def __str__(self) -> str:
         return f"{_listed(self.results)} = {self.text}"
@@ -50,11 +50,11 @@ class Builder:
         self._kernels, self._signatures = kernels, read_signatures(kernels)
         self._spans, self._weights_type = spans, tensor("i8", max(span.stop for span in spans.values()))
         self._functions: list[str] = []
-        self._outlined: dict[str, str] = {}  # The names of blocks' functions, by their code.
+        self._outlined: dict[str, str] = {}  # The names of regions' functions, by their code.
         self._values: dict[str, Value] = {}
         self._numbers = itertools.count()
         self._entry = _EntryPoint("", {})
-        self._block: int | None = None
+        self._region: int | None = None
         self._in_prologue = False
 
     def call(self, kernel: str, /, *operands: Operand, **named: Operand) -> list[Value]:
@@ -89,14 +89,14 @@ class Builder:
         return self._emit("size", [INDEX], f"tensor.dim {value}, {self.convert(axis, INDEX)} : {value.type}")[0]
 
     def constant(self, numbers: Sequence[float], type: Type) -> Value:
-        """A tensor of these numbers, all along its last axis. A single one fills it."""
+        """Emits a tensor with these numbers along its last axis. A single number fills the whole tensor."""
         assert type.shape
         rank = len(type.shape) if len(numbers) > 1 else 0
         listed = ", ".join(f"{number:.17e}" if type.element.startswith("f") else str(number) for number in numbers)
         return self._emit("constant", [type], f"arith.constant dense<{'[' * rank}{listed}{']' * rank}> : {type}")[0]
 
     def parameter(self, name: str, type: Type) -> Value:
-        """An entry of the model's weights, as a view of the one IREE parameter that holds them all."""
+        """Returns an entry of the model's weights, as a view of the one IREE parameter that holds them all."""
         hint = "_".join(part for part in name.split(".") if part != "layers" and not part.isdigit())
         span, whole = self._spans[name], self._weights_type
         part = tensor("i8", len(span))
@@ -114,18 +114,18 @@ class Builder:
         self._in_prologue = before
 
     @contextlib.contextmanager
-    def block(self) -> Iterator[None]:
-        """Within `with`, operations go into a function of their own. Blocks with equal code share one."""
-        self._block = next(self._numbers)
+    def outlined(self) -> Iterator[None]:
+        """Within `with`, operations go into a function of their own. Regions with equal code share one function."""
+        self._region = next(self._numbers)
         yield
-        self._block = None
+        self._region = None
 
     def begin(self, name: str, types: Mapping[str, Type]) -> None:
         """Starts an entry point. Its arguments will be those of `types` that it reads or writes."""
         self._entry = _EntryPoint(name, types)
 
     def read(self, argument: str) -> Value:
-        """An argument of the entry point, or what was last written to it."""
+        """Returns an argument of the entry point, or what was last written to it."""
         entry = self._entry
         if argument not in entry.arguments:
             entry.arguments[argument] = self._new_value(argument, entry.types[argument])
@@ -152,7 +152,7 @@ class Builder:
         ]
         if takes_scratch:
             declared.append("%scratch: !hal.buffer_view {iree.abi.transients}")
-        operations = [*entry.prologue, *self._with_blocks_outlined(entry.body, results)]
+        operations = [*entry.prologue, *self._with_regions_outlined(entry.body, results)]
         facts = {"arguments": ",".join(names)} | ({WORKERS_KEY: awake} if awake else {})
         listed = _listed(f'{key} = "{fact}"' for key, fact in facts.items())
         reflection = f"iree.reflection = {{{listed}}}"
@@ -167,16 +167,16 @@ class Builder:
         weights = f"util.global private @{WHOLE_ENTRY} = {named} : {self._weights_type}\n"
         return "".join([self._kernels, weights, *self._functions])
 
-    def _with_blocks_outlined(self, body: list[_Operation], returned: list[Value]) -> list[_Operation]:
-        """Replaces each block by a call, which passes in what the block reads and gives what is read after it."""
+    def _with_regions_outlined(self, body: list[_Operation], returned: list[Value]) -> list[_Operation]:
+        """Replaces each region by a call, which passes in what the region reads and returns what is read after it."""
         last_use = {name: at for at, operation in enumerate(body) for name in _VALUE.findall(operation.text)}
         last_use |= {value.name: len(body) for value in returned}
         remaining: list[_Operation] = []
         end = 0
-        for block, group in itertools.groupby(body, lambda operation: operation.block):
+        for region, group in itertools.groupby(body, lambda operation: operation.region):
             operations = list(group)
             end += len(operations)
-            if block is None:
+            if region is None:
                 remaining += operations
                 continue
             results = [value for each in operations for value in each.results if last_use.get(value.name, 0) >= end]
@@ -184,7 +184,7 @@ class Builder:
         return remaining
 
     def _outline(self, operations: list[_Operation], results: list[Value]) -> list[_Operation]:
-        """Defines a function of these operations, unless there is one already, and gives those that call it."""
+        """Defines a function of these operations, unless there is one already, and returns a call to it."""
         defined = {value.name for operation in operations for value in operation.results}
         used = dict.fromkeys(name for operation in operations for name in _VALUE.findall(operation.text))
         # IREE's IPO pass mishandles repeated operands and results. It skips a function that returns an operand, tied.
@@ -195,7 +195,7 @@ class Builder:
         text = _function(declared, result_types, SHARED_FUNCTION, operations, [tied, *results])
         code = re.sub(r"%\w+\.", "%", text)
         if code not in self._outlined:
-            self._outlined[code] = f"block_{len(self._outlined)}"
+            self._outlined[code] = f"layer_{len(self._outlined)}"
             self._functions.append(f"util.func private @{self._outlined[code]}{text}")
         call = _call(self._outlined[code], inputs, result_types)
         return [
@@ -208,7 +208,7 @@ class Builder:
         if self._in_prologue:
             self._entry.prologue.append(_Operation(results, text, None))
         else:
-            self._entry.body.append(_Operation(results, text, self._block))
+            self._entry.body.append(_Operation(results, text, self._region))
         return results
 
     def _new_value(self, hint: str, type: Type) -> Value:
@@ -224,7 +224,7 @@ def _function(
     operations: Sequence[_Operation],
     results: Sequence[Value],
 ) -> str:
-    """The text that follows a function's name, with its values numbered from zero."""
+    """Returns the text that follows a function's name, with its values numbered from zero."""
     head = ",".join(f"\n    {argument}" for argument in arguments)
     returning = f"util.return {_listed(results)} : {_listed(value.type for value in results)}"
     body = "".join(f"  {line}\n" for line in [*operations, returning])

@@ -23,7 +23,7 @@ class Type:
         return f"tensor<{sizes}{self.element}>"
 
     def is_compatible(self, other: "Type") -> bool:
-        """Whether the two differ at most in which sizes are known."""
+        """Tells whether the two types differ at most in which of their sizes are static."""
         if self.shape is None or other.shape is None:
             return self == other
         if self.element != other.element or len(self.shape) != len(other.shape):
@@ -44,7 +44,7 @@ class Value:
 
     name: str
     type: Type
-    encoded: "Encoded | None" = None
+    quantized: "Quantized | None" = None
 
     @property
     def shape(self) -> tuple[int | None, ...]:
@@ -54,8 +54,8 @@ class Value:
         return self.name
 
 
-class Encoded(NamedTuple):
-    """A value's rows as a matmul's microkernel reads them, with so many words for each group of 32 channels."""
+class Quantized(NamedTuple):
+    """Activations in the format that a matmul's microkernel reads, with so many words for each 32 channels."""
 
     rows: Value
     words: int
@@ -67,7 +67,7 @@ class Signature(NamedTuple):
 
 
 def read_signatures(text: str) -> dict[str, Signature]:
-    """The private functions that `text` defines, by name."""
+    """Returns the signature of each private function that `text` defines."""
     aliases = dict(_ALIAS.findall(text))
 
     def parse(spelling: str) -> Type:

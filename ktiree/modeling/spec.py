@@ -1,219 +1,152 @@
-"""A model as a list of layers, each with its own description.
+"""Describes a model as a list of layers, each of which is a list of blocks.
 
-Bundles store these classes by name and field, and saved prompts are identified by them. So no name may change, and
-a new field needs a default that keeps the behaviour from before it.
+Bundles store these classes, and those in `layers/`, by name and field, and saved prompts are identified by them.
+Renaming one needs a migration, and a new field needs a default that keeps the behaviour from before it.
 """
 
 import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
-from ktiree.modeling.mixer_specs import (
-    CacheShape,
-    CompressedAttention,
-    GatedDeltaNet,
-    GroupedAttention,
-    Indexer,
-    LatentAttention,
-    Mixer,
-    QueryGrowth,
-    RmsNorm,
-    Rope,
-)
+from ktiree.modeling import layers as layer_kinds
+from ktiree.modeling.arguments import CacheShape, StepSizes
+from ktiree.modeling.kernels import Kernels
+from ktiree.modeling.layers import Indexer, MoE, NgramEmbedding, Op, ResidualConnection, RMSNorm
 from ktiree.tables.activations import Activation
-from ktiree.weights.packing import padded
+from ktiree.utils.arguments import multiple, require
 
-_SWIGLU = Activation()
-
-
-@dataclass(frozen=True, kw_only=True)
-class Mlp:
-    """A feed-forward network, or one expert."""
-
-    intermediate: int
-    activation: Activation = _SWIGLU
-    biases: bool = False  # On each projection.
+_PLAIN_CONNECTION = ResidualConnection()
 
 
-@dataclass(frozen=True, kw_only=True)
-class SoftmaxRouter:
-    top_k: int
-    renormalize: bool = False
-    bias: bool = False
-    scale: float = 1.0
-    scales_experts: bool = False  # Each has a factor of its own for its routes' weights.
+@dataclass(frozen=True)
+class Block:
+    """Computes `x + post_norm(op(pre_norm(x)))`. Both norms are optional."""
+
+    op: Op
+    pre_norm: RMSNorm | None = None
+    post_norm: RMSNorm | None = None
+
+    def __post_init__(self) -> None:
+        require(self.op.has_dense_result or not self.post_norm, f"{type(self.op).__name__} cannot have a post_norm")
 
 
-@dataclass(frozen=True, kw_only=True)
-class SigmoidRouter:
-    """DeepSeek-V3's router: a bias steers the choice, which is among the best groups of experts."""
+@dataclass(frozen=True)
+class Layer:
+    blocks: tuple[Block, ...]
+    scales_output: bool = False  # Multiplies the residual by a learned scalar.
 
-    top_k: int
-    renormalize: bool = False
-    groups: int = 1
-    chosen_groups: int = 1
-    scale: float = 1.0
-    score: str = "sigmoid"  # Or DeepSeek-V4's "root_softplus".
-    is_listed: bool = False  # A table gives each token's experts, and the scores only weigh them.
-
-
-@dataclass(frozen=True, kw_only=True)
-class MixtureOfExperts:
-    experts: int
-    expert: Mlp
-    router: SoftmaxRouter | SigmoidRouter
-    shared_expert: Mlp | None = None
-    gates_shared_expert: bool = False
-
-
-@dataclass(frozen=True, kw_only=True)
-class HyperConnections:
-    """A residual of several streams. Around each part of a layer, a doubly stochastic matrix mixes them."""
-
-    count: int
-    rounds: int  # Of Sinkhorn's normalization.
-    least: float  # It is added to weights and to their sums.
-    ends_with_mean: bool = False  # Otherwise with a weighted sum, like any part's input.
-
-
-@dataclass(frozen=True, kw_only=True)
-class GatedStreams:
-    """Qwen4's residual of several streams. A part's input is their mean, after a norm and a gate of low `rank`."""
-
-    count: int
-    rank: int
-
-
-Streams = HyperConnections | GatedStreams
-
-
-@dataclass(frozen=True, kw_only=True)
-class NgramEmbedding:
-    """Rows of a large table, found by hashes of the last tokens, which are added to the streams before a layer."""
-
-    longest: int  # The n-grams have from 2 to so many tokens.
-    heads: int  # Each has its own hash and takes one row.
-    head_dim: int
-    taps: int  # They are `longest` tokens apart.
-    end_token: int  # No n-gram reaches back past it.
-    norm: RmsNorm
-
-    @property
-    def reach(self) -> int:
-        """The earlier tokens that its convolution spans."""
-        return (self.taps - 1) * self.longest
-
-
-@dataclass(frozen=True, kw_only=True)
-class LayerSpec:
-    mixer_norm: RmsNorm
-    mixer: Mixer
-    ffn_norm: RmsNorm
-    ffn: Mlp | MixtureOfExperts
-    residual_multiplier: float = 1.0
-    post_norm: RmsNorm | None = None  # As in Gemma 4, each part's result is normalized, and the layer's is scaled.
-    ngrams: NgramEmbedding | None = None
-
-    @property
-    def networks(self) -> list[Mlp]:
-        if isinstance(self.ffn, Mlp):
-            return [self.ffn]
-        return [self.ffn.expert, *filter(None, [self.ffn.shared_expert])]
+    def __post_init__(self) -> None:
+        names = [block.op.name for block in self.blocks]
+        require(len(set(names)) == len(names), f"the blocks of a layer need different names, not {names}")
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec:
-    hidden: int
-    vocabulary: int
+    hidden_size: int
+    vocab_size: int
     max_positions: int
-    layers: tuple[LayerSpec, ...]
-    final_norm: RmsNorm
-    tied_embedding: bool = False
+    layers: tuple[Layer, ...]
+    final_norm: RMSNorm
+    tie_word_embeddings: bool = False
     embedding_multiplier: float = 1.0
+    residual_multiplier: float = 1.0  # Scales each block's result.
     logits_divisor: float = 1.0
-    logits_cap: float = 0.0  # Zero is none.
-    streams: Streams | None = None
+    logits_softcap: float = 0.0  # Zero is no cap.
+    connection: ResidualConnection = _PLAIN_CONNECTION
+
+    def __post_init__(self) -> None:
+        require(self.cache_groups, "at least one layer must have attention")
+        require(not (self.indexer and self.indexer.is_shared), "the first layer with attention must have an indexer")
+        require(sum(isinstance(op, NgramEmbedding) for _, op in self.ops) < 2, "only one layer may have n-grams")
+        if self.connection != _PLAIN_CONNECTION:
+            multiple("hidden_size", self.hidden_size, 32)
+
+    @property
+    def ops(self) -> list[tuple[int, Op]]:
+        """Lists the operation of every block, with the index of its layer."""
+        return [(index, block.op) for index, layer in enumerate(self.layers) for block in layer.blocks]
 
     @property
     def residual_width(self) -> int:
-        return self.hidden * (self.streams.count if self.streams else 1)
+        return self.hidden_size * self.connection.num_streams
 
     @property
-    def routed_layers(self) -> dict[int, MixtureOfExperts]:
-        """The feed-forward parts that have routed experts, by layer."""
-        return {index: layer.ffn for index, layer in enumerate(self.layers) if isinstance(layer.ffn, MixtureOfExperts)}
+    def moe_layers(self) -> dict[int, MoE]:
+        return {index: op for index, op in self.ops if isinstance(op, MoE)}
+
+    @property
+    def indexer(self) -> Indexer | None:
+        """Returns the model's first indexer, if it has one."""
+        return next((op.indexer for _, op in self.ops if isinstance(op, layer_kinds.Mixer) and op.indexer), None)
 
     @property
     def cache_groups(self) -> dict[CacheShape, list[int]]:
-        """The layers of each cache group."""
+        """Lists the layers of each cache group."""
         groups: dict[CacheShape, list[int]] = {}
-        for index, layer in enumerate(self.layers):
-            for shape in layer.mixer.caches.values():
+        for index, op in self.ops:
+            for shape in op.caches:
                 groups.setdefault(shape, []).append(index)
         return groups
 
     @property
-    def recurrent_layers(self) -> list[int]:
-        return [index for index, layer in enumerate(self.layers) if isinstance(layer.mixer, GatedDeltaNet)]
-
-    @property
     def state_parts(self) -> dict[tuple[int, str], int]:
-        """The floats of each part of a sequence's recurrent state, by layer and name, in their order."""
-        parts: dict[tuple[int, str], int] = {}
-        for index, layer in enumerate(self.layers):
-            own = layer.mixer.state
-            if ngrams := layer.ngrams:
-                own |= {"ngram_tokens": padded(ngrams.longest), "ngram_values": ngrams.reach * self.residual_width}
-            parts |= {(index, name): floats for name, floats in own.items()}
-        return parts
+        """Gives the floats in each part of a sequence's recurrent state, by layer and name, in the stored order."""
+        return {
+            (index, name): floats
+            for index, layer in enumerate(self.layers)
+            for block in reversed(layer.blocks)
+            for name, floats in block.op.state(self.residual_width).items()
+        }
 
     @property
     def state_floats(self) -> int:
         return sum(self.state_parts.values())
 
     @property
-    def indexer(self) -> Indexer | None:
-        """The first, if there is any."""
-        mixers = (layer.mixer for layer in self.layers)
-        return next((each.indexer for each in mixers if not isinstance(each, GatedDeltaNet) and each.indexer), None)
+    def step_sizes(self) -> StepSizes:
+        sizes = self.hidden_size, self.residual_width, self.vocab_size, self.max_positions
+        return StepSizes(*sizes, self.cache_groups, self.state_parts)
+
+    def connection_of(self, op: Op) -> ResidualConnection:
+        return _PLAIN_CONNECTION if op.reads_all_streams else self.connection
+
+    def kernels(self) -> Kernels:
+        self.connection.add_kernels(kernels := Kernels())
+        for _, op in self.ops:
+            op.add_kernels(kernels)
+        return kernels
 
     def to_json(self) -> dict[str, Any]:
         """Lists each kind of layer once. Defaults are left out, so that a new field changes no model's JSON."""
         kinds = list(dict.fromkeys(self.layers))
-        fields: dict[str, Any] = _encode(dataclasses.replace(self, layers=()))
-        return fields | {"layer_kinds": _encode(tuple(kinds)), "layers": [kinds.index(each) for each in self.layers]}
+        layers = {"layer_kinds": _to_json(tuple(kinds)), "layers": [kinds.index(each) for each in self.layers]}
+        return dict(_to_json(self) | layers)
 
     @staticmethod
     def from_json(fields: dict[str, Any]) -> "ModelSpec":
-        """Raises `LookupError` or `TypeError` if `fields` are not as `to_json` makes them."""
+        """Raises `LookupError`, `TypeError` or `ValueError` if `fields` are not as `to_json` makes them."""
         fields = dict(fields)
         kinds = fields.pop("layer_kinds")
-        model: ModelSpec = _decode(fields | {"layers": [kinds[index] for index in fields["layers"]]})
+        model: ModelSpec = _from_json(fields | {"layers": [kinds[index] for index in fields["layers"]]})
         return model
 
 
-_KINDS = {
-    kind.__name__: kind
-    for kind in (
-        *(ModelSpec, LayerSpec, RmsNorm, HyperConnections, GatedStreams, NgramEmbedding),
-        *(GroupedAttention, LatentAttention, CompressedAttention, Rope, QueryGrowth, Indexer, GatedDeltaNet),
-        *(Mlp, Activation, MixtureOfExperts, SoftmaxRouter, SigmoidRouter),
-    )
-}
+_KINDS = {name: getattr(layer_kinds, name) for name in layer_kinds.__all__}
+_KINDS |= {kind.__name__: kind for kind in (ModelSpec, Layer, Block, Activation)}
 
 
-def _encode(value: Any) -> Any:
+def _to_json(value: Any) -> Any:
     if isinstance(value, tuple):
-        return [_encode(each) for each in value]
+        return [_to_json(each) for each in value]
     if not dataclasses.is_dataclass(value):
         return value
     given = [field.name for field in dataclasses.fields(value) if getattr(value, field.name) != field.default]
-    return {"kind": type(value).__name__} | {name: _encode(getattr(value, name)) for name in given}
+    return {"kind": type(value).__name__} | {name: _to_json(getattr(value, name)) for name in given}
 
 
-def _decode(value: Any) -> Any:
+def _from_json(value: Any) -> Any:
     if isinstance(value, list):
-        return tuple(_decode(each) for each in value)
+        return tuple(_from_json(each) for each in value)
     if not isinstance(value, dict):
         return value
-    return _KINDS[value["kind"]](**{name: _decode(each) for name, each in value.items() if name != "kind"})
+    return _KINDS[value["kind"]](**{name: _from_json(each) for name, each in value.items() if name != "kind"})

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from ktiree.errors import ArgumentError
-from ktiree.modeling.rope import rope_frequencies
+from ktiree.modeling.rope import inverse_frequencies
 from ktiree.ops.batches import with_batches
 from ktiree.ops.elementwise import computed, quantize_rows, shifted
 from ktiree.runtime import arrays
@@ -106,7 +106,7 @@ def rotated(
         raise ArgumentError(f"x must have an even number of channels, not {heads.shape[2]}")
     if angles is None:
         places = aligned(arrays.integers("positions", positions, len(heads)), np.int64)
-        turns = rope_frequencies(heads.shape[2], arguments.real("theta", theta, 1))
+        turns = inverse_frequencies(heads.shape[2], arguments.real("theta", theta, 1)) / (2 * np.pi)
         if not (interleaved and heads.size):
             result = empty(heads.shape, heads.dtype)
             if heads.size:

@@ -102,7 +102,7 @@ def _tokenize(service: Service, data: bytes) -> Json:
 
 def _detokenize(service: Service, data: bytes) -> Json:
     """vLLM calls the text a prompt, and llama-server content."""
-    tokens = arrays.token_ids("tokens", parsed(_Tokens, data).tokens, service.parts.runner.model.vocabulary)
+    tokens = arrays.token_ids("tokens", parsed(_Tokens, data).tokens, service.parts.runner.model.vocab_size)
     return dict.fromkeys(["prompt", "content"], service.parts.text.tokenizer.decode(tokens))
 
 

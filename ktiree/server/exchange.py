@@ -11,6 +11,7 @@ import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Sequence
 from typing import TypeVar
 
+from sse_starlette import ServerSentEvent
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
@@ -204,13 +205,15 @@ async def _merged(streams: list[Stream]) -> AsyncGenerator[tuple[int, Reply], No
 
 
 def _encoded(writer: Writer, events: Iterable[Event]) -> bytes:
-    """As server-sent events."""
-    lines = []
-    for event in events:
-        if isinstance(event, dict) and writer.names_events:
-            lines.append(f"event: {event['type']}\n")
-        lines.append(f"data: {event if isinstance(event, str) else _to_json(event)}\n\n")
-    return "".join(lines).encode()
+    """Encodes events in the format of server-sent events."""
+    return b"".join(
+        ServerSentEvent(
+            event if isinstance(event, str) else _to_json(event),
+            event=event["type"] if isinstance(event, dict) and writer.names_events else None,
+            sep="\n",
+        ).encode()
+        for event in events
+    )
 
 
 _to_json = json.JSONEncoder(separators=(",", ":")).encode

@@ -70,7 +70,7 @@ class Service:
                 prompt["messages"] = for_template(prompt["messages"], self.parts.text)
         text, given = self.parts.text, {name: each for name, each in completion.settings.items() if each is not None}
         defaults: Json = {"max_tokens": body.default_max_tokens} | self._defaults()
-        settings = defaults | given | body.token_settings(text.end_tokens, self.parts.runner.model.vocabulary)
+        settings = defaults | given | body.token_settings(text.end_tokens, self.parts.runner.model.vocab_size)
         if isinstance(body, BodyWithMessages):
             effort = {"reasoning_effort": text.nearest_effort(completion.effort)} if completion.effort else {}
             settings["template_args"] = defaults.get("template_args", {}) | effort | given["template_args"]

@@ -30,6 +30,15 @@ def choice(name: str, value: object, choices: Collection[str]) -> str:
     return value
 
 
+def require(holds: object, problem: str) -> None:
+    if not holds:
+        raise ArgumentError(problem)
+
+
+def multiple(name: str, value: int, step: int) -> None:
+    require(value > 0 and value % step == 0, f"{name} is {value}; only positive multiples of {step} are supported")
+
+
 def _is_finite(value: numbers.Real) -> bool:
     try:
         return math.isfinite(value)

@@ -19,6 +19,7 @@ from tiny_models import TOKENS
 
 import ktiree
 from ktiree.bundles.manifest import read_manifest
+from ktiree.bundles.modules import MODULE_INTERFACE
 from ktiree.bundles.reader import Bundle
 from ktiree.compiler import toolchain
 from ktiree.tables.targets import runnable_targets
@@ -85,12 +86,18 @@ def test_it_serves_any_number_of_shards_and_then_is_not_mapped(bundle):
     assert run("run", bundle, "Hi", "--max-tokens", 2, "--shards", 2, missing=NOT_DEPLOYED)[0] == 0
 
 
+def test_staged_modules_are_built_on_request(original, tmp_path):
+    assert run("bundle", original, "-o", tmp_path, "--expert-group")[0] == 0
+    assert list(Bundle(tmp_path).manifest.modules) == [runnable_targets()[0].label + kind for kind in ("", "-staged")]
+    assert run("verify", tmp_path)[0] == 0
+
+
 def test_what_it_holds(original):
-    names = [name + kind for name in (runnable_targets()[0].label, OTHER_ARCHITECTURE) for kind in ("", "-staged")]
+    names = runnable_targets()[0].label, OTHER_ARCHITECTURE
     modules = [f"modules/{name}.{kind}" for name in names for kind in ("mlir", "vmfb")]
-    others = ["manifest.json", "weights.irpa", "tokenizer.json", "text.json", "identity.json", "requirements.txt"]
+    others = ["manifest.json", "weights.irpa", "tokenizer.json", "text.json", "requirements.txt"]
     assert {str(path.relative_to(original)) for path in original.rglob("*.*")} == {*modules, *others}
-    assert (original / "manifest.json").read_text().startswith('{\n "format_version": 2,')
+    assert (original / "manifest.json").read_text().startswith('{\n "format_version": 3,')
     needs = re.findall(r"^[\w-]+", (original / "requirements.txt").read_text().replace("_", "-"), re.MULTILINE)
     assert needs == [
         "iree-base-runtime",
@@ -101,7 +108,7 @@ def test_what_it_holds(original):
         "rich",
         "tokenizers",
         "typer",
-        *("llguidance", "prometheus-client", "pydantic", "starlette", "uvicorn"),
+        *("llguidance", "prometheus-client", "pydantic", "sse-starlette", "starlette", "uvicorn"),
     ]
 
     (index := iree.runtime.ParameterIndex()).load(str(original / "weights.irpa"))
@@ -150,7 +157,7 @@ def test_any_flipped_byte_or_missing_file(bundle):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"format_version": 3}, "has format version 3, and this ktiree reads up to 2"),
+        ({"format_version": 4}, "has format version 4, and this ktiree reads up to 3"),
         ({"modules": {"avx2": "../x.vmfb"}}, "outside its folder"),
         ({"files": {"/x": ""}}, "outside its folder"),
         ({"files": 1}, "damaged"),
@@ -194,7 +201,9 @@ def test_a_module_that_this_version_refuses(bundle, module, cause, tmp_path, mon
     assert old in data
     module.write_bytes(data.replace(old, new))
     rewrite_manifest(
-        bundle, built_by={"ktiree": "0.0.1", "iree": "3.11.0"}, module_interface=0 if cause == "interface" else 2
+        bundle,
+        built_by={"ktiree": "0.0.1", "iree": "3.11.0"},
+        module_interface=0 if cause == "interface" else MODULE_INTERFACE,
     )
     with pytest.warns(UserWarning, match="rebuilt"):
         assert_same_bits(ktiree.load(bundle).logits(TOKENS[:9]), expected)

@@ -1,8 +1,10 @@
 """A saved prompt opens with its own model on any machine, and its keys and values never serve another model."""
 
 import contextlib
+import types
 
 import numpy as np
+import pinned
 import pytest
 import safetensors.numpy
 import tiny_models
@@ -11,10 +13,19 @@ from reference import assert_same_bits
 
 import ktiree
 from ktiree.bundles.identity import Identity, hash_checkpoint
+from ktiree.bundles.sources import find_source
+from ktiree.checkpoints import rope_parameters
 from ktiree.checkpoints.source import find_checkpoint
-from ktiree.modeling import rope
+from ktiree.runtime.runtime import execution_of
 
 PROMPT = "Several blocks of text, so that only the first are compared. " * 6
+NAMES = {
+    "gpt_oss": "9da120de247275fd510b",
+    "gemma4": "c4426c49883d40da4ebb",
+    "deepseek_v4": "306d954c91f0a5e2412d",
+    "glm5_next": "bc7520870e24f7b7e612",
+    "qwen4_exp": "9cbaeb9085cbbca89393",
+}
 VALUES = "model.layers.1.self_attn.v_proj.weight"
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -23,10 +34,12 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 @contextlib.contextmanager
 def on_another_cpu(monkeypatch, cache):
     """Its RoPE frequencies differ in their last bit, as those of NumPy's AVX-512 `power` do from libm's."""
-    frequencies = rope.rope_frequencies
+    frequencies = rope_parameters.inverse_frequencies
     with monkeypatch.context() as other:
         other.setenv("KTIREE_CACHE", str(cache))
-        other.setattr(rope, "rope_frequencies", lambda *arguments: np.nextafter(frequencies(*arguments), 1))
+        other.setattr(
+            rope_parameters, "inverse_frequencies", lambda *arguments: np.nextafter(frequencies(*arguments), 1)
+        )
         yield
 
 
@@ -58,7 +71,7 @@ def edit_values(folder, change):
 
 def test_another_cpu_and_packer_give_the_same_identity(tiny_granite, tmp_path, monkeypatch):
     with on_another_cpu(monkeypatch, tmp_path / "cache"), monkeypatch.context() as packer:
-        packer.setattr("ktiree.checkpoints.planner._SENSITIVE_ROLES", set())
+        packer.setattr("ktiree.modeling.loader._WIDER_FORMATS", {})
         path = save(tiny_granite, tmp_path / "prompt.kv", weights="int6")
     monkeypatch.setattr("ktiree.engine.prompts.check_saved_prompt", None)  # The hashes alone must settle it.
     assert_resumes(ktiree.load(tiny_granite, weights="int6"), path)
@@ -137,3 +150,11 @@ def test_an_old_file_with_tokens_outside_the_vocabulary(tiny_granite, tmp_path, 
     model.save_prompt(tmp_path / "prompt.kv")
     with pytest.raises(ktiree.CheckpointError, match="another model"):
         ktiree.load(tiny_granite).load_prompt(tmp_path / "prompt.kv")
+
+
+@pytest.mark.parametrize("family", NAMES)
+def test_a_models_name_stays_the_same(family, tmp_path):
+    """Saved prompts and prompt caches hold these names. A change to the spec's JSON would make them another model's."""
+    source = find_source(pinned.save_model(family, tmp_path), None, execution_of(None))
+    facts = {"requested_weights": None, "checkpoint_hash": source.checkpoint_hash(lambda done, total: None)}
+    assert Identity.of(types.SimpleNamespace(contents=source.contents, entries={}, **facts)).source == NAMES[family]

@@ -13,9 +13,9 @@ from reference import assert_rows_close, assert_same_bits
 
 import ktiree
 from ktiree.bundles import sources, writer
+from ktiree.checkpoints.families import by_model_type
 from ktiree.checkpoints.source import find_checkpoint
 from ktiree.compiler import module_folder, toolchain
-from ktiree.modeling import families
 from ktiree.tables.layouts import LAYOUTS
 from ktiree.tables.targets import runnable_targets
 from ktiree.utils.files import cache_folder
@@ -128,12 +128,12 @@ def test_a_model_is_packed_again_only_if_its_bytes_may_change(folder, tmp_path, 
         return sources.fingerprint(find_checkpoint(folder, progress=False), "int4", None)
 
     original = fingerprint()
-    monkeypatch.setattr(families, "MODEL_FAMILIES", shutil.copytree(families.MODEL_FAMILIES, tmp_path / "models"))
-    description = tmp_path / "models/granitemoe.toml"
-    description.write_text("# A comment.\n" + description.read_text())
+    family = by_model_type()["granitemoe"]
+    monkeypatch.setitem(by_model_type(), "granitemoe", dataclasses.replace(family, gguf=None))
     assert fingerprint() == original
     with monkeypatch.context() as patch:
         patch.setitem(LAYOUTS, "int4", dataclasses.replace(LAYOUTS["int4"], group_sizes=(64,)))
         assert fingerprint() != original
-    description.write_text(description.read_text().replace("[defaults]", "[defaults]\ninterleaves_rope = true"))
+    interleaved = dataclasses.replace(family.tensors, rope_interleaved=True)
+    monkeypatch.setitem(by_model_type(), "granitemoe", dataclasses.replace(family, tensors=interleaved))
     assert fingerprint() != original

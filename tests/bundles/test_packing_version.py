@@ -30,8 +30,8 @@ SCHEMES = {
 
 def assert_pinned(name, arrays):
     checksum = zlib.crc32(b"".join(array.tobytes() for array in arrays))
-    assert (sources.PACKING_VERSION, checksum) == (PINNED["version"], PINNED[name]), (
-        "if the bytes are meant to change, raise PACKING_VERSION and pin the new ones"
+    assert (sources.PACKING_VERSION, checksum) == (PINNED["version"], PINNED.get(name)), (
+        f"if the bytes are meant to change, raise PACKING_VERSION; then pin {checksum} for {name}"
     )
 
 

@@ -21,10 +21,15 @@ def refused(source, message, **options):
         ktiree.load(source, **options)
 
 
+def test_a_text_file_in_another_encoding_is_refused_with_the_remedy(folder):
+    (folder / "chat_template.jinja").write_text("{{ messages }}", encoding="utf-16")
+    refused(folder, "chat_template.jinja is not UTF-8 text .*; save it as UTF-8")
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_text_files_saved_on_windows(folder, tiny_granite, encoding):
     for path in folder.glob("*.json"):
-        path.write_text(path.read_text(), encoding=encoding, newline="\r\n")
+        path.write_text(path.read_text(), "utf-8-sig" if path.stem == "tokenizer" else encoding, newline="\r\n")
     assert ktiree.load(folder).generate("é", max_tokens=5) == ktiree.load(tiny_granite).generate("é", max_tokens=5)
 
 
@@ -38,18 +43,18 @@ def test_a_file_names_its_folder(folder, tiny_granite):
     [
         ({"model_type": "mamba"}, "model_type must be one of .*deepseek_v3, kimi_k2, .*, not 'mamba'"),
         ({"hidden_size": None}, "hidden_size is missing"),
-        ({"hidden_size": "96"}, "hidden_size must be an integer"),
+        ({"hidden_size": "96"}, "hidden_size must be a valid integer"),
         ({"hidden_size": 128}, r"is \[259, 96\], but the config implies \[259, 128\]"),
         ({"num_hidden_layers": 3}, "no tensor model.layers.2"),
-        ({"num_hidden_layers": 10**9}, "num_hidden_layers must be from 1 to 1024"),
+        ({"num_hidden_layers": 10**9}, "num_hidden_layers must be less than or equal to 1024"),
         ({"num_key_value_heads": 3}, "multiple of num_key_value_heads"),
-        ({"num_experts_per_tok": 6}, "must not exceed num_local_experts"),
+        ({"num_experts_per_tok": 6}, "num_experts_per_tok is 6, but there are only 5 experts"),
         ({"rms_norm_eps": float("nan")}, "rms_norm_eps must be a finite number"),
-        ({"tie_word_embeddings": "false"}, "true or false"),
+        ({"tie_word_embeddings": "false"}, "tie_word_embeddings must be a valid boolean"),
         ({"tie_word_embeddings": False}, "no tensor lm_head.weight"),
         ({"hidden_act": "mish"}, "hidden_act must be one of silu, .* not 'mish'"),
         ({"attention_bias": True}, "no tensor model.layers.0.self_attn.q_proj.bias"),
-        ({"rope_parameters": {"rope_type": "longrope"}}, "not 'longrope'"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "rope_type = 'longrope' is not supported"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"quantization_config": {"quant_method": "hqq"}}, "quant_method must be one of"),
     ],

@@ -7,7 +7,7 @@ import pytest
 import tiny_models
 
 import ktiree
-from ktiree.checkpoints.family import read_config
+from ktiree.checkpoints.families import read_config
 from ktiree.checkpoints.safetensors.vocabulary import read_vocabulary
 
 YARN = tiny_models.YARN
@@ -92,7 +92,7 @@ def test_legal_nulls_give_the_logits_of_transformers(family, changes, tmp_path):
         ("llama", {"text_config": "llama"}, "text_config"),
         ("llama", {"rope_scaling": ""}, "rope_scaling"),
         ("llama", {"rope_parameters": False}, "rope_parameters"),
-        ("llama", {"rope_parameters": {"type": None, "factor": 4}}, "rope_type"),
+        ("llama", {"rope_parameters": {"type": None, "factor": 4}}, "rope_parameters.type"),
         *(
             ("llama", {"rope_parameters": YARN | {key: value}}, key)
             for key, value in [

@@ -14,12 +14,17 @@ from tiny_models import TOKENS
 from tokenizers import Tokenizer
 
 import ktiree
+from ktiree.checkpoints.families import by_model_type
 from ktiree.checkpoints.gguf.vocabulary import gguf_vocabulary
-from ktiree.checkpoints.parameters import Parameters
+from ktiree.checkpoints.model_weights import plan_weights
 from ktiree.checkpoints.source import find_checkpoint
 from ktiree.runtime.runtime import execution_of
 
+AS_ANOTHER = ("mistral", "glm4_moe_lite")  # Their files have the architecture of another family.
 FAMILIES = [family for family in tiny_models.CONFIGS if family not in tiny_models.FIRST_FAMILIES]
+FAMILIES = [
+    name for name in FAMILIES if name in AS_ANOTHER or by_model_type()[tiny_models.CONFIGS[name].model_type].gguf
+]
 # The converter drops these families' windows, and gpt-oss's limit.
 CHANGES = {"qwen2": {"use_sliding_window": False, "layer_types": None}, "mistral": {"sliding_window": None}}
 CHANGES["gpt_oss"] = {"swiglu_limit": 7.0}
@@ -94,7 +99,7 @@ def test_no_missing_key_is_guessed(folders, family):
         checkpoint = find_checkpoint(path, progress=False)
         checkpoint._metadata |= LEFT_OUT.get(family, {})
         checkpoint._metadata.pop(missing, None)
-        return Parameters(checkpoint, None, execution_of(None), None).contents.model
+        return plan_weights(checkpoint, None, execution_of(None), None)[0].model
 
     reader = gguf.GGUFReader(path := folders[family].with_suffix(".gguf"))
     whole, prefix = model_without(None), f"{reader.fields['general.architecture'].contents()}."

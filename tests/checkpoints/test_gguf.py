@@ -159,7 +159,7 @@ def test_a_truncated_file(file, kept):
         (b"GGUF", 20, struct.pack("<Q", 2**63), "header runs past its end"),
         (b"tokenizer.ggml.tokens", 8, struct.pack("<Q", 2**40), "items in a list, and the limit"),
         (b"block_count", 0, struct.pack("<I", 99), "a value has the unknown type 99"),
-        (b"block_count", 4, struct.pack("<I", 2**31), "block_count must be from 1 to 1024"),
+        (b"block_count", 4, struct.pack("<I", 2**31), "block_count must be less than or equal to 1024"),
         (b"block_count", 4, struct.pack("<I", 3), r"no tensor blk\.2\.attn_norm\.weight"),
         (b"blk.1.attn_q.weight", 0, struct.pack("<I", 9), r"blk\.1\.attn_q\.weight has 9 dimensions"),
         (b"blk.1.attn_q.weight", 4, struct.pack("<Q", 2**62), r"ends before the tensor blk\.1\.attn_q\.weight"),

@@ -48,7 +48,7 @@ def override(path, keys):
 
 
 def described(source):
-    return find_checkpoint(source, progress=False).describe()[0].spec()
+    return find_checkpoint(source, progress=False).describe().model
 
 
 @pytest.mark.parametrize("family", tiny_models.IN_GGUF)
@@ -77,17 +77,17 @@ def test_missing_keys_come_from_the_known_model(tmp_path, experts, groups, beta_
     folder = tiny_models.save("deepseek_v3", tmp_path / "original", changes=changes)
     old = converted(folder, without("expert_group_count", "expert_group_used_count", "rope.scaling.yarn_beta_fast"))
     with warnings.catch_warnings(action="error"):  # Its experts alone do not make it that model.
-        assert described(old).layers[1].ffn.router.groups == 1
+        assert described(old).layers[1].blocks[1].op.router.n_group == 1
     override(old, {"deepseek2.block_count": 61, "deepseek2.embedding_length": 7168})
     with pytest.warns(UserWarning, match=warning):
         found = described(old).layers[1]
     original = described(folder).layers[1]
-    assert (found.ffn.router.groups, found.ffn.router.chosen_groups) == groups
-    np.testing.assert_allclose(found.mixer.rope.turns, original.mixer.rope.turns, rtol=1e-6)
+    assert (found.blocks[1].op.router.n_group, found.blocks[1].op.router.topk_group) == groups
+    np.testing.assert_allclose(found.blocks[0].op.rope.inv_freq, original.blocks[0].op.rope.inv_freq, rtol=1e-6)
 
 
 def test_a_missing_key_is_not_the_default_of_a_config(folder):
-    assert described(converted(folder, without("attention.scale"))).layers[0].mixer.scale == 24**-0.5
+    assert described(converted(folder, without("attention.scale"))).layers[0].blocks[0].op.scale == 24**-0.5
     with pytest.raises(ktiree.CheckpointError, match="expert_used_count is missing"):
         described(converted(folder, without("expert_used_count")))
 
@@ -104,11 +104,9 @@ def test_a_missing_key_means_what_it_does_in_llama_cpp(tmp_path):
         "expert_weights_scale",
     )
     layer = described(converted(folder, without(*keys, "expert_group_count", "expert_group_used_count"))).layers[1]
-    channels, router = layer.mixer.head_dim, layer.ffn.router
-    np.testing.assert_allclose(
-        2 * np.pi * np.array(layer.mixer.rope.turns), 1e4 ** -(np.arange(0, channels, 2) / channels)
-    )
-    assert (router.renormalize, router.scale, router.groups) == (False, 1, 1)
+    channels, router = layer.blocks[0].op.head_dim, layer.blocks[1].op.router
+    np.testing.assert_allclose(layer.blocks[0].op.rope.inv_freq, 1e4 ** -(np.arange(0, channels, 2) / channels))
+    assert (router.renormalize, router.scale, router.n_group) == (False, 1, 1)
 
 
 @pytest.mark.parametrize(

@@ -7,16 +7,11 @@ import safetensors.torch
 import tiny_models
 import torch
 import transformers
-from commands import run
-from reference import assert_rows_close, assert_same_bits
+from reference import assert_same_bits
 from transformers.integrations.finegrained_fp8 import FP8Experts
 
 import ktiree
-from ktiree.bundles.sources import find_source
-from ktiree.bundles.writer import write_bundle
-from ktiree.checkpoints.family import read_config
-from ktiree.modeling.program import Build
-from ktiree.runtime.runtime import execution_of
+from ktiree.checkpoints.families import read_config
 
 TOKENS = tiny_models.TOKENS[:40]
 
@@ -27,8 +22,8 @@ def test_the_attention_scale_at_the_published_sizes(tmp_path, changes, scale):
     config = transformers.Mistral4Config().to_dict()
     config["rope_parameters"] |= changes
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "mistral3", "text_config": config}))
-    mixer = read_config(tmp_path)[0].spec().layers[0].mixer
-    assert (mixer.scale, mixer.rope.gain) == (pytest.approx(scale), 1)
+    mixer = read_config(tmp_path).model.layers[0].blocks[0].op
+    assert (mixer.scale, mixer.rope.attention_factor) == (pytest.approx(scale), 1)
 
 
 def test_fp8_with_static_activation_scales_as_transformers_holds_them(tmp_path):
@@ -43,23 +38,3 @@ def test_fp8_with_static_activation_scales_as_transformers_holds_them(tmp_path):
     safetensors.torch.save_file(tensors, folder / "model.safetensors")
     assert_same_bits(ktiree.load(folder).logits(TOKENS), expected)
     ktiree.MoE.from_checkpoint(folder, 1)
-
-
-@pytest.mark.exhaustive
-def test_a_bundle_with_the_old_scale_is_corrected(tmp_path, monkeypatch):
-    right = tiny_models.save("mistral4", tmp_path / "right")
-    wrong = tiny_models.save("mistral4", tmp_path / "wrong")
-    rope = tiny_models.CONFIGS["mistral4"].rope_parameters | {"apply_yarn_scaling": True}
-    tiny_models.edit_json(wrong / "config.json", rope_parameters=rope)
-    with monkeypatch.context() as older:  # Such bundles have no identity.json.
-        older.setattr("ktiree.bundles.sources.hash_checkpoint", lambda checkpoint, report: None)
-        execution = execution_of(None)
-        source = find_source(wrong, None, execution)
-        write_bundle(source, tmp_path / "old", [Build(execution.target, False)], progress=False)
-    expected = ktiree.load(right).logits(TOKENS)
-    with pytest.warns(UserWarning, match="wrong attention scale"):
-        assert_rows_close(ktiree.load(tmp_path / "old").logits(TOKENS), expected, 1e-6)
-    assert "wrong attention scale" in run("verify", tmp_path / "old")[2]
-    assert run("bundle", tmp_path / "old", "-o", tmp_path / "new")[0] == 0
-    assert run("verify", tmp_path / "new")[0] == 0
-    assert_same_bits(ktiree.load(tmp_path / "new").logits(TOKENS), expected)

@@ -22,6 +22,7 @@ from reference import assert_rows_close
 from servers import eventually
 
 import ktiree
+from ktiree.bundles.identity import Identity
 from ktiree.engine.model import job_for
 from ktiree.engine.stream import statistics_of
 from ktiree.kvcache import prompt_files
@@ -559,8 +560,10 @@ def test_mistakes_are_refused(saved, cache, tmp_path):
             ktiree.load(saved(DENSE), **options)
 
 
-@pytest.mark.parametrize("family", [WINDOWED, HYBRID])
-def test_a_folder_of_format_1(family, cache, tmp_path):
+@pytest.mark.parametrize(("family", "name"), [(WINDOWED, "81486a5797aa2f64cd43"), (HYBRID, "23a650aae40abfd8afdd")])
+def test_a_folder_of_format_1(family, name, cache, tmp_path, monkeypatch):
+    """The fixture knows its models by these names. tests/bundles/test_identity.py pins the names of today."""
+    monkeypatch.setattr(Identity, "of", lambda manifest: Identity(name, name))
     shutil.copytree(DATA / "prompt_cache_v1", cache)
     source, prompt = pinned.save_model(family, tmp_path / "model"), "Once upon a time" * 4 + "!"
     with ktiree.load(source, prompt_cache=cache) as model, ktiree.load(source) as fresh:

@@ -123,22 +123,20 @@ def test_whole_models(family, shards, tmp_path):
 @pytest.mark.parametrize("shards", [2, 3])
 def test_a_models_shards_change_no_bit(tiny_granite, shards):
     one, several = (ktiree.load(tiny_granite, runtime=ktiree.Runtime(shards=each)) for each in (1, shards))
-    if not one._parts.runner.target.tuned:
-        pytest.skip("the generic target's shards round apart")
     assert_same_bits(several.logits(tiny_models.TOKENS), one.logits(tiny_models.TOKENS))
 
 
 @pytest.mark.exhaustive
-def test_the_generic_target_runs_shards_in_stages(tiny_granite):
+def test_the_generic_target_needs_no_stages_for_its_shards(tiny_granite):
     model = ktiree.load(tiny_granite, runtime=ktiree.Runtime(shards=2, target="generic"))
-    assert "stage_1" in model._parts.runner.compiled.entry_points
+    assert list(model._parts.runner.compiled.entry_points) == ["step"]
     tiny_models.assert_matches_transformers(model, tiny_granite)
 
 
 def test_weights_and_pages_are_first_written_from_their_shards(tiny_granite, monkeypatch):
     runtime, written, visited = ktiree.Runtime(threads=2, shards=2), [0, 0], []
     if not runtime._execution.target.tuned:
-        pytest.skip("the generic target places only its experts")
+        pytest.skip("the generic target does not place its weights")
     shards, copy_on = runtime._execution.whole.shards, placement.copy_on
 
     def place_of(shard):

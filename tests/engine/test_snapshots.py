@@ -7,6 +7,7 @@ import pinned
 import pytest
 import tiny_models
 from commands import run
+from near_ties import row_errors
 from paths import DATA
 from reference import assert_rows_close, assert_same_bits
 from tiny_models import TOKENS
@@ -169,7 +170,7 @@ def test_other_targets(saved, family, options):
 def test_other_cache_types(saved, family, dtype):
     model = ktiree.load(saved(family), cache_dtype=dtype)
     logits = model.logits(TOKENS[:130])
-    assert np.median(tiny_models.row_errors(logits, tiny_models.reference_logits(saved(family), TOKENS[:130]))) < 0.02
+    assert np.median(row_errors(logits, tiny_models.reference_logits(saved(family), TOKENS[:130]))) < 0.02
     assert_same_bits(np.stack(tiny_models.decoded_logits(model, TOKENS[:130], 100)), logits[100:])
 
 

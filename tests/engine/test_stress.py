@@ -10,7 +10,7 @@ from paths import SUPPORT
 def run(case, model, rounds, shards):
     command = [sys.executable, "-W", "ignore::DeprecationWarning", SUPPORT / "run_stress.py", case, model]
     result = subprocess.run([*command, str(rounds), str(shards)], capture_output=True, text=True, check=False)
-    assert (result.returncode, result.stderr) == (0, "")
+    assert (result.returncode, result.stderr) == (0, ""), result.stderr
     return result.stdout
 
 

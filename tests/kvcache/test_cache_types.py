@@ -212,7 +212,7 @@ def test_models(dtype, tmp_path):
     )
     assert_same_bits(np.stack(tiny_models.decoded_logits(model, TOKENS[:80], 60)), logits[60:])
 
-    (tmp_path / "document").write_text("é long text. " * 20, encoding="utf-16")
+    (tmp_path / "document").write_text("é long text. " * 20, encoding="utf-8-sig")
     options = [
         "--raw",
         "--max-tokens",

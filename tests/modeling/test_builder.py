@@ -64,6 +64,6 @@ def test_more_equal_layers_add_no_code(tmp_path, staged):
         contents = find_source(folder, None, execution_of(None)).contents
         assert ModelSpec.from_json(stored := contents.model.to_json()) == contents.model
         assert (len(stored["layer_kinds"]), stored["layers"]) == (2, [0] + [1] * (layers - 1))
-        return re.findall(r"util\.func private @block_\d+", emit_program(contents, Build(TARGETS[0], staged)).mlir)
+        return re.findall(r"util\.func private @layer_\d+", emit_program(contents, Build(TARGETS[0], staged)).mlir)
 
     assert 2 <= len(functions(4)) == len(functions(8))

@@ -13,17 +13,38 @@ import tiktoken
 import tiny_models
 import torch
 from commands import run
+from near_ties import closest_reference, row_errors
 from paths import DATA
 from reference import assert_rows_close, assert_same_bits
 from tiktoken._educational import bpe_train
 from tiny_models import TOKENS
 
 import ktiree
-from ktiree.checkpoints.family import read_config
+from ktiree.checkpoints.config import DecoderConfig
+from ktiree.checkpoints.families import by_model_type, read_config
 from ktiree.checkpoints.safetensors.vocabulary import read_vocabulary
 from ktiree.engine.cache_options import CacheOptions
+from ktiree.modeling.layers import GatedDeltaNet
 from ktiree.text.codec import TextCodec
+from ktiree.utils.files import MODEL_FAMILIES
 
+# Keys that transformers' config classes do not write.
+OTHER_KEYS = {
+    # Published configs, or those of transformers 4, have these.
+    *("scoring_func", "topk_method", "moe_layer_freq", "first_k_dense_replace", "rope_interleave", "rotary_dim"),
+    *("qk_norm_type", "shared_intermediate_size", "use_qk_norm", "use_routing_bias", "sliding_window", "layer_types"),
+    *("global_head_dim", "num_global_key_value_heads", "expert_intermediate_size", "num_experts", "attn_output_gate"),
+    *("full_attention_interval", "index_topk_pattern", "index_topk_freq", "index_skip_topk_offset", "mhc"),
+    *("indexer_rope_interleave", "linear_attn_config", "compress_ratios", "compress_rate_csa", "compress_rate_hca"),
+    *("num_hash_layers", "rope_local_base_freq", "sliding_window_pattern", "use_sliding_window"),
+    # Only GGUF files give these.
+    *("attention_out_bias", "tiled_value_heads", "per_expert_scale"),
+    # Some families inherit these from a relative.
+    *("mlp_bias", "mlp_layer_types", "mlp_only_layers", "decoder_sparse_step", "norm_topk_prob", "max_window_layers"),
+    "shared_expert_intermediate_size",
+}
+# A missing context is short, and the tensors show whether the other two are right.
+OTHER_DEFAULTS = {"max_position_embeddings", "shared_expert_intermediate_size", "hidden_size_per_layer_input"}
 # As moonshotai/Kimi-K2-Instruct's tokenization_kimi.py gives it.
 KIMI_PATTERN = "|".join(
     [
@@ -82,12 +103,16 @@ def test_as_transformers_4_wrote_it_and_5_holds_it(family, tmp_path):
     [
         ("llama", {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types = 'sliding_attention'"),
         ("gpt_oss", {"layer_types": ["full_attention"]}, "layer_types must have an entry for each of the 2 layers"),
-        ("gpt_oss", {"layer_types": ["full_attention", "linear_attention"]}, "'linear_attention' is not supported"),
+        (
+            "gpt_oss",
+            {"layer_types": ["full_attention", "linear_attention"]},
+            "layer_types = 'linear_attention' is not supported",
+        ),
         ("gemma4", {"num_kv_shared_layers": 1}, "num_kv_shared_layers = 1"),
         ("gemma4", {"hidden_size_per_layer_input": 256}, "hidden_size_per_layer_input = 256"),
         ("gemma4", {"per_layer_config": {"0": {"head_dim": 32}}}, "per_layer_config is supported only"),
         ("gemma4", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
-        ("mistral4", {"n_group": 4, "topk_group": 2}, "softmax routes cannot have n_group"),
+        ("mistral4", {"n_group": 4, "topk_group": 2}, "softmax routing cannot choose among n_group"),
         ("qwen3_5", {"linear_key_head_dim": 24}, "linear_key_head_dim is 24; only positive multiples of 16"),
         ("qwen3_5", {"layer_types": ["linear_attention"] * 3}, "at least one layer must have attention"),
         ("qwen3_5", {"linear_conv_kernel_dim": 3}, r"conv1d.weight is \[320, 1, 4\]"),
@@ -97,22 +122,22 @@ def test_as_transformers_4_wrote_it_and_5_holds_it(family, tmp_path):
             "the first layer with attention must have an indexer",
         ),
         ("glm_moe_dsa", {"indexer_types": ["full"] * 3}, r"no tensor model.layers.2.self_attn.indexer.wq_b"),
-        ("deepseek_v4", {"mlp_layer_types": ["hash_moe"] * 3}, "the last layer cannot take its experts from a table"),
-        ("deepseek_v4", {"layer_types": None, "compress_ratios": [0, 8, 4]}, "compress_ratios must give 0, 4 or 128"),
+        ("deepseek_v4", {"mlp_layer_types": ["hash_moe"] * 3}, "there is no model.layers.1.ffn.gate.tid2eid"),
+        ("deepseek_v4", {"layer_types": None, "compress_ratios": [0, 8, 4]}, "compress_ratios = 8 is not supported"),
         ("deepseek_v4", {"o_groups": 3}, "num_attention_heads must be a multiple of o_groups"),
         ("deepseek_v4", {"hc_mult": 2}, r"hc_attn_fn is \[24, 384\]"),
-        ("qwen4_exp", {"ple_layer_ids": [1, 3]}, "ple_layer_ids may name only one layer"),
+        ("qwen4_exp", {"ple_layer_ids": [1, 3]}, "only one layer may have n-grams"),
         ("qwen4_exp", {"ple_layer_ids": [0]}, "ple_layer_ids must be a list of layers, counted from 1"),
         ("qwen4_exp", {"ple_layer_ids": []}, r"ple\.conv1d\.weight belongs to a feature"),
         ("qwen4_exp", {"indexer_budget": 70}, "indexer_budget must be a multiple of indexer_compress_ratio"),
-        ("qwen4_exp", {"output_gate_type": "relu"}, "output_gate_type must be one of"),
+        ("qwen4_exp", {"output_gate_type": "relu"}, "output_gate_type = 'relu' is not supported"),
         ("qwen2_moe", {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types = 'sliding_attention'"),
-        ("qwen3_moe", {"mlp_only_layers": 1}, "mlp_only_layers must be a list"),
+        ("qwen3_moe", {"mlp_only_layers": 1}, "mlp_only_layers must be a valid list"),
         ("qwen3_moe", {"rope_parameters": {"full_attention": {"rope_theta": 9}}}, "one RoPE's settings"),
         ("olmoe", {"clip_qkv": 8.0}, "clip_qkv"),
         ("olmoe", {"attention_bias": False}, r"q_proj\.weight has a bias"),
         ("glm4_moe", {"use_qk_norm": False}, r"k_norm\.weight belongs to a feature"),
-        ("glm4_moe", {"n_group": 5}, "n_routed_experts must make n_group equal groups"),
+        ("glm4_moe", {"n_group": 5}, "12 experts cannot form n_group = 5 equal groups"),
         ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func = 'softmax'"),
         ("deepseek_v3", {"topk_group": 1, "num_experts_per_tok": 4}, "topk_group leaves too few"),
         ("deepseek_v3", {"v_head_dim": None}, "v_head_dim is missing"),
@@ -140,9 +165,9 @@ def test_a_feature_that_is_lacking_or_left_out(family, changes, message, tmp_pat
 )
 def test_other_ways_to_say_the_same(family, left_out, added, tmp_path):
     tiny_models.CONFIGS[family].save_pretrained(tmp_path)
-    expected, config = read_config(tmp_path)[0].spec(), json.loads((tmp_path / "config.json").read_text())
+    expected, config = read_config(tmp_path).model, json.loads((tmp_path / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps({key: config[key] for key in config.keys() - left_out} | added))
-    assert read_config(tmp_path)[0].spec() == expected
+    assert read_config(tmp_path).model == expected
 
 
 @pytest.mark.parametrize("family", tiny_models.CONFIGS)
@@ -152,11 +177,57 @@ def test_the_default_config_of_transformers(family, tmp_path):
     indexer = {"n_heads": 4, "kv_heads": 1, "head_dim": 256, "budget": 2048, "compress_ratio": 4}  # Null by default.
     needed["qwen4_exp"] = {f"indexer_{key}": value for key, value in indexer.items()}
     (config := type(tiny_models.CONFIGS[family])(**needed.get(family, {}))).save_pretrained(tmp_path)
-    model = read_config(tmp_path)[0].spec()
+    model = read_config(tmp_path).model
     config = config.get_text_config()
     types = getattr(config, "layer_types", None) or []
     assert len(model.layers) == config.num_hidden_layers
-    assert model.recurrent_layers == [layer for layer, type in enumerate(types) if type == "linear_attention"]
+    recurrent = [layer for layer, op in model.ops if isinstance(op, GatedDeltaNet)]
+    assert recurrent == [layer for layer, type in enumerate(types) if type == "linear_attention"]
+
+
+def test_every_family_has_a_tiny_model():
+    tested = [by_model_type()[config.model_type] for config in tiny_models.CONFIGS.values()]
+    assert [name for name, family in by_model_type().items() if family not in tested] == []
+
+
+@pytest.mark.parametrize("family", tiny_models.CONFIGS)
+def test_a_config_has_the_keys_and_defaults_of_transformers(family):
+    """A misspelt key would otherwise keep its default in silence."""
+    usual = type(tiny_models.CONFIGS[family].get_text_config())().to_dict()
+    fields = by_model_type()[tiny_models.CONFIGS[family].model_type].config.model_fields
+    assert fields.keys() - usual.keys() - DecoderConfig.model_fields.keys() - OTHER_KEYS == set()
+    usual |= usual.get("rope_parameters") or {}
+    defaults = {key: field.default for key, field in fields.items() if key in usual and not field.is_required()}
+    if usual.get("use_sliding_window") is False:  # transformers then clears the window.
+        defaults.pop("sliding_window", None)
+    compared = defaults.keys() - OTHER_DEFAULTS
+    assert {
+        key: usual[key] for key in compared if usual[key] is not None and defaults[key] not in (None, usual[key])
+    } == {}
+
+
+@pytest.mark.parametrize(
+    ("spelling", "misspelling", "error", "message"),
+    [
+        ("full_qk_norm=", "full_kq_norm=", TypeError, "full_kq_norm"),
+        ("c.norm_topk_prob", "c.norm_top_k_prob", AttributeError, "norm_top_k_prob"),
+        ("gguf=Gguf", "ggfu=Gguf", TypeError, "ggfu"),
+    ],
+)
+def test_a_misspelt_field_is_an_error(spelling, misspelling, error, message):
+    source = (MODEL_FAMILIES / "olmoe.py").read_text().replace(spelling, misspelling)
+    with pytest.raises(error, match=message):
+        exec(source, module := {"__name__": __name__})
+        module["FAMILY"].describe(tiny_models.CONFIGS["olmoe"].to_dict())
+
+
+def test_only_a_near_tie_excuses_a_row(tmp_path):
+    model, tokens = tiny_models.reference_model(tiny_models.save("deepseek_v32", tmp_path)), TOKENS[:130]
+    logits = tiny_models.reference_logits(tmp_path, tokens)
+    for row in (0, 101, 129):
+        wrong = logits.copy()
+        wrong[row] += 0.005 * np.roll(logits[row], 1)
+        assert row_errors(wrong, closest_reference(model, tokens, wrong, tiny_models.BOUND))[row] > tiny_models.BOUND
 
 
 @pytest.mark.parametrize(
@@ -190,11 +261,7 @@ def test_no_feature_could_be_left_out_unnoticed(family, changes):
         return model.eval()(torch.tensor([TOKENS[: tiny_models.compared_tokens(model.config)]])).logits[0].numpy()
 
     def is_noticed(other):
-        errors, exact = tiny_models.row_errors(logits(other), expected), tiny_models.unselected_tokens(model.config)
-        return (
-            max(np.sort(errors[:exact])[-1 - tiny_models.allowed_ties(model.config)], np.quantile(errors[exact:], 0.3))
-            > 4e-3
-        )
+        return np.sort(row_errors(logits(other), expected))[-3] > 4e-3  # In more rows than a near tie could explain.
 
     expected = logits(model := tiny_models.random_model(tiny_models.CONFIGS[family]))
     if changes:
@@ -278,7 +345,7 @@ def test_the_latent_cache_is_compressed(tmp_path):
     sizes = {"num_attention_heads": 64, "kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128}
     tiny_models.CONFIGS["deepseek_v3"].save_pretrained(tmp_path)
     tiny_models.edit_json(tmp_path / "config.json", **sizes)
-    model = read_config(tmp_path)[0].spec()
+    model = read_config(tmp_path).model
     assert model.cache_groups == {(64, 1, 576, 512, True, 0, 0): [0, 1]}
     assert CacheOptions(context=None, tokens=None, dtype="f16").bytes_per_token(model) == 2 * 2 * 576
 

@@ -1,4 +1,4 @@
-"""Layers whose caches differ only in shape, which no family has yet."""
+"""Arrangements of blocks that no family has yet."""
 
 import dataclasses
 import shutil
@@ -11,7 +11,8 @@ from reference import assert_rows_close, assert_same_bits
 from tiny_models import TOKENS
 
 import ktiree
-from ktiree.modeling.config import ModelConfig
+from ktiree.checkpoints.family import Description, Family
+from ktiree.modeling.spec import Layer
 
 
 @pytest.mark.parametrize("options", [{}, {"sparse_tokens": 512}], ids=["dense", "sparse"])
@@ -26,15 +27,15 @@ def test_two_cache_groups(tmp_path, monkeypatch, options, shards):
             name = f"model.layers.1.self_attn.{role}_proj.weight"
             tensors[name] = tensors[name].reshape(2, 24, 96).repeat_interleave(2, dim=0).reshape(96, 96)
 
-    def spec_with_more_heads(config, usual=ModelConfig.spec):
-        model = usual(config)
-        first, middle, last = model.layers
-        middle = dataclasses.replace(middle, mixer=dataclasses.replace(middle.mixer, kv_heads=4))
-        return dataclasses.replace(model, layers=(first, middle, last))
+    def with_more_heads(family, config, usual=Family.describe):
+        model, tensors = usual(family, config)
+        first, (attention, ffn), last = model.layers[0], model.layers[1].blocks, model.layers[2]
+        attention = dataclasses.replace(attention, op=dataclasses.replace(attention.op, num_kv_heads=4))
+        return Description(dataclasses.replace(model, layers=(first, Layer((attention, ffn)), last)), tensors)
 
     changed = shutil.copytree(original, tmp_path / "changed")
     published.edit_tensors(changed / "model.safetensors", double_heads)
-    monkeypatch.setattr(ModelConfig, "spec", spec_with_more_heads)
+    monkeypatch.setattr(Family, "describe", with_more_heads)
     model = ktiree.load(changed, runtime=ktiree.Runtime(shards=shards), **options)
     assert [group.layers for group in model._parts.runner.cache.groups] == [2, 1]
     logits = model.logits(TOKENS[:140])
@@ -44,3 +45,27 @@ def test_two_cache_groups(tmp_path, monkeypatch, options, shards):
     model.save_prompt(tmp_path / "prompt")
     (other := ktiree.load(changed, runtime=ktiree.Runtime(shards=shards), **options)).load_prompt(tmp_path / "prompt")
     assert_same_bits(np.stack(tiny_models.decoded_logits(other, TOKENS[:140], 130)), logits[130:])
+
+
+@pytest.mark.exhaustive
+def test_a_model_whose_last_layer_has_no_attention(tmp_path, monkeypatch):
+    """The original's last attention adds nothing, as its output projection is zero."""
+    original = tiny_models.save("llama", tmp_path / "original")
+    published.edit_tensors(
+        original / "model.safetensors", lambda t: t["model.layers.1.self_attn.o_proj.weight"].zero_()
+    )
+
+    def remove_attention(tensors):
+        for name in [name for name in tensors if name.startswith(("model.layers.1.self", "model.layers.1.input"))]:
+            del tensors[name]
+
+    def without_attention(family, config, usual=Family.describe):
+        model, tensors = usual(family, config)
+        return Description(
+            dataclasses.replace(model, layers=(model.layers[0], Layer(model.layers[1].blocks[1:]))), tensors
+        )
+
+    changed = shutil.copytree(original, tmp_path / "changed")
+    published.edit_tensors(changed / "model.safetensors", remove_attention)
+    monkeypatch.setattr(Family, "describe", without_attention)
+    tiny_models.assert_matches_transformers(ktiree.load(changed), original)

@@ -45,7 +45,7 @@ def test_linalg_with_scalars_and_a_private_function(tmp_path):
         "%y = linalg.fill ins(%value : f32) outs(%empty : !rows) -> !rows",
         "return %y : !rows",
     ).replace("func @f", "func private @full")
-    (path := tmp_path / "saved on Windows.mlir").write_text(source, encoding="utf-16", newline="\r\n")
+    (path := tmp_path / "saved on Windows.mlir").write_text(source, encoding="utf-8-sig", newline="\r\n")
     a, b = normal(5, 3), normal(3, 7)
     y, more = Operator.compile(str(path))(a, b, 0.5, 2**40)
     np.testing.assert_allclose(y, a @ b + 0.5, atol=1e-5)

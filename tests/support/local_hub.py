@@ -42,9 +42,10 @@ def serving(revisions, home):
             if match[3] not in files:
                 return self.reply(404, b"", {"X-Error-Code": "EntryNotFound"})
             fetched.append(match[3])
-            return self.reply(
-                200, files[match[3]], {"ETag": _digest(files[match[3]]), "X-Repo-Commit": commits[folder]}
-            )
+            data, headers = files[match[3]], {"ETag": _digest(files[match[3]]), "X-Repo-Commit": commits[folder]}
+            if wanted := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+                return self.reply(206, data[int(wanted[1]) : int(wanted[2]) + 1], headers)
+            return self.reply(200, data, headers)
 
         do_HEAD = do_GET
 

@@ -8,12 +8,14 @@ import published
 import safetensors.torch
 import torch
 import transformers
+from near_ties import closest_reference
 from reference import assert_rows_close, assert_same_bits
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from ktiree.engine.generation import Generation
 
 TOKENS = np.random.default_rng(0).integers(0, 259, 530).tolist()
+BOUND = 3e-3  # For a row of logits, relative to its length. The cache is f16.
 CHAT_TEMPLATE = (
     "{% for message in messages %}"
     "{% if message.role == 'ghost' %}{{ raise_exception('no ghosts') }}{% endif %}"
@@ -308,10 +310,14 @@ def save(family, folder, *, seed=0, dtype=torch.float32, changes=None, **options
     return folder
 
 
-def reference_logits(source, tokens):
+def reference_model(source):
     model = model_class(transformers.AutoConfig.from_pretrained(source)).from_pretrained(source, dtype=torch.float32)
+    return with_makers_scale(model)
+
+
+def reference_logits(source, tokens):
     with torch.no_grad():
-        return with_makers_scale(model)(torch.tensor([tokens])).logits[0].double().numpy()
+        return reference_model(source)(torch.tensor([tokens])).logits[0].double().numpy()
 
 
 def assert_matches_transformers(model, original):
@@ -324,37 +330,14 @@ def assert_matches_transformers(model, original):
 
 
 def assert_close_to_reference(logits, original):
-    config = transformers.AutoConfig.from_pretrained(original).get_text_config()
-    bound, exact = 3e-3, unselected_tokens(config)  # The cache is f16.
-    ends = min(len(logits), compared_tokens(config))
-    expected = reference_logits(original, TOKENS[:ends])
-    rows = np.sort(row_errors(logits[:exact], expected[:exact]).argsort()[: exact - allowed_ties(config)])
-    assert np.isfinite(logits).all()
-    assert_rows_close(logits[rows], expected[rows], bound)
-    # It changes an indexer's last choice for about one token in ten, which a recurrent layer remembers for a while.
-    errors = row_errors(logits[exact:ends], expected[exact:])
-    assert np.quantile(errors, 0.3) < bound, errors
-
-
-def allowed_ties(config):
-    """Rounding can decide a near tie of two experts, and does so differently on each CPU. So many rows may be off."""
-    counts = (getattr(config.get_text_config(), key, 0) for key in ("num_experts", "num_local_experts"))
-    return 2 * any(counts)
+    """Bounds the error of every row."""
+    model = reference_model(original)
+    logits = logits[: compared_tokens(model.config.get_text_config())]
+    assert_rows_close(logits, closest_reference(model, TOKENS[: len(logits)], logits, BOUND), BOUND)
 
 
 def compared_tokens(config):
     return 400 if config.model_type == "deepseek_v4" else 130  # Its largest entries take 128 tokens each.
-
-
-def unselected_tokens(config):
-    """Those before any indexer has to choose, up to 100."""
-    config = config.get_text_config()
-    budget = getattr(config, "index_topk", None) or getattr(config, "indexer_budget", 100)
-    return min(100, budget * (4 if config.model_type == "deepseek_v4" else 1))
-
-
-def row_errors(actual, expected):
-    return np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)
 
 
 def decoded_logits(model, tokens, prefilled):

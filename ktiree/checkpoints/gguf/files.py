@@ -60,6 +60,13 @@ def read_header(file: OpenFile) -> tuple[dict[str, Any], dict[str, StoredTensor]
         raise damaged(file.path, error) from None
 
 
+def own_keys(metadata: dict[str, Any]) -> dict[str, Any]:
+    """Returns the architecture's keys without its name. A list with one value for all layers becomes that value."""
+    prefix = f"{metadata.get('general.architecture')}."
+    own = {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
+    return {key: value[0] if isinstance(value, list) and len(set(value)) == 1 else value for key, value in own.items()}
+
+
 class _Header:
     def __init__(self, file: OpenFile) -> None:
         self._file, self._read, self._size, self._is_local = file.path, file.stream.read, file.size, file.is_local

@@ -1,78 +1,51 @@
-"""Reads a GGUF file's metadata as the config of a family. Its keys and tensor names are the same for all."""
+"""Translates a GGUF file's metadata to the keys of `config.json`.
 
-import dataclasses
-from typing import Any
+No missing key is guessed. It comes from the tensors, from a model that is recognized by its sizes, or from llama.cpp's
+default. Otherwise the file is refused.
+"""
 
-import numpy as np
+import itertools
+import reprlib
+from typing import Any, TypeVar
 
-from ktiree.checkpoints.gguf.missing_keys import known_values, require_keys, shown_by_tensors
-from ktiree.checkpoints.gguf.names import stems_by_role
-from ktiree.errors import ArgumentError
-from ktiree.modeling.config import ModelConfig
-from ktiree.modeling.config_checks import checked_config
-from ktiree.modeling.families import Family, family_descriptions
-from ktiree.modeling.layer_patterns import FULL, LINEAR, SLIDING
+from ktiree.checkpoints.config import DecoderConfig
+from ktiree.checkpoints.gguf.files import own_keys
+from ktiree.checkpoints.gguf.overrides import MissingKeyError
+from ktiree.errors import warn
+from ktiree.modeling.spec import ModelSpec
 from ktiree.utils import arguments
 from ktiree.weights.tensors import Tensors
 
-_KEYS = {
-    "layers": "block_count",
-    "hidden": "embedding_length",
-    "intermediate": "feed_forward_length",
-    "query_heads": "attention.head_count",
-    "kv_heads": "attention.head_count_kv",
-    "head_dim": "attention.key_length",
-    "max_positions": "context_length",
-    "epsilon": "attention.layer_norm_rms_epsilon",
-    "rope_theta": "rope.freq_base",
-    "latent_rank": "attention.kv_lora_rank",
-    "query_rank": "attention.q_lora_rank",
-    "experts": "expert_count",
-    "experts_per_token": "expert_used_count",
-    "expert_intermediate": "expert_feed_forward_length",
-    "first_routed_layer": "leading_dense_block_count",
-    "shared_experts": "expert_shared_count",
-    "shared_intermediate": "expert_shared_feed_forward_length",
-    "renormalize_routes": "expert_weights_norm",
-    "route_groups": "expert_group_count",
-    "chosen_groups": "expert_group_used_count",
-    "route_scale": "expert_weights_scale",
-    "attention_scale": "attention.scale",
-    "embedding_multiplier": "embedding_scale",
-    "residual_multiplier": "residual_scale",
-    "logits_divisor": "logit_scale",
-    "logits_cap": "final_logit_softcapping",
-    "window": "attention.sliding_window",
-    "window_head_dim": "attention.key_length_swa",
-    "full_every": "full_attention_interval",
-    "query_growth": "attention.temperature_scale",
-    "query_growth_period": "attention.temperature_length",
-    "index_heads": "attention.indexer.head_count",
-    "index_dim": "attention.indexer.key_length",
-    "index_tokens": "attention.indexer.top_k",
-    "recurrent_key_heads": "ssm.group_count",
-    "recurrent_key_dim": "ssm.state_size",
-    "recurrent_value_heads": "ssm.time_step_rank",
-    "taps": "ssm.conv_kernel",
-    "streams": "hyper_connection.count",
-    "stream_rank": "hyper_connection.low_rank",
-    "sinkhorn_rounds": "hyper_connection.sinkhorn_iterations",
-    "least_stream_weight": "hyper_connection.epsilon",
-}
-# Lists with a flag for each layer: the field that they give, and its entries for false and for true.
-_FLAGS = {
-    "attention.sliding_window_pattern": ("layer_types", FULL, SLIDING),
-    "attention.recurrent_layers": ("layer_types", FULL, LINEAR),
-    "attention.indexer.types": ("indexer_types", "shared", "full"),
-}
-# Keys that change the arithmetic in ways that ktiree lacks, with the value that does not.
-_NEUTRAL = {
-    **dict.fromkeys(("attention.clamp_kqv", "attention.max_alibi_bias", "attn_logit_softcapping"), 0),
-    **dict.fromkeys(("attention.shared_kv_layers", "embedding_length_per_layer_input"), 0),
-    **dict.fromkeys(("swiglu_clamp", "swiglu_clamp_exp", "swiglu_clamp_shexp", "router_logit_softcapping"), 0),
-    **dict.fromkeys(("rope.dimension_sections", "rope.scaling.alpha"), 0),
-    **dict.fromkeys(("rope.scaling.attn_factor", "rope.scaling.yarn_ext_factor", "attention.causal"), 1),
-    "hidden_activation": "silu",
+_Config = TypeVar("_Config", bound=DecoderConfig)
+_REQUIRED: Any = ...
+# For each key of a config: the GGUF key, and what llama.cpp takes its absence to mean. None is the config's default.
+_KEYS: dict[str, tuple[str, Any]] = {
+    "num_hidden_layers": ("block_count", _REQUIRED),
+    "hidden_size": ("embedding_length", _REQUIRED),
+    "intermediate_size": ("feed_forward_length", None),
+    "num_attention_heads": ("attention.head_count", _REQUIRED),
+    "num_key_value_heads": ("attention.head_count_kv", None),
+    "head_dim": ("attention.key_length", None),
+    "max_position_embeddings": ("context_length", _REQUIRED),
+    "rms_norm_eps": ("attention.layer_norm_rms_epsilon", _REQUIRED),
+    "rope_theta": ("rope.freq_base", 10000),
+    "kv_lora_rank": ("attention.kv_lora_rank", _REQUIRED),
+    "q_lora_rank": ("attention.q_lora_rank", 0),
+    **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), ("expert_count", _REQUIRED)),
+    "num_experts_per_tok": ("expert_used_count", _REQUIRED),
+    "moe_intermediate_size": ("expert_feed_forward_length", _REQUIRED),
+    "shared_expert_intermediate_size": ("expert_shared_feed_forward_length", 0),
+    "first_k_dense_replace": ("leading_dense_block_count", 0),
+    "norm_topk_prob": ("expert_weights_norm", False),
+    "n_group": ("expert_group_count", 1),
+    "topk_group": ("expert_group_used_count", 1),
+    "routed_scaling_factor": ("expert_weights_scale", 1),
+    "index_n_heads": ("attention.indexer.head_count", _REQUIRED),
+    "index_head_dim": ("attention.indexer.key_length", _REQUIRED),
+    "index_topk": ("attention.indexer.top_k", _REQUIRED),
+    "hc_mult": ("hyper_connection.count", _REQUIRED),
+    "hc_sinkhorn_iters": ("hyper_connection.sinkhorn_iterations", _REQUIRED),
+    "hc_eps": ("hyper_connection.epsilon", _REQUIRED),
 }
 _ROPE_KEYS = {
     "rope_type": "type",
@@ -83,162 +56,172 @@ _ROPE_KEYS = {
     "beta_slow": "yarn_beta_slow",
     "truncate": "yarn_truncate",
 }
-_DEFAULT_ROPE_THETA = 10000  # llama.cpp's, for every architecture.
-_ROPE_DIVISORS = "rope_freqs.weight"
-_GATING = {"softmax": 1, "sigmoid": 2, "sqrtsoftplus": 4}
-_MAX_LISTED = 2**16
+# These keys change the arithmetic too, so a family that does not read one accepts only this value.
+_NEUTRAL = {
+    **dict.fromkeys(("attention.scale", "embedding_scale", "residual_scale", "logit_scale", "expert_shared_count"), 0),
+    **dict.fromkeys(("attention.sliding_window", "attention.sliding_window_pattern", "attention.key_length_swa"), 0),
+    **dict.fromkeys(("attention.clamp_kqv", "attention.max_alibi_bias", "attention.temperature_scale"), 0),
+    **dict.fromkeys(("attn_logit_softcapping", "router_logit_softcapping", "final_logit_softcapping"), 0),
+    **dict.fromkeys(("attention.shared_kv_layers", "embedding_length_per_layer_input", "full_attention_interval"), 0),
+    **dict.fromkeys(("swiglu_clamp", "swiglu_clamp_exp", "swiglu_clamp_shexp", "attention.recurrent_layers"), 0),
+    **dict.fromkeys(("rope.dimension_sections", "rope.scaling.alpha"), 0),
+    **dict.fromkeys(("rope.scaling.attn_factor", "rope.scaling.yarn_ext_factor", "attention.causal"), 1),
+    "hidden_activation": "silu",
+}
+# Each of these sizes is the length of an axis of a tensor, in the first layer that has it.
+_SIZES_IN_TENSORS = {
+    "embedding_length": ("attn_norm", 0),
+    "feed_forward_length": ("ffn_up", 0),
+    "attention.kv_lora_rank": ("attn_kv_a_norm", 0),
+    "attention.q_lora_rank": ("attn_q_a", 0),
+    "expert_count": ("ffn_gate_inp", 0),
+    "expert_feed_forward_length": ("ffn_down_exps", -1),
+    "expert_shared_feed_forward_length": ("ffn_down_shexp", -1),
+}
+_GATING_FUNCTIONS = {"softmax": 1, "sigmoid": 2, "sqrtsoftplus": 4}
+_MAX_LISTED_LAYERS = 2**16
 
 
-def read_metadata(metadata: dict[str, Any], tensors: Tensors) -> tuple[ModelConfig, Family]:
-    families = [each for each in family_descriptions().values() if "gguf" in each]
-    known = dict.fromkeys(each["gguf"]["architecture"] for each in families)
-    name = arguments.choice("general.architecture", metadata.get("general.architecture"), known)
-    own = own_keys(metadata)
-    is_routed = bool(own.get("expert_count")) or any(".ffn_gate_inp." in name for name in tensors.stored)
-    # Llama and Mixtral share a name.
-    description = max(
-        (each for each in families if each["gguf"]["architecture"] == name),
-        key=lambda each: ("experts" in each["config"]) == is_routed,
-    )
-    table = description["gguf"]
-    own_names = _KEYS | table.get("keys", {})
-    keys = {field: f"{name}.{key}" for field, key in own_names.items()}
-    given = {field: own[key] for field, key in own_names.items() if key in own}
-    if extra := [field for field in given if given[field] and field not in description["config"]]:
-        raise ArgumentError(f"{keys[extra[0]]} is not supported in a {name} model")
-    configurable = description["config"].keys() | {"vocabulary", "tied_embedding", "dense_layers"}
-    if "shared_experts" in configurable:
-        configurable.add("shared_intermediate")
-    # The defaults of `config.json` say nothing about a file. The others are facts of the family.
-    facts = {field: value for field, value in description["defaults"].items() if field not in configurable}
-    neutral = _NEUTRAL | table.get("neutral", {})
-    if "swiglu_limit" in given:
-        neutral |= dict.fromkeys(("swiglu_clamp_exp", "swiglu_clamp_shexp"), given["swiglu_limit"])
-    score = facts.get("route_score", "sigmoid") if facts.get("sigmoid_routes") else "softmax"
-    _refuse_missing_features(name, own, neutral, score, tensors)
-    if any(key.startswith("prism.hadamard.") for key in metadata):
-        raise ArgumentError("rotated weights (prism.hadamard) are not supported")
-    found = shown_by_tensors(tensors, given) | _as_in_a_config(given, own)
-    values = {field: value for field, value in found.items() if field in configurable}
-    rope = table.get("rope", {}) | _rope_settings(name, own)
-    keys |= {setting: f"{name}.rope.scaling.{key}" for setting, key in _ROPE_KEYS.items()}
-    values["has_indexer_types"] = "attention.indexer.types" in own
+class Metadata:
+    """The keys of a file's architecture, without its name before them. It notes which of them a family has read."""
 
-    def size(key: str, older_key: str = "") -> int:
-        return arguments.integer(f"{name}.{key}", own.get(key, own.get(older_key, 0)), 0, 2**64)
+    def __init__(self, keys: dict[str, Any], tensors: Tensors) -> None:
+        arguments.require("token_embd.weight" in tensors.stored, "the tensor token_embd.weight is missing")
+        is_rotated = any(key.startswith("prism.hadamard.") for key in keys)
+        arguments.require(not is_rotated, "rotated weights (prism.hadamard) are not supported")
+        self._architecture, self._tensors, self._unread = keys["general.architecture"], tensors, own_keys(keys)
+        self._values = dict(self._unread)
+        self._layers = list(itertools.takewhile(self._is_main_layer, itertools.count()))
+        if "block_count" in self._values:  # The last ones may be for multi-token prediction.
+            self._values["block_count"] = self.size("block_count") - self.size("nextn_predict_layers", 0)
+        self._values = self._sizes_in_tensors() | self._values
 
-    if "block_count" in own:
-        values["layers"] = size("block_count") - size("nextn_predict_layers")  # Those are for speculation.
-    known_fields, known_rope = known_values(table, values, rope, keys)
-    require_keys(table, own, values | known_fields, keys)
-    values, rope = {"rope_theta": _DEFAULT_ROPE_THETA} | facts | table | known_fields | values, rope | known_rope
-    values["rotary_dim"] = size("rope.dimension_count")
-    if "latent_rank" in description["config"]:
-        keys |= dict.fromkeys(("plain_dim", "value_dim"), f"{name}.attention.key_length_mla")
-        keys["rotary_dim"] = f"{name}.rope.dimension_count"
-        values["plain_dim"] = size("attention.key_length_mla", "attention.key_length") - values["rotary_dim"]
-        values["value_dim"] = size("attention.value_length_mla", "attention.value_length")
-    if heads := size("ssm.time_step_rank"):
-        keys["recurrent_value_dim"] = f"{name}.ssm.inner_size"
-        values["recurrent_value_dim"] = size("ssm.inner_size") // heads
-    values.setdefault("query_growth_period", rope.get("original_max_position_embeddings"))
-    _add_layer_types(name, own, values, keys)
-    window_rope = None
-    if "window_head_dim" in description["config"]:
-        window_rope = {"rope_theta": own.get("rope.freq_base_swa", _DEFAULT_ROPE_THETA)}
-        if size("rope.dimension_count_swa") not in (0, size("attention.key_length_swa")):
-            raise ArgumentError(f"{name}.rope.dimension_count_swa is not supported, unless it is the heads' size")
-    if "output_groups" in description["config"]:
-        window_rope, rope = {"rope_theta": values["rope_theta"]}, {"attention_factor": 1} | rope
-        values["rope_theta"] = own["attention.compress_rope_freq_base"]
-    model = checked_config(values, keys, rope | {"rope_theta": values["rope_theta"]}, window_rope)
-    if not model.latent_rank and size("attention.value_length") not in (0, model.head_dim):
-        raise ArgumentError(f"{name}.attention.value_length is not supported, unless it is the keys', {model.head_dim}")
+    def __contains__(self, key: str) -> bool:
+        return key in self._values
 
-    family = Family.of(
-        stems_by_role(table.get("tensors", {})), values | {"has_decay_rates": True, "norms_add_one": False}, keys
-    )
-    return _with_divisors(model, tensors), family
+    @property
+    def has_experts(self) -> bool:
+        return bool(self._values.get("expert_count"))
 
+    @property
+    def dense_layers(self) -> list[int]:
+        return [layer for layer in self.layers_with("ffn_gate.weight") if not self._has(layer, "ffn_gate_inp.weight")]
 
-def _as_in_a_config(given: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
-    """Undoes what `own_keys` has done to short lists, and reads the sizes that a file only implies."""
-    values = dict(given)
-    if isinstance(layer := values.get("ngram_layers"), int):
-        values["ngram_layers"] = [layer]
-    if isinstance(pool := values.get("pools"), int):
-        values["pools"] = [pool] * _MAX_LISTED
-    if "index_pool" in values:  # Qwen4 lists it by layer, with zeros for the recurrent ones or for all.
-        pools = {each for each in np.atleast_1d(values.pop("index_pool")).tolist() if each}
-        values |= {"index_pool": pools.pop() if len(pools) == 1 else sorted(pools)} if pools else {}
-    if isinstance(starts := own.get("ple.head_offsets"), list | int) and isinstance(values.get("ngram_dim"), int):
-        values["ngram_dim"] *= np.size(starts)
-    return values
+    def layers_with(self, tensor: str) -> list[int]:
+        return [layer for layer in self._layers if self._has(layer, tensor)]
 
+    def get(self, key: str, default: Any = _REQUIRED) -> Any:
+        self._unread.pop(key, None)
+        if key not in self._values and default is _REQUIRED:
+            raise MissingKeyError(f"{self._architecture}.{key}")
+        return self._values.get(key, default)
 
-def _add_layer_types(name: str, own: dict[str, Any], values: dict[str, Any], keys: dict[str, str]) -> None:
-    """Puts what a file lists by layer into `values`, as a `config.json` would have it."""
-    layers = values["layers"] if values["layers"] in range(_MAX_LISTED) else 0
-    for key, (field, *kinds) in _FLAGS.items():
-        flags = own.get(key)
-        if isinstance(flags, bool | list):
-            keys[field] = f"{name}.{key}"
-            values[field] = [
-                kinds[bool(flag)] for flag in (flags[:layers] if isinstance(flags, list) else [flags] * layers)
-            ]
-        elif flags is not None:
-            keys["full_every"], values["full_every"] = f"{name}.{key}", flags
-    heads, types = values.get("kv_heads"), values.get("layer_types")
-    if isinstance(heads, list) and values.get("decays_by_row"):
-        values |= {"kv_heads": 1, "layer_types": [FULL if count else LINEAR for count in heads[:layers]]}
-    if isinstance(heads, list) and types and "window_head_dim" in values:
-        by_type = dict(zip(types, heads, strict=False))
-        if [by_type.get(type) for type in types] == heads[:layers]:
-            values |= {"kv_heads": by_type.get(FULL), "window_kv_heads": by_type.get(SLIDING)}
+    def size(self, key: str, default: int = _REQUIRED) -> int:
+        return arguments.integer(f"{self._architecture}.{key}", self.get(key, default), 0, 2**64)
 
+    def per_layer(self, key: str, default: Any = _REQUIRED) -> list[Any]:
+        """Reads a key that has one value for all layers, or one for each."""
+        value, count = self.get(key, default), min(self.size("block_count"), _MAX_LISTED_LAYERS)
+        return value[:count] if isinstance(value, list) else [value] * count
 
-def own_keys(metadata: dict[str, Any]) -> dict[str, Any]:
-    """The architecture's keys without its name. A list with one value for all layers becomes that value."""
-    prefix = f"{metadata.get('general.architecture')}."
-    own = {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
-    return {key: value[0] if isinstance(value, list) and len(set(value)) == 1 else value for key, value in own.items()}
+    def layer_types(self, key: str, marked: str, period: int = _REQUIRED) -> list[str]:
+        """Reads a flag for each layer that is of the type `marked`, or else the period of the full-attention layers."""
+        flags = self.per_layer(key, period)
+        if not isinstance(self.get(key, period), bool | list):
+            flags = [(index + 1) % max(self.size(key, period), 1) for index in range(len(flags))]
+        return [marked if flag else "full_attention" for flag in flags]
 
+    def setdefault(self, key: str, value: Any) -> None:
+        """Gives the value that llama.cpp has for a missing key in this architecture."""
+        self._values.setdefault(key, value)
 
-def _refuse_missing_features(
-    name: str, own: dict[str, Any], neutral_values: dict[str, Any], score: str, tensors: Tensors
-) -> None:
-    # Without the key, or with zero, the tensors tell: in these families a softmax router has no selection bias.
-    has_route_bias = any(".exp_probs_b." in name for name in tensors.stored)
-    if (gating := own.get("expert_gating_func", 0)) == 0:
-        gating = _GATING["sigmoid" if has_route_bias else "softmax"]
-    if gating != _GATING[score]:
-        raise ArgumentError(f"{name}.expert_gating_func must be {score}")
-    for key, neutral in neutral_values.items():
-        if neutral != "any" and own.get(key, neutral) not in (neutral, []):
-            raise ArgumentError(f"{name}.{key} is not supported")
+    def discard(self, key: str) -> None:
+        self._values.pop(key, None)
 
+    def expect(self, key: str, *allowed: Any) -> None:
+        """Refuses a file in which the key has any other value."""
+        problem = f"{self._architecture}.{key} is not supported, unless it is {allowed[0]!r}"
+        arguments.require(self.get(key, allowed[0]) in (*allowed, []), problem)
 
-def _rope_settings(name: str, own: dict[str, Any]) -> dict[str, Any]:
-    settings = {
-        key: own[f"rope.scaling.{theirs}"] for key, theirs in _ROPE_KEYS.items() if f"rope.scaling.{theirs}" in own
-    }
-    kind = arguments.choice(
-        f"{name}.rope.scaling.type", settings.get("rope_type", "linear"), ["none", "linear", "yarn"]
-    )
-    if (tenth := own.get(key := "rope.scaling.yarn_log_multiplier")) is not None:
-        settings |= dict.fromkeys(("mscale", "mscale_all_dim"), 10 * arguments.real(f"{name}.{key}", tenth, 0))
-    given = settings.get("factor", own.get("rope.scale_linear", 0))
-    factor = arguments.real(f"{name}.rope.scaling.factor", given, 0) or 1  # To llama.cpp, zero is no scaling.
-    return settings | {"rope_type": "default" if kind == "none" else kind, "factor": factor}
+    def assume(self, model: str, sizes: dict[str, Any], values: dict[str, Any]) -> None:
+        """If the file has the `sizes` of a published model, fills in the `values` that it lacks, with a warning."""
+        missing = {key: value for key, value in values.items() if key not in self._values}
+        if missing and all(self._values.get(key) == size for key, size in sizes.items()):
+            listed = ", ".join(f"{self._architecture}.{key} = {reprlib.repr(value)}" for key, value in missing.items())
+            warn(f"the GGUF file lacks some keys, so ktiree takes {listed}, as in {model}, whose sizes it has")
+            self._values |= missing
 
+    def rope_parameters(self) -> dict[str, Any]:
+        rope = {
+            key: self.get(f"rope.scaling.{own}") for key, own in _ROPE_KEYS.items() if f"rope.scaling.{own}" in self
+        }
+        prefix = f"{self._architecture}.rope.scaling"
+        kind = arguments.choice(f"{prefix}.type", rope.get("rope_type", "linear"), ["none", "linear", "yarn"])
+        rope["rope_type"] = "default" if kind == "none" else kind
+        factor = rope.get("factor", self.get("rope.scale_linear", 0))
+        rope["factor"] = arguments.real(f"{prefix}.factor", factor, 0) or 1  # To llama.cpp, zero is no scaling.
+        if (tenth := self.get("rope.scaling.yarn_log_multiplier", None)) is not None:
+            rope["mscale"] = rope["mscale_all_dim"] = 10 * arguments.real(f"{prefix}.yarn_log_multiplier", tenth, 0)
+        if stored := self._tensors.stored.get("rope_freqs.weight"):
+            factors = self._tensors.vector("rope_freqs.weight").reshape(-1).tolist()
+            rope["freq_factors"] = factors if stored.is_local else None
+        return rope | {"rotary_dim": self.size("rope.dimension_count", 0) or None, "partial_rotary_factor": 1}
 
-def _with_divisors(model: ModelConfig, tensors: Tensors) -> ModelConfig:
-    """Files list the outcome of Llama 3's scaling."""
-    if _ROPE_DIVISORS not in tensors.stored:
-        return model
-    divisors = tensors.vector(_ROPE_DIVISORS)
-    if not tensors.stored[_ROPE_DIVISORS].is_local:
-        return model
-    if divisors.shape != (len(model.rope_turns),) or divisors.min() <= 0:
-        raise ArgumentError(f"the tensor {_ROPE_DIVISORS} must hold {len(model.rope_turns)} positive numbers")
-    return dataclasses.replace(model, rope_turns=tuple((model.rope_turns / divisors.astype(float)).tolist()))
+    def config(self, kind: type[_Config], **own: Any) -> _Config:
+        """Builds a family's config from the keys that families share, from the tensors, and from its `own` values."""
+        if unknown := own.keys() - kind.model_fields.keys():
+            raise TypeError(f"{kind.__module__}.{kind.__name__} has no key {unknown.pop()}")
+        fields, stored = kind.model_fields.keys() - own.keys(), self._tensors.stored
+        if "n_group" in fields and self.size("expert_group_count", 1) > 1:
+            self.get("expert_group_used_count")
+        values = {
+            "vocab_size": stored["token_embd.weight"].shape[0],
+            "tie_word_embeddings": "output.weight" not in stored,
+            "attention_bias": bool(self.layers_with("attn_q.bias") or self.layers_with("attn_qkv.bias")),
+            "mlp_only_layers": self.dense_layers,
+            "rope_parameters": self.rope_parameters(),
+        }
+        if "n_shared_experts" in fields:
+            expert_size = max(self.size("expert_feed_forward_length"), 1)
+            shared_size = self.size("expert_shared_count", 0) * expert_size
+            values["n_shared_experts"] = self.size("expert_shared_feed_forward_length", shared_size) // expert_size
+        for field, (key, default) in _KEYS.items():
+            if field in fields and (value := self.get(key, default)) is not None:
+                values[field] = value
+        names = {field: key for field, (key, _) in _KEYS.items()} | {"rotary_dim": "rope.dimension_count"}
+        names |= {field: f"rope.scaling.{key}" for field, key in _ROPE_KEYS.items()}
+        return kind.parse(values | own, {field: f"{self._architecture}.{key}" for field, key in names.items()})
+
+    def refuse_unread_keys(self, model: ModelSpec) -> None:
+        """Refuses a file with a key that the family did not read, and that would change the logits."""
+        neutral = {key: default if default == 1 else 0 for key, default in _KEYS.values()} | _NEUTRAL
+        neutral["attention.value_length"] = self.get("attention.key_length", 0)
+        for key in sorted(self._unread.keys() & neutral.keys()):
+            self.expect(key, neutral[key])
+        # Without the key, the tensors tell: a softmax router has no bias to correct its scores.
+        gating = self.get("expert_gating_func", 0) or (2 if self.layers_with("exp_probs_b.bias") else 1)
+        for moe in model.moe_layers.values():
+            wanted = getattr(moe.router, "scoring_func", "softmax")
+            problem = f"{self._architecture}.expert_gating_func must be {wanted}"
+            arguments.require(gating == _GATING_FUNCTIONS[wanted], problem)
+
+    def _has(self, layer: int, tensor: str) -> bool:
+        return f"blk.{layer}.{tensor}" in self._tensors.stored
+
+    def _is_main_layer(self, layer: int) -> bool:
+        has_norm = self._has(layer, "attn_norm.weight") or self._has(layer, "hc_attn_norm.weight")
+        return has_norm and not self._has(layer, "nextn.eh_proj.weight")
+
+    def _sizes_in_tensors(self) -> dict[str, int]:
+        def size(stem: str, axis: int) -> int:
+            layers = self.layers_with(f"{stem}.weight")
+            return self._tensors.stored[f"blk.{layers[0]}.{stem}.weight"].value_shape[axis] if layers else 0
+
+        sizes = {key: size(*place) for key, place in _SIZES_IN_TENSORS.items()}
+        sizes |= {"block_count": len(self._layers), "leading_dense_block_count": len(self.dense_layers)}
+        sizes["feed_forward_length"] = sizes["feed_forward_length"] or sizes["expert_feed_forward_length"]
+        heads, width = self._values.get("attention.head_count"), size("attn_output", -1)
+        if isinstance(heads, int) and 0 < heads <= width and not sizes["attention.kv_lora_rank"]:
+            sizes["attention.key_length"] = width // heads
+            sizes["attention.head_count_kv"] = size("attn_k", 0) // (width // heads)
+        return {key: value for key, value in sizes.items() if value}

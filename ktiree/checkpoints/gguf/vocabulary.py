@@ -95,8 +95,6 @@ def _tokenizer(given: dict[str, Any], tokens: list[str], kinds: list[int], named
         patterns = SPLITS.get(str(pre))
         if patterns is None:
             return f"this file's pre-tokenizer ({pre}) is not supported, so it can only give logits"
-        if pre == "refact" and str(given.get("general.architecture")).startswith("granite"):
-            patterns = SPLITS["gpt-2"]  # The converter takes it for Refact's, but Granite does not cut at digits.
         merges = _listed_merges(given, ids)
         if not merges and pre == "kimi-k2":  # As in any tiktoken vocabulary, a token's id is its rank.
             merges = _merges_by_score(ids, [-id for id in range(len(tokens))], kinds)

@@ -53,7 +53,6 @@ def read_settings(folder: Path, config: dict[str, Any]) -> Settings:
         zeros_start_at=0 if file_format == "gptq_v2" else 1,
         block=(height, width),
         packed_bits=4 if 4 in widths or not widths else arguments.integer("num_bits", widths[0], 1),
-        interleaves_gate=config.get("model_type") == "gpt_oss",
     )
 
 

@@ -1,0 +1,63 @@
+"""Finds the family of a checkpoint among the files in `models/`, which are imported as this module's submodules."""
+
+import functools
+import importlib
+from pathlib import Path
+from typing import Any
+
+from ktiree.checkpoints.family import Description, Family
+from ktiree.checkpoints.gguf.metadata import Metadata
+from ktiree.checkpoints.safetensors.quantization import read_settings
+from ktiree.checkpoints.small_files import read_json
+from ktiree.errors import ArgumentError, CheckpointError
+from ktiree.utils import arguments
+from ktiree.utils.files import MODEL_FAMILIES
+from ktiree.weights.tensors import Tensors
+
+__path__ = [str(MODEL_FAMILIES)]
+
+
+@functools.cache
+def by_model_type() -> dict[str, Family[Any]]:
+    files = sorted(MODEL_FAMILIES.glob("[!_.]*.py"))
+    families = [importlib.import_module(f"{__name__}.{file.stem}").FAMILY for file in files]
+    return {name: family for family in families for name in family.model_types}
+
+
+def with_architecture(name: object) -> list[Family[Any]]:
+    return [family for family in by_model_type().values() if family.gguf and family.gguf.architecture == name]
+
+
+def read_config(folder: Path) -> Description:
+    whole = read_json(path := folder / "config.json")
+    try:
+        config = _text_config(whole)
+        family = by_model_type()[arguments.choice("model_type", config.get("model_type"), by_model_type())]
+        read_settings(folder, whole)
+        return family.describe(config)
+    except ArgumentError as error:
+        raise CheckpointError(f"{path}: {error}") from None
+
+
+def read_metadata(keys: dict[str, Any], tensors: Tensors) -> Description:
+    known = dict.fromkeys(family.gguf.architecture for family in by_model_type().values() if family.gguf)
+    name = arguments.choice("general.architecture", keys.get("general.architecture"), known)
+    metadata = Metadata(keys, tensors)
+    matching = (each for each in with_architecture(name) if each.gguf and each.gguf.has_experts == metadata.has_experts)
+    return next(matching, with_architecture(name)[0]).describe_gguf(metadata)
+
+
+def gguf_expert_activation(keys: dict[str, Any], layer: int) -> tuple[Any, Any]:
+    """Returns the name and the limit of the experts' activation, also in an architecture that has no family."""
+    name, limit = importlib.import_module(f"{__name__}._expert_activations").expert_activation(keys, layer)
+    return name, limit
+
+
+def _text_config(config: dict[str, Any]) -> dict[str, Any]:
+    """A multimodal model runs as the text model inside it."""
+    if (text := config.get("text_config")) is None:
+        return config
+    if not isinstance(text, dict):
+        raise ArgumentError(f"text_config must be an object, not {text!r}")
+    tied = {key: config[key] for key in ["tie_word_embeddings"] if key in config}
+    return {"model_type": config.get("model_type")} | text | tied

@@ -1,0 +1,122 @@
+"""Emits the calls that write to one layer's KV cache, and that attend to it."""
+
+from typing import NamedTuple
+
+from ktiree.modeling.arguments import CacheShape, group_argument
+from ktiree.modeling.builder import Operand
+from ktiree.modeling.matmuls import only_quantized
+from ktiree.modeling.mlir import Value, tensor
+from ktiree.modeling.operators import Heads, ModelBuilder
+from ktiree.tables.layouts import PADDING
+
+Operands = dict[str, Operand]
+
+
+class Selected(NamedTuple):
+    """The indices of the `top_k` keys that an indexer chose for each token. A key stands for `pool_size` tokens."""
+
+    indices: Value
+    top_k: int
+    pool_size: int
+
+
+class LayerCache:
+    """A layer's part of a cache group. `addressing` has the operands by which kernels find its tokens there."""
+
+    def __init__(self, b: ModelBuilder, shape: CacheShape, group: int, addressing: Operands, *, sparse: bool) -> None:
+        self._b, self._shape, self._group, self._addressing, self._sparse = b, shape, group, addressing, sparse
+
+    @property
+    def operands(self) -> Operands:
+        return self._addressing | {"pages": self._read("pages")}
+
+    def store(self, keys: Heads, values: Value) -> None:
+        b = self._b
+        if self._shape.pool_size:
+            self.store_rows(b.apply_norm_and_rope(keys), values)
+        elif keys.angles and b.can_fuse(keys):
+            self._store("rotate_and_store", keys.values, values, b.norm_and_rope_operands(keys))
+        else:
+            self._store("store", b.apply_norm_and_rope(keys), values, {})
+
+    def store_latents(self, latents: Heads, rotary_key: Heads | None) -> None:
+        """Stores latent attention's keys, which are the latents followed by the rotary key."""
+        b = self._b
+        if rotary_key and b.can_fuse(latents, rotary_key) and not self._shape.pool_size:
+            fused = b.norm_and_rope_operands(latents, rotary_key)
+            self._store("store_latents", latents.values, rotary_key.values, fused)
+        else:
+            values = b.apply_norm_and_rope(latents)
+            keys = b.apply("join_channels", values, b.apply_norm_and_rope(rotary_key)) if rotary_key else values
+            self.store(Heads(keys, self._shape.key_dim), values)
+
+    def store_rows(self, keys: Value, values: Value | None = None) -> None:
+        """For a cache with a `pool_size`: stores the row of each token that completes a pool."""
+        has_values = values is not None and not self._shape.values_in_keys
+        rows: Operands = {"keys": keys, "values": values or keys, "has_values": has_values}
+        self._write("pages", self._b.apply("store_entries", **rows, pool=self._shape.pool_size, **self.operands))
+
+    def attend(
+        self,
+        queries: Value,
+        scale: float,
+        selected: Selected | None,
+        *,
+        sinks: Value | None = None,
+        consumer: str | None = None,
+    ) -> Value:
+        """Has each query attend to its own sequence, and returns one row for each token, with all its heads."""
+        b, shape = self._b, self._shape
+        cache = self._gathered(selected) | {"scale": scale, "V": shape.value_dim}
+        softmax: Operands = {"window": shape.window} | ({"sinks": sinks} if sinks else {})
+        if self._sparse:
+            search = {name: b.read(name) for name in ("spans", "initial", "kept")}
+            search |= {name: self._read(name) for name in ("anchors", "streams")}
+            chosen = b.apply("select", queries, cache["layer"], cache["tables"], **search)
+            softmax |= {"chosen": chosen, "reach": b.read("reach")}
+        else:
+            softmax |= self._all_pages(cache)
+        if shape.value_dim % PADDING == 0 and (words := b.words_for(consumer)):
+            rows, lse = b.call("attend_and_encode", queries, encoded_width=words, **cache, **softmax)
+            rows = only_quantized(rows, words)
+        else:
+            heads, lse = b.call("attend", queries, **cache, **softmax)
+            heads = b.with_shape(heads, None, shape.query_heads, shape.value_dim)
+            rows = b.with_shape(b.apply("join_heads", heads), None, shape.query_heads * shape.value_dim)
+        if self._sparse:
+            importance = b.apply("receive", self._read("importance"), queries, lse, most=b.read("raters"), **cache)
+            self._write("importance", importance)
+        return rows
+
+    def attend_with_lse(self, queries: Value, scale: float, selected: Selected | None = None) -> list[Value]:
+        """Returns the heads and their log-sum-exp, for a softmax that spans several caches."""
+        cache = self._gathered(selected) | {"scale": scale, "V": self._shape.value_dim, "window": self._shape.window}
+        return self._b.call("attend", queries, **cache, **self._all_pages(cache))
+
+    def _all_pages(self, cache: Operands) -> Operands:
+        assert isinstance(cache["tables"], Value)
+        # The last index stands for all pages after it. Zeros would do, but IREE would fill them in for each layer.
+        return {"chosen": self._b.constant([0, 1], tensor("i64", 1, 1, 2)), "reach": self._b.size(cache["tables"], 1)}
+
+    def _gathered(self, selected: Selected | None) -> Operands:
+        """Returns attention's operands. A cache with a `pool_size` first gathers its selected rows, or all of them."""
+        b, shape, cache = self._b, self._shape, self.operands
+        if not shape.pool_size:
+            return cache
+        source = {name: operand for name, operand in cache.items() if name != "bits"}
+        source |= {"pool": shape.pool_size, "D": shape.key_dim, "V": 0 if shape.values_in_keys else shape.value_dim}
+        if selected:
+            rows_per_key = selected.pool_size // shape.pool_size
+            gathered = b.call("gather_selected", selected.indices, selected.top_k, rows_per_key, **source)
+        else:
+            gathered = b.call("gather_all", b.read("sequence_starts"), **source)
+        return cache | dict(zip(("pages", "sequences", "positions", "tables"), gathered, strict=True)) | {"layer": 0}
+
+    def _store(self, kernel: str, keys: Value, values: Value, fused: Operands) -> None:
+        self._write("pages", self._b.apply(kernel, keys=keys, values=values, are_codes=False, **self.operands, **fused))
+
+    def _read(self, argument: str) -> Value:
+        return self._b.read(group_argument(argument, self._group))
+
+    def _write(self, argument: str, value: Value) -> None:
+        self._b.write(group_argument(argument, self._group), value)

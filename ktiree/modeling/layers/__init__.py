@@ -1,0 +1,39 @@
+"""The kinds of block. Each file holds one kind's description, checks, weights, state and forward pass."""
+
+from ktiree.modeling.layers.attention import Attention
+from ktiree.modeling.layers.base import Op, ResidualConnection
+from ktiree.modeling.layers.compressed_attention import CompressedAttention
+from ktiree.modeling.layers.delta_net import GatedDeltaNet, KimiDeltaAttention
+from ktiree.modeling.layers.hyper_connections import GatedHyperConnections, HyperConnections
+from ktiree.modeling.layers.indexer import Indexer
+from ktiree.modeling.layers.latent_attention import LatentAttention
+from ktiree.modeling.layers.mixer import Mixer
+from ktiree.modeling.layers.mlp import MLP
+from ktiree.modeling.layers.moe import MoE, ParallelMoE
+from ktiree.modeling.layers.ngram_embedding import NgramEmbedding
+from ktiree.modeling.layers.router import HashRouter, SigmoidRouter, SoftmaxRouter
+from ktiree.modeling.operators import RMSNorm
+from ktiree.modeling.rope import Rope
+
+__all__ = [
+    "MLP",
+    "Attention",
+    "CompressedAttention",
+    "GatedDeltaNet",
+    "GatedHyperConnections",
+    "HashRouter",
+    "HyperConnections",
+    "Indexer",
+    "KimiDeltaAttention",
+    "LatentAttention",
+    "Mixer",
+    "MoE",
+    "NgramEmbedding",
+    "Op",
+    "ParallelMoE",
+    "RMSNorm",
+    "ResidualConnection",
+    "Rope",
+    "SigmoidRouter",
+    "SoftmaxRouter",
+]

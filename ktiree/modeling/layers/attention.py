@@ -1,0 +1,142 @@
+"""Grouped-query attention."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ktiree.modeling.arguments import CacheShape
+from ktiree.modeling.kernels import Kernels
+from ktiree.modeling.layers.indexer import Indexer, pooled
+from ktiree.modeling.layers.mixer import Mixer
+from ktiree.modeling.loader import WeightLoader, in_each_head
+from ktiree.modeling.mlir import Value
+from ktiree.modeling.operators import Heads, ModelBuilder, RMSNorm
+from ktiree.modeling.rope import Rope
+from ktiree.modeling.step import Step
+from ktiree.runtime.buffers import Array
+from ktiree.utils.arguments import multiple, require
+from ktiree.weights.matrix import Matrix
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attention(Mixer):
+    """RoPE rotates the first channels of each head. An indexer's key is the mean of its pool, as in Qwen4."""
+
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    rope: Rope
+    scale: float | None = None  # By default, head_dim ** -0.5.
+    qkv_bias: bool = False
+    output_bias: bool = False
+    qk_norm: RMSNorm | None = None  # Normalizes each head of the queries and the keys.
+    full_qk_norm: RMSNorm | None = None  # Normalizes them across all heads.
+    value_norm: RMSNorm | None = None  # Normalizes each head of the values, without a weight.
+    values_are_keys: bool = False  # The key projection also gives the values.
+    sliding_window: int = 0  # A query sees so many tokens, its own included. With 0 it sees all.
+    sinks: bool = False  # Each head's softmax has one more score, which has no value.
+    output_gate: bool = False
+
+    def __post_init__(self) -> None:
+        require(
+            self.num_heads % self.num_kv_heads == 0, "num_attention_heads must be a multiple of num_key_value_heads"
+        )
+        multiple("head_dim", self.head_dim, 32 if self.output_gate else 2)
+        for size in [self.head_dim, self.indexer.head_dim] if self.indexer else [self.head_dim]:
+            require(self.rope.rotary_dim <= size, f"RoPE cannot rotate {self.rope.rotary_dim} of {size} channels")
+
+    @property
+    def caches(self) -> list[CacheShape]:
+        shape = CacheShape(self.num_heads, self.num_kv_heads, self.head_dim, self.head_dim, window=self.sliding_window)
+        return [shape._replace(pool_size=1), *self.indexer.caches] if self.indexer else [shape]
+
+    def add_kernels(self, kernels: Kernels) -> None:
+        kernels.has_sinks |= self.sinks
+        if self.output_gate:
+            kernels.files.add("tiled/gate.mlir")
+        if self.indexer:
+            self.indexer.add_kernels(kernels)
+
+    def mix(self, b: ModelBuilder, step: Step, x: Value) -> Value:
+        def rotated(y: Value, role: str, count: int) -> Heads:
+            if self.full_qk_norm:
+                y = b.rms_norm(y, f"{role}_norm", self.full_qk_norm)
+            return b.heads(y, count, norm=self.qk_norm, norm_role=f"{role}_norm", angles=angles)
+
+        angles, cache = step.angles(self.rope, self.head_dim), step.cache(self.caches[0])
+        query_heads, keys = rotated(b.linear(x, "query"), "query", self.num_heads), b.linear(x, "key")
+        values = keys if self.values_are_keys else b.linear(x, "value")
+        values = b.apply_norm_and_rope(b.heads(values, self.num_kv_heads, norm=self.value_norm, norm_role="value_norm"))
+        cache.store(rotated(keys, "key", self.num_kv_heads), values)
+        if self.indexer:
+            self._run_indexer(b, step, self.indexer, x)
+        sinks, gates = (
+            b.vector("sinks") if self.sinks else None,
+            b.linear(x, "output_gate") if self.output_gate else None,
+        )
+        queries, scale = b.apply_norm_and_rope(query_heads), self.scale or self.head_dim**-0.5
+        y = cache.attend(queries, scale, self.selected(b, step), sinks=sinks, consumer=None if gates else "output")
+        return b.gated(y, gates, self.head_dim) if gates else y
+
+    def _run_indexer(self, b: ModelBuilder, step: Step, indexer: Indexer, x: Value) -> None:
+        def rotated(y: Value, role: str, count: int, pool_size: int) -> Value:
+            angles = step.angles(self.rope, indexer.head_dim, pool_size)
+            return b.apply_norm_and_rope(b.heads(y, count, norm=indexer.norm, norm_role=f"{role}_norm", angles=angles))
+
+        equal_weights = b.filled(x, indexer.head_dim), b.filled_vector(indexer.tokens_per_key * indexer.head_dim)
+        means = pooled(b, step, "index", indexer.cache, b.linear(x, "index_key"), *equal_weights)
+        keys = rotated(means, "index_key", 1, indexer.tokens_per_key)
+        queries = rotated(b.linear(x, "index_query"), "index_query", indexer.num_heads, 1)
+        indexer.select(b, step, keys, queries, b.filled(x, indexer.num_heads, 1.0))
+
+    def load_weights(self, w: WeightLoader) -> None:
+        size, heads, kv_heads = self.head_dim, self.num_heads, self.num_kv_heads
+        channels = self.rope.channel_order(size, interleaved=w.map.rope_interleaved)
+        query_size = 2 * size if self.output_gate else size  # Each head's gate follows its query.
+        outputs = {"query": heads * query_size, "key": kv_heads * size}
+        orders = {"query": in_each_head(channels, heads, query_size), "key": in_each_head(channels, kv_heads, size)}
+        if not self.values_are_keys:
+            outputs["value"], orders["value"] = outputs["key"], np.arange(outputs["key"])
+        start = 0
+        for role, order in orders.items():
+            rows = range(start, start := start + outputs[role])
+            matrix, bias = self._part_of_qkv(w, role, rows, sum(outputs.values()))
+            parts = {role: order}
+            if role == "query" and self.output_gate:
+                parts["output_gate"] = in_each_head(np.arange(size, query_size), heads, query_size)
+            for part, part_rows in parts.items():
+                is_in_order = np.array_equal(part_rows, np.arange(matrix.shape[0]))
+                w.add(part, matrix if is_in_order else matrix.rows(part_rows), min_bits=6 if role == "query" else 8)
+                if bias is not None:
+                    w.add_values(f"{part}_bias", bias[part_rows])
+            if role != "value" and (self.qk_norm or self.full_qk_norm):
+                norm_order = channels if self.qk_norm else order
+                w.add_norm(f"{role}_norm", len(norm_order), norm_order)
+        if self.value_norm:
+            w.add_values("value_norm", np.ones(size))
+        if self.sinks:
+            w.add_vector("sinks", heads)
+        w.add_linear("output", w.hidden_size, heads * size, bias=self.output_bias, min_bits=6)
+        if self.indexer:
+            self._load_indexer(w, self.indexer)
+
+    def _part_of_qkv(self, w: WeightLoader, role: str, rows: range, outputs: int) -> tuple[Matrix, Array | None]:
+        """Finds a matrix and its bias. Each is stored alone, or as `rows` of a fused one with so many `outputs`."""
+        fused = w.stems("query_key_value")[0] if w.has("query_key_value") else None
+        own, bias = w.stems(role)[0], None
+        if self.qkv_bias and fused and f"{fused}.bias" in w.tensors.stored:
+            bias = w.values(role, outputs, names=[f"{fused}.bias"])[rows.start : rows.stop]
+            w.tensors.used.add(f"{own}.bias")
+        elif self.qkv_bias:
+            bias = w.values(role, len(rows), names=[f"{own}.bias"])
+        if not fused:
+            return w.matrix(role, len(rows), w.hidden_size), bias
+        w.tensors.skip_copy(own)
+        return w.matrix("query_key_value", outputs, w.hidden_size).rows(rows), bias
+
+    def _load_indexer(self, w: WeightLoader, indexer: Indexer) -> None:
+        size, roles = indexer.head_dim, ("index_query", "index_key")
+        order = self.rope.channel_order(size, interleaved=w.map.index_rope_interleaved)
+        for role, matrix in zip(roles, w.pair(roles, (indexer.num_heads * size, size), w.hidden_size), strict=True):
+            w.add(role, matrix.rows(in_each_head(order, matrix.shape[0] // size, size)), min_bits=8)
+            w.add_norm(f"{role}_norm", size, order)

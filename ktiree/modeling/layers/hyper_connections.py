@@ -1,0 +1,102 @@
+"""Residuals that consist of several streams, from which each block's input is mixed."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ktiree.modeling.kernels import Kernels
+from ktiree.modeling.layers.base import ResidualConnection
+from ktiree.modeling.loader import WeightLoader
+from ktiree.modeling.mlir import Value
+from ktiree.modeling.operators import ModelBuilder, Residual, RMSNorm
+
+
+@dataclass(frozen=True, kw_only=True)
+class HyperConnections(ResidualConnection):
+    """DeepSeek's manifold-constrained hyper-connections: around each block, a doubly stochastic matrix mixes them."""
+
+    sinkhorn_iters: int
+    sinkhorn_eps: float
+    ends_with_mean: bool = False  # The output head reads the streams' mean, and not a learned mix.
+
+    def add_kernels(self, kernels: Kernels) -> None:
+        kernels.files.add("tiled/streams.mlir")
+
+    def read(
+        self, b: ModelBuilder, residual: Residual, name: str, norm_role: str, norm: RMSNorm | None
+    ) -> tuple[Residual, Value]:
+        assert norm
+        x, count = b.add(residual), self.num_streams
+        if name == "final" and self.ends_with_mean:
+            return Residual(x), b.rms_norm(_mix(b, x, b.filled(x, count, 1 / count), count), norm_role, norm)
+        weights = b.vector(f"{name}_streams"), b.vector(f"{name}_stream_bases")
+        settings = count, self.sinkhorn_iters, norm.eps, self.sinkhorn_eps
+        input_weights, output_weights, mixing = b.call("weigh_streams", x, *weights, *settings)
+        mixed = b.convert(b.apply("mix_streams", x, mixing, count), x.type)
+        return Residual(mixed, 1.0, output_weights), b.rms_norm(_mix(b, x, input_weights, count), norm_role, norm)
+
+    def load_weights(self, w: WeightLoader, name: str, norm_role: str) -> None:
+        """Folds the scales into the matrix. The head has only input weights, so its other rows are zeros."""
+        w.add_norm(norm_role, w.hidden_size)
+        if name == "final" and self.ends_with_mean:
+            return
+        count = self.num_streams
+        sizes = [count] if name == "final" else [count, count, count * count]
+        missing = count * (2 + count) - sum(sizes)
+        scales = w.values(f"{name}_stream_scales", len(sizes)).repeat(sizes)
+        matrix = w.dequantized(f"{name}_streams", sum(sizes), w.residual_width) * scales[:, None]
+        w.add_values(f"{name}_streams", np.pad(matrix, [(0, missing), (0, 0)]))
+        w.add_values(f"{name}_stream_bases", np.pad(w.values(f"{name}_stream_bases", sum(sizes)), (0, missing)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class GatedHyperConnections(ResidualConnection):
+    """Qwen4's streams. A block's input is their mean, after a norm and a gate of low `rank`."""
+
+    rank: int
+
+    def add_kernels(self, kernels: Kernels) -> None:
+        kernels.files |= {"tiled/streams.mlir", "tiled/gate.mlir"}
+
+    def read(
+        self, b: ModelBuilder, residual: Residual, name: str, norm_role: str, norm: RMSNorm | None
+    ) -> tuple[Residual, Value]:
+        assert norm
+        x, count = b.add(residual), self.num_streams
+        normed = b.with_quantized(norm_each_stream(b, x, norm_role, norm), f"{name}_stream_down")
+        narrow = b.apply("silu_of_mean", b.linear(normed, f"{name}_stream_down"), float(count))
+        gates = b.linear(b.with_shape(narrow, None, self.rank), f"{name}_stream_up")
+        mean = _mix(b, b.gated(normed, gates, b.hidden_size, consumer=None), b.filled(x, count, 1 / count), count)
+        if name == "final":
+            return Residual(x), mean
+        output_weights = b.apply("share_of_mean", b.linear(normed, f"{name}_stream_shares"), float(count))
+        consumer = "up" if name == "ffn" and b.has("up") else "output"  # A staged module has no routed experts.
+        return Residual(x, 1.0, output_weights), b.with_quantized(mean, consumer)
+
+    def load_weights(self, w: WeightLoader, name: str, norm_role: str) -> None:
+        w.add_norm(norm_role, width := w.residual_width)
+        roles = f"{name}_stream_down", f"{name}_stream_shares"
+        if name == "final":
+            w.add_linear(roles[0], self.rank, width, min_bits=8)
+        else:
+            for role, matrix in zip(roles, w.pair(roles, (self.rank, self.num_streams), width), strict=True):
+                w.add(role, matrix, min_bits=8)
+        w.add_linear(f"{name}_stream_up", width, self.rank, min_bits=8)
+
+
+def norm_each_stream(b: ModelBuilder, x: Value, role: str, norm: RMSNorm) -> Value:
+    """Normalizes each residual stream by itself, with its own weights."""
+    count = (x.shape[1] or 0) // b.hidden_size
+    streams = b.apply("join_outer_axes", b.heads(x, count).values)
+    units = b.apply("rms_norm", streams, b.filled_vector(b.hidden_size, 1.0), norm.eps)
+    return b.convert(b.apply("scale_columns", join_rows(b, units, x, count, b.hidden_size), b.vector(role)), x.type)
+
+
+def join_rows(b: ModelBuilder, rows: Value, like: Value, count: int, width: int) -> Value:
+    """Concatenates every `count` rows, which gives as many rows as `like` has."""
+    joined = b.apply("join_heads", b.apply("split_outer_axis", rows, b.size(like, 0), count))
+    return b.with_shape(joined, None, count * width)
+
+
+def _mix(b: ModelBuilder, x: Value, weights: Value, count: int) -> Value:
+    return b.with_shape(b.apply("mix_streams", x, weights, count), x.shape[0], b.hidden_size)

@@ -1,0 +1,109 @@
+"""The mixture of experts."""
+
+from dataclasses import dataclass
+
+from ktiree.modeling.kernels import Kernels
+from ktiree.modeling.layers.base import Op
+from ktiree.modeling.layers.mlp import MLP
+from ktiree.modeling.layers.router import HashRouter, Router
+from ktiree.modeling.loader import WeightLoader, require_shape
+from ktiree.modeling.mlir import Value
+from ktiree.modeling.operators import ModelBuilder, Residual, RMSNorm, Routes
+from ktiree.modeling.parameters import MLP_ROLES
+from ktiree.modeling.step import Step
+from ktiree.utils.arguments import require
+from ktiree.weights.experts import find_experts, plan_gated
+
+
+@dataclass(frozen=True, kw_only=True)
+class MoE(Op):
+    name = "ffn"
+    has_dense_result = False
+
+    router: Router
+    expert: MLP
+    shared_expert: MLP | None = None
+    shared_expert_gate: bool = False  # A learned sigmoid scales the shared expert's result.
+
+    @property
+    def reads_only_its_row(self) -> bool:
+        return not isinstance(self.router, HashRouter)
+
+    def scratch_floats(self, hidden_size: int) -> int:
+        shared = self.shared_expert.scratch_floats(hidden_size) if self.shared_expert else 0
+        return self.router.top_k * self.expert.scratch_floats(hidden_size) + shared + 8 * self.router.num_experts
+
+    def add_kernels(self, kernels: Kernels) -> None:
+        self.router.add_kernels(kernels)
+        for mlp in filter(None, (self.expert, self.shared_expert)):
+            mlp.add_kernels(kernels)
+
+    def forward(self, b: ModelBuilder, step: Step, x: Value, residual: Residual) -> Residual:
+        shared = self.shared_expert.compute(b, x, "shared_") if self.shared_expert else None
+        if shared and self.shared_expert_gate:
+            shared = b.apply("gate_rows", shared, x, b.vector("shared_router"))
+        return self._add_experts(b, step, residual._replace(dense=shared), x, self.router.route(b, x))
+
+    def _add_experts(self, b: ModelBuilder, step: Step, residual: Residual, x: Value, routes: Routes) -> Residual:
+        def compute() -> Value:
+            operands, inputs = self.expert.operands(b), self.expert.input_roles()
+            if (runs := routes.single_runs) and (quantized := b.quantized_for_all(x, inputs)):
+                if not step.is_one_token:
+                    runs = b.call("sort_routes", *runs, routes.ids, b.packing("up").shape[0])
+                routing: list[Value | bool] = [routes.ids, *runs, step.is_one_token]
+                rows = b.apply("encoded_expert_outputs", quantized, 0, b.hidden_size, *routing, **operands)
+            else:
+                rows = b.apply("expert_outputs", b.reordered(x, inputs, routes.ids), routes.ids, **operands)
+            return b.with_shape(rows, None, b.hidden_size)
+
+        return step.add_experts(residual, x, routes, compute)
+
+    def load_weights(self, w: WeightLoader) -> None:
+        assert w.layer is not None
+        self.router.load_weights(w)
+        found = find_experts(w.tensors, w.layer, self.router.num_experts, with_biases=self.expert.bias)
+        first = found.matrices[0][0]
+        require_shape(first.name, first.shape, (self.expert.intermediate_size, w.hidden_size))
+        require(
+            found.biases or not self.expert.bias, f"layer {w.layer}'s experts lack the biases that the config calls for"
+        )
+        if w.expert_share is not None:
+            found = found.only(w.expert_share[w.layer])
+        plans = plan_gated(found.matrices, (len(found.matrices[0]),), w.expert_format)
+        w.plans |= {w.name(role): plan for role, plan in zip(MLP_ROLES, plans, strict=True)}
+        for role, bias in zip(MLP_ROLES, found.biases, strict=False):
+            w.add_values(f"{role}_bias", bias)
+        if self.shared_expert:
+            self.shared_expert.load_weights(w, "shared_")
+            if self.shared_expert_gate:
+                w.add_vector("shared_router", w.hidden_size)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ParallelMoE(MoE):
+    """Gemma 4's experts. The router, the routed experts and the shared one each normalize the residual themselves.
+
+    The block's `pre_norm` is that of the routed experts. Both results are normalized, and so is their sum.
+    """
+
+    shared_expert: MLP
+    norm: RMSNorm
+
+    @property
+    def pre_norm_role(self) -> str:
+        return "experts_norm"
+
+    def forward(self, b: ModelBuilder, step: Step, x: Value, residual: Residual) -> Residual:
+        routes = self.router.route(b, b.rms_norm(residual.value, "router_norm", self.norm))
+        experts = self._add_experts(b, step, Residual(residual.value), x, routes)
+        unchanged, zeros = experts.value, b.filled(experts.value, b.hidden_size)
+        _, routed = b.add_and_norm(experts._replace(value=zeros), "experts_post_norm", self.norm)
+        shared = self.shared_expert.compute(b, b.rms_norm(unchanged, "ffn_norm", self.norm), "shared_")
+        both = Residual(b.rms_norm(shared, "shared_post_norm", self.norm), dense=routed)
+        return residual._replace(value=unchanged, dense=b.add_and_norm(both, "ffn_post_norm", self.norm)[1])
+
+    def load_weights(self, w: WeightLoader) -> None:
+        for role in ("ffn_norm", "ffn_post_norm", "experts_post_norm", "shared_post_norm"):
+            w.add_norm(role, w.hidden_size)
+        w.add_values("router_norm", w.values("router_norm", w.hidden_size) * w.hidden_size**-0.5)
+        super().load_weights(w)

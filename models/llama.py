@@ -1,0 +1,32 @@
+"""Llama, and the dense models that share its architecture, such as SmolLM2."""
+
+from ktiree.checkpoints.config import DecoderConfig
+from ktiree.checkpoints.family import Family, Gguf
+from ktiree.checkpoints.fields import Flag
+from ktiree.checkpoints.gguf.metadata import Metadata
+from ktiree.modeling.layers import Attention
+from ktiree.modeling.loader import TensorMap
+from ktiree.modeling.spec import ModelSpec
+
+
+class Config(DecoderConfig):
+    attention_bias: Flag = False
+    attention_out_bias: Flag | None = None  # A GGUF file may have this bias without the others, or the reverse.
+    mlp_bias: Flag = False
+
+
+def attention(c: Config, scale: float | None = None) -> Attention:
+    output_bias = c.attention_bias if c.attention_out_bias is None else c.attention_out_bias
+    return Attention(**c.heads, rope=c.build_rope(), scale=scale, qkv_bias=c.attention_bias, output_bias=output_bias)
+
+
+def spec(c: Config) -> ModelSpec:
+    return c.model([c.layer(attention(c), c.mlp(bias=c.mlp_bias))] * c.num_hidden_layers)
+
+
+def config_from_gguf(m: Metadata) -> Config:
+    return m.config(Config, attention_out_bias=bool(m.layers_with("attn_output.bias")))
+
+
+GGUF_TENSORS = TensorMap(rope_interleaved=True)
+FAMILY = Family(["llama"], Config, spec, gguf=Gguf("llama", config_from_gguf, GGUF_TENSORS, has_experts=False))

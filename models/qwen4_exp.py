@@ -1,0 +1,152 @@
+"""Qwen3.8-Flash-Next and Qwen4: Qwen3.5 with gated residual streams, an indexer, and n-gram embeddings."""
+
+from typing import Annotated, Literal
+
+import numpy as np
+from pydantic import Field
+
+from ktiree.checkpoints.family import Family, Gguf
+from ktiree.checkpoints.fields import IndexDim, Positive, Size, StreamCount, TokenId
+from ktiree.checkpoints.gguf.metadata import Metadata
+from ktiree.modeling.layers import (
+    GatedHyperConnections,
+    Indexer,
+    NgramEmbedding,
+)
+from ktiree.modeling.loader import TensorMap
+from ktiree.modeling.spec import Block, Layer, ModelSpec
+from ktiree.utils.arguments import multiple, require
+
+from . import qwen2_moe, qwen3_5, qwen3_5_moe
+
+
+class Config(qwen3_5_moe.Config):
+    partial_rotary_factor: Positive | None = None
+    output_gate_type: Literal["silu", "sigmoid"] | None = None
+    indexer_n_heads: Size = 4
+    indexer_kv_heads: Literal[1] | None = 1
+    indexer_head_dim: IndexDim = 256
+    indexer_budget: Size = 2048
+    indexer_compress_ratio: Size = 4
+    hc_count: StreamCount = 4
+    hc_lowrank: Size = 320
+    ple_layer_ids: list[int] | None = None  # Counted from 1.
+    ple_embed_dim: Size | None = None
+    ple_conv_kernel_size: Annotated[Size, Field(le=16)] = 4
+    ngram_size: Annotated[Size, Field(ge=2, le=16)] = 3
+    heads_per_ngram: Size = 8
+    eos_token_id: TokenId | list[TokenId] | None = None
+
+
+def ngram_embedding(c: Config) -> NgramEmbedding:
+    heads, width = (c.ngram_size - 1) * c.heads_per_ngram, c.ple_embed_dim or c.hidden_size
+    multiple("ple_embed_dim", width, heads)
+    require(c.eos_token_id not in (None, []), "eos_token_id is missing")
+    return NgramEmbedding(
+        ngram_size=c.ngram_size,
+        num_heads=heads,
+        head_dim=width // heads,
+        conv_kernel_size=c.ple_conv_kernel_size,
+        eos_token_id=c.eos_token_id[0] if isinstance(c.eos_token_id, list) else c.eos_token_id or 0,
+        norm=c.norm,
+    )
+
+
+def spec(c: Config) -> ModelSpec:
+    ngram_layers, ratio = {each - 1 for each in c.ple_layer_ids or []}, c.indexer_compress_ratio
+    require(ngram_layers <= set(c.layer_indices), "ple_layer_ids must be a list of layers, counted from 1")
+    require(c.indexer_budget % ratio == 0, "indexer_budget must be a multiple of indexer_compress_ratio")
+    top_k = c.indexer_budget // ratio
+    indexer = Indexer(
+        num_heads=c.indexer_n_heads, head_dim=c.indexer_head_dim, top_k=top_k, norm=c.norm, pool_size=ratio
+    )
+
+    def layer(index: int) -> Layer:
+        mixer = qwen3_5.mixer(c, index, indexer, sigmoid_gate=c.output_gate_type == "sigmoid")
+        blocks = c.layer(mixer, qwen2_moe.feed_forward(c, index)).blocks
+        return Layer((Block(ngram_embedding(c)), *blocks) if index in ngram_layers else blocks)
+
+    return c.model(
+        map(layer, c.layer_indices), connection=GatedHyperConnections(num_streams=c.hc_count, rank=c.hc_lowrank)
+    )
+
+
+def config_from_gguf(m: Metadata) -> Config:
+    # The converter lists zeros for the recurrent layers, and for all if the config calls the others indexed_attention.
+    key = "attention.compress_ratios"
+    if not any(m.per_layer(key, 0)):
+        m.discard(key)
+    sizes = {"embedding_length": 2560, "expert_feed_forward_length": 640, "hyper_connection.low_rank": 320}
+    m.assume("Qwen3.8-Flash-Next", sizes | {"attention.indexer.top_k": 2048}, {key: 4})
+    require(len(ratios := set(filter(None, m.per_layer(key)))) == 1, f"qwen4exp.{key} must be the same in all layers")
+    values = qwen3_5_moe.gguf_values(m) | {
+        "output_gate_type": "sigmoid",  # The file does not name it.
+        "indexer_n_heads": m.get("attention.indexer.head_count"),
+        "indexer_head_dim": m.get("attention.indexer.key_length"),
+        "indexer_budget": m.get("attention.indexer.top_k"),
+        "indexer_compress_ratio": ratios.pop(),
+        "hc_count": m.get("hyper_connection.count"),
+        "hc_lowrank": m.get("hyper_connection.low_rank"),
+    }
+    m.get("embedding_length_per_layer_input", None)
+    if m.get("ple.layers", []) != []:
+        values |= {
+            "ple_layer_ids": [m.size("ple.layers") + 1],
+            "ple_embed_dim": m.size("embedding_length_per_layer_input") * np.size(m.get("ple.head_offsets")),
+            "ple_conv_kernel_size": m.get("ple.conv_kernel"),
+            "ngram_size": m.get("ple.ngram_size"),
+            "heads_per_ngram": m.get("ple.heads_per_ngram"),
+            "eos_token_id": m.get("ple.eos_token_id"),
+        }
+    return m.config(Config, **values)
+
+
+NAMES = qwen3_5_moe.NAMES | {
+    "index_query_and_index_key": ".self_attn.indexer.index_qk_proj",
+    "index_query": ".self_attn.indexer.index_qk_proj",
+    "index_query_norm": ".self_attn.indexer.q_layernorm",
+    "index_key_norm": ".self_attn.indexer.k_layernorm",
+    "ngram_table": ".ple.ple_embedding.ngram_embedding",
+    "ngram_multipliers": ".ple.ple_embedding.layer_multipliers",
+    "ngram_head_sizes": ".ple.ple_embedding.ngram_heads_vocab_sizes",
+    "ngram_head_starts": ".ple.ple_embedding.ngram_heads_offsets",
+    "ngram_key": ".ple.key_proj",
+    "ngram_value": ".ple.value_proj",
+    "ngram_query_norm": ".ple.norm_query",
+    "ngram_key_norm": ".ple.norm_key",
+    "ngram_value_norm": ".ple.norm_conv",
+    "ngram_convolution": ".ple.conv1d",
+}
+GGUF_NAMES = {
+    "index_query": ".indexer.q_proj",
+    "index_key": ".indexer.k_proj",
+    "index_query_norm": ".indexer.q_norm",
+    "ngram_table": "per_layer_token_embd",
+    "ngram_key": ".ple_key",
+    "ngram_value": ".ple_value",
+    "ngram_query_norm": ".ple_norm_query",
+    "ngram_key_norm": ".ple_norm_key",
+    "ngram_value_norm": ".ple_norm_conv",
+    "ngram_convolution": ".ple_conv1d",
+    # These three are keys of the metadata.
+    "ngram_multipliers": "ple.layer_multipliers",
+    "ngram_head_sizes": "ple.head_vocab_sizes",
+    "ngram_head_starts": "ple.head_offsets",
+}
+for block, module, prefix in [
+    ("attention", ".attn_hyper_connection", ".hc_attn"),
+    ("ffn", ".mlp_hyper_connection", ".hc_ffn"),
+    ("final", "model.hyper_connection_mixer", "output_hc"),
+]:
+    for role, name, suffix in [
+        ("norm", "hc_norm", "norm"),
+        ("stream_down", "input_mix_weight_down", "down"),
+        ("stream_up", "input_mix_weight_up", "up"),
+        ("stream_shares", "block_inject_weight", "inject"),
+    ]:
+        NAMES[f"{block}_{role}"], GGUF_NAMES[f"{block}_{role}"] = f"{module}.{name}", f"{prefix}_{suffix}"
+    GGUF_NAMES[f"{block}_stream_down_and_{block}_stream_shares"] = f"{prefix}_down_inject"
+
+MODEL_TYPES = ["qwen4_exp", "qwen4_exp_text", "qwen4_moe", "qwen4_moe_text"]
+GGUF = Gguf("qwen4exp", config_from_gguf, TensorMap(GGUF_NAMES))
+FAMILY = Family(MODEL_TYPES, Config, spec, TensorMap(NAMES, norms_add_one=True), GGUF)
