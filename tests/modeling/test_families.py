@@ -160,6 +160,8 @@ def test_a_feature_that_is_lacking_or_left_out(family, changes, message, tmp_pat
         ("glm4_moe_lite", ["mlp_layer_types", "first_k_dense_replace"], {}),
         ("glm_moe_dsa", ["indexer_types", "layer_types"], {"index_topk_pattern": "FFS"}),
         ("glm_moe_dsa", ["indexer_types", "mlp_layer_types"], {"index_topk_freq": 2}),
+        # As transformers 4 wrote it.
+        ("olmo3", ["rope_parameters"], {"rope_theta": 1000, "rope_scaling": tiny_models.YARN}),
         ("minimax_m2", ["rope_parameters", "partial_rotary_factor"], {"rotary_dim": 16}),
     ],
 )

@@ -217,7 +217,13 @@ CONFIGS |= {
         rope_parameters={"rope_type": "default", "rope_theta": 1000.0, "partial_rotary_factor": 0.5},
     ),
 }
-DENSE = ("llama", "arcee", "qwen2", "qwen3", "mistral", "granite", "qwen3_5")
+BY_LAYER_TYPE = {"num_hidden_layers": 3, "layer_types": ["sliding_attention", "full_attention", "sliding_attention"]}
+CONFIGS["olmo3"] = transformers.Olmo3Config(
+    **SIZES | BY_LAYER_TYPE,
+    sliding_window=40,
+    rope_parameters={"full_attention": dict(YARN), "sliding_attention": {"rope_type": "default", "rope_theta": 1000.0}},
+)
+DENSE = ("olmo3", "llama", "arcee", "qwen2", "qwen3", "mistral", "granite", "qwen3_5")
 # Sizes at which DeepSeek's fused kernels apply, and its cache can be quantized.
 WHOLE_GROUP_LATENTS = {"kv_lora_rank": 160, "qk_head_dim": 64} | dict.fromkeys(
     ("v_head_dim", "qk_rope_head_dim", "head_dim"), 32
