@@ -12,6 +12,7 @@ import safetensors.torch
 import tiktoken
 import tiny_models
 import torch
+import transformers
 from commands import run
 from near_ties import closest_reference, row_errors
 from paths import DATA
@@ -160,8 +161,14 @@ def test_a_feature_that_is_lacking_or_left_out(family, changes, message, tmp_pat
         ("glm4_moe_lite", ["mlp_layer_types", "first_k_dense_replace"], {}),
         ("glm_moe_dsa", ["indexer_types", "layer_types"], {"index_topk_pattern": "FFS"}),
         ("glm_moe_dsa", ["indexer_types", "mlp_layer_types"], {"index_topk_freq": 2}),
-        # As transformers 4 wrote it.
+        # These two are as transformers 4 wrote them.
         ("olmo3", ["rope_parameters"], {"rope_theta": 1000, "rope_scaling": tiny_models.YARN}),
+        (
+            "gemma3_text",
+            ["rope_parameters", "layer_types", "tie_word_embeddings"],
+            {"rope_theta": 3000, "rope_local_base_freq": 200, "sliding_window_pattern": 2}
+            | {"rope_scaling": {"rope_type": "linear", "factor": 8}},
+        ),
         ("minimax_m2", ["rope_parameters", "partial_rotary_factor"], {"rotary_dim": 16}),
     ],
 )
@@ -276,6 +283,15 @@ def test_no_feature_could_be_left_out_unnoticed(family, changes):
         tensor.fill_(name.endswith("vocab_sizes"))
         assert is_noticed(model), name
         tensor.copy_(original)
+
+
+def test_a_multimodal_gemma_3_config_that_leaves_out_the_defaults(tmp_path):
+    text = {"model_type": "gemma3_text", "hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 34}
+    text |= {"sliding_window": 1024, "rope_scaling": {"factor": 8.0, "rope_type": "linear"}}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "gemma3", "text_config": text}))
+    found = read_config(tmp_path).model
+    transformers.AutoConfig.from_pretrained(tmp_path).save_pretrained(tmp_path / "whole")
+    assert found == read_config(tmp_path / "whole").model
 
 
 def test_deepseek_v4_as_it_is_published(tmp_path):

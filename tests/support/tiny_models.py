@@ -223,7 +223,18 @@ CONFIGS["olmo3"] = transformers.Olmo3Config(
     sliding_window=40,
     rope_parameters={"full_attention": dict(YARN), "sliding_attention": {"rope_type": "default", "rope_theta": 1000.0}},
 )
-DENSE = ("olmo3", "llama", "arcee", "qwen2", "qwen3", "mistral", "granite", "qwen3_5")
+CONFIGS["gemma3_text"] = transformers.Gemma3TextConfig(
+    **SIZES | BY_LAYER_TYPE,
+    head_dim=32,
+    query_pre_attn_scalar=80,
+    sliding_window=40,
+    final_logit_softcapping=3.0,
+    rope_parameters={
+        "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 3000.0},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 200.0},
+    },
+)
+DENSE = ("olmo3", "gemma3_text", "llama", "arcee", "qwen2", "qwen3", "mistral", "granite", "qwen3_5")
 # Sizes at which DeepSeek's fused kernels apply, and its cache can be quantized.
 WHOLE_GROUP_LATENTS = {"kv_lora_rank": 160, "qk_head_dim": 64} | dict.fromkeys(
     ("v_head_dim", "qk_rope_head_dim", "head_dim"), 32
