@@ -1,4 +1,4 @@
-"""Requests that run together, and are let go of one by one."""
+"""Runs a list of requests together, and frees each result once the caller has read it."""
 
 import collections
 import contextlib
@@ -10,14 +10,14 @@ from ktiree.errors import Error
 from ktiree.runtime.closing import Closing
 
 Outcome = Generation | Error
-MAX_AT_ONCE = 256  # Of a batch's requests. So a large batch leaves room in each step for other callers.
+MAX_CONCURRENT = 256  # Requests of one batch, so that a large batch leaves room in each step for other callers.
 
 
 class Batch(Closing):
-    """Holds each request until the caller has dealt with its outcome. Closing it cancels the rest."""
+    """Keeps each request until the caller has consumed its outcome. Closing the batch cancels the rest."""
 
     def __init__(self, engine: Engine, requests: Sequence[Outcome], *, return_errors: bool) -> None:
-        """A request that was refused is given as its error."""
+        """Takes a job for each valid request, and an error for each rejected one."""
         self._engine, self._return_errors = engine, return_errors
         self._left = dict(enumerate(requests))
         self._handles = {index: Handle(engine, job) for index, job in self._left.items() if isinstance(job, Generation)}
@@ -27,7 +27,7 @@ class Batch(Closing):
         """Starts the requests, and yields each with its index as soon as it and those before it have ended."""
         for handle in self._unstarted:
             handle.job.on_event = self._start_another  # A job that does not stream has one event, at its end.
-        self._engine.resume([self._unstarted.popleft() for _ in range(min(len(self._unstarted), MAX_AT_ONCE))])
+        self._engine.resume([self._unstarted.popleft() for _ in range(min(len(self._unstarted), MAX_CONCURRENT))])
         for index in list(self._left):
             try:
                 if index in self._handles:
@@ -41,7 +41,7 @@ class Batch(Closing):
             self._handles.pop(index, None)
 
     def finished(self) -> Iterator[tuple[int, Outcome]]:
-        """After Ctrl-C: the outcomes that are complete, and have not been dealt with."""
+        """Yields the outcomes that are complete but unconsumed, for use after Ctrl-C."""
         for index, each in self._left.items():
             if isinstance(each, Error) or (each.is_done and each.has_ended):
                 yield index, each

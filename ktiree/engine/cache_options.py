@@ -1,4 +1,4 @@
-"""What a user may ask of a model's KV cache, and the cache that follows from that and from the memory."""
+"""Checks the user's KV cache options, and sizes the cache from them and from the available memory."""
 
 import bisect
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from ktiree.kvcache.block_tables import blocks_for
 from ktiree.kvcache.group import CacheGroup
 from ktiree.kvcache.manager import STEP_TOKENS, Allocation, CacheManager
 from ktiree.kvcache.sparse import Sparse
-from ktiree.kvcache.states import MAX_SLOTS, States, slots_for
+from ktiree.kvcache.states import MAX_SLOTS, States
 from ktiree.modeling.arguments import CacheShape
 from ktiree.modeling.layers import GatedDeltaNet
 from ktiree.modeling.spec import ModelSpec
@@ -21,25 +21,18 @@ from ktiree.tables.layouts import BLOCK_TOKENS
 from ktiree.utils import arguments
 
 _MIN_SLOTS = 24
-_SHORTEST_DEFAULT_CONTEXT = 4096  # Even where nothing fits, since weights that are mapped from disk give way.
-_MAX_DEFAULT_CONTEXTS = 256  # In a cache whose size nobody chose.
+_BASE_SLOTS, _SLOTS_PER_BLOCK = 16, 2  # A small cache has no use for more state slots than this.
+_MIN_DEFAULT_CONTEXT = 4096  # Even if nothing fits, since the kernel can page out memory-mapped weights.
+_MAX_DEFAULT_CONTEXTS = 256  # The size limit of the default cache, in full contexts.
 _MAX_TOKENS = 2**31 - 1
 
 
 class CacheSizes(NamedTuple):
-    """Attributes:
-    context: The most tokens in one sequence.
-    tokens: The most tokens in the cache.
-    retained_tokens: Finished sequences give way before more than so many tokens are in use.
-    slots: For snapshots, or 0 if the model needs none.
-    tokens_that_fit: In the memory that the weights, the scratch memory and the snapshots leave.
-    """
-
-    context: int
-    tokens: int
-    retained_tokens: int
-    slots: int
-    tokens_that_fit: int
+    context: int  # The maximum length of a sequence.
+    tokens: int  # The capacity of the KV cache.
+    retained_tokens: int  # The prefix cache is evicted before more tokens than this are in use.
+    slots: int  # State slots for snapshots, or 0 if the model needs none.
+    tokens_that_fit: int  # In the memory left after the weights, the scratch memory and the snapshots.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,13 +46,13 @@ class CacheOptions:
     shared: str | None = None
 
     def check(self, model: ModelSpec) -> None:
-        self._refuse_what_the_model_excludes(model)
+        self._check_model_support(model)
         if self.shared is not None:
             is_dynamic = self.sparse and self.sparse.anchor == "dynamic"
             if is_dynamic or (self.context is None and self.tokens is None):
                 raise ArgumentError(
-                    "a shared cache needs context= or cache_tokens=, as it takes all its memory at once, "
-                    "and an anchor other than dynamic"
+                    "a shared cache needs context= or cache_tokens=, since it allocates all its memory at once, "
+                    "and cannot use the dynamic anchor"
                 )
         for shape in model.cache_groups:
             shape.page_format(self.dtype)
@@ -68,29 +61,30 @@ class CacheOptions:
             raise ArgumentError(f"cache_tokens ({self.tokens}) must be at least context ({self.context})")
 
     def sizes(self, model: ModelSpec, memory: int) -> CacheSizes:
-        """Fills in what the user left open, given the bytes of `memory` that the weights leave.
+        """Resolves the sizes that the user omitted, given the bytes of `memory` left after the weights.
 
-        The default cache takes half of what is spare, or one context if that is more. The default context is the
-        model's own, or as much of it as fits.
+        The default cache takes half of the spare memory, or one context if that is more. The default context is the
+        model's maximum, or as much of that as fits.
         """
         self.check(model)
         slot_bytes = self._slot_bytes(model)
         slots = min(MAX_SLOTS, max(_MIN_SLOTS, memory // 3 // slot_bytes)) if slot_bytes else 0
         spare = memory * 9 // 10 - slots * slot_bytes  # A tenth is left to Python and to the system.
         fitting = self._tokens_within(model, spare)
-        largest = self.tokens or max(fitting, _SHORTEST_DEFAULT_CONTEXT)
+        largest = self.tokens or max(fitting, _MIN_DEFAULT_CONTEXT)
         context = int(self.context or min(model.max_positions, largest))
         half = min(self._tokens_within(model, spare // 2), _MAX_DEFAULT_CONTEXTS * max(context, BLOCK_TOKENS))
         tokens = int(self.tokens or (context if self.shared is not None else max(context, half)))
         retained = half if self.tokens is None and self.context is None else tokens
-        return CacheSizes(context, tokens, retained, min(slots, slots_for(blocks_for(tokens))), fitting)
+        slots = min(slots, _BASE_SLOTS + _SLOTS_PER_BLOCK * blocks_for(tokens))
+        return CacheSizes(context, tokens, retained, slots, fitting)
 
     def bytes_per_token(self, model: ModelSpec) -> int:
-        """In the layers whose memory grows with the context."""
+        """Returns the bytes per token in the layers whose memory grows with the context."""
         return sum(self._block_bytes(model, shape) for shape in model.cache_groups if not shape.window) // BLOCK_TOKENS
 
     def snapshot_bytes(self, model: ModelSpec) -> int:
-        """The most that a sequence holds in the other layers, for each position from which it can go on."""
+        """Returns the maximum size of one snapshot: the recurrent state and the sliding windows' pages."""
         windows = [shape for shape in model.cache_groups if shape.window]
         pages = sum(self._block_bytes(model, shape) * (blocks_for(shape.window) + 1) for shape in windows)
         return pages + 4 * model.state_floats
@@ -98,7 +92,7 @@ class CacheOptions:
     def new_cache(
         self, model: ModelSpec, sizes: CacheSizes, shards: Sequence[Placement]
     ) -> tuple[CacheManager[CacheGroup], Allocation | None]:
-        """The cache and, if it is shared, the hold on the other process's blocks."""
+        """Returns the cache and, if it is shared, an allocation that reserves the other process's blocks."""
         tokens = sizes.tokens if self.shared is None else 2 * BLOCK_TOKENS * blocks_for(sizes.tokens)
         groups = []
         try:
@@ -113,14 +107,13 @@ class CacheOptions:
                 one = sizes._replace(tokens=sizes.context, slots=min(sizes.slots, _MIN_SLOTS))
                 return self.new_cache(model, one, shards)
             remedy = "--cache-tokens, or cache_tokens=" if self.tokens else "--context, or context="
-            raise Error(
-                f"{error}; that is a KV cache of {tokens:,} tokens, so ask for fewer with {remedy} in Python"
-            ) from None
+            advice = f"that is a KV cache of {tokens:,} tokens, so ask for fewer with {remedy} in Python"
+            raise Error(f"{error}; {advice}") from None
         cache = CacheManager(groups, states)
         return cache, None if self.shared is None else cache.reserve(groups[0].claim_half())
 
     def _tokens_within(self, model: ModelSpec, memory: int) -> int:
-        """The most tokens, in whole blocks, whose pages and scratch memory take at most so many bytes."""
+        """Returns how many tokens, in whole blocks, fit in `memory` bytes with their pages and scratch memory."""
         token_bytes = self.bytes_per_token(model)
 
         def needed(blocks: int) -> int:
@@ -130,14 +123,14 @@ class CacheOptions:
         return BLOCK_TOKENS * bisect.bisect_right(range(1, _MAX_TOKENS // BLOCK_TOKENS), memory, key=needed)
 
     def _slot_bytes(self, model: ModelSpec) -> int:
-        """A snapshot's bytes, and those of the pages that a running request's windows hold during a step."""
+        """Returns the bytes of a snapshot, plus the sliding-window pages that a request holds during a step."""
         step_blocks = sum(self._block_bytes(model, shape) for shape in model.cache_groups if shape.window)
         return self.snapshot_bytes(model) + blocks_for(STEP_TOKENS) * step_blocks
 
     def _block_bytes(self, model: ModelSpec, shape: CacheShape) -> int:
         return 2 * len(model.cache_groups[shape]) * shape.kv_heads * shape.page_format(self.dtype).size
 
-    def _refuse_what_the_model_excludes(self, model: ModelSpec) -> None:
+    def _check_model_support(self, model: ModelSpec) -> None:
         features = {
             "sliding windows": any(shape.window for shape in model.cache_groups),
             "recurrent layers": any(isinstance(op, GatedDeltaNet) for _, op in model.ops),

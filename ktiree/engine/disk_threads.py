@@ -13,11 +13,7 @@ _instances: "weakref.WeakSet[DiskThreads]" = weakref.WeakSet()
 
 
 class Task:
-    """Work for another thread.
-
-    Attributes:
-        work: Is given the task, whose `is_cancelled` it may poll. It returns whether it succeeded, and never raises.
-    """
+    """Disk I/O for a background thread. `work` may poll `is_cancelled`, returns its success, and never raises."""
 
     def __init__(self, work: Callable[["Task"], bool]) -> None:
         self.work: Callable[[Task], bool] | None = work
@@ -26,16 +22,10 @@ class Task:
 
 
 class DiskThreads:
-    """Writes run one after another. Each read has a thread of its own, so it waits for no other task.
-
-    A thread lives only while it has work.
-
-    Attributes:
-        on_done: Is called after each task, on that task's thread.
-    """
+    """Runs writes in order on one thread, and each read on its own. A thread exits when it runs out of work."""
 
     def __init__(self) -> None:
-        self.on_done: Callable[[], None] = lambda: None
+        self.on_done: Callable[[], None] = lambda: None  # Called after each task, on that task's thread.
         self._lock = new_lock()
         self._writes = collections.deque[Task]()  # The first is in progress.
         self._reads: set[Task] = set()
@@ -59,7 +49,7 @@ class DiskThreads:
         _start(run)
 
     def wait(self) -> None:
-        """Waits for the tasks that have been given so far."""
+        """Waits for the tasks submitted so far."""
         with self._lock:
             tasks = [*self._writes, *self._reads]
         for task in tasks:
@@ -83,7 +73,7 @@ class DiskThreads:
             self.on_done()
 
     def _abandon_in_child(self) -> None:
-        """The threads did not survive the fork, so their tasks fail here. The parent still completes them."""
+        """Fails the pending tasks in a forked child, which has no I/O threads. The parent still completes them."""
         for task in [*self._writes, *self._reads]:
             task.is_cancelled, task.done = True, threading.Event()
             task.done.set()
@@ -98,7 +88,7 @@ def wait_for_all() -> None:
 
 
 def _start(function: Callable[[], None]) -> None:
-    """Runs the function on a new thread. Late in the interpreter's exit nobody would wait for one, so it runs here."""
+    """Runs the function on a new thread, or inline late in the interpreter's exit, when nothing would join one."""
     if not is_exiting():
         try:
             return threading.Thread(target=function, name="ktiree-prompt-cache", daemon=True).start()

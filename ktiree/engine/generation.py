@@ -1,4 +1,4 @@
-"""What a request does with its logits: choosing tokens and making text of them, or keeping them."""
+"""Jobs: requests that sample tokens from their logits and detokenize them, or that collect the logits."""
 
 import abc
 import queue
@@ -18,7 +18,7 @@ from ktiree.text.guide import ReplyGuide
 from ktiree.text.reply_parser import ReplyParser
 from ktiree.text.streaming import StreamingDecoder
 
-_RUN_AHEAD = 8  # The pieces that a stream makes beyond those that were read. Then it pauses.
+_MAX_UNREAD_PIECES = 8  # A stream pauses when it is this many pieces ahead of its reader.
 
 
 @dataclass
@@ -44,41 +44,37 @@ class Statistics:
 
 
 class Job(Request, abc.ABC):
-    """A request, with what it makes of its logits. Once it is submitted, only the engine's thread changes it.
+    """A request that consumes its logits. Once it is submitted, only the engine's thread changes it."""
 
-    Attributes:
-        events: A stream's pieces of text and, last of all, None or the exception with which the job failed.
-    """
-
-    is_proposal = False  # It drafts for another model, which waits for it.
+    is_proposal = False  # True for a draft model's job, which the target model waits for.
 
     def __init__(self, prompt: Sequence[int], scope: str = "") -> None:
         super().__init__(list(prompt), scope)
         self.statistics = Statistics()
+        # A stream's pieces of text, followed by None on success or by the exception on failure.
         self.events = queue.SimpleQueue[str | BaseException | None]()
         self.is_done = False  # It needs no more steps.
         self.has_ended = False  # Its last event has been sent.
         self.on_event: Callable[[], None] | None = None  # For a reader that cannot block on `events`.
-        self.owner: Callable[[], object] | None = None  # A weak reference. Once it is dead, nobody wants the result.
+        self.owner: Callable[[], object] | None = None  # A weak reference to its handle, whose death cancels it.
 
     @abc.abstractmethod
     def take(self, computed: list[int], rows: Sequence[Buffer]) -> Future[list[int]] | None:
-        """Moves past the tokens that a step has computed, given the logits of the last. May ask for a draft."""
+        """Advances past the tokens that a step computed, given their last `rows` of logits. May request a draft."""
 
     @property
     def first_sampler(self) -> Sampler | None:
-        """What `take` is sure to call with its first row, if anything."""
+        """Returns the sampler that `take` is certain to call on its first row, if there is one."""
         return None
 
     def take_draft(self, proposal: list[int]) -> None:
         """Receives the result of the future that `take` returned."""
-        self.draft = proposal
 
-    def keep_nobody_waiting(self) -> None:
-        """Is called for a proposal after each step in which it could have advanced."""
+    def unblock_target(self) -> None:
+        """Lets the target model continue without a draft, if a step has left this proposal still in prefill."""
 
     def resume(self, received: int) -> None:
-        """Someone who has had so many of its events waits for more."""
+        """Unpauses the job for a reader that has consumed `received` events."""
         self.is_paused = False
 
     def end(self, failure: BaseException | None) -> None:
@@ -93,12 +89,12 @@ class Job(Request, abc.ABC):
 
 
 class Scoring(Job):
-    """Keeps the logits that follow each token."""
+    """Collects the logits at every position."""
 
     def __init__(self, tokens: Sequence[int], vocabulary: int) -> None:
         super().__init__(tokens)
         self.logits = np.empty((len(tokens), vocabulary), np.float32)
-        self.scores_all, self.is_done = True, not tokens
+        self.needs_all_logits, self.is_done = True, not tokens
 
     def take(self, computed: list[int], rows: Sequence[Buffer]) -> None:
         for position, row in enumerate(rows, self.cached):
@@ -110,15 +106,9 @@ class Scoring(Job):
 
 
 class Generation(Job):
-    """Adds tokens until an end token, a stop string, or `limit` of them. With a `reader` it also makes text.
+    """Generates until an end token, a stop string or `limit` tokens. With a `reader`, it also detokenizes.
 
-    Only one that `streams` sends the pieces as events, since waking its caller for each would cost time.
-
-    Attributes:
-        pieces: Of text, each with the number of the reply's tokens up to its end.
-        logprobs: Of the reply's tokens, if there is a `scorer`.
-        prompt_logprobs: Of the prompt's tokens after its first, if it `scores_prompt` too.
-        parser: For whoever reads the reply to a chat. The engine's thread leaves it alone.
+    It sends its text as events only if it `streams`, since waking the caller for each piece costs time.
     """
 
     def __init__(
@@ -139,15 +129,16 @@ class Generation(Job):
     ) -> None:
         super().__init__(prompt, scope)
         self._sampler, self._end_tokens, self._reader, self._speculation = sampler, end_tokens, reader, speculation
-        self.guide, self._scorer, self.parser = guide, scorer, parser
-        self.scores_all = scores_prompt and scorer is not None
-        self._left, self._chosen, self.is_done = limit, 0, not (limit or self.scores_all)
+        self.guide, self._scorer = guide, scorer
+        self.parser = parser  # Used by the reader of a chat's reply, never by the engine's thread.
+        self.needs_all_logits = scores_prompt and scorer is not None
+        self._left, self._chosen, self.is_done = limit, 0, not (limit or self.needs_all_logits)
         self._streams, self._received = streams, 0
-        self.pieces: list[tuple[str, int]] = []
+        self.pieces: list[tuple[str, int]] = []  # The text, and the reply's length in tokens after each piece.
         self.logprobs: list[TokenLogprobs] | None = [] if scorer else None
-        self.prompt_logprobs: list[TokenLogprobs] = []
+        self.prompt_logprobs: list[TokenLogprobs] = []  # With `scores_prompt`, from the prompt's second token on.
         self.stop_string: str | None = None
-        self.keeps_stop_string = False  # The text then ends with it.
+        self.keeps_stop_string = False  # Whether the text includes the stop string.
 
     @property
     def reply_length(self) -> int:
@@ -159,8 +150,8 @@ class Generation(Job):
 
     @property
     def first_sampler(self) -> Sampler | None:
-        is_sure = isinstance(self._sampler, Sampler) and not (self.scores_all or (self._speculation and self.draft))
-        return self._sampler if is_sure else None
+        is_certain = not (self.needs_all_logits or (self._speculation and self.draft))
+        return self._sampler if is_certain and isinstance(self._sampler, Sampler) else None
 
     def resume(self, received: int) -> None:
         self.is_paused, self._received = False, received
@@ -169,7 +160,7 @@ class Generation(Job):
         draft, known = computed[len(self.tokens) - self.cached :], len(self.tokens)
         if not self.statistics.prefilled:
             self.statistics.cached = self.cached
-        if self.scores_all:
+        if self.needs_all_logits:
             rows = self._score_prompt(rows)
         self.cached += len(computed) - len(draft)
         if not self._chosen:
@@ -187,7 +178,7 @@ class Generation(Job):
             if self.guide and np.isfinite(rows[len(self.tokens) - known].array).all():
                 raise ArgumentError("banned_tokens and min_tokens leave no token that the schema allows") from None
             raise _not_finite(len(self.tokens) - 1) from None
-        # What the cache holds of a rejected draft is simply written over.
+        # The keys and values of rejected draft tokens are overwritten later.
         self.cached = max(known, len(self.tokens) - 1)
         if self.is_done and self._reader:
             self._write(self._reader.finish())
@@ -209,13 +200,13 @@ class Generation(Job):
             self.draft = self._speculation.draft(proposal)
 
     def end(self, failure: BaseException | None) -> None:
-        # A result may be kept for long, and these hold arrays of the vocabulary's size.
+        # The caller may keep the job for long, and these hold vocabulary-sized arrays.
         del self._sampler
         self._reader = self._speculation = self.guide = self._scorer = None
         super().end(failure)
 
     def _score_prompt(self, rows: Sequence[Buffer]) -> Sequence[Buffer]:
-        """Gives the row from which to choose the reply's first token, if that is due."""
+        """Records the prompt's logprobs. Returns the row for the reply's first token, once the prefill is complete."""
         assert self._scorer
         del self.prompt_logprobs[self.cached :]  # After a preemption it starts again.
         for position, row in enumerate(rows, self.cached):
@@ -225,7 +216,7 @@ class Generation(Job):
                 self.prompt_logprobs.append(self._scorer(row, self.tokens[position + 1]))
         if self.cached + len(rows) < self.prompt_length:
             return []
-        self.scores_all, self.is_done = False, not self._left
+        self.needs_all_logits, self.is_done = False, not self._left
         return [] if self.is_done else rows[-1:]
 
     def _add(self, token: int, row: Buffer) -> None:
@@ -251,7 +242,7 @@ class Generation(Job):
         self.pieces.append((piece, self.reply_length))
         if self._streams:
             self._send(piece)
-            self.is_paused = len(self.pieces) - self._received > _RUN_AHEAD
+            self.is_paused = len(self.pieces) - self._received > _MAX_UNREAD_PIECES
 
 
 def _not_finite(position: int) -> Error:

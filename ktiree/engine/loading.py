@@ -1,4 +1,4 @@
-"""From a name to a model that is ready to run."""
+"""`ktiree.load`: turns a path or a hub id into a model that is ready to run."""
 
 import os
 from collections.abc import Mapping
@@ -60,16 +60,16 @@ def load(
     Args:
         source: A folder, a GGUF file, a bundle, or a model's id on the Hugging Face hub.
         weights: A format of `ktiree.quantize`, such as "int4", or "int4-experts" for the routed experts alone. By
-            default the checkpoint's own formats.
-            What is quantized already is only quantized again to save bits, or for AMX's "w4a8" and "w8a8".
+            default the checkpoint's own formats. Weights that are already quantized are requantized only to save
+            bits, or for AMX's "w4a8" and "w8a8".
         revision: For a hub id, a branch, a tag or a commit.
-        context: The most tokens in one sequence. By default the model's limit, or as many as the KV cache can hold.
-        cache_tokens: The most tokens in the KV cache. By default it is sized by the memory that the weights leave.
+        context: The maximum sequence length. By default the model's limit, or as much as the KV cache can hold.
+        cache_tokens: The KV cache's capacity. By default it is sized from the memory left after the weights.
         cache_dtype: The KV cache's type: "f16", "bf16", "q8_0" or "q4_0".
-        sparse_tokens: A generated token attends to at most so many, in selected blocks. By default to all.
-        anchor: With `sparse_tokens`, as in `ktiree.ops.Sparse`. So is `retrieval`.
-        shared_cache: Names shared memory in which two processes each get `cache_tokens`, and can lend prompts.
-        chat_template: The text of a Jinja template, in place of the model's own.
+        sparse_tokens: Turns on sparse attention: each generated token attends to at most this many tokens.
+        anchor: With `sparse_tokens`, how a block is summarized. See `ktiree.ops.Sparse`, also for `retrieval`.
+        shared_cache: The name of a KV cache in shared memory. Two processes each get `cache_tokens` of it.
+        chat_template: The text of a Jinja template that replaces the model's own.
         prompt_cache: A folder in which computed prompts are kept, so that they survive eviction and restarts.
         prompt_cache_gb: The size limit of that folder, in GB. By default 50.
         progress: Whether downloading, packing and compiling show a bar on standard error.
@@ -81,17 +81,8 @@ def load(
     if prompt_cache is not None and shared_cache is not None:  # The lender could overwrite blocks during a save.
         raise ArgumentError("a shared cache cannot be saved to disk; leave out prompt_cache or shared_cache")
     folder = None if prompt_cache is None else PromptFolder(prompt_cache, prompt_cache_gb)
-    return load_model(
-        source,
-        weights,
-        cache,
-        execution_of(runtime),
-        progress,
-        None,
-        revision,
-        chat_template=chat_template,
-        prompt_folder=folder,
-    )
+    execution = execution_of(runtime)
+    return load_model(source, weights, cache, execution, progress, None, revision, chat_template, folder)
 
 
 class Hosts(Protocol):
@@ -109,7 +100,6 @@ def load_model(
     progress: bool,
     hosts: Hosts | None,
     revision: str | None = None,
-    *,
     chat_template: str | None = None,
     prompt_folder: PromptFolder | None = None,
 ) -> Model:
@@ -123,11 +113,11 @@ def load_model(
 
     origin = find_bundle(source, revision) or find_checkpoint(source, progress=progress, revision=revision, check=check)
     model = origin.contents.model if isinstance(origin, Bundle) else origin.describe().model
-    cache_options.check(model)  # Before an hour of packing.
+    cache_options.check(model)  # Fail before packing, which can take an hour.
     share = None
     if hosts:
         share = {layer: hosts.own_experts(layer, moe.router.num_experts) for layer, moe in model.moe_layers.items()}
-    vocabulary = origin.vocabulary()  # Not a cached bundle's, which outlives a change to it.
+    vocabulary = origin.vocabulary()  # From the checkpoint, since a cached bundle's copy may be stale.
     text = TextCodec(vocabulary if chat_template is None else replace(vocabulary, chat_template=chat_template))
     target = best_bundled_target(origin, execution) if isinstance(origin, Bundle) else execution.target
     build = Build(target, staged=bool(share), sparse=bool(cache_options.sparse))
@@ -140,11 +130,12 @@ def load_model(
     else:
         bundle = cached_bundle(origin, weights, build, share, execution, progress)
 
-    sizes = _cache_sizes(cache_options, bundle.contents)  # Before any copy of the weights takes its memory.
+    sizes = _cache_sizes(cache_options, bundle.contents)  # Before a copy of the weights takes up memory.
     with progress_bar("Placing", shown=progress and bool(shards)) as report:
-        parameters = (
-            placed_parameters(bundle, shards, report) if shards else bundle.parameters(execution, staged=build.staged)
-        )
+        if shards:
+            parameters = placed_parameters(bundle, shards, report)
+        else:
+            parameters = bundle.parameters(execution, staged=build.staged)
     if bundle is origin:
         compiled = bundled_module(bundle, build, parameters, execution, progress)
     else:
@@ -174,7 +165,7 @@ def load_model(
 
 def _cache_sizes(options: CacheOptions, contents: Contents) -> CacheSizes:
     memory = available_memory()  # Linux counts mapped weights as available.
-    # Weights that do not fit come and go in any case.
+    # Weights that do not fit are paged in and out anyway, so the cache still gets an eighth.
     sizes = options.sizes(contents.model, max(memory - contents.resident_bytes, memory // 8))
     if (options.tokens or options.context) and sizes.tokens > sizes.tokens_that_fit:
         warn(
@@ -187,7 +178,7 @@ def _cache_sizes(options: CacheOptions, contents: Contents) -> CacheSizes:
 def _joined_experts(
     bundle: Bundle, chosen: Mapping[int, list[int]] | None, hosts: Hosts, progress: bool
 ) -> list[Experts]:
-    """Joins each layer's experts with the other hosts'. It takes the `chosen` ones, or all that the bundle has."""
+    """Joins each layer's local experts (the `chosen` ones, or all in the bundle) with those of the other hosts."""
     layers, weights_bytes = bundle.contents.model.moe_layers, sum(bundle.contents.entry_sizes.values())
     experts: list[Experts] = []
     with progress_bar("Placing", shown=progress and bool(layers)) as report:

@@ -1,7 +1,7 @@
 """The engine: one thread that owns a model's scheduler and cache, and runs its steps.
 
 Other threads only append commands to its inbox and read events from queues, each by one call into C. Python delivers
-Ctrl-C to the main thread alone, so an interrupt can cancel a request, but never leaves anything half changed.
+Ctrl-C only to the main thread, so an interrupt can cancel a request, but never leaves the engine half updated.
 """
 
 import atexit
@@ -20,7 +20,7 @@ from typing import Any, NamedTuple, TypeVar
 from ktiree.engine import disk_threads
 from ktiree.engine.generation import Job
 from ktiree.engine.runner import ModelRunner, Segment
-from ktiree.engine.scheduler import NoRoomError, Scheduler, Work
+from ktiree.engine.scheduler import NoRoomError, Scheduled, Scheduler
 from ktiree.errors import CacheFullError, Error
 from ktiree.kvcache.sparse import dense_tokens
 from ktiree.ops.sampling import choose_ahead
@@ -33,7 +33,7 @@ _engines: "weakref.WeakSet[Engine]" = weakref.WeakSet()
 
 
 class Load(NamedTuple):
-    """How busy an engine is, as of its latest plan. Other threads can read it without waiting for a step."""
+    """The engine's load at its last scheduling pass. Other threads can read it without waiting for a step."""
 
     running: int
     waiting: int
@@ -50,14 +50,14 @@ class Load(NamedTuple):
 
 
 class Handle:
-    """A caller's hold on a job, which starts when it is first waited for. Dropping the handle cancels the job."""
+    """A caller's reference to a job, which starts at the first wait. Dropping the handle cancels the job."""
 
     def __init__(self, engine: "Engine", job: Job) -> None:
         self.job, self._engine = job, engine
-        self.received = 0  # Events.
+        self.received = 0  # The number of events that the caller has consumed.
 
     def next_piece(self) -> str | None:
-        """Waits for a stream's next piece. Gives None at the job's end, or raises what it failed with."""
+        """Resumes the job, and waits for its next piece. Returns None at its end, or raises its error."""
         self.resume()
         return self.receive()
 
@@ -65,12 +65,12 @@ class Handle:
         self._engine.resume([self])
 
     def receive(self) -> str | None:
-        """The second half of `next_piece`, which does not wait if the job has an event."""
+        """Waits for the next piece as `next_piece` does, but without resuming the job."""
         event = _receive(self.job.events)
         if isinstance(event, str):
             self.received += 1
             return event
-        self.job.events.put(None)  # For whoever asks again.
+        self.job.events.put(None)  # So that a later call sees the end too.
         if event:
             raise event
         return None
@@ -84,12 +84,7 @@ class Handle:
 
 
 class Engine:
-    """Runs a model's jobs together, step by step. Its public methods may be called from any thread.
-
-    Args:
-        context: The most tokens in one sequence.
-        scheduler: One for the runner's cache.
-    """
+    """Runs a model's jobs with continuous batching. Its public methods may be called from any thread."""
 
     def __init__(self, runner: ModelRunner, context: int, scheduler: Scheduler[Job]) -> None:
         self.runner, self.context, self.load = runner, context, Load.of(scheduler)
@@ -97,7 +92,7 @@ class Engine:
         self._awaiting_drafts: set[Job] = set()
         self._inbox = collections.deque[Callable[[], None]]()
         self._dropped = collections.deque[object]()  # Not empty once a job's handle has been collected.
-        self._doorbell = queue.SimpleQueue[object]()
+        self._wakeups = queue.SimpleQueue[object]()
         self._turns, self._has_thread, self._is_in_turn = Turns(), False, False
         self._why_closed = "this model is closed"
         self._disk_threads = scheduler.prompt_cache.threads if scheduler.prompt_cache else None
@@ -112,7 +107,7 @@ class Engine:
 
     @contextlib.contextmanager
     def running(self, jobs: Sequence[Job]) -> Iterator[list[Handle]]:
-        """Starts jobs together. Those that have not ended with `with` are cancelled."""
+        """Starts jobs together, and cancels the unfinished ones when the `with` block ends."""
         handles = [Handle(self, job) for job in jobs]
         try:
             self.resume(handles)
@@ -121,21 +116,21 @@ class Engine:
             self.cancel(jobs)
 
     def run(self, job: Job) -> None:
-        """Waits for a job to end, and raises what it failed with."""
+        """Runs a job to its end, and raises its error if it fails."""
         with self.running([job]) as (handle,):
             handle.wait()
 
     def resume(self, handles: Sequence[Handle]) -> None:
-        """Starts these jobs, or has them go on."""
+        """Starts or unpauses these jobs."""
         self._send(partial(self._resume, handles))
 
     def cancel(self, jobs: Sequence[Job]) -> None:
-        """Ends these jobs after the step in progress, without waiting for that."""
+        """Ends these jobs after the current step. Returns at once."""
         if unfinished := [job for job in jobs if not job.has_ended]:
             self._send(partial(self._end, unfinished))
 
     def call(self, function: Callable[[Scheduler[Job]], _Result]) -> _Result:
-        """Runs a function between two steps, on the engine's thread, and gives its result or raises its error."""
+        """Runs a function on the engine's thread between two steps, and returns its result or raises its error."""
         return self._wait_for(lambda: function(self._open_scheduler()))
 
     def close(self) -> None:
@@ -144,7 +139,7 @@ class Engine:
         self.wait_for_disk()
 
     def wait_for_disk(self) -> None:
-        """Waits for the prompt cache's saves and restores that have been started. Steps go on meanwhile."""
+        """Waits for the prompt cache's pending saves and restores. Steps continue meanwhile."""
         if self._disk_threads:
             self._disk_threads.wait()
 
@@ -169,24 +164,18 @@ class Engine:
         self._wake()
 
     def _wake(self) -> None:
-        if self._doorbell.empty():
-            self._doorbell.put(None)
+        if self._wakeups.empty():
+            self._wakeups.put(None)
         if (self.is_closed or not self._has_thread) and not is_exiting():  # Closing ends the thread.
-            # Two callers may both get here. Their threads then take turns, which does no harm.
-            engine = weakref.ref(self, self._doorbell.put)
-            threading.Thread(target=_serve, args=(engine, self._doorbell), name="ktiree-engine", daemon=True).start()
+            # Two callers may race to here. Their threads then take turns, which is harmless.
+            engine = weakref.ref(self, self._wakeups.put)
+            threading.Thread(target=_serve, args=(engine, self._wakeups), name="ktiree-engine", daemon=True).start()
             self._has_thread = True
 
-    # What follows runs on the engine's thread.
-
-    def _work(self) -> bool:
-        """Takes turns while there is anything to do, and tells whether there can ever be more."""
-        while self._turns.take(self._turn):
-            pass
-        return self._scheduler is not None
+    # The methods below run on the engine's thread.
 
     def _turn(self) -> bool:
-        """Obeys the commands and runs one step. Tells whether there was one to run."""
+        """Executes the queued commands and then one step. Tells whether there was a step to run."""
         self._is_in_turn = True
         try:
             while self._inbox:
@@ -208,25 +197,23 @@ class Engine:
 
     def _step(self, scheduler: Scheduler[Job]) -> bool:
         start, runner = time.perf_counter(), self.runner
-        # Waiting for drafts keeps a batch together. Drafts for others still run, since those may be waiting in turn.
+        # Waiting for drafts keeps a batch together. Proposals still run, or two models could deadlock.
         proposals = [job for job in scheduler.requests if job.is_proposal and not job.is_paused]
         only = (lambda job: job.is_proposal) if proposals or self._awaiting_drafts else None
         try:
-            planned = scheduler.plan(runner.most_tokens, runner.most_rows, only)
+            planned = scheduler.plan(runner.most_tokens, runner.max_rows, only)
         except NoRoomError as error:
             assert isinstance(error.request, Job)
-            self._end(
-                [error.request], CacheFullError("the KV cache is full of prompts that are lent to another process")
-            )
+            self._end([error.request], CacheFullError("the KV cache is full of prompts lent to another process"))
             return True
         self.load = Load.of(scheduler)
         if planned:
             self._compute(planned, start)
         for job in proposals:
-            job.keep_nobody_waiting()
+            job.unblock_target()
         return bool(planned)
 
-    def _compute(self, planned: list[Work[Job]], start: float) -> None:
+    def _compute(self, planned: list[Scheduled[Job]], start: float) -> None:
         segments = [
             Segment(allocation, job.cached, tokens, rows, slot, is_generated=job.cached >= job.prompt_length)
             for job, allocation, tokens, rows, slot in planned
@@ -234,8 +221,7 @@ class Engine:
         jobs = [work.request for work in planned]
         try:
             results = self.runner.run(segments)
-            if len(jobs) > 1:
-                _choose_together(jobs, results)
+            _sample_together(jobs, results)
         except Exception as error:
             self._end(jobs, error)
             return
@@ -255,7 +241,7 @@ class Engine:
         self._end([job for job in jobs if job.is_done])
 
     def _send_draft(self, job: Job, proposal: Future[list[int]]) -> None:
-        """The draft model's thread calls this one."""
+        """Passes a finished draft to the engine's thread. Runs on the draft model's thread."""
         self._send(partial(self._take_draft, job, proposal))
 
     def _take_draft(self, job: Job, proposal: Future[list[int]]) -> None:
@@ -280,7 +266,7 @@ class Engine:
             self._end([job])
         else:
             if sparse := self.runner.sparse:
-                # A prompt is read densely, so tokens that attended sparsely cannot stand for part of a later one.
+                # Prefill is dense, so keys and values from sparse decoding must not serve a later prompt.
                 job.one_token_steps_from = job.prompt_length
                 job.reusable_tokens = min(job.reusable_tokens, max(job.prompt_length, dense_tokens(sparse)))
             self._scheduler.add(job)
@@ -311,38 +297,42 @@ class Engine:
         return self._scheduler
 
     def _restart_in_child(self) -> None:
-        """No other thread came along. Their jobs pause, and a new one starts with the next command."""
-        self._doorbell, self._has_thread = queue.SimpleQueue(), False
+        """Pauses the jobs in a forked child, which has no engine thread. The next command starts one."""
+        self._wakeups, self._has_thread = queue.SimpleQueue(), False
         self._inbox.clear()
         self._awaiting_drafts.clear()
         for job in self._scheduler.requests if self._scheduler else ():
             job.is_paused = True
-        if self._is_in_turn:  # Ctrl-C kept the fork from waiting for its end.
+        if self._is_in_turn:  # Ctrl-C kept the fork from waiting for the step to end.
             self._scheduler, self._why_closed = None, "this process was forked during a step; load the model again"
 
 
-def _choose_together(jobs: Sequence[Job], results: Sequence[Sequence[Buffer]]) -> None:
-    choices = [
-        (job.first_sampler, rows[0]) for job, rows in zip(jobs, results, strict=True) if rows and job.first_sampler
-    ]
+def _sample_together(jobs: Sequence[Job], results: Sequence[Sequence[Buffer]]) -> None:
+    if len(jobs) < 2:
+        return
+    pairs = zip(jobs, results, strict=True)
+    choices = [(job.first_sampler, rows[0]) for job, rows in pairs if rows and job.first_sampler]
     if len(choices) > 1:
         choose_ahead(choices)
 
 
-def _serve(engine: "weakref.ref[Engine]", doorbell: queue.SimpleQueue[object]) -> None:
-    """The engine's thread. While idle it holds the engine only weakly, so that dropping a model frees it."""
-    while _work_for(engine()):
-        doorbell.get()
-    doorbell.put(None)  # For any second thread.
+def _serve(engine: "weakref.ref[Engine]", wakeups: queue.SimpleQueue[object]) -> None:
+    """Runs the engine's thread, which holds only a weak reference while idle, so that dropping a model frees it."""
+    while _run_until_idle(engine()):
+        wakeups.get()
+    wakeups.put(None)  # Wakes a second thread, if a race started one.
 
 
-def _work_for(engine: Engine | None) -> bool:
-    return engine is not None and engine._work()
+def _run_until_idle(engine: Engine | None) -> bool:
+    """Takes turns until there is no step to run. Tells whether the engine is still open."""
+    while engine and engine._turns.take(engine._turn):
+        pass
+    return engine is not None and not engine.is_closed
 
 
 def _wake_if_open(reference: "weakref.ref[Engine]") -> None:
     if (engine := reference()) and not engine.is_closed:
-        engine._doorbell.put(None)
+        engine._wakeups.put(None)
 
 
 @atexit.register  # It runs before the handler that stops the engines' threads, which was registered earlier.
@@ -359,7 +349,7 @@ def _receive(events: queue.SimpleQueue[_Result]) -> _Result:
         for engine in list(_engines):
             engine._turns.take(engine._turn)
     while True:
-        # A Ctrl-C that comes just before the wait, or to another thread, does not end it, and would go unnoticed.
+        # Without a timeout, the wait would miss a Ctrl-C that arrives just before it, or on another thread.
         with contextlib.suppress(queue.Empty):
             return events.get(timeout=_SIGNAL_SECONDS)
 

@@ -6,7 +6,7 @@ import os
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal, TypedDict, Unpack
 
-from ktiree.engine.batch import MAX_AT_ONCE, Batch
+from ktiree.engine.batch import MAX_CONCURRENT, Batch
 from ktiree.engine.generation import Generation, Scoring
 from ktiree.engine.parts import ModelParts
 from ktiree.engine.replies import ReplyReader
@@ -23,7 +23,7 @@ _CHAT_SETTINGS = ("tools", "tool_choice", "allowed_tools", "template_args", "rea
 
 
 class Settings(TypedDict, total=False):
-    """docs/models.md explains each. None leaves one at its default."""
+    """The keywords of `generate` and `chat`, which docs/models.md explains. None selects the default."""
 
     max_tokens: int
     min_tokens: int | None
@@ -57,10 +57,10 @@ class Settings(TypedDict, total=False):
 
 
 class Model(Closing):
-    """A language model, which `ktiree.load` makes.
+    """A language model, as returned by `ktiree.load`.
 
-    Sampling settings that are left out come from the model's `generation_config.json` or GGUF file. If that suggests
-    none, and no setting is given, decoding is greedy, as it is with `temperature=0`.
+    Omitted sampling settings default to the model's `generation_config.json` or GGUF file. If that has none either,
+    decoding is greedy, as with `temperature=0`.
     """
 
     def __init__(self, parts: ModelParts) -> None:
@@ -75,14 +75,14 @@ class Model(Closing):
         return_errors: bool = False,
         **settings: Unpack[Settings],
     ) -> Any:
-        """The continuation of raw text or token ids: a string, or with `stream` an iterator of its pieces.
+        """Continues raw text or token ids. Returns a string or, with `stream`, an iterator over its pieces.
 
-        A list of prompts runs as a batch and gives a list, each as if it had been given alone. A dict in it has a
-        "prompt" or "messages", and any settings of its own.
+        A list of prompts runs as a batch and returns a list, with the same results as separate calls. An item may be
+        a dict with a "prompt" or "messages", and settings of its own.
 
         Args:
-            details: Gives each reply or piece as an object, with its `text`, `token_ids`, `finish_reason` and more.
-            return_errors: A prompt of a list that is refused, or fails, gives its exception, and the others still run.
+            details: Returns each reply or piece as an object, with its `text`, `token_ids`, `finish_reason` and more.
+            return_errors: Puts a rejected or failed prompt's exception in the list, and still runs the other prompts.
         """
         if not isinstance(prompt, list | tuple) or _is_token_ids(prompt):
             return self._reply(prompt, settings, stream, details)
@@ -99,9 +99,9 @@ class Model(Closing):
         details: bool = False,
         **settings: Unpack[Settings],
     ) -> Any:
-        """The assistant's reply to messages like `{"role": "user", "content": "Hi"}`, as `generate` gives it.
+        """Returns the assistant's reply to messages like `{"role": "user", "content": "Hi"}`, as `generate` does.
 
-        With `details`, its `reasoning` and `tool_calls` are apart from its `text`.
+        With `details`, the reply's `reasoning` and `tool_calls` are separated from its `text`.
         """
         return self._reply({"messages": messages}, settings, stream, details)
 
@@ -112,18 +112,18 @@ class Model(Closing):
         tools: Sequence[Any] | None = None,
         template_args: Mapping[str, Any] | None = None,
     ) -> list[int]:
-        """The token ids of raw text as `generate` reads it, or of messages as `chat` does."""
+        """Returns the token ids that `generate` would use for raw text, or that `chat` would use for messages."""
         if isinstance(text_or_messages, str):
             return self._parts.text.encode_prompt(text_or_messages)
         return self._parts.text.encode_chat(Chat.of(text_or_messages, tools, template_args))
 
     def detokenize(self, token_ids: Any) -> str:
-        """The text of token ids, with special tokens spelled out."""
+        """Returns the text of token ids, with special tokens spelled out."""
         tokens = arrays.token_ids("token_ids", token_ids, self._parts.runner.model.vocab_size)
         return self._parts.text.tokenizer.decode(tokens)
 
     def logits(self, token_ids: Any) -> Array:
-        """The float32 logits [T, vocabulary] that follow each of the tokens."""
+        """Returns the float32 next-token logits [T, vocabulary] at every position."""
         tokens = _checked(self._parts, arrays.integers("token_ids", token_ids, "T"))
         job = Scoring(tokens, self._parts.runner.model.vocab_size)
         self._parts.engine.run(job)
@@ -134,15 +134,15 @@ class Model(Closing):
         self._parts.prompts.save(path)
 
     def load_prompt(self, path: str | os.PathLike[str]) -> None:
-        """Reads such a file. The next prompt is then only computed from where it differs from the saved one."""
+        """Reads a file from `save_prompt`. A later prompt is computed only from where it differs from the saved one."""
         self._parts.prompts.load(path)
 
     def lend_prompt(self) -> contextlib.AbstractContextManager[list[int]]:
-        """Gives a ticket for the last prompt in a shared cache, whose blocks stay as they are within `with`."""
+        """Yields a ticket for the last prompt in a shared cache. Its blocks stay unchanged within `with`."""
         return self._parts.prompts.lend()
 
     def borrow_prompt(self, ticket: Any) -> contextlib.AbstractContextManager[None]:
-        """Within `with`, prompts that begin like the lent one read it where it is."""
+        """Lets prompts reuse the prefix that another process has lent, without copying it, within `with`."""
         return self._parts.prompts.borrow(ticket)
 
     def close(self) -> None:
@@ -158,7 +158,6 @@ class Model(Closing):
 
 
 def parts_of(model: Model) -> ModelParts:
-    """The internal side of a model."""
     return model._parts
 
 
@@ -167,13 +166,13 @@ def job_for(model: ModelParts, request: object, settings: Mapping[str, Any], *, 
 
 
 def prompt_for(model: ModelParts, request: object, settings: Mapping[str, Any]) -> Prompt:
-    """Checks and tokenizes a prompt, or a dict with one or with messages, and with any settings of its own."""
+    """Validates and tokenizes a request: a prompt, or a dict with a "prompt" or "messages" and any settings."""
     own: dict[str, Any] = dict(request) if isinstance(request, Mapping) else {"prompt": request}
     is_raw = "prompt" in own
     if is_raw == ("messages" in own):
         raise ArgumentError('a request needs either a "prompt" or "messages"')
     source = own.pop("prompt" if is_raw else "messages")
-    given = {**settings, **{name: _as_json_means_it(value) for name, value in own.items()}}
+    given = {**settings, **{name: _whole_floats_as_ints(value) for name, value in own.items()}}
     if unknown := [name for name in given if name not in Settings.__annotations__]:
         raise ArgumentError(f"there is no setting {unknown[0]!r}; use one of: {', '.join(Settings.__annotations__)}")
     if isinstance(given.get("draft"), Model):
@@ -187,12 +186,12 @@ def prompt_for(model: ModelParts, request: object, settings: Mapping[str, Any]) 
 
 
 def batch_of(model: ModelParts, requests: Sequence[Any], settings: Mapping[str, Any], *, return_errors: bool) -> Batch:
-    """Checks the requests, and starts them together."""
+    """Validates the requests, and returns a batch that has not started yet."""
     outcomes: list[Generation | Error] = []
     for index, request in enumerate(requests):
         try:
             outcomes.append(job := job_for(model, request, settings))
-            if job.guide and index >= MAX_AT_ONCE:
+            if job.guide and index >= MAX_CONCURRENT:
                 job.guide.release()
         except Error as error:
             if not return_errors:
@@ -212,15 +211,13 @@ def _is_token_ids(prompt: Any) -> bool:
 
 
 def _encoded(model: ModelParts, source: object) -> list[int]:
-    text, context, vocabulary = model.text, model.engine.context, model.runner.model.vocab_size
+    text, context, vocab_size = model.text, model.engine.context, model.runner.model.vocab_size
     if isinstance(source, Chat):
         tokens = text.encode_chat(source, context)
     else:
         tokens = text.encode_prompt(source, context) or text.empty_prompt()
-    if max(tokens) >= vocabulary:
-        raise CheckpointError(
-            f"the model's tokenizer gives the id {max(tokens)}, but the model has {vocabulary} tokens"
-        )
+    if (highest := max(tokens)) >= vocab_size:
+        raise CheckpointError(f"the model's tokenizer gives the id {highest}, but the model has {vocab_size} tokens")
     return tokens
 
 
@@ -231,8 +228,8 @@ def _checked(model: ModelParts, tokens: Any) -> list[int]:
     return arrays.token_ids("token_ids", tokens, model.runner.model.vocab_size)
 
 
-def _as_json_means_it(value: Any) -> Any:
-    """JSON has one kind of number, and many tools write 3 as 3.0."""
+def _whole_floats_as_ints(value: Any) -> Any:
+    """Converts whole floats to integers, since JSON has one number type and many tools write 3 as 3.0."""
     if isinstance(value, list):
         return [int(each) if isinstance(each, float) and each.is_integer() else each for each in value]
     return int(value) if isinstance(value, float) and value.is_integer() else value

@@ -1,4 +1,4 @@
-"""The internal side of a `Model`."""
+"""The components behind a `Model`, for use within ktiree."""
 
 from dataclasses import dataclass
 from pathlib import Path

@@ -1,7 +1,7 @@
-"""The scheduler's side of the prompt cache on disk: it starts saves and restores, and holds their blocks meanwhile.
+"""The scheduler's side of the on-disk prompt cache: starts saves and restores, and pins their blocks meanwhile.
 
 A sequence is saved as soon as its request ends, so it is normally on disk long before its blocks are evicted. Each
-transfer holds a fork of the sequence. Nobody else can then free or overwrite the memory that another thread is using.
+transfer holds a fork of the sequence, so nothing can free or overwrite the memory that an I/O thread is using.
 """
 
 import logging
@@ -24,20 +24,15 @@ _log = logging.getLogger("ktiree")
 
 @dataclass(eq=False)
 class Transfer:
-    """A save or a restore in progress.
-
-    Attributes:
-        hold: Keeps its blocks and snapshots from being reused.
-        sequence: What is being saved, or None for a restore.
-    """
+    """A save or a restore in progress."""
 
     task: Task
-    hold: Allocation
-    sequence: Record | None = None
+    hold: Allocation  # Keeps its blocks and snapshots from being reused.
+    sequence: Record | None = None  # The sequence being saved, or None for a restore.
 
 
 class PromptCache:
-    """Only the engine's thread calls its methods. A failure is logged, and is at worst a miss."""
+    """Saves and restores sequences for the engine's thread. A failure is logged, and is at worst a cache miss."""
 
     def __init__(self, cache: Manager, store: PromptStore) -> None:
         """Reads the folder's index on the calling thread, so that the first request finds what was saved."""
@@ -54,11 +49,11 @@ class PromptCache:
 
     @property
     def will_free_blocks(self) -> bool:
-        """Whether a save or a cancelled restore holds blocks, which can be evicted once it is done."""
+        """Tells whether a save or a cancelled restore holds blocks, which can be evicted once it is done."""
         return any(each.sequence or each.task.is_cancelled for each in self._transfers)
 
     def find(self, request: Request) -> Hit | None:
-        if request.scores_all or not request.uses_prompt_cache:
+        if request.needs_all_logits or not request.uses_prompt_cache:
             return None
         # The last token is always computed, for its logits.
         return self._store.find(request.tokens, request.scope, min(len(request.tokens) - 1, request.reusable_tokens))
@@ -68,16 +63,10 @@ class PromptCache:
         store, length = self._store, len(prefix.tokens)
         if length < BLOCK_TOKENS:
             return
-        sequence = Record(
-            store.layout.key(prefix.scope),
-            prefix.tokens[:],
-            min(prompt_length, length),
-            list(prefix.replies),
-            sorted({*prefix.pinned, *prefix.branch_points, length} & prefix.allocation.snapshots.keys()),
-            sorted(prefix.pinned),
-            {},
-        )
-        for earlier in self._transfers:  # A slow disk skips the steps that it has not begun.
+        snapshots = sorted({*prefix.pinned, *prefix.branch_points, length} & prefix.allocation.snapshots.keys())
+        key, prompt_length = store.layout.key(prefix.scope), min(prompt_length, length)
+        sequence = Record(key, prefix.tokens[:], prompt_length, list(prefix.replies), snapshots, sorted(prefix.pinned))
+        for earlier in self._transfers:  # If the disk falls behind, skip queued saves of this conversation.
             if earlier.sequence and store.replaces(sequence, earlier.sequence):
                 earlier.task.is_cancelled = True
         prefix.save_hold = hold = self._cache.fork(prefix.allocation, length)
@@ -86,7 +75,7 @@ class PromptCache:
         self.threads.write(task)
 
     def restore(self, hit: Hit, allocation: Allocation, first_block: int) -> Task:
-        """Starts to fill an allocation's snapshots and windows, and its other blocks from `first_block` on."""
+        """Starts to read an allocation's snapshots and sliding windows, and its other blocks from `first_block` on."""
         store, groups = self._store, self._cache.groups
         parts = [
             part
@@ -94,14 +83,14 @@ class PromptCache:
             if part.group is None or groups[part.group].window or part.position >= first_block
         ]
         for group, table in zip(groups, allocation.tables, strict=True):
-            group.forget(EVERY_LAYER, table, first_block * BLOCK_TOKENS, hit.length)
+            group.invalidate(EVERY_LAYER, table, first_block * BLOCK_TOKENS, hit.length)
         hold = self._cache.fork(allocation, hit.length)
 
         def read(task: Task) -> bool:
             if _attempt("restore a prompt", lambda: store.restore(hit.record, parts, hold, lambda: task.is_cancelled)):
                 return True
             hit.record.is_broken = True
-            # This comes before the save of what the request will now compute.
+            # Queued now, so that damaged parts are gone before the recomputed prompt is saved.
             self.threads.write(Task(lambda _: _attempt("check a prompt", lambda: store.delete_damaged(hit.record))))
             return False
 
@@ -122,8 +111,7 @@ def _attempt(action: str, function: Callable[[], None]) -> bool:
     try:
         function()
     except Exception as error:
-        _log.warning(
-            "The prompt cache could not %s: %s", action, error, exc_info=not isinstance(error, OSError | Error)
-        )
+        is_expected = isinstance(error, OSError | Error)
+        _log.warning("The prompt cache could not %s: %s", action, error, exc_info=not is_expected)
         return False
     return True

@@ -24,10 +24,10 @@ class _Prefill(Job):
 
 
 def check_saved_prompt(engine: Engine, path: object, read: Callable[[Scheduler[Job]], Saved]) -> bool:
-    """Returns whether the file's keys and values are this model's, apart from rounding.
+    """Tells whether the file's keys and values match this model's, apart from rounding.
 
-    If they are merely similar, as another packer's or a fine-tune's are, this computes the whole prompt into the cache
-    in their place and returns False. If they are unrelated, it raises.
+    If they are only similar, as after other quantization or a fine-tune, this prefills the whole prompt instead and
+    returns False. If they are unrelated, it raises `CheckpointError`.
     """
     cache = engine.runner.cache
     refusal = CheckpointError(f"{path} is from another model, or from other weights of it")

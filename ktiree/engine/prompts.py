@@ -1,4 +1,4 @@
-"""Moves a computed prompt out of a model's cache, or into it: through a file, or through shared memory."""
+"""Exports and imports a prompt's KV cache, through a file or through shared memory."""
 
 import contextlib
 import tempfile
@@ -21,14 +21,11 @@ from ktiree.runtime import arrays
 
 
 class Prompts:
-    """Its work on the cache runs on the engine's thread, between two steps.
-
-    Args:
-        foreign: In a shared cache, the blocks of the other process.
-    """
+    """Saves, loads, lends and borrows prompts. The work runs on the engine's thread, between two steps."""
 
     def __init__(self, engine: Engine, identity: Identity, foreign: Allocation | None) -> None:
-        self._engine, self._identity, self._foreign = engine, identity, foreign
+        self._engine, self._identity = engine, identity
+        self._foreign = foreign  # In a shared cache, the blocks of the other process.
 
     def save(self, path: object) -> None:
         def write(scheduler: Scheduler[Job]) -> None:
@@ -43,41 +40,34 @@ class Prompts:
     def load(self, path: object) -> None:
         is_regular = dump_file.is_regular(path)
         needs_check = is_regular and self._identity.matches(dump_file.saved_model(path)) is None
-        unsettled_names: list[str] = []
+        unverified_names: list[str] = []
 
         def is_model(name: object) -> bool:
             if (matches := self._identity.matches(name)) is None and not is_regular:
-                unsettled_names.append(str(name))
+                unverified_names.append(str(name))
             return needs_check or not is_regular if matches is None else matches
 
         def read(scheduler: Scheduler[Job]) -> dump.Saved:
             runner = self._engine.runner
             scheduler.finish_transfers()
             try:
-                saved = dump.load(
-                    path,
-                    runner.cache,
-                    is_model,
-                    lambda blocks, tokens, snapshots: scheduler.evict(blocks, 0, tokens, snapshots),
-                )
+                saved = dump.load(path, runner.cache, is_model, scheduler.evict)
             finally:
                 for group in runner.cache.groups:
                     group.tracks_importance = runner.tracks_importance
             if runner.tracks_importance and not saved.tracks_importance:
                 runner.cache.free(saved.allocation)
-                raise CheckpointError(
-                    f"{path} was saved without the dynamic anchor, and lacks the importance that it needs"
-                )
+                raise CheckpointError(f"{path} was saved without the dynamic anchor, so it has no importance scores")
             return saved
 
         def adopt(scheduler: Scheduler[Job]) -> None:
             saved = read(scheduler)
-            if not unsettled_names:
+            if not unverified_names:
                 scheduler.prefixes.add(saved.tokens[: min(saved.lengths)], saved.allocation)
                 return
             try:  # The check reads the prompt twice, which a pipe does not allow, so it gets a copy.
                 copy = Path(copies.enter_context(tempfile.TemporaryDirectory()), Path(str(path)).name)
-                dump.save(copy, self._engine.runner.cache, saved, unsettled_names[0])
+                dump.save(copy, self._engine.runner.cache, saved, unverified_names[0])
                 copies.callback(self.load, copy)
             finally:
                 scheduler.cache.free(saved.allocation)
@@ -89,13 +79,13 @@ class Prompts:
 
     @contextlib.contextmanager
     def lend(self) -> Iterator[list[int]]:
-        """A ticket is a checksum, the number of tokens, the tokens and their blocks."""
+        """Yields a ticket: a checksum, the number of tokens, the tokens and their block table."""
 
         def hold(scheduler: Scheduler[Job]) -> tuple[list[int], Allocation]:
             latest = _latest(scheduler)
             return latest.tokens.tolist(), scheduler.cache.fork(latest.allocation, len(latest.tokens))
 
-        self._foreign_blocks()
+        self._foreign_blocks()  # Raises unless the cache is shared.
         tokens, allocation = self._engine.call(hold)
         try:
             contents = [len(tokens), *tokens, *allocation.tables[0]]
@@ -115,7 +105,7 @@ class Prompts:
             raise ArgumentError("the ticket is not from the other side of this shared cache")
 
         def adopt(scheduler: Scheduler[Job]) -> None:
-            self._engine.runner.cache.groups[0].outdate(EVERY_LAYER, table)
+            self._engine.runner.cache.groups[0].invalidate_anchors(EVERY_LAYER, table)
             scheduler.prefixes.add(tokens, scheduler.cache.share([table]))
 
         def give_back(scheduler: Scheduler[Job]) -> None:
@@ -142,7 +132,7 @@ class Prompts:
 
     def _foreign_blocks(self) -> set[int]:
         if self._foreign is None:
-            raise ArgumentError("this model's cache is its own; load it with shared_cache=")
+            raise ArgumentError("this model's cache is not shared; load it with shared_cache=")
         return set(self._foreign.tables[0])
 
 

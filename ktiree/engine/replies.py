@@ -1,4 +1,4 @@
-"""What `details=True` gives: a reply with its parts, its tokens and its counts."""
+"""The result of `details=True`: a reply with its parsed parts, its tokens and its token counts."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -13,13 +13,13 @@ FinishReason = Literal["stop", "length", "tool_calls"]
 
 @dataclass(frozen=True)
 class Reply:
-    """A whole reply, or a piece of a streamed one. The first five attributes of the pieces add up to the whole's.
+    """A whole reply, or one piece of a stream. Joining the pieces' first five attributes gives the whole reply's.
 
     Attributes:
-        token_ids: Without the end token.
-        logprobs: For each of those, if they were asked for.
+        token_ids: The generated tokens, without the end token.
+        logprobs: One for each of `token_ids`, if they were requested.
         finish_reason: None in all pieces but the last.
-        cached_tokens: Those of the `prompt_tokens` that did not have to be computed.
+        cached_tokens: How many of the `prompt_tokens` came from a cache.
     """
 
     text: str
@@ -33,19 +33,19 @@ class Reply:
 
 
 class ReplyReader:
-    """Reads what a job has made, on its caller's thread. The job only ever appends to that."""
+    """Builds replies from a job's output on the caller's thread. That is safe because the job only appends."""
 
     def __init__(self, job: Generation) -> None:
         self._job, self._pieces, self._tokens = job, 0, 0
 
     def next_piece(self) -> Reply:
-        """For one that the job has sent."""
+        """Returns the next piece, which the job must have sent already."""
         text, tokens = self._job.pieces[self._pieces]
         self._pieces += 1
         return self._reply(self._job.parser.read(text) if self._job.parser else Parsed(text=text), tokens, None)
 
     def rest(self) -> Reply:
-        """All that has not been read, once the job has ended."""
+        """Returns everything that is still unread. The job must have ended."""
         job = self._job
         text, is_cut_short = "".join(text for text, _ in job.pieces[self._pieces :]), not job.statistics.ended
         parsed = job.parser.finish(text, is_cut_short=is_cut_short) if job.parser else Parsed(text=text)

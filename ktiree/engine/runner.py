@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from ktiree.bundles.modules import ModelModule
-from ktiree.engine.scratch import most_logit_rows
+from ktiree.engine.scratch import max_logit_rows
 from ktiree.errors import Error
 from ktiree.kvcache.block_tables import Table, blocks_for, stacked
 from ktiree.kvcache.group import EVERY_LAYER, CacheGroup
@@ -25,23 +25,23 @@ from ktiree.runtime.device import Argument, Call, Device
 from ktiree.runtime.execution import ExecutionContext
 from ktiree.tables.layouts import BLOCK_TOKENS
 
-_FEW_TOKENS = 2  # Such a step is bound by memory, as decoding is.
+_FEW_TOKENS = 2  # A step this small is memory-bound, like decoding.
 
 Arguments = dict[str, Argument]  # By the names that `ktiree.modeling.arguments` gives them.
 
 
 class Segment(NamedTuple):
-    """Tokens that go on from `start` in a sequence, of which the last `rows` need logits."""
+    """One sequence's tokens in a step, from position `start` on. The last `rows` of them need logits."""
 
     allocation: Allocation
     start: int
     tokens: list[int]
     rows: int
-    slot: int  # Of the recurrent state before them.
-    is_generated: bool = False  # Only those attend sparsely.
+    slot: int  # The state slot with the recurrent state before these tokens.
+    is_generated: bool = False  # Only generated tokens use sparse attention.
 
     def slots(self) -> Array:
-        """For each token, the slot that it reads and the one that it writes: that of the next snapshot."""
+        """Returns the state slots that each token reads and writes. It writes the slot of the next snapshot."""
         snapshots = self.allocation.snapshots
         ends = sorted(position for position in snapshots if position > self.start)
         written = np.repeat([snapshots[end] for end in ends], np.diff([self.start, *ends]))
@@ -54,25 +54,24 @@ class Experts(Protocol):
     @property
     def part_count(self) -> int: ...
     def start(self, chain: Chain, x: Buffer, ids: Buffer, weights: Buffer, parts: PartialSums) -> None:
-        """Has the parts of the result written, after what is in the chain and before what follows."""
+        """Queues the experts on the chain. They write their partial sums before the chain's next call."""
 
 
 class _Loaded(NamedTuple):
-    """What closing a model frees."""
+    """The resources that closing a model frees."""
 
     compiled: ModelModule
     cache: CacheManager[CacheGroup]
     experts: Sequence[Experts]
 
 
-class _OneToken:
-    """The arguments of `decode`, which stay in place from step to step."""
+class _DecodeArguments:
+    """The arguments of the `decode` entry point, which are updated in place for each step."""
 
     def __init__(self, sizes: StepSizes, cache: CacheManager[CacheGroup], logits: Buffer) -> None:
         def new(name: str, group: int = 0) -> Buffer:
-            self.arguments[group_argument(name, group)] = buffer = Buffer(
-                np.zeros(sizes.decode_shape(name, group), int)
-            )
+            buffer = Buffer(np.zeros(sizes.decode_shape(name, group), int))
+            self.arguments[group_argument(name, group)] = buffer
             return buffer
 
         self.arguments: Arguments = {"logits": logits, "sequence_starts": Buffer(np.arange(2))}
@@ -85,23 +84,23 @@ class _OneToken:
             self._layer_tables.append((new("block_tables", index).array, first_blocks))
         if cache.states and cache.states.values:
             self.arguments["states"] = Buffer(cache.states.values.array, declared_shape=sizes.decode_shape("states"))
-        # A memoryview takes a number several times as fast as NumPy does.
+        # Assigning a scalar is several times faster through a memoryview than through NumPy.
         views = (each.array.reshape(-1).data.cast("B").cast("q") for each in (token, position, slots))
         self._token, self._position, self._slots = views
         self._held: list[Table] = []
 
-    def hold(self, segment: Segment) -> None:
+    def update(self, segment: Segment) -> None:
         self._token[0], self._position[0] = segment.tokens[0], segment.start
         if snapshots := segment.allocation.snapshots:
             self._slots[0], self._slots[1] = segment.slot, snapshots[segment.start + 1]
         if segment.allocation.tables != self._held:
             self._held = [table[:] for table in segment.allocation.tables]
             for table, (tables, first_blocks) in zip(self._held, self._layer_tables, strict=True):
-                # The module cannot clamp a block to the real cache, so an expired one must name a real block too.
+                # The module cannot clamp block ids to the cache's size, so expired ones must be valid too.
                 tables[:, : len(table)] = np.maximum(table, 0) + first_blocks
 
 
-class _Handover:
+class _StageBuffers:
     """The buffers that pass between the stages of a step."""
 
     def __init__(self, tokens: int, model: ModelSpec, experts: Sequence[Experts]) -> None:
@@ -134,20 +133,20 @@ class ModelRunner:
         cache: CacheManager[CacheGroup],
         sparse: Sparse | None,
     ) -> None:
-        """A staged module comes with `experts`, and a sparse one with `sparse`. It may be of any target."""
+        """Takes a module of any target. A staged module needs `experts`, and a sparse one needs `sparse`."""
         self.contents, self.model, self.target = contents, contents.model, compiled.target
         self.execution, self.sparse = execution, sparse
         self.tracks_importance = bool(sparse and sparse.anchor == "dynamic")
         for group in cache.groups:
             group.tracks_importance = self.tracks_importance
-        self.most_rows = most_logit_rows(self.model)
+        self.max_rows = max_logit_rows(self.model)
         self._loaded: _Loaded | None = _Loaded(compiled, cache, experts)
-        self._handover: _Handover | None = None
+        self._stage_buffers: _StageBuffers | None = None
         self._tokens, self._logits_indices, self._slots, self._starts = (Staging(np.int64) for _ in range(4))
         self._logits = Buffer(empty((1, self.model.vocab_size), np.float32))
         self._only_row = [[self._logits]]
         can_decode = "decode" in compiled.entry_points and cache.groups[0].format.dtype == "f16"
-        self._one_token = _OneToken(self.model.step_sizes, cache, self._logits) if can_decode else None
+        self._decode_arguments = _DecodeArguments(self.model.step_sizes, cache, self._logits) if can_decode else None
 
     @property
     def compiled(self) -> ModelModule:
@@ -158,24 +157,22 @@ class ModelRunner:
         return self._open().cache
 
     def most_tokens(self, length: int) -> int:
-        """For a step whose longest sequence will have this length."""
+        """Returns the token budget of a step whose longest sequence will have this length."""
         return min(group.chunk(self.target, length, STEP_TOKENS) for group in self.cache.groups)
 
     def run(self, segments: Sequence[Segment]) -> list[list[Buffer]]:
-        """One step. The rows of logits that each segment needs, each [1, vocabulary], are valid until the next."""
+        """Runs one step. Returns each segment's rows of logits, each [1, vocabulary] and valid until the next step."""
         decoders = self.execution.decoders
         # In `decode`, the workers always spin.
-        if self._one_token and decoders.may_spin and len(segments) == 1 and len(segments[0].tokens) == 1:
-            self._one_token.hold(segments[0])
-            self._call(decoders, "decode", self._one_token.arguments)
+        if self._decode_arguments and decoders.may_spin and len(segments) == 1 and len(segments[0].tokens) == 1:
+            self._decode_arguments.update(segments[0])
+            self._call(decoders, "decode", self._decode_arguments.arguments)
             return self._only_row if segments[0].rows else [[]]
         packed = PackedBatch([len(each.tokens) for each in segments], [each.start for each in segments])
         logits_indices = packed.last_rows([each.rows for each in segments])
-        logits = (
-            self._logits
-            if len(logits_indices) < 2
-            else Buffer(empty((len(logits_indices), self.model.vocab_size), np.float32))
-        )
+        logits = self._logits
+        if len(logits_indices) > 1:
+            logits = Buffer(empty((len(logits_indices), self.model.vocab_size), np.float32))
         arguments: Arguments = {
             "tokens": self._tokens.holding(np.array([token for each in segments for token in each.tokens])),
             "logits_indices": self._logits_indices.holding(logits_indices if len(logits_indices) else np.zeros(1, int)),
@@ -189,12 +186,9 @@ class ModelRunner:
             if self.sparse:
                 arguments |= self._sparse_arguments(self.sparse, index, segments, tables)
         if (states := self.cache.states) and states.values:
-            slots = self._slots.holding(np.concatenate([each.slots() for each in segments]))
-            arguments |= {
-                "states": states.values,
-                "state_slots": slots,
-                "sequence_starts": self._starts.holding(packed.offsets),
-            }
+            arguments["states"] = states.values
+            arguments["state_slots"] = self._slots.holding(np.concatenate([each.slots() for each in segments]))
+            arguments["sequence_starts"] = self._starts.holding(packed.offsets)
         if self._open().experts:
             self.execution.run_chain(lambda chain: self._queue_stages(chain, len(packed.owners), arguments))
         else:
@@ -205,7 +199,7 @@ class ModelRunner:
     def close(self) -> None:
         for group in self._loaded.cache.groups if self._loaded else ():
             group.close()
-        self._loaded = self._handover = self._one_token = None
+        self._loaded = self._stage_buffers = self._decode_arguments = None
         self.execution.release_scratch()
 
     def _call(self, device: Device, entry_point: str, arguments: Arguments) -> None:
@@ -214,17 +208,17 @@ class ModelRunner:
 
     def _queue_stages(self, chain: Chain, tokens: int, arguments: Arguments) -> None:
         compiled, _, experts = self._open()
-        if self._handover is None or self._handover.tokens != tokens:
-            self._handover = _Handover(tokens, self.model, experts)
-        handover = self._handover
-        arguments |= handover.arguments
+        if self._stage_buffers is None or self._stage_buffers.tokens != tokens:
+            self._stage_buffers = _StageBuffers(tokens, self.model, experts)
+        buffers = self._stage_buffers
+        arguments |= buffers.arguments
 
         def queue(stage: int) -> None:
             name = f"stage_{stage}"
             chain.then([Call(self.execution.workers, compiled.module, name, compiled.in_order(name, arguments))])
 
-        for stage, (layer, (ids, weights, parts)) in enumerate(zip(experts, handover.by_layer, strict=True)):
-            residual, x = handover.residuals[stage % 2], handover.expert_input
+        for stage, (layer, (ids, weights, parts)) in enumerate(zip(experts, buffers.by_layer, strict=True)):
+            residual, x = buffers.residuals[stage % 2], buffers.expert_input
             arguments |= {"next_residual": residual, "expert_input": x, "expert_ids": ids, "expert_weights": weights}
             queue(stage)
             layer.start(chain, x, ids, weights, parts)
@@ -232,21 +226,21 @@ class ModelRunner:
         queue(len(experts))
 
     def _sparse_arguments(self, sparse: Sparse, index: int, segments: Sequence[Segment], tables: Array) -> Arguments:
-        """Prepares a cache group for the segments' tokens, and gives what a sparse module needs to select in it."""
+        """Prepares a cache group for the segments' tokens, and returns the arguments for its block selection."""
         group, parts = self.cache.groups[index], []
         for each in segments:
             table, end = each.allocation.tables[index], each.start + len(each.tokens)
-            group.forget(EVERY_LAYER, table, each.start, end)
+            group.invalidate(EVERY_LAYER, table, each.start, end)
             if self.tracks_importance:
-                # A block's importance is a sum over the next block's tokens, which starts with the first of them.
+                # A block's importance sums over the next block's tokens, so reset it at the first of them.
                 first, last = max(blocks_for(each.start) - 1, 0), blocks_for(end) - 1
-                group.forget(EVERY_LAYER, table, BLOCK_TOKENS * first, BLOCK_TOKENS * last)
+                group.invalidate(EVERY_LAYER, table, BLOCK_TOKENS * first, BLOCK_TOKENS * last)
             parts.append(Queries(len(each.tokens), end, tail_page(sparse, each.start) if each.is_generated else None))
         selection = Selection(self.execution, group, sparse, parts)
         search = selection.operands(range(group.layers), tables) | {"importance": group.importance}
         own = {group_argument(name, index): search.pop(name) for name in ("anchors", "streams", "importance")}
-        raters = sum(part.tokens for part in parts) if self.tracks_importance else 0
-        return search | own | {"reach": selection.reach, "raters": raters}
+        num_scoring_tokens = sum(part.tokens for part in parts) if self.tracks_importance else 0
+        return search | own | {"reach": selection.reach, "raters": num_scoring_tokens}
 
     def _open(self) -> _Loaded:
         if self._loaded is None:

@@ -1,10 +1,10 @@
-"""Decides which tokens the next step computes, and gives them blocks. It holds no tensors.
+"""Chooses the tokens of the next step, and allocates their blocks. It holds no tensors.
 
-Requests have a claim to blocks in the order of their arrival: each can take those of later ones. The first therefore
-always advances, and each in turn becomes the first. One that has to wait for room lets later ones that fit go ahead.
+Priority is first come, first served: a request may preempt any that arrived later. The oldest therefore always
+advances, and none starves. While a request waits for blocks, later ones that fit may start.
 
-With a prompt cache on disk, a request that is being restored has its blocks but takes no part in steps. A request that
-needs blocks which are still being saved waits for them, and preempts nobody.
+With an on-disk prompt cache, a request that is being restored holds its blocks but is not scheduled. A request that
+needs blocks which are still being saved waits for them, and does not preempt.
 """
 
 import itertools
@@ -18,7 +18,7 @@ from ktiree.engine.snapshots import SnapshotPlan, Snapshots
 from ktiree.engine.step_budget import StepBudget
 from ktiree.kvcache.block_tables import blocks_for
 from ktiree.kvcache.manager import Allocation, CacheManager, Group
-from ktiree.kvcache.prefixes import Prefix, PrefixCache, common_length
+from ktiree.kvcache.prefixes import Prefix, PrefixCache, common_length, rounded_down
 from ktiree.kvcache.prompt_store import Hit
 from ktiree.kvcache.states import START_SLOT
 from ktiree.tables.layouts import BLOCK_TOKENS
@@ -26,18 +26,18 @@ from ktiree.tables.layouts import BLOCK_TOKENS
 _Request = TypeVar("_Request", bound=Request)
 
 
-class Work(NamedTuple, Generic[_Request]):
-    """Tokens that go on from a request's cached ones, of which the last `rows` need logits."""
+class Scheduled(NamedTuple, Generic[_Request]):
+    """The tokens that a step computes for one request. The last `rows` of them need logits."""
 
     request: _Request
     allocation: Allocation
     tokens: list[int]
     rows: int
-    slot: int = START_SLOT  # Of the state before those tokens. The allocation's snapshots have those to be written.
+    slot: int = START_SLOT  # The state slot to read. The allocation's snapshots name the slots to write.
 
 
 class NoRoomError(Exception):
-    """The first request does not fit, even with every other one preempted."""
+    """The oldest request does not fit, even with every other request preempted."""
 
     def __init__(self, request: Request) -> None:
         self.request = request
@@ -47,8 +47,8 @@ class Scheduler(Generic[_Request]):
     """Keeps the requests, and the prefix cache of those that have finished.
 
     Args:
-        retained_tokens: Finished sequences lose their blocks before more than so many tokens' are in use.
-        writes_previous_block: Computing a token also changes the block before its own.
+        retained_tokens: The prefix cache is evicted before more tokens than this are in use.
+        writes_previous_block: Whether computing a token also updates the previous block, as the dynamic anchor does.
         message_ends: The tokens that end a message of a chat.
         reasoning_ends: The tokens that end the reasoning of a reply.
         prompt_cache: Saves finished sequences to disk, and restores them.
@@ -67,14 +67,14 @@ class Scheduler(Generic[_Request]):
         self.cache, self.prefixes = cache, PrefixCache(cache, message_ends)
         self._retained_tokens, self._writes_previous_block = retained_tokens, writes_previous_block
         self.requests: dict[_Request, None] = {}  # In the order of their arrival.
-        self.running: dict[_Request, Allocation] = {}  # Those that hold blocks.
+        self.running: dict[_Request, Allocation] = {}  # The requests that hold blocks.
         self.preemptions, self._turns = 0, itertools.count(1)
         self._snapshots = Snapshots(cache, self.prefixes, reasoning_ends) if cache.states else None
-        self._waiting_for_prefix: dict[_Request, tuple[_Request, int]] = {}  # Who computes it, and its length.
-        self._waiting_for_room: dict[_Request, list[_Request]] = {}  # The earlier requests that left too little.
-        self._plans: dict[_Request, SnapshotPlan] = {}  # Of those that are running.
+        self._waiting_for_prefix: dict[_Request, tuple[_Request, int]] = {}  # Who prefills it, and its length.
+        self._waiting_for_room: dict[_Request, list[_Request]] = {}  # The earlier requests that held the blocks.
+        self._plans: dict[_Request, SnapshotPlan] = {}  # For the running requests.
         self.prompt_cache = prompt_cache
-        self._restoring: dict[_Request, tuple[Task, int]] = {}  # With the tokens that it will then have cached.
+        self._restoring: dict[_Request, tuple[Task, int]] = {}  # With the number of tokens being restored.
         self._waiting_for_saves: set[_Request] = set()
 
     def add(self, request: _Request) -> None:
@@ -88,7 +88,7 @@ class Scheduler(Generic[_Request]):
         self._waiting_for_saves.discard(request)
         if request in self.running:
             self._save(request, self._release(request))
-        elif self.prompt_cache and request.last_turn:  # It was preempted, which saves nothing.
+        elif self.prompt_cache and request.last_scheduled:  # It was preempted, and preemption does not save.
             match = self.prefixes.longest_match(request.tokens, request.scope)
             self._save(request, match.prefix if match and match.common == len(match.prefix.tokens) else None)
 
@@ -98,7 +98,7 @@ class Scheduler(Generic[_Request]):
             self._save(request, self._release(request))
 
     def finish_transfers(self) -> None:
-        """Takes note of the saves and restores that have ended."""
+        """Processes the saves and restores that have finished."""
         if not (self.prompt_cache and (finished := self.prompt_cache.collect())):
             return
         self._waiting_for_room.clear()
@@ -108,50 +108,50 @@ class Scheduler(Generic[_Request]):
                 del self._restoring[request]
                 request.cached = length
             elif task in finished:
-                self._release(request)  # It is admitted again, without that record.
+                self._release(request)  # It will be admitted again, without the broken record.
 
     def preempt(self, request: _Request) -> None:
-        """Takes a request's blocks. It recovers whatever is left of them when its turn comes again."""
+        """Moves a request's blocks to the prefix cache, from which it later recovers whatever was not evicted."""
         self.preemptions += 1
         self._release(request)
 
     def evict(self, allocation: Allocation, start: int, end: int, snapshots: int = 0) -> None:
-        """Has finished sequences give way, until these positions and so many snapshots have room or none is left."""
+        """Evicts from the prefix cache until these positions and new `snapshots` fit, or nothing is left to evict."""
         if self._snapshots:
             self._snapshots.evict(snapshots)
-        most = self._retained_tokens
-        while self.prefixes.can_evict and not self.cache.has_room(allocation, start, end, most_tokens=most):
+        limit = self._retained_tokens
+        while self.prefixes.can_evict and not self.cache.has_room(allocation, start, end, max_used_tokens=limit):
             self.prefixes.evict_block()
 
     def plan(
-        self, tokens_at: Callable[[int], int], most_rows: int, only: Callable[[_Request], bool] | None = None
-    ) -> list[Work[_Request]]:
-        """The next step's work, with its blocks ready. The caller then raises each request's `cached`.
+        self, tokens_at: Callable[[int], int], max_rows: int, only: Callable[[_Request], bool] | None = None
+    ) -> list[Scheduled[_Request]]:
+        """Schedules the next step, and allocates its blocks. The caller then advances each request's `cached`.
 
         Args:
-            tokens_at: How many tokens a step may have, given the length of its longest sequence.
-            most_rows: How many rows of logits it may have.
-            only: Leaves out the requests of which it is false.
+            tokens_at: Returns a step's token budget, given the length of its longest sequence.
+            max_rows: The maximum number of rows of logits.
+            only: Selects the requests that may be scheduled.
         """
         self.finish_transfers()
         for request in self._plans:
-            self._tidy(request)
+            self._prune_snapshots(request)
         if not (ready := self._ready_requests(only)):
             return []
         tokens = tokens_at(max(len(request.tokens) + len(request.draft) for request in ready))
         awaited: dict[_Request, int] = {}
         for leader, length in self._waiting_for_prefix.values():
             awaited[leader] = min(length, awaited.get(leader, length))
-        budget = StepBudget(tokens, most_rows, ready, awaited)
+        budget = StepBudget(tokens, max_rows, ready, awaited)
         for request in budget.shares:
-            request.last_turn = next(self._turns)
+            request.last_scheduled = next(self._turns)
         shares = {request: budget.shares[request] for request in ready if request in budget.shares}
         return self._work(shares, min(budget.tokens, budget.rows))
 
     def _ready_requests(self, only: Callable[[_Request], bool] | None) -> list[_Request]:
-        """Gives blocks to each request that can have them, in the order of arrival, and returns those requests."""
+        """Allocates blocks to the requests in order of arrival, and returns those that can run."""
         ready: list[_Request] = []
-        earlier: dict[_Request, None] = {}  # Those whose blocks a later request cannot take.
+        earlier: dict[_Request, None] = {}  # Running requests that a later one may not preempt.
         may_admit = True
         for request in self.requests:
             if request.is_paused or (only and not only(request)):
@@ -164,12 +164,12 @@ class Scheduler(Generic[_Request]):
                 ready.append(request)
             if request in self.running:
                 earlier[request] = None
-            # Later arrivals would bring saves of their own, and could keep it waiting for ever.
+            # Later arrivals would start saves of their own, and could starve this request.
             may_admit &= request not in self._waiting_for_saves
         return ready
 
     def _start(self, request: _Request, earlier: dict[_Request, None], promised_slots: int) -> bool:
-        """Admits a request and gives it blocks, unless it has to wait."""
+        """Admits a request and allocates its blocks. Returns False if it has to wait."""
         if self._still_waits(request, earlier) or not self._admit(request, earlier):
             return False
         if self._could_fit(request, earlier) and self._make_room(request, earlier, promised_slots):
@@ -181,22 +181,22 @@ class Scheduler(Generic[_Request]):
         return False
 
     def _find_on_disk(self, request: _Request, cached: int) -> Hit | None:
-        """Finds a saved sequence that has at least a block more of the request than `cached` tokens."""
+        """Finds a saved sequence that covers at least one block more of the request than `cached` tokens."""
         if not self.prompt_cache or len(request.tokens) <= cached + BLOCK_TOKENS:
             return None
         hit = self.prompt_cache.find(request)
         return hit if hit and hit.length >= cached + BLOCK_TOKENS else None
 
     def _restore(self, request: _Request, hit: Hit, earlier: dict[_Request, None], promised_slots: int) -> bool:
-        """Starts to read a saved sequence into the blocks that a request was just given, unless it has to wait.
+        """Starts to read a saved sequence into a newly admitted request's blocks. Returns False if it has to wait.
 
-        The whole blocks that it shares are kept. Its snapshots and windows all come from the disk.
+        Full blocks from the prefix cache are kept. Snapshots and sliding windows all come from the disk.
         """
         assert self.prompt_cache
         first_block, former = self._written_span(request)[0] // BLOCK_TOKENS, self.running[request]
         self.running[request] = own = self.cache.fork_without_snapshots(former)
         self.cache.free(former)
-        request.cached = 0  # So nobody shares its blocks before they are read and checked.
+        request.cached = 0  # So that no other request shares its blocks before they are read and verified.
         if self._snapshots:
             while not self._snapshots.make_room_to_restore(own, hit, promised_slots + 1):
                 if not self._preempt_for(request, earlier):
@@ -212,7 +212,7 @@ class Scheduler(Generic[_Request]):
             self.prompt_cache.save(prefix, request.prompt_length)
 
     def _still_waits(self, request: _Request, earlier: dict[_Request, None]) -> bool:
-        """Tells cheaply whether trying to start a request would end as it did the last time."""
+        """Tells cheaply whether the reason for which a request last had to wait still holds."""
         if request in self._waiting_for_prefix:
             leader, length = self._waiting_for_prefix[request]
             if leader in earlier and leader.cached < length:
@@ -224,44 +224,44 @@ class Scheduler(Generic[_Request]):
             del self._waiting_for_room[request]
         return False
 
-    def _work(self, shares: dict[_Request, int], spare: int) -> list[Work[_Request]]:
-        """Adds as much of the requests' drafts as the step has `spare` tokens for, and places their snapshots."""
-        planned: list[Work[_Request]] = []
+    def _work(self, shares: dict[_Request, int], spare: int) -> list[Scheduled[_Request]]:
+        """Adds draft tokens to the requests' shares while the step has `spare` tokens, and places their snapshots."""
+        planned: list[Scheduled[_Request]] = []
         for request, share in shares.items():
-            later = len(shares) - len(planned) - 1  # Each of those needs a slot.
+            later = len(shares) - len(planned) - 1  # Each later request needs a state slot.
             spare_slots = self._snapshots.free_slots - 1 - later if self._snapshots else spare
             allocation, start, end = self.running[request], request.cached, request.cached + share
             draft = self._fitting_draft(request, min(spare, spare_slots), end)
             spare -= len(draft)
-            rows = share if request.scores_all else int(end == len(request.tokens)) + len(draft)
+            rows = share if request.needs_all_logits else int(end == len(request.tokens)) + len(draft)
             tokens, slot = request.tokens[start:end] + draft, START_SLOT
             if self._snapshots:
                 slot = self._snapshots.place(request, allocation, tokens, len(draft), self._plans[request], later)
-            planned.append(Work(request, allocation, tokens, rows, slot))
+            planned.append(Scheduled(request, allocation, tokens, rows, slot))
         return planned
 
-    def _fitting_draft(self, request: _Request, most: int, end: int) -> list[int]:
-        """As much of the draft as has room without preempting anyone, with its blocks ready."""
+    def _fitting_draft(self, request: _Request, max_length: int, end: int) -> list[int]:
+        """Returns as much of the draft as fits without preemption, and allocates its blocks."""
         if not request.draft or end < len(request.tokens):
             return []
-        allocation, draft = self.running[request], request.draft[:most]
+        allocation, draft = self.running[request], request.draft[:max_length]
         self.evict(allocation, end, end + len(draft))
         draft = draft[: BLOCK_TOKENS * blocks_for(end) - end + self.cache.free_tokens]
         self.cache.make_writable(allocation, end, end + len(draft))
         return draft
 
     def _admit(self, request: _Request, earlier: dict[_Request, None]) -> bool:
-        """Starts a request from the longest prefix in the cache, unless an earlier one is computing a longer one."""
-        shared, most_common, source, match = 0, 0, None, None
+        """Admits a request at its longest cached prefix, unless an earlier request is prefilling a longer one."""
+        shared, max_common, source, match = 0, 0, None, None
         pinned: Collection[int] = ()
-        if not request.scores_all:
+        if not request.needs_all_logits:
             if match := self.prefixes.longest_match(request.tokens, request.scope):
-                source, most_common, pinned = match.prefix.allocation, match.common, match.prefix.pinned
-                shared = self.cache.resumable(source, self._reusable(request, most_common, len(match.prefix.tokens)))
+                source, max_common, pinned = match.prefix.allocation, match.common, match.prefix.pinned
+                shared = self.cache.resumable(source, self._reusable(request, max_common, len(match.prefix.tokens)))
             coming, leader = 0, None
             for other, allocation in self.running.items():
                 common = self._common_length(request, other)
-                most_common = max(most_common, common)
+                max_common = max(max_common, common)
                 if (ready := self.cache.resumable(allocation, self._reusable(request, common, other.cached))) > shared:
                     shared, source = ready, allocation
                     pinned = self._plans[other].pinned if self._snapshots else ()
@@ -276,27 +276,27 @@ class Scheduler(Generic[_Request]):
         request.cached = shared
         self.running[request] = own = self.cache.fork(source, shared) if source else self.cache.allocate()
         if self._snapshots:
-            self._plans[request] = self._snapshots.plan(request, own, most_common, pinned)
-        if match and self._goes_on_from(request, match.prefix):
+            self._plans[request] = self._snapshots.plan(request, own, max_common, pinned)
+        if match and self._continues(request, match.prefix):
             self.prefixes.supersede(match.prefix)
         return True
 
-    def _goes_on_from(self, request: Request, prefix: Prefix) -> bool:
-        """Tells whether a request holds a finished sequence's prompt, but for how the template opened its reply."""
+    def _continues(self, request: Request, prefix: Prefix) -> bool:
+        """Tells whether a request extends a finished sequence's prompt, ignoring the template's generation prompt."""
         prompt_length = min(prefix.replies[-1].start, len(prefix.tokens))
         return request.prompt_length > prompt_length and request.cached >= max(1, prompt_length - BLOCK_TOKENS // 4)
 
     def _common_length(self, request: Request, other: Request) -> int:
-        """The tokens that a request may take from a running one, by the rules of the prefix cache."""
+        """Returns the length of the prefix that a request may share with a running one, by the prefix cache's rules."""
         if request.scope != other.scope:
             return 0
         common = common_length(request.tokens, other.tokens)
         if common < other.prompt_length:
-            common = self.prefixes.rounded_down(request.tokens, common)
+            common = rounded_down(request.tokens, common, self.prefixes.message_ends)
         return min(common, other.reusable_tokens)
 
     def _reusable(self, request: Request, common: int, cached: int) -> int:
-        """How many tokens a request can take from a sequence that has `cached` ones, and `common` ones like its own."""
+        """Returns how many tokens a request can reuse, given a sequence's `common` prefix and `cached` tokens."""
         # The last token is always computed, for its logits.
         shared = min(common, cached, request.reusable_tokens, len(request.tokens) - 1)
         return shared - shared % BLOCK_TOKENS if self._writes_previous_block and shared < cached else shared
@@ -309,7 +309,7 @@ class Scheduler(Generic[_Request]):
         return self.cache.has_room_beside(own, *span, [self.running[each] for each in earlier])
 
     def _make_room(self, request: _Request, earlier: dict[_Request, None], promised_slots: int) -> bool:
-        """Gives a request blocks of its own for all its known tokens, unless it has to wait."""
+        """Makes blocks writable for all of a request's tokens, preempting if needed. Returns False if it must wait."""
         allocation = self.running[request]
         while True:
             self.evict(allocation, *(span := self._written_span(request)))
@@ -327,7 +327,7 @@ class Scheduler(Generic[_Request]):
             self.cache.truncate(allocation, 0)
 
     def _preempt_for(self, request: _Request, earlier: dict[_Request, None]) -> bool:
-        """Preempts one request for another that lacks room, unless none is left or the end of a save will make room."""
+        """Preempts one request to make room. Returns False if there is no victim, or a pending save will make room."""
         if self.prompt_cache and self.prompt_cache.will_free_blocks:
             self._waiting_for_saves.add(request)
             return False
@@ -339,20 +339,19 @@ class Scheduler(Generic[_Request]):
         return max(request.cached - BLOCK_TOKENS * self._writes_previous_block, 0), len(request.tokens)
 
     def _victim(self, request: _Request, earlier: dict[_Request, None]) -> _Request | None:
-        """The latest paused request that holds blocks, or else the latest that arrived after this one."""
-        others = [
-            each for each in self.requests if each in self.running and each is not request and each not in earlier
-        ]
+        """Chooses whom to preempt: the newest paused request, or else the newest that arrived after this one."""
+        protected = {request, *earlier}
+        others = [each for each in self.requests if each in self.running and each not in protected]
         candidates = [each for each in others if each.is_paused] or others
         return candidates[-1] if candidates else None
 
-    def _tidy(self, request: _Request) -> None:
+    def _prune_snapshots(self, request: _Request) -> None:
         if self._snapshots and request not in self._restoring:
-            self._snapshots.tidy(request, self.running[request], self._plans[request])
+            self._snapshots.prune(request, self.running[request], self._plans[request])
 
     def _release(self, request: _Request) -> Prefix | None:
-        """Hands a request's blocks to the prefix cache, and returns the sequence that they are there."""
-        self._tidy(request)
+        """Moves a request's blocks to the prefix cache, and returns the resulting prefix."""
+        self._prune_snapshots(request)
         if request in self._restoring:
             task, _ = self._restoring.pop(request)
             task.is_cancelled = True
@@ -360,9 +359,8 @@ class Scheduler(Generic[_Request]):
         kept = min(request.cached, request.reusable_tokens)
         if self._writes_previous_block and kept < request.cached:
             kept -= kept % BLOCK_TOKENS
-        prefix = self.prefixes.add(
-            request.tokens[:kept], self.running.pop(request), request.scope, request.prompt_length
-        )
+        allocation = self.running.pop(request)
+        prefix = self.prefixes.add(request.tokens[:kept], allocation, request.scope, request.prompt_length)
         if prefix and plan:
             prefix.pinned, prefix.branch_points = plan.pinned, plan.branch_points
         request.cached = 0

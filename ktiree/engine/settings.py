@@ -1,4 +1,4 @@
-"""From the keywords of `generate` and `chat` to the job that they describe."""
+"""Builds a generation job from the keywords of `generate` and `chat`."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -29,16 +29,16 @@ _SAMPLING = (
 
 
 class Prompt(NamedTuple):
-    """A request that has been tokenized."""
+    """A tokenized request."""
 
     tokens: list[int]
     chat: Chat | None
-    settings: dict[str, Any]  # Their values are not checked yet. A draft model is given by its parts.
+    settings: dict[str, Any]  # Not validated yet. A draft model appears as its `ModelParts`.
     turn_ends: tuple[int, ...]  # As in `Request`. Only a model with snapshots needs them.
 
 
 def generation_for(model: ModelParts, request: Prompt, *, streams: bool, scores_prompt: bool = False) -> Generation:
-    """Checks the settings' values, and computes nothing."""
+    """Validates the settings, and returns a job that has not started yet."""
     prompt, chat, settings, turn_ends = request
     text, vocabulary = model.text, model.runner.model.vocab_size
     given = text.suggested_sampling | {name: value for name, value in settings.items() if value is not None}
@@ -48,9 +48,9 @@ def generation_for(model: ModelParts, request: Prompt, *, streams: bool, scores_
     tools = chat.tools_by_name() if chat else {}
     guide = guide_for(text, vocabulary, prompt if chat else None, _rules(given, tools, chat))
     if guide and guide.holds_whole_reply:
-        ends |= set(own_ends)  # The grammar knows only those.
+        ends |= set(own_ends)  # The grammar knows only the model's own end tokens.
     if guide:
-        given.pop("accept_window", None)  # It would judge tokens by the masks of earlier ones.
+        given.pop("accept_window", None)  # Looking ahead would apply an earlier position's grammar mask.
     sampling = {name: given[name] for name in _SAMPLING if name in given}
     sampler = Sampler(runtime=model.runner.execution, end_tokens=ends, prompt=prompt, **sampling)
     sampler.prepare(vocabulary)
@@ -90,21 +90,20 @@ def generation_for(model: ModelParts, request: Prompt, *, streams: bool, scores_
 
 
 def _rules(given: Mapping[str, Any], tools: dict[str, Tool], chat: Chat | None) -> ReplyRules:
-    budget = (
-        arguments.integer("reasoning_budget", given["reasoning_budget"], 0) if "reasoning_budget" in given else None
-    )
+    if (budget := given.get("reasoning_budget")) is not None:
+        budget = arguments.integer("reasoning_budget", budget, 0)
     allowed = given.get("allowed_tools", list(tools))
     if not (isinstance(allowed, list | tuple) and all(isinstance(name, str) and name in tools for name in allowed)):
         raise ArgumentError(f"allowed_tools must be a list of the names of tools, not {allowed!r}")
     callable_tools = {name: tools[name] for name in allowed}
     if (demand := _demand(given, callable_tools)) and chat and chat.continues:
-        raise ArgumentError("a message that is continued cannot be held to a schema or to a tool call")
+        raise ArgumentError("a continued message cannot be constrained to a schema or to a tool call")
     calls = Demand(None, callable_tools, bool(given.get("parallel_tool_calls", True)))
     return ReplyRules(demand, calls if callable_tools and not demand else None, budget)
 
 
 def _demand(given: Mapping[str, Any], tools: dict[str, Tool]) -> Demand | None:
-    """What the reply must be, if it is not free."""
+    """Returns the constraint on the whole reply (a schema, regex, grammar or tool call), if there is one."""
     schema, choice = plain_data("json_schema", given.get("json_schema")), given.get("tool_choice", "auto")
     is_parallel = bool(given.get("parallel_tool_calls", True))
     if not isinstance(schema, dict | None):
@@ -131,7 +130,7 @@ def _text(name: str, value: object) -> str | None:
 
 
 def _cache_scope(salt: object) -> str:
-    """A digest, so that a long salt takes no room, and a secret one is not kept."""
+    """Hashes the salt, so that a long one takes no room and a secret one is not kept."""
     return "" if (text := _text("cache_salt", salt)) is None else content_hash(text)
 
 
@@ -143,7 +142,7 @@ def _stop_strings(stop: Any) -> Sequence[str]:
 
 
 def _speculation(model: ModelParts, given: Mapping[str, Any], scope: str) -> Speculation | None:
-    most = arguments.integer("draft_tokens", given.get("draft_tokens", 16), 1, 256)
+    max_length = arguments.integer("draft_tokens", given.get("draft_tokens", 16), 1, 256)
     rule = arguments.choice("accept", given.get("accept", "exact"), RULES)
     window = arguments.integer("accept_window", given.get("accept_window", 0), 0, 256)
     if window and rule != "top_p":
@@ -151,7 +150,7 @@ def _speculation(model: ModelParts, given: Mapping[str, Any], scope: str) -> Spe
     if (draft := given.get("draft")) is None:
         return None
     if model.runner.sparse:
-        raise ArgumentError("a draft cannot be checked with sparse attention; leave out draft or sparse_tokens")
+        raise ArgumentError("drafts do not work with sparse attention; leave out draft or sparse_tokens")
     drafter: Drafter
     if isinstance(draft, str) and draft == "lookup":
         drafter = PromptLookup()
@@ -164,4 +163,4 @@ def _speculation(model: ModelParts, given: Mapping[str, Any], scope: str) -> Spe
         raise ArgumentError("the draft model has another tokenizer; it needs the model's own")
     else:
         drafter = DraftModel(draft.engine, model.runner.model.vocab_size, scope)
-    return Speculation(drafter, most, rule, window)
+    return Speculation(drafter, max_length, rule, window)

@@ -1,6 +1,6 @@
-"""Decides after which tokens a request keeps snapshots, in a model with windows or recurrent layers.
+"""Decides where a request keeps snapshots, in a model with sliding windows or recurrent layers.
 
-A later prompt can reuse a sequence only up to a snapshot, so those go where prompts are likely to part.
+A later prompt can reuse a sequence only up to a snapshot, so snapshots go where prompts are likely to diverge.
 """
 
 from collections.abc import Collection
@@ -8,29 +8,23 @@ from dataclasses import dataclass
 
 from ktiree.engine.request import Request
 from ktiree.kvcache.manager import STEP_TOKENS, Allocation, CacheManager, Group
-from ktiree.kvcache.prefixes import PrefixCache
+from ktiree.kvcache.prefixes import PrefixCache, rounded_down
 from ktiree.kvcache.prompt_store import Hit
 from ktiree.kvcache.states import START_SLOT
 from ktiree.tables.layouts import BLOCK_TOKENS
 
-_MIN_KEPT, _MAX_KEPT = 2, 8  # By one sequence, besides the pinned ones and that of its last token.
+_MIN_KEPT, _MAX_KEPT = 2, 8  # Per sequence, besides the pinned snapshots and the one at its last token.
 _MAX_PINNED_TURNS = 3  # Besides the system prompt.
-_NEAR = 16  # So few tokens are not worth a snapshot.
+_NEAR = 16  # Recomputing this few tokens is not worth another snapshot.
 
 
 @dataclass
 class SnapshotPlan:
-    """The positions at which one request should have snapshots.
+    """The positions at which one request should have snapshots."""
 
-    Attributes:
-        pinned: The ends of the system prompt and of the user's latest turns. They outlive any number of later steps.
-        branch_points: Where the next prompt is expected to part from this sequence.
-        others: These bound what any other edit costs, as does a snapshot after each block of the reply.
-    """
-
-    pinned: set[int]
-    branch_points: set[int]
-    others: set[int]
+    pinned: set[int]  # The ends of the system prompt and of the latest user turns. Later steps never drop these.
+    branch_points: set[int]  # Where the next prompt is expected to diverge from this sequence.
+    others: set[int]  # These bound the cost of any other edit, as does a snapshot after each block of the reply.
     prompt_length: int
 
     def __contains__(self, position: int) -> bool:
@@ -44,26 +38,26 @@ class Snapshots:
         self._cache, self._prefixes = cache, prefixes
         self._reply_breaks = {*prefixes.message_ends, *reasoning_ends}
         self._capacity = cache.states.capacity
-        # Beyond so many snapshots in all, finished sequences lose theirs, and running ones take only those that
-        # are pinned or at branch points.
+        # Above this many used slots, the prefix cache loses its snapshots, and running requests take only pinned
+        # snapshots and branch points.
         self._budget = self._capacity // 2
-        self._most_kept = max(_MIN_KEPT, min(self._budget // 6, _MAX_KEPT))  # So that several conversations fit.
+        self._max_kept = max(_MIN_KEPT, min(self._budget // 6, _MAX_KEPT))  # So that several conversations fit.
 
     @property
     def free_slots(self) -> int:
         return self._capacity - self._cache.used_slots
 
     def plan(self, request: Request, allocation: Allocation, common: int, pinned: Collection[int]) -> SnapshotPlan:
-        """For a request that has just been admitted.
+        """Plans the snapshots of a newly admitted request.
 
         Args:
-            common: The most tokens that another sequence had in common with it, whether or not it could resume there.
-            pinned: The pinned snapshots of the sequence that it goes on from.
+            common: Its longest common prefix with another sequence, whether or not it could resume there.
+            pinned: The pinned snapshots of the sequence that it continues.
         """
         tokens, cached = request.tokens, request.cached
         last = len(tokens) - 1  # The same prompt again would need that token's logits.
         ends = [at + 1 for at in range(cached, last) if tokens[at] in self._prefixes.message_ends]
-        own = {self._prefixes.rounded_down(tokens, min(end, last)) for end in request.turn_ends}
+        own = {rounded_down(tokens, min(end, last), self._prefixes.message_ends) for end in request.turn_ends}
         if not (cached or own):
             own = set(ends[:1])
         candidates = sorted(each for each in {*pinned, *own} if each in allocation.snapshots or cached < each in own)
@@ -75,11 +69,11 @@ class Snapshots:
         others = {*allocation.snapshots, *range(STEP_TOKENS, last, STEP_TOKENS)}
         return SnapshotPlan(kept, points, others, request.prompt_length)
 
-    def tidy(self, request: Request, allocation: Allocation, plan: SnapshotPlan) -> None:
-        """After a step, gives up what is behind or beyond the request. Older snapshots are kept farther apart."""
+    def prune(self, request: Request, allocation: Allocation, plan: SnapshotPlan) -> None:
+        """Frees the snapshots and window pages that a step has made useless. Older snapshots are thinned out."""
         cached = request.cached
         kept = sorted(each for each in allocation.snapshots.keys() - plan.pinned if each < cached and each in plan)
-        while len(kept) > self._most_kept:
+        while len(kept) > self._max_kept:
             gaps = zip([0, *kept], kept, [*kept[1:], cached], strict=False)
             worth = [
                 (own in plan.branch_points, (after - before) / (cached - own + BLOCK_TOKENS), own)
@@ -89,7 +83,7 @@ class Snapshots:
         self._cache.keep_only(allocation, cached, [*kept, *(each for each in plan.pinned if each < cached), cached])
 
     def evict(self, wanted: int) -> bool:
-        """Has finished sequences give up snapshots, and tells whether so many more are then within the budget."""
+        """Evicts snapshots from the prefix cache, and tells whether `wanted` new ones then fit in the budget."""
         while self._cache.used_slots + wanted > self._budget:
             if not self._prefixes.can_evict:
                 return False
@@ -97,29 +91,29 @@ class Snapshots:
         return True
 
     def make_room_to_restore(self, allocation: Allocation, hit: Hit, spared: int) -> bool:
-        """Gives an allocation the slots and window pages of a saved sequence, and tells whether there was room.
+        """Allocates the state slots and window pages of a saved sequence, and tells whether there was room.
 
-        Where room is short, it takes only the pinned snapshots, or only the last. `spared` slots stay free.
+        If room is short, only the pinned snapshots are restored, or only the last one. `spared` slots stay free.
         """
         for wanted in (hit.record.snapshots, hit.record.pinned, []):
             positions = sorted({hit.length, *(each for each in wanted if each < hit.length)})
             self.evict(len(positions))
-            while not (fits := self._cache.has_blocks_for_whole(allocation, hit.length, positions)):
+            while not (fits := self._cache.has_blocks_for_restore(allocation, hit.length, positions)):
                 if not self._prefixes.can_evict:
                     break
                 self._prefixes.evict_block()
             if fits and self.free_slots >= len(positions) + spared:
-                self._cache.make_whole(allocation, hit.length, positions)
+                self._cache.allocate_for_restore(allocation, hit.length, positions)
                 return True
         return False
 
     def place(
         self, request: Request, allocation: Allocation, tokens: list[int], drafts: int, plan: SnapshotPlan, spared: int
     ) -> int:
-        """Gives slots to the positions that a step must leave or should, and returns the slot that it starts from.
+        """Allocates state slots for the snapshots that a step will write, and returns the slot that it starts from.
 
-        Of its `tokens`, the last `drafts` are drafted. It must leave a snapshot before each of those, and one after
-        all. `spared` slots stay free.
+        The last `drafts` of the `tokens` are speculative. The step must leave a snapshot before each draft token and
+        after the last token. Planned snapshots are added if there is room. `spared` slots stay free.
         """
         start, end = request.cached, request.cached + len(tokens) - drafts
         if start >= request.prompt_length:  # Templates often rewrite a reply from the end of its reasoning on.

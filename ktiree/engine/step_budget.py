@@ -1,4 +1,4 @@
-"""Shares a step's tokens, and its rows of logits, among the requests that could run."""
+"""Divides a step's token budget, and its rows of logits, among the runnable requests."""
 
 from collections.abc import Mapping, Sequence
 from typing import Generic, TypeVar
@@ -9,21 +9,17 @@ _Request = TypeVar("_Request", bound=Request)
 
 
 class StepBudget(Generic[_Request]):
-    """Decoding requests get a token each, and take turns if they are too many.
+    """Gives each decoding request one token, round-robin if there are too many, and the rest to chunked prefill.
 
-    Of what is left, the shortest prompts get half, so that a long one does not hold them up. The rest goes to the
-    oldest, so that it is not held up either.
-
-    Attributes:
-        shares: The tokens of each request that takes part.
-        tokens: What remains of the step, as do the `rows`.
+    Half of the prefill tokens go to the shortest prompts, so that a long prompt does not block them. The other half
+    goes to the oldest prompts, so that those do not starve.
     """
 
     def __init__(self, tokens: int, rows: int, requests: Sequence[_Request], awaited: Mapping[_Request, int]) -> None:
-        """`requests` are in the order of their arrival. Others wait for the first `awaited` tokens of some."""
-        self.shares: dict[_Request, int] = {}
-        self.tokens, self.rows = tokens, rows
-        decoding = sorted((each for each in requests if each.pending == 1), key=lambda each: each.last_turn)
+        """Takes `requests` in order of arrival. `awaited` has the lengths of prefixes that other requests wait for."""
+        self.shares: dict[_Request, int] = {}  # The number of tokens of each scheduled request.
+        self.tokens, self.rows = tokens, rows  # The unassigned part of the budget.
+        decoding = sorted((each for each in requests if each.pending == 1), key=lambda each: each.last_scheduled)
         prompts = [each for each in requests if each.pending > 1]
         if not prompts:
             self._hand_out(decoding, 0, 0)
@@ -34,13 +30,13 @@ class StepBudget(Generic[_Request]):
         self._hand_out([*prompts, *decoding], 0, 0)
 
     def _hand_out(self, requests: Sequence[_Request], kept_tokens: int, kept_rows: int) -> None:
-        """Gives each request in turn all that it can use, but keeps so many tokens and rows back."""
+        """Gives each request in turn as much as it can use, but reserves `kept_tokens` and `kept_rows`."""
         for request in requests:
             share, rows = self.shares.get(request, 0), self.rows - kept_rows
             more = min(request.pending - share, self.tokens - kept_tokens)
             # A request that may reach its last token needs one row.
-            wanted_rows = min(more, rows) if request.scores_all else int(not share)
-            if request.scores_all:
+            wanted_rows = min(more, rows) if request.needs_all_logits else int(not share)
+            if request.needs_all_logits:
                 more = wanted_rows
             if more > 0 and wanted_rows <= rows:
                 self.shares[request] = share + more

@@ -1,4 +1,4 @@
-"""A reply as it is generated, for `for` and for `async for`."""
+"""A streamed reply, for `for` and for `async for`."""
 
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class Stream(Iterator[Any], AsyncIterator[Any], Closing):
-    """Pieces of whole characters, as strings or with their details. It starts when first read, and pauses while not."""
+    """Yields a reply in pieces of whole characters. Generation starts at the first read, and pauses while unread."""
 
     def __init__(self, engine: Engine, job: Generation, *, details: bool) -> None:
         self._handle, self._statistics, self._is_closed = Handle(engine, job), job.statistics, False
@@ -27,7 +27,7 @@ class Stream(Iterator[Any], AsyncIterator[Any], Closing):
         return piece
 
     async def __anext__(self) -> Any:
-        """Needs no thread. If the wait is cancelled, nothing is lost, and the stream can be read on."""
+        """Awaits the next piece without a thread. Cancelling the wait loses nothing, and reading can continue."""
         if not self._is_closed:
             has_event = self._event_of_this_loop()
             self._handle.resume()
@@ -44,7 +44,7 @@ class Stream(Iterator[Any], AsyncIterator[Any], Closing):
         self._handle.cancel()
 
     def _take(self, receive: Callable[[], str | None]) -> Any:
-        """The next piece, or None at the end."""
+        """Returns the next piece, or None at the end."""
         try:
             piece = receive()
             if not self._reader:
@@ -54,11 +54,11 @@ class Stream(Iterator[Any], AsyncIterator[Any], Closing):
             was_closed, self._is_closed = self._is_closed, True
             return None if was_closed else self._reader.rest()
         except BaseException:
-            self.close()  # After Ctrl-C a piece may be lost, so the text cannot go on.
+            self.close()  # Ctrl-C may have lost a piece, so the stream cannot continue.
             raise
 
     def _event_of_this_loop(self) -> "asyncio.Event":
-        import asyncio  # It would take a noticeable part of a command's start.
+        import asyncio  # Imported late, since it noticeably slows a command's start.
 
         from ktiree.engine.waking import event_and_setter
 

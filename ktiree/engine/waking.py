@@ -7,30 +7,30 @@ import weakref
 from collections.abc import Callable
 
 
-class _Doorbell:
-    """Rings a loop once for all the streams of a step. Each ring is a system call, and a fight for the GIL."""
+class _Waker:
+    """Wakes an event loop once for all the streams of a step. Each wake-up costs a system call and GIL contention."""
 
     def __init__(self) -> None:
         self._events = collections.deque[asyncio.Event]()
-        self._has_rung = False
+        self._is_scheduled = False
 
-    def ring(self, loop: asyncio.AbstractEventLoop, event: asyncio.Event) -> None:
+    def wake(self, loop: asyncio.AbstractEventLoop, event: asyncio.Event) -> None:
         self._events.append(event)
-        if not self._has_rung:
-            self._has_rung = True
+        if not self._is_scheduled:
+            self._is_scheduled = True
             with contextlib.suppress(RuntimeError):  # The loop has been closed.
-                loop.call_soon_threadsafe(self._answer)
+                loop.call_soon_threadsafe(self._set_events)
 
-    def _answer(self) -> None:
-        self._has_rung = False
+    def _set_events(self) -> None:
+        self._is_scheduled = False
         while self._events:
             self._events.popleft().set()
 
 
-_doorbells: "weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, _Doorbell]" = weakref.WeakKeyDictionary()
+_wakers: "weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, _Waker]" = weakref.WeakKeyDictionary()
 
 
 def event_and_setter(loop: asyncio.AbstractEventLoop) -> tuple[asyncio.Event, Callable[[], None]]:
-    """Any thread may call the setter."""
-    event, doorbell = asyncio.Event(), _doorbells.setdefault(loop, _Doorbell())
-    return event, lambda: doorbell.ring(loop, event)
+    """Returns an event of this loop, and a function that sets it from any thread."""
+    event, waker = asyncio.Event(), _wakers.setdefault(loop, _Waker())
+    return event, lambda: waker.wake(loop, event)

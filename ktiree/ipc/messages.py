@@ -28,7 +28,7 @@ class Tokens(NamedTuple):
 
 class LayerReady(NamedTuple):
     layer: int
-    spans: list[list[int]]  # Of each sequence: its slot, the tokens that it held, and those that it has gained.
+    spans: list[list[int]]  # Per sequence: its index in the batch, its cached tokens, and its new tokens.
 
 
 class _Channel(Closing):
@@ -54,7 +54,7 @@ class _Channel(Closing):
         try:
             self._socket.sendto(struct.pack("i", head) + narrow.tobytes(), self._address)
         except OSError as error:
-            reason = "it has no receiver" if error.errno == errno.ECONNREFUSED else self._trouble(error)
+            reason = "it has no receiver" if error.errno == errno.ECONNREFUSED else self._describe(error)
             raise Error(f"cannot send to the queue {self._name!r}: {reason}") from None
 
     def _receive(self, timeout: float | None) -> list[int] | None:
@@ -68,29 +68,29 @@ class _Channel(Closing):
             except (TimeoutError, BlockingIOError):
                 return None
             except OSError as error:
-                raise Error(f"cannot receive from the queue {self._name!r}: {self._trouble(error)}") from None
+                raise Error(f"cannot receive from the queue {self._name!r}: {self._describe(error)}") from None
             # Anyone can write to an abstract socket.
             if _CREDENTIALS.unpack(extras[0][2])[1] == os.getuid() and data and len(data) % 4 == 0:
                 return list(np.frombuffer(data, np.int32).tolist())
 
-    def _trouble(self, error: OSError) -> str:
-        return "it is closed" if self._socket.fileno() < 0 else error.strerror or "its receiver takes nothing"
+    def _describe(self, error: OSError) -> str:
+        return "it is closed" if self._socket.fileno() < 0 else error.strerror or "its receiver is not reading"
 
 
 class TokenQueue(_Channel):
-    """Any number of senders, and the one end that `receives`. A sender waits while the queue is full."""
+    """A queue with any number of senders and one receiver. A sender blocks while the queue is full."""
 
     def send(self, tokens: Any, *, finished: bool = False) -> None:
         self._send(bool(finished), arrays.integers("tokens", tokens, "N"))
 
     def receive(self, timeout: float | None = None) -> Tokens | None:
-        """The next message, or None after `timeout` seconds."""
+        """Returns the next message, or None after `timeout` seconds."""
         numbers = self._receive(timeout)
         return None if numbers is None else Tokens(numbers[1:], bool(numbers[0]))
 
 
 class LayerSignals(_Channel):
-    """Tells another process that a layer's keys and values are stored. A thread sends, so computing goes on."""
+    """Tells another process that a layer's keys and values are stored. Sending happens on a background thread."""
 
     def __init__(self, name: str, *, receives: bool = False) -> None:
         super().__init__(name, receives=receives)
@@ -98,7 +98,7 @@ class LayerSignals(_Channel):
         self._sending: list[Future[None]] = []
 
     def send(self, layer: int, spans: Any) -> None:
-        """A failure is raised by a later call, or by `close`."""
+        """Queues a signal. If sending fails, a later `send` or `close` raises the error."""
         message = arguments.integer("layer", layer, 0), arrays.integers("spans", spans, "N", 3).copy()
         if self._socket.fileno() < 0:
             raise Error(f"cannot send to the queue {self._name!r}: it is closed")
@@ -106,11 +106,10 @@ class LayerSignals(_Channel):
         self._sending.append(self._sender.submit(self._send, *message))
 
     def receive(self, timeout: float | None = None) -> LayerReady | None:
-        """The next signal, or None after `timeout` seconds."""
-        numbers = self._receive(timeout)
-        return (
-            None if numbers is None else LayerReady(numbers[0], [numbers[i : i + 3] for i in range(1, len(numbers), 3)])
-        )
+        """Returns the next signal, or None after `timeout` seconds."""
+        if (numbers := self._receive(timeout)) is None:
+            return None
+        return LayerReady(numbers[0], [numbers[i : i + 3] for i in range(1, len(numbers), 3)])
 
     def close(self) -> None:
         self._sender.shutdown()

@@ -33,12 +33,12 @@ def checked_name(name: object) -> str:
 
 
 class SharedArray(Closing):
-    """`array` is in named shared memory, which only this user can open.
+    """An `array` in named shared memory, which only this user can open.
 
-    The name lasts until its creator closes it or ends, however that happens. The memory lasts while anyone uses it.
+    The name is removed when its creator closes it or exits, even if killed. The memory lasts while anyone maps it.
 
     Args:
-        create: True makes it, filled with zeros; False attaches to it; None does whichever is needed.
+        create: True creates the memory, filled with zeros; False attaches to it; None does whichever is needed.
     """
 
     def __init__(self, name: str, shape: Sequence[int], dtype: DTypeLike, *, create: bool | None = False) -> None:
@@ -58,16 +58,15 @@ class SharedArray(Closing):
         except OSError as error:
             action = "attach to" if create is False else f"make {size / 1e6:,.1f} MB of"
             raise Error(f"cannot {action} shared memory as {path}: {error.strerror}") from None
-        self._release = weakref.finalize(
-            self, _release, self._descriptor, None if created is None else path, os.getpid()
-        )
+        owned_path = None if created is None else path
+        self._release = weakref.finalize(self, _release, self._descriptor, owned_path, os.getpid())
         if (found := os.fstat(self._descriptor).st_size) != size:
             self.close()
             raise ArgumentError(f"the shared memory {name!r} has {found:,} bytes, and this array needs {size:,}")
         self.array: Array = np.ndarray(shape, kind, mmap.mmap(self._descriptor, size))
 
     def claim_side(self) -> int:
-        """0 or 1, whichever no other user holds. It is held until this one closes or ends."""
+        """Locks and returns side 0 or 1, whichever is free. The lock lasts until `close` or the process's exit."""
         for side in range(2):
             with contextlib.suppress(BlockingIOError):
                 fcntl.fcntl(self._descriptor, fcntl.F_OFD_SETLK, _byte_lock(fcntl.F_WRLCK, side, 1))
@@ -93,7 +92,7 @@ class PageLocked(Closing):
 
     @classmethod
     def zeros(cls, shape: Sequence[int], dtype: DTypeLike) -> "PageLocked":
-        """A new array, in pages of its own."""
+        """Returns a locked array of zeros, which shares no memory page with other data."""
         return cls(reserve(*_checked_layout(shape, dtype), huge_pages=False))
 
     def close(self) -> None:
@@ -112,7 +111,7 @@ def _checked_layout(shape: Any, dtype: Any) -> tuple[list[int], np.dtype[Any]]:
 
 
 def _create(path: Path, size: int) -> int:
-    """It gets its name only when it is whole. Memory that is taken later would end in SIGBUS once it ran out."""
+    """Allocates all the memory before naming it. Lazy allocation would raise SIGBUS once /dev/shm ran out."""
     folder = os.open(_FOLDER, os.O_DIRECTORY)
     try:
         descriptor = os.open(_FOLDER, os.O_TMPFILE | os.O_RDWR, 0o600)

@@ -1,1 +1,1 @@
-"""The state of sequences: pages, block tables, sparse selection and dumps."""
+"""The paged KV cache: pages, block tables, the prefix cache, sparse block selection and saved sequences."""

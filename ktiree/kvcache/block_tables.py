@@ -1,4 +1,4 @@
-"""Block tables, and the pool that their blocks come from. Neither holds keys or values."""
+"""Block tables, and the block allocator. Neither holds keys or values."""
 
 import array
 import heapq
@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from ktiree.tables.layouts import BLOCK_TOKENS
 
-Table: TypeAlias = "array.array[int]"  # Unlike a list, NumPy reads it at once, which a long sequence's step shows.
-EXPIRED = -1  # In a table, for a page that has left its window.
+Table: TypeAlias = "array.array[int]"  # NumPy reads this much faster than a list, which matters for long sequences.
+EXPIRED = -1  # A block table's marker for a page that has left its sliding window.
 
 
 def new_table(blocks: Iterable[int] = ()) -> Table:
@@ -24,22 +24,22 @@ def blocks_for(tokens: int) -> int:
 
 
 def window_pages(window: int, position: int) -> range:
-    """The pages with earlier tokens that the one at `position` sees."""
+    """Returns the pages of the earlier tokens in the sliding window of the token at `position`."""
     return range(max(position - window + 1, 0) // BLOCK_TOKENS, blocks_for(position))
 
 
 def stacked(tables: Sequence[Table]) -> NDArray[np.int64]:
-    """Tables as modules take them."""
+    """Returns the block tables as the rows of one zero-padded array, which is how modules take them."""
     rows = np.zeros((len(tables), max([1, *map(len, tables)])), np.int64)
     for row, table in zip(rows, tables, strict=True):
         row[: len(table)] = table
     return rows
 
 
-class BlockPool:
-    """Hands out blocks and counts their owners, so that sequences can share a prefix.
+class BlockAllocator:
+    """Allocates blocks and counts references to them, so that sequences can share a prefix.
 
-    An external owner is a table that someone else manages. It only keeps its blocks from being handed out.
+    An external owner is a block table that the caller manages. It only keeps its blocks from being allocated.
     """
 
     def __init__(self, capacity: int) -> None:
@@ -48,26 +48,30 @@ class BlockPool:
         self._external_owners: Counter[int] = Counter()
         self._returned: list[int] = []  # A heap: reusing the lowest blocks touches the least memory.
         self._is_returned: set[int] = set()
-        self._untouched = 0  # No block from here on has been handed out.
+        self._untouched = 0  # No block from this one on has ever been allocated.
 
     @property
     def used(self) -> int:
         return len(self._owners)
 
+    @property
+    def free(self) -> int:
+        return self.capacity - self.used
+
     def is_shared(self, block: int) -> bool:
         return self._owners[block] > 1
 
     def is_managed(self, block: int) -> bool:
-        """Whether it has an owner that is not external."""
+        """Tells whether a block has an owner that is not external."""
         return self._owners[block] > self._external_owners[block]
 
-    def lacking(self, table: Table, start: int, end: int) -> list[int]:
-        """The pages of these positions that have no block of their own."""
+    def unwritable_pages(self, table: Table, start: int, end: int) -> list[int]:
+        """Returns the pages of these positions whose block is missing, expired or shared."""
         pages = range(start // BLOCK_TOKENS, blocks_for(end))
         return [page for page in pages if page >= len(table) or table[page] == EXPIRED or self.is_shared(table[page])]
 
     def allocate(self) -> int:
-        """The lowest free block, with one owner. There must be one."""
+        """Allocates the lowest free block. The caller must have checked that there is one."""
         while True:
             if self._returned:
                 block = heapq.heappop(self._returned)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from ktiree.errors import CheckpointError
 from ktiree.kvcache import dump_file, dump_migration
 from ktiree.kvcache.group import EVERY_LAYER, CacheGroup
 from ktiree.kvcache.manager import Allocation, CacheManager, held_pages
@@ -11,23 +12,23 @@ from ktiree.runtime.buffers import Array
 from ktiree.tables.layouts import BLOCK_TOKENS
 
 Manager = CacheManager[CacheGroup]
-MakeRoom = Callable[[Allocation, int, int], None]  # Takes the numbers of tokens and of snapshots that must fit.
+MakeRoom = Callable[[Allocation, int, int, int], None]  # Takes the start, end and number of snapshots that must fit.
 
 
 class Saved(NamedTuple):
-    """A sequence as a file holds it."""
+    """A sequence as it is stored in a file."""
 
     allocation: Allocation
     lengths: list[int]  # For each layer of the first cache group. Only a `KVCache`'s layers can differ.
     tokens: list[int]
     selections: SelectionHistory | None = None
-    tracks_importance: bool = False  # Its tokens have an importance.
+    tracks_importance: bool = False  # Whether the file includes importance scores.
 
 
 def save(path: object, manager: Manager, sequence: Saved, model: str | None) -> None:
     def arrays() -> Iterator[Array]:
         for group, held, count, length in _blocks(manager, sequence):
-            yield from first_tokens(group, held, count, length)
+            yield from zero_padded(group, held, count, length)
         yield from _states(manager, sequence.allocation)
 
     header = {
@@ -45,7 +46,7 @@ def save(path: object, manager: Manager, sequence: Saved, model: str | None) -> 
 def load(
     path: object, manager: Manager, is_model: Callable[[object], bool], make_room: MakeRoom | None = None
 ) -> Saved:
-    """Reads a sequence that was saved under a name that `is_model` accepts into new blocks, or takes none."""
+    """Reads a saved sequence into new blocks, if `is_model` accepts its model name. On failure, frees them."""
     allocation = manager.allocate()
     try:
         with dump_file.reading(path) as file:
@@ -53,10 +54,10 @@ def load(
                 sequence, snapshots = _read_header(file, manager, allocation, is_model)
             length = max(sequence.lengths)
             if make_room:
-                make_room(allocation, length, len(snapshots))
-            manager.make_whole(allocation, length, snapshots)
+                make_room(allocation, 0, length, len(snapshots))
+            manager.allocate_for_restore(allocation, length, snapshots)
             for group, table in zip(manager.groups, allocation.tables, strict=True):
-                group.forget(EVERY_LAYER, table, 0, length)
+                group.invalidate(EVERY_LAYER, table, 0, length)
                 group.tracks_importance |= sequence.tracks_importance
             for group, (pages, *importance), _, _ in _blocks(manager, sequence):
                 dump_migration.read_pages(file, group.format, pages)
@@ -70,8 +71,8 @@ def load(
         raise
 
 
-def first_tokens(cache: CacheGroup, held: list[Array], count: int, length: int) -> list[Array]:
-    """Returns a block's pages and any importance with zeros after `count` tokens, to hide another sequence's data."""
+def zero_padded(cache: CacheGroup, held: list[Array], count: int, length: int) -> list[Array]:
+    """Returns a block's pages and importance with zeros after `count` tokens, to hide another sequence's data."""
     if count < BLOCK_TOKENS:
         pages, *importance = held = [array.copy() for array in held]
         cache.format.clear_after(pages, length)
@@ -83,15 +84,17 @@ def first_tokens(cache: CacheGroup, held: list[Array], count: int, length: int) 
 def _read_header(
     file: dump_file.Reader, manager: Manager, allocation: Allocation, is_model: Callable[[object], bool]
 ) -> tuple[Saved, list[int]]:
-    header, first = dump_migration.header(file), manager.groups[0]
+    header, first, path = dump_migration.header(file), manager.groups[0], file.path
     stored, snapshots = header["selections"], header["snapshots"]
     shapes = _shapes(manager, is_sparse=bool(header["importance"] or stored))
     if len(header["groups"]) != len(shapes) or (snapshots is None if manager.states else snapshots):
         raise file.of_another_model()
-    if manager.states or len(shapes) > 1:  # Shapes are a poor way to tell a user that this is another model's.
+    if manager.states or len(shapes) > 1:  # "Another model" is a clearer error than a mismatch of shapes.
         file.require_model(is_model)
     for found, wanted in zip(header["groups"], shapes, strict=True):
-        file.require_cache(found, wanted)
+        for name, value in wanted.items():
+            if found[name] != value:
+                raise CheckpointError(f"{path} is from a cache with {name} = {found[name]}, and this one has {value}")
     file.require_model(is_model)
     lengths, tokens, snapshots = header["lengths"], header["tokens"], snapshots or []
     file.require_counts([*lengths, *tokens, *snapshots])
@@ -103,7 +106,7 @@ def _read_header(
 
 
 def _blocks(manager: Manager, sequence: Saved) -> Iterator[tuple[CacheGroup, list[Array], int, int]]:
-    """Yields each block's group, its arrays, the tokens from its first on, and its layer's length, in file order."""
+    """Yields, in file order, each block's group, its arrays, the tokens from its start on, and its layer's length."""
     for group, table in zip(manager.groups, sequence.allocation.tables, strict=True):
         buffers = [group.pages, group.importance] if sequence.tracks_importance else [group.pages]
         for layer in range(group.layers):

@@ -11,7 +11,7 @@ from ktiree.kvcache.pages import PageFormat
 from ktiree.runtime.buffers import FLOAT_TYPES, Array
 from ktiree.tables.layouts import BLOCK_TOKENS
 
-Pages = dict[tuple[int, int], Array]  # By cache group and place in the sequence, each [layers, heads, size].
+Pages = dict[tuple[int, int], Array]  # Maps (cache group, page index) to [layers, heads, size].
 
 
 def copy_pages(manager: Manager, allocation: Allocation, tokens: int) -> Pages:
@@ -56,9 +56,9 @@ def _row_errors(format: PageFormat, saved: Array, computed: Array, page: int, to
 
 
 def _decoded(format: PageFormat, pages: Array) -> Iterator[Array]:
-    """Yields the keys and the values, or the pooled entries, each as float32 [rows, heads, channels]."""
+    """Yields the keys and the values, or the pooled rows, each as float32 [rows, heads, channels]."""
     if format.pool:
-        entries = pages.view(FLOAT_TYPES[format.dtype]).astype(np.float32)
-        yield entries.reshape(len(pages), -(-BLOCK_TOKENS // format.pool), -1).swapaxes(0, 1)
+        rows = pages.view(FLOAT_TYPES[format.dtype]).astype(np.float32)
+        yield rows.reshape(len(pages), -(-BLOCK_TOKENS // format.pool), -1).swapaxes(0, 1)
     else:
         yield from format.decode(pages[None])

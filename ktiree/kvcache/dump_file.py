@@ -1,4 +1,4 @@
-"""What all saved sequences have: a versioned header, and arrays with one checksum. docs/kv-cache.md has the format."""
+"""The container of all saved KV data: a versioned header, and arrays with a checksum. See docs/kv-cache.md."""
 
 import contextlib
 import json
@@ -15,19 +15,18 @@ from ktiree.errors import ArgumentError, CheckpointError, Error
 from ktiree.runtime.buffers import Array
 from ktiree.utils.files import expanded, require_replaceable, written_atomically
 
-_MAGIC, _LATEST_VERSION = b"KTIREEKV", 4
-_PREFIX = struct.Struct("<8sIII")  # Then the header's length and CRC-32.
-_LONGEST_HEADER = 2**28
+_PREFIX = struct.Struct("<8sIII")  # The magic, the version, and the header's length and CRC-32.
+_MAX_HEADER_BYTES = 2**28
 
 
 class Format(NamedTuple):
-    """The first bytes of a file. A reader accepts the versions up to this one."""
+    """A file's magic bytes and latest version. A reader accepts earlier versions too."""
 
     magic: bytes
     version: int
 
 
-_SAVED_SEQUENCE = Format(_MAGIC, _LATEST_VERSION)
+_SAVED_SEQUENCE = Format(b"KTIREEKV", 4)
 
 
 def write(path: object, header: dict[str, Any], arrays: Iterable[Array]) -> None:
@@ -35,7 +34,7 @@ def write(path: object, header: dict[str, Any], arrays: Iterable[Array]) -> None
     try:
         require_replaceable(file_path)  # Before opening it, which for a pipe would wait.
         with contextlib.suppress(FileNotFoundError), file_path.open("rb") as existing:
-            if existing.read(len(_MAGIC)) not in (_MAGIC, b""):
+            if existing.read(len(_SAVED_SEQUENCE.magic)) not in (_SAVED_SEQUENCE.magic, b""):
                 raise ArgumentError(f"{file_path} is not a saved sequence, and was left as it is; name another file")
         with written_atomically(file_path) as partial, partial.open("wb") as file:
             write_to(file, _SAVED_SEQUENCE, header, arrays)
@@ -58,29 +57,20 @@ class Reader:
         magic, self.version, size, checksum = _PREFIX.unpack(file.read(_PREFIX.size).ljust(_PREFIX.size, b"\0"))
         if magic != format.magic:
             raise CheckpointError(f"{path} is not a saved sequence")
-        if self.version > format.version:
-            raise CheckpointError(
-                f"{path} has format version {self.version}, and this ktiree reads up to {format.version}"
-            )
-        if self.version < 1 or size > _LONGEST_HEADER or zlib.crc32(text := file.read(size)) != checksum:
+        if self.version > (latest := format.version):
+            raise CheckpointError(f"{path} has format version {self.version}, and this ktiree reads up to {latest}")
+        if self.version < 1 or size > _MAX_HEADER_BYTES or zlib.crc32(text := file.read(size)) != checksum:
             raise self.damaged()
         with self.parsing():
             self.header: dict[str, Any] = json.loads(text)
 
     @contextlib.contextmanager
     def parsing(self) -> Iterator[None]:
-        """Within `with`, a header of the wrong form counts as damaged."""
+        """Reports errors from a malformed header within `with` as a damaged file."""
         try:
             yield
         except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
             raise self.damaged() from None
-
-    def require_cache(self, found: dict[str, Any], wanted: dict[str, Any]) -> None:
-        for name, value in wanted.items():
-            if found[name] != value:
-                raise CheckpointError(
-                    f"{self.path} is from a cache with {name} = {found[name]}, and this one has {value}"
-                )
 
     def require_model(self, is_model: Callable[[object], bool]) -> None:
         if not is_model(self.header["model"]):
@@ -107,14 +97,14 @@ class Reader:
 
 @contextlib.contextmanager
 def reading(path: object) -> Iterator[Reader]:
-    """The file's checksum is checked at the end of `with`."""
+    """Opens a saved sequence, and verifies its checksum when the `with` block ends."""
     with _opened(path) as reader:
         yield reader
         reader.finish()
 
 
 def is_regular(path: object) -> bool:
-    """Tells a file from a pipe or a device, which cannot be read twice."""
+    """Tells whether the path is a regular file. A pipe or a device cannot be read twice."""
     with contextlib.suppress(OSError):
         return _checked_path(path).is_file()
     return False

@@ -1,4 +1,4 @@
-"""Reads saved sequences of formats 1 to 3 as if they had today's."""
+"""Reads saved sequences of format versions 1 to 3 as if they had the current version."""
 
 import dataclasses
 from typing import Any
@@ -23,7 +23,7 @@ def header(file: Reader) -> dict[str, Any]:
 
 
 def read_pages(file: Reader, format: PageFormat, pages: Array) -> None:
-    """Formats 1 and 2 repeat latent attention's values after its keys."""
+    """Reads one block's pages. Versions 1 and 2 also store latent attention's values, which are dropped."""
     if file.version > 2:
         file.read_into(pages)
     else:

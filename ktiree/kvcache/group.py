@@ -1,5 +1,6 @@
-"""The memory of a cache group, and how modules are told where tokens are in it."""
+"""The memory of a cache group: the layers whose keys and values have the same shape."""
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -17,13 +18,13 @@ from ktiree.tables.targets import Target
 
 EVERY_LAYER = slice(None)
 _MAX_TEMPORARIES = 2**26  # Floats in one call of attention.
-_SMALL_PAGES = 2**23  # The bytes of a layer that short sequences use. Huge pages would cost each of them 2 MiB.
+_SMALL_PAGES = 2**23  # The first bytes of each layer avoid huge pages, which would cost a short sequence 2 MiB.
 
 
 class AnchorKind(NamedTuple):
     """How a block's keys are summarized for sparse selection."""
 
-    keys: int | None  # How many it is the mean of. Otherwise it holds extremes.
+    keys: int | None  # The number of keys that are averaged, or None for per-channel extremes.
     by_importance: bool
     rows: int
 
@@ -34,7 +35,7 @@ class Anchors(NamedTuple):
 
 
 class CacheGroup:
-    """The pages of layers that cache the same shape, and what sparse attention keeps beside them."""
+    """The pages of layers with the same cache shape, and their anchors and importance for sparse attention."""
 
     def __init__(
         self,
@@ -47,7 +48,7 @@ class CacheGroup:
         shards: Sequence[Placement] = (),
         window: int = 0,
     ) -> None:
-        """`shared` names the memory of its pages, which the first to name it creates. `shards` share its heads."""
+        """Keeps the pages in the `shared` memory, creating it if needed, or splits the heads over NUMA `shards`."""
         self.layers, self.kv_heads, self.query_heads = layers, kv_heads, query_heads
         self.format, self.capacity, self.window = format, blocks_for(max_tokens), window
         shape = layers, self.capacity, kv_heads, format.size
@@ -60,8 +61,7 @@ class CacheGroup:
             self.pages = Buffer(reserve_by_touch(shape, np.uint16))
         else:
             self.pages = self._by_block(shape[2:], np.uint16)
-        self._importance: Buffer | None = None
-        self.tracks_importance = False  # Whether any token has had an importance.
+        self.tracks_importance = False  # Whether any importance score has been written.
         self._anchors: dict[AnchorKind, Anchors] = {}
         self._sequences, self._positions, self._tables = (Staging(np.int64) for _ in range(3))
 
@@ -69,12 +69,10 @@ class CacheGroup:
     def operands(self) -> tuple[Buffer, int]:
         return self.pages, self.format.type_code
 
-    @property
+    @functools.cached_property
     def importance(self) -> Buffer:
-        """The attention that each token has received: [layers, blocks, query heads, tokens]."""
-        if self._importance is None:
-            self._importance = self._by_block((self.query_heads, BLOCK_TOKENS), np.float32)
-        return self._importance
+        """Returns the attention that each token has received: [layers, blocks, query heads, tokens]."""
+        return self._by_block((self.query_heads, BLOCK_TOKENS), np.float32)
 
     def anchors(self, kind: AnchorKind) -> Anchors:
         if kind not in self._anchors:
@@ -86,7 +84,7 @@ class CacheGroup:
         return self._anchors[kind]
 
     def place_block(self, block: int) -> None:
-        """Before its first use, puts each page on the node that attends to its head. Nodes that share one alternate."""
+        """First-touches a block's pages on the NUMA nodes of their heads. Nodes that share a head alternate blocks."""
         if not self._shards or block in self._placed:
             return
         self._placed.add(block)
@@ -100,10 +98,10 @@ class CacheGroup:
         self.pages.array[:, new] = self.pages.array[:, old]
         if self.tracks_importance:
             self.importance.array[:, new] = self.importance.array[:, old]
-        self.outdate(EVERY_LAYER, new_table([new]))
+        self.invalidate_anchors(EVERY_LAYER, new_table([new]))
 
     def claim_half(self) -> range:
-        """Takes one half of a shared cache's blocks. Returns the other, which is left to a second process."""
+        """Claims one half of a shared cache's blocks, and returns the other half, which is the second process's."""
         assert self._shared
         half = self.capacity // 2
         other = 1 - self._shared.claim_side()
@@ -113,32 +111,31 @@ class CacheGroup:
         if self._shared:
             self._shared.close()
 
-    def forget(self, layers: int | slice, table: Table, start: int, end: int) -> None:
-        """Forgets what was known of these positions, which are getting new tokens."""
+    def invalidate(self, layers: int | slice, table: Table, start: int, end: int) -> None:
+        """Invalidates the anchors and resets the importance of positions that are about to be overwritten."""
         if self._anchors:
-            self.outdate(layers, table[start // BLOCK_TOKENS : blocks_for(end)])
+            self.invalidate_anchors(layers, table[start // BLOCK_TOKENS : blocks_for(end)])
         for page in range(start // BLOCK_TOKENS, blocks_for(end)) if self.tracks_importance else ():
             first = page * BLOCK_TOKENS
             self.importance.array[layers, table[page], :, max(start - first, 0) : end - first] = 0
 
-    def outdate(self, layers: int | slice, blocks: Table, *, keys_changed: bool = True) -> None:
-        """Marks the anchors of these blocks as stale."""
+    def invalidate_anchors(self, layers: int | slice, blocks: Table, *, keys_changed: bool = True) -> None:
         for kind, anchors in self._anchors.items():
             if keys_changed or kind.by_importance:
                 anchors.fresh[layers, blocks] = False
 
     def batch(self, sequences: Array, positions: Array, tables: Array) -> tuple[Buffer, ...]:
-        """Each token's sequence and position, and the part of the tables that they reach, until the next call."""
+        """Returns buffers of each token's sequence and position, and of the block tables, valid until the next call."""
         reached = tables[:, : max(1, blocks_for(int(positions.max()) + 1))]
         return self._sequences.holding(sequences), self._positions.holding(positions), self._tables.holding(reached)
 
-    def chunk(self, target: Target, length: int, most: int) -> int:
-        """How many tokens to attend in one call, so that its temporaries stay small.
+    def chunk(self, target: Target, length: int, max_tokens: int) -> int:
+        """Returns how many tokens to attend in one call, so that attention's temporaries stay small.
 
-        Those are two sums for each query or, on the generic target, all scores.
+        The temporaries are two accumulators for each query or, on the generic target, all its scores.
         """
         per_query = 2 * self.format.value_width if target.tuned else 4 * length
-        return max(1, min(most, _MAX_TEMPORARIES // (self.query_heads * max(1, per_query))))
+        return max(1, min(max_tokens, _MAX_TEMPORARIES // (self.query_heads * max(1, per_query))))
 
     def _by_block(self, shape: Sequence[int], dtype: DTypeLike) -> Buffer:
         array = reserve((self.layers, self.capacity, *shape), dtype, huge_pages=False)

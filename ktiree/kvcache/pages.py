@@ -1,4 +1,4 @@
-"""The bytes of a page: the keys and values of one head for a block of tokens. docs/kv-cache.md draws one."""
+"""The layout of a page: one head's keys and values for one block of tokens. docs/kv-cache.md shows it."""
 
 from dataclasses import dataclass
 
@@ -11,7 +11,7 @@ from ktiree.utils import arguments
 
 _BITS = {"f16": 16, "bf16": 16, "q8_0": 8, "q4_0": 4}
 _GROUP = 32
-_WIDEST_QUANTIZED = 1024  # The microkernel keeps a page's scales on its stack.
+_MAX_QUANTIZED_DIM = 1024  # The microkernel keeps a page's scales on its stack.
 _VALUE_PADDING = 16  # The widest vector that a microkernel loads.
 
 
@@ -20,16 +20,16 @@ class PageFormat:
     dtype: str
     key_dim: int
     value_dim: int
-    values_in_keys: bool = False  # They are the keys' first channels, and take no room of their own.
-    pool: int = 0  # Then it holds entries: for each so many tokens, a row of a key's and a value's channels.
+    values_in_keys: bool = False  # The values are the keys' first channels, and are not stored separately.
+    pool: int = 0  # If set, a page has one row of key and value channels for each pool of this many tokens.
 
     def __post_init__(self) -> None:
         sizes = self.key_dim, self.value_dim
         if _BITS[arguments.choice("the cache's dtype", self.dtype, _BITS)] == 16:
             return
-        if any(size % _GROUP or size > _WIDEST_QUANTIZED for size in sizes):
+        if any(size % _GROUP or size > _MAX_QUANTIZED_DIM for size in sizes):
             raise ArgumentError(
-                f"a {self.dtype} cache needs up to {_WIDEST_QUANTIZED} channels in multiples of {_GROUP}, "
+                f"a {self.dtype} cache needs up to {_MAX_QUANTIZED_DIM} channels in multiples of {_GROUP}, "
                 f"not {sizes[0]} and {sizes[1]}; use f16"
             )
 
@@ -39,7 +39,7 @@ class PageFormat:
 
     @property
     def type_code(self) -> int:
-        """What kernels take as `bits`."""
+        """Returns the number by which kernels identify the cache type, in their `bits` argument."""
         return self.bits + (self.dtype == "bf16")
 
     @property
@@ -48,32 +48,32 @@ class PageFormat:
 
     @property
     def size(self) -> int:
-        """In 16-bit words."""
-        return -(-BLOCK_TOKENS // self.pool) * self._entry_size if self.pool else sum(self._part_sizes)
+        """Returns a page's size in 16-bit words."""
+        return -(-BLOCK_TOKENS // self.pool) * self._row_size if self.pool else sum(self._part_sizes)
 
     def clear_after(self, pages: Array, tokens: int) -> None:
         """Zeroes the unused rest of a sequence's last pages [heads, size]."""
         if self.pool:
-            entries = tokens // self.pool - (tokens - 1) // BLOCK_TOKENS * BLOCK_TOKENS // self.pool
-            pages[:, entries * self._entry_size :] = 0
+            rows = tokens // self.pool - (tokens - 1) // BLOCK_TOKENS * BLOCK_TOKENS // self.pool
+            pages[:, rows * self._row_size :] = 0
             return
         for part in self.parts(pages):
             part[:, (tokens - 1) % BLOCK_TOKENS + 1 :] = 0
 
     def parts(self, pages: Array) -> list[Array]:
-        """Views of pages [..., size] as the keys' codes and scales and the values', each [..., tokens, entries]."""
+        """Splits pages [..., size] into views [..., tokens, N]: key codes, key scales, value codes, value scales."""
         views = []
         for index, part in enumerate(np.split(pages, np.cumsum(self._part_sizes)[:-1], axis=-1)):
-            entries = part.view(np.float16 if index % 2 else FLOAT_TYPES.get(self.dtype, np.uint8))
-            count = entries.shape[-1] // BLOCK_TOKENS
+            elements = part.view(np.float16 if index % 2 else FLOAT_TYPES.get(self.dtype, np.uint8))
+            count = elements.shape[-1] // BLOCK_TOKENS
             if index < 2:  # Keys have their tokens innermost, ready to be multiplied.
-                views.append(entries.reshape(*pages.shape[:-1], count, BLOCK_TOKENS).swapaxes(-1, -2))
+                views.append(elements.reshape(*pages.shape[:-1], count, BLOCK_TOKENS).swapaxes(-1, -2))
             else:
-                views.append(entries.reshape(*pages.shape[:-1], BLOCK_TOKENS, count))
+                views.append(elements.reshape(*pages.shape[:-1], BLOCK_TOKENS, count))
         return views
 
     def decode(self, pages: Array) -> tuple[Array, Array]:
-        """The float32 keys and values [tokens, heads, channels] of pages [blocks, heads, size]."""
+        """Returns the float32 keys and values [tokens, heads, channels] of pages [blocks, heads, size]."""
         parts = [
             part.swapaxes(1, 2).reshape(len(pages) * BLOCK_TOKENS, pages.shape[1], part.shape[3])
             for part in self.parts(pages)
@@ -87,12 +87,11 @@ class PageFormat:
         levels = codes.reshape(*scales.shape, _GROUP * self.bits // 8).view(np.int8)
         if self.bits == 4:
             levels = np.concatenate([levels & 15, levels >> 4 & 15], axis=-1) - 8
-        return np.asarray(levels * scales[..., None].astype(np.float32)).reshape(
-            *scales.shape[:2], scales.shape[2] * _GROUP
-        )
+        scaled = np.asarray(levels * scales[..., None].astype(np.float32))
+        return scaled.reshape(*scales.shape[:2], scales.shape[2] * _GROUP)
 
     @property
-    def _entry_size(self) -> int:
+    def _row_size(self) -> int:
         return self.key_dim + (0 if self.values_in_keys else self.value_dim)
 
     @property

@@ -1,8 +1,8 @@
-"""The prefix cache: finished sequences, which keep their blocks until those are needed.
+"""The prefix cache: finished sequences, which keep their blocks until other requests need them.
 
-How much a request reuses shows in its `cached_tokens` and in its time. So sequences of different scopes share nothing.
-Within a scope, a request reuses only whole blocks or whole messages of another, unless it holds that one's whole
-prompt. A client therefore cannot test its guess at another's prompt one token at a time.
+A cache hit is a side channel, visible in `cached_tokens` and in latency. So sequences of different scopes share
+nothing. Within a scope, a request reuses only whole blocks or whole messages of another, unless it contains the
+other's whole prompt. A client therefore cannot guess another's prompt one token at a time.
 """
 
 import array
@@ -19,23 +19,17 @@ from ktiree.tables.layouts import BLOCK_TOKENS
 
 @dataclass(eq=False)
 class Prefix:
-    """Tokens whose keys and values are all in the cache.
-
-    Attributes:
-        replies: For each request that it stands for, the lengths from that one's whole prompt to its last token. A
-            match of such a length is not rounded down.
-        pinned: The positions of the snapshots that sequences which go on from it keep too.
-        branch_points: The positions of the other snapshots that it keeps when there are too many.
-        save_hold: The fork that keeps its blocks while they are written to disk. It is emptied afterwards.
-    """
+    """A finished sequence whose keys and values are all in the cache."""
 
     tokens: "array.array[int]"
     allocation: Allocation
     scope: str
+    # For each request merged into it, the lengths from that request's whole prompt to its last token. A match of such
+    # a length is not rounded down.
     replies: list[range]
-    pinned: set[int] = field(default_factory=set)
-    branch_points: set[int] = field(default_factory=set)
-    save_hold: Allocation | None = None
+    pinned: set[int] = field(default_factory=set)  # Snapshots that continuations of this sequence keep too.
+    branch_points: set[int] = field(default_factory=set)  # Other snapshots that survive when slots are short.
+    save_hold: Allocation | None = None  # The fork that pins its blocks during a save to disk, and is then emptied.
 
     @property
     def is_being_saved(self) -> bool:
@@ -43,17 +37,17 @@ class Prefix:
 
 
 class Match(NamedTuple):
-    """The finished sequence that serves a prompt best."""
+    """The finished sequence that matches a prompt best."""
 
     prefix: Prefix
-    common: int  # The tokens that the two share, as far as the prompt may learn of them.
+    common: int  # The length of the common prefix, rounded down as `shareable_length` requires.
 
 
 def common_length(first: Sequence[int], second: Sequence[int]) -> int:
-    """How many tokens two sequences of the same type begin with alike."""
-    length, most = 0, min(len(first), len(second))
+    """Returns the length of the common prefix of two sequences of the same type."""
+    length, limit = 0, min(len(first), len(second))
     for step in (16 * BLOCK_TOKENS, BLOCK_TOKENS, 1):
-        while length + step <= most and first[length : length + step] == second[length : length + step]:
+        while length + step <= limit and first[length : length + step] == second[length : length + step]:
             length += step
     return length
 
@@ -71,13 +65,12 @@ def shareable_length(tokens: Sequence[int], common: int, replies: list[range], m
 
 
 class PrefixCache:
-    """Iterates from the sequence that loses its blocks first to the latest."""
+    """Finished sequences, which it iterates in eviction order. `message_ends` are the tokens that end a message."""
 
     def __init__(self, manager: CacheManager[Group], message_ends: Collection[int] = ()) -> None:
-        """`message_ends` are the tokens that end a message of a chat."""
         self._manager, self.message_ends = manager, message_ends
         self._by_age = OrderedDict[Prefix, None]()
-        self._by_tokens: list[Prefix] = []  # Sorted, so that the longest match is beside a prompt's own place.
+        self._by_tokens: list[Prefix] = []  # Sorted, so that bisection finds the longest match.
 
     def __iter__(self) -> Iterator[Prefix]:
         return iter(list(self._by_age))
@@ -87,7 +80,7 @@ class PrefixCache:
 
     @property
     def can_evict(self) -> bool:
-        """Evicting a sequence that is being saved would free nothing, so those are passed over."""
+        """Tells whether any sequence can be evicted. Evicting one that is being saved would free nothing."""
         return any(self._evictable())
 
     @property
@@ -97,7 +90,7 @@ class PrefixCache:
     def add(
         self, tokens: Sequence[int], allocation: Allocation, scope: str = "", prompt_length: int = 0
     ) -> Prefix | None:
-        """Takes over the blocks of a sequence. It replaces one that it begins with."""
+        """Takes over the blocks of a finished sequence, replacing a cached sequence that is a prefix of it."""
         length = self._manager.resumable(allocation, len(tokens))
         self._manager.truncate(allocation, length)
         if not length:
@@ -107,7 +100,7 @@ class PrefixCache:
         place = self._place(scope, prefix.tokens)
         before = self._by_tokens[place - 1] if place else None
         if before and before.scope == scope and before.tokens == prefix.tokens[: len(before.tokens)]:
-            # Whoever left that one must not be able to tell that it was replaced.
+            # The replaced sequence's client must not be able to detect the replacement.
             prefix.replies = merged_ranges([*before.replies, *replies])
             prefix.save_hold = before.save_hold
             self.remove(before)
@@ -116,11 +109,11 @@ class PrefixCache:
         return prefix
 
     def supersede(self, prefix: Prefix) -> None:
-        """Makes a sequence the first to be evicted, as its conversation has gone on without the rest of it."""
+        """Moves a sequence to the front of the eviction order, since its conversation has branched off from it."""
         self._by_age.move_to_end(prefix, last=False)
 
     def longest_match(self, tokens: Sequence[int], scope: str = "") -> Match | None:
-        """Finds the sequence from which most of `tokens` but the last can be resumed."""
+        """Finds the sequence that lets the most `tokens` be reused, not counting the last token."""
         wanted = array.array("i", tokens)
         place, last = self._place(scope, wanted), max(len(wanted) - 1, 0)
         match, best = None, (-1, -1)
@@ -132,15 +125,11 @@ class PrefixCache:
                 if (min(rounded, last), rounded) <= best and prefix.replies[0].start > common:
                     continue
                 common = common_length(prefix.tokens, wanted)
-                rounded = self.rounded_down(wanted, common)
+                rounded = rounded_down(wanted, common, self.message_ends)
                 known = shareable_length(wanted, common, prefix.replies, self.message_ends)
                 if (rating := (self._manager.resumable(prefix.allocation, min(known, last)), known)) > best:
                     match, best = Match(prefix, known), rating
         return match
-
-    def rounded_down(self, tokens: Sequence[int], length: int) -> int:
-        """Returns the last end of a block or of a message within the first `length` tokens."""
-        return rounded_down(tokens, length, self.message_ends)
 
     def remove(self, prefix: Prefix) -> None:
         del self._by_age[prefix]
@@ -148,7 +137,7 @@ class PrefixCache:
         self._manager.free(prefix.allocation)
 
     def evict_block(self) -> None:
-        """Takes the last block from the oldest sequence, and any others after its last snapshot."""
+        """Evicts the oldest sequence's last block, and any other blocks after its last remaining snapshot."""
         oldest = next(self._evictable())
         length = self._manager.resumable(oldest.allocation, (blocks_for(len(oldest.tokens)) - 1) * BLOCK_TOKENS)
         if not length:
@@ -160,7 +149,7 @@ class PrefixCache:
         self._manager.truncate(oldest.allocation, length)
 
     def evict_snapshot(self) -> None:
-        """Takes one that is neither pinned nor a branch point from the oldest that has any, or removes the oldest."""
+        """Evicts the oldest sequence's snapshot that is neither pinned nor a branch point, or else a whole sequence."""
         for prefix in self._evictable():
             positions = prefix.allocation.snapshots.keys()
             if spare := positions - {*prefix.pinned, *prefix.branch_points, len(prefix.tokens)}:

@@ -12,7 +12,7 @@ import os
 import re
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -36,26 +36,16 @@ def hashed_name(data: bytes, suffix: str = "") -> str:
 
 @dataclass(eq=False)
 class Record:
-    """A saved sequence.
+    """The description of a saved sequence."""
 
-    Attributes:
-        key: A hash of the model, the cache's settings and the scope. A request uses only records with its own key.
-        prompt_length: How many of the tokens were the prompt.
-        replies: The lengths of a match that are not rounded down, as in `Prefix`.
-        snapshots: The positions of its snapshots, in order.
-        pinned: The snapshots that sequences which continue it keep too.
-        parts: The name of each part, and its size in bytes.
-        is_broken: A part could not be read, so this process does not try the record again.
-    """
-
-    key: str
+    key: str  # A hash of the model, the cache's settings and the scope. A request uses only records with its key.
     tokens: "array.array[int]"
     prompt_length: int
-    replies: list[range]
-    snapshots: list[int]
-    pinned: list[int]
-    parts: dict[str, int]
-    is_broken: bool = False
+    replies: list[range]  # The lengths at which a match is not rounded down, as in `Prefix`.
+    snapshots: list[int]  # Their positions, in order.
+    pinned: list[int]  # The snapshots that continuations of this sequence keep too.
+    parts: dict[str, int] = field(default_factory=dict)  # Each part's file name, and its size in bytes.
+    is_broken: bool = False  # A part could not be read, so this process does not try the record again.
 
     @property
     def header(self) -> dict[str, Any]:
@@ -75,7 +65,7 @@ class Record:
 
     @cached_property
     def size(self) -> int:
-        """The bytes of the record's own file, without its parts."""
+        """Returns the bytes of the record's own file, without its parts."""
         return PART_OVERHEAD + len(json.dumps(self.header)) + self.tokens.itemsize * len(self.tokens)
 
 
@@ -85,7 +75,7 @@ def write_record(folder: Path, record: Record) -> None:
 
 
 def read_record(path: Path) -> Record:
-    """Raises `CheckpointError` if the file is damaged."""
+    """Reads a record, or raises `CheckpointError` if the file is damaged."""
     with _reading(path) as file, file.parsing():
         header = file.header
         replies, parts = [range(start, stop) for start, stop in header["replies"]], dict(header["parts"])
@@ -94,17 +84,15 @@ def read_record(path: Path) -> Record:
         file.require_counts([length, prompt_length, *snapshots, *pinned, *parts.values()])
         if length > _MAX_TOKENS or not all(0 < position <= length for position in snapshots):
             raise file.damaged()
-        file.read_into(tokens := np.zeros(length, np.int32))
-        record = Record(
-            header["key"], array.array("i", tokens.tobytes()), prompt_length, replies, snapshots, pinned, parts
-        )
+        file.read_into(np.frombuffer(tokens := array.array("i", [0]) * length, np.int32))
+        record = Record(header["key"], tokens, prompt_length, replies, snapshots, pinned, parts)
         if record.name != path.name:
             raise file.damaged()
         return record
 
 
 def mark_used(folder: Path, record: Record) -> None:
-    """Sets the time by which records are evicted. The file system's own clock is too coarse to order them."""
+    """Updates the time for LRU eviction. The file system's own clock is too coarse to order records."""
     now = time.time_ns()
     with contextlib.suppress(OSError):
         os.utime(folder / record.name, ns=(now, now))
@@ -124,7 +112,7 @@ def read_part(path: Path, arrays: Sequence[Array]) -> None:
 
 
 def prefetch(path: Path) -> None:
-    """Has the kernel start reading a file, so that the disk works while an earlier one is checked."""
+    """Starts readahead of a file, so that the disk works while an earlier file is verified."""
     with contextlib.suppress(OSError), open(path, "rb", opener=_open_private) as file:
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_WILLNEED)
 
@@ -151,11 +139,11 @@ def _reading(path: Path) -> Iterator[dump_file.Reader]:
 
 
 def _open_private(path: str, flags: int) -> int:
-    """Follows no link, and does not wait for a pipe."""
+    """Opens a file with mode 0600, without following a link or blocking on a pipe."""
     return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600)
 
 
 def _drop_from_page_cache(descriptor: int) -> None:
-    """The data is in the KV cache, and a second copy would push the mapped weights out of memory."""
+    """Drops a file from the page cache, where a second copy of the KV data would push out the mapped weights."""
     with contextlib.suppress(OSError):
         os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)

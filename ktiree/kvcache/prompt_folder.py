@@ -1,8 +1,8 @@
 """The folder of a prompt cache: its index, its size limit and its lock.
 
-Parts are written before the record that lists them, and records are deleted before their parts. So a process that is
-killed leaves only files that no record lists, and the next writer deletes those. Readers take no lock: a file that has
-gone is a miss.
+Parts are written before the record that lists them, and records are deleted before their parts. So a killed process
+leaves only files that no record lists, and the next writer deletes those. Readers take no lock: a missing file is a
+cache miss.
 """
 
 import contextlib
@@ -27,12 +27,7 @@ _log = logging.getLogger("ktiree")
 
 
 class PromptFolder:
-    """One thread at a time may call its methods, and any thread may read `records`.
-
-    Attributes:
-        path: A subfolder for this version of the format, so that no version deletes the files of another.
-        records: The records of every model, by name, as last seen. The dict is replaced, and never changed.
-    """
+    """The files of a prompt cache. One thread at a time may call its methods, and any thread may read `records`."""
 
     def __init__(self, folder: object, gigabytes: object = None) -> None:
         if not isinstance(folder, str | os.PathLike) or not os.fspath(folder) or "\0" in str(folder):
@@ -41,8 +36,9 @@ class PromptFolder:
         if not limit:
             raise ArgumentError("prompt_cache_gb must be more than 0; to save nothing, leave out prompt_cache")
         self._limit = int(limit * 1e9)
+        # Each format version has a subfolder, so that no version deletes the files of another.
         self.path = expanded(folder).absolute() / f"prompts-v{FORMAT.version}"
-        self.records: dict[str, Record] = {}
+        self.records: dict[str, Record] = {}  # Of every model, by file name. The dict is replaced, never mutated.
         self._files: set[str] = set()
         try:
             self._create()
@@ -52,16 +48,15 @@ class PromptFolder:
 
     def refresh(self) -> None:
         """Lists the files, and reads the records that are new."""
-        with os.scandir(self.path) as entries:
-            files = {
-                each.name for each in entries if OWN_NAME.fullmatch(each.name) and each.is_file(follow_symlinks=False)
-            }
+        with os.scandir(self.path) as listing:
+            own = (each for each in listing if OWN_NAME.fullmatch(each.name))
+            files = {each.name for each in own if each.is_file(follow_symlinks=False)}
         found = {name: self.records.get(name) or self._read(name) for name in files if name.endswith(RECORD)}
         self._files, self.records = files, {name: record for name, record in found.items() if record}
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
-        """Keeps other writers out. Afterwards, even after an error, deletes the files that are of no use."""
+        """Locks out other writers. Afterwards, even after an error, deletes incomplete records and orphaned parts."""
         self._create()  # Someone may have cleared the cache by deleting the folder.
         with locked(self.path):
             self.refresh()
@@ -70,13 +65,10 @@ class PromptFolder:
             finally:
                 self._keep([each for each in self.records.values() if each.parts.keys() <= self._files])
 
-    # What follows must be called within `writing`.
-
-    def has(self, name: str) -> bool:
-        return name in self._files
+    # The methods below must be called within `writing`.
 
     def capacity(self) -> int:
-        """The size limit in bytes, or less if the disk would otherwise fill up."""
+        """Returns the size limit in bytes, or less if the disk would otherwise fill up."""
         return min(self._limit, total_size(self.records.values()) + shutil.disk_usage(self.path).free * 9 // 10)
 
     def add(self, record: Record, replaced: Collection[Record], write_part: Callable[[Path], None]) -> None:
@@ -93,11 +85,11 @@ class PromptFolder:
         self._keep([*kept, record])
 
     def trim(self) -> None:
-        """Enforces a limit that is lower than the one that the folder was filled under."""
+        """Evicts records down to the size limit, which may be lower than when the folder was filled."""
         self._keep(self._most_recent(list(self.records.values()), self._limit))
 
     def _most_recent(self, records: list[Record], capacity: int, new: Record | None = None) -> list[Record]:
-        """Leaves out the least recently used records until the others fit beside a new one."""
+        """Returns the records that remain after LRU eviction has made room for `new`."""
         counted = [*records, new] if new else records
         if (excess := total_size(counted) - capacity) <= 0:
             return records
@@ -142,15 +134,12 @@ class PromptFolder:
 
 
 def total_size(records: Collection[Record]) -> int:
-    """The bytes of these records and their parts. A shared part counts once."""
-    parts: dict[str, int] = {}
-    for record in records:
-        parts |= record.parts
+    """Returns the bytes of these records and their parts. A shared part counts once."""
+    parts = {name: size for record in records for name, size in record.parts.items()}
     return sum(record.size for record in records) + sum(parts.values())
 
 
 def is_damage(error: Exception) -> bool:
-    """Tells a file that will never be readable from a passing failure, such as too many open files."""
-    return isinstance(error, CheckpointError) or (
-        isinstance(error, OSError) and error.errno in (errno.EIO, errno.EACCES)
-    )
+    """Tells whether an error means that a file will never be readable, unlike "too many open files", for example."""
+    is_permanent = isinstance(error, OSError) and error.errno in (errno.EIO, errno.EACCES)
+    return is_permanent or isinstance(error, CheckpointError)

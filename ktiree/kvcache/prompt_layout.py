@@ -8,7 +8,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from ktiree.kvcache.block_tables import window_pages
-from ktiree.kvcache.dump import Manager, first_tokens
+from ktiree.kvcache.dump import Manager, zero_padded
 from ktiree.kvcache.manager import Allocation, held_pages
 from ktiree.kvcache.prompt_files import PART, PART_OVERHEAD, Record, hashed_name
 from ktiree.kvcache.sparse import Sparse
@@ -24,7 +24,7 @@ class Part(NamedTuple):
 
 
 class PromptLayout:
-    """Reads only what never changes in the cache's manager, so any thread may use it."""
+    """Maps parts to KV cache memory. It reads only the manager's immutable fields, so any thread may use it."""
 
     def __init__(self, cache: Manager, model: str, sparse: Sparse | None) -> None:
         self._groups, self.has_snapshots = cache.groups, cache.states is not None
@@ -45,12 +45,9 @@ class PromptLayout:
         return hashed_name(json.dumps([*self._settings, scope]).encode())
 
     def parts(self, length: int, snapshots: Collection[int]) -> list[Part]:
-        """Lists the parts of a sequence with so many tokens and these snapshots."""
-        blocks = [
-            Part(index, page)
-            for index, group in enumerate(self._groups)
-            for page in held_pages(group, length, snapshots)
-        ]
+        """Lists the parts of a sequence with this length and these snapshots."""
+        pages = [held_pages(group, length, snapshots) for group in self._groups]
+        blocks = [Part(index, page) for index, held in enumerate(pages) for page in held]
         return blocks if self._states is None else [*blocks, *(Part(None, each) for each in sorted(snapshots))]
 
     def names(self, key: str, tokens: "array.array[int]", parts: Collection[Part]) -> dict[Part, str]:
@@ -68,32 +65,27 @@ class PromptLayout:
         return {part: hashed_name(json.dumps([digests[end], *part]).encode(), PART) for part, end in ends.items()}
 
     def size(self, part: Part) -> int:
-        """The bytes of a part's file."""
+        """Returns an upper bound on the bytes of a part's file."""
         return PART_OVERHEAD + sum(each[:, 0].nbytes for each in self._memory(part))
 
     def arrays(self, allocation: Allocation, part: Part) -> list[Array]:
         """Returns views of a part's memory, in the order of its file."""
-        place = (
-            allocation.snapshots[part.position] if part.group is None else allocation.tables[part.group][part.position]
-        )
+        table = allocation.snapshots if part.group is None else allocation.tables[part.group]
         memory = self._memory(part)
-        return [each[layer, place] for layer in range(len(memory[0])) for each in memory]
+        return [each[layer, table[part.position]] for layer in range(len(memory[0])) for each in memory]
 
     def arrays_to_save(self, allocation: Allocation, part: Part, length: int) -> list[Array]:
-        """Like `arrays`, with zeros after the last token, where another scope's data may be left."""
+        """Returns a part's arrays with zeros after the last token, where another scope's data may remain."""
         arrays = self.arrays(allocation, part)
         if part.group is None:
             return arrays
-        group, count, per_layer = (
-            self._groups[part.group],
-            length - part.position * BLOCK_TOKENS,
-            len(self._memory(part)),
-        )
+        group, per_layer = self._groups[part.group], len(self._memory(part))
+        count = length - part.position * BLOCK_TOKENS
         layers = (arrays[start : start + per_layer] for start in range(0, len(arrays), per_layer))
-        return [each for layer in layers for each in first_tokens(group, layer, count, length)]
+        return [each for layer in layers for each in zero_padded(group, layer, count, length)]
 
     def resumable(self, record: Record, tokens: int) -> int:
-        """Returns the most of a record's first `tokens` after which a sequence can continue."""
+        """Returns the last position, up to `tokens`, from which a sequence can resume with this record."""
         if self._has_importance:
             return tokens - tokens % BLOCK_TOKENS
         if not self.has_snapshots or (self._states is None and self._has_windows(record, tokens)):
@@ -108,7 +100,7 @@ class PromptLayout:
         )
 
     def _memory(self, part: Part) -> list[Array]:
-        """The arrays that hold parts of this kind, each [layers, blocks or slots, ...]."""
+        """Returns the arrays that hold parts of this kind, each [layers, blocks or slots, ...]."""
         if part.group is None:
             assert self._states is not None
             return [self._states[None]]

@@ -19,32 +19,32 @@ from ktiree.kvcache.prompt_folder import PromptFolder, is_damage, total_size
 from ktiree.kvcache.prompt_layout import Part, PromptLayout
 from ktiree.tables.layouts import BLOCK_TOKENS
 
-_REPLY_OPENING = 16  # The most tokens with which a chat template opens a reply.
+_REPLY_OPENING = 16  # The maximum length of a chat template's generation prompt.
 _PREFETCHED_PARTS = 16
 
 
 class Hit(NamedTuple):
-    """The saved sequence that serves a prompt best."""
+    """The saved sequence that matches a prompt best."""
 
     record: Record
     length: int  # The tokens that can be restored.
-    common: int  # The tokens that the two share, as far as the prompt may learn of them.
+    common: int  # The length of the common prefix, rounded down as `shareable_length` requires.
 
 
 class PromptStore:
-    """`find` and `replaces` open no file, and may be called while other threads save and restore."""
+    """One model's view of the folder. `find` and `replaces` do no I/O, and may run during saves and restores."""
 
     def __init__(self, folder: PromptFolder, layout: PromptLayout, message_ends: Collection[int]) -> None:
         self.folder, self.layout, self._message_ends = folder, layout, message_ends
 
-    def find(self, tokens: list[int], scope: str, most: int) -> Hit | None:
-        """Finds the record from which most of a prompt can be restored, up to `most` tokens."""
+    def find(self, tokens: list[int], scope: str, max_length: int) -> Hit | None:
+        """Finds the record that restores the longest prefix of a prompt, up to `max_length` tokens."""
         key, wanted, best = self.layout.key(scope), array.array("i", tokens), None
         for record in self.folder.records.values():
             if record.key == key and not record.is_broken:
                 common = common_length(record.tokens, wanted)
                 common = shareable_length(wanted, common, record.replies, self._message_ends)
-                if (length := self.layout.resumable(record, min(common, most))) > (best.length if best else 0):
+                if (length := self.layout.resumable(record, min(common, max_length))) > (best.length if best else 0):
                     best = Hit(record, length, common)
         return best
 
@@ -62,13 +62,9 @@ class PromptStore:
     def save(self, sequence: Record, allocation: Allocation) -> None:
         """Saves a sequence, or as much of its start as the folder can hold. Its `parts` are filled in here."""
         with self.folder.writing():
-            # Snapshots that an earlier step saved cost no write, so they stay for as long as they do in memory.
-            earlier = {
-                position
-                for old in self.folder.records.values()
-                if self.replaces(sequence, old)
-                for position in old.snapshots
-            }
+            # Snapshots that an earlier step saved cost no write, so keep them while they are still in memory.
+            earlier_steps = [old for old in self.folder.records.values() if self.replaces(sequence, old)]
+            earlier = {position for old in earlier_steps for position in old.snapshots}
             snapshots = sorted({*sequence.snapshots, *earlier} & allocation.snapshots.keys())
             record = self._fitted(dataclasses.replace(sequence, snapshots=snapshots))
             replaced = [old for old in self.folder.records.values() if self.replaces(record, old)]
@@ -98,7 +94,7 @@ class PromptStore:
             prompt_files.read_part(path, self.layout.arrays(allocation, part))
 
     def delete_damaged(self, record: Record) -> None:
-        """Checks every part of a record that failed, since a save writes only the parts that do not exist."""
+        """Deletes the damaged parts of a record that failed to restore, since saves skip existing parts."""
         for part, name in self._names(record).items():
             scratch = np.empty(self.layout.size(part) - PART_OVERHEAD, np.uint8)
             try:
@@ -120,15 +116,9 @@ class PromptStore:
     def _shortened(self, sequence: Record, length: int) -> Record:
         """Returns the record of a sequence's first tokens, with its parts."""
         snapshots = [position for position in sequence.snapshots if position <= length]
-        record = Record(
-            sequence.key,
-            sequence.tokens[:length],
-            min(sequence.prompt_length, length),
-            _clipped(sequence.replies, length),
-            snapshots,
-            [position for position in sequence.pinned if position in snapshots],
-            {},
-        )
+        pinned = [position for position in sequence.pinned if position in snapshots]
+        prompt_length, replies = min(sequence.prompt_length, length), _clipped(sequence.replies, length)
+        record = Record(sequence.key, sequence.tokens[:length], prompt_length, replies, snapshots, pinned)
         record.parts = {name: self.layout.size(part) for part, name in self._names(record).items()}
         return record
 
@@ -137,7 +127,7 @@ class PromptStore:
 
 
 def _inherited_replies(record: Record, replaced: list[Record]) -> list[range]:
-    """Whoever holds the whole prompt of a replaced record can still reuse it to the token."""
+    """Merges in the replaced records' `replies`, so that their clients keep getting token-exact matches."""
     inherited = [each for old in replaced for each in _clipped(old.replies, common_length(old.tokens, record.tokens))]
     return merged_ranges([*record.replies, *inherited])
 

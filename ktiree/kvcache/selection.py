@@ -1,4 +1,4 @@
-"""Drives sparse selection: has the modules summarize blocks, and pick among them."""
+"""Block selection for sparse attention: calls the kernels that summarize blocks and pick the top-k."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,7 +7,7 @@ import numpy as np
 
 from ktiree.kvcache.block_tables import blocks_for
 from ktiree.kvcache.group import AnchorKind, CacheGroup
-from ktiree.kvcache.sparse import Sparse, stream_count
+from ktiree.kvcache.sparse import Sparse, num_selections
 from ktiree.runtime.buffers import Array, Buffer, aligned, empty
 from ktiree.runtime.device import Argument
 from ktiree.runtime.execution import ExecutionContext
@@ -20,26 +20,22 @@ class Queries(NamedTuple):
     """One sequence's part of a call. With neither a `tail` nor a `stored` selection, it attends to every page."""
 
     tokens: int
-    length: int  # Of the sequence, with these tokens.
-    tail: int | None = None  # It selects anew among the pages before this one.
+    length: int  # The sequence's length, including these tokens.
+    tail: int | None = None  # If set, it makes a new selection among the pages before this one.
     stored: Array | None = None
 
 
 class Selection:
-    """The pages that the sequences of one call attend to, in a model or in a `KVCache`.
-
-    Attributes:
-        reach: The most pages that any of them attends to.
-    """
+    """The pages that the sequences of one call attend to, in a model or in a `KVCache`."""
 
     def __init__(
         self, execution: ExecutionContext, group: CacheGroup, sparse: Sparse, parts: Sequence[Queries]
     ) -> None:
         self._execution, self._group, self._sparse, self._parts = execution, group, sparse, parts
         self._kept = sparse.initial + sparse.pick
-        self._streams = stream_count(sparse, group.kv_heads, group.query_heads)
+        self._num_selections = num_selections(sparse, group.kv_heads, group.query_heads)
         self._spans = np.zeros((len(parts), 3), np.int64)  # The first query, how many select, and the tail's page.
-        first, self.reach = 0, 1
+        first, self.reach = 0, 1  # `reach` is the largest number of pages that one sequence attends to.
         for span, part in zip(self._spans, parts, strict=True):
             span[:] = (first, part.tokens, part.tail) if part.tail else (0, 0, self._kept)
             tail = int(span[2] if part.stored is None else part.stored[0, -1])
@@ -51,21 +47,21 @@ class Selection:
         return all(part.tail for part in self._parts)
 
     def operands(self, layers: range, tables: Array) -> dict[str, Argument]:
-        """What a module needs to select in `layers`, in the order of its arguments. Stale anchors are renewed first."""
+        """Refreshes stale anchors, and returns a module's arguments for selecting in `layers`, in order."""
         anchors, initial = self._group.anchors(_anchor_kind(self._sparse)).values, self._sparse.initial
         candidates = [table[initial : part.tail] for table, part in zip(tables, self._parts, strict=True) if part.tail]
         if not candidates:  # All pages are then the tail.
             return {"anchors": anchors, "spans": Buffer(0 * self._spans), "streams": 1, "initial": 0, "kept": 0}
         self._refresh_anchors(layers, np.concatenate(candidates))
-        spans = Buffer(self._spans)
-        return {"anchors": anchors, "spans": spans, "streams": self._streams, "initial": initial, "kept": self._kept}
+        spans, streams = Buffer(self._spans), self._num_selections  # `streams` is the module's name for it.
+        return {"anchors": anchors, "spans": spans, "streams": streams, "initial": initial, "kept": self._kept}
 
     def new_pages(self) -> Buffer:
-        """Room for every sequence's selection."""
-        return Buffer(empty((len(self._parts), self._streams, self._kept + 1), np.int64))
+        """Allocates a buffer for every sequence's selection."""
+        return Buffer(empty((len(self._parts), self._num_selections, self._kept + 1), np.int64))
 
     def pick(self, queries: Array, layer: int, tables: Array) -> Buffer | None:
-        """Every sequence's selection, by a call of its own, or None if all attend to every page."""
+        """Returns every sequence's selection, using a separate kernel call, or None if all attend to every page."""
         if any(part.tail for part in self._parts):
             chosen, search = self.new_pages(), self.operands(range(layer, layer + 1), tables)
             inputs = Buffer(aligned(queries, np.float32)), layer, Buffer(tables)

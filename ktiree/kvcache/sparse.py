@@ -1,4 +1,4 @@
-"""The settings of sparse attention, and what a sequence remembers of its selections."""
+"""The settings of sparse attention, and the block selections that a sequence keeps for reuse."""
 
 import dataclasses
 from dataclasses import dataclass, field
@@ -22,11 +22,11 @@ class Sparse:
 
     Args:
         anchor: How a block's keys are summarized: "quest", "block_mean", "block_max", "fixed" or "dynamic".
-        anchor_keys: How many keys a "fixed" or "dynamic" anchor is the mean of.
-        retrieval: What picks its own blocks: the "layer", each "kv_head" or each "query_head".
-        layer_step: So many layers in a row share a selection, which the first of them makes.
-        layer_offset: The first layer that selects. Those before it share its selection.
-        token_step: A layer selects once in so many calls.
+        anchor_keys: How many keys a "fixed" or "dynamic" anchor averages.
+        retrieval: The unit that selects its own blocks: the "layer", each "kv_head" or each "query_head".
+        layer_step: This many consecutive layers share a selection, which the first of them makes.
+        layer_offset: The first layer that selects. Earlier layers share its selection.
+        token_step: A layer makes a new selection once in this many calls.
     """
 
     pick: int
@@ -51,14 +51,14 @@ class Sparse:
 
 
 def within_budget(tokens: object, anchor: str, retrieval: str) -> Sparse:
-    """The settings that attend to at most so many tokens."""
+    """Returns the settings with which a query attends to at most `tokens` tokens."""
     blocks = arguments.integer("sparse_tokens", tokens, 4 * BLOCK_TOKENS) // BLOCK_TOKENS
     local = max(1, blocks // 16)
     return Sparse(pick=blocks - local - 2, local=local, anchor=anchor, retrieval=retrieval)
 
 
 def tail_page(sparse: Sparse, length: int) -> int | None:
-    """Where the local blocks of so many tokens begin, unless there is nothing to leave out."""
+    """Returns the first local page of a sequence of this length, or None if it is too short to skip any block."""
     page = length // BLOCK_TOKENS - sparse.local
     return page if page > sparse.initial + sparse.pick else None
 
@@ -68,15 +68,15 @@ def dense_tokens(sparse: Sparse) -> int:
     return BLOCK_TOKENS * (sparse.initial + sparse.pick + sparse.local + 1)
 
 
-def stream_count(sparse: Sparse, kv_heads: int, query_heads: int) -> int:
+def num_selections(sparse: Sparse, kv_heads: int, query_heads: int) -> int:
     return {"layer": 1, "kv_head": kv_heads, "query_head": query_heads}[sparse.retrieval]
 
 
 @dataclass
 class SelectionHistory:
-    """What a sequence has selected, for the layers and calls that reuse it.
+    """A sequence's block selections, for the layers and calls that reuse them.
 
-    A selection is [streams, initial + pick + 1] pages, of which the last begins the tail. None is dense.
+    A selection is [num_selections, initial + pick + 1] pages, of which the last starts the local tail. None is dense.
     """
 
     sparse: Sparse
@@ -103,9 +103,9 @@ class SelectionHistory:
 
     @classmethod
     def from_json(cls, stored: Any, layers: int, kv_heads: int, query_heads: int) -> "SelectionHistory":
-        """Raises what Python does if `stored` is not as `to_json` makes it."""
+        """Parses the output of `to_json`. Malformed input raises a built-in error, such as `KeyError`."""
         sparse = Sparse(**stored["sparse"])
-        shape = stream_count(sparse, kv_heads, query_heads), sparse.initial + sparse.pick + 1
+        shape = num_selections(sparse, kv_heads, query_heads), sparse.initial + sparse.pick + 1
         return cls(
             sparse,
             np.array(stored["calls"], np.int64).reshape(layers).tolist(),

@@ -17,15 +17,14 @@ from ktiree.runtime.runtime import Runtime, execution_of
 from ktiree.tables.layouts import BLOCK_TOKENS
 from ktiree.utils import arguments
 
-_MOST = 4096  # Layers, heads or channels.
+_MAX_SIZE = 4096  # Of layers, heads or channels.
 
 
 class KVCache(Closing):
-    """Keys and values for any number of sequences, which share `max_tokens` in blocks of 64.
+    """A paged KV cache for any number of sequences, which share `max_tokens` in blocks of 64.
 
-    Memory is taken only as blocks are used. `value_dim` defaults to `head_dim`, and `dtype` is "f16", "bf16", "q8_0" or
-    "q4_0".
-    `shared` names shared memory to keep them in, which the first cache to name it creates.
+    Memory is committed only as blocks are used. `value_dim` defaults to `head_dim`, and `dtype` is "f16", "bf16",
+    "q8_0" or "q4_0". `shared` names shared memory for the blocks, which the first cache with that name creates.
     """
 
     def __init__(
@@ -42,11 +41,11 @@ class KVCache(Closing):
         runtime: Runtime | None = None,
     ) -> None:
         execution = execution_of(runtime)
-        layers = arguments.integer("layers", layers, 1, _MOST)
-        kv_heads = arguments.integer("kv_heads", kv_heads, 1, _MOST)
-        query_heads = arguments.integer("query_heads", query_heads, 1, _MOST)
-        head_dim = arguments.integer("head_dim", head_dim, 1, _MOST)
-        value_dim = head_dim if value_dim is None else arguments.integer("value_dim", value_dim, 1, _MOST)
+        layers = arguments.integer("layers", layers, 1, _MAX_SIZE)
+        kv_heads = arguments.integer("kv_heads", kv_heads, 1, _MAX_SIZE)
+        query_heads = arguments.integer("query_heads", query_heads, 1, _MAX_SIZE)
+        head_dim = arguments.integer("head_dim", head_dim, 1, _MAX_SIZE)
+        value_dim = head_dim if value_dim is None else arguments.integer("value_dim", value_dim, 1, _MAX_SIZE)
         if query_heads % kv_heads:
             raise ArgumentError(f"query_heads ({query_heads}) must be a multiple of kv_heads ({kv_heads})")
         max_tokens = arguments.integer("max_tokens", max_tokens, 1)
@@ -57,8 +56,8 @@ class KVCache(Closing):
         """Starts an empty sequence.
 
         Args:
-            blocks: The caller's own block table, which may end in -1s. The sequence keeps to those blocks.
-            length: How many tokens those blocks hold already, in every layer.
+            blocks: The caller's own block table, which may be padded with -1. The sequence uses only those blocks.
+            length: How many tokens those blocks already hold, in every layer.
         """
         store = self._store
         with store.lock:
@@ -68,11 +67,11 @@ class KVCache(Closing):
                 table.pop()
             length = arguments.integer("length", length, 0, BLOCK_TOKENS * len(table))
             allocation = manager.allocate() if blocks is None else manager.reserve(table)
-            store.group.outdate(EVERY_LAYER, allocation.tables[0])  # Another process may have written them.
+            store.group.invalidate_anchors(EVERY_LAYER, allocation.tables[0])  # Another process may have written them.
             return Sequence(store, SequenceState(allocation, [length] * store.layers))
 
     def load(self, path: str | os.PathLike[str], *, model: str | None = None) -> Sequence:
-        """A sequence that was saved from a cache of this shape and type, with the same `model`."""
+        """Loads a sequence that was saved from a cache of the same shape and type, with the same `model` name."""
         with self._store.lock:
             wanted = checked_name(model)
             saved = dump.load(path, self._store.manager, lambda name: name == wanted)
@@ -90,13 +89,13 @@ class KVCache(Closing):
         return_lse: bool = False,
         sparse: Sparse | None = None,
     ) -> Any:
-        """Attention for several sequences, from queries [T, query_heads, head_dim].
+        """Computes attention for several sequences, from queries [T, query_heads, head_dim].
 
         The queries are the last `counts[i]` positions of each sequence in turn; by default one each.
         `scale` defaults to `head_dim ** -0.5`. The result is [T, query_heads, value_dim].
 
         Args:
-            causal: If false, every query sees all of its sequence. An empty one gives zeros.
+            causal: If false, every query sees its whole sequence. An empty sequence gives zeros.
             return_lse: Also returns the float32 log-sum-exp [T, query_heads] of the scores, for `merge_attention`.
             sparse: Attends only to selected blocks. The queries of a sequence select together, by their mean.
         """
@@ -109,5 +108,4 @@ class KVCache(Closing):
 
 
 def store_of(cache: KVCache) -> KVStore:
-    """The internal side of a cache."""
     return cache._store

@@ -21,13 +21,13 @@ from ktiree.utils import arguments
 
 
 class Sequence(Closing):
-    """The tokens of one sequence in a `KVCache`. Each layer is appended to on its own."""
+    """The tokens of one sequence in a `KVCache`. Each layer is appended to separately."""
 
     def __init__(self, store: KVStore, state: SequenceState) -> None:
         self._store, self._state = store, state
 
     def length(self, layer: int = 0) -> int:
-        """How many tokens `layer` holds."""
+        """Returns how many tokens `layer` holds."""
         return self._state.lengths[arguments.integer("layer", layer, 0, self._store.layers - 1)]
 
     def append(self, layer: int, keys: Any, values: Any) -> None:
@@ -44,14 +44,14 @@ class Sequence(Closing):
         return_lse: bool = False,
         sparse: Sparse | None = None,
     ) -> Any:
-        """As `KVCache.attend`, for queries [T, query_heads, head_dim], which are the last T positions."""
+        """Attends queries [T, query_heads, head_dim] as the last T positions. `KVCache.attend` has the keywords."""
         counts = arrays.as_array("queries", queries).shape[:1]
         return self._store.attend(layer, [self._state], queries, counts, scale, causal, return_lse, sparse)
 
     def sparsity(
         self, layer: int, queries: Any, sparse: Sparse, *, scale: float | None = None, causal: bool = True
     ) -> Any:
-        """The share [T, query_heads] of dense attention that falls in the blocks that `attend` would use now."""
+        """Returns the share [T, query_heads] of dense attention's weight in the blocks that `attend` would use now."""
         with self._store.lock:
             trial = Sequence(self._store, self._state_with(self._state.allocation))  # Its selections are dropped.
             kept, whole = (
@@ -62,7 +62,7 @@ class Sequence(Closing):
             return arrays.like(np.where(kept == whole, np.float32(1), np.exp(kept - whole)), queries)
 
     def add_importance(self, layer: int, received: Any) -> None:
-        """Adds the attention [N, query_heads] that the first N tokens received to their totals."""
+        """Adds the attention [N, query_heads] that the first N tokens received to their importance scores."""
         heads = self._store.query_heads
         amounts = arrays.with_shape("received", arrays.floats("received", received), ("N", heads))
         with self._store.lock:
@@ -73,28 +73,28 @@ class Sequence(Closing):
             self._store.group.importance.array[layer, blocks] += padded.reshape(-1, BLOCK_TOKENS, heads).swapaxes(1, 2)
 
     def importance(self, layer: int) -> Array:
-        """The float32 totals [T, query_heads]."""
+        """Returns the float32 importance scores [T, query_heads]."""
         with self._store.lock:
             table, length = self._state.table, self.length(layer)
             by_block = self._store.group.importance.array[layer, table[: blocks_for(length)]]
         return np.asarray(by_block.swapaxes(1, 2).reshape(-1, self._store.query_heads)[:length])
 
     def clear_importance(self) -> None:
-        """Sets the totals of every layer to zero."""
+        """Resets the importance scores of every layer to zero."""
         with self._store.lock:
             group = self._open_group()
             if group.tracks_importance:
                 group.importance.array[:, self._writable_importance(EVERY_LAYER, max(self._state.lengths))] = 0
 
     def read(self, layer: int) -> tuple[Array, Array]:
-        """The keys and values that attention uses, as float32 [T, kv_heads, channels]."""
+        """Returns the keys and values that attention uses, as float32 [T, kv_heads, channels]."""
         with self._store.lock:
             group, length = self._open_group(), self.length(layer)
             keys, values = group.format.decode(group.pages.array[layer, self._state.table[: blocks_for(length)]])
         return keys[:length], values[:length]
 
     def save(self, path: str | os.PathLike[str], *, model: str | None = None) -> None:
-        """Writes a file for `KVCache.load`, which must be given the same name for the `model`."""
+        """Writes a file for `KVCache.load`, which must be given the same `model` name."""
         with self._store.lock:
             group, state = self._open_group(), self._state
             saved = dump.Saved(state.allocation, state.lengths, [], state.selections, group.tracks_importance)
@@ -106,7 +106,7 @@ class Sequence(Closing):
             group = self._open_group()
             (own,) = self._store.manager.unshared(self._state.allocation)
             self.truncate(0)
-            group.forget(EVERY_LAYER, own, 0, BLOCK_TOKENS * len(own))
+            group.invalidate(EVERY_LAYER, own, 0, BLOCK_TOKENS * len(own))
             group.pages.array[:, own] = 0
 
     def truncate(self, length: int) -> None:
@@ -121,9 +121,9 @@ class Sequence(Closing):
             self._store.manager.truncate(state.allocation, length)
 
     def fork(self) -> "Sequence":
-        """A sequence with the same tokens. The two share blocks until one of them writes."""
+        """Returns a sequence with the same tokens. The two share their blocks, copy-on-write."""
         if self._state.allocation.is_external:
-            raise ArgumentError("a sequence with the caller's own blocks is forked by naming those blocks in another")
+            raise ArgumentError("cannot fork a sequence with your own block table; start another with the same blocks")
         with self._store.lock:
             self._open_group()
             allocation = self._store.manager.fork(self._state.allocation, max(self._state.lengths))
@@ -141,23 +141,23 @@ class Sequence(Closing):
         return self._store.group
 
     def _state_with(self, allocation: Allocation) -> SequenceState:
-        """A copy of this sequence's state, in these blocks."""
+        """Returns a copy of this sequence's state that uses the given blocks."""
         state = self._state
         selections = state.selections and state.selections.copy()
         return SequenceState(allocation, list(state.lengths), selections, state.is_closed)
 
     def _writable_importance(self, layers: int | slice, tokens: int) -> Table:
-        """Prepares for a change to the first tokens' totals, and gives their blocks."""
+        """Makes the importance scores of the first `tokens` writable, and returns their blocks."""
         group = self._open_group()
         self._store.manager.make_writable(self._state.allocation, 0, tokens)
         blocks = self._state.table[: blocks_for(tokens)]
         group.tracks_importance = True
-        group.outdate(layers, blocks, keys_changed=False)
+        group.invalidate_anchors(layers, blocks, keys_changed=False)
         return blocks
 
 
 def states_of(sequences: object, store: KVStore) -> list[SequenceState]:
-    """Checks a `sequences` argument, and gives the internal side of each."""
+    """Validates a `sequences` argument, and returns each sequence's state."""
     members = list(sequences) if isinstance(sequences, Iterable) else None
     if members is None or not all(isinstance(member, Sequence) and member._store is store for member in members):
         raise ArgumentError("sequences must be a list of this cache's sequences")

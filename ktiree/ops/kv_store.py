@@ -1,4 +1,4 @@
-"""What a `KVCache` and its sequences share: the pages, and the calls that write and read them."""
+"""The storage behind a `KVCache` and its sequences: the pages, and the kernel calls that write and read them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ _CHUNK_TOKENS = 1024
 
 @dataclass(eq=False)
 class SequenceState:
-    """Its lengths rise only after the tokens are stored, and fall before blocks are freed, which Ctrl-C needs."""
+    """A sequence's blocks and lengths. To survive Ctrl-C, lengths grow after a store and shrink before a free."""
 
     allocation: Allocation
     lengths: list[int]  # By layer.
@@ -42,7 +42,7 @@ class SequenceState:
 
 
 class KVStore:
-    """One cache group, with a lock. `append` and `attend` check what the caller gave, and take the lock."""
+    """One cache group with a lock. `append` and `attend` validate their arguments, and take the lock."""
 
     def __init__(self, group: CacheGroup, execution: ExecutionContext) -> None:
         self.execution, self.lock = execution, new_lock()
@@ -76,7 +76,7 @@ class KVStore:
             if start == end:
                 return
             self.manager.make_writable(sequence.allocation, start, end)
-            group.forget(layer, table, start, end)
+            group.invalidate(layer, table, start, end)
             positions, tables, function = np.arange(start, end), stacked([table]), f"store_{FLOAT_NAMES[dtype]}"
             for first in range(0, len(new_keys), _CHUNK_TOKENS):
                 chunk = slice(first, first + _CHUNK_TOKENS)
@@ -96,7 +96,7 @@ class KVStore:
         return_lse: bool,
         sparse: Sparse | None,
     ) -> Any:
-        """As `KVCache.attend`."""
+        """Implements `KVCache.attend`."""
         layer = arguments.integer("layer", layer, 0, self.layers - 1)
         heads = arrays.activations("queries", queries, "T", self.query_heads, self.head_dim)
         scale = self.head_dim**-0.5 if scale is None else arguments.real("scale", scale, 0, 1e30)
@@ -143,7 +143,7 @@ class KVStore:
         reach = selection.reach if selection else max(1, blocks_for(int(positions.max()) + 1))
         step = group.chunk(self.execution.target, reach * BLOCK_TOKENS, _CHUNK_TOKENS)
         function, search = f"attend_{FLOAT_NAMES[queries.dtype]}", {}
-        if selection and selection.is_all_new and len(queries) <= step:  # Decoding, where a second call would show.
+        if selection and selection.is_all_new and len(queries) <= step:  # Fused, since a second call slows decoding.
             function, search = f"pick_and_{function}", selection.operands(range(layer, layer + 1), tables)
             chosen = selection.new_pages()
         else:
@@ -170,7 +170,7 @@ def _positions(layer: int, length: int, count: int, causal: bool) -> Array:
 
 
 def _queries(sequence: SequenceState, layer: int, count: int, sparse: Sparse | None) -> Queries:
-    """Whether a sequence selects anew in this call, reuses a selection, or attends to everything."""
+    """Decides whether a sequence makes a new selection in this call, reuses one, or attends densely."""
     length = sequence.lengths[layer]
     if sparse is None:
         return Queries(count, length)

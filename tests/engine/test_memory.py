@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 import ktiree
 from ktiree.cli.main import app
-from ktiree.engine.batch import MAX_AT_ONCE
+from ktiree.engine.batch import MAX_CONCURRENT
 from ktiree.engine.runner import ModelRunner
 from ktiree.engine.scratch import scratch_bytes
 from ktiree.text.constraint import GrammarConstraint
@@ -85,11 +85,11 @@ def test_a_large_batch_holds_few_matchers_and_leaves_room_for_others(tiny_granit
 
     def counting(runner, segments):
         if not most:
-            assert sum("_matcher" in vars(each) or bool(each._compiled) for each in made) == MAX_AT_ONCE
+            assert sum("_matcher" in vars(each) or bool(each._compiled) for each in made) == MAX_CONCURRENT
         most.append(len(model._parts.engine._scheduler.requests))
         return run(runner, segments)
 
     monkeypatch.setattr(ModelRunner, "run", counting)
-    requests = [{"prompt": "a", "json_schema": {"const": number % 20}} for number in range(MAX_AT_ONCE + 40)]
+    requests = [{"prompt": "a", "json_schema": {"const": number % 20}} for number in range(MAX_CONCURRENT + 40)]
     assert model.generate(requests) == [str(number % 20) for number in range(len(requests))]
-    assert max(most) == MAX_AT_ONCE
+    assert max(most) == MAX_CONCURRENT

@@ -201,7 +201,7 @@ def test_a_restore_holds_up_nobody_and_can_be_cancelled(load, expected, family):
             waiting = pool.submit(model._parts.engine.run, job)
             assert entered.wait(60)
             assert ask(model, LONG[1])[0] == expected(family, LONG[1])
-            assert (waiting.done(), job.last_turn) == (False, 0)
+            assert (waiting.done(), job.last_scheduled) == (False, 0)
             model._parts.engine.cancel([job])
             waiting.result(60)
             text = ask(model, LONG[2])[0]  # It must not get the blocks that are still being read into.

@@ -81,7 +81,7 @@ class Simulation:
         holders += [(prefix.tokens, prefix.allocation) for prefix in scheduler.prefixes]
         owners = Counter(block for _, allocation in holders for block in allocation.tables[0])
         assert scheduler.cache.free_tokens == 64 * (self.capacity - len(owners))
-        assert scheduler.cache._pools[0]._owners == owners
+        assert scheduler.cache._allocators[0]._owners == owners
         for each in holders:
             self.check_contents(*each)
 

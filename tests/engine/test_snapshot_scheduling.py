@@ -89,7 +89,7 @@ class Simulation:
         assert self.cache._slots._owners == Counter(
             [0, *(slot for each in holders for slot in each.snapshots.values())]
         )
-        assert self.cache._pools[1]._owners == Counter(
+        assert self.cache._allocators[1]._owners == Counter(
             block for each in holders for block in each.tables[1] if block >= 0
         )
 
