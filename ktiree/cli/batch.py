@@ -19,10 +19,10 @@ if TYPE_CHECKING:
 
 
 def read_requests(path: Path, *, raw: bool, preamble: str, beginning: Messages) -> dict[int, dict[str, Any]]:
-    """By line number. A line is a prompt as a JSON string, or an object as `Model.generate` takes it."""
+    """Returns the requests by line number. A line is a JSON string, or an object as `Model.generate` takes it."""
     requests = {}
     for number, line in enumerate(read_input(path).replace("\r", "\n").split("\n"), 1):
-        if not (line := line.strip().removeprefix("\N{ZERO WIDTH NO-BREAK SPACE}")):  # Joined files keep their marks.
+        if not (line := line.strip().removeprefix("\N{ZERO WIDTH NO-BREAK SPACE}")):  # `cat` keeps each file's BOM.
             continue
         try:
             request = json.loads(line)
@@ -48,7 +48,7 @@ def _is_system(message: object) -> bool:
 
 
 def answer_all(model: "Model", requests: dict[int, dict[str, Any]], settings: dict[str, Any]) -> None:
-    """Prints a line for each in order, and fails at the end if any was refused. Ctrl-C prints those that are done."""
+    """Prints the replies in order, and fails at the end if any request was refused. Ctrl-C prints finished ones."""
     from ktiree.engine.model import batch_of, parts_of
 
     labels = [{"id": request.pop("id", number)} for number, request in requests.items()]

@@ -28,17 +28,19 @@ def bench(
     target: TargetName = None,
     as_json: AsJson = False,
     profile: Annotated[bool, typer.Option("--profile", help="Also time each kernel, on one shard.")] = False,
-    prompt_tokens: Annotated[int | None, typer.Option(min=1, help="The prefill's length; by default 512.")] = None,
-    depth: Annotated[int | None, typer.Option(min=1, help="The length of the prompt that decoding follows.")] = None,
-    trace: Annotated[Path | None, typer.Option(help="Write IREE's profile of decoding steps to this file.")] = None,
+    prompt_tokens: Annotated[
+        int | None, typer.Option(min=1, help="The prompt's length in prefill; by default 512.")
+    ] = None,
+    depth: Annotated[int | None, typer.Option(min=1, help="The context length at which decode is timed.")] = None,
+    trace: Annotated[Path | None, typer.Option(help="Write IREE's profile of decode steps to this file.")] = None,
     activation: Annotated[
-        str | None, typer.Option(help="The expert layer's: a name, an operator's .mlir file, or its saved folder.")
+        str | None, typer.Option(help="The expert layer's activation: a name, an .mlir file or a saved operator.")
     ] = None,
     report: Annotated[
         Path | None, typer.Option(help="Check and time this whole machine, and write JSON to this file.")
     ] = None,
 ) -> None:
-    """Time a model's prefill and its decoding, or one expert layer. Figures are medians."""
+    """Time a model's prefill and decode, or one expert layer. Figures are medians."""
     from ktiree.engine.model import parts_of
     from ktiree.measuring import profiles, workloads
 
@@ -62,14 +64,9 @@ def bench(
         "shards": runtime.shards,
     }
     if model is None:
-        layer = workloads.ExpertLayer(
-            workloads.QWEN, weights or "int4", runtime, activation=_activation(activation or "silu", runtime)
-        )
-        facts |= {
-            "layer": "128 experts of 2048 x 768, top 8",
-            "weights": weights or "int4",
-            "activation": activation or "silu",
-        }
+        weights, activation = weights or "int4", activation or "silu"
+        layer = workloads.ExpertLayer(workloads.QWEN, weights, runtime, activation=_activation(activation, runtime))
+        facts |= {"layer": "128 experts of 2048 x 768, top 8", "weights": weights, "activation": activation}
         for tokens in (1, 8, 64, 512):
             seconds = [layer.seconds(tokens) for _ in range(max(_ROUNDS, 64 // tokens))]
             facts[f"ms_at_{tokens}_tokens"] = round(1000 * statistics.median(seconds), 2)
@@ -106,14 +103,15 @@ def _report(path: Path, threads: int | None, target: str | None, as_json: bool) 
     from ktiree.measuring.report import machine_report, summary
 
     with _output_file(path) as partial:
-        partial.touch()  # Before minutes of work.
+        partial.touch()  # An unwritable path then fails before minutes of measuring.
         found = machine_report(threads, target)
         partial.write_text(json.dumps(found, indent=1) + "\n")
     print_facts(found if as_json else summary(found), as_json)
     if failures := found["failures"]:
-        raise ktiree.Error(
-            f"FAILED: {'; '.join(failures[:3])}{', and more' * (len(failures) > 3)}. Please send us {path}"
-        )
+        named = "; ".join(failures[:3])
+        if len(failures) > 3:
+            named += ", and more"
+        raise ktiree.Error(f"FAILED: {named}. Please send us {path}")
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""`ktiree compile`, `bundle` and `verify`: what is built once, to be run elsewhere."""
+"""`ktiree compile`, `bundle` and `verify`: build ahead of time, to run on another machine."""
 
 import itertools
 from pathlib import Path
@@ -14,7 +14,9 @@ from ktiree.utils.progress import note, progress_bar
 Output = Annotated[Path, typer.Option("--output", "-o", help="The folder to write.")]
 Targets = Annotated[
     list[str] | None,
-    typer.Option("--target", metavar="NAME...", help="Of any architecture.", show_default="the best for the CPU"),
+    typer.Option(
+        "--target", metavar="NAME...", help="Targets of any architecture.", show_default="the best for the CPU"
+    ),
 ]
 Cpu = Annotated[str | None, typer.Option(help="An LLVM CPU name to tune for, such as znver4, or native.")]
 
@@ -27,7 +29,7 @@ def compile(
     targets: Targets = None,
     cpu: Cpu = None,
     formats: Annotated[
-        list[str] | None, typer.Option("--format", help="One that the operator's weights may have.", show_default="all")
+        list[str] | None, typer.Option("--format", help="A weight format for the operator.", show_default="all")
     ] = None,
     keep_sources: Annotated[
         bool, typer.Option("--keep-sources", help="Also write each module's MLIR and assembly.")
@@ -51,14 +53,12 @@ def compile(
         note("note: to tune the microkernels' C too, first run: pip install ziglang")
     with progress_bar("Compiling", shown=True, in_bytes=False):
         if is_operator:
-            write_operator(
-                output, read_source(source), checked_formats(formats or None), chosen, keep_sources=keep_sources
-            )
+            mlir = read_source(source)
+            write_operator(output, mlir, checked_formats(formats or None), chosen, keep_sources=keep_sources)
+            loading = f"call ktiree.Operator.load({str(output)!r})"
         else:
             compile_into(output, chosen, keep_sources=keep_sources, edited=source)
-    loading = (
-        f"call ktiree.Operator.load({str(output)!r})" if is_operator else f"set KTIREE_MODULES={output.absolute()}"
-    )
+            loading = f"set KTIREE_MODULES={output.absolute()}"
     show(f"Compiled {', '.join(target.label for target in chosen)}. To load them, {loading}")
 
 
@@ -84,8 +84,8 @@ def bundle(
 
     chosen = targets_to_compile(targets or [], cpu)
     source = find_source(model, weights, execution_of(Runtime(threads=threads)), revision)
-    kinds = (False, True) if expert_group and source.contents.model.moe_layers else (False,)
-    builds = [Build(*each) for each in itertools.product(chosen, kinds, (False, True) if sparse else (False,))]
+    staged = (False, True) if expert_group and source.contents.model.moe_layers else (False,)
+    builds = [Build(*each) for each in itertools.product(chosen, staged, (False, True) if sparse else (False,))]
     show(f"Bundled {write_bundle(source, output, builds, progress=True)}.")
 
 

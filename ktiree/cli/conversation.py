@@ -18,7 +18,7 @@ Ctrl-D      ends the conversation.
 
 
 def converse(beginning: Messages, answer: Callable[[Messages], str]) -> None:
-    """`answer` shows and gives the reply to a chat."""
+    """Runs a chat in the terminal. `answer` prints the reply to a list of messages, and returns it."""
     messages = beginning
     for text in _typed_messages():
         if text.strip() == "/help":
@@ -45,7 +45,7 @@ def _typed_messages() -> Iterator[str]:
     keys.add("escape", "enter")(lambda event: event.current_buffer.newline(copy_margin=False))
     output = create_output(sys.stdout if sys.stdout.isatty() else sys.stderr)
     session = PromptSession[str]("> ", key_bindings=keys, output=output)
-    # Said once the event loop runs: Ctrl-C while that is being made leaves a traceback.
+    # The hint waits for the event loop, since Ctrl-C during its start-up would print a traceback.
     hint = "Ctrl-C stops a reply, Ctrl-D ends the conversation, and /help tells more."
     session.app.pre_run_callables.append(lambda: note(hint))
     while True:

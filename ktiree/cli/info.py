@@ -1,4 +1,4 @@
-"""`ktiree info`: what ktiree makes of this machine, or of a model."""
+"""`ktiree info`: describes this machine, or a model and the memory that it needs."""
 
 import dataclasses
 import importlib.metadata

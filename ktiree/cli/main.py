@@ -1,4 +1,4 @@
-"""The entry point, which turns a user's mistake into one message."""
+"""The entry point of the `ktiree` command, which reports a user's mistake as one message without a traceback."""
 
 import os
 import sys
@@ -26,7 +26,7 @@ app = typer.Typer(
     help="Run mixture-of-experts models on CPUs.",
     no_args_is_help=True,
     add_completion=False,
-    rich_markup_mode=None,  # The boxes of the other mode show each flag as if it took a value.
+    rich_markup_mode=None,  # Rich's help boxes show each flag as if it took a value.
     context_settings={"help_option_names": ["-h", "--help"]},
     pretty_exceptions_enable=False,
 )
@@ -62,7 +62,7 @@ def main() -> None:
     warnings.showwarning = lambda message, *place, **more: note(f"warning: {message}")
     try:
         prepare_streams()
-        app(_with_targets_apart(sys.argv[1:]), prog_name="ktiree")
+        app(_expand_targets(sys.argv[1:]), prog_name="ktiree")
     except (Error, MemoryError, ModuleNotFoundError, OSError) as error:
         if sys.stderr:
             note(f"error: {_explained(error)}")
@@ -82,8 +82,8 @@ def _explained(error: Exception) -> str:
     return str(error)
 
 
-def _with_targets_apart(words: list[str]) -> list[str]:
-    """Lets `--target a b` mean `--target a --target b`. Any word counts, unless it may be the model or source."""
+def _expand_targets(words: list[str]) -> list[str]:
+    """Expands `--target a b` to `--target a --target b`, except for a word that may be the model or the source."""
     if words[:1] not in (["compile"], ["bundle"]):
         return words
     names = {name for target in TARGETS for name in (target.name, target.label)}
@@ -92,7 +92,6 @@ def _with_targets_apart(words: list[str]) -> list[str]:
     for word in words:
         follows_target = result[-2:-1] == ["--target"] and not word.startswith("-")
         is_source = words[0] == "compile" and os.path.exists(word)  # noqa: PTH110 (Path.exists may raise)
-        result += (
-            ["--target", word] if follows_target and (word in names or (model_is_past and not is_source)) else [word]
-        )
+        is_target = follows_target and (word in names or (model_is_past and not is_source))
+        result += ["--target", word] if is_target else [word]
     return result

@@ -1,5 +1,9 @@
 """The options that several commands share."""
 
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
@@ -12,38 +16,70 @@ _DRAFT_CACHE_TOKENS = 2**16
 Weights = Annotated[
     str | None,
     typer.Option(
-        help="int4, int5, int6, int8, w4a8, w8a8, bf16, f16 or f32; with -experts, for those alone.",
+        help="int4, int5, int6, int8, w4a8, w8a8, bf16, f16 or f32; add -experts to convert only the experts.",
         show_default="the checkpoint's own",
     ),
 ]
 Threads = Annotated[int | None, typer.Option(help="Worker threads.", show_default="one per core")]
-Shards = Annotated[int | None, typer.Option(help="Parts to split the experts into.", show_default="one per NUMA node")]
+Shards = Annotated[int | None, typer.Option(help="The number of NUMA shards.", show_default="one per NUMA node")]
 TargetName = Annotated[str | None, typer.Option("--target", help="The kernels to use.", show_default="the best")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 ModelName = Annotated[str, typer.Argument(help=MODEL_HELP)]
 Revision = Annotated[str | None, typer.Option(help="A branch, a tag or a commit on the hub.", show_default="main")]
 Context = Annotated[
-    int | None, typer.Option(min=1, help="The most tokens in a sequence.", show_default="the model's, if it fits")
+    int | None, typer.Option(min=1, help="The context length in tokens.", show_default="the model's, if it fits")
 ]
 CacheTokens = Annotated[
-    int | None, typer.Option(min=1, help="The most tokens that all requests hold together.", show_default="by memory")
+    int | None, typer.Option(min=1, help="The KV cache's size in tokens, for all requests.", show_default="by memory")
 ]
 CacheDtype = Annotated[str, typer.Option(help="The KV cache's type: f16, bf16, q8_0 or q4_0.")]
-Draft = Annotated[str | None, typer.Option(help="Speculate with 'lookup' in the prompt, or a smaller model.")]
-SparseTokens = Annotated[
-    int | None, typer.Option(help="Attend to at most so many tokens while generating.", show_default="all")
-]
-Anchor = Annotated[str, typer.Option(help="With --sparse-tokens: quest, block_mean, block_max, fixed or dynamic.")]
-Retrieval = Annotated[str, typer.Option(help="With --sparse-tokens: layer, kv_head or query_head.")]
 
 
-def load_draft(draft: str | None, weights: str | None, model: "ktiree.Model", runtime: "ktiree.Runtime") -> Any:
-    """Returns the setting that `--draft` stands for, to speculate for `model`."""
-    from ktiree.engine.model import parts_of
+@dataclasses.dataclass(frozen=True)
+class LoadOptions:
+    """The options with which `run` and `serve` load a model."""
 
-    if draft is None or draft == "lookup":
-        return draft
-    # The model's own cache has already been sized by the memory.
-    parts = parts_of(model)
-    tokens = min(parts.runner.cache.capacity_tokens, max(parts.engine.context, _DRAFT_CACHE_TOKENS))
-    return ktiree.load(draft, weights=weights, cache_tokens=tokens, runtime=runtime)
+    weights: Weights = None
+    revision: Revision = None
+    context: Context = None
+    cache_tokens: CacheTokens = None
+    cache_dtype: CacheDtype = "f16"
+    draft: Annotated[str | None, typer.Option(help="Speculative decoding: 'lookup', or a draft model.")] = None
+    sparse_tokens: Annotated[
+        int | None, typer.Option(help="The token budget of sparse attention in decode.", show_default="all")
+    ] = None
+    anchor: Annotated[
+        str, typer.Option(help="With --sparse-tokens: quest, block_mean, block_max, fixed or dynamic.")
+    ] = "quest"
+    retrieval: Annotated[str, typer.Option(help="With --sparse-tokens: layer, kv_head or query_head.")] = "kv_head"
+    threads: Threads = None
+    shards: Shards = None
+    target: TargetName = None
+
+    def load(self, source: str, **more: Any) -> tuple["ktiree.Model", Any]:
+        """Returns the model and the value of its `draft` setting. `more` holds further keywords of `ktiree.load`."""
+        from ktiree.engine.model import parts_of
+
+        options = dataclasses.asdict(self)
+        runtime = ktiree.Runtime(**{name: options.pop(name) for name in ("threads", "shards", "target")})
+        draft = options.pop("draft")
+        model = ktiree.load(source, runtime=runtime, **options, **more)
+        if draft in (None, "lookup"):
+            return model, draft
+        # The draft model's KV cache gets a fixed size, since the main model's was already sized by the free memory.
+        parts = parts_of(model)
+        tokens = min(parts.runner.cache.capacity_tokens, max(parts.engine.context, _DRAFT_CACHE_TOKENS))
+        return model, ktiree.load(draft, weights=self.weights, cache_tokens=tokens, runtime=runtime)
+
+
+def with_load_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives a command an option for each field of `LoadOptions`, and passes them as its first argument."""
+    shared = inspect.signature(LoadOptions).parameters
+    _, *own = inspect.signature(command).parameters.values()
+
+    @functools.wraps(command)
+    def wrapper(**options: Any) -> None:
+        command(LoadOptions(**{name: options.pop(name) for name in shared}), **options)
+
+    wrapper.__signature__ = inspect.Signature([*own, *shared.values()])  # type: ignore[attr-defined]
+    return wrapper

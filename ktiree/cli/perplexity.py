@@ -1,4 +1,4 @@
-"""`ktiree perplexity`: how well a model predicts a text, counted as `llama-perplexity` counts it."""
+"""`ktiree perplexity`: measures a model's perplexity on a text, in the same way as `llama-perplexity`."""
 
 import math
 from collections.abc import Iterator
@@ -70,7 +70,7 @@ def perplexity(
 
 
 def _windows(tokens: list[int], beginning: list[int], size: int) -> list[list[int]]:
-    """The whole windows, or else one short one. Each starts as a text does."""
+    """Splits tokens into full windows, or one short one. Each window begins with the BOS token, if there is one."""
     if len(tokens) < _MIN_TOKENS:
         raise ktiree.ArgumentError(f"the text has {len(tokens)} tokens, and at least {_MIN_TOKENS} are needed")
     size, first = min(size, len(tokens)), beginning[:1]
@@ -78,7 +78,7 @@ def _windows(tokens: list[int], beginning: list[int], size: int) -> list[list[in
 
 
 def _predictions(model: "ktiree.Model", window: list[int]) -> Iterator["Array"]:
-    """The log-probabilities of what follows each token of the second half, but for the last."""
+    """Yields the next-token log-probabilities at each position in the window's second half, except the last."""
     import numpy as np
 
     for logits in model.logits(window[:-1])[len(window) // 2 :]:

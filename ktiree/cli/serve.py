@@ -1,4 +1,4 @@
-"""`ktiree serve`: a model behind OpenAI's and Anthropic's APIs."""
+"""`ktiree serve`: serves a model through OpenAI's and Anthropic's APIs."""
 
 import contextlib
 import json
@@ -9,22 +9,7 @@ from typing import Annotated, Any
 import typer
 
 import ktiree
-from ktiree.cli.options import (
-    Anchor,
-    CacheDtype,
-    CacheTokens,
-    Context,
-    Draft,
-    ModelName,
-    Retrieval,
-    Revision,
-    Shards,
-    SparseTokens,
-    TargetName,
-    Threads,
-    Weights,
-    load_draft,
-)
+from ktiree.cli.options import LoadOptions, ModelName, with_load_options
 from ktiree.cli.terminal import read_input
 from ktiree.errors import warn
 from ktiree.utils import arguments
@@ -33,48 +18,43 @@ from ktiree.utils.progress import note
 
 
 def _default(variable: str, meaning: str) -> Any:
-    """An option for what a request may also say itself."""
+    """Returns an option that sets the default of a request's field."""
     return typer.Option(envvar=f"KTIREE_{variable}", help=f"{meaning} A request may override it.")
 
 
+@with_load_options
 def serve(
+    loading: LoadOptions,
     model: ModelName,
-    host: Annotated[str, typer.Option(help="The address to listen on. 0.0.0.0 is every one.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    host: Annotated[str, typer.Option(help="The address to listen on. 0.0.0.0 means all.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free port.")] = 8000,
     api_key: Annotated[
         list[str] | None,
         typer.Option(
-            help="Clients must send this key. Each of several has a prefix cache of its own.",
+            help="Clients must send this key. With several keys, each has its own prefix cache.",
             show_default="the lines of KTIREE_API_KEY",
         ),
     ] = None,
     allow_host: Annotated[
-        list[str] | None, typer.Option(help="Answer under this host name too. It can be given several times.")
+        list[str] | None, typer.Option(help="Also accept this name in the Host header. It can be given several times.")
     ] = None,
     allow_origin: Annotated[
-        list[str] | None, typer.Option(help="Web pages of this origin may call. It can be given several times.")
+        list[str] | None, typer.Option(help="Allow CORS requests from this origin. It can be given several times.")
     ] = None,
-    name: Annotated[str | None, typer.Option(help="What clients see the model as.", show_default="its own")] = None,
-    max_requests: Annotated[int, typer.Option(min=1, help="The most requests that run or wait.")] = 256,
+    name: Annotated[str | None, typer.Option(help="The model's name in the API.", show_default="its own")] = None,
+    max_requests: Annotated[int, typer.Option(min=1, help="The limit on running and waiting requests.")] = 256,
     temperature: Annotated[float | None, _default("TEMPERATURE", "0 is greedy.")] = None,
     top_k: Annotated[int | None, _default("TOP_K", "Sample from this many of the likeliest tokens.")] = None,
-    top_p: Annotated[float | None, _default("TOP_P", "Sample from this share of probability.")] = None,
-    min_p: Annotated[
-        float | None, _default("MIN_P", "Leave out tokens less likely than this share of the best.")
-    ] = None,
+    top_p: Annotated[float | None, _default("TOP_P", "The threshold of nucleus sampling.")] = None,
+    min_p: Annotated[float | None, _default("MIN_P", "The threshold of min-p sampling.")] = None,
     repetition_penalty: Annotated[float | None, _default("REPETITION_PENALTY", "Above 1, tokens repeat less.")] = None,
-    presence_penalty: Annotated[float | None, _default("PRESENCE_PENALTY", "Lowers each token of the reply.")] = None,
-    max_tokens: Annotated[int | None, _default("MAX_TOKENS", "The most tokens in a reply.")] = None,
-    reasoning_budget: Annotated[int | None, _default("REASONING_BUDGET", "The most tokens of reasoning.")] = None,
+    presence_penalty: Annotated[float | None, _default("PRESENCE_PENALTY", "Penalizes the reply's tokens.")] = None,
+    max_tokens: Annotated[int | None, _default("MAX_TOKENS", "The limit on a reply's tokens.")] = None,
+    reasoning_budget: Annotated[int | None, _default("REASONING_BUDGET", "The limit on reasoning tokens.")] = None,
     template_args: Annotated[str | None, _default("TEMPLATE_ARGS", "The chat template's variables, as JSON.")] = None,
     chat_template: Annotated[
         Path | None, typer.Option(envvar="KTIREE_CHAT_TEMPLATE", help="A Jinja file, in place of the model's template.")
     ] = None,
-    weights: Weights = None,
-    revision: Revision = None,
-    context: Context = None,
-    cache_tokens: CacheTokens = None,
-    cache_dtype: CacheDtype = "f16",
     prompt_cache: Annotated[
         str | None,
         typer.Option(
@@ -89,13 +69,6 @@ def serve(
             metavar="N", envvar="KTIREE_PROMPT_CACHE_GB", help="The size limit of that folder.", show_default="50"
         ),
     ] = None,
-    draft: Draft = None,
-    sparse_tokens: SparseTokens = None,
-    anchor: Anchor = "quest",
-    retrieval: Retrieval = "kv_head",
-    threads: Threads = None,
-    shards: Shards = None,
-    target: TargetName = None,
 ) -> None:
     """Serve a model to OpenAI's and Anthropic's clients."""
     from ktiree.server import listening
@@ -110,31 +83,17 @@ def serve(
     sampling |= {"repetition_penalty": repetition_penalty, "presence_penalty": presence_penalty}
     for_chats: dict[str, Any] = {"reasoning_budget": reasoning_budget, "template_args": _json_object(template_args)}
     _check_early(sampling, max_tokens, reasoning_budget)
-    with listening.bound_socket(host, port) as listener:  # Before an hour of packing.
+    with listening.bound_socket(host, port) as listener:  # A busy port then fails before an hour of packing.
         is_local = listening.is_loopback(listener)
         if not keys and not is_local:
             warn(f"anyone who can reach {host} may use the model; give --api-key")
         # Other machines may know this one by any name.
         hosts = [host, *(allow_host or ())] if is_local or allow_host else ["*"]
         access = Access(keys, [origin.rstrip("/") for origin in allow_origin or ()], hosts)
-        runtime = ktiree.Runtime(threads=threads, shards=shards, target=target)
-        loaded = ktiree.load(
-            model,
-            weights=weights,
-            revision=revision,
-            context=context,
-            cache_tokens=cache_tokens,
-            cache_dtype=cache_dtype,
-            prompt_cache=prompt_cache,
-            prompt_cache_gb=prompt_cache_gb,
-            sparse_tokens=sparse_tokens,
-            anchor=anchor,
-            retrieval=retrieval,
-            chat_template=template,
-            runtime=runtime,
+        loaded, drafter = loading.load(
+            model, prompt_cache=prompt_cache, prompt_cache_gb=prompt_cache_gb, chat_template=template
         )
-        drafter = load_draft(draft, weights, loaded, runtime)
-        loaded.generate([0], max_tokens=1, draft=drafter, **sampling)  # What would fail every request fails now.
+        loaded.generate([0], max_tokens=1, draft=drafter, **sampling)  # A bad setting fails now, not per request.
         if template is not None or template_args is not None:
             loaded.tokenize([{"role": "user", "content": "Hi"}], template_args=for_chats["template_args"])
         defaults = sampling | for_chats | {"max_tokens": max_tokens, "draft": drafter}
@@ -149,7 +108,7 @@ def serve(
 
 
 def _api_keys(given: list[str] | None) -> list[str]:
-    """Typer would split the environment variable at spaces, which a key may hold."""
+    """Returns the API keys. Typer's `envvar` would split KTIREE_API_KEY at spaces, which a key may contain."""
     keys = given or (os.environ.get("KTIREE_API_KEY") or "").splitlines()
     if any(not key or key != key.strip() for key in keys):
         raise ktiree.ArgumentError("the API key is empty, or has spaces around it")
@@ -173,6 +132,6 @@ def _check_early(sampling: dict[str, Any], max_tokens: int | None, reasoning_bud
 
 
 def _public_name(model: str) -> str:
-    """Clients are not shown where its files are."""
+    """Returns the model's name for clients, without the path to its files."""
     path = expanded(model)
     return path.resolve().name.removesuffix(".gguf") if path.exists() else model

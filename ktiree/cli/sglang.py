@@ -19,7 +19,7 @@ def sglang(context: typer.Context) -> None:
     if not any(word.startswith(("--kt-weight", "--config", "--help", "-h")) for word in arguments):
         warn("without --kt-weight-path, SGLang keeps every expert on the GPU, and does not use ktiree")
     note("Starting SGLang, in which ktiree takes the place of kt-kernel")
-    if arguments[:1] == ["serve"]:  # As its own command is spelled.
+    if arguments[:1] == ["serve"]:  # Accepts the spelling of `sglang serve`.
         arguments = arguments[1:]
     command = [sys.executable, "-P", "-m", "sglang.launch_server", *arguments]
     # Replacing this process leaves signals and the exit status to SGLang.

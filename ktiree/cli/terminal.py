@@ -9,11 +9,11 @@ from pathlib import Path
 from ktiree.errors import ArgumentError, printable
 from ktiree.utils.progress import note
 
-_NOTICE_SECONDS, _PATIENCE_SECONDS = 1, 10
+_NOTICE_SECONDS, _TIMEOUT_SECONDS = 1, 10
 
 
 def prepare_streams() -> None:
-    """Closed streams are opened on nothing, which also keeps other files from getting their descriptors."""
+    """Opens closed standard streams on /dev/null, which also keeps other files from getting their descriptors."""
     if sys.stdout is None:
         raise ArgumentError("standard output is closed")
     sys.stdin = sys.stdin or Path(os.devnull).open()  # noqa: SIM115
@@ -23,12 +23,12 @@ def prepare_streams() -> None:
 
 
 def show(text: str, end: str = "\n") -> None:
-    """Writes a result. A file or a pipe gets it exactly, and a terminal without its control characters."""
+    """Prints a result: unchanged to a file or a pipe, and with control characters escaped on a terminal."""
     print(printable(text.replace("\r", "")) if sys.stdout.isatty() else text, end=end, flush=True)
 
 
 def flush_or_discard() -> None:
-    """Otherwise Python would try again as it exits, and complain."""
+    """Flushes the standard streams, or discards their output so that Python does not fail again at exit."""
     for stream in filter(None, (sys.stdout, sys.stderr)):
         try:
             stream.flush()
@@ -41,7 +41,7 @@ def is_standard_input(path: Path | None) -> bool:
 
 
 def read_input(path: Path) -> str:
-    """The text of a file, a pipe or, for `-`, standard input."""
+    """Returns the text of a file or a pipe, or of standard input for `-`."""
     from ktiree.checkpoints.small_files import read_stream
 
     try:
@@ -56,15 +56,15 @@ def read_input(path: Path) -> str:
 
 
 def piped_text(*, is_needed: bool) -> str:
-    """What is piped in, if anything. A parent often leaves a pipe open that it never writes to, so waiting ends."""
+    """Returns any piped text. Unless it `is_needed`, the wait times out, as parents often leave an unused pipe."""
     from ktiree.checkpoints.small_files import read_stream
 
     if sys.stdin.isatty():
         return ""
     if not is_needed and not select.select([sys.stdin], [], [], _NOTICE_SECONDS)[0]:
         note("[waiting for piped text; if there is none, add < /dev/null]")
-        if not select.select([sys.stdin], [], [], _PATIENCE_SECONDS - _NOTICE_SECONDS)[0]:
-            note(f"warning: nothing was piped in for {_PATIENCE_SECONDS} seconds; to wait longer, add --prompt-file -")
+        if not select.select([sys.stdin], [], [], _TIMEOUT_SECONDS - _NOTICE_SECONDS)[0]:
+            note(f"warning: nothing was piped in for {_TIMEOUT_SECONDS} seconds; to wait longer, add --prompt-file -")
             return ""
     try:
         return read_stream(sys.stdin.buffer, "standard input", "replace").removesuffix("\n")

@@ -1,4 +1,4 @@
-"""`ktiree tune`: times the choices that are otherwise guessed, and keeps the best."""
+"""`ktiree tune`: times the settings that otherwise have guessed defaults, and stores the best."""
 
 import dataclasses
 import functools
@@ -13,13 +13,13 @@ from ktiree.utils.progress import note
 
 
 def tune(
-    model: Annotated[str | None, typer.Argument(help=f"{MODEL_HELP} Spinning and shards need one.")] = None,
+    model: Annotated[str | None, typer.Argument(help=f"{MODEL_HELP} Needed to tune spin-waiting and shards.")] = None,
     weights: Weights = None,
     target: TargetName = None,
     reset: Annotated[bool, typer.Option("--reset", help="Go back to the defaults instead.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Time where AMX's tiles take over, and the threads, spinning and shards for decoding. Later runs use the best."""
+    """Tune the threshold for using AMX, and decode's threads, spin-waiting and shards. Later runs use the result."""
     from ktiree.measuring import search
     from ktiree.runtime.runtime import execution_of
     from ktiree.runtime.topology import detect_topology
@@ -33,11 +33,10 @@ def tune(
     if reset:
         found = Tuning()
     elif model is None:
-        found = dataclasses.replace(
-            stored_tuning(row, topology), decode_threads=search.find_for_a_layer(runtime, topology)
-        )
+        threads = search.tune_layer(runtime, topology)
+        found = dataclasses.replace(stored_tuning(row, topology), decode_threads=threads)
     else:
-        found = search.find_for_a_model(functools.partial(ktiree.load, model, weights=weights), runtime, topology)
+        found = search.tune_model(functools.partial(ktiree.load, model, weights=weights), runtime, topology)
     if row.loads_tiles and not reset:
         found = dataclasses.replace(found, tile_rows=search.find_tile_rows(runtime))
     note(f"Kept in {store_tuning(found, row, topology)}")

@@ -9,12 +9,24 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import ktiree
-from ktiree.measuring.random_weights import random_stack
+from ktiree.measuring.random_weights import normal, random_stack
 from ktiree.runtime.buffers import Array
 from ktiree.tables.layouts import FORMATS, LAYOUTS
 from ktiree.weights.weight import arrays_of, packing_of
 
-_ROWS = (1, 2, 3, 4, 7, 11, 16, 17, 33, 49, 97)  # Of each expert in turn: every path, and ragged tiles.
+_ROWS = (
+    1,
+    2,
+    3,
+    4,
+    7,
+    11,
+    16,
+    17,
+    33,
+    49,
+    97,
+)  # The rows of each expert. They cover every code path and partial tiles.
 _HIDDEN, _INTERMEDIATE = 768, 256
 _ATTENTION_BOUNDS = {"f16": 1e-4, "bf16": 0.01, "q8_0": 5e-4, "q4_0": 1e-4}
 
@@ -43,7 +55,7 @@ def check_target(name: str) -> dict[str, dict[str, Any]]:
 def _packing(runtime: "ktiree.Runtime") -> Iterator[Check]:
     import gguf
 
-    values = _normal(40, _HIDDEN)
+    values = normal(40, _HIDDEN)
     for format, layout in FORMATS.items():
         restored = ktiree.quantize(values, format, runtime=runtime).dequantize()
         yield Check(f"quantizing to {format}", restored, values, max(1.6 / 2**layout.bits, 0.01))
@@ -55,10 +67,10 @@ def _packing(runtime: "ktiree.Runtime") -> Iterator[Check]:
 
 def _experts(runtime: "ktiree.Runtime") -> Iterator[Check]:
     ids = _random.permutation(np.repeat(np.arange(len(_ROWS)), _ROWS))[:, None]
-    x, shares = _normal(len(ids), _HIDDEN), _random.uniform(0.5, 1, ids.shape).astype(np.float32)
+    x, shares = normal(len(ids), _HIDDEN), _random.uniform(0.5, 1, ids.shape).astype(np.float32)
     shapes = [(_INTERMEDIATE, _HIDDEN)] * 2 + [(_HIDDEN, _INTERMEDIATE)]
     for format, layout in LAYOUTS.items():
-        # As one matrix, so that the experts differ.
+        # Quantized as one matrix and then split, so that the experts differ.
         stacks = [_cut(random_stack(format, runtime, 1, len(_ROWS) * outputs, inputs)) for outputs, inputs in shapes]
         gate, up, down = (stack.dequantize().astype(np.float64) for stack in stacks)
         expected = np.zeros(x.shape)
@@ -75,10 +87,10 @@ def _attention(runtime: "ktiree.Runtime") -> Iterator[Check]:
         for heads, depth, width in [(2, 64, 64), (8, 128, 128), (32, 576, 512)]:
             sizes: dict[str, Any] = {"kv_heads": 1, "query_heads": heads, "head_dim": depth, "value_dim": width}
             sequence = ktiree.KVCache(layers=1, **sizes, max_tokens=256, dtype=dtype, runtime=runtime).sequence()
-            sequence.append(0, _normal(230, 1, depth), _normal(230, 1, width))
+            sequence.append(0, normal(230, 1, depth), normal(230, 1, width))
             keys, values = (each[:, 0].astype(np.float64) for each in sequence.read(0))
             for tokens in (1, 50):
-                queries = _normal(tokens, heads, depth)
+                queries = normal(tokens, heads, depth)
                 is_seen = np.tri(tokens, len(keys), len(keys) - tokens)[:, None]
                 weights = np.exp(queries @ keys.T * depth**-0.5) * is_seen
                 expected = weights @ values / weights.sum(-1, keepdims=True)
@@ -87,7 +99,7 @@ def _attention(runtime: "ktiree.Runtime") -> Iterator[Check]:
 
 
 def _rows(runtime: "ktiree.Runtime") -> Iterator[Check]:
-    x, weight = _normal(9, 200), _normal(200)
+    x, weight = normal(9, 200), normal(200)
     expected = x / np.sqrt(np.square(x, dtype=np.float64).mean(-1, keepdims=True)) * weight
     yield Check("RMS norm", ktiree.ops.rms_norm(x, weight, runtime=runtime), expected, 1e-4)
 
@@ -98,10 +110,6 @@ def _cut(stack: "ktiree.Weight") -> "ktiree.Weight":
     return ktiree.Weight(
         packing, **{name: array.reshape(packing.arrays[name][0]) for name, array in arrays_of(stack).items()}
     )
-
-
-def _normal(*shape: int) -> Array:
-    return _random.standard_normal(shape, np.float32)
 
 
 if __name__ == "__main__":

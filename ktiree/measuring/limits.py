@@ -1,4 +1,4 @@
-"""The machine's read bandwidth and its peaks, by the probes of `ukernels/shared/limits.h`."""
+"""Measures the machine's read bandwidth and peak arithmetic rates with the probes of `ukernels/shared/limits.h`."""
 
 import time
 
@@ -18,12 +18,12 @@ _LINE_WORDS = 8
 
 
 def uncached_bytes(threads: int) -> int:
-    """More than the caches of so many cores hold, unless memory is short."""
+    """Returns a size that exceeds the CPU caches of this many cores, unless memory is short."""
     return min(2**29 + threads * 2**24, available_memory() // 4)
 
 
 class Limits:
-    """For a runtime with a tuned target. Each shard reads the memory of its own node."""
+    """The probes, for a runtime with a tuned target. Each shard reads the memory of its own NUMA node."""
 
     def __init__(self, runtime: "ktiree.Runtime") -> None:
         self._execution = execution_of(runtime)
@@ -34,14 +34,14 @@ class Limits:
             for placement in self._execution.placements
         ]
         for each in self._memory:
-            each.array.fill(0x3F803F803F803F80)  # Zeros would spare the tiles power, and so raise their clock.
+            each.array.fill(0x3F803F803F803F80)  # With zeros, AMX would draw less power and run at a higher clock.
 
     def read_bytes_per_s(self) -> float:
-        """The best of several access patterns."""
+        """Returns the best read bandwidth over several access patterns."""
         return max(self._rate(probe, 0) for probe in _READS)
 
     def operations_per_s(self, kind: str) -> float:
-        """A multiplication and its addition count as two."""
+        """Returns a peak arithmetic rate, counting a multiply-add as two operations."""
         return 2 * self._rate(_PEAKS[kind], _ROUNDS[kind])
 
     def _rate(self, probe: int, rounds: int) -> float:

@@ -1,4 +1,4 @@
-"""What `ktiree bench --profile` reports: each kernel's figures, and how many cores a step could use."""
+"""Profiles for `ktiree bench --profile`: each kernel's time and rates, and how many cores a step could use."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -25,7 +25,7 @@ Facts = dict[str, Any]
 
 
 def model_profiles(model: "ktiree.Model", prompt_tokens: int, depth: int, trace: Path | None) -> Facts:
-    """Of a prompt's last step, and of decoding one token, which is what `trace` keeps."""
+    """Profiles the last prefill step and one decode step. `trace` receives the profile of the decode step."""
     runner, facts = parts_of(model).runner, Facts()
     chunk = min(prompt_tokens, runner.most_tokens(prompt_tokens))
     for name, tokens, start, file in [("prefill", chunk, prompt_tokens - chunk, None), ("decode", 1, depth - 1, trace)]:
@@ -52,18 +52,15 @@ def profile_step(model: "ktiree.Model", tokens: int, start: int, trace: Path | N
         named["cache_type"] = group.format.type_code
     for name, table in runner.compiled.on_disk.items():  # The profiler gets a copy, so it gets only the first rows.
         named[name] = Buffer(table.array[:, :1].copy())
-    module, arguments, repeats = (
-        runner.compiled.module,
-        runner.compiled.in_order("step", named),
-        3 if tokens > 1 else 30,
-    )
+    module, arguments = runner.compiled.module, runner.compiled.in_order("step", named)
+    repeats = 3 if tokens > 1 else 30
     return profile_call(
         runner.execution, module, "step", arguments, repeats, parameters=parts.weights_file, trace=trace
     )
 
 
 def layer_profiles(layer: ExpertLayer, trace: Path | None) -> Facts:
-    """`trace` keeps the calls with one token."""
+    """Profiles an expert layer with one token and with a prefill. `trace` receives the profile of the former."""
     gated, facts = gated_of(layer.layers[0]), Facts()
     execution, whole = gated.execution, gated.slices[0]
     for tokens, repeats, file in [(1, 50, trace), (PREFILL_TOKENS, 3, None)]:
@@ -93,7 +90,7 @@ def _facts(naming: str, phases: Sequence[Phase], costs: Mapping[str, Cost], thre
 
 
 def _row(calls: Sequence[Dispatch], cost: Cost | None, threads: int) -> dict[str, float]:
-    """The time is a mean over the threads, and the workgroups one over the calls."""
+    """Returns a kernel's row of the table. The time is a mean over threads, and the workgroups a mean over calls."""
     seconds = sum(call.core_seconds for call in calls) / threads
     workgroups = round(sum(call.workgroups for call in calls) / len(calls))
     row = {"ms": round(1000 * seconds, 3), "calls": len(calls), "workgroups": workgroups}

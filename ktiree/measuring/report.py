@@ -1,4 +1,4 @@
-"""Checks and times a machine. The result names no host, user or path."""
+"""Checks and times a machine for `ktiree bench --report`. The report contains no host name, user name or path."""
 
 import functools
 import json
@@ -15,7 +15,7 @@ import ktiree
 from ktiree.compiler.toolchain import iree_version
 from ktiree.measuring import checks
 from ktiree.measuring.limits import Limits
-from ktiree.measuring.timings import Attention, Experts, in_turns
+from ktiree.measuring.timings import Attention, Experts, interleaved_medians
 from ktiree.measuring.workloads import QWEN
 from ktiree.runtime.runtime import execution_of
 from ktiree.runtime.topology import available_memory, detect_topology
@@ -35,7 +35,7 @@ _CHECK_SECONDS = 120
 
 
 def machine_report(threads: int | None, target: str | None) -> dict[str, Any]:
-    """A `target` is the only one that is checked. Nothing is timed if the one to time has failed."""
+    """Checks all runnable targets, or only `target`, then times the runtime's target unless its checks failed."""
     start, runtime, topology = time.monotonic(), ktiree.Runtime(threads=threads, target=target), detect_topology()
     report: dict[str, Any] = {
         "format_version": 1,
@@ -80,7 +80,7 @@ def summary(report: dict[str, Any]) -> dict[str, Any]:
 
 
 def _checked(target: str) -> dict[str, dict[str, Any]]:
-    """In a process of its own, so that a crash is a result too."""
+    """Runs a target's checks in a subprocess, so that a crash is reported as a result."""
     note(f"Checking {target}")
     command = [sys.executable, "-P", "-m", checks.__name__, target]
     try:
@@ -100,12 +100,12 @@ def _limits(runtime: "ktiree.Runtime") -> dict[str, Any]:
         return {}
     limits = Limits(runtime)
     peaks = {f"peak_gops_on_{kind}": functools.partial(limits.operations_per_s, kind) for kind in limits.peaks}
-    rates = in_turns({"read_gb_per_s": limits.read_bytes_per_s, **peaks}, rounds=5)
+    rates = interleaved_medians({"read_gb_per_s": limits.read_bytes_per_s, **peaks}, rounds=5)
     return {name: round(rate / 1e9, 1) for name, rate in rates.items()}
 
 
 def _formats(runtime: "ktiree.Runtime") -> dict[str, Any]:
-    """With AMX, its vectors alone are timed too, which shows where tiles begin to pay."""
+    """Times the experts in each format. With AMX, it also times AVX-512 alone, to show where tiles start to win."""
     runtimes = {"gops_by_rows_per_expert": runtime}
     if execution_of(runtime).target.loads_tiles:
         runtimes["gops_without_tiles"] = ktiree.Runtime(threads=runtime.threads, target="avx512-bf16")
@@ -144,21 +144,17 @@ def _attention(runtime: "ktiree.Runtime") -> dict[str, Any]:
 
 
 def _scaling(runtime: "ktiree.Runtime") -> dict[str, Any]:
-    """An int4 layer, for one token and for 32 rows an expert."""
-    experts, nodes, most = Experts("int4", runtime), runtime.shards, runtime.threads
-    counts = sorted({most, max(1, 3 * most // 4), *(2**power for power in range(most.bit_length()))})
-    settings = [(threads, 1) for threads in counts] + [
-        (most, each) for each in sorted({nodes, 2 * nodes}) if 1 < each <= most
-    ]
+    """Times an int4 expert layer by threads and shards, with one token and with 32 rows per expert."""
+    experts, nodes, max_threads = Experts("int4", runtime), runtime.shards, runtime.threads
+    counts = {max_threads, max(1, 3 * max_threads // 4), *(2**power for power in range(max_threads.bit_length()))}
+    settings = [(threads, 1) for threads in sorted(counts)]
+    settings += [(max_threads, shards) for shards in (nodes, 2 * nodes) if 1 < shards <= max_threads]
     table: Table = {}
     for threads, shards in settings:
         with ktiree.Runtime(threads=threads, shards=shards, target=runtime.target) as own:
-            layer = experts.layer(own)
-            one, many = in_turns(
-                {
-                    size: functools.partial(experts.seconds, layer, *size)
-                    for size in [(1, QWEN.routes), (32, experts.active)]
-                }
+            layer, sizes = experts.layer(own), [(1, QWEN.routes), (32, experts.active)]
+            one, many = interleaved_medians(
+                {size: functools.partial(experts.seconds, layer, *size) for size in sizes}
             ).values()
         table[f"threads {threads}, shards {shards}"] = {
             "decode_gb_s": round(QWEN.routes * experts.bytes_each / one / 1e9, 1),

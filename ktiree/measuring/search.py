@@ -8,7 +8,7 @@ from typing import TypeVar
 import ktiree
 from ktiree.engine.model import parts_of
 from ktiree.measuring import workloads
-from ktiree.measuring.timings import Attention, Experts, in_turns
+from ktiree.measuring.timings import Attention, Experts, interleaved_medians
 from ktiree.runtime.runtime import execution_of
 from ktiree.runtime.topology import Topology
 from ktiree.runtime.tuning import NO_TILES, TileRows, Tuning
@@ -18,23 +18,23 @@ _Choice = TypeVar("_Choice")
 
 _ROWS = (2, 3, 4, 6, 8, 12, 16, 24, 32)
 _ROUNDS = 5
-_LEAST_GAIN = 1.03  # Less may be noise, and the default stays.
+_MIN_SPEEDUP = 1.03  # A smaller gain may be noise, so the default stays.
 
 
 def best_of(seconds: Mapping[_Choice, float]) -> _Choice:
-    """The first is the default."""
+    """Returns the fastest choice, unless it barely beats the first one, which is the default."""
     default, fastest = next(iter(seconds)), min(seconds, key=seconds.__getitem__)
-    return fastest if seconds[default] > _LEAST_GAIN * seconds[fastest] else default
+    return fastest if seconds[default] > _MIN_SPEEDUP * seconds[fastest] else default
 
 
 def crossing(gains: Mapping[int, float]) -> int:
-    """From how many rows on tiles should take over, given their speed over that of vectors by rising rows."""
+    """Returns the row count from which to use AMX tiles, given their speedup over vectors at each row count."""
     saved = {first: sum(1 - 1 / gain for rows, gain in gains.items() if rows >= first) for first in [NO_TILES, *gains]}
     return max(saved, key=saved.__getitem__)
 
 
 def find_tile_rows(runtime: "ktiree.Runtime") -> TileRows:
-    """Changes that runtime, and uses it for tiles."""
+    """Finds the row counts from which AMX tiles beat vectors. It leaves `runtime` set to always use tiles."""
     with ktiree.Runtime(threads=runtime.threads, shards=runtime.shards, target="avx512-bf16") as vectors:
         execution_of(runtime).use_tiles_from(TileRows(1, 1, 1, 1))
         found = []
@@ -42,16 +42,11 @@ def find_tile_rows(runtime: "ktiree.Runtime") -> TileRows:
             note(f"Timing tiles against vectors in {format}")
             experts = Experts(format, runtime)
             layers = [experts.layer(each) for each in (vectors, runtime)]
-            found.append(
-                crossing(
-                    {
-                        rows: _gain(
-                            *(functools.partial(experts.seconds, layer, rows, experts.active) for layer in layers)
-                        )
-                        for rows in _ROWS
-                    }
-                )
-            )
+            gains = {}
+            for rows in _ROWS:
+                timers = (functools.partial(experts.seconds, layer, rows, experts.active) for layer in layers)
+                gains[rows] = _gain(*timers)
+            found.append(crossing(gains))
         note("Timing tiles against vectors in attention")
         gains = {}
         for rows in _ROWS[2::2]:
@@ -60,8 +55,8 @@ def find_tile_rows(runtime: "ktiree.Runtime") -> TileRows:
     return TileRows(found[0], found[1], found[2], crossing(gains))
 
 
-def find_for_a_layer(runtime: "ktiree.Runtime", topology: Topology) -> int:
-    """The threads for decoding, by one token through an expert layer."""
+def tune_layer(runtime: "ktiree.Runtime", topology: Topology) -> int:
+    """Returns the best number of decode threads, by timing one token through an expert layer."""
     note("Timing threads for decoding")
     experts, counts = Experts("int4", runtime), _thread_counts(runtime, topology)
 
@@ -69,25 +64,21 @@ def find_for_a_layer(runtime: "ktiree.Runtime", topology: Topology) -> int:
         with ktiree.Runtime(threads=threads, shards=runtime.shards, target=runtime.target) as own:
             return experts.seconds(experts.layer(own), 1, workloads.QWEN.routes)
 
-    return best_of(in_turns({threads: functools.partial(seconds, threads) for threads in counts}, _ROUNDS))
+    return best_of(interleaved_medians({threads: functools.partial(seconds, threads) for threads in counts}, _ROUNDS))
 
 
-def find_for_a_model(load: Callable[..., "ktiree.Model"], runtime: "ktiree.Runtime", topology: Topology) -> Tuning:
-    """Decoding is timed for each number of threads, spinning or not. Shards copy the weights, so they go one by one."""
+def tune_model(load: Callable[..., "ktiree.Model"], runtime: "ktiree.Runtime", topology: Topology) -> Tuning:
+    """Returns the best threads, spin-waiting and shards for decode. Each shard count loads its own weights."""
     seconds: dict[Tuning, float] = {}
-    # The generic target's shards cut sums, and so would change bits.
+    # On the generic target, sharding splits sums and so would change the results' bits.
     can_choose_shards = execution_of(runtime).target.tuned
     for shards in dict.fromkeys([runtime.shards, 1] if can_choose_shards else [runtime.shards]):
-        note(f"Timing the model on {shards} shard{'s' * (shards > 1)}")
+        note("Timing the model on 1 shard" if shards == 1 else f"Timing the model on {shards} shards")
         with ktiree.Runtime(shards=shards, target=runtime.target) as own, load(runtime=own) as model:
-            choices = [
-                Tuning(None, threads, spins, shards)
-                for threads in _thread_counts(own, topology)
-                for spins in (True, False)
-            ]
-            seconds |= in_turns(
-                {each: functools.partial(_decode_seconds, model, each, topology) for each in choices}, _ROUNDS
-            )
+            counts = _thread_counts(own, topology)
+            choices = [Tuning(None, threads, spins, shards) for threads in counts for spins in (True, False)]
+            timers = {each: functools.partial(_decode_seconds, model, each, topology) for each in choices}
+            seconds |= interleaved_medians(timers, _ROUNDS)
     best = best_of(seconds)
     return best if can_choose_shards else dataclasses.replace(best, shards=None)
 
@@ -105,5 +96,5 @@ def _thread_counts(runtime: "ktiree.Runtime", topology: Topology) -> list[int]:
 
 
 def _gain(on_vectors: Callable[[], float], on_tiles: Callable[[], float]) -> float:
-    before, after = in_turns({"vectors": on_vectors, "tiles": on_tiles}, _ROUNDS).values()
+    before, after = interleaved_medians({"vectors": on_vectors, "tiles": on_tiles}, _ROUNDS).values()
     return before / after

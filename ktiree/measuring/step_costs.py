@@ -1,4 +1,4 @@
-"""The bytes and operations that a step needs, by the kernel that has them on a tuned target."""
+"""Estimates the bytes and operations of a step, for each kernel of a tuned target."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -17,17 +17,17 @@ _AFTER_MIXER = ("output", "router", "gate", "up", "down")
 @dataclass
 class Cost:
     bytes: float = 0  # Of weights, pages and states, each counted once.
-    operations: float = 0  # A multiplication and its addition are two.
+    operations: float = 0  # A multiply-add counts as two.
 
     def add_matmul(self, packing: Packing, rows: int, share: float = 1) -> None:
-        """Each row meets this `share` of a stack's matrices, chosen evenly."""
+        """Adds a matmul in which each row is routed uniformly to the fraction `share` of the stack's matrices."""
         self.bytes += sum(packing.sizes.values()) * (1 - (1 - share) ** rows)
         stack = packing.shape[0] if len(packing.shape) > 2 else 1
         self.operations += 2 * rows * share * stack * packing.shape[-2] * packing.shape[-1]
 
 
 def step_costs(runner: ModelRunner, tokens: int, start: int) -> dict[str, Cost]:
-    """For so many tokens of one sequence from the position `start` on, of which the last needs logits."""
+    """Returns each kernel's cost for `tokens` tokens from position `start`, with logits for only the last."""
     model, costs = runner.model, defaultdict[str, Cost](Cost)
     shares = {
         name: ffn.router.top_k / ffn.router.num_experts
@@ -52,16 +52,17 @@ def step_costs(runner: ModelRunner, tokens: int, start: int) -> dict[str, Cost]:
             costs[mixer.scan_kernel].bytes += 4 * sum(mixer.state(model.residual_width).values())
             costs[mixer.scan_kernel].operations += 7 * tokens * mixer.value_dim * mixer.key_head_dim
         for shape in mixer.caches:
-            pool = max(shape.pool_size, 1)
-            keys, most = seen // pool, shape.window or start + tokens
-            key_bytes = 2 * formats[shape].size / -(-BLOCK_TOKENS // pool) * shape.kv_heads
+            pool_size = max(shape.pool_size, 1)
+            keys, max_keys = seen // pool_size, shape.window or start + tokens
+            key_bytes = 2 * formats[shape].size / -(-BLOCK_TOKENS // pool_size) * shape.kv_heads
             if mixer.indexer and shape.pool_size:
-                most = mixer.indexer.top_k * mixer.indexer.tokens_per_key // pool
+                max_keys = mixer.indexer.top_k * mixer.indexer.tokens_per_key // pool_size
             if shape.value_dim:  # An indexer caches only keys.
-                costs["attend"].bytes += key_bytes * min(int(keys[-1]), most + tokens - 1)
-                products = shape.query_heads * (shape.key_dim + shape.value_dim) * int(np.minimum(keys, most).sum())
+                costs["attend"].bytes += key_bytes * min(int(keys[-1]), max_keys + tokens - 1)
+                products = shape.query_heads * (shape.key_dim + shape.value_dim) * int(np.minimum(keys, max_keys).sum())
                 costs["attend"].operations += 2 * products
-            elif keys[-1] > most:
+            elif keys[-1] > max_keys:
                 costs["rate_entries"].bytes += key_bytes * int(keys[-1])
-                costs["rate_entries"].operations += 2 * shape.query_heads * shape.key_dim * int(keys[keys > most].sum())
+                scored = int(keys[keys > max_keys].sum())
+                costs["rate_entries"].operations += 2 * shape.query_heads * shape.key_dim * scored
     return dict(costs)

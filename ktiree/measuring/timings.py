@@ -9,18 +9,16 @@ import numpy as np
 
 import ktiree
 from ktiree.measuring.limits import uncached_bytes
-from ktiree.measuring.random_weights import random_stack
+from ktiree.measuring.random_weights import normal, random_stack
 from ktiree.measuring.workloads import QWEN
-from ktiree.runtime.buffers import Array
 from ktiree.tables.layouts import LAYOUTS
 
 _Key = TypeVar("_Key")
 _TURN_SECONDS = 0.05
-_random = np.random.default_rng(0)
 
 
-def seconds_of(call: Callable[[], object]) -> float:
-    """The median of calls that follow each other closely, as they do in a model."""
+def median_seconds(call: Callable[[], object]) -> float:
+    """Returns the median time of back-to-back calls, as a model makes them."""
     times: list[float] = []
     while sum(times) < _TURN_SECONDS:
         start = time.perf_counter()
@@ -29,14 +27,14 @@ def seconds_of(call: Callable[[], object]) -> float:
     return statistics.median(times)
 
 
-def in_turns(contenders: Mapping[_Key, Callable[[], float]], rounds: int = 3) -> dict[_Key, float]:
-    """Each contender's median, over rounds in which they take turns."""
+def interleaved_medians(contenders: Mapping[_Key, Callable[[], float]], rounds: int = 3) -> dict[_Key, float]:
+    """Runs the contenders in interleaved rounds, and returns each one's median."""
     figures = [[take_turn() for take_turn in contenders.values()] for _ in range(rounds)]
     return dict(zip(contenders, map(statistics.median, zip(*figures, strict=True)), strict=True))
 
 
 class Experts:
-    """More of Qwen3-30B's experts than the caches hold, which take turns."""
+    """More of Qwen3-30B's experts than the CPU caches hold. Calls rotate through them."""
 
     operations_per_row = 2 * 3 * QWEN.hidden * QWEN.intermediate
 
@@ -53,20 +51,20 @@ class Experts:
         return ktiree.MoE(*self._stacks, runtime=runtime)
 
     def seconds(self, layer: "ktiree.MoE", rows: int, active: int) -> float:
-        """For a call in which so many experts each get so many rows."""
+        """Returns the time of a call in which each of `active` experts gets `rows` rows."""
         ids = np.arange(active).reshape(-1, QWEN.routes).repeat(rows, axis=0)
-        x, shares = _normal(len(ids), QWEN.hidden), np.ones(ids.shape, np.float32)
+        x, shares = normal(len(ids), QWEN.hidden), np.ones(ids.shape, np.float32)
         out = np.empty_like(x)
 
         def call() -> None:
             self._next += active
             layer(x, (ids + self._next) % self.count, shares, out=out)
 
-        return seconds_of(call)
+        return median_seconds(call)
 
 
 class Attention:
-    """Layers of one sequence, which take turns so that their pages come from memory."""
+    """One sequence's KV cache in several layers. Calls rotate through them, so that the pages come from DRAM."""
 
     def __init__(
         self, dtype: str, runtime: "ktiree.Runtime", heads: int, kv_heads: int, sizes: tuple[int, int], length: int
@@ -84,21 +82,17 @@ class Attention:
             runtime=runtime,
         )
         self._sequence, self._shape, self._next = cache.sequence(), (heads, depth), 0
-        keys, values = _normal(length, kv_heads, depth), _normal(length, kv_heads, width)
+        keys, values = normal(length, kv_heads, depth), normal(length, kv_heads, width)
         for layer in range(self._layers):
             self._sequence.append(layer, keys, values)
         self.operations_per_token = 2 * heads * length * (depth + width)
         self.bytes_each = length * kv_heads * (depth + width) * {"q8_0": 8.5, "q4_0": 4.5}.get(dtype, 16) / 8
 
     def seconds(self, tokens: int) -> float:
-        queries = _normal(tokens, *self._shape)
+        queries = normal(tokens, *self._shape)
 
         def call() -> None:
             self._next += 1
             self._sequence.attend(self._next % self._layers, queries)
 
-        return seconds_of(call)
-
-
-def _normal(*shape: int) -> Array:
-    return _random.standard_normal(shape, np.float32)
+        return median_seconds(call)

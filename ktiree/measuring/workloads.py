@@ -1,4 +1,4 @@
-"""What the benchmarks time, here and against other engines."""
+"""The workloads that the benchmarks time, in ktiree and in other engines."""
 
 import time
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from ktiree.runtime.buffers import FLOAT_TYPES, Array
 
 PREFILL_TOKENS = 512
 DECODE_TOKENS = 64
-UNCACHED_BYTES = 512 * 10**6  # Layers take turns until they fill this, so that weights come from DRAM.
+UNCACHED_BYTES = 512 * 10**6  # Calls rotate through layers of this total size, so weights come from DRAM.
 
 _random = np.random.default_rng(0)
 
@@ -31,7 +31,7 @@ class LayerShape:
         return [(self.intermediate, self.hidden)] * 2 + [(self.hidden, self.intermediate)]
 
     def inputs(self, tokens: int) -> tuple[Array, Array, Array]:
-        """Activations in bf16, and uniform routes that differ every time."""
+        """Returns bf16 activations and uniformly random routes, which differ on every call."""
         x = _random.standard_normal((tokens, self.hidden), np.float32).astype(FLOAT_TYPES["bf16"])
         ids = np.argsort(_random.random((tokens, self.experts)))[:, : self.routes].copy()
         return x, ids, np.full(ids.shape, 1 / self.routes, np.float32)
@@ -65,7 +65,7 @@ class ExpertLayer:
         self.expert_bytes = size / shape.experts
 
     def seconds(self, tokens: int) -> float:
-        """One public call, from routing tables to result."""
+        """Returns the time of one public `MoE` call, including the sorting of routes."""
         self.layers.append(moe := self.layers.pop(0))
         inputs = self.shape.inputs(tokens)
         start = time.perf_counter()
@@ -85,7 +85,7 @@ RATES: dict[str, Callable[..., float]] = {"prefill": prefill_rate, "decode": dec
 
 
 def batch_decode_rate(model: "ktiree.Model", requests: int) -> float:
-    """The tokens per second of all requests together."""
+    """Returns the total decode tokens per second of a batch of requests."""
     jobs = [_job(model, 0, 8, DECODE_TOKENS + 1) for _ in range(requests)]
     with parts_of(model).engine.running(jobs) as handles:
         for handle in handles:
@@ -100,7 +100,7 @@ def _generate(model: "ktiree.Model", *sizes: int) -> Statistics:
 
 
 def _job(model: "ktiree.Model", same_tokens: int, other_tokens: int, new_tokens: int) -> Generation:
-    """The prompt begins with the same tokens each time, which stay in the cache, and goes on with others."""
+    """Returns a greedy job whose prompt has `same_tokens` that hit the prefix cache, then `other_tokens` new ones."""
     engine = parts_of(model).engine
     parts = [(np.random.default_rng(0), same_tokens), (_random, other_tokens)]
     tokens = np.concatenate([random.integers(engine.runner.model.vocab_size, size=size) for random, size in parts])

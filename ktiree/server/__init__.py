@@ -1,1 +1,1 @@
-"""HTTP: the requests of OpenAI's and Anthropic's APIs, and their translation to the engine's."""
+"""The HTTP server, which translates requests of OpenAI's and Anthropic's APIs into the engine's jobs."""

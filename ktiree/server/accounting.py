@@ -1,4 +1,4 @@
-"""What a request took: as `timings` in its answer, and as a line in the log. Neither holds any of its content."""
+"""Reports a request's token counts and speeds, as `timings` in its response and in the log, without its content."""
 
 import logging
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from ktiree.errors import printable
 from ktiree.server.refusals import Json
 
 log = logging.getLogger("ktiree.server")
-_MAX_NAMED = 8
+_MAX_LOGGED_TOOLS = 8
 
 
 def timings(jobs: Sequence[Generation]) -> Json:
@@ -18,7 +18,7 @@ def timings(jobs: Sequence[Generation]) -> Json:
     found: Json = {"cache_n": sum(each.cached for each in counts), "prompt_n": prefilled}
     found |= _speeds("prompt", prefilled, max(each.prefill_seconds for each in counts))
     found["predicted_n"] = sum(job.reply_length for job in jobs)
-    # A reply's first token comes from the prompt's last step, so it does not count toward the decoding speed.
+    # A reply's first token comes from the prefill, so it does not count toward the decode speed.
     found |= _speeds("predicted", decoded, max(each.decode_seconds for each in counts))
     if drafted := sum(each.drafted for each in counts):
         found |= {"draft_n": drafted, "draft_n_accepted": sum(each.accepted for each in counts)}
@@ -34,7 +34,7 @@ def _speeds(name: str, tokens: int, seconds: float) -> Json:
 
 
 def log_request(route: str, status: int, seconds: float, jobs: Sequence[Generation], left_out: Sequence[str]) -> None:
-    """`left_out` are the types of the tools that the model was not told of."""
+    """Logs one line for a request. `left_out` lists the types of the tools that the model was not shown."""
     parts = [f"{route} {status} in {seconds:.2f} s"]
     if jobs:
         taken = timings(jobs)
@@ -43,6 +43,6 @@ def log_request(route: str, status: int, seconds: float, jobs: Sequence[Generati
         if "draft_n" in taken:
             parts.append("{draft_n_accepted} of {draft_n} drafted tokens accepted".format_map(taken))
     if left_out:
-        named = (printable(" ".join(each.split())[:40]) for each in list(dict.fromkeys(left_out))[:_MAX_NAMED])
+        named = (printable(" ".join(each.split())[:40]) for each in list(dict.fromkeys(left_out))[:_MAX_LOGGED_TOOLS])
         parts.append(f"tools left out: {', '.join(named)}")
     log.info("; ".join(parts))

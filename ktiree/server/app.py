@@ -1,4 +1,4 @@
-"""The routes."""
+"""The Starlette application and its HTTP endpoints."""
 
 import contextlib
 import datetime
@@ -24,7 +24,7 @@ from ktiree.server.chat_completions import ChatBody
 from ktiree.server.exchange import Endpoint, Exchange
 from ktiree.server.messages import MessagesBody
 from ktiree.server.page import page_routes
-from ktiree.server.refusals import Json, RefusalError, json_response
+from ktiree.server.refusals import ApiError, Json, json_response
 from ktiree.server.responses import ResponsesBody
 from ktiree.server.service import Service, parsed
 from ktiree.server.text_completions import TextBody
@@ -36,12 +36,12 @@ _APIS: dict[str, type[Body]] = {
     "/v1/responses": ResponsesBody,
     "/v1/messages": MessagesBody,
 }
-_MIN_COUNTED = 2**18
+_MIN_TOKEN_LIMIT = 2**18
 
 
 class _Text(BaseModel):
     prompt: str | None = None
-    content: str | None = None  # As llama.cpp's server calls it.
+    content: str | None = None  # llama-server's name for the prompt.
     add_special_tokens: bool = Field(True, validation_alias=AliasChoices("add_special_tokens", "add_special"))
     parse_special: Literal[True] = True
 
@@ -52,7 +52,7 @@ class _Tokens(BaseModel):
 
 def application(service: Service, access: Access) -> Starlette:
     started = datetime.datetime.now(datetime.UTC).replace(microsecond=0)
-    # With the fields of both APIs, whose clients pass over the other's.
+    # The model card has the fields of both APIs, since each client ignores those of the other.
     card = {"id": service.name, "object": "model", "created": int(started.timestamp()), "owned_by": "ktiree"}
     card |= {"type": "model", "display_name": service.name, "created_at": started.isoformat(), "lifecycle": "active"}
     card |= {"max_model_len": service.parts.engine.context}
@@ -63,7 +63,7 @@ def application(service: Service, access: Access) -> Starlette:
 
     async def model(request: Request) -> Response:
         if request.path_params["name"] != service.name:
-            return RefusalError(404, f"the only model is {service.name}", code="model_not_found").response("")
+            return ApiError(404, f"the only model is {service.name}", code="model_not_found").response("")
         return json_response(card)
 
     async def health(_: Request) -> Response:
@@ -86,7 +86,7 @@ def application(service: Service, access: Access) -> Starlette:
     middleware = [Middleware(AccessControl, access)]
     if origins := access.origins:
         middleware.insert(0, Middleware(CORSMiddleware, list(origins), allow_methods=["*"], allow_headers=["*"]))
-    return Starlette(routes=routes, middleware=middleware, exception_handlers={HTTPException: _no_such_route})
+    return Starlette(routes=routes, middleware=middleware, exception_handlers={HTTPException: _no_such_endpoint})
 
 
 def _tokenize(service: Service, data: bytes) -> Json:
@@ -101,7 +101,7 @@ def _tokenize(service: Service, data: bytes) -> Json:
 
 
 def _detokenize(service: Service, data: bytes) -> Json:
-    """vLLM calls the text a prompt, and llama-server content."""
+    """Returns the tokens' text under both vLLM's key, "prompt", and llama-server's, "content"."""
     tokens = arrays.token_ids("tokens", parsed(_Tokens, data).tokens, service.parts.runner.model.vocab_size)
     return dict.fromkeys(["prompt", "content"], service.parts.text.tokenizer.decode(tokens))
 
@@ -123,17 +123,17 @@ def _chat_tokens(service: Service, kind: type[Body], data: bytes) -> list[int]:
 
 @contextlib.contextmanager
 def _token_limit(service: Service) -> Iterator[int]:
-    """Tokenizing takes hundreds of bytes a token, yet an agent must be able to count a chat that is too long."""
-    limit = max(2 * service.parts.engine.context, _MIN_COUNTED)
+    """Yields the token limit for counting. It bounds memory, yet lets an agent count a chat that overflows."""
+    limit = max(2 * service.parts.engine.context, _MIN_TOKEN_LIMIT)
     try:
         yield limit
     except ContextError:
         raise ContextError(f"there are more than {limit:,} tokens, which is the limit for counting them") from None
 
 
-async def _no_such_route(request: Request, error: Exception) -> Response:
+async def _no_such_endpoint(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
     path = request.scope["path"]
-    response = RefusalError(error.status_code, f"there is no route {request.method} {path}").response(path)
+    response = ApiError(error.status_code, f"there is no route {request.method} {path}").response(path)
     response.headers.update(error.headers or {})
     return response

@@ -1,4 +1,4 @@
-"""What OpenAI's responses and Anthropic's messages share: a reply as blocks, each opened, filled and closed."""
+"""The base of OpenAI's Responses API and Anthropic's Messages API, which both stream a reply as content blocks."""
 
 import abc
 from collections.abc import Iterable, Iterator, Sequence
@@ -7,7 +7,7 @@ from typing import Literal
 
 from ktiree.engine.replies import Reply
 from ktiree.ops.logprobs import TokenLogprobs
-from ktiree.server.completion import Answering, Event, Writer, new_id
+from ktiree.server.completion import Event, ResponseContext, Writer, new_id
 from ktiree.server.refusals import Json
 from ktiree.text.tools import ToolCall
 
@@ -18,8 +18,8 @@ Kind = Literal["reasoning", "text", "call"]
 class Block:
     kind: Kind
     index: int
-    call: ToolCall | None = None  # As much as is known of it.
-    is_whole: bool = True  # A call is not, until all its arguments have come.
+    call: ToolCall | None = None  # The tool call, as far as it has been parsed.
+    is_whole: bool = True  # False for a tool call until all its arguments have arrived.
     id: str = field(default_factory=lambda: new_id(""))
     pieces: list[str] = field(default_factory=list)
     logprobs: list[TokenLogprobs] = field(default_factory=list)
@@ -30,20 +30,20 @@ class Block:
 
 
 class BlocksWriter(Writer):
-    """A whole answer is what the stream of its events would add up to."""
+    """Streams a reply as content blocks, and builds a non-streamed response from the same blocks."""
 
     names_events = True
 
-    def __init__(self, answering: Answering) -> None:
-        super().__init__(answering)
+    def __init__(self, response_context: ResponseContext) -> None:
+        super().__init__(response_context)
         (self.job,) = self.jobs
         self.blocks: list[Block] = []
         self.finish_reason: str | None = None
-        self._logprobs: list[TokenLogprobs] = []  # They go with the next text.
+        self._logprobs: list[TokenLogprobs] = []  # Held until the next piece of text.
 
     @abc.abstractmethod
     def answer(self) -> Json:
-        """As far as it has got."""
+        """Returns the response with the blocks so far."""
 
     @abc.abstractmethod
     def opened(self, block: Block) -> Iterable[Event]: ...

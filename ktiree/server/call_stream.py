@@ -12,38 +12,35 @@ from ktiree.engine.replies import Reply
 from ktiree.text.reply_parser import ReplyParser
 from ktiree.text.tools import ToolCall
 
-_REREADING = 256  # The held text is read again once it has grown by this fraction, which keeps the total work linear.
+_REPARSE_DIVISOR = 256  # The held text is parsed again once it has grown by 1/256, which keeps the total work linear.
 
 
 class CallDelta(NamedTuple):
-    """Attributes:
-    number: Of the call within the reply. Calls come one after the other.
-    call: As much as is known of it.
-    piece: What its arguments' JSON has grown by.
-    """
+    """An increment of a streamed tool call."""
 
-    number: int
-    call: ToolCall
-    piece: str
+    number: int  # The call's index in the reply. Calls are streamed one after the other.
+    call: ToolCall  # As far as it has been parsed.
+    piece: str  # The new part of the arguments' JSON.
     is_first: bool
     is_whole: bool
 
 
 class CallStream:
-    """For one reply."""
-
     def __init__(self, parser: ReplyParser | None) -> None:
         self._parser, self._read_length = parser, 0
         self._sent: list[tuple[str, str]] = []  # Each call's name, and its JSON so far.
-        self._first = 0  # The number that the parser's first call has.
+        self._first = 0  # The index, among the calls sent, of the parser's first call.
 
     def deltas(self, piece: Reply) -> Iterator[CallDelta]:
         if piece.finish_reason:
             wanted = [(call, _whole_json(call.arguments)) for call in piece.tool_calls]
-            if not self._agrees_with(wanted):  # What was sent stays unfinished, and these follow it.
+            if not self._agrees_with(wanted):  # The calls already sent stay unfinished, and the final ones follow.
                 self._first = len(self._sent)
             yield from self._send(wanted, are_whole=True)
-        elif self._parser and (length := len(self._parser.held)) > self._read_length + self._read_length // _REREADING:
+        elif (
+            self._parser
+            and (length := len(self._parser.held)) > self._read_length + self._read_length // _REPARSE_DIVISOR
+        ):
             self._read_length = length
             calls = self._parser.unfinished_calls()
             wanted = [(call, _whole_json(call.arguments)) for call in calls[:-1]]
@@ -73,7 +70,7 @@ def _whole_json(value: Any) -> str:
 
 
 def _open_json(value: Any) -> str:
-    """Returns what a value's JSON is sure to begin with, even if its last part grows."""
+    """Returns the prefix of a value's JSON that stays the same even if the value's last part grows."""
     if isinstance(value, str):
         return _whole_json(value)[:-1]
     if not isinstance(value, dict | list):

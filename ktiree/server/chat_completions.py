@@ -1,4 +1,4 @@
-"""`/v1/chat/completions`, of OpenAI's API."""
+"""OpenAI's Chat Completions API, `/v1/chat/completions`."""
 
 from collections.abc import Iterable
 from typing import ClassVar, Literal
@@ -8,21 +8,11 @@ from pydantic import BaseModel
 from ktiree.engine.replies import Reply
 from ktiree.server.body import BodyWithMessages
 from ktiree.server.call_stream import CallDelta
-from ktiree.server.choices import ChoicesBody, ChoicesWriter, described_logprobs
-from ktiree.server.completion import (
-    Answering,
-    Completion,
-    Event,
-    Items,
-    Part,
-    Writer,
-    function_call,
-    new_id,
-    result_parts,
-    text_parts,
-)
-from ktiree.server.offered_tools import CUSTOM_INPUT, OfferedTools, Origin, cannot_run, custom_input
-from ktiree.server.refusals import Json, RefusalError
+from ktiree.server.choices import ChoicesBody, ChoicesWriter, format_logprobs
+from ktiree.server.completion import Completion, Event, Items, ResponseContext, Writer, new_id
+from ktiree.server.history import Part, function_call, result_parts, text_parts
+from ktiree.server.offered_tools import CUSTOM_INPUT, OfferedTools, ToolOrigin, builtin_tool_error, custom_input
+from ktiree.server.refusals import ApiError, Json
 from ktiree.server.unsupported import Unsupported
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -41,7 +31,7 @@ class _Function(BaseModel):
 
 
 class _Tool(BaseModel):
-    """Also what a call is, what `tool_choice` is, and what that lists."""
+    """A tool definition, a tool call or a `tool_choice`, which all have the same shape."""
 
     type: str = "function"
     id: str = ""
@@ -54,31 +44,31 @@ class _Tool(BaseModel):
         return self.type not in ("function", "custom")
 
     @property
-    def own(self) -> _Function:
-        if (own := self.custom if self.type == "custom" else self.function) is None:
-            raise RefusalError(400, f'a tool or a call needs a "{self.type}" with its name', parameter="tools")
-        return own
+    def definition(self) -> _Function:
+        if (definition := self.custom if self.type == "custom" else self.function) is None:
+            raise ApiError(400, f'a tool or a call needs a "{self.type}" with its name', parameter="tools")
+        return definition
 
     def add_to(self, offered: OfferedTools) -> None:
         if self.is_hosted:
             offered.left_out.append(self.type)
         elif self.type == "custom":
-            offered.add_custom(self.own.name, None, self.own.description, self.own.format)
+            offered.add_custom(self.definition.name, None, self.definition.description, self.definition.format)
         else:
-            offered.add_function(Origin(self.own.name), self.own.description, self.own.parameters, self.own.strict)
+            function = self.definition
+            offered.add_function(ToolOrigin(function.name), function.description, function.parameters, function.strict)
 
     def as_call(self) -> Json:
-        arguments = {CUSTOM_INPUT: self.own.input} if self.type == "custom" else self.own.arguments
-        return function_call(self.id, self.own.name, arguments)
+        arguments = {CUSTOM_INPUT: self.definition.input} if self.type == "custom" else self.definition.arguments
+        return function_call(self.id, self.definition.name, arguments)
 
     def as_choice(self, offered: OfferedTools) -> Json:
         if allowed := self.allowed_tools:
-            return offered.settings(
-                allowed.mode, [Origin(each.own.name) for each in allowed.tools if not each.is_hosted]
-            )
+            origins = [ToolOrigin(each.definition.name) for each in allowed.tools if not each.is_hosted]
+            return offered.settings(allowed.mode, origins)
         if self.is_hosted:
-            raise cannot_run(self.type)
-        return offered.settings(self.own.name)
+            raise builtin_tool_error(self.type)
+        return offered.settings(self.definition.name)
 
 
 class _AllowedTools(BaseModel):
@@ -95,16 +85,14 @@ class _Message(BaseModel):
     reasoning_content: str | None = None
     reasoning: str | None = None
     refusal: str | None = None
-    function_call: _Function | None = None  # The older form of a call.
+    function_call: _Function | None = None  # OpenAI's deprecated form of a tool call.
     is_error: bool | None = None
 
     def plain(self) -> Json:
         if self.role not in _ROLES:
-            raise RefusalError(
-                400, f"a role must be one of {', '.join(_ROLES)}, not {self.role!r}", parameter="messages"
-            )
+            raise ApiError(400, f"a role must be one of {', '.join(_ROLES)}, not {self.role!r}", parameter="messages")
         if self.content is None and self.role != "assistant":
-            raise RefusalError(400, f"a {self.role} message needs content", parameter="messages")
+            raise ApiError(400, f"a {self.role} message needs content", parameter="messages")
         message = self.model_dump(exclude={"content", "tool_calls", "refusal", "function_call"}, exclude_none=True)
         older = [_Tool(function=self.function_call)] if self.function_call else []
         if calls := [*(self.tool_calls or ()), *older]:
@@ -134,9 +122,8 @@ class ChatBody(ChoicesBody, BodyWithMessages):
         offered, choice = OfferedTools(), self.tool_choice
         for tool in self.tools or ():
             tool.add_to(offered)
-        settings = self.settings() | (
-            choice.as_choice(offered) if isinstance(choice, _Tool) else offered.settings(choice)
-        )
+        settings = self.settings()
+        settings |= choice.as_choice(offered) if isinstance(choice, _Tool) else offered.settings(choice)
         settings |= {
             "logprobs": self.top_logprobs or 0 if self.logprobs else None,
             "parallel_tool_calls": self.parallel_tool_calls,
@@ -145,8 +132,8 @@ class ChatBody(ChoicesBody, BodyWithMessages):
         prompt = {"messages": [message.plain() for message in self.messages]}
         return Completion([prompt], settings, self.n or 1, tools=offered, effort=self.reasoning_effort)
 
-    def writer(self, answering: Answering) -> Writer:
-        return _ChatWriter(self, answering)
+    def writer(self, response_context: ResponseContext) -> Writer:
+        return _ChatWriter(self, response_context)
 
 
 class _ChatWriter(ChoicesWriter):
@@ -169,9 +156,9 @@ class _ChatWriter(ChoicesWriter):
             yield self.chunk(_choice(index, {"role": "assistant", "content": ""}))
 
     def add(self, index: int, piece: Reply) -> Iterable[Event]:
-        stream = self.calls[index]
-        text = stream.text_of(piece)
-        calls = [{"index": delta.number} | call for delta in stream.deltas(piece) if (call := self._call(delta))]
+        text = self.calls[index].text_of(piece)
+        deltas = self.calls[index].deltas(piece)
+        calls = [{"index": delta.number} | call for delta in deltas if (call := self._call(delta))]
         if (delta := _parts(text, piece.reasoning, calls)) or piece.logprobs:
             yield self.chunk(_choice(index, delta, self._logprobs(piece)))
         if piece.finish_reason:
@@ -181,21 +168,19 @@ class _ChatWriter(ChoicesWriter):
         yield self.chunk(_choice(0, {}))
 
     def _call(self, delta: CallDelta) -> Json:
-        """A call, or what it has grown by. This API has no form for a part of a custom tool's, so that comes whole."""
+        """Returns a tool call or its delta. This API has no delta for a custom tool, so such a call is sent whole."""
         name = delta.call.name
-        if self.tools.origins.get(name, Origin(name)).is_custom:
+        if self.tools.origin(name).is_custom:
             custom = {"name": name, "input": custom_input(delta.call)}
             return {"id": new_id("call_"), "type": "custom", "custom": custom} if delta.is_whole else {}
-        return (
-            function_call(new_id("call_"), name, delta.piece)
-            if delta.is_first
-            else {"function": {"arguments": delta.piece}}
-        )
+        if delta.is_first:
+            return function_call(new_id("call_"), name, delta.piece)
+        return {"function": {"arguments": delta.piece}}
 
     def _logprobs(self, reply: Reply) -> Json | None:
         if reply.logprobs is None:
             return None
-        return {"content": described_logprobs(self.text, reply.logprobs), "refusal": None}
+        return {"content": format_logprobs(self.text, reply.logprobs), "refusal": None}
 
 
 def _choice(index: int, delta: Json, logprobs: Json | None = None, reason: str | None = None) -> Json:

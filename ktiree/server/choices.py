@@ -1,4 +1,4 @@
-"""What OpenAI's chat and text completions share: choices, their chunks, and usage."""
+"""The parts that OpenAI's chat and text completions share: choices, streamed chunks and usage."""
 
 import abc
 from collections.abc import Iterable, Sequence
@@ -10,8 +10,8 @@ from ktiree.engine.replies import Reply
 from ktiree.ops.logprobs import TokenLogprobs
 from ktiree.server.accounting import timings
 from ktiree.server.body import Body
-from ktiree.server.completion import MAX_CHOICES, Answering, Event, Writer, new_id
-from ktiree.server.refusals import Json, RefusalError
+from ktiree.server.completion import MAX_CHOICES, Event, ResponseContext, Writer, new_id
+from ktiree.server.refusals import ApiError, Json
 from ktiree.text.codec import TextCodec
 
 
@@ -27,17 +27,17 @@ class ChoicesBody(Body):
 class ChoicesWriter(Writer):
     names_events = False
     id_prefix: ClassVar[str]
-    objects: ClassVar[tuple[str, str]]  # The names of a whole answer and of a chunk.
+    objects: ClassVar[tuple[str, str]]  # The "object" field of a response and of a streamed chunk.
 
-    def __init__(self, body: ChoicesBody, answering: Answering) -> None:
-        super().__init__(answering)
+    def __init__(self, body: ChoicesBody, response_context: ResponseContext) -> None:
+        super().__init__(response_context)
         self._head = {"id": new_id(self.id_prefix), "created": self.created, "model": self.model_name}
         self._ends_with_usage = bool(body.stream_options and body.stream_options.include_usage)
         self._copies, self._unfinished = body.n or 1, len(self.jobs)
 
     @abc.abstractmethod
     def choice(self, index: int, reply: Reply) -> Json:
-        """Of a whole answer."""
+        """Returns one choice of a non-streamed response."""
 
     def whole(self, replies: Sequence[Reply]) -> Json:
         choices = [self.choice(index, reply) for index, reply in enumerate(replies)]
@@ -52,7 +52,7 @@ class ChoicesWriter(Writer):
         return self._head | {"object": self.objects[1], "choices": choices}
 
     def last_chunk(self, choice: Json) -> Json:
-        """Returns the chunk that ends a choice. That of the last choice to end has the timings."""
+        """Returns the chunk that ends a choice, with the timings if no other choice is still running."""
         self._unfinished -= 1
         return self.chunk(choice) | ({} if self._unfinished else {"timings": timings(self.jobs)})
 
@@ -61,7 +61,7 @@ class ChoicesWriter(Writer):
             yield self.chunk() | {"usage": self._usage(), "timings": timings(self.jobs)}
         yield "[DONE]"
 
-    def failure(self, refusal: RefusalError) -> Event:
+    def failure(self, refusal: ApiError) -> Event:
         return refusal.for_openai()
 
     def _usage(self) -> Json:
@@ -75,8 +75,8 @@ class ChoicesWriter(Writer):
         }
 
 
-def described_logprobs(text: TextCodec, scored: Iterable[TokenLogprobs]) -> list[Json]:
-    """As chat completions and responses have them."""
+def format_logprobs(text: TextCodec, scored: Iterable[TokenLogprobs]) -> list[Json]:
+    """Returns logprobs in the format of OpenAI's Chat Completions and Responses APIs."""
 
     def described(token: int, logprob: float) -> Json:
         data = text.tokenizer.bytes_of(token)
@@ -89,7 +89,7 @@ def described_logprobs(text: TextCodec, scored: Iterable[TokenLogprobs]) -> list
 
 
 def token_text(data: bytes) -> str:
-    """A part of a character is spelled as OpenAI spells it."""
+    """Decodes a token's bytes. An incomplete UTF-8 character is escaped as in OpenAI's API."""
     try:
         return data.decode()
     except UnicodeDecodeError:

@@ -1,19 +1,19 @@
-"""The one kind of request that each API is translated to, and what each must do to answer it."""
+"""The common request that every API is translated to, and the interface for writing each API's response."""
 
 import abc
 import secrets
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar
+from typing import Annotated, ClassVar, NamedTuple, TypeVar
 
-from pydantic import BaseModel, Field
+from pydantic import Field
 
 from ktiree.engine.generation import Generation
 from ktiree.engine.replies import Reply
 from ktiree.server.call_stream import CallStream
 from ktiree.server.offered_tools import OfferedTools
-from ktiree.server.refusals import Json, RefusalError
+from ktiree.server.refusals import ApiError, Json
 from ktiree.text.codec import TextCodec
 
 MAX_CHOICES = 128
@@ -23,37 +23,24 @@ Items = Annotated[list[_Item], Field(max_length=2**15, fail_fast=True)]
 _StopString = Annotated[str, Field(max_length=256)]  # The engine's thread looks for them after each token.
 StopStrings = Annotated[list[_StopString], Field(max_length=64)] | _StopString | None
 
-Event = Json | str  # Its data.
+Event = Json | str  # The data of a server-sent event.
 
 
 @dataclass(frozen=True)
 class Completion:
-    """Attributes:
-    prompts: Each has a "prompt" or "messages", as in `Model.generate`.
-    settings: Its keywords. None leaves one to the model.
-    copies: Of each prompt.
-    adds_special_tokens: A raw prompt gets the tokens with which the model's texts begin.
-    """
+    """A request in the engine's terms."""
 
-    prompts: list[Json]
-    settings: Json
-    copies: int = 1
+    prompts: list[Json]  # Each has a "prompt" or "messages", as in `Model.generate`.
+    settings: Json  # Keywords of `Model.generate`. None selects the default.
+    copies: int = 1  # The number of choices for each prompt.
     scores_prompt: bool = False
-    adds_special_tokens: bool = True
+    adds_special_tokens: bool = True  # Whether a raw prompt gets the BOS token.
     tools: OfferedTools = field(default_factory=OfferedTools)
-    effort: str | None = None  # Of reasoning, by the API's name for it.
+    effort: str | None = None  # The reasoning effort, as the API names it.
 
 
-class Part(BaseModel):
-    """Of a message's content."""
-
-    type: str
-    text: str | None = None
-    refusal: str | None = None
-
-
-class Answering(NamedTuple):
-    """What a writer needs besides the request's body."""
+class ResponseContext(NamedTuple):
+    """The context that a writer needs besides the request's body."""
 
     model_name: str
     text: TextCodec
@@ -62,12 +49,12 @@ class Answering(NamedTuple):
 
 
 class Writer(abc.ABC):
-    """Writes the answer to one request: whole, or as events from `begin`, `add` for each piece, and `end`."""
+    """Writes one response: whole, or as a stream of events from `begin`, `add` for each piece, and `end`."""
 
-    names_events: ClassVar[bool]  # By their "type".
+    names_events: ClassVar[bool]  # Whether each server-sent event is named after its "type".
 
-    def __init__(self, answering: Answering) -> None:
-        self.model_name, self.text, self.tools, self.jobs = answering
+    def __init__(self, response_context: ResponseContext) -> None:
+        self.model_name, self.text, self.tools, self.jobs = response_context
         self.calls = [CallStream(job.parser) for job in self.jobs]
         self.created = int(time.time())
 
@@ -82,38 +69,15 @@ class Writer(abc.ABC):
 
     @abc.abstractmethod
     def keep_alive(self) -> Iterable[Event]:
-        """An event that adds nothing. Some clients count only real events against their timeout, and no comments."""
+        """Yields an empty event. Some clients reset their timeout only on a real event, and not on an SSE comment."""
 
     @abc.abstractmethod
     def end(self) -> Iterable[Event]: ...
 
     @abc.abstractmethod
-    def failure(self, refusal: RefusalError) -> Event:
-        """What ends a stream in place of `end`."""
+    def failure(self, refusal: ApiError) -> Event:
+        """Returns the error event that ends a stream in place of `end`."""
 
 
 def new_id(prefix: str) -> str:
     return prefix + secrets.token_hex(12)
-
-
-def text_parts(content: Sequence[Part] | str | None) -> list[Json]:
-    if isinstance(content, str):
-        return [{"type": "text", "text": content}]
-    texts = [part.refusal if part.text is None else part.text for part in content or ()]
-    if others := [part.type for part, text in zip(content or (), texts, strict=True) if text is None]:
-        raise RefusalError(400, f"content of the type {others[0]!r} is not supported; ktiree reads only text")
-    return [{"type": "text", "text": text} for text in texts]
-
-
-def result_parts(content: Sequence[Part] | str | None) -> list[Json]:
-    """As `text_parts`, for a tool's result. A note stands for what is not text, so that the agent can go on."""
-    if not isinstance(content, Sequence) or isinstance(content, str):
-        return text_parts(content)
-    texts = (
-        f"[{part.type} left out: this model reads only text]" if part.text is None else part.text for part in content
-    )
-    return [{"type": "text", "text": text} for text in texts]
-
-
-def function_call(id: str, name: str, arguments: Any) -> Json:
-    return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}

@@ -1,4 +1,4 @@
-"""Keeps connections that are idle, unread or too many from holding up the server."""
+"""Closes idle and stalled connections, and refuses new ones when file descriptors run short."""
 
 import asyncio
 import logging
@@ -12,7 +12,7 @@ import uvicorn
 
 IDLE_SECONDS = 75  # Longer than clients keep a connection, so that none is closed just as it is used again.
 UNREAD_SECONDS = 300  # A client that reads nothing of its answer for so long loses its connection.
-HURRIED_SECONDS = 10  # Replaces both while the server is shutting down, or is out of file descriptors.
+SHORT_TIMEOUT_SECONDS = 10  # Replaces both timeouts during shutdown, or while file descriptors are short.
 CHECK_SECONDS = 1.0
 _SPARE_DESCRIPTORS = 16  # For the helper processes, and for files.
 _CROWDED_SECONDS = 60  # How long a refusal counts as recent, and how often one is logged.
@@ -39,13 +39,13 @@ class Listener(socket.socket):
 
 
 class _Activity(NamedTuple):
-    request: object  # The latest, or None.
+    request: object  # The connection's latest request, or None.
     unsent_bytes: int
-    since: float  # When the client last asked or read, or was waiting for us.
+    since: float  # When the client last sent a request, read some data, or was waiting for the server.
 
 
 class HttpServer(uvicorn.Server):
-    """uvicorn alone would wait for ever for a client that sends no request, or that does not read its answer."""
+    """A uvicorn server that also drops clients which send no request or do not read their response."""
 
     async def serve(self, sockets: list[socket.socket] | None = None) -> None:
         watching = asyncio.create_task(self._watch([each for each in sockets or () if isinstance(each, Listener)]))
@@ -63,7 +63,7 @@ class HttpServer(uvicorn.Server):
             activities = {each: _activity(each, activities.get(each), now) for each in self.server_state.connections}
             for connection, (_, unsent_bytes, since) in activities.items():
                 patience = UNREAD_SECONDS if unsent_bytes else IDLE_SECONDS
-                if now - since > (HURRIED_SECONDS if self.should_exit or is_crowded else patience):
+                if now - since > (SHORT_TIMEOUT_SECONDS if self.should_exit or is_crowded else patience):
                     connection.transport.abort()
 
 

@@ -1,4 +1,4 @@
-"""One request from its arrival to its end: limits, the answer or its stream, and a client that leaves."""
+"""Handles one request from arrival to end: its limits, its response or stream, and a client's disconnect."""
 
 import asyncio
 import contextlib
@@ -21,14 +21,14 @@ from ktiree.engine.stream import Stream
 from ktiree.server.access import TENANT
 from ktiree.server.accounting import log_request
 from ktiree.server.body import Body
-from ktiree.server.completion import Answering, Event, Writer
-from ktiree.server.refusals import Json, RefusalError, json_response, refusal_for
+from ktiree.server.completion import Event, ResponseContext, Writer
+from ktiree.server.refusals import ApiError, Json, api_error_for, json_response
 from ktiree.server.service import Service
 
 MAX_BODY_BYTES = 2**24
 BODY_SECONDS = 60
 HEARTBEAT_SECONDS = 10  # Proxies and clients give up on a silent stream, and a prefill may take minutes.
-_CLIENT_LEFT = 499  # As nginx counts it.
+_CLIENT_CLOSED_REQUEST = 499  # nginx's status for a client that closed its connection.
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream"),
     (b"cache-control", b"no-cache"),
@@ -52,7 +52,7 @@ class Endpoint:
 class Exchange:
     def __init__(self, service: Service, request: Request, send: Send) -> None:
         self._service, self._request, self._send = service, request, send
-        self._arrival, self._admitted, self._status = time.monotonic(), 0, _CLIENT_LEFT
+        self._arrival, self._admitted, self._status = time.monotonic(), 0, _CLIENT_CLOSED_REQUEST
         self._jobs: Sequence[Generation] = ()
         self._body_bytes, self._is_over = 0, False
         self._tools_left_out: Sequence[str] = ()
@@ -64,7 +64,7 @@ class Exchange:
             self._admit(1)
             data = await self._read_body()
             self._body_bytes = len(data)
-            await _first_of(respond(self, data), self._client_leaves())
+            await _first_of(respond(self, data), self._wait_for_disconnect())
         except ClientDisconnect:
             pass
         except Exception as error:
@@ -79,17 +79,17 @@ class Exchange:
             log_request(path, self._status, seconds, self._jobs, self._tools_left_out)
 
     async def answer(self, data: bytes, compute: Callable[[Service, bytes], Json]) -> None:
-        """With something that needs no step of the model."""
+        """Responds with the result of `compute`, for an endpoint that does not run the model."""
         await self._send_whole(lambda: compute(self._service, data))
 
     async def generate(self, data: bytes, kind: type[Body]) -> None:
         service = self._service
-        body, completion = await self._aside(lambda: service.translate(kind, data, self._request.scope[TENANT]))
+        body, completion = await self._in_thread(lambda: service.translate(kind, data, self._request.scope[TENANT]))
         self._tools_left_out = completion.tools.left_out
         self._admit(len(completion.prompts) * completion.copies - 1)
         wanted = itertools.takewhile(lambda _: not self._is_over, service.jobs(completion, body))
-        self._jobs = jobs = await self._aside(lambda: list(wanted))
-        writer = body.writer(Answering(service.name, service.parts.text, completion.tools, jobs))
+        self._jobs = jobs = await self._in_thread(lambda: list(wanted))
+        writer = body.writer(ResponseContext(service.name, service.parts.text, completion.tools, jobs))
         streams = [Stream(service.parts.engine, job, details=True) for job in jobs]
         if body.stream:
             await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
@@ -99,15 +99,15 @@ class Exchange:
             replies = {index: reply async for index, reply in pieces}
         await self._send_whole(lambda: writer.whole([replies[index] for index in range(len(jobs))]))
 
-    def _aside(self, work: Callable[[], _Result]) -> Awaitable[_Result]:
-        return self._service.aside(self._body_bytes, work)
+    def _in_thread(self, work: Callable[[], _Result]) -> Awaitable[_Result]:
+        return self._service.in_thread(self._body_bytes, work)
 
     def _admit(self, count: int) -> None:
         self._service.admit(count)
         self._admitted += count
 
     async def _read_body(self) -> bytes:
-        too_large = RefusalError(413, f"the body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB")
+        too_large = ApiError(413, f"the body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB")
         if int(self._request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
             raise too_large
         data = bytearray()
@@ -118,15 +118,15 @@ class Exchange:
                     if len(data) > MAX_BODY_BYTES:
                         raise too_large
         except TimeoutError:
-            raise RefusalError(408, f"the body did not arrive within {BODY_SECONDS} seconds") from None
+            raise ApiError(408, f"the body did not arrive within {BODY_SECONDS} seconds") from None
         return bytes(data)
 
-    async def _client_leaves(self) -> None:
+    async def _wait_for_disconnect(self) -> None:
         while (await self._request.receive())["type"] != "http.disconnect":
             pass
 
     async def _send_whole(self, compute: Callable[[], Json]) -> None:
-        response = await self._aside(lambda: json_response(compute()))
+        response = await self._in_thread(lambda: json_response(compute()))
         self._status = 200
         await response(self._request.scope, self._request.receive, self._send)
 
@@ -156,16 +156,16 @@ class Exchange:
     async def _write(
         self, writer: Writer, events: Iterable[Event], *, is_large: bool = False, is_last: bool = False
     ) -> None:
-        """Events are made only once it is their turn, since a writer may number them."""
+        """Sends events. They are generated only under the lock, since a writer may give them sequence numbers."""
         async with self._writing:
             encode = functools.partial(_encoded, writer, events)
-            data = await self._aside(encode) if is_large else encode()
+            data = await self._in_thread(encode) if is_large else encode()
             if (data or is_last) and self._last_write < math.inf:
                 await self._send({"type": "http.response.body", "body": data, "more_body": not is_last})
                 self._last_write = math.inf if is_last else time.monotonic()
 
-    def _refusal(self, error: Exception) -> RefusalError:
-        refusal = refusal_for(error, has_started=bool(self._jobs))
+    def _refusal(self, error: Exception) -> ApiError:
+        refusal = api_error_for(error, has_started=bool(self._jobs))
         self._status = refusal.status
         if refusal.status == 500:
             _log.error("a request has failed", exc_info=error)
@@ -173,7 +173,7 @@ class Exchange:
 
 
 async def _first_of(*work: Awaitable[None]) -> None:
-    """Cancels the others when one ends, and raises what that failed with."""
+    """Waits for the first task to end, cancels the others, and raises the first task's exception, if any."""
     tasks = [asyncio.ensure_future(each) for each in work]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -185,7 +185,7 @@ async def _first_of(*work: Awaitable[None]) -> None:
 
 
 async def _merged(streams: list[Stream]) -> AsyncGenerator[tuple[int, Reply], None]:
-    """Each piece with the index of its stream."""
+    """Yields the pieces of all streams as they arrive, each with the index of its stream."""
     if len(streams) == 1:
         async for piece in streams[0]:
             yield 0, piece
@@ -205,7 +205,6 @@ async def _merged(streams: list[Stream]) -> AsyncGenerator[tuple[int, Reply], No
 
 
 def _encoded(writer: Writer, events: Iterable[Event]) -> bytes:
-    """Encodes events in the format of server-sent events."""
     return b"".join(
         ServerSentEvent(
             event if isinstance(event, str) else _to_json(event),

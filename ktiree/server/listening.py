@@ -1,4 +1,4 @@
-"""The socket, and uvicorn on it."""
+"""Binds the server's socket and runs uvicorn on it."""
 
 import ipaddress
 import signal
@@ -12,7 +12,7 @@ from ktiree.server.connections import IDLE_SECONDS, HttpServer, Listener
 
 
 def bound_socket(host: str, port: int) -> socket.socket:
-    """It refuses connections until it is served."""
+    """Returns a socket that is bound but not yet listening, so that it refuses connections while the model loads."""
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         listener = Listener(family, kind, protocol)
@@ -41,7 +41,7 @@ def http_server(app: ASGIApp) -> uvicorn.Server:
         loop="asyncio",  # uvloop would not call the listener's `accept`.
         lifespan="off",
         ws="none",
-        log_config=None,  # Its warnings go where ours do.
+        log_config=None,  # uvicorn's warnings then go to our log.
         log_level="warning",
         server_header=False,
         timeout_keep_alive=IDLE_SECONDS,
@@ -50,8 +50,8 @@ def http_server(app: ASGIApp) -> uvicorn.Server:
 
 
 def serve_until_signalled(app: ASGIApp, listener: socket.socket) -> None:
-    """After SIGTERM or Ctrl-C, requests that have begun finish. A second Ctrl-C does not wait for them."""
+    """Serves until SIGTERM or Ctrl-C, then lets running requests finish. A second Ctrl-C does not wait for them."""
     server = http_server(app)
-    for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises the signal again at its end, which is no failure.
+    for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn re-raises the signal at exit, which is no failure.
         signal.signal(number, server.handle_exit)
     server.run([listener])

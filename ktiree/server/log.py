@@ -15,9 +15,9 @@ _STANDARD_ERROR = 2
 class BackgroundHandler(logging.Handler):
     """Writes to a file descriptor from a thread of its own. Drops lines while too many are waiting, and says so."""
 
-    def __init__(self, descriptor: int, most_waiting: int = _MAX_WAITING_LINES) -> None:
+    def __init__(self, descriptor: int, max_waiting: int = _MAX_WAITING_LINES) -> None:
         super().__init__()
-        self._waiting, self._dropped = queue.Queue[str](most_waiting), 0
+        self._waiting, self._dropped = queue.Queue[str](max_waiting), 0
         threading.Thread(target=self._write_all, args=[descriptor], name="ktiree log", daemon=True).start()
 
     def emit(self, record: logging.LogRecord) -> None:

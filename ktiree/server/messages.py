@@ -1,4 +1,4 @@
-"""`/v1/messages`, of Anthropic's API."""
+"""Anthropic's Messages API, `/v1/messages`."""
 
 import json
 import re
@@ -11,21 +11,10 @@ from ktiree.ops.logprobs import TokenLogprobs
 from ktiree.server.accounting import timings
 from ktiree.server.blocks import Block, BlocksWriter
 from ktiree.server.body import BodyWithMessages
-from ktiree.server.completion import (
-    Answering,
-    Completion,
-    Event,
-    Items,
-    Part,
-    StopStrings,
-    Writer,
-    function_call,
-    new_id,
-    result_parts,
-    text_parts,
-)
-from ktiree.server.offered_tools import OfferedTools, Origin, cannot_run
-from ktiree.server.refusals import Json, RefusalError
+from ktiree.server.completion import Completion, Event, Items, ResponseContext, StopStrings, Writer, new_id
+from ktiree.server.history import Part, function_call, result_parts, text_parts
+from ktiree.server.offered_tools import OfferedTools, ToolOrigin, builtin_tool_error
+from ktiree.server.refusals import ApiError, Json
 from ktiree.server.unsupported import SEVERAL_CHOICES, Unsupported
 
 _BILLING_HEADER = re.compile(r"\A\s*x-anthropic-billing-header:.*\n?")
@@ -37,7 +26,7 @@ _DELTAS = {
 
 
 class _Block(Part):
-    """Blocks of the API's built-in tools each have fields of their own."""
+    """A content block. Extra fields are allowed because each of the API's built-in tools has its own."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -57,9 +46,8 @@ class _Block(Part):
         if self.type == "tool_reference":  # Every tool is in the prompt already, which keeps the cached prefix.
             text = f"The tool {self.tool_name} is available."
         elif self.type == "document" and isinstance(self.source, dict) and self.source.get("type") == "text":
-            text = "\n".join(
-                str(each) for each in ((self.model_extra or {}).get("title"), self.source.get("data")) if each
-            )
+            title = (self.model_extra or {}).get("title")
+            text = "\n".join(str(each) for each in (title, self.source.get("data")) if each)
         elif self.type == "search_result" or self.type.endswith(("_tool_use", "_tool_result")):
             fields = self.model_dump(exclude={"type", "id", "tool_use_id", "cache_control"}, exclude_defaults=True)
             text = f"[{self.type}] {json.dumps(fields, ensure_ascii=False)}"
@@ -77,7 +65,7 @@ class _Message(BaseModel):
     content: Items[_Block] | str
 
     def plain(self) -> Iterator[Json]:
-        """Each result of a tool is a message of its own."""
+        """Yields this message in OpenAI's format, in which each tool result is a separate message."""
         if isinstance(self.content, str):
             yield {"role": self.role, "content": self.content}
             return
@@ -107,7 +95,7 @@ class _Tool(BaseModel):
 
     def add_to(self, offered: OfferedTools) -> None:
         if self.type in (None, "custom"):
-            offered.add_function(Origin(self.name), self.description, self.input_schema, self.strict)
+            offered.add_function(ToolOrigin(self.name), self.description, self.input_schema, self.strict)
         else:
             offered.left_out.append(self.type or "")
 
@@ -145,11 +133,11 @@ class MessagesBody(BodyWithMessages):
     tool_choice: _ToolChoice | None = None
     thinking: _Thinking | None = None
     output_config: _OutputConfig | None = None
-    output_format: _Format | None = None  # Its earlier place.
+    output_format: _Format | None = None  # The deprecated name of `output_config.format`.
 
     def completion(self) -> Completion:
         if not self.messages:
-            raise RefusalError(400, "messages: at least one is needed")
+            raise ApiError(400, "messages: at least one is needed")
         system = [part for part in map(_without_billing_header, text_parts(self.system)) if part["text"]]
         messages = [{"role": "system", "content": system}] if system else []
         messages += [each for message in self.messages for each in message.plain()]
@@ -163,7 +151,7 @@ class MessagesBody(BodyWithMessages):
         for tool in self.tools or ():
             tool.add_to(offered)
             if choice.type == "tool" and tool.name == choice.name and tool.name not in offered.origins:
-                raise cannot_run(tool.type or "")
+                raise builtin_tool_error(tool.type or "")
         settings = self.settings(wanted.definition if wanted else None)
         settings |= offered.settings({"any": "required", "tool": choice.name}.get(choice.type, choice.type))
         settings |= {
@@ -175,24 +163,21 @@ class MessagesBody(BodyWithMessages):
             settings["reasoning_budget"] = self.thinking.budget_tokens
         return Completion([{"messages": messages}], settings, tools=offered, effort=config.effort)
 
-    def writer(self, answering: Answering) -> Writer:
-        return _MessagesWriter(answering)
+    def writer(self, response_context: ResponseContext) -> Writer:
+        return _MessagesWriter(response_context)
 
 
 def _without_billing_header(part: Json) -> Json:
-    """Claude Code's system prompt begins with a line of telemetry, which changes and so would defeat the cache."""
+    """Removes the telemetry line from Claude Code's system prompt. It varies, and would defeat the prefix cache."""
     return part | {"text": _BILLING_HEADER.sub("", part["text"])}
 
 
 class _MessagesWriter(BlocksWriter):
     def answer(self) -> Json:
         head = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": self.model_name}
-        return (
-            head
-            | {"content": [_described(block, is_whole=True) for block in self.blocks], "usage": self._usage()}
-            | self._stop()
-            | ({"timings": timings(self.jobs)} if self.finish_reason else {})
-        )
+        content = [_described(block, is_whole=True) for block in self.blocks]
+        message = head | {"content": content, "usage": self._usage()} | self._stop()
+        return message | {"timings": timings(self.jobs)} if self.finish_reason else message
 
     def begin(self) -> Iterable[Event]:
         yield {"type": "message_start", "message": self.answer()}
@@ -214,7 +199,7 @@ class _MessagesWriter(BlocksWriter):
     def keep_alive(self) -> Iterable[Event]:
         yield {"type": "ping"}
 
-    def failure(self, refusal: RefusalError) -> Event:
+    def failure(self, refusal: ApiError) -> Event:
         return refusal.for_anthropic()
 
     def _stop(self) -> Json:

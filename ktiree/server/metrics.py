@@ -1,4 +1,4 @@
-"""What `/metrics` reports, for Prometheus."""
+"""The Prometheus metrics of `/metrics`."""
 
 import functools
 from collections.abc import Sequence
@@ -10,12 +10,12 @@ from ktiree.engine.loop import Engine
 
 _SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000)
 _LOAD = {
-    "running": ("requests_running", "Requests that hold blocks of the KV cache, each choice as one."),
-    "waiting": ("requests_waiting", "Requests that wait for room in the KV cache, or for another's prefix."),
+    "running": ("requests_running", "Requests that hold blocks of the KV cache, counting each choice."),
+    "waiting": ("requests_waiting", "Requests that wait for room in the KV cache or for a shared prefix."),
     "preemptions": ("preemptions", "How often a running request has lost its blocks."),
     "cache_tokens": ("kv_cache_tokens", "The size of the KV cache."),
     "used_tokens": ("kv_cache_used_tokens", "The part of the KV cache that running and finished sequences hold."),
-    "running_tokens": ("kv_cache_running_tokens", "The tokens of running requests. Shared ones count for each."),
+    "running_tokens": ("kv_cache_running_tokens", "The tokens of running requests, counting shared ones for each."),
 }
 
 
@@ -25,33 +25,21 @@ class Metrics:
         ProcessCollector(registry=registry)
         self.requests = Counter("ktiree_requests", "Requests that have ended.", ["route", "status"], registry=registry)
         self.in_progress = Gauge(
-            "ktiree_requests_in_progress", "Those that run or wait, each choice as one.", registry=registry
+            "ktiree_requests_in_progress", "Requests that run or wait, counting each choice.", registry=registry
         )
         for field, (name, meaning) in _LOAD.items():
             gauge = Gauge(f"ktiree_{name}", meaning, registry=registry)
-            gauge.set_function(functools.partial(_load_of, engine, field))
-        self.duration, self.first_piece = (
-            Histogram(f"ktiree_{name}_seconds", meaning, buckets=_SECONDS, registry=registry)
-            for name, meaning in [
-                ("request", "From a request's arrival to its end."),
-                ("first_piece", "From a streamed request's arrival to the first piece of its reply."),
-            ]
-        )
-        self._prompt, self._cached, self._generated = (
-            Counter(f"ktiree_{name}_tokens", f"Tokens {meaning}, in requests that have ended.", registry=registry)
-            for name, meaning in [
-                ("prompt", "of prompts"),
-                ("cached", "found in the cache"),
-                ("generated", "of replies"),
-            ]
-        )
+            gauge.set_function(functools.partial(lambda field: getattr(engine.load, field), field))
+        histogram = functools.partial(Histogram, buckets=_SECONDS, registry=registry)
+        self.duration = histogram("ktiree_request_seconds", "The time from a request's arrival to its end.")
+        self.first_piece = histogram("ktiree_first_piece_seconds", "A streamed request's time to first token.")
+        counter = functools.partial(Counter, registry=registry)
+        self._prompt = counter("ktiree_prompt_tokens", "Prompt tokens of finished requests.")
+        self._cached = counter("ktiree_cached_tokens", "Prompt tokens of finished requests that hit the prefix cache.")
+        self._generated = counter("ktiree_generated_tokens", "Generated tokens of finished requests.")
 
     def count_tokens(self, jobs: Sequence[Generation]) -> None:
         for job in jobs:
             self._prompt.inc(job.prompt_length)
             self._cached.inc(job.statistics.cached)
             self._generated.inc(job.reply_length)
-
-
-def _load_of(engine: Engine, field: str) -> float:
-    return float(getattr(engine.load, field))

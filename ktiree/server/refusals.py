@@ -1,4 +1,4 @@
-"""Errors, in each API's own shape."""
+"""Error responses, in OpenAI's and Anthropic's formats."""
 
 import json
 from typing import Any
@@ -10,7 +10,7 @@ from ktiree.errors import ArgumentError, CacheFullError, CheckpointError, Contex
 
 Json = dict[str, Any]
 
-_LONGEST_MESSAGE = 2000  # Messages quote requests.
+_MAX_MESSAGE_LENGTH = 2000  # An error message may quote a large request.
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -21,10 +21,10 @@ _ANTHROPIC_TYPES = {
 }
 
 
-class RefusalError(Exception):
+class ApiError(Exception):
     def __init__(self, status: int, message: str, *, code: str | None = None, parameter: str | None = None) -> None:
         self.status, self.code, self.parameter = status, code, parameter
-        self.message = printable(message[:_LONGEST_MESSAGE])
+        self.message = printable(message[:_MAX_MESSAGE_LENGTH])
 
     def for_openai(self) -> Json:
         kind = "invalid_request_error" if self.status < 500 else "server_error"
@@ -40,24 +40,24 @@ class RefusalError(Exception):
         return json_response(body, self.status, headers)
 
 
-def refusal_for(error: Exception, *, has_started: bool) -> RefusalError:
-    """Before a request starts, a template or a tokenizer that fails does so because of what it was given."""
-    if isinstance(error, RefusalError):
+def api_error_for(error: Exception, *, has_started: bool) -> ApiError:
+    """Maps an exception to an API error. A template or tokenizer that fails before generation blames the request."""
+    if isinstance(error, ApiError):
         return error
     if isinstance(error, pydantic.ValidationError):
         deepest = max(error.errors(include_input=False, include_url=False), key=lambda each: len(each["loc"]))
-        steps = [str(step) for step in deepest["loc"] if "[" not in str(step) and step != "str"]  # Not unions' arms.
+        steps = [str(step) for step in deepest["loc"] if "[" not in str(step) and step != "str"]  # Skips union members.
         place = ".".join(steps)
-        return RefusalError(400, f"{place or 'the body'}: {deepest['msg']}", parameter=place or None)
+        return ApiError(400, f"{place or 'the body'}: {deepest['msg']}", parameter=place or None)
     if isinstance(error, ContextError):  # Agents look for this code, and for these first words.
-        return RefusalError(400, f"prompt is too long: {error}", code="context_length_exceeded")
+        return ApiError(400, f"prompt is too long: {error}", code="context_length_exceeded")
     if isinstance(error, ArgumentError) or (isinstance(error, CheckpointError) and not has_started):
-        return RefusalError(400, str(error))
+        return ApiError(400, str(error))
     if isinstance(error, CacheFullError | MemoryError):
-        return RefusalError(503, str(error) or "the server is out of memory")
-    return RefusalError(500, str(error) or type(error).__name__)
+        return ApiError(503, str(error) or "the server is out of memory")
+    return ApiError(500, str(error) or type(error).__name__)
 
 
 def json_response(body: Json, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    """In ASCII, since a model can spell half of a surrogate pair, which UTF-8 cannot."""
+    """Returns JSON in ASCII, since a model can generate half of a surrogate pair, which UTF-8 cannot encode."""
     return Response(json.dumps(body, separators=(",", ":")), status, headers, "application/json")

@@ -1,4 +1,4 @@
-"""`/v1/responses`, of OpenAI's API. Nothing is stored, so a request brings its whole conversation."""
+"""OpenAI's Responses API, `/v1/responses`. Nothing is stored, so each request must carry its whole conversation."""
 
 import itertools
 from collections.abc import Iterable
@@ -10,17 +10,10 @@ from ktiree.ops.logprobs import TokenLogprobs
 from ktiree.server.accounting import timings
 from ktiree.server.blocks import Block, BlocksWriter
 from ktiree.server.body import BodyWithMessages
-from ktiree.server.choices import described_logprobs
-from ktiree.server.completion import (
-    Answering,
-    Completion,
-    Event,
-    Items,
-    Writer,
-    new_id,
-)
-from ktiree.server.offered_tools import OfferedTools, Origin, custom_input
-from ktiree.server.refusals import Json, RefusalError
+from ktiree.server.choices import format_logprobs
+from ktiree.server.completion import Completion, Event, Items, ResponseContext, Writer, new_id
+from ktiree.server.offered_tools import OfferedTools, custom_input
+from ktiree.server.refusals import ApiError, Json
 from ktiree.server.responses_input import Item, Tool
 from ktiree.server.structured import ResponseFormat
 from ktiree.server.unsupported import SEVERAL_CHOICES, Unsupported
@@ -76,15 +69,15 @@ class ResponsesBody(BodyWithMessages):
         }
         return Completion([{"messages": messages}], settings, tools=offered, effort=effort)
 
-    def writer(self, answering: Answering) -> Writer:
-        return _ResponsesWriter(self, answering)
+    def writer(self, response_context: ResponseContext) -> Writer:
+        return _ResponsesWriter(self, response_context)
 
 
 class _ResponsesWriter(BlocksWriter):
-    def __init__(self, body: ResponsesBody, answering: Answering) -> None:
-        super().__init__(answering)
+    def __init__(self, body: ResponsesBody, response_context: ResponseContext) -> None:
+        super().__init__(response_context)
         self._numbers = itertools.count()
-        self._sent_input = ""  # Of the latest call of a custom tool.
+        self._sent_input = ""  # The input streamed so far for the latest custom tool call.
         self._head = {"id": new_id("resp_"), "object": "response", "created_at": self.created, "model": self.model_name}
         self._head |= {"tools": [], "tool_choice": "auto", "parallel_tool_calls": body.parallel_tool_calls is not False}
         self._head |= body.model_dump(include=_ECHOED, exclude_none=True, exclude_unset=True) | {"store": False}
@@ -104,7 +97,7 @@ class _ResponsesWriter(BlocksWriter):
         return [self._event(kind, response=self.answer()) for kind in ("created", "in_progress")]
 
     def keep_alive(self) -> Iterable[Event]:
-        """With no output, which would repeat the whole reply so far."""
+        """Yields an event without the output, which would repeat the whole reply so far."""
         yield self._event("in_progress", response=self._head | {"status": "in_progress", "output": []})
 
     def opened(self, block: Block) -> Iterable[Event]:
@@ -128,7 +121,7 @@ class _ResponsesWriter(BlocksWriter):
     def closed(self, block: Block) -> Iterable[Event]:
         item = self._item(block)
         if self._is_custom(block):
-            if not block.is_whole:  # Unlike unfinished JSON, unfinished text would be run.
+            if not block.is_whole:  # A client rejects truncated JSON, but would run truncated text.
                 return
             yield self._event("custom_tool_call_input.done", **_place(block), input=item["input"])
         elif block.call:
@@ -143,7 +136,7 @@ class _ResponsesWriter(BlocksWriter):
         answer = self.answer()
         yield self._event(answer["status"], response=answer)
 
-    def failure(self, refusal: RefusalError) -> Event:
+    def failure(self, refusal: ApiError) -> Event:
         error = {"code": "server_error" if refusal.status >= 500 else "invalid_prompt", "message": refusal.message}
         return self._event("failed", response=self.answer() | {"status": "failed", "error": error})
 
@@ -156,30 +149,25 @@ class _ResponsesWriter(BlocksWriter):
         )
         item = {"id": _PREFIXES[block.kind] + block.id, "status": "incomplete" if is_cut_short else "completed"}
         if block.call:
-            name, namespace, is_custom = self._origin(block.call.name)
+            name, namespace, is_custom = self.tools.origin(block.call.name)
             call = {"call_id": f"call_{block.id}", "name": name} | ({"namespace": namespace} if namespace else {})
             if is_custom:
                 return item | call | {"type": "custom_tool_call", "input": custom_input(block.call)}
             return item | call | {"type": "function_call", "arguments": block.text}
-        own: Json = (
-            {"type": "reasoning", "summary": []}
-            if block.kind == "reasoning"
-            else {"type": "message", "role": "assistant"}
-        )
-        return item | own | {"content": [self._part(block)]}
-
-    def _origin(self, name: str) -> Origin:
-        return self.tools.origins.get(name, Origin(name))
+        content = {"content": [self._part(block)]}
+        if block.kind == "reasoning":
+            return item | {"type": "reasoning", "summary": []} | content
+        return item | {"type": "message", "role": "assistant"} | content
 
     def _is_custom(self, block: Block) -> bool:
-        return block.call is not None and self._origin(block.call.name).is_custom
+        return block.call is not None and self.tools.origin(block.call.name).is_custom
 
     def _part(self, block: Block) -> Json:
         part = {"type": _EVENTS[block.kind], "text": block.text} | self._scores(block, block.logprobs)
         return part | ({"annotations": []} if block.kind == "text" else {})
 
     def _scores(self, block: Block, logprobs: list[TokenLogprobs]) -> Json:
-        return {"logprobs": described_logprobs(self.text, logprobs)} if block.kind == "text" else {}
+        return {"logprobs": format_logprobs(self.text, logprobs)} if block.kind == "text" else {}
 
     def _usage(self) -> Json:
         job, thoughts = self.job, "".join(block.text for block in self.blocks if block.kind == "reasoning")

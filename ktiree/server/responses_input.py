@@ -1,13 +1,14 @@
-"""The input items and the tools of OpenAI's Responses API, as the messages and functions of a chat."""
+"""Converts the input items and tools of OpenAI's Responses API to chat messages and functions."""
 
 import json
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from ktiree.server.completion import Items, Part, function_call, result_parts, text_parts
-from ktiree.server.offered_tools import CUSTOM_INPUT, OfferedTools, Origin, cannot_run, flat_name
-from ktiree.server.refusals import Json, RefusalError
+from ktiree.server.completion import Items
+from ktiree.server.history import Part, function_call, result_parts, text_parts
+from ktiree.server.offered_tools import CUSTOM_INPUT, OfferedTools, ToolOrigin, builtin_tool_error, flat_name
+from ktiree.server.refusals import ApiError, Json
 
 _OWN_TYPES = ("function", "custom", "namespace")
 _NOT_STORED = ("item_reference", "compaction")  # These stand for text that only OpenAI's servers have.
@@ -15,7 +16,7 @@ _NOT_SHOWN = ("type", "id", "call_id", "status", "name", "namespace")
 
 
 class Tool(BaseModel):
-    """Also what `tool_choice` is, and what it lists."""
+    """A tool definition or a `tool_choice`, which have the same shape."""
 
     type: str
     name: str = ""
@@ -30,7 +31,7 @@ class Tool(BaseModel):
     def add_to(self, offered: OfferedTools, namespace: str | None = None, preface: str | None = None) -> None:
         description = "\n\n".join(filter(None, [preface, self.description]))
         if self.type == "function":
-            offered.add_function(Origin(self.name, namespace), description, self.parameters, self.strict)
+            offered.add_function(ToolOrigin(self.name, namespace), description, self.parameters, self.strict)
         elif self.type == "custom":
             offered.add_custom(self.name, namespace, description, self.format)
         elif self.type == "namespace":
@@ -45,20 +46,16 @@ class Tool(BaseModel):
         if self.type == "namespace":
             return offered.settings("required", [self._origin()])
         if self.type not in _OWN_TYPES:
-            raise cannot_run(self.type)
+            raise builtin_tool_error(self.type)
         return offered.settings(flat_name(self.name, self.namespace))
 
-    def _origin(self) -> Origin:
-        return Origin("", self.name) if self.type == "namespace" else Origin(self.name, self.namespace)
+    def _origin(self) -> ToolOrigin:
+        return ToolOrigin("", self.name) if self.type == "namespace" else ToolOrigin(self.name, self.namespace)
 
 
-class _Loose(BaseModel):
-    """Items of the API's built-in tools each have fields of their own."""
+class Item(BaseModel):
+    model_config = ConfigDict(extra="allow")  # Each of the API's built-in tools has its own fields.
 
-    model_config = ConfigDict(extra="allow")
-
-
-class Item(_Loose):
     type: str | None = None
     role: Literal["system", "developer", "user", "assistant"] | None = None
     content: Items[Part] | str | None = None
@@ -68,17 +65,15 @@ class Item(_Loose):
     tools: Items[Tool] | Any = None
 
     def add_to(self, messages: list[Json], offered: OfferedTools) -> None:
-        """The reasoning, text and calls of one turn are items of their own, and become one message."""
+        """Adds this item to a chat. The reasoning, text and tool call items of one turn merge into one message."""
         kind, extra = self.type or "message", self.model_extra or {}
         if kind in _NOT_STORED or (self.type is None and self.role is None and "id" in extra):
-            raise RefusalError(
-                400, f"nothing is stored, so an item of the type {kind!r} cannot be read", parameter="input"
-            )
+            raise ApiError(400, f"nothing is stored, so an item of the type {kind!r} cannot be read", parameter="input")
         if kind in ("additional_tools", "tool_search_output"):
             self._offer(offered)
         if kind == "message" and self.role != "assistant":
             if self.role is None or self.content is None:
-                raise RefusalError(400, "a message needs a role and content", parameter="input")
+                raise ApiError(400, "a message needs a role and content", parameter="input")
             messages.append({"role": self.role, "content": text_parts(self.content)})
         elif kind == "message":
             _turn(messages)["content"] += text_parts(self.content)
@@ -90,9 +85,8 @@ class Item(_Loose):
             messages.append({"role": "tool", "tool_call_id": self.call_id or "", "content": self._result()})
         elif kind in ("function_call", "custom_tool_call") or (kind.endswith("_call") and self.call_id):
             name = flat_name(self.name or kind.removesuffix("_call"), self.namespace)
-            _turn(messages).setdefault("tool_calls", []).append(
-                function_call(self.call_id or "", name, self._arguments())
-            )
+            call = function_call(self.call_id or "", name, self._arguments())
+            _turn(messages).setdefault("tool_calls", []).append(call)
         elif kind.endswith("_call"):  # A hosted tool's call, with its result in it.
             _turn(messages)["content"] += text_parts(f"[{kind}] {self._as_text()}")
         elif kind != "additional_tools":
@@ -134,7 +128,7 @@ class _Output(BaseModel):
 
 
 def _turn(messages: list[Json]) -> Json:
-    """Returns the assistant's message that the chat ends with, which is added if there is none."""
+    """Returns the chat's final assistant message, after appending an empty one if the chat ends otherwise."""
     if not messages or messages[-1]["role"] != "assistant":
         messages.append({"role": "assistant", "content": []})
     return messages[-1]

@@ -1,4 +1,4 @@
-"""The ways in which OpenAI's, vLLM's and llama-server's clients ask for structured output."""
+"""The request fields for structured output in OpenAI's API, vLLM and llama-server."""
 
 import contextlib
 import json
@@ -7,13 +7,13 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-from ktiree.server.refusals import Json, RefusalError
+from ktiree.server.refusals import ApiError, Json
 
 _ANY_OBJECT = {"type": "object"}
 
 
 def _decoded(value: Any) -> Any:
-    """vLLM also takes a schema as the text of its JSON."""
+    """Parses a schema that was sent as JSON text, which vLLM accepts too."""
     with contextlib.suppress(TypeError, ValueError, RecursionError):
         return json.loads(value)
     return value
@@ -28,7 +28,7 @@ class _NamedSchema(BaseModel):
 
 
 class ResponseFormat(BaseModel):
-    """OpenAI's chat API wraps the schema in `json_schema`. Its responses and llama-server have it beside the type."""
+    """A response format. Chat Completions wraps the schema in `json_schema`; Responses and llama-server do not."""
 
     type: str = "text"
     definition: Json | None = Field(None, alias="schema")
@@ -41,7 +41,7 @@ class ResponseFormat(BaseModel):
         if self.type == "json_object":
             return schema or _ANY_OBJECT
         if self.type != "json_schema" or schema is None:
-            raise RefusalError(400, 'the format must be "text", "json_object", or "json_schema" with a schema')
+            raise ApiError(400, 'the format must be "text", "json_object", or "json_schema" with a schema')
         return schema
 
 
@@ -66,10 +66,10 @@ class StructuredFields(BaseModel):
     structured_outputs: _StructuredOutputs | None = None
 
     def structure(self, own_schema: Json | None = None) -> Json:
-        """Returns the one setting that these fields amount to, or an API's `own_schema` does, if any."""
+        """Returns the structured-output setting, if any, from these fields or from an API's `own_schema`."""
         nested = self.structured_outputs or _StructuredOutputs.model_validate({})
         if others := [f"structured_outputs.{name}" for name, value in (nested.model_extra or {}).items() if value]:
-            raise RefusalError(400, f"{others[0]} is not supported; use a grammar", parameter=others[0])
+            raise ApiError(400, f"{others[0]} is not supported; use a grammar", parameter=others[0])
         formatted = self.response_format.wanted_schema() if self.response_format else None
         schemas = [own_schema, formatted, self.json_schema, self.guided_json, nested.definition]
         choices = [_any_of(each) for each in (self.guided_choice, nested.choice) if each]
@@ -80,10 +80,10 @@ class StructuredFields(BaseModel):
         }
         given = [{name: each} for name, values in candidates.items() for each in values if each not in (None, "")]
         if any(each != given[0] for each in given):
-            raise RefusalError(400, "the request has several schemas, grammars, patterns or choices; give one")
+            raise ApiError(400, "the request has several schemas, grammars, patterns or choices; give one")
         return given[0] if given else {}
 
 
 def _any_of(choices: list[str]) -> str:
-    """A regular expression for exactly these texts. llguidance's dialect does not take all of `re.escape`'s escapes."""
+    """Returns a regex for exactly these texts. llguidance does not accept all of `re.escape`'s escapes."""
     return "|".join(re.sub(r"[\\.+*?()|\[\]{}^$]", r"\\\g<0>", choice) for choice in choices)

@@ -1,4 +1,4 @@
-"""`/v1/completions`, of OpenAI's API."""
+"""OpenAI's Completions API, `/v1/completions`."""
 
 import codecs
 from collections.abc import Iterable, Sequence
@@ -9,8 +9,8 @@ from pydantic import Field, StrictInt
 from ktiree.engine.replies import Reply
 from ktiree.ops.logprobs import TokenLogprobs
 from ktiree.server.choices import ChoicesBody, ChoicesWriter, token_text
-from ktiree.server.completion import Answering, Completion, Event, Items, Writer
-from ktiree.server.refusals import Json, RefusalError
+from ktiree.server.completion import Completion, Event, Items, ResponseContext, Writer
+from ktiree.server.refusals import ApiError, Json
 from ktiree.server.unsupported import Unsupported
 
 _Ids = Annotated[list[StrictInt], Field(min_length=1, fail_fast=True)]
@@ -18,11 +18,11 @@ _Ids = Annotated[list[StrictInt], Field(min_length=1, fail_fast=True)]
 
 class TextBody(ChoicesBody):
     unsupported: ClassVar = {name: each for name, each in ChoicesBody.unsupported.items() if name != "best_of"} | {
-        "suffix": Unsupported("spell the model's tokens for filling in the middle in the prompt"),
+        "suffix": Unsupported("put the model's fill-in-the-middle tokens in the prompt"),
         **dict.fromkeys(["tools", "chat_template_kwargs"], Unsupported("use /v1/chat/completions")),
     }
 
-    default_max_tokens: ClassVar = 16  # As the API has it.
+    default_max_tokens: ClassVar = 16  # OpenAI's default.
 
     prompt: _Ids | Items[str | _Ids] | str
     echo: bool | None = None
@@ -36,15 +36,15 @@ class TextBody(ChoicesBody):
 
     def completion(self) -> Completion:
         if self.best_of not in (None, self.n or 1):
-            raise RefusalError(400, "best_of is not supported; ask for n choices with logprobs", parameter="best_of")
+            raise ApiError(400, "best_of is not supported; ask for n choices with logprobs", parameter="best_of")
         if not self.prompts:
-            raise RefusalError(400, "the list of prompts is empty", parameter="prompt")
+            raise ApiError(400, "the list of prompts is empty", parameter="prompt")
         settings = self.settings() | {"logprobs": self.logprobs}
         prompts = [{"prompt": each} for each in self.prompts]
         return Completion(prompts, settings, self.n or 1, bool(self.echo), self.add_special_tokens is not False)
 
-    def writer(self, answering: Answering) -> Writer:
-        return _TextWriter(self, answering)
+    def writer(self, response_context: ResponseContext) -> Writer:
+        return _TextWriter(self, response_context)
 
 
 def _are_ids(prompt: Sequence[object]) -> bool:
@@ -52,7 +52,7 @@ def _are_ids(prompt: Sequence[object]) -> bool:
 
 
 class _Offsets:
-    """Where each token begins in a text. Those that spell one character together all begin where it does."""
+    """Tracks each token's character offset. Tokens that form one character together share its offset."""
 
     def __init__(self, start: int) -> None:
         self._position, self._decoder = start, codecs.getincrementaldecoder("utf-8")("replace")
@@ -67,11 +67,11 @@ class _TextWriter(ChoicesWriter):
     id_prefix = "cmpl-"
     objects = "text_completion", "text_completion"
 
-    def __init__(self, body: TextBody, answering: Answering) -> None:
-        super().__init__(body, answering)
+    def __init__(self, body: TextBody, response_context: ResponseContext) -> None:
+        super().__init__(body, response_context)
         self._echoes = bool(body.echo)
         self._prompts = [each for each in body.prompts for _ in range(body.n or 1)]
-        self._offsets: dict[int, _Offsets] = {}  # Of the choices that have begun.
+        self._offsets: dict[int, _Offsets] = {}  # By the index of each choice that has begun.
 
     def choice(self, index: int, reply: Reply) -> Json:
         job, text, scored, first = self.jobs[index], reply.text, reply.logprobs, None
@@ -83,7 +83,7 @@ class _TextWriter(ChoicesWriter):
                 text = prompt + text
             if self._echoes and scored is not None:
                 first, scored = tokens[0], job.prompt_logprobs + scored
-                # The tokens may spell more than the text, such as one that begins it.
+                # The tokens may decode to more than the prompt, for example with a BOS token.
                 start -= len(b"".join(map(self.text.tokenizer.bytes_of, tokens)).decode(errors="replace"))
             self._offsets[index] = _Offsets(start)
         logprobs = None if scored is None else self._logprobs(self._offsets[index], first, scored)
@@ -99,7 +99,7 @@ class _TextWriter(ChoicesWriter):
         yield self.chunk({"index": 0, "text": "", "logprobs": None, "finish_reason": None})
 
     def _logprobs(self, offsets: _Offsets, first: int | None, scored: list[TokenLogprobs]) -> Json:
-        """Nothing predicts the `first` token of a prompt."""
+        """Returns a choice's logprobs. `first` is an echoed prompt's first token, which has no logprob."""
         bytes_of, unscored = self.text.tokenizer.bytes_of, [] if first is None else [first]
         spelled = [bytes_of(token) for token in [*unscored, *(each.token for each in scored)]]
         tops = [

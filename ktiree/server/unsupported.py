@@ -1,9 +1,9 @@
-"""The request fields of OpenAI, vLLM and llama-server that would change the answer, and that ktiree cannot honour."""
+"""The request fields of OpenAI, vLLM and llama-server that would change the reply, and that ktiree does not support."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from ktiree.server.refusals import RefusalError
+from ktiree.server.refusals import ApiError
 
 
 class Unsupported(NamedTuple):
@@ -53,8 +53,9 @@ IN_EVERY_API = {
     ),
     "reasoning_budget_message": Unsupported("the reasoning ends without a message"),
 }
-# For the APIs that give one reply, and for those that take messages.
+# Refused by the APIs that give only one reply.
 SEVERAL_CHOICES = dict.fromkeys(["n", "n_cmpl"], Unsupported("send a request for each reply", (1,)))
+# Refused by the APIs that take messages.
 RAW_PROMPT = {
     "echo": Unsupported("only /v1/completions echoes its prompt"),
     "add_special_tokens": Unsupported("the chat template adds them"),
@@ -64,4 +65,4 @@ RAW_PROMPT = {
 def refuse_unsupported(fields: Mapping[str, Any], unsupported: Mapping[str, Unsupported]) -> None:
     for name, value in fields.items():
         if name in unsupported and value is not None and value not in unsupported[name].neutral:
-            raise RefusalError(400, f"{name} is not supported; {unsupported[name].remedy}", parameter=name)
+            raise ApiError(400, f"{name} is not supported; {unsupported[name].remedy}", parameter=name)

@@ -1,1 +1,1 @@
-"""Between text and tokens: tokenizers, chat templates and streaming decoding."""
+"""Tokenizers, chat templates, streaming detokenization, tool call parsing and constrained decoding."""

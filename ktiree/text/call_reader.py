@@ -1,4 +1,4 @@
-"""Reads tool calls in any of the reply formats: whole ones, and as much as there is of one that is being written."""
+"""Parses tool calls in any reply format, both complete ones and one that is still being generated."""
 
 import contextlib
 import functools
@@ -21,43 +21,38 @@ _FIELDS = {
 }
 _UNKNOWN_TOOL = Tool({}, is_strict=False)
 _MAX_DEPTH = 100
-_UNDECIDED = 48  # The last characters of an unfinished value, which may turn out to be the tags after it.
+_WITHHELD_CHARACTERS = (
+    48  # So many final characters of an unfinished value are withheld, as they may be its closing tags.
+)
 
 
 def openers(calls: Calls) -> list[str]:
-    """What a reply's calls may begin with, besides bare JSON."""
+    """Returns the markers that can begin a reply's tool calls, not counting bare JSON."""
     beginnings = calls.section[:1] if calls.section[0] else calls.heads
     return list(dict.fromkeys(re.split(r"[{\n]", each)[0] for each in beginnings if each))
 
 
 class CallReader:
-    """Methods take a position in the text and give the one after what they read, or raise ValueError."""
+    """A parser whose methods take a position and return the position after what they read, or raise ValueError."""
 
     def __init__(self, calls: Calls, tools: Mapping[str, Tool], text: str) -> None:
         self._calls, self._tools, self._text = calls, tools, text
 
     def read(self, at: int) -> tuple[list[ToolCall], int]:
-        """The whole calls that follow each other from here. If there is none, the position stays."""
-        found: list[ToolCall] = []
+        """Returns the consecutive complete calls at a position, and their end. With no call, the position stays."""
         opening, closing = self._calls.section
         if not (match := _pattern(opening).match(self._text, at)):
             return [], at
-        end = match.end()
-        while more := self._next_calls(end):
-            found += more[0]
-            end = more[1]
+        found, end = self._complete_calls(match.end())
         if closing and (match := _pattern(closing).match(self._text, end)):
             return found, match.end()
         return found, end if found else at
 
     def read_unfinished(self) -> list[ToolCall]:
-        """Returns the calls at the start of a text that goes on. The last may lack arguments, or the end of one."""
+        """Returns the calls at the start of a text that is still growing. The last call's arguments may be partial."""
         if not (match := _pattern(self._calls.section[0]).match(self._text)):
             return []
-        found, at = list[ToolCall](), match.end()
-        while more := self._next_calls(at):
-            found += more[0]
-            at = more[1]
+        found, at = self._complete_calls(match.end())
         for head in self._calls.heads:
             if match := _pattern(head).match(self._text, at):
                 with contextlib.suppress(ValueError, RecursionError):
@@ -78,15 +73,20 @@ class CallReader:
         objects = [each for each in (value if isinstance(value, list) else [value]) if isinstance(each, dict)]
         return [_call_of(each) for each in objects if len(each) > 1 and next(iter(each)) == "name"]
 
+    def _complete_calls(self, at: int) -> tuple[list[ToolCall], int]:
+        found: list[ToolCall] = []
+        while more := self._next_calls(at):
+            found += more[0]
+            at = more[1]
+        return found, at
+
     def _next_calls(self, at: int) -> tuple[list[ToolCall], int] | None:
         for head in self._calls.heads:
             if match := _pattern(head).match(self._text, at):
-                try:
+                with contextlib.suppress(ValueError, RecursionError):
                     found, end = self._body(match.groupdict().get("name", ""), match.end())
                     if head or all(call.name in self._tools for call in found):  # Bare JSON may be an answer.
                         return found, self._tail(end)
-                except (ValueError, RecursionError):
-                    continue
         return None
 
     def _body(self, name: str, at: int) -> tuple[list[ToolCall], int]:
@@ -121,7 +121,7 @@ class CallReader:
             except ValueError:
                 if not is_unfinished:
                     raise
-                settled = self._text[start:-_UNDECIDED] if is_string else ""
+                settled = self._text[start:-_WITHHELD_CHARACTERS] if is_string else ""
                 return arguments | ({key: settled} if settled else {}), at
             if is_marked:
                 arguments[key] = value if is_string else literals.value_of(value)
@@ -130,7 +130,7 @@ class CallReader:
         return arguments, at
 
     def _value(self, body: Parameters, expected_keys: list[str], at: int) -> tuple[str, int]:
-        """Nothing is escaped, so a value ends only where the call can go on. Models also forget to close one."""
+        """Reads an unescaped value, which ends only where the call can continue. Its closing tag may be missing."""
         closer, (opening, _) = body.string[1], body.string
         tail = "|".join(map(_source, self._calls.tails))
         next_parameter = _source(opening.partition("{key}")[0])
@@ -146,7 +146,7 @@ class CallReader:
         return value.removesuffix("\n") if closer.startswith("\n") or not match[0] else value, match.end()
 
     def _quoted(self, quote: str, at: int) -> tuple[Any, int]:
-        """Reads an object with bare keys and such quotes. Its braces belong to the head and the tail."""
+        """Reads an object with bare keys and `quote` around strings. Its braces belong to the call's head and tail."""
         pieces, depth = ["{"], 1
         for piece, end in self._as_json(quote, at):
             pieces.append(piece)
@@ -156,7 +156,7 @@ class CallReader:
         raise ValueError
 
     def _as_json(self, quote: str, at: int) -> Iterator[tuple[str, int]]:
-        """Yields each token of that notation as JSON spells it, with its end. The last may be an open string."""
+        """Yields each token of a bare-key object as JSON, with its end. The last may be an unterminated string."""
         marker = re.escape(quote)
         kinds = [rf"{marker}(?P<string>.*?){marker}", rf"(?P<plain>{literals.STRING})", r"[][{},:]"]
         token = re.compile(rf"\s*+(?:{'|'.join(kinds)}|(?P<bare>[^][{{}},:\"'<]+))", re.DOTALL)
@@ -178,7 +178,7 @@ def _call_of(fields: dict[str, Any]) -> ToolCall:
 
 
 def _call(name: object, arguments: object) -> ToolCall:
-    if isinstance(arguments, str):  # As OpenAI's API has them.
+    if isinstance(arguments, str):  # OpenAI's API encodes the arguments as JSON text.
         arguments = literals.value_of(arguments)
     if not (isinstance(name, str) and name and isinstance(arguments, dict)):
         raise ValueError
@@ -187,7 +187,7 @@ def _call(name: object, arguments: object) -> ToolCall:
 
 
 def _require_shallow(value: object, levels: int) -> None:
-    """Whoever gets a call must be able to write it as JSON again."""
+    """Raises ValueError if a value is nested so deeply that its receiver might fail to serialize it."""
     if isinstance(value, dict | list):
         if not levels:
             raise ValueError
@@ -196,7 +196,7 @@ def _require_shallow(value: object, levels: int) -> None:
 
 
 def _typed(text: str, types: set[str]) -> Any:
-    """The value that a text spells, unless the schema wants a string and has no place for that value."""
+    """Parses a parameter's text, but keeps it a string if the schema allows a string and not the parsed type."""
     try:
         value = literals.value_of(text)
     except (ValueError, RecursionError):
@@ -207,7 +207,7 @@ def _typed(text: str, types: set[str]) -> Any:
 
 
 def _source(spelling: str, leading: str = r"\s*+") -> str:
-    """A regular expression that takes any whitespace between the spelling's words, tags and fields."""
+    """Returns a regex for a spelling that accepts any whitespace between its words, tags and fields."""
     words = re.findall(r"{name}|{key}|{id}|{type}|<?[^\s<{]+|[<{]", re.sub(r'"({\w+})"', r"\1", spelling))
     between = [leading, *[r"\s*+"] * len(words)]
     return "".join(space + _FIELDS.get(word, re.escape(word)) for space, word in zip(between, words, strict=False))
@@ -215,5 +215,5 @@ def _source(spelling: str, leading: str = r"\s*+") -> str:
 
 @functools.cache
 def _pattern(spelling: str) -> re.Pattern[str]:
-    """A name that ends the spelling runs up to a space or a tag."""
+    """Compiles a spelling's regex. A name at the spelling's end extends to the next space or tag."""
     return re.compile(_source(spelling) + (r"(?=[\s</])" if spelling.rstrip().endswith(("{name}", '{name}"')) else ""))

@@ -1,4 +1,4 @@
-"""Renders a checkpoint's chat template, which is untrusted, in a process with limits."""
+"""Renders a checkpoint's chat template, which is untrusted, in the sandbox process."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,7 +8,7 @@ from ktiree.text.rewrites import Messages
 from ktiree.text.sandbox import Sandbox
 from ktiree.text.tokenizer import MAX_TEXT_BYTES
 
-# Of CPU time. Some real templates go through the whole chat for each message.
+# Limits on CPU time. Some real templates scan the whole chat for each message.
 _SECONDS, _SECONDS_PER_MESSAGE, _MAX_SECONDS = 3, 0.01, 15
 _MANY_MESSAGES = 1000
 _sandbox, _sandbox_for_long_chats = Sandbox(), Sandbox()  # So that a chat which takes seconds holds up no short one.
@@ -19,7 +19,7 @@ class TemplateError(CheckpointError):
 
 
 def render_chat(source: str, variables: Mapping[str, Any], messages: Messages) -> str:
-    """The text that asks for the assistant's next turn. `variables` are the special tokens, and any others."""
+    """Returns the prompt for the assistant's next turn. `variables` holds the special tokens and any others."""
     seconds = min(_SECONDS + _SECONDS_PER_MESSAGE * len(messages), _MAX_SECONDS)
     variables = {"add_generation_prompt": True, "tools": None, "documents": None, **variables, "messages": messages}
     sandbox = _sandbox if len(messages) < _MANY_MESSAGES else _sandbox_for_long_chats
@@ -36,8 +36,8 @@ def render_chat(source: str, variables: Mapping[str, Any], messages: Messages) -
 
 
 def with_tool_template(default: object, for_tools: object) -> str | None:
-    """Some models have a second template for chats with tools. One source then chooses between the two."""
+    """Returns one template that switches between a model's default template and its tool-use template, if any."""
     if not (isinstance(default, str) and isinstance(for_tools, str)):
         return default if isinstance(default, str) else None
-    first, second = (source.removesuffix("\n") for source in (for_tools, default))  # As Jinja does to a whole one.
+    first, second = (source.removesuffix("\n") for source in (for_tools, default))  # As Jinja does to a template.
     return "{% if tools is not none +%}" + first + "{%+ else +%}" + second + "{%+ endif %}"

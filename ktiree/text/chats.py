@@ -15,7 +15,7 @@ MAX_DEPTH = 64
 
 @dataclass(frozen=True)
 class Chat:
-    """Plain data, which has been checked."""
+    """A chat's validated messages, tools and template arguments, as plain data."""
 
     messages: Messages
     tools: list[Any] | None
@@ -39,7 +39,7 @@ class Chat:
 
     @staticmethod
     def with_settings(messages: object, settings: Mapping[str, Any]) -> "Chat":
-        """A model that may call no tool is not told of any."""
+        """Builds a chat from generation settings. With a `tool_choice` of "none", the model is shown no tools."""
         tools = None if settings.get("tool_choice") == "none" else settings.get("tools")
         return Chat.of(messages, tools, settings.get("template_args"))
 
@@ -48,12 +48,12 @@ class Chat:
 
     @property
     def continues(self) -> bool:
-        """The reply goes on with the last message."""
+        """Tells whether the reply continues the last message."""
         return bool(self.template_args.get("continue_final_message"))
 
 
 def plain_data(name: str, value: object) -> Any:
-    """A copy that holds only what JSON can."""
+    """Returns a copy of a value that holds only JSON types."""
     try:
         text = json.dumps(value, default=_as_json, ensure_ascii=False)
         copy = json.loads(text)
@@ -62,19 +62,15 @@ def plain_data(name: str, value: object) -> Any:
     require_text(text)
     level = [copy]
     for _ in range(MAX_DEPTH):
-        level = [
-            inner
-            for each in level
-            if isinstance(each, dict | list)
-            for inner in (each.values() if isinstance(each, dict) else each)
-        ]
+        containers = (each for each in level if isinstance(each, dict | list))
+        level = [inner for each in containers for inner in (each.values() if isinstance(each, dict) else each)]
     if level:
         raise ArgumentError(f"{name} may be nested at most {MAX_DEPTH} deep")
     return copy
 
 
 def _as_json(value: object) -> object:
-    """Templates read the attributes of objects, such as a client library's tool calls, as they read keys."""
+    """Converts an object, such as a client library's tool call, to a dict, which templates read the same way."""
     if isinstance(value, ToolCall):
         return {"type": "function", "function": vars(value)}
     if isinstance(value, Mapping):
@@ -102,7 +98,7 @@ def _is_id(value: object) -> bool:
 
 
 def _wrapped(tool: dict[str, Any]) -> dict[str, Any]:
-    """Templates pass over a tool that lacks OpenAI's wrapping."""
+    """Wraps a tool in OpenAI's "function" object, without which templates ignore it."""
     if "function" in tool:
         return tool if "type" in tool else {"type": "function", **tool}
     return {"type": "function", "function": {key: value for key, value in tool.items() if key != "type"}}

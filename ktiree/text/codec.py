@@ -1,4 +1,4 @@
-"""Between text and tokens: a model's tokenizer, special tokens and suggested sampling."""
+"""A model's text interface: its tokenizer, chat template, special tokens and default sampling settings."""
 
 import contextlib
 import functools
@@ -25,12 +25,12 @@ if TYPE_CHECKING:
 
 _PROMPT_END = 32  # Enough tokens to spell a marker.
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
-_SUGGESTIBLE = {"temperature": (0, 1e6), "top_k": (0, 2**31 - 1), "top_p": (0, 1), "min_p": (0, 1)}
-_PENALTIES = {"repetition_penalty": (1e-3, 1e3), "frequency_penalty": (-1e6, 1e6), "presence_penalty": (-1e6, 1e6)}
+_SAMPLING_BOUNDS = {"temperature": (0, 1e6), "top_k": (0, 2**31 - 1), "top_p": (0, 1), "min_p": (0, 1)}
+_PENALTY_BOUNDS = {"repetition_penalty": (1e-3, 1e3), "frequency_penalty": (-1e6, 1e6), "presence_penalty": (-1e6, 1e6)}
 
 
 class TextCodec:
-    """Encodes prompts and chats, and makes streaming decoders and the compiler of grammars."""
+    """Encodes prompts and chats, and creates streaming decoders and the grammar compiler."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
@@ -45,7 +45,7 @@ class TextCodec:
 
     @functools.cached_property
     def end_tokens(self) -> frozenset[int]:
-        """Those that the files list, and those that are known by name."""
+        """Returns the end tokens that the checkpoint lists, and any other well-known ones in its vocabulary."""
         id_of = self.tokenizer.id_of
         names = set(TURN_ENDS)
         names |= {name for name in ADDED_TURN_ENDS if id_of(name) in self.tokenizer.added_tokens}
@@ -56,14 +56,14 @@ class TextCodec:
 
     @property
     def message_ends(self) -> frozenset[int]:
-        """The tokens that follow a message in a chat. There are none without a tokenizer."""
+        """Returns the tokens that end a message in a chat, or none if the model has no tokenizer."""
         if isinstance(self._vocabulary.tokenizer, str):
             return frozenset()
         return self.end_tokens | {token for token in map(self.tokenizer.id_of, TURN_ENDS) if token is not None}
 
     @property
     def reasoning_ends(self) -> frozenset[int]:
-        """The token that ends a reply's reasoning, if the model has one."""
+        """Returns a set with the token that ends a reply's reasoning, if the model has one."""
         if isinstance(self._vocabulary.tokenizer, str) or self._vocabulary.chat_template is None:
             return frozenset()
         reasoning = self.reply_format.reasoning
@@ -72,14 +72,14 @@ class TextCodec:
 
     @functools.cached_property
     def suggested_sampling(self) -> dict[str, Any]:
-        """The sampling settings that the model's makers suggest. Only `do_sample: false` asks for greedy decoding."""
+        """Returns the generation config's sampling settings. Only `do_sample: false` asks for greedy decoding."""
         generation = self._vocabulary.generation
         samples = generation.get("do_sample")
         if samples not in (None, True, False):
             raise CheckpointError(f"the model's generation config has do_sample = {samples!r}, not true or false")
         is_greedy = samples is not None and not samples
         settings: dict[str, Any] = {}
-        for name, bounds in (_PENALTIES if is_greedy else _SUGGESTIBLE | _PENALTIES).items():
+        for name, bounds in (_PENALTY_BOUNDS if is_greedy else _SAMPLING_BOUNDS | _PENALTY_BOUNDS).items():
             if generation.get(name) is None or (name == "top_k" and generation[name] == -1):
                 continue
             try:
@@ -90,11 +90,11 @@ class TextCodec:
         return {"temperature": 1.0} | settings if samples else settings
 
     @property
-    def asks_for_greedy(self) -> bool:
+    def defaults_to_greedy(self) -> bool:
         return self._vocabulary.generation.get("do_sample") not in (None, True)
 
     def encode_prompt(self, prompt: object, context: int | None = None) -> list[int]:
-        """Special tokens are parsed. `context` lets a text that is far too long be refused sooner."""
+        """Tokenizes a raw prompt, parsing special tokens. With `context`, a far too long text is refused early."""
         if not isinstance(prompt, str):
             raise ArgumentError(f"a prompt must be a string or token ids, not {type(prompt).__name__}")
         return self.tokenizer.encode(prompt, is_raw=True, context=context)
@@ -105,7 +105,7 @@ class TextCodec:
         return [beginning]
 
     def encode_chat(self, chat: Chat, context: int | None = None) -> list[int]:
-        """Only the template, and the text of system, developer and assistant messages, can spell a special token."""
+        """Tokenizes a chat. Only the template and system, developer or assistant text can produce special tokens."""
         if tokens := self._guard.encode(chat, self._renderer.render, context):
             return tokens
         raise CheckpointError("the model's chat template made no text of these messages")
@@ -127,7 +127,7 @@ class TextCodec:
         return format_of(self._template_source)
 
     def reasoning_after(self, prompt: Sequence[int]) -> ReasoningState:
-        """Where a rendered chat leaves off. Templates begin the reasoning to ask for it, and end it to forbid it."""
+        """Returns the reasoning state after a prompt. Templates open reasoning to force it, and close it to skip it."""
         reasoning, end = self.reply_format.reasoning, self.tokenizer.decode(prompt[-_PROMPT_END:]).rstrip()
         if reasoning and end.endswith(reasoning.open):
             return "begun"
@@ -135,13 +135,12 @@ class TextCodec:
         is_taught = reasoning and (self.template_has(reasoning.close) or self.tokenizer.id_of(reasoning.close))
         return "allowed" if reasoning and is_taught and not end.endswith(reasoning.close) else "over"
 
-    def grammars(self, vocabulary: int) -> "GrammarCompiler":
-        """`vocabulary` is the number of the model's logits."""
+    def grammars(self, vocab_size: int) -> "GrammarCompiler":
         from ktiree.text.constraint import GrammarCompiler  # Most programs never need llguidance.
 
         with self._grammars_lock:
             if self._grammars is None:
-                self._grammars = GrammarCompiler(self.tokenizer, vocabulary, self.end_tokens)
+                self._grammars = GrammarCompiler(self.tokenizer, vocab_size, self.end_tokens)
         return self._grammars
 
     def nearest_effort(self, effort: str) -> str:

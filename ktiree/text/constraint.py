@@ -1,4 +1,4 @@
-"""Follows a reply through a grammar with llguidance, which tells the tokens that may come next."""
+"""Constrained decoding with llguidance, which computes the mask of tokens that a grammar allows next."""
 
 import functools
 import json
@@ -17,22 +17,21 @@ from ktiree.text.sandbox import Sandbox
 from ktiree.text.tokenizer import Tokenizer
 from ktiree.text.tools import Tool
 
-_LONGEST_REASON = 500
+_MAX_REASON_LENGTH = 500
 _TRIAL_SECONDS, _TRIAL_STACK_BYTES = 3, 2**23
-_REMEMBERED_GRAMMARS = 16
+_GRAMMAR_CACHE_SIZE = 16
 # sglang-kt requires llguidance 0.7, which lacks this option.
 _QUIET_ERRORS = {"verbose_errors": False} if hasattr(llguidance.LLParserLimits, "verbose_errors") else {}
-_sandbox = Sandbox()  # Not that of the templates, so that a costly schema holds up no chat.
+_sandbox = Sandbox()  # Separate from the templates' sandbox, so that a costly schema blocks no chat.
 
 
 class GrammarCompiler:
     """Holds llguidance's index of a vocabulary, which takes about a second to make."""
 
-    def __init__(self, tokenizer: Tokenizer, vocabulary: int, end_tokens: Collection[int]) -> None:
-        """`vocabulary` is the number of the model's logits."""
-        if not (ends := sorted(token for token in end_tokens if 0 <= token < vocabulary)):
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_tokens: Collection[int]) -> None:
+        if not (ends := sorted(token for token in end_tokens if 0 <= token < vocab_size)):
             raise CheckpointError("this model has no end token, without which it cannot follow a schema")
-        size = max(vocabulary, tokenizer.backend.get_vocab_size())
+        size = max(vocab_size, tokenizer.backend.get_vocab_size())
         try:
             self._index = llguidance.LLTokenizer(tokenizer.to_json(), n_vocab=size, eos_token=ends[0])
         except ValueError as error:
@@ -40,43 +39,42 @@ class GrammarCompiler:
         self._ends = ends
         added = tokenizer.added_tokens.items()
         self.special_tokens = {token.content: id for id, token in added if self._index.is_special_token(id)}
-        self._compiled = functools.lru_cache(_REMEMBERED_GRAMMARS)(self._compile)
+        self._compiled = functools.lru_cache(_GRAMMAR_CACHE_SIZE)(self._compile)
         self._loosened: dict[str, dict[str, Tool]] = {}  # Agents send the same tools with each request.
 
     def compile(self, grammar: str) -> "GrammarConstraint":
-        """Requests with equal grammars share one compilation."""
+        """Returns a new constraint for a grammar. Requests with equal grammars share one compilation."""
         return GrammarConstraint(functools.partial(self._compiled, sys.intern(grammar)), self._ends)
 
     def compile_loosening(
-        self, write: Callable[[Demand], str], demand: Demand, *, keeps_strict: bool
+        self, write: Callable[[Demand], str], spec: Demand, *, keeps_strict: bool
     ) -> "GrammarConstraint":
-        """Compiles the grammar that `write` makes of a demand, with its tools' schemas loosened as far as need be."""
+        """Compiles the grammar that `write` generates, loosening the tools' schemas as far as necessary."""
         schemas = json.dumps(
-            [keeps_strict, {name: (tool.parameters, tool.is_strict) for name, tool in demand.tools.items()}]
+            [keeps_strict, {name: (tool.parameters, tool.is_strict) for name, tool in spec.tools.items()}]
         )
         if (tools := self._loosened.get(schemas)) is None:
             try:
-                return self.compile(write(demand))
+                return self.compile(write(spec))
             except ArgumentError:
-                if not demand.tools:
+                if not spec.tools:
                     raise
             tools = enforceable_tools(
-                demand.tools, lambda one: self._compile(write(Demand(None, one))), keeps_strict=keeps_strict
+                spec.tools, lambda one: self._compile(write(Demand(None, one))), keeps_strict=keeps_strict
             )
-            self._loosened = dict(list(self._loosened.items())[-_REMEMBERED_GRAMMARS:]) | {schemas: tools}
-        return self.compile(write(demand._replace(tools=tools)))
+            self._loosened = dict(list(self._loosened.items())[-_GRAMMAR_CACHE_SIZE:]) | {schemas: tools}
+        return self.compile(write(spec._replace(tools=tools)))
 
     def tokens_of(self, text: str) -> list[int]:
         """Returns tokens that spell a text as a grammar expects it, with nothing added before them."""
         tokens: list[int] = []
         for piece in split_at_special_tokens(text, self.special_tokens):
-            tokens += (
-                [self.special_tokens[piece]] if piece in self.special_tokens else self._index.greedy_tokenize(piece)
-            )
+            special = self.special_tokens.get(piece)
+            tokens += self._index.greedy_tokenize(piece) if special is None else [special]
         return tokens
 
     def _compile(self, grammar: str) -> llguidance.LLMatcher:
-        """Despite llguidance's limits, some schemas overflow its stack or take for ever. So each has a trial first."""
+        """Compiles a grammar after a trial in the sandbox, since some schemas hang llguidance or overflow its stack."""
         _ask_sandbox("try", grammar=grammar, stack_bytes=_TRIAL_STACK_BYTES)
         limits = llguidance.LLParserLimits(**_QUIET_ERRORS)
         make = functools.partial(llguidance.LLMatcher, self._index, grammar, log_level=0, limits=limits)
@@ -84,29 +82,28 @@ class GrammarCompiler:
 
 
 class GrammarConstraint:
-    """One reply's place in a grammar. It gets a matcher of its own only when the reply begins."""
+    """One reply's state in a grammar. It copies the shared matcher only when the reply begins."""
 
     def __init__(self, compile: Callable[[], llguidance.LLMatcher], ends: list[int]) -> None:
-        """The matcher knows only the first of the end tokens, since llguidance 0.7 takes no more."""
+        # The matcher knows only the first end token, since llguidance 0.7 accepts just one.
         self._compile, self._ends = compile, ends
         self._compiled: llguidance.LLMatcher | None = compile()
 
     def restart(self) -> None:
-        """Goes back to the grammar's start."""
         vars(self).pop("_matcher", None)
 
     def release(self) -> None:
-        """Lets go of the compiled grammar, for a request that has long to wait. It is compiled again if need be."""
+        """Frees the compiled grammar while a request waits in a long queue. It is compiled again when needed."""
         self._compiled = None
 
     @property
     def is_complete(self) -> bool:
-        """Nothing more may follow."""
+        """Tells whether the grammar allows no further token."""
         return self._matcher.is_stopped()
 
     @property
     def is_accepting(self) -> bool:
-        """The grammar could end here."""
+        """Tells whether the grammar could end here."""
         return self._matcher.is_accepting()
 
     @property
@@ -114,7 +111,7 @@ class GrammarConstraint:
         return self._matcher.is_error()
 
     def fill_mask(self, mask: npt.NDArray[np.int32]) -> None:
-        """A failure allows one end token, and is raised by `advance`. So it leaves a batch's other rows alone."""
+        """Fills the token bitmask. On failure it allows an end token and `advance` raises, so other rows go on."""
         mask[:] = np.frombuffer(self._matcher.compute_bitmask(), np.int32, len(mask))
         if self._matcher.is_accepting():
             for token in self._ends:
@@ -130,7 +127,7 @@ class GrammarConstraint:
         return (self._compiled or self._compile()).deep_copy()
 
 
-@functools.lru_cache(_REMEMBERED_GRAMMARS)
+@functools.lru_cache(_GRAMMAR_CACHE_SIZE)
 def as_lark(grammar: str) -> str:
     """Converts a grammar in llama.cpp's GBNF to Lark. One that is in Lark already stays as it is."""
     return _ask_sandbox("convert", grammar=grammar)
@@ -150,5 +147,5 @@ def _ask_sandbox(task: str, **arguments: object) -> str:
 def _checked(matcher: llguidance.LLMatcher) -> llguidance.LLMatcher:
     if matcher.is_error():
         reason = matcher.get_error().partition("\n")[0].rpartition("JSON schema: ")[2]
-        raise ArgumentError(f"the schema cannot be enforced: {reason[:_LONGEST_REASON]}")
+        raise ArgumentError(f"the schema cannot be enforced: {reason[:_MAX_REASON_LENGTH]}")
     return matcher

@@ -1,4 +1,4 @@
-"""Writes the grammar of a reply that must follow a JSON schema or call a tool, in llguidance's dialect of Lark."""
+"""Generates the grammar for structured output and tool calls, in llguidance's dialect of Lark."""
 
 import functools
 import itertools
@@ -15,18 +15,15 @@ MAX_SCHEMA_BYTES = 2**20
 _ANY_TEXT = "/(?s:.*)/"
 _SPACE = r"/[ \n]{1,2}/?"
 _JSON_SPACE = r"/[ \t\n]{1,40}/?"
-_CONTENT_TYPES = (" <|constrain|>json", " json", " code", "<|constrain|>json")  # Of a call in harmony.
-_MAX_UNORDERED = 4  # The parameters whose presence a grammar tracks in any order. It takes a rule for each subset.
+_CONTENT_TYPES = (" <|constrain|>json", " json", " code", "<|constrain|>json")  # In gpt-oss's Harmony format.
+_MAX_UNORDERED = 4  # Up to so many parameters may come in any order, which takes a rule for each subset.
 _REGEX_ESCAPES = {"/": r"\/", "\n": r"\n", "\r": r"\r"}
 
 ReasoningState = Literal["allowed", "begun", "over"]
 
 
 class Demand(NamedTuple):
-    """A reply follows the schema, the regular expression or the grammar, or it calls the tools.
-
-    It has the choice if there are tools beside one of the others.
-    """
+    """The form that a reply must have: a schema, regex or grammar, or tool calls. Given both, it may choose."""
 
     schema: Schema | None
     tools: Mapping[str, Tool]
@@ -36,15 +33,15 @@ class Demand(NamedTuple):
 
 
 def grammar_of(
-    demand: Demand, reply_format: ReplyFormat | None, state: ReasoningState, special_tokens: Mapping[str, int]
+    spec: Demand, reply_format: ReplyFormat | None, state: ReasoningState, special_tokens: Mapping[str, int]
 ) -> str:
-    """Raw text has no format. `special_tokens` are those that llguidance matches by id alone."""
-    _require_small(demand)
+    """Returns a whole reply's grammar. Raw text has no format. llguidance matches `special_tokens` only by id."""
+    _require_small(spec)
     writer, answers, thought = _Writer(special_tokens), [], ""
-    if text := writer.text(demand):
+    if text := writer.text(spec):
         answers.append(f"{writer.literal(reply_format.before_text if reply_format else '')} {text}")
-    if reply_format and demand.tools:
-        answers.append(writer.calls(reply_format.calls, demand, reply_format.calls.heads[:1]))
+    if reply_format and spec.tools:
+        answers.append(writer.calls(reply_format.calls, spec, reply_format.calls.heads[:1]))
     if reply_format and (reasoning := reply_format.reasoning) and state != "over":
         thought = f"{writer.text_until(reasoning.close)} {writer.literal(reasoning.before_answer) or _SPACE}"
         if state == "allowed":
@@ -54,7 +51,7 @@ def grammar_of(
 
 @functools.cache
 def _whitespace_options() -> dict[str, Any]:
-    """Bounds the whitespace in JSON, since a model might otherwise write nothing else."""
+    """Returns options that bound the whitespace in JSON, since a model might otherwise generate nothing else."""
     from importlib.metadata import version
 
     if tuple(map(int, version("llguidance").split(".")[:2])) < (1, 9):  # Version 0.7 repeats a pattern without a bound.
@@ -62,15 +59,15 @@ def _whitespace_options() -> dict[str, Any]:
     return {"whitespace_pattern": r"[ \t\n\r]{1,40}"}
 
 
-def grammar_of_calls(demand: Demand, calls: Calls, special_tokens: Mapping[str, int]) -> str:
+def grammar_of_calls(spec: Demand, calls: Calls, special_tokens: Mapping[str, int]) -> str:
     """Returns the grammar for a call that a model begins of its own accord, from any of its opening markers on.
 
     It covers one call, or all within one section, and leaves what follows free.
     """
-    _require_small(demand)
+    _require_small(spec)
     is_grouped = bool(calls.section[0]) or calls.body is Json.CALLS
-    writer, demand = _Writer(special_tokens), demand._replace(is_parallel=demand.is_parallel and is_grouped)
-    return "\n".join([f"start: {writer.calls(calls, demand, tuple(filter(None, calls.heads)))}", *writer.rules])
+    writer, spec = _Writer(special_tokens), spec._replace(is_parallel=spec.is_parallel and is_grouped)
+    return "\n".join([f"start: {writer.calls(calls, spec, tuple(filter(None, calls.heads)))}", *writer.rules])
 
 
 def split_at_special_tokens(text: str, special_tokens: Mapping[str, int]) -> list[str]:
@@ -78,8 +75,8 @@ def split_at_special_tokens(text: str, special_tokens: Mapping[str, int]) -> lis
     return [piece for piece in re.split(f"({'|'.join(map(re.escape, present)) or '(?!)'})", text) if piece]
 
 
-def _require_small(demand: Demand) -> None:
-    parts = demand.schema, demand.regex, demand.grammar, [tool.parameters for tool in demand.tools.values()]
+def _require_small(spec: Demand) -> None:
+    parts = spec.schema, spec.regex, spec.grammar, [tool.parameters for tool in spec.tools.values()]
     if len(json.dumps(parts)) > MAX_SCHEMA_BYTES:
         raise _too_large()
 
@@ -89,7 +86,7 @@ def _too_large() -> ArgumentError:
 
 
 class _Writer:
-    """Methods give an expression, and keep the rules that it needs."""
+    """Builds a grammar. Each method returns a Lark expression, and adds the rules that it needs to `rules`."""
 
     def __init__(self, special_tokens: Mapping[str, int]) -> None:
         self.rules: list[str] = []
@@ -101,21 +98,21 @@ class _Writer:
             f"<[{ids[piece]}]>" if piece in ids else json.dumps(piece) for piece in split_at_special_tokens(text, ids)
         )
 
-    def text(self, demand: Demand) -> str | None:
-        """What a reply must be unless it calls a tool."""
-        if demand.regex is not None:
-            escaped = re.sub(r"\\.|[/\n\r]", lambda match: _REGEX_ESCAPES.get(match[0], match[0]), demand.regex)
+    def text(self, spec: Demand) -> str | None:
+        """Returns the expression for a reply that calls no tool, or None if it must call one."""
+        if spec.regex is not None:
+            escaped = re.sub(r"\\.|[/\n\r]", lambda match: _REGEX_ESCAPES.get(match[0], match[0]), spec.regex)
             return self._rule(f"/(?:{escaped})/")
-        if demand.grammar is not None:
-            return self._rule(f"%lark {{\n{demand.grammar}\n}}")
-        return None if demand.schema is None else self.json(demand.schema)
+        if spec.grammar is not None:
+            return self._rule(f"%lark {{\n{spec.grammar}\n}}")
+        return None if spec.schema is None else self.json(spec.schema)
 
     def json(self, schema: Schema, *, is_strict: bool = True) -> str:
         options = _whitespace_options() | {"lenient": not is_strict, "coerce_one_of": not is_strict}
         return self._rule("%json " + json.dumps({**schema, "x-guidance": options}))
 
     def text_until(self, end: str, text: str = _ANY_TEXT) -> str:
-        """Text that does not spell `end`, and then `end`."""
+        """Returns the expression for text that does not contain `end`, followed by `end`."""
         first, *others = split_at_special_tokens(end, self._special_tokens)
         if not others and first not in self._special_tokens:
             return self._rule(f"{text} {json.dumps(end)}", "[lazy]")
@@ -126,19 +123,19 @@ class _Writer:
         self.rules.append(f"{terminal}: {unspelled} {json.dumps(lead) if lead else ''}")
         return f"{terminal} {self.literal(end.removeprefix(lead))}"
 
-    def calls(self, calls: Calls, demand: Demand, heads: tuple[str, ...]) -> str:
-        """Each call begins with one of the `heads`."""
+    def calls(self, calls: Calls, spec: Demand, heads: tuple[str, ...]) -> str:
+        """Returns the expression for a reply's tool calls, each of which begins with one of `heads`."""
         opening, closing = map(self.literal, calls.section)
         separator = calls.separator and self.literal(calls.separator)
         if calls.body is Json.CALLS:
             opening = f'({" | ".join(map(self.literal, heads))}) {_SPACE} "[" {_JSON_SPACE}'
             heads, separator, closing = ("",), f'"," {_JSON_SPACE}', f'{_JSON_SPACE} "]"'
         alternatives = []
-        for name, tool in demand.tools.items():
+        for name, tool in spec.tools.items():
             head = " | ".join(self._head(each, name) for each in heads)
             alternatives.append(f"{f'({head})' if head else ''} {self._body(calls, name, tool)}")
         call = self._rule(f"({' | '.join(alternatives)}) {self.literal(calls.tails[0])}")
-        more = f"({separator} {call})*" if demand.is_parallel and separator is not None else ""
+        more = f"({separator} {call})*" if spec.is_parallel and separator is not None else ""
         return f"{opening} {call} {more} {closing}"
 
     def _head(self, spelling: str, name: str) -> str:
@@ -156,7 +153,7 @@ class _Writer:
         return f'"{{" {_JSON_SPACE} {start} {_JSON_SPACE} {arguments} {_JSON_SPACE} "}}"'
 
     def _object(self, tool: Tool) -> str:
-        """llguidance would demand the schema's order, and so shut out an optional key that a model thinks of later."""
+        """Returns the expression for JSON arguments. llguidance's fixed key order would block late optional keys."""
         if tool.takes_any_key:
             return self.json({"type": "object", **tool.parameters}, is_strict=tool.is_strict)
         if tool.is_strict:
@@ -178,7 +175,7 @@ class _Writer:
     def _members(
         self, variant: Variant, member: Callable[[str, object], str], separator: str, other: str | None = None
     ) -> str:
-        """The parameters in any order, with all the required ones. Beyond a few, those come in the schema's order."""
+        """Returns the expression for the parameters, in any order. Many required ones follow the schema's order."""
         keys = list(dict.fromkeys([*variant.properties, *variant.required]))
         rules = {key: self._rule(member(key, variant.properties.get(key, {}))) for key in keys}
         tracked = [key for key in keys if key in variant.required or len(keys) <= _MAX_UNORDERED]
@@ -195,17 +192,16 @@ class _Writer:
 
         # For each set of parameters that are still missing, what may follow a parameter. Smaller sets come first.
         rests: dict[tuple[str, ...], str] = {}
+        repeats = f"({separator} {repeatable})*" if repeatable else ""
         for size in range(len(tracked) + 1):
-            for missing in (
-                [tuple(tracked[len(tracked) - size :])] if is_ordered else itertools.combinations(tracked, size)
-            ):
-                repeats = f"({separator} {repeatable})*" if repeatable else ""
+            last_keys = tuple(tracked[len(tracked) - size :])
+            for missing in [last_keys] if is_ordered else itertools.combinations(tracked, size):
                 rests[missing] = self._rule(f"{repeats} ({' | '.join(choices(missing, separator))})")
         first = [f"{repeatable} {rests[tuple(tracked)]}"] if repeatable else []
         return self._rule(" | ".join([*choices(tuple(tracked), ""), *first]))
 
     def _parameter(self, body: Parameters, tool: Tool, key: str | None, schema: object) -> str:
-        """A parameter between its tags. A `key` of None stands for any."""
+        """Returns the expression for one parameter between its tags. A `key` of None matches any key."""
 
         def start(spelling: str) -> str:
             before, _, after = spelling.partition("{key}")
@@ -238,7 +234,6 @@ class _Writer:
 
 
 def _of_length(schema: Schema) -> str:
-    def bound(word: str, default: Any) -> Any:
-        return schema[word] if isinstance(schema.get(word), int) else default
-
-    return f"/(?s:.{{{bound('minLength', 0)},{bound('maxLength', '')}}})/"
+    low = schema["minLength"] if isinstance(schema.get("minLength"), int) else 0
+    high = schema["maxLength"] if isinstance(schema.get("maxLength"), int) else ""
+    return f"/(?s:.{{{low},{high}}})/"

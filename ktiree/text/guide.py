@@ -1,4 +1,4 @@
-"""Tells the sampler which tokens may come next in a reply: by a grammar, within a call, or to end the reasoning."""
+"""Masks the sampler's tokens to enforce a grammar, a tool call's schema or a reasoning budget."""
 
 import collections
 import contextlib
@@ -19,15 +19,11 @@ if TYPE_CHECKING:
 
 
 class ReplyRules(NamedTuple):
-    """Attributes:
-    whole: What all of the reply must be.
-    calls: Otherwise, what a call must be once the model has begun one.
-    reasoning_budget: The most tokens of reasoning.
-    """
+    """The constraints on one reply."""
 
-    whole: Demand | None
-    calls: Demand | None
-    reasoning_budget: int | None
+    whole: Demand | None  # Constrains the whole reply.
+    calls: Demand | None  # Otherwise, constrains each tool call once the model has begun it.
+    reasoning_budget: int | None  # In tokens.
 
 
 class ReplyGuide:
@@ -36,27 +32,27 @@ class ReplyGuide:
     def __init__(
         self,
         text: TextCodec,
-        vocabulary: int,
+        vocab_size: int,
         rules: ReplyRules,
         grammar: "GrammarConstraint | None",
         is_reasoning: bool,
     ) -> None:
-        self._text, self._vocabulary, self._rules, self._grammar = text, vocabulary, rules, grammar
+        self._text, self._vocab_size, self._rules, self._grammar = text, vocab_size, rules, grammar
         self.holds_whole_reply = self._is_masking = rules.whole is not None
         self._has_made_its_call = False
         self._parser = self._new_parser(is_reasoning) if rules.calls or rules.reasoning_budget is not None else None
         self._decoder = text.streaming_decoder()
         self._reasoning_tokens = self._closings = 0
         self._forced = collections.deque[int]()
-        self._keep_to_budget()
+        self._enforce_budget()
 
     @property
     def is_complete(self) -> bool:
-        """Nothing more may follow."""
+        """Tells whether the rules allow no further token."""
         return self._grammar.is_complete if self._grammar and self.holds_whole_reply else self._has_made_its_call
 
     def release(self) -> None:
-        """Lets go of the compiled grammar, for a request that has long to wait."""
+        """Frees the compiled grammar while a request waits in a long queue."""
         if self._grammar:
             self._grammar.release()
 
@@ -69,7 +65,7 @@ class ReplyGuide:
             if not self._is_masking or words[word] >> bit & 1:
                 words[:], words[word] = 0, 1 << bit
                 return True
-            self._forced.clear()  # The grammar is in the middle of something. The next token tries again.
+            self._forced.clear()  # The grammar does not allow the forced token here. The next step tries again.
         return self._is_masking
 
     def advance(self, token: int) -> None:
@@ -85,15 +81,15 @@ class ReplyGuide:
             self._follow_call([token])
             return
         self._parser.read(piece)
-        self._keep_to_budget()
+        self._enforce_budget()
         # Bare JSON may be an answer as well as a call.
         if self._grammar and self._rules.calls and (begun := self._parser.held) and not begun.startswith("{"):
             self._grammar.restart()
             self._parser = self._new_parser(is_reasoning=False)
-            self._follow_call(self._text.grammars(self._vocabulary).tokens_of(begun))
+            self._follow_call(self._text.grammars(self._vocab_size).tokens_of(begun))
 
     def _follow_call(self, tokens: Sequence[int]) -> None:
-        """The token that ends an opening marker may already go on against the grammar. The call is then left free."""
+        """Advances a call's grammar. If the opening marker's last token already violates it, the call is left free."""
         assert self._grammar and self._rules.calls
         self._is_masking = False
         with contextlib.suppress(ArgumentError):
@@ -102,15 +98,15 @@ class ReplyGuide:
             self._is_masking = not self._grammar.is_accepting
             self._has_made_its_call = not (self._is_masking or self._rules.calls.is_parallel)
 
-    def _keep_to_budget(self) -> None:
+    def _enforce_budget(self) -> None:
         budget = self._rules.reasoning_budget
         if budget is None or self._reasoning_tokens < budget or self._forced:
             return
         reply_format = self._text.reply_format
         if self._parser and self._parser.is_reasoning and (reasoning := reply_format.reasoning):
-            # A model that has begun to reason again is led on into its answer.
+            # If the model has started reasoning again, also force the start of its answer.
             ending = reasoning.close + reasoning.before_answer + (reply_format.before_text if self._closings else "")
-            self._forced.extend(self._text.grammars(self._vocabulary).tokens_of(ending))
+            self._forced.extend(self._text.grammars(self._vocab_size).tokens_of(ending))
             self._closings += 1
 
     def _new_parser(self, is_reasoning: bool) -> ReplyParser:
@@ -119,31 +115,31 @@ class ReplyGuide:
 
 
 def guide_for(
-    text: TextCodec, vocabulary: int, chat_prompt: Sequence[int] | None, rules: ReplyRules
+    text: TextCodec, vocab_size: int, chat_prompt: Sequence[int] | None, rules: ReplyRules
 ) -> ReplyGuide | None:
-    """Compiles what the rules need, for the reply to a rendered chat or to raw text. A free reply needs no guide."""
+    """Returns the guide for a reply to a chat or to raw text, or None if the reply is unconstrained."""
     if rules == (None, None, None):
         return None
     state = text.reasoning_after(chat_prompt) if chat_prompt else "over"
     grammar = None
-    if demand := rules.whole:
+    if spec := rules.whole:
         from ktiree.text.constraint import as_lark
 
-        compiler, reply_format = text.grammars(vocabulary), text.reply_format if chat_prompt else None
-        demand = demand._replace(grammar=demand.grammar and as_lark(demand.grammar))
+        compiler, reply_format = text.grammars(vocab_size), text.reply_format if chat_prompt else None
+        spec = spec._replace(grammar=spec.grammar and as_lark(spec.grammar))
         write = functools.partial(
             grammar_of, reply_format=reply_format, state=state, special_tokens=compiler.special_tokens
         )
-        grammar = compiler.compile_loosening(write, demand, keeps_strict=True)
-    elif demand := rules.calls:
+        grammar = compiler.compile_loosening(write, spec, keeps_strict=True)
+    elif spec := rules.calls:
         try:
-            compiler = text.grammars(vocabulary)
+            compiler = text.grammars(vocab_size)
             write = functools.partial(
                 grammar_of_calls, calls=text.reply_format.calls, special_tokens=compiler.special_tokens
             )
-            grammar = compiler.compile_loosening(write, demand, keeps_strict=False)
+            grammar = compiler.compile_loosening(write, spec, keeps_strict=False)
         except (ArgumentError, CheckpointError) as error:  # No call is demanded, so the reply can still be given.
             warn(f"calls are not held to their tools' schemas: {error}")
     if rules.reasoning_budget is not None:
-        text.grammars(vocabulary)  # Not later, on the engine's thread.
-    return ReplyGuide(text, vocabulary, rules, grammar, state == "begun")
+        text.grammars(vocab_size)  # Builds the index now, so that the engine's thread does not have to.
+    return ReplyGuide(text, vocab_size, rules, grammar, state == "begun")

@@ -15,14 +15,14 @@ import pydantic_core
 STRING = r'"(?:\\.|[^"\\])*+"' + r"|'(?:\\.|[^'\\])*+'"
 _STRINGS_AND_BRACKETS = re.compile(rf"{STRING}|[][{{}}()]", re.DOTALL)
 _JSON_WORDS = {"true": True, "false": False, "null": None}
-_LONGEST_PYTHON = 2**20  # Its parser takes hundreds of bytes for each character.
+_MAX_PYTHON_LENGTH = 2**20  # Python's parser takes hundreds of bytes for each character.
 _SOURCE_NAME = "<tool call>"
 
 warnings.filterwarnings("ignore", module=_SOURCE_NAME)  # Python warns of escapes that it does not know.
 
 
 def value_of(text: str) -> Any:
-    """Returns the value that the whole text spells."""
+    """Parses the whole text as one value."""
     try:
         return _JSON.decode(text)
     except ValueError:
@@ -45,12 +45,12 @@ def read_value(text: str, at: int) -> tuple[Any, int]:
 
 
 def unfinished_json(text: str) -> Any:
-    """Returns what the beginning of a JSON text holds so far, with as much as there is of a last string."""
+    """Parses a prefix of a JSON text, including an unterminated last string."""
     return pydantic_core.from_json(text, allow_inf_nan=False, allow_partial="trailing-strings")
 
 
 def _python_value(text: str) -> Any:
-    if len(text) > _LONGEST_PYTHON:
+    if len(text) > _MAX_PYTHON_LENGTH:
         raise ValueError
     try:
         return _plain(ast.parse(text, _SOURCE_NAME, mode="eval").body)

@@ -1,4 +1,4 @@
-"""Drops from a tool's schema what a grammar cannot enforce, so that one tool's oddity never fails the others."""
+"""Drops from a tool's schema what a grammar cannot enforce, so that one unusual tool does not fail the others."""
 
 import re
 import time
@@ -8,7 +8,7 @@ from typing import Any
 from ktiree.errors import ArgumentError
 from ktiree.text.tools import Tool
 
-_MAX_SECONDS = 15  # For all of a request's tools. Those that are left then get the loosest form untried.
+_MAX_SECONDS = 15  # For all of a request's tools. Any that remain then accept any arguments.
 _LOOKAROUND_OR_BACKREFERENCE = re.compile(r"\(\?<?[=!]|\\[1-9bBk]")
 _ANY_ARGUMENTS = Tool({"type": "object", "additionalProperties": True}, is_strict=False)
 

@@ -1,4 +1,4 @@
-"""Keeps a user's or a tool's text from forging the tokens that structure a chat."""
+"""Prevents special-token injection: text from a user or a tool cannot forge the tokens that structure a chat."""
 
 import functools
 import re
@@ -10,10 +10,10 @@ from tokenizers import AddedToken
 
 from ktiree.text.chats import Chat
 from ktiree.text.rewrites import REASONING_KEYS, Message
-from ktiree.text.tokenizer import Tokenizer
+from ktiree.text.tokenizer import Tokenizer, any_marker
 
 _TRUSTED_ROLES = ("system", "developer", "assistant")
-_LONGEST_START = 64  # Real markers are shorter.
+_MAX_MARKER_LENGTH = 64  # Real markers are shorter.
 # Templates look these up or compare with them, so they must reach the template as they are.
 _STRUCTURAL_WORDS = {
     *("role", "content", "name", "id", "type", "text", "function", "arguments", "tool_calls", "tools"),
@@ -36,17 +36,16 @@ class MarkerGuard:
             for id, token in tokenizer.added_tokens.items()
             if token.content.strip() and (token.special or token.content in template_source)
         }
-        spellings = sorted({token.content for token in self._markers.values()}, key=len, reverse=True)
-        self._pattern = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
-        self._spellings = spellings
-        self._starts = {each[:size] for each in spellings for size in range(1, min(len(each), _LONGEST_START))}
+        self._spellings = spellings = sorted({token.content for token in self._markers.values()}, key=len, reverse=True)
+        self._pattern = any_marker(tuple(spellings))
+        self._starts = {each[:size] for each in spellings for size in range(1, min(len(each), _MAX_MARKER_LENGTH))}
         # A template that writes a key as a tag, such as `<key>` or `</key>`, would complete these to markers.
         self._ends = tuple({each[cut:] for each in spellings for cut in (1, 1 + each.startswith("</"))} - {""})
         self._insides = {each[:-1] for each in self._ends} - _STRUCTURAL_WORDS - {""}
         self._nonce = str(10**19 + secrets.randbelow(9 * 10**19))  # Digits pass through a template's filters unchanged.
 
     def encode(self, chat: Chat, render: Callable[[Chat], str], context: int | None) -> list[int]:
-        """Tools and template arguments often come from third parties, so they are not trusted either."""
+        """Renders and tokenizes a chat. Tools and template arguments are untrusted, as third parties may write them."""
         hidden: dict[str, int] = {}
         messages = [self._guarded(message, hidden) for message in chat.messages]
         arguments = {name: self._hide(value, hidden) for name, value in chat.template_args.items()}
@@ -67,7 +66,7 @@ class MarkerGuard:
         return tokens
 
     def _guarded(self, message: Message, hidden: dict[str, int]) -> Message:
-        """A call's arguments quote files and the keys of schemas, so only the text of a trusted role is trusted."""
+        """Hides a message's markers, except in a trusted role's text. Tool call arguments may quote untrusted files."""
         trusted = ("role", "content", *REASONING_KEYS) if message["role"] in _TRUSTED_ROLES else ()
         others = self._hide({key: value for key, value in message.items() if key not in trusted}, hidden)
         return {key: value for key, value in message.items() if key in trusted} | dict(others)
@@ -91,7 +90,7 @@ class MarkerGuard:
             text = text[:start] + placeholder(text[start]) + text[start + 1 :]
         # What follows in the chat could complete a marker that the text ends with the start of.
         end = len(text.rstrip())
-        for start in range(max(0, end - _LONGEST_START), end):
+        for start in range(max(0, end - _MAX_MARKER_LENGTH), end):
             if text[start:end] in self._starts:
                 return text[:start] + placeholder(text[start:end]) + text[end:]
         return text
@@ -107,7 +106,7 @@ class MarkerGuard:
 
     @functools.cached_property
     def _aliased(self) -> tuple[Tokenizer, dict[int | None, int]]:
-        """The second tokenizer, and the marker for each of its aliases. Making it can take a second."""
+        """Returns the second tokenizer, and the marker's id for each alias's id. Building it can take a second."""
         copy = Tokenizer.from_json(self._tokenizer.to_json(), "the model's tokenizer")
         copy.backend.add_special_tokens([AddedToken(each, special=True) for each in self._spellings])
         copy.backend.encode_special_tokens = True  # As ordinary text.

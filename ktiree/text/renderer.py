@@ -1,7 +1,7 @@
-"""Renders a chat by a model's template, so that all of its text reaches the model.
+"""Renders a chat with a model's chat template, making sure that all of its text reaches the model.
 
-Templates drop what they have no place for, without a word. So the renderer tries short example chats on the template,
-rewrites what it would lose, and at last checks the chat's own outline, in which a numbered tag stands for each text.
+Templates silently drop messages that they do not expect. So the renderer probes the template with short example chats,
+rewrites what it would lose, and finally checks the chat's outline: a copy in which a numbered tag replaces each text.
 """
 
 import contextlib
@@ -36,11 +36,11 @@ _TOOL = {
         },
     },
 }
-_REMEMBERED = 256  # Outcomes of examples and outlines. Requests bring their own template arguments.
+_PROBE_CACHE_SIZE = 256  # Cached probe results. They depend on each request's template arguments.
 
 
 def _example(*roles: str) -> Messages:
-    """A chat by its roles. "call" is the assistant's message with a call, and "text+call" one with text too."""
+    """Builds an example chat from roles. "call" is an assistant's tool call, and "text+call" has text beside it."""
     messages: list[Message] = []
     unanswered: list[str] = []
     for role in roles:
@@ -103,8 +103,8 @@ class ChatRenderer:
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
         self._source, self._special_tokens = source, special_tokens
         self._id_format = format_of(source).calls.call_id
-        self._rewrite_for = functools.lru_cache(_REMEMBERED)(self._find_rewrite)
-        self._tags_shown = functools.lru_cache(_REMEMBERED)(self._render_outline)
+        self._rewrite_for = functools.lru_cache(_PROBE_CACHE_SIZE)(self._find_rewrite)
+        self._tags_shown = functools.lru_cache(_PROBE_CACHE_SIZE)(self._render_outline)
         self._reads_parts = functools.cache(self._probe_parts)
 
     def render(self, chat: Chat) -> str:
@@ -137,7 +137,7 @@ class ChatRenderer:
         return messages
 
     def _find_rewrite(self, index: int, variables: str) -> Rewrite | None:
-        """The first rewrite with which the template shows a pattern's example, or None if it needs none."""
+        """Returns the first rewrite that makes the template show a pattern's example, or None if none is needed."""
         example, candidates = _PATTERNS[index]
         for rewrite in (None, *candidates):
             outline, owners = _outline(self._rewritten(rewrite(example) if rewrite else example, index + 1, variables))
@@ -158,7 +158,7 @@ class ChatRenderer:
             raise ArgumentError(f"the model's chat template would leave out a message of the role {lost[0]!r}")
 
     def _render_outline(self, outline: str, variables: str) -> dict[int, None] | None:
-        """The numbers of the tags that the template shows, in its order, or None if it refuses the outline."""
+        """Returns the numbers of the tags that the template shows, in order, or None if it refuses the outline."""
         try:
             text = self._first_that_renders(json.loads(outline), json.loads(variables))
         except (TemplateError, ArgumentError):
@@ -177,7 +177,7 @@ class ChatRenderer:
 
     @functools.cached_property
     def _shows_names_of_calls(self) -> bool:
-        """Kimi's templates show only a call's id, which must then hold the tool's name."""
+        """Tells whether the template shows a call's tool name. Kimi's shows only the id, which must then hold it."""
         question, answer = _example("user", "call")
         call = {**answer["tool_calls"][0], "function": {"name": _TAG, "arguments": {}}}
         with contextlib.suppress(TemplateError, ArgumentError):
@@ -194,10 +194,9 @@ class ChatRenderer:
         """Tells whether a role's content may be a list. Many templates drop one, or print its Python or JSON."""
         example, place = _WITH_ROLE[role]
         parts = [{"type": "text", "text": _TAG + each} for each in "12"]
+        messages = [*example[:place], {**example[place], "content": parts}, *example[place + 1 :]]
         try:
-            text = self._first_that_renders(
-                [*example[:place], {**example[place], "content": parts}, *example[place + 1 :]], {}
-            )
+            text = self._first_that_renders(messages, {})
         except (TemplateError, ArgumentError):
             return False
         is_printed = any(f"text{quote}: {quote}{_TAG}" in text for quote in ("'", '"', '\\"'))
@@ -237,7 +236,7 @@ def _is_complete(shown: Mapping[int, None], owners: list[str]) -> bool:
 
 
 def _other_forms(messages: Messages) -> Iterator[Messages]:
-    """Templates differ in whether they need content and reasoning, and arguments as an object or as JSON."""
+    """Yields variants to retry with. Templates differ in needing content, reasoning, or arguments as JSON text."""
     filled = [{**message, "content": message.get("content", "")} for message in messages]
     if filled != messages:
         yield filled
@@ -247,26 +246,24 @@ def _other_forms(messages: Messages) -> Iterator[Messages]:
     if reasoned != filled:
         yield reasoned
     with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError):
-        converted = [
-            {**message, "tool_calls": list(map(_converted, message["tool_calls"]))}
-            if "tool_calls" in message
-            else message
-            for message in filled
-        ]
-        if converted != filled:
+        if (converted := list(map(_with_converted_calls, filled))) != filled:
             yield converted
 
 
 def _with_reasoning_as_text(message: Message) -> Message:
-    """gpt-oss's template refuses both reasoning and text beside a call, though its model writes that."""
+    """Merges the reasoning beside a tool call into its text, since gpt-oss's template refuses to have both."""
     if not (message.get("tool_calls") and message.get("reasoning_content") and text_of(message)):
         return message
     others = {key: value for key, value in message.items() if key not in REASONING_KEYS}
     return {**others, "content": f"{message['reasoning_content']}\n\n{text_of(message)}"}
 
 
-def _converted(call: dict[str, Any]) -> dict[str, Any]:
-    function = call.get("function", call)
-    arguments = function["arguments"]
-    arguments = json.loads(arguments) if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-    return {"type": "function", **call, "function": {**function, "arguments": arguments}}
+def _with_converted_calls(message: Message) -> Message:
+    """Converts each call's arguments from an object to JSON text, or the other way round."""
+    calls = []
+    for call in message.get("tool_calls", ()):
+        function = call.get("function", call)
+        arguments = function["arguments"]
+        arguments = json.loads(arguments) if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+        calls.append({"type": "function", **call, "function": {**function, "arguments": arguments}})
+    return {**message, "tool_calls": calls} if calls else message

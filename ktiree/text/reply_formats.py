@@ -1,7 +1,7 @@
-"""How each family spells its reasoning and its tool calls. One parser reads them all, and one grammar enforces them.
+"""The syntax of each model family's reasoning and tool calls, shared by the parser and the grammar generator.
 
-A spelling may have the fields {name}, {key}, {id} and {type}. Where several are given, models write the first and the
-parser takes any. It also takes any whitespace, or none, for a space or a line break in a call.
+A spelling is a piece of that syntax, and may have the fields {name}, {key}, {id} and {type}. Of several spellings,
+models write the first and the parser accepts any. Within a call, it also accepts any whitespace, or none, for a space.
 """
 
 import enum
@@ -10,15 +10,12 @@ from dataclasses import dataclass, replace
 
 @dataclass(frozen=True)
 class Reasoning:
-    """Attributes:
-    before_answer: What must lead from `close` to the answer, if not just whitespace.
-    recurs: It may begin again after some of the answer.
-    """
+    """The markers around a reply's reasoning."""
 
     open: str
     close: str
-    before_answer: str = ""
-    recurs: bool = False
+    before_answer: str = ""  # The text between `close` and the answer, if it is more than whitespace.
+    recurs: bool = False  # Whether reasoning may start again after part of the answer.
 
 
 class Json(enum.Enum):
@@ -26,61 +23,43 @@ class Json(enum.Enum):
 
     ARGUMENTS = enum.auto()
     CALL = enum.auto()  # An object with the name and the arguments.
-    CALLS = enum.auto()  # A list of those.
+    CALLS = enum.auto()  # A list of such objects.
 
 
 @dataclass(frozen=True)
 class Parameters:
-    """Arguments that are spelled one by one, each as what goes before and after its value.
+    """Arguments that are written one by one, each between a prefix and a suffix."""
 
-    Attributes:
-        string: For a string, which is not escaped.
-        other: For the JSON of any other value. Where it is the same, the tool's schema tells the two apart.
-        quote: Stands around strings at any depth, and keys then need none.
-    """
-
-    string: tuple[str, str]
-    other: tuple[str, str]
+    string: tuple[str, str]  # Around a string, which is not escaped.
+    other: tuple[str, str]  # Around the JSON of any other value. If equal to `string`, the tool's schema decides.
     separator: str = ""
-    quote: str = ""
+    quote: str = ""  # If set, it encloses strings at any depth, and keys are bare.
 
 
 @dataclass(frozen=True)
 class Calls:
-    """Attributes:
-    heads: An empty one lets a reply begin with bare JSON.
-    section: What stands around all of a reply's calls.
-    separator: What stands between two, or None if a reply has only one.
-    arguments_key: Its name in `Json.CALL`.
-    call_id: What the template expects of the ids in a chat, with the call's {name} and {index}.
-    """
+    """The syntax of tool calls. Each call is a head, a body and a tail."""
 
-    heads: tuple[str, ...]
+    heads: tuple[str, ...]  # An empty head lets a reply begin with bare JSON.
     body: Json | Parameters
     tails: tuple[str, ...] = ("",)
-    section: tuple[str, str] = ("", "")
-    separator: str | None = ""
-    arguments_key: str = "arguments"
-    call_id: str | None = None
+    section: tuple[str, str] = ("", "")  # The markers around all of a reply's calls.
+    separator: str | None = ""  # Between two calls, or None if a reply can have only one.
+    arguments_key: str = "arguments"  # The key of the arguments in `Json.CALL`.
+    call_id: str | None = None  # The format of call ids that the template expects, with {name} and {index}.
 
 
 @dataclass(frozen=True)
 class ReplyFormat:
-    """Attributes:
-    signs: A chat template of this format has all of these.
-    before_text: What the answer's text must begin with.
-    dropped: Markers that only lead from one part to the next.
-        typed_header: The two ends of another such marker, between which any content type may stand.
-        efforts: The reasoning efforts that its models know, if their template passes on any word.
-    """
+    """One model family's syntax for replies."""
 
-    signs: tuple[str, ...]
+    signs: tuple[str, ...]  # A chat template has this format if it contains all of these strings.
     calls: Calls
     reasoning: Reasoning | None = None
-    before_text: str = ""
-    dropped: tuple[str, ...] = ()
-    typed_header: tuple[str, str] | None = None
-    efforts: tuple[str, ...] = ()
+    before_text: str = ""  # The marker that begins the answer's text.
+    dropped: tuple[str, ...] = ()  # Markers that only separate the parts, and that the parser drops.
+    typed_header: tuple[str, str] | None = None  # The two ends of a dropped marker with a content type in between.
+    efforts: tuple[str, ...] = ()  # The reasoning efforts that the models know, if their template accepts any word.
 
 
 def _alike(before: str, after: str) -> Parameters:
@@ -88,7 +67,7 @@ def _alike(before: str, after: str) -> Parameters:
 
 
 def _wide(spelling: str) -> str:
-    """DeepSeek's markers have bars and spaces that only look like ASCII's."""
+    """Replaces "|" and "~" with the Unicode bars and spaces of DeepSeek's markers."""
     return spelling.replace("|", "\N{FULLWIDTH VERTICAL LINE}").replace("~", "▁")
 
 
@@ -128,7 +107,7 @@ _HARMONY_HEADS = tuple(
 _MISTRAL_HEADS = ("[TOOL_CALLS]{name}[ARGS]", "[TOOL_CALLS]{name}[CALL_ID]{id}[ARGS]")
 _MISTRAL = ReplyFormat(("[ARGS]",), Calls(_MISTRAL_HEADS, Json.ARGUMENTS, call_id="{index:09}"), _THINK)
 
-# A template has the first format whose signs it shows. The last has none.
+# A template has the first format whose signs it contains. The last format is the fallback.
 FORMATS = {
     "gpt-oss": ReplyFormat(
         ("<|channel|>",),

@@ -1,7 +1,7 @@
 """Rewrites of a chat's messages, for templates that would drop or refuse them as they are.
 
-Each function returns a new list that holds all of the old one's text. A rewrite depends only on a message and its
-neighbours, so a conversation that grows keeps its rendered prefix, and with it the cached one.
+Each function returns a new list that keeps all of the text. A rewrite depends only on a message and its neighbours,
+so a growing conversation keeps its rendered prefix, and still hits the prefix cache.
 """
 
 import itertools
@@ -44,7 +44,7 @@ def leading_instructions_as_user(messages: Messages) -> Messages:
 
 
 def leading_instructions_as_user_in_a_tool_loop(messages: Messages) -> Messages:
-    """As `leading_instructions_as_user`, for templates that show instructions only within a final user message."""
+    """Makes user messages of leading instructions, for templates that show them only in a final user message."""
     return messages if messages[-1]["role"] == "user" else leading_instructions_as_user(messages)
 
 
@@ -122,7 +122,7 @@ def text_before_calls(messages: Messages) -> Messages:
 
 
 def text_before_calls_of_answered_turns(messages: Messages) -> Messages:
-    """As `text_before_calls`, but only up to the assistant's last message that has no calls."""
+    """Moves the text beside calls into its own message, but only before the assistant's last message without calls."""
     answers = [at for at, each in enumerate(messages) if each["role"] == "assistant" and not each.get("tool_calls")]
     end = answers[-1] if answers else 0
     return [*text_before_calls(messages[:end]), *messages[end:]]
@@ -177,7 +177,7 @@ def link_calls(messages: Messages, id_format: str | None) -> Messages:
 
 
 def _with_results(messages: Messages) -> Iterator[tuple[Message, list[Message]]]:
-    """Yields each message with the tool results that directly follow its calls. Those are not yielded again."""
+    """Yields each message with the tool results that directly follow its calls, skipping those results afterwards."""
     at = 0
     while at < len(messages):
         end = at + 1

@@ -1,4 +1,4 @@
-"""A process with limits of time and memory, for what is untrusted: a checkpoint's template, or a request's schema."""
+"""A subprocess with time and memory limits for untrusted input: a checkpoint's template or a request's schema."""
 
 import json
 import os
@@ -11,16 +11,16 @@ from ktiree.errors import Error
 from ktiree.runtime.process import never_destroy, new_lock
 
 _ATTEMPTS = 3
-_OWN_FAULTS: dict[int, str] = {signal.SIGPROF: "timed out", signal.SIGSEGV: "crashed", signal.SIGABRT: "crashed"}
+_TASK_FAULTS: dict[int, str] = {signal.SIGPROF: "timed out", signal.SIGSEGV: "crashed", signal.SIGABRT: "crashed"}
 
 
 class Sandbox:
-    """The process starts when it is first needed, serves all models, and ends when its input does."""
+    """A subprocess that starts on first use, serves all models, and exits when its standard input closes."""
 
     def __init__(self) -> None:
         self._lock = new_lock()
         self._process: subprocess.Popen[bytes] | None = None
-        self._is_in_step = False  # It has answered all that it was asked. Ctrl-C can leave it otherwise.
+        self._is_in_sync = False  # Whether every request has been answered. Ctrl-C can interrupt one.
         never_destroy(self)  # Otherwise Python would warn at exit that the process still runs.
         os.register_at_fork(after_in_child=self._forget)
 
@@ -36,8 +36,8 @@ class Sandbox:
             if status is None:
                 kind, text = json.loads(reply)
                 return kind, text
-            if -status in _OWN_FAULTS:
-                return _OWN_FAULTS[-status], ""
+            if -status in _TASK_FAULTS:
+                return _TASK_FAULTS[-status], ""
         raise Error(f"the helper process for chat templates and schemas keeps ending, last with status {status}")
 
     def _exchange(self, request: bytes) -> tuple[bytes, int | None]:
@@ -45,7 +45,7 @@ class Sandbox:
         with self._lock:
             process = self._ready_process()
             assert process.stdin and process.stdout
-            self._is_in_step = False
+            self._is_in_sync = False
             try:
                 unsent = memoryview(request)
                 while unsent:
@@ -53,16 +53,16 @@ class Sandbox:
             except BrokenPipeError:
                 return b"", process.wait()
             reply = process.stdout.readline()
-            self._is_in_step = reply.endswith(b"\n")
-            return reply, None if self._is_in_step else process.wait()
+            self._is_in_sync = reply.endswith(b"\n")
+            return reply, None if self._is_in_sync else process.wait()
 
     def _forget(self) -> None:
-        """A forked child needs its own. Closing the parent's pipes could wait for a thread that did not come along."""
+        """Drops the parent's process after a fork. Closing its pipes could wait for a thread that the child lacks."""
         never_destroy(self._process)
         self._process = None
 
     def _ready_process(self) -> subprocess.Popen[bytes]:
-        if self._process and self._is_in_step and self._process.poll() is None:
+        if self._process and self._is_in_sync and self._process.poll() is None:
             return self._process
         if self._process:
             with self._process:
@@ -74,7 +74,7 @@ class Sandbox:
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
-                start_new_session=True,  # Ctrl-C is not meant for it.
+                start_new_session=True,  # Keeps the terminal's Ctrl-C from reaching it.
             )
         except OSError as error:
             raise Error(f"cannot start the process for chat templates and schemas: {error}") from None

@@ -19,7 +19,7 @@ import jinja2
 from jinja2.sandbox import SandboxedEnvironment
 
 _MAX_MEMORY = 2**30
-_LONGEST_REASON = 1000
+_MAX_REASON_LENGTH = 1000
 # These tags only mark the assistant's words for training.
 _GENERATION_TAG = re.compile(r"({%-?\s*)(end)?generation(\s*-?%})")
 
@@ -29,17 +29,17 @@ class _RefusalError(Exception):
 
 
 def _render(source: str, variables: dict[str, Any], longest: int) -> tuple[str, str]:
-    """The kind of outcome, and the text or the reason."""
+    """Renders a template, and returns the kind of outcome with the text or the reason for failure."""
     try:
         text = _compiled(source).render(variables)
     except _RefusalError as refusal:
-        return "refused", str(refusal)[:_LONGEST_REASON]
+        return "refused", str(refusal)[:_MAX_REASON_LENGTH]
     except (jinja2.TemplateSyntaxError, SyntaxError) as error:
-        return "failed", f"is not valid Jinja: {error}"[:_LONGEST_REASON]
+        return "failed", f"is not valid Jinja: {error}"[:_MAX_REASON_LENGTH]
     except MemoryError:
         return "failed", f"needs more memory than the limit of {_MAX_MEMORY >> 30} GiB"
     except Exception as error:  # A template is a program, and can fail in any way.
-        return "failed", f"failed: {error}"[:_LONGEST_REASON]
+        return "failed", f"failed: {error}"[:_MAX_REASON_LENGTH]
     if len(text) > longest:
         return "failed", f"makes more text than the limit of {longest >> 20} MiB"
     return "text", text
@@ -47,7 +47,7 @@ def _render(source: str, variables: dict[str, Any], longest: int) -> tuple[str, 
 
 @functools.lru_cache(maxsize=8)
 def _compiled(source: str) -> jinja2.Template:
-    """Offers a template what transformers does. Those in GGUF files also change their lists, which are copies here."""
+    """Compiles a template as transformers does, but lets it modify lists, as the templates in GGUF files do."""
     environment = SandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
     environment.filters["tojson"] = _to_json
     environment.globals.update(raise_exception=_refuse, strftime_now=_format_now)
@@ -55,7 +55,7 @@ def _compiled(source: str) -> jinja2.Template:
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes HTML, and cannot write what its other filters give."""
+    """Replaces Jinja's `tojson`, which escapes HTML and cannot serialize the iterators that other filters return."""
     return json.dumps(value, ensure_ascii=ensure_ascii, default=_listed, **options)
 
 
@@ -74,7 +74,7 @@ def _format_now(pattern: str) -> str:
 
 
 def _try_grammar(grammar: str, stack_bytes: int) -> tuple[str, str]:
-    """That it returns at all is the answer."""
+    """Compiles a grammar only to see whether that finishes within the process's limits."""
     import llguidance
 
     threading.stack_size(stack_bytes)
@@ -90,7 +90,7 @@ def _gbnf_to_lark(grammar: str) -> tuple[str, str]:
     try:
         return "text", any_to_lark(grammar)
     except Exception as error:  # The converter raises nothing more specific.
-        return "failed", str(error)[:_LONGEST_REASON]
+        return "failed", str(error)[:_MAX_REASON_LENGTH]
 
 
 _TASKS: dict[str, Callable[..., tuple[str, str]]] = {"render": _render, "try": _try_grammar, "convert": _gbnf_to_lark}

@@ -10,17 +10,17 @@ _CONTEXT = 4  # Enough tokens to hold the whole of the last character.
 
 
 class StreamingDecoder:
-    """Gives text as soon as no later token can change it, or make a stop string of it.
+    """An incremental detokenizer, which returns text once no later token can change it or complete a stop string.
 
     The pieces, joined, are the decoding of the tokens, special ones included, up to the first stop string.
     """
 
     def __init__(self, tokenizer: Tokenizer, after: Sequence[int], stop: Sequence[str]) -> None:
-        """`after` are the tokens of a text that the reply continues. They only decide on a leading space."""
+        """Starts decoding after the tokens `after`, which only determine whether the reply gets a leading space."""
         self._tokenizer, self._stop = tokenizer, stop
         self.stopped_by: str | None = None
         self._window = self._context(after)  # The last few tokens.
-        self._settled = len(tokenizer.decode(self._window))  # The characters of their text that have been dealt with.
+        self._settled = len(tokenizer.decode(self._window))  # The number of the window's characters already handled.
         self._held = ""  # What may be the start of a stop string.
 
     def read(self, token: int) -> str:
@@ -39,11 +39,11 @@ class StreamingDecoder:
         return self._until_stop(piece)
 
     def finish(self) -> str:
-        """What has been held back."""
+        """Returns the text that is still held back."""
         return "" if self.stopped_by else self._until_stop(self._unsettled()) + self._held
 
     def _after_byte(self) -> str:
-        """Byte fallback decodes a run of bytes as a whole, and one stray byte spoils it all. So only a stop ends it."""
+        """Holds back a run of fallback bytes unless it completes a stop string, as one later byte can spoil the run."""
         if self._stop:
             run = self._unsettled()
             if not run.endswith(_REPLACEMENT) and any(each in self._held + run for each in self._stop):
@@ -65,7 +65,7 @@ class StreamingDecoder:
         return text[:safe]
 
     def _context(self, after: Sequence[int]) -> list[int]:
-        """Tokens that stand for the text so far. They hold no fallback bytes, which the reply's own would join."""
+        """Returns the last tokens of the preceding text, without fallback bytes, which would merge with the reply's."""
         if not after:
             return []
         usable = [token for token in after[-_CONTEXT:] if not self._is_byte(token)]

@@ -1,4 +1,4 @@
-"""A tokenizer from a checkpoint, which is untrusted: the `tokenizers` library's, with limits and clear errors."""
+"""Wraps the `tokenizers` library with limits and clear errors, since a checkpoint's tokenizer is untrusted."""
 
 import contextlib
 import functools
@@ -16,7 +16,7 @@ MAX_TEXT_BYTES = 2**23  # About two million tokens. The library needs up to 200 
 MAX_TOKEN_IDS = 2**22
 BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _PIECE = 2**16  # The characters that are counted at a time.
-_TOKENS_PER_CUT = 16  # More than cutting a text in two adds.
+_TOKENS_PER_CUT = 16  # An upper bound on the extra tokens that splitting a text in two causes.
 
 
 class Tokenizer:
@@ -25,7 +25,7 @@ class Tokenizer:
 
     @staticmethod
     def from_json(source: str, origin: object) -> "Tokenizer":
-        with _blamed(f"{origin} is truncated or damaged"):
+        with _as_checkpoint_error(f"{origin} is truncated or damaged"):
             backend = tokenizers.Tokenizer.from_str(source)
         # A tokenizer saved after training can still have these on.
         backend.no_truncation()
@@ -40,7 +40,7 @@ class Tokenizer:
 
     @functools.cached_property
     def added_tokens(self) -> dict[int, Any]:
-        """Those that are found in a text before the rest is split, by id."""
+        """Returns the added tokens by id. These are matched in a text before the rest is split."""
         return dict(self.backend.get_added_tokens_decoder())
 
     def spelling(self, token: int) -> str | None:
@@ -58,9 +58,9 @@ class Tokenizer:
         self.backend.post_processor = tokenizers.processors.TemplateProcessing(single=template, special_tokens=added)
 
     def encode(self, text: str, *, is_raw: bool, context: int | None = None) -> list[int]:
-        """A raw text gets the tokens that begin one. A text far beyond `context` tokens is refused part of the way."""
+        """Tokenizes a text, adding the BOS token if it is raw. A text far beyond `context` tokens is refused early."""
         require_text(text)
-        with _blamed("the model's tokenizer failed"):
+        with _as_checkpoint_error("the model's tokenizer failed"):
             if context is None or len(text) <= max(context, _PIECE) or not self._exceeds(text, context):
                 return list(self._encoding(text, is_raw).ids)
         raise ContextError(f"there are more tokens than the {context} that the context holds; shorten the input")
@@ -69,11 +69,11 @@ class Tokenizer:
         try:
             return str(self.backend.decode(tokens, skip_special_tokens=False))
         except BaseException:
-            with _blamed("the model's tokenizer failed"):  # Entering it for every token would cost time.
+            with _as_checkpoint_error("the model's tokenizer failed"):  # Entering it for every token would cost time.
                 raise
 
     def bytes_of(self, token: int) -> bytes:
-        """What a token adds to a text, which may be part of a character."""
+        """Returns the bytes that a token adds to a text, which may be part of a character."""
         spelling = self.spelling(token) or ""
         if match := BYTE_TOKEN.fullmatch(spelling):
             return bytes.fromhex(match[1])
@@ -82,7 +82,7 @@ class Tokenizer:
         return bytes(map(BYTE_OF_CHARACTER.__getitem__, spelling)) if is_partial else text.encode()
 
     def _encoding(self, text: str, is_raw: bool) -> Any:
-        """Only a batch lets go of the GIL, which the engine needs. It also starts a thread for each core."""
+        """Encodes a long text as a batch, which releases the GIL for the engine, but starts a thread for each core."""
         if len(text) < _PIECE // 4:
             return self.backend.encode(text, add_special_tokens=is_raw)
         return self.backend.encode_batch_fast([text], add_special_tokens=is_raw)[0]
@@ -91,6 +91,12 @@ class Tokenizer:
         pieces = (text[at : at + _PIECE] for at in range(0, len(text), _PIECE))
         counts = (len(self._encoding(piece, False)) - _TOKENS_PER_CUT for piece in pieces)
         return any(total > tokens for total in itertools.accumulate(counts))
+
+
+@functools.lru_cache(maxsize=256)
+def any_marker(markers: tuple[str, ...]) -> re.Pattern[str]:
+    """Returns a regex that matches the longest of the markers at a position."""
+    return re.compile("|".join(map(re.escape, sorted(markers, key=len, reverse=True))) or "(?!)")
 
 
 def require_text(text: str) -> None:
@@ -103,8 +109,8 @@ def require_text(text: str) -> None:
 
 
 @contextlib.contextmanager
-def _blamed(problem: str) -> Iterator[None]:
-    """The library raises nothing more specific than `Exception`, and its panics are not even that."""
+def _as_checkpoint_error(problem: str) -> Iterator[None]:
+    """Reraises the library's errors as CheckpointError. They are plain `Exception`s, or Rust panics."""
     try:
         yield
     except BaseException as error:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ktiree.errors import ArgumentError
 
 MAX_TOOLS = 1024
-_LONGEST_NAME = 256
+_MAX_NAME_LENGTH = 256
 _MAX_REFERENCES = 256  # In one parameter's type, or in the root of a schema.
 _MAX_VARIANTS = 32
 
@@ -36,7 +36,7 @@ class Variant(NamedTuple):
 @dataclass(frozen=True)
 class Tool:
     parameters: Schema
-    is_strict: bool  # A keyword of its schema that cannot be enforced is then refused, and not passed over.
+    is_strict: bool  # If true, a schema keyword that cannot be enforced is an error, instead of being ignored.
 
     @functools.cached_property
     def variants(self) -> list[Variant]:
@@ -55,7 +55,7 @@ class Tool:
 
     @functools.cached_property
     def properties(self) -> Schema:
-        """The schema of each parameter, in any variant."""
+        """Returns the schema of each parameter, merged over all variants."""
         by_key: dict[str, list[Any]] = {}
         for variant in self.variants:
             for key, schema in variant.properties.items():
@@ -64,13 +64,13 @@ class Tool:
 
     @property
     def takes_any_key(self) -> bool:
-        """Unless a schema says so, a model may not go on inventing arguments."""
+        """Tells whether the schema allows undeclared arguments. If it lists its parameters, it must say so."""
         root = self.resolved(self.parameters)
         is_unspecified = bool(root) and not self.properties and "properties" not in root
         return root.get("additionalProperties", is_unspecified) is not False or bool(root.get("patternProperties"))
 
     def resolved(self, schema: object) -> Schema:
-        """What a part of the schema refers to, or else itself."""
+        """Follows a subschema's `$ref`, if it has one, and returns the target."""
         for _ in range(_MAX_REFERENCES):
             if not (isinstance(schema, Mapping) and isinstance(reference := schema.get("$ref"), str)):
                 break
@@ -82,7 +82,7 @@ class Tool:
         return schema if isinstance(schema, Mapping) else {}
 
     def standalone(self, part: object) -> Schema:
-        """Returns a part of the schema as a schema of its own, whose references still lead into the whole."""
+        """Returns a subschema as a schema of its own, with its references still resolving into the whole."""
         own = part if isinstance(part, Mapping) else {}
         if (moved := _with_references_moved(own)) == own:
             return own
@@ -90,7 +90,7 @@ class Tool:
         return {**moved, "$defs": {"root": _with_references_moved(root)}}
 
     def alternatives(self, part: object) -> list[Schema]:
-        """The schemas of which a value of this part of the schema follows one."""
+        """Returns the alternatives of a subschema, with `anyOf`, `oneOf` and `allOf` flattened."""
         found, left = [], [part]
         for _ in range(_MAX_REFERENCES):
             if not left:
@@ -103,7 +103,7 @@ class Tool:
         return found
 
     def types(self, key: str) -> set[str]:
-        """The JSON types that a parameter is said to have, if any."""
+        """Returns the JSON types that the schema declares for a parameter."""
         return {name for schema in self.alternatives(self.properties.get(key)) for name in types_of(schema)}
 
 
@@ -135,7 +135,7 @@ def json_type(value: object) -> str:
 
 
 def tools_by_name(tools: object) -> dict[str, Tool]:
-    """Checks plain data in OpenAI's form, with or without its wrapping in "function"."""
+    """Validates a list of tools in OpenAI's format, with or without the "function" wrapper, and indexes it by name."""
     example = '[{"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}]'
     if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
         raise ArgumentError(f"tools must be a list like {example}")
@@ -145,8 +145,8 @@ def tools_by_name(tools: object) -> dict[str, Tool]:
     for index, tool in enumerate(tools):
         function = tool.get("function", tool)
         name = function.get("name") if isinstance(function, dict) else None
-        if not (isinstance(name, str) and 0 < len(name) <= _LONGEST_NAME):
-            raise ArgumentError(f"tool {index} needs a name of 1 to {_LONGEST_NAME} characters, as in {example}")
+        if not (isinstance(name, str) and 0 < len(name) <= _MAX_NAME_LENGTH):
+            raise ArgumentError(f"tool {index} needs a name of 1 to {_MAX_NAME_LENGTH} characters, as in {example}")
         if name in found:
             raise ArgumentError(f"two tools are named {name!r}")
         if not isinstance(parameters := function.get("parameters") or {}, dict):

@@ -41,7 +41,7 @@ def test_piped_text_is_used(tiny_granite, arguments, text):
 
 def test_a_pipe_that_nobody_writes_to_is_given_up(monkeypatch, capsys):
     reading, writing = os.pipe()
-    monkeypatch.setattr(terminal, "_PATIENCE_SECONDS", 1.1)
+    monkeypatch.setattr(terminal, "_TIMEOUT_SECONDS", 1.1)
     with os.fdopen(reading) as stdin, os.fdopen(writing, "w"):
         monkeypatch.setattr("sys.stdin", stdin)
         assert terminal.piped_text(is_needed=False) == ""

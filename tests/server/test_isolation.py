@@ -144,7 +144,7 @@ def test_a_connection_that_sends_no_request_is_closed(url, monkeypatch):
 
 
 def test_neither_too_many_connections_nor_an_unread_answer_keep_the_server_from_its_work(tiny_granite):
-    hurry = "import ktiree.server.connections as c; c.HURRIED_SECONDS = 2"
+    hurry = "import ktiree.server.connections as c; c.SHORT_TIMEOUT_SECONDS = 2"
     with servers.in_process(tiny_granite, prelude=hurry) as (process, url):
         resource.prlimit(process.pid, resource.RLIMIT_NOFILE, (64, 64))
         idle = [connected(url) for _ in range(70)]

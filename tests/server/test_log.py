@@ -13,7 +13,7 @@ def write(handler, text):
 
 def test_a_full_pipe_blocks_nobody_and_every_line_is_written_or_counted():
     reading, writing = os.pipe()
-    handler, line = BackgroundHandler(writing, most_waiting=4), "x" * 100_000  # More than a pipe holds.
+    handler, line = BackgroundHandler(writing, max_waiting=4), "x" * 100_000  # More than a pipe holds.
     for _ in range(20):
         write(handler, line)
     with os.fdopen(reading) as log:
@@ -29,7 +29,7 @@ def test_a_full_pipe_blocks_nobody_and_every_line_is_written_or_counted():
 def test_lines_are_let_go_once_the_reader_has_gone():
     reading, writing = os.pipe()
     os.close(reading)
-    handler = BackgroundHandler(writing, most_waiting=1)
+    handler = BackgroundHandler(writing, max_waiting=1)
     for _ in range(3):
         write(handler, "line")
         handler.flush()

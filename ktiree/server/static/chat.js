@@ -54,7 +54,7 @@ class Reply {
     this.#draw(true);
   }
 
-  /** A piece is usually one token, which gives an estimate until the server's own figures arrive. */
+  /** Estimates the speed until the server's timings arrive. A piece is usually one token. */
   #countPiece() {
     if (!this.#pieces++) this.#firstPieceTime = performance.now();
     const seconds = (performance.now() - this.#firstPieceTime) / 1000;
@@ -85,7 +85,7 @@ function describeTimings(timings) {
   return `Reply: ${reply} · Prompt: ${phase(timings.prompt_n, timings.prompt_per_second)}${cached}`;
 }
 
-/** Setting the same text again would drop the user's selection. */
+/** Sets an element's text only if it differs, since setting it clears the user's selection. */
 function setText(element, text) {
   if (element.textContent !== text) element.textContent = text;
 }
