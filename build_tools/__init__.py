@@ -1,1 +1,1 @@
-"""Building the wheel, and benchmarks against other engines. None of it is installed."""
+"""Tools that build the wheel and benchmark ktiree against other engines. They are not installed."""

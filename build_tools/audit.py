@@ -1,6 +1,6 @@
 """Checks that no x86 module holds an instruction above its target's level: `python -m build_tools.audit`.
 
-Bitcode keeps the CPU features that it was compiled with, so IREE would link such code in without a word.
+Bitcode keeps the CPU features that it was compiled with, so IREE would link such code in silently.
 """
 
 import io
@@ -36,7 +36,7 @@ def features_of(instruction: iced_x86.Instruction) -> set[str]:
 
 
 def features_used(module: Path) -> set[str]:
-    """The CPU features that a VMFB's code needs beyond x86-64-v2, as /proc/cpuinfo spells them."""
+    """Returns the CPU features beyond x86-64-v2 that a VMFB's code needs, as /proc/cpuinfo names them."""
     if not (found := list(map(features_of, instructions_of(module)))):
         raise ValueError(f"{module} holds no machine code")
     return set().union(*found)

@@ -1,4 +1,4 @@
-"""Run it as `python -m build_tools.benchmark`, on an idle machine. docs/performance.md gives the method."""
+"""Runs the benchmarks: `python -m build_tools.benchmark`, on an idle machine. docs/performance.md has the method."""
 
 import argparse
 import json
@@ -26,11 +26,11 @@ from build_tools.benchmark.thread_scaling import thread_scaling
 from build_tools.benchmark.tool_calls import tool_calls
 from ktiree.tables.targets import cpu_name
 
-Work = Callable[[ktiree.Runtime, Limits, argparse.Namespace], Results]
-WORKS: dict[str, Work] = {
+Benchmark = Callable[[ktiree.Runtime, Limits, argparse.Namespace], Results]
+BENCHMARKS: dict[str, Benchmark] = {
     "slices": lambda *context: real_widths.against_llama_bench(real_widths.HEADLINE, *context),
     "long-slices": lambda *context: real_widths.against_llama_bench(real_widths.HEADLINE, *context, long=True),
-    "no-tiles": lambda runtime, *context: real_widths.without_tiles(runtime.threads, *context),
+    "no-amx": lambda runtime, *context: real_widths.without_amx(runtime.threads, *context),
     "hybrids": lambda *context: real_widths.against_llama_bench(real_widths.HYBRIDS, *context),
     "indexer": lambda runtime, _, options: real_widths.indexer(runtime, options),
     "low-bit": lambda *context: real_widths.against_llama_bench(real_widths.LOW_BIT, *context),
@@ -40,7 +40,7 @@ WORKS: dict[str, Work] = {
     "overheads": lambda runtime, *_: models.decoding_overheads(runtime),
     "qwen": lambda runtime, limits, options: layers.expert_layers("qwen", formats.FORMATS, runtime, limits, options),
     "kimi": lambda runtime, limits, options: layers.expert_layers("kimi", ["int4"], runtime, limits, options),
-    "avx2": lambda runtime, limits, options: layers.held_to_avx2(runtime.threads, limits, options),
+    "avx2": lambda runtime, limits, options: layers.limited_to_avx2(runtime.threads, limits, options),
     "targets": lambda runtime, _, options: layers.by_target(runtime.threads, options),
     "granite": lambda runtime, limits, options: models.against_transformers(runtime, limits, options.rounds),
     "gguf": lambda runtime, limits, options: models.against_llama(runtime, limits, options.rounds, options.keep),
@@ -68,19 +68,24 @@ WORKS: dict[str, Work] = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=WORKS, default=list(WORKS))
+    parser.add_argument("--only", nargs="+", choices=BENCHMARKS, default=list(BENCHMARKS))
     parser.add_argument("--formats", nargs="+", choices=formats.FORMATS, help="by default all for qwen, int4 for kimi")
     parser.add_argument("--tokens", nargs="+", type=int, choices=range(1, 513), metavar="N", default=[1, 8, 64, 512])
     parser.add_argument("--chat-tokens", type=int, default=20_000, help="the length of the chat in prompt-cache")
     parser.add_argument("--threads", type=int)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--output", type=Path, default=Path("build/benchmark"), help="for results.json and the plots")
-    parser.add_argument("--keep", type=Path, help="a folder in which prompts and GGUF files outlast the run")
+    parser.add_argument("--keep", type=Path, help="a folder that keeps prompts and GGUF files between runs")
     parser.add_argument(
-        "--llama-bench", nargs=2, action="append", default=[], metavar=("NAME", "PATH"), help="a peer for the slices"
+        "--llama-bench",
+        nargs=2,
+        action="append",
+        default=[],
+        metavar=("NAME", "PATH"),
+        help="a baseline for the slices",
     )
     parser.add_argument(
-        "--llama-batched-bench", type=Path, metavar="PATH", help="llama.cpp's, as a peer for the server"
+        "--llama-batched-bench", type=Path, metavar="PATH", help="llama.cpp's program, as the server's baseline"
     )
     options = parser.parse_args()
     options.llama_bench = [(name, Path(path).resolve()) for name, path in options.llama_bench]
@@ -91,9 +96,9 @@ def main() -> None:
         options.keep = options.keep or Path(temporary)
         for folder in (options.keep, options.output):
             folder.mkdir(parents=True, exist_ok=True)
-        for work in options.only:
-            print(f"Timing {work}", file=sys.stderr)
-            for row, figures in WORKS[work](runtime, limits, options).items():
+        for benchmark in options.only:
+            print(f"Timing {benchmark}", file=sys.stderr)
+            for row, figures in BENCHMARKS[benchmark](runtime, limits, options).items():
                 results[row] = {name: float(f"{value:.3g}") for name, value in figures.items()}
             machine = {"cpu": cpu_name(), "target": runtime.target, "threads": runtime.threads}
             (options.output / "results.json").write_text(report := json.dumps(machine | results, indent=2))

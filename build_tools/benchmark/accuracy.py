@@ -1,4 +1,4 @@
-"""How far Granite's predictions are from those of transformers in float32, by its weights and by kind of text."""
+"""Measures how far Granite's predictions are from transformers' in float32, by weight format and kind of text."""
 
 import math
 from collections.abc import Callable
@@ -57,7 +57,7 @@ class _Reference:
         return self.figures(self._predict(logits))
 
     def figures(self, predictions: dict[str, torch.Tensor]) -> Figures:
-        """The mean KL divergence on each text, and the perplexity on all."""
+        """Returns the mean KL divergence on each text, and the perplexity over all texts."""
         figures, losses = {}, []
         for kind, windows in self._windows.items():
             found, following = predictions[kind], windows[:, _WINDOW // 2 + 1 :].flatten()
@@ -71,6 +71,6 @@ class _Reference:
 
 
 def _predictions(logits: Logits, windows: torch.Tensor) -> torch.Tensor:
-    """Log-probabilities over the second half of each window, as `ktiree perplexity` takes them."""
+    """Returns the log-probabilities over the second half of each window, as `ktiree perplexity` does."""
     halves = [logits(window[:-1])[_WINDOW // 2 :] for window in windows.tolist()]
     return torch.from_numpy(np.concatenate(halves)).double().log_softmax(-1)

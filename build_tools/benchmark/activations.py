@@ -1,4 +1,4 @@
-"""What a user's activation costs, against the built-in one."""
+"""Measures the cost of a custom activation against the built-in one."""
 
 import argparse
 import functools
@@ -25,7 +25,7 @@ func.func @capped(%gate: !rows, %up: !rows) -> !rows {
 
 
 def custom_activation(runtime: ktiree.Runtime, options: argparse.Namespace) -> Results:
-    """Both layers have the very same weights, as memory differs in speed from place to place."""
+    """Times both activations on the same weight buffers, since memory's speed varies with its address."""
     made: list[ktiree.Weight] = []
 
     def fresh(*arguments: Any) -> ktiree.Weight:

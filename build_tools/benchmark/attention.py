@@ -1,4 +1,4 @@
-"""One layer of attention with 8 KV heads of 128, each for 4 query heads, in ktiree and in torch."""
+"""Times one attention layer with 32 query heads and 8 KV heads of 128, in ktiree and in torch."""
 
 import functools
 import itertools
@@ -65,7 +65,7 @@ class Attention:
         self._queries = _random.standard_normal((PREFILL_TOKENS, QUERY_HEADS, HEAD_DIM), np.float32)
 
     def decode_ms(self, sparse: Sparse | None = None) -> float:
-        """Each call has another query, and so picks other blocks."""
+        """Times one decode step with a random query, so that sparse attention selects other blocks each time."""
         self._layers.append(layer := self._layers.pop(0))
         query = self._queries[_random.integers(PREFILL_TOKENS)][None]
         start = time.perf_counter()

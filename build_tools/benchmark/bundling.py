@@ -1,4 +1,4 @@
-"""The peak memory of `ktiree bundle`, on checkpoints with Kimi-K2's dimensions and files."""
+"""Measures the peak memory of `ktiree bundle` on checkpoints with Kimi-K2's dimensions and file format."""
 
 import json
 import math
@@ -40,7 +40,7 @@ _GATED = {"gate": [_INTERMEDIATE, _HIDDEN], "up": [_INTERMEDIATE, _HIDDEN], "dow
 
 
 def write_blank_kimi(folder: Path, layers: int, experts: int, vocabulary: int) -> None:
-    """All zeros, in a sparse file."""
+    """Writes a checkpoint of zeros as a sparse file."""
     shapes = {f"{name}.weight": [vocabulary, _HIDDEN] for name in ("model.embed_tokens", "lm_head")}
     shapes["model.norm.weight"] = [_HIDDEN]
     layer = _LAYER | {"mlp.gate.weight": [experts, _HIDDEN], "mlp.gate.e_score_correction_bias": [experts]}
@@ -61,7 +61,7 @@ def write_blank_kimi(folder: Path, layers: int, experts: int, vocabulary: int) -
 
 
 def _figures(layers: int, experts: int, vocabulary: int) -> dict[str, float]:
-    """The first run compiles too, in a child process. The second finds its module in the cache."""
+    """Bundles twice: the first run also compiles, in a child process, and the second finds its module cached."""
     figures: dict[str, float] = {}
     with tempfile.TemporaryDirectory() as name:
         write_blank_kimi(folder := Path(name), layers, experts, vocabulary)

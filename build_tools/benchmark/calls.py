@@ -1,4 +1,4 @@
-"""What a call of an expert layer costs when it has next to nothing to compute."""
+"""Measures the overhead of calling an expert layer that has almost nothing to compute."""
 
 import functools
 import time
@@ -17,7 +17,7 @@ _EXPERTS, _ROUTES, _HIDDEN, _INTERMEDIATE = 8, 8, 256, 64
 
 
 def empty_calls(threads: int, rounds: int) -> Results:
-    """One token with no route, for which no worker wakes, and with one to a tiny expert, which runs every kernel."""
+    """Times one token with no route, which wakes no worker, and with one to a tiny expert, which runs all kernels."""
     results = {}
     for shards, routes in [(1, 0), (1, 1), (2, 1)]:
         wrapper = KTMoEWrapper(0, _EXPERTS, _ROUTES, _HIDDEN, _INTERMEDIATE, None, threads, shards)

@@ -1,4 +1,4 @@
-"""The time and peak memory of a `ktiree` command, in a process of its own."""
+"""Measures the time and peak memory of a `ktiree` command in a subprocess."""
 
 import os
 import subprocess
@@ -15,7 +15,7 @@ print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"""
 
 
 def command_costs(cache: Path, *arguments: object) -> Figures:
-    """Wall clock, and the largest resident set of the command or of any compiler that it starts."""
+    """Returns the wall-clock time, and the peak resident set of the command or of any compiler that it starts."""
     command = [sys.executable, "-c", _REPORTER, sys.executable, "-m", "ktiree", *map(str, arguments)]
     environment, start = os.environ | {"KTIREE_CACHE": str(cache)}, time.perf_counter()
     kibibytes = subprocess.check_output(command, env=environment, stdin=subprocess.DEVNULL)

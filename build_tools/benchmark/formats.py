@@ -1,4 +1,4 @@
-"""Random matrices in each format that both engines read, as checkpoints hold them."""
+"""Creates random matrices in each checkpoint format that both ktiree and kt-kernel read."""
 
 import gguf
 import ml_dtypes
@@ -19,7 +19,7 @@ _random = np.random.default_rng(0)
 
 
 def random_matrix(format: str, outputs: int, inputs: int) -> tuple[Array, Array | None]:
-    """Codes and any scales, which keep activations near 1. Both engines quantize int8 themselves, from bf16."""
+    """Returns codes and any scales that keep activations near 1. int8 is given as bf16, for each engine to quantize."""
     unit, bf16 = inputs**-0.5, FLOAT_TYPES["bf16"]
     if format in GGUF_TYPES:
         kind = gguf.GGMLQuantizationType[format]

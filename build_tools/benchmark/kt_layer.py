@@ -34,7 +34,7 @@ _KERNELS = {
 
 
 def installed_build(target: str) -> Path | None:
-    """The best of kt-kernel's extension modules for this CPU, or its AVX2 one if ours is held to that."""
+    """Returns kt-kernel's best extension module for this CPU, or its AVX2 module if our target is `avx2`."""
     package = importlib.util.find_spec("kt_kernel")
     if package is None or package.origin is None:
         return None
@@ -45,14 +45,14 @@ def installed_build(target: str) -> Path | None:
 
 
 class KtLayer:
-    """Raises `NotImplementedError` if this build has no kernel for the format."""
+    """kt-kernel's expert layer. The constructor raises `NotImplementedError` if the build lacks the format."""
 
     def __init__(self, build: Path, shape: LayerShape, format: str, threads: int) -> None:
         spec = importlib.util.spec_from_file_location("kt_kernel_ext", build)
         assert spec and spec.loader
         self._extension: Any = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(self._extension)
-        # Before there are threads, since they would keep the error from ending this object.
+        # Checked before any thread starts, since running threads would keep this object from being destroyed.
         names = (name for name in _KERNELS[format][0] if "VNNI" not in name or "avx_vnni" in cpu_flags())
         self._class: Any = next(filter(None, (getattr(self._extension.moe, name, None) for name in names)), None)
         if self._class is None:

@@ -1,4 +1,4 @@
-"""One expert layer, against kt-kernel."""
+"""Times one expert layer against kt-kernel."""
 
 import contextlib
 import functools
@@ -28,14 +28,14 @@ def expert_layers(
     return results
 
 
-def held_to_avx2(threads: int, limits: Limits, options: Any) -> Results:
+def limited_to_avx2(threads: int, limits: Limits, options: Any) -> Results:
     if "avx2" not in [target.name for target in runnable_targets()]:
         return {}
     return _expert_layer("qwen", "int4", ktiree.Runtime(threads=threads, target="avx2"), limits, options, ", avx2")
 
 
 def by_target(threads: int, options: Any) -> Results:
-    """The `qwen` layer on every target that this CPU runs."""
+    """Times the `qwen` layer on every target that this CPU can run."""
     runtimes = [ktiree.Runtime(threads=threads, target=target.name) for target in runnable_targets()]
     results = {}
     for format in ("int4", "w4a8"):

@@ -1,4 +1,4 @@
-"""The machine's read bandwidth and its peaks, as contenders."""
+"""Measures the machine's read bandwidth and peak arithmetic rates alongside a benchmark's contenders."""
 
 import ktiree
 from build_tools.benchmark.interleaving import Contenders, turn
@@ -10,7 +10,7 @@ class Limits(limits.Limits):
         super().__init__(ktiree.Runtime(threads=threads))
 
     def contenders(self, peak: str | None = None) -> Contenders:
-        """The bandwidth, and the `peak` on "bytes" or "floats"."""
+        """Returns timers for the read bandwidth and, if `peak` is "bytes" or "floats", for that arithmetic peak."""
         kind = {"bytes": "byte_tiles", "floats": "bf16_tiles"}.get(peak or "") if "byte_tiles" in self.peaks else peak
         peaks: Contenders = {"peak GOP/s": lambda: turn(self.operations_per_s, kind) / 1e9} if peak else {}
         return {"read GB/s": lambda: turn(self.read_bytes_per_s) / 1e9, **peaks}

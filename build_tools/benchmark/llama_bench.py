@@ -1,4 +1,4 @@
-"""Any `llama-bench` as a peer: llama.cpp's, or that of a fork such as ik_llama.cpp."""
+"""Runs any `llama-bench` as a baseline: llama.cpp's, or that of a fork such as ik_llama.cpp."""
 
 import json
 import subprocess
@@ -15,7 +15,7 @@ _QUANTIZED_CACHE = ["-ctk", "q8_0", "-ctv", "q8_0"]
 
 
 class Task(NamedTuple):
-    """A prefill of so many tokens, or decoding after them."""
+    """A prefill of `tokens` tokens, or decode at that depth."""
 
     decodes: bool
     tokens: int
@@ -33,9 +33,9 @@ class LlamaBench:
         self._notes = file.with_name(f"{file.stem}-{content_hash(program.read_bytes(), str(threads))}.json")
 
     def best_flags(self, tasks: Sequence[Task]) -> dict[Task, Flags]:
-        """Tries its settings for weights on the short tasks, and then both types of cache on the long ones.
+        """Returns the fastest flags for each task: weight options for short tasks, and the KV cache type for long ones.
 
-        That takes as long as two rounds, so the choice is kept beside the model's file.
+        The search takes as long as two rounds, so its result is stored beside the model's file.
         """
         noted = json.loads(self._notes.read_text()) if self._notes.exists() else {}
         for task in tasks:
@@ -49,7 +49,7 @@ class LlamaBench:
         return {task: noted[str(task)] for task in tasks}
 
     def rate(self, task: Task, flags: Flags, repeats: int = 1) -> float:
-        """The best repeat's tokens per second, as the first of a short task also pays for warming up."""
+        """Returns the best repeat's tokens per second, since a short task's first repeat includes the warm-up."""
         if not task.decodes:
             sizes = ["-p", task.tokens, "-n", 0]
         elif task.tokens == 1:

@@ -1,4 +1,4 @@
-"""A GGUF file in llama.cpp, and the making of such files with its own tools."""
+"""Runs a GGUF file in llama.cpp, and creates such files with llama.cpp's own tools."""
 
 import ctypes
 import subprocess
@@ -43,7 +43,7 @@ def gguf_file(source: str, kind: str, folder: Path) -> Path:
 
 
 def llama_logits(file: Path, threads: int) -> Callable[[list[int]], Array]:
-    """A function from a window of tokens to the logits of each."""
+    """Returns a function that computes the logits of each token in a window."""
     model = llama_cpp.Llama(
         str(file), n_ctx=PREFILL_TOKENS, n_threads=threads, n_threads_batch=threads, logits_all=True, verbose=False
     )

@@ -1,4 +1,4 @@
-"""Granite, against llama.cpp and transformers."""
+"""Times Granite against llama.cpp and transformers."""
 
 import functools
 import importlib.util
@@ -40,7 +40,7 @@ def against_llama(runtime: ktiree.Runtime, limits: Limits, rounds: int, folder: 
             f"llama.cpp{name} tokens/s": Peer("llama_model.LlamaModel", file, runtime.threads, flash)
             for name, flash in [("", False), (" with flash attention", True)]
         }
-        for work, depth in [("prefill", None), ("decode", 1), (f"decode at {DEPTH}", DEPTH)]:
+        for phase, depth in [("prefill", None), ("decode", 1), (f"decode at {DEPTH}", DEPTH)]:
             method, settings = ("decode_rate", [depth]) if depth else ("prefill_rate", [])
             theirs = {label: functools.partial(peer.turn, method, *settings) for label, peer in peers.items()}
             ours = functools.partial(turn, getattr(workloads, method), model, *settings)
@@ -48,14 +48,14 @@ def against_llama(runtime: ktiree.Runtime, limits: Limits, rounds: int, folder: 
                 {"ktiree tokens/s": ours, **limits.contenders(None if depth else "bytes"), **theirs}, rounds
             )
             figures["speedup"] = figures["ktiree tokens/s"] / max(figures[label] for label in peers)
-            results[f"granite {kind} {work}"] = figures | (bandwidth_figures(model, depth, figures) if depth else {})
+            results[f"granite {kind} {phase}"] = figures | (bandwidth_figures(model, depth, figures) if depth else {})
         for peer in peers.values():
             peer.close()
     return results
 
 
 def decoding_overheads(runtime: ktiree.Runtime) -> Results:
-    """The time of the engine's thread, for which the workers wait, and how often any thread goes to sleep."""
+    """Measures the engine thread's share of a decode step, for which the workers wait, and the sleeps per step."""
     others = set(threading.enumerate())
     model = ktiree.load(GRANITE, weights="int4", runtime=runtime)
     workloads.decode_rate(model)
@@ -109,7 +109,7 @@ def against_transformers(runtime: ktiree.Runtime, limits: Limits, rounds: int) -
 
 
 def bandwidth_figures(model: ktiree.Model, depth: int, figures: Figures) -> Figures:
-    """A token reads its share of the weights, and all of the cache."""
+    """Returns the bytes that decode reads per token, in active weights and KV cache, and their share of bandwidth."""
     costs = step_costs(parts_of(model).runner, 1, depth + workloads.DECODE_TOKENS // 2)
     total = sum(cost.bytes for cost in costs.values())
     share = total * figures["ktiree tokens/s"] / (1e9 * figures["read GB/s"])

@@ -1,4 +1,4 @@
-"""Whether Granite finds a key in a long text, with dense attention and with each anchor."""
+"""Tests pass-key retrieval with Granite, with dense attention and with each anchor of sparse attention."""
 
 import statistics
 import sys
@@ -21,7 +21,7 @@ _FILLER = "The grass is green. The sky is blue. The sun is yellow. Here we go. T
 
 
 def pass_key(runtime: ktiree.Runtime, prompts: Path) -> Results:
-    """Each prompt is computed once into `prompts`, since prefill is dense whatever the anchor."""
+    """Runs the test. Each prompt is prefilled once and saved in `prompts`, since prefill is dense for all anchors."""
     # Room for one prompt at a time, as each model would otherwise keep them all.
     options: dict[str, Any] = {"weights": "int8", "cache_tokens": CONTEXT + CONTEXT // 8, "runtime": runtime}
     models = {

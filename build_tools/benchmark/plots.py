@@ -1,4 +1,4 @@
-"""Draws the plots of the docs, for the works that were run."""
+"""Draws the manual's plots for the benchmarks that were run."""
 
 from pathlib import Path
 from typing import Any
@@ -55,15 +55,19 @@ def _label(task: Task) -> str:
     return f"decoding at depth {task.tokens:,}" if task.tokens > 1 else "decoding"
 
 
+def _token_count(tokens: int) -> str:
+    return "1 token" if tokens == 1 else f"{tokens} tokens"
+
+
 def _peers(results: Results) -> Any:
     layers = {
-        f"{model} int4 expert layer, {tokens} token{'s' * (tokens > 1)}": f"{shape} int4 layer, {tokens} tokens"
+        f"{model} int4 expert layer, {_token_count(tokens)}": f"{shape} int4 layer, {tokens} tokens"
         for shape, model in [("qwen", "Qwen3-30B"), ("kimi", "Kimi-K2")]
         for tokens in _TOKENS
     }
-    works = {"prefill": "prefill", "decode": "decoding", f"decode at {DEPTH}": f"decoding at depth {DEPTH:,}"}
+    phases = {"prefill": "prefill", "decode": "decoding", f"decode at {DEPTH}": f"decoding at depth {DEPTH:,}"}
     models = {
-        f"Granite {kind}, {name}": f"granite {kind} {work}" for kind in GGUF_KINDS for work, name in works.items()
+        f"Granite {kind}, {name}": f"granite {kind} {phase}" for kind in GGUF_KINDS for phase, name in phases.items()
     }
     panels = {"kt-kernel": layers, "llama.cpp": models}
     if not all("speedup" in results.get(row, {}) for rows in panels.values() for row in rows.values()):
@@ -88,7 +92,7 @@ def _layers(results: Results) -> Any:
         bars = panel.barh(FORMATS, speedups, color=[_OURS if each >= 1 else _MISS for each in speedups])
         panel.bar_label(bars, fmt=_TIMES, padding=2)
         panel.axvline(1, color=_THEIRS)
-        panel.set(title=f"{tokens} token{'s' * (tokens > 1)}", xmargin=0.2)
+        panel.set(title=_token_count(tokens), xmargin=0.2)
     axes[0].invert_yaxis()
     figure.suptitle("A Qwen3-30B expert layer: times as fast as kt-kernel")
     return figure

@@ -1,4 +1,4 @@
-"""How much faster Granite resumes a long chat from disk after a restart than it computed it."""
+"""Measures how much faster Granite resumes a long chat from the prompt cache on disk than it prefills the chat."""
 
 import multiprocessing
 import os
@@ -22,17 +22,17 @@ class _Run(NamedTuple):
     cached: int
     computed: int
     seconds: float  # From the call of `chat` to the first piece of its reply.
-    closing_seconds: float  # What is left of the save after the reply.
+    closing_seconds: float  # The time to finish saving after the reply.
 
 
 def prompt_cache(threads: int, tokens: int, parent: Path) -> Results:
-    """The cache's folder is made in `parent`, which should be on the disk to be measured."""
+    """Runs the chat before and after a restart, with the cache in `parent`, which should be on the disk to measure."""
     with tempfile.TemporaryDirectory(dir=parent) as folder:
         first = _in_new_process(threads, tokens, folder)
         files = [path for path in Path(folder).rglob("*") if path.is_file()]
         for path in files:
             with path.open("rb") as file:
-                os.fsync(file.fileno())  # Dirty pages would stay.
+                os.fsync(file.fileno())  # Dirty pages cannot be dropped from the page cache.
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         size = sum(path.stat().st_size for path in files)
         second = _in_new_process(threads, tokens, folder)
@@ -52,8 +52,8 @@ def prompt_cache(threads: int, tokens: int, parent: Path) -> Results:
 
 
 def _in_new_process(threads: int, tokens: int, folder: str) -> _Run:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_run, threads, tokens, folder).result()
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as executor:
+        return executor.submit(_run, threads, tokens, folder).result()
 
 
 def _run(threads: int, tokens: int, folder: str) -> _Run:
@@ -70,7 +70,7 @@ def _run(threads: int, tokens: int, folder: str) -> _Run:
 
 
 def _chat(model: ktiree.Model, tokens: int) -> list[dict[str, str]]:
-    """Returns a chat of at least so many tokens."""
+    """Returns a chat of at least `tokens` tokens."""
     history: list[dict[str, str]] = []
     question = {"role": "user", "content": "What do these files do?"}
     while len(model.tokenize([*history, question])) < tokens:

@@ -1,4 +1,4 @@
-"""Slices of large models: against any `llama-bench`, on two shards, and by the cores that they could use."""
+"""Times slices of large models: against any `llama-bench`, on two shards, and by the cores that they could use."""
 
 import argparse
 import functools
@@ -16,7 +16,7 @@ from ktiree.measuring.workloads import PREFILL_TOKENS
 from ktiree.runtime.profiler import core_share
 from ktiree.tables.targets import runnable_targets
 
-Files = list[tuple[str, str | None]]  # Slices, each with any other type for its experts.
+Files = list[tuple[str, str | None]]  # Each slice's name, and a GGUF type for its experts if not the default.
 
 LONG = {"qwen3-30b": 8192, "deepseek-v3": 2048}
 HEADLINE: Files = [(name, None) for name in LONG]
@@ -58,8 +58,8 @@ def against_llama_bench(
     return results
 
 
-def without_tiles(threads: int, limits: Limits, options: argparse.Namespace) -> Results:
-    """The short works of the headline, by the kernels of a CPU that has all but AMX."""
+def without_amx(threads: int, limits: Limits, options: argparse.Namespace) -> Results:
+    """Times the headline's short tasks on the target `avx512-bf16`, which has everything but AMX."""
     if "amx" not in [target.name for target in runnable_targets()]:
         return {}
     results = against_llama_bench(HEADLINE, ktiree.Runtime(threads=threads, target="avx512-bf16"), limits, options)
@@ -67,7 +67,7 @@ def without_tiles(threads: int, limits: Limits, options: argparse.Namespace) -> 
 
 
 def many_cores(runtime: ktiree.Runtime, options: argparse.Namespace) -> Results:
-    """Upper bounds from a profile, which need no more cores than there are."""
+    """Returns upper bounds on the use of many cores. They come from a profile, so they need no large machine."""
     results = {}
     for name in LONG:
         with ktiree.load(slice_file(name, options.keep), runtime=runtime) as model:
@@ -82,7 +82,7 @@ def many_cores(runtime: ktiree.Runtime, options: argparse.Namespace) -> Results:
 
 
 def indexer(runtime: ktiree.Runtime, options: argparse.Namespace) -> Results:
-    """A layer's decoding step, by its profile on a cache of zeros, as filling a real one would take hours."""
+    """Times one layer's decode step by its profile on a KV cache of zeros, since a real prefill would take hours."""
 
     def milliseconds(model: ktiree.Model, depth: int) -> float:
         phases = profile_step(model, 1, depth)

@@ -1,4 +1,4 @@
-"""Loading a layer of Kimi-K2's int4 experts from a checkpoint in the page cache, and each GGUF type from memory."""
+"""Times the loading of Kimi-K2's int4 experts from the page cache, and of each GGUF type from memory."""
 
 import statistics
 import tempfile
@@ -37,11 +37,10 @@ class Repacking:
 
 def repacking(runtime: ktiree.Runtime, rounds: int) -> Results:
     with tempfile.TemporaryDirectory() as folder:
-        work = Repacking(Path(folder), runtime)
-        # In a row, so that a virtual machine does not hand the freed memory back to its host in between.
-        results = {
-            "repacking kimi int4": {"GB/s": statistics.median(work.bytes_per_s() for _ in range(2 * rounds)) / 1e9}
-        }
+        checkpoint = Repacking(Path(folder), runtime)
+        # Back to back, so that a virtual machine does not return the freed memory to its host in between.
+        rates = (checkpoint.bytes_per_s() for _ in range(2 * rounds))
+        results = {"repacking kimi int4": {"GB/s": statistics.median(rates) / 1e9}}
     for type in BLOCKS:
         rates = (_gguf_bytes_per_s(type, runtime) for _ in range(rounds))
         results[f"repacking {type}"] = {"GB/s": statistics.median(rates) / 1e9}
@@ -49,7 +48,7 @@ def repacking(runtime: ktiree.Runtime, rounds: int) -> Results:
 
 
 def _gguf_bytes_per_s(type: str, runtime: ktiree.Runtime) -> float:
-    """For a stack of Qwen3-30B's experts in memory. Bytes below 64 make no scale that is refused."""
+    """Returns the import rate for a stack of Qwen3-30B's experts. Bytes below 64 never form an invalid scale."""
     block_values, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[type]]
     shape = QWEN.experts, QWEN.intermediate, QWEN.hidden // block_values * block_bytes
     data = np.tile(np.random.default_rng(0).integers(0, 64, shape[1:], np.uint8), (shape[0], 1, 1))

@@ -1,4 +1,4 @@
-"""How time and memory grow with a job that is ten times the usual size."""
+"""Measures how time and memory grow when a job is ten times its usual size."""
 
 import dataclasses
 import functools
@@ -37,7 +37,7 @@ def scaling(threads: int, rounds: int) -> Results:
 
 
 class _Job:
-    """Each is alone in its process."""
+    """A job that runs alone in its process, so that the process's peak memory is its own."""
 
     products: float
 
@@ -63,7 +63,7 @@ class Prompt(_Job):
 
 
 class _RoutedLayer(_Job):
-    """Qwen's layer, with its choice of experts."""
+    """Qwen's expert layer, including its top-k routing."""
 
     def __init__(self, tokens: int, experts: int, threads: int) -> None:
         shape, self._runtime = dataclasses.replace(workloads.QWEN, experts=experts), ktiree.Runtime(threads=threads)

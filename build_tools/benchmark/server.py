@@ -1,4 +1,4 @@
-"""What `ktiree serve` and a schema cost, and whether the server's memory stays flat."""
+"""Measures the overhead of `ktiree serve` and of a JSON schema, and whether the server's memory stays flat."""
 
 import contextlib
 import functools
@@ -29,7 +29,7 @@ class _Server:
         self._process, self._port = process, port
 
     def ask(self, path: str, bodies: Sequence[Any]) -> list[tuple[int, bytes]]:
-        """All at once. The answers are read in turn, so that the clients take next to none of the server's cores."""
+        """Sends all requests at once, and reads the responses in turn, so that the clients use almost no CPU time."""
         with contextlib.ExitStack() as stack:
             clients = [
                 stack.enter_context(contextlib.closing(http.client.HTTPConnection("127.0.0.1", self._port)))
@@ -41,7 +41,7 @@ class _Server:
             return [(answer.status, answer.read()) for answer in answers]
 
     def resident_megabytes(self) -> float:
-        """Without the mapped weights."""
+        """Returns the server's resident memory, without the mapped weights."""
         status = Path(f"/proc/{self._process.pid}/status").read_text()
         return int(re.findall(r"RssAnon:\s*(\d+)", status)[0]) / 1e3
 
@@ -59,13 +59,13 @@ def _served(*arguments: object) -> Iterator[_Server]:
 
 
 def throughput(runtime: ktiree.Runtime, rounds: int, folder: Path, batched_bench: Path | None) -> Results:
-    """In tokens of replies per second, over the time of the prompts too."""
+    """Measures generated tokens per second, over a time that includes the prefill."""
     from build_tools.benchmark.llama_model import gguf_file
 
     file, random = gguf_file(GRANITE, "Q4_K_M", folder), np.random.default_rng(0)
     model = ktiree.load(file, runtime=runtime)
     settings: Any = {"max_tokens": _REPLY_TOKENS, "min_tokens": _REPLY_TOKENS, "temperature": 0}
-    # No model gets a list twice, so nothing is in its cache.
+    # No model gets the same prompts twice, so nothing hits the prefix cache.
     lists = random.integers(100, 30_000, (2, rounds + 1, _CLIENTS, _PROMPT_TOKENS)).tolist()
 
     def rate(run: Any, remaining: Iterator[list[list[int]]]) -> float:
@@ -97,7 +97,7 @@ def throughput(runtime: ktiree.Runtime, rounds: int, folder: Path, batched_bench
 
 
 def _llama_rate(program: Path | None, file: Path, threads: int, flash_attention: str) -> float:
-    """It neither samples nor serves."""
+    """Returns the throughput of `llama-batched-bench`, which neither samples nor serves."""
     sizes = {"-npp": _PROMPT_TOKENS, "-ntg": _REPLY_TOKENS, "-npl": _CLIENTS, "-c": 4096, "-t": threads}
     options = [each for pair in sizes.items() for each in pair]
     command = [program, "-m", file, "-fa", flash_attention, "--output-format", "jsonl", *options]
@@ -126,7 +126,7 @@ def schema_cost(runtime: ktiree.Runtime, rounds: int) -> Results:
 
 
 def endurance(runtime: ktiree.Runtime) -> Results:
-    """200 clients at a time on all four APIs, of which the server takes 128. One request in ten is malformed."""
+    """Sends 200 requests at a time over all four APIs to a server that admits 128. One in ten is malformed."""
 
     def body(key: str, number: int) -> Any:
         if number % 10 == 0:

@@ -1,4 +1,4 @@
-"""What batching and speculation gain, and what speculation costs where it fails."""
+"""Measures the gains of batching and of speculative decoding, and the cost of drafts that are rejected."""
 
 import functools
 from pathlib import Path

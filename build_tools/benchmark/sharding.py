@@ -1,4 +1,4 @@
-"""What sharding costs on one node."""
+"""Measures the overhead of sharding on one NUMA node."""
 
 import functools
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from ktiree.measuring import workloads
 
 
 def sharding(runtime: ktiree.Runtime, options: Any) -> Results:
-    """The same threads as one shard and as two."""
+    """Compares the same number of threads as one shard and as two."""
     runtimes = {f"{count} shard": ktiree.Runtime(threads=runtime.threads, shards=count) for count in (1, 2)}
     layers = {
         name: workloads.ExpertLayer(workloads.KIMI, "int4", each, formats.random_weight)
@@ -29,7 +29,7 @@ def sharding(runtime: ktiree.Runtime, options: Any) -> Results:
         "granite decode": lambda name: workloads.decode_rate(models[name]),
     }
     results = {}
-    for work, rate in rates.items():
+    for workload, rate in rates.items():
         figures = interleaved({name: functools.partial(turn, rate, name) for name in runtimes}, 2 * options.rounds)
-        results[f"sharding {work}, per second"] = figures | {"ratio": figures["2 shard"] / figures["1 shard"]}
+        results[f"sharding {workload}, per second"] = figures | {"ratio": figures["2 shard"] / figures["1 shard"]}
     return results

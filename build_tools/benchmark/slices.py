@@ -1,6 +1,6 @@
-"""A few layers of a large model, at their real widths and with random weights, as a GGUF file for timing.
+"""Writes a slice as a GGUF file: a few layers of a large model at their real widths, with random weights.
 
-The embedding dominates the residual stream, so routes are uniform. The vocabulary is cut to keep the head's share.
+The embedding dominates the residual, so routing is uniform. The vocabulary is cut to keep the LM head's share of time.
 """
 
 import functools
@@ -32,8 +32,8 @@ class Slice(NamedTuple):
     experts: int
     intermediate: int
     settings: dict[str, object]  # By the names of GGUFWriter's methods.
-    own_tensors: Tensors  # Each layer's, besides its first norm, its router and its routed experts.
-    mixers: tuple[Tensors, ...] = ({},)  # Further ones, which the layers take in turn.
+    own_tensors: Tensors  # Each layer's tensors, besides its first norm, its router and its routed experts.
+    mixers: tuple[Tensors, ...] = ({},)  # The tensors of each kind of mixer. The layers cycle through them.
     expert_type: str = "Q4_K"
     head_type: str = "Q6_K"
 
@@ -135,7 +135,7 @@ SLICES |= {  # One layer, without and with an indexer.
 
 
 def slice_file(name: str, folder: Path, experts: str | None = None) -> Path:
-    """Writes it, unless `folder` has it. The routed `experts` may have another type than usual."""
+    """Returns a slice's file, after writing it if `folder` lacks it. `experts` overrides the routed experts' type."""
     suffix = f"-{experts}" if experts else ""
     file, partial, model = folder / f"{name}{suffix}.gguf", folder / "partial.gguf", SLICES[name]
     if file.exists():

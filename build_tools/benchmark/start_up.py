@@ -1,4 +1,4 @@
-"""From the start of `ktiree run` to Granite's first token, with an empty cache and with a full one."""
+"""Times `ktiree run` from its start to Granite's first token, with a cold and with a warm on-disk cache."""
 
 import statistics
 import tempfile

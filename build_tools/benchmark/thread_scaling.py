@@ -1,4 +1,4 @@
-"""How the slices' speed grows with the number of threads."""
+"""Measures how the slices' speed grows with the number of threads."""
 
 import argparse
 import contextlib
@@ -14,9 +14,9 @@ from ktiree.measuring import workloads
 SLICES = ("qwen3-30b", "qwen3.6-35b", "deepseek-v3")
 
 
-def thread_scaling(most_threads: int, options: argparse.Namespace) -> Results:
-    """Times prefill, decoding and the memory's bandwidth with each power of two up to `most_threads`."""
-    counts = sorted({most_threads, *(2**power for power in range(most_threads.bit_length()))})
+def thread_scaling(max_threads: int, options: argparse.Namespace) -> Results:
+    """Times prefill, decoding and the memory's bandwidth with each power of two up to `max_threads`."""
+    counts = sorted({max_threads, *(2**power for power in range(max_threads.bit_length()))})
     limits = {threads: Limits(threads) for threads in counts}
     results: Results = {}
     for name in SLICES:

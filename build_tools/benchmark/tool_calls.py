@@ -1,4 +1,4 @@
-"""Whether Granite's sampled calls are valid under `tool_choice="auto"`, and what holding them to schemas costs."""
+"""Measures how many of Granite's tool calls are valid under `tool_choice="auto"`, and what constraining them costs."""
 
 import functools
 import time
@@ -46,7 +46,7 @@ def tool_calls(runtime: ktiree.Runtime, rounds: int) -> Results:
 
 
 def _validity(model: ktiree.Model, *, is_held: bool) -> dict[str, float]:
-    """Samples replies at a temperature of 1 until so many have begun a call, and counts those that are valid."""
+    """Samples replies at a temperature of 1 until `_CALLS` have begun a tool call, and counts the valid ones."""
     markers, outcomes, seed = openers(parts_of(model).text.reply_format.calls), list[bool](), 0
     while len(outcomes) < _CALLS:
         chats = [[{"role": "user", "content": task}] for task in _TASKS * 5]
@@ -74,13 +74,12 @@ def _is_valid(model: ktiree.Model, text: str, markers: list[str]) -> bool:
 
 
 def _cost(model: ktiree.Model, rounds: int) -> dict[str, float]:
-    """The same tokens as a chat with tools, and as a raw prompt, which nothing watches for calls."""
+    """Compares the speed of a chat with tools and of the same tokens as a raw prompt, which is not parsed for calls."""
     chat = [{"role": "user", "content": "Tell a long story about a fox. Call no tool."}]
     vocabulary = range(parts_of(model).runner.model.vocab_size)
     settings: dict[str, Any] = {"max_tokens": _FREE_TOKENS, "min_tokens": _FREE_TOKENS, "temperature": 0}
-    settings["banned_tokens"] = [
-        token for token in vocabulary if "<" in model.detokenize([token])
-    ]  # So no call begins.
+    # Without "<", no tool call can begin.
+    settings["banned_tokens"] = [token for token in vocabulary if "<" in model.detokenize([token])]
 
     def rate(request: dict[str, Any]) -> float:
         start = time.perf_counter()

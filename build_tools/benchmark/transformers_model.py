@@ -1,4 +1,4 @@
-"""A model in transformers."""
+"""Runs a model in transformers, optionally with ktiree's experts."""
 
 import time
 
