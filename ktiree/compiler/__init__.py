@@ -1,1 +1,1 @@
-"""From templates and C sources to VMFB modules. Only compiling needs the compilers to be installed."""
+"""Compiles MLIR templates and C sources to VMFB modules. The compilers are needed only when something is compiled."""

@@ -1,4 +1,4 @@
-"""Puts elementwise StableHLO into kernels that are tiled by hand, where IREE would not lower it."""
+"""Inlines elementwise StableHLO into hand-tiled kernels, where IREE would not lower it."""
 
 import re
 from typing import Any
@@ -17,7 +17,7 @@ def is_used(mlir: str) -> bool:
 
 
 def inlined(mlir: str, name: str) -> str:
-    """Without its `module @elementwise`, and with that module's operations in place of each use. No line moves."""
+    """Removes `module @elementwise`, and inlines its functions at each use. Line numbers are preserved."""
     if not (definitions := _DEFINITIONS.search(mlir)):
         return mlir
     functions = _scalar_functions(definitions[0], mlir.count("\n", 0, definitions.start()), name)

@@ -21,7 +21,7 @@ _LISTING = "modules.json"
 
 
 def compile_into(folder: Path, targets: Sequence[Target], *, keep_sources: bool, edited: Path | None = None) -> None:
-    """Each target has a folder of its own, so others that are there stay usable. `edited` has kept sources."""
+    """Compiles into a subfolder per target, leaving other targets alone. `edited` is a folder of kept sources."""
     is_in_place = edited is not None and edited.resolve() == folder.resolve()
     if keep_sources and not is_in_place:
         _require_no_edits(folder, targets)
@@ -60,7 +60,7 @@ def compile_into(folder: Path, targets: Sequence[Target], *, keep_sources: bool,
 
 
 def kept_targets(folder: Path, names: Sequence[str], cpu: str | None) -> list[Target]:
-    """Those to compile from a folder's kept sources: by default all that it has, each for the CPU that it had."""
+    """Returns the targets to rebuild from kept sources: by default all in the folder, each for its original CPU."""
     held = {target.label: target for target in TARGETS if _kept_checksums(folder, target)}
     if not held:
         raise ArgumentError(f"{folder} has no kept sources; write some with: ktiree compile --keep-sources -o {folder}")
@@ -69,7 +69,7 @@ def kept_targets(folder: Path, names: Sequence[str], cpu: str | None) -> list[Ta
         if target.label not in held:
             raise ArgumentError(f"{folder} has no sources for {target.label}, only for {', '.join(held)}")
         listing = _listing(folder, target)
-        # They would call the microkernels, and be called, in another way.
+        # Sources from another version may use other calling conventions.
         if listing.get("sources") != _sources(target):
             raise ArgumentError(
                 f"the sources in {folder / target.label} are not those of {_versions()}; "
@@ -80,7 +80,7 @@ def kept_targets(folder: Path, names: Sequence[str], cpu: str | None) -> list[Ta
 
 
 def choose_modules(name: str | None) -> tuple[Target, str, dict[str, Path]]:
-    """As `choose_target`, but among those in `KTIREE_MODULES` if that is set. Then its checked modules follow."""
+    """Returns the result of `choose_target`, limited to `KTIREE_MODULES` if set, and that folder's checked modules."""
     target, reason = choose_target(name)
     if not (given := os.environ.get("KTIREE_MODULES")):
         return target, reason, {}
@@ -122,7 +122,7 @@ def _kept_checksums(folder: Path, target: Target) -> dict[str, str]:
 
 
 def _require_no_edits(folder: Path, targets: Sequence[Target]) -> None:
-    """Folders from before sources could be compiled again list no checksums of them."""
+    """Raises if kept sources were edited. A folder whose listing has no checksums of them passes."""
     for target in targets:
         if (kept := _listing(folder, target).get("kept")) and kept != _kept_checksums(folder, target):
             raise ArgumentError(

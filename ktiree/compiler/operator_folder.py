@@ -1,4 +1,4 @@
-"""The folder of a saved operator, which docs/custom-operators.md describes."""
+"""Reads and writes the folder of a saved operator, which docs/custom-operators.md describes."""
 
 import dataclasses
 import json
@@ -26,11 +26,11 @@ from ktiree.utils.threads import thread_pool
 from ktiree.version import __version__
 
 FORMAT_VERSION = 1
-# Counts the changes to how the matmul module is called, and to how an operator takes a weight.
+# Increment this when the matmul module's calling convention, or the way an operator takes a weight, changes.
 MATMUL_INTERFACE = 1
-# Counts the corrections to how operations are compiled. Folders that lack it have 0.
+# Increment this when the lowering of an operation is corrected. A folder without this key has version 0.
 LOWERING = 1
-# What a module of lowering 0 may compute wrongly or crash on. It is sought in the text, which needs no compiler.
+# Operations that lowering 0 may miscompile. Searching the source text for them needs no compiler.
 _CORRECTED = re.compile(
     r"""\b(?:stablehlo|chlo|math)\.(?:
           (?:dynamic_)?gather | \w*scatter | sort | top_k | reduce_window | reduce_precision | \w*pow\w* | exp2 | cbrt
@@ -43,7 +43,7 @@ _CORRECTED = re.compile(
     re.VERBOSE,
 )
 _LISTING, _SOURCE = "operator.json", "source.mlir"
-_LARGEST_LISTING = 2**22
+_MAX_LISTING_BYTES = 2**22
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,7 +59,7 @@ class SavedOperator:
 
     @property
     def miscompiled(self) -> str | None:
-        """Something in the source that its modules may get wrong, as the ktiree that built them did."""
+        """Returns an operation or type in the source that the ktiree which built this folder may have miscompiled."""
         found = _CORRECTED.search(self.source.text) if self.lowering < LOWERING else None
         return found[0].split()[0] if found else None
 
@@ -72,8 +72,8 @@ def write_operator(
 ) -> None:
     signature = signature_of(source)
 
-    def build(staging: Path, target: Target, module: str) -> None:
-        (output := staging / target.label / f"{module}.vmfb").parent.mkdir(exist_ok=True)
+    def build(work: Path, target: Target, module: str) -> None:
+        (output := work / target.label / f"{module}.vmfb").parent.mkdir(exist_ok=True)
         if not keep_sources:
             shutil.copyfile(cached_module(source, module, target, formats), output)
             return
@@ -85,8 +85,8 @@ def write_operator(
         if folder.exists() and any(folder.iterdir()) and not (folder / _LISTING).exists():
             raise ArgumentError(f"{folder} holds other files, and was left as it is; name a new folder")
         with tempfile.TemporaryDirectory() as temporary, thread_pool(MAX_COMPILERS) as pool:
-            (staging := Path(temporary)).joinpath(_SOURCE).write_bytes(source.text.encode())
-            for job in [pool.submit(build, staging, each, module) for each in targets for module in signature.modules]:
+            (work := Path(temporary)).joinpath(_SOURCE).write_bytes(source.text.encode())
+            for job in [pool.submit(build, work, each, module) for each in targets for module in signature.modules]:
                 job.result()
             fields = {
                 "format_version": FORMAT_VERSION,
@@ -98,25 +98,25 @@ def write_operator(
                 "targets": [target.label for target in targets],
             }
             checked = _checked_files(fields["targets"], signature)
-            fields["files"] = {name: file_checksum(staging / name) for name in checked}
-            made = sorted(path for path in staging.rglob("*") if path.is_file())
-            (staging / _LISTING).write_text(json.dumps(fields | {"checksum": _checksum(fields)}, indent=1) + "\n")
-            # The listing goes first, so that a folder which is cut short is still known as an operator's.
-            for path in [staging / _LISTING, *made]:
-                with written_atomically(folder / path.relative_to(staging)) as partial:
+            fields["files"] = {name: file_checksum(work / name) for name in checked}
+            made = sorted(path for path in work.rglob("*") if path.is_file())
+            (work / _LISTING).write_text(json.dumps(fields | {"checksum": _checksum(fields)}, indent=1) + "\n")
+            # Write the listing first, so that an incomplete folder is still recognized as an operator's.
+            for path in [work / _LISTING, *made]:
+                with written_atomically(folder / path.relative_to(work)) as partial:
                     shutil.copyfile(path, partial)
     except OSError as error:
         raise Error(f"cannot write the operator in {folder}: {error.strerror}") from None
 
 
 def read_operator(folder: Path) -> SavedOperator:
-    """Checks all its files, as a damaged module can crash the process."""
+    """Reads a saved operator and verifies all its checksums, because a damaged module can crash the process."""
     path = folder / _LISTING
     if not path.is_file():
         raise CheckpointError(f"{folder} is not a saved operator: it has no {_LISTING}")
     try:
         with path.open("rb") as file:
-            fields = json.loads(file.read(_LARGEST_LISTING))
+            fields = json.loads(file.read(_MAX_LISTING_BYTES))
         if (version := fields["format_version"]) > FORMAT_VERSION:
             raise CheckpointError(
                 f"{path} has format version {version}, and this ktiree reads up to {FORMAT_VERSION}; upgrade it"

@@ -1,4 +1,4 @@
-"""Writes the layouts and their lookup tables in the forms that the kernels' C and MLIR take."""
+"""Emits the layouts and their lookup tables as C and MLIR for the kernels."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,18 +9,18 @@ _SCALE_TYPES = ("f16", "bf16", "f32")
 
 
 def layout_macro() -> str:
-    """The body of EACH_LAYOUT(X), for `ukernels/shared/operands.h`."""
+    """Returns the body of EACH_LAYOUT(X), for `ukernels/shared/operands.h`."""
     return " ".join(f"X({name}, {_initializer(layout)})" for name, layout in LAYOUTS.items())
 
 
 def kind_macro() -> str:
-    """The body of EACH_KIND(X), for `ukernels/shared/integers.h`."""
+    """Returns the body of EACH_KIND(X), for `ukernels/shared/integers.h`."""
     grouped = (each for each in LAYOUTS.values() if each.is_integer and not each.is_rotated)
     return " ".join(sorted({f"X({each.level_bits}, {each.span}, {int(bool(each.minimum))})" for each in grouped}))
 
 
 def codebooks_header() -> str:
-    """Each codebook twice, as `ukernels/shared/codebooks.h` explains."""
+    """Returns a C header with each codebook in the two forms that `ukernels/shared/codebooks.h` explains."""
     import numpy as np
 
     from ktiree.tables.lookup_tables import codebook
@@ -40,12 +40,12 @@ def codebooks_header() -> str:
 
 
 def described(layouts: Sequence[Layout]) -> dict[str, tuple[str, int]]:
-    """The constants of `portable/described.mlir`: each one's bytes as MLIR writes them, and its length."""
+    """Returns the constants of `portable/described.mlir`, each as an MLIR hex string and a length."""
     import numpy as np
 
     from ktiree.tables.lookup_tables import levels_by_key, multipliers_by_bits
 
-    facts: list[int] = [0] * len(LAYOUTS)  # First, where each layout's own begin.
+    facts: list[int] = [0] * len(LAYOUTS)  # It starts with the offset of each layout's facts.
     levels: list[int] = []
     multipliers: list[float] = []
     for layout in layouts:
@@ -53,9 +53,8 @@ def described(layouts: Sequence[Layout]) -> dict[str, tuple[str, int]]:
         facts += [layout.bits, layout.leading_fields, layout.extra_bytes, _SCALE_TYPES.index(str(layout.scale))]
         facts += [bool(layout.minimum), layout.entry, len(levels), len(multipliers)]
         for column in range(32):
-            facts += [
-                number for bits in (*layout.key_bits(column), *layout.multiplier_places(column)) for number in bits
-            ]
+            bit_ranges = *layout.key_bits(column), *layout.multiplier_places(column)
+            facts += [number for bits in bit_ranges for number in bits]
         levels += levels_by_key(layout).flatten().tolist()
         multipliers += multipliers_by_bits(layout).tolist()
     tables: dict[str, Any] = {"facts": (facts, "<i4"), "levels": (levels, "i1"), "multipliers": (multipliers, "<f4")}
@@ -63,7 +62,7 @@ def described(layouts: Sequence[Layout]) -> dict[str, tuple[str, int]]:
 
 
 def plane_moves(layout: Layout) -> dict[str, list[list[int]]]:
-    """How each word of a group gets its bits from each quad of codes in bytes: a shift down, a mask and a shift up."""
+    """Returns the right shift, mask and left shift that move four byte-wide codes into each word of a group."""
     moves = {name: [[0] * 8 for _ in range(layout.bits)] for name in ("drops", "masks", "rises")}
     for quad in range(8):
         for drop, bits in zip((0, layout.low_bits), layout.key_bits(4 * quad), strict=False):
@@ -74,7 +73,7 @@ def plane_moves(layout: Layout) -> dict[str, list[list[int]]]:
 
 
 def _initializer(layout: Layout) -> str:
-    """A layout as the microkernels' struct of that name."""
+    """Returns the C initializer of the microkernels' layout struct."""
     numbers = "id bits level_bits span offset multipliers multiplier_bits divisor leading_fields extra_bytes"
     numbers += " is_rotated shares_loops entry index_bits signs high_bits_at shared_signs_at"
     fields: dict[str, object] = {name: int(getattr(layout, name)) for name in numbers.split()}

@@ -13,9 +13,9 @@ from ktiree.tables.layouts import LAYOUTS, ROTATION_SIGNS, Layout
 from ktiree.tables.targets import Target
 from ktiree.utils.files import KERNEL_SOURCES, content_hash
 
-# The 32-bit words that a group of 32 activations takes in each encoding. Their number tells kernels which it is.
+# The 32-bit words per 32 quantized activations, in each format. Kernels identify the format by this number.
 SUPERBLOCK_WORDS, INT8_WORDS, BF16_WORDS, F32_WORDS = 10, 12, 16, 32
-INT8_AND_BF16_WORDS = INT8_WORDS + BF16_WORDS  # For AMX's vectors and its tiles. It is padded to two cache lines.
+INT8_AND_BF16_WORDS = INT8_WORDS + BF16_WORDS  # For both AMX's vector and tile paths. It is padded to two cache lines.
 
 
 def render(
@@ -28,9 +28,9 @@ def render(
     has_biases: bool = True,
     **values: Any,
 ) -> str:
-    """The MLIR of `kernels_mlir/modules/<module>.mlir` for `target`, with matmuls for `layouts`.
+    """Returns the MLIR of `kernels_mlir/modules/<module>.mlir` for `target`, with matmuls for `layouts`.
 
-    Experts can have the functions `activations`, or else only the `func.func @custom` that is given as text.
+    The experts support the built-in `activations`, or else only `custom_activation`, the text of a `func.func @custom`.
     """
     in_order = tuple(layout for layout in LAYOUTS.values() if layout in layouts)
     functions = ("custom",) if custom_activation else tuple(name for name in BUILT_IN if name in activations)
@@ -40,7 +40,7 @@ def render(
 
 
 def sources_hash() -> str:
-    """Changes with everything that `render` reads, and is much quicker."""
+    """Returns a hash of everything that `render` reads, which is much faster than rendering."""
     sources = [
         *sorted(KERNEL_SOURCES.rglob("*.mlir")),
         KERNEL_SOURCES / "layouts.toml",
@@ -51,7 +51,7 @@ def sources_hash() -> str:
 
 
 def activation_words(layout: Layout, target: Target) -> int:
-    """The encoding in which a target's microkernels read the activations for weights of this layout."""
+    """Returns the activation format, in words, that a target's microkernels use for weights of this layout."""
     if layout.is_rotated:
         return SUPERBLOCK_WORDS
     if layout.is_integer:
@@ -60,12 +60,12 @@ def activation_words(layout: Layout, target: Target) -> int:
 
 
 def group_words(target: Target) -> int:
-    """The encoding for integer weights with a scale for each group."""
+    """Returns the activation format, in words, for integer weights with a scale per group."""
     return INT8_AND_BF16_WORDS if target.loads_tiles else INT8_WORDS
 
 
 def loops(equation: str) -> str:
-    """The attributes of a `linalg.generic`, from einsum notation.
+    """Returns the attributes of a `linalg.generic` for an einsum equation.
 
     The result's loops come first and in its order, which is how `linalg.index` counts them. The
     others are reductions.

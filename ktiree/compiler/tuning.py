@@ -1,4 +1,4 @@
-"""Chooses the targets to compile for, on this machine or another, and fits them to an LLVM CPU name."""
+"""Chooses the targets to compile for, on this machine or another, and tunes them for an LLVM CPU."""
 
 import dataclasses
 import difflib
@@ -11,10 +11,10 @@ from ktiree.tables.targets import TARGETS, Target, choose_target, runnable_targe
 
 
 def targets_to_compile(names: Sequence[str], cpu: str | None) -> list[Target]:
-    """With no names, the best target for `cpu`, or else for this machine. A name may list several, with commas."""
+    """Resolves target names, which may be comma-separated. The default is the best for `cpu` or this machine."""
     is_native = cpu == "native"
     if is_native:
-        # A virtual machine may lack some of what its CPU's name implies, and LLVM may not know a new CPU.
+        # A virtual machine may lack features that its CPU's name implies, and LLVM may not know a new CPU.
         cpu, names = native_cpu(), names or [choose_target()[0].label]
     architecture = platform.machine() if cpu is None or is_native else _architecture_of(cpu)
     known = {target.label: target for target in TARGETS}
@@ -31,9 +31,8 @@ def targets_to_compile(names: Sequence[str], cpu: str | None) -> list[Target]:
         if unfit := [target.label for target in chosen if target not in runnable_targets()]:
             choices = ", ".join(target.label for target in runnable_targets())
             raise ArgumentError(f"this CPU cannot run {unfit[0]}; use one of: {choices}")
-        return [
-            dataclasses.replace(target, tuning=None if cpu == "generic" else cpu) for target in dict.fromkeys(chosen)
-        ]
+        tuning = None if cpu == "generic" else cpu
+        return [dataclasses.replace(target, tuning=tuning) for target in dict.fromkeys(chosen)]
 
     features = llvm_features(architecture, cpu)
     fitting = [
@@ -42,18 +41,17 @@ def targets_to_compile(names: Sequence[str], cpu: str | None) -> list[Target]:
         if target.architecture == architecture
         and llvm_features(architecture, target.llvm_cpu, target.llvm_features) <= features
     ]
-    if not fitting or (unfit := [target.label for target in chosen if target not in fitting]):
+    if not fitting:
+        raise ArgumentError(f"{cpu} runs no target")
+    if unfit := [target.label for target in chosen if target not in fitting]:
         choices = ", ".join(target.label for target in fitting)
-        raise ArgumentError(
-            f"{cpu} cannot run {unfit[0]}; use one of: {choices}" if fitting else f"{cpu} runs no target"
-        )
+        raise ArgumentError(f"{cpu} cannot run {unfit[0]}; use one of: {choices}")
     return [dataclasses.replace(target, tuning=cpu) for target in dict.fromkeys(chosen or fitting[:1])]
 
 
 def _architecture_of(cpu: str) -> str:
-    known = {
-        name: each for each in dict.fromkeys(target.architecture for target in TARGETS) for name in known_cpus(each)
-    }
+    architectures = dict.fromkeys(target.architecture for target in TARGETS)
+    known = {name: each for each in architectures for name in known_cpus(each)}
     if cpu not in known:
         similar = ", ".join(difflib.get_close_matches(cpu, known) or ["znver4", "sapphirerapids", "neoverse-v2"])
         raise ArgumentError(f"LLVM knows no CPU {cpu!r}; its names are like {similar}")

@@ -1,4 +1,4 @@
-"""From a user's StableHLO or linalg to the MLIR of its modules."""
+"""Turns a user's StableHLO or linalg into the MLIR of its modules."""
 
 import contextlib
 import json
@@ -18,31 +18,31 @@ from ktiree.tables.targets import Target
 from ktiree.utils import arguments
 from ktiree.utils.files import cache_folder, content_hash, expanded, writing_to_cache, written_atomically
 
-# An operator has these modules: itself and, if it is an activation, the matmuls that it is fused into.
+# An operator's modules: the function itself and, if it can be an activation, the matmuls with it fused in.
 OPERATOR, EXPERTS = "operator", "experts"
-_LARGEST_SOURCE = 2**26
+_MAX_SOURCE_BYTES = 2**26
 _BYTECODE = b"ML\xefR"
 
 
 class Source(NamedTuple):
     text: str
-    name: str  # For errors.
+    name: str  # For error messages.
 
 
 @dataclass(frozen=True)
 class Operand:
-    """An argument or a result. Saved operators store these by their fields."""
+    """An argument or a result. Saved operators store these fields."""
 
     element: str
-    shape: list[int | None] | None  # A scalar has none, and a dynamic size is None.
+    shape: list[int | None] | None  # None for a scalar. A dynamic size is None.
     is_weight: bool = False
-    sizes_from: list[list[int] | None] | None = None  # For each axis of a result, an argument and its axis, if known.
+    sizes_from: list[list[int] | None] | None = None  # For each result axis, the argument and axis it equals, if known.
 
     def __str__(self) -> str:
-        sizes = (
-            "" if self.shape is None else f"[{', '.join('?' if each is None else str(each) for each in self.shape)}]"
-        )
-        return ("Weight" if self.is_weight else self.element) + sizes
+        if self.shape is None:
+            return self.element
+        sizes = ", ".join("?" if each is None else str(each) for each in self.shape)
+        return f"{'Weight' if self.is_weight else self.element}[{sizes}]"
 
 
 @dataclass(frozen=True)
@@ -70,35 +70,34 @@ class Signature:
 
 
 def read_source(given: object) -> Source:
-    """From text, which a brace tells from a path."""
+    """Reads MLIR from text or from a path. A string with a brace or a newline is text."""
     if isinstance(given, str) and ("{" in given or "\n" in given):
         data, name = given.encode(errors="replace"), "the operator"
     elif isinstance(given, str | os.PathLike):
         name = os.fspath(given)
         try:
             with expanded(name).open("rb") as file:
-                data = file.read(_LARGEST_SOURCE + 1)
+                data = file.read(_MAX_SOURCE_BYTES + 1)
         except (OSError, ValueError) as error:
             raise ArgumentError(f"cannot read {name[:200]}: {getattr(error, 'strerror', error)}") from None
     else:
         raise ArgumentError(f"mlir must be text or a path, not {type(given).__name__}")
-    if len(data) > _LARGEST_SOURCE:
-        raise ArgumentError(f"{name} is larger than the limit of {_LARGEST_SOURCE >> 20} MiB; pass data as arguments")
+    if len(data) > _MAX_SOURCE_BYTES:
+        raise ArgumentError(f"{name} is larger than the limit of {_MAX_SOURCE_BYTES >> 20} MiB; pass data as arguments")
     if data.startswith(_BYTECODE):
         raise ArgumentError(f"{name} is MLIR bytecode; give its text, as of JAX's Exported.mlir_module()")
     return Source(data.decode("utf-8-sig", errors="replace"), name)
 
 
 def checked_formats(formats: object) -> list[str]:
-    """The names of layouts. None stands for all."""
+    """Checks a `formats=` argument, and returns the layout names. None means all layouts."""
     if formats is None:
         return list(LAYOUTS)
     listed = [formats] if isinstance(formats, str) else formats
     if not (isinstance(listed, Collection) and listed):
         raise ArgumentError(f"formats must list one or more formats, not {formats!r}")
-    names = {
-        arguments.choice("each of formats", each.lower() if isinstance(each, str) else each, LAYOUTS) for each in listed
-    }
+    lowered = (each.lower() if isinstance(each, str) else each for each in listed)
+    names = {arguments.choice("each of formats", each, LAYOUTS) for each in lowered}
     return [name for name in LAYOUTS if name in names]
 
 
@@ -115,25 +114,25 @@ def module_mlir(source: Source, module: str, target: Target, formats: Collection
     return templates.render("operator_kernels", target, layouts, has_biases=False) + str(lowered["mlir"])
 
 
-def module_slot(source: Source, module: str, target: Target, formats: Collection[str]) -> Slot:
+def cache_location(source: Source, module: str, target: Target, formats: Collection[str]) -> Slot:
     return Slot(f"{module}-{target.label}", content_hash(source.text, templates.sources_hash(), *formats), target)
 
 
 def cached_module(source: Source, module: str, target: Target, formats: Collection[str]) -> Path:
-    slot = module_slot(source, module, target, formats)
+    location = cache_location(source, module, target, formats)
     with explaining_failure(source, module):
-        return slot.filled(lambda: module_mlir(source, module, target, formats))
+        return location.filled(lambda: module_mlir(source, module, target, formats))
 
 
 @contextlib.contextmanager
 def explaining_failure(source: Source, module: str) -> Iterator[None]:
-    """Turns the pages that a failed iree-compile prints into one error, with the user's line if they have it."""
+    """Reduces iree-compile's long output to one error, with the user's source line if the output names it."""
     try:
         yield
     except toolchain.ToolError as error:
         if error.tool != "iree-compile":
             raise
-        # What came through the frontend is located in "-".
+        # Locations in the user's source have the file name "-".
         first = re.search(r"^(?:-:([1-9]\d*):\d+|.*?): error: (.*)", error.output, re.MULTILINE)
         line = int(first[1]) if first and first[1] and module == OPERATOR else None
         name = source.name if module == OPERATOR else f"the {module} module of {source.name}"
@@ -142,7 +141,7 @@ def explaining_failure(source: Source, module: str) -> Iterator[None]:
 
 
 def _lowered(source: Source) -> dict[str, Any]:
-    """What the frontend makes of it, by way of the cache."""
+    """Returns the frontend's output for a source, from the cache if possible."""
     key = content_hash(source.text, frontend_hash(), toolchain.iree_version())
     folder = cache_folder() / "modules" / f"frontend-{key}"
     for path in folder.glob("*.json"):

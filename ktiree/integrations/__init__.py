@@ -1,14 +1,14 @@
-"""ktiree inside other engines. The modules here need torch, and are imported by their own names."""
+"""Integrations with other engines. These modules need torch, so import each one explicitly."""
 
 import os
 import sys
 
 
 def replace_kt_kernel_if_asked() -> None:
-    """SGLang's plug-in. With `KTIREE_SGLANG=1`, `import kt_kernel` gives ours, here and in the processes to come."""
+    """Serves as SGLang's plug-in. With `KTIREE_SGLANG=1`, it replaces `kt_kernel` here and in child processes."""
     if os.environ.get("KTIREE_SGLANG") == "1":
         from ktiree.integrations import kt_kernel, shadow_path
 
         sys.modules["kt_kernel"] = kt_kernel
-        sys.path.insert(0, shadow_path.SHADOWS)  # A spawned process is sent this.
+        sys.path.insert(0, shadow_path.SHADOWS)  # multiprocessing passes sys.path to spawned processes.
         os.environ["PYTHONPATH"] = shadow_path.shadowing_path()

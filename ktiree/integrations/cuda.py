@@ -1,4 +1,4 @@
-"""The few calls of CUDA's driver that a captured graph needs, and that torch does not offer."""
+"""The CUDA driver calls that graph capture needs and torch does not offer."""
 
 import ctypes
 import functools
@@ -12,7 +12,7 @@ _RELAXED_CAPTURE, _PORTABLE = 2, 1
 
 
 class Driver:
-    """A stream is given by its handle. The calls use the context that torch has made current."""
+    """Calls the CUDA driver in the context that torch has made current. Streams are raw handles."""
 
     def __init__(self, library: str) -> None:
         self._library = ctypes.CDLL(library)
@@ -23,9 +23,9 @@ class Driver:
         return bool(status.value)
 
     def pinned_like(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Memory that is never freed, since nothing tells when the last graph that uses it has gone."""
+        """Allocates pinned memory. It is never freed, because we cannot tell when the graphs that use it are gone."""
         address, mode = ctypes.c_void_p(), ctypes.c_int(_RELAXED_CAPTURE)
-        self._call("cuThreadExchangeStreamCaptureMode", ctypes.byref(mode))  # Allocating would end a strict capture.
+        self._call("cuThreadExchangeStreamCaptureMode", ctypes.byref(mode))  # Strict capture forbids allocating.
         try:
             self._call("cuMemHostAlloc", ctypes.byref(address), ctypes.c_size_t(tensor.nbytes), _PORTABLE)
         finally:
@@ -34,12 +34,12 @@ class Driver:
         return torch.frombuffer(memory, dtype=tensor.dtype).view(tensor.shape)
 
     def copy(self, target: torch.Tensor, source: torch.Tensor, stream: int) -> None:
-        """Between contiguous tensors of one size."""
+        """Copies asynchronously between contiguous tensors of the same size."""
         addresses = (ctypes.c_uint64(each.data_ptr()) for each in (target, source))
         self._call("cuMemcpyAsync", *addresses, ctypes.c_size_t(source.nbytes), ctypes.c_void_p(stream))
 
     def launch(self, function: Any, argument: Any, stream: int) -> None:
-        """The stream calls a C function with a pointer, and waits for it to return."""
+        """Enqueues a host function. The stream calls the C function with `argument`, and waits for it to return."""
         self._call("cuLaunchHostFunc", ctypes.c_void_p(stream), function, argument)
 
     def _call(self, name: str, *arguments: Any) -> None:
@@ -49,7 +49,7 @@ class Driver:
 
 @functools.cache
 def driver_for(device: torch.device) -> Driver | None:
-    """None for the CPU."""
+    """Returns the CUDA driver, or None for the CPU."""
     if device.type not in ("cpu", "cuda"):
         raise ArgumentError(f"tensors must be on the CPU or on a CUDA device, not on {device}")
     return Driver("libcuda.so.1") if device.type == "cuda" else None

@@ -1,4 +1,4 @@
-"""kt-kernel's deferred experts: a layer's lightest routes run behind it, and are added to the next layer's result."""
+"""kt-kernel's expert deferral: a layer's lowest-weight routes run late, and are added to the next layer's output."""
 
 from collections.abc import Callable
 
@@ -11,10 +11,10 @@ from ktiree.runtime.process import new_lock
 
 
 class Deferral:
-    """Holds what one layer has deferred. Any thread may use it."""
+    """Holds the result of one layer's deferred experts. It is thread-safe."""
 
     def __init__(self) -> None:
-        self._lock = new_lock()  # By it, the next layer waits for the deferred experts.
+        self._lock = new_lock()  # The next layer waits on this for the deferred experts.
         self._outcome: Array | Exception | None = None
 
     def run(
@@ -25,7 +25,7 @@ class Deferral:
         protected: int | None,
         deliver: Callable[[Array], None],
     ) -> None:
-        """Delivers the immediate experts' sum with `earlier`, and then computes any others."""
+        """Delivers the immediate experts' output plus `earlier`, and then computes the deferred experts."""
         x, ids, weights = inputs
         if earlier is not None and (earlier.shape, earlier.dtype) != (x.shape, x.dtype):
             raise ArgumentError(
@@ -35,8 +35,8 @@ class Deferral:
         if protected is None:
             deliver(computed(moe, x, ids, weights, earlier))
             return
-        now, later = parted(ids, weights, protected)
-        x, weights = x.copy(), weights.copy()  # A graph's next layer writes over them.
+        now, later = split_deferred(ids, weights, protected)
+        x, weights = x.copy(), weights.copy()  # In a CUDA graph, the next layer overwrites them.
         with self._lock:
             self._outcome = None
             deliver(computed(moe, x, now, weights, earlier))
@@ -46,7 +46,7 @@ class Deferral:
                 self._outcome = error
 
     def take(self) -> Array | None:
-        """Gives the deferred experts' sum once, or raises what they failed with."""
+        """Returns and clears the deferred experts' output, or raises their error."""
         with self._lock:
             outcome, self._outcome = self._outcome, None
         if isinstance(outcome, Exception):
@@ -54,8 +54,8 @@ class Deferral:
         return outcome
 
 
-def parted(ids: Array, weights: Array, protected: int) -> tuple[Array, Array]:
-    """The immediate ids and the deferred ones, each with -1 in the others' places."""
+def split_deferred(ids: Array, weights: Array, protected: int) -> tuple[Array, Array]:
+    """Splits ids into immediate and deferred ones. Each array has -1 where the other has the id."""
     ids = ids.astype(np.int64)
     heaviest = np.argsort(-weights.astype(np.float64), axis=-1, kind="stable")[:, : max(protected, 0)]
     is_immediate = np.isin(ids, np.take_along_axis(ids, heaviest, -1))

@@ -1,7 +1,7 @@
 """Expert parallelism across hosts, on `torch.distributed` with Gloo.
 
-Ranks meet in rounds. In each, every rank sends rows for one layer, or none, and runs its own experts on what it is
-sent. So ranks need not agree on their prompts or layers, and one that has finished serves the others.
+Ranks communicate in all-to-all rounds. In a round, each rank sends the rows of at most one layer, and runs its own
+experts on the rows it receives. So ranks need not be at the same prompt or layer, and a finished rank serves the rest.
 """
 
 import contextlib
@@ -33,18 +33,18 @@ from ktiree.utils.files import content_hash
 
 __all__ = ["ExpertGroup"]
 
-_FINISHED = -1  # In place of a layer's number.
+_FINISHED = -1  # Sent in place of a layer index.
 _REPORT_BYTES = 1024
 _LOADING_TIME = datetime.timedelta(days=1)  # One rank may be packing weights while the others wait.
 
 
 class ExpertGroup(Closing):
-    """All ranks make one, load the same things into it in the same order, and close it.
+    """An expert-parallel group. Every rank must create it, load the same things in the same order, and close it.
 
     Args:
-        timeout: The seconds that a rank waits for the others, other than while they load.
-        redundant: How many more copies of experts each layer has.
-        loads: The `loads` of an earlier group, by which experts are copied and placed.
+        timeout: How many seconds a rank waits for the others, except while they load.
+        redundant: The number of extra expert replicas in each layer.
+        loads: The `loads` of an earlier group, which decide how experts are replicated and placed.
     """
 
     def __init__(
@@ -59,10 +59,10 @@ class ExpertGroup(Closing):
         self._redundant, self._runtime = arguments.integer("redundant", redundant, 0), runtime
         if not isinstance(loads or {}, Mapping):
             raise ArgumentError("loads must map each layer to its experts' counts")
-        # By strings, as they come back from JSON.
+        # The keys are strings, as they are after a round trip through JSON.
         self._expected = {str(layer): arrays.as_array("loads", counts) for layer, counts in (loads or {}).items()}
         self._execution = execution_of(runtime)
-        self._lock = self._execution.lock  # A lock of its own would be taken in both orders with this one.
+        self._lock = self._execution.lock  # A separate lock would be taken in both orders with this one.
         self._layers: list[DistributedMoE] = []
         self._ended: str | None = None
         if not dist.is_initialized() and "RANK" not in os.environ:
@@ -79,7 +79,7 @@ class ExpertGroup(Closing):
 
     @property
     def loads(self) -> dict[int, list[int]]:
-        """For each layer, how many routes named each expert: this rank's, and once closed, those of all."""
+        """Returns each layer's route count per expert: for this rank, or for all ranks once the group is closed."""
         totals: dict[int, Any] = {}
         for each in self._layers:
             totals[each.layer] = totals.get(each.layer, 0) + each._placement.loads
@@ -95,15 +95,15 @@ class ExpertGroup(Closing):
         cache_dtype: str = "f16",
         progress: bool = True,
     ) -> Model:
-        """As `ktiree.load`, with only this rank's experts."""
+        """Loads a model like `ktiree.load`, but with only this rank's experts."""
         with self._loading():
             cache = CacheOptions(context=context, tokens=cache_tokens, dtype=cache_dtype)
-            return load_model(source, weights, cache, self._execution, progress and self.rank == 0, _Joining(self))
+            return load_model(source, weights, cache, self._execution, progress and self.rank == 0, _GroupLoader(self))
 
     def moe(self, path: str | os.PathLike[str], layer: int, *, weights: str | None = None) -> "DistributedMoE":
-        """As `MoE.from_checkpoint`, with only this rank's experts."""
+        """Loads a layer like `MoE.from_checkpoint`, but with only this rank's experts."""
         with self._loading():
-            joining = _Joining(self)
+            joining = _GroupLoader(self)
             own = read_experts(path, layer, weights, self._execution, lambda count: joining.own_experts(layer, count))
             return joining.join(layer, own)
 
@@ -123,15 +123,14 @@ class ExpertGroup(Closing):
         if exception[0] is None:
             self.close()
         else:
-            with self._lock:  # Serving on would hide the error for as long as the others run.
+            with self._lock:  # Serving the others would hide the error until they finish.
                 self._end("this group is closed")
 
     def _round(self, layer: "DistributedMoE | None", rows: Array, counts: Array) -> Array | None:
-        """Sends `counts` rows to each place, and returns their results. Returns None if all ranks have finished."""
+        """Sends `counts[i]` rows to physical expert i, and returns their results, or None if all ranks are done."""
         with self._lock, self._communicating():
-            asked = np.zeros(
-                (self.ranks, 1 + max((each._placement.width for each in self._layers), default=0)), np.int64
-            )
+            width = max((each._placement.width for each in self._layers), default=0)
+            asked = np.zeros((self.ranks, 1 + width), np.int64)
             asked[:, 0] = _FINISHED if layer is None else self._layers.index(layer)
             by_rank = counts.reshape(self.ranks, len(counts) // self.ranks)
             asked[:, 1 : 1 + by_rank.shape[1]] = by_rank
@@ -147,23 +146,22 @@ class ExpertGroup(Closing):
             # Ranks that are at the same layer share one pass over its weights.
             for number in set(asking[:, 0].tolist()) - {_FINISHED}:
                 served, senders = self._layers[number], np.flatnonzero(asking[:, 0] == number)
-                slots = np.concatenate([np.repeat(np.arange(asked.shape[1] - 1), asking[rank, 1:]) for rank in senders])
-                x = np.concatenate([inputs[rank] for rank in senders]).reshape(len(slots), served._hidden)
-                y = served._own(x, slots[:, None], np.ones((len(slots), 1), np.float32)).reshape(-1)
+                ids = np.concatenate([np.repeat(np.arange(width), asking[rank, 1:]) for rank in senders])
+                x = np.concatenate([inputs[rank] for rank in senders]).reshape(len(ids), served._hidden)
+                y = served._own(x, ids[:, None], np.ones((len(ids), 1), np.float32)).reshape(-1)
                 for rank, part in zip(senders, np.split(y, np.cumsum(np.take(received, senders))[:-1]), strict=True):
                     inputs[rank][:] = part
             return self._exchange(values, received, sent).reshape(rows.shape)
 
     def _exchange(self, values: Array, sent: list[int], received: list[int]) -> Array:
         result = empty((sum(received),), values.dtype)
-        dist.all_to_all_single(
-            torch.from_numpy(result), torch.from_numpy(values.reshape(-1)), received, sent, self._rounds
-        )
+        source = torch.from_numpy(values.reshape(-1))
+        dist.all_to_all_single(torch.from_numpy(result), source, received, sent, self._rounds)
         return result
 
     @contextlib.contextmanager
     def _loading(self) -> Iterator[None]:
-        """Ends with all ranks comparing what they hold, so that one's mistake is an error on all."""
+        """Compares what all ranks have loaded when the block ends, so that an error on one rank is raised on all."""
         with self._lock:
             before, failure = len(self._layers), None
             try:
@@ -178,7 +176,7 @@ class ExpertGroup(Closing):
                 raise failure or Error(f"rank {other[0]} did not load the same as rank {self.rank}: {problem}")
 
     def _gather(self, text: str) -> list[str]:
-        """Each rank's text. Not by `all_gather_object`, which would unpickle what the network sends."""
+        """Returns every rank's text. `all_gather_object` is avoided because it unpickles data from the network."""
         own = torch.tensor(list(text.encode(errors="replace")[:_REPORT_BYTES].ljust(_REPORT_BYTES)), dtype=torch.uint8)
         reports = [torch.empty_like(own) for _ in range(self.ranks)]
         with self._communicating():
@@ -205,13 +203,13 @@ class ExpertGroup(Closing):
     def _end(self, reason: str) -> None:
         if not self._ended:
             self._ended = reason
-            for name in ("_rounds", "_setup"):  # Closing their connections tells the others at once.
+            for name in ("_rounds", "_setup"):  # Closing the connections notifies the other ranks at once.
                 if group := vars(self).pop(name, None):
                     dist.destroy_process_group(group)
 
 
 class DistributedMoE:
-    """One layer's experts, wherever they are."""
+    """One layer's experts, spread over the ranks of a group."""
 
     part_count = 1
 
@@ -220,14 +218,14 @@ class DistributedMoE:
         self._hidden = gated_of(own).packings[0].shape[-1]
 
     def __call__(self, x: Any, expert_ids: Any, expert_weights: Any) -> Any:
-        """As an `MoE` is called. Rows travel in float32."""
+        """Applies the experts like `MoE`. Rows are sent in f32."""
         group, given = self._group, arrays.activations("x", x, "T", self._hidden)
         ids, weights = checked_routes(expert_ids, expert_weights, len(given))
         with group._lock:
             group._require_open()
-            slots = self._placement.route(aligned(ids, np.int64), group._random)
+            physical_ids = self._placement.route(aligned(ids, np.int64), group._random)
             rows, places, offsets = dispatch(
-                aligned(given, np.float32), slots, group.ranks * self._placement.width, runtime=group._runtime
+                aligned(given, np.float32), physical_ids, group.ranks * self._placement.width, runtime=group._runtime
             )
             results = group._round(self, rows, np.diff(offsets))
         return arrays.like(aligned(combine(results, places, weights, runtime=group._runtime), given.dtype), x)
@@ -237,8 +235,8 @@ class DistributedMoE:
         parts.each[0].array[...] = self(x.array, ids.array, weights.array)
 
 
-class _Joining:
-    """The group as loading sees it."""
+class _GroupLoader:
+    """Tells the model loader which experts this rank holds, and adds the loaded layers to the group."""
 
     def __init__(self, group: ExpertGroup) -> None:
         self._group = group

@@ -1,7 +1,7 @@
-"""Puts a layer's experts into a CUDA graph: copies to and from pinned buffers, and host functions between them.
+"""Captures a layer's experts in a CUDA graph, as copies to and from pinned buffers with host functions between them.
 
-The host functions are the C library's own, so the stream's thread never needs the GIL and never runs Python. Two posts
-to semaphores submit a call, and locking a mutex waits for it. A thread of ours computes it, and unlocks the mutex.
+The host functions come from libc, so CUDA's callback thread never runs Python or needs the GIL. Two `sem_post`s submit
+a call, and a mutex lock waits for it. ktiree's own thread computes the call and then unlocks the mutex.
 """
 
 import collections
@@ -20,7 +20,7 @@ from ktiree.integrations.cuda import Driver
 from ktiree.runtime import arrays
 from ktiree.runtime.buffers import Array
 
-# It takes x, ids and weights, and a function for the result. After calling that it may go on, but not read them.
+# Takes x, ids, weights and a callback for the result. It may continue after the callback, but not read the inputs.
 Compute = Callable[[Array, Array, Array, Callable[[Array], None]], None]
 
 _libc, _libc_with_gil = ctypes.CDLL(None), ctypes.PyDLL(None)
@@ -28,7 +28,7 @@ _log = logging.getLogger("ktiree")
 
 
 def _semaphore_or_mutex() -> Any:
-    """Zeros are an empty semaphore and an unlocked mutex alike, and 64 bytes hold either."""
+    """Returns 64 zero bytes, which are both an empty semaphore and an unlocked mutex."""
     return (ctypes.c_int64 * 8)()
 
 
@@ -38,10 +38,10 @@ class _Buffers(NamedTuple):
 
 
 class CapturedCall:
-    """One layer's place in one graph. It is kept for good, since nothing tells when a graph has gone."""
+    """One layer's call in one CUDA graph. It is never freed, because we cannot tell when the graph is gone."""
 
     def __init__(self, driver: Driver, stream: int, inputs: Sequence[torch.Tensor], compute: Compute) -> None:
-        """Captures the submission. `compute` is a method, whose object is not kept alive."""
+        """Captures the submission. `compute` must be a bound method, and is referenced weakly."""
         self._driver, self._compute = driver, weakref.WeakMethod(compute)
         self._spare = _spare_buffers[tuple((each.shape, each.dtype) for each in inputs)]
         if self._spare:
@@ -49,11 +49,11 @@ class CapturedCall:
         else:
             tensors = [driver.pinned_like(each) for each in (*inputs, inputs[0])]
             self._buffers = _Buffers(tensors, [arrays.as_array("a buffer", each) for each in tensors])
-        # A signal would end a wait for a semaphore early. Linux's plain mutexes let any thread unlock them.
+        # The stream waits on a mutex, since a signal would interrupt `sem_wait`. Any thread may unlock a plain mutex.
         self._is_due, self._is_busy = _semaphore_or_mutex(), _semaphore_or_mutex()
         _libc.sem_init(self._is_due, 0, 0)
         _libc.pthread_mutex_lock(self._is_busy)
-        self.successor = self  # The one that came due after it the last time.
+        self.successor = self  # The call that followed this one in the last replay.
         doorbell = _replayer.add(self)
         for pinned, tensor in zip(self._buffers.tensors, inputs, strict=False):
             driver.copy(pinned, tensor.contiguous(), stream)
@@ -61,7 +61,7 @@ class CapturedCall:
             driver.launch(_libc.sem_post, semaphore, stream)
 
     def capture_wait(self, device: torch.device, stream: int) -> torch.Tensor:
-        """Gives the tensor that each replay leaves the result in. Later layers then reuse the buffers."""
+        """Captures the wait, and returns the tensor that each replay fills. Later layers then reuse the buffers."""
         pinned = self._buffers.tensors[-1]
         result = torch.empty(pinned.shape, dtype=pinned.dtype, device=device)
         self._driver.launch(_libc.pthread_mutex_lock, self._is_busy, stream)
@@ -73,7 +73,7 @@ class CapturedCall:
         return not _libc_with_gil.sem_trywait(self._is_due)
 
     def run(self) -> None:
-        """Nobody could catch an error, and the stream must go on. So a failure is logged, and gives NaN."""
+        """Runs the call. Errors are logged and give NaN, since no caller can catch them and the stream must go on."""
         x, ids, weights, out = self._buffers.arrays
         is_delivered = False
 
@@ -93,7 +93,7 @@ class CapturedCall:
 
 
 class _Replayer:
-    """The thread that computes for all graphs. A call is marked as due before the doorbell rings for it."""
+    """The thread that computes the calls of all graphs. A call is marked as due before the doorbell is posted."""
 
     def __init__(self) -> None:
         self._calls: list[CapturedCall] = []
@@ -101,7 +101,7 @@ class _Replayer:
         _libc.sem_init(self._doorbell, 0, 0)
 
     def add(self, call: CapturedCall) -> Any:
-        """Gives the semaphore that wakes the thread."""
+        """Registers a call, and returns the semaphore that wakes the thread."""
         self._calls.append(call)
         if self._calls[0] is call:
             threading.Thread(target=self._serve, name="ktiree-graphs", daemon=True).start()
@@ -111,7 +111,7 @@ class _Replayer:
         last = self._calls[0]
         while True:
             if _libc.sem_wait(self._doorbell):
-                continue  # A signal has come.
+                continue  # Interrupted by a signal.
             if not last.successor.take_if_due():
                 last.successor = next(call for call in self._calls if call.take_if_due())
             last = last.successor

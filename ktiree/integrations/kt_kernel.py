@@ -1,4 +1,4 @@
-"""A drop-in for kt-kernel's inference wrapper. docs/sglang.md lists the differences."""
+"""A drop-in replacement for kt-kernel's inference wrapper. docs/sglang.md lists the differences."""
 
 import ctypes
 import functools
@@ -15,11 +15,11 @@ import torch
 
 from ktiree.errors import ArgumentError, Error
 from ktiree.integrations import cuda, kt_weights, streams
-from ktiree.integrations.deferral import Deferral, parted
+from ktiree.integrations.deferral import Deferral, split_deferred
 from ktiree.integrations.graphs import CapturedCall
 from ktiree.integrations.kt_runtime import shared_runtime
 from ktiree.ops import MoE
-from ktiree.ops.moe import checked_routes, computed, gated_of, has_work
+from ktiree.ops.moe import checked_routes, computed, gated_of, has_cpu_routes
 from ktiree.runtime import arrays
 from ktiree.runtime.buffers import Array
 from ktiree.runtime.runtime import execution_of
@@ -41,15 +41,15 @@ _TRAINING_OPTIONS = {
 
 
 def generate_gpu_experts_masks(activation_freq: torch.Tensor, num_gpu_experts: int) -> torch.Tensor:
-    """Marks the experts that are used most, of all in `activation_freq` [layers, experts]."""
+    """Returns a mask of the `num_gpu_experts` most used experts in `activation_freq` [layers, experts]."""
     ranks = activation_freq.cpu().flatten().argsort(descending=True, stable=True).argsort()
     return (ranks < num_gpu_experts).reshape(activation_freq.shape)
 
 
 class KTMoEWrapper:
-    """One layer's experts. All layers with the same threads share a runtime, and its queue."""
+    """One layer's experts. Layers with the same thread settings share a runtime and its task queue."""
 
-    # By weight path and layer, so that each finds what the one before it deferred.
+    # Keyed by weight path and layer, so that a layer finds the previous layer's deferred experts.
     _layers: ClassVar["weakref.WeakValueDictionary[tuple[str, int], KTMoEWrapper]"] = weakref.WeakValueDictionary()
     _capture_batch_sizes: ClassVar[list[int]] = []
 
@@ -91,25 +91,21 @@ class KTMoEWrapper:
             "max_deferred_experts_per_token", max_deferred_experts_per_token or 0, 0
         )
         self.weight_path, self.chunked_prefill_size, self.method = weight_path, chunked_prefill_size, method
-        self.swiglu_limit, self._format = (
-            arguments.real("swiglu_limit", swiglu_limit or 0, 0),
-            kt_weights.format_of(method),
-        )
+        self.swiglu_limit = arguments.real("swiglu_limit", swiglu_limit or 0, 0)
+        self._format = kt_weights.format_of(method)
 
-        # SGLang changes this in place as it moves experts. Older callers give a count in its place.
+        # SGLang updates the mask in place as it moves experts. Older callers pass a count instead.
         if isinstance(gpu_experts_mask, int) or gpu_experts_mask is None:
-            gpu_experts_mask = np.arange(num_experts) < arguments.integer(
-                "num_gpu_experts", gpu_experts_mask or num_gpu_experts, 0, num_experts
-            )
+            count = arguments.integer("num_gpu_experts", gpu_experts_mask or num_gpu_experts, 0, num_experts)
+            gpu_experts_mask = np.arange(num_experts) < count
         given = torch.as_tensor(gpu_experts_mask, device="cpu")
         self.gpu_experts_mask = arrays.with_shape("gpu_experts_mask", given, (num_experts,)).to(torch.bool, copy=True)
         self.num_gpu_experts = int(self.gpu_experts_mask.sum())
 
         if numa_nodes is not None and threadpool_count not in (None, len(numa_nodes)):
             raise ArgumentError(f"numa_nodes must list a node for each of the {threadpool_count} thread pools")
-        self.cpu_infer = shared_runtime(
-            cpuinfer_threads, threadpool_count, None if numa_nodes is None else tuple(numa_nodes)
-        )
+        nodes = None if numa_nodes is None else tuple(numa_nodes)
+        self.cpu_infer = shared_runtime(cpuinfer_threads, threadpool_count, nodes)
         self.moe: MoE | None = None
         self._queue = execution_of(self.cpu_infer).queue
         self._submitted: Callable[[], Array] | CapturedCall | None = None
@@ -119,7 +115,7 @@ class KTMoEWrapper:
         self._layers[str(weight_path), self.layer_idx] = self
 
     def load_weights(self, physical_to_logical_map_cpu: Any = None) -> None:
-        """From `weight_path`: an original checkpoint, GGUF files or a bundle."""
+        """Loads the experts from `weight_path`, which is an original checkpoint, GGUF files or a bundle."""
         kt_weights.refuse_converted(Path(self.weight_path))
         options = self._options(physical_to_logical_map_cpu)
         self._adopt(MoE.from_checkpoint(self.weight_path, self.layer_idx, weights=self._format, **options))
@@ -127,23 +123,21 @@ class KTMoEWrapper:
     def load_weights_from_tensors(
         self, gate_proj: Any, up_proj: Any, down_proj: Any, physical_to_logical_map_cpu: Any = None
     ) -> None:
-        """Floats of shape [E, I, H], [E, I, H] and [E, H, I], which may be freed afterwards."""
+        """Packs float tensors [E, I, H], [E, I, H] and [E, H, I], which may be freed afterwards."""
         if not (format := self._format or ("bf16" if self.method == "BF16" else None)):
             raise ArgumentError(f"{self.method} cannot be made from floats; call load_weights, or use AMXINT4")
-        packed = [
-            quantize(stack.cpu(), format, runtime=self.cpu_infer)
-            for stack in map(torch.as_tensor, (gate_proj, up_proj, down_proj))
-        ]
+        stacks = map(torch.as_tensor, (gate_proj, up_proj, down_proj))
+        packed = [quantize(stack.cpu(), format, runtime=self.cpu_infer) for stack in stacks]
         self._adopt(MoE(*packed, **self._options(physical_to_logical_map_cpu)))
 
     def submit_forward(
         self, hidden_states: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor, cuda_stream: Any = None
     ) -> None:
-        """Returns at once. The inputs may be changed afterwards. On a stream that is capturing, it joins the graph."""
+        """Starts the layer and returns at once. The inputs are copied. A capturing stream records it in its graph."""
         inputs, device = self._flattened(hidden_states, topk_ids, topk_weights), hidden_states.device
         if (driver := cuda.driver_for(device)) is None:
             x, ids, weights = self._checked(inputs)
-            if self._stands_alone and not has_work(self._loaded(), ids):
+            if self._is_independent and not has_cpu_routes(self._loaded(), ids):
                 self._submitted = functools.partial(np.zeros, x.shape, x.dtype)
             else:
                 self._submitted = self._submit([x.copy(), ids.copy(), weights.copy()], None)
@@ -158,7 +152,7 @@ class KTMoEWrapper:
             self._submitted = self._submit(self._checked(copies), wait_for_copies)
 
     def sync_forward(self, hidden_states: torch.Tensor, cuda_stream: Any = None) -> torch.Tensor:
-        """The result [T, H], on the device of `hidden_states`. The deferred experts' goes to the next layer's."""
+        """Returns the result [T, H] on the device of `hidden_states`. Deferred experts are added in the next layer."""
         submitted, self._submitted, device = self._submitted, None, hidden_states.device
         if submitted is None:
             raise Error("sync_forward must follow submit_forward")
@@ -172,7 +166,7 @@ class KTMoEWrapper:
         self, hidden_states: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor, cuda_stream: Any = None
     ) -> torch.Tensor:
         inputs = self._flattened(hidden_states, topk_ids, topk_weights)
-        if self._stands_alone and cuda.driver_for(hidden_states.device) is None:  # No other thread need be woken.
+        if self._is_independent and cuda.driver_for(hidden_states.device) is None:  # Saves waking the queue.
             return arrays.like(computed(self._loaded(), *self._checked(inputs)), hidden_states)
         self.submit_forward(hidden_states, topk_ids, topk_weights, cuda_stream)
         return self.sync_forward(hidden_states, cuda_stream)
@@ -180,12 +174,10 @@ class KTMoEWrapper:
     def select_deferred_experts(
         self, expert_ids: torch.Tensor, expert_scores: torch.Tensor, protected_k: int
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """The immediate and the deferred ids. An expert is immediate if any token has it among its heaviest."""
+        """Returns the immediate and the deferred ids. An expert in any token's top `protected_k` is immediate."""
         ids, scores = (each.detach().cpu() for each in (expert_ids.long(), expert_scores.double()))
-        now, later = (
-            torch.from_numpy(each).to(expert_ids.device) for each in parted(ids.numpy(), scores.numpy(), protected_k)
-        )
-        return now, later
+        now, later = map(torch.from_numpy, split_deferred(ids.numpy(), scores.numpy(), protected_k))
+        return now.to(expert_ids.device), later.to(expert_ids.device)
 
     def submit_write_weight_scale_to_buffer(
         self,
@@ -196,7 +188,7 @@ class KTMoEWrapper:
         w2_weight_ptrs: Any,
         w2_scale_ptrs: Any,
     ) -> None:
-        """Each list has a host buffer for each GPU rank: a tensor, or an address, whose size cannot be checked."""
+        """Queues an expert's export. Each list has a host buffer per rank: a tensor, or an address (size unchecked)."""
         moe = self._loaded()
         lists = {"w13": w13_weight_ptrs, "w13_scale": w13_scale_ptrs, "w2": w2_weight_ptrs, "w2_scale": w2_scale_ptrs}
 
@@ -220,7 +212,7 @@ class KTMoEWrapper:
 
     @classmethod
     def set_capture_batch_sizes(cls, capture_bs: Sequence[int]) -> None:
-        """Only remembered. A size gets its buffers when it is first captured."""
+        """Stores the sizes without using them. A batch size gets its buffers when it is first captured."""
         cls._capture_batch_sizes[:] = capture_bs
 
     @classmethod
@@ -229,7 +221,7 @@ class KTMoEWrapper:
 
     @classmethod
     def clear_buffer_cache(cls) -> None:
-        """Drops what the layers have deferred. The buffers of graphs stay, since those may be replayed."""
+        """Drops the layers' deferred results. Graph buffers are kept, since the graphs may still be replayed."""
         for layer in list(cls._layers.values()):
             layer._deferral.take()
 
@@ -238,8 +230,8 @@ class KTMoEWrapper:
         return self._layers.get(self._key_before)
 
     @property
-    def _stands_alone(self) -> bool:
-        """It neither defers nor gets what was deferred, so its calls need not keep their order."""
+    def _is_independent(self) -> bool:
+        """Tells whether neither this layer nor the previous one defers experts, so that call order does not matter."""
         before = self._before
         return not (self.max_deferred_experts_per_token or (before and before.max_deferred_experts_per_token))
 
@@ -251,13 +243,13 @@ class KTMoEWrapper:
         return [each if each.ndim == 2 else each.reshape(-1, each.shape[-1]) for each in inputs]
 
     def _checked(self, inputs: Sequence[torch.Tensor]) -> tuple[Array, Array, Array]:
-        """Views of tensors on the CPU, which may not have been filled yet."""
+        """Checks the shapes and types of CPU tensors, which may not be filled yet, and returns NumPy views."""
         x = arrays.activations("hidden_states", inputs[0], "T", self.hidden_size)
         weights = arrays.as_array("topk_weights", inputs[2])
         return x, checked_routes(inputs[1], weights, len(x))[0], weights
 
     def _submit(self, inputs: Sequence[Array], wait_for_copies: Callable[[], None] | None) -> Callable[[], Array]:
-        """Gives the function that waits for the result."""
+        """Queues the layer, and returns a function that waits for its result."""
         outcome = queue.SimpleQueue[Array | BaseException]()
 
         def task() -> None:
@@ -284,17 +276,12 @@ class KTMoEWrapper:
 
     def _options(self, expert_map: Any) -> dict[str, Any]:
         if expert_map is not None:
-            expert_map = arrays.integers(
-                "physical_to_logical_map", torch.as_tensor(expert_map, device="cpu"), self.num_experts
-            )
+            on_cpu = torch.as_tensor(expert_map, device="cpu")
+            expert_map = arrays.integers("physical_to_logical_map", on_cpu, self.num_experts)
         activation: dict[str, Any] = {"swiglu_limit": self.swiglu_limit or None}
         if self.swiglu_alpha:
             activation = named_activation("swiglu_oai", self.swiglu_limit, self.swiglu_alpha).options
-        return activation | {
-            "runtime": self.cpu_infer,
-            "expert_map": expert_map,
-            "gpu_experts_mask": self.gpu_experts_mask,
-        }
+        return dict(activation, runtime=self.cpu_infer, expert_map=expert_map, gpu_experts_mask=self.gpu_experts_mask)
 
     def _adopt(self, moe: MoE) -> None:
         expected = self.num_experts, self.moe_intermediate_size, self.hidden_size

@@ -1,4 +1,4 @@
-"""The runtime for the threads and nodes that kt-kernel's wrapper is told to use, whatever mask it inherits."""
+"""Creates the runtime for the threads and nodes that kt-kernel's wrapper asks for, whatever the CPU affinity."""
 
 import functools
 import os
@@ -8,19 +8,19 @@ from ktiree.runtime import topology
 from ktiree.runtime.numa import running_on
 from ktiree.runtime.runtime import Runtime, execution_of
 
-_ANY_CPU = topology.Placement((frozenset(range(topology.MAX_CPUS)),), ())  # Linux leaves those of the cpuset.
+_ANY_CPU = topology.Placement((frozenset(range(topology.MAX_CPUS)),), ())  # Linux limits this to the cpuset.
 
 
 @functools.cache
 def shared_runtime(threads: int | None, shards: int | None, nodes: tuple[int, ...] | None) -> Runtime:
-    """SGLang binds its scheduler to the node of its GPU. A mask that leaves enough is respected."""
+    """Returns a cached runtime. SGLang binds its scheduler to one node, so the affinity is widened if too narrow."""
     present = topology.nodes_with_cpus()
     count = len(set(nodes)) if nodes else min(shards or 1, len(present))
 
     def reachable() -> list[int]:
         return [node for node in topology.detect_topology().working_nodes if nodes is None or node in nodes]
 
-    if len(reachable()) >= count or not set(nodes or ()) <= set(present):  # `Runtime` refuses a node that is none.
+    if len(reachable()) >= count or not set(nodes or ()) <= set(present):  # `Runtime` rejects unknown nodes.
         return Runtime(threads=threads, shards=shards, nodes=nodes)
     with running_on(_ANY_CPU):
         if len(usable := reachable()) < count:

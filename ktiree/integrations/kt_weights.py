@@ -1,4 +1,4 @@
-"""What kt-kernel's methods and weight folders mean to ktiree."""
+"""Maps kt-kernel's `method` names to ktiree's formats, and detects its converted weight folders."""
 
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from ktiree.ops.moe import MoE, gated_of
 from ktiree.runtime.buffers import Array
 from ktiree.utils import arguments
 
-# The format that each method converts to. The others keep what the checkpoint has.
+# The format that each method quantizes to. The other methods keep the checkpoint's format.
 _QUANTIZING = {"AMXINT4": "int4", "AMXINT8": "int8", "MOE_INT4": "int4", "MOE_INT8": "int8"}
 _KEEPING = ("RAWINT4", "FP8", "FP8_PERCHANNEL", "BF16", "GPTQ_INT4", "MXFP4", "MXFP8", "NVFP4", "LLAMAFILE")
 
@@ -22,7 +22,7 @@ def format_of(method: str) -> str | None:
 
 
 def exported(moe: MoE, method: str, expert: int, ranks: int) -> list[dict[str, Array]]:
-    """As `MoE.export`, but with the scales that SGLang expects of the method: MXFP4's are bf16 there."""
+    """Exports an expert like `MoE.export`, but with the scale types that SGLang expects, such as bf16 for MXFP4."""
     gated = gated_of(moe)
     expert = arguments.integer("expert_id", expert, 0, gated.packings[0].shape[0] - 1)
     by_rank = export_experts(gated, [expert], arguments.integer("gpu_tp_count", ranks, 1), as_mx=method == "MXFP8")
@@ -33,9 +33,9 @@ def exported(moe: MoE, method: str, expert: int, ranks: int) -> list[dict[str, A
 
 
 def refuse_converted(folder: Path) -> None:
-    """kt-kernel's own conversions hold its tiles' byte order, cut for one number of NUMA nodes."""
+    """Rejects weights that kt-kernel has converted. They are in its tile order, split for a fixed number of nodes."""
     files = sorted(folder.glob("*.safetensors"))
-    # Its files of experts come after those of the other tensors.
+    # Its expert files sort after its other files.
     names = (name for file in files[:1] + files[-1:] for name in _tensor_names(file))
     if any(folder.glob("_layer_*/_numa_*")) or any("_exps." in name and ".numa." in name for name in names):
         raise CheckpointError(

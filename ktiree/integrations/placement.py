@@ -1,4 +1,4 @@
-"""Which rank holds which experts, and which copy of an expert a route goes to."""
+"""Expert placement: which rank holds which experts, and which replica a route goes to."""
 
 import numpy as np
 
@@ -7,10 +7,10 @@ from ktiree.runtime.buffers import Array
 
 
 class ExpertPlacement:
-    """Every rank has `width` slots, of which the last may be empty. A place is `rank * width + slot`."""
+    """Each rank holds `width` experts, or one fewer. A replica's physical id is `rank * width + local index`."""
 
     def __init__(self, experts: int, ranks: int, redundant: int, loads: Array | None) -> None:
-        """The busiest experts get the `redundant` copies, and the load is then spread as evenly as slots allow."""
+        """Gives the `redundant` replicas to the busiest experts, and then balances the load across the ranks."""
         if not ranks <= experts + redundant <= experts * ranks:
             raise ArgumentError(
                 f"{ranks} ranks cannot each hold some of {experts} experts and {redundant} redundant ones, each once"
@@ -25,7 +25,7 @@ class ExpertPlacement:
         self.width = -(-(experts + redundant) // ranks)
         self.held: list[list[int]] = [[] for _ in range(ranks)]
         self._places = np.zeros((experts, self._copies.max()), np.int64)
-        # In rounds, in each of which the least loaded rank takes the busiest copy that is left.
+        # Greedy balancing in rounds: the least loaded rank takes the busiest remaining replica.
         totals, each = np.zeros(ranks), load / self._copies
         for expert in np.argsort(-each, kind="stable").tolist():
             order = sorted(range(ranks), key=lambda rank: (len(self.held[rank]), totals[rank]))
@@ -36,7 +36,7 @@ class ExpertPlacement:
         self.loads = np.zeros(experts, np.int64)
 
     def route(self, ids: Array, random: np.random.Generator) -> Array:
-        """The place for each route, or -1. It also counts them."""
+        """Returns a random replica's physical id for each route, or -1 for an invalid id. Adds them to `loads`."""
         routed = (ids >= 0) & (ids < len(self._copies))
         experts, places = ids[routed], np.full(ids.shape, -1)
         self.loads += np.bincount(experts, minlength=len(self._copies))

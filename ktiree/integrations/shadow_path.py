@@ -1,4 +1,4 @@
-"""Puts our `kt_kernel` before kt-kernel's own. This module needs no torch."""
+"""Puts ktiree's `kt_kernel` before the real one on the import path. This module does not need torch."""
 
 import os
 from pathlib import Path
@@ -7,5 +7,5 @@ SHADOWS = str(Path(__file__).with_name("shadows"))
 
 
 def shadowing_path() -> str:
-    """A PYTHONPATH under which no process can import another `kt_kernel` than ours, however early it tries."""
+    """Returns a PYTHONPATH under which even a process's earliest `import kt_kernel` finds ktiree's module."""
     return os.pathsep.join(filter(None, [SHADOWS, os.environ.get("PYTHONPATH")]))

@@ -1,4 +1,4 @@
-"""Moves tensors between a GPU and the CPU in the order of a CUDA stream, outside of any graph."""
+"""Copies tensors between a GPU and the CPU in CUDA stream order, outside of graph capture."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -8,7 +8,7 @@ import torch
 
 
 def fetch(tensors: Sequence[torch.Tensor], stream: Any) -> tuple[list[torch.Tensor], Callable[[], None]]:
-    """Begins copies on the CPU, after the stream's earlier work. The function waits until they are complete."""
+    """Starts copies to the CPU after the stream's earlier work. Returns them and a function that waits for them."""
     with on_stream(tensors[0].device, stream):
         copies = [torch.empty(each.shape, dtype=each.dtype, pin_memory=True) for each in tensors]
         for copy, tensor in zip(copies, tensors, strict=True):
@@ -18,13 +18,13 @@ def fetch(tensors: Sequence[torch.Tensor], stream: Any) -> tuple[list[torch.Tens
 
 
 def deliver(result: torch.Tensor, device: torch.device, stream: Any) -> torch.Tensor:
-    """The stream's later work sees the result."""
+    """Copies the result to the device, ahead of the stream's later work."""
     with on_stream(device, stream):
         return result.pin_memory().to(device, non_blocking=True)
 
 
 def handle_of(device: torch.device, stream: Any) -> int:
-    """`stream` is a torch stream or its handle. Nothing, or 0, means the current one."""
+    """Returns the raw handle of a torch stream or handle. None or 0 means the current stream."""
     stream = stream or torch.cuda.current_stream(device)
     return stream if isinstance(stream, int) else int(stream.cuda_stream)
 

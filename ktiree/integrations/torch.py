@@ -21,11 +21,11 @@ class Experts(torch.nn.Module):  # type: ignore[misc]
         self.moe, self.handle = moe, handle_of(moe)
 
     def forward(self, x: torch.Tensor, expert_ids: torch.Tensor, expert_weights: torch.Tensor) -> torch.Tensor:
-        """Maps x [..., T, H] to the same shape, by routes [..., T, k]."""
+        """Applies the experts to x [..., T, H], with top-k ids and weights [..., T, k]."""
         return torch_ops.moe(x, expert_ids, expert_weights, self.handle)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Experts":
-        return self  # Nothing in it ever changes.
+        return self  # The module is immutable.
 
     def _save_to_state_dict(self, *arguments: Any) -> NoReturn:
         raise Error(

@@ -23,9 +23,9 @@ _OWN_FORMATS = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf1
 
 
 def pack_experts(model: Any, *, weights: str | None = None, runtime: Runtime | None = None) -> None:
-    """Packs every expert layer now, frees its original weights, and has the model use ktiree for it.
+    """Packs every expert layer now, frees its original weights, and switches the model to ktiree's experts.
 
-    Without this, a model with `experts_implementation="ktiree"` does so at its first call, in its own precision.
+    Without this call, a model with `experts_implementation="ktiree"` is packed at its first forward pass, unquantized.
     """
     check_format(weights)
     layers = [module for module in model.modules() if hasattr(module, "is_concatenated")]
@@ -34,7 +34,7 @@ def pack_experts(model: Any, *, weights: str | None = None, runtime: Runtime | N
     for module in layers:
         if hasattr(module, _NAME):
             raise ArgumentError("this model's experts are packed already; load it anew to choose other weights")
-        _require_support(module)  # Before any is freed.
+        _require_support(module)  # Check all layers before freeing any.
     model.set_experts_implementation(_NAME)
     for module in layers:
         _pack(module, weights, runtime)
@@ -67,13 +67,13 @@ def _parameters(module: Any, suffix: str) -> list[Any]:
 
 
 def _activation(module: Any) -> dict[str, Any]:
-    """The options of `MoE`. A model can define its activation in any way, so ours are compared with it."""
+    """Returns `MoE`'s activation options. A model can define any activation, so ours are compared numerically."""
     gates = torch.linspace(-200, 200, 1601)
     ups = gates.roll(500)
     both = torch.cat([gates, ups]) if module.is_concatenated else torch.stack([gates, ups], dim=1).flatten()
     theirs = module._apply_gate(both[None])[0] if module.has_gate else module.act_fn(ups)
     limit, alpha = (getattr(module, name, getattr(module, f"swiglu_{name}", None)) for name in ("limit", "alpha"))
-    pairs, first, second, last = torch.stack([gates, ups], dim=1), *map(_picking, ([[1, 0]], [[0, 1]], [[1], [0]]))
+    pairs, first, second, last = torch.stack([gates, ups], dim=1), *map(_f32_weight, ([[1, 0]], [[0, 1]], [[1], [0]]))
     for name, settings in itertools.product(NAMES, [(None, None), (limit, None), (limit, alpha)]):
         options: dict[str, Any] = {"activation": name, "swiglu_limit": settings[0], "swiglu_alpha": settings[1]}
         with contextlib.suppress(ArgumentError):
@@ -83,12 +83,12 @@ def _activation(module: Any) -> dict[str, Any]:
     raise ArgumentError(f"{type(module).__name__} has an activation other than {', '.join(NAMES)}")
 
 
-def _picking(matrix: list[list[int]]) -> Weight:
+def _f32_weight(matrix: list[list[int]]) -> Weight:
     return quantize(torch.tensor(matrix, dtype=torch.float32, device="cpu"), "f32")
 
 
 def _by_projection(module: Any, first: Any, down: Any) -> list[Any]:
-    """Gate or None, up and down, whose outputs are on the second axis."""
+    """Splits fused parameters into gate (or None), up and down. The second axis holds the outputs."""
     if not module.has_gate:
         return [None, first, down]
     return [*(first.chunk(2, dim=1) if module.is_concatenated else (first[:, ::2], first[:, 1::2])), down]

@@ -1,4 +1,4 @@
-"""Lets an operator on rows take leading batch dimensions."""
+"""Lets an operator that works on rows accept leading batch dimensions."""
 
 import functools
 import inspect
@@ -8,13 +8,13 @@ from typing import Any, TypeVar, cast
 
 from ktiree.errors import ArgumentError
 from ktiree.runtime import arrays
-from ktiree.runtime.handles import is_traced
+from ktiree.runtime.handles import is_tracing
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def with_batches(main: str, *others: str, row_rank: int = 1) -> Callable[[_Function], _Function]:
-    """All axes of the argument `main` but the last `row_rank` become one. So do the same axes of the `others`."""
+    """Flattens all but the last `row_rank` axes of the argument `main`, and the same axes of `others`."""
 
     def decorated(function: _Function) -> _Function:
         signature = inspect.signature(function)
@@ -23,7 +23,7 @@ def with_batches(main: str, *others: str, row_rank: int = 1) -> Callable[[_Funct
         @functools.wraps(function)
         def call(*arguments: Any, **options: Any) -> Any:
             first: Any = arguments[position] if len(arguments) > position else options.get(main)
-            if getattr(first, "ndim", 0) <= row_rank + 1 or is_traced():
+            if getattr(first, "ndim", 0) <= row_rank + 1 or is_tracing():
                 return function(*arguments, **options)
             bound, leading = signature.bind(*arguments, **options), tuple(first.shape[:-row_rank])
             out = bound.arguments.get("out")
@@ -33,7 +33,7 @@ def with_batches(main: str, *others: str, row_rank: int = 1) -> Callable[[_Funct
             result = function(*bound.args, **bound.kwargs)
             if out is None:
                 return _restored(result, leading)
-            out[...] = _restored(result, leading)  # Unless it has gaps, that is its own memory.
+            out[...] = _restored(result, leading)  # If `out` is contiguous, the result is already a view of it.
             return out
 
         return cast(_Function, call)
@@ -47,7 +47,7 @@ def _flattened(name: str, value: Any, leading: tuple[int, ...]) -> Any:
     array = value if hasattr(value, "reshape") or name == "out" else arrays.as_array(name, value)
     shape = tuple(getattr(array, "shape", ()))
     if not shape and name != "out":
-        return value  # One number for all rows.
+        return value  # A scalar applies to all rows.
     if shape[: len(leading)] != leading:
         raise ArgumentError(f"{name} must have a shape that begins with {list(leading)}, not {list(shape)}")
     return array.reshape(math.prod(leading), *shape[len(leading) :])

@@ -1,4 +1,4 @@
-"""An expert layer in three steps, between which rows can travel to other hosts."""
+"""An expert layer as dispatch, FFN and combine, so that rows can be sent to other hosts between the steps."""
 
 from typing import Any
 
@@ -15,25 +15,25 @@ from ktiree.utils import arguments
 
 
 def dispatch(x: Any, expert_ids: Any, experts: int, *, runtime: Runtime | None = None) -> tuple[Any, Any, Any]:
-    """Copies a row of x [T, H] for each route [T, k], ordered by expert, token and route.
+    """Copies a row of x [T, H] for each route [T, k], sorted by expert, then token, then route.
 
-    Returns those rows, the place of each route among them, and each expert's first place followed by their count.
-    A route that names no expert gets no row, and the place -1.
+    Returns the rows, each route's index among them, and the offset of each expert's rows followed by the total. A route
+    with an invalid expert id gets no row, and the index -1.
     """
     rows = arrays.activations("x", x, "T", "H")
     ids = aligned(arrays.integers("expert_ids", expert_ids, len(rows), "k"), np.int64)
     experts = arguments.integer("experts", experts, 1, 16 * MAX_EXPERTS)
-    slots = np.flatnonzero((ids >= 0) & (ids < experts))
-    slots = slots[np.argsort(ids.flat[slots], kind="stable")]
+    routes = np.flatnonzero((ids >= 0) & (ids < experts))
+    routes = routes[np.argsort(ids.flat[routes], kind="stable")]
     places = np.full(ids.shape, -1)
-    places.flat[slots] = np.arange(len(slots))
-    result = gather_rows(x, slots // ids.shape[1], runtime=runtime)
-    offsets = np.searchsorted(ids.flat[slots], np.arange(experts + 1))
+    places.flat[routes] = np.arange(len(routes))
+    result = gather_rows(x, routes // ids.shape[1], runtime=runtime)
+    offsets = np.searchsorted(ids.flat[routes], np.arange(experts + 1))
     return result, arrays.like(places, x), arrays.like(offsets, x)
 
 
 def expert_ffn(moe: MoE, rows: Any, offsets: Any) -> Any:
-    """Takes the rows from `offsets[e]` up to `offsets[e + 1]` through expert e, with no weighting."""
+    """Runs rows `offsets[e]` to `offsets[e + 1]` through expert e, without applying routing weights."""
     if not isinstance(moe, MoE):
         raise ArgumentError(f"moe must be a ktiree.MoE, not {type(moe).__name__}")
     count = len(arrays.activations("rows", rows, "S", moe._hidden))
@@ -48,7 +48,7 @@ def experts_of_rows(offsets: Any, experts: int, rows: int) -> Array:
 
 
 def combine(rows: Any, places: Any, expert_weights: Any, *, runtime: Runtime | None = None) -> Any:
-    """Each token's weighted sum of the rows [S, H] at its places [T, k]. A place that is no row adds nothing."""
+    """Returns each token's weighted sum of the rows [S, H] at its `places` [T, k]. An invalid index adds nothing."""
     execution, values = execution_of(runtime), arrays.activations("rows", rows, "S", "H")
     where, weights = checked_routes(places, expert_weights, len(arrays.integers("places", places, "T", "k")))
     result = empty((len(where), values.shape[1]), values.dtype)

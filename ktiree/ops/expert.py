@@ -1,4 +1,4 @@
-"""What an expert is, besides its matrices. Layers, their shards and models all describe it in this way."""
+"""An expert's activation and biases: everything about it except its matrices."""
 
 import dataclasses
 from collections.abc import Collection, Sequence
@@ -20,18 +20,18 @@ from ktiree.tables.activations import Activation, named_activation
 @dataclass(frozen=True)
 class Expert:
     activation: Activation
-    operator: Operator | None = None  # The activation, if its name is "custom".
-    biases: tuple[Array, ...] = ()  # Of gate, up and down, each float32 [experts, outputs]; or none.
+    operator: Operator | None = None  # Set if the activation's name is "custom".
+    biases: tuple[Array, ...] = ()  # For gate, up and down, each f32 [experts, outputs], or empty.
 
     def module(self, formats: Collection[str], execution: ExecutionContext) -> Module:
-        """The matmul module that runs such experts with weights in `formats`."""
+        """Returns the matmul module that runs these experts with weights in `formats`."""
         return fused_matmuls(self.operator, formats, execution) if self.operator else execution.module("matmul")
 
     def activation_operands(self, intermediate: int) -> tuple[Argument, ...]:
         return *self.activation.operands.values(), intermediate
 
     def bias_operands(self, intermediate: range) -> tuple[Argument, ...]:
-        """For a slice of the experts. Slices are added up, so only the first has down's bias."""
+        """Returns the bias operands for a slice. The slices are summed, so only the first gets down's bias."""
         if not self.biases:
             return *[Buffer(np.zeros((1, 1), np.float32))] * 3, 0
         gate, up, down = self.biases
@@ -39,13 +39,13 @@ class Expert:
         return Buffer(gate[:, own]), Buffer(up[:, own]), Buffer(np.zeros_like(down) if own.start else down), 1
 
     def with_biases(self, given: Sequence[Any], shapes: Sequence[tuple[int, ...]]) -> "Expert":
-        """Checks a user's biases, of which any may be None, against the shapes of gate, up and down."""
+        """Checks a user's biases against the shapes of gate, up and down, and adds them. Any bias may be None."""
         if all(each is None for each in given):
             return self
         if not self.activation.gated and given[0] is not None:
             raise ArgumentError("gate_bias needs a gate")
         gate, up, down = (
-            np.atleast_2d(arrays.per_item(f"{role}_bias", 0 if bias is None else bias, *shape[:-1])).copy()
+            np.atleast_2d(arrays.broadcast_f32(f"{role}_bias", 0 if bias is None else bias, *shape[:-1])).copy()
             for role, bias, shape in zip(("gate", "up", "down"), given, shapes, strict=True)
         )
         return dataclasses.replace(self, biases=(gate if self.activation.gated else up, up, down))
@@ -55,7 +55,6 @@ class Expert:
 
 
 def checked_expert(activation: object, limit: object, alpha: object, *, gated: bool) -> Expert:
-    """From a user's arguments."""
     if not isinstance(activation, Operator):
         return Expert(named_activation(activation, limit, alpha, gated=gated))
     if limit or alpha is not None:

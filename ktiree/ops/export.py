@@ -1,4 +1,4 @@
-"""Turns packed experts back into the bytes of their checkpoint, cut for tensor-parallel GPUs."""
+"""Unpacks experts to their checkpoint's format, split for tensor-parallel GPUs."""
 
 from collections.abc import Sequence
 
@@ -10,6 +10,7 @@ from ktiree.ops.gated import GatedMLP
 from ktiree.runtime.buffers import FLOAT_TYPES, Array, Buffer, empty
 from ktiree.runtime.execution import ExecutionContext
 from ktiree.tables.layouts import PANEL
+from ktiree.weights.decode import by_output
 from ktiree.weights.packing import Packing
 from ktiree.weights.slicing import has_row_scales
 from ktiree.weights.weight import Weight, arrays_of, packing_of
@@ -23,26 +24,21 @@ _MX_GROUP = 32
 
 
 class _NotSquareError(Exception):
-    """FP8's scales differ between the rows of a block."""
+    """The FP8 scales differ between the rows of a block, so they are not square-block scales."""
 
 
 def export_experts(
     gated: GatedMLP, experts: Sequence[int], ranks: int, *, as_mx: bool = False
 ) -> list[dict[str, Array]]:
-    """FP8 is packed alike whether it had square blocks or MX's exponents. It gets the first unless it cannot."""
-    try:
-        return _exported(gated, experts, ranks, as_mx)
-    except _NotSquareError:
-        return _exported(gated, experts, ranks, as_mx=True)
-
-
-def _exported(gated: GatedMLP, experts: Sequence[int], ranks: int, as_mx: bool) -> list[dict[str, Array]]:
+    """Returns each rank's arrays. Block FP8 and MXFP8 pack alike, so it tries square blocks first, unless `as_mx`."""
     gate, _, down = gated.packings
     intermediate = gate.shape[1]
     if gated.expert.biases or not gated.expert.activation.gated:
         raise ArgumentError("only experts with a gate and without biases can be exported")
     if len({packing.layout for packing in gated.packings}) > 1 or gate.layout.name not in _CODE_TYPES or gate.reordered:
-        formats = ", ".join(packing.layout.name for packing in gated.packings) + " in act-order" * gate.reordered
+        formats = ", ".join(packing.layout.name for packing in gated.packings)
+        if gate.reordered:
+            formats += " in act-order"
         raise ArgumentError(f"only experts all in one of {', '.join(_CODE_TYPES)} can be exported, not {formats}")
     unit = 2 if has_row_scales(down) or not down.group_size else down.group_size
     if intermediate % (ranks * unit):
@@ -52,7 +48,10 @@ def _exported(gated: GatedMLP, experts: Sequence[int], ranks: int, as_mx: bool) 
 
     pieces: list[dict[str, list[Array]]] = [{} for _ in range(ranks)]
     for expert in experts:
-        gates, ups, downs = (_source_arrays(gated, projection, expert, as_mx) for projection in range(3))
+        try:
+            gates, ups, downs = (_source_arrays(gated, projection, expert, as_mx) for projection in range(3))
+        except _NotSquareError:
+            return export_experts(gated, experts, ranks, as_mx=True)
         for suffix, whole in downs.items():
             columns = [whole] * ranks if suffix and has_row_scales(down) else np.split(whole, ranks, axis=1)
             for own, *rows, part in zip(
@@ -64,7 +63,7 @@ def _exported(gated: GatedMLP, experts: Sequence[int], ranks: int, as_mx: bool) 
 
 
 def _source_arrays(gated: GatedMLP, projection: int, expert: int, as_mx: bool) -> dict[str, Array]:
-    """The codes, and any scales, of a whole matrix."""
+    """Returns the codes and any scales of one projection, joined from all its slices."""
     packing, axis = gated.packings[projection], int(projection == 2)
     weights = [each.weights[projection] for each in gated.slices]
     arrays = {"": _joined([_codes(weight, expert, gated.execution) for weight in weights], axis)}
@@ -72,7 +71,7 @@ def _source_arrays(gated: GatedMLP, projection: int, expert: int, as_mx: bool) -
         scales = [_scales(weight, expert) for weight in weights]
         arrays["_scale"] = whole = scales[0] if axis and has_row_scales(packing) else _joined(scales, axis)
         if packing.layout.name == "mxfp4":
-            arrays["_scale"] = _exponents(2 * whole.astype(np.float64), packing)  # Its codes are packed doubled.
+            arrays["_scale"] = _exponents(2 * whole.astype(np.float64), packing)  # The layout's levels are doubled.
         elif packing.layout.name == "fp8" and as_mx:
             arrays["_scale"] = _exponents(whole, packing)
         elif packing.layout.name == "fp8" and not all(map(has_row_scales, gated.packings)):
@@ -84,7 +83,7 @@ def _source_arrays(gated: GatedMLP, projection: int, expert: int, as_mx: bool) -
 
 
 def _exponents(scales: Array, packing: Packing) -> Array:
-    """As the bytes of E8M0."""
+    """Returns the scales as E8M0 bytes."""
     exponents = scales.astype(ml_dtypes.float8_e8m0fnu)
     if packing.group_size != _MX_GROUP or not np.array_equal(exponents.astype(scales.dtype), scales, equal_nan=True):
         raise ArgumentError(
@@ -102,10 +101,8 @@ def _codes(weight: Weight, expert: int, execution: ExecutionContext) -> Array:
 
 
 def _scales(weight: Weight, expert: int) -> Array:
-    fields = np.ascontiguousarray(arrays_of(weight)["scales"][expert].transpose(0, 2, 1))
-    return fields.reshape(-1, fields.shape[2]).view(FLOAT_TYPES[str(packing_of(weight).layout.scale)])[
-        : weight.shape[1]
-    ]
+    scale_type = FLOAT_TYPES[str(packing_of(weight).layout.scale)]
+    return by_output(arrays_of(weight)["scales"][expert]).view(scale_type)[: weight.shape[1]]
 
 
 def _joined(parts: list[Array], axis: int) -> Array:

@@ -1,4 +1,4 @@
-"""The weights of a gated MLP or of a layer's experts, cut along the intermediate dimension for each shard."""
+"""The weights of a gated MLP or of a layer's experts, split along the intermediate dimension across NUMA shards."""
 
 import weakref
 from collections.abc import Sequence
@@ -11,8 +11,8 @@ from ktiree.runtime.buffers import FLOAT_NAMES, Buffer, empty
 from ktiree.runtime.chain import Chain
 from ktiree.runtime.device import Argument, Call, Device
 from ktiree.runtime.execution import ExecutionContext
-from ktiree.runtime.numa import copy_to
-from ktiree.weights.slicing import intermediate_ranges, some_inputs, some_outputs
+from ktiree.runtime.numa import copy_on, reserve_on
+from ktiree.weights.slicing import intermediate_ranges, slice_inputs, slice_outputs
 from ktiree.weights.weight import Weight, arrays_of, column_order, operands, packing_of
 
 
@@ -25,11 +25,11 @@ class Slice:
 
 
 class PartialSums:
-    """Room for each slice's float32 result."""
+    """A buffer for each slice's f32 result."""
 
     def __init__(self, count: int, tokens: int, hidden: int) -> None:
         self.sizes = count, tokens, hidden
-        self.all = Buffer(empty((count, tokens + -tokens % 16, hidden), np.float32))  # So that each is aligned.
+        self.all = Buffer(empty((count, tokens + -tokens % 16, hidden), np.float32))  # Padding aligns each one.
         self.each = [Buffer(part[:tokens]) for part in self.all.array]
 
 
@@ -37,19 +37,19 @@ _last_parts: "weakref.WeakKeyDictionary[ExecutionContext, PartialSums]" = weakre
 
 
 def shared_partial_sums(execution: ExecutionContext, *sizes: int) -> PartialSums:
-    """For use under the runtime's lock. Its layers share them, which spares each call the page faults."""
+    """Returns buffers that a runtime's layers share under its lock, which saves page faults in every call."""
     if (parts := _last_parts.get(execution)) is None or parts.sizes != sizes:
         parts = _last_parts[execution] = PartialSums(*sizes)
     return parts
 
 
 class GatedMLP:
-    """With several shards it holds copies of the slices, and nothing of the weights that it was given."""
+    """With several shards, this holds copies of the slices, and no reference to the original weights."""
 
     def __init__(
         self, weights: Sequence[Weight], expert: Expert, execution: ExecutionContext, *, sharded: bool
     ) -> None:
-        """Experts without a gate have up in its place."""
+        """`weights` are gate, up and down. For experts without a gate, pass up twice."""
         gate, up, down = weights
         self.expert, self.module = expert, expert.module({weight.format for weight in weights}, execution)
         self.execution, self.packings = execution, [packing_of(weight) for weight in weights]
@@ -61,9 +61,9 @@ class GatedMLP:
             if not cut:
                 continue
             if len(devices) > 1 or (sharded and execution.copies_weights):
-                own_up = _copied(device, some_outputs(up, cut))
-                own_gate = own_up if gate is up else _copied(device, some_outputs(gate, cut))
-                own = [own_gate, own_up, _copied(device, some_inputs(down, cut))]
+                own_up = _copied(device, slice_outputs(up, cut))
+                own_gate = own_up if gate is up else _copied(device, slice_outputs(gate, cut))
+                own = [own_gate, own_up, _copied(device, slice_inputs(down, cut))]
             bound = (
                 *(each for weight in own for each in operands(weight)),
                 *expert.activation_operands(len(cut)),
@@ -78,7 +78,7 @@ class GatedMLP:
         return len(self.slices)
 
     def start(self, chain: Chain, x: Buffer, ids: Buffer, weights: Buffer, parts: PartialSums) -> None:
-        """Queues the experts on all their shards at once."""
+        """Queues the experts on all their shards concurrently."""
         if self.orders:
             chain.wait()
             x = reordered(self.execution, x, ids, self.orders)
@@ -92,27 +92,28 @@ class GatedMLP:
         ]
 
     def whole_call(self, x: Buffer, ids: Buffer, weights: Buffer, out: Buffer) -> Call:
-        """With one shard, in place of the parts and their merge."""
+        """Returns the single call that replaces `part_calls` and `merge_call` when there is one shard."""
         name = f"moe_{FLOAT_NAMES[out.array.dtype]}"
         return Call(self.execution.workers, self.module, name, (x, ids, weights, *self.slices[0].operands, out))
 
     def merge_call(self, parts: PartialSums, out: Buffer, device: Device, *, incremental: bool) -> Call:
-        return Call(
-            device, self.module, f"merge_{FLOAT_NAMES[out.array.dtype]}", (parts.all, out, int(incremental), out)
-        )
+        name = f"merge_{FLOAT_NAMES[out.array.dtype]}"
+        return Call(device, self.module, name, (parts.all, out, int(incremental), out))
 
 
 def reordered(execution: ExecutionContext, x: Buffer, ids: Buffer | None, orders: Sequence[Buffer]) -> Buffer:
-    """For act-order weights: a row for each of them and each slot, with the inputs in that slot's order."""
+    """Permutes x for act-order weights. Returns a row for each order and route, in the order of the route's expert."""
     if not orders:
         return x
     ids = ids or Buffer(np.zeros((len(x.array), 1), np.int64))
-    slots = Buffer(empty((len(orders) * ids.array.size, x.array.shape[1]), x.array.dtype))
-    execution.call("matmul", f"reorder_{FLOAT_NAMES[x.array.dtype]}", x, ids, orders[0], orders[-1], len(orders), slots)
-    return slots
+    rows = Buffer(empty((len(orders) * ids.array.size, x.array.shape[1]), x.array.dtype))
+    execution.call("matmul", f"reorder_{FLOAT_NAMES[x.array.dtype]}", x, ids, orders[0], orders[-1], len(orders), rows)
+    return rows
 
 
 def _copied(device: Device, view: Weight) -> Weight:
     assert device.placement
     arrays = arrays_of(view)
-    return Weight(packing_of(view), **dict(zip(arrays, copy_to(device.placement, list(arrays.values())), strict=True)))
+    copies = {name: reserve_on(device.placement.nodes, each.shape, each.dtype) for name, each in arrays.items()}
+    copy_on(device.placement, list(copies.values()), list(arrays.values()))
+    return Weight(packing_of(view), **copies)

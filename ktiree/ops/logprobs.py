@@ -11,15 +11,15 @@ MAX_ALTERNATIVES = 20
 
 
 class TokenLogprobs(NamedTuple):
-    """The model's own, before any penalty, bias, mask or temperature."""
+    """A token's log-probability under the raw logits, before any penalty, bias, mask or temperature."""
 
     token: int
     logprob: float
-    top: dict[int, float]  # Of the likeliest tokens in its place, best first.
+    top: dict[int, float]  # The most likely tokens at this position, best first.
 
 
 def token_logprobs(execution: ExecutionContext, row: Buffer, token: int, alternatives: int) -> TokenLogprobs:
-    """`row` is [1, vocabulary], and finite."""
+    """Returns the log-probabilities of `token` and the top `alternatives`. `row` is finite logits [1, vocabulary]."""
     logits = row.array[0]
     count = min(max(alternatives, 1), len(logits))
     ids, normalizer = Buffer(empty((1, count), np.int64)), Buffer(empty((1,), np.float32))

@@ -1,4 +1,4 @@
-"""Linear and MLP, and what every operator on packed weights has in common."""
+"""`Linear`, `MLP`, and the code that all operators on packed weights share."""
 
 import abc
 import functools
@@ -18,7 +18,7 @@ from ktiree.runtime import arrays
 from ktiree.runtime.buffers import FLOAT_NAMES, Array, Buffer, empty, is_aligned
 from ktiree.runtime.device import Argument
 from ktiree.runtime.execution import ExecutionContext
-from ktiree.runtime.handles import HasHandle, handle_of, is_traced
+from ktiree.runtime.handles import HasHandle, handle_of, is_tracing
 from ktiree.runtime.modules import Module
 from ktiree.runtime.runtime import Runtime, execution_of
 from ktiree.weights.quantize import pack_array
@@ -38,7 +38,7 @@ class Submittable(abc.ABC, HasHandle):
     def __call__(self, *arguments: Any, **options: Any) -> Any: ...
 
     def submit(self, *arguments: Any, **options: Any) -> Future[Any]:
-        """Queues a call behind the runtime's earlier ones. Its arguments are read when it runs, not now."""
+        """Queues a call after the runtime's earlier ones. Its arguments are read when it runs, not now."""
         return self._execution.queue.submit(functools.partial(self, *arguments, **options))
 
 
@@ -52,8 +52,8 @@ class _Dense(Submittable):
 
     @with_batches("x", "out")
     def __call__(self, x: Any, *, out: Any = None) -> Any:
-        """Maps each row of x [..., T, inputs]."""
-        if is_traced() and out is None:
+        """Applies the layer to each row of x [..., T, inputs]."""
+        if is_tracing() and out is None:
             from ktiree.ops import torch_ops
 
             return torch_ops.DENSE[self._name](torch_ops.detached(x), self._sizes[0], handle_of(self))
@@ -61,9 +61,8 @@ class _Dense(Submittable):
 
         def run(chunk: slice, target: Buffer) -> None:
             source = reordered(self._execution, Buffer(rows[chunk]), None, self._orders)
-            self._execution.workers.call(
-                self._module, f"{self._name}_{FLOAT_NAMES[rows.dtype]}", source, *self._operands, target
-            )
+            function = f"{self._name}_{FLOAT_NAMES[rows.dtype]}"
+            self._execution.workers.call(self._module, function, source, *self._operands, target)
             if self._bias is not None:
                 target.array[...] = shifted(self._execution, target.array, self._bias, np.ones_like(self._bias))
 
@@ -71,7 +70,7 @@ class _Dense(Submittable):
 
 
 class Linear(_Dense):
-    """`x @ weight.T + bias`, for a weight [N, K] and a bias [N]. A float array is packed as bf16."""
+    """Computes `x @ weight.T + bias`, for a weight [N, K] and a bias [N]. A float array is packed as bf16."""
 
     def __init__(self, weight: Any, *, bias: Any = None, runtime: Runtime | None = None) -> None:
         self._execution, self._name = execution_of(runtime), "linear"
@@ -79,13 +78,13 @@ class Linear(_Dense):
         self._module = self._execution.module("matmul")
         self._sizes, self._operands = (packed.shape[0], packed.shape[1]), (*operands(packed), packed.shape[0])
         self._orders = [order] if (order := column_order(packed)) else []
-        self._bias = None if bias is None else arrays.per_item("bias", bias, packed.shape[0]).copy()
+        self._bias = None if bias is None else arrays.broadcast_f32("bias", bias, packed.shape[0]).copy()
 
 
 class MLP(_Dense):
-    """`activation(x @ gate.T, x @ up.T) @ down.T`, for gate and up [I, H] and down [H, I].
+    """Computes `activation(x @ gate.T, x @ up.T) @ down.T`, for gate and up [I, H] and down [H, I].
 
-    It is one expert of an `MoE`, and takes the same options.
+    An MLP is a single expert of an `MoE`, and takes the same options.
     """
 
     def __init__(
@@ -122,7 +121,7 @@ def in_chunks(
     count: int | None = None,
     reads_out: bool = False,
 ) -> Any:
-    """Has `run` fill the first `count` rows of the result, chunk by chunk. `rows` is the checked `x`."""
+    """Calls `run` on each chunk of the first `count` rows, and returns the result. `rows` is `x` as an array."""
     shape, count = (len(rows), outputs), len(rows) if count is None else count
     wanted = None if out is None else arrays.writable("out", out, shape, rows.dtype)
     if wanted is not None and is_aligned(wanted) and not np.may_share_memory(wanted, rows):
@@ -143,7 +142,7 @@ def in_chunks(
 
 
 def gated_weights(gate: Any, up: Any, down: Any, stack: tuple[str, ...], execution: ExecutionContext) -> list[Weight]:
-    """Without a gate, up stands in its place."""
+    """Returns gate, up and down as checked `Weight`s. Without a gate, up is returned twice."""
     first = as_weight("up" if gate is None else "gate", up if gate is None else gate, (*stack, "I", "H"), execution)
     *experts, intermediate, hidden = first.shape
     return [

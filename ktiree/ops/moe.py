@@ -1,4 +1,4 @@
-"""The expert layer."""
+"""The mixture-of-experts layer."""
 
 import os
 from collections.abc import Sequence
@@ -14,33 +14,33 @@ from ktiree.ops.export import export_experts
 from ktiree.ops.gated import GatedMLP, reordered, shared_partial_sums
 from ktiree.ops.matmul import Submittable, gated_weights, in_chunks
 from ktiree.ops.operator import Operator
-from ktiree.ops.staged_experts import MAX_TOKENS, StagedExperts, skip_masked
+from ktiree.ops.prepared_experts import MAX_TOKENS, PreparedExperts, mask_gpu_routes
 from ktiree.runtime import arrays
 from ktiree.runtime.buffers import Array, Buffer, Staging
 from ktiree.runtime.chain import Chain
-from ktiree.runtime.handles import handle_of, is_traced
+from ktiree.runtime.handles import handle_of, is_tracing
 from ktiree.runtime.runtime import Runtime, execution_of
 from ktiree.utils import arguments
 from ktiree.weights.slicing import chosen_matrices
 
 MAX_ROUTES = 4096
-_MAX_STAGED = 4 * MAX_TOKENS  # Kinds of input for which a layer keeps its calls.
+_MAX_PREPARED = 4 * MAX_TOKENS  # The input shapes and dtypes for which a layer keeps prepared calls.
 
 
 class MoE(Submittable):
-    """E MLPs, of which each token takes a weighted sum: gate and up [E, I, H], down [E, H, I].
+    """A layer of E expert MLPs, with gate and up [E, I, H] and down [E, H, I]. Each token gets a weighted sum.
 
-    Each is a `Weight`, a float array, which is packed as bf16, or a list with one of those for each expert.
+    Each projection is a `Weight`, a float array (which is packed as bf16), or a list with one of them per expert.
 
     Args:
         gate: None for experts that apply their activation to up alone.
         activation: "silu", "gelu", "gelu_tanh", "relu2", "swiglu_oai", "swiglu_step", or an elementwise `Operator` of
             gate and up, which is then fused into the matmuls.
-        swiglu_limit: If positive, it caps the gate, and clamps up on both sides.
+        swiglu_limit: If positive, the gate is clamped from above, and up on both sides.
         swiglu_alpha: The slope of the sigmoid in "swiglu_oai".
-        gate_bias: [E, I], as is `up_bias`. `down_bias` [E, H] is added before the route's weight.
-        expert_map: The expert that each slot holds, with repeats if wanted. Ids and the mask then name slots.
-        gpu_experts_mask: A boolean for each expert, which is read at every call. Those that are set add nothing.
+        gate_bias: [E, I], like `up_bias`. `down_bias` [E, H] is added before the routing weight is applied.
+        expert_map: The logical expert of each physical one, which may repeat. Ids and the mask are physical.
+        gpu_experts_mask: A boolean per expert, read at every call. Experts that are set are skipped.
     """
 
     def __init__(
@@ -64,19 +64,18 @@ class MoE(Submittable):
         weights = gated_weights(gate, up, down, ("E",), self._execution)
         expert = expert.with_biases((gate_bias, up_bias, down_bias), [weight.shape for weight in weights])
         if expert_map is not None:
-            slots = arrays.indices("expert_map", expert_map, weights[0].shape[0])
-            chosen = {weight: chosen_matrices(weight, slots) for weight in dict.fromkeys(weights)}
-            weights, expert = [chosen[weight] for weight in weights], expert.only(slots)
+            logical = arrays.indices("expert_map", expert_map, weights[0].shape[0])
+            chosen = {weight: chosen_matrices(weight, logical) for weight in dict.fromkeys(weights)}
+            weights, expert = [chosen[weight] for weight in weights], expert.only(logical)
         self._experts, _, self._hidden = weights[0].shape
         self._mask = None if gpu_experts_mask is None else arrays.as_array("gpu_experts_mask", gpu_experts_mask)
-        if (
-            self._mask is not None
-            and arrays.with_shape("gpu_experts_mask", self._mask, (self._experts,)).dtype.kind not in "biu"
-        ):
-            raise ArgumentError(f"gpu_experts_mask must hold booleans, not {self._mask.dtype}")
+        if self._mask is not None:
+            arrays.with_shape("gpu_experts_mask", self._mask, (self._experts,))
+            if self._mask.dtype.kind not in "biu":
+                raise ArgumentError(f"gpu_experts_mask must hold booleans, not {self._mask.dtype}")
         self._gated = GatedMLP(weights, expert, self._execution, sharded=True)
         self._ids, self._weights = Staging(np.int64), Staging(np.float32)
-        self._staged: dict[tuple[object, ...], StagedExperts] = {}
+        self._prepared: dict[tuple[object, ...], PreparedExperts] = {}
 
     @classmethod
     def from_checkpoint(
@@ -93,13 +92,13 @@ class MoE(Submittable):
         gpu_experts_mask: Any = None,
         revision: str | None = None,
     ) -> "MoE":
-        """The routed experts of one layer of a bundle, or of a safetensors or GGUF checkpoint of any family.
+        """Loads one layer's routed experts from a bundle, or from a safetensors or GGUF checkpoint of any family.
 
         Args:
             path: A folder, a GGUF file, a bundle, or a model's id on the Hugging Face hub.
             weights: A format to convert to, as in `ktiree.load`. By default each projection keeps its own.
-            activation: By default that of the checkpoint's config, as is `swiglu_limit` then.
-            expert_map: Only the experts that it names are read.
+            activation: By default, the activation and `swiglu_limit` come from the checkpoint's config.
+            expert_map: As in `MoE`. Only the experts that it lists are read.
             revision: For a hub id, a branch, a tag or a commit.
         """
         choose = None if expert_map is None else lambda count: arrays.indices("expert_map", expert_map, count)
@@ -120,13 +119,13 @@ class MoE(Submittable):
         incremental: bool = False,
         batch_size: Any = None,
     ) -> Any:
-        """Maps x [..., T, H] to the same shape, by routes [..., T, k]. An id that names no expert adds nothing.
+        """Applies the experts to x [..., T, H], with top-k ids and weights [..., T, k]. An invalid id is skipped.
 
         Args:
-            incremental: Adds the result to what `out` holds, and rounds once.
-            batch_size: An integer, or an array of one. Only so many rows are computed, and the rest of `out` stays.
+            incremental: Adds the result to the contents of `out`, with a single rounding.
+            batch_size: The number of rows to compute, as an integer or a one-element array. Other rows of `out` stay.
         """
-        if is_traced() and out is None and batch_size is None:
+        if is_tracing() and out is None and batch_size is None:
             from ktiree.ops import torch_ops
 
             return torch_ops.moe(*map(torch_ops.detached, (x, expert_ids, expert_weights)), handle_of(self))
@@ -147,9 +146,9 @@ class MoE(Submittable):
         execution, gated = self._execution, self._gated
 
         def run(chunk: slice, target: Buffer) -> None:
-            # An unsigned id too large for int64 turns negative, and is skipped all the same.
+            # An unsigned id that overflows int64 becomes negative, so it is still skipped.
             source, routes = Buffer(rows[chunk]), (self._ids.holding(ids[chunk]), self._weights.holding(weights[chunk]))
-            skip_masked(routes[0].array, self._mask)
+            mask_gpu_routes(routes[0].array, self._mask)
             if len(execution.shards) == 1 and not incremental:
                 source = reordered(execution, source, routes[0], gated.orders)
                 return execution.workers.run(gated.whole_call(source, *routes, target))
@@ -167,45 +166,44 @@ class MoE(Submittable):
             return in_chunks(run, x, rows, self._hidden, out, count=count, reads_out=incremental)
 
     def warm_up(self) -> None:
-        """Starts the threads, and has every expert's weights read once."""
+        """Starts the threads, and reads every expert's weights once."""
         ids = np.arange(self._experts)[:, None]
         self(np.zeros((self._experts, self._hidden), np.float32), ids, np.zeros(ids.shape, np.float32))
 
     def export(self, experts: int | Sequence[int], ranks: int = 1) -> list[dict[str, Array]]:
-        """For each tensor-parallel GPU rank, its `w13`, `w2` and their `_scale`s, as a checkpoint holds them.
+        """Returns `w13`, `w2` and their `_scale`s for each tensor-parallel rank, in the checkpoint's format.
 
-        A list of experts gives each array a first axis. docs/sglang.md has the shapes.
+        If `experts` is a list, each array gets a leading axis for it. docs/sglang.md has the shapes.
         """
         is_one = not np.ndim(experts)
-        slots = arrays.indices("experts", [experts] if is_one else experts, self._experts)
-        exported = export_experts(self._gated, slots, arguments.integer("ranks", ranks, 1))
+        ids = arrays.indices("experts", [experts] if is_one else experts, self._experts)
+        exported = export_experts(self._gated, ids, arguments.integer("ranks", ranks, 1))
         return [{name: array[0] if is_one else array for name, array in each.items()} for each in exported]
 
 
 def gated_of(moe: MoE) -> GatedMLP:
-    """The internal side of an expert layer."""
     return moe._gated
 
 
 def computed(moe: MoE, rows: Array, ids: Array, weights: Array, earlier: Array | None = None) -> Array:
-    """The result for arrays that have been checked. It is added to `earlier`, which may be overwritten."""
+    """Runs the layer on checked arrays. The result is added to `earlier`, which may be overwritten."""
     incremental = earlier is not None
     if not 0 < len(rows) <= MAX_TOKENS or moe._gated.orders:
         result: Array = moe._in_chunks(rows, rows, ids, weights, earlier, None, incremental)
         return result
     key = ids.shape, rows.dtype, incremental
     with moe._execution.lock:
-        if (staged := moe._staged.get(key)) is None:
-            if len(moe._staged) == _MAX_STAGED:
-                moe._staged.clear()
-            staged = moe._staged[key] = StagedExperts(moe._gated, rows, ids, incremental=incremental)
-        return staged(rows, ids, weights, moe._mask, earlier).copy()
+        if (prepared := moe._prepared.get(key)) is None:
+            if len(moe._prepared) == _MAX_PREPARED:
+                moe._prepared.clear()
+            prepared = moe._prepared[key] = PreparedExperts(moe._gated, rows, ids, incremental=incremental)
+        return prepared(rows, ids, weights, moe._mask, earlier).copy()
 
 
-def has_work(moe: MoE, ids: Array) -> bool:
-    """Whether any route names an expert that is not masked."""
+def has_cpu_routes(moe: MoE, ids: Array) -> bool:
+    """Tells whether any route goes to a valid expert that is not on the GPU."""
     own = ids.astype(np.int64)
-    skip_masked(own, moe._mask)
+    mask_gpu_routes(own, moe._mask)
     return bool((own.view(np.uint64) < moe._experts).any())
 
 

@@ -15,7 +15,7 @@ from ktiree.errors import ArgumentError, CheckpointError, Error, warn
 from ktiree.ops.operator_arguments import checked_arguments, failure, result_type
 from ktiree.runtime import arrays
 from ktiree.runtime.execution import ExecutionContext
-from ktiree.runtime.handles import HasHandle, is_traced
+from ktiree.runtime.handles import HasHandle, is_tracing
 from ktiree.runtime.modules import Module
 from ktiree.runtime.runtime import Runtime, execution_of
 from ktiree.tables.targets import Target, runnable_targets
@@ -23,7 +23,7 @@ from ktiree.utils.files import expanded
 
 
 class Operator(HasHandle):
-    """A compiled function of arrays, which `compile` or `load` makes. It is code, so use only what you trust."""
+    """A compiled function of arrays, made by `compile` or `load`. It is native code, so use only what you trust."""
 
     def __init__(
         self, source: Source, formats: list[str], saved: SavedOperator | None, execution: ExecutionContext
@@ -37,17 +37,17 @@ class Operator(HasHandle):
     def compile(
         mlir: str | os.PathLike[str], *, formats: Sequence[str] | None = None, runtime: Runtime | None = None
     ) -> "Operator":
-        """Compiles text or a file with one public function, unless the cache has it.
+        """Compiles MLIR text or a file with one public function, or takes the result from the cache.
 
         Args:
-            formats: The formats of the weights that it may take or, as an activation, be saved for. Fewer compile
-                sooner. By default all.
+            formats: The weight formats to compile for, whether it takes weights or is saved as an activation.
+                By default all formats. A shorter list compiles faster.
         """
         return Operator(user_operator.read_source(mlir), checked_formats(formats), None, execution_of(runtime))
 
     @staticmethod
     def load(folder: str | os.PathLike[str], *, runtime: Runtime | None = None) -> "Operator":
-        """Loads what `save` or `ktiree compile FILE.mlir` wrote. That needs no compiler."""
+        """Loads the folder that `save` or `ktiree compile FILE.mlir` wrote. No compiler is needed."""
         saved = read_operator(_folder(folder))
         return Operator(saved.source, saved.formats, saved, execution_of(runtime))
 
@@ -59,7 +59,7 @@ class Operator(HasHandle):
         cpu: str | None = None,
         keep_sources: bool = False,
     ) -> None:
-        """Compiles it for `targets` of any architecture, by default its runtime's, into a folder for `load`.
+        """Compiles into a folder for `load`. `targets` may be of any architecture, and default to the runtime's.
 
         Args:
             cpu: An LLVM CPU name to schedule the code for, or "native".
@@ -74,17 +74,16 @@ class Operator(HasHandle):
         write_operator(_folder(folder), self._source, self._formats, chosen, keep_sources=bool(keep_sources))
 
     def __call__(self, *arguments: Any) -> Any:
-        """Gives an array, or a tuple of them. They are torch tensors if an argument is one."""
-        if is_traced():
+        """Returns an array, or a tuple of arrays. They are torch tensors if any argument is a tensor."""
+        if is_tracing():
             from ktiree.ops import torch_ops
 
             return torch_ops.operator(self, arguments)
         signature = self._signature
         operands = checked_arguments(signature, self._formats, arguments)
+        types = list(map(result_type, signature.results))
         try:
-            made = self._execution.workers.evaluate(
-                self._own, "main", operands, list(map(result_type, signature.results))
-            )
+            made = self._execution.workers.evaluate(self._own, "main", operands, types)
         except (ValueError, RuntimeError, LookupError) as error:
             raise failure(signature, arguments, error) from None
         tensor = next(filter(arrays.is_tensor, arguments), None)
@@ -106,14 +105,14 @@ class Operator(HasHandle):
             try:
                 return _stored(self._saved, kind, execution, formats)
             except CheckpointError as refusal:
-                if not (is_installed("iree.compiler") or user_operator.module_slot(*recipe).module()):
+                if not (is_installed("iree.compiler") or user_operator.cache_location(*recipe).module()):
                     raise
                 warn(f"{refusal}. Meanwhile, one that is rebuilt in the cache stands in")
         return Module(user_operator.cached_module(*recipe))
 
 
 def fused_matmuls(operator: Operator, formats: Collection[str], execution: ExecutionContext) -> Module:
-    """The matmul module, with the operator as its one activation."""
+    """Returns the matmul module with the operator fused in as its only activation."""
     return operator._module(EXPERTS, execution, checked_formats(formats))
 
 
@@ -143,7 +142,7 @@ def _stored(saved: SavedOperator, kind: str, execution: ExecutionContext, format
             f"{saved.folder} was built by a ktiree that could get {saved.miscompiled} wrong; {remedy}"
         )
     if saved.matmul_interface == MATMUL_INTERFACE or not formats:
-        execution.workers.start()  # So that a closed runtime is not taken for a bad module.
+        execution.workers.start()  # Raise here if the runtime is closed, so that the module is not blamed.
         with contextlib.suppress(Error):
             execution.workers.load(module := Module(saved.module_path(label, kind)))
             return module

@@ -1,4 +1,4 @@
-"""Checks what a user's operator is called with. Its module checks that the dynamic sizes agree."""
+"""Checks the arguments of a user's operator. The compiled module checks that dynamic sizes agree."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -39,7 +39,7 @@ def checked_arguments(signature: Signature, formats: Collection[str], given: Seq
 
 
 def failure(signature: Signature, given: Sequence[Any], error: Exception) -> Error:
-    """What IREE's error means."""
+    """Translates IREE's error into a ktiree error that names the argument shapes."""
     shapes = ", ".join(str(list(each.shape if hasattr(each, "shape") else np.shape(each))) for each in given)
     if check := re.search(rf"(?:{CHECK_MARK}|INVALID_ARGUMENT; (?=input\d+ shape))([^;\n]*)", str(error)):
         return ArgumentError(f"{signature.name} cannot take the shapes {shapes}: {check[1]}")
@@ -57,7 +57,7 @@ def _weight(name: str, value: Any, formats: Collection[str]) -> Weight:
 
 
 def _array(name: str, value: Any, dtype: np.dtype[Any]) -> Array:
-    """An array must have the type. Python's numbers, and lists of them, take it if it can hold them."""
+    """Checks an array's dtype. Python numbers and lists are converted to `dtype` if their values fit."""
     if isinstance(value, Weight):
         raise ArgumentError(f"{name} must be an array, as it goes to no @ktiree.linear or @ktiree.moe")
     array = arrays.as_array(name, value)

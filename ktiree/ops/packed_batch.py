@@ -1,4 +1,4 @@
-"""Batches whose sequences lie end to end, with no padding, and moving their rows."""
+"""Packed (variable-length) batches without padding, and operators that move their rows."""
 
 from typing import Any
 
@@ -13,12 +13,12 @@ _MAX_ROWS = 2**28
 
 
 class PackedBatch:
-    """Sequence i has `counts[i]` rows, which follow `cached[i]` tokens of its own.
+    """A batch in which sequence i has `counts[i]` new tokens, after `cached[i]` cached ones.
 
     Attributes:
-        offsets: Each sequence's first row, and then the number of rows.
-        owners: Each row's sequence.
-        positions: Each row's place in its sequence.
+        offsets: Each sequence's first row, followed by the total number of rows (`cu_seqlens`).
+        owners: The index of each row's sequence.
+        positions: Each row's position in its sequence.
     """
 
     def __init__(self, counts: Any, cached: Any = None) -> None:
@@ -31,16 +31,16 @@ class PackedBatch:
         self.positions = _ranges(self.cached, self.counts)
 
     def first_rows(self, keep: Any) -> Array:
-        """The first `keep[i]` rows of each sequence, or all that it has."""
+        """Returns the indices of the first `keep[i]` rows of each sequence, or of all its rows if it has fewer."""
         return _ranges(self.offsets[:-1], self._kept(keep))
 
     def last_rows(self, keep: Any = 1) -> Array:
-        """The last `keep[i]` rows of each sequence, or all that it has."""
+        """Returns the indices of the last `keep[i]` rows of each sequence, or of all its rows if it has fewer."""
         kept = self._kept(keep)
         return _ranges(self.offsets[1:] - kept, kept)
 
     def reordered(self, sequences: Any) -> tuple["PackedBatch", Array]:
-        """The batch of these sequences in this order, and the rows that it takes."""
+        """Returns the batch of `sequences` in that order, and the indices of its rows in this batch."""
         order = _counts("sequences", sequences, "N")
         if (order >= len(self.counts)).any():
             raise ArgumentError(f"sequences must be below {len(self.counts)}")
@@ -52,7 +52,7 @@ class PackedBatch:
 
 
 def gather_rows(x: Any, rows: Any, *, runtime: Runtime | None = None) -> Any:
-    """`x[rows]`, for x [T, H]."""
+    """Returns `x[rows]` for x [T, H]."""
     execution, values = execution_of(runtime), arrays.activations("x", x, "T", "H")
     sources = _counts("rows", rows, "S")
     if (sources >= len(values)).any():
@@ -64,7 +64,7 @@ def gather_rows(x: Any, rows: Any, *, runtime: Runtime | None = None) -> Any:
 
 
 def split_rows(x: Any, kinds: Any, *, runtime: Runtime | None = None) -> tuple[Any, Any]:
-    """The rows of x [T, H] whose kind is 0, such as text, and the others, such as images."""
+    """Splits x [T, H] into the rows whose kind is 0, such as text, and the other rows, such as images."""
     is_second = _kinds(kinds, len(arrays.activations("x", x, "T", "H")))
     first, second = (gather_rows(x, np.flatnonzero(own), runtime=runtime) for own in (~is_second, is_second))
     return first, second
@@ -81,7 +81,7 @@ def merge_rows(first: Any, second: Any, kinds: Any, *, runtime: Runtime | None =
 
 
 def image_boundaries(token_ids: Any, grids: Any, image_token: int) -> Array:
-    """[2, n]: 0 and the end of each run of text and of each image, and how many images lie before each of those.
+    """Returns [2, n]: the boundaries of text runs and images, from 0, and the number of images before each.
 
     An image whose grid is (t, h, w) spans h * w / 4 tokens, which are all `image_token`.
     """

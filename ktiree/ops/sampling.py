@@ -1,4 +1,4 @@
-"""Chooses tokens from logits."""
+"""Samples tokens from logits."""
 
 import functools
 import math
@@ -14,25 +14,25 @@ from ktiree.runtime.execution import ExecutionContext
 from ktiree.runtime.runtime import Runtime, execution_of
 from ktiree.utils import arguments
 
-_COLDEST = 1e-30  # Below this, dividing by the temperature is no longer defined in float32.
-_ONLY_IN_PROMPT = 0.5  # The count of a token that the prompt has, and the reply does not.
+_MIN_TEMPERATURE = 1e-30  # Below this, dividing by the temperature is not defined in float32.
+_ONLY_IN_PROMPT = 0.5  # The count that marks a token which is in the prompt but not in the output.
 
 
 class NotFiniteError(ArgumentError):
-    """No token can be chosen from such logits."""
+    """The logits hold NaN or infinity, so no token can be sampled."""
 
 
 class Constraint(Protocol):
-    """Decides which tokens may follow those so far."""
+    """Restricts which tokens may come next, for constrained decoding."""
 
     def fill_mask(self, mask: Array) -> bool:
-        """Sets a bit of the int32 words for each token that may come next, or returns False if any token may."""
+        """Fills an int32 bitmask of the allowed tokens. Returns False if every token is allowed."""
 
     def advance(self, token: int) -> None: ...
 
 
 class _Settings(NamedTuple):
-    """A row's, as `kernels_mlir/tiled/sample.mlir` reads them. Its row of each of the tables follows."""
+    """One row's settings, in the order of `kernels_mlir/tiled/sample.mlir`. Its index in each table follows them."""
 
     temperature: float  # Zero is greedy.
     top_k: float  # Zero is no limit.
@@ -45,7 +45,7 @@ class _Settings(NamedTuple):
 
 
 class _Tables(NamedTuple):
-    """What a row may have for each token of the vocabulary."""
+    """One row's optional arrays over the vocabulary."""
 
     counts: Buffer | None
     biases: Buffer | None
@@ -53,7 +53,7 @@ class _Tables(NamedTuple):
 
 
 class _Scratch(NamedTuple):
-    """The small operands of a call for one row."""
+    """The small operands for sampling a single row."""
 
     token: Buffer
     settings: Buffer
@@ -64,11 +64,11 @@ _COLUMNS = len(_Settings._fields) + len(_Tables._fields)
 
 
 class Sampler:
-    """The settings, history and random state of one request.
+    """The sampling settings, token history and random state of one request.
 
-    Penalties apply first, to the tokens that it has chosen or recorded, and `repetition_penalty` to those of the
-    `prompt` too. Then follow `logit_bias`, the temperature, top-k, top-p and min-p. `end_tokens` are banned until it
-    has had `min_tokens`.
+    Penalties are applied first, to the tokens sampled or recorded so far. `repetition_penalty` also applies to the
+    `prompt`. Then come `logit_bias`, temperature, top-k, top-p and min-p. `end_tokens` are banned until there have been
+    `min_tokens` tokens.
     """
 
     def __init__(
@@ -94,7 +94,7 @@ class Sampler:
         self._top_k = 0 if top_k is None else arguments.integer("top_k", top_k, 0)
         self._top_p = 1.0 if top_p is None else arguments.real("top_p", top_p, 0, 1)
         self._min_p = 0.0 if min_p is None else arguments.real("min_p", min_p, 0, 1)
-        self._is_greedy = min(self._temperature, self._top_p) < _COLDEST
+        self._is_greedy = min(self._temperature, self._top_p) < _MIN_TEMPERATURE
         self._random = np.random.default_rng(None if seed is None else arguments.integer("seed", seed, 0, 2**64 - 1))
         self._penalties = (
             arguments.real("repetition_penalty", repetition_penalty, 1e-3, 1e3),
@@ -105,28 +105,28 @@ class Sampler:
         self._prompt = prompt if self._penalties[0] != 1 else ()
         self._min_tokens, self._seen = arguments.integer("min_tokens", min_tokens, 0), 0
         self._vocabulary = 0
-        self._barred: list[int] = []
+        self._suppressed: list[int] = []
         self._bias_by_token = _checked_biases(logit_bias)
         self._counts: Buffer | None = None
         self._biases: Buffer | None = None
         self._mask: Buffer | None = None
         self._constraint: Constraint | None = None
-        self._chosen_ahead: tuple[Buffer, int] | None = None
+        self._presampled: tuple[Buffer, int] | None = None
 
     def prepare(self, vocabulary: int) -> None:
-        """Checks the tokens in the settings. The first logits do that too."""
+        """Checks the settings' token ids against the vocabulary size. Otherwise the first call does so."""
         self._banned = arrays.token_ids("banned_tokens", self._banned, vocabulary)
         self._prompt = set(arrays.token_ids("prompt", self._prompt, vocabulary))
         ends = arrays.token_ids("end_tokens", self._ends, vocabulary)
         arrays.token_ids("logit_bias", list(self._bias_by_token), vocabulary)
-        self._barred = sorted({*self._banned, *(ends if self._min_tokens else ())})
-        if len(self._barred) == vocabulary:
+        self._suppressed = sorted({*self._banned, *(ends if self._min_tokens else ())})
+        if len(self._suppressed) == vocabulary:
             raise ArgumentError("banned_tokens and min_tokens leave no token to choose")
         self._vocabulary = vocabulary
 
     def __call__(self, logits: Any) -> int:
-        """Chooses from logits [vocabulary], and records the choice."""
-        ahead, self._chosen_ahead = self._chosen_ahead, None
+        """Samples a token from logits [vocabulary], and records it."""
+        ahead, self._presampled = self._presampled, None
         if ahead and ahead[0] is logits:
             token = ahead[1]
         else:
@@ -137,20 +137,16 @@ class Sampler:
         return self.record(token)
 
     def candidates(self, logits: Any, count: int) -> tuple[list[int], int]:
-        """The likeliest tokens that could be chosen, best first, and how many of them it takes to reach top-p."""
+        """Returns up to `count` of the most likely allowed tokens, best first, and how many of them reach top-p."""
         row, size = self._checked(logits), self._vocabulary
         padded = Buffer(empty((1, size + -size % 16), np.float32))
         self._call("penalize", row, _Settings(0, 0, 1, 0, 0, *self._penalties), padded)
         scores = padded.array[:, :size]
         if 0 < self._top_k < size and not self._is_greedy:
             scores[scores < np.partition(scores[0], -self._top_k)[-self._top_k]] = -np.inf
-        ids, _, within = _candidates(
-            self._execution,
-            scores,
-            [0.0 if self._is_greedy else self._top_p],
-            min(arguments.integer("count", count, 1), size),
-            1.0 if self._is_greedy else self._temperature,
-        )
+        top_p, temperature = (0.0, 1.0) if self._is_greedy else (self._top_p, self._temperature)
+        count = min(arguments.integer("count", count, 1), size)
+        ids, _, within = _candidates(self._execution, scores, [top_p], count, temperature)
         best = scores[0, ids[0]]
         has_floor = self._min_p and not self._is_greedy
         floor = best[0] + self._temperature * math.log(self._min_p) if has_floor else -np.inf
@@ -172,26 +168,26 @@ class Sampler:
 
     @functools.cached_property
     def _scratch(self) -> _Scratch:
-        """Made late, as many requests may wait."""
+        """Allocates the operands on first use, since many requests may be waiting."""
         token, settings = empty((1,), np.int64), empty((1, _COLUMNS), np.float32)
         return _Scratch(Buffer(token), Buffer(settings), Buffer(np.zeros((1, 1), np.int32)))
 
     def _token_counts(self) -> Buffer | None:
-        """How often each token has occurred, or -1 while it is banned. Made late, as many requests may wait."""
-        if self._counts is None and (self._barred or self._penalties != (1, 0, 0)):
+        """Returns each token's count, or -1 while it is banned. They are allocated on first use, like `_scratch`."""
+        if self._counts is None and (self._suppressed or self._penalties != (1, 0, 0)):
             counts = np.zeros((1, self._vocabulary), np.float32)
             counts[0, list(self._prompt)] = _ONLY_IN_PROMPT
-            counts[0, self._barred] = -1
+            counts[0, self._suppressed] = -1
             self._counts = Buffer(counts)
         return self._counts
 
     def _current_counts(self) -> Buffer | None:
-        """The counts, after lifting the ban on end tokens if it is time to."""
+        """Returns the token counts, after unbanning the end tokens once `min_tokens` is reached."""
         counts = self._token_counts()
-        if counts and self._seen >= self._min_tokens and len(self._barred) > len(set(self._banned)):
-            for token in set(self._barred).difference(self._banned):
+        if counts and self._seen >= self._min_tokens and len(self._suppressed) > len(set(self._banned)):
+            for token in set(self._suppressed).difference(self._banned):
                 counts.array[0, token] = _ONLY_IN_PROMPT if token in self._prompt else 0
-            self._barred = []
+            self._suppressed = []
         return counts
 
     def _tables(self) -> _Tables:
@@ -205,7 +201,7 @@ class Sampler:
         return _Tables(self._current_counts(), self._biases, None)
 
     def _checked(self, logits: Any) -> Buffer:
-        """As [1, vocabulary], which the engine's are."""
+        """Returns the logits as a buffer [1, vocabulary]. The engine passes such a buffer already."""
         if not isinstance(row := logits, Buffer):
             row = Buffer(aligned(arrays.activations("logits", logits, self._vocabulary or "V"), np.float32)[None])
         if not self._vocabulary:
@@ -215,7 +211,8 @@ class Sampler:
     def _next_settings(self) -> _Settings:
         if self._is_greedy:
             return _Settings(0, 0, 1, 0, 0, *self._penalties)
-        top_k, uniform = self._top_k * (self._top_k < self._vocabulary), self._random.random(dtype=np.float32)
+        top_k = self._top_k if self._top_k < self._vocabulary else 0
+        uniform = self._random.random(dtype=np.float32)
         return _Settings(self._temperature, top_k, self._top_p, self._min_p, uniform, *self._penalties)
 
     def _call(self, function: str, row: Buffer, settings: _Settings, result: Buffer) -> None:
@@ -227,12 +224,12 @@ class Sampler:
 
 
 def constrain(sampler: Sampler, constraint: Constraint) -> None:
-    """The sampler then chooses only what the constraint allows, and tells it each token."""
+    """Makes the sampler choose only tokens that the constraint allows, and advance it with each token."""
     sampler._constraint = constraint
 
 
 def choose_ahead(choices: Sequence[tuple[Sampler, Buffer]]) -> None:
-    """Has the workers choose for all samplers at once. Each must next be called with its row, and gives its choice."""
+    """Samples a batch in one call on the workers. Each sampler returns its token when next called with its row."""
     logits = _stacked([sampler._checked(row) for sampler, row in choices])
     samplers = [sampler for sampler, _ in choices]
     held: list[list[Buffer]] = [[] for _ in _Tables._fields]
@@ -249,7 +246,7 @@ def choose_ahead(choices: Sequence[tuple[Sampler, Buffer]]) -> None:
     tokens = Buffer(empty((len(samplers),), np.int64))
     samplers[0]._execution.call("sampling", "sample", logits, Buffer(np.array(settings, np.float32)), *tables, tokens)
     for (sampler, row), token in zip(choices, tokens.array.tolist(), strict=True):
-        sampler._chosen_ahead = row, token
+        sampler._presampled = row, token
 
 
 def _stacked(rows: Sequence[Buffer]) -> Buffer:
@@ -268,17 +265,17 @@ def _checked_biases(given: object) -> dict[int, float]:
 
 
 def _as_id(key: object) -> object:
-    """The keys of JSON are strings."""
+    """Converts a decimal string to an integer, because JSON keys are strings."""
     return int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key
 
 
 def top_p_candidates(logits: Any, top_p: Any, count: int, *, runtime: Runtime | None = None) -> tuple[Any, Any, Any]:
-    """Each row's `count` likeliest ids, their probabilities, and how many of them it takes to reach its `top_p`.
+    """Returns each row's `count` most likely ids, their probabilities, and how many of them reach its `top_p`.
 
-    `logits` is [T, vocabulary], and `top_p` a number or [T]. The lower id wins a tie.
+    `logits` is [T, vocabulary], and `top_p` is a scalar or [T]. The lower id wins a tie.
     """
     rows = arrays.activations("logits", logits, "T", "V")
-    shares = arrays.per_item("top_p", top_p, len(rows))
+    shares = arrays.broadcast_f32("top_p", top_p, len(rows))
     found = _candidates(execution_of(runtime), rows, shares, arguments.integer("count", count, 1, rows.shape[1]), 1.0)
     ids, probabilities, within = (arrays.like(each, logits) for each in found)
     return ids, probabilities, within
@@ -291,7 +288,6 @@ def _candidates(
     results = empty(shape, np.int64), empty(shape, np.float32), empty(shape[:1], np.int64)
     if len(logits):
         inputs = (Buffer(aligned(np.asarray(each), np.float32)) for each in (logits, top_p))
-        execution.inline.call(
-            execution.module("sampling"), "candidates", *inputs, count, temperature, *map(Buffer, results)
-        )
+        module = execution.module("sampling")
+        execution.inline.call(module, "candidates", *inputs, count, temperature, *map(Buffer, results))
     return results

@@ -1,4 +1,4 @@
-"""The custom operators `torch.ops.ktiree.*`, which stand for a call while torch traces it. They have no gradients."""
+"""The custom operators `torch.ops.ktiree.*`, which represent calls while torch traces. They have no gradients."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +10,7 @@ from ktiree.runtime.handles import HasHandle, handle_of, owner_of
 _TYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16, "f64": torch.float64, "i1": torch.bool}
 _TYPES |= {f"{sign}i{bits}": getattr(torch, f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)}
 _TYPES["index"] = torch.int64
-_TENSOR, _NUMBER = -1, -2  # Beside the handles of weights, what else an operator's argument can be.
+_TENSOR, _NUMBER = -1, -2  # The kinds of an `Operator`'s arguments. Any other kind is a weight's handle.
 
 
 def _custom(name: str, function: Any, fake: Any) -> Any:

@@ -1,1 +1,1 @@
-"""Devices, buffers, modules and threads: what it takes to call a compiled function."""
+"""Devices, buffers, modules and threads for calling compiled functions."""

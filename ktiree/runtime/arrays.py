@@ -1,4 +1,4 @@
-"""Takes the caller's NumPy arrays and torch tensors, and gives results back in kind."""
+"""Validates the caller's NumPy arrays and torch tensors, and returns results of the same kind."""
 
 import sys
 from typing import Any, Protocol, TypeVar
@@ -18,7 +18,7 @@ _Shaped = TypeVar("_Shaped", bound=_HasShape)
 
 
 def as_array(name: str, value: Any) -> Array:
-    """A NumPy view of `value`, sharing its memory where it has any."""
+    """Returns `value` as a NumPy array, without a copy where possible."""
     if is_tensor(value):
         return _view_tensor(name, value)
     try:
@@ -29,7 +29,7 @@ def as_array(name: str, value: Any) -> Array:
 
 
 def activations(name: str, value: Any, *shape: int | str) -> Array:
-    """Checks an input whose type the result will have. Names in `shape` stand for any size."""
+    """Checks an f32, f16 or bf16 input. A string in `shape` matches any size."""
     array = as_array(name, value)
     if array.dtype not in FLOAT_NAMES:
         raise ArgumentError(f"{name} must be float32, float16 or bfloat16, not {array.dtype}")
@@ -37,7 +37,7 @@ def activations(name: str, value: Any, *shape: int | str) -> Array:
 
 
 def floats(name: str, value: Any) -> Array:
-    """Checks an input of any float type. One that modules do not read becomes float32."""
+    """Checks an input of any float type, and converts it to f32 unless it is f16 or bf16."""
     array = as_array(name, value)
     if array.dtype in FLOAT_NAMES:
         return array
@@ -55,7 +55,7 @@ def integers(name: str, value: Any, *shape: int | str) -> Array:
 
 
 def indices(name: str, value: Any, count: int) -> list[int]:
-    """Checks a list of one or more numbers below `count`."""
+    """Checks a non-empty list of indices below `count`."""
     array = integers(name, value, "N")
     if not array.size or array.min() < 0 or array.max() >= count:
         raise ArgumentError(f"{name} must list one or more numbers from 0 to {count - 1}")
@@ -69,8 +69,8 @@ def token_ids(name: str, value: Any, vocabulary: int) -> list[int]:
     return list(tokens.tolist())
 
 
-def per_item(name: str, value: Any, *shape: int) -> Array:
-    """Float32 values of this shape, from those or from one number for all."""
+def broadcast_f32(name: str, value: Any, *shape: int) -> Array:
+    """Returns an f32 array of `shape`, from an array of that shape or by broadcasting a scalar."""
     array = as_array(name, value)
     array = array.astype(np.float32) if array.dtype.kind in "iu" else floats(name, array)
     return aligned(with_shape(name, array, shape) if array.ndim else np.broadcast_to(array, shape), np.float32)
@@ -79,7 +79,7 @@ def per_item(name: str, value: Any, *shape: int) -> Array:
 def with_shape(name: str, array: _Shaped, shape: tuple[int | str, ...]) -> _Shaped:
     actual = array.shape
     fits = len(actual) == len(shape)
-    for size, wanted in zip(actual, shape, strict=False):  # A generator would take thrice as long, in every call.
+    for size, wanted in zip(actual, shape, strict=False):  # This runs in every call, and all() is 3x slower.
         fits &= size == wanted or isinstance(wanted, str)
     if not fits:
         raise ArgumentError(f"{name} must have shape [{', '.join(map(str, shape))}], not {list(actual)}")
@@ -87,7 +87,7 @@ def with_shape(name: str, array: _Shaped, shape: tuple[int | str, ...]) -> _Shap
 
 
 def like(result: Array, original: Any) -> Any:
-    """`result` as a torch tensor if `original` is one."""
+    """Returns `result` as a torch tensor if `original` is a tensor, and otherwise unchanged."""
     if not is_tensor(original):
         return result
     torch = sys.modules["torch"]
@@ -109,7 +109,7 @@ def writable(name: str, value: Any, shape: tuple[int, ...], dtype: np.dtype[Any]
 
 
 def is_tensor(value: object) -> bool:
-    torch = sys.modules.get("torch")  # A caller who has a tensor has imported it.
+    torch = sys.modules.get("torch")  # If torch has not been imported, `value` cannot be a tensor.
     return torch is not None and isinstance(value, torch.Tensor)
 
 

@@ -1,4 +1,4 @@
-"""Aligned memory, and lending it to IREE without a copy."""
+"""Aligned memory that IREE uses without a copy."""
 
 import contextlib
 import ctypes
@@ -18,7 +18,7 @@ from ktiree.runtime.process import never_destroy
 
 Array = NDArray[Any]
 
-ALIGNMENT = 64  # Modules assume it, and IREE does not check.
+ALIGNMENT = 64  # Compiled modules assume this, and IREE does not check it.
 FLOAT_TYPES: dict[str, np.dtype[Any]] = {
     "f32": np.dtype(np.float32),
     "f16": np.dtype(np.float16),
@@ -43,24 +43,24 @@ _MEMORY_TYPE, _USAGE = int(rt.MemoryType.DEVICE_LOCAL), int(rt.BufferUsage.DEFAU
 
 
 class ReservationError(Error):
-    """Linux refuses so much address space, under a ulimit or with overcommitting off."""
+    """Linux refused to reserve the address space, because of a ulimit or because overcommit is off."""
 
 
 class Buffer:
-    """An aligned array and IREE's view of it. The view does not keep the memory alive; this does."""
+    """An aligned array and IREE's view of it. Keep the `Buffer` alive, since the view does not own the memory."""
 
     __slots__ = ("array", "view")
 
     def __init__(self, array: Array, *, declared_shape: Sequence[int] | None = None) -> None:
-        """Lends `array` as it is if it is aligned and contiguous, and otherwise a copy.
+        """Wraps `array` if it is aligned and contiguous, and otherwise wraps a copy.
 
-        A `declared_shape` is what IREE is told, and may be larger. The module must then touch only the real part.
+        IREE sees `declared_shape`, which may be larger than the array. The module must then stay within the array.
         """
         if not array.flags.c_contiguous or (address := _address(array)) % ALIGNMENT:
             address = _address(array := aligned(array))
         self.array = array
-        # Not DLPack, whose deleter needs the GIL on a worker thread and can deadlock a closing device.
-        # Going through the address also lets read-only arrays in.
+        # DLPack's deleter needs the GIL on a worker thread, which can deadlock a device that is closing.
+        # Importing by address avoids that, and also accepts read-only arrays.
         size = array.nbytes if declared_shape is None else math.prod(declared_shape) * array.itemsize
         memory = (ctypes.c_char * size).from_address(address)
         imported = _allocator().import_host_allocation(memory, _MEMORY_TYPE, _USAGE)
@@ -68,7 +68,7 @@ class Buffer:
 
 
 class Staging:
-    """A buffer for a small argument that changes with every call. Filling it is cheaper than lending anew."""
+    """A buffer for a small argument that changes with every call. Refilling is cheaper than wrapping a new array."""
 
     def __init__(self, dtype: DTypeLike) -> None:
         self._buffer = Buffer(empty((1,), dtype))
@@ -85,7 +85,7 @@ def is_aligned(array: Array) -> bool:
 
 
 def aligned(array: Array, dtype: DTypeLike | None = None) -> Array:
-    """`array` itself if modules can read it as `dtype`, and otherwise a copy that they can."""
+    """Returns `array` if it is aligned, contiguous and of `dtype`, and otherwise a copy that is."""
     dtype = array.dtype if dtype is None else dtype
     if array.dtype == dtype and is_aligned(array):
         return array
@@ -101,7 +101,7 @@ def empty(shape: Sequence[int], dtype: DTypeLike) -> Array:
 
 
 def reserve(shape: Sequence[int], dtype: DTypeLike, *, huge_pages: bool) -> Array:
-    """Zeros that take up memory only once they are touched."""
+    """Returns zeros whose pages are allocated only when they are first touched."""
     size = max(math.prod(shape) * np.dtype(dtype).itemsize, 1)
     try:
         memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
@@ -112,14 +112,14 @@ def reserve(shape: Sequence[int], dtype: DTypeLike, *, huge_pages: bool) -> Arra
 
 
 def advise(memory: Any, *, huge_pages: bool, part: range | None = None) -> None:
-    """For a mapping, or for a `part` of its bytes."""
+    """Turns huge pages on or off for a memory mapping, or for the byte range `part` of it."""
     span = () if part is None else (part.start - part.start % mmap.PAGESIZE, len(part))
-    with contextlib.suppress(OSError):  # The kernel may be built without them.
+    with contextlib.suppress(OSError):  # The kernel may be built without huge pages.
         memory.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE, *span)
 
 
 def _address(array: Array) -> int:
-    # As `array.ctypes.data`, in a fifth of the time. The pointer follows the object's header in NumPy's ABI.
+    # Five times faster than `array.ctypes.data`. In NumPy's ABI, the pointer follows the object header.
     return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value
 
 

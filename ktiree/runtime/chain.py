@@ -1,4 +1,4 @@
-"""Calls on several devices that follow each other by fences, so that Python waits only at the end."""
+"""Calls on several devices, ordered by fences so that Python waits only once, at the end."""
 
 import ctypes
 from collections.abc import Iterable, Sequence
@@ -9,15 +9,15 @@ _current_cpu = ctypes.PyDLL(None).sched_getcpu
 
 
 class Chain:
-    """Queues calls in rounds. `ExecutionContext.run_chain` makes one."""
+    """Queues groups of concurrent calls. Get a chain from `ExecutionContext.run_chain`."""
 
     def __init__(self, devices: Sequence[Device]) -> None:
         self._devices = devices
         self._last: list[Timepoint] = []
 
     def then(self, calls: Iterable[Call]) -> None:
-        """These run at once, each on a device of its own, after all earlier ones."""
-        # A worker that wakes on this thread's CPU may take it over, so that one is woken last.
+        """Queues calls that run concurrently, each on its own device, after all calls queued before."""
+        # A worker that wakes on this thread's CPU may preempt this thread, so its device is submitted to last.
         cpu = _current_cpu()
         in_turn = sorted(calls, key=lambda call: cpu in call.device.cpus)
         self._last = [call.device.submit(self._last, call) for call in in_turn]

@@ -1,4 +1,4 @@
-"""The `with` protocol, for everything that has `close`."""
+"""A base class that makes any object with `close` a context manager."""
 
 import abc
 from typing import Self

@@ -14,7 +14,7 @@ from ktiree.errors import Error
 from ktiree.runtime.buffers import Array, Buffer, empty, reserve
 from ktiree.runtime.modules import Module
 from ktiree.runtime.numa import reserve_on
-from ktiree.runtime.process import Lock, call_without_preempting, never_destroy, new_lock, new_workers_confined
+from ktiree.runtime.process import Lock, call_without_preempting, never_destroy, new_lock, pinning_new_workers
 from ktiree.runtime.topology import MAX_CPUS, Placement
 from ktiree.runtime.tuning import TileRows
 
@@ -27,12 +27,12 @@ _devices: "weakref.WeakSet[Device]" = weakref.WeakSet()
 
 class _Submitted(NamedTuple):
     end: Timepoint
-    results: rt.VmVariantList  # Empty unless the call was really made.
-    needs: object  # What it reads and writes, which IREE does not keep alive.
+    results: rt.VmVariantList  # Stays empty if the call was interrupted before it was made.
+    keep_alive: object  # The call's buffers, which IREE does not keep alive.
 
 
 class Call:
-    """A function with its arguments. Making it again needs no query for its scratch memory, and no packing."""
+    """A function with its arguments. Repeated runs reuse the packed arguments and the scratch size."""
 
     __slots__ = ("arguments", "device", "function", "module", "name", "packed", "scratch_version")
 
@@ -50,14 +50,14 @@ class Device:
     _device: rt.HalDevice | None
     _contexts: weakref.WeakKeyDictionary[Module, rt.VmContext]
     _scratch: Buffer
-    _scratch_version: object  # Another whenever `_scratch` is, so that calls need not keep old memory alive.
-    _timeline: Timepoint | None  # Its semaphore, and the last value that was given out.
+    _scratch_version: object  # Changes with `_scratch`, so that a call need not keep old memory alive to compare.
+    _timeline: Timepoint | None  # The semaphore, and the value that the last submitted call signals.
     _submitted: list[_Submitted]
 
     def __init__(self, placement: Placement | None = None, lock: Lock | None = None, *, binds: bool = False) -> None:
-        """With no placement, calls run on the caller's thread, which saves waking one.
+        """Without a placement, calls run on the caller's thread, which saves waking a worker.
 
-        Devices that share a `lock` take turns. `binds` keeps the scratch memory on the placement's nodes.
+        Devices that share a `lock` never run at the same time. `binds` keeps scratch memory on the placement's nodes.
         """
         self.placement, self._nodes = placement, placement.nodes if placement and binds else ()
         self.cpus = placement.cpus if placement else frozenset()
@@ -69,7 +69,7 @@ class Device:
         _devices.add(self)
 
     def call(self, module: Module, name: str, *arguments: Argument) -> None:
-        """Runs a function to its end. Results are among the arguments."""
+        """Runs a function and waits for it. The function writes its results into its arguments."""
         self.run(Call(self, module, name, arguments))
 
     def run(self, call: Call) -> None:
@@ -79,18 +79,18 @@ class Device:
     def evaluate(
         self, module: Module, name: str, arguments: Sequence[Argument], types: Sequence[DTypeLike]
     ) -> list[Array]:
-        """Runs a function that makes results of these types. Those die with the device, so it gives copies."""
+        """Runs a function that allocates results of `types`. Returns copies, which can outlive the device."""
         with self._lock:
             results = rt.VmVariantList(len(types))
             try:
                 self._invoke(Call(self, module, name, arguments), results)
                 return [_copied(results, index, type) for index, type in enumerate(types)]
             except KeyboardInterrupt:
-                never_destroy(self._device)  # The exception's frames keep the results.
+                never_destroy(self._device)  # The traceback keeps the results alive, and they need their device.
                 raise
 
     def submit(self, after: Sequence[Timepoint], call: Call) -> Timepoint:
-        """Queues a function that takes fences. `after` must imply the end of this device's earlier calls."""
+        """Queues a function that takes fences. `after` must imply that this device's earlier calls have finished."""
         with self._lock:
             semaphore, last = self._timeline or (self.start().create_semaphore(0), 0)
             end = self._timeline = semaphore, last + 1
@@ -98,7 +98,7 @@ class Device:
             for timepoint in after:
                 wait.insert(*timepoint)
             context = self._prepare(call, (wait, rt.HalFence.create_at(*end)))
-            # Ctrl-C can strike just before the call or just after, so it is recorded first, and its results tell which.
+            # Ctrl-C can arrive just before or after `invoke`, so record the call first. `results` tells if it ran.
             results = rt.VmVariantList(2)
             self._submitted.append(_Submitted(end, results, (call, self._scratch)))
             packed, call.packed = call.packed, None  # Its fences must not outlive the device.
@@ -106,7 +106,6 @@ class Device:
             return end
 
     def finish(self) -> None:
-        """Waits for what has been submitted."""
         with self._lock:
             if made := [call.end for call in self._submitted if len(call.results)]:
                 semaphore, value = made[-1]
@@ -114,13 +113,13 @@ class Device:
             self._submitted.clear()
 
     def scratch_bytes(self, module: Module, name: str, *arguments: Argument) -> int:
-        """Enough for such a call."""
+        """Returns a scratch size that is large enough for this call."""
         with self._lock:
             self._prepare(Call(self, module, name, arguments))
             return self._scratch.array.size
 
     def release_scratch(self) -> None:
-        """Frees the scratch memory. The next call takes as much as it needs."""
+        """Frees the scratch memory. The next call allocates what it needs."""
         with self._lock:
             self.finish()
             self._use_scratch(reserve((1,), np.uint8, huge_pages=False))
@@ -133,17 +132,17 @@ class Device:
             return self._device
 
     def load(self, module: Module) -> rt.VmContext:
-        """Happens at a module's first call, unless it is wanted earlier."""
+        """Instantiates a module on this device, which otherwise happens at the module's first call."""
         with self._lock:
             context = module.instantiate(self.start())
-            for name, arguments in self._introductions():
+            for name, arguments in self._setup_calls():
                 if module.has(name):
                     context.invoke(module.lookup(name)[0], _pack(arguments, ()), rt.VmVariantList(1))
             self._contexts[module] = context
             return context
 
     def use_tiles_from(self, rows: TileRows | None) -> None:
-        """Holds from each module's next call on. None stands for the microkernels' own choice."""
+        """Sets the row counts from which AMX is used, for all later calls. None selects the kernels' defaults."""
         with self._lock:
             self.finish()
             self._tile_rows = rows
@@ -164,8 +163,8 @@ class Device:
         else:
             context.invoke(call.function, call.packed, results)
 
-    def _introductions(self) -> Iterator[tuple[str, tuple[Argument, ...]]]:
-        """The calls that tell a module about these workers."""
+    def _setup_calls(self) -> Iterator[tuple[str, tuple[Argument, ...]]]:
+        """Yields the calls that configure a newly loaded module for this device's workers."""
         if self._tile_rows:
             yield "set_tile_rows", (Buffer(np.array(self._tile_rows, np.int64)),)
         if self.may_spin:
@@ -177,7 +176,7 @@ class Device:
             yield "set_shards", (Buffer(of_cpu), len(shards))
 
     def _prepare(self, call: Call, fences: tuple[rt.HalFence, ...] = ()) -> rt.VmContext:
-        """Leaves the call's function and packed arguments ready. Fences are new each time, and so is their packing."""
+        """Looks up the call's function, sizes the scratch memory and packs the arguments, unless that is cached."""
         context = self._contexts.get(call.module) or self.load(call.module)
         is_sized = call.scratch_version is self._scratch_version
         if fences or not is_sized:
@@ -203,10 +202,10 @@ class Device:
             return create_hal_driver("local-sync").create_default_device()
         masks = self.placement.masks
         with _flags_lock:
-            # One pool of unpinned workers. Naming more nodes would make a pool for each.
+            # One thread pool of unpinned workers. Naming more nodes would create a thread pool for each.
             counts = (f"--task_topology_{flag}={len(masks)}" for flag in ("group_count", "max_group_count"))
             rt.flags.parse_flags("--task_topology_nodes=0", *counts)
-            with new_workers_confined(masks):
+            with pinning_new_workers(masks):
                 return create_hal_driver("local-task").create_default_device()
 
     def _reset(self) -> None:
@@ -245,7 +244,7 @@ def _copied(results: rt.VmVariantList, index: int, dtype: DTypeLike) -> Array:
 
 
 def _abandon_inherited_devices() -> None:
-    # Their threads did not come along, so using or destroying one would wait for ever.
+    # A forked child has none of their threads, so using or destroying a device would hang.
     for device in _devices:
         never_destroy(device._device, device._timeline, device._submitted, *device._contexts.values())
         device._reset()

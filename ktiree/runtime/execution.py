@@ -1,4 +1,4 @@
-"""The internal side of a `Runtime`."""
+"""The internal state of a `Runtime`."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -19,16 +19,16 @@ class ExecutionContext:
     def __init__(
         self, target: Target, modules: dict[str, Path], whole: Placement, parts: list[Placement], *, is_named: bool
     ) -> None:
-        """`modules` replace the installed ones. `is_named` tells that the user chose the target."""
+        """`modules` override the installed modules. `is_named` is true if the user chose the target."""
         self.target, self.is_named, self.whole, self.placements = target, is_named, whole, parts
         self._modules = {name: Module(path) for name, path in modules.items()}
-        # The shards have the same cores as `workers`, so they take turns with it.
+        # The shards use the same cores as `workers`, so they all share one lock.
         self.lock = new_lock(guards_device=True)
         self.workers, self.inline = Device(whole, self.lock), Device()
         self.shards = [Device(part, self.lock, binds=True) for part in parts] if len(parts) > 1 else [self.workers]
-        self.decoders = self.workers  # For a model's steps of a few tokens.
+        self.decoders = self.workers  # Runs a model's decode steps.
         self.queue = TaskQueue()
-        self.copies_weights = False  # To its nodes, even with one shard, since the process allocates on others.
+        self.copies_weights = False  # Copy even for one shard, because the process allocates on other nodes.
         self._tile_rows: TileRows | None = None
 
     def use_tiles_from(self, rows: TileRows | None) -> None:
@@ -37,7 +37,7 @@ class ExecutionContext:
             device.use_tiles_from(rows)
 
     def decode_on(self, placement: Placement) -> None:
-        """Other workers than all, which share their cores and so take turns with them."""
+        """Runs decode steps on `placement`. Its workers use the same cores as `workers`, and so the same lock."""
         with self.lock:
             if self.decoders is not self.workers:
                 self.decoders.close()
@@ -53,7 +53,7 @@ class ExecutionContext:
         self.workers.call(self.module(module), function, *operands)
 
     def run_chain(self, queue_calls: Callable[[Chain], None]) -> None:
-        """Has the devices to itself while `queue_calls` fills a chain, and waits for them, also after an error."""
+        """Holds the lock while `queue_calls` fills a chain, and waits for the calls, even after an error."""
         with self.lock:
             chain = Chain([self.workers, *self.shards])
             try:

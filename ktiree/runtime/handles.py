@@ -1,4 +1,4 @@
-"""Numbers that stand for objects in torch's custom operators, which take only tensors and numbers."""
+"""Integer handles for objects, because torch's custom operators take only tensors and numbers."""
 
 import itertools
 import sys
@@ -21,7 +21,7 @@ class HasHandle:
         return made
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy has a handle of its own."""
+        """Omits the handle, so that a copy gets a new one."""
         return {name: value for name, value in vars(self).items() if name != "_handle"}
 
 
@@ -35,7 +35,7 @@ def owner_of(handle: int) -> Any:
     return owner
 
 
-def is_traced() -> bool:
-    """Whether `torch.compile` or `torch.export` is following the caller."""
+def is_tracing() -> bool:
+    """Tells whether `torch.compile` or `torch.export` is tracing the caller."""
     torch = sys.modules.get("torch")
     return torch is not None and bool(torch.compiler.is_compiling())

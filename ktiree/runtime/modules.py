@@ -19,14 +19,14 @@ from ktiree.utils.files import BUILT_KERNELS, IS_CHECKOUT
 rt._binding.disable_leak_checker()
 _INSTANCE = rt.VmInstance()
 
-# Parameters are ranges of this. Freeing a handle takes the GIL, and IREE may free it on a worker thread, which then
-# deadlocks with a caller who holds the GIL and closes the device. So there is one handle, and it is never freed.
+# Parameters are ranges of this handle. Freeing a handle takes the GIL, and IREE may do that on a worker thread, which
+# deadlocks if the caller holds the GIL and closes the device. So there is a single handle, which is never freed.
 _ALL_MEMORY = rt.FileHandle.wrap_memory((ctypes.c_char * 2**62).from_address(mmap.PAGESIZE))
 never_destroy(_ALL_MEMORY)
 
 
 class Module:
-    """A VMFB and the arrays that it knows as parameters. It can run on any device."""
+    """A compiled VMFB file and the arrays that are its IREE parameters. A module can run on any device."""
 
     def __init__(self, path: Path, parameters: Mapping[str, Array] | None = None) -> None:
         self.path = path
@@ -38,7 +38,7 @@ class Module:
         self._functions: dict[str, tuple[rt.VmFunction, rt.VmFunction | None]] = {}
 
     def lookup(self, name: str) -> tuple[rt.VmFunction, rt.VmFunction | None]:
-        """A function, and any that tells how much scratch memory it needs for the same arguments."""
+        """Returns an exported function, and the function that computes its scratch size if it has one."""
         if name not in self._functions:
             function = self._exported(name)
             query = function.reflection.get("iree.abi.transients.size")
@@ -49,7 +49,7 @@ class Module:
         return name in self._bytecode.function_names
 
     def argument_names(self) -> dict[str, list[str]]:
-        """By function, for those that name their arguments."""
+        """Returns the argument names of each function that declares them."""
         listed = {name: self._exported(name).reflection.get("arguments") for name in self._bytecode.function_names}
         return {name: arguments.split(",") for name, arguments in listed.items() if arguments}
 
@@ -71,7 +71,7 @@ class Module:
 
 
 def installed_modules(target: Target) -> dict[str, Path]:
-    """The operator modules that have been built for `target`, by name."""
+    """Returns the paths of the operator modules that were built for `target`, by name."""
     folders = {name: BUILT_KERNELS / building_target(name, target).name for name in OPERATOR_MODULES}
     return {name: path for name, folder in folders.items() for path in folder.glob(f"{name}-*.vmfb")}
 

@@ -1,4 +1,4 @@
-"""Memory that stays on given NUMA nodes."""
+"""Allocates memory on given NUMA nodes."""
 
 import contextlib
 import ctypes
@@ -20,7 +20,7 @@ _refused = False
 
 
 def reserve_on(nodes: Sequence[int], shape: Sequence[int], dtype: DTypeLike) -> Array:
-    """Zeros whose pages will be on one node, or spread over several. With none, they go where they are touched."""
+    """Returns zeros that are bound to one node or interleaved over several. With no nodes, first touch decides."""
     global _refused
     array = reserve(shape, dtype, huge_pages=True)
     if nodes and not _refused and (error := _bind(array, _BIND if len(nodes) == 1 else _INTERLEAVE, nodes)):
@@ -34,18 +34,18 @@ def reserve_on(nodes: Sequence[int], shape: Sequence[int], dtype: DTypeLike) -> 
 
 
 def reserve_by_touch(shape: Sequence[int], dtype: DTypeLike) -> Array:
-    """Zeros whose small pages go to the node that first writes them.
+    """Returns zeros whose small pages are placed on the node that first writes them.
 
-    Binding range by range would take a mapping for each, and a large model has more ranges than Linux allows mappings.
+    Binding each range would need a mapping of its own, and a large model would exceed Linux's limit on mappings.
     """
     array = reserve(shape, dtype, huge_pages=False)
-    _bind(array, _LOCAL, ())  # If that is allowed, Linux does not move them afterwards.
+    _bind(array, _LOCAL, ())  # Where permitted, this keeps Linux from migrating the pages later.
     return array
 
 
 @contextlib.contextmanager
 def running_on(placement: Placement) -> Iterator[None]:
-    """Within `with`, this thread's new pages are on the placement's node."""
+    """Moves this thread to the placement's CPUs, so that the pages it touches first are on their node."""
     before = os.sched_getaffinity(0)
     try:
         _move_to(placement.cpus)
@@ -54,15 +54,8 @@ def running_on(placement: Placement) -> Iterator[None]:
         _move_to(before)
 
 
-def copy_to(placement: Placement, arrays: Sequence[Array]) -> list[Array]:
-    """Copies them into new memory on the placement's nodes."""
-    copies = [reserve_on(placement.nodes, array.shape, array.dtype) for array in arrays]
-    copy_on(placement, copies, arrays)
-    return copies
-
-
 def copy_on(placement: Placement, copies: Sequence[Array], arrays: Sequence[Array]) -> None:
-    """Fills `copies` from the placement's own CPUs, which places new pages rightly even if binding is refused."""
+    """Copies `arrays` into `copies` on the placement's CPUs, so first touch places pages if binding is refused."""
     threads = min(len(placement.masks), 16)
     with ThreadPoolExecutor(threads, initializer=_move_to, initargs=(placement.cpus,)) as pool:
         for copy, array in zip(copies, arrays, strict=True):
@@ -75,7 +68,7 @@ def _move_to(cpus: Collection[int]) -> None:
 
 
 def _bind(array: Array, policy: int, nodes: Sequence[int]) -> int:
-    """Returns an errno, or 0."""
+    """Calls `mbind`, and returns its errno, or 0 on success."""
     bits = 64 * (max(nodes, default=0) // 64 + 1)
     mask = sum(1 << node for node in nodes).to_bytes(bits // 8, "little")
     numbers = map(ctypes.c_long, (_MBIND[platform.machine()], array.ctypes.data, array.nbytes, policy))

@@ -1,4 +1,4 @@
-"""Keeps native threads in order: within the affinity mask, across `fork` and at exit."""
+"""Manages native threads: their CPU affinity, and their safety across `fork` and at exit."""
 
 import _thread
 import atexit
@@ -14,8 +14,6 @@ from pathlib import Path
 from typing import TypeAlias, TypeVar
 
 _NO_PRIORITY = os.sched_param(0)
-
-
 _Result = TypeVar("_Result")
 Lock: TypeAlias = _thread.RLock
 
@@ -26,9 +24,10 @@ _exiting_thread: int | None = None
 
 
 def new_lock(*, guards_device: bool = False) -> Lock:
-    """A re-entrant lock that a forked child finds unlocked, whoever held it in the parent.
+    """Returns a re-entrant lock that is unlocked in a forked child, whichever thread held it in the parent.
 
-    Use it only in `with`. It is written in C, so Ctrl-C cannot strike between taking it and entering the block.
+    Use it only in a `with` statement. The lock is written in C, so Ctrl-C cannot arrive between acquiring it and
+    entering the block.
     """
     lock = threading.RLock()
     _locks.add(lock)
@@ -37,12 +36,12 @@ def new_lock(*, guards_device: bool = False) -> Lock:
     return lock
 
 
-_next_turn = new_lock()  # Whoever holds it keeps all turns from starting.
+_next_turn = new_lock()  # While this is held, no background thread can start a turn.
 _stack_size_lock = new_lock()  # The size of new threads' stacks belongs to the whole process.
 
 
 class Turns:
-    """The work of a background thread, in pieces. The process forks and exits only between them."""
+    """Runs a background thread's work in turns, so that the process forks and exits only between two turns."""
 
     def __init__(self) -> None:
         self._lock = new_lock()
@@ -59,12 +58,12 @@ class Turns:
 
 
 def is_exiting() -> bool:
-    """Whether this thread runs the exit handlers, and background threads have stopped for good."""
+    """Tells whether this thread is running the exit handlers, after background threads have been stopped."""
     return _exiting_thread == threading.get_ident()
 
 
 def on_large_stack(function: Callable[[], _Result], size: int) -> _Result:
-    """For native code that recurses deeply. Only the pages that it reaches take memory."""
+    """Runs deeply recursive native code on a stack of `size` bytes, of which only touched pages take memory."""
     with ThreadPoolExecutor(1) as pool:
         with _stack_size_lock:
             former = threading.stack_size(size)
@@ -81,10 +80,10 @@ def never_destroy(*objects: object) -> None:
 
 
 @contextlib.contextmanager
-def new_workers_confined(masks: Sequence[Collection[int]]) -> Iterator[None]:
-    """Gives each worker that starts meanwhile its affinity mask.
+def pinning_new_workers(masks: Sequence[Collection[int]]) -> Iterator[None]:
+    """Sets the CPU affinity of each IREE worker that starts within the `with` block to one of `masks`.
 
-    IREE could pin them itself, but only to cores of its own choice, and with a pool for each node.
+    IREE can pin workers itself, but only to cores of its own choice, and with a separate thread pool for each node.
     """
     tasks = Path("/proc/self/task")
     before = set(tasks.glob("*"))
@@ -93,7 +92,7 @@ def new_workers_confined(masks: Sequence[Collection[int]]) -> Iterator[None]:
     unused = list(masks)
     for task in sorted(set(tasks.glob("*")) - before):
         with contextlib.suppress(OSError):  # Another library's thread may have come and gone.
-            # A worker asks for every CPU as it starts, so its first sleep tells that it has done so.
+            # A starting worker resets its affinity to all CPUs. Once it sleeps, it has done so.
             while "(sleeping)" not in (status := (task / "status").read_text()) and time.monotonic() < deadline:
                 time.sleep(0.0002)
             if "iree-worker" in status and unused:
@@ -101,8 +100,10 @@ def new_workers_confined(masks: Sequence[Collection[int]]) -> Iterator[None]:
 
 
 def call_without_preempting(function: Callable[..., None], *arguments: object) -> None:
-    """A caller that IREE wakes spins until the worker that woke it has moved on. If it has just taken that
-    worker's core, it does so for a whole time slice. A batch thread waits for the core instead."""
+    """Calls `function` under SCHED_BATCH, so that this thread does not preempt the worker that wakes it.
+
+    A woken caller spins until that worker has moved on, which takes a whole time slice if it took the worker's core.
+    """
     changed = False
     try:
         try:
@@ -130,8 +131,8 @@ def _renew_locks() -> None:
 
 @atexit.register
 def _stop_daemon_threads() -> None:
-    # A daemon thread that returns from IREE into a finalizing interpreter aborts the process. Taking
-    # these locks for good lets turns and calls in progress finish, and parks later ones in Python.
+    # A daemon thread that returns from IREE into a finalizing interpreter aborts the process. Holding these
+    # locks forever lets running turns and calls finish, and blocks later ones in Python.
     global _exiting_thread
     _next_turn.acquire()
     _wait_for_turns()
@@ -140,6 +141,6 @@ def _stop_daemon_threads() -> None:
         lock.acquire()
 
 
-# Those for `before` run from last to first.
+# The `before` handlers run in reverse order of registration.
 os.register_at_fork(before=_wait_for_turns)
 os.register_at_fork(before=_next_turn.acquire, after_in_parent=_next_turn.release, after_in_child=_renew_locks)

@@ -1,4 +1,4 @@
-"""Times each dispatch of a call. IREE's profiler has no Python binding, so its tools run the call again."""
+"""Times each dispatch of a call. IREE's profiler has no Python binding, so its command-line tools rerun the call."""
 
 import bisect
 import json
@@ -27,10 +27,10 @@ _TOOLS = Path(rt.__file__).parents[1] / "_runtime_libs"
 class Dispatch(NamedTuple):
     kernel: str
     workgroups: int
-    core_seconds: float  # Of all its workgroups together.
+    core_seconds: float  # Summed over its workgroups.
 
 
-Phase = list[Dispatch]  # What runs between two barriers.
+Phase = list[Dispatch]  # The dispatches between two barriers.
 
 
 def profile_call(
@@ -43,7 +43,7 @@ def profile_call(
     parameters: Path | None = None,
     trace: Path | None = None,
 ) -> list[Phase]:
-    """The phases of one call, with median times. `trace` keeps IREE's own profile of all the repeats."""
+    """Returns the phases of one call, with median times. IREE's raw profile of all repeats is saved to `trace`."""
     threads, scratch = len(execution.whole.masks), execution.workers.scratch_bytes(module, name, *arguments)
     with tempfile.TemporaryDirectory() as folder:
         profile = Path(folder, "profile")
@@ -62,7 +62,7 @@ def profile_call(
 
 
 def core_share(phases: Sequence[Phase], cores: int) -> float:
-    """An upper bound on the share of so many cores that the phases keep busy: barriers and memory cost nothing here."""
+    """Returns an upper bound on the utilization of `cores` cores, ignoring barriers and memory stalls."""
 
     def work(phase: Phase) -> float:
         return sum(each.core_seconds for each in phase)
@@ -95,7 +95,7 @@ def _rows(*arguments: str) -> list[dict[str, Any]]:
 
 
 def input_flags(arguments: Sequence[Argument], folder: Path) -> list[str]:
-    """Arguments as IREE's tools take them, with the arrays in files."""
+    """Returns the `--input` flags of IREE's tools for `arguments`, and writes the arrays to files in `folder`."""
     flags = []
     for index, argument in enumerate(arguments):
         if isinstance(argument, Buffer):

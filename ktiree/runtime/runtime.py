@@ -1,4 +1,4 @@
-"""The public handle on a target and its worker threads."""
+"""The public `Runtime`: a CPU target and its worker threads."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -22,12 +22,12 @@ class Runtime(Closing, HasHandle):
 
     Args:
         threads: By default one per physical core that the affinity mask and the cgroup quota allow.
-        shards: How many parts the experts are split into, each with its own threads and memory. By default one
-            per NUMA node.
+        shards: The number of NUMA shards that the experts are split into, each with its own threads and memory.
+            By default one per NUMA node.
         target: By default `KTIREE_TARGET`, or else the best that this CPU runs.
         nodes: The NUMA nodes to use. By default all that have CPUs in the affinity mask.
 
-    Given neither `threads` nor `shards`, models follow what `ktiree tune` has found.
+    If neither `threads` nor `shards` is given, models use the settings that `ktiree tune` has saved.
     """
 
     def __init__(
@@ -52,7 +52,7 @@ class Runtime(Closing, HasHandle):
             raise ArgumentError(f"{shards} shards need at least as many threads, not {count}")
         target_row, _, modules = choose_modules(target)
         parts = topology.place(max(count, shards), shards)
-        whole = topology.pool(count, parts)
+        whole = topology.thread_pool(count, parts)
         tuning = stored_tuning(target_row, topology)
         if has_defaults and tuning.shards == 1:
             whole = dataclasses.replace(whole, shards=())
@@ -74,11 +74,11 @@ class Runtime(Closing, HasHandle):
         return self._execution.target.name
 
     def sync(self, allow_pending: int = 0) -> None:
-        """Waits until at most `allow_pending` submitted calls remain, and raises the first failure since last time."""
+        """Waits until at most `allow_pending` submitted calls remain. Raises the first error since the last sync."""
         self._execution.queue.sync(arguments.integer("allow_pending", allow_pending, 0))
 
     def close(self) -> None:
-        """Finishes what has been submitted, and stops the threads. Whatever uses them raises an error from then on."""
+        """Finishes the submitted calls and stops the threads. Any later use of the runtime raises an error."""
         self._execution.close()
 
     def __repr__(self) -> str:
@@ -90,7 +90,7 @@ _default_lock = new_lock()
 
 
 def execution_of(runtime: Runtime | None) -> ExecutionContext:
-    """Resolves a `runtime=` argument. Everything that is given none shares one."""
+    """Resolves a `runtime=` argument. None selects the shared default runtime."""
     global _default
     if runtime is None:
         with _default_lock:

@@ -1,4 +1,4 @@
-"""Runs tasks one by one, in order, on a thread of its own."""
+"""Runs tasks in order on one background thread."""
 
 import collections
 import os
@@ -21,14 +21,14 @@ class TaskQueue:
         with self._lock:
             if self._closed:
                 raise Error("this runtime is closed")
-            if self._owner != os.getpid():  # The thread did not come along into a forked child.
+            if self._owner != os.getpid():  # A forked child does not inherit the thread.
                 self._begin()
             self._forget_finished()
             self._unfinished.append(future := self._thread.submit(task))
             return future
 
     def sync(self, allow_pending: int) -> None:
-        """Waits until at most so many tasks remain, and raises the first failure since the last time."""
+        """Waits until at most `allow_pending` tasks remain, and raises the first error since the last sync."""
         with self._lock:
             awaited = list(self._unfinished) if self._owner == os.getpid() else []
         for future in awaited[: max(0, len(awaited) - allow_pending)]:
@@ -41,7 +41,7 @@ class TaskQueue:
             raise failure
 
     def close(self) -> None:
-        """What has been submitted still runs."""
+        """Waits for the submitted tasks, and refuses new ones."""
         with self._lock:
             self._closed = True
         if self._owner == os.getpid():

@@ -11,35 +11,33 @@ from typing import TypeVar
 
 from ktiree.errors import ArgumentError
 
-MAX_POOLED_SHARDS, MAX_CPUS = 32, 4096  # As in kernels_mlir/ukernels/shared/shards.h.
+MAX_SHARDS_PER_THREAD_POOL, MAX_CPUS = 32, 4096  # As in kernels_mlir/ukernels/shared/shards.h.
 
 _Item = TypeVar("_Item")
-Core = frozenset[int]  # Its hardware threads that the affinity mask allows.
+Core = frozenset[int]  # A core's hardware threads, as far as the affinity mask allows them.
 
 
 @dataclass(frozen=True)
 class Placement:
-    """A pool of workers."""
+    """Where the workers of one thread pool run, and where their memory is."""
 
-    masks: tuple[frozenset[int], ...]  # The CPUs that each may run on.
-    nodes: tuple[int, ...]  # Where its memory belongs.
-    may_spin: bool = False  # Each worker has a core, and the time to use it.
-    shards: tuple["Placement", ...] = ()  # If it pools the workers of several.
+    masks: tuple[frozenset[int], ...]  # Each worker's CPU affinity.
+    nodes: tuple[int, ...]  # The NUMA nodes for its memory.
+    may_spin: bool = False  # True if each worker has its own core, within the cgroup's CPU quota.
+    shards: tuple["Placement", ...] = ()  # Set if the workers span several NUMA shards.
 
     @property
     def cpus(self) -> frozenset[int]:
         return frozenset().union(*self.masks)
 
     def __str__(self) -> str:
-        cpus = ranges(sorted(self.cpus))
-        return (
-            f"{len(self.masks)} thread{'s' * (len(self.masks) > 1)} on CPUs {cpus}, memory on node {ranges(self.nodes)}"
-        )
+        threads = "1 thread" if len(self.masks) == 1 else f"{len(self.masks)} threads"
+        return f"{threads} on CPUs {ranges(sorted(self.cpus))}, memory on node {ranges(self.nodes)}"
 
 
 @dataclass(frozen=True)
 class Topology:
-    nodes: dict[int, tuple[Core, ...]]  # One with only memory, or outside the affinity mask, has no cores.
+    nodes: dict[int, tuple[Core, ...]]  # A node that has only memory, or is outside the affinity mask, has no cores.
     quota: int | None  # Whole CPUs that the cgroup allows, if it sets a limit.
 
     @property
@@ -52,7 +50,7 @@ class Topology:
 
     @property
     def default_threads(self) -> int:
-        """A worker per core. Workers beyond a quota would be stopped while the others wait for them."""
+        """Returns one per core, within the quota. Extra workers would be throttled while the others wait for them."""
         return min(self.cores, self.quota or self.cores)
 
     def only(self, nodes: Sequence[int]) -> "Topology":
@@ -61,41 +59,38 @@ class Topology:
         return Topology({node: self.nodes[node] for node in nodes}, self.quota)
 
     def place(self, threads: int, shards: int) -> list[Placement]:
-        """Nodes are dealt out to the shards, or else shards to the nodes. There are at least as many threads."""
+        """Returns each shard's placement. A shard gets whole nodes or part of one. Needs `threads >= shards`."""
         nodes = self.working_nodes
         if shards <= len(nodes):
-            homes = [tuple(part) for part in _cut(nodes, shards)]
-            cores = [[core for node in home for core in self.nodes[node]] for home in homes]
+            groups = [(home, [core for node in home for core in self.nodes[node]]) for home in _split(nodes, shards)]
         else:
-            counts = shares(shards, [len(self.nodes[node]) for node in nodes], least=1)
-            homes = [(node,) for node, count in zip(nodes, counts, strict=True) for _ in range(count)]
-            cores = [
-                part or list(self.nodes[node])
-                for node, count in zip(nodes, counts, strict=True)
-                for part in _cut(self.nodes[node], count)
-            ]
+            groups = []
+            for node, count in zip(nodes, shares(shards, [len(self.nodes[n]) for n in nodes], minimum=1), strict=True):
+                groups += [([node], part or list(self.nodes[node])) for part in _split(self.nodes[node], count)]
         placements = []
-        for home, own, count in zip(homes, cores, shares(threads, list(map(len, cores)), least=1), strict=True):
-            # Pinning to only some of the cores would crowd every such process onto the same ones.
+        counts = shares(threads, [len(cores) for _, cores in groups], minimum=1)
+        for (home, own), count in zip(groups, counts, strict=True):
+            # Pinning to a subset of the cores would crowd all such processes onto the same cores.
             masks = own if count == len(own) else [frozenset().union(*own)] * count
-            placements.append(Placement(tuple(masks), home, count <= len(own) and threads <= self.default_threads))
+            may_spin = count <= len(own) and threads <= self.default_threads
+            placements.append(Placement(tuple(masks), tuple(home), may_spin))
         return placements
 
-    def pool(self, threads: int, shards: Sequence[Placement]) -> Placement:
-        """One pool of so many workers. If the shards have as many, these run where those do."""
+    def thread_pool(self, threads: int, shards: Sequence[Placement]) -> Placement:
+        """Returns one thread pool that spans `shards`. If the thread counts match, it uses the shards' own CPUs."""
         (whole,) = self.place(threads, 1)
         if len(shards) == 1:
             return whole
         masks = tuple(mask for shard in shards for mask in shard.masks)
         if len(masks) == threads:
             whole = replace(whole, masks=masks, may_spin=all(shard.may_spin for shard in shards))
-        return replace(whole, shards=tuple(shards[:MAX_POOLED_SHARDS]))
+        return replace(whole, shards=tuple(shards[:MAX_SHARDS_PER_THREAD_POOL]))
 
     def fewer(self, whole: Placement, threads: int | None, spins: bool | None) -> Placement:
-        """A pool for the same shards as `whole`, with at most so many workers, which spin only if both allow it."""
+        """Returns `whole` limited to `threads` workers. They spin only if `whole` may and `spins` is not False."""
         shards = max(len(whole.shards), 1)
         if threads is not None and shards <= threads < len(whole.masks):
-            whole = self.pool(threads, self.place(threads, shards))
+            whole = self.thread_pool(threads, self.place(threads, shards))
         return replace(whole, may_spin=whole.may_spin and spins is not False)
 
     def describe(self) -> list[str]:
@@ -119,13 +114,13 @@ def detect_topology(root: Path = Path("/")) -> Topology:
 
 
 def nodes_with_cpus(root: Path = Path("/")) -> list[int]:
-    """On the whole machine, whether or not this process may use them."""
+    """Returns all of the machine's nodes that have CPUs, whether or not this process may use them."""
     links = root.glob("sys/devices/system/cpu/cpu[0-9]*/node[0-9]*")
     return sorted({int(link.name[4:]) for link in links}) or [0]
 
 
 def available_memory(root: Path = Path("/")) -> int:
-    """The bytes that this process could fill, if Linux dropped its page cache."""
+    """Returns the bytes that this process could allocate if Linux dropped its page cache."""
     available = re.search(r"MemAvailable: +(\d+) kB", _read(root / "proc/meminfo"))
     names = ("memory.max", "memory.limit_in_bytes")
     limits = [_read(group / name) for group in _cgroups(root, "memory") for name in names]
@@ -133,30 +128,28 @@ def available_memory(root: Path = Path("/")) -> int:
     return min([total, *(int(limit) for limit in limits if limit.isdigit())])
 
 
-def shares(total: int, weights: Sequence[int], *, least: int = 0) -> list[int]:
-    """Whole parts of `total` in proportion to `weights`. The earlier ones get what is left over."""
-    parts = [least] * len(weights)
+def shares(total: int, weights: Sequence[int], *, minimum: int = 0) -> list[int]:
+    """Splits `total` into integers in proportion to `weights`. Earlier parts get the remainder."""
+    parts = [minimum] * len(weights)
     for _ in range(total - sum(parts)):
         parts[min(range(len(parts)), key=lambda index: (parts[index] + 0.5) / weights[index])] += 1
     return parts
 
 
 def ranges(numbers: Sequence[int]) -> str:
-    """As Linux lists CPUs: 0-3,8."""
-    runs = (
-        [number for _, number in run]
-        for _, run in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
-    )
+    """Formats numbers as a Linux CPU list, such as 0-3,8."""
+    groups = itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
+    runs = ([number for _, number in run] for _, run in groups)
     return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 
 
-def _cut(items: Sequence[_Item], count: int) -> list[list[_Item]]:
+def _split(items: Sequence[_Item], count: int) -> list[list[_Item]]:
     remaining = iter(items)
     return [list(itertools.islice(remaining, size)) for size in shares(len(items), [1] * count)]
 
 
 def _cgroups(root: Path, controller: str) -> list[Path]:
-    """The folders of this process's group and of those above it. In version 1 each controller has its own tree."""
+    """Returns the folders of this process's cgroup and its ancestors. In cgroup v1, each controller has a tree."""
     cgroups = root / "sys/fs/cgroup"
     groups = {cgroups: "", cgroups / controller: ""}
     for controllers, group in re.findall(r"^\d+:([^:]*):/(.*)$", _read(root / "proc/self/cgroup"), re.MULTILINE):

@@ -1,4 +1,4 @@
-"""The choices that `ktiree tune` has timed, kept in the cache for each CPU, target and set of cores."""
+"""The settings that `ktiree tune` has measured, cached for each CPU, target and set of cores."""
 
 import dataclasses
 import json
@@ -16,7 +16,7 @@ NO_TILES = 97  # More rows than a workgroup has.
 
 
 class TileRows(NamedTuple):
-    """The fewest rows from which each kind of work goes to AMX's tiles, in the order of `ukernels/amx/tiles.h`."""
+    """The minimum number of rows for which each kind of kernel uses AMX, in the order of `ukernels/amx/tiles.h`."""
 
     integers: int
     rotated: int
@@ -26,7 +26,7 @@ class TileRows(NamedTuple):
 
 @dataclass(frozen=True)
 class Tuning:
-    """None leaves a choice at its default. All but the first are for models, whose bits they do not change."""
+    """None keeps a default. Fields other than `tile_rows` apply only to models, and do not change their results."""
 
     tile_rows: TileRows | None = None
     decode_threads: int | None = None

@@ -1,4 +1,4 @@
-"""The table of packed weight layouts, which `kernels_mlir/layouts.toml` holds and explains."""
+"""The packed weight layouts, as `kernels_mlir/layouts.toml` defines and explains them."""
 
 import tomllib
 from dataclasses import dataclass
@@ -8,18 +8,18 @@ from ktiree.utils import arguments
 from ktiree.utils.files import KERNEL_SOURCES
 
 PANEL = 16  # Outputs per panel.
-BLOCK_TOKENS = 64  # In a block of the KV cache.
+BLOCK_TOKENS = 64  # Tokens per block of the KV cache.
 MAX_EXPERTS = 2**14
-PADDING = 32  # Both sides of a matrix are padded with zeros to a multiple of this.
-SUPERBLOCK = 256  # The inputs that share both scales in a rotated layout.
-# The rotation flips these of every 32 inputs first. They are Rudin and Shapiro's signs, under which no regular
-# pattern ends up in one value.
+PADDING = 32  # Both dimensions of a matrix are zero-padded to a multiple of this.
+SUPERBLOCK = 256  # In a rotated layout, the inputs that share one weight scale and one activation scale.
+# The signs applied to every 32 inputs before the Hadamard transform. With the Rudin-Shapiro sequence, no regular
+# pattern is concentrated in a single value.
 ROTATION_SIGNS = tuple((-1) ** (index & index >> 1).bit_count() for index in range(32))
 _ONLY_EXPERTS = "-experts"
 
 
 class Bits(NamedTuple):
-    """Some of the bits of 32 inputs, which are their words and then their extra bytes."""
+    """A bit range in the data of 32 inputs, which is their code words followed by their extra bytes."""
 
     start: int
     width: int
@@ -53,7 +53,7 @@ class Layout:
 
     @property
     def bit(self) -> int:
-        """Stands for the layout in a set of them."""
+        """Returns this layout's bit in a bitmask of layouts."""
         return 1 << self.id
 
     @property
@@ -62,12 +62,12 @@ class Layout:
 
     @property
     def span(self) -> int:
-        """The inputs whose integer products are summed before they are scaled. More of 6 bits could overflow."""
+        """Returns how many integer products are summed before scaling. With 6 bits, more than 16 could overflow."""
         return 16 if self.multipliers == 16 or self.bits == 6 else 32
 
     @property
     def level_bits(self) -> int:
-        """The width at which an integer layout's levels are multiplied. Layouts share loops by having few widths."""
+        """Returns the bit width at which integer levels are multiplied. Few widths let layouts share kernel loops."""
         needed = max(map(abs, self.levels)).bit_length() + 1 if self.levels else self.bits
         if self.span == 16 and not self.minimum:
             needed = max(needed, 6)
@@ -75,30 +75,30 @@ class Layout:
 
     @property
     def shifts(self) -> tuple[int, ...]:
-        """Where a 32-bit word holds each of its consecutive inputs, or their low four bits."""
+        """Returns the bit offset in a 32-bit word of each consecutive input, or of its low four bits."""
         # Masking the low nibbles, then the high ones, must give four consecutive inputs as bytes.
         return (0, 8, 16, 24, 4, 12, 20, 28) if self.bits < 8 else tuple(range(0, 32, self.bits))
 
     @property
     def low_bits(self) -> int:
-        """The bits of a narrow code that lie together. Its others follow in words of their own."""
+        """Returns how many low bits of a narrow code are stored together. The high bits follow in separate words."""
         return 4 if self.bits >= 4 else 2
 
     @property
     def leading_fields(self) -> int:
-        """How many 16-bit fields a group's scale and minimum take."""
+        """Returns the number of 16-bit fields that hold a group's scale and minimum."""
         return (2 if self.scale == "f32" else 1) + (self.minimum in ("value", "zero"))
 
     @property
     def extra_bytes(self) -> int:
-        """What each 32 inputs have among the fields: multipliers, high bits of indices, and shared signs."""
+        """Returns the bytes per 32 inputs, among the fields, for multipliers, high index bits and shared signs."""
         if not self.shares_loops:
-            return 2 * bool(self.multipliers)
+            return 2 if self.multipliers else 0
         return -(-(self.shared_signs_at + (32 // self.signs if self.signs > 1 else 0)) // 8)
 
     @property
     def high_bits_at(self) -> int:
-        """Where among the extra bits the high ones of a codebook's indices begin."""
+        """Returns the bit offset, within the extra bytes, of the high bits of the codebook indices."""
         return self.multipliers and 32 // self.multipliers * self.multiplier_bits * (2 if self.minimum else 1)
 
     @property
@@ -106,25 +106,24 @@ class Layout:
         return self.high_bits_at + 32 // self.entry * max(self.index_bits - 8, 0)
 
     def fields(self, group_size: int) -> int:
-        """How many 16-bit fields a group has in all."""
         return self.leading_fields + group_size // 32 * self.extra_bytes // 2
 
     def position(self, column: Any, bit: int) -> Any:
-        """Which bit of an output's words is this bit of its code in a column, or in an array of them.
+        """Returns where `bit` of the code in `column` is in an output's words. `column` may be an array.
 
-        With a codebook, no input has a code. Then that is simply the bits of each word in turn.
+        A codebook layout has no code per input, so `bit` selects one of the group's words and `column` a bit in it.
         """
         if self.bits >= 8:
             return column * self.bits + bit
         group, quad, byte, low = column // 32, column % 32 // 4, column % 4, self.low_bits
         if self.codebook:
             return 32 * (group * self.bits + bit) + column % 32
-        # After a group's low bits come its higher ones, each in the byte in which its code will be.
+        # The high bits follow a group's low bits, each in the same byte of its word as the unpacked code.
         in_byte = low * quad + bit if bit < low else 8 * low + quad * (self.bits - low) + bit - low
         return 32 * (group * self.bits + in_byte // 8) + 8 * byte + in_byte % 8
 
     def key_bits(self, column: int) -> tuple[Bits, Bits, Bits]:
-        """What selects an input's level, lowest first: the two parts of its code or index, and its sign."""
+        """Returns the bits that select an input's level: the low and high parts of its code or index, and its sign."""
         if not self.codebook:
             low, high = self.low_bits, self.bits - self.low_bits
             return Bits(self.position(column, 0), low), Bits(high and self.position(column, low), high), Bits(0, 0)
@@ -134,7 +133,7 @@ class Layout:
         return Bits(8 * number, 8), Bits(extra + self.high_bits_at + high * number, high), Bits(sign, 1)
 
     def multiplier_places(self, column: int) -> tuple[Bits, Bits]:
-        """Those of an input's scale and of its minimum."""
+        """Returns the bits of the multipliers for an input's scale and for its minimum."""
         if not self.multipliers:
             return Bits(0, 0), Bits(0, 0)
         width, has_minimum = self.multiplier_bits, bool(self.minimum)
@@ -146,18 +145,18 @@ LAYOUTS = {
     name: Layout(name, **row | {key: tuple(value) for key, value in row.items() if isinstance(value, list)})
     for name, row in tomllib.loads((KERNEL_SOURCES / "layouts.toml").read_text()).items()
 }
-# Those that floats can be packed into. The others hold what was quantized elsewhere.
+# The layouts that ktiree can quantize floats to. The others only hold weights that were quantized elsewhere.
 FORMATS = {name: layout for name, layout in LAYOUTS.items() if layout.group_sizes or not layout.scale}
-RECIPES = [*FORMATS, *(name + _ONLY_EXPERTS for name in FORMATS)]  # What `weights=` may name.
+RECIPES = [*FORMATS, *(name + _ONLY_EXPERTS for name in FORMATS)]  # The valid values of `weights=`.
 
 
 def check_format(weights: object) -> None:
-    """None stands for each tensor's own."""
+    """Checks a `weights=` argument. None keeps each tensor's own format."""
     if weights is not None and weights not in RECIPES:
         arguments.choice("weights", weights, [*FORMATS, f"or any of those with {_ONLY_EXPERTS} after it"])
 
 
 def formats_of(weights: str | None) -> tuple[str | None, str | None]:
-    """That of the routed experts, and that of all else."""
+    """Returns the format of the routed experts and the format of all other weights."""
     experts = weights and weights.removesuffix(_ONLY_EXPERTS)
     return experts, weights if experts == weights else None

@@ -1,4 +1,4 @@
-"""The tables by which a layout that shares its loops is read. NumPy, MLIR and C all get theirs from here."""
+"""The lookup tables that dequantize layouts with `shares_loops`. NumPy, MLIR and C all use these."""
 
 import functools
 from typing import Any
@@ -8,12 +8,12 @@ from numpy.typing import NDArray
 
 from ktiree.tables.layouts import Layout
 
-_NEGATIVE = 8  # What a set sign adds to a code.
+_NEGATIVE = 8  # A set sign bit adds this to a code.
 
 
 @functools.cache
 def codebook(name: str) -> NDArray[np.uint8]:
-    """The codes of each entry of a GGUF type's codebook, which count its distinct values from the lowest."""
+    """Returns a GGUF type's codebook, with each value replaced by its rank among the distinct values."""
     from gguf import quants
 
     (kind := getattr(quants, name)).init_grid()
@@ -22,7 +22,7 @@ def codebook(name: str) -> NDArray[np.uint8]:
 
 @functools.cache
 def levels_by_key(layout: Layout) -> NDArray[np.int8]:
-    """For each value of `Layout.key_bits`, the levels of as many inputs as an entry has."""
+    """Returns the levels of one codebook vector, or of one input, for each value of `Layout.key_bits`."""
     codes: NDArray[Any] = np.arange(2**layout.bits)[:, None]
     if layout.codebook:
         codes = np.concatenate([codebook(layout.codebook), codebook(layout.codebook) + _NEGATIVE])
@@ -31,7 +31,7 @@ def levels_by_key(layout: Layout) -> NDArray[np.int8]:
 
 @functools.cache
 def multipliers_by_bits(layout: Layout) -> NDArray[np.float32]:
-    """For each byte, over the layout's divisor."""
+    """Returns the multiplier that each byte value stands for, divided by the layout's divisor."""
     stored = np.arange(256)
     exponents, fractions = np.divmod(stored % 128, 8)
     values = {

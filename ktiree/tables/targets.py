@@ -13,7 +13,7 @@ from ktiree.errors import ArgumentError
 
 @dataclass(frozen=True)
 class Target:
-    """A CPU level that modules are compiled for. A tuned one has `kernels_mlir/ukernels/<name>`."""
+    """An instruction set that modules are compiled for. A `tuned` target has C kernels in `kernels_mlir/ukernels`."""
 
     name: str
     architecture: str
@@ -21,15 +21,15 @@ class Target:
     llvm_features: tuple[str, ...] = ()
     required_flags: frozenset[str] = frozenset()  # As /proc/cpuinfo spells them.
     tuned: bool = True
-    microkernels: Path | None = None  # Another source file than the one that the name implies.
+    microkernels: Path | None = None  # Overrides the source file that the name implies.
     multiplies_bf16: bool = False
-    sums_in_halves: bool = False  # Byte products add up in 16 bits.
-    loads_tiles: bool = False  # AMX, which needs permission, and each expert's rows side by side.
+    sums_in_halves: bool = False  # Products of bytes are accumulated in 16 bits.
+    loads_tiles: bool = False  # Uses AMX, which needs Linux's permission, and each expert's rows contiguous.
     tuning: str | None = None  # An LLVM CPU to schedule for. The instructions stay those of the target.
 
     @property
     def label(self) -> str:
-        """Unique across architectures."""
+        """Returns a name that is unique across architectures."""
         return self.name if self.tuned else f"{self.name}-{self.architecture}"
 
 
@@ -70,7 +70,7 @@ _ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA = 158, 0x1023, 18
 
 
 def host_targets() -> list[Target]:
-    """The targets of this machine's architecture, best first, whether or not its CPU runs them."""
+    """Returns the targets of this machine's architecture, best first, whether or not its CPU supports them."""
     machine = platform.machine()
     targets = [target for target in TARGETS if target.architecture == machine]
     if platform.system() != "Linux" or not targets:
@@ -79,8 +79,7 @@ def host_targets() -> list[Target]:
 
 
 def runnable_targets() -> list[Target]:
-    """The targets that this CPU runs, best first."""
-    return [target for target in host_targets() if not _obstacle(target)]
+    return [target for target in host_targets() if not _why_unsupported(target)]
 
 
 def named_target(name: str | None) -> str | None:
@@ -88,7 +87,7 @@ def named_target(name: str | None) -> str | None:
 
 
 def choose_target(name: str | None = None) -> tuple[Target, str]:
-    """The target named here or by `KTIREE_TARGET`, or else the best for this CPU, and the reason."""
+    """Returns the target from `name` or `KTIREE_TARGET`, or else the best for this CPU, and why it was chosen."""
     origin = "the target argument" if name is not None else "KTIREE_TARGET"
     name = named_target(name)
     targets, runnable = host_targets(), runnable_targets()
@@ -97,13 +96,13 @@ def choose_target(name: str | None = None) -> tuple[Target, str]:
         if best == targets[0]:
             return best, "the best target for this architecture"
         better = targets[targets.index(best) - 1]
-        return best, f"{_obstacle(better)}, which {better.name} needs"
+        return best, f"{_why_unsupported(better)}, which {better.name} needs"
 
     choices = ", ".join(target.name for target in runnable)
     for target in targets:
         if name in (target.name, target.label):
-            if obstacle := _obstacle(target):
-                raise ArgumentError(f"{origin} names {name}, but {obstacle}; use one of: {choices}")
+            if reason := _why_unsupported(target):
+                raise ArgumentError(f"{origin} names {name}, but {reason}; use one of: {choices}")
             return target, f"named by {origin}"
     raise ArgumentError(f"{origin} names an unknown target, {name!r}; use one of: {choices}")
 
@@ -118,7 +117,7 @@ def cpu_flags() -> set[str]:
     return set((info.get("flags") or info.get("Features", "")).split())
 
 
-def _obstacle(target: Target) -> str | None:
+def _why_unsupported(target: Target) -> str | None:
     if missing := target.required_flags - cpu_flags():
         return f"this CPU lacks {', '.join(sorted(missing))}"
     if target.loads_tiles and (refusal := _request_tiles()):
@@ -128,7 +127,7 @@ def _obstacle(target: Target) -> str | None:
 
 @functools.cache
 def _request_tiles() -> str | None:
-    """Asks for the tile registers, for all threads of this process. Returns why not, if so."""
+    """Requests permission to use AMX in all threads of this process. Returns the reason if Linux refuses."""
     arguments = map(ctypes.c_long, (_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA))
     if ctypes.CDLL(None, use_errno=True).syscall(*arguments) == 0:
         return None

@@ -1,1 +1,1 @@
-"""Plumbing that every layer uses: argument checks, files, progress bars and thread pools."""
+"""Helpers that every layer uses: argument checks, files, progress bars and thread pools."""

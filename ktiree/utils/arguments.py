@@ -1,4 +1,4 @@
-"""Checks for scalar arguments, with messages that name them."""
+"""Checks for scalar arguments, with error messages that name the argument."""
 
 import math
 import numbers
@@ -42,5 +42,5 @@ def multiple(name: str, value: int, step: int) -> None:
 def _is_finite(value: numbers.Real) -> bool:
     try:
         return math.isfinite(value)
-    except OverflowError:  # An integer beyond any float.
+    except OverflowError:  # The integer is too large for a float.
         return False

@@ -1,4 +1,4 @@
-"""Where ktiree's data and caches are, and how they are written."""
+"""The locations of ktiree's data and cache, and helpers that write files safely."""
 
 import contextlib
 import fcntl
@@ -25,7 +25,7 @@ LOCK_FILE = ".lock"
 
 
 def has_home() -> bool:
-    """A container's user may have neither `HOME` nor an entry in /etc/passwd."""
+    """Tells whether there is a home folder. A container's user may have no `HOME` and be missing from /etc/passwd."""
     return os.path.expanduser("~") != "~"  # noqa: PTH111 (Path.home raises without a home)
 
 
@@ -44,7 +44,7 @@ def cache_folder() -> Path:
 
 
 def _private_temporary_folder() -> Path:
-    """The cache holds machine code, so nobody else may have made its folder, or be able to write there."""
+    """Returns a temporary folder that only this user can write to, because the cache holds machine code."""
     folder = Path(tempfile.gettempdir()) / f"ktiree-{os.getuid()}"
     folder.mkdir(mode=0o700, exist_ok=True)
     status = folder.lstat()
@@ -67,9 +67,9 @@ def require_replaceable(path: Path) -> None:
 
 @contextlib.contextmanager
 def written_atomically(path: Path) -> Iterator[Path]:
-    """Yields a path to write to, which replaces `path`, or what that links to, once it is complete and on disk.
+    """Yields a temporary path, which replaces `path` or its symlink target once it is complete and on disk.
 
-    A file that is replaced keeps its mode and, if this user may give it away, its owner.
+    A replaced file keeps its mode and, if this user may chown it, its owner.
     """
     require_replaceable(path)
     path = Path(os.path.realpath(path))
@@ -78,7 +78,7 @@ def written_atomically(path: Path) -> Iterator[Path]:
     former = path.stat() if os.path.lexists(path) else None
     try:
         if former:
-            partial.touch(mode=0o600)  # What is private must be so while it is written, too.
+            partial.touch(mode=0o600)  # A private file must also be private while it is written.
         yield partial
         with partial.open("rb") as file:
             os.fsync(file.fileno())
@@ -100,14 +100,14 @@ def file_checksum(path: Path) -> str:
 
 
 def stamp(path: Path) -> tuple[int, ...]:
-    """Changes when the file does, and needs no reading. Unlike mtime, no tool can set ctime back."""
+    """Returns a fingerprint of a file, without reading it. It includes ctime, which no tool can set back."""
     status = path.stat()
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
 
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Waits for, and holds, a lock that a process gives up when it dies."""
+    """Holds an exclusive lock on a folder. The lock is released if the process dies."""
     descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
         try:
@@ -124,18 +124,19 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def writing_to_cache(slot: Path) -> Iterator[None]:
-    """Makes and locks a folder of the cache."""
+def writing_to_cache(folder: Path) -> Iterator[None]:
+    """Creates and locks a folder in the cache."""
     try:
-        slot.mkdir(parents=True, exist_ok=True)
-        with locked(slot):
+        folder.mkdir(parents=True, exist_ok=True)
+        with locked(folder):
             yield
     except OSError as error:
-        raise Error(f"cannot write to the cache in {slot}: {error.strerror}; make room, or set KTIREE_CACHE") from None
+        message = f"cannot write to the cache in {folder}: {error.strerror}; make room, or set KTIREE_CACHE"
+        raise Error(message) from None
 
 
 class Memo:
-    """A fact that is slow to establish. Where the cache cannot be written, it is simply not remembered."""
+    """Records in the cache that a slow check has passed. If the cache is not writable, nothing is recorded."""
 
     def __init__(self, *fact: object) -> None:
         self._path = cache_folder() / "memos" / content_hash(repr(fact))

@@ -6,16 +6,16 @@ from collections.abc import Callable, Iterator
 
 from ktiree.errors import printable
 
-Report = Callable[[float, float], None]  # Takes the bytes done and the bytes in all.
+Report = Callable[[float, float], None]  # Takes the bytes done and the total.
 
 
 @contextlib.contextmanager
 def progress_bar(description: str, *, shown: bool, in_bytes: bool = True) -> Iterator[Report]:
-    """A bar that pulses until it is told how far the work has come."""
+    """Shows a progress bar, which pulses until the first report."""
     if not shown:
         yield lambda done, total: None
         return
-    from rich import progress  # A start from the cache shows no bar, and saves this import.
+    from rich import progress  # Imported here, because a start from the cache shows no bar.
     from rich.console import Console
 
     amounts = [progress.DownloadColumn(), progress.TransferSpeedColumn()] if in_bytes else []

@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 
 @contextlib.contextmanager
-def thread_pool(most: int | None = None) -> Iterator[ThreadPoolExecutor]:
-    """Up to a thread per CPU. After an error or Ctrl-C, nothing more starts."""
+def thread_pool(max_threads: int | None = None) -> Iterator[ThreadPoolExecutor]:
+    """Yields a thread pool of at most one thread per CPU. An error or Ctrl-C cancels the pending tasks."""
     cpus = len(os.sched_getaffinity(0))
-    pool = ThreadPoolExecutor(min(cpus, most or cpus))
+    pool = ThreadPoolExecutor(min(cpus, max_threads or cpus))
     try:
         yield pool
     finally:

@@ -1,4 +1,4 @@
-"""Reads packed panels back as floats, in NumPy."""
+"""Dequantizes packed weights in NumPy."""
 
 import ml_dtypes
 import numpy as np
@@ -10,26 +10,25 @@ from ktiree.weights.packing import Packing
 
 
 def dequantized(packing: Packing, codes: Array, scales: Array, columns: Array | None = None) -> Array:
-    """The float32 values of a packed weight."""
     *_, outputs, inputs = packing.shape
     result = np.empty((len(codes), outputs, inputs), np.float32)
     for index, matrix in enumerate(result):
         own_scales = scales[index] if packing.group_size else None
-        values = decode_panels(packing.layout, packing.group_size, codes[index], own_scales)
+        values = dequantize_panels(packing.layout, packing.group_size, codes[index], own_scales)
         matrix[:, slice(None) if columns is None else columns[index]] = values[:outputs, :inputs]
     return result.reshape(packing.shape)
 
 
-def decode_panels(layout: Layout, group_size: int | None, codes: Array, scales: Array | None) -> Array:
-    """The float32 rows of `codes` [panels, steps, 16] and `scales` [panels, fields, 16]."""
-    words = _by_output(codes)
+def dequantize_panels(layout: Layout, group_size: int | None, codes: Array, scales: Array | None) -> Array:
+    """Returns the f32 rows of `codes` [panels, steps, 16] and `scales` [panels, fields, 16]."""
+    words = by_output(codes)
     if scales is None or group_size is None:
         return words.view(FLOAT_TYPES[layout.element]).astype(np.float32)
-    fields = _by_output(scales).reshape(len(words), -1, layout.fields(group_size))
+    fields = by_output(scales).reshape(len(words), -1, layout.fields(group_size))
     floats = leading_floats(layout, fields).astype(np.float32)
     scale, minimum = floats[..., :1], floats[..., -1:]
     if layout.shares_loops:
-        return _by_tables(layout, words, fields, scale, minimum)
+        return _dequantize_by_tables(layout, words, fields, scale, minimum)
     if layout.minimum == "zero":
         minimum = -minimum * scale
     if layout.multipliers:
@@ -45,29 +44,28 @@ def decode_panels(layout: Layout, group_size: int | None, codes: Array, scales: 
 
 
 def leading_floats(layout: Layout, fields: Array) -> Array:
-    """The scale and any minimum of each group, given its fields along the last axis."""
+    """Returns each group's scale and any minimum. The group's fields are along the last axis."""
     return fields[..., : layout.leading_fields].view(FLOAT_TYPES[str(layout.scale)])
 
 
-def _by_tables(layout: Layout, words: Array, fields: Array, scale: Array, minimum: Array) -> Array:
-    """`fields` and the other two have an axis of outputs, and one of groups."""
+def _dequantize_by_tables(layout: Layout, words: Array, fields: Array, scale: Array, minimum: Array) -> Array:
+    """Dequantizes a layout with `shares_loops`. `fields`, `scale` and `minimum` are [outputs, groups, ...]."""
     shape = *fields.shape[:2], words.shape[1] // layout.bits // fields.shape[1]
     extra = np.zeros((*shape, 4), np.uint8)
-    extra[..., : layout.extra_bytes] = (
-        fields[..., layout.leading_fields :].view(np.uint8).reshape(*shape, layout.extra_bytes)
-    )
-    staged = np.moveaxis(np.concatenate([words.reshape(*shape, -1), extra.view(np.uint32)], axis=-1), -1, 0).copy()
+    stored = fields[..., layout.leading_fields :].view(np.uint8)
+    extra[..., : layout.extra_bytes] = stored.reshape(*shape, layout.extra_bytes)
+    planes = np.moveaxis(np.concatenate([words.reshape(*shape, -1), extra.view(np.uint32)], axis=-1), -1, 0).copy()
 
-    def picked(bits: Bits) -> Array:
-        return np.asarray(staged[bits.start // 32] >> bits.start % 32 & 2**bits.width - 1)
+    def bit_field(bits: Bits) -> Array:
+        return np.asarray(planes[bits.start // 32] >> bits.start % 32 & 2**bits.width - 1)
 
     values, levels, factors = np.empty((32, *shape), np.float32), levels_by_key(layout), multipliers_by_bits(layout)
     for column in range(32):
         (low, high, sign), places = layout.key_bits(column), layout.multiplier_places(column)
-        key = picked(low) | (picked(high) | picked(sign) << high.width) << low.width
-        values[column] = levels[:, column % layout.entry].take(key) * (scale * factors.take(picked(places[0])))
+        key = bit_field(low) | (bit_field(high) | bit_field(sign) << high.width) << low.width
+        values[column] = levels[:, column % layout.entry].take(key) * (scale * factors.take(bit_field(places[0])))
         if layout.minimum:
-            values[column] += minimum * factors.take(picked(places[1]))
+            values[column] += minimum * factors.take(bit_field(places[1]))
     return np.moveaxis(values, 0, -1).reshape(len(words), -1)
 
 
@@ -88,5 +86,5 @@ def _levels(layout: Layout, words: Array) -> Array:
     return np.asarray(np.array(layout.levels, np.int8)[codes] if layout.levels else codes.view(np.int8) - layout.offset)
 
 
-def _by_output(panels: Array) -> Array:
+def by_output(panels: Array) -> Array:
     return np.ascontiguousarray(panels.transpose(0, 2, 1)).reshape(-1, panels.shape[1])

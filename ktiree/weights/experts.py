@@ -19,8 +19,8 @@ _EXPERT = re.compile(
     r"(?:experts\.(?:(?P<index>\d+)\.)?|input_linear)"
     r"|(?P<gguf_block>blk\.(?P<gguf_layer>\d+)\.)ffn_down(?:_exps|\.(?P<gguf_index>\d+))\."
 )
-# Gate, up and down; or gate above up in one matrix, and down. Without {e}, the experts are stacked.
-_SPELLINGS = [
+# Either gate, up and down, or a fused gate_up and down. Names without {e} hold all experts in one stacked tensor.
+_NAMING_SCHEMES = [
     ("experts.{e}.gate_proj", "experts.{e}.up_proj", "experts.{e}.down_proj"),
     ("experts.{e}.w1", "experts.{e}.w3", "experts.{e}.w2"),
     ("experts.gate_up_proj", "experts.down_proj"),
@@ -32,10 +32,10 @@ _SPELLINGS = [
 
 
 class FoundExperts(NamedTuple):
-    """Of gate, up and down."""
+    """One layer's gate, up and down projections, each with a matrix per expert."""
 
     matrices: list[list[Matrix]]
-    biases: list[Array]  # Each [experts, outputs]; or none.
+    biases: list[Array]  # Each is [experts, outputs]. The list is empty without biases.
 
     def only(self, experts: Sequence[int]) -> "FoundExperts":
         matrices = [[stack[index] for index in experts] for stack in self.matrices]
@@ -47,15 +47,12 @@ def is_of_layer(name: str, layer: int) -> bool:
 
 
 def find_experts(tensors: Tensors, layer: int, count: int | None, *, with_biases: bool) -> FoundExperts:
-    """Without a `count`, there are as many experts as the names show. Biases are refused unless `with_biases`."""
+    """Finds a layer's experts. `count` defaults to what the tensor names show. Biases need `with_biases`."""
     marks = (f"layers.{layer}.", f"blk.{layer}.")
-    found = [
-        match for name in tensors.stored if (marks[0] in name or marks[1] in name) and (match := _EXPERT.match(name))
-    ]
+    names = (name for name in tensors.stored if marks[0] in name or marks[1] in name)
+    found = list(filter(None, map(_EXPERT.match, names)))
     if not found:
-        layers = sorted(
-            {int(match["layer"] or match["gguf_layer"]) for match in map(_EXPERT.match, tensors.stored) if match}
-        )
+        layers = sorted(_layer_of(match) for match in map(_EXPERT.match, tensors.stored) if match)
         others = f"; layers {layers[0]} to {layers[-1]} have some" if layers else ""
         raise ArgumentError(f"layer {layer} has no routed experts{others}")
     block = found[0]["block"] or found[0]["gguf_block"]
@@ -63,13 +60,13 @@ def find_experts(tensors: Tensors, layer: int, count: int | None, *, with_biases
     if named > MAX_EXPERTS:
         raise ArgumentError(f"layer {layer} has {named} experts, and the limit is {MAX_EXPERTS}")
 
-    def present(spelling: tuple[str, ...]) -> int:
-        return sum(bool(tensors.first_of([block + stem.format(e=0)])) for stem in spelling)
+    def present(scheme: tuple[str, ...]) -> int:
+        return sum(bool(tensors.first_of([block + stem.format(e=0)])) for stem in scheme)
 
-    stems = [_stems(tensors, block + stem, max(named, count or 0)) for stem in max(_SPELLINGS, key=present)]
+    stems = [_stems(tensors, block + stem, max(named, count or 0)) for stem in max(_NAMING_SCHEMES, key=present)]
     biases = [[tensors.bias(stem) if with_biases else None for stem in own] for own in stems]
     stacks = [[matrix for stem in own for matrix in tensors.matrices(stem)] for own in stems]
-    tensors.skip_copy(*(block + stem for spelling in _SPELLINGS for stem in spelling if "{e}" not in stem))
+    tensors.skip_copy(*(block + stem for scheme in _NAMING_SCHEMES for stem in scheme if "{e}" not in stem))
     is_gpt_oss = tensors.settings.interleaves_gate and len(stacks) == 2
     if is_gpt_oss and not stacks[0][0].layout.scale:
         stacks = [[matrix.transposed() for matrix in stack] for stack in stacks]
@@ -90,30 +87,32 @@ def find_experts(tensors: Tensors, layer: int, count: int | None, *, with_biases
 
 
 def require_all_read(tensors: Tensors, layer: int) -> None:
-    """After `find_experts`, refuses any other tensor of those experts."""
+    """Raises if `find_experts` has left any tensor of this layer's experts unread."""
     for name in tensors.unread():
-        if (match := _EXPERT.match(name)) and int(match["layer"] or match["gguf_layer"]) == layer:
+        if (match := _EXPERT.match(name)) and _layer_of(match) == layer:
             raise unexplained(name)
 
 
 def plan_gated(matrices: Sequence[Sequence[Matrix]], stack: tuple[int, ...], format: str | None) -> list[Plan]:
-    """The plans of gate, up and down. Either both gate and up take their inputs reordered, or none does."""
+    """Returns the packing plans of gate, up and down. If gate or up is in act-order, both are packed that way."""
     gate, up, down = (plan_import(each, stack, format) for each in matrices)
     if down.packing.reordered:
-        # Down gets its inputs in its own order if gate and up compute them in that order.
-        orders = [matrix.columns for matrix in down.matrices]
-        gate, up = (
-            Plan(
-                [m if order is None else m.rows(order) for m, order in zip(plan.matrices, orders, strict=True)],
-                plan.packing,
-            )
-            for plan in (gate, up)
-        )
+        # For a down projection in act-order, permute the rows of gate and up, so that they produce that order.
+        gate, up = (_with_rows_for(plan, down) for plan in (gate, up))
     reordered = gate.packing.reordered or up.packing.reordered
     return [
         Plan(plan.matrices, dataclasses.replace(plan.packing, reordered=reordered and plan is not down))
         for plan in (gate, up, down)
     ]
+
+
+def _with_rows_for(plan: Plan, down: Plan) -> Plan:
+    pairs = zip(plan.matrices, down.matrices, strict=True)
+    return Plan([own if other.columns is None else own.rows(other.columns) for own, other in pairs], plan.packing)
+
+
+def _layer_of(match: re.Match[str]) -> int:
+    return int(match["layer"] or match["gguf_layer"])
 
 
 def _stems(tensors: Tensors, pattern: str, count: int) -> list[str]:
@@ -125,11 +124,12 @@ def _stems(tensors: Tensors, pattern: str, count: int) -> list[str]:
 
 
 def _bias_rows(biases: list[Array | None], stack: list[Matrix]) -> Array:
-    """From one for each expert, or one for the stack. What is missing is zero."""
+    """Returns biases [experts, outputs] from per-expert biases or one stacked bias. A missing bias is zero."""
     outputs = stack[0].shape[0]
     shape = (outputs,) if len(biases) == len(stack) > 1 else (len(stack), outputs)
+    allowed = [shape, (outputs,)] if len(stack) == 1 else [shape]
     for bias in biases:
-        if bias is not None and bias.shape not in (shape, shape[len(stack) == 1 :]):
+        if bias is not None and bias.shape not in allowed:
             raise ArgumentError(f"{stack[0].name} has a bias of {list(bias.shape)}, not {list(shape)}")
     return np.vstack([np.zeros(shape, np.float32) if bias is None else bias for bias in biases])
 

@@ -23,7 +23,7 @@ def plan_gguf(data: Any, type: Any, scale: Any = None) -> Plan:
     rows = [np.ascontiguousarray(matrix).view(np.uint8) for matrix in unstacked("data", stack)]
     if scale is not None and type_name not in SCALED_TYPES:
         raise ArgumentError(f"scale is for {' and '.join(SCALED_TYPES)}, not {type_name}")
-    scales = arrays.per_item("scale", 1 if scale is None else scale, *stack.shape[:-2]).reshape(-1).tolist()
+    scales = arrays.broadcast_f32("scale", 1 if scale is None else scale, *stack.shape[:-2]).reshape(-1).tolist()
     matrices = [gguf_matrix("data", matrix, type_name, own) for matrix, own in zip(rows, scales, strict=True)]
     return plan_import(matrices, stack.shape[:-2])
 
@@ -35,19 +35,16 @@ def plan_rows(codes: Any, scales: Any, bits: int) -> Plan:
     members, layout = unstacked("codes", stack), LAYOUTS[f"int{bits}"]
     if (inputs := stack.shape[-1] * 8 // bits) % PADDING:
         raise ArgumentError(f"codes must have a multiple of {PADDING} inputs, not {inputs}")
-    steps = arrays.per_item("scales", scales, *stack.shape[:-1]).reshape(len(members), -1, 1) / (2 ** (bits - 1) - 1)
+    steps = arrays.broadcast_f32("scales", scales, *stack.shape[:-1]).reshape(len(members), -1, 1) / (
+        2 ** (bits - 1) - 1
+    )
 
     def matrix(own: Array, fields: Array) -> Matrix:
-        offsets = 0x88 if bits == 4 else 0  # From two's complement.
-        shape = len(own), inputs
-        return Matrix(
-            "codes",
-            shape,
-            layout,
-            inputs,
-            InOrder(bits),
-            lambda: lambda rows: (own[rows].view(np.uint8) ^ offsets, fields[rows]),
-        )
+        def read(rows: slice) -> tuple[Array, Array]:
+            sign_bits = 0x88 if bits == 4 else 0  # Flipping them turns two's complement into offset codes.
+            return own[rows].view(np.uint8) ^ sign_bits, fields[rows]
+
+        return Matrix("codes", (len(own), inputs), layout, inputs, InOrder(bits), lambda: read)
 
     matrices = list(map(matrix, members, as_fields(steps, FLOAT_TYPES["bf16"])))
     return plan_import(matrices, stack.shape[:-2])

@@ -1,4 +1,4 @@
-"""Where a block of each GGUF type keeps the bits of its codes, and how it gives its fields."""
+"""The block format of each GGUF type: where the bits of its codes are, and how to read its scales."""
 
 import functools
 from collections.abc import Callable
@@ -9,13 +9,12 @@ import numpy as np
 from ktiree.runtime.buffers import Array
 from ktiree.weights.matrix import e8m0_fields
 
-_GROUPS = np.arange(8, dtype=np.uint8)  # Of 32 inputs, in a block of 256.
+_GROUPS = np.arange(8, dtype=np.uint8)  # The groups of 32 inputs in a block of 256.
 
 
 @dataclass(frozen=True)
 class _Planes:
-    """From byte `start` of a block, runs of `width` bytes. A run holds `bits` bits of as many codes, then of the
-    next as many above those, until its bytes are full."""
+    """Runs of `width` bytes from byte `start`. Each byte holds `bits` bits of several codes, `width` columns apart."""
 
     start: int
     width: int
@@ -28,15 +27,15 @@ class _Planes:
 
 @dataclass(frozen=True)
 class _Items:
-    """In a block with a codebook: from bit `start` on, `stride` bits apart, and `group_stride` for each 32 inputs."""
+    """Codebook indices or signs, from bit `start` on, `stride` bits apart, with `group_stride` bits per 32 inputs."""
 
     start: int
     stride: int
     group_stride: int
-    has_parity: bool = False  # Eight signs are then stored as seven.
+    has_parity: bool = False  # Seven signs are stored, and the eighth is their parity.
 
     def index_position(self, column: Array, word: int) -> Array:
-        """Of the low bytes of the indices, as a layout's words hold them in turn."""
+        """Returns the source bits of the indices' low bytes, in the order in which the layout's `word` holds them."""
         return self._bit(column, 4 * word + column % 32 // 8, column % 8)
 
     def sign_position(self, column: Array) -> Array:
@@ -56,7 +55,7 @@ def _halves(blocks: Array, start: int = 0, count: int = 1) -> Array:
 
 
 def _k_fields(blocks: Array) -> Array:
-    """Eight pairs of 6-bit multipliers lie in three words. The last four have their bits spread over all three."""
+    """Unpacks eight 6-bit scale and minimum pairs from three words. The last four pairs span all three words."""
     first, second, rest = np.moveaxis(blocks[..., 4:16].view(np.uint32), -1, 0)
     scales = np.stack([first & 0x3F3F3F3F, rest & 0x0F0F0F0F | first >> 2 & 0x30303030], axis=-1)
     minima = np.stack([second & 0x3F3F3F3F, rest >> 4 & 0x0F0F0F0F | second >> 2 & 0x30303030], axis=-1)
@@ -87,7 +86,7 @@ def _q3_k_fields(blocks: Array) -> Array:
 
 
 def _joined(scale: Array, extra: Array) -> Array:
-    """A block's scale, and then each group's extra bytes."""
+    """Returns a block's scale followed by each group's extra bytes."""
     return np.concatenate([scale, np.ascontiguousarray(extra).view(np.uint16).reshape(*scale.shape[:-1], -1)], axis=-1)
 
 
@@ -96,7 +95,7 @@ def _with_top_nibbles(blocks: Array, start: int, stride: int) -> Array:
 
 
 def _iq2_xs_fields(blocks: Array) -> Array:
-    # The product gathers the lowest bit of each of four halves at its top.
+    # The multiplication gathers the lowest bit of each of four 16-bit values in the top four bits.
     high = (blocks[..., 2:66].copy().view(np.uint64) >> 8 & 0x0001000100010001) * 0x1000200040008000 >> 60
     return _joined(_halves(blocks), blocks[..., 66:].copy() | high.astype(np.uint16) << 8)
 
@@ -117,13 +116,13 @@ def _iq1_s_fields(blocks: Array) -> Array:
 
 @functools.cache
 def _iq1_m_extra_bits() -> Array:
-    """By a group's four nibbles, each of three high bits and a sign."""
+    """Returns a lookup table indexed by a group's four nibbles, each of which has three high index bits and a sign."""
     nibbles, octets = np.arange(2**16)[:, None] >> 4 * np.arange(4), np.arange(4)
     return np.asarray(((nibbles & 7) << 6 + 3 * octets | (nibbles >> 3 & 1) << 18 + octets).sum(axis=1), np.uint32)
 
 
 def _iq1_m_fields(blocks: Array) -> Array:
-    """Each of the last four halves has the multipliers of two groups, and a nibble of the scale."""
+    """Unpacks IQ1_M, whose last four 16-bit values each hold two groups' multipliers and a nibble of the scale."""
     stored = _halves(blocks, 48, 4).copy()
     scale = ((stored.view(np.uint64) >> 12 & 0x000F000F000F000F) * 0x0001001001001000 >> 48).astype(np.uint16)
     pairs, multipliers = _iq1_m_extra_bits().take(_halves(blocks, 32, 8)).view(np.uint64), stored.astype(np.uint64)
@@ -132,7 +131,7 @@ def _iq1_m_fields(blocks: Array) -> Array:
 
 
 def _nvfp4_multipliers(blocks: Array) -> Array:
-    """These have no sign, and what would be NaN is zero."""
+    """Returns the E4M3 scales of NVFP4 blocks. They are unsigned, and the NaN pattern means zero."""
     return np.where(blocks[..., :4] == 0x7F, 0, blocks[..., :4] & 0x7F)
 
 
@@ -144,17 +143,17 @@ class Block:
     signs: _Items | None = None
 
     def position(self, column: Array, bit: int, bits: int) -> Array:
-        """As a `Position` does, within one block whose layout has so many `bits`."""
+        """Returns the `Position` of a bit within one block. `bits` is the layout's code width."""
         if isinstance(self.codes, _Planes):
-            is_high = self.high_bits is not None and bit >= self.codes.bits
-            planes = self.high_bits if self.high_bits and is_high else self.codes
-            return planes.position(column, bit - self.codes.bits * is_high)
+            if self.high_bits and bit >= self.codes.bits:
+                return self.high_bits.position(column, bit - self.codes.bits)
+            return self.codes.position(column, bit)
         if self.signs and bit == bits - 1:
             return self.signs.sign_position(column)
         return self.codes.index_position(column, bit)
 
 
-# Each has a layout of its own name.
+# Each type has a layout of the same name in lower case.
 BLOCKS = {
     "Q4_0": Block(_Planes(2, 16, 4)),
     "Q4_1": Block(_Planes(4, 16, 4), fields=functools.partial(_halves, count=2)),

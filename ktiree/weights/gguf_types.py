@@ -9,23 +9,23 @@ from ktiree.errors import ArgumentError
 from ktiree.runtime.buffers import FLOAT_TYPES, Array
 from ktiree.tables.layouts import LAYOUTS
 from ktiree.weights.gguf_blocks import BLOCKS
-from ktiree.weights.matrix import InOrder, Matrix, Position, Reader, Tensor, as_fields, nvfp4_fields, nvfp4_group_size
+from ktiree.weights.matrix import InOrder, Matrix, Position, Tensor, as_fields, nvfp4_fields, nvfp4_group_size
 from ktiree.weights.packing import padded
 
-SCALED_TYPES = ("NVFP4", "F8_E4M3")  # These may have one more factor for the whole matrix, in a tensor beside it.
-_NEWER_TYPES = {40: ("NVFP4", 64, 36), 43: ("F8_E4M3", 1, 1)}  # Than some releases of the gguf package.
+SCALED_TYPES = ("NVFP4", "F8_E4M3")  # These may have a per-tensor scale, which is stored as a separate tensor.
+_NEWER_TYPES = {40: ("NVFP4", 64, 36), 43: ("F8_E4M3", 1, 1)}  # Some releases of the gguf package lack these.
 
 
 @functools.cache
 def known_types() -> dict[int, tuple[str, int, int]]:
-    """By id: the name, and the values and the bytes of a block."""
+    """Returns each type's name, values per block and bytes per block, by type id."""
     import gguf
 
     return {int(type): (type.name, *sizes) for type, sizes in gguf.GGML_QUANT_SIZES.items()} | _NEWER_TYPES
 
 
 def gguf_matrix(name: str, data: Tensor, type_name: str, scale: float = 1.0) -> Matrix:
-    """`data` is uint8 [N, bytes per row]. `scale` is for `SCALED_TYPES`."""
+    """Imports `data`, which is uint8 [N, bytes per row]. `scale` applies only to `SCALED_TYPES`."""
     if not (type_name in BLOCKS or type_name in SCALED_TYPES or _is_decodable(type_name)):
         raise ArgumentError(f"{name} has the type {type_name}, which neither ktiree nor the gguf package decodes")
     block_values, block_bytes = _block_sizes(type_name)
@@ -34,7 +34,12 @@ def gguf_matrix(name: str, data: Tensor, type_name: str, scale: float = 1.0) -> 
         raise ArgumentError(f"{name} has rows of {row_bytes} bytes, but a block of {type_name} has {block_bytes}")
     shape = outputs, row_bytes // block_bytes * block_values
     if type_name == "F8_E4M3":
-        return Matrix(name, shape, LAYOUTS["fp8"], padded(shape[1]), InOrder(8), lambda: _fp8_reader(data, scale))
+
+        def read_fp8(rows: slice) -> tuple[Array, Array]:
+            codes = data[rows].view(ml_dtypes.float8_e4m3fn)
+            return codes, as_fields(np.full((len(codes), 1), scale), np.float32)
+
+        return Matrix(name, shape, LAYOUTS["fp8"], padded(shape[1]), InOrder(8), lambda: read_fp8)
 
     layout = LAYOUTS.get(type_name.lower())
 
@@ -53,14 +58,6 @@ def gguf_matrix(name: str, data: Tensor, type_name: str, scale: float = 1.0) -> 
         return Matrix(name, shape, layout, None, InOrder(layout.bits), lambda: read)
     group_size = nvfp4_group_size(shape[1]) if type_name == "NVFP4" else block_values
     return Matrix(name, shape, layout, group_size, _position_in(type_name), lambda: read)
-
-
-def _fp8_reader(data: Tensor, scale: float) -> Reader:
-    def read(rows: slice) -> tuple[Array, Array]:
-        codes = data[rows].view(ml_dtypes.float8_e4m3fn)
-        return codes, as_fields(np.full((len(codes), 1), scale), np.float32)
-
-    return read
 
 
 @functools.cache
@@ -82,7 +79,7 @@ def _block_sizes(type_name: str) -> tuple[int, int]:
 def _decoded(data: Array, type_name: str) -> Array:
     import gguf
 
-    with np.errstate(all="ignore"):  # Packing refuses NaN, by the tensor's name.
+    with np.errstate(all="ignore"):  # Packing rejects NaN later, with the tensor's name in the message.
         return gguf.dequantize(data, gguf.GGMLQuantizationType[type_name])
 
 

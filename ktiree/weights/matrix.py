@@ -1,4 +1,4 @@
-"""A matrix as its source holds it: what every importer returns, and what packing reads."""
+"""`Matrix`: a weight in its source format, which importers return and packing reads."""
 
 import dataclasses
 import functools
@@ -13,10 +13,10 @@ import numpy as np
 from ktiree.runtime.buffers import FLOAT_NAMES, FLOAT_TYPES, Array
 from ktiree.tables.layouts import LAYOUTS, SUPERBLOCK, Layout
 
-# Gives some rows: their codes as the source has them, and the 16-bit fields of their groups, if any.
+# Returns a slice of rows: their codes in the source format, and their groups' 16-bit fields, if any.
 Reader = Callable[[slice], tuple[Array, Array | None]]
-# Tells which bit of a source row is the given bit of each column's code. With a further, first axis, it is the parity
-# of several, among which -1 is none.
+# Maps columns and a bit of their codes to bit offsets in a source row. If the result has an extra leading axis, the
+# bit is the parity of the bits along that axis, and -1 means no bit.
 Position = Callable[[Array, int], Array]
 
 
@@ -32,7 +32,7 @@ class Tensor(Protocol):
 
 @dataclass(frozen=True)
 class InOrder:
-    """The position of codes that follow each other, this many bits apart."""
+    """The `Position` of consecutive codes that are `bits` apart."""
 
     bits: int
 
@@ -42,17 +42,17 @@ class InOrder:
 
 @dataclass(frozen=True)
 class Matrix:
-    name: str  # For messages.
+    name: str  # For error messages.
     shape: tuple[int, int]
-    layout: Layout  # The one that holds it without loss.
+    layout: Layout  # The layout that holds this matrix losslessly.
     group_size: int | None
     position: Position
-    open: Callable[[], Reader]  # Nothing large is read until then.
-    columns: Array | None = None  # The source's column for each packed one, if they differ.
-    widened_from: tuple[str, int] | None = None  # A type that no layout holds, and its bytes. It is read as floats.
+    open: Callable[[], Reader]  # Nothing large is read until this is called.
+    columns: Array | None = None  # For act-order, the source column of each packed column.
+    widened_from: tuple[str, int] | None = None  # The name and bytes of a source type that has no layout.
 
     def rows(self, order: range | Array) -> "Matrix":
-        """Some of the rows, or all in another order."""
+        """Returns the matrix of the rows that `order` selects."""
 
         def open_rows() -> Reader:
             read = self.open()
@@ -64,7 +64,7 @@ class Matrix:
         return dataclasses.replace(self, shape=(len(order), self.shape[1]), open=open_rows)
 
     def transposed(self) -> "Matrix":
-        """Only for floats."""
+        """Returns the transpose of an unquantized matrix."""
 
         def open_columns() -> Reader:
             values, _ = self.open()(slice(0, self.shape[0]))
@@ -74,7 +74,7 @@ class Matrix:
 
 
 def one_above_another(parts: Sequence[Matrix]) -> Matrix:
-    """Of matrices that differ only in their number of rows."""
+    """Concatenates the rows of matrices that differ only in their number of rows."""
     ends = list(itertools.accumulate(part.shape[0] for part in parts))
 
     def open_parts() -> Reader:
@@ -96,13 +96,12 @@ def one_above_another(parts: Sequence[Matrix]) -> Matrix:
 def float_matrix(name: str, values: Tensor) -> Matrix:
     layout = LAYOUTS[FLOAT_NAMES[values.dtype]]
     outputs, inputs = values.shape
-    return Matrix(
-        name, (outputs, inputs), layout, None, InOrder(layout.bits), lambda: lambda rows: (values[rows], None)
-    )
+    position = InOrder(layout.bits)
+    return Matrix(name, (outputs, inputs), layout, None, position, lambda: lambda rows: (values[rows], None))
 
 
 def as_fields(values: Array, dtype: Any) -> Array:
-    """Scales or minima as the bits of `dtype`. Overflow gives infinity, which packing refuses."""
+    """Returns scales or minima as the bits of `dtype`. Overflow gives infinity, which packing rejects."""
     with np.errstate(over="ignore"):
         return np.ascontiguousarray(values, dtype).view(np.uint16)
 
@@ -112,7 +111,7 @@ def nvfp4_group_size(inputs: int) -> int:
 
 
 def nvfp4_fields(multipliers: Array, scale: float) -> Array:
-    """From an E4M3 byte for each 16 inputs of some rows. Each group repeats the whole tensor's scale."""
+    """Returns the nvfp4 layout's fields from one E4M3 scale per 16 inputs. Each group repeats the tensor's scale."""
     pairs = np.ascontiguousarray(multipliers).view(np.uint16)
     groups = pairs.reshape(-1, nvfp4_group_size(32 * pairs.shape[1]) // 32)
     leading = np.broadcast_to(as_fields(np.array([scale]), np.float32), (len(groups), 2))
@@ -120,6 +119,6 @@ def nvfp4_fields(multipliers: Array, scale: float) -> Array:
 
 
 def e8m0_fields(exponents: Array) -> Array:
-    """The fields of the mxfp4 layout: 2^(exponent - 128) in bf16, and NaN for 255."""
+    """Returns the mxfp4 layout's fields: 2^(exponent - 128) in bf16, or NaN for 255."""
     table = np.append(np.ldexp(1.0, np.arange(255) - 128), np.nan)
     return np.asarray(as_fields(table, FLOAT_TYPES["bf16"]).take(exponents.view(np.uint8)))

@@ -11,26 +11,26 @@ from ktiree.runtime.execution import ExecutionContext
 from ktiree.tables.layouts import FORMATS, LAYOUTS, PADDING, PANEL, SUPERBLOCK, Layout
 from ktiree.utils import arguments
 from ktiree.utils.threads import thread_pool
-from ktiree.weights.decode import decode_panels, dequantized, leading_floats
+from ktiree.weights.decode import dequantize_panels, dequantized, leading_floats
 from ktiree.weights.matrix import InOrder, Matrix, Reader
 from ktiree.weights.packing import Packing, padded
 from ktiree.weights.repack import Repacker, field_panels, repacker_in_order
 
-_BYTES_PER_PIECE = 2**22  # Passes over a piece this large stay in the cache.
+_CHUNK_BYTES = 2**22  # A chunk of this size stays in the CPU cache between passes.
 _MAX_READERS = 8
-_LARGEST_VALUE = 1e37  # The quantizer needs each value's reciprocal to be a normal number.
+_MAX_VALUE = 1e37  # The quantizer needs each value's reciprocal to be a normal number.
 
 
 @dataclass(frozen=True)
 class Plan:
-    """Matrices of one shape, and the packing that they are to get."""
+    """Matrices of one shape, and the packing to convert them to."""
 
     matrices: Sequence[Matrix]
     packing: Packing
 
 
 def plan_as(matrices: Sequence[Matrix], stack: tuple[int, ...], format: str, group_size: int | None = None) -> Plan:
-    """Quantizes or converts the matrices, whatever they hold."""
+    """Plans to quantize or convert the matrices to `format`, whatever their source format."""
     layout = FORMATS[arguments.choice("format", format, FORMATS)]
     name, shape = matrices[0].name, (*stack, *matrices[0].shape)
     if not layout.group_sizes:
@@ -48,11 +48,10 @@ def plan_as(matrices: Sequence[Matrix], stack: tuple[int, ...], format: str, gro
 
 
 def plan_import(matrices: Sequence[Matrix], stack: tuple[int, ...], format: str | None = None) -> Plan:
-    """Keeps the matrices as they are, unless `format` is given. Quantizing again must save bits or time."""
+    """Plans to keep the matrices' format, unless `format` is given. Requantizes only to save bits or time."""
     first = matrices[0]
-    other = next(
-        (each for each in matrices if (each.layout, each.group_size) != (first.layout, first.group_size)), None
-    )
+    kind = first.layout, first.group_size
+    other = next((each for each in matrices if (each.layout, each.group_size) != kind), None)
     if format is not None and first.shape[1] % SUPERBLOCK:
         format = without_rotation(format)
     if format is None:
@@ -61,13 +60,13 @@ def plan_import(matrices: Sequence[Matrix], stack: tuple[int, ...], format: str 
             raise ArgumentError(f"{', but '.join(kinds)}; choose one format with weights=")
         if first.widened_from:
             return plan_as(matrices, stack, "int8")
-    elif other or not _is_as_good(first.layout, FORMATS[format]):
+    elif other or not _is_no_wider(first.layout, FORMATS[format]):
         return plan_as(matrices, stack, format)
     reordered = any(matrix.columns is not None for matrix in matrices)
     return Plan(matrices, Packing(first.layout, (*stack, *first.shape), first.group_size, reordered))
 
 
-def _is_as_good(held: Layout, wanted: Layout) -> bool:
+def _is_no_wider(held: Layout, wanted: Layout) -> bool:
     return bool(held.scale and wanted.scale) and held.bits <= wanted.bits and not wanted.is_rotated
 
 
@@ -87,26 +86,24 @@ def warn_of_widening(plans: Iterable[Plan]) -> None:
 
 
 def packed_arrays(plan: Plan, execution: ExecutionContext) -> dict[str, Array]:
-    """The arrays of the plan's packing, by name."""
     arrays = {name: reserve(shape, dtype, huge_pages=True) for name, (shape, dtype) in plan.packing.arrays.items()}
 
     def fill(index: int) -> None:
         filled = dict.fromkeys(arrays, 0)
-        for name, piece in _matrix_pieces(plan.matrices[index], plan.packing, execution):
+        for name, piece in _matrix_chunks(plan.matrices[index], plan.packing, execution):
             arrays[name][index].reshape(-1)[filled[name] : filled[name] + piece.size] = piece.reshape(-1)
             filled[name] += piece.size
 
-    # Reading and copying take longer than the kernels do, so several matrices are under way at once.
-    threads = min(
-        len(execution.whole.masks), _MAX_READERS, len(plan.matrices), 1 + arrays["codes"].nbytes // _BYTES_PER_PIECE
-    )
+    # Reading and copying take longer than the kernels, so several matrices are packed concurrently.
+    num_chunks = 1 + arrays["codes"].nbytes // _CHUNK_BYTES
+    threads = min(len(execution.whole.masks), _MAX_READERS, len(plan.matrices), num_chunks)
     with thread_pool(threads) as pool:
         list((pool.map if threads > 1 else map)(fill, range(len(plan.matrices))))
     return arrays
 
 
 def as_floats(matrix: Matrix, execution: ExecutionContext, *, transposed: bool = False) -> Matrix:
-    """A small matrix, decoded when it is opened. It is to be stored in its own float type, or else in f16."""
+    """Returns a small matrix that is dequantized when opened. It keeps its float type, or is f16 if quantized."""
     layout = LAYOUTS["f16"] if matrix.layout.scale else matrix.layout
 
     def open_values() -> Reader:
@@ -119,43 +116,42 @@ def as_floats(matrix: Matrix, execution: ExecutionContext, *, transposed: bool =
 
 
 def pieces(plan: Plan, execution: ExecutionContext) -> Iterator[tuple[str, Array]]:
-    """Yields the name of one of the packing's arrays, and what comes next in it."""
+    """Packs the plan's matrices chunk by chunk, and yields each chunk with the name of the array that it extends."""
     if plan.packing.group_size is None:
         yield "scales", np.zeros(plan.packing.scales_shape, np.uint16)
     for matrix in plan.matrices:
-        yield from _matrix_pieces(matrix, plan.packing, execution)
+        yield from _matrix_chunks(matrix, plan.packing, execution)
 
 
-def _matrix_pieces(matrix: Matrix, packing: Packing, execution: ExecutionContext) -> Iterator[tuple[str, Array]]:
+def _matrix_chunks(matrix: Matrix, packing: Packing, execution: ExecutionContext) -> Iterator[tuple[str, Array]]:
     outputs, inputs = packing.shape[-2:]
     kept = (matrix.layout, matrix.group_size) == (packing.layout, packing.group_size)
-    rows_per_piece = PADDING * max(
-        1, _BYTES_PER_PIECE * 8 // (PADDING * inputs * (packing.layout.bits if kept else 32))
-    )
+    bits = packing.layout.bits if kept else 32
+    rows_per_chunk = PADDING * max(1, _CHUNK_BYTES * 8 // (PADDING * inputs * bits))
     read = matrix.open()
     repacker = _repacker(matrix) if matrix.layout.scale else None
     if packing.reordered:
         yield "columns", (np.arange(inputs) if matrix.columns is None else matrix.columns).astype(np.uint32)
-    for start in range(0, outputs, rows_per_piece):
-        rows, fields = read(slice(start, min(start + rows_per_piece, outputs)))
+    for start in range(0, outputs, rows_per_chunk):
+        rows, fields = read(slice(start, min(start + rows_per_chunk, outputs)))
         if repacker is None or fields is None:
             yield from _from_floats(matrix.name, rows, packing, execution)
             continue
-        _require_numbers(matrix, rows, fields)
+        _require_finite_block(matrix, rows, fields)
         codes, scales = repacker(rows, execution), field_panels(fields)
         if kept:
             yield from [("codes", codes), ("scales", scales)]
             continue
-        values = decode_panels(matrix.layout, matrix.group_size, codes, scales)[: len(rows), :inputs]
+        values = dequantize_panels(matrix.layout, matrix.group_size, codes, scales)[: len(rows), :inputs]
         values = values if matrix.columns is None else values[:, np.argsort(matrix.columns)]
         yield from _from_floats(matrix.name, values, packing, execution)
 
 
 def require_finite(name: str, values: Array, problem: str = "holds NaN or infinity, or a value above 1e37") -> None:
-    # On the bits, which sort as magnitudes do with NaN on top, since NumPy is slow on narrow floats.
+    # NumPy is slow on narrow floats, so compare their bits, which sort by magnitude with NaN highest.
     bits = values.view(f"u{values.itemsize}")
     largest = (bits & (np.iinfo(bits.dtype).max >> 1)).max().view(values.dtype)
-    if not float(largest) <= _LARGEST_VALUE:
+    if not float(largest) <= _MAX_VALUE:
         raise ArgumentError(f"{name} {problem}")
 
 
@@ -165,7 +161,7 @@ def _repacker(matrix: Matrix) -> Repacker:
     return Repacker(matrix.layout, matrix.position, matrix.columns)
 
 
-def _require_numbers(matrix: Matrix, rows: Array, fields: Array) -> None:
+def _require_finite_block(matrix: Matrix, rows: Array, fields: Array) -> None:
     groups = fields.reshape(len(fields), -1, matrix.layout.fields(matrix.group_size or 0))
     require_finite(matrix.name, leading_floats(matrix.layout, groups), "has a scale that is NaN, infinite or too large")
     if not matrix.layout.is_integer:
@@ -189,9 +185,8 @@ def _from_floats(name: str, rows: Array, packing: Packing, execution: ExecutionC
     field_type = np.uint16 if layout.multipliers else FLOAT_TYPES["bf16"]
     scales = Buffer(empty((groups * layout.fields(packing.group_size), PANEL), field_type))
     function = f"quantize_{layout.name}_{FLOAT_NAMES[rows.dtype]}"
-    execution.call(
-        "packing", function, Buffer(rows.reshape(-1, PANEL, rows.shape[1])), packing.group_size, codes, scales
-    )
+    panels = Buffer(rows.reshape(-1, PANEL, rows.shape[1]))
+    execution.call("packing", function, panels, packing.group_size, codes, scales)
     return [("codes", codes.array), ("scales", scales.array.view(np.uint16))]
 
 

@@ -17,8 +17,8 @@ def quantize(array: Any, format: str, *, group_size: int | None = None, runtime:
     Args:
         format: "int4", "int5", "int6" or "int8", with a scale per group of inputs; "w4a8" or "w8a8", which run at the
             int8 rate of AMX, and need a K that 256 divides; or "bf16", "f16" or "f32".
-        group_size: For the first four: 32 (the default), 64 or 128, and a divisor of K.
-        runtime: Whose threads do the work. The result can be used with any runtime.
+        group_size: For the "int" formats: 32 (the default), 64 or 128. It must divide K.
+        runtime: The runtime whose threads do the work. The result can be used with any runtime.
     """
     return pack_array("the array", array, format, group_size, execution_of(runtime))
 

@@ -12,7 +12,7 @@ from ktiree.weights.packing import padded
 
 
 class Repacker:
-    """For rows whose bits lie where `position` says. Packed column j is their column `columns[j]`."""
+    """Repacks rows whose bits are where `position` says. Packed column j is source column `columns[j]`."""
 
     def __init__(self, layout: Layout, position: Position, columns: Array) -> None:
         packed_columns = np.arange(len(columns))
@@ -23,7 +23,7 @@ class Repacker:
         source, target = (np.concatenate([pair[side][pair[0] >= 0] for pair in pairs]) for side in (0, 1))
         self._source_words, self._steps = int(source.max()) // 32 + 1, padded(len(columns)) * layout.bits // 32
 
-        # Bits that go from one word to another, by the same distance, move together.
+        # Bits that move between the same two words by the same distance need only one rotate and mask.
         space = self._steps, self._source_words, 32
         keys = np.ravel_multi_index((target // 32, source // 32, (target - source) % 32), space)
         moves, move_of_bit = np.unique(keys, return_inverse=True)
@@ -35,7 +35,7 @@ class Repacker:
         self._tables = [Buffer(table) for table in tables]
 
     def __call__(self, rows: Array, execution: ExecutionContext) -> Array:
-        """The codes [panels, steps, 16] of `rows`, padded with zeros."""
+        """Returns the codes [panels, steps, 16] of `rows`, padded with zeros."""
         data = np.ascontiguousarray(rows).view(np.uint8)
         missing_rows, missing_bytes = padded(len(data)) - len(data), -data.shape[1] % 4
         if missing_rows or missing_bytes:
@@ -52,7 +52,7 @@ def repacker_in_order(layout: Layout, position: Position, inputs: int) -> Repack
 
 
 def field_panels(fields: Array) -> Array:
-    """The scales [panels, fields, 16] of rows of fields, padded with zeros."""
+    """Returns the scales [panels, fields, 16] for rows of fields, padded with zeros."""
     if missing := padded(len(fields)) - len(fields):
         fields = np.pad(fields, [(0, missing), (0, 0)])
     return np.ascontiguousarray(fields.reshape(-1, PANEL, fields.shape[1]).transpose(0, 2, 1))

@@ -1,4 +1,4 @@
-"""Importers for the ways in which safetensors checkpoints quantize a matrix, told apart by its tensors."""
+"""Imports quantized safetensors matrices: compressed-tensors, GPTQ, AWQ, FP8, MXFP4 and NVFP4."""
 
 import math
 from collections.abc import Mapping
@@ -23,7 +23,7 @@ from ktiree.weights.matrix import (
 )
 from ktiree.weights.packing import padded
 
-# The tensors that a matrix can consist of, by the last part of their names. It has one of the first kind.
+# The name suffixes of the tensors that can make up a matrix. Every matrix has one of `CODE_PARTS`.
 CODE_PARTS = ("weight", "weight_packed", "qweight")
 _SCALE_PARTS = ("weight_scale_inv", "weight_scale", "scale", "scales")
 _TENSOR_SCALE_PARTS = ("weight_scale_2", "weight_global_scale")  # ModelOpt multiplies, and compressed-tensors divides.
@@ -46,10 +46,10 @@ _ALL = slice(None)
 
 @dataclass(frozen=True)
 class Settings:
-    """What a checkpoint's config says, where its tensors do not tell."""
+    """The quantization settings from a checkpoint's config that its tensors do not reveal."""
 
     symmetric: bool = False
-    zeros_start_at: int = 1  # GPTQ's first format stores each word of zero points less 0x11111111.
+    zeros_start_at: int = 1  # GPTQ v1 subtracts 0x11111111 from each word of zero points.
     block: tuple[int, int] = (128, 128)
     packed_bits: int = 4
     interleaves_gate: bool = False  # As in gpt-oss, whose experts are also transposed unless they are quantized.
@@ -93,16 +93,15 @@ def _compressed_tensors(
     groups = _require_shape(name, "scales", scales, (outputs, scales.shape[1])).shape[1]
     zeros = parts.get("weight_zero_point")
     if zeros is not None:
-        _require_shape(
-            name, "zero points", zeros, (-(-outputs // 8), groups) if zeros.dtype.itemsize == 4 else scales.shape
-        )
+        zeros_shape = (-(-outputs // 8), groups) if zeros.dtype.itemsize == 4 else scales.shape
+        _require_shape(name, "zero points", zeros, zeros_shape)
     layout = "uint4" if zeros is not None else "int4" if scales.dtype == FLOAT_TYPES["bf16"] else "q4_0"
 
     def open_codes() -> Reader:
         if zeros is None:
             dtype = FLOAT_TYPES[str(LAYOUTS[layout].scale)]
             return lambda rows: (codes[rows], as_fields(scales[rows], dtype))
-        stored = zeros[_ALL]  # Packed along the outputs like the codes, or else signed.
+        stored = zeros[_ALL]  # Either packed in words along the outputs, or unpacked and signed.
         points = _nibbles(stored.T, np.arange(8)).T[:outputs] if stored.itemsize == 4 else stored + 8
         return lambda rows: (codes[rows], _with_zeros(scales[rows], points[rows]))
 
@@ -121,16 +120,15 @@ def _gptq(name: str, codes: Tensor, scales: Tensor, parts: Mapping[str, Tensor],
         words, by_output = codes[_ALL].T, scales[_ALL].T
         if symmetric:
             return lambda rows: (words[rows], as_fields(by_output[rows], np.float16))
-        # A zero point of 0 has borrowed from its neighbour, so whole words are added to.
+        # Subtracting from a zero point of 0 borrowed from its neighbour, so add to whole words.
         restored = zeros[_ALL].view(np.uint32) + np.uint32(0x11111111 * settings.zeros_start_at)
         points = _nibbles(restored, np.arange(8)).T
         return lambda rows: (words[rows], _with_zeros(by_output[rows], points[rows]))
 
     size = _group_size(name, inputs, groups)
     columns = _act_order(name, parts.get("g_idx"), inputs, size)
-    return Matrix(
-        name, (outputs, inputs), LAYOUTS["q4_0" if symmetric else "uint4"], size, InOrder(4), open_codes, columns
-    )
+    layout = LAYOUTS["q4_0" if symmetric else "uint4"]
+    return Matrix(name, (outputs, inputs), layout, size, InOrder(4), open_codes, columns)
 
 
 def _awq(name: str, codes: Tensor, scales: Tensor, zeros: Tensor) -> Matrix:
@@ -156,7 +154,7 @@ def _fp8(name: str, codes: Tensor, scales: Tensor, settings: Settings) -> Matrix
     height, width = map(_block_side, (outputs, inputs), counts, settings.block)
     if not height or not width or (counts[1] > 1 and width % PADDING):
         raise ArgumentError(f"{name} is {list(codes.shape)}, which its scales {list(counts)} do not cut into blocks")
-    # A last, narrower block makes the groups as small as it is.
+    # If the last block is narrower, the group size must divide its width too.
     size = math.gcd(width, padded(inputs)) if counts[1] > 1 else padded(inputs)
 
     def open_codes() -> Reader:
@@ -200,7 +198,7 @@ def _nvfp4(name: str, codes: Tensor, scales: Tensor, parts: Mapping[str, Tensor]
 
 
 def _block_side(size: int, count: int, usual: int) -> int:
-    """The side of the blocks that cut `size` into `count` parts, or 0 if there is none."""
+    """Returns the block size that splits `size` into `count` blocks, or 0 if there is none."""
     if count == -(-size // usual):
         return usual
     side = size // count if count and size % count == 0 else 0
@@ -216,12 +214,12 @@ def _group_size(name: str, inputs: int, groups: int) -> int:
 
 
 def _act_order(name: str, groups: Tensor | None, inputs: int, size: int) -> Array | None:
-    """The inputs sorted by their groups, unless they already are."""
+    """Returns the inputs sorted by their group in `g_idx`, or None if they are already in order."""
     if groups is None:
         return None
     of_input = _require_shape(name, "g_idx", groups, (inputs,))[_ALL]
     order, in_order = np.argsort(of_input, kind="stable"), np.arange(inputs) // size
-    if (of_input == in_order).all() or (of_input == -1).all():  # compressed-tensors marks an unused one so.
+    if (of_input == in_order).all() or (of_input == -1).all():  # compressed-tensors' mark for an unused g_idx.
         return None
     if (of_input[order] != in_order).any():
         raise ArgumentError(f"{name} has a g_idx that does not give each of its groups {size} inputs")

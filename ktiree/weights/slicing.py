@@ -1,4 +1,4 @@
-"""Cuts packed weights into views, and joins them. No value changes."""
+"""Slices and stacks packed weights without changing any value."""
 
 import dataclasses
 import itertools
@@ -15,40 +15,41 @@ from ktiree.weights.weight import Weight, arrays_of
 
 
 def intermediate_ranges(down: Packing, proportions: Sequence[int]) -> list[range]:
-    """Where a gated MLP can be cut, which is between the groups of `down`. A range may be empty."""
+    """Splits an MLP's intermediate dimension in `proportions`, at group boundaries of `down`. A range may be empty."""
     size = down.shape[-1]
     unit = PADDING if down.group_size is None or has_row_scales(down) else down.group_size
     ends = list(itertools.accumulate(unit * count for count in shares(-(-size // unit), proportions)))
     return [range(min(start, size), min(end, size)) for start, end in zip([0, *ends], ends, strict=False)]
 
 
-def some_outputs(weight: Weight, outputs: range) -> Weight:
+def slice_outputs(weight: Weight, outputs: range) -> Weight:
     packing, arrays = weight._packing, arrays_of(weight)
     for name in ("codes", "scales") if packing.group_size else ("codes",):
         arrays[name] = arrays[name][:, outputs.start // PANEL : padded(outputs.stop) // PANEL]
     return Weight(dataclasses.replace(packing, shape=(*packing.shape[:-2], len(outputs), packing.shape[-1])), **arrays)
 
 
-def some_inputs(weight: Weight, inputs: range) -> Weight:
+def slice_inputs(weight: Weight, inputs: range) -> Weight:
     packing, arrays, size = weight._packing, arrays_of(weight), weight.group_size
     start, end, layout = inputs.start, padded(inputs.stop), packing.layout
     arrays["codes"] = arrays["codes"][:, :, start * layout.bits // 32 : end * layout.bits // 32]
     if has_row_scales(packing):
         size = end - start
     elif size:
-        arrays["scales"] = arrays["scales"][
-            :, :, start // size * layout.fields(size) : end // size * layout.fields(size)
-        ]
+        fields = layout.fields(size)
+        arrays["scales"] = arrays["scales"][:, :, start // size * fields : end // size * fields]
     return Weight(dataclasses.replace(packing, shape=(*packing.shape[:-1], len(inputs)), group_size=size), **arrays)
 
 
 def chosen_matrices(weight: Weight, indices: Sequence[int]) -> Weight:
-    """Some of a stack, in any order. Only those are read."""
+    """Returns a stack of the matrices at `indices`, without reading the others."""
     packing, arrays = dataclasses.replace(weight._packing, shape=weight.shape[1:]), arrays_of(weight)
-    own = [name for name in arrays if name != "scales" or weight.group_size]
+    per_matrix = [name for name in arrays if name != "scales" or weight.group_size]
     if list(indices) == list(range(weight.shape[0])):
         return weight
-    return stacked("", [Weight(packing, **arrays | {name: arrays[name][i : i + 1] for name in own}) for i in indices])
+    return stacked(
+        "", [Weight(packing, **arrays | {name: arrays[name][i : i + 1] for name in per_matrix}) for i in indices]
+    )
 
 
 def stacked(name: str, matrices: Sequence[Weight]) -> Weight:

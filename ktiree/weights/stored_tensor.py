@@ -19,12 +19,12 @@ class StoredTensor:
     offset: int
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
-    gguf_type: str | None = None  # Then the last axis is a row's bytes.
-    is_local: bool = True  # Otherwise only the file's header has been fetched, and the tensor reads as zeros.
+    gguf_type: str | None = None  # If set, the last axis counts bytes.
+    is_local: bool = True  # If false, only the file's header was downloaded, and the tensor reads as zeros.
 
     @property
     def value_shape(self) -> tuple[int, ...]:
-        """The shape in values, also for a GGUF type."""
+        """Returns the shape in elements, even for a GGUF type."""
         if self.gguf_type is None:
             return self.shape
         import gguf
@@ -36,13 +36,12 @@ class StoredTensor:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def item(self, index: int) -> "StoredTensor":
-        """One item along the first axis."""
-        return dataclasses.replace(
-            self, offset=self.offset + index * self.nbytes // self.shape[0], shape=self.shape[1:]
-        )
+        """Returns the slice at `index` along the first axis."""
+        offset = self.offset + index * self.nbytes // self.shape[0]
+        return dataclasses.replace(self, offset=offset, shape=self.shape[1:])
 
     def __getitem__(self, rows: slice, /) -> Array:
-        # Not mapped: mapped pages would count as our memory, and a file that shrinks would crash us.
+        # With mmap, the pages would count as this process's memory, and a file that shrinks would crash it.
         count, *rest = self.shape or (1,)
         start, stop, _ = rows.indices(count)
         if not self.is_local:

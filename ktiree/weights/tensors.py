@@ -1,4 +1,4 @@
-"""The tensors of a checkpoint in either file format, as matrices and vectors."""
+"""Reads the tensors of a safetensors or GGUF checkpoint as matrices and vectors."""
 
 import dataclasses
 import re
@@ -19,8 +19,8 @@ from ktiree.weights.stored_tensor import StoredTensor
 _CHECKED_BY_VALUE = ("weight_shape", "g_idx", "weight_g_idx")
 _COMPARED_BYTES = 2**22
 _GGUF_INTEGERS = {"I32": np.int32, "I64": np.int64}
-# What is derived from the config, or only says how to quantize activations.
-_HARMLESS = re.compile(
+# Tensors that are derived from the config, or that only say how to quantize activations.
+_IGNORED = re.compile(
     r"\.inv_freq$"
     r"|\.(input|output|activation|[qkv]|kv|prob)_(global_)?(scale|zero_point)(_ub)?$"
     r"|_proj_(input|activation)_(global_)?(scale|zero_point)(_ub)?$"  # Stacked experts' names have no dot there.
@@ -28,12 +28,12 @@ _HARMLESS = re.compile(
 
 
 class Tensors:
-    """A matrix goes by its stem: the name of its tensors without `.weight`, `.qweight`, `.scales` and so on."""
+    """A checkpoint's tensors. A matrix is named by its stem, without `.weight`, `.qweight`, `.scales` and so on."""
 
     def __init__(
         self, stored: dict[str, StoredTensor], settings: Settings, lists: dict[str, Any] | None = None
     ) -> None:
-        """`lists` are what a GGUF file has among its metadata, where other checkpoints have small tensors."""
+        """`lists` holds the arrays in a GGUF file's metadata that other checkpoints store as small tensors."""
         self.stored, self.settings, self.lists = stored, settings, lists or {}
         self.used: set[str] = set()
 
@@ -41,7 +41,7 @@ class Tensors:
         return next((stem for stem in stems if self._names(stem).keys() & CODE_PARTS), None)
 
     def matrices(self, stem: str) -> list[Matrix]:
-        """The matrix, or those of a stack."""
+        """Returns the matrices of a stacked tensor, or a list of one matrix."""
         names = self._names(stem)
         self.used.update(names.values())
         parts = {part: self.stored[name] for part, name in names.items()}
@@ -70,19 +70,19 @@ class Tensors:
         return next((self.vector(name) for name in (f"{stem}.bias", f"{stem}_bias") if name in self.stored), None)
 
     def skip_copy(self, *stems: str) -> None:
-        """Accounts for matrices that repeat, in another arrangement, those that are read."""
+        """Marks matrices as used because they duplicate, in another arrangement, matrices that are read."""
         for stem in stems:
             self.used.update(self._names(stem).values())
 
     def are_equal(self, first: str, second: str) -> bool:
-        """Whether two matrices have the same bytes."""
+        """Tells whether two matrices have the same bytes."""
         names, other_names = self._names(first), self._names(second)
         return names.keys() == other_names.keys() and all(
             _are_equal(self.stored[name], self.stored[other_names[part]]) for part, name in names.items()
         )
 
     def unread(self) -> list[str]:
-        return sorted(name for name in self.stored.keys() - self.used if not _HARMLESS.search(name))
+        return sorted(name for name in self.stored.keys() - self.used if not _IGNORED.search(name))
 
     def vector(self, name: str) -> Array:
         tensor = self.stored[name]

@@ -14,7 +14,7 @@ from ktiree.weights.packing import Packing
 
 
 class Weight(HasHandle):
-    """Packed weights of shape [..., N, K], which `ktiree.quantize` or `from_gguf` makes. Every target reads them."""
+    """Packed weights [..., N, K], made by `ktiree.quantize` or `from_gguf`. They work on every target."""
 
     def __init__(self, packing: Packing, codes: Array, scales: Array, columns: Array | None = None) -> None:
         self._packing, self._codes, self._scales, self._columns = packing, codes, scales, columns
@@ -24,9 +24,9 @@ class Weight(HasHandle):
         """Packs a tensor as the `gguf` package holds it: uint8 of shape [..., N, bytes per row].
 
         Args:
-            type: Its name, such as "Q4_K", or its `gguf.GGMLQuantizationType`.
-            scale: For NVFP4 and F8_E4M3, the factor of each matrix, which a file holds as the tensor `.scale`.
-            runtime: Whose threads do the work. The result can be used with any runtime.
+            type: The type's name, such as "Q4_K", or a `gguf.GGMLQuantizationType`.
+            scale: For NVFP4 and F8_E4M3, each matrix's scale, which a GGUF file stores in the tensor `.scale`.
+            runtime: The runtime whose threads do the work. The result can be used with any runtime.
         """
         plan = plan_gguf(data, type, scale)
         warn_of_widening([plan])
@@ -34,7 +34,7 @@ class Weight(HasHandle):
 
     @staticmethod
     def from_rows(codes: Any, scales: Any, *, bits: int = 8, runtime: Runtime | None = None) -> "Weight":
-        """Packs the int8 codes [..., N, K], or K/2 with 4 bits, and scales [..., N] of `ops.quantize_rows`."""
+        """Packs the output of `ops.quantize_rows`: int8 codes [..., N, K] (K/2 with 4 bits) and scales [..., N]."""
         return pack(plan_rows(codes, scales, bits), execution_of(runtime))
 
     @property
@@ -54,7 +54,7 @@ class Weight(HasHandle):
         return sum(size for name, size in self._packing.sizes.items() if self.group_size or name != "scales")
 
     def dequantize(self) -> Array:
-        """The values that the kernels use, as float32."""
+        """Returns the values that the kernels use, as float32."""
         return dequantized(self._packing, **arrays_of(self))
 
     def __repr__(self) -> str:
@@ -68,12 +68,12 @@ def arrays_of(weight: Weight) -> dict[str, Array]:
 
 
 def operands(weight: Weight) -> tuple[Argument, ...]:
-    """A weight as modules take it."""
+    """Returns the arguments that pass a weight to a compiled module."""
     return Buffer(weight._codes), Buffer(weight._scales), weight._packing.layout.id
 
 
 def column_order(weight: Weight) -> Buffer | None:
-    """The order in which the weight takes its inputs, if that is not their own."""
+    """Returns the permutation of an act-order weight's inputs, or None for any other weight."""
     return None if weight._columns is None else Buffer(weight._columns)
 
 
@@ -82,5 +82,4 @@ def packing_of(weight: Weight) -> Packing:
 
 
 def pack(plan: Plan, execution: ExecutionContext) -> Weight:
-    """Packs the matrices of a plan into memory."""
     return Weight(plan.packing, **packed_arrays(plan, execution))

@@ -51,7 +51,7 @@ def test_every_piece_is_claimed_once_each_time(library, shards, sizes):
 @pytest.mark.parametrize("shards", [1, 2])
 def test_workers_spin_only_with_cores_of_their_own(threads, quota, may_spin, shards):
     topology = Topology({node: tuple(frozenset([2 * node + i]) for i in range(2)) for node in range(2)}, quota)
-    assert topology.pool(threads, topology.place(threads, shards)).may_spin == may_spin
+    assert topology.thread_pool(threads, topology.place(threads, shards)).may_spin == may_spin
 
 
 def test_each_phase_ends_with_one_rendezvous():

@@ -1,1 +1,1 @@
-"""Reads StableHLO and linalg with MLIR's Python bindings. All but `client` runs in a process of its own."""
+"""Lowers StableHLO and linalg with MLIR's Python bindings. Everything except `client` runs in a subprocess."""

@@ -50,7 +50,7 @@ Formula = Callable[..., Number]
 
 
 def replace_all(module: Any) -> None:
-    """Takes a module in linalg."""
+    """Replaces the operations in a module that has been lowered to linalg."""
     softmaxes = (each for each in operations_in(module.operation) if name_of(each) == "linalg.softmax")
     if any(str(each.operands[0].type.element_type) != "f32" for each in softmaxes):
         run_passes(module, "func.func(iree-codegen-decompose-softmax)")
@@ -106,7 +106,7 @@ def _float_formula(operation: Any) -> Formula | None:
 
 
 def _function(name: str, type: Any, *operands: Number) -> Number:
-    """Takes operands in f32 or f64. The result may be wider than `type`, which it is accurate enough for."""
+    """Emits a math function of f32 or f64 operands, accurate enough for `type`. The result may be wider."""
 
     def plain(*values: Number) -> Number:
         if name not in _FUNCTIONS or (name in _ACCURATE_IN_IREE and type.width < 64):
@@ -136,7 +136,7 @@ def _converted(x: Number, type: Any) -> Number:
 
 
 def _known_value(value: Any) -> float | None:
-    """Returns the constant that a scalar is, or that each element of a tensor is, if that is plain to see."""
+    """Returns the value of a constant scalar or of a splat tensor, or None if that is not obviously one."""
     if (operation := producer(value)) is None:
         kernel = value.owner.owner
         is_input = name_of(kernel) == "linalg.generic" and value.arg_number < len(kernel.inputs)

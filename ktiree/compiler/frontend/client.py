@@ -1,4 +1,4 @@
-"""Starts the frontend. In a process of its own, a crash of MLIR is only an error, and its memory is returned."""
+"""Runs the frontend in a subprocess, so that a crash in MLIR becomes an error and its memory is freed afterwards."""
 
 import importlib.util
 import json
@@ -11,16 +11,16 @@ from typing import Any
 from ktiree.errors import ArgumentError, Error
 from ktiree.utils.files import content_hash
 
-CHECK_MARK = "ktiree check: "  # Begins the message of each check that a compiled function fails.
+CHECK_MARK = "ktiree check: "  # The message prefix of a failed run-time check in a compiled function.
 _FOLDER = Path(__file__).parent
-# A wheel is built from a checkout that is not installed.
+# The path is added because a wheel is built from a checkout that is not installed.
 _START = f"import sys; sys.path.append({str(_FOLDER.parents[2])!r}); from {__package__}.worker import main; main()"
 _MAX_SECONDS = 300
 _OPERATION = re.compile(r"\b(?:stablehlo|chlo|linalg|tensor|arith|math|scf)\.\w+")
 
 
 def ask(task: str, name: str, *, source: str) -> Any:
-    """`name` is what errors call the source."""
+    """Runs a frontend task on `source`, and returns its answer. Error messages call the source `name`."""
     require_compiler()
     command = [sys.executable, "-P", "-c", _START, task]
     try:
@@ -34,8 +34,8 @@ def ask(task: str, name: str, *, source: str) -> Any:
     reply = json.loads(result.stdout)
     if "not_lowered" in reply:
         raise not_compiled(name, source, reply["line"], reply["not_lowered"])
-    if "mistake" in reply:
-        raise ArgumentError(at_line(name, source, reply["line"], reply["mistake"]))
+    if "source_error" in reply:
+        raise ArgumentError(at_line(name, source, reply["line"], reply["source_error"]))
     return reply["answer"]
 
 
@@ -47,13 +47,12 @@ def at_line(name: str, source: str, line: int | None, message: str) -> str:
 
 
 def not_compiled(name: str, source: str, line: int | None, diagnostic: str) -> ArgumentError:
-    """Returns the error for valid MLIR that IREE gave up on. It names the user's operation, not what that became."""
+    """Returns the error for valid MLIR that IREE cannot compile. It names the user's operation, not its lowering."""
     written = _OPERATION.search("".join(source.split("\n")[line - 1 : line])) if line else None
     if diagnostic.startswith("failed to legalize"):
         diagnostic = "it has no lowering for that, or none with these types, shapes and attributes"
-    return ArgumentError(
-        at_line(name, source, line, f"IREE cannot compile {written[0] if written else 'it'}: {diagnostic[:300]}")
-    )
+    problem = f"IREE cannot compile {written[0] if written else 'it'}: {diagnostic[:300]}"
+    return ArgumentError(at_line(name, source, line, problem))
 
 
 def require_compiler() -> None:

@@ -1,4 +1,4 @@
-"""Rewrites the StableHLO arithmetic that IREE lowers to something else than the specification says."""
+"""Rewrites the StableHLO arithmetic that IREE lowers differently from the specification."""
 
 import functools
 import math
@@ -17,7 +17,7 @@ _CONTRACTIONS = ("dot", "dot_general", "convolution", "einsum")
 
 
 def expand_composites(module: Any) -> None:
-    """Turns each into a call of its decomposition, so that the other rewrites see that once it is inlined."""
+    """Replaces each composite by a call of its decomposition, which the other rewrites see once it is inlined."""
 
     def call(composite: Any) -> list[Any]:
         types, callee = [each.type for each in composite.results], {"callee": composite.attributes["decomposition"]}
@@ -45,14 +45,14 @@ def rewrite_stablehlo(module: Any) -> None:
 
 
 def _add(operation: Any) -> Any:
-    """The sum of two booleans is their OR."""
+    """Rewrites the sum of two booleans as their OR."""
     if str(operation.result.type.element_type) != "i1":
         return None
     return _recreated(operation, "stablehlo.or", operation.result.type, list(operation.operands))
 
 
 def _power(operation: Any) -> Any:
-    """IREE reads only the lowest six bits of an integer exponent."""
+    """Rewrites an integer power, because IREE reads only the lowest six bits of the exponent."""
     if isinstance(operation.result.type.element_type, ir.FloatType) or enclosing_kernel(operation) is not None:
         return None
     operands = [signless(each) for each in operation.operands]
@@ -61,7 +61,7 @@ def _power(operation: Any) -> Any:
 
 
 def _reduce_precision(operation: Any) -> None:
-    """A format without a mantissa has no NaN, which becomes infinity."""
+    """Turns NaN into infinity when reducing to a format without a mantissa, which has no NaN."""
     if int(operation.attributes["mantissa_bits"]) == 0 and enclosing_kernel(operation) is None:
         values = operation.operands[0]
         operation.operands[0] = mapped([values], values.type.element_type, lambda x: where(x.is_nan(), math.inf, x))
@@ -75,7 +75,7 @@ def _contraction(operation: Any) -> None:
 
 
 def _convert(operation: Any) -> Any:
-    """Widens unsigned integers in linalg. IREE would fold the conversion into a matmul, and lose that they are."""
+    """Widens unsigned integers in linalg. IREE would fold the conversion into a matmul, and treat them as signed."""
     source, type = operation.operands[0], operation.result.type
     width = getattr(type.element_type, "width", 0)  # A complex or a quantized type has none.
     if not is_unsigned(source) or width <= source.type.element_type.width or enclosing_kernel(operation) is not None:

@@ -18,7 +18,7 @@ from ktiree.compiler.frontend.mlir import (
     run_passes,
     size,
 )
-from ktiree.compiler.frontend.tensors import as_index, as_type, element_at, entries, filled, signless, sizes_of
+from ktiree.compiler.frontend.tensors import as_index, as_indices, as_type, element_at, filled, signless, sizes_of
 
 _ARITHMETIC = ("add", "subtract", "multiply", "divide", "maximum", "minimum", "power")
 
@@ -31,14 +31,13 @@ def rewrite_all(module: Any, function: Any) -> None:
 
 
 def _reshape(operation: Any) -> Any:
-    shape = tensor.from_elements(
-        ir.RankedTensorType.get(operation.operands[1].type.shape, ir.IndexType.get()), _listed(operation.operands[1])
-    )
+    sizes = operation.operands[1]
+    shape = tensor.from_elements(ir.RankedTensorType.get(sizes.type.shape, ir.IndexType.get()), _listed(sizes))
     return tensor.reshape(operation.result.type, operation.operands[0], shape)
 
 
 def _concatenate(operation: Any) -> Any:
-    """IREE's own lowering stays, and only gets a check."""
+    """Adds a size check, and keeps IREE's own lowering."""
     first, *others = operation.operands
     for other in others:
         for axis in set(range(first.type.rank)) - {int(operation.attributes["dimension"])}:
@@ -48,7 +47,7 @@ def _concatenate(operation: Any) -> Any:
 def _pad(operation: Any) -> Any:
     """Pads by the amounts that are positive, and then cuts off those that are negative."""
     source, filling = map(signless, operation.operands[:2])
-    before, after, between = map(entries, operation.operands[2:])
+    before, after, between = map(as_indices, operation.operands[2:])
     sizes, rank = [as_index(each) for each in sizes_of(source)], source.type.rank
     totals, kept = [], []
     for length, low, high, gap in zip(sizes, before, after, between, strict=True):
@@ -73,7 +72,7 @@ def _at_least_zero(number: Number) -> Number:
 
 
 def _gather(operation: Any) -> Any:
-    """JAX writes a slice as a gather from one place. Other gathers are left as they are."""
+    """Rewrites a gather from a single start index, which is how JAX writes a slice. Other gathers are kept."""
     source, starts, lengths = operation.operands
     axes = dimension_numbers(operation.attributes["dimension_numbers"])
     if len(axes["offset_dims"]) != operation.result.type.rank or starts.type.rank != 1:
@@ -90,8 +89,8 @@ def _gather(operation: Any) -> Any:
     return tensor.cast(operation.result.type, part)
 
 
-def _with_a_number(operation: Any) -> Any:
-    """IREE would broadcast the other operand as well, value by value, to the size that it has."""
+def _splat_scalar(operation: Any) -> Any:
+    """Splats a scalar operand. IREE would also broadcast the tensor operand to its own size, element by element."""
     result = operation.result.type
     if sorted(each.type.rank for each in operation.operands) != [0, result.rank] or result.has_static_shape:
         return None
@@ -104,7 +103,7 @@ def _with_a_number(operation: Any) -> Any:
 
 
 def _listed(numbers: Any) -> list[Any]:
-    return [each.value for each in entries(numbers)]
+    return [each.value for each in as_indices(numbers)]
 
 
 _REWRITES: dict[str, Callable[[Any], Any]] = {
@@ -112,5 +111,5 @@ _REWRITES: dict[str, Callable[[Any], Any]] = {
     "stablehlo.concatenate": _concatenate,
     "stablehlo.dynamic_gather": _gather,
     "stablehlo.dynamic_pad": _pad,
-    **{f"chlo.broadcast_{name}": _with_a_number for name in _ARITHMETIC},
+    **{f"chlo.broadcast_{name}": _splat_scalar for name in _ARITHMETIC},
 }

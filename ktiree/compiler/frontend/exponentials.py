@@ -18,7 +18,7 @@ _LN2_HIGH = math.floor(math.log(2) * 2**32) / 2**32
 _LN2_LOW = float(Decimal(2).ln() - Decimal(_LN2_HIGH))
 _BITS_OF_ROOT_HALF = 0x3FE6A09E667F3BCD
 _LARGEST_RATIO = 0.172  # Of (m - 1) / (m + 1), for m between sqrt(1/2) and sqrt(2).
-_ONE_IS_NEGLIGIBLE = 40.0  # Beside e to this power.
+_ONE_IS_NEGLIGIBLE = 40.0  # Compared with e to this power.
 
 
 def exp(x: Number, precision: int, tail: Operand = 0.0) -> Number:
@@ -65,7 +65,7 @@ def log1p(x: Number, precision: int) -> Number:
 
 
 def power(base: Number, exponent: Number, precision: int) -> Number:
-    """Has the special cases of `pow` in IEEE 754."""
+    """Returns `base` to the power of `exponent`, with the special cases of IEEE 754's `pow`."""
     size = abs(base)
     if precision < sys.float_info.mant_dig:
         result = exp(exponent * log(size, precision), precision)
@@ -143,7 +143,7 @@ def _split_exp(x: Number, tail: Operand, precision: int) -> tuple[Number, Number
 
 
 def _power_of_two(exponent: Number) -> Number:
-    """Adding 2^52 puts a whole number into the mantissa's lowest bits, from where it is shifted to the exponent's."""
+    """Returns 2^exponent. Adding 2^52 moves the integer into the low mantissa bits, which shift into the exponent."""
     return ((exponent + (2.0**52 + 1023)).bits() << 52).apply("arith.bitcast", to=exponent.type)
 
 
@@ -155,7 +155,7 @@ def _split_float(x: Number) -> tuple[Number, Number]:
 
 
 def _log_near_one(mantissa: Number, precision: int) -> Number:
-    """ln m = 2 atanh(s), where s = (m - 1) / (m + 1). The sum is arranged so that its largest term is exact."""
+    """Returns ln m as 2 atanh(s), with s = (m - 1) / (m + 1). The largest term of the sum is exact."""
     excess = mantissa - 1.0
     ratio = excess / (mantissa + 1.0)
     square = ratio * ratio
@@ -200,7 +200,7 @@ def _erf_near_zero(x: Number, precision: int) -> Number:
 
 
 def _erfc_of_f32(x: Number, precision: int) -> Number:
-    """Is quicker than the integral, for GELU's sake: erfc(x) e^(x^2) is nearly a polynomial in 1 / (x + 3)."""
+    """Returns erfc faster than the integral does, for GELU: erfc(x) e^(x^2) is nearly a polynomial in 1 / (x + 3)."""
     largest = 10.5  # From here on, the result is zero in f32.
     scaled = np.vectorize(lambda t: math.erfc(1 / t - 3) * math.exp((1 / t - 3) ** 2))
     fit = Chebyshev.interpolate(scaled, 12, [1 / (largest + 3), 1 / 3]).convert(kind=Polynomial)

@@ -1,4 +1,4 @@
-"""Python's operators on MLIR's scalars, so that a formula which the frontend emits reads as a formula."""
+"""Python operators on MLIR scalars, so that the frontend's formulas read like ordinary arithmetic."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -83,17 +83,13 @@ class Number:
     def __mul__(self, other: Operand) -> "Number":
         return self.apply("arith.mulf" if self.is_float else "arith.muli", other)
 
+    __radd__, __rmul__ = __add__, __mul__
+
     def __truediv__(self, other: Operand) -> "Number":
         return self.apply("arith.divf", other)
 
-    def __radd__(self, other: float) -> "Number":
-        return self + other
-
     def __rsub__(self, other: float) -> "Number":
         return self.like(other) - self
-
-    def __rmul__(self, other: float) -> "Number":
-        return self * other
 
     def __rtruediv__(self, other: float) -> "Number":
         return self.like(other) / self

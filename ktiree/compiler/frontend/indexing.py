@@ -1,6 +1,7 @@
-"""Keeps the operations that take indices from data inside their tensors. IREE trusts most such indices."""
+"""Bounds-checks the operations whose indices come from data. IREE trusts most such indices."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from iree.compiler.dialects import tensor
 
 from ktiree.compiler.frontend.formulas import Number, where
 from ktiree.compiler.frontend.mlir import (
-    Mistake,
+    SourceError,
     dimension_numbers,
     enclosing_kernel,
     is_tensor,
@@ -20,15 +21,14 @@ from ktiree.compiler.frontend.mlir import (
 from ktiree.compiler.frontend.tensors import (
     Size,
     as_index,
+    as_indices,
     as_type,
     converted,
     element_at,
     empty,
-    entries,
     generated,
     is_unsigned,
     mapped,
-    product,
     reshaped,
     signless,
     sizes_of,
@@ -55,10 +55,10 @@ def rewrite_all(module: Any) -> None:
 
 
 class _Starts:
-    """The indices of a gather or a scatter: for each position in a batch, where a window starts in the operand."""
+    """The indices of a gather or a scatter: for each batch position, where its window starts in the operand."""
 
     def __init__(self, indices: Any, vector_axis: int, operand_axes: list[int], batch_axes: dict[int, int]) -> None:
-        """`batch_axes` maps each batching axis of the operand to that of the indices."""
+        """`batch_axes` maps each batching axis of the operand to the matching axis of the indices."""
         self._indices, self._is_unsigned = signless(indices), is_unsigned(indices)
         self._vector_axis, self._operand_axes, self._batch_axes = vector_axis, operand_axes, batch_axes
         self._sizes = sizes_of(self._indices)
@@ -90,15 +90,15 @@ def _gather(operation: Any) -> Any:
     starts.require_fit(source_sizes)
 
     is_static = name_of(operation) == "stablehlo.gather"
-    given = list(operation.attributes["slice_sizes"]) if is_static else entries(operation.operands[2])
+    given = list(operation.attributes["slice_sizes"]) if is_static else as_indices(operation.operands[2])
     kept = [axis for axis in range(rank) if axis not in [*numbers["collapsed_slice_dims"], *batch_axes]]
-    window_axes = dict(zip(kept, numbers["offset_dims"], strict=True))  # From the operand's to the result's.
+    window_axes = dict(zip(kept, numbers["offset_dims"], strict=True))  # From operand axes to result axes.
     lengths: list[Size] = [given[axis] if axis in kept else 1 for axis in range(rank)]
     sizes = list(starts.batch_sizes)
     for axis, result_axis in window_axes.items():
         require((as_index(lengths[axis]) >= 0).value, "a gather's slice size is negative")
         sizes.insert(result_axis, lengths[axis])
-    is_empty = as_index(product(sizes)).equals(0)
+    is_empty = as_index(math.prod(sizes)).equals(0)
     for length, whole in zip(lengths, source_sizes, strict=True):
         require((is_empty | (as_index(length) <= whole)).value, "a gather's slice is larger than its operand")
 
@@ -119,7 +119,7 @@ def _scatter(operation: Any) -> Any:
     The operand is viewed as a matrix. Its rows span the last axes, as far as every window covers them whole.
     """
     if len(operation.results) != 1:
-        raise Mistake("stablehlo.scatter can have only one operand to update; write a scatter for each", operation)
+        raise SourceError("stablehlo.scatter can have only one operand to update; write a scatter for each", operation)
     element = operation.result.type.element_type
     source, updates = (converted(operation.operands[at], element) for at in (0, 2))
     numbers = dimension_numbers(operation.attributes["scatter_dimension_numbers"])
@@ -131,7 +131,7 @@ def _scatter(operation: Any) -> Any:
     starts.require_fit(source_sizes)
 
     kept = [axis for axis in range(source.type.rank) if axis not in [*numbers["inserted_window_dims"], *batch_axes]]
-    window_axes = dict(zip(kept, numbers["update_window_dims"], strict=True))  # From the operand's to the updates'.
+    window_axes = dict(zip(kept, numbers["update_window_dims"], strict=True))  # From operand axes to update axes.
     update_batch = [axis for axis in range(updates.type.rank) if axis not in window_axes.values()]
     for axis, size in zip(update_batch, starts.batch_sizes, strict=True):
         _require_equal(update_sizes[axis], size)
@@ -143,7 +143,7 @@ def _scatter(operation: Any) -> Any:
         if not (isinstance(whole, int) and whole == length):
             break
         outer, update_outer = outer - 1, update_outer - 1
-    rows, width = product(source_sizes[:outer]), product(source_sizes[outer:])
+    rows, width = math.prod(source_sizes[:outer]), math.prod(source_sizes[outer:])
     require((as_index(rows) <= _MAX_SCATTER_ROWS).value, "a scatter's operand has 2**31 rows or more")
 
     def row_of(position: list[Number]) -> Number:
@@ -154,7 +154,7 @@ def _scatter(operation: Any) -> Any:
             row, fits = row * source_sizes[axis] + place, fits & place.is_below_unsigned(source_sizes[axis])
         return where(fits, row, rows).apply("arith.index_cast", to="i32")
 
-    count = product(update_sizes[:update_outer])
+    count = math.prod(update_sizes[:update_outer])
     targets = generated(update_sizes[:update_outer], ir.IntegerType.get_signless(32), row_of)
     matrix = reshaped(source, [rows, width])
     padded = tensor.insert_slice(matrix, empty([rows + 1, width], matrix.type.element_type), *_leading(rows, width))
@@ -185,7 +185,7 @@ def _leading(*sizes: Size) -> tuple[list[Any], ...]:
 
 
 def _saturate_starts(operation: Any) -> None:
-    """IREE clamps the start of a slice, but takes a large unsigned one for negative."""
+    """Saturates unsigned start indices. IREE clamps a slice's start, but reads a large unsigned one as negative."""
     first = 1 if name_of(operation) == "stablehlo.dynamic_slice" else 2
     wide = ir.IntegerType.get_signless(64)
     for at in range(first, len(operation.operands)):
@@ -194,7 +194,7 @@ def _saturate_starts(operation: Any) -> None:
 
 
 def _guard_element(operation: Any) -> None:
-    """The host checks an index. A kernel cannot fail, so it clamps the index as a gather does."""
+    """Checks an index on the host. A kernel cannot fail, so there it clamps the index as a gather does."""
     first = 1 if name_of(operation) == "tensor.extract" else 2
     source, kernel = operation.operands[first - 1], enclosing_kernel(operation)
     for at, size in enumerate(sizes_of(source), first):
@@ -205,13 +205,10 @@ def _guard_element(operation: Any) -> None:
             operation.operands[at] = place.clamped(0, size - 1).value
     if kernel is not None and not _is_defined_in(source, kernel):
         with ir.InsertionPoint(kernel):
-            is_empty = [as_index(product(sizes_of(each))).equals(0) for each in _tensors_of(kernel)]
-            has_elements = as_index(product(sizes_of(source))) > 0
+            tensors = filter(is_tensor, kernel.operands)
+            is_empty = [as_index(math.prod(sizes_of(each))).equals(0) for each in tensors]
+            has_elements = as_index(math.prod(sizes_of(source))) > 0
             require(functools.reduce(Number.__or__, is_empty, has_elements).value, "it reads from an empty tensor")
-
-
-def _tensors_of(kernel: Any) -> list[Any]:
-    return [each for each in kernel.operands if is_tensor(each)]
 
 
 def _is_defined_in(value: Any, kernel: Any) -> bool:

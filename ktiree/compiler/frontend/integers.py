@@ -1,4 +1,4 @@
-"""Integer operations with a defined result for all operands. LLVM's trap, or give anything, on some."""
+"""Integer operations that are defined for all operands. LLVM's trap or are undefined for some."""
 
 from typing import Any
 

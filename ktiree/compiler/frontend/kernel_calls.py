@@ -10,7 +10,7 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith, tensor
 
 from ktiree.compiler.frontend.mlir import (
-    Mistake,
+    SourceError,
     call_target,
     compare,
     index,
@@ -35,13 +35,13 @@ _DECLARED = "ktiree.declared"
 
 
 def replace_all(module: Any, function: Any) -> list[int]:
-    """Returns which arguments are weights."""
+    """Replaces all calls of ktiree's kernels, and returns the indices of the arguments that are weights."""
     calls = [each for each in operations_in(function) if call_target(each).startswith("ktiree.")]
     arguments, weights = list(function.arguments), set()
     for call in calls:
         for weight in _checked_operands(call)[1].values():
             if weight not in arguments:
-                raise Mistake(f"the weights of @{call_target(call)} must be arguments of the public function", call)
+                raise SourceError(f"the weights of @{call_target(call)} must be arguments of the public function", call)
             weights.add(arguments.index(weight))
     if not calls:
         return []
@@ -52,7 +52,7 @@ def replace_all(module: Any, function: Any) -> list[int]:
         call.erase()
     for use in (use for stand_in in packed for use in stand_in.uses):
         if name_of(use.owner) not in _SIZE_READERS:
-            raise Mistake("a packed weight can only go to ktiree's own kernels", use.owner)
+            raise SourceError("a packed weight can only go to ktiree's own kernels", use.owner)
     return sorted(weights)
 
 
@@ -61,7 +61,7 @@ def is_declaration(operation: Any) -> bool:
 
 
 def as_declared(origin: tuple[int, int], arguments: list[dict[str, Any]]) -> tuple[int, int] | None:
-    """An argument and an axis of the changed function, as those of the function that was written."""
+    """Maps an (argument, axis) of the rewritten function back to the function that the user wrote."""
     places: list[tuple[int, int] | None] = []
     for at, argument in enumerate(arguments):
         if "is_weight" in argument:
@@ -72,25 +72,25 @@ def as_declared(origin: tuple[int, int], arguments: list[dict[str, Any]]) -> tup
 
 
 def _checked_operands(call: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Its arrays and its weights, by name."""
+    """Checks a kernel call, and returns its array operands and its weight operands by name."""
     if (target := call_target(call)) not in _KERNELS:
-        raise Mistake(f"there is no @{target}, only {' and '.join(f'@{name}' for name in _KERNELS)}", call)
+        raise SourceError(f"there is no @{target}, only {' and '.join(f'@{name}' for name in _KERNELS)}", call)
     arrays, weights, result = _KERNELS[target]
     # JAX adds the result's shape.
     operands = list(call.operands)[: len(call.operands) - ("indices_of_shape_operands" in call.attributes)]
     wanted = arrays | weights | {"the result": result}
     if len(operands) != len(wanted) - 1 or len(call.results) != 1:
-        raise Mistake(f"@{target} takes ({', '.join(arrays | weights)}), and has one result", call)
+        raise SourceError(f"@{target} takes ({', '.join(arrays | weights)}), and has one result", call)
     given = dict(zip(wanted, [*operands, call.result], strict=True))
     for name, value in given.items():
         elements = ("i32", "i64") if name == "ids" else ("f32",)
         if not (is_tensor(value) and value.type.rank == len(wanted[name]) and str(value.type.element_type) in elements):
-            raise Mistake(f"in @{target}, {name} must be {elements[0]} [{', '.join(wanted[name])}]", call)
+            raise SourceError(f"in @{target}, {name} must be {elements[0]} [{', '.join(wanted[name])}]", call)
     return {name: given[name] for name in arrays}, {name: given[name] for name in weights}
 
 
 def _with_packed_arguments(function: Any, weights: set[int]) -> dict[Any, list[Any]]:
-    """Changes the signature. Returns each weight's arguments, by the empty tensor that its uses get instead."""
+    """Expands each weight into packed arguments. Returns them, keyed by the empty tensor that replaces the weight."""
     block, packed = function.entry_block, {}
     for at, old in enumerate(declared := list(block.arguments)):
         if at not in weights:
@@ -139,7 +139,7 @@ def _lowered(module: Any, call: Any, packed: dict[Any, list[Any]]) -> Any:
         module.body.append(declared.body.operations[0].clone(ip=False))
     callee = {"callee": ir.FlatSymbolRefAttr.get(kernel)}
     made = ir.Operation.create("util.call", [rows], operands, callee).result
-    # This tells the checks, and `result_sizes`, what its sizes are.
+    # Tying the shape gives the size checks and `result_sizes` the result's sizes.
     tied = ir.Operation.create("flow.tensor.tie_shape", [rows], [made, *(sizes[letter] for letter in result_axes)])
     return tensor.cast(call.result.type, tied.result)
 
@@ -152,7 +152,7 @@ def _as_kernels_take_it(rows: Any) -> Any:
 
 
 def _activation(call: Any) -> list[Any]:
-    """JAX gives a call's attributes as its `mhlo.backend_config`."""
+    """Returns the activation's operands from the call's attributes, which JAX nests in `mhlo.backend_config`."""
     settings = call.attributes
     if "mhlo.backend_config" in settings:
         settings = settings["mhlo.backend_config"]
@@ -163,6 +163,6 @@ def _activation(call: Any) -> list[Any]:
     try:
         operands = named_activation(name or "silu", limit, alpha).operands
     except ArgumentError as error:
-        raise Mistake(str(error), call) from None
+        raise SourceError(str(error), call) from None
     numbers = (arith.constant(ir.F32Type.get(), float(operands[key])) for key in ("limit", "alpha"))
     return [index(int(operands["activation"])), *numbers]

@@ -1,4 +1,4 @@
-"""What the frontend's steps need of MLIR's bindings."""
+"""Helpers over MLIR's Python bindings that the frontend's passes share."""
 
 import collections
 import json
@@ -16,8 +16,8 @@ _RUN_BY_THE_HOST = {"builtin.module", "func.func", "util.func", "stablehlo.if", 
 _RUN_BY_THE_HOST |= {"scf.if", "scf.index_switch", "scf.for", "scf.while", "scf.execute_region"}
 
 
-class Mistake(Exception):
-    """Something that is wrong with the source."""
+class SourceError(Exception):
+    """An error in the user's source, with the line of the operation `at`."""
 
     def __init__(self, message: str, at: Any = None) -> None:
         super().__init__(message)
@@ -52,7 +52,7 @@ def replace(operation: Any, results: Sequence[Any]) -> None:
 
 
 def rewrite(parent: Any, rewrites: Mapping[str, Callable[[Any], Any]]) -> None:
-    """Calls the rewrite for each operation's name. It returns a new result, a list of them, or None to keep it."""
+    """Applies the rewrite for each operation's name, which returns a result, a list of them, or None to keep it."""
     for operation in operations_in(parent):
         if function := rewrites.get(name_of(operation)):
             with ir.InsertionPoint(operation), operation.location:
@@ -81,17 +81,17 @@ def name_of(operation: Any) -> str:
 
 
 def call_target(operation: Any) -> str:
-    """Empty unless it is a custom call."""
+    """Returns a custom call's target, or "" for any other operation."""
     return str(operation.attributes["call_target_name"].value) if name_of(operation) == "stablehlo.custom_call" else ""
 
 
 def producer(value: Any) -> Any:
-    """None for a block's argument."""
+    """Returns the operation that defines a value, or None for a block argument."""
     return None if isinstance(value.owner, ir.Block) else value.owner.opview
 
 
 def broadcast_loop(place: Any) -> int | None:
-    """A dynamic broadcast reads its source at `select(is_repeated, 0, linalg.index loop)`."""
+    """Returns `loop` if `place` is a dynamic broadcast's index, `select(is_repeated, 0, linalg.index loop)`."""
     if (choice := producer(place)) is None or name_of(choice) != "arith.select":
         return None
     zero, counter = producer(choice.true_value), producer(choice.false_value)
@@ -116,6 +116,7 @@ def compare(left: Any, predicate: str, right: Any) -> Any:
 
 
 def require(condition: Any, problem: str) -> None:
-    """At the present place and location, has the call fail unless `condition` holds."""
-    line = line_of(ir.Location.current)
-    cf.assert_(condition, CHECK_MARK + problem + f", in line {line}" * (line is not None))
+    """Emits a run-time check that fails the call unless `condition` holds."""
+    if line := line_of(ir.Location.current):
+        problem += f", in line {line}"
+    cf.assert_(condition, CHECK_MARK + problem)

@@ -14,7 +14,7 @@ def narrowed(x: Number, type: Any) -> Number:
     result = x.apply("arith.truncf", to=type)
     if str(type) == "bf16":
         return result
-    # Beside 0.5, the last bit of an f32 is worth as much as that of a subnormal f16.
+    # Added to 0.5, an f32's last bit has the same value as a subnormal f16's.
     subnormal = (((abs(x) + 0.5).bits() & 0x7FF) | ((x.bits() >> 16) & 0x8000)).apply("arith.trunci", to="i16")
     return where(abs(x) < 2.0**-14, subnormal, result.bits()).apply("arith.bitcast", to=type)
 

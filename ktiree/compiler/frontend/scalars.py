@@ -1,28 +1,28 @@
-"""Finds the arithmetic that an elementwise function does on each value."""
+"""Extracts the scalar arithmetic of an elementwise function."""
 
 from typing import Any
 
 from iree.compiler import ir
 from iree.compiler.dialects import linalg
 
-from ktiree.compiler.frontend.mlir import Mistake, broadcast_loop, is_tensor, name_of, producer
+from ktiree.compiler.frontend.mlir import SourceError, broadcast_loop, is_tensor, name_of, producer
 
 _RESHAPES = ("tensor.expand_shape", "tensor.collapse_shape", "tensor.extract")
 
 
 class ScalarFunction:
-    """Follows a function in linalg back from its result. Raises `Mistake` at what is not elementwise."""
+    """Traces a linalg function back from its result. Raises `SourceError` at an operation that is not elementwise."""
 
     def __init__(self, function: Any) -> None:
         self.arity = len(function.arguments)
         self._names = {argument: f"%operand_{at}" for at, argument in enumerate(function.arguments)}
-        self._varying = set(self._names.values())  # The others are constants, which may be broadcast.
-        self._inputs: dict[Any, tuple[Any, Any, bool]] = {}  # Of a body's arguments: operation, operand, is in place.
+        self._varying = set(self._names.values())  # All other values are constants, which may be broadcast.
+        self._inputs: dict[Any, tuple[Any, Any, bool]] = {}  # Body argument -> (operation, operand, is in place).
         self._steps: list[tuple[str, str, list[tuple[str, Any]], str, Any]] = []
         self._result = self._name(list(function.entry_block)[-1].operands[0])
 
     def text(self, *, on_vectors: bool) -> str:
-        """Operations that define %result from %operand_0 and so on. Their vectors have one lane."""
+        """Returns MLIR that computes %result from %operand_0 and so on, on scalars or on one-lane vectors."""
 
         def spelled(type: Any) -> str:
             return f"vector<1x{type}>" if on_vectors else str(type)
@@ -38,7 +38,7 @@ class ScalarFunction:
         return "\n".join([*lines, f"%result = arith.bitcast {self._result} : {spelled('f32')} to {spelled('f32')}"])
 
     def _name(self, value: Any) -> str:
-        """That of the scalar which stands for each of the value's elements."""
+        """Returns the name of the scalar that stands for each element of `value`."""
         if value not in self._names:
             self._names[value] = self._followed(value)
         return self._names[value]
@@ -47,43 +47,42 @@ class ScalarFunction:
         if value in self._inputs:
             return self._moved(*self._inputs[value])
         if (operation := producer(value)) is None:
-            raise Mistake("it has control flow")
+            raise SourceError("it has control flow")
         name = name_of(operation)
         if name == "arith.constant":
             return self._constant(operation)
         if name == "tensor.cast":
             return self._name(operation.operands[0])
         if name in _RESHAPES:
-            return self._moved(
-                operation, operation.operands[0], name == "tensor.extract" and _reads_in_place(operation)
-            )
+            is_in_place = name == "tensor.extract" and _reads_in_place(operation)
+            return self._moved(operation, operation.operands[0], is_in_place)
         if name.startswith("linalg.") and linalg.get_indexing_maps(operation.operation) is not None:
             return self._through_body(operation, list(operation.results).index(value))
         if name.startswith(("arith.", "math.")) and len(operation.results) == 1:
             operands = [(self._name(each), _element(each)) for each in operation.operands]
             attributes = ", ".join(f"{key} = {operation.attributes[key]}" for key in operation.attributes)
             return self._step(name, operands, attributes, _element(value))
-        raise Mistake(f"{name} is not elementwise", operation)
+        raise SourceError(f"{name} is not elementwise", operation)
 
     def _through_body(self, operation: Any, result: int) -> str:
         maps = [each.value for each in linalg.get_indexing_maps(operation.operation)]
         written, body = maps[len(maps) - len(operation.results) + result], operation.regions[0].blocks[0]
         if not written.is_permutation:
-            raise Mistake("it has a reduction", operation)
+            raise SourceError("it has a reduction", operation)
         for argument, operand, indexing in zip(body.arguments, operation.operands, maps, strict=False):
             self._inputs[argument] = operation, operand, indexing == written
         return self._name(list(body)[-1].operands[result])
 
     def _moved(self, operation: Any, operand: Any, is_in_place: bool) -> str:
         if (name := self._name(operand)) in self._varying and not is_in_place:
-            raise Mistake("it moves values to other places", operation)
+            raise SourceError("it moves values to other places", operation)
         return name
 
     def _constant(self, operation: Any) -> str:
         value = operation.value
         if is_tensor(operation.result):
             if not (isinstance(value, ir.DenseElementsAttr) and value.is_splat):
-                raise Mistake("it has a constant that differs from place to place", operation)
+                raise SourceError("it has a constant that differs from place to place", operation)
             value = value.get_splat_value()
         return self._step("arith.constant", [], f"value = {value}", _element(operation.result))
 
@@ -96,7 +95,7 @@ class ScalarFunction:
 
 
 def _reads_in_place(read: Any) -> bool:
-    """Whether it takes a single value, or is a broadcast between tensors of one rank, which here have one shape."""
+    """Tells whether an extract reads a scalar, or broadcasts between tensors of one rank, and so of one shape."""
     loops = [broadcast_loop(place) for place in list(read.operands)[1:]]
     if not loops or loops != list(range(len(loops))):
         return not loops

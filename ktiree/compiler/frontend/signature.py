@@ -1,27 +1,26 @@
-"""What a function takes and gives."""
+"""Describes a function's arguments and results."""
 
 from typing import Any
 
 from iree.compiler import ir
 from iree.compiler.dialects import func
 
-from ktiree.compiler.frontend.mlir import Mistake, is_tensor, name_of, producer, public_functions, run_passes, size
+from ktiree.compiler.frontend.mlir import SourceError, is_tensor, name_of, producer, public_functions, run_passes, size
 
 _ELEMENTS = ["f32", "f16", "bf16", "f64", "i1", *(f"{sign}i{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))]
 _SCALARS = ["f32", "i1", "i32", "i64", "index"]
 
 
 def described(function: Any) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
-    """Its arguments and its results. A scalar has no shape, and a dynamic size is None."""
+    """Returns descriptions of the arguments and the results. A scalar has no shape, and a dynamic size is None."""
     if not function.type.results:
-        raise Mistake("the function returns nothing", function)
-    return [_described(each, function) for each in function.type.inputs], [
-        _described(each, function) for each in function.type.results
-    ]
+        raise SourceError("the function returns nothing", function)
+    arguments = [_described(each, function) for each in function.type.inputs]
+    return arguments, [_described(each, function) for each in function.type.results]
 
 
 def result_sizes(module: Any) -> list[list[tuple[int, int] | None]]:
-    """For each axis of each result, the argument and the axis that it is known to equal, if any."""
+    """Returns, for each axis of each result, the (argument, axis) that it is known to equal, or None."""
     probe = ir.Module.parse(module.operation.get_asm())
     (function,) = public_functions(probe)
     ending = list(list(function.body)[-1])[-1]
@@ -39,7 +38,7 @@ def result_sizes(module: Any) -> list[list[tuple[int, int] | None]]:
 
 
 def _origin(value: Any, function: Any) -> tuple[int, int] | None:
-    """An argument that is itself the size has the axis -1."""
+    """Returns the (argument, axis) that a size comes from. The axis is -1 if the argument is the size itself."""
     while (made := producer(value)) is not None and name_of(made) == "arith.index_cast":
         value = made.operands[0]
     arguments = list(function.arguments)
@@ -56,7 +55,7 @@ def _described(type: Any, function: Any) -> dict[str, Any]:
     if str(type) in _SCALARS:
         return {"element": str(type), "shape": None}
     if not isinstance(type, ir.RankedTensorType) or str(type.element_type) not in _ELEMENTS:
-        raise Mistake(
+        raise SourceError(
             f"an operator cannot take or give {type}, only ranked tensors of {', '.join(_ELEMENTS)}, "
             f"and single {', '.join(_SCALARS)}",
             function,

@@ -1,4 +1,4 @@
-"""Makes a function check its dynamic sizes. IREE takes it that they agree, and reads out of bounds if they do not."""
+"""Adds checks of dynamic sizes. IREE assumes that they agree, and reads out of bounds if they do not."""
 
 import functools
 import itertools
@@ -28,7 +28,7 @@ _MAX_ELEMENTS = 2**48
 
 
 def keep_shape_assertions(function: Any) -> None:
-    """JAX exports these, and IREE would drop them."""
+    """Turns the shape assertions that JAX exports into checks, because IREE would drop them."""
     for operation in operations_in(function):
         if call_target(operation) == "shape_assertion":
             given = operation.attributes["error_message"].value if "error_message" in operation.attributes else ""
@@ -39,7 +39,7 @@ def keep_shape_assertions(function: Any) -> None:
 
 
 def add_all(module: Any, function: Any) -> None:
-    """For a function in linalg."""
+    """Adds the checks to a function that has been lowered to linalg."""
     for operation in list(operations_in(function)):
         name = name_of(operation)
         is_structured = name.startswith("linalg.") and linalg.get_indexing_maps(operation.operation) is not None
@@ -69,7 +69,7 @@ def _loops(operation: Any) -> None:
         if isinstance(expression, ir.AffineDimExpr):
             require(compare(lengths.setdefault(expression.position, length), "eq", length), _DISAGREE)
     for expression, length in axes:
-        # As of a convolution's window.
+        # For example, a convolution's window.
         if not isinstance(expression, ir.AffineDimExpr) and (last := _last_index(expression, lengths)) is not None:
             require(compare(last, "slt", length), "an operand is too small")
     for source, axis, loop, is_repeated in _broadcast_axes(operation):
@@ -77,7 +77,7 @@ def _loops(operation: Any) -> None:
 
 
 def _last_index(expression: Any, lengths: dict[int, Any]) -> Any:
-    """Where each loop is at its end. None for an expression that need not be largest there."""
+    """Evaluates an index expression at the end of each loop. Returns None if that need not be its maximum."""
     if isinstance(expression, ir.AffineDimExpr):
         return arith.subi(lengths[expression.position], index(1))
     if isinstance(expression, ir.AffineConstantExpr):
@@ -91,7 +91,7 @@ def _last_index(expression: Any, lengths: dict[int, Any]) -> Any:
 
 
 def _broadcast_axes(operation: Any) -> Iterator[tuple[Any, int, int, Any]]:
-    """For each that is dynamic: the source, its axis, the loop along it, and whether it has one value to repeat."""
+    """Yields each dynamic broadcast's source, axis and loop, and whether it repeats a single value."""
     for body in (block for region in operation.regions for block in region):
         inside = [*body.arguments, *(result for each in body for result in each.results)]
         for source, *places in (each.operands for each in body if name_of(each) == "tensor.extract"):
@@ -127,8 +127,8 @@ def _mixed(static: Any, dynamic: Iterator[Any]) -> list[Any]:
     return [next(dynamic) if ir.ShapedType.is_dynamic_size(each) else index(each) for each in static]
 
 
-def _side_by_side(operation: Any) -> None:
-    """The operands of a concatenation agree but for one axis, and those of a sort in all."""
+def _same_sizes(operation: Any) -> None:
+    """Checks that a sort's operands agree on all axes, and a concatenation's on all but one."""
     joined = int(operation.attributes["dim"]) if name_of(operation) == "tensor.concat" else None
     for first, second in itertools.pairwise(operation.operands):
         for axis in set(range(first.type.rank)) - {joined}:
@@ -141,7 +141,7 @@ def _scatter(operation: Any) -> None:
 
 
 def _allocation(operation: Any) -> None:
-    """Sizes that come from data may be negative, or so large that the number of bytes wraps."""
+    """Checks sizes that come from data, which may be negative or so large that the byte count overflows."""
     origins = [producer(each) for each in operation.operands]
     if all(each is not None and name_of(each) == "tensor.dim" for each in origins):
         return
@@ -167,7 +167,7 @@ def _reshape(operation: Any) -> None:
 
 
 def _move_checks_first(block: Any) -> None:
-    """Those that need no data. Between two dispatches, a check would have the host wait for the first."""
+    """Hoists the checks that need no data. A check between two dispatches would make the host wait for the first."""
     known, first_late = set(block.arguments), None
     for operation in list(block)[:-1]:
         reads_data = any(map(is_tensor, operation.operands)) and name_of(operation) != "tensor.dim"
@@ -184,7 +184,7 @@ _CHECKS: dict[str, Callable[[Any], None]] = {
     "tensor.cast": _cast,
     "tensor.empty": _allocation,
     **dict.fromkeys(["tensor.extract_slice", "tensor.insert_slice"], _slice),
-    **dict.fromkeys(["tensor.concat", "iree_linalg_ext.sort"], _side_by_side),
+    **dict.fromkeys(["tensor.concat", "iree_linalg_ext.sort"], _same_sizes),
     "iree_linalg_ext.scatter": _scatter,
     **dict.fromkeys(["tensor.reshape", "tensor.expand_shape", "flow.tensor.reshape"], _reshape),
 }

@@ -17,7 +17,7 @@ def rewrite_all(module: Any) -> None:
 
 
 def make_stable(module: Any) -> None:
-    """Takes a module in linalg, whose sorts swap two neighbours unless the comparator holds for them."""
+    """Rewrites the sorts of a module in linalg, which swap two neighbours unless the comparator holds for them."""
     rewrite(module.operation, {"iree_linalg_ext.sort": _keep_ties})
 
 
@@ -29,7 +29,7 @@ def _sort(sort: Any) -> None:
 
 
 def _mirror_comparisons(sort: Any) -> None:
-    """Writes a > b as b < a. IREE takes any sliced sort that begins with > for a top-k along the last axis."""
+    """Rewrites a > b as b < a. IREE mistakes any sliced sort that begins with > for a top-k along the last axis."""
     for comparison in (each for each in operations_in(sort) if name_of(each) == "stablehlo.compare"):
         direction = str(comparison.attributes["comparison_direction"])
         for old, new in _MIRRORED.items():

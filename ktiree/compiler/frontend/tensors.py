@@ -20,13 +20,6 @@ def as_index(size: Size) -> Number:
     return size if isinstance(size, Number) else constant(ir.IndexType.get(), size)
 
 
-def product(sizes: Sequence[Size]) -> Size:
-    total: Size = 1
-    for each in sizes:
-        total = total * each
-    return total
-
-
 def is_unsigned(value: Any) -> bool:
     return str(value.type.element_type).startswith("ui")
 
@@ -82,8 +75,8 @@ def to_index(number: Number, *, unsigned: bool) -> Number:
     return number.apply("arith.index_castui" if unsigned else "arith.index_cast", to="index")
 
 
-def entries(numbers: Any) -> list[Number]:
-    """Returns the entries of a vector of integers, as indices."""
+def as_indices(numbers: Any) -> list[Number]:
+    """Returns the elements of a vector of integers, as indices."""
     plain = signless(numbers)
     return [
         to_index(element_at(plain, [as_index(at)]), unsigned=is_unsigned(numbers))

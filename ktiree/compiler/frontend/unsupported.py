@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ktiree.compiler.frontend.mlir import Mistake, call_target, enclosing_kernel, name_of, operations_in
+from ktiree.compiler.frontend.mlir import SourceError, call_target, enclosing_kernel, name_of, operations_in
 
 _BETWEEN_DEVICES = [
     *("all_gather", "all_reduce", "all_to_all", "reduce_scatter", "partition_id", "replica_id"),
@@ -17,18 +17,15 @@ _CAUSES = {
 def refuse_all(module: Any) -> None:
     for operation in operations_in(module.operation):
         if (name := call_target(operation) or name_of(operation)) in _CAUSES:
-            raise Mistake(f"{name} is not supported: {_CAUSES[name]}", operation)
+            raise SourceError(f"{name} is not supported: {_CAUSES[name]}", operation)
         if _computes_16_bit_scalars(operation) and enclosing_kernel(operation) is None:
-            raise Mistake(
+            raise SourceError(
                 f"{name} cannot work on f16 or bf16 scalars outside of linalg; use tensors, or f32", operation
             )
 
 
 def _computes_16_bit_scalars(operation: Any) -> bool:
     name, values = name_of(operation), [*operation.operands, *operation.results]
-    is_arithmetic = name.startswith(("arith.", "math.")) and name not in (
-        "arith.constant",
-        "arith.select",
-        "arith.bitcast",
-    )
+    only_moves_bits = name in ("arith.constant", "arith.select", "arith.bitcast")
+    is_arithmetic = name.startswith(("arith.", "math.")) and not only_moves_bits
     return is_arithmetic and any(str(each.type) in ("f16", "bf16") for each in values)

@@ -5,7 +5,7 @@ from typing import Any
 
 from iree.compiler import ir
 
-from ktiree.compiler.frontend.mlir import Mistake, rewrite
+from ktiree.compiler.frontend.mlir import SourceError, rewrite
 from ktiree.compiler.frontend.tensors import converted, reshaped
 
 _WINDOW_ATTRIBUTES = ("window_dimensions", "window_strides", "padding")
@@ -17,7 +17,7 @@ def rewrite_all(module: Any) -> None:
 
 
 def _reduce_window(operation: Any) -> Any:
-    """IREE takes a window as long as its axis for a cumulative reduction, and then leaves out the initial value."""
+    """Restores the initial value, which IREE drops when it treats a full-length window as a cumulative reduction."""
     if len(operation.results) != 1 or "padding" not in operation.attributes:
         return None
     (source, initial), type = operation.operands, operation.result.type
@@ -36,7 +36,7 @@ def _select_and_scatter(operation: Any) -> Any:
     """Finds the place that each window selects, and scatters there. IREE's own lowering breaks ties wrongly."""
     operand, source, initial = operation.operands
     if not (operand.type.has_static_shape and source.type.has_static_shape):
-        raise Mistake("stablehlo.select_and_scatter needs static shapes", operation)
+        raise SourceError("stablehlo.select_and_scatter needs static shapes", operation)
     count, updates = math.prod(operand.type.shape), math.prod(source.type.shape)
     i32, element = ir.IntegerType.get_signless(32), operation.result.type.element_type
     places = _emit("iota", ir.RankedTensorType.get([count], i32), iota_dimension=ir.Attribute.parse("0 : i64"))

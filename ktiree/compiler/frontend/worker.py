@@ -1,4 +1,4 @@
-"""The frontend's process: a source comes in as JSON, and an answer or a mistake goes out."""
+"""The frontend's subprocess, which reads a source as JSON and writes an answer or an error."""
 
 import json
 import sys
@@ -17,7 +17,7 @@ from ktiree.compiler.frontend import (
     unsupported,
     windows,
 )
-from ktiree.compiler.frontend.mlir import TO_LINALG, Mistake, line_of, public_functions, run_passes
+from ktiree.compiler.frontend.mlir import TO_LINALG, SourceError, line_of, public_functions, run_passes
 from ktiree.compiler.frontend.scalars import ScalarFunction
 from ktiree.compiler.frontend.signature import described, result_sizes
 
@@ -28,8 +28,8 @@ def main() -> None:
     with ir.Context(), ir.Location.unknown():
         try:
             reply = {"answer": task(ir.Module.parse(source))}
-        except Mistake as mistake:
-            reply = {"mistake": str(mistake), "line": mistake.line}
+        except SourceError as source_error:
+            reply = {"source_error": str(source_error), "line": source_error.line}
         except ir.MLIRError as error:
             reply = _explained(error)
     json.dump(reply, sys.stdout)
@@ -37,16 +37,16 @@ def main() -> None:
 
 def _explained(error: Any) -> dict[str, Any]:
     if not error.error_diagnostics:
-        return {"mistake": str(error), "line": None}
+        return {"source_error": str(error), "line": None}
     first = error.error_diagnostics[0]
     # What IREE cannot lower is named only in a note.
     cause = next((note for note in first.notes if note.message.startswith("failed to")), first)
-    kind = "not_lowered" if cause.message.startswith("failed to legalize") else "mistake"
+    kind = "not_lowered" if cause.message.startswith("failed to legalize") else "source_error"
     return {kind: cause.message, "line": line_of(cause.location)}
 
 
 def _elementwise(module: ir.Module) -> dict[str, Any]:
-    """The operations of each public function, on scalars and on vectors."""
+    """Returns the operations of each public function, on scalars and on vectors."""
     run_passes(module, "inline", TO_LINALG)
     functions = {function.name.value: ScalarFunction(function) for function in public_functions(module)}
     return {
@@ -56,10 +56,12 @@ def _elementwise(module: ir.Module) -> dict[str, Any]:
 
 
 def _operator(module: ir.Module) -> dict[str, Any]:
-    """A user's function as linalg that checks its sizes, and all that is known of it."""
+    """Returns a user's function as linalg with size checks, along with its signature."""
     if len(functions := public_functions(module)) != 1:
         names = "".join(f" @{function.name.value}" for function in functions)
-        raise Mistake(f"it must have one public func.func, but has {len(functions)}{names}; mark the others private")
+        raise SourceError(
+            f"it must have one public func.func, but has {len(functions)}{names}; mark the others private"
+        )
     name = functions[0].name.value
     corrections.expand_composites(module)
     run_passes(module, "inline", "symbol-dce")
@@ -80,13 +82,13 @@ def _operator(module: ir.Module) -> dict[str, Any]:
     size_checks.add_all(module, function)
     if not weights:
         return answer | {"mlir": module.operation.get_asm(enable_debug_info=True)}
-    # Without a module around them, and without the kernels' declarations, as those kernels will follow.
+    # Omit the enclosing module and the kernels' declarations, because the kernels' definitions are joined to this.
     own = [each for each in module.body if not kernel_calls.is_declaration(each)]
     return answer | {"mlir": "\n".join(each.get_asm(enable_debug_info=True, use_local_scope=True) for each in own)}
 
 
 def _lower_to_linalg(module: ir.Module, function: Any) -> None:
-    """Runs IREE's lowering, between the rewrites that keep its faults out of the result."""
+    """Runs IREE's lowering, with rewrites before and after it that work around its bugs."""
     indexing.guard_elements(module)
     sorting.rewrite_all(module)
     corrections.rewrite_functions(module)
@@ -100,15 +102,17 @@ def _lower_to_linalg(module: ir.Module, function: Any) -> None:
 
 
 def _as_activation(function: Any, values: list[dict[str, Any]]) -> dict[str, str]:
-    """The function on single values, as `stablehlo/elementwise.mlir` takes it, or why it has no such form."""
+    """Returns the function in the scalar form that `stablehlo/elementwise.mlir` takes, or why it has none."""
     kinds = {(each["element"], each["shape"] is not None and len(each["shape"])) for each in values}
     is_plain = len(kinds) == 1 and values[0]["element"] == "f32" and not any("is_weight" in each for each in values)
     if not is_plain or len(function.type.results) != 1 or len(values) not in (2, 3):
         return {"no_activation": "it must take gate and up, or up alone, and give one result, all f32 of one rank"}
     try:
         body = ScalarFunction(function).text(on_vectors=False)
-    except Mistake as mistake:
-        return {"no_activation": f"{mistake}" + f", in line {mistake.line}" * (mistake.line is not None)}
+    except SourceError as source_error:
+        return {
+            "no_activation": f"{source_error}, in line {source_error.line}" if source_error.line else str(source_error)
+        }
     text = f"func.func @custom(%operand_0: f32, %operand_1: f32) -> f32 {{\n{body}\nreturn %result : f32\n}}"
     parsed = ir.Module.parse(text)
     return {"activation": parsed.body.operations[0].get_asm(use_local_scope=True)}

@@ -1,4 +1,4 @@
-"""What `import kt_kernel` finds while this folder leads the path."""
+"""Replaces `kt_kernel` with ktiree's module while this folder is first on the import path."""
 
 import os
 import sys

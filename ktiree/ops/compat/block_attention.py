@@ -1,4 +1,4 @@
-"""A layer's whole attention in one call, from its fused projection to its smoothed result."""
+"""A layer's attention in one call, from the fused QKV projection to the smoothed output."""
 
 from collections.abc import Sequence as Many
 from typing import Any, NamedTuple
@@ -26,14 +26,14 @@ class _Calibration(NamedTuple):
 
 
 class BlockAttention:
-    """Splits, rotates, stores and attends the tokens of several sequences in one `layer` of a cache.
+    """Splits QKV, applies RoPE, appends to one `layer` of a KV cache, and attends, for a batch of sequences.
 
     Args:
-        theta: As in `rope`. So is `interleaved`.
-        key_scale: With `value_scale`, makes a q8_0 cache hold `round(x * scale + zero)`, clipped to 127. These and the
-            zeros are numbers or [kv_heads * channels].
-        shift: The result is `(out + shift) * smooth`, each a number or [query_heads * value_dim].
-        signals: Is told when the layer's keys and values are stored.
+        theta: RoPE's base. `theta` and `interleaved` have the same meaning as in `rope`.
+        key_scale: With `value_scale`, makes a q8_0 cache store `round(x * scale + zero)`, clipped to 127. Each scale
+            and zero point is a scalar or [kv_heads * channels].
+        shift: The result is `(out + shift) * smooth`. Each is a scalar or [query_heads * value_dim].
+        signals: Receives a message when the layer's keys and values have been stored.
     """
 
     def __init__(
@@ -56,7 +56,7 @@ class BlockAttention:
         store = self._store = store_of(cache)
         self._layer, self._theta, self._interleaved, self._signals = layer, theta, interleaved, signals
         width = store.query_heads * store.value_dim
-        self._smoothing = [arrays.per_item(*each, width).copy() for each in [("shift", shift), ("smooth", smooth)]]
+        self._smoothing = [arrays.broadcast_f32(*each, width).copy() for each in [("shift", shift), ("smooth", smooth)]]
         self._int8: list[_Calibration] = []
         if key_scale is not None or value_scale is not None:
             if store.group.format.dtype != "q8_0" or key_scale is None or value_scale is None:
@@ -66,9 +66,8 @@ class BlockAttention:
                 ("value", value_scale, value_zero, store.value_dim),
             ]:
                 given = (f"{side}_scale", scale), (f"{side}_zero", zero)
-                self._int8.append(
-                    own := _Calibration(*(arrays.per_item(*each, store.kv_heads * size).copy() for each in given))
-                )
+                own = _Calibration(*(arrays.broadcast_f32(*each, store.kv_heads * size).copy() for each in given))
+                self._int8.append(own)
                 if not (np.isfinite(own).all() and (own.scale > 0).all()):
                     raise ArgumentError(f"{side}_scale must be positive and finite, and {side}_zero finite")
 
@@ -77,7 +76,7 @@ class BlockAttention:
     ) -> Any:
         """Maps qkv [T, q + k + v] to [T, query_heads * value_dim], for `counts[i]` tokens of each sequence.
 
-        `positions` and `angles` are as in `rope`. By default tokens go on from where their sequences end.
+        `positions` and `angles` are as in `rope`. By default, positions continue from each sequence's length.
         """
         store, execution = self._store, self._store.execution
         layer = arguments.integer("layer", self._layer, 0, store.layers - 1)
@@ -91,9 +90,8 @@ class BlockAttention:
         ]
         edges = np.cumsum([heads * size for heads, size in shapes])
         with store.lock:
-            batch = PackedBatch(
-                arrays.integers("counts", counts, len(members)), [each.lengths[layer] for each in members]
-            )
+            cached = [each.lengths[layer] for each in members]
+            batch = PackedBatch(arrays.integers("counts", counts, len(members)), cached)
             rows = arrays.activations("qkv", qkv, len(batch.owners), int(edges[-1]))
             parts = np.split(rows, edges[:-1], axis=1)
             queries, keys, values = (
@@ -104,8 +102,8 @@ class BlockAttention:
                 rotated(execution, each, places, self._theta, self._interleaved, angles) for each in (queries, keys)
             )
             if self._int8:
-                keys, values = map(self._codes, (keys, values), self._int8)
-                # The keys' zeros add the same to all of a query's scores.
+                keys, values = map(self._quantized, (keys, values), self._int8)
+                # The keys' zero points shift all of a query's scores equally, so softmax ignores them.
                 queries = self._by_query_head(queries, np.zeros_like(self._int8[0].zero), 1 / self._int8[0].scale)
             self._append(members, batch, keys, values)
             out = store.attend(
@@ -117,7 +115,7 @@ class BlockAttention:
         return arrays.like(aligned(shifted(execution, flat, self._smoothing[0], self._smoothing[1]), rows.dtype), qkv)
 
     def _append(self, members: list[SequenceState], batch: PackedBatch, keys: Array, values: Array) -> None:
-        """For all sequences, or for none."""
+        """Appends keys and values to all sequences, or to none if the cache is full."""
         try:
             for member, first, end in zip(members, batch.offsets, batch.offsets[1:], strict=False):
                 self._store.append(member, self._layer, keys[first:end], values[first:end], are_codes=bool(self._int8))
@@ -129,17 +127,15 @@ class BlockAttention:
         if self._signals:
             self._signals.send(self._layer, np.stack([np.arange(len(members)), batch.cached, batch.counts], axis=1))
 
-    def _codes(self, heads: Array, calibration: _Calibration) -> Array:
+    def _quantized(self, heads: Array, calibration: _Calibration) -> Array:
         execution, rows = self._store.execution, heads.reshape(len(heads), len(calibration.scale))
         levels = shifted(execution, rows, calibration.zero / calibration.scale, calibration.scale)
-        return aligned(
-            rounded(execution, levels, np.full(len(rows), 127, np.float32), 127.0).reshape(heads.shape), np.float32
-        )
+        codes = rounded(execution, levels, np.full(len(rows), 127, np.float32), 127.0)
+        return aligned(codes.reshape(heads.shape), np.float32)
 
     def _by_query_head(self, heads: Array, shifts: Array, factors: Array) -> Array:
-        """Applies to each query head what is given for its KV head."""
+        """Shifts and scales each query head by the values of its KV head."""
         kv_heads, group = self._store.kv_heads, self._store.query_heads // self._store.kv_heads
         shifts, factors = (each.reshape(kv_heads, -1).repeat(group, axis=0).reshape(-1) for each in (shifts, factors))
-        return shifted(self._store.execution, heads.reshape(len(heads), len(shifts)), shifts, factors).reshape(
-            heads.shape
-        )
+        rows = heads.reshape(len(heads), len(shifts))
+        return shifted(self._store.execution, rows, shifts, factors).reshape(heads.shape)

@@ -6,7 +6,7 @@ import numpy as np
 
 from ktiree.errors import ArgumentError
 from ktiree.ops.dispatching import experts_of_rows
-from ktiree.ops.elementwise import checked_block, computed, shifted
+from ktiree.ops.elementwise import checked_block, hadamard_blocks, shifted
 from ktiree.ops.expert import checked_expert
 from ktiree.ops.gated import reordered
 from ktiree.ops.matmul import CHUNK_TOKENS, as_weight
@@ -19,11 +19,11 @@ from ktiree.weights.weight import Weight, column_order, operands
 
 
 class DispatchedExperts:
-    """Each expert is `first` [E, 2I, H], with its gate half first, an activation as in `MoE`, and `second` [E, H, I].
+    """Experts made of `first` [E, 2I, H] (gate, then up), an activation as in `MoE`, and `second` [E, H, I].
 
-    Between the two come `(h + shift) * smooth`, each a number, [I] or [E, I], and a Hadamard transform of each
-    `hadamard` channels. The biases are [E, 2I] and [E, H]. Unless it is `gated`, `first` has only I outputs.
-    With no shift, smoothing or transform, `expert_ffn` is faster.
+    The activation's output h becomes `(h + shift) * smooth`, where each is a scalar, [I] or [E, I]. A Hadamard
+    transform in blocks of `hadamard` channels follows. The biases are [E, 2I] and [E, H]. If `gated` is false, `first`
+    has only I outputs. Without shift, smoothing or transform, `expert_ffn` is faster.
     """
 
     def __init__(
@@ -51,27 +51,25 @@ class DispatchedExperts:
         self._module = expert.module({self._first.format, self._second.format}, self._execution)
         self._activation = expert.activation_operands(intermediate)
         self._biases = [
-            arrays.per_item("first_bias", first_bias, experts, outputs).copy(),
-            arrays.per_item("second_bias", second_bias, experts, hidden).copy(),
+            arrays.broadcast_f32("first_bias", first_bias, experts, outputs).copy(),
+            arrays.broadcast_f32("second_bias", second_bias, experts, hidden).copy(),
         ]
-        self._smoothing = [
-            np.broadcast_to(
-                arrays.per_item(name, value, *(experts, intermediate)[np.ndim(value) == 1 :]), (experts, intermediate)
-            ).copy()
-            for name, value in [("shift", shift), ("smooth", smooth)]
-        ]
+        self._smoothing = []
+        for name, value in [("shift", shift), ("smooth", smooth)]:
+            shape = (intermediate,) if np.ndim(value) == 1 else (experts, intermediate)
+            values = arrays.broadcast_f32(name, value, *shape)
+            self._smoothing.append(np.broadcast_to(values, (experts, intermediate)).copy())
         self._block = None if hadamard is None else checked_block(hadamard, intermediate)
 
     def __call__(self, rows: Any, offsets: Any = None, *, counts: Any = None) -> Any:
-        """Maps rows [S, H] with `offsets` from `dispatch`, or the first `counts[e]` of rows [E, capacity, H]."""
+        """Runs rows [S, H] with `offsets` from `dispatch`, or the first `counts[e]` rows of [E, capacity, H]."""
         experts, hidden, _ = self._second.shape
         if (offsets is None) == (counts is None):
             raise ArgumentError("give either offsets or counts")
         if counts is None:
             given = arrays.activations("rows", rows, "S", hidden)
-            return arrays.like(
-                aligned(self._run(given, experts_of_rows(offsets, experts, len(given))), given.dtype), rows
-            )
+            owners = experts_of_rows(offsets, experts, len(given))
+            return arrays.like(aligned(self._run(given, owners), given.dtype), rows)
         given = arrays.activations("rows", rows, experts, "capacity", hidden)
         if (arrays.integers("counts", counts, experts) > given.shape[1]).any():
             raise ArgumentError(f"counts must be at most the capacity of {given.shape[1]}")
@@ -84,12 +82,11 @@ class DispatchedExperts:
         for start in range(0, len(rows), CHUNK_TOKENS):
             chunk = slice(start, start + CHUNK_TOKENS)
             both = self._project(rows[chunk], owners[chunk], self._first, self._biases[0])
-            hidden = empty(shape := (len(both), self._second.shape[2]), np.float32)
+            hidden = empty((len(both), self._second.shape[2]), np.float32)
             execution.workers.call(self._module, "activate", Buffer(both), *self._activation, Buffer(hidden))
             hidden = shifted(execution, hidden, self._smoothing[0], self._smoothing[1], owners[chunk])
             if self._block:
-                blocks = hidden.reshape(-1, self._block)
-                hidden = computed(execution, "hadamard", blocks.shape, np.float32, blocks).reshape(shape)
+                hidden = hadamard_blocks(execution, hidden, self._block)
             result[chunk] = self._project(hidden, owners[chunk], self._second, self._biases[1])
         return result
 

@@ -1,6 +1,6 @@
-"""The short way through an expert layer, for the few tokens of a decoding step.
+"""The fast path through an expert layer, for the few tokens of a decode step.
 
-Copying those into buffers that stay costs less than lending new ones, and lets the calls be prepared once.
+Copying the inputs into persistent buffers is cheaper than wrapping new arrays, and lets the calls be prepared once.
 """
 
 import weakref
@@ -21,12 +21,12 @@ class _Buffers:
         self.parts = PartialSums(parts, *x.shape)
 
 
-# Layers take turns under their runtime's lock, so they can share them.
+# Layers run one at a time under their runtime's lock, so they can share buffers.
 _shared: "weakref.WeakValueDictionary[tuple[object, ...], _Buffers]" = weakref.WeakValueDictionary()
 
 
-class StagedExperts:
-    """For inputs of one shape and type. Use it under the runtime's lock."""
+class PreparedExperts:
+    """An expert layer's prepared calls for inputs of one shape and dtype. Use it under the runtime's lock."""
 
     def __init__(self, gated: GatedMLP, x: Array, ids: Array, *, incremental: bool) -> None:
         self._execution = execution = gated.execution
@@ -42,12 +42,12 @@ class StagedExperts:
             self._merge = gated.merge_call(own.parts, own.out, execution.inline, incremental=incremental)
 
     def __call__(self, x: Array, ids: Array, weights: Array, mask: Array | None, earlier: Array | None) -> Array:
-        """The result is valid until the lock is released."""
+        """Runs the layer. The result is valid only until the lock is released."""
         own = self._buffers
         own.ids.array[...] = ids
-        skip_masked(own.ids.array, mask)
-        if earlier is None and min(own.unsigned_ids) >= self._experts:  # As when the GPU has all of a token's.
-            self._execution.shards[0].start()  # It raises if the runtime is closed.
+        mask_gpu_routes(own.ids.array, mask)
+        if earlier is None and min(own.unsigned_ids) >= self._experts:  # For example, all routes go to the GPU.
+            self._execution.shards[0].start()  # Raises if the runtime is closed.
             own.out.array.fill(0)
             return own.out.array
         own.x.array[...], own.weights.array[...] = x, weights
@@ -62,6 +62,6 @@ class StagedExperts:
         return own.out.array
 
 
-def skip_masked(ids: Array, mask: Array | None) -> None:
+def mask_gpu_routes(ids: Array, mask: Array | None) -> None:
     if mask is not None:
         ids[mask.take(ids, mode="clip").astype(bool, copy=False)] = -1
