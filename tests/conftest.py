@@ -24,7 +24,7 @@ def pytest_addoption(parser):
 
 
 def kept_modules():
-    """Compiled modules outlast a run, as each is named by a hash of all its sources. They are dropped after two days."""
+    """Compiled modules outlast a run by two days. Each is named by a hash of all its sources."""
     (folder := ROOT / "build/test-modules").mkdir(parents=True, exist_ok=True)
     for module in folder.glob("*/"):
         if module.stat().st_mtime < time.time() - 2 * 24 * 3600:

@@ -13,7 +13,7 @@ from build_tools.benchmark.slices import slice_file
 from ktiree.measuring import workloads
 from ktiree.measuring.profiles import CORES, profile_step
 from ktiree.measuring.workloads import PREFILL_TOKENS
-from ktiree.runtime.profiler import core_share
+from ktiree.runtime.profiler import core_utilization
 from ktiree.tables.targets import runnable_targets
 
 Files = list[tuple[str, str | None]]  # Each slice's name, and a GGUF type for its experts if not the default.
@@ -76,7 +76,7 @@ def many_cores(runtime: ktiree.Runtime, options: argparse.Namespace) -> Results:
                 (Task(True, _PROFILED_DEPTH), 1, _PROFILED_DEPTH),
             ]:
                 phases = profile_step(model, tokens, start)
-                shares = {f"share of {cores} cores": core_share(phases, cores) for cores in CORES}
+                shares = {f"share of {cores} cores": core_utilization(phases, cores) for cores in CORES}
                 results[f"{name} {task}, bounds"] = shares | {"barriers": len(phases)}
     return results
 

@@ -13,9 +13,9 @@ from ktiree.runtime.execution import ExecutionContext
 from ktiree.tables.activations import Activation, name_in_config, named_activation
 from ktiree.tables.layouts import MAX_EXPERTS, check_format, formats_of
 from ktiree.utils import arguments
-from ktiree.weights.experts import FoundExperts, find_experts, is_of_layer, plan_gated, require_all_read
+from ktiree.weights.experts import FoundExperts, find_experts, is_in_layer, plan_gated, require_all_read
 from ktiree.weights.pack import Plan, warn_of_widening
-from ktiree.weights.slicing import chosen_matrices
+from ktiree.weights.slicing import select_matrices
 from ktiree.weights.weight import Weight, pack
 
 
@@ -36,7 +36,7 @@ def bundled_experts(bundle: Bundle, layer: int, chosen: Sequence[int] | None = N
     names = [f"{name}_bias" for name in expert_names(layer) if spec.bias]
     biases = [bundle.vector(name).reshape(weights[0].shape[0], -1) for name in names]
     if chosen is not None:
-        weights, biases = [chosen_matrices(each, chosen) for each in weights], [each[list(chosen)] for each in biases]
+        weights, biases = [select_matrices(each, chosen) for each in weights], [each[list(chosen)] for each in biases]
     return LayerExperts(weights, spec.activation, biases)
 
 
@@ -78,7 +78,7 @@ def read_experts(
         source,
         progress=True,
         revision=revision,
-        wanted=lambda name: is_of_layer(name, layer),
+        wanted=lambda name: is_in_layer(name, layer),
         check=planned,
     )
     plans, activation, biases = planned(checkpoint)

@@ -110,7 +110,7 @@ def _converted(value: Any) -> Any:
 
 
 def _in_format_2(config: Json) -> Json:
-    """Format 1 described a model by one flat list of settings."""
+    """Converts format 1's flat list of settings to format 2's description of each layer."""
 
     def part(kind: str, *same: str, **fields: Any) -> Json:
         return {"kind": kind} | {name: config[name] for name in same} | fields

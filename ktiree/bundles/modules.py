@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ktiree.bundles.reader import Bundle
 from ktiree.compiler import toolchain
-from ktiree.compiler.module_cache import Slot
+from ktiree.compiler.module_cache import CachedModule
 from ktiree.compiler.operators import MAX_COMPILERS
 from ktiree.errors import CheckpointError, Error, warn
 from ktiree.modeling.contents import Contents
@@ -41,12 +41,12 @@ class ModelModule(NamedTuple):
 
 def cached_module(contents: Contents, build: Build, progress: bool) -> Path:
     """Returns the cached module's file, compiled first if need be. Models with equal sizes and layouts share one."""
-    return _slot(contents, build).filled(lambda: emit_program(contents, build).mlir, progress=progress)
+    return _cached(contents, build).filled(lambda: emit_program(contents, build).mlir, progress=progress)
 
 
 def cached_modules(contents: Contents, builds: Sequence[Build], progress: bool) -> dict[Build, Path]:
     """Returns several cached modules, and compiles the missing ones in parallel."""
-    missing = [build for build in builds if not _slot(contents, build).module()]
+    missing = [build for build in builds if not _cached(contents, build).module()]
     if len(missing) > 1:
         with (
             progress_bar(f"Compiling {len(missing)} modules", shown=progress, in_bytes=False),
@@ -92,7 +92,7 @@ def bundled_module(
     try:
         return stored_module(bundle, build, parameters, execution)
     except CheckpointError as refusal:
-        if not (_slot(bundle.contents, build).module() or toolchain.is_installed("iree.compiler")):
+        if not (_cached(bundle.contents, build).module() or toolchain.is_installed("iree.compiler")):
             raise
         warn(f"{refusal}. Until then, a module that is rebuilt in the cache is used")
     return compiled_module(bundle.contents, build, parameters, progress)
@@ -125,5 +125,5 @@ def _rebuilding(bundle: Bundle, labels: list[str]) -> str:
     return f"where iree-base-compiler is installed, run: ktiree bundle {bundle.source} -o NEW_FOLDER{flags}"
 
 
-def _slot(contents: Contents, build: Build) -> Slot:
-    return Slot(build.name, program_hash(contents, build), build.target)
+def _cached(contents: Contents, build: Build) -> CachedModule:
+    return CachedModule(build.name, program_hash(contents, build), build.target)

@@ -7,20 +7,20 @@ import numpy as np
 from ktiree.bundles.reader import Bundle
 from ktiree.modeling.parameters import WHOLE_ENTRY, expert_names
 from ktiree.runtime.buffers import Array
-from ktiree.runtime.numa import copy_on, reserve_by_touch
+from ktiree.runtime.numa import copy_on, reserve_first_touch
 from ktiree.runtime.topology import Placement
 
 
 def placed_parameters(
     bundle: Bundle, shards: Sequence[Placement], report: Callable[[float, float], None]
 ) -> dict[str, Array]:
-    """Each shard gets an equal share of a weight's outputs, as `ukernels/shared/shards.h` gives it of the work.
+    """Copies an equal share of each weight's outputs to each shard, as `ukernels/shared/shards.h` splits the work.
 
     That is some outputs of every routed expert, and some whole heads of attention's matrices.
     """
     contents, spans = bundle.contents, bundle.contents.entry_spans.values()
     size = max(span.stop for span in spans)
-    whole = reserve_by_touch((size,), np.uint8)
+    whole = reserve_first_touch((size,), np.uint8)
     routed = {name for layer in contents.model.moe_layers for name in expert_names(layer)}
     for (name, entry), span in zip(contents.entries(whole).items(), spans, strict=True):
         if name in contents.on_disk.values():  # Its part is never touched, and so takes no memory.

@@ -54,7 +54,7 @@ def gguf_expert_activation(keys: dict[str, Any], layer: int) -> tuple[Any, Any]:
 
 
 def _text_config(config: dict[str, Any]) -> dict[str, Any]:
-    """A multimodal model runs as the text model inside it."""
+    """Returns the config of the text model, which a multimodal config holds inside it."""
     if (text := config.get("text_config")) is None:
         return config
     if not isinstance(text, dict):

@@ -24,7 +24,7 @@ _SMALL_FILES = [*TEXT_FILES, *OLDER_FILES, "config.json", INDEX_FILE]
 
 
 class HubModel:
-    """Making one fetches its small files. Given `wanted`, it has only the safetensors files with such tensors."""
+    """A model on the hub, whose small files are fetched at once. `wanted` limits it to the files with such tensors."""
 
     def __init__(self, hub_id: str, tag: str | None, revision: str | None, wanted: Wanted | None) -> None:
         self._hub_id = hub_id
@@ -49,7 +49,7 @@ class HubModel:
         return all((self._folder / name).exists() for name in self._names)
 
     def checkpoint(self) -> Checkpoint:
-        """Of files that are not downloaded it has only the headers, which is enough to check and measure it."""
+        """Returns the checkpoint. Until it is downloaded it has only headers, which are enough to check it."""
         files = [self._folder / name for name in self._names]
         opener = open_local if self.is_downloaded else self._open
         if self._is_gguf:
@@ -116,7 +116,7 @@ def _gguf_name(hub_id: str, tag: str | None, folder: Path) -> str:
 
 
 def _forwarding_bar(report: Report) -> Any:
-    """A class for the hub client's progress bars, which reports instead of drawing."""
+    """Returns a tqdm class for the hub client, which calls `report` instead of drawing a bar."""
     from tqdm import tqdm
 
     class ForwardingBar(tqdm):  # type: ignore[misc]

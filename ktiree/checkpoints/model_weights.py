@@ -61,11 +61,11 @@ def _load_model(w: WeightLoader, model: ModelSpec) -> None:
 
 
 def _has_own_head(w: WeightLoader) -> bool:
-    """A fine-tuned head is often saved beside a config that still says it is tied. transformers then uses it."""
+    """Tells whether a head that the config calls tied differs from the embedding, as a fine-tune's often does."""
     if not (w.has("embedding") and w.has("head")):
         return False
     if w.tensors.are_equal(w.stem("embedding"), head := w.stem("head")):
-        w.tensors.skip_copy(head)
+        w.tensors.ignore_duplicates(head)
         return False
     warn(f"the config ties {head} to the embedding, but the two differ, so each is used as it is")
     return True

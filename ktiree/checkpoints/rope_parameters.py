@@ -15,7 +15,7 @@ RopeType = Literal["default", "linear", "llama3", "yarn", "proportional"]
 
 
 class RopeParameters(Section):
-    rope_type: RopeType = Field("default", validation_alias=AliasChoices("rope_type", "type"))
+    rope_type: RopeType = Field(default="default", validation_alias=AliasChoices("rope_type", "type"))
     rope_theta: Theta | None = None
     partial_rotary_factor: Positive | None = None
     factor: Positive | None = None

@@ -20,7 +20,7 @@ def find_checkpoint(
     wanted: Wanted | None = None,
     check: Callable[[Checkpoint], object] | None = None,
 ) -> Checkpoint:
-    """Downloads it if need be.
+    """Finds a checkpoint on disk or on the hub, and downloads it if need be.
 
     Args:
         wanted: Only the files with such tensors are downloaded or opened.
@@ -37,7 +37,7 @@ def find_checkpoint(
 
 
 def preview_checkpoint(source: object, revision: str | None) -> Checkpoint:
-    """Downloads no weights, so they may read as zeros."""
+    """Finds a checkpoint without downloading its weights, which may then read as zeros."""
     found = _locate(source, revision, None)
     return found if isinstance(found, Checkpoint) else found.checkpoint()
 

@@ -32,7 +32,7 @@ def open_local(file: Path) -> Iterator[OpenFile]:
 
 
 def damaged(file: Path, reason: object) -> CheckpointError:
-    """The error for a file of weights whose header makes no sense."""
+    """Returns the error for a file of weights whose header makes no sense."""
     with contextlib.suppress(FileNotFoundError), file.open("rb") as stream:
         if stream.read(64).startswith(b"version https://git-lfs"):
             return CheckpointError(f"{file} is only a Git LFS pointer; run `git lfs pull` beside it")
@@ -40,7 +40,7 @@ def damaged(file: Path, reason: object) -> CheckpointError:
 
 
 def merged(tables: list[dict[str, StoredTensor]]) -> dict[str, StoredTensor]:
-    """The tensors of all shards."""
+    """Merges the tensors of all files, and refuses a name that occurs twice."""
     tensors: dict[str, StoredTensor] = {}
     for table in tables:
         if repeated := sorted(table.keys() & tensors.keys()):

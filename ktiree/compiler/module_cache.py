@@ -9,8 +9,8 @@ from ktiree.utils.files import cache_folder, content_hash, writing_to_cache
 from ktiree.utils.progress import progress_bar
 
 
-class Slot:
-    """The place of one module. `key` must change with everything that its MLIR is made from."""
+class CachedModule:
+    """One module's folder in the cache. `key` must change with everything that its MLIR is made from."""
 
     def __init__(self, label: str, key: str, target: Target) -> None:
         self._label, self._target = label, target
@@ -23,7 +23,7 @@ class Slot:
         )
 
     def filled(self, emit: Callable[[], str], *, progress: bool = False) -> Path:
-        """Its module, compiled first if need be."""
+        """Returns the module's file, and compiles it first if it is missing."""
         if module := self.module():
             return module
         with writing_to_cache(self._folder):

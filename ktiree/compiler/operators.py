@@ -14,7 +14,7 @@ MAX_COMPILERS = 8  # Each takes hundreds of megabytes.
 
 
 def building_target(name: str, target: Target) -> Target:
-    """The target whose build of a module `target` runs.
+    """Returns the target whose build of a module `target` uses.
 
     Targets with the same vectors differ only in what their microkernels use, so they share the other modules.
     """

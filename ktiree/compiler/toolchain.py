@@ -59,13 +59,13 @@ class ToolError(Error):
 
 
 def module_hash(mlir: str, target: Target) -> str:
-    """Changes with everything that goes into the module of this MLIR text. It needs no compiler."""
+    """Hashes everything that goes into the module of this MLIR text, without needing a compiler."""
     bitcode = bitcode_path(target).name if _calls_microkernels(mlir) else ""
     return content_hash(mlir, _settings_hash(target), bitcode, _rewriting_hash() if elementwise.is_used(mlir) else "")
 
 
 def toolchain_hash(target: Target) -> str:
-    """Changes with everything but the MLIR that can go into a module: microkernels, flags and IREE's version."""
+    """Hashes everything but the MLIR that can go into a module: microkernels, flags and IREE's version."""
     bitcode = bitcode_path(target).name if target.tuned else ""
     return content_hash(_settings_hash(target), bitcode, _rewriting_hash())
 
@@ -73,7 +73,7 @@ def toolchain_hash(target: Target) -> str:
 def compile_module(
     mlir: str, target: Target, output: Path, *, assembly: Path | None = None, name: str = "MLIR"
 ) -> None:
-    """`name` is what errors call the text."""
+    """Compiles MLIR to a VMFB file. Error messages call the text by `name`."""
     mlir = elementwise.inlined(mlir, name)
     cpu, features = target.llvm_cpu, [f"+{name}" for name in target.llvm_features]
     if target.tuning:
@@ -102,7 +102,7 @@ def compile_module(
 
 @functools.cache
 def llvm_features(architecture: str, cpu: str, more: tuple[str, ...] = ()) -> frozenset[str]:
-    """What LLVM may use on a CPU that has `more` features besides."""
+    """Returns the features that LLVM may use on a CPU, together with `more`."""
     listed = re.search(r'cpu_features = "([^"]*)"', _describe(architecture, cpu))
     return frozenset([*re.findall(r"\+([^,]+)", listed[1] if listed else ""), *more]) - _ALWAYS_PRESENT
 
@@ -113,7 +113,7 @@ def known_cpus(architecture: str) -> list[str]:
 
 
 def native_cpu() -> str:
-    """LLVM's name for this machine's CPU."""
+    """Returns LLVM's name for this machine's CPU."""
     named = re.search(r'\bcpu = "([^"]+)"', _describe(platform.machine(), "host"))
     return named[1] if named else "generic"
 
@@ -139,7 +139,7 @@ def bitcode_path(target: Target) -> Path:
 
 
 def build_bitcode(target: Target) -> Path:
-    """The target's microkernels as LLVM bitcode. A wheel brings them; a checkout builds them once."""
+    """Returns the target's microkernels as LLVM bitcode. A wheel brings them; a checkout builds them once."""
     output = bitcode_path(target)
     if output.exists():
         return output
@@ -179,7 +179,7 @@ def _settings_hash(target: Target) -> str:
 
 
 def _calls_microkernels(mlir: str) -> bool:
-    """Other modules need not wait for the bitcode, nor be rebuilt when it changes."""
+    """Tells whether a module needs the bitcode. One that does not is not rebuilt when that changes."""
     return "iree_codegen.ukernel" in mlir
 
 
@@ -212,7 +212,7 @@ def _iree_tool(name: str) -> str:
 
 
 def _describe(architecture: str, cpu: str) -> str:
-    """What IREE makes of a CPU's name, or what it says against it."""
+    """Returns IREE's description of a CPU, or its error message if it does not know the name."""
     command = [
         _iree_tool("iree-compile"),
         "-",

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from ktiree.compiler import templates, toolchain
 from ktiree.compiler.frontend.client import ask, frontend_hash, not_compiled
-from ktiree.compiler.module_cache import Slot
+from ktiree.compiler.module_cache import CachedModule
 from ktiree.errors import ArgumentError
 from ktiree.tables.layouts import LAYOUTS
 from ktiree.tables.targets import Target
@@ -114,8 +114,10 @@ def module_mlir(source: Source, module: str, target: Target, formats: Collection
     return templates.render("operator_kernels", target, layouts, has_biases=False) + str(lowered["mlir"])
 
 
-def cache_location(source: Source, module: str, target: Target, formats: Collection[str]) -> Slot:
-    return Slot(f"{module}-{target.label}", content_hash(source.text, templates.sources_hash(), *formats), target)
+def cache_location(source: Source, module: str, target: Target, formats: Collection[str]) -> CachedModule:
+    return CachedModule(
+        f"{module}-{target.label}", content_hash(source.text, templates.sources_hash(), *formats), target
+    )
 
 
 def cached_module(source: Source, module: str, target: Target, formats: Collection[str]) -> Path:

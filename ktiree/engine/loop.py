@@ -23,7 +23,7 @@ from ktiree.engine.runner import ModelRunner, Segment
 from ktiree.engine.scheduler import NoRoomError, Scheduled, Scheduler
 from ktiree.errors import CacheFullError, Error
 from ktiree.kvcache.sparse import dense_tokens
-from ktiree.ops.sampling import choose_ahead
+from ktiree.ops.sampling import sample_batch
 from ktiree.runtime.buffers import Buffer
 from ktiree.runtime.process import Turns, is_exiting
 
@@ -201,7 +201,7 @@ class Engine:
         proposals = [job for job in scheduler.requests if job.is_proposal and not job.is_paused]
         only = (lambda job: job.is_proposal) if proposals or self._awaiting_drafts else None
         try:
-            planned = scheduler.plan(runner.most_tokens, runner.max_rows, only)
+            planned = scheduler.plan(runner.max_step_tokens, runner.max_rows, only)
         except NoRoomError as error:
             assert isinstance(error.request, Job)
             self._end([error.request], CacheFullError("the KV cache is full of prompts lent to another process"))
@@ -313,7 +313,7 @@ def _sample_together(jobs: Sequence[Job], results: Sequence[Sequence[Buffer]]) -
     pairs = zip(jobs, results, strict=True)
     choices = [(job.first_sampler, rows[0]) for job, rows in pairs if rows and job.first_sampler]
     if len(choices) > 1:
-        choose_ahead(choices)
+        sample_batch(choices)
 
 
 def _serve(engine: "weakref.ref[Engine]", wakeups: queue.SimpleQueue[object]) -> None:

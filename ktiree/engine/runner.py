@@ -19,7 +19,7 @@ from ktiree.modeling.contents import Contents
 from ktiree.modeling.spec import ModelSpec
 from ktiree.ops.gated import PartialSums
 from ktiree.ops.packed_batch import PackedBatch
-from ktiree.runtime.buffers import Array, Buffer, Staging, empty
+from ktiree.runtime.buffers import Array, Buffer, ReusableBuffer, empty
 from ktiree.runtime.chain import Chain
 from ktiree.runtime.device import Argument, Call, Device
 from ktiree.runtime.execution import ExecutionContext
@@ -142,7 +142,7 @@ class ModelRunner:
         self.max_rows = max_logit_rows(self.model)
         self._loaded: _Loaded | None = _Loaded(compiled, cache, experts)
         self._stage_buffers: _StageBuffers | None = None
-        self._tokens, self._logits_indices, self._slots, self._starts = (Staging(np.int64) for _ in range(4))
+        self._tokens, self._logits_indices, self._slots, self._starts = (ReusableBuffer(np.int64) for _ in range(4))
         self._logits = Buffer(empty((1, self.model.vocab_size), np.float32))
         self._only_row = [[self._logits]]
         can_decode = "decode" in compiled.entry_points and cache.groups[0].format.dtype == "f16"
@@ -156,7 +156,7 @@ class ModelRunner:
     def cache(self) -> CacheManager[CacheGroup]:
         return self._open().cache
 
-    def most_tokens(self, length: int) -> int:
+    def max_step_tokens(self, length: int) -> int:
         """Returns the token budget of a step whose longest sequence will have this length."""
         return min(group.chunk(self.target, length, STEP_TOKENS) for group in self.cache.groups)
 

@@ -9,11 +9,11 @@ from ktiree.engine.generation import Generation
 from ktiree.engine.parts import ModelParts
 from ktiree.engine.speculation import RULES, Drafter, PromptLookup, Speculation
 from ktiree.errors import ArgumentError
-from ktiree.ops.logprobs import MAX_ALTERNATIVES, token_logprobs
+from ktiree.ops.logprobs import MAX_TOP_LOGPROBS, token_logprobs
 from ktiree.ops.sampling import Sampler, constrain
 from ktiree.runtime import arrays
 from ktiree.text.chats import Chat, plain_data
-from ktiree.text.grammar import Demand
+from ktiree.text.grammar import OutputSpec
 from ktiree.text.guide import ReplyRules, guide_for
 from ktiree.text.reply_parser import ReplyParser
 from ktiree.text.tokenizer import require_text
@@ -41,13 +41,13 @@ def generation_for(model: ModelParts, request: Prompt, *, streams: bool, scores_
     """Validates the settings, and returns a job that has not started yet."""
     prompt, chat, settings, turn_ends = request
     text, vocabulary = model.text, model.runner.model.vocab_size
-    given = text.suggested_sampling | {name: value for name, value in settings.items() if value is not None}
+    given = text.default_sampling | {name: value for name, value in settings.items() if value is not None}
     given.setdefault("temperature", 1.0 if given.keys() & {"top_k", "top_p", "min_p"} else 0.0)
     own_ends = [token for token in text.end_tokens if 0 <= token < vocabulary]
     ends = frozenset(arrays.token_ids("end_tokens", given.get("end_tokens", own_ends), vocabulary))
     tools = chat.tools_by_name() if chat else {}
     guide = guide_for(text, vocabulary, prompt if chat else None, _rules(given, tools, chat))
-    if guide and guide.holds_whole_reply:
+    if guide and guide.constrains_whole_reply:
         ends |= set(own_ends)  # The grammar knows only the model's own end tokens.
     if guide:
         given.pop("accept_window", None)  # Looking ahead would apply an earlier position's grammar mask.
@@ -62,7 +62,7 @@ def generation_for(model: ModelParts, request: Prompt, *, streams: bool, scores_
     scope = _cache_scope(given.get("cache_salt"))
     scorer = parser = None
     if "logprobs" in given:
-        alternatives = arguments.integer("logprobs", given["logprobs"], 0, MAX_ALTERNATIVES)
+        alternatives = arguments.integer("logprobs", given["logprobs"], 0, MAX_TOP_LOGPROBS)
         scorer = functools.partial(token_logprobs, model.runner.execution, alternatives=alternatives)
     if chat:
         parser = ReplyParser(
@@ -98,11 +98,11 @@ def _rules(given: Mapping[str, Any], tools: dict[str, Tool], chat: Chat | None) 
     callable_tools = {name: tools[name] for name in allowed}
     if (demand := _demand(given, callable_tools)) and chat and chat.continues:
         raise ArgumentError("a continued message cannot be constrained to a schema or to a tool call")
-    calls = Demand(None, callable_tools, bool(given.get("parallel_tool_calls", True)))
+    calls = OutputSpec(None, callable_tools, bool(given.get("parallel_tool_calls", True)))
     return ReplyRules(demand, calls if callable_tools and not demand else None, budget)
 
 
-def _demand(given: Mapping[str, Any], tools: dict[str, Tool]) -> Demand | None:
+def _demand(given: Mapping[str, Any], tools: dict[str, Tool]) -> OutputSpec | None:
     """Returns the constraint on the whole reply (a schema, regex, grammar or tool call), if there is one."""
     schema, choice = plain_data("json_schema", given.get("json_schema")), given.get("tool_choice", "auto")
     is_parallel = bool(given.get("parallel_tool_calls", True))
@@ -112,14 +112,14 @@ def _demand(given: Mapping[str, Any], tools: dict[str, Tool]) -> Demand | None:
     if len(forms := [name for name in ("json_schema", "regex", "grammar") if name in given]) > 1:
         raise ArgumentError(f"a reply cannot follow both {forms[0]} and {forms[1]}; give one of them")
     if choice in ("auto", "none"):
-        return Demand(schema, tools, is_parallel, regex, grammar) if forms else None
+        return OutputSpec(schema, tools, is_parallel, regex, grammar) if forms else None
     if choice == "required" and tools:
-        return Demand(None, tools, is_parallel)
+        return OutputSpec(None, tools, is_parallel)
     if not tools:
         raise ArgumentError(f"tool_choice is {choice!r}, but there are no tools")
     if not isinstance(choice, str) or choice not in tools:
         raise ArgumentError(f'tool_choice must be "auto", "none", "required" or the name of a tool, not {choice!r}')
-    return Demand(None, {choice: tools[choice]}, is_parallel=False)
+    return OutputSpec(None, {choice: tools[choice]}, is_parallel=False)
 
 
 def _text(name: str, value: object) -> str | None:

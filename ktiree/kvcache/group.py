@@ -10,8 +10,8 @@ from numpy.typing import DTypeLike
 from ktiree.ipc.shared_memory import SharedArray
 from ktiree.kvcache.block_tables import Table, blocks_for, new_table
 from ktiree.kvcache.pages import PageFormat
-from ktiree.runtime.buffers import Array, Buffer, Staging, advise, reserve
-from ktiree.runtime.numa import reserve_by_touch, running_on
+from ktiree.runtime.buffers import Array, Buffer, ReusableBuffer, advise, reserve
+from ktiree.runtime.numa import reserve_first_touch, running_on
 from ktiree.runtime.topology import Placement
 from ktiree.tables.layouts import BLOCK_TOKENS
 from ktiree.tables.targets import Target
@@ -58,12 +58,12 @@ class CacheGroup:
         if self._shared:
             self.pages = Buffer(self._shared.array)
         elif shards:
-            self.pages = Buffer(reserve_by_touch(shape, np.uint16))
+            self.pages = Buffer(reserve_first_touch(shape, np.uint16))
         else:
             self.pages = self._by_block(shape[2:], np.uint16)
         self.tracks_importance = False  # Whether any importance score has been written.
         self._anchors: dict[AnchorKind, Anchors] = {}
-        self._sequences, self._positions, self._tables = (Staging(np.int64) for _ in range(3))
+        self._sequences, self._positions, self._tables = (ReusableBuffer(np.int64) for _ in range(3))
 
     @property
     def operands(self) -> tuple[Buffer, int]:

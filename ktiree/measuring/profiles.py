@@ -16,7 +16,7 @@ from ktiree.modeling.arguments import group_argument
 from ktiree.ops.moe import gated_of
 from ktiree.runtime.buffers import Buffer
 from ktiree.runtime.device import Argument
-from ktiree.runtime.profiler import Dispatch, Phase, core_share, profile_call
+from ktiree.runtime.profiler import Dispatch, Phase, core_utilization, profile_call
 from ktiree.weights.weight import packing_of
 
 CORES = (16, 32, 64, 128)
@@ -27,7 +27,7 @@ Facts = dict[str, Any]
 def model_profiles(model: "ktiree.Model", prompt_tokens: int, depth: int, trace: Path | None) -> Facts:
     """Profiles the last prefill step and one decode step. `trace` receives the profile of the decode step."""
     runner, facts = parts_of(model).runner, Facts()
-    chunk = min(prompt_tokens, runner.most_tokens(prompt_tokens))
+    chunk = min(prompt_tokens, runner.max_step_tokens(prompt_tokens))
     for name, tokens, start, file in [("prefill", chunk, prompt_tokens - chunk, None), ("decode", 1, depth - 1, trace)]:
         phases, costs = profile_step(model, tokens, start, file), step_costs(runner, tokens, start)
         facts |= _facts(f"{name}_{{}}", phases, costs, len(runner.execution.whole.masks))
@@ -84,7 +84,7 @@ def _facts(naming: str, phases: Sequence[Phase], costs: Mapping[str, Cost], thre
         "kernels": rows,
         "ms_by_kernel": {kernel: row["ms"] for kernel, row in rows.items()},
         "barriers": len(phases),
-        "share_of_cores": {str(cores): round(core_share(phases, cores), 3) for cores in CORES},
+        "share_of_cores": {str(cores): round(core_utilization(phases, cores), 3) for cores in CORES},
     }
     return {naming.format(name): value for name, value in facts.items()}
 

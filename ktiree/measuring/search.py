@@ -36,7 +36,7 @@ def crossing(gains: Mapping[int, float]) -> int:
 def find_tile_rows(runtime: "ktiree.Runtime") -> TileRows:
     """Finds the row counts from which AMX tiles beat vectors. It leaves `runtime` set to always use tiles."""
     with ktiree.Runtime(threads=runtime.threads, shards=runtime.shards, target="avx512-bf16") as vectors:
-        execution_of(runtime).use_tiles_from(TileRows(1, 1, 1, 1))
+        execution_of(runtime).set_amx_thresholds(TileRows(1, 1, 1, 1))
         found = []
         for format in ("q4_k", "w4a8", "bf16"):
             note(f"Timing tiles against vectors in {format}")

@@ -153,12 +153,12 @@ class WeightLoader:
         return stack
 
     def has(self, role: str) -> bool:
-        return role in self.map.names and bool(self.tensors.first_of(self.stems(role)))
+        return role in self.map.names and bool(self.tensors.find_stem(self.stems(role)))
 
     def stem(self, role: str) -> str:
         """Returns the name, without its suffix, under which the checkpoint holds a role's matrix."""
         stems = self.stems(role)
-        if stem := self.tensors.first_of(stems):
+        if stem := self.tensors.find_stem(stems):
             return stem
         raise ArgumentError(f"there is no tensor {stems[0]}.weight, which the config calls for")
 

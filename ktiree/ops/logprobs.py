@@ -7,7 +7,7 @@ import numpy as np
 from ktiree.runtime.buffers import Buffer, empty
 from ktiree.runtime.execution import ExecutionContext
 
-MAX_ALTERNATIVES = 20
+MAX_TOP_LOGPROBS = 20
 
 
 class TokenLogprobs(NamedTuple):

@@ -16,12 +16,12 @@ from ktiree.ops.matmul import Submittable, gated_weights, in_chunks
 from ktiree.ops.operator import Operator
 from ktiree.ops.prepared_experts import MAX_TOKENS, PreparedExperts, mask_gpu_routes
 from ktiree.runtime import arrays
-from ktiree.runtime.buffers import Array, Buffer, Staging
+from ktiree.runtime.buffers import Array, Buffer, ReusableBuffer
 from ktiree.runtime.chain import Chain
 from ktiree.runtime.handles import handle_of, is_tracing
 from ktiree.runtime.runtime import Runtime, execution_of
 from ktiree.utils import arguments
-from ktiree.weights.slicing import chosen_matrices
+from ktiree.weights.slicing import select_matrices
 
 MAX_ROUTES = 4096
 _MAX_PREPARED = 4 * MAX_TOKENS  # The input shapes and dtypes for which a layer keeps prepared calls.
@@ -65,7 +65,7 @@ class MoE(Submittable):
         expert = expert.with_biases((gate_bias, up_bias, down_bias), [weight.shape for weight in weights])
         if expert_map is not None:
             logical = arrays.indices("expert_map", expert_map, weights[0].shape[0])
-            chosen = {weight: chosen_matrices(weight, logical) for weight in dict.fromkeys(weights)}
+            chosen = {weight: select_matrices(weight, logical) for weight in dict.fromkeys(weights)}
             weights, expert = [chosen[weight] for weight in weights], expert.only(logical)
         self._experts, _, self._hidden = weights[0].shape
         self._mask = None if gpu_experts_mask is None else arrays.as_array("gpu_experts_mask", gpu_experts_mask)
@@ -74,7 +74,7 @@ class MoE(Submittable):
             if self._mask.dtype.kind not in "biu":
                 raise ArgumentError(f"gpu_experts_mask must hold booleans, not {self._mask.dtype}")
         self._gated = GatedMLP(weights, expert, self._execution, sharded=True)
-        self._ids, self._weights = Staging(np.int64), Staging(np.float32)
+        self._ids, self._weights = ReusableBuffer(np.int64), ReusableBuffer(np.float32)
         self._prepared: dict[tuple[object, ...], PreparedExperts] = {}
 
     @classmethod

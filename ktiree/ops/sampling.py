@@ -228,7 +228,7 @@ def constrain(sampler: Sampler, constraint: Constraint) -> None:
     sampler._constraint = constraint
 
 
-def choose_ahead(choices: Sequence[tuple[Sampler, Buffer]]) -> None:
+def sample_batch(choices: Sequence[tuple[Sampler, Buffer]]) -> None:
     """Samples a batch in one call on the workers. Each sampler returns its token when next called with its row."""
     logits = _stacked([sampler._checked(row) for sampler, row in choices])
     samplers = [sampler for sampler, _ in choices]

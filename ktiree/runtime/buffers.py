@@ -67,7 +67,7 @@ class Buffer:
         self.view = rt.HalBufferView(imported, declared_shape or array.shape, _ELEMENT_TYPES[array.dtype])
 
 
-class Staging:
+class ReusableBuffer:
     """A buffer for a small argument that changes with every call. Refilling is cheaper than wrapping a new array."""
 
     def __init__(self, dtype: DTypeLike) -> None:

@@ -141,7 +141,7 @@ class Device:
             self._contexts[module] = context
             return context
 
-    def use_tiles_from(self, rows: TileRows | None) -> None:
+    def set_amx_thresholds(self, rows: TileRows | None) -> None:
         """Sets the row counts from which AMX is used, for all later calls. None selects the kernels' defaults."""
         with self._lock:
             self.finish()

@@ -31,10 +31,10 @@ class ExecutionContext:
         self.copies_weights = False  # Copy even for one shard, because the process allocates on other nodes.
         self._tile_rows: TileRows | None = None
 
-    def use_tiles_from(self, rows: TileRows | None) -> None:
+    def set_amx_thresholds(self, rows: TileRows | None) -> None:
         self._tile_rows = rows
         for device in self._devices():
-            device.use_tiles_from(rows)
+            device.set_amx_thresholds(rows)
 
     def decode_on(self, placement: Placement) -> None:
         """Runs decode steps on `placement`. Its workers use the same cores as `workers`, and so the same lock."""
@@ -44,7 +44,7 @@ class ExecutionContext:
             self.decoders = self.workers
             if placement != self.whole:
                 self.decoders = Device(placement, self.lock)
-                self.decoders.use_tiles_from(self._tile_rows)
+                self.decoders.set_amx_thresholds(self._tile_rows)
 
     def module(self, name: str) -> Module:
         return self._modules.get(name) or operator_module(name, self.target)

@@ -33,7 +33,7 @@ def reserve_on(nodes: Sequence[int], shape: Sequence[int], dtype: DTypeLike) -> 
     return array
 
 
-def reserve_by_touch(shape: Sequence[int], dtype: DTypeLike) -> Array:
+def reserve_first_touch(shape: Sequence[int], dtype: DTypeLike) -> Array:
     """Returns zeros whose small pages are placed on the node that first writes them.
 
     Binding each range would need a mapping of its own, and a large model would exceed Linux's limit on mappings.

@@ -62,7 +62,7 @@ def is_exiting() -> bool:
     return _exiting_thread == threading.get_ident()
 
 
-def on_large_stack(function: Callable[[], _Result], size: int) -> _Result:
+def run_on_large_stack(function: Callable[[], _Result], size: int) -> _Result:
     """Runs deeply recursive native code on a stack of `size` bytes, of which only touched pages take memory."""
     with ThreadPoolExecutor(1) as pool:
         with _stack_size_lock:

@@ -61,7 +61,7 @@ def profile_call(
         return _phases(profile)
 
 
-def core_share(phases: Sequence[Phase], cores: int) -> float:
+def core_utilization(phases: Sequence[Phase], cores: int) -> float:
     """Returns an upper bound on the utilization of `cores` cores, ignoring barriers and memory stalls."""
 
     def work(phase: Phase) -> float:

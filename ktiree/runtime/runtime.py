@@ -57,7 +57,7 @@ class Runtime(Closing, HasHandle):
         if has_defaults and tuning.shards == 1:
             whole = dataclasses.replace(whole, shards=())
         self._execution = ExecutionContext(target_row, modules, whole, parts, is_named=bool(named_target(target)))
-        self._execution.use_tiles_from(tuning.tile_rows)
+        self._execution.set_amx_thresholds(tuning.tile_rows)
         if has_defaults:
             self._execution.decode_on(topology.fewer(whole, tuning.decode_threads, tuning.decode_spins))
 

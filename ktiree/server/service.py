@@ -105,7 +105,7 @@ class Service:
     def _defaults(self) -> Json:
         """Returns the default settings. The temperature is 1, as in the APIs, unless the server or model sets one."""
         text = self.parts.text
-        is_settled = text.defaults_to_greedy or "temperature" in text.suggested_sampling
+        is_settled = text.defaults_to_greedy or "temperature" in text.default_sampling
         return ({} if is_settled else {"temperature": 1.0}) | self._own_defaults
 
 

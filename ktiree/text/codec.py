@@ -71,7 +71,7 @@ class TextCodec:
         return frozenset(() if token is None else [token])
 
     @functools.cached_property
-    def suggested_sampling(self) -> dict[str, Any]:
+    def default_sampling(self) -> dict[str, Any]:
         """Returns the generation config's sampling settings. Only `do_sample: false` asks for greedy decoding."""
         generation = self._vocabulary.generation
         samples = generation.get("do_sample")

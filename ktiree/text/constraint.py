@@ -10,8 +10,8 @@ import numpy as np
 import numpy.typing as npt
 
 from ktiree.errors import ArgumentError, CheckpointError
-from ktiree.runtime.process import on_large_stack
-from ktiree.text.grammar import Demand, split_at_special_tokens
+from ktiree.runtime.process import run_on_large_stack
+from ktiree.text.grammar import OutputSpec, split_at_special_tokens
 from ktiree.text.loosening import enforceable_tools
 from ktiree.text.sandbox import Sandbox
 from ktiree.text.tokenizer import Tokenizer
@@ -47,7 +47,7 @@ class GrammarCompiler:
         return GrammarConstraint(functools.partial(self._compiled, sys.intern(grammar)), self._ends)
 
     def compile_loosening(
-        self, write: Callable[[Demand], str], spec: Demand, *, keeps_strict: bool
+        self, write: Callable[[OutputSpec], str], spec: OutputSpec, *, keeps_strict: bool
     ) -> "GrammarConstraint":
         """Compiles the grammar that `write` generates, loosening the tools' schemas as far as necessary."""
         schemas = json.dumps(
@@ -60,7 +60,7 @@ class GrammarCompiler:
                 if not spec.tools:
                     raise
             tools = enforceable_tools(
-                spec.tools, lambda one: self._compile(write(Demand(None, one))), keeps_strict=keeps_strict
+                spec.tools, lambda one: self._compile(write(OutputSpec(None, one))), keeps_strict=keeps_strict
             )
             self._loosened = dict(list(self._loosened.items())[-_GRAMMAR_CACHE_SIZE:]) | {schemas: tools}
         return self.compile(write(spec._replace(tools=tools)))
@@ -78,7 +78,7 @@ class GrammarCompiler:
         _ask_sandbox("try", grammar=grammar, stack_bytes=_TRIAL_STACK_BYTES)
         limits = llguidance.LLParserLimits(**_QUIET_ERRORS)
         make = functools.partial(llguidance.LLMatcher, self._index, grammar, log_level=0, limits=limits)
-        return _checked(on_large_stack(make, 4 * _TRIAL_STACK_BYTES))
+        return _checked(run_on_large_stack(make, 4 * _TRIAL_STACK_BYTES))
 
 
 class GrammarConstraint:

@@ -22,7 +22,7 @@ _REGEX_ESCAPES = {"/": r"\/", "\n": r"\n", "\r": r"\r"}
 ReasoningState = Literal["allowed", "begun", "over"]
 
 
-class Demand(NamedTuple):
+class OutputSpec(NamedTuple):
     """The form that a reply must have: a schema, regex or grammar, or tool calls. Given both, it may choose."""
 
     schema: Schema | None
@@ -33,7 +33,7 @@ class Demand(NamedTuple):
 
 
 def grammar_of(
-    spec: Demand, reply_format: ReplyFormat | None, state: ReasoningState, special_tokens: Mapping[str, int]
+    spec: OutputSpec, reply_format: ReplyFormat | None, state: ReasoningState, special_tokens: Mapping[str, int]
 ) -> str:
     """Returns a whole reply's grammar. Raw text has no format. llguidance matches `special_tokens` only by id."""
     _require_small(spec)
@@ -59,7 +59,7 @@ def _whitespace_options() -> dict[str, Any]:
     return {"whitespace_pattern": r"[ \t\n\r]{1,40}"}
 
 
-def grammar_of_calls(spec: Demand, calls: Calls, special_tokens: Mapping[str, int]) -> str:
+def grammar_of_calls(spec: OutputSpec, calls: Calls, special_tokens: Mapping[str, int]) -> str:
     """Returns the grammar for a call that a model begins of its own accord, from any of its opening markers on.
 
     It covers one call, or all within one section, and leaves what follows free.
@@ -75,7 +75,7 @@ def split_at_special_tokens(text: str, special_tokens: Mapping[str, int]) -> lis
     return [piece for piece in re.split(f"({'|'.join(map(re.escape, present)) or '(?!)'})", text) if piece]
 
 
-def _require_small(spec: Demand) -> None:
+def _require_small(spec: OutputSpec) -> None:
     parts = spec.schema, spec.regex, spec.grammar, [tool.parameters for tool in spec.tools.values()]
     if len(json.dumps(parts)) > MAX_SCHEMA_BYTES:
         raise _too_large()
@@ -98,7 +98,7 @@ class _Writer:
             f"<[{ids[piece]}]>" if piece in ids else json.dumps(piece) for piece in split_at_special_tokens(text, ids)
         )
 
-    def text(self, spec: Demand) -> str | None:
+    def text(self, spec: OutputSpec) -> str | None:
         """Returns the expression for a reply that calls no tool, or None if it must call one."""
         if spec.regex is not None:
             escaped = re.sub(r"\\.|[/\n\r]", lambda match: _REGEX_ESCAPES.get(match[0], match[0]), spec.regex)
@@ -123,7 +123,7 @@ class _Writer:
         self.rules.append(f"{terminal}: {unspelled} {json.dumps(lead) if lead else ''}")
         return f"{terminal} {self.literal(end.removeprefix(lead))}"
 
-    def calls(self, calls: Calls, spec: Demand, heads: tuple[str, ...]) -> str:
+    def calls(self, calls: Calls, spec: OutputSpec, heads: tuple[str, ...]) -> str:
         """Returns the expression for a reply's tool calls, each of which begins with one of `heads`."""
         opening, closing = map(self.literal, calls.section)
         separator = calls.separator and self.literal(calls.separator)

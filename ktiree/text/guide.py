@@ -11,7 +11,7 @@ import numpy.typing as npt
 
 from ktiree.errors import ArgumentError, CheckpointError, warn
 from ktiree.text.codec import TextCodec
-from ktiree.text.grammar import Demand, grammar_of, grammar_of_calls
+from ktiree.text.grammar import OutputSpec, grammar_of, grammar_of_calls
 from ktiree.text.reply_parser import ReplyParser
 
 if TYPE_CHECKING:
@@ -21,8 +21,8 @@ if TYPE_CHECKING:
 class ReplyRules(NamedTuple):
     """The constraints on one reply."""
 
-    whole: Demand | None  # Constrains the whole reply.
-    calls: Demand | None  # Otherwise, constrains each tool call once the model has begun it.
+    whole: OutputSpec | None  # Constrains the whole reply.
+    calls: OutputSpec | None  # Otherwise, constrains each tool call once the model has begun it.
     reasoning_budget: int | None  # In tokens.
 
 
@@ -38,7 +38,7 @@ class ReplyGuide:
         is_reasoning: bool,
     ) -> None:
         self._text, self._vocab_size, self._rules, self._grammar = text, vocab_size, rules, grammar
-        self.holds_whole_reply = self._is_masking = rules.whole is not None
+        self.constrains_whole_reply = self._is_masking = rules.whole is not None
         self._has_made_its_call = False
         self._parser = self._new_parser(is_reasoning) if rules.calls or rules.reasoning_budget is not None else None
         self._decoder = text.streaming_decoder()
@@ -49,7 +49,7 @@ class ReplyGuide:
     @property
     def is_complete(self) -> bool:
         """Tells whether the rules allow no further token."""
-        return self._grammar.is_complete if self._grammar and self.holds_whole_reply else self._has_made_its_call
+        return self._grammar.is_complete if self._grammar and self.constrains_whole_reply else self._has_made_its_call
 
     def release(self) -> None:
         """Frees the compiled grammar while a request waits in a long queue."""
@@ -59,7 +59,7 @@ class ReplyGuide:
     def fill_mask(self, mask: npt.NDArray[np.int32]) -> bool:
         if self._grammar and self._is_masking:
             self._grammar.fill_mask(mask)
-            self._is_masking = self.holds_whole_reply or not self._grammar.has_failed
+            self._is_masking = self.constrains_whole_reply or not self._grammar.has_failed
         if self._forced:
             words, (word, bit) = mask.view(np.uint32), divmod(self._forced[0], 32)
             if not self._is_masking or words[word] >> bit & 1:
@@ -71,13 +71,13 @@ class ReplyGuide:
     def advance(self, token: int) -> None:
         if self._forced:
             self._forced.popleft()
-        if self._grammar and self.holds_whole_reply:
+        if self._grammar and self.constrains_whole_reply:
             self._grammar.advance(token)
         if not self._parser:
             return
         self._reasoning_tokens += self._parser.is_reasoning
         piece = self._decoder.read(token)
-        if self._is_masking and not self.holds_whole_reply:
+        if self._is_masking and not self.constrains_whole_reply:
             self._follow_call([token])
             return
         self._parser.read(piece)

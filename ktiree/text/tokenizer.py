@@ -51,7 +51,7 @@ class Tokenizer:
         token: int | None = self.backend.token_to_id(spelling)
         return token
 
-    def begin_texts_with(self, spelling: str | None) -> None:
+    def set_bos_token(self, spelling: str | None) -> None:
         """Makes this the only token that is added around a raw text."""
         added = [] if spelling is None else [{"id": "bos", "ids": [self.id_of(spelling)], "tokens": [spelling]}]
         template = "bos $A" if added else "$A"

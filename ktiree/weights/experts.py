@@ -42,7 +42,7 @@ class FoundExperts(NamedTuple):
         return FoundExperts(matrices, [bias[list(experts)] for bias in self.biases])
 
 
-def is_of_layer(name: str, layer: int) -> bool:
+def is_in_layer(name: str, layer: int) -> bool:
     return f"layers.{layer}." in name
 
 
@@ -61,12 +61,12 @@ def find_experts(tensors: Tensors, layer: int, count: int | None, *, with_biases
         raise ArgumentError(f"layer {layer} has {named} experts, and the limit is {MAX_EXPERTS}")
 
     def present(scheme: tuple[str, ...]) -> int:
-        return sum(bool(tensors.first_of([block + stem.format(e=0)])) for stem in scheme)
+        return sum(bool(tensors.find_stem([block + stem.format(e=0)])) for stem in scheme)
 
     stems = [_stems(tensors, block + stem, max(named, count or 0)) for stem in max(_NAMING_SCHEMES, key=present)]
     biases = [[tensors.bias(stem) if with_biases else None for stem in own] for own in stems]
     stacks = [[matrix for stem in own for matrix in tensors.matrices(stem)] for own in stems]
-    tensors.skip_copy(*(block + stem for scheme in _NAMING_SCHEMES for stem in scheme if "{e}" not in stem))
+    tensors.ignore_duplicates(*(block + stem for scheme in _NAMING_SCHEMES for stem in scheme if "{e}" not in stem))
     is_gpt_oss = tensors.settings.interleaves_gate and len(stacks) == 2
     if is_gpt_oss and not stacks[0][0].layout.scale:
         stacks = [[matrix.transposed() for matrix in stack] for stack in stacks]
@@ -118,7 +118,7 @@ def _layer_of(match: re.Match[str]) -> int:
 def _stems(tensors: Tensors, pattern: str, count: int) -> list[str]:
     stems = [pattern.format(e=index) for index in range(count if "{e}" in pattern else 1)]
     for stem in stems:
-        if not tensors.first_of([stem]):
+        if not tensors.find_stem([stem]):
             raise ArgumentError(f"the tensor {stem}.weight is missing")
     return stems
 

@@ -73,7 +73,7 @@ class Matrix:
         return dataclasses.replace(self, shape=(self.shape[1], self.shape[0]), open=open_columns)
 
 
-def one_above_another(parts: Sequence[Matrix]) -> Matrix:
+def concatenate_rows(parts: Sequence[Matrix]) -> Matrix:
     """Concatenates the rows of matrices that differ only in their number of rows."""
     ends = list(itertools.accumulate(part.shape[0] for part in parts))
 

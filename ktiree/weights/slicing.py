@@ -41,7 +41,7 @@ def slice_inputs(weight: Weight, inputs: range) -> Weight:
     return Weight(dataclasses.replace(packing, shape=(*packing.shape[:-1], len(inputs)), group_size=size), **arrays)
 
 
-def chosen_matrices(weight: Weight, indices: Sequence[int]) -> Weight:
+def select_matrices(weight: Weight, indices: Sequence[int]) -> Weight:
     """Returns a stack of the matrices at `indices`, without reading the others."""
     packing, arrays = dataclasses.replace(weight._packing, shape=weight.shape[1:]), arrays_of(weight)
     per_matrix = [name for name in arrays if name != "scales" or weight.group_size]

@@ -37,7 +37,7 @@ class Tensors:
         self.stored, self.settings, self.lists = stored, settings, lists or {}
         self.used: set[str] = set()
 
-    def first_of(self, stems: Iterable[str]) -> str | None:
+    def find_stem(self, stems: Iterable[str]) -> str | None:
         return next((stem for stem in stems if self._names(stem).keys() & CODE_PARTS), None)
 
     def matrices(self, stem: str) -> list[Matrix]:
@@ -69,7 +69,7 @@ class Tensors:
     def bias(self, stem: str) -> Array | None:
         return next((self.vector(name) for name in (f"{stem}.bias", f"{stem}_bias") if name in self.stored), None)
 
-    def skip_copy(self, *stems: str) -> None:
+    def ignore_duplicates(self, *stems: str) -> None:
         """Marks matrices as used because they duplicate, in another arrangement, matrices that are read."""
         for stem in stems:
             self.used.update(self._names(stem).values())

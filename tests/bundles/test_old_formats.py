@@ -66,7 +66,7 @@ def test_old_modules_are_rebuilt_for_this_cpu_or_refused_with_the_remedy(version
     assert model._parts.runner.target == runnable_targets()[0]
     assert_rows_close(model.logits(EXPECTED["tokens"]), EXPECTED["transformers"], 0.12)
     monkeypatch.setattr(toolchain, "is_installed", lambda name: False)
-    monkeypatch.setattr("ktiree.compiler.module_cache.Slot.module", lambda self: None)
+    monkeypatch.setattr("ktiree.compiler.module_cache.CachedModule.module", lambda self: None)
     with pytest.raises(ktiree.CheckpointError, match="run: ktiree bundle"):
         ktiree.load(DATA / f"bundle_v{version}")
 

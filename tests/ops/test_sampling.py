@@ -7,7 +7,7 @@ from reference import normal, softmax
 import ktiree
 from ktiree.ops import Sampler, top_p_candidates
 from ktiree.ops.logprobs import token_logprobs
-from ktiree.ops.sampling import choose_ahead, constrain
+from ktiree.ops.sampling import constrain, sample_batch
 from ktiree.runtime.buffers import Buffer
 from ktiree.runtime.runtime import execution_of
 
@@ -149,7 +149,7 @@ def test_a_batch_chooses_what_each_row_would_alone(runtime):
     for step in range(20):
         rows = [Buffer(row[None].copy()) for row in normal(len(kinds), 101, seed=step)]
         expected = [sampler(row.array[0]) for sampler, row in zip(alone, rows, strict=True)]
-        choose_ahead(list(zip(together, rows, strict=True)))
+        sample_batch(list(zip(together, rows, strict=True)))
         for row in rows:
             row.array[...] = np.nan  # The choices have been made.
         assert [sampler(row) for sampler, row in zip(together, rows, strict=True)] == expected

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from ktiree.compiler import rendezvous
-from ktiree.runtime.profiler import Dispatch, core_share
+from ktiree.runtime.profiler import Dispatch, core_utilization
 from ktiree.runtime.topology import Topology
 from ktiree.utils.files import KERNEL_SOURCES
 
@@ -74,6 +74,6 @@ def test_each_phase_ends_with_one_rendezvous():
 
 def test_the_share_of_cores():
     wide, narrow = Dispatch("wide", 64, 64.0), Dispatch("narrow", 1, 1.0)
-    assert core_share([[wide]], 48) == pytest.approx(64 / 96)
-    assert core_share([[wide], [narrow]], 64) == pytest.approx(65 / 128)
-    assert core_share([[wide, narrow]], 16) == pytest.approx(1)
+    assert core_utilization([[wide]], 48) == pytest.approx(64 / 96)
+    assert core_utilization([[wide], [narrow]], 64) == pytest.approx(65 / 128)
+    assert core_utilization([[wide, narrow]], 16) == pytest.approx(1)

@@ -96,7 +96,7 @@ def test_a_client_that_does_not_read_delays_nobody_and_is_dropped(model, url, mo
 
 def test_a_stream_advances_with_every_chunk_of_a_long_prompt_and_beats_while_it_waits(model, url, gate, monkeypatch):
     monkeypatch.setattr(exchange, "HEARTBEAT_SECONDS", 0.01)
-    monkeypatch.setattr(ModelRunner, "most_tokens", lambda *_: 128)
+    monkeypatch.setattr(ModelRunner, "max_step_tokens", lambda *_: 128)
     with httpx.stream("POST", url + TEXT, json=ENDLESS | {"stream": True, "max_tokens": 9}) as stream:
         lines = stream.iter_lines()
         assert json.loads(next(lines).removeprefix("data: "))["choices"][0]["text"] == ""

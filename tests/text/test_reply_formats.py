@@ -24,7 +24,7 @@ from ktiree.server.call_stream import CallStream
 from ktiree.text.call_reader import openers
 from ktiree.text.chats import Chat
 from ktiree.text.constraint import GrammarCompiler
-from ktiree.text.grammar import Demand, grammar_of, grammar_of_calls
+from ktiree.text.grammar import OutputSpec, grammar_of, grammar_of_calls
 from ktiree.text.renderer import ChatRenderer
 from ktiree.text.reply_formats import FORMATS, format_of
 from ktiree.text.reply_parser import Parsed, ReplyParser
@@ -70,7 +70,7 @@ def allowed(constraint):
 def test_whatever_the_grammar_allows_parses_as_valid_calls(name, has_markers):
     reply_format, tools, rng = FORMATS[name], tools_by_name(TOOLS), random.Random(0)
     reasoning, called = reply_format.reasoning, set()
-    tokenizer, compile = constraint_of(reply_format, Demand(None, tools), "begun", has_markers)
+    tokenizer, compile = constraint_of(reply_format, OutputSpec(None, tools), "begun", has_markers)
     thought = tokenizer.encode(f"a <b{reasoning.close}" if reasoning else "", is_raw=False)
     for _ in range(20):
         constraint, tokens = compile(), []
@@ -98,7 +98,7 @@ def test_whatever_the_grammar_allows_parses_as_valid_calls(name, has_markers):
     ],
 )
 def test_a_schema_binds_the_answer_and_not_the_reasoning(name, text, is_allowed):
-    tokenizer, compile = constraint_of(FORMATS[name], Demand({"const": 5}, {}), "allowed", True)
+    tokenizer, compile = constraint_of(FORMATS[name], OutputSpec({"const": 5}, {}), "allowed", True)
     constraint = compile()
     for token in tokenizer.encode(text, is_raw=False):
         if token not in allowed(constraint):
@@ -111,7 +111,7 @@ def test_a_schema_binds_the_answer_and_not_the_reasoning(name, text, is_allowed)
 def test_a_strict_tool_is_refused_where_it_cannot_be_enforced():
     def compile(name, is_strict, **schema):
         tools = tools_by_name([{"name": "f", "strict": is_strict, "parameters": record(a=schema)}])
-        return constraint_of(FORMATS[name], Demand(None, tools), "over", True)[1]()
+        return constraint_of(FORMATS[name], OutputSpec(None, tools), "over", True)[1]()
 
     for name, schema in [("hermes", {"type": "array", "uniqueItems": True}), ("glm-4.7", WORD | {"pattern": "a"})]:
         assert allowed(compile(name, False, **schema))
@@ -151,7 +151,7 @@ def test_calls_follow_schemas_as_real_tools_write_them(name):
     tokenizer = byte_tokenizer(sorted(set(MARKER.findall(repr(reply_format)))))
     compiler = GrammarCompiler(tokenizer, tokenizer.backend.get_vocab_size(), [256])
     write = functools.partial(grammar_of_calls, calls=reply_format.calls, special_tokens=compiler.special_tokens)
-    constraint = compiler.compile_loosening(write, Demand(None, tools_by_name(listed), False), keeps_strict=False)
+    constraint = compiler.compile_loosening(write, OutputSpec(None, tools_by_name(listed), False), keeps_strict=False)
     for _ in range(60):
         constraint.restart()
         tokens = []
@@ -170,7 +170,7 @@ def test_calls_follow_schemas_as_real_tools_write_them(name):
 @pytest.mark.parametrize("known", ["abef", "abcdef"])
 def test_parameters_may_come_in_any_order_but_no_required_one_may_lack(keys, known):
     tools = tools_by_name([{"name": "f", "parameters": record(["a", "b"], **dict.fromkeys(known, DIGIT))}])
-    tokenizer, compile = constraint_of(HERMES, Demand(None, tools), "over", True)
+    tokenizer, compile = constraint_of(HERMES, OutputSpec(None, tools), "over", True)
     call = json.dumps({"name": "f", "arguments": dict.fromkeys(keys, 1)})
     constraint = compile()
     with contextlib.suppress(ktiree.ArgumentError):

@@ -37,14 +37,14 @@ def is_gguf(file: Path) -> bool:
 
 
 def shard_names(name: str) -> list[str]:
-    """The names of all shards, given any one."""
+    """Returns the names of all files of a split model, given the name of any one."""
     if not (match := _SHARD.search(name)):
         return [name]
     return [_SHARD.sub(f"-{number:05}-of-{match[2]}", name) for number in range(1, max(int(match[2]), 1) + 1)]
 
 
 def only_model(place: object, names: Iterable[str]) -> str | None:
-    """The first shard of the GGUF model among these files, if there is one."""
+    """Returns the first file of the GGUF model among these files, if there is one."""
     files = (name for name in names if name.lower().endswith(".gguf") and not _SIDECAR.search(Path(name).name))
     models = sorted({shard_names(name)[0] for name in files})
     if len(models) > 1:
@@ -53,7 +53,7 @@ def only_model(place: object, names: Iterable[str]) -> str | None:
 
 
 def read_header(file: OpenFile) -> tuple[dict[str, Any], dict[str, StoredTensor]]:
-    """The metadata and the tensors, all of which lie within the file."""
+    """Reads the metadata and the list of tensors, and checks that each tensor lies within the file."""
     try:
         return _Header(file).read()
     except (ValueError, struct.error) as error:

@@ -61,7 +61,7 @@ def _chat_template(metadata: dict[str, Any]) -> str | None:
 
 
 def _generation_config(metadata: dict[str, Any]) -> dict[str, Any]:
-    """A file has no `do_sample`, so any of these settings asks for sampling."""
+    """Returns the file's sampling settings. GGUF has no `do_sample`, so any such setting turns sampling on."""
     keys = {name: f"general.sampling.{key}" for name, key in _SAMPLING_KEYS.items()}
     settings = {name: metadata[key] for name, key in keys.items() if key in metadata}
     if settings:
@@ -72,7 +72,7 @@ def _generation_config(metadata: dict[str, Any]) -> dict[str, Any]:
 
 
 def _tokenizer(given: dict[str, Any], tokens: list[str], kinds: list[int], named: dict[str, str]) -> Tokenizer | str:
-    """A tokenizer, or why there can be none."""
+    """Returns the tokenizer, or the reason why there is none."""
     kind, pre = given.get("model"), given.get("pre")
     if kind not in ("gpt2", "llama", "gemma4") or not tokens:
         return f"this file's tokenizer ({kind}) is not supported, so it can only give logits"
@@ -106,7 +106,7 @@ def _tokenizer(given: dict[str, Any], tokens: list[str], kinds: list[int], named
     tokenizer.add_tokens([AddedToken(token, special=kind != _USER_DEFINED, normalized=False) for token, kind in listed])
     result = Tokenizer(tokenizer)
     if _flag(given, "add_bos_token", kind != "gpt2" or pre in (*LLAMA3, "tekken")) and "bos" in named:
-        result.begin_texts_with(named["bos"])
+        result.set_bos_token(named["bos"])
     return result
 
 

@@ -33,7 +33,7 @@ _DTYPES: dict[str, np.dtype[Any]] = {
 
 
 def weight_files(folder: Path, wanted: Wanted = bool) -> list[Path]:
-    """The safetensors files that may hold wanted tensors. The others must exist too."""
+    """Lists the safetensors files that may hold wanted tensors, and checks that all others exist too."""
     # Saving a single file over a sharded checkpoint can leave its index behind. transformers prefers the file too.
     if (single := folder / SINGLE_FILE).exists():
         return require_all([single])

@@ -12,7 +12,7 @@ from ktiree.text.tokenizer import Tokenizer
 
 
 def read_tiktoken(path: Path, settings: dict[str, Any]) -> Tokenizer:
-    """`settings` are those of `tokenizer_config.json`."""
+    """Builds the tokenizer from a tiktoken file and the `settings` of `tokenizer_config.json`."""
     from tokenizers import AddedToken
 
     try:

@@ -41,7 +41,7 @@ def read_vocabulary(folder: Path) -> Vocabulary:
     if isinstance(tokenizer, Tokenizer) and adds_beginning is not None:
         beginning = special_tokens.get("bos_token")
         if beginning and tokenizer.id_of(beginning) is not None:
-            tokenizer.begin_texts_with(beginning if adds_beginning else None)
+            tokenizer.set_bos_token(beginning if adds_beginning else None)
     return Vocabulary(
         tokenizer,
         special_tokens,

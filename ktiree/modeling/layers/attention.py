@@ -131,7 +131,7 @@ class Attention(Mixer):
             bias = w.values(role, len(rows), names=[f"{own}.bias"])
         if not fused:
             return w.matrix(role, len(rows), w.hidden_size), bias
-        w.tensors.skip_copy(own)
+        w.tensors.ignore_duplicates(own)
         return w.matrix("query_key_value", outputs, w.hidden_size).rows(rows), bias
 
     def _load_indexer(self, w: WeightLoader, indexer: Indexer) -> None:

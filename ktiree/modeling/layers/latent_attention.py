@@ -105,7 +105,7 @@ class LatentAttention(Mixer):
         w.add_norm("latent_norm", rank)
 
         if w.has("key_value") or not w.has("key"):
-            w.tensors.skip_copy(*w.stems("key"), *w.stems("value"))
+            w.tensors.ignore_duplicates(*w.stems("key"), *w.stems("value"))
             rows = nope_dim + self.v_head_dim
             both, starts = w.matrix("key_value", heads * rows, rank), range(0, heads * rows, rows)
             keys = [as_floats(both.rows(range(at, at + nope_dim)), w.execution, transposed=True) for at in starts]
@@ -121,7 +121,7 @@ class LatentAttention(Mixer):
     def _load_indexer(self, w: WeightLoader, indexer: Indexer) -> None:
         if indexer.is_shared:  # Some files repeat the shared indexer in this layer.
             stems = [stem for role in ("query", "key", "key_norm", "weights") for stem in w.stems(f"index_{role}")]
-            w.tensors.skip_copy(*stems)
+            w.tensors.ignore_duplicates(*stems)
             w.tensors.used.update(f"{stem}.bias" for stem in stems)
             return
         heads, size = indexer.num_heads, indexer.head_dim

@@ -15,7 +15,7 @@ from ktiree.modeling.parameters import NGRAM_TABLE
 from ktiree.modeling.step import Step
 from ktiree.tables.layouts import PADDING
 from ktiree.utils.arguments import require
-from ktiree.weights.matrix import Matrix, one_above_another
+from ktiree.weights.matrix import Matrix, concatenate_rows
 from ktiree.weights.pack import plan_import
 from ktiree.weights.packing import padded
 
@@ -79,7 +79,7 @@ class NgramEmbedding(Op):
         w.add_values("ngram_convolution", dilated)
 
     def _find_table(self, w: WeightLoader) -> Matrix:
-        """The table may be stored in several parts, with one scale for all."""
+        """Finds the table, which may be stored in several parts, with one scale for all."""
         stem, stored = w.stems(NGRAM_TABLE)[0], w.tensors.stored
         numbered = (f"{stem}.shard_{index}" for index in itertools.count())
         stems = list(itertools.takewhile(lambda part: f"{part}.weight" in stored, numbered))
@@ -91,4 +91,4 @@ class NgramEmbedding(Op):
             require_shape(part.name, part.shape, (part.shape[0], self.head_dim))
             is_alike = (part.layout, part.group_size) == (first.layout, first.group_size)
             require(is_alike, f"{part.name} is {part.layout.name}, but the first shard is {first.layout.name}")
-        return one_above_another(parts)
+        return concatenate_rows(parts)

@@ -45,7 +45,7 @@ class Router(abc.ABC):
         w.plans[w.name("router")] = plan_as([w.matrix("router", self.num_experts, w.hidden_size)], (), "f32")
 
     def _fused(self, b: ModelBuilder, x: Value, kernel: str, *operands: Operand) -> Routes:
-        """A router has too few outputs to keep many cores busy, so this splits its inputs too. `kernel` sums them."""
+        """Routes by `kernel`. A router has too few outputs to keep many cores busy, so its inputs are split too."""
         outputs = padded(self.num_experts)
         slice_inputs = padded(math.ceil(b.hidden_size * outputs / (PADDING * _WORKGROUPS)))
         slices = math.ceil(padded(b.hidden_size) / slice_inputs)

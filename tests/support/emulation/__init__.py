@@ -63,7 +63,7 @@ def make_runtime(target, threads=None):
     """Skips the test, with the reason, if there is no way to run the target."""
     if target in runnable_targets():
         made = ktiree.Runtime(target=target.name, threads=threads, shards=1)
-        made._execution.use_tiles_from(None)  # Not the tuning that conftest.py stores.
+        made._execution.set_amx_thresholds(None)  # Not the tuning that conftest.py stores.
         return made
     modules = {}
     if target in STAND_INS:
@@ -90,12 +90,12 @@ def has_tiles(runtime):
 def tiles_from(runtime, rows):
     """Has AMX's tiles take over from so many rows. Other targets have one path anyway."""
     if has_tiles(runtime):
-        runtime._execution.use_tiles_from(TileRows(rows, rows, rows, rows))
+        runtime._execution.set_amx_thresholds(TileRows(rows, rows, rows, rows))
     try:
         yield
     finally:
         if has_tiles(runtime):
-            runtime._execution.use_tiles_from(None)
+            runtime._execution.set_amx_thresholds(None)
 
 
 def assert_paths_agree(runtime, actual, expected, bound):
