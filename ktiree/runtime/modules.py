@@ -13,7 +13,7 @@ from ktiree.errors import Error
 from ktiree.runtime.buffers import Array
 from ktiree.runtime.process import never_destroy
 from ktiree.tables.targets import Target
-from ktiree.utils.files import BUILT_KERNELS, IS_CHECKOUT
+from ktiree.utils.files import BUILT_KERNELS, IS_CHECKOUT, content_hash
 
 # Objects that are alive at exit, some on purpose, are no reason to print a report.
 rt._binding.disable_leak_checker()
@@ -23,6 +23,10 @@ _INSTANCE = rt.VmInstance()
 # deadlocks if the caller holds the GIL and closes the device. So there is a single handle, which is never freed.
 _ALL_MEMORY = rt.FileHandle.wrap_memory((ctypes.c_char * 2**62).from_address(mmap.PAGESIZE))
 never_destroy(_ALL_MEMORY)
+# Freeing bytecode takes the GIL too, and a worker holds the bytecode of a call for a moment after that call has ended.
+# So bytecode is never freed, and equal modules share theirs.
+_BYTECODE: dict[str, rt.VmModule] = {}
+never_destroy(_BYTECODE)
 
 
 class Module:
@@ -32,7 +36,8 @@ class Module:
         self.path = path
         self._parameters = parameters or {}
         try:
-            self._bytecode = rt.VmModule.copy_buffer(_INSTANCE, path.read_bytes())
+            key = content_hash(data := path.read_bytes())
+            self._bytecode = _BYTECODE.get(key) or _BYTECODE.setdefault(key, rt.VmModule.copy_buffer(_INSTANCE, data))
         except (OSError, ValueError, RuntimeError) as error:
             raise Error(f"cannot load the module {path}: {error}") from None
         self._functions: dict[str, tuple[rt.VmFunction, rt.VmFunction | None]] = {}

@@ -1,11 +1,15 @@
 """Nothing crashes or hangs at exit, on Ctrl-C or after fork. Each case runs in a process of its own."""
 
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
 
 import pytest
+
+from ktiree.runtime.modules import Module
+from ktiree.runtime.runtime import execution_of
 
 PRELUDE = """
 import os, signal, sys, threading, time
@@ -105,3 +109,13 @@ def test_workers_stay_inside_the_affinity_mask():
         print("ok")
     """
     run(f"import os; os.sched_setaffinity(0, [{cpu}])" + PRELUDE + textwrap.dedent(check))
+
+
+def test_bytecode_outlives_its_module_and_is_loaded_once(tmp_path):
+    """A worker that freed it would wait for the GIL, which a thread that closes the runtime holds."""
+    original = execution_of(None).module("rows").path
+    first = Module(shutil.copy(original, tmp_path / "copy.vmfb"))
+    bytecode = first._bytecode
+    del first
+    assert sys.getrefcount(bytecode) > 2
+    assert Module(original)._bytecode is bytecode
