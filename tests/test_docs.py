@@ -69,3 +69,7 @@ def test_links_lead_somewhere(page):
         text = (page.parent / path if path else page).read_text()
         headings = (re.sub(r"[^\w -]", "", each.lower()) for each in re.findall(r"^#+ (.*)", text, re.MULTILINE))
         assert not anchor or anchor in [each.replace(" ", "-") for each in headings], path
+
+
+def test_the_family_in_the_manual_is_the_real_file():
+    assert [code for _, code in blocks(ROOT / "docs/extending.md", "py")] == [(ROOT / "models/olmo3.py").read_text()]

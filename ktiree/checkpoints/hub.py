@@ -21,6 +21,7 @@ from ktiree.utils.progress import Report, progress_bar
 
 HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w./-]+))?")  # After a colon, which of its GGUF files.
 _SMALL_FILES = [*TEXT_FILES, *OLDER_FILES, "config.json", INDEX_FILE]
+_NO_WEIGHTS = "lacks its safetensors files; for a GGUF file, add its type, as in :Q4_K_M"
 
 
 class HubModel:
@@ -77,9 +78,12 @@ class HubModel:
         name = f"{self._hub_id}/{file.relative_to(self._folder)}"
         # A GGUF file's header holds its vocabulary. A safetensors header is small, but there may be hundreds.
         options = {"revision": self._folder.name, "block_size": 2**22 if self._is_gguf else 2**17}
-        with _explained(self._hub_id), _client().HfFileSystem().open(name, **options) as remote:
-            self._sizes[file] = remote.size
-            yield OpenFile(file, io.BufferedReader(remote), remote.size, is_local=False)
+        with _explained(self._hub_id):
+            if not (hub := _client().HfFileSystem()).exists(name, revision=self._folder.name):
+                raise CheckpointError(f"{self._hub_id} {_NO_WEIGHTS}")
+            with hub.open(name, **options) as remote:
+                self._sizes[file] = remote.size
+                yield OpenFile(file, io.BufferedReader(remote), remote.size, is_local=False)
 
     def _require_room(self) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
@@ -148,10 +152,8 @@ def _explained(hub_id: str, revision: str | None = None) -> Iterator[None]:
         raise CheckpointError(f"{hub_id} is gated; accept its terms on the hub, then run `hf auth login`") from None
     except errors.RepositoryNotFoundError:
         raise CheckpointError(f"{hub_id} is not a folder, nor a hub model that you can read; check its name") from None
-    except (errors.RemoteEntryNotFoundError, FileNotFoundError):
-        raise CheckpointError(
-            f"{hub_id} lacks its safetensors files; for a GGUF file, add its type, as in :Q4_K_M"
-        ) from None
+    except errors.RemoteEntryNotFoundError:
+        raise CheckpointError(f"{hub_id} {_NO_WEIGHTS}") from None
     except Exception as error:  # The client passes on whatever its HTTP library raises.
         reason = str(error).strip().partition("\n")[0]
         raise CheckpointError(f"{hub_id} is not a folder, and downloading it failed: {reason}") from error

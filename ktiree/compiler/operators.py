@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ktiree.compiler import templates, toolchain
 from ktiree.tables.targets import TARGETS, Target
-from ktiree.utils.files import BUILT_KERNELS
+from ktiree.utils.files import BUILT_KERNELS, building_once
 from ktiree.utils.threads import thread_pool
 
 _WITH_MICROKERNELS = ("matmul", "attention")
@@ -29,10 +29,11 @@ def build_operator_module(name: str, target: Target) -> Path:
     target = building_target(name, target)
     mlir = templates.render(name, target)
     output = BUILT_KERNELS / target.name / f"{name}-{toolchain.module_hash(mlir, target)}.vmfb"
-    if not output.exists():
-        toolchain.compile_module(mlir, target, output)
-        for outdated in set(output.parent.glob(f"{name}-*.vmfb")) - {output}:
-            outdated.unlink(missing_ok=True)
+    with building_once(output) as is_missing:
+        if is_missing:
+            toolchain.compile_module(mlir, target, output)
+            for outdated in set(output.parent.glob(f"{name}-*.vmfb")) - {output}:
+                outdated.unlink(missing_ok=True)
     return output
 
 

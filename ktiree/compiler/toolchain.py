@@ -18,6 +18,7 @@ from ktiree.utils.files import (
     BUILT_KERNELS,
     IS_CHECKOUT,
     KERNEL_SOURCES,
+    building_once,
     cache_folder,
     content_hash,
     written_atomically,
@@ -147,6 +148,13 @@ def build_bitcode(target: Target) -> Path:
         raise Error(f"{output} is missing; reinstall ktiree")
     if not has_clang():
         raise Error("building microkernels needs clang from PyPI; install it with: pip install ziglang")
+    with building_once(output) as is_missing:
+        if is_missing:
+            _compile_bitcode(target, output)
+    return output
+
+
+def _compile_bitcode(target: Target, output: Path) -> None:
     with written_atomically(output) as partial, tempfile.TemporaryDirectory() as folder:
         Path(folder, "codebook_entries.h").write_text(tables.codebooks_header())
         # Without -P, a ziglang.py in the working folder, which may be a checkpoint's, would run.
@@ -155,7 +163,6 @@ def build_bitcode(target: Target) -> Path:
         _run("clang", [*clang, "-S", f"-I{_MICROKERNELS}", f"-I{folder}", str(_main_source(target)), "-o", str(text)])
         text.write_text(_EXPORTED.sub("define linkonce_odr ", text.read_text()))
         _run("clang", [*clang, "-c", "-Xclang", "-disable-llvm-passes", "-w", str(text), "-o", str(partial)])
-    return output
 
 
 def _dispatched_and_inlined(mlir: str, command: list[str]) -> str:

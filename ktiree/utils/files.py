@@ -135,6 +135,17 @@ def writing_to_cache(folder: Path) -> Iterator[None]:
         raise Error(message) from None
 
 
+@contextlib.contextmanager
+def building_once(output: Path) -> Iterator[bool]:
+    """Yields whether `output` must be built. If another process is building it, this first waits for that."""
+    if output.exists():
+        yield False
+        return
+    (lock := output.parent / f".{output.name.partition('-')[0]}.lock").mkdir(parents=True, exist_ok=True)
+    with locked(lock):
+        yield not output.exists()
+
+
 class Memo:
     """Records in the cache that a slow check has passed. If the cache is not writable, nothing is recorded."""
 

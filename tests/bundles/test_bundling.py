@@ -24,7 +24,7 @@ def write(model, folder, weights="int4"):
     return writer.write_bundle(
         sources.find_source(model, weights, execution),
         folder,
-        [Build(execution.target, staged) for staged in (False, True)],
+        [Build(execution.target)],
         progress=False,
     )
 

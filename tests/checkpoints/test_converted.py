@@ -14,8 +14,8 @@ from tiny_models import TOKENS
 from tokenizers import Tokenizer
 
 import ktiree
+from ktiree.bundles.sources import find_source
 from ktiree.checkpoints.families import by_model_type
-from ktiree.checkpoints.gguf.vocabulary import gguf_vocabulary
 from ktiree.checkpoints.model_weights import plan_weights
 from ktiree.checkpoints.source import find_checkpoint
 from ktiree.runtime.runtime import execution_of
@@ -68,6 +68,13 @@ def folders(tmp_path_factory):
     return folders
 
 
+def packed(path, weights):
+    """Returns a model's description, with its floats in five digits, and its packed bytes."""
+    source = find_source(path, weights, execution_of(None))
+    description = json.loads(json.dumps(source.contents.to_json()), parse_float=lambda text: f"{float(text):.5g}")
+    return description, {part: [piece.tobytes() for _, piece in read()] for part, read in source.parts.items()}
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_logits(folders, family):
     weights = "f32" if family == "deepseek_v4" else None  # Its experts are MXFP4, which would round their inputs.
@@ -75,9 +82,11 @@ def test_logits(folders, family):
     Path(f"{path}.overrides.json").write_text(json.dumps(LEFT_OUT.get(family, {})))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        model = ktiree.load(path, weights=weights)
-    tiny_models.assert_close_to_reference(model.logits(TOKENS[:400]), folders[family])
+        converted = packed(path, weights)
     assert not [each for each in caught if "GGUF" in str(each.message)]
+    # Other tests compare the safetensors with transformers. Only a model that is packed differently must be run.
+    if family in CHANGES or converted != packed(folders[family], weights):
+        tiny_models.assert_close_to_reference(ktiree.load(path, weights=weights).logits(TOKENS[:400]), folders[family])
 
 
 @pytest.mark.parametrize("family", LEFT_OUT)
@@ -111,9 +120,7 @@ def test_no_missing_key_is_guessed(folders, family):
 @pytest.mark.parametrize("name", ["qwen35", "gemma-4", "qwen2", "llama-bpe", "llama-spm", "gpt-2"])
 def test_tokenizer_vectors(name):
     path = llama_cpp_source.source() / f"models/ggml-vocab-{name}.gguf"
-    tokenizer = gguf_vocabulary(
-        {key: field.contents() for key, field in gguf.GGUFReader(path).fields.items()}
-    ).tokenizer
+    tokenizer = find_checkpoint(path, progress=False).vocabulary().tokenizer
     texts = path.with_suffix(".gguf.inp").read_bytes().decode().removesuffix(SEPARATOR).split(SEPARATOR)
     vectors = path.with_suffix(".gguf.out").read_text().splitlines()
     assert len(texts) > 40

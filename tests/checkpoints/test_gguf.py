@@ -186,7 +186,7 @@ def test_an_absurd_header(file, after, skip, value, message):
         (lambda writer: writer.add_rope_dimension_count(7), "cannot rotate 7 of a head's 24"),
         (lambda writer: writer.add_sliding_window(8), "sliding_window is not supported"),
         (lambda writer: writer.add_expert_gating_func(gguf.ExpertGatingFuncType.SIGMOID), "must be softmax"),
-        (lambda writer: writer.add_tensor("blk.1.attn_q.bias", np.ones(96, np.float32)), "attn_q.weight has a bias"),
+        (lambda writer: writer.add_tensor("blk.1.attn_q.bias", np.ones(96, np.float32)), "no tensor blk.0.attn_q.bias"),
         (
             lambda writer: writer.add_tensor("blk.0.ffn_up_shexp.weight", np.ones(4, np.float32)),
             "shexp.weight belongs to",

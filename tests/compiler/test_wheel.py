@@ -22,6 +22,7 @@ pytestmark = pytest.mark.slow
 WITHOUT = "import sys; sys.modules.update(dict.fromkeys({}))"
 COMMAND = "import sys; sys.argv = {}; from ktiree.cli.main import main; main()"
 OFFLINE = "import os, sys; sys.addaudithook(lambda event, _: event.startswith('socket.') and os.abort()); "
+SHORT_TURNS = "from ktiree.measuring import timings; timings._TURN_SECONDS /= 50; "  # No test reads the figures.
 OPERATORS = """
 import numpy as np, ktiree
 from ktiree.tables.targets import runnable_targets
@@ -87,7 +88,7 @@ def test_it_compiles_for_another_architecture(site, tiny_granite, tmp_path):
 
 def report_of(site, path, *options):
     words = ["ktiree", "bench", "--report", str(path), *options]
-    result = run(site, ["iree.compiler", "huggingface_hub"], OFFLINE + COMMAND.format(words))
+    result = run(site, ["iree.compiler", "huggingface_hub"], OFFLINE + SHORT_TURNS + COMMAND.format(words))
     assert "Traceback" not in result.stderr
     return result, json.loads(path.read_text())
 

@@ -26,7 +26,7 @@ from ktiree.checkpoints.source import find_checkpoint
 from ktiree.integrations.transformers import pack_experts
 from ktiree.tables.targets import runnable_targets
 from ktiree.text.codec import TextCodec
-from ktiree.utils.files import cache_folder
+from ktiree.utils.files import building_once, cache_folder, content_hash, written_atomically
 
 pytestmark = pytest.mark.slow
 
@@ -42,7 +42,13 @@ def page_and_logits(source):
     # Without a tuned target, a whole page would take most of the time that CI has.
     tokens = transformers.AutoTokenizer.from_pretrained(source)(PAGE).input_ids
     tokens = tokens[:256] if ktiree.Runtime().target == "generic" else tokens
-    return tokens, tiny_models.reference_logits(source, tokens)
+    # No ktiree code goes into the reference, so it is kept for other processes and later runs.
+    key = content_hash(source, repr(tokens), transformers.__version__, torch.__version__)
+    with building_once(path := ROOT / f"build/test-references/{key}.npy") as is_missing:
+        if is_missing:
+            with written_atomically(path) as partial, partial.open("wb") as file:
+                np.save(file, tiny_models.reference_logits(source, tokens).astype(np.float32))
+    return tokens, np.load(path)
 
 
 def cached_int4_granite():

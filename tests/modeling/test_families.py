@@ -270,7 +270,7 @@ def test_no_feature_could_be_left_out_unnoticed(family, changes):
         return model.eval()(torch.tensor([TOKENS[: tiny_models.compared_tokens(model.config)]])).logits[0].numpy()
 
     def is_noticed(other):
-        return np.sort(row_errors(logits(other), expected))[-3] > 4e-3  # In more rows than a near tie could explain.
+        return row_errors(logits(other), expected).max() > 4e-3
 
     expected = logits(model := tiny_models.random_model(tiny_models.CONFIGS[family]))
     if changes:

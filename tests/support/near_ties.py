@@ -4,6 +4,8 @@ Rounding decides a near tie, differently on each CPU. So the reference may decid
 every row must then keep the bound.
 """
 
+import itertools
+
 import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
@@ -13,7 +15,7 @@ MAX_TRIES = 12  # For each row that is off.
 
 
 class _TopK(TorchFunctionMode):
-    """Lists the near ties as (token, margin, call, winner, loser), and swaps the scores of those in `flipped`."""
+    """Lists the near ties as (token, margin, call, winner, loser), and swaps the ranks of those in `flipped`."""
 
     def __init__(self, tokens, flipped):
         super().__init__()
@@ -24,22 +26,20 @@ class _TopK(TorchFunctionMode):
         if function not in (torch.topk, torch.Tensor.topk) or arguments[0].shape[-2] != self.tokens:
             return function(*arguments, **options)
         self.calls += 1
-        k, rows = options.get("k") or arguments[1], arguments[0].reshape(self.tokens, -1).clone()
-        values, indices = (each.numpy() for each in rows.sort(descending=True))
+        k, rows = options.get("k") or arguments[1], arguments[0].reshape(self.tokens, -1)
+        # torch decides an exact tie arbitrarily. Here the lower index wins, as in transformers' deterministic mode.
+        values, order = (each.numpy() for each in rows.sort(descending=True, stable=True))
         for token, scores in enumerate(values):
             scores = scores[scores > -1e30]  # The others are masked.
-            for winner, loser in [(k - 1, k), (k - 2, k), (k - 1, k + 1)]:
-                if (
-                    winner >= 0
-                    and loser < len(scores)
-                    and (gap := scores[winner] - scores[loser]) <= MARGIN * scores.std()
-                ):
-                    self.ties.append((token, gap / (scores.std() or 1), self.calls, *indices[token, [winner, loser]]))
+            spread = scores.std() if len(scores) > k else 0
+            for winner, loser in itertools.product(range(max(k - 3, 0), k), range(k, min(k + 3, len(scores)))):
+                if (gap := scores[winner] - scores[loser]) <= MARGIN * spread:
+                    self.ties.append((token, gap / (spread or 1), self.calls, winner, loser))
         for token, _, call, winner, loser in self.flipped:
             if call == self.calls:
-                high, low = rows[token, winner].item(), rows[token, loser].item()
-                rows[token, winner], rows[token, loser] = low - 1e-6 * (1 + abs(low)), high + 1e-6 * (1 + abs(high))
-        return function(rows.reshape(arguments[0].shape), *arguments[1:], **options)
+                order[token, [winner, loser]] = order[token, [loser, winner]]
+        indices = torch.from_numpy(order[:, :k].copy()).reshape(*arguments[0].shape[:-1], k)
+        return torch.return_types.topk((arguments[0].gather(-1, indices), indices))
 
 
 def row_errors(actual, expected):
