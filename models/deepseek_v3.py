@@ -74,7 +74,8 @@ def build_rope(c: LatentConfig) -> Rope:
 
 
 def feed_forward(c: ExpertsConfig, layer: int, router: SoftmaxRouter | None = None) -> MLP | MoE:
-    if c.mlp_layer_types[layer] == "dense" if c.mlp_layer_types else layer < c.first_k_dense_replace:
+    is_dense = c.mlp_layer_types[layer] == "dense" if c.mlp_layer_types else layer < c.first_k_dense_replace
+    if is_dense:
         return c.mlp()
     sigmoid = SigmoidRouter(
         num_experts=c.n_routed_experts,

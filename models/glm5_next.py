@@ -48,12 +48,14 @@ class Config(glm_moe_dsa.SharingConfig, deepseek_v4.StreamsConfig):
 
 
 def mixer(c: Config, layer: int) -> Op:
-    if not (c.layer_types[layer] == "linear_attention" if c.layer_types else (layer + 1) % 4):
+    is_linear = c.layer_types[layer] == "linear_attention" if c.layer_types else (layer + 1) % 4 > 0
+    if not is_linear:
         require(c.index_topk % c.index_kpool == 0, "index_topk must be a multiple of index_kpool")
         indexer = dataclasses.replace(c.indexer(layer), top_k=c.index_topk // c.index_kpool, pool_size=c.index_kpool)
         return dataclasses.replace(deepseek_v3.attention(c, Rope(), 1.0, indexer), norm=c.norm)
     given = c.linear_attn_config or LinearAttentionConfig()
     heads, size = given.num_heads or c.linear_num_heads, given.head_dim or c.linear_head_dim
+    lower_bound = c.linear_lower_bound if given.gate_lower_bound is None else given.gate_lower_bound
     return KimiDeltaAttention(
         num_key_heads=heads,
         key_head_dim=size,
@@ -62,7 +64,7 @@ def mixer(c: Config, layer: int) -> Op:
         conv_kernel_size=given.short_conv_kernel_size or c.linear_conv_kernel_dim,
         norm=c.norm,
         sigmoid_gate=True,
-        gate_lower_bound=c.linear_lower_bound or 0.0 if given.gate_lower_bound is None else given.gate_lower_bound,
+        gate_lower_bound=lower_bound or 0.0,
     )
 
 

@@ -14,7 +14,7 @@ class Config(DecoderConfig):
     layer_types: list[AttentionType] | None = None
 
     def window(self, layer: int) -> int:
-        size = self.sliding_window or 0 if self.use_sliding_window else 0
+        size = (self.sliding_window or 0) if self.use_sliding_window else 0
         if self.layer_types:
             return window_for(self.layer_types[layer], size)
         return size if self.is_sliding_by_default(layer) else 0

@@ -35,7 +35,8 @@ class Config(DecoderConfig):
 
 
 def mixer(c: Config, layer: int, indexer: Indexer | None = None, sigmoid_gate: bool = False) -> Op:
-    if not (c.layer_types[layer] == "linear_attention" if c.layer_types else (layer + 1) % c.full_attention_interval):
+    is_linear = c.layer_types[layer] == "linear_attention" if c.layer_types else (layer + 1) % c.full_attention_interval
+    if not is_linear:
         require(indexer or "indexed_attention" not in (c.layer_types or []), "this family has no indexed_attention")
         return Attention(**c.heads, rope=c.build_rope(partial=True), qk_norm=c.norm, output_gate=True, indexer=indexer)
     return GatedDeltaNet(

@@ -12,7 +12,7 @@ class Config(qwen2.Config, qwen2_moe.ExpertsConfig):
     attention_bias: Flag = False
 
     def window(self, layer: int) -> int:
-        return self.sliding_window or 0 if self.use_sliding_window else 0
+        return (self.sliding_window or 0) if self.use_sliding_window else 0
 
 
 def spec(c: Config) -> ModelSpec:

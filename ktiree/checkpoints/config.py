@@ -149,7 +149,7 @@ def window_for(layer_type: str, sliding_window: int | None) -> int:
     """Returns a layer's sliding window, or 0 if it attends to all tokens."""
     is_sliding = layer_type == "sliding_attention"
     require(sliding_window or not is_sliding, "layer_types = 'sliding_attention' needs a sliding_window")
-    return sliding_window or 0 if is_sliding else 0
+    return (sliding_window or 0) if is_sliding else 0
 
 
 def every_nth_is_full(period: int, layers: range) -> list[AttentionType]:

@@ -43,9 +43,11 @@ class Prompts:
         unverified_names: list[str] = []
 
         def is_model(name: object) -> bool:
-            if (matches := self._identity.matches(name)) is None and not is_regular:
+            if (matches := self._identity.matches(name)) is not None:
+                return matches
+            if not is_regular:
                 unverified_names.append(str(name))
-            return needs_check or not is_regular if matches is None else matches
+            return needs_check or not is_regular
 
         def read(scheduler: Scheduler[Job]) -> dump.Saved:
             runner = self._engine.runner

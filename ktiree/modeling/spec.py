@@ -38,6 +38,7 @@ class Layer:
     def __post_init__(self) -> None:
         names = [block.op.name for block in self.blocks]
         require(len(set(names)) == len(names), f"the blocks of a layer need different names, not {names}")
+        require(self.blocks[-1].op.has_dense_result or not self.scales_output, "scales_output cannot follow an MoE")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,7 +59,10 @@ class ModelSpec:
         require(self.cache_groups, "at least one layer must have attention")
         require(not (self.indexer and self.indexer.is_shared), "the first layer with attention must have an indexer")
         require(sum(isinstance(op, NgramEmbedding) for _, op in self.ops) < 2, "only one layer may have n-grams")
-        if self.connection != _PLAIN_CONNECTION:
+        is_plain = self.connection == _PLAIN_CONNECTION
+        if any(layer.scales_output for layer in self.layers):
+            require(is_plain and self.residual_multiplier == 1, "scales_output needs a plain residual connection")
+        if not is_plain:
             multiple("hidden_size", self.hidden_size, 32)
 
     @property

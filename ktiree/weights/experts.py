@@ -67,15 +67,15 @@ def find_experts(tensors: Tensors, layer: int, count: int | None, *, with_biases
     biases = [[tensors.bias(stem) if with_biases else None for stem in own] for own in stems]
     stacks = [[matrix for stem in own for matrix in tensors.matrices(stem)] for own in stems]
     tensors.ignore_duplicates(*(block + stem for scheme in _NAMING_SCHEMES for stem in scheme if "{e}" not in stem))
-    is_gpt_oss = tensors.settings.interleaves_gate and len(stacks) == 2
-    if is_gpt_oss and not stacks[0][0].layout.scale:
+    is_interleaved = tensors.settings.interleaves_gate and len(stacks) == 2
+    if is_interleaved and not stacks[0][0].layout.scale:
         stacks = [[matrix.transposed() for matrix in stack] for stack in stacks]
     has_biases = any(bias is not None for own in biases for bias in own)
     rows = [_bias_rows(*each) for each in zip(biases, stacks, strict=True)] if has_biases else []
     if len(stacks) == 2:
         half = stacks[0][0].shape[0] // 2
         _require_shape(stacks[0], len(stacks[0]), (2 * half, stacks[0][0].shape[1]))
-        orders = [np.arange(at, 2 * half, 2) if is_gpt_oss else range(at * half, (at + 1) * half) for at in (0, 1)]
+        orders = [np.arange(at, 2 * half, 2) if is_interleaved else range(at * half, (at + 1) * half) for at in (0, 1)]
         stacks[:1] = [[both.rows(order) for both in stacks[0]] for order in orders]
         rows[:1] = [both[:, order] for both in rows[:1] for order in orders]
     intermediate, hidden = stacks[0][0].shape

@@ -12,7 +12,8 @@ from tiny_models import TOKENS
 
 import ktiree
 from ktiree.checkpoints.family import Description, Family
-from ktiree.modeling.spec import Layer
+from ktiree.modeling.layers import MLP, MoE, RMSNorm, SoftmaxRouter
+from ktiree.modeling.spec import Block, Layer
 
 
 @pytest.mark.parametrize("options", [{}, {"sparse_tokens": 512}], ids=["dense", "sparse"])
@@ -69,3 +70,13 @@ def test_a_model_whose_last_layer_has_no_attention(tmp_path, monkeypatch):
     published.edit_tensors(changed / "model.safetensors", remove_attention)
     monkeypatch.setattr(Family, "describe", without_attention)
     tiny_models.assert_matches_transformers(ktiree.load(changed), original)
+
+
+def test_an_arrangement_that_would_lose_a_result_is_refused():
+    moe, norm = MoE(router=SoftmaxRouter(num_experts=2, top_k=1), expert=MLP(intermediate_size=32)), RMSNorm(eps=1e-6)
+    with pytest.raises(ktiree.ArgumentError, match="MoE cannot have a post_norm"):
+        Block(moe, post_norm=norm)
+    with pytest.raises(ktiree.ArgumentError, match="scales_output cannot follow"):
+        Layer((Block(moe, norm),), scales_output=True)
+    with pytest.raises(ktiree.ArgumentError, match="need different names"):
+        Layer((Block(moe, norm), Block(moe.expert, norm)))

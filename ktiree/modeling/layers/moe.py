@@ -86,6 +86,8 @@ class ParallelMoE(MoE):
     The block's `pre_norm` is that of the routed experts. Both results are normalized, and so is their sum.
     """
 
+    has_dense_result = True
+
     shared_expert: MLP
     norm: RMSNorm
 
