@@ -1,11 +1,10 @@
-{% import "common/macros.mlir" as m %}
-{% import "common/paging.mlir" as paging %}
+{% import "ops/macros.mlir" as m %}
 // The operators of a paged KV cache. %bits tells its type: 16 for f16, 17 for bf16, 8 for q8_0 and 4 for q4_0.
-{% include "common/types.mlir" %}
-{% include "common/attention.mlir" %}
-{% include "tiled/tile_rows.mlir" %}
-{% include "tiled/summaries.mlir" %}
-{% include "tiled/selection.mlir" %}
+{% include "ops/types.mlir" %}
+{% include "ops/attention.mlir" %}
+{% include "ops/selection.mlir" %}
+{% include "ops/settings.mlir" %}
+{% set select = "%chosen = ktiree.call @select(%queries, %layer, %tables, " ~ m.search_arguments | names ~ ")" %}
 
 {# Defines %name as `value`. Fused with what each entry point does around it, linalg's attention would compile six times. #}
 {% macro unfused(name, value, type) %}
@@ -21,30 +20,31 @@
 {% for type in m.float_types %}
 {% set heads = "tensor<?x?x?x%s>" % type %}
 util.func public @store_{{ type }}(%key_input: {{ heads }}, %value_input: {{ heads }}, %pages: !pages {{ m.output(0) }}, %bits: index,
-    %layer: index, {{ paging.batch_arguments }}, %are_codes: i1, {{ m.scratch }}) -> !pages {
+    %layer: index, {{ m.batch_arguments }}, %are_codes: i1, {{ m.scratch }}) -> !pages {
   {{ m.sizes("%key_input", heads, "T H D") }}
   {{ m.sizes("%value_input", heads, "_ _ V") }}
   {{ m.convert("%keys", "%key_input", type, "f32", "%T, %H, %D") }}
   {{ m.convert("%values", "%value_input", type, "f32", "%T, %H, %V") }}
-  %updated = util.call @store(%pages, %bits, %keys, %values, %layer, {{ paging.batch }}, %are_codes)
-      : (!pages, index, !heads, !heads, index, {{ paging.batch_types }}, i1) -> !pages
+  %updated = ktiree.call @store(%pages, %bits, %keys, %values, %layer, {{ m.batch }}, %are_codes)
   util.return %updated : !pages
 }
 
 {% for picks in [false, true] %}
 {% set picked = ", !chosen" if picks else "" %}
 util.func public @{{ "pick_and_" if picks else "" }}attend_{{ type }}(%input: {{ heads }}, %pages: !pages, %bits: index, %layer: index,
-    {{ paging.batch_arguments }}, %reach: index, %scale: f32, %V: index, %out: {{ heads }} {{ m.output(0) }}, %lse_out: !rows {{ m.output(1) }},
-    {{ paging.search_arguments ~ ", %chosen_out: !chosen " ~ m.output(2) if picks else "%chosen: !chosen" }},
+    {{ m.batch_arguments }}, %reach: index, %scale: f32, %V: index, %out: {{ heads }} {{ m.output(0) }}, %lse_out: !rows {{ m.output(1) }},
+    {{ m.search_arguments ~ ", %chosen_out: !chosen " ~ m.output(2) if picks else "%chosen: !chosen" }},
     {{ m.scratch }}) -> ({{ heads }}, !rows{{ picked }}) {
   {{ m.sizes("%input", heads, "T H D") }}
   {{ m.convert("%queries", "%input", type, "f32", "%T, %H, %D") }}
-  {{ paging.select() if picks else "" }}
+  {{ select if picks }}
   {{ unfused("attending", "%queries", "!heads") }}
   {{ unfused("pages_to_read", "%chosen", "!chosen") }}
+  {{ m.unused("%no_sinks") }}
+  %false = arith.constant false
   %no_window = arith.constant 0 : index
-  %attended, %lse = util.call @attend(%attending, %pages, %bits, %layer, {{ paging.batch }}, %pages_to_read, %reach, %no_window, %scale, %V)
-      : (!heads, !pages, index, index, {{ paging.batch_types }}, !chosen, index, index, f32, index) -> (!heads, !rows)
+  %attended, %lse = ktiree.call @attention(%attending, %pages, %bits, %layer, {{ m.batch }}, %pages_to_read, %reach, %no_window, %scale, %V,
+      %no_sinks, %false)
   {{ unfused("y", "%attended", "!heads") }}
   {{ m.convert("%result", "%y", "f32", type, "%T, %H, %V") }}
   util.return %result, %lse{{ ", %chosen" if picks else "" }} : {{ heads }}, !rows{{ picked }}
@@ -54,14 +54,13 @@ util.func public @{{ "pick_and_" if picks else "" }}attend_{{ type }}(%input: {{
 
 util.func public @refresh(%anchors: !anchors {{ m.output(0) }}, %pages: !pages, %bits: index, %depth: index, %V: index,
     %importance: !importance, %stale: tensor<?x2xi64>, %kind: index, %count: index, {{ m.scratch }}) -> !anchors {
-  %updated = util.call @summarize(%anchors, %pages, %bits, %depth, %V, %importance, %stale, %kind, %count)
-      : (!anchors, !pages, index, index, index, !importance, tensor<?x2xi64>, index, index) -> !anchors
+  %updated = ktiree.call @summarize(%anchors, %pages, %bits, %depth, %importance, %stale, %kind, %count)
   util.return %updated : !anchors
 }
 
-util.func public @pick(%queries: !heads, %layer: index, %tables: !table, {{ paging.search_arguments }},
+util.func public @pick(%queries: !heads, %layer: index, %tables: !table, {{ m.search_arguments }},
     %out: !chosen {{ m.output(0) }}, {{ m.scratch }}) -> !chosen {
-  {{ paging.select() }}
+  {{ select }}
   util.return %chosen : !chosen
 }
 

@@ -1,13 +1,17 @@
-{% import "common/macros.mlir" as m %}
+{% import "ops/macros.mlir" as m %}
 // The MoE, MLP and Linear operators. Sizes and layouts are given at run time.
-{% include "common/types.mlir" %}
-{% include "stablehlo/elementwise.mlir" %}
-{% include "common/experts.mlir" %}
-{% include "portable/reorder.mlir" %}
-{% include "portable/merge.mlir" %}
-{% include "tiled/tile_rows.mlir" %}
+{% include "ops/types.mlir" %}
+{% include "ops/elementwise.mlir" %}
+{% include "ops/experts.mlir" %}
+{% include "ops/reorder.mlir" %}
+{% include "ops/merge.mlir" %}
+{% include "ops/settings.mlir" %}
+
 {% if target.tuned %}
-{% include "tiled/limits.mlir" %}
+util.func public @probe(%memory: !table {{ m.output(0) }}, %kind: index, %rounds: index) -> !table {{ m.queued }} {
+  %same = ktiree.call @run_probe(%memory, %kind, %rounds)
+  util.return %same : !table
+}
 {% endif %}
 
 {% macro entry(name, type, arguments) %}
@@ -25,7 +29,7 @@ util.func public @{{ name }}_{{ type }}(%input: {{ rows }}, {{ arguments }},
 
 // Each row times the matrix of its own expert. The ids must not descend.
 {% call entry("by_expert", "f32", "%ids: !table, " ~ m.weight_arguments("w") ~ ", %N: index") %}
-  %y = util.call @linear(%x, %ids, {{ m.weight("w") }}, %N) : (!rows, !table, {{ m.weight_types }}, index) -> !rows
+  %y = ktiree.call @linear(%x, %ids, {{ m.weight("w") }}, %N)
 {% endcall %}
 
 // The activation alone. Each row holds its gate, if it has one, and then its up.
@@ -34,21 +38,21 @@ util.func public @activate(%x: !rows, {{ m.activation_arguments }}, %out: !rows 
   %up_at = arith.subi %columns, %intermediate : index
   %gates = tensor.extract_slice %x[0, 0] [%T, %intermediate] [1, 1] : !rows to !rows
   %ups = tensor.extract_slice %x[0, %up_at] [%T, %intermediate] [1, 1] : !rows to !rows
-  %y = util.call @activate_rows(%gates, %ups, {{ m.activation }}) : (!rows, !rows, {{ m.activation_types }}) -> !rows
+  %y = ktiree.call @activate_rows(%gates, %ups, {{ m.activation }})
   util.return %y : !rows
 }
 
 {% for type in m.float_types %}
 {% call entry("linear", type, m.weight_arguments("w") ~ ", %N: index") %}
-  %y = util.call @dense_linear(%x, {{ m.weight("w") }}, %N) : (!rows, {{ m.weight_types }}, index) -> !rows
+  %y = ktiree.call @dense_linear(%x, {{ m.weight("w") }}, %N)
 {% endcall %}
 
 {% call entry("mlp", type, m.ffn_arguments) %}
-  %y = util.call @mlp(%x, {{ m.ffn }}) : (!rows, {{ m.ffn_types }}) -> !rows
+  %y = ktiree.call @mlp(%x, {{ m.ffn }})
 {% endcall %}
 
 {% call entry("moe", type, "%ids: !table, %weights: !rows, " ~ m.ffn_arguments) %}
-  %y = util.call @moe(%x, %ids, %weights, {{ m.ffn }}) : (!rows, !table, !rows, {{ m.ffn_types }}) -> !rows
+  %y = ktiree.call @moe(%x, %ids, %weights, {{ m.ffn }})
 {% endcall %}
 
 {% set rows = "tensor<?x?x%s>" % type %}
@@ -57,7 +61,7 @@ util.func public @part_{{ type }}(%input: {{ rows }}, %ids: !table, %weights: !r
     %out: !rows {{ m.output(0) }}, {{ m.scratch }}) -> !rows {{ m.queued }} {
   {{ m.sizes("%input", rows, "T K") }}
   {{ m.convert("%x", "%input", type, "f32", "%T, %K") }}
-  %y = util.call @moe(%x, %ids, %weights, {{ m.ffn }}) : (!rows, !table, !rows, {{ m.ffn_types }}) -> !rows
+  %y = ktiree.call @moe(%x, %ids, %weights, {{ m.ffn }})
   util.return %y : !rows
 }
 
@@ -65,7 +69,7 @@ util.func public @part_{{ type }}(%input: {{ rows }}, %ids: !table, %weights: !r
 util.func public @merge_{{ type }}(%parts: !heads, %earlier: {{ rows }}, %incremental: i1,
     %out: {{ rows }} {{ m.output(0) }}, {{ m.scratch }}) -> {{ rows }} {{ m.queued }} {
   {{ m.sizes("%earlier", rows, "T H") }}
-  %sum = util.call @merge(%parts, %T, %H) : (!heads, index, index) -> !rows
+  %sum = ktiree.call @merge(%parts, %T, %H)
   {{ m.convert("%base", "%earlier", type, "f32", "%T, %H") }}
   %empty = tensor.empty(%T, %H) : !rows
   %y = linalg.map ins(%sum, %base : !rows, !rows) outs(%empty : !rows) (%new: f32, %old: f32, %unused: f32) {
@@ -78,6 +82,6 @@ util.func public @merge_{{ type }}(%parts: !heads, %earlier: {{ rows }}, %increm
 }
 
 {% call entry("reorder", type, "%ids: !table, %first: !columns, %second: !columns, %copies: index") %}
-  %y = util.call @reorder(%x, %ids, %first, %second, %copies) : (!rows, !table, !columns, !columns, index) -> !rows
+  %y = ktiree.call @reorder(%x, %ids, %first, %second, %copies)
 {% endcall %}
 {% endfor %}

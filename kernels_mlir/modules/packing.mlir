@@ -1,6 +1,5 @@
-{% import "common/macros.mlir" as m %}
-{% include "tiled/repack.mlir" %}
-{% include "tiled/hadamard.mlir" %}
+{% import "ops/macros.mlir" as m %}
+{% include "modules/repacking.mlir" %}
 
 // Quantizes panels of floats into the integer layouts. A group is turned so that its 16 outputs are
 // innermost, as they will be stored, which also makes every step below work on whole vectors.
@@ -40,8 +39,8 @@ util.func private @extremes(%x: !groups) -> !lanes {
     %low = arith.constant {{ low }}.0 : f32
     %high = arith.constant {{ high }}.0 : f32
     %rounder = arith.constant 12582912.0 : f32  // 1.5 * 2^23
-    {{ m.bounded("%raised", value, "olt", "%low", "f32") }}
-    {{ m.bounded("%bounded", "%raised", "ogt", "%high", "f32") }}
+    {{ m.bounded("%raised", value, "olt", "%low") }}
+    {{ m.bounded("%bounded", "%raised", "ogt", "%high") }}
     %shifted = arith.addf %bounded, %rounder : f32
     %level = arith.subf %shifted, %rounder : f32
 {% endmacro %}
@@ -112,8 +111,6 @@ util.func private @scales_int{{ bits }}(%x: !groups, %extremes: !lanes) -> !scal
   util.return %scales : !scales
 }
 {% endfor %}
-
-{% include "tiled/fit_w4a8.mlir" %}
 
 {% set codes = "tensor<?x?x16xi32>" %}
 {% for layout in layouts if layout.group_sizes and not layout.is_rotated %}
@@ -188,7 +185,7 @@ util.func public @quantize_{{ layout.name }}_{{ type }}(%input: {{ input }}, %G:
   %N = arith.muli %P, %c16 : index
   %rows = flow.tensor.reshape %input : {{ input }}{%P, %K} -> tensor<?x?x{{ type }}>{%N, %K}
   {{ m.convert("%floats", "%rows", type, "f32", "%N, %K") }}
-  %rotated_rows = util.call @hadamard(%floats) : (tensor<?x?xf32>) -> tensor<?x?xf32>
+  %rotated_rows = ktiree.call @rotate_groups(%floats)
   %rotated = flow.tensor.reshape %rotated_rows : tensor<?x?xf32>{%N, %K} -> tensor<?x16x?xf32>{%P, %K}
 {% endif %}
 {% set source, element = ("%rotated", "f32") if layout.is_rotated else ("%input", type) %}
@@ -202,13 +199,14 @@ util.func public @quantize_{{ layout.name }}_{{ type }}(%input: {{ input }}, %G:
   %groups = arith.divui %K, %G : index
   %B = arith.muli %P, %groups : index
   %x = flow.tensor.reshape %turned : !groups{%P, %K} -> !groups{%B, %G}
-  %extremes = util.call @extremes(%x) : (!groups) -> !lanes
+  %extremes = ktiree.call @extremes(%x)
 {% if layout.multipliers %}
-  %outer_scales = util.call @scales_int8(%x, %extremes) : (!groups, !lanes) -> !scales
-  %codes, %scales = util.call @fit_{{ layout.name }}(%x, %outer_scales) : (!groups, !scales) -> ({{ codes }}, {{ fields }})
+  %outer_scales = ktiree.call @scales_int8(%x, %extremes)
+  %scale_bits = flow.tensor.bitcast %outer_scales : !scales{%B} -> {{ fields }}{%B}
+  %codes, %scales = ktiree.call @fit_{{ layout.name }}(%x, %scale_bits)
 {% else %}
-  %scales = util.call @scales_int{{ layout.bits }}(%x, %extremes) : (!groups, !lanes) -> !scales
-  %codes = util.call @codes_int{{ layout.bits }}(%x, %scales) : (!groups, !scales) -> {{ codes }}
+  %scales = ktiree.call @scales_int{{ layout.bits }}(%x, %extremes)
+  %codes = ktiree.call @codes_int{{ layout.bits }}(%x, %scales)
 {% endif %}
   util.return %codes, %scales : {{ codes }}, {{ fields }}
 }

@@ -1,9 +1,8 @@
-{% import "common/macros.mlir" as m %}
+{% import "ops/macros.mlir" as m %}
 // The operators that work on one row at a time: RMS norm, RoPE, top-k routing, and moving rows by their routes.
-{% include "common/types.mlir" %}
-{% include "portable/norm.mlir" %}
-{% include "portable/rope.mlir" %}
-{% include "tiled/routing.mlir" %}
+{% include "ops/types.mlir" %}
+{% include "ops/norm.mlir" %}
+{% include "ops/rope.mlir" %}
 
 {% for type in m.float_types %}
 {% set rows, heads = "tensor<?x?x%s>" % type, "tensor<?x?x?x%s>" % type %}
@@ -11,7 +10,7 @@ util.func public @rms_norm_{{ type }}(%input: {{ rows }}, %weight: !vector, %eps
     %out: {{ rows }} {{ m.output(0) }}, {{ m.scratch }}) -> {{ rows }} {
   {{ m.sizes("%input", rows, "T H") }}
   {{ m.convert("%x", "%input", type, "f32", "%T, %H") }}
-  %y = util.call @rms_norm(%x, %weight, %epsilon) : (!rows, !vector, f32) -> !rows
+  %y = ktiree.call @rms_norm(%x, %weight, %epsilon)
   {{ m.convert("%result", "%y", "f32", type, "%T, %H") }}
   util.return %result : {{ rows }}
 }
@@ -22,8 +21,8 @@ util.func public @add_rms_norm_{{ type }}(%input: {{ rows }}, %earlier: {{ rows 
   {{ m.convert("%x", "%input", type, "f32", "%T, %H") }}
   {{ m.convert("%residual", "%earlier", type, "f32", "%T, %H") }}
   %one = arith.constant 1.0 : f32
-  %sum = util.call @add_residual(%residual, %x, %one) : (!rows, !rows, f32) -> !rows
-  %y = util.call @rms_norm(%sum, %weight, %epsilon) : (!rows, !vector, f32) -> !rows
+  %sum = ktiree.call @add_residual(%residual, %x, %one)
+  %y = ktiree.call @rms_norm(%sum, %weight, %epsilon)
   {{ m.convert("%result", "%y", "f32", type, "%T, %H") }}
   {{ m.convert("%sum_result", "%sum", "f32", type, "%T, %H") }}
   util.return %result, %sum_result : {{ rows }}, {{ rows }}
@@ -34,8 +33,8 @@ util.func public @rope_{{ type }}(%input: {{ heads }}, %positions: !integers, %f
   {{ m.sizes("%input", heads, "T H D") }}
   {{ m.convert("%x", "%input", type, "f32", "%T, %H, %D") }}
   %gain = arith.constant 1.0 : f32
-  %cosines, %sines = util.call @rope_angles(%positions, %frequencies, %gain) : (!integers, !frequencies, f32) -> (!rows, !rows)
-  %y = util.call @rope(%x, %cosines, %sines) : (!heads, !rows, !rows) -> !heads
+  %cosines, %sines = ktiree.call @rope_angles(%positions, %frequencies, %gain)
+  %y = ktiree.call @rope(%x, %cosines, %sines)
   {{ m.convert("%result", "%y", "f32", type, "%T, %H, %D") }}
   util.return %result : {{ heads }}
 }
@@ -43,7 +42,7 @@ util.func public @rope_{{ type }}(%input: {{ heads }}, %positions: !integers, %f
 
 util.func public @route(%logits: !rows, %k: index, %renormalize: i1,
     %ids_out: !table {{ m.output(0) }}, %weights_out: !rows {{ m.output(1) }}, {{ m.scratch }}) -> (!table, !rows) {
-  %ids, %weights = util.call @top_k(%logits, %k, %renormalize) : (!rows, index, i1) -> (!table, !rows)
+  %ids, %weights = ktiree.call @top_k(%logits, %k, %renormalize)
   util.return %ids, %weights : !table, !rows
 }
 

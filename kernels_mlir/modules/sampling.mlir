@@ -1,16 +1,13 @@
-{% import "common/macros.mlir" as m %}
+{% import "ops/macros.mlir" as m %}
 // Chooses the next tokens from rows of logits.
-{% include "common/types.mlir" %}
+{% include "ops/types.mlir" %}
 !settings = tensor<?x11xf32>
 !masks = tensor<?x?xi32>
-{% include "tiled/routing.mlir" %}
-{% include "tiled/sample.mlir" %}
 
 {% for name, result, type in [("sample", "%tokens", "!integers"), ("penalize", "%scores", "!rows")] %}
 util.func public @{{ name }}(%logits: !rows, %settings: !settings, %counts: !rows, %biases: !rows, %masks: !masks,
     %out: {{ type }} {{ m.output(0) }}, {{ m.scratch }}) -> {{ type }} {
-  %tokens, %scores = util.call @sample_with_scores(%logits, %settings, %counts, %biases, %masks)
-      : (!rows, !settings, !rows, !rows, !masks) -> (!integers, !rows)
+  %tokens, %scores = ktiree.call @sample_rows(%logits, %settings, %counts, %biases, %masks)
   util.return {{ result }} : {{ type }}
 }
 
@@ -18,11 +15,8 @@ util.func public @{{ name }}(%logits: !rows, %settings: !settings, %counts: !row
 // Each row's k likeliest tokens, and what turns its logits into log-probabilities: the logarithm of the sum of their exp.
 util.func public @normalizers(%logits: !rows, %k: index, %ids_out: !table {{ m.output(0) }}, %logs_out: !vector {{ m.output(1) }},
     {{ m.scratch }}) -> (!table, !vector) {
-  {{ m.indices(1) }}
-  {{ m.sizes("%logits", "!rows", "T V") }}
-  %ids, %best = util.call @pick(%logits, %logits, %k) : (!rows, !rows, index) -> (!table, !rows)
-  %logs = flow.dispatch @normalizing::@log_sum_exp[%T, %c1](%logits, %best, %T, %V, %k)
-      : (!rows{%T, %V}, !rows{%T, %k}, index, index, index) -> !vector{%T}
+  %ids, %best = ktiree.call @pick_best(%logits, %logits, %k)
+  %logs = ktiree.call @log_sum_exp(%logits, %best)
   util.return %ids, %logs : !table, !vector
 }
 
@@ -36,7 +30,7 @@ util.func public @candidates(%logits: !rows, %top_p: !vector, %k: index, %temper
     linalg.yield %score : f32
   }
   %false = arith.constant false
-  %ids, %shares = util.call @top_k(%scores, %k, %false) : (!rows, index, i1) -> (!table, !rows)
+  %ids, %shares = ktiree.call @top_k(%scores, %k, %false)
   {{ m.filled("%zeros", "0.0", "f32", "!rows", "%T, %k") }}
   %before = linalg.generic {{ loops("ti->tj") }} ins(%shares : !rows) outs(%zeros : !rows) {
   ^bb0(%share: f32, %sum: f32):

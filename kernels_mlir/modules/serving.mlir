@@ -1,10 +1,9 @@
-{% import "common/macros.mlir" as m %}
+{% import "ops/macros.mlir" as m %}
 // What serving engines need around their matmuls, in f32: shifts, int8 codes, rotations and biased routes.
-{% include "common/types.mlir" %}
-{% include "stablehlo/elementwise.mlir" %}
-{% include "portable/rope.mlir" %}
-{% include "tiled/routing.mlir" %}
-{% include "portable/sigmoid_routing.mlir" %}
+{% include "ops/types.mlir" %}
+{% include "ops/elementwise.mlir" %}
+{% include "ops/rope.mlir" %}
+{% include "ops/routing.mlir" %}
 !bytes = tensor<?x?xi8>
 
 // (x + shift) * factor, where each row takes the shifts and factors of its owner.
@@ -70,8 +69,8 @@ util.func public @round(%x: !rows, %peaks: !vector, %largest: f32, %away: i1, %o
     %factor = arith.divf %largest, %peak : f32
     %scaled = arith.mulf %value, %factor : f32
     %smallest = arith.negf %largest : f32
-    {{ m.bounded("%capped", "%scaled", "ogt", "%largest", "f32") }}
-    {{ m.bounded("%clipped", "%capped", "olt", "%smallest", "f32") }}
+    {{ m.bounded("%capped", "%scaled", "ogt", "%largest") }}
+    {{ m.bounded("%clipped", "%capped", "olt", "%smallest") }}
     %is_number = arith.cmpf ord, %clipped, %clipped : f32
     %level = arith.select %is_number, %clipped, %zero : f32
     %shifted = arith.addf %level, %rounder : f32
@@ -138,15 +137,15 @@ util.func public @route_with_bias(%logits: !rows, %bias: !vector, %k: index, %re
     %sum = arith.addf %share, %nudge : f32
     linalg.yield %share, %sum : f32, f32
   } -> (!rows, !rows)
-  %ids, %picked = util.call @pick(%steered, %shares, %k) : (!rows, !rows, index) -> (!table, !rows)
+  %ids, %picked = ktiree.call @pick_best(%steered, %shares, %k)
   %one = arith.constant 1.0 : f32
-  %weights = util.call @scale_routes(%picked, %renormalize, %one) : (!rows, i1, f32) -> !rows
+  %weights = ktiree.call @scale_routes(%picked, %renormalize, %one)
   util.return %ids, %weights : !table, !rows
 }
 
 util.func public @angles(%positions: !integers, %frequencies: !frequencies, %cosines_out: !rows {{ m.output(0) }},
     %sines_out: !rows {{ m.output(1) }}, {{ m.scratch }}) -> (!rows, !rows) {
   %gain = arith.constant 1.0 : f32
-  %cosines, %sines = util.call @rope_angles(%positions, %frequencies, %gain) : (!integers, !frequencies, f32) -> (!rows, !rows)
+  %cosines, %sines = ktiree.call @rope_angles(%positions, %frequencies, %gain)
   util.return %cosines, %sines : !rows, !rows
 }

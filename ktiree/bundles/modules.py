@@ -9,6 +9,7 @@ from ktiree.bundles.reader import Bundle
 from ktiree.compiler import toolchain
 from ktiree.compiler.module_cache import CachedModule
 from ktiree.compiler.operators import MAX_COMPILERS
+from ktiree.compiler.tools import is_installed
 from ktiree.errors import CheckpointError, Error, warn
 from ktiree.modeling.contents import Contents
 from ktiree.modeling.program import Build, EntryPoints, emit_program, program_hash
@@ -92,7 +93,7 @@ def bundled_module(
     try:
         return stored_module(bundle, build, parameters, execution)
     except CheckpointError as refusal:
-        if not (_cached(bundle.contents, build).module() or toolchain.is_installed("iree.compiler")):
+        if not (_cached(bundle.contents, build).module() or is_installed("iree.compiler")):
             raise
         warn(f"{refusal}. Until then, a module that is rebuilt in the cache is used")
     return compiled_module(bundle.contents, build, parameters, progress)

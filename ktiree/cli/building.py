@@ -36,9 +36,9 @@ def compile(
     ] = False,
 ) -> None:
     """Compile your own operator, for Operator.load. Or compile ktiree's, to be loaded with KTIREE_MODULES."""
+    from ktiree.compiler.bitcode import has_clang
     from ktiree.compiler.module_folder import compile_into, kept_targets
     from ktiree.compiler.operator_folder import write_operator
-    from ktiree.compiler.toolchain import has_clang
     from ktiree.compiler.tuning import targets_to_compile
     from ktiree.compiler.user_operator import checked_formats, read_source
 

@@ -39,7 +39,8 @@ def info(
 
 def _machine_facts() -> dict[str, Any]:
     from ktiree.compiler.module_folder import choose_modules
-    from ktiree.compiler.toolchain import is_installed, native_cpu
+    from ktiree.compiler.toolchain import native_cpu
+    from ktiree.compiler.tools import is_installed
     from ktiree.runtime.modules import installed_modules
     from ktiree.runtime.topology import detect_topology
     from ktiree.runtime.tuning import stored_tuning

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ktiree.compiler import templates, toolchain
+from ktiree.compiler import bitcode, templates, toolchain
 from ktiree.compiler.operators import MAX_COMPILERS, OPERATOR_MODULES
 from ktiree.compiler.tuning import targets_to_compile
 from ktiree.compiler.user_operator import read_source
@@ -37,7 +37,7 @@ def compile_into(folder: Path, targets: Sequence[Target], *, keep_sources: bool,
 
     try:
         with thread_pool(MAX_COMPILERS) as pool:
-            list(pool.map(toolchain.build_bitcode, [target for target in targets if target.tuned]))
+            list(pool.map(bitcode.build_bitcode, targets))
             jobs = {
                 target: {name: pool.submit(compile_one, target, name) for name in OPERATOR_MODULES}
                 for target in targets

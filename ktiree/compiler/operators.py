@@ -3,22 +3,22 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from ktiree.compiler import templates, toolchain
+from ktiree.compiler import bitcode, templates, toolchain
 from ktiree.tables.targets import TARGETS, Target
 from ktiree.utils.files import BUILT_KERNELS, building_once
 from ktiree.utils.threads import thread_pool
 
-_WITH_MICROKERNELS = ("matmul", "attention")
-OPERATOR_MODULES = (*_WITH_MICROKERNELS, "rows", "sampling", "serving", "packing")  # The slowest to compile first.
+_WITH_TILES = ("matmul", "attention")
+OPERATOR_MODULES = (*_WITH_TILES, "rows", "sampling", "serving", "packing")  # The slowest to compile first.
 MAX_COMPILERS = 8  # Each takes hundreds of megabytes.
 
 
 def building_target(name: str, target: Target) -> Target:
     """Returns the target whose build of a module `target` uses.
 
-    Targets with the same vectors differ only in what their microkernels use, so they share the other modules.
+    Targets with the same vectors differ only in their matmuls and attention, so they share the other modules.
     """
-    if name in _WITH_MICROKERNELS or not target.tuned or target not in TARGETS:
+    if name in _WITH_TILES or not target.tuned or target not in TARGETS:
         return target
     level = target.architecture, target.llvm_cpu
     return [each for each in TARGETS if each.tuned and (each.architecture, each.llvm_cpu) == level][-1]
@@ -41,14 +41,18 @@ def build_all(targets: Sequence[Target], microkernels_only: Sequence[Target] = (
     """Builds the microkernels and the operator modules of each target, and lists the files."""
     modules = dict.fromkeys((name, building_target(name, target)) for name in OPERATOR_MODULES for target in targets)
     with thread_pool(MAX_COMPILERS) as pool:
-        tuned = dict.fromkeys(target for target in [*targets, *microkernels_only] if target.tuned)
-        bitcode = {target: pool.submit(toolchain.build_bitcode, target) for target in tuned}
+        own = {target: pool.submit(_build_microkernels, target) for target in dict.fromkeys(targets)}
 
-        def build(name: str, target: Target) -> Path:
-            if name in _WITH_MICROKERNELS and target.tuned:
-                bitcode[target].result()
-            return build_operator_module(name, target)
+        def build(name: str, target: Target) -> list[Path]:
+            if target in own:
+                own[target].result()
+            return [build_operator_module(name, target)]
 
-        # The generic target's modules take longest, and need no bitcode.
+        # The generic target's modules take longest.
         jobs = [pool.submit(build, *module) for module in sorted(modules, key=lambda module: module[1].tuned)]
-        return [job.result() for job in [*bitcode.values(), *jobs]]
+        others = [pool.submit(_build_microkernels, target) for target in microkernels_only if target not in own]
+        return [path for job in [*own.values(), *others, *jobs] for path in job.result()]
+
+
+def _build_microkernels(target: Target) -> list[Path]:
+    return [bitcode.build_declarations(target), bitcode.build_bitcode(target)]

@@ -1,9 +1,11 @@
-"""Adds the dispatch of `kernels_mlir/tiled/rendezvous.mlir` to each phase of a scheduled module.
+"""Adds the dispatch of `kernels_mlir/ops/rendezvous.mlir` to each phase of a scheduled module.
 
 IREE schedules a dispatch by its data dependencies, and this one has none, so it is added after scheduling.
 """
 
 import re
+
+from ktiree.errors import Error
 
 WORKERS_KEY = "rendezvous"  # An entry point's reflection key for the global that holds the number of workgroups.
 
@@ -21,18 +23,35 @@ def is_wanted(mlir: str) -> bool:
 
 
 def with_rendezvous(scheduled: str) -> str:
-    """Rewrites the text of a module as IREE prints it at the end of its stream phase."""
-    return _ENTRY_POINT.sub(_in_entry_point, scheduled)
+    """Rewrites the text of a module as IREE prints it at the end of its stream phase.
+
+    Raises:
+        Error: If the text is not printed as expected. Otherwise the workers would sleep between phases, unnoticed.
+    """
+    changed, count = _ENTRY_POINT.subn(_in_entry_point, scheduled)
+    _require(0 < count == scheduled.count(f'{WORKERS_KEY} = "'), "entry points")
+    return changed
 
 
 def _in_entry_point(function: re.Match[str]) -> str:
     head, _, body = function[0].partition("\n")
+    changed, count = _EXECUTION.subn(_in_execution, body)
+    _require(0 < count == body.count("stream.cmd.execute"), "command buffers")
     # Unless the load is immutable, IREE records the commands again for each call.
     mark = "" if f"mutable @{function[1]} " in function.string else "immutable"
-    return f"{head}\n%workers = util.global.load {mark} @{function[1]} : index\n{_EXECUTION.sub(_in_execution, body)}"
+    return f"{head}\n%workers = util.global.load {mark} @{function[1]} : index\n{changed}"
 
 
 def _in_execution(execution: re.Match[str]) -> str:
     indent, head, body = execution.groups()
-    phases = re.split(rf"^(?={indent}  stream\.cmd\.)", body, flags=re.M)[1:]
+    before, *phases = re.split(rf"^(?={indent}  stream\.cmd\.)", body, flags=re.M)
+    _require(not before, "phases")
     return head + "".join(f"stream.cmd.concurrent {{\n{phase}{_DISPATCH}\n}}\n" for phase in phases)
+
+
+def _require(is_found: bool, parts: str) -> None:
+    if not is_found:
+        raise Error(
+            f"cannot find the {parts} in the module that IREE has scheduled; "
+            "install the version of iree-base-compiler that ktiree requires"
+        )

@@ -1,64 +1,67 @@
 """Emits the layouts and their lookup tables as C and MLIR for the kernels."""
 
-from collections.abc import Sequence
-from typing import Any
+import functools
+from collections.abc import Iterable
 
-from ktiree.tables.layouts import LAYOUTS, Layout
-
-_SCALE_TYPES = ("f16", "bf16", "f32")
-
-
-def layout_macro() -> str:
-    """Returns the body of EACH_LAYOUT(X), for `ukernels/shared/operands.h`."""
-    return " ".join(f"X({name}, {_initializer(layout)})" for name, layout in LAYOUTS.items())
+from ktiree.tables import encodings
+from ktiree.tables.layouts import LAYOUTS, ROTATION_SIGNS, Layout
 
 
-def kind_macro() -> str:
-    """Returns the body of EACH_KIND(X), for `ukernels/shared/integers.h`."""
+@functools.cache
+def headers() -> dict[str, str]:
+    """Returns the generated headers that the microkernels include, by name."""
+    lines = ["#pragma once", "#include <stdint.h>", *_macros(), *_codebooks()]
+    lines.append(_array("float", "rotation_factors", (f"{sign * 32**-0.5}f" for sign in ROTATION_SIGNS)))
+    return {"generated_tables.h": "\n".join(lines) + "\n", "generated_decoders.h": "\n".join(_decoders()) + "\n"}
+
+
+def _macros() -> list[str]:
     grouped = (each for each in LAYOUTS.values() if each.is_integer and not each.is_rotated)
-    return " ".join(sorted({f"X({each.level_bits}, {each.span}, {int(bool(each.minimum))})" for each in grouped}))
+    kinds = sorted({f"X({each.level_bits}, {each.span}, {int(bool(each.minimum))})" for each in grouped})
+    return [
+        "#define EACH_LAYOUT(X) " + " ".join(f"X({name}, {_initializer(each)})" for name, each in LAYOUTS.items()),
+        "#define EACH_KIND(X) " + " ".join(kinds),
+        *(f"#define {name} {words}" for name, words in vars(encodings).items() if name.endswith("_WORDS")),
+    ]
 
 
-def codebooks_header() -> str:
-    """Returns a C header with each codebook in the two forms that `ukernels/shared/codebooks.h` explains."""
+def _codebooks() -> list[str]:
+    """Returns each codebook in the two forms that `ukernels/shared/codebooks.h` explains."""
     import numpy as np
 
     from ktiree.tables.lookup_tables import codebook
 
-    lines = ["#include <stdint.h>"]
+    lines = []
     for name in dict.fromkeys(layout.codebook for layout in LAYOUTS.values() if layout.codebook):
         codes = codebook(name).astype(np.uint32)
         inputs = np.arange(codes.shape[1])
         words = (codes << 8 * (inputs % 4) + 4 * (inputs // 4)).sum(axis=1)
         packed = (codes << 16 // len(inputs) * inputs).sum(axis=1)
-        for type, suffix, values in [
-            ("uint32_t", "words", words),
-            ("uint8_t", "planes", [*packed % 256, *packed // 256]),
-        ]:
-            lines.append(f"_Alignas(64) static const {type} {name}_{suffix}[] = {{{', '.join(map(str, values))}}};")
-    return "\n".join(lines)
+        lines.append(_array("uint32_t", f"{name}_words", words))
+        lines.append(_array("uint8_t", f"{name}_planes", [*packed % 256, *packed // 256]))
+    return lines
 
 
-def described(layouts: Sequence[Layout]) -> dict[str, tuple[str, int]]:
-    """Returns the constants of `portable/described.mlir`, each as an MLIR hex string and a length."""
-    import numpy as np
-
+def _decoders() -> list[str]:
+    """Returns the tables of `ukernels/shared/decode.h`."""
     from ktiree.tables.lookup_tables import levels_by_key, multipliers_by_bits
 
-    facts: list[int] = [0] * len(LAYOUTS)  # It starts with the offset of each layout's facts.
-    levels: list[int] = []
-    multipliers: list[float] = []
-    for layout in layouts:
-        facts[layout.id] = len(facts)
-        facts += [layout.bits, layout.leading_fields, layout.extra_bytes, _SCALE_TYPES.index(str(layout.scale))]
-        facts += [bool(layout.minimum), layout.entry, len(levels), len(multipliers)]
-        for column in range(32):
-            bit_ranges = *layout.key_bits(column), *layout.multiplier_places(column)
-            facts += [number for bits in bit_ranges for number in bits]
-        levels += levels_by_key(layout).flatten().tolist()
-        multipliers += multipliers_by_bits(layout).tolist()
-    tables: dict[str, Any] = {"facts": (facts, "<i4"), "levels": (levels, "i1"), "multipliers": (multipliers, "<f4")}
-    return {name: (f'"0x{np.array(*table).tobytes().hex()}"', len(table[0])) for name, table in tables.items()}
+    lines, rows = [], []
+    for name, layout in LAYOUTS.items():
+        inputs = ((*layout.key_bits(column), *layout.multiplier_places(column)) for column in range(32))
+        lines.append(_array("InputBits", f"{name}_inputs", (_braced(map(_braced, each)) for each in inputs)))
+        lines.append(_array("int8_t", f"{name}_levels", levels_by_key(layout).flat if layout.is_integer else [0]))
+        lines.append(_array("float", f"{name}_multipliers", multipliers_by_bits(layout).tolist()))
+        rows.append(f"[{layout.id}] = {{&layout_{name}, {name}_inputs, {name}_levels, {name}_multipliers}}")
+    return [*lines, _array("Decoder", "decoders", rows)]
+
+
+def _array(type: str, name: str, values: Iterable[object]) -> str:
+    return f"_Alignas(64) static const {type} {name}[] = {_braced(values)};"
+
+
+def _braced(values: Iterable[object]) -> str:
+    return "{" + ", ".join(map(str, values)) + "}"
 
 
 def plane_moves(layout: Layout) -> dict[str, list[list[int]]]:
@@ -83,7 +86,7 @@ def _initializer(layout: Layout) -> str:
         "minimum": f"MINIMUM_{layout.minimum.upper()}" if layout.minimum else "NO_MINIMUM",
         "multiplier": f"TIMES_{layout.multiplier.upper()}",
         "has_levels": int(bool(layout.levels)),
-        "levels": "{" + ", ".join(map(str, layout.levels)) + "}",
+        "levels": _braced(layout.levels),
     }
     if layout.codebook:
         fields |= {"entry_words": f"{layout.codebook}_words", "entry_planes": f"{layout.codebook}_planes"}

@@ -1,21 +1,22 @@
 """Renders the MLIR templates."""
 
 import functools
-from collections.abc import Collection
+import re
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
-from ktiree.compiler import tables
+from ktiree.compiler import bitcode, declarations, dispatches, size_expressions, tables
+from ktiree.tables import encodings
 from ktiree.tables.activations import BUILT_IN, FUNCTIONS
-from ktiree.tables.layouts import LAYOUTS, ROTATION_SIGNS, Layout
+from ktiree.tables.layouts import LAYOUTS, Layout
 from ktiree.tables.targets import Target
 from ktiree.utils.files import KERNEL_SOURCES, content_hash
 
-# The 32-bit words per 32 quantized activations, in each format. Kernels identify the format by this number.
-SUPERBLOCK_WORDS, INT8_WORDS, BF16_WORDS, F32_WORDS = 10, 12, 16, 32
-INT8_AND_BF16_WORDS = INT8_WORDS + BF16_WORDS  # For both AMX's vector and tile paths. It is padded to two cache lines.
+_FUNCTION = re.compile(r"util\.func private @(\w+)\(([^)]*)\)\s*-> ([^{]+) \{")
+_CALL = re.compile(r"ktiree\.call @(\w+)\(([^)]*)\)")
 
 
 def render(
@@ -25,43 +26,47 @@ def render(
     *,
     activations: Collection[str] = BUILT_IN,
     custom_activation: str | None = None,
-    has_biases: bool = True,
-    **values: Any,
+    route_score: str = "sigmoid",
+    in_model: bool = False,
 ) -> str:
     """Returns the MLIR of `kernels_mlir/modules/<module>.mlir` for `target`, with matmuls for `layouts`.
 
     The experts support the built-in `activations`, or else only `custom_activation`, the text of a `func.func @custom`.
+    The text defines the microkernels that it calls or, `in_model`, all that the target has.
     """
-    in_order = tuple(layout for layout in LAYOUTS.values() if layout in layouts)
-    functions = ("custom",) if custom_activation else tuple(name for name in BUILT_IN if name in activations)
-    environment = _environment(target, in_order, functions, custom_activation, has_biases)
-    text = environment.get_template(f"modules/{module}.mlir").render(values)
+    values: dict[str, Any] = {
+        "target": target,
+        "layouts": [layout for layout in LAYOUTS.values() if layout in layouts],
+        "has_rotated": any(layout.is_rotated for layout in layouts),
+        "activations": ["custom"] if custom_activation else [name for name in BUILT_IN if name in activations],
+        "custom_activation": custom_activation,
+        "route_score": route_score,
+        "in_model": in_model,
+    }
+    text = render_file(f"modules/{module}.mlir", values)
+    wanted = {name for name, _ in _CALL.findall(text)} - {name for name, _, _ in _FUNCTION.findall(text)}
+    constants = {"possible_layouts": sum(layout.bit for layout in values["layouts"])}
+    for name, kernel in bitcode.declared_microkernels(target).items():
+        if in_model or name in wanted:
+            text += dispatches.definition(kernel, functools.partial(render_callback, values=values), constants)
+    return _with_typed_calls(text)
+
+
+def render_file(path: str, values: Mapping[str, Any]) -> str:
+    text = _environment().get_template(path).render(values)
     return "".join(f"{line}\n" for line in text.splitlines() if line.strip())
 
 
+def render_callback(name: str, values: Mapping[str, Any]) -> str:
+    """Returns the function that a microkernel takes as ELEMENTWISE(name)."""
+    return render_file("ops/callbacks.mlir", {**values, "name": name})
+
+
 def sources_hash() -> str:
-    """Returns a hash of everything that `render` reads, which is much faster than rendering."""
-    sources = [
-        *sorted(KERNEL_SOURCES.rglob("*.mlir")),
-        KERNEL_SOURCES / "layouts.toml",
-        Path(__file__),
-        Path(tables.__file__),
-    ]
+    """Returns a hash of everything but the C that `render` reads, which is much faster than rendering."""
+    generators = __file__, *(each.__file__ for each in (tables, declarations, dispatches, size_expressions))
+    sources = [*sorted(KERNEL_SOURCES.rglob("*.mlir")), *(Path(str(each)) for each in generators)]
     return content_hash(*(path.read_bytes() for path in sources), repr(FUNCTIONS))
-
-
-def activation_words(layout: Layout, target: Target) -> int:
-    """Returns the activation format, in words, that a target's microkernels use for weights of this layout."""
-    if layout.is_rotated:
-        return SUPERBLOCK_WORDS
-    if layout.is_integer:
-        return group_words(target)
-    return BF16_WORDS if layout.element in ("bf16", "f8E4M3FN") and target.multiplies_bf16 else F32_WORDS
-
-
-def group_words(target: Target) -> int:
-    """Returns the activation format, in words, for integer weights with a scale per group."""
-    return INT8_AND_BF16_WORDS if target.loads_tiles else INT8_WORDS
 
 
 def loops(equation: str) -> str:
@@ -78,14 +83,17 @@ def loops(equation: str) -> str:
     return f"{{indexing_maps = [{maps}], iterator_types = [{kinds}]}}"
 
 
-@functools.lru_cache(64)
-def _environment(
-    target: Target,
-    layouts: tuple[Layout, ...],
-    activations: tuple[str, ...],
-    custom_activation: str | None,
-    has_biases: bool,
-) -> jinja2.Environment:
+def _with_typed_calls(text: str) -> str:
+    """Turns each `ktiree.call` into a `util.call`, with the types that the function's definition has."""
+    signatures = {
+        name: f"({', '.join(re.findall(r': ([^,]+)', arguments))}) -> {results}"
+        for name, arguments, results in _FUNCTION.findall(text)
+    }
+    return _CALL.sub(lambda call: f"util.call @{call[1]}({call[2]}) : {signatures[call[1]]}", text)
+
+
+@functools.cache
+def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(KERNEL_SOURCES),
         undefined=jinja2.StrictUndefined,
@@ -93,12 +101,8 @@ def _environment(
         block_start_string="{% ",
         keep_trailing_newline=True,
     )
-    environment.globals.update(loops=loops, layouts=layouts, target=target)
-    environment.globals.update(rotation_signs=ROTATION_SIGNS, has_rotated=any(each.is_rotated for each in layouts))
-    environment.globals.update(encoded_words=activation_words, group_words=group_words(target), bf16_words=BF16_WORDS)
-    environment.globals.update(superblock_words=SUPERBLOCK_WORDS, f32_words=F32_WORDS)
-    environment.globals.update(activations=activations, activation_functions=FUNCTIONS, has_biases=has_biases)
-    environment.globals.update(
-        custom_activation=custom_activation, described=tables.described, plane_moves=tables.plane_moves
-    )
+    environment.globals.update(loops=loops, plane_moves=tables.plane_moves, activation_functions=FUNCTIONS)
+    environment.globals.update(activation_words=encodings.activation_words, superblock_words=encodings.SUPERBLOCK_WORDS)
+    # Turns a function's arguments into the operands that pass them on.
+    environment.filters["names"] = lambda arguments: ", ".join(re.findall(r"(%\w+):", arguments))
     return environment

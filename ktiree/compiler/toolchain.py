@@ -1,33 +1,21 @@
-"""Runs the two compilers: clang (from ziglang) for microkernels, and IREE for modules."""
+"""Compiles MLIR to modules with IREE."""
 
 import functools
 import importlib.metadata
-import importlib.util
 import platform
 import re
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
-from ktiree.compiler import elementwise, rendezvous, tables
+from ktiree.compiler import bitcode, elementwise, rendezvous
+from ktiree.compiler.dispatches import OWN_PREFIX
 from ktiree.compiler.frontend.client import frontend_hash
+from ktiree.compiler.tools import run_tool
 from ktiree.errors import Error
 from ktiree.tables.targets import Target
-from ktiree.utils.files import (
-    BUILT_KERNELS,
-    IS_CHECKOUT,
-    KERNEL_SOURCES,
-    building_once,
-    cache_folder,
-    content_hash,
-    written_atomically,
-)
+from ktiree.utils.files import content_hash, written_atomically
 
-_MICROKERNELS = KERNEL_SOURCES / "ukernels"
-# IREE generates code for every function that the bitcode exports, and so for every layout. With `linkonce_odr`, which
-# C cannot ask for, LLVM drops what a module does not call.
-_EXPORTED = re.compile(r"^define (?=.*@ktiree_\w+\()", re.MULTILINE)
 _ALWAYS_PRESENT = {"cmov", "neon", "fp-armv8"}  # LLVM lists these for some CPUs only.
 _IREE_FLAGS = [
     "--iree-hal-target-device=local",
@@ -50,31 +38,28 @@ SHARED_FUNCTION = "ktiree.shared"
 _NEVER_INLINED = "inlining_policy = #util.inline.never"
 
 
-class ToolError(Error):
-    """A compiler failed. `name` is what the message calls its input."""
-
-    def __init__(self, tool: str, status: int, output: str, name: str) -> None:
-        diagnostics = re.sub(r"^<stdin>:(\d+):\d+:", lambda at: f"{name}, line {at[1]}:", output, flags=re.M)
-        super().__init__(f"{tool} failed with status {status}:\n{diagnostics[:4000]}")
-        self.tool, self.status, self.output = tool, status, output
-
-
 def module_hash(mlir: str, target: Target) -> str:
     """Hashes everything that goes into the module of this MLIR text, without needing a compiler."""
-    bitcode = bitcode_path(target).name if _calls_microkernels(mlir) else ""
-    return content_hash(mlir, _settings_hash(target), bitcode, _rewriting_hash() if elementwise.is_used(mlir) else "")
+    microkernels = bitcode.sources_hash(target) if _calls_microkernels(mlir) else ""
+    rewriting = _rewriting_hash() if elementwise.is_used(mlir) else ""
+    return content_hash(mlir, _settings_hash(target), microkernels, rewriting)
 
 
 def toolchain_hash(target: Target) -> str:
     """Hashes everything but the MLIR that can go into a module: microkernels, flags and IREE's version."""
-    bitcode = bitcode_path(target).name if target.tuned else ""
-    return content_hash(_settings_hash(target), bitcode, _rewriting_hash())
+    return content_hash(_settings_hash(target), bitcode.sources_hash(target), _rewriting_hash())
 
 
 def compile_module(
-    mlir: str, target: Target, output: Path, *, assembly: Path | None = None, name: str = "MLIR"
+    mlir: str,
+    target: Target,
+    output: Path,
+    *,
+    assembly: Path | None = None,
+    name: str = "MLIR",
+    linked: Path | None = None,
 ) -> None:
-    """Compiles MLIR to a VMFB file. Error messages call the text by `name`."""
+    """Compiles MLIR to a VMFB file. Error messages call the text by `name`. `linked` is a user's bitcode."""
     mlir = elementwise.inlined(mlir, name)
     cpu, features = target.llvm_cpu, [f"+{name}" for name in target.llvm_features]
     if target.tuning:
@@ -85,18 +70,20 @@ def compile_module(
         features = [*(f"-{name}" for name in sorted(unwanted)), *(f"+{name}" for name in sorted(own))]
     command = [_iree_tool("iree-compile"), "-", *_IREE_FLAGS, *_cpu_flags(target.architecture, cpu, features)]
     if _calls_microkernels(mlir):
-        command.append(f"--iree-link-bitcode={build_bitcode(target)}")
+        command.append(f"--iree-link-bitcode={bitcode.build_bitcode(target)}")
+    if linked:
+        command.append(f"--iree-link-bitcode={linked}")
     resumed: list[str] = []
     if SHARED_FUNCTION in mlir:
         mlir, resumed = _dispatched_and_inlined(mlir, command), ["--compile-from=flow"]
     if rendezvous.is_wanted(mlir):
-        scheduled = _run("iree-compile", [*command, *resumed, "--compile-to=stream"], mlir)
+        scheduled = run_tool("iree-compile", [*command, *resumed, "--compile-to=stream"], mlir)
         mlir, resumed = rendezvous.with_rendezvous(scheduled), ["--compile-from=stream"]
     command += resumed
     with written_atomically(output) as partial, tempfile.TemporaryDirectory() as dump:
         if assembly:
             command.append(f"--iree-hal-dump-executable-intermediates-to={dump}")
-        _run("iree-compile", [*command, "-o", str(partial)], mlir, name)
+        run_tool("iree-compile", [*command, "-o", str(partial)], mlir, name)
         if assembly:
             assembly.write_text("".join(path.read_text() for path in sorted(Path(dump).glob("*.s"))))
 
@@ -119,60 +106,14 @@ def native_cpu() -> str:
     return named[1] if named else "generic"
 
 
-def has_clang() -> bool:
-    return is_installed("ziglang")
-
-
-def is_installed(module: str) -> bool:
-    try:
-        return importlib.util.find_spec(module) is not None
-    except (ImportError, ValueError):
-        return False
-
-
-def bitcode_path(target: Target) -> Path:
-    sources = (
-        path.read_bytes()
-        for path in [_main_source(target), *sorted(_MICROKERNELS.rglob("*.[ch]")), Path(tables.__file__)]
-    )
-    folder = cache_folder() / "microkernels" if _retunes(target) else BUILT_KERNELS
-    return folder / target.name / f"ukernels-{content_hash(*sources, _EXPORTED.pattern, *_clang_flags(target))}.bc"
-
-
-def build_bitcode(target: Target) -> Path:
-    """Returns the target's microkernels as LLVM bitcode. A wheel brings them; a checkout builds them once."""
-    output = bitcode_path(target)
-    if output.exists():
-        return output
-    if not (IS_CHECKOUT or _retunes(target)):
-        raise Error(f"{output} is missing; reinstall ktiree")
-    if not has_clang():
-        raise Error("building microkernels needs clang from PyPI; install it with: pip install ziglang")
-    with building_once(output) as is_missing:
-        if is_missing:
-            _compile_bitcode(target, output)
-    return output
-
-
-def _compile_bitcode(target: Target, output: Path) -> None:
-    with written_atomically(output) as partial, tempfile.TemporaryDirectory() as folder:
-        Path(folder, "codebook_entries.h").write_text(tables.codebooks_header())
-        # Without -P, a ziglang.py in the working folder, which may be a checkpoint's, would run.
-        clang = [sys.executable, "-P", "-m", "ziglang", "cc", *_clang_flags(target), "-emit-llvm", "-Qunused-arguments"]
-        text = Path(folder, "microkernels.ll")
-        _run("clang", [*clang, "-S", f"-I{_MICROKERNELS}", f"-I{folder}", str(_main_source(target)), "-o", str(text)])
-        text.write_text(_EXPORTED.sub("define linkonce_odr ", text.read_text()))
-        _run("clang", [*clang, "-c", "-Xclang", "-disable-llvm-passes", "-w", str(text), "-o", str(partial)])
-
-
 def _dispatched_and_inlined(mlir: str, command: list[str]) -> str:
     """Forms the dispatches of shared functions first, and only then inlines them, which IREE does the other way round.
 
     Calls cannot stay: each would be a command buffer of its own, and analysing many of them takes IREE for ever.
     """
-    flow = _run("iree-compile", [*command, "--compile-to=flow"], mlir.replace(SHARED_FUNCTION, _NEVER_INLINED))
+    flow = run_tool("iree-compile", [*command, "--compile-to=flow"], mlir.replace(SHARED_FUNCTION, _NEVER_INLINED))
     flow = flow.replace(f" attributes {{{_NEVER_INLINED}}}", "")
-    return _run("iree-opt", [_iree_tool("iree-opt"), "--inline", "--verify-each=false"], flow)
+    return run_tool("iree-opt", [_iree_tool("iree-opt"), "--inline", "--verify-each=false"], flow)
 
 
 @functools.cache
@@ -187,27 +128,7 @@ def _settings_hash(target: Target) -> str:
 
 def _calls_microkernels(mlir: str) -> bool:
     """Tells whether a module needs the bitcode. One that does not is not rebuilt when that changes."""
-    return "iree_codegen.ukernel" in mlir
-
-
-def _retunes(target: Target) -> bool:
-    return bool(target.tuning) and has_clang()
-
-
-def _main_source(target: Target) -> Path:
-    return target.microkernels or _MICROKERNELS / target.name / "kernels.c"
-
-
-def _clang_flags(target: Target) -> list[str]:
-    return [
-        f"--target={target.architecture}-freestanding",
-        "-mcpu=" + "+".join([target.llvm_cpu, *target.llvm_features]).replace("-", "_"),
-        *(["-Xclang", "-tune-cpu", "-Xclang", str(target.tuning)] if _retunes(target) else []),
-        *("-O3", "-g0", "-fPIC", "-ffreestanding", "-ffp-contract=off"),
-        *("-fno-sanitize=all", "-fno-stack-protector", "-fomit-frame-pointer", "-Wall", "-Werror"),
-        f"-DEACH_LAYOUT(X)={tables.layout_macro()}",
-        f"-DEACH_KIND(X)={tables.kind_macro()}",
-    ]
+    return f"func.call @{OWN_PREFIX}" in mlir
 
 
 def _iree_tool(name: str) -> str:
@@ -246,10 +167,3 @@ def iree_version() -> str:
         return importlib.metadata.version("iree-base-runtime")
     except importlib.metadata.PackageNotFoundError:
         return importlib.metadata.version("iree-base-compiler")
-
-
-def _run(tool: str, command: list[str], text: str = "", name: str = "<stdin>") -> str:
-    result = subprocess.run(command, input=text, capture_output=True, text=True, check=False)
-    if result.returncode:
-        raise ToolError(tool, result.returncode, result.stderr, name)
-    return result.stdout

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from ktiree.compiler import templates, toolchain
 from ktiree.compiler.frontend.client import ask, frontend_hash, not_compiled
 from ktiree.compiler.module_cache import CachedModule
+from ktiree.compiler.tools import ToolError
 from ktiree.errors import ArgumentError
 from ktiree.tables.layouts import LAYOUTS
 from ktiree.tables.targets import Target
@@ -111,7 +112,7 @@ def module_mlir(source: Source, module: str, target: Target, formats: Collection
         return templates.render("matmul", target, layouts, custom_activation=lowered["activation"])
     if not Signature.from_json(lowered).takes_weights:
         return str(lowered["mlir"])
-    return templates.render("operator_kernels", target, layouts, has_biases=False) + str(lowered["mlir"])
+    return templates.render("operator_kernels", target, layouts) + str(lowered["mlir"])
 
 
 def cache_location(source: Source, module: str, target: Target, formats: Collection[str]) -> CachedModule:
@@ -131,7 +132,7 @@ def explaining_failure(source: Source, module: str) -> Iterator[None]:
     """Reduces iree-compile's long output to one error, with the user's source line if the output names it."""
     try:
         yield
-    except toolchain.ToolError as error:
+    except ToolError as error:
         if error.tool != "iree-compile":
             raise
         # Locations in the user's source have the file name "-".

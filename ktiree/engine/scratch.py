@@ -6,7 +6,7 @@ from ktiree.modeling.spec import ModelSpec
 from ktiree.tables.layouts import BLOCK_TOKENS
 
 _MAX_LOGITS = 2**25  # In one step.
-# A small step keeps a partial sum for each query and each segment of its keys, within `tiled/attention.mlir`'s bounds.
+# A small step keeps a partial sum for each query and each segment of its keys, within the bounds of `attend`.
 _MAX_SPLIT_FLOATS, _MAX_SPLIT_QUERIES = 2**27, 128 * 32
 _SHORT_SEGMENTS, _SEGMENT_TOKENS = 32, 2048
 

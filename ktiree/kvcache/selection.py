@@ -13,7 +13,7 @@ from ktiree.runtime.device import Argument
 from ktiree.runtime.execution import ExecutionContext
 from ktiree.tables.layouts import BLOCK_TOKENS
 
-_SPACED, _IMPORTANT, _EXTREME = range(3)  # As summaries.mlir numbers them.
+_SPACED, _IMPORTANT, _EXTREME = range(3)  # As `ukernels/ops/block_summaries.h` numbers them.
 
 
 class Queries(NamedTuple):

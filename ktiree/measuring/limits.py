@@ -1,4 +1,4 @@
-"""Measures the machine's read bandwidth and peak arithmetic rates with the probes of `ukernels/shared/limits.h`."""
+"""Measures the machine's read bandwidth and peak arithmetic rates with the probes of `ukernels/ops/limits.h`."""
 
 import time
 

@@ -42,7 +42,7 @@ ARGUMENTS = {
     "expert_input": Argument("f32", ("tokens", "hidden_size")),
     "expert_ids": Argument("i64", ("tokens", "top_k")),
     "expert_weights": Argument("f32", ("tokens", "top_k")),
-    "selected": Argument("i32", ("tokens", "index_topk")),
+    "selected": Argument("i64", ("tokens", "index_topk")),
     "stream_weights": Argument("f32", ("tokens", "residual_streams")),
     # The n-gram table
     "ngram_codes": Argument("i32", (None, None, None, PANEL)),

@@ -13,10 +13,9 @@ Operands = dict[str, Operand]
 
 
 class Selected(NamedTuple):
-    """The indices of the `top_k` keys that an indexer chose for each token. A key stands for `pool_size` tokens."""
+    """The indices of the keys that an indexer chose for each token. A key stands for `pool_size` tokens."""
 
     indices: Value
-    top_k: int
     pool_size: int
 
 
@@ -37,7 +36,7 @@ class LayerCache:
         elif keys.angles and b.can_fuse(keys):
             self._store("rotate_and_store", keys.values, values, b.norm_and_rope_operands(keys))
         else:
-            self._store("store", b.apply_norm_and_rope(keys), values, {})
+            self._store("store", b.apply_norm_and_rope(keys), values, {"are_codes": False})
 
     def store_latents(self, latents: Heads, rotary_key: Heads | None) -> None:
         """Stores latent attention's keys, which are the latents followed by the rotary key."""
@@ -68,7 +67,7 @@ class LayerCache:
         """Has each query attend to its own sequence, and returns one row for each token, with all its heads."""
         b, shape = self._b, self._shape
         cache = self._gathered(selected) | {"scale": scale, "V": shape.value_dim}
-        softmax: Operands = {"window": shape.window} | ({"sinks": sinks} if sinks else {})
+        softmax: Operands = {"window": shape.window, "sinks": sinks or b.unused(), "has_sinks": bool(sinks)}
         if self._sparse:
             search = {name: b.read(name) for name in ("spans", "initial", "kept")}
             search |= {name: self._read(name) for name in ("anchors", "streams")}
@@ -77,21 +76,26 @@ class LayerCache:
         else:
             softmax |= self._all_pages(cache)
         if shape.value_dim % PADDING == 0 and (words := b.words_for(consumer)):
-            rows, lse = b.call("attend_and_encode", queries, encoded_width=words, **cache, **softmax)
+            rows, lse = b.call("attention_and_encode", queries, encoded_width=words, **cache, **softmax)
             rows = only_quantized(rows, words)
         else:
-            heads, lse = b.call("attend", queries, **cache, **softmax)
+            heads, lse = b.call("attention", queries, **cache, **softmax)
             heads = b.with_shape(heads, None, shape.query_heads, shape.value_dim)
             rows = b.with_shape(b.apply("join_heads", heads), None, shape.query_heads * shape.value_dim)
         if self._sparse:
-            importance = b.apply("receive", self._read("importance"), queries, lse, most=b.read("raters"), **cache)
+            keys = {name: operand for name, operand in cache.items() if name != "V"}
+            importance = b.apply(
+                "add_importance", self._read("importance"), queries, lse, most=b.read("raters"), **keys
+            )
             self._write("importance", importance)
         return rows
 
     def attend_with_lse(self, queries: Value, scale: float, selected: Selected | None = None) -> list[Value]:
         """Returns the heads and their log-sum-exp, for a softmax that spans several caches."""
         cache = self._gathered(selected) | {"scale": scale, "V": self._shape.value_dim, "window": self._shape.window}
-        return self._b.call("attend", queries, **cache, **self._all_pages(cache))
+        return self._b.call(
+            "attention", queries, **cache, **self._all_pages(cache), sinks=self._b.unused(), has_sinks=False
+        )
 
     def _all_pages(self, cache: Operands) -> Operands:
         assert isinstance(cache["tables"], Value)
@@ -107,13 +111,13 @@ class LayerCache:
         source |= {"pool": shape.pool_size, "D": shape.key_dim, "V": 0 if shape.values_in_keys else shape.value_dim}
         if selected:
             rows_per_key = selected.pool_size // shape.pool_size
-            gathered = b.call("gather_selected", selected.indices, selected.top_k, rows_per_key, **source)
+            gathered = b.call("gather_selected", selected.indices, rows_per_key, **source)
         else:
             gathered = b.call("gather_all", b.read("sequence_starts"), **source)
         return cache | dict(zip(("pages", "sequences", "positions", "tables"), gathered, strict=True)) | {"layer": 0}
 
-    def _store(self, kernel: str, keys: Value, values: Value, fused: Operands) -> None:
-        self._write("pages", self._b.apply(kernel, keys=keys, values=values, are_codes=False, **self.operands, **fused))
+    def _store(self, kernel: str, keys: Value, values: Value, options: Operands) -> None:
+        self._write("pages", self._b.apply(kernel, keys=keys, values=values, **self.operands, **options))
 
     def _read(self, argument: str) -> Value:
         return self._b.read(group_argument(argument, self._group))

@@ -5,12 +5,12 @@ import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 
-from ktiree.compiler import templates
 from ktiree.modeling.builder import Builder, Operand
 from ktiree.modeling.kernels import Kernels
 from ktiree.modeling.mlir import Quantized, Type, Value, tensor
 from ktiree.modeling.parameters import NGRAM_TABLE, Parameters
-from ktiree.tables.layouts import PADDING
+from ktiree.tables import encodings
+from ktiree.tables.layouts import PADDING, Layout
 from ktiree.tables.targets import Target
 from ktiree.weights.packing import Packing
 
@@ -22,12 +22,10 @@ class MatmulBuilder(Builder):
     its result for that weight, which saves a dispatch.
     """
 
-    def __init__(
-        self, parameters: Parameters, hidden_size: int, kernels: Kernels, target: Target, *, sparse: bool
-    ) -> None:
-        self.hidden_size, self.kernels, self.target = hidden_size, kernels, target
+    def __init__(self, parameters: Parameters, hidden_size: int, kernels: Kernels, target: Target) -> None:
+        self.hidden_size, self.target = hidden_size, target
         self.layer_index, self._prefix, self._parameters = 0, "", parameters
-        super().__init__(kernels.render(parameters, target, sparse=sparse), parameters.entry_spans)
+        super().__init__(kernels.render(parameters, target), parameters.entry_spans)
 
     @contextlib.contextmanager
     def layer(self, index: int) -> Iterator[None]:
@@ -47,6 +45,11 @@ class MatmulBuilder(Builder):
         name = self._prefix + role
         return self.parameter(name, tensor("f32", *shape or [self._parameters.vectors[name]]))
 
+    def unused(self, rank: int = 1) -> Value:
+        """Returns a constant for an optional operand that a kernel will not read."""
+        # IREE would fill in a constant of equal values on every call.
+        return self.constant([0.0, 1.0], tensor("f32", *[1] * (rank - 1), 2))
+
     def integers(self, role: str) -> Value:
         name = self._prefix + role
         return self.parameter(name, tensor("i64", self._parameters.vectors[name] // 2))
@@ -55,6 +58,9 @@ class MatmulBuilder(Builder):
         """Returns the three operands by which kernels take a packed weight that they call `name`."""
         arrays: dict[str, Operand] = {f"{name}_{array}": self._array(role, array) for array in ("codes", "scales")}
         return arrays | {f"{name}_layout": self.packing(role).layout.id}
+
+    def on_disk_layout(self) -> Layout:
+        return self._parameters.packings[NGRAM_TABLE].layout
 
     def on_disk_types(self) -> dict[str, Type]:
         """Returns the static types of the arguments that stay on disk."""
@@ -78,8 +84,8 @@ class MatmulBuilder(Builder):
         return self.with_shape(product, None, count * outputs)
 
     def matmul_operands(self, x: Value, role: str) -> list[Operand]:
-        """Returns the first operands of the kernel `multiply`: the quantized activations, and the weight."""
-        return [self._quantize_for(x, role), *self.weight(role).values()]
+        """Returns the first operands of the kernel `multiply`: the encoded rows, their format, and the weight."""
+        return [self._quantize_for(x, role), self._words(role), *self.weight(role).values()]
 
     def with_quantized(self, x: Value, consumer: str) -> Value:
         """Attaches the quantized form of `x` for a weight, which all weights of the same format then share."""
@@ -94,9 +100,9 @@ class MatmulBuilder(Builder):
 
     def words_for(self, consumer: str | None) -> int | None:
         """Returns the activation format of a weight, in words per group, if another kernel can write that format."""
-        if consumer is None or not self.is_tiled(consumer) or (layout := self.packing(consumer).layout).is_rotated:
+        if consumer is None or not self.is_tiled(consumer) or self.packing(consumer).layout.is_rotated:
             return None
-        return templates.activation_words(layout, self.target)
+        return self._words(consumer)
 
     def is_tiled(self, role: str) -> bool:
         """Tells whether `multiply` can take the weight. The matrices of a stack must begin and end at whole groups."""
@@ -116,11 +122,11 @@ class MatmulBuilder(Builder):
         """Returns the activation format of most weights with so many inputs. A fused norm writes only that one."""
         packings = self._parameters.packings
         if any(each.layout.is_rotated and each.shape[-1] == inputs for each in packings.values()):
-            return templates.SUPERBLOCK_WORDS
+            return encodings.SUPERBLOCK_WORDS
         layout = packings[min(name for name in packings if name.endswith(".output"))].layout
         if layout.is_rotated:
-            return templates.group_words(self.target)
-        return templates.activation_words(layout, self.target)
+            return encodings.group_words(self.target)
+        return encodings.activation_words(layout, self.target)
 
     def _whole_linear(self, x: Value, role: str) -> Value:
         return self.apply("dense_linear", self.reordered(x, [role]), **self.weight(role), N=self.packing(role).shape[0])
@@ -138,14 +144,15 @@ class MatmulBuilder(Builder):
         """Returns `x` in the format that a weight's microkernel reads."""
         if rows := self.quantized_for_all(x, [role]):
             return rows
-        if (columns := x.shape[1]) and columns % PADDING == 0 and self._takes(role, templates.F32_WORDS):
+        if (columns := x.shape[1]) and columns % PADDING == 0 and self._takes(role, encodings.F32_WORDS):
             return self.apply("as_encoded", x, columns)
-        layout = self.packing(role).layout
-        return self.call("encode", x, 0, layout.id, layout.id)[0]
+        return self.apply("encode", x, 0, 0, self._words(role), self._words(role))
+
+    def _words(self, role: str) -> int:
+        return encodings.activation_words(self.packing(role).layout, self.target)
 
     def _takes(self, role: str, words: int) -> bool:
-        packing = self.packing(role)
-        return not packing.reordered and templates.activation_words(packing.layout, self.target) == words
+        return not self.packing(role).reordered and self._words(role) == words
 
     def _array(self, role: str, array: str) -> Value:
         shape, dtype = self.packing(role).arrays[array]

@@ -10,7 +10,7 @@ from ktiree.modeling.matmuls import MatmulBuilder, only_quantized
 from ktiree.modeling.mlir import Quantized, Value, tensor
 from ktiree.tables.layouts import MAX_EXPERTS, PADDING
 
-_WIDEST_FUSED_HEAD = 2048  # The size of the buffer in `tiled/head_macros.mlir`.
+_WIDEST_FUSED_HEAD = 2048  # As in `ukernels/shared/heads.h`.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,8 +53,7 @@ class ModelBuilder(MatmulBuilder):
     """Adds norms, RoPE and the residual to the matmuls."""
 
     def embed(self, tokens: Value, multiplier: float) -> Value:
-        codes, scales = self._array("embedding", "codes"), self._array("embedding", "scales")
-        rows = self.apply("embed", tokens, codes, scales, self.hidden_size, multiplier)
+        rows = self.apply("embed", tokens, *self.weight("embedding").values(), self.hidden_size, multiplier)
         return self.with_shape(rows, *tokens.shape, self.hidden_size)
 
     def add(self, residual: Residual) -> Value:
@@ -94,9 +93,9 @@ class ModelBuilder(MatmulBuilder):
             kernel, operands = "add_parts_and_normalize", [residual.partial_sums]
         added = [residual.multiplier, *operands] if operands else []
         words = self._usual_words(size)
-        total, normed, quantized = self.call(kernel, x, *added, weight, norm.eps, words)
+        *total, normed, quantized = self.call(kernel, x, *added, weight, norm.eps, words)
         normed = dataclasses.replace(self.with_shape(normed, None, size), quantized=Quantized(quantized, words))
-        return self.convert(total, x.type) if added else x, normed
+        return self.convert(total[0], x.type) if added else x, normed
 
     def filled(self, like: Value, columns: int, value: float = 0.0) -> Value:
         """Returns a constant matrix with as many rows as `like` has."""
@@ -116,10 +115,13 @@ class ModelBuilder(MatmulBuilder):
         consumer: str | None = "output",
     ) -> Value:
         """Multiplies each head, after its optional norm, by the sigmoid or the SiLU of its gates."""
-        operands = x, gates, head_dim, is_silu, *self.norm_operands(norm, head_dim)
         if words := self.words_for(consumer):
+            operands = x, gates, head_dim, is_silu, *self.norm_operands(norm, head_dim)
             return only_quantized(self.apply("gate_and_encode", *operands, words), words)
-        return self.convert(self.apply("gate_heads", *operands), gates.type)
+        if norm:
+            heads = self.heads(self.convert(x, gates.type), (gates.shape[1] or 0) // head_dim)
+            x = self.apply("join_heads", self.apply_norm_and_rope(heads._replace(norm=norm)))
+        return self.convert(self.apply("gate_heads", x, gates, is_silu), gates.type)
 
     def heads(
         self, x: Value, count: int, *, norm: RMSNorm | None = None, norm_role: str = "", angles: Sequence[Value] = ()
@@ -149,10 +151,7 @@ class ModelBuilder(MatmulBuilder):
 
     def norm_operands(self, norm: tuple[Value, float] | None, size: int) -> tuple[Value, int, float]:
         """Returns the weight, size and epsilon of a kernel's optional norm. With a size of 0, it reads no weight."""
-        if norm:
-            return norm[0], size, norm[1]
-        # IREE would fill in a constant of equal values on every call.
-        return self.constant([0.0, 1.0], tensor("f32", 2)), 0, 1.0
+        return (norm[0], size, norm[1]) if norm else (self.unused(), 0, 1.0)
 
     def take_rows(self, x: Value, indices: Value) -> Value:
         if x.quantized and x.type == x.quantized.rows.type:

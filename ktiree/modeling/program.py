@@ -34,9 +34,7 @@ class Program(NamedTuple):
 
 def emit_program(contents: Contents, build: Build) -> Program:
     model = contents.model
-    builder = ModelBuilder(
-        _used(contents, build), model.hidden_size, model.kernels(), build.target, sparse=build.sparse
-    )
+    builder = ModelBuilder(_used(contents, build), model.hidden_size, model.kernels(), build.target)
     kinds: list[type[Step]] = [StagedStep if build.staged else Step]
     if build.target.tuned and not (build.staged or build.sparse):
         kinds.append(DecodeStep)

@@ -115,7 +115,7 @@ class ModelSpec:
         return _PLAIN_CONNECTION if op.reads_all_streams else self.connection
 
     def kernels(self) -> Kernels:
-        self.connection.add_kernels(kernels := Kernels())
+        kernels = Kernels()
         for _, op in self.ops:
             op.add_kernels(kernels)
         return kernels

@@ -8,7 +8,8 @@ from typing import Any
 
 from ktiree.compiler import user_operator
 from ktiree.compiler.operator_folder import MATMUL_INTERFACE, SavedOperator, read_operator, write_operator
-from ktiree.compiler.toolchain import iree_version, is_installed
+from ktiree.compiler.toolchain import iree_version
+from ktiree.compiler.tools import is_installed
 from ktiree.compiler.tuning import targets_to_compile
 from ktiree.compiler.user_operator import EXPERTS, OPERATOR, Signature, Source, checked_formats
 from ktiree.errors import ArgumentError, CheckpointError, Error, warn

@@ -32,7 +32,7 @@ class Constraint(Protocol):
 
 
 class _Settings(NamedTuple):
-    """One row's settings, in the order of `kernels_mlir/tiled/sample.mlir`. Its index in each table follows them."""
+    """One row's settings, in the order of `ukernels/ops/sampling.h`. Its index in each table follows them."""
 
     temperature: float  # Zero is greedy.
     top_k: float  # Zero is no limit.

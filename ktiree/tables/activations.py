@@ -1,4 +1,4 @@
-"""The experts' activation functions. `kernels_mlir/stablehlo/elementwise.mlir` implements them."""
+"""The experts' activation functions. `kernels_mlir/ops/elementwise.mlir` implements them."""
 
 import math
 from dataclasses import dataclass

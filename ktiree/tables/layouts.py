@@ -39,6 +39,7 @@ class Layout:
     group_sizes: tuple[int, ...] = ()
     unrotated: str | None = None
     shares_loops: bool = False
+    spare_bytes: int = 0
     multiplier: str = "signed"
     multiplier_bits: int = 8
     divisor: int = 1
@@ -59,6 +60,12 @@ class Layout:
     @property
     def is_integer(self) -> bool:
         return self.element.startswith("i")
+
+    @property
+    def has_own_linalg(self) -> bool:
+        """Tells whether the generic target's matmul inlines this layout. It can do that for whole nibbles and bytes."""
+        is_plain = self.bits >= 4 and (self.multiplier, self.multiplier_bits, self.divisor) == ("signed", 8, 1)
+        return is_plain and not self.shares_loops
 
     @property
     def span(self) -> int:
@@ -92,9 +99,7 @@ class Layout:
     @property
     def extra_bytes(self) -> int:
         """Returns the bytes per 32 inputs, among the fields, for multipliers, high index bits and shared signs."""
-        if not self.shares_loops:
-            return 2 if self.multipliers else 0
-        return -(-(self.shared_signs_at + (32 // self.signs if self.signs > 1 else 0)) // 8)
+        return -(-(self.shared_signs_at + (32 // self.signs if self.signs > 1 else 0)) // 8) + self.spare_bytes
 
     @property
     def high_bits_at(self) -> int:
@@ -124,6 +129,8 @@ class Layout:
 
     def key_bits(self, column: int) -> tuple[Bits, Bits, Bits]:
         """Returns the bits that select an input's level: the low and high parts of its code or index, and its sign."""
+        if self.bits >= 8:
+            return Bits(self.position(column, 0), self.bits), Bits(0, 0), Bits(0, 0)
         if not self.codebook:
             low, high = self.low_bits, self.bits - self.low_bits
             return Bits(self.position(column, 0), low), Bits(high and self.position(column, low), high), Bits(0, 0)

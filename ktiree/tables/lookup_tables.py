@@ -1,4 +1,4 @@
-"""The lookup tables that dequantize layouts with `shares_loops`. NumPy, MLIR and C all use these."""
+"""The lookup tables that dequantize the layouts. NumPy and C both use these."""
 
 import functools
 from typing import Any

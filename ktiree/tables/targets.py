@@ -13,7 +13,7 @@ from ktiree.errors import ArgumentError
 
 @dataclass(frozen=True)
 class Target:
-    """An instruction set that modules are compiled for. A `tuned` target has C kernels in `kernels_mlir/ukernels`."""
+    """An instruction set that modules are compiled for. A `tuned` target has its matmuls and attention in C."""
 
     name: str
     architecture: str
@@ -23,7 +23,6 @@ class Target:
     tuned: bool = True
     microkernels: Path | None = None  # Overrides the source file that the name implies.
     multiplies_bf16: bool = False
-    sums_in_halves: bool = False  # Products of bytes are accumulated in 16 bits.
     loads_tiles: bool = False  # Uses AMX, which needs Linux's permission, and each expert's rows contiguous.
     tuning: str | None = None  # An LLVM CPU to schedule for. The instructions stay those of the target.
 
@@ -58,8 +57,8 @@ TARGETS = (
         multiplies_bf16=True,
     ),
     Target("avx512", "x86_64", "x86-64-v4", ("avx512vnni",), _AVX512),
-    Target("avx512-base", "x86_64", "x86-64-v4", (), _AVX512_BASE, sums_in_halves=True),
-    Target("avx2", "x86_64", "x86-64-v3", (), _AVX2, sums_in_halves=True),
+    Target("avx512-base", "x86_64", "x86-64-v4", (), _AVX512_BASE),
+    Target("avx2", "x86_64", "x86-64-v3", (), _AVX2),
     Target("generic", "x86_64", "x86-64-v2", tuned=False),  # NumPy needs this level too.
     Target("i8mm", "aarch64", "generic", ("dotprod", "i8mm", "bf16"), _NEON | {"i8mm", "bf16"}, multiplies_bf16=True),
     Target("neon", "aarch64", "generic", ("dotprod",), _NEON),

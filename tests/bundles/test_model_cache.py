@@ -15,7 +15,7 @@ import ktiree
 from ktiree.bundles import sources, writer
 from ktiree.checkpoints.families import by_model_type
 from ktiree.checkpoints.source import find_checkpoint
-from ktiree.compiler import module_folder, toolchain
+from ktiree.compiler import bitcode, module_folder, toolchain
 from ktiree.tables.layouts import LAYOUTS
 from ktiree.tables.targets import runnable_targets
 from ktiree.utils.files import cache_folder
@@ -109,11 +109,10 @@ def test_a_cache_that_cannot_be_written(folder, monkeypatch):
 
 
 def test_a_change_to_a_microkernel_gives_a_new_module(folder, tmp_path, monkeypatch):
-    if not (target := runnable_targets()[0]).tuned:
-        pytest.skip("the generic target has no microkernels")
+    target = runnable_targets()[0]
     expected, folder_key = ktiree.load(folder).logits(TOKENS), module_folder._sources(target)
-    changed = shutil.copytree(toolchain._MICROKERNELS, tmp_path / "ukernels")
-    monkeypatch.setattr(toolchain, "_MICROKERNELS", changed)
+    changed = shutil.copytree(bitcode.MICROKERNELS, tmp_path / "ukernels")
+    monkeypatch.setattr(bitcode, "MICROKERNELS", changed)
     monkeypatch.setattr(toolchain, "compile_module", mock.Mock(side_effect=ktiree.Error("compiled anew")))
     assert_same_bits(ktiree.load(folder).logits(TOKENS), expected)
     with (changed / "shared/attention.h").open("a") as file:

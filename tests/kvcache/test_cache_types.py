@@ -8,6 +8,7 @@ import reference
 import tiny_models
 from commands import mistake, run
 from emulation import assert_paths_agree, has_tiles, has_tiles_on_avx2, tiles_from
+from near_ties import row_errors
 from paths import DATA
 from reference import assert_rows_close, assert_same_bits, normal
 from tiny_models import TOKENS
@@ -276,5 +277,5 @@ def test_latents_on_tiles(amx_runtime, dtype, tmp_path):
         prefilled, decoded = model.logits(TOKENS[:140]), np.stack(tiny_models.decoded_logits(model, TOKENS[:140], 131))
     # Only later tokens see a whole page, and decoding also meets one that is partly stale.
     for logits in (prefilled[70:], decoded):
-        errors = tiny_models.row_errors(logits, expected_logits[-len(logits) :])
+        errors = row_errors(logits, expected_logits[-len(logits) :])
         assert np.median(errors) < {"f16": 0.02, "bf16": 0.02, "q8_0": 0.04, "q4_0": 0.5}[dtype]

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+import ktiree
 from ktiree.compiler import rendezvous
 from ktiree.runtime.profiler import Dispatch, core_utilization
 from ktiree.runtime.topology import Topology
@@ -17,8 +18,23 @@ from ktiree.utils.files import KERNEL_SOURCES
 @pytest.fixture(scope="module")
 def library(tmp_path_factory):
     folder = tmp_path_factory.mktemp("shards")
-    (folder / "shards.c").write_text('#define LANES 4\n#include "shared/shards.h"\n')
-    command = [sys.executable, "-m", "ziglang", "cc", "-O2", "-shared", "-fPIC", f"-I{KERNEL_SOURCES / 'ukernels'}"]
+    (folder / "shards.c").write_text(
+        '#include "shared/shards.h"\n'
+        "Size claimed(Size outer, Size spread, Size inner, Size cpu) {\n"
+        "  return claim_piece((void*)64, (Piece){}, outer * spread * inner, outer, spread, inner, cpu).x;\n"
+        "}\n"
+    )
+    command = [
+        sys.executable,
+        "-m",
+        "ziglang",
+        "cc",
+        "-O2",
+        "-shared",
+        "-fPIC",
+        "-w",
+        f"-I{KERNEL_SOURCES / 'ukernels'}",
+    ]
     subprocess.run([*command, folder / "shards.c", "-o", folder / "shards.so"], check=True)
     return ctypes.CDLL(str(folder / "shards.so"))
 
@@ -26,9 +42,9 @@ def library(tmp_path_factory):
 def claims(library, shards, sizes, cpus, threads=1):
     """What workgroups get if they run on these CPUs, of which each is a shard's."""
     table = np.arange(shards)
-    library.ktiree_set_shards(*map(ctypes.c_int64, (table.ctypes.data, 0, shards, shards)))
+    library.ktiree_note_shards(*map(ctypes.c_int64, (shards, table.ctypes.data, shards)))
     with ThreadPoolExecutor(threads) as pool:
-        return list(pool.map(lambda cpu: library.ktiree_claim(*map(ctypes.c_int64, (64, 0, 0, *sizes, cpu))), cpus))
+        return list(pool.map(lambda cpu: library.claimed(*map(ctypes.c_int64, (*sizes, cpu))), cpus))
 
 
 def test_workers_take_their_own_shards_outputs_first(library):
@@ -54,16 +70,31 @@ def test_workers_spin_only_with_cores_of_their_own(threads, quota, may_spin, sha
     assert topology.thread_pool(threads, topology.place(threads, shards)).may_spin == may_spin
 
 
-def test_each_phase_ends_with_one_rendezvous():
-    def function(name, reflection):
-        return (
-            f"  util.func public @{name}() attributes {{iree.reflection = {{{reflection}}}}} {{\n"
-            "    %0 = stream.cmd.execute with() {\n"
-            "      stream.cmd.dispatch @a {\n      }\n"
-            "      stream.cmd.concurrent {\n        stream.cmd.dispatch @b\n        stream.cmd.dispatch @c\n      }\n"
-            "    } => !stream.timepoint\n  }\n"
-        )
+def function(name, reflection):
+    return (
+        f"  util.func public @{name}() attributes {{iree.reflection = {{{reflection}}}}} {{\n"
+        "    %0 = stream.cmd.execute with() {\n"
+        "      stream.cmd.dispatch @a {\n      }\n"
+        "      stream.cmd.concurrent {\n        stream.cmd.dispatch @b\n        stream.cmd.dispatch @c\n      }\n"
+        "    } => !stream.timepoint\n  }\n"
+    )
 
+
+@pytest.mark.parametrize(
+    ("printed", "changed", "part"),
+    [
+        ("  util.func", "util.func", "entry points"),
+        ("rendezvous", "renamed", "entry points"),
+        ("%0 = stream.cmd.execute", "stream.cmd.execute", "command buffers"),
+        ("      stream.cmd.dispatch @a", "     stream.cmd.dispatch @a", "phases"),
+    ],
+)
+def test_a_module_that_is_printed_otherwise_is_an_error(printed, changed, part):
+    with pytest.raises(ktiree.Error, match=f"cannot find the {part}"):
+        rendezvous.with_rendezvous(function("decode", 'rendezvous = "all"').replace(printed, changed))
+
+
+def test_each_phase_ends_with_one_rendezvous():
     other = function("other", "")
     changed = rendezvous.with_rendezvous(other + function("decode", 'rendezvous = "all"'))
     assert changed.startswith(other)

@@ -3,7 +3,7 @@
 #pragma once
 #include <immintrin.h>
 
-#include "shared/vector.h"
+#include "ktiree.h"
 
 enum { TILE_HEIGHT = 16, TILE_WIDTH = 16, TILE_WORDS = TILE_HEIGHT * TILE_WIDTH };
 
@@ -13,9 +13,8 @@ static struct {
   int64_t integer_rows, rotated_rows, float_rows, attention_rows;
 } fewest_for_tiles = {12, 5, 5, 8};
 
-int ktiree_set_tile_rows(const int64_t* rows, int64_t at) {
-  __builtin_memcpy(&fewest_for_tiles, rows + at, sizeof fewest_for_tiles);
-  return 0;
+MICROKERNEL(note_tile_rows, INOUT int64_t rows[4]) {
+  __builtin_memcpy(&fewest_for_tiles, rows, sizeof fewest_for_tiles);
 }
 
 // Tile registers are immediates. 0 to 3 hold the sums, 4 and 5 the rows, and 6 and 7 the columns. The lower

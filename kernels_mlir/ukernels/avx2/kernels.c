@@ -1,7 +1,6 @@
 // AVX2: 16 registers of 8 lanes, and byte products that add up in 16-bit halves.
 #include <immintrin.h>
 
-#define LANES 8
 #include "shared/vector.h"
 
 enum { REGISTERS = 16, VECTORS = 2, INTEGER_ROWS = 4, FLOAT_ROWS = 5, ATTENTION_ROWS = 6 };
@@ -25,8 +24,4 @@ INLINE u32v look_up(bytes table, u32v nibbles) { return (u32v)_mm256_shuffle_epi
     IN_ORDER(sum);                        \
   } while (0)
 
-#include "shared/attention.h"
-#include "shared/limits.h"
-#include "shared/matmul.h"
-#include "shared/rendezvous.h"
-#include "shared/shards.h"
+#include "ops/tuned.h"

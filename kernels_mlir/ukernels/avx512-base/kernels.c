@@ -1,7 +1,6 @@
 // AVX-512 without VNNI, as on Skylake: 32 registers of 16 lanes, and byte products as in avx2.
 #include <immintrin.h>
 
-#define LANES 16
 #include "shared/vector.h"
 
 enum { REGISTERS = 32, VECTORS = 2, INTEGER_ROWS = 8, FLOAT_ROWS = 8, ATTENTION_ROWS = 8 };
@@ -20,8 +19,4 @@ INLINE i32v dot_add(const int bits, i32v sum, u32v weights, i32v x) {
 INLINE i32v dot_end(const int bits, i32v sum) { return bits < 8 ? join_halves(sum) : sum; }
 INLINE u32v look_up(bytes table, u32v nibbles) { return (u32v)_mm512_shuffle_epi8(table, nibbles); }
 
-#include "shared/attention.h"
-#include "shared/limits.h"
-#include "shared/matmul.h"
-#include "shared/rendezvous.h"
-#include "shared/shards.h"
+#include "ops/tuned.h"

@@ -1,7 +1,6 @@
 // AVX-512 with BF16 and VBMI: the avx512 tiles, except that bf16 and FP8 meet bf16 activations, two per lane.
 #include <immintrin.h>
 
-#define LANES 16
 #include "shared/vector.h"
 
 // The bf16 bits of 1/256 of an E4M3 magnitude. Those below 8 are subnormal, and count in steps of 2^-17.

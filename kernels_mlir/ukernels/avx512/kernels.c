@@ -1,7 +1,6 @@
 // AVX-512 with VNNI: 32 registers of 16 lanes, and four byte products per lane in one instruction.
 #include <immintrin.h>
 
-#define LANES 16
 #include "shared/vector.h"
 
 enum { REGISTERS = 32, VECTORS = 2, INTEGER_ROWS = 8, FLOAT_ROWS = 8, ATTENTION_ROWS = 8 };
@@ -21,8 +20,4 @@ INLINE u32v look_up(bytes table, u32v nibbles) { return (u32v)_mm512_shuffle_epi
 #define WORD_ADD(sum, a, b) __asm__ volatile("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))
 #endif
 
-#include "shared/attention.h"
-#include "shared/limits.h"
-#include "shared/matmul.h"
-#include "shared/rendezvous.h"
-#include "shared/shards.h"
+#include "ops/tuned.h"

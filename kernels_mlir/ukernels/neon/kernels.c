@@ -1,7 +1,6 @@
 // NEON with the dot product: 32 registers of 4 lanes, and four signed byte products per lane.
 #include <arm_neon.h>
 
-#define LANES 4
 #include "shared/vector.h"
 
 enum { REGISTERS = 32, VECTORS = 4, INTEGER_ROWS = 4, FLOAT_ROWS = 5, ATTENTION_ROWS = 6 };
@@ -29,8 +28,4 @@ INLINE Inputs load_inputs(const Int8Group* x) {
 }
 INLINE i32v input_quad(Inputs x, int quad) { return x.spans[quad / LANES][quad % LANES]; }
 
-#include "shared/attention.h"
-#include "shared/limits.h"
-#include "shared/matmul.h"
-#include "shared/rendezvous.h"
-#include "shared/shards.h"
+#include "ops/tuned.h"

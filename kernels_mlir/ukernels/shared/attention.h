@@ -22,31 +22,34 @@ static void attend_to_page(int bits, Queries* all, const uint16_t* own, const ui
   OUTLINE attend_in_floats(bits, all, &page);
 }
 
-// Row r is row heads[r] of `queries` and `out`, and sees the last `window` of lengths[r] tokens.
-// The page holds those from position `start` on. `scale` includes log2(e). If the page has only keys, their
-// first channels are the values. With a `rounded_width`, the products may be in 16 bits, and `rounded` keeps
-// the queries from their first page on.
-int ktiree_attend_block(const float* queries, int64_t queries_at, const uint16_t* page, int64_t page_at,
-                        const uint16_t* next_page, int64_t next_page_at, const int32_t* heads,
-                        int64_t heads_at, const int32_t* lengths, int64_t lengths_at, float* maxima,
-                        int64_t maxima_at, float* totals, int64_t totals_at, float* out, int64_t out_at,
-                        int32_t* rounded, int64_t rounded_at, int64_t rounded_width, int64_t is_first,
-                        int64_t rows, int64_t depth, int64_t width, int64_t bits, int64_t page_size,
-                        int64_t start, int64_t window, float scale) {
+// Query r is row rows[r] of `queries` and of `sums`, and sees the last `sight` of lengths[r] tokens.
+typedef struct {
+  const float* queries;
+  const int32_t *rows, *lengths;
+  Size count, depth, width, sight;
+  float scale;  // It includes log2(e).
+  float *maxima, *totals, *sums;
+  int32_t* rounded;    // Keeps the queries in 16 bits, from their first page on.
+  Size rounded_width;  // With 0, the products must be more exact than that.
+} QueryTile;
+
+// The page holds the tokens from position `start` on. If it has only keys, their first channels are the
+// values.
+INLINE void attend_to_block(QueryTile tile, Size bits, const uint16_t* page, const uint16_t* next_page,
+                            Size page_size, Size start, bool is_first) {
   Queries all;
-  all.count = min(rows, MOST_QUERIES), all.depth = depth, all.width = width;
-  all.maxima = maxima + maxima_at, all.totals = totals + totals_at, all.scale = scale;
-  all.rounded = rounded + rounded_at, all.rounded_width = rounded_width;
+  all.count = tile.count, all.depth = tile.depth, all.width = tile.width;
+  all.maxima = tile.maxima, all.totals = tile.totals, all.scale = tile.scale;
+  all.rounded = tile.rounded, all.rounded_width = tile.rounded_width;
   ROLLED for (int r = 0; r < all.count || r % ATTENTION_ROWS; ++r) {
     const int own = min(r, all.count - 1);
-    const int64_t head = heads[heads_at + own], seen = lengths[lengths_at + own] - start;
-    all.query[r] = queries + queries_at + head * depth;
-    all.result[r] = out + out_at + head * width;
+    const Size seen = tile.lengths[own] - start;
+    all.query[r] = tile.queries + tile.rows[own] * tile.depth;
+    all.result[r] = tile.sums + tile.rows[own] * tile.width;
     all.weights[r] = all.scores[own];
-    all.expired[r] = seen < window ? 0 : min(seen - window, BLOCK);
+    all.expired[r] = seen < tile.sight ? 0 : min(seen - tile.sight, BLOCK);
     all.visible[r] = seen < 0 ? 0 : min(seen, BLOCK);
   }
-  page += page_at, next_page += next_page_at;
 #ifdef __AMX_TILE__
   const int on_tiles = attention_suits_tiles(&all);
 #else
@@ -56,11 +59,10 @@ int ktiree_attend_block(const float* queries, int64_t queries_at, const uint16_t
     UNROLL for (int v = 0; v < BLOCK_VECTORS; ++v) store(all.scores[r] + v * LANES, 0);
   }
 #ifdef WORD_ADD
-  if (rounded_width && !on_tiles) {
+  if (tile.rounded_width && !on_tiles) {
     OUTLINE attend_in_words(bits == BF16_PAGES, &all, page, next_page, page_size, is_first);
-    return 0;
+    return;
   }
 #endif
   OUTLINE attend_to_page(bits, &all, page, next_page, page_size, on_tiles, is_first);
-  return 0;
 }

@@ -4,7 +4,7 @@
 
 enum { MOST_SCALES = 4 };
 
-// 32 activations as tiled/encode.mlir writes them for integer weights.
+// 32 activations as shared/encode.h writes them for integer weights.
 typedef struct {
   int32_t codes[QUADS];
   float scale, sum;           // The sum is of the values that the codes stand for.

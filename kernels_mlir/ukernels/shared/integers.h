@@ -134,7 +134,7 @@ INLINE void chunk_times_rows(const Kind kind, const Unpacked* w, int64_t groups,
   }
 }
 
-// The compiler driver defines EACH_KIND(X), which gives X the fields of each kind that a layout has.
+// The generated tables define EACH_KIND(X), which gives X the fields of each kind that a layout has.
 typedef void Tiles(const Unpacked* w, int64_t groups, Rows x, int64_t rows, Ahead ahead, float* out);
 #define DEFINE_TILES(bits, span, has_minimum)                                                                \
   static void tiles_##bits##_##span##_##has_minimum(const Unpacked* w, int64_t groups, Rows x, int64_t rows, \

@@ -49,18 +49,12 @@ INLINE void multiply(const Layout* own, Unpack* unpack, Expand* expand, Panels w
   }
 EACH_LAYOUT(DEFINE_MULTIPLY)
 
-// IREE passes each buffer as a base pointer and an offset in elements. `possible` is a constant with
-// a bit for each layout that the module can meet, so that the others' code is dropped.
-int ktiree_matmul(const uint32_t* codes, int64_t codes_at, const uint16_t* scales, int64_t scales_at,
-                  const int32_t* x, int64_t x_at, const int32_t* sources, int64_t sources_at, float* out,
-                  int64_t out_at, int64_t layout, int64_t possible, int64_t steps, int64_t fields,
-                  int64_t depth, int64_t stride, int64_t rows) {
-  const Panels w = {codes + codes_at, scales + scales_at, steps, fields, depth};
-  const Rows input = {x + x_at, sources + sources_at, stride};
+// `possible` is a constant with a bit for each layout that the module can meet, so that the others' code is
+// dropped.
+INLINE void multiply_panels(Size layout, Size possible, Panels w, Rows x, Size rows, float* out) {
 #define CALL_MULTIPLY(name, ...)                                                \
   if (rows && possible >> layout_##name.id & 1 && layout == layout_##name.id) { \
-    OUTLINE multiply_by_##name(&w, &input, rows, out + out_at);                 \
+    OUTLINE multiply_by_##name(&w, &x, rows, out);                              \
   }
   EACH_LAYOUT(CALL_MULTIPLY)
-  return 0;
 }

@@ -1,12 +1,9 @@
 // What a matmul is given: two adjacent panels of a packed weight, and encoded rows of activations.
 #pragma once
-#include "codebook_entries.h"
-#include "shared/vector.h"
+#include "shared/layouts.h"
 
 enum {
-  PANEL = 16,
   COLUMNS = 2 * PANEL,
-  GROUP = 32,  // Inputs that share an activation scale. A weight's scale covers one or more groups.
   QUADS = GROUP / 4,
   TILE_COLUMNS = VECTORS * LANES,
   TILE_PANELS = TILE_COLUMNS / PANEL,
@@ -15,33 +12,13 @@ enum {
 };
 
 // A place in a weight, which moves along its inputs.
-typedef struct {
+typedef struct Panels {
   const uint32_t* codes;   // [panel][steps][PANEL]
   const uint16_t* scales;  // [panel][fields][PANEL]
   int64_t steps, fields;
   int64_t depth;  // The steps to multiply. Only f32 weights may have fewer than they hold.
   int64_t groups_per_scale, groups_into_scale;
 } Panels;
-
-// Writes the next group of a panel as one of AMX's tiles.
-typedef void Expand(const Panels* w, uint32_t* tile);
-
-// A row of layouts.toml, known at compile time everywhere but in the shared loops. The compiler driver writes
-// codebook_entries.h, and defines EACH_LAYOUT(X), which gives X each layout's name and initializer.
-typedef struct {
-  int id, bits, level_bits, span, offset, multipliers, multiplier_bits, divisor, leading_fields, extra_bytes;
-  enum { NONE, INTEGER, F8E4M3FN, BF16, F16, F32 } element, scale;
-  enum { NO_MINIMUM, MINIMUM_VALUE, MINIMUM_ZERO, MINIMUM_SCALE } minimum;
-  enum { TIMES_SIGNED, TIMES_UNSIGNED, TIMES_ODD, TIMES_E4M3 } multiplier;
-  int8_t is_rotated, shares_loops, has_levels, levels[16];
-  int entry, index_bits, signs, high_bits_at, shared_signs_at;
-  const uint32_t* entry_words;
-  const uint8_t* entry_planes;
-  Expand* expand;  // Only in the shared loops.
-} Layout;
-
-#define DEFINE_LAYOUT(name, ...) static const Layout layout_##name = {__VA_ARGS__};
-EACH_LAYOUT(DEFINE_LAYOUT)
 
 typedef struct {
   const int32_t* words;    // [rows of the input][stride]

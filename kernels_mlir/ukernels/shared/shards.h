@@ -1,7 +1,7 @@
 // Gives each workgroup a piece of work whose memory is on its own shard's node, or any piece once those are
 // taken. IREE hands out workgroups with no regard to nodes, so their numbers serve only to count them.
 #pragma once
-#include "shared/vector.h"
+#include "ktiree.h"
 
 enum { MOST_SHARDS = 32, MOST_CPUS = 4096, SLOTS = 4096 };  // The first two as in ktiree/runtime/topology.py.
 
@@ -14,13 +14,16 @@ static struct {
   _Alignas(CACHE_LINE) uint32_t exhausted[SLOTS], taken[MOST_SHARDS][SLOTS];
 } shards;
 
-int ktiree_set_shards(int64_t* of_cpu, int64_t at, int64_t cpus, int64_t count) {
+// Tells which of `count` shards each CPU belongs to. Until then there is one shard.
+MICROKERNEL(note_shards, Size cpus, INOUT int64_t of_cpu[cpus], Size count) {
   shards.count = min(count, MOST_SHARDS);
-  ROLLED for (int64_t cpu = 0; cpu < min(cpus, MOST_CPUS); ++cpu) shards.of_cpu[cpu] = of_cpu[at + cpu];
-  return 0;
+  ROLLED for (Size cpu = 0; cpu < min(cpus, MOST_CPUS); ++cpu) shards.of_cpu[cpu] = of_cpu[cpu];
 }
 
-// Or -1 if all are taken.
+// A dispatch learns its WORKER from this. IREE gives the number only to an imported function with a result.
+int32_t ktiree_worker(uint32_t processor_id) { return processor_id; }
+
+// Returns the slot of this buffer's counters, or -1 if the table is full.
 INLINE int64_t slot_of(uintptr_t owner) {
   const uint64_t first = owner * 0x9E3779B97F4A7C15u >> 32;
   ROLLED for (uint64_t probe = 0; probe < SLOTS; ++probe) {
@@ -32,6 +35,8 @@ INLINE int64_t slot_of(uintptr_t owner) {
   return -1;
 }
 
+// The pieces are [outer][spread][inner], and the shards have equal shares of the middle axis. Returns a flat
+// index.
 static int64_t claim(int64_t slot, int64_t outer, int64_t spread, int64_t inner, uint32_t cpu) {
   const int64_t count = shards.count;
   ROLLED for (int64_t shard = shards.of_cpu[cpu % MOST_CPUS] % count;; shard = (shard + 1) % count) {
@@ -49,11 +54,27 @@ static int64_t claim(int64_t slot, int64_t outer, int64_t spread, int64_t inner,
   }
 }
 
-// The pieces are [outer][spread][inner], and the shards have equal shares of the middle axis. Returns a flat
-// index.
-int ktiree_claim(const uint16_t* memory, int64_t at, int64_t workgroup, int64_t outer, int64_t spread,
-                 int64_t inner, uint32_t cpu) {
-  const int64_t slot = shards.count > 1 ? slot_of((uintptr_t)(memory + at)) : -1;
-  if (slot < 0) return workgroup;
-  OUTLINE return claim(slot, outer, spread, inner, cpu);
+// A place in the grid.
+typedef struct {
+  Size x, y;
+} Piece;
+
+INLINE Piece claim_piece(const void* memory, Piece own, Size width, Size outer, Size spread, Size inner,
+                         Size worker) {
+  const int64_t slot = shards.count > 1 ? slot_of((uintptr_t)memory) : -1;
+  if (slot < 0) return own;
+  Size place;
+  OUTLINE place = claim(slot, outer, spread, inner, worker);
+  return (Piece){place % width, place / width};
+}
+
+// Returns the piece that workgroup (x, y) should take, if the shards share out `memory` as they do the grid's
+// columns.
+INLINE Piece claim_column(const void* memory, Size x, Size width, Size y, Size height, Size worker) {
+  return claim_piece(memory, (Piece){x, y}, width, height, width, 1, worker);
+}
+
+// The same, if they share it out as they do the grid's rows.
+INLINE Piece claim_row(const void* memory, Size x, Size width, Size y, Size height, Size worker) {
+  return claim_piece(memory, (Piece){x, y}, width, 1, height, width, worker);
 }

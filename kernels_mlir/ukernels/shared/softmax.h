@@ -1,20 +1,18 @@
 // Online softmax over one cache block, for the query rows of one call.
 #pragma once
-#include "shared/vector.h"
+#include "shared/paging.h"
+
+#define MOST_QUERIES 48  // In one tile.
 
 enum {
-  BLOCK = 64,
   BLOCK_VECTORS = BLOCK / LANES,
-  MOST_QUERIES = 48,  // As in tiled/attention.mlir.
-  SLAB = 128,         // The channels that are rearranged at a time.
-  BF16_PAGES = 17,    // What stands for the bits of bf16, whose layout is f16's.
+  SLAB = 128,  // The channels that are rearranged at a time.
 };
 
 // factor * 2^x for x <= 0, and exact at 0. It is 0 below -126, and keeps a NaN. The error is 2e-7 at degree
 // 6, and 8e-4 at 3.
 INLINE f32v exp2_times(float factor, const int degree, f32v x) {
-  const float rounder = 0x1.8p23f;  // Adding it leaves round(x) in the low bits.
-  const f32v shifted = x + rounder, fraction = x - (shifted - rounder);
+  const f32v shifted = x + ROUNDER, fraction = x - (shifted - ROUNDER);
   static const float taylor[] = {
       1, 6.9314718e-1f, 2.4022651e-1f, 5.5504109e-2f, 9.6181291e-3f, 1.3333558e-3f, 1.5403530e-4f};
   f32v power = factor * taylor[degree];

@@ -5,7 +5,7 @@
 
 enum { SUPERBLOCK_GROUPS = 8, SUPERBLOCK_QUADS = SUPERBLOCK_GROUPS * QUADS, FEW_SUPERBLOCK_ROWS = 4 };
 
-// 256 activations as tiled/encode.mlir writes them.
+// 256 activations as shared/encode.h writes them.
 typedef struct {
   _Alignas(CACHE_LINE) int32_t codes[SUPERBLOCK_QUADS];
   float scale;

@@ -1,10 +1,18 @@
-// Vectors of LANES 32-bit lanes, in clang's portable notation. An ISA defines LANES first.
+// Vectors of LANES 32-bit lanes, in clang's portable notation. LANES fill one of the target's registers.
 //
 // Microkernels never allocate, and only those that schedule or set up AMX keep state or call the system. They
 // are compiled without implicit contraction, so that a value is rounded in the same places whichever tile
 // computes it.
 #pragma once
 #include <stdint.h>
+
+#if defined(__AVX512F__)
+#define LANES 16
+#elif defined(__AVX2__)
+#define LANES 8
+#else
+#define LANES 4
+#endif
 
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("unroll")
@@ -38,12 +46,27 @@ typedef int8_t bytes __attribute__((ext_vector_type(4 * LANES)));
 
 enum { CACHE_LINE = 64 };
 
-INLINE int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
+// A count or an index. A microkernel's declaration may use these functions of sizes too.
+typedef int64_t Size;
+INLINE Size min(Size a, Size b) { return a < b ? a : b; }
+INLINE Size max(Size a, Size b) { return a > b ? a : b; }
+INLINE Size ceil_div(Size a, Size b) { return (uint64_t)(a + b - 1) / b; }
+INLINE Size round_up(Size a, Size b) { return ceil_div(a, b) * b; }
+INLINE Size choose(int condition, Size a, Size b) { return condition ? a : b; }
+
+// a * b + c, in the type of `a`, which is a float or any vector of floats. It is rounded once if the CPU can
+// do that.
+#if defined(__FMA__) || defined(__aarch64__)
+#define FMA(a, b, c) __builtin_elementwise_fma(a, (__typeof__(a))(b), (__typeof__(a))(c))
+#else
+#define FMA(a, b, c) ((a) * (__typeof__(a))(b) + (__typeof__(a))(c))
+#endif
+
 INLINE f32v load(const float* at) { return *(const f32v*)at; }
 INLINE void store(float* at, f32v values) { *(f32v*)at = values; }
 INLINE f32v as_floats(u32v bits) { return __builtin_bit_cast(f32v, bits); }
 INLINE f32v to_floats(i32v values) { return __builtin_convertvector(values, f32v); }
-INLINE f32v multiply_add(f32v a, f32v b, f32v c) { return __builtin_elementwise_fma(a, b, c); }
+INLINE f32v multiply_add(f32v a, f32v b, f32v c) { return FMA(a, b, c); }
 INLINE f32v widen_bf16(u16v bits) { return as_floats(__builtin_convertvector(bits, u32v) << 16); }
 INLINE f32v widen_f16(u16v bits) { return __builtin_convertvector(__builtin_bit_cast(f16v, bits), f32v); }
 

@@ -102,7 +102,7 @@ def _lower_to_linalg(module: ir.Module, function: Any) -> None:
 
 
 def _as_activation(function: Any, values: list[dict[str, Any]]) -> dict[str, str]:
-    """Returns the function in the scalar form that `stablehlo/elementwise.mlir` takes, or why it has none."""
+    """Returns the function in the scalar form that `ops/elementwise.mlir` takes, or why it has none."""
     kinds = {(each["element"], each["shape"] is not None and len(each["shape"])) for each in values}
     is_plain = len(kinds) == 1 and values[0]["element"] == "f32" and not any("is_weight" in each for each in values)
     if not is_plain or len(function.type.results) != 1 or len(values) not in (2, 3):

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from ktiree.modeling.arguments import CacheShape
-from ktiree.modeling.kernels import Kernels
 from ktiree.modeling.layers.indexer import Indexer, pooled
 from ktiree.modeling.layers.mixer import Mixer
 from ktiree.modeling.loader import WeightLoader, in_each_head
@@ -49,13 +48,6 @@ class Attention(Mixer):
     def caches(self) -> list[CacheShape]:
         shape = CacheShape(self.num_heads, self.num_kv_heads, self.head_dim, self.head_dim, window=self.sliding_window)
         return [shape._replace(pool_size=1), *self.indexer.caches] if self.indexer else [shape]
-
-    def add_kernels(self, kernels: Kernels) -> None:
-        kernels.has_sinks |= self.sinks
-        if self.output_gate:
-            kernels.files.add("tiled/gate.mlir")
-        if self.indexer:
-            self.indexer.add_kernels(kernels)
 
     def mix(self, b: ModelBuilder, step: Step, x: Value) -> Value:
         def rotated(y: Value, role: str, count: int) -> Heads:

@@ -27,11 +27,11 @@ class Op(abc.ABC):
         """Emits the operation on `x`, and returns `residual` with the result pending."""
 
     @abc.abstractmethod
-    def add_kernels(self, kernels: Kernels) -> None: ...
-
-    @abc.abstractmethod
     def scratch_floats(self, hidden_size: int) -> int:
         """Gives an upper estimate of the temporary floats for each token of a step, not counting its caches'."""
+
+    def add_kernels(self, kernels: Kernels) -> None:  # noqa: B027 (most blocks have nothing to add)
+        """Names the elementwise functions that it needs compiled into the microkernels."""
 
     @property
     def pre_norm_role(self) -> str:
@@ -56,9 +56,6 @@ class ResidualConnection:
     """The usual residual: one vector for each token. Subclasses keep several streams."""
 
     num_streams: int = 1
-
-    def add_kernels(self, kernels: Kernels) -> None:
-        pass
 
     def load_weights(self, w: WeightLoader, name: str, norm_role: str) -> None:
         """Loads what `read` needs for the block called `name`, or for the output head if that is "final"."""

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ktiree.modeling.arguments import CacheShape
-from ktiree.modeling.kernels import Kernels
 from ktiree.modeling.layers.indexer import POOLING_ROWS, pooled
 from ktiree.modeling.layers.mixer import Mixer
 from ktiree.modeling.loader import WeightLoader
@@ -48,13 +47,6 @@ class CompressedAttention(Mixer):
     def state(self, residual_width: int) -> dict[str, int]:
         own = {"entry": POOLING_ROWS * self.head_dim} if self.compress_ratio else {}
         return {part: 2 * floats for part, floats in (own | self.indexer.state).items()} if self.indexer else own
-
-    def add_kernels(self, kernels: Kernels) -> None:
-        kernels.files.add("tiled/compressed.mlir")
-        if self.compress_ratio:
-            kernels.files |= {"tiled/entries.mlir", "tiled/pooling.mlir"}
-        if self.indexer:
-            self.indexer.add_kernels(kernels)
 
     def mix(self, b: ModelBuilder, step: Step, x: Value) -> Value:
         def angles(*, sign: int = 1, pool_size: int = 1) -> Sequence[Value]:

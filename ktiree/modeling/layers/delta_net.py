@@ -6,7 +6,6 @@ from typing import ClassVar
 
 import numpy as np
 
-from ktiree.modeling.kernels import Kernels
 from ktiree.modeling.layers.mixer import Mixer
 from ktiree.modeling.loader import WeightLoader
 from ktiree.modeling.mlir import Value
@@ -52,16 +51,13 @@ class GatedDeltaNet(Mixer):
     def scratch_floats(self, hidden_size: int) -> int:
         return 4 * (self.conv_dim + self.value_dim)
 
-    def add_kernels(self, kernels: Kernels) -> None:
-        kernels.files |= {"tiled/delta_net.mlir", "tiled/gate.mlir"}
-
     def mix(self, b: ModelBuilder, step: Step, x: Value) -> Value:
         sizes = self.num_key_heads, self.key_head_dim, self.num_value_heads, self.value_head_dim
         qkv, gates, decay = self._project(b, x, b.vector("decay_rate"), b.vector("step_offset"))
         betas = b.linear(x, "beta")
         qkv = step.scan("conv", "convolve", qkv, b.vector("convolution"), *sizes)
-        scale = self.key_head_dim**-0.5
-        y = step.scan("matrices", self.scan_kernel, qkv, betas, *decay, *sizes, self.tiled_value_heads, scale)
+        scan_sizes, scale = (self.num_key_heads, self.key_head_dim, self.value_head_dim), self.key_head_dim**-0.5
+        y = step.scan("matrices", self.scan_kernel, qkv, *scan_sizes, betas, self.tiled_value_heads, scale, *decay)
         norm = b.vector("output_norm"), self.norm.eps
         return b.gated(y, gates, self.value_head_dim, norm=norm, is_silu=not self.sigmoid_gate)
 

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ktiree.modeling.kernels import Kernels
 from ktiree.modeling.layers.base import ResidualConnection
 from ktiree.modeling.loader import WeightLoader
 from ktiree.modeling.mlir import Value
@@ -19,9 +18,6 @@ class HyperConnections(ResidualConnection):
     sinkhorn_eps: float
     ends_with_mean: bool = False  # The output head reads the streams' mean, and not a learned mix.
 
-    def add_kernels(self, kernels: Kernels) -> None:
-        kernels.files.add("tiled/streams.mlir")
-
     def read(
         self, b: ModelBuilder, residual: Residual, name: str, norm_role: str, norm: RMSNorm | None
     ) -> tuple[Residual, Value]:
@@ -29,9 +25,10 @@ class HyperConnections(ResidualConnection):
         x, count = b.add(residual), self.num_streams
         if name == "final" and self.ends_with_mean:
             return Residual(x), b.rms_norm(_mix(b, x, b.filled(x, count, 1 / count), count), norm_role, norm)
-        weights = b.vector(f"{name}_streams"), b.vector(f"{name}_stream_bases")
-        settings = count, self.sinkhorn_iters, norm.eps, self.sinkhorn_eps
-        input_weights, output_weights, mixing = b.call("weigh_streams", x, *weights, *settings)
+        matrix = b.vector(f"{name}_streams", count * (2 + count), count, b.hidden_size)
+        products, bases = b.apply("project_streams", b.heads(x, count).values, matrix), b.vector(f"{name}_stream_bases")
+        settings = b.hidden_size, self.sinkhorn_iters, norm.eps, self.sinkhorn_eps
+        input_weights, output_weights, mixing = b.call("weigh_streams", products, bases, *settings)
         mixed = b.convert(b.apply("mix_streams", x, mixing, count), x.type)
         return Residual(mixed, 1.0, output_weights), b.rms_norm(_mix(b, x, input_weights, count), norm_role, norm)
 
@@ -54,9 +51,6 @@ class GatedHyperConnections(ResidualConnection):
     """Qwen4's streams. A block's input is their mean, after a norm and a gate of low `rank`."""
 
     rank: int
-
-    def add_kernels(self, kernels: Kernels) -> None:
-        kernels.files |= {"tiled/streams.mlir", "tiled/gate.mlir"}
 
     def read(
         self, b: ModelBuilder, residual: Residual, name: str, norm_role: str, norm: RMSNorm | None

@@ -3,13 +3,12 @@
 from dataclasses import dataclass
 
 from ktiree.modeling.arguments import CacheShape
-from ktiree.modeling.kernels import Kernels
 from ktiree.modeling.mlir import Value
 from ktiree.modeling.operators import ModelBuilder, RMSNorm
 from ktiree.modeling.step import Step
 from ktiree.utils.arguments import multiple
 
-POOLING_ROWS = 3  # An unfinished pool is so many rows of recurrent state. See `tiled/pooling.mlir`.
+POOLING_ROWS = 3  # An unfinished pool is so many rows of recurrent state. See `ukernels/ops/pooling.h`.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,17 +41,15 @@ class Indexer:
     def state(self) -> dict[str, int]:
         return {"index": POOLING_ROWS * self.head_dim} if self.pool_size and not self.is_shared else {}
 
-    def add_kernels(self, kernels: Kernels) -> None:
-        kernels.files |= {"tiled/entries.mlir", "tiled/indexer.mlir"}
-        if self.pool_size:
-            kernels.files.add("tiled/pooling.mlir")
-
     def select(self, b: ModelBuilder, step: Step, keys: Value, queries: Value, head_weights: Value) -> None:
         """Caches the new keys, and leaves the indices of each query's best keys in `step.selected`."""
         cache = step.cache(self.cache)
         cache.store_rows(keys)
         sizes = {"pool": self.tokens_per_key, "most": self.top_k}
-        step.selected = b.apply("select_entries", queries, head_weights, **sizes, **cache.operands)
+        ratings = b.apply("rate_entries", b.apply("by_channel", queries, head_weights), **sizes, **cache.operands)
+        # Only the order of the ratings counts, so they need no scale.
+        selected = b.apply("keep_best_entries", ratings, cache.operands["positions"], **sizes)
+        step.selected = b.with_shape(selected, None, self.top_k)
 
 
 def pooled(b: ModelBuilder, step: Step, part: str, shape: CacheShape, x: Value, gates: Value, biases: Value) -> Value:
@@ -60,6 +57,5 @@ def pooled(b: ModelBuilder, step: Step, part: str, shape: CacheShape, x: Value, 
 
     If `x` is twice as wide as a key, each pool also takes in the pool before it.
     """
-    kernel = "pool" if x.shape[1] == shape.key_dim else "pool_with_overlap"
-    rows = step.scan(part, kernel, x, gates, biases, b.read("positions"), shape.pool_size)
+    rows = step.scan(part, "pool_rows", x, gates, biases, b.read("positions"), shape.pool_size, shape.key_dim)
     return b.with_shape(rows, None, shape.key_dim)

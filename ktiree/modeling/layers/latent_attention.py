@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from ktiree.modeling.arguments import CacheShape
-from ktiree.modeling.kernels import Kernels
 from ktiree.modeling.layers.indexer import Indexer, pooled
 from ktiree.modeling.layers.mixer import Mixer
 from ktiree.modeling.loader import WeightLoader, in_each_head
@@ -48,10 +47,6 @@ class LatentAttention(Mixer):
     def caches(self) -> list[CacheShape]:
         shape = CacheShape(self.num_heads, 1, self.kv_lora_rank + self.rope.rotary_dim, self.kv_lora_rank, True)
         return [shape._replace(pool_size=1), *self.indexer.caches] if self.indexer else [shape]
-
-    def add_kernels(self, kernels: Kernels) -> None:
-        if self.indexer:
-            self.indexer.add_kernels(kernels)
 
     def mix(self, b: ModelBuilder, step: Step, x: Value) -> Value:
         latents = b.heads(b.linear(x, "latent"), 1, norm=self.norm, norm_role="latent_norm")

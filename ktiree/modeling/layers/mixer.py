@@ -35,4 +35,4 @@ class Mixer(Op):
         """Returns the choice of this layer's indexer, or of the earlier one that it shares."""
         if not self.indexer:
             return None
-        return Selected(step.selected or b.read("selected"), self.indexer.top_k, self.indexer.tokens_per_key)
+        return Selected(step.selected or b.read("selected"), self.indexer.tokens_per_key)

@@ -7,7 +7,7 @@ from ktiree.modeling.builder import Operand
 from ktiree.modeling.kernels import Kernels
 from ktiree.modeling.layers.base import Op
 from ktiree.modeling.loader import WeightLoader
-from ktiree.modeling.mlir import Value, tensor
+from ktiree.modeling.mlir import Value
 from ktiree.modeling.operators import ModelBuilder, Residual
 from ktiree.modeling.parameters import MLP_ROLES
 from ktiree.modeling.step import Step
@@ -36,7 +36,6 @@ class MLP(Op):
 
     def add_kernels(self, kernels: Kernels) -> None:
         kernels.activations.add(self.activation.function)
-        kernels.has_biases |= self.bias
 
     def forward(self, b: ModelBuilder, step: Step, x: Value, residual: Residual) -> Residual:
         return residual._replace(dense=self.compute(b, x))
@@ -63,10 +62,8 @@ class MLP(Op):
         for name, role in roles.items():
             operands |= b.weight(role, name)
             *stack, outputs, _ = b.packing(role).shape
-            if self.bias:
-                operands |= {f"{name}_bias": b.vector(f"{role}_bias", math.prod(stack), outputs), "is_biased": True}
-            elif b.kernels.has_biases:
-                operands |= {f"{name}_bias": b.constant([0.0], tensor("f32", 1, 1)), "is_biased": False}
+            bias = b.vector(f"{role}_bias", math.prod(stack), outputs) if self.bias else b.unused(rank=2)
+            operands |= {f"{name}_bias": bias, "is_biased": self.bias}
         return operands
 
     def load_weights(self, w: WeightLoader, prefix: str = "") -> None:

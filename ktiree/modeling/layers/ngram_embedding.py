@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ktiree.modeling.kernels import Kernels
 from ktiree.modeling.layers.base import Op
 from ktiree.modeling.layers.hyper_connections import join_rows, norm_each_stream
 from ktiree.modeling.loader import WeightLoader, require_shape
@@ -42,15 +41,13 @@ class NgramEmbedding(Op):
     def scratch_floats(self, hidden_size: int) -> int:
         return self.num_heads * self.head_dim
 
-    def add_kernels(self, kernels: Kernels) -> None:
-        kernels.files |= {"tiled/ngrams.mlir", "tiled/delta_net.mlir"}
-
     def forward(self, b: ModelBuilder, step: Step, x: Value, residual: Residual) -> Residual:
         width = x.shape[1] or 0
         streams = width // b.hidden_size
         hashing = (b.integers(f"ngram_{role}") for role in ("multipliers", "head_sizes", "head_starts"))
         rows = step.scan("ngram_tokens", "hash_ngrams", b.read("tokens"), *hashing, self.eos_token_id)
-        heads = b.apply("ngram_rows", rows, b.read("ngram_codes"), b.read("ngram_scales"), self.head_dim, 1.0)
+        table = b.read("ngram_codes"), b.read("ngram_scales"), b.on_disk_layout().id
+        heads = b.apply("embed", rows, *table, self.head_dim, 1.0)
         embedded = join_rows(b, heads, x, self.num_heads, self.head_dim)
         queries = b.heads(norm_each_stream(b, x, "ngram_query_norm", self.norm), streams)
         keys = b.heads(norm_each_stream(b, b.linear(embedded, "ngram_key"), "ngram_key_norm", self.norm), streams)

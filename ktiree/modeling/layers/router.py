@@ -30,8 +30,8 @@ class Router(abc.ABC):
         problem = f"num_experts_per_tok is {self.top_k}, but there are only {self.num_experts} experts"
         require(self.top_k <= self.num_experts, problem)
 
-    @abc.abstractmethod
-    def add_kernels(self, kernels: Kernels) -> None: ...
+    def add_kernels(self, kernels: Kernels) -> None:  # noqa: B027 (a softmax needs nothing)
+        """Names the function that turns logits into scores."""
 
     @abc.abstractmethod
     def _choose(self, b: ModelBuilder, x: Value) -> Routes: ...
@@ -46,13 +46,16 @@ class Router(abc.ABC):
 
     def _fused(self, b: ModelBuilder, x: Value, kernel: str, *operands: Operand) -> Routes:
         """Routes by `kernel`. A router has too few outputs to keep many cores busy, so its inputs are split too."""
+        choice = self.num_experts, self.top_k, self.renormalize, *operands
+        if not b.target.tuned:
+            products = b.apply("dense_linear", x, **b.weight("router"), N=self.num_experts)
+            ids, weights, *_ = b.call(kernel, products, 1, *choice)
+            return Routes(ids, weights)
         outputs = padded(self.num_experts)
         slice_inputs = padded(math.ceil(b.hidden_size * outputs / (PADDING * _WORKGROUPS)))
         slices = math.ceil(padded(b.hidden_size) / slice_inputs)
         products = b.apply("multiply", *b.matmul_operands(x, "router"), slices, slice_inputs, outputs)
-        ids, weights, *runs = b.call(
-            kernel, products, slices, self.num_experts, self.top_k, self.renormalize, *operands
-        )
+        ids, weights, *runs = b.call(kernel, products, slices, *choice)
         return Routes(ids, weights, runs)
 
 
@@ -61,15 +64,8 @@ class SoftmaxRouter(Router):
     bias: bool = False
     per_expert_scale: bool = False  # Each expert has a learned factor for its weight.
 
-    def add_kernels(self, kernels: Kernels) -> None:
-        kernels.has_router_bias |= self.bias
-
     def _choose(self, b: ModelBuilder, x: Value) -> Routes:
-        if b.target.tuned:
-            routes = self._fused(b, x, "softmax_routes", *([b.vector("router_bias")] if self.bias else []))
-        else:
-            ids, weights = b.call("top_k", b.linear(x, "router"), self.top_k, self.renormalize)
-            routes = Routes(ids, weights)
+        routes = self._fused(b, x, "softmax_routes", b.vector("router_bias") if self.bias else b.unused(), self.bias)
         weights = routes.weights if self.scale == 1 else b.apply("scale_routes", routes.weights, False, self.scale)
         if self.per_expert_scale:
             weights = b.apply("scale_by_expert", weights, routes.ids, b.vector("expert_scales"))
@@ -103,15 +99,7 @@ class SigmoidRouter(Router):
         kernels.route_score = _SCORING_KERNELS[self.scoring_func]
 
     def _choose(self, b: ModelBuilder, x: Value) -> Routes:
-        if b.target.tuned:
-            return self._fused(
-                b, x, "sigmoid_routes", b.vector("route_bias"), self.n_group, self.topk_group, self.scale
-            )
-        scores, corrected = b.call("sigmoid_scores", b.linear(x, "router"), b.vector("route_bias"))
-        if self.topk_group < self.n_group:
-            corrected = b.apply("keep_best_groups", corrected, self.n_group, self.topk_group)
-        ids, weights = b.call("pick", corrected, scores, self.top_k)
-        return Routes(ids, b.apply("scale_routes", weights, self.renormalize, self.scale))
+        return self._fused(b, x, "sigmoid_routes", b.vector("route_bias"), self.n_group, self.topk_group, self.scale)
 
     def load_weights(self, w: WeightLoader) -> None:
         w.add_vector("route_bias", self.num_experts)

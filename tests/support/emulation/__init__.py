@@ -33,7 +33,6 @@ STAND_INS = {
         name=f"{name}-on-avx2",
         microkernels=Path(__file__).with_name(f"{name.replace('-', '_')}_on_avx2.c"),
         multiplies_bf16=_BY_NAME[name].multiplies_bf16,
-        sums_in_halves=_BY_NAME[name].sums_in_halves,
     ): _BY_NAME[name]
     for name in ("avx512-bf16", "avx512", "avx512-base")
     if platform.machine() == "x86_64"

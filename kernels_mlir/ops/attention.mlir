@@ -1,0 +1,52 @@
+{% import "ops/macros.mlir" as m %}
+// @attention is grouped-query attention in which each token sees its own sequence, up to its own position, in the pages that
+// are %chosen, of which it takes the first %reach. It also gives the log-sum-exp of the scores. A token that sees nothing gets
+// zeros and -infinity. %sinks are one more score for each head, which has no value.
+// A %window other than 0 hides all but so many tokens. Then every page is chosen, and a sequence's positions are in order.
+{% set cache_arguments = "%queries: !heads, %pages: !pages, %bits: index, %layer: index, " ~ m.batch_arguments %}
+{% set softmax_arguments = "%chosen: !chosen, %reach: index, %window: index, %scale: f32, %V: index" %}
+{% set arguments = cache_arguments ~ ",\n    " ~ softmax_arguments ~ ", %sinks: !vector, %has_sinks: i1" %}
+{% if not target.tuned %}
+{% include "ops/linalg_attention.mlir" %}
+{% endif %}
+
+{# The second form encodes heads of whole groups for the matmul that follows. #}
+{% for suffix, more, result in [("", "", "!heads"), ("_and_encode", ", %encoded_width: index", "!encoded")] if target.tuned %}
+util.func private @attention{{ suffix }}({{ arguments ~ more }}) -> ({{ result }}, !rows) {
+  // Products in 16 bits add about as much error as f16 has, so the operator, which promises less, keeps them for bf16.
+  %rounded_bits = arith.constant {{ 16 if in_model else 17 }} : index
+  %sums, %states, %extents = ktiree.call @attend({{ cache_arguments | names }}, {{ softmax_arguments | names }}, %rounded_bits)
+  %lse, %y = ktiree.call @join{{ suffix }}(%sums, %states, %extents, %V, %sinks, %has_sinks{{ ", %encoded_width" if more }})
+  util.return %y, %lse : {{ result }}, !rows
+}
+{% endfor %}
+
+// Two results of @attention, each with its log-sum-exp, as if one softmax had covered the keys of both and the %sinks.
+util.func private @join_softmaxes(%first: !heads, %first_lse: !rows, %second: !heads, %second_lse: !rows, %sinks: !vector) -> !heads {
+  {{ m.sizes("%first", "!heads", "T H D") }}
+  %no_shares = tensor.empty(%T, %H) : !rows
+  %shares:2 = linalg.generic {{ loops("th,th,h->th,th") }} ins(%first_lse, %second_lse, %sinks : !rows, !rows, !vector)
+      outs(%no_shares, %no_shares : !rows, !rows) {
+  ^bb0(%score_0: f32, %score_1: f32, %score_2: f32, %unused: f32, %also_unused: f32):
+    {{ m.bounded("%higher", "%score_0", "olt", "%score_1") }}
+    {{ m.bounded("%peak", "%higher", "olt", "%score_2") }}
+{% for n in range(3) %}
+    %gap_{{ n }} = arith.subf %score_{{ n }}, %peak : f32
+    %weight_{{ n }} = math.exp %gap_{{ n }} : f32
+{% endfor %}
+    %of_keys = arith.addf %weight_0, %weight_1 : f32
+    %total = arith.addf %of_keys, %weight_2 : f32
+    %share_0 = arith.divf %weight_0, %total : f32
+    %share_1 = arith.divf %weight_1, %total : f32
+    linalg.yield %share_0, %share_1 : f32, f32
+  } -> (!rows, !rows)
+  %empty = tensor.empty(%T, %H, %D) : !heads
+  %y = linalg.generic {{ loops("thd,th,thd,th->thd") }} ins(%first, %shares#0, %second, %shares#1 : !heads, !rows, !heads, !rows)
+      outs(%empty : !heads) {
+  ^bb0(%value_0: f32, %share_0: f32, %value_1: f32, %share_1: f32, %unused: f32):
+    %part = arith.mulf %value_0, %share_0 : f32
+    %sum = math.fma %value_1, %share_1, %part : f32
+    linalg.yield %sum : f32
+  } -> !heads
+  util.return %y : !heads
+}

@@ -1,0 +1,78 @@
+{% import "ops/macros.mlir" as m %}
+// Moves activations between rows and heads, with no arithmetic.
+util.func private @split_heads(%x: !rows, %heads: index, %channels: index) -> !heads {
+  {{ m.sizes("%x", "!rows", "T") }}
+  %y = tensor.expand_shape %x [[0], [1, 2]] output_shape [%T, %heads, %channels] : !rows into !heads
+  util.return %y : !heads
+}
+
+util.func private @join_heads(%x: !heads) -> !rows {
+  %y = tensor.collapse_shape %x [[0], [1, 2]] : !heads into !rows
+  util.return %y : !rows
+}
+
+util.func private @split_outer_axis(%x: !rows, %first: index, %second: index) -> !heads {
+  {{ m.sizes("%x", "!rows", "_ D") }}
+  %y = tensor.expand_shape %x [[0, 1], [2]] output_shape [%first, %second, %D] : !rows into !heads
+  util.return %y : !heads
+}
+
+util.func private @join_outer_axes(%x: !heads) -> !rows {
+  %y = tensor.collapse_shape %x [[0, 1], [2]] : !heads into !rows
+  util.return %y : !rows
+}
+
+util.func private @swap_outer_axes(%x: !heads) -> !heads {
+  {{ m.sizes("%x", "!heads", "A B D") }}
+  %empty = tensor.empty(%B, %A, %D) : !heads
+  %y = linalg.transpose ins(%x : !heads) outs(%empty : !heads) permutation = [1, 0, 2]
+  util.return %y : !heads
+}
+
+util.func private @join_channels(%first: !heads, %second: !heads) -> !heads {
+  {{ m.sizes("%first", "!heads", "T H A") }}
+  {{ m.sizes("%second", "!heads", "_ _ B") }}
+  %D = arith.addi %A, %B : index
+  %empty = tensor.empty(%T, %H, %D) : !heads
+  %begun = tensor.insert_slice %first into %empty[0, 0, 0] [%T, %H, %A] [1, 1, 1] : !heads into !heads
+  %y = tensor.insert_slice %second into %begun[0, 0, %A] [%T, %H, %B] [1, 1, 1] : !heads into !heads
+  util.return %y : !heads
+}
+
+{% for name, type, element in [("pick_rows", "!rows", "f32"), ("pick_encoded_rows", "!encoded", "i32")] %}
+util.func private @{{ name }}(%x: {{ type }}, %picks: !integers) -> {{ type }} {
+  {{ m.indices(1) }}
+  {{ m.sizes("%x", type, "T H") }}
+  {{ m.sizes("%picks", "!integers", "P") }}
+  %last_row = arith.subi %T, %c1 : index
+  %empty = tensor.empty(%P, %H) : {{ type }}
+  %picked = linalg.generic {{ loops("p->ph") }} ins(%picks : !integers) outs(%empty : {{ type }}) {
+  ^bb0(%pick: i64, %unused: {{ element }}):
+    {{ m.clamped("%row", "%pick", "%last_row") }}
+    %column = linalg.index 1 : index
+    %value = tensor.extract %x[%row, %column] : {{ type }}
+    linalg.yield %value : {{ element }}
+  } -> {{ type }}
+  util.return %picked : {{ type }}
+}
+{% endfor %}
+
+util.func private @table_row(%tables: !table, %row: index) -> !table {
+  {{ m.sizes("%tables", "!table", "_ M") }}
+  %slice = tensor.extract_slice %tables[%row, 0] [1, %M] [1, 1] : !table to tensor<1x?xi64>
+  %table = tensor.cast %slice : tensor<1x?xi64> to !table
+  util.return %table : !table
+}
+
+util.func private @empty_like(%x: !heads) -> !heads {
+  {{ m.sizes("%x", "!heads", "T H D") }}
+  %y = flow.tensor.alloca : !heads{%T, %H, %D}
+  util.return %y : !heads
+}
+
+// Float rows of whole groups are already what f32 weights read.
+util.func private @as_encoded(%x: !rows, %H: index) -> !encoded {
+  {{ m.sizes("%x", "!rows", "T") }}
+  %bits = flow.tensor.bitcast %x : !rows{%T, %H} -> !encoded{%T, %H}
+  util.return %bits : !encoded
+}

@@ -1,0 +1,118 @@
+{% import "ops/macros.mlir" as m %}
+// Joins the microkernels of ukernels/ops/matmul.h into whole operators.
+
+// The form in which a weight of this layout needs its input. See ukernels/shared/encode.h.
+util.func private @encoded_width(%layout: index) -> index {
+  %width_0 = arith.constant 0 : index
+{% for layout in layouts %}
+  %id_{{ loop.index }} = arith.constant {{ layout.id }} : index
+  %own_{{ loop.index }} = arith.constant {{ activation_words(layout, target) }} : index
+  %matches_{{ loop.index }} = arith.cmpi eq, %layout, %id_{{ loop.index }} : index
+  %width_{{ loop.index }} = arith.select %matches_{{ loop.index }}, %own_{{ loop.index }}, %width_{{ loop.index0 }} : index
+{% endfor %}
+  util.return %width_{{ layouts | length }} : index
+}
+
+// Encodes %x for two weights, of which the second reads it from %second_input on. Also returns the second's first encoded row.
+util.func private @encode_for(%x: !rows, %second_input: index, %first_layout: index, %second_layout: index) -> (!encoded, index) {
+  {{ m.sizes("%x", "!rows", "T") }}
+  %first_width = ktiree.call @encoded_width(%first_layout)
+  %second_width = ktiree.call @encoded_width(%second_layout)
+  %agree = arith.cmpi eq, %first_width, %second_width : index
+  %each = arith.subi %T, %second_input : index
+  %second_row = arith.select %agree, %second_input, %each : index
+  %encoded = ktiree.call @encode(%x, %second_input, %second_row, %first_width, %second_width)
+  util.return %encoded, %second_row : !encoded, index
+}
+
+// Quantizes the activations for a rotated down projection. A model knows its layouts, and has the dispatch only where it is
+// needed. In an operator, a branch would cut the command buffer.
+util.func private @finish_hidden(%hidden: !encoded, %width: index) -> !encoded {
+  {{ m.indices(superblock_words) }}
+  %is_needed = {{ "arith.cmpi eq, %width, %c" ~ superblock_words ~ " : index" if in_model else "arith.constant " ~ has_rotated | lower }}
+  %finished = scf.if %is_needed -> !encoded {
+    %encoded = ktiree.call @encode_in_place(%hidden, %width)
+    scf.yield %encoded : !encoded
+  } else {
+    scf.yield %hidden : !encoded
+  }
+  util.return %finished : !encoded
+}
+
+util.func private @linear(%x: !rows, %ids: !table, {{ m.weight_arguments("w") }}, %N: index) -> !rows {
+  {{ m.indices(0) }}
+  {{ m.sizes("%w_codes", "!codes", "E") }}
+  {{ m.unused("%no_bias", 2) }}
+  %false = arith.constant false
+  %input, %unused = ktiree.call @encode_for(%x, %c0, %w_layout, %w_layout)
+  %order, %runs = ktiree.call @sort(%ids, %E)
+  %y = ktiree.call @project(%input, %order, %runs, {{ m.weight("w") }}, %N, %no_bias, %false)
+  util.return %y : !rows
+}
+
+util.func private @dense_linear(%x: !rows, {{ m.weight_arguments("w") }}, %N: index) -> !rows {
+  {{ m.indices(0, 1) }}
+  %width = ktiree.call @encoded_width(%w_layout)
+  %input = ktiree.call @encode(%x, %c0, %c0, %width, %width)
+  %y = ktiree.call @multiply(%input, %width, {{ m.weight("w") }}, %c1, %c0, %N)
+  util.return %y : !rows
+}
+
+{% set gating %}{{ m.weight("gate") }}, {{ m.weight("up") }}, %up_row, {{ m.activation }}, %gate_bias, %up_bias, %is_biased, %width{% endset %}
+
+// %has_single_runs is a constant, which tells that each run is one row. Such runs never meet AMX's tiles.
+util.func private @encoded_expert_outputs(%encoded: !encoded, %encoded_up_row: index, %H: index, %ids: !table, %order: !order, %runs: !runs,
+    %has_single_runs: i1, {{ m.ffn_arguments }}) -> !rows {
+  %slots_per_row, %unused = ktiree.call @input_rows(%ids, %reordered)
+  %input, %up_row, %routes = scf.if %has_single_runs -> (!encoded, index, index) {
+    scf.yield %encoded, %encoded_up_row, %slots_per_row : !encoded, index, index
+  } else {
+{% if target.loads_tiles %}
+    {{ m.indices(0) }}
+    {{ m.sizes("%order", "!order", "S") }}
+    %sorted = ktiree.call @gather_rows(%encoded, %order, %slots_per_row, %encoded_up_row)
+    %is_shared = arith.cmpi eq, %encoded_up_row, %c0 : index
+    %sorted_up_row = arith.select %is_shared, %c0, %S : index
+    scf.yield %sorted, %sorted_up_row, %c0 : !encoded, index, index
+{% else %}
+    scf.yield %encoded, %encoded_up_row, %slots_per_row : !encoded, index, index
+{% endif %}
+  }
+  %width = ktiree.call @encoded_width(%down_layout)
+  %hidden = ktiree.call @gate_up(%input, %routes, %order, %runs, {{ gating }})
+  %finished = ktiree.call @finish_hidden(%hidden, %width)
+  %y = ktiree.call @project(%finished, %order, %runs, {{ m.weight("down") }}, %H, %down_bias, %is_biased)
+  util.return %y : !rows
+}
+
+util.func private @expert_outputs(%x: !rows, %ids: !table, {{ m.ffn_arguments }}) -> !rows {
+  {{ m.sizes("%x", "!rows", "_ H") }}
+  {{ m.sizes("%gate_codes", "!codes", "E") }}
+  %false = arith.constant false
+  %routes, %up_input = ktiree.call @input_rows(%ids, %reordered)
+  %input, %up_row = ktiree.call @encode_for(%x, %up_input, %gate_layout, %up_layout)
+  %order, %runs = ktiree.call @sort(%ids, %E)
+  %y = ktiree.call @encoded_expert_outputs(%input, %up_row, %H, %ids, %order, %runs, %false, {{ m.ffn }})
+  util.return %y : !rows
+}
+
+// Down's bias is left to the caller.
+util.func private @encoded_mlp(%input: !encoded, %up_row: index, %H: index, {{ m.ffn_arguments }}) -> !rows {
+  {{ m.indices(0, 1) }}
+  {{ m.sizes("%input", "!encoded", "both_rows") }}
+  %T = arith.subi %both_rows, %up_row : index
+  %width = ktiree.call @encoded_width(%down_layout)
+  %hidden = ktiree.call @dense_gate_up(%input, %T, {{ gating }})
+  %finished = ktiree.call @finish_hidden(%hidden, %width)
+  %y = ktiree.call @multiply(%finished, %width, {{ m.weight("down") }}, %c1, %c0, %H)
+  util.return %y : !rows
+}
+
+util.func private @mlp(%x: !rows, {{ m.ffn_arguments }}) -> !rows {
+  {{ m.sizes("%x", "!rows", "rows H") }}
+  %T = arith.shrui %rows, %reordered : index
+  %up_input = arith.muli %T, %reordered : index
+  %input, %up_row = ktiree.call @encode_for(%x, %up_input, %gate_layout, %up_layout)
+  %y = ktiree.call @encoded_mlp(%input, %up_row, %H, {{ m.ffn }})
+  util.return %y : !rows
+}

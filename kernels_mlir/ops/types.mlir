@@ -1,0 +1,14 @@
+!vector = tensor<?xf32>
+!rows = tensor<?x?xf32>               // [tokens, features]
+!heads = tensor<?x?x?xf32>            // [tokens, heads, channels]
+!integers = tensor<?xi64>             // one per token
+!table = tensor<?x?xi64>              // expert ids [tokens, k], or block tables [sequences, blocks]
+!codes = tensor<?x?x?x16xi32>         // [experts, panels, steps, 16 outputs]
+!scales = tensor<?x?x?x16xi16>        // [experts, panels, fields, 16 outputs]
+!encoded = tensor<?x?xi32>            // [tokens, words]: rows as ukernels/shared/encode.h writes them
+!pages = tensor<?x?x?x?xi16>          // [layers, blocks, heads, the keys and values of 64 tokens]
+!anchors = tensor<?x?x?x?x?xf16>      // [layers, blocks, heads, 1 or 2 rows, channels padded to 16]
+!chosen = tensor<?x?x?xi64>           // [sequences, streams, the pages to attend to; all after the last count too]
+!importance = tensor<?x?x?x64xf32>    // [layers, blocks, query heads, tokens]
+!order = tensor<?xi32>                // the slots, by expert
+!runs = tensor<?x3xi32>               // a `Run` of ukernels/ops/routing.h in each row

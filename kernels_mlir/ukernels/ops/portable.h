@@ -1,0 +1,18 @@
+// The microkernels that every target has.
+#pragma once
+#include "ops/activate.h"
+#include "ops/block_selection.h"
+#include "ops/block_summaries.h"
+#include "ops/delta_net.h"
+#include "ops/embedding.h"
+#include "ops/entries.h"
+#include "ops/fit_w4a8.h"
+#include "ops/hyper_connections.h"
+#include "ops/indexer.h"
+#include "ops/ngrams.h"
+#include "ops/pooling.h"
+#include "ops/repack.h"
+#include "ops/rope.h"
+#include "ops/routing.h"
+#include "ops/sampling.h"
+#include "ops/store.h"

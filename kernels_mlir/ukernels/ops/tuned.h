@@ -1,0 +1,9 @@
+// The microkernels of a target that has its own tiles.
+#pragma once
+#include "ops/attention.h"
+#include "ops/gate.h"
+#include "ops/limits.h"
+#include "ops/matmul.h"
+#include "ops/norm.h"
+#include "ops/portable.h"
+#include "shared/rendezvous.h"

@@ -1,0 +1,33 @@
+// The rows of layouts.toml, and the parameters by which a microkernel takes a packed weight.
+#pragma once
+#include "generated_tables.h"
+#include "shared/vector.h"
+
+#define PANEL 16  // Outputs that are packed side by side.
+#define GROUP 32  // Inputs that share an activation scale. A weight's scale covers one or more groups.
+
+// The parameters of the weight `w`, which is a stack of matrices.
+#define WEIGHT(w)                                                          \
+  Size w##_experts, Size w##_panels, Size w##_steps, Size w##_fields,      \
+      const uint32_t w##_codes[w##_experts][w##_panels][w##_steps][PANEL], \
+      const uint16_t w##_scales[w##_experts][w##_panels][w##_fields][PANEL], Size w##_layout
+
+// Writes the next group of a panel as one of AMX's tiles.
+struct Panels;
+typedef void Expand(const struct Panels* w, uint32_t* tile);
+
+// The generated tables define EACH_LAYOUT(X), which gives X each layout's name and initializer.
+typedef struct {
+  int id, bits, level_bits, span, offset, multipliers, multiplier_bits, divisor, leading_fields, extra_bytes;
+  enum { NONE, INTEGER, F8E4M3FN, BF16, F16, F32 } element, scale;
+  enum { NO_MINIMUM, MINIMUM_VALUE, MINIMUM_ZERO, MINIMUM_SCALE } minimum;
+  enum { TIMES_SIGNED, TIMES_UNSIGNED, TIMES_ODD, TIMES_E4M3 } multiplier;
+  int8_t is_rotated, shares_loops, has_levels, levels[16];
+  int entry, index_bits, signs, high_bits_at, shared_signs_at;
+  const uint32_t* entry_words;
+  const uint8_t* entry_planes;
+  Expand* expand;  // Only in the shared loops.
+} Layout;
+
+#define DEFINE_LAYOUT(name, ...) static const Layout layout_##name = {__VA_ARGS__};
+EACH_LAYOUT(DEFINE_LAYOUT)
