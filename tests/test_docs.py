@@ -37,10 +37,10 @@ def test_the_example_runs(code):
 def test_the_tutorial_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
-    names, printed = {}, ""
-    for language, code in blocks(TUTORIAL, "python|mlir|sh"):
-        if language == "mlir":
-            Path("capped.mlir").write_text(code)
+    names, printed, file_names = {}, "", iter(re.findall(r"Save it as `(.*?)`", TUTORIAL.read_text()))
+    for language, code in blocks(TUTORIAL, "python|mlir|c|sh"):
+        if language in ("mlir", "c"):
+            Path(next(file_names)).write_text(code)
         elif language == "sh":
             printed += subprocess.check_output(["sh", "-ec", code], text=True)
         else:
@@ -48,8 +48,9 @@ def test_the_tutorial_runs(tmp_path, monkeypatch):
                 if "Operator.load" in code:
                     patch.setenv("KTIREE_CACHE", str(tmp_path / "empty"))
                     patch.setitem(sys.modules, "iree.compiler", None)
+                    patch.setitem(sys.modules, "ziglang", None)
                 exec(code, names)
-    assert "deployed" in names
+    assert {"deployed", "deployed_distances"} <= names.keys()
     assert not (tmp_path / "empty/modules").exists()
     assert re.search(r"\d +(gate_up|activate_rows)$", printed, re.MULTILINE)  # The profile's row.
 

@@ -42,7 +42,11 @@ class ModelModule(NamedTuple):
 
 def cached_module(contents: Contents, build: Build, progress: bool) -> Path:
     """Returns the cached module's file, compiled first if need be. Models with equal sizes and layouts share one."""
-    return _cached(contents, build).filled(lambda: emit_program(contents, build).mlir, progress=progress)
+
+    def compile_to(output: Path) -> None:
+        toolchain.compile_module(emit_program(contents, build).mlir, build.target, output)
+
+    return _cached(contents, build).filled(compile_to, progress=progress)
 
 
 def cached_modules(contents: Contents, builds: Sequence[Build], progress: bool) -> dict[Build, Path]:

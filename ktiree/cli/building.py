@@ -26,25 +26,30 @@ def compile(
     source: Annotated[
         Path | None, typer.Argument(help="An operator in StableHLO or linalg, or a folder of kept sources.")
     ] = None,
+    microkernels: Annotated[
+        Path | None, typer.Option(help="A C file with microkernels that the operator calls.")
+    ] = None,
     targets: Targets = None,
     cpu: Cpu = None,
     formats: Annotated[
         list[str] | None, typer.Option("--format", help="A weight format for the operator.", show_default="all")
     ] = None,
     keep_sources: Annotated[
-        bool, typer.Option("--keep-sources", help="Also write each module's MLIR and assembly.")
+        bool, typer.Option("--keep-sources", help="Also write the C, and each module's MLIR and assembly.")
     ] = False,
 ) -> None:
     """Compile your own operator, for Operator.load. Or compile ktiree's, to be loaded with KTIREE_MODULES."""
     from ktiree.compiler.bitcode import has_clang
     from ktiree.compiler.module_folder import compile_into, kept_targets
     from ktiree.compiler.operator_folder import write_operator
+    from ktiree.compiler.source import read_operator_source
     from ktiree.compiler.tuning import targets_to_compile
-    from ktiree.compiler.user_operator import checked_formats, read_source
+    from ktiree.compiler.user_operator import checked_formats
 
     is_operator = source is not None and not source.is_dir()
-    if formats and not is_operator:
-        raise ArgumentError("--format is for an operator of your own; name its file")
+    if (formats or microkernels) and not is_operator:
+        option = "--format" if formats else "--microkernels"
+        raise ArgumentError(f"{option} is for an operator of your own; name its file")
     if source and not is_operator:
         chosen = kept_targets(source, targets or [], cpu)
     else:
@@ -53,8 +58,8 @@ def compile(
         note("note: to tune the microkernels' C too, first run: pip install ziglang")
     with progress_bar("Compiling", shown=True, in_bytes=False):
         if is_operator:
-            mlir = read_source(source)
-            write_operator(output, mlir, checked_formats(formats or None), chosen, keep_sources=keep_sources)
+            code = read_operator_source(source, microkernels)
+            write_operator(output, code, checked_formats(formats or None), chosen, keep_sources=keep_sources)
             loading = f"call ktiree.Operator.load({str(output)!r})"
         else:
             compile_into(output, chosen, keep_sources=keep_sources, edited=source)

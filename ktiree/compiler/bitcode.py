@@ -11,7 +11,7 @@ from pathlib import Path
 from ktiree.compiler import declarations, tables
 from ktiree.compiler.dispatches import OWN_PREFIX
 from ktiree.compiler.tools import is_installed, run_tool
-from ktiree.errors import Error
+from ktiree.errors import ArgumentError, Error
 from ktiree.tables import encodings, layouts
 from ktiree.tables.targets import Target
 from ktiree.utils.files import (
@@ -72,6 +72,18 @@ def build_declarations(target: Target) -> Path:
 
 def declared_microkernels(target: Target) -> dict[str, declarations.Microkernel]:
     return _parsed(build_declarations(target))
+
+
+def compile_edited(folder: Path, target: Target, output: Path) -> None:
+    """Compiles an edited copy of `MICROKERNELS`, whose declarations must be the installed ones."""
+    source, flags = f'#include "{target.name}/kernels.c"', (f"-I{folder}",)
+    llvm = to_llvm(source, target, *flags)
+    if read_declarations(source, target, *flags) != build_declarations(target).read_text():
+        raise ArgumentError(
+            f"a microkernel's parameters in {folder} were changed, but the kept MLIR was generated from the old ones; "
+            "make such changes in a checkout of ktiree"
+        )
+    assemble(llvm, target, output)
 
 
 def read_declarations(source: str, target: Target, *flags: str) -> str:

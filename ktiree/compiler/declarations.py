@@ -128,7 +128,5 @@ def _parameter(kernel: str, text: str) -> Parameter:
         return Parameter(array[3], kind, _ELEMENTS[array[2]], sizes)
     if (scalar := _SCALAR.fullmatch(text)) and scalar[1] in _SCALARS:
         return Parameter(scalar[2], "SCALAR", _SCALARS[scalar[1]])
-    raise DeclarationError(
-        kernel,
-        f"`{text[:100]}` is neither a Size, a float or a bool, nor an array that is const, OUT, INOUT or SCRATCH",
-    )
+    allowed = "a Size, a float, a bool, or an array that is const, OUT, INOUT or SCRATCH"
+    raise DeclarationError(kernel, f"`{text[:100]}` is not {allowed}")

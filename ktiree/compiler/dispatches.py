@@ -7,7 +7,8 @@ from ktiree.compiler.declarations import DeclarationError, Microkernel, Paramete
 from ktiree.compiler.frontend.client import CHECK_MARK
 from ktiree.compiler.size_expressions import SizeEmitter
 
-OWN_PREFIX, USER_PREFIX = "ktiree_", "user_"  # Of the symbols in the bitcode.
+OWN_PREFIX = "ktiree_"  # MICROKERNEL puts this before the C function's name.
+USER_PREFIX = "user_"  # All of a user's symbols start with this, so that none collides with ktiree's.
 _MAX_SCALAR_WORDS, _MAX_ARRAYS = 64, 32  # IREE's limits for one dispatch.
 _MAX_ELEMENTS, _MAX_WORKGROUPS = 2**48, 2**31
 _BUFFER, _CALLBACK = "memref<i8>", "(!llvm.ptr, index) -> ()"
@@ -31,7 +32,7 @@ def definition(
     if unknown := [each.name for each in kernel.of_kind("MODULE_CONSTANT") if each.name not in constants]:
         raise DeclarationError(kernel.name, f"{unknown[0]} is not a constant of the module")
     name = USER_PREFIX + kernel.name if is_users else kernel.name
-    symbol = name if is_users else OWN_PREFIX + name
+    symbol = (USER_PREFIX if is_users else "") + OWN_PREFIX + kernel.name
     try:
         return _executable(kernel, name, symbol, callback, constants) + _Caller(kernel, checks=is_users).function(name)
     except ValueError as error:
@@ -73,10 +74,10 @@ def _executable(
     )
     body += [f"func.call @{symbol}({_values(kernel.parameters)}) : ({types}) -> ()", "return"]
     functions.append(f"func.func private @{symbol}({types}) attributes {{hal.import.static, llvm.bareptr = true}}")
-    export = f"stream.executable.export public @{kernel.name} workgroups(%x: index, %y: index, %z: index)"
+    export = f"stream.executable.export public @{name} workgroups(%x: index, %y: index, %z: index)"
     parts = [
         _block(f"{export} -> (index, index, index)", ["stream.return %x, %y, %z : index, index, index"]),
-        _block("builtin.module", [_block(f"func.func @{kernel.name}({_listed(arguments)})", body), *functions]),
+        _block("builtin.module", [_block(f"func.func @{name}({_listed(arguments)})", body), *functions]),
     ]
     return _block(f"stream.executable private @{name}.executable", parts) + "\n"
 
@@ -102,7 +103,7 @@ class _Caller:
         grid = _listed([*counts, *[sizes.constant(1)] * (3 - len(counts))])
         made_types = [(f"%{each.name}" if each.kind == "INOUT" else each.type) + shapes[each] for each in made]
         dispatch = (
-            f"{_values(made, '.new')} = flow.dispatch @{name}.executable::@{kernel.name}[{grid}]"
+            f"{_values(made, '.new')} = flow.dispatch @{name}.executable::@{name}[{grid}]"
             f"({_listed(sizes.names.get(each.name, f'%{each.name}') for each in operands)})\n"
             f"    : ({_listed(each.type + shapes.get(each, '') for each in operands)})\n"
             f"    -> ({_listed(made_types)})"

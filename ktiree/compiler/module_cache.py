@@ -13,7 +13,7 @@ class CachedModule:
     """One module's folder in the cache. `key` must change with everything that its MLIR is made from."""
 
     def __init__(self, label: str, key: str, target: Target) -> None:
-        self._label, self._target = label, target
+        self._label = label
         self._folder = cache_folder() / "modules" / f"{label}-{content_hash(key, toolchain.toolchain_hash(target))}"
 
     def module(self) -> Path | None:
@@ -22,8 +22,8 @@ class CachedModule:
             (path for path in self._folder.glob("*.vmfb") if content_hash(path.read_bytes()) == path.stem), None
         )
 
-    def filled(self, emit: Callable[[], str], *, progress: bool = False) -> Path:
-        """Returns the module's file, and compiles it first if it is missing."""
+    def filled(self, build: Callable[[Path], None], *, progress: bool = False) -> Path:
+        """Returns the module's file, which `build` writes first if it is missing."""
         if module := self.module():
             return module
         with writing_to_cache(self._folder):
@@ -31,5 +31,5 @@ class CachedModule:
                 return module
             unnamed = self._folder / "unnamed"
             with progress_bar(f"Compiling {self._label}", shown=progress, in_bytes=False):
-                toolchain.compile_module(emit(), self._target, unnamed)
+                build(unnamed)
             return unnamed.replace(self._folder / f"{content_hash(unnamed.read_bytes())}.vmfb")

@@ -3,21 +3,23 @@
 import dataclasses
 import json
 import os
+import shutil
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from ktiree.compiler import bitcode, templates, toolchain
 from ktiree.compiler.operators import MAX_COMPILERS, OPERATOR_MODULES
+from ktiree.compiler.source import read_source
 from ktiree.compiler.tuning import targets_to_compile
-from ktiree.compiler.user_operator import read_source
 from ktiree.errors import ArgumentError, Error
 from ktiree.tables.targets import TARGETS, Target, choose_target, named_target, runnable_targets
 from ktiree.utils.files import content_hash, expanded, file_checksum, written_atomically
 from ktiree.utils.threads import thread_pool
 from ktiree.version import __version__
 
-_LISTING = "modules.json"
+_LISTING, _KEPT_C = "modules.json", "ukernels"
 
 
 def compile_into(folder: Path, targets: Sequence[Target], *, keep_sources: bool, edited: Path | None = None) -> None:
@@ -26,20 +28,33 @@ def compile_into(folder: Path, targets: Sequence[Target], *, keep_sources: bool,
     if keep_sources and not is_in_place:
         _require_no_edits(folder, targets)
 
-    def compile_one(target: Target, name: str) -> str:
+    def build_microkernels(target: Target, work: Path) -> Path:
+        c = edited / target.label / _KEPT_C if edited else bitcode.MICROKERNELS
+        if keep_sources and not is_in_place:
+            shutil.copytree(c, folder / target.label / _KEPT_C, dirs_exist_ok=True)
+        if _c_checksum(c) == _c_checksum(bitcode.MICROKERNELS):
+            return bitcode.build_bitcode(target)
+        bitcode.compile_edited(c, target, output := work / f"{target.label}.bc")
+        return output
+
+    def compile_one(target: Target, name: str, microkernels: Path) -> str:
         output, kept = folder / target.label / f"{name}.vmfb", edited and edited / target.label / f"{name}.mlir"
         mlir = read_source(kept).text if kept else templates.render(name, target)
         assembly = output.with_suffix(".s") if keep_sources or is_in_place else None
-        toolchain.compile_module(mlir, target, output, assembly=assembly, name=str(kept or name))
+        toolchain.compile_module(
+            mlir, target, output, assembly=assembly, name=str(kept or name), own_bitcode=microkernels
+        )
         if keep_sources and not is_in_place:
             output.with_suffix(".mlir").write_text(mlir)
         return file_checksum(output)
 
     try:
-        with thread_pool(MAX_COMPILERS) as pool:
-            list(pool.map(bitcode.build_bitcode, targets))
+        with tempfile.TemporaryDirectory() as work, thread_pool(MAX_COMPILERS) as pool:
+            built = {target: pool.submit(build_microkernels, target, Path(work)) for target in targets}
             jobs = {
-                target: {name: pool.submit(compile_one, target, name) for name in OPERATOR_MODULES}
+                target: {
+                    name: pool.submit(compile_one, target, name, built[target].result()) for name in OPERATOR_MODULES
+                }
                 for target in targets
             }
             for target, modules in jobs.items():
@@ -53,6 +68,7 @@ def compile_into(folder: Path, targets: Sequence[Target], *, keep_sources: bool,
                 checksums = {name: job.result() for name, job in modules.items()}
                 if keep_sources and not is_in_place:
                     listing["kept"] = {name: content_hash(templates.render(name, target)) for name in OPERATOR_MODULES}
+                    listing["kept"][_KEPT_C] = _c_checksum(bitcode.MICROKERNELS)
                 with written_atomically(folder / target.label / _LISTING) as partial:
                     partial.write_text(json.dumps(listing | {"modules": checksums}, indent=1))
     except OSError as error:
@@ -118,7 +134,12 @@ def _listing(folder: Path, target: Target) -> dict[str, Any]:
 
 def _kept_checksums(folder: Path, target: Target) -> dict[str, str]:
     paths = {name: folder / target.label / f"{name}.mlir" for name in OPERATOR_MODULES}
-    return {name: content_hash(path.read_bytes()) for name, path in paths.items() if path.is_file()}
+    checksums = {name: content_hash(path.read_bytes()) for name, path in paths.items() if path.is_file()}
+    return checksums | {_KEPT_C: _c_checksum(c)} if (c := folder / target.label / _KEPT_C).is_dir() else checksums
+
+
+def _c_checksum(folder: Path) -> str:
+    return content_hash(*(path.read_bytes() for path in sorted(folder.rglob("*.[ch]"))))
 
 
 def _require_no_edits(folder: Path, targets: Sequence[Target]) -> None:

@@ -11,11 +11,11 @@ from typing import Any
 
 from ktiree.compiler import toolchain
 from ktiree.compiler.operators import MAX_COMPILERS
+from ktiree.compiler.source import OperatorSource, Source
 from ktiree.compiler.user_operator import (
     Signature,
-    Source,
     cached_module,
-    explaining_failure,
+    compile_operator,
     module_mlir,
     signature_of,
 )
@@ -25,7 +25,7 @@ from ktiree.utils.files import content_hash, file_checksum, written_atomically
 from ktiree.utils.threads import thread_pool
 from ktiree.version import __version__
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # Version 1 is the same, but never has microkernels.
 # Increment this when the matmul module's calling convention, or the way an operator takes a weight, changes.
 MATMUL_INTERFACE = 1
 # Increment this when the lowering of an operation is corrected. A folder without this key has version 0.
@@ -42,14 +42,14 @@ _CORRECTED = re.compile(
       | (?<=[x<])(?:f64|ui\d+)(?=>) | TopK\b""",
     re.VERBOSE,
 )
-_LISTING, _SOURCE = "operator.json", "source.mlir"
+_LISTING, _SOURCE, _MICROKERNELS = "operator.json", "source.mlir", "microkernels.c"
 _MAX_LISTING_BYTES = 2**22
 
 
 @dataclasses.dataclass(frozen=True)
 class SavedOperator:
     folder: Path
-    source: Source
+    source: OperatorSource
     signature: Signature
     formats: list[str]
     targets: list[str]
@@ -60,7 +60,7 @@ class SavedOperator:
     @property
     def miscompiled(self) -> str | None:
         """Returns an operation or type in the source that the ktiree which built this folder may have miscompiled."""
-        found = _CORRECTED.search(self.source.text) if self.lowering < LOWERING else None
+        found = _CORRECTED.search(self.source.mlir.text) if self.lowering < LOWERING else None
         return found[0].split()[0] if found else None
 
     def module_path(self, label: str, module: str) -> Path:
@@ -68,9 +68,9 @@ class SavedOperator:
 
 
 def write_operator(
-    folder: Path, source: Source, formats: Sequence[str], targets: Sequence[Target], *, keep_sources: bool
+    folder: Path, source: OperatorSource, formats: Sequence[str], targets: Sequence[Target], *, keep_sources: bool
 ) -> None:
-    signature = signature_of(source)
+    signature = signature_of(source, targets[0])
 
     def build(work: Path, target: Target, module: str) -> None:
         (output := work / target.label / f"{module}.vmfb").parent.mkdir(exist_ok=True)
@@ -78,14 +78,16 @@ def write_operator(
             shutil.copyfile(cached_module(source, module, target, formats), output)
             return
         output.with_suffix(".mlir").write_text(mlir := module_mlir(source, module, target, formats))
-        with explaining_failure(source, module):
-            toolchain.compile_module(mlir, target, output, assembly=output.with_suffix(".s"))
+        compile_operator(source, module, mlir, target, output, assembly=output.with_suffix(".s"))
 
     try:
         if folder.exists() and any(folder.iterdir()) and not (folder / _LISTING).exists():
             raise ArgumentError(f"{folder} holds other files, and was left as it is; name a new folder")
         with tempfile.TemporaryDirectory() as temporary, thread_pool(MAX_COMPILERS) as pool:
-            (work := Path(temporary)).joinpath(_SOURCE).write_bytes(source.text.encode())
+            work = Path(temporary)
+            for name, code in zip((_SOURCE, _MICROKERNELS), source, strict=True):
+                if code:
+                    (work / name).write_bytes(code.text.encode())
             for job in [pool.submit(build, work, each, module) for each in targets for module in signature.modules]:
                 job.result()
             fields = {
@@ -94,10 +96,11 @@ def write_operator(
                 "matmul_interface": MATMUL_INTERFACE,
                 "lowering": LOWERING,
                 "signature": dataclasses.asdict(signature),
+                "has_microkernels": source.microkernels is not None,
                 "formats": list(formats),
                 "targets": [target.label for target in targets],
             }
-            checked = _checked_files(fields["targets"], signature)
+            checked = _checked_files(fields, signature)
             fields["files"] = {name: file_checksum(work / name) for name in checked}
             made = sorted(path for path in work.rglob("*") if path.is_file())
             (work / _LISTING).write_text(json.dumps(fields | {"checksum": _checksum(fields)}, indent=1) + "\n")
@@ -124,12 +127,13 @@ def read_operator(folder: Path) -> SavedOperator:
         if fields.pop("checksum") != _checksum(fields):
             raise ValueError
         signature = Signature.from_json(fields["signature"])
-        for name in _checked_files(fields["targets"], signature):
+        for name in _checked_files(fields, signature):
             if not (folder / name).is_file() or file_checksum(folder / name) != fields["files"][name]:
                 raise CheckpointError(
                     f"{folder / name} is missing or fails its checksum; copy or save the folder again"
                 )
-        source = Source((folder / _SOURCE).read_bytes().decode(), str(folder / _SOURCE))
+        paths = (folder / name for name in _source_files(fields))
+        source = OperatorSource(*(Source(each.read_bytes().decode(), str(each)) for each in paths))
         rest = {name: fields[name] for name in ("formats", "targets", "matmul_interface", "built_by")}
         return SavedOperator(folder, source, signature, lowering=int(fields.get("lowering", 0)), **rest)
     except OSError as error:
@@ -138,8 +142,13 @@ def read_operator(folder: Path) -> SavedOperator:
         raise CheckpointError(f"{path} is damaged; copy or save the folder again") from None
 
 
-def _checked_files(labels: Any, signature: Signature) -> list[str]:
-    return [_SOURCE, *(f"{label}/{module}.vmfb" for label in labels for module in signature.modules)]
+def _source_files(fields: dict[str, Any]) -> list[str]:
+    return [_SOURCE, _MICROKERNELS] if fields.get("has_microkernels") else [_SOURCE]
+
+
+def _checked_files(fields: dict[str, Any], signature: Signature) -> list[str]:
+    modules = (f"{label}/{module}.vmfb" for label in fields["targets"] for module in signature.modules)
+    return [*_source_files(fields), *modules]
 
 
 def _checksum(fields: dict[str, Any]) -> str:

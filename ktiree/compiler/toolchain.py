@@ -57,9 +57,15 @@ def compile_module(
     *,
     assembly: Path | None = None,
     name: str = "MLIR",
-    linked: Path | None = None,
+    own_bitcode: Path | None = None,
+    user_bitcode: Path | None = None,
 ) -> None:
-    """Compiles MLIR to a VMFB file. Error messages call the text by `name`. `linked` is a user's bitcode."""
+    """Compiles MLIR to a VMFB file. Error messages call the text by `name`.
+
+    Args:
+        own_bitcode: Replaces the installed microkernels.
+        user_bitcode: Is linked in besides them.
+    """
     mlir = elementwise.inlined(mlir, name)
     cpu, features = target.llvm_cpu, [f"+{name}" for name in target.llvm_features]
     if target.tuning:
@@ -69,10 +75,8 @@ def compile_module(
         unwanted = llvm_features(target.architecture, target.tuning) - own
         features = [*(f"-{name}" for name in sorted(unwanted)), *(f"+{name}" for name in sorted(own))]
     command = [_iree_tool("iree-compile"), "-", *_IREE_FLAGS, *_cpu_flags(target.architecture, cpu, features)]
-    if _calls_microkernels(mlir):
-        command.append(f"--iree-link-bitcode={bitcode.build_bitcode(target)}")
-    if linked:
-        command.append(f"--iree-link-bitcode={linked}")
+    linked = [own_bitcode or bitcode.build_bitcode(target)] if _calls_microkernels(mlir) else []
+    linked += [user_bitcode] if user_bitcode else []
     resumed: list[str] = []
     if SHARED_FUNCTION in mlir:
         mlir, resumed = _dispatched_and_inlined(mlir, command), ["--compile-from=flow"]
@@ -81,9 +85,13 @@ def compile_module(
         mlir, resumed = rendezvous.with_rendezvous(scheduled), ["--compile-from=stream"]
     command += resumed
     with written_atomically(output) as partial, tempfile.TemporaryDirectory() as dump:
+        # IREE splits this flag at commas and equals signs, which a real path may have.
+        for number, path in enumerate(linked):
+            Path(dump, f"{number}.bc").symlink_to(path.absolute())
+        command.append("--iree-link-bitcode=" + ",".join(f"{number}.bc" for number in range(len(linked))))
         if assembly:
-            command.append(f"--iree-hal-dump-executable-intermediates-to={dump}")
-        run_tool("iree-compile", [*command, "-o", str(partial)], mlir, name)
+            command.append("--iree-hal-dump-executable-intermediates-to=.")
+        run_tool("iree-compile", [*command, "-o", str(partial.absolute())], mlir, name, folder=dump)
         if assembly:
             assembly.write_text("".join(path.read_text() for path in sorted(Path(dump).glob("*.s"))))
 

@@ -2,32 +2,26 @@
 
 import contextlib
 import json
-import os
 import re
+import tempfile
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from ktiree.compiler import templates, toolchain
+from ktiree.compiler import templates, toolchain, user_microkernels
 from ktiree.compiler.frontend.client import ask, frontend_hash, not_compiled
 from ktiree.compiler.module_cache import CachedModule
+from ktiree.compiler.source import OperatorSource, Source
 from ktiree.compiler.tools import ToolError
 from ktiree.errors import ArgumentError
 from ktiree.tables.layouts import LAYOUTS
 from ktiree.tables.targets import Target
 from ktiree.utils import arguments
-from ktiree.utils.files import cache_folder, content_hash, expanded, writing_to_cache, written_atomically
+from ktiree.utils.files import cache_folder, content_hash, writing_to_cache, written_atomically
 
 # An operator's modules: the function itself and, if it can be an activation, the matmuls with it fused in.
 OPERATOR, EXPERTS = "operator", "experts"
-_MAX_SOURCE_BYTES = 2**26
-_BYTECODE = b"ML\xefR"
-
-
-class Source(NamedTuple):
-    text: str
-    name: str  # For error messages.
 
 
 @dataclass(frozen=True)
@@ -70,26 +64,6 @@ class Signature:
         return f"{self.name}({', '.join(map(str, self.arguments))}) -> {', '.join(map(str, self.results))}"
 
 
-def read_source(given: object) -> Source:
-    """Reads MLIR from text or from a path. A string with a brace or a newline is text."""
-    if isinstance(given, str) and ("{" in given or "\n" in given):
-        data, name = given.encode(errors="replace"), "the operator"
-    elif isinstance(given, str | os.PathLike):
-        name = os.fspath(given)
-        try:
-            with expanded(name).open("rb") as file:
-                data = file.read(_MAX_SOURCE_BYTES + 1)
-        except (OSError, ValueError) as error:
-            raise ArgumentError(f"cannot read {name[:200]}: {getattr(error, 'strerror', error)}") from None
-    else:
-        raise ArgumentError(f"mlir must be text or a path, not {type(given).__name__}")
-    if len(data) > _MAX_SOURCE_BYTES:
-        raise ArgumentError(f"{name} is larger than the limit of {_MAX_SOURCE_BYTES >> 20} MiB; pass data as arguments")
-    if data.startswith(_BYTECODE):
-        raise ArgumentError(f"{name} is MLIR bytecode; give its text, as of JAX's Exported.mlir_module()")
-    return Source(data.decode("utf-8-sig", errors="replace"), name)
-
-
 def checked_formats(formats: object) -> list[str]:
     """Checks a `formats=` argument, and returns the layout names. None means all layouts."""
     if formats is None:
@@ -102,33 +76,46 @@ def checked_formats(formats: object) -> list[str]:
     return [name for name in LAYOUTS if name in names]
 
 
-def signature_of(source: Source) -> Signature:
-    return Signature.from_json(_lowered(source))
+def signature_of(source: OperatorSource, target: Target) -> Signature:
+    return Signature.from_json(_lowered(source, target))
 
 
-def module_mlir(source: Source, module: str, target: Target, formats: Collection[str]) -> str:
-    lowered, layouts = _lowered(source), [LAYOUTS[name] for name in formats]
+def module_mlir(source: OperatorSource, module: str, target: Target, formats: Collection[str]) -> str:
+    lowered, layouts = _lowered(source, target), [LAYOUTS[name] for name in formats]
     if module == EXPERTS:
         return templates.render("matmul", target, layouts, custom_activation=lowered["activation"])
-    if not Signature.from_json(lowered).takes_weights:
-        return str(lowered["mlir"])
-    return templates.render("operator_kernels", target, layouts) + str(lowered["mlir"])
+    takes_weights = Signature.from_json(lowered).takes_weights
+    kernels = templates.render("operator_kernels", target, layouts) if takes_weights else ""
+    if source.microkernels:
+        kernels += user_microkernels.mlir_of(source.microkernels, target, with_elementwise=not takes_weights)
+    return kernels + str(lowered["mlir"])
 
 
-def cache_location(source: Source, module: str, target: Target, formats: Collection[str]) -> CachedModule:
-    return CachedModule(
-        f"{module}-{target.label}", content_hash(source.text, templates.sources_hash(), *formats), target
-    )
+def compile_operator(
+    source: OperatorSource, module: str, mlir: str, target: Target, output: Path, assembly: Path | None = None
+) -> None:
+    """Compiles the result of `module_mlir`, and links the user's microkernels into it."""
+    with tempfile.TemporaryDirectory() as folder, _explaining_failure(source.mlir, module):
+        linked = None
+        if source.microkernels and module == OPERATOR:
+            user_microkernels.write_bitcode(source.microkernels, target, linked := Path(folder, "microkernels.bc"))
+        toolchain.compile_module(mlir, target, output, assembly=assembly, user_bitcode=linked)
 
 
-def cached_module(source: Source, module: str, target: Target, formats: Collection[str]) -> Path:
-    location = cache_location(source, module, target, formats)
-    with explaining_failure(source, module):
-        return location.filled(lambda: module_mlir(source, module, target, formats))
+def cache_location(source: OperatorSource, module: str, target: Target, formats: Collection[str]) -> CachedModule:
+    texts = (each.text for each in source if each)
+    return CachedModule(f"{module}-{target.label}", content_hash(*texts, templates.sources_hash(), *formats), target)
+
+
+def cached_module(source: OperatorSource, module: str, target: Target, formats: Collection[str]) -> Path:
+    def build(output: Path) -> None:
+        compile_operator(source, module, module_mlir(source, module, target, formats), target, output)
+
+    return cache_location(source, module, target, formats).filled(build)
 
 
 @contextlib.contextmanager
-def explaining_failure(source: Source, module: str) -> Iterator[None]:
+def _explaining_failure(source: Source, module: str) -> Iterator[None]:
     """Reduces iree-compile's long output to one error, with the user's source line if the output names it."""
     try:
         yield
@@ -143,15 +130,16 @@ def explaining_failure(source: Source, module: str) -> Iterator[None]:
         raise not_compiled(name, source.text, line, cause) from error
 
 
-def _lowered(source: Source) -> dict[str, Any]:
+def _lowered(source: OperatorSource, target: Target) -> dict[str, Any]:
     """Returns the frontend's output for a source, from the cache if possible."""
-    key = content_hash(source.text, frontend_hash(), toolchain.iree_version())
+    declared = user_microkernels.declarations_of(source.microkernels, target) if source.microkernels else ""
+    key = content_hash(source.mlir.text, declared, frontend_hash(), toolchain.iree_version())
     folder = cache_folder() / "modules" / f"frontend-{key}"
     for path in folder.glob("*.json"):
         with contextlib.suppress(OSError):
             if content_hash(data := path.read_bytes()) == path.stem:
                 return dict(json.loads(data))
-    lowered: dict[str, Any] = ask("operator", source.name, source=source.text)
+    lowered: dict[str, Any] = ask("operator", source.mlir.name, source=source.mlir.text, microkernels=declared)
     text = json.dumps(lowered)
     with writing_to_cache(folder), written_atomically(folder / f"{content_hash(text)}.json") as partial:
         partial.write_text(text)

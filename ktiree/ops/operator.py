@@ -1,4 +1,4 @@
-"""Operators that users write in StableHLO or linalg."""
+"""Operators that users write in StableHLO or linalg, with microkernels in C."""
 
 import contextlib
 import os
@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from ktiree.compiler import user_operator
+from ktiree.compiler.bitcode import has_clang
 from ktiree.compiler.operator_folder import MATMUL_INTERFACE, SavedOperator, read_operator, write_operator
+from ktiree.compiler.source import OperatorSource, read_operator_source
 from ktiree.compiler.toolchain import iree_version
 from ktiree.compiler.tools import is_installed
 from ktiree.compiler.tuning import targets_to_compile
-from ktiree.compiler.user_operator import EXPERTS, OPERATOR, Signature, Source, checked_formats
+from ktiree.compiler.user_operator import EXPERTS, OPERATOR, Signature, checked_formats
 from ktiree.errors import ArgumentError, CheckpointError, Error, warn
 from ktiree.ops.operator_arguments import checked_arguments, failure, result_type
 from ktiree.runtime import arrays
@@ -27,24 +29,29 @@ class Operator(HasHandle):
     """A compiled function of arrays, made by `compile` or `load`. It is native code, so use only what you trust."""
 
     def __init__(
-        self, source: Source, formats: list[str], saved: SavedOperator | None, execution: ExecutionContext
+        self, source: OperatorSource, formats: list[str], saved: SavedOperator | None, execution: ExecutionContext
     ) -> None:
         self._source, self._formats, self._saved, self._execution = source, formats, saved, execution
-        self._signature: Signature = saved.signature if saved else user_operator.signature_of(source)
+        self._signature: Signature = saved.signature if saved else user_operator.signature_of(source, execution.target)
         self._modules: dict[tuple[str, Target, tuple[str, ...]], Module] = {}
         self._own = self._module(OPERATOR, execution, formats if self._signature.takes_weights else [])
 
     @staticmethod
     def compile(
-        mlir: str | os.PathLike[str], *, formats: Sequence[str] | None = None, runtime: Runtime | None = None
+        mlir: str | os.PathLike[str],
+        *,
+        microkernels: str | os.PathLike[str] | None = None,
+        formats: Sequence[str] | None = None,
+        runtime: Runtime | None = None,
     ) -> "Operator":
         """Compiles MLIR text or a file with one public function, or takes the result from the cache.
 
         Args:
+            microkernels: The text or the file of C microkernels that the MLIR calls. Compiling them needs `ziglang`.
             formats: The weight formats to compile for, whether it takes weights or is saved as an activation.
                 By default all formats. A shorter list compiles faster.
         """
-        return Operator(user_operator.read_source(mlir), checked_formats(formats), None, execution_of(runtime))
+        return Operator(read_operator_source(mlir, microkernels), checked_formats(formats), None, execution_of(runtime))
 
     @staticmethod
     def load(folder: str | os.PathLike[str], *, runtime: Runtime | None = None) -> "Operator":
@@ -106,7 +113,8 @@ class Operator(HasHandle):
             try:
                 return _stored(self._saved, kind, execution, formats)
             except CheckpointError as refusal:
-                if not (is_installed("iree.compiler") or user_operator.cache_location(*recipe).module()):
+                can_compile = is_installed("iree.compiler") and (has_clang() or not self._source.microkernels)
+                if not (can_compile or user_operator.cache_location(*recipe).module()):
                     raise
                 warn(f"{refusal}. Meanwhile, one that is rebuilt in the cache stands in")
         return Module(user_operator.cached_module(*recipe))
@@ -127,7 +135,9 @@ def require_activation(operator: Operator, *, gated: bool) -> None:
 
 
 def _stored(saved: SavedOperator, kind: str, execution: ExecutionContext, formats: Sequence[str]) -> Module:
-    remedy = f"where iree-base-compiler is installed, run: ktiree compile {saved.source.name} -o NEW_FOLDER"
+    mlir, c = saved.source
+    tools, more = ("and ziglang are", f" --microkernels {c.name}") if c else ("is", "")
+    remedy = f"where iree-base-compiler {tools} installed, run: ktiree compile {mlir.name}{more} -o NEW_FOLDER"
     targets = [execution.target, *(() if execution.is_named else runnable_targets())]
     label = next((each.label for each in targets if each.label in saved.targets), None)
     if label is None:

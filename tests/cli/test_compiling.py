@@ -13,6 +13,8 @@ from reference import assert_rows_close
 import ktiree
 from ktiree.compiler import templates, toolchain
 from ktiree.compiler.tuning import targets_to_compile
+from ktiree.ops.logprobs import token_logprobs
+from ktiree.runtime.buffers import Buffer
 from ktiree.tables.targets import cpu_flags, runnable_targets
 
 IS_X86 = platform.machine() == "x86_64"
@@ -47,6 +49,7 @@ def test_they_are_loaded(modules):
         str(modules / "matmul.vmfb"),
     )
     assert "util.func public @moe_f32" in (modules / "matmul.mlir").read_text()
+    assert "MICROKERNEL(gate_up" in (modules / "ukernels/ops/matmul.h").read_text()
     assert ".text" in (modules / "matmul.s").read_text()
 
 
@@ -70,6 +73,22 @@ def test_edited_sources_compile_again(modules):
     assert runtime._execution.target.tuning == CPU
     y = ktiree.MLP(one, one, one, runtime=runtime)(np.full((1, 1), 2, np.float32))
     np.testing.assert_allclose(y, (2 + reference.sigmoid(2)) * 2, rtol=1e-6)
+
+
+@pytest.mark.exhaustive
+def test_edited_c_compiles_again(modules):
+    folder, source = modules.parent, modules / "ukernels/ops/sampling.h"
+    kept, sum_of_row = source.read_text(), "logs[row] = peak + "
+    source.write_text(kept.replace(sum_of_row, "logs[row] = = "))
+    line = kept.count("\n", 0, kept.index(sum_of_row)) + 1
+    assert f"{source}:{line}:" in mistake("compile", folder, "-o", folder)
+    source.write_text(kept.replace(sum_of_row, "logs[row] = 1 + peak + "))
+    assert "were edited, and would be lost" in mistake(
+        "compile", "--target", TARGET.name, "--keep-sources", "-o", folder
+    )
+    assert run("compile", folder, "-o", folder)[0] == 0
+    logprobs = token_logprobs(ktiree.Runtime()._execution, Buffer(np.zeros((1, 4), np.float32)), 0, 0)
+    np.testing.assert_allclose(logprobs.logprob, -1 - np.log(4), rtol=1e-6)
 
 
 @pytest.mark.skipif(not IS_X86, reason="the audit decodes x86")

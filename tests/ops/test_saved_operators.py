@@ -19,6 +19,7 @@ import ktiree
 from ktiree import Operator
 from ktiree.compiler import toolchain
 from ktiree.compiler.operator_folder import read_operator
+from ktiree.compiler.source import read_operator_source
 from ktiree.tables.targets import runnable_targets
 from ktiree.utils.files import content_hash
 
@@ -78,6 +79,12 @@ def test_version_1_still_loads(no_compiler):
     assert_is_damped(Operator.load(DATA / "operator_v1"))
 
 
+def test_version_2_still_loads(no_compiler):
+    """Never make this fixture again."""
+    x = normal(3, 5)
+    assert (Operator.load(DATA / "operator_v2")(x) == x.cumsum(axis=1)).all()
+
+
 def test_modules_of_another_version_are_rebuilt(saved):
     edit_listing(saved, matmul_interface=0)
     with pytest.warns(UserWarning, match="cannot run it; .* stands in"):
@@ -109,7 +116,7 @@ def test_modules_that_may_be_wrong_are_rebuilt_or_refused(tmp_path, request):
 )
 def test_which_old_modules_may_be_wrong(text, found):
     old = read_operator(DATA / "operator_v1")
-    assert dataclasses.replace(old, source=old.source._replace(text=text)).miscompiled == found
+    assert dataclasses.replace(old, source=read_operator_source(text + "\n")).miscompiled == found
 
 
 def test_folders_that_are_refused(saved):
@@ -120,8 +127,8 @@ def test_folders_that_are_refused(saved):
             with pytest.raises(ktiree.CheckpointError, match=f"{path.name} (is damaged|is missing or fails)"):
                 Operator.load(saved)
         path.write_bytes(data)
-    edit_listing(saved, format_version=2)
-    with pytest.raises(ktiree.CheckpointError, match="has format version 2"):
+    edit_listing(saved, format_version=3)
+    with pytest.raises(ktiree.CheckpointError, match="has format version 3"):
         Operator.load(saved)
     with pytest.raises(ktiree.CheckpointError, match="not a saved operator"):
         Operator.load(saved / "nowhere")

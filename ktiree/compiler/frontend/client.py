@@ -19,13 +19,14 @@ _MAX_SECONDS = 300
 _OPERATION = re.compile(r"\b(?:stablehlo|chlo|linalg|tensor|arith|math|scf)\.\w+")
 
 
-def ask(task: str, name: str, *, source: str) -> Any:
+def ask(task: str, name: str, *, source: str, microkernels: str = "") -> Any:
     """Runs a frontend task on `source`, and returns its answer. Error messages call the source `name`."""
     require_compiler()
     command = [sys.executable, "-P", "-c", _START, task]
+    request = json.dumps({"source": source, "microkernels": microkernels})
     try:
         result = subprocess.run(
-            command, input=json.dumps(source), capture_output=True, text=True, check=False, timeout=_MAX_SECONDS
+            command, input=request, capture_output=True, text=True, check=False, timeout=_MAX_SECONDS
         )
     except subprocess.TimeoutExpired:
         raise Error(f"{name}: IREE did not finish reading it in {_MAX_SECONDS} s") from None

@@ -56,6 +56,30 @@ def replace_all(module: Any, function: Any) -> list[int]:
     return sorted(weights)
 
 
+def operands_of(call: Any) -> list[Any]:
+    """Returns a custom call's operands, without the results' shapes that JAX adds."""
+    shapes = len(call.results) if "indices_of_shape_operands" in call.attributes else 0
+    return list(call.operands)[: len(call.operands) - shapes]
+
+
+def settings_of(call: Any) -> Any:
+    """Returns a custom call's attributes, which JAX nests in `mhlo.backend_config`."""
+    is_nested = "mhlo.backend_config" in call.attributes
+    return call.attributes["mhlo.backend_config"] if is_nested else call.attributes
+
+
+def call_kernel(module: Any, name: str, operands: list[Any], result_types: list[Any]) -> list[Any]:
+    """Calls a function whose definition will be joined to the module later."""
+    if name not in ir.SymbolTable(module.operation):
+        arguments = ", ".join(f"%{at}: {each.type}" for at, each in enumerate(operands))
+        results = ", ".join(map(str, result_types))
+        declared = ir.Module.parse(f"util.func private @{name}({arguments}) -> ({results}) attributes {{{_DECLARED}}}")
+        module.body.append(declared.body.operations[0].clone(ip=False))
+    return list(
+        ir.Operation.create("util.call", result_types, operands, {"callee": ir.FlatSymbolRefAttr.get(name)}).results
+    )
+
+
 def is_declaration(operation: Any) -> bool:
     return _DECLARED in operation.attributes
 
@@ -76,8 +100,7 @@ def _checked_operands(call: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     if (target := call_target(call)) not in _KERNELS:
         raise SourceError(f"there is no @{target}, only {' and '.join(f'@{name}' for name in _KERNELS)}", call)
     arrays, weights, result = _KERNELS[target]
-    # JAX adds the result's shape.
-    operands = list(call.operands)[: len(call.operands) - ("indices_of_shape_operands" in call.attributes)]
+    operands = operands_of(call)
     wanted = arrays | weights | {"the result": result}
     if len(operands) != len(wanted) - 1 or len(call.results) != 1:
         raise SourceError(f"@{target} takes ({', '.join(arrays | weights)}), and has one result", call)
@@ -132,13 +155,8 @@ def _lowered(module: Any, call: Any, packed: dict[Any, list[Any]]) -> Any:
     else:
         operands.append(sizes["N"])
 
-    rows, kernel = ir.Type.parse("tensor<?x?xf32>"), target.replace(".", "_")
-    if kernel not in ir.SymbolTable(module.operation):
-        types = ", ".join(f"%{at}: {each.type}" for at, each in enumerate(operands))
-        declared = ir.Module.parse(f"util.func private @{kernel}({types}) -> {rows} attributes {{{_DECLARED}}}")
-        module.body.append(declared.body.operations[0].clone(ip=False))
-    callee = {"callee": ir.FlatSymbolRefAttr.get(kernel)}
-    made = ir.Operation.create("util.call", [rows], operands, callee).result
+    rows = ir.Type.parse("tensor<?x?xf32>")
+    (made,) = call_kernel(module, target.replace(".", "_"), operands, [rows])
     # Tying the shape gives the size checks and `result_sizes` the result's sizes.
     tied = ir.Operation.create("flow.tensor.tie_shape", [rows], [made, *(sizes[letter] for letter in result_axes)])
     return tensor.cast(call.result.type, tied.result)
@@ -152,10 +170,8 @@ def _as_kernels_take_it(rows: Any) -> Any:
 
 
 def _activation(call: Any) -> list[Any]:
-    """Returns the activation's operands from the call's attributes, which JAX nests in `mhlo.backend_config`."""
-    settings = call.attributes
-    if "mhlo.backend_config" in settings:
-        settings = settings["mhlo.backend_config"]
+    """Returns the activation's operands from the call's attributes."""
+    settings = settings_of(call)
     name, limit, alpha = (
         getattr(settings[key], "value", "?") if key in settings else None
         for key in ("activation", "swiglu_limit", "swiglu_alpha")

@@ -1,17 +1,21 @@
 """The frontend's subprocess, which reads a source as JSON and writes an answer or an error."""
 
+import functools
 import json
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from iree.compiler import ir
 
+from ktiree.compiler import declarations
 from ktiree.compiler.frontend import (
     arithmetic,
     corrections,
     dynamic_shapes,
     indexing,
     kernel_calls,
+    microkernel_calls,
     size_checks,
     sorting,
     unsupported,
@@ -23,11 +27,13 @@ from ktiree.compiler.frontend.signature import described, result_sizes
 
 
 def main() -> None:
-    task, source = {"operator": _operator, "elementwise": _elementwise}[sys.argv[1]], json.load(sys.stdin)
+    request = json.load(sys.stdin)
+    operator = functools.partial(_operator, microkernels=request["microkernels"])
+    task: Callable[[Any], Any] = _elementwise if sys.argv[1] == "elementwise" else operator
     reply: dict[str, Any]
     with ir.Context(), ir.Location.unknown():
         try:
-            reply = {"answer": task(ir.Module.parse(source))}
+            reply = {"answer": task(ir.Module.parse(request["source"]))}
         except SourceError as source_error:
             reply = {"source_error": str(source_error), "line": source_error.line}
         except ir.MLIRError as error:
@@ -55,8 +61,11 @@ def _elementwise(module: ir.Module) -> dict[str, Any]:
     }
 
 
-def _operator(module: ir.Module) -> dict[str, Any]:
-    """Returns a user's function as linalg with size checks, along with its signature."""
+def _operator(module: ir.Module, microkernels: str) -> dict[str, Any]:
+    """Returns a user's function as linalg with size checks, along with its signature.
+
+    `microkernels` are the declarations of the user's C.
+    """
     if len(functions := public_functions(module)) != 1:
         names = "".join(f" @{function.name.value}" for function in functions)
         raise SourceError(
@@ -72,6 +81,7 @@ def _operator(module: ir.Module) -> dict[str, Any]:
     weights = kernel_calls.replace_all(module, function)
     for index in weights:
         arguments[index]["is_weight"] = True
+    calls_microkernels = microkernel_calls.replace_all(module, function, declarations.parse(microkernels))
     size_checks.keep_shape_assertions(function)
     _lower_to_linalg(module, function)
 
@@ -79,8 +89,10 @@ def _operator(module: ir.Module) -> dict[str, Any]:
     for result, sizes in zip(results, result_sizes(module), strict=True):
         result["sizes_from"] = [size and kernel_calls.as_declared(size, arguments) for size in sizes]
     answer = {"name": name, "arguments": arguments, "results": results, **_as_activation(function, arguments + results)}
+    if calls_microkernels:
+        answer["no_activation"] = "it calls a microkernel, and only elementwise StableHLO or linalg can be fused"
     size_checks.add_all(module, function)
-    if not weights:
+    if not (weights or microkernels):
         return answer | {"mlir": module.operation.get_asm(enable_debug_info=True)}
     # Omit the enclosing module and the kernels' declarations, because the kernels' definitions are joined to this.
     own = [each for each in module.body if not kernel_calls.is_declaration(each)]
