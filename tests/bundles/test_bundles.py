@@ -18,6 +18,7 @@ from reference import assert_rows_close, assert_same_bits
 from tiny_models import TOKENS
 
 import ktiree
+from ktiree.bundles import modules
 from ktiree.bundles.manifest import read_manifest
 from ktiree.bundles.modules import MODULE_INTERFACE
 from ktiree.bundles.reader import Bundle
@@ -208,7 +209,7 @@ def test_a_module_that_this_version_refuses(bundle, module, cause, tmp_path, mon
     with pytest.warns(UserWarning, match="rebuilt"):
         assert_same_bits(ktiree.load(bundle).logits(TOKENS[:9]), expected)
     monkeypatch.setenv("KTIREE_CACHE", str(tmp_path / "empty"))
-    monkeypatch.setattr(toolchain, "is_installed", lambda name: False)
+    monkeypatch.setattr(modules, "is_installed", lambda name: False)
     refused(
         bundle, rf"IREE 3\.11\.0, and .* IREE {toolchain.iree_version()} cannot run it; .* ktiree bundle {bundle} -o"
     )

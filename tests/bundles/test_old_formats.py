@@ -13,11 +13,11 @@ from pinned import save_in_q5_1, save_model
 from reference import assert_rows_close
 
 import ktiree
+from ktiree.bundles import modules
 from ktiree.bundles.identity import with_rounded_floats
 from ktiree.bundles.manifest import FORMAT_VERSION
 from ktiree.bundles.migration import migrated
 from ktiree.checkpoints.families import read_config
-from ktiree.compiler import toolchain
 from ktiree.modeling import loader
 from ktiree.tables.targets import runnable_targets
 
@@ -65,7 +65,7 @@ def test_old_modules_are_rebuilt_for_this_cpu_or_refused_with_the_remedy(version
         model = ktiree.load(DATA / f"bundle_v{version}", cache_dtype="bf16")
     assert model._parts.runner.target == runnable_targets()[0]
     assert_rows_close(model.logits(EXPECTED["tokens"]), EXPECTED["transformers"], 0.12)
-    monkeypatch.setattr(toolchain, "is_installed", lambda name: False)
+    monkeypatch.setattr(modules, "is_installed", lambda name: False)
     monkeypatch.setattr("ktiree.compiler.module_cache.CachedModule.module", lambda self: None)
     with pytest.raises(ktiree.CheckpointError, match="run: ktiree bundle"):
         ktiree.load(DATA / f"bundle_v{version}")
