@@ -8,20 +8,20 @@ from ktiree.tables.targets import TARGETS, Target
 from ktiree.utils.files import BUILT_KERNELS, building_once
 from ktiree.utils.threads import thread_pool
 
-_WITH_TILES = ("matmul", "attention")
-OPERATOR_MODULES = (*_WITH_TILES, "rows", "sampling", "serving", "packing")  # The slowest to compile first.
+OPERATOR_MODULES = ("matmul", "attention", "rows", "sampling", "serving", "packing")  # The slowest to compile first.
 MAX_COMPILERS = 8  # Each takes hundreds of megabytes.
 
 
 def building_target(name: str, target: Target) -> Target:
-    """Returns the target whose build of a module `target` uses.
-
-    Targets with the same vectors differ only in their matmuls and attention, so they share the other modules.
-    """
-    if name in _WITH_TILES or not target.tuned or target not in TARGETS:
+    """Returns the target whose build of a module `target` uses. That is the lowest with all that the module can use."""
+    if name == "matmul" or not target.tuned or target not in TARGETS:
         return target
-    level = target.architecture, target.llvm_cpu
-    return [each for each in TARGETS if each.tuned and (each.architecture, each.llvm_cpu) == level][-1]
+
+    def used(each: Target) -> tuple[object, ...]:
+        in_attention = each.loads_tiles, "avx512vnni" in each.llvm_features
+        return each.tuned, each.architecture, each.llvm_cpu, in_attention if name == "attention" else ()
+
+    return [each for each in TARGETS if used(each) == used(target)][-1]
 
 
 def build_operator_module(name: str, target: Target) -> Path:

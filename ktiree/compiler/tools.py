@@ -11,6 +11,8 @@ class ToolError(Error):
     """A compiler failed. `name` is what the message calls its input."""
 
     def __init__(self, tool: str, status: int, output: str, name: str) -> None:
+        # clang and IREE have different versions of LLVM, of which each lacks a few of the other's CPU features.
+        output = re.sub(r"^.* is not a recognized feature .*\n", "", output, flags=re.M)
         diagnostics = re.sub(r"^<stdin>:(\d+):\d+:", lambda at: f"{name}, line {at[1]}:", output, flags=re.M)
         super().__init__(f"{tool} failed with status {status}:\n{diagnostics[:4000]}")
         self.tool, self.status, self.output = tool, status, output

@@ -31,8 +31,8 @@ INLINE float quantize_for_cache(f32x32 values, Size bits, bool are_codes, uint8_
 
 // Writes the `size` channels of one token's key or value. `side` is that half of its page, and has `width`
 // channels.
-INLINE void store_side(uint16_t* side, const bool is_key, Size width, Size place, const float* values,
-                       Size size, Size bits, bool are_codes) {
+static void store_side(uint16_t* side, bool is_key, Size width, Size place, const float* values, Size size,
+                       Size bits, bool are_codes) {
   const Size step = is_key ? BLOCK : 1;
   ROLLED for (Size at = 0; bits >= 16 && at < size; at += 16) {
     const u16x16 halves = to_cached(bits, load_16_within(values + at, size - at, 0));
@@ -56,9 +56,9 @@ INLINE void store_side(uint16_t* side, const bool is_key, Size width, Size place
 // A page without room for values uses its keys' first channels as values.
 INLINE void store_token(uint16_t* page, Size page_size, Size place, const float* key, Size depth,
                         const float* value, Size V, Size bits, bool are_codes) {
-  store_side(page, true, depth, place, key, depth, bits, are_codes);
+  OUTLINE store_side(page, true, depth, place, key, depth, bits, are_codes);
   const Size values_at = side_size(bits, depth);
-  if (page_size > values_at)
+  OUTLINE if (page_size > values_at)
     store_side(page + values_at, false, round_up(V, 16), place, value, V, bits, are_codes);
 }
 

@@ -51,10 +51,16 @@ EACH_LAYOUT(DEFINE_MULTIPLY)
 
 // `possible` is a constant with a bit for each layout that the module can meet, so that the others' code is
 // dropped.
-INLINE void multiply_panels(Size layout, Size possible, Panels w, Rows x, Size rows, float* out) {
-#define CALL_MULTIPLY(name, ...)                                                \
-  if (rows && possible >> layout_##name.id & 1 && layout == layout_##name.id) { \
-    OUTLINE multiply_by_##name(&w, &x, rows, out);                              \
+static void multiply_in_layout(Size layout, Size possible, const Panels* w, const Rows* x, Size rows,
+                               float* out) {
+#define CALL_MULTIPLY(name, ...)                                        \
+  if (possible >> layout_##name.id & 1 && layout == layout_##name.id) { \
+    OUTLINE return multiply_by_##name(w, x, rows, out);                 \
   }
   EACH_LAYOUT(CALL_MULTIPLY)
+}
+
+INLINE void multiply_panels(Size layout, Size possible, Panels w, Rows x, Size rows, float* out) {
+  OUTLINE if (rows)
+    multiply_in_layout(layout, possible, &w, &x, rows, out);
 }
