@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ktiree.compiler.rendezvous import WORKERS_KEY
 from ktiree.compiler.toolchain import SHARED_FUNCTION
-from ktiree.modeling.mlir import INDEX, Type, Value, read_signatures, tensor
+from ktiree.modeling.mlir import INDEX, Type, Value, read_signatures, tensor, without_unused
 from ktiree.modeling.parameters import WHOLE_ENTRY
 
 Operand = Value | bool | int | float
@@ -165,7 +165,7 @@ class Builder:
         # IREE's passes take time quadratic in the number of globals, so there is only one.
         named = f'#flow.parameter.named<"model"::"{WHOLE_ENTRY}">'
         weights = f"util.global private @{WHOLE_ENTRY} = {named} : {self._weights_type}\n"
-        return "".join([self._kernels, weights, *self._functions])
+        return without_unused("".join([self._kernels, weights, *self._functions]))
 
     def _with_regions_outlined(self, body: list[_Operation], returned: list[Value]) -> list[_Operation]:
         """Replaces each region by a call, which passes in what the region reads and returns what is read after it."""

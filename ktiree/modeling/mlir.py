@@ -1,4 +1,4 @@
-"""MLIR's types and values, and the signatures of the functions in a text."""
+"""MLIR's types and values, and the functions that a text defines."""
 
 import re
 from dataclasses import dataclass
@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 _ALIAS = re.compile(r"^(!\w+) = (\S+)", re.MULTILINE)
 _FUNCTION = re.compile(r"util\.func private @(\w+)\(([^)]*)\)\s*-> \(?([^{)]+)")
+_PRIVATE = re.compile(r"^(?:util\.func|stream\.executable) private (@[\w.]+).*?^}\n", re.MULTILINE | re.DOTALL)
+_SYMBOL = re.compile(r"@[\w.]+")
 _PARAMETER = re.compile(r"%(\w+): ([^,\s]+)")
 
 
@@ -84,3 +86,14 @@ def read_signatures(text: str) -> dict[str, Signature]:
         )
         for name, parameters, results in _FUNCTION.findall(text)
     }
+
+
+def without_unused(text: str) -> str:
+    """Drops the private functions and executables that nothing reaches. IREE would run many passes on them first."""
+    definitions = {each[1]: each[0] for each in _PRIVATE.finditer(text)}
+    reached, unread = set[str](), [_PRIVATE.sub("", text)]
+    while unread:
+        found = (definitions.keys() & _SYMBOL.findall(unread.pop())) - reached
+        reached |= found
+        unread += (definitions[name] for name in found)
+    return _PRIVATE.sub(lambda each: each[0] if each[1] in reached else "", text)

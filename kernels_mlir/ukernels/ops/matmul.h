@@ -29,7 +29,8 @@ MICROKERNEL(encode, Size T, Size K, const float x[T][K], Size second_input, Size
 // Turns those floats into superblocks. For any other `width`, it has no workgroups.
 MICROKERNEL(encode_in_place, Size T, Size stride, INOUT int32_t encoded[T][stride], Size width,
             GRID(row, T*(width == SUPERBLOCK_WORDS))) {
-  OUTLINE encode_superblocks((const float*)encoded[row], stride - ROW_STRIDE(0, F32_WORDS), encoded[row]);
+  const Size columns = stride - ROW_STRIDE(0, F32_WORDS);
+  OUTLINE encode_superblocks((const float*)encoded[row], columns, encoded[row]);
 }
 
 #ifdef __AMX_TILE__

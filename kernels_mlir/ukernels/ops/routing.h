@@ -34,13 +34,13 @@ static void sort_by_expert(const int64_t* ids, Size S, Size E, int32_t* cursors,
 
 MICROKERNEL(sort, Size T, Size k, const int64_t ids[T][k], Size E, LET(R, MOST_RUNS(T* k, E)),
             OUT int32_t order[T * k], OUT int32_t runs[R][3], SCRATCH int32_t cursors[E]) {
-  sort_by_expert(*ids, T * k, E, cursors, order, (Run*)runs, R);
+  OUTLINE sort_by_expert(*ids, T * k, E, cursors, order, (Run*)runs, R);
 }
 
 // Completes the order and the runs that a router gave. For a single token, it has no workgroup.
 MICROKERNEL(sort_routes, INOUT int32_t order[], Size R, INOUT int32_t runs[R][3], Size T, Size k,
             const int64_t ids[T][k], Size E, SCRATCH int32_t cursors[E], GRID(unused, T > 1)) {
-  sort_by_expert(*ids, T * k, E, cursors, order, (Run*)runs, R);
+  OUTLINE sort_by_expert(*ids, T * k, E, cursors, order, (Run*)runs, R);
 }
 
 INLINE void pick_row(const float* scores, const float* values, Size E, Size k, int64_t* ids, float* picked) {

@@ -57,9 +57,9 @@ static void store_side(uint16_t* side, bool is_key, Size width, Size place, cons
 INLINE void store_token(uint16_t* page, Size page_size, Size place, const float* key, Size depth,
                         const float* value, Size V, Size bits, bool are_codes) {
   OUTLINE store_side(page, true, depth, place, key, depth, bits, are_codes);
-  const Size values_at = side_size(bits, depth);
+  const Size values_at = side_size(bits, depth), width = round_up(V, 16);
   OUTLINE if (page_size > values_at)
-    store_side(page + values_at, false, round_up(V, 16), place, value, V, bits, are_codes);
+    store_side(page + values_at, false, width, place, value, V, bits, are_codes);
 }
 
 // A workgroup takes 32 tokens of one head, since neighbouring keys share cache lines.

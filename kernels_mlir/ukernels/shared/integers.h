@@ -163,9 +163,11 @@ INLINE void tile_integers(const Layout layout, Panels both, Rows x, int64_t rows
           store_group(kind_of(layout), arranged_for_tiles(read_group(layout, w, column)), chunk[g], column);
         }
       }
-      OUTLINE tiles_of_kind(kind_of(layout))(
-          chunk[0], count, from_word(x, first * sizeof(Int8Group) / 4), rows,
-          next_chunk(w, first + count == groups, TILE_PANELS, layout.bits * CACHE_LINE, tiles), out + tile);
+      Tiles* multiply_chunk = tiles_of_kind(kind_of(layout));
+      const Rows inputs = from_word(x, first * sizeof(Int8Group) / 4);
+      const Ahead ahead =
+          next_chunk(w, first + count == groups, TILE_PANELS, layout.bits * CACHE_LINE, tiles);
+      OUTLINE multiply_chunk(chunk[0], count, inputs, rows, ahead, out + tile);
     }
   }
 }

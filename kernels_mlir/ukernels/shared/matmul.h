@@ -16,7 +16,8 @@ INLINE void multiply(const Layout* own, Unpack* unpack, Expand* expand, Panels w
   }
   ROLLED for (int64_t at = 0; at < rows * COLUMNS; at += LANES) store(out + at, 0);
   if (layout.shares_loops) {
-    OUTLINE multiply_in_shared_loops(own, unpack, tiles_of_kind(kind_of(layout)), expand, &w, &x, rows, out);
+    Tiles* tiles = tiles_of_kind(kind_of(layout));
+    OUTLINE multiply_in_shared_loops(own, unpack, tiles, expand, &w, &x, rows, out);
     return;
   }
 #ifdef __AMX_TILE__
@@ -51,16 +52,10 @@ EACH_LAYOUT(DEFINE_MULTIPLY)
 
 // `possible` is a constant with a bit for each layout that the module can meet, so that the others' code is
 // dropped.
-static void multiply_in_layout(Size layout, Size possible, const Panels* w, const Rows* x, Size rows,
-                               float* out) {
-#define CALL_MULTIPLY(name, ...)                                        \
-  if (possible >> layout_##name.id & 1 && layout == layout_##name.id) { \
-    OUTLINE return multiply_by_##name(w, x, rows, out);                 \
+INLINE void multiply_panels(Size layout, Size possible, Panels w, Rows x, Size rows, float* out) {
+#define CALL_MULTIPLY(name, ...)                                                \
+  if (rows && possible >> layout_##name.id & 1 && layout == layout_##name.id) { \
+    OUTLINE return multiply_by_##name(&w, &x, rows, out);                       \
   }
   EACH_LAYOUT(CALL_MULTIPLY)
-}
-
-INLINE void multiply_panels(Size layout, Size possible, Panels w, Rows x, Size rows, float* out) {
-  OUTLINE if (rows)
-    multiply_in_layout(layout, possible, &w, &x, rows, out);
 }

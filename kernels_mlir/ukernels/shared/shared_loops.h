@@ -43,7 +43,8 @@ static void multiply_in_shared_loops(const Layout* own, Unpack* unpack, Tiles* t
   const int64_t groups = start->steps / layout.bits, tile_count = (rows + INTEGER_ROWS - 1) / INTEGER_ROWS;
   ROLLED for (int column = 0; rows == 1 && column < COLUMNS; column += PANEL) {
     const Panels w = from_column(*start, column);
-    OUTLINE unpack(&w, groups, 0, row_start(*x, 0), out + column);
+    const Int8Group* row = row_start(*x, 0);
+    OUTLINE unpack(&w, groups, 0, row, out + column);
   }
   ROLLED for (int column = 0; rows > 1 && column < COLUMNS; column += TILE_COLUMNS) {
     Panels w = from_column(*start, column);
@@ -57,7 +58,8 @@ static void multiply_in_shared_loops(const Layout* own, Unpack* unpack, Tiles* t
       ROLLED for (int64_t g = 0; g < count; ++g) advance(layout, &w, 1);
       const Ahead ahead =
           next_chunk(w, first + count == groups, TILE_PANELS, layout.bits * CACHE_LINE, tile_count);
-      OUTLINE tiles(chunk[0], count, from_word(*x, first * sizeof(Int8Group) / 4), rows, ahead, out + column);
+      const Rows inputs = from_word(*x, first * sizeof(Int8Group) / 4);
+      OUTLINE tiles(chunk[0], count, inputs, rows, ahead, out + column);
     }
   }
 }

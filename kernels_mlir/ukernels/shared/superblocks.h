@@ -125,7 +125,8 @@ INLINE void tile_superblocks(const Layout layout, Panels w, Rows x, int64_t rows
       }
     }
     const Ahead ahead = next_chunk(w, at + 1 == count, TILE_PANELS, layout.bits * CACHE_LINE / 4, tiles);
-    OUTLINE superblock_tiles(&unpacked, from_word(x, at * sizeof(Superblock) / 4), rows, ahead, out);
+    const Rows inputs = from_word(x, at * sizeof(Superblock) / 4);
+    OUTLINE superblock_tiles(&unpacked, inputs, rows, ahead, out);
   }
 }
 

@@ -17,7 +17,8 @@
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("unroll")
 #define ROLLED _Pragma("nounroll")
-// Keeps one copy of a callee. It goes on the call, as IREE marks every definition always_inline.
+// Keeps one copy of a callee. It goes on the call, as IREE marks every definition always_inline. It
+// applies to every call in its statement, so compute the arguments first.
 #define OUTLINE [[clang::noinline]]
 
 #ifndef IN_ORDER  // The tests' stand-ins have vectors that fit no register.
