@@ -4,10 +4,11 @@ import ml_dtypes
 import numpy as np
 
 from ktiree.runtime.buffers import FLOAT_TYPES, Array
-from ktiree.tables.layouts import ROTATION_SIGNS, Bits, Layout
+from ktiree.tables.layouts import PANEL, ROTATION_SIGNS, Bits, Layout
 from ktiree.tables.lookup_tables import levels_by_key, multipliers_by_bits
 from ktiree.weights.packing import Packing
 
+_CACHED_VALUES = 2**19  # So many are decoded at a time, which keeps the temporaries in the CPU's cache.
 _FP8_LEVELS = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn)[:, None]
 
 
@@ -23,6 +24,17 @@ def dequantized(packing: Packing, codes: Array, scales: Array, columns: Array | 
 
 def dequantize_panels(layout: Layout, group_size: int | None, codes: Array, scales: Array | None) -> Array:
     """Returns the f32 rows of `codes` [panels, steps, 16] and `scales` [panels, fields, 16]."""
+    inputs = codes.shape[1] * 32 // layout.bits
+    rows, each = np.empty((len(codes) * PANEL, inputs), np.float32), max(1, _CACHED_VALUES // (PANEL * inputs))
+    for first in range(0, len(codes), each):
+        own = slice(first, first + each)
+        rows[first * PANEL :][: each * PANEL] = _decode_panels(
+            layout, group_size, codes[own], None if scales is None else scales[own]
+        )
+    return rows
+
+
+def _decode_panels(layout: Layout, group_size: int | None, codes: Array, scales: Array | None) -> Array:
     words = by_output(codes)
     if scales is None or group_size is None:
         return words.view(FLOAT_TYPES[layout.element]).astype(np.float32)

@@ -3,7 +3,9 @@
 import json
 import platform
 import shutil
+import sys
 
+import commands
 import numpy as np
 import pytest
 import reference
@@ -11,7 +13,7 @@ from commands import mistake, run
 from reference import assert_rows_close
 
 import ktiree
-from ktiree.compiler import templates, toolchain
+from ktiree.compiler import module_folder, templates, toolchain
 from ktiree.compiler.tuning import targets_to_compile
 from ktiree.ops.logprobs import token_logprobs
 from ktiree.runtime.buffers import Buffer
@@ -53,8 +55,21 @@ def test_they_are_loaded(modules):
     assert ".text" in (modules / "matmul.s").read_text()
 
 
+def keep_one_module(name, target, tmp_path, monkeypatch, *options):
+    """Keeps the sources of just one module, as all six would take a minute. Returns the target's folder."""
+    only = f"from ktiree.compiler import module_folder; module_folder.OPERATOR_MODULES = [{name!r}]"
+    monkeypatch.setattr(module_folder, "OPERATOR_MODULES", [name])
+    monkeypatch.setattr(
+        commands, "COMMAND", [sys.executable, "-c", f"{only}; from ktiree.cli.main import main; main()"]
+    )
+    assert run("compile", "--target", target, *options, "--keep-sources", "-o", tmp_path)[0] == 0
+    monkeypatch.setenv("KTIREE_MODULES", str(tmp_path))
+    return next(tmp_path.glob("*/"))
+
+
 @pytest.mark.exhaustive
-def test_edited_sources_compile_again(modules):
+def test_edited_sources_compile_again(tmp_path, monkeypatch):
+    modules = keep_one_module("matmul", TARGET.name, tmp_path, monkeypatch, "--cpu", CPU)
     folder, source = modules.parent, modules / "matmul.mlir"
     kept, silu = source.read_text(), "%silu = stablehlo.multiply %gate, %share"
     for wrong in (silu, "%y = util.call @dense_linear("):
@@ -76,17 +91,17 @@ def test_edited_sources_compile_again(modules):
 
 
 @pytest.mark.exhaustive
-def test_edited_c_compiles_again(modules):
-    folder, source = modules.parent, modules / "ukernels/ops/sampling.h"
+def test_edited_c_compiles_again(tmp_path, monkeypatch):
+    source = keep_one_module("sampling", "generic", tmp_path, monkeypatch) / "ukernels/ops/sampling.h"
     kept, sum_of_row = source.read_text(), "logs[row] = peak + "
     source.write_text(kept.replace(sum_of_row, "logs[row] = = "))
     line = kept.count("\n", 0, kept.index(sum_of_row)) + 1
-    assert f"{source}:{line}:" in mistake("compile", folder, "-o", folder)
+    assert f"{source}:{line}:" in mistake("compile", tmp_path, "-o", tmp_path)
+    source.write_text(kept.replace("OUT float logs[T]", "OUT float logs[T + 1]"))
+    assert "parameters in" in mistake("compile", tmp_path, "-o", tmp_path)
     source.write_text(kept.replace(sum_of_row, "logs[row] = 1 + peak + "))
-    assert "were edited, and would be lost" in mistake(
-        "compile", "--target", TARGET.name, "--keep-sources", "-o", folder
-    )
-    assert run("compile", folder, "-o", folder)[0] == 0
+    assert "would be lost" in mistake("compile", "--target", "generic", "--keep-sources", "-o", tmp_path)
+    assert run("compile", tmp_path, "-o", tmp_path)[0] == 0
     logprobs = token_logprobs(ktiree.Runtime()._execution, Buffer(np.zeros((1, 4), np.float32)), 0, 0)
     np.testing.assert_allclose(logprobs.logprob, -1 - np.log(4), rtol=1e-6)
 

@@ -84,6 +84,14 @@ def test_logits_stay_close(source, weights, bound):
         assert_same_bits(np.stack(tiny_models.decoded_logits(model, tokens[:70], 60)), logits[60:70])
 
 
+def through_q4_0(weight):
+    """ggml's Q4_0 and back. The gguf package's own takes a minute for a whole model."""
+    groups = weight.reshape(-1, 32)
+    scales = groups.gather(1, groups.abs().argmax(1, keepdim=True)) / -8
+    codes = (groups * (1 / scales).nan_to_num(0, 0, 0) + 8.5).trunc_().clamp_(0, 15)
+    return codes.sub_(8).mul_(scales.half().float()).reshape(weight.shape)
+
+
 @pytest.mark.exhaustive
 def test_int4_is_no_worse_than_q4_0():
     tokens, expected = page_and_logits(GRANITE)
@@ -93,7 +101,10 @@ def test_int4_is_no_worse_than_q4_0():
         # The routers and the embedding stay exact, which only favours Q4_0.
         for name, parameter in rounded.named_parameters():
             if parameter.ndim > 1 and "router" not in name and "embed" not in name:
-                parameter.copy_(torch.from_numpy(gguf.dequantize(gguf.quantize(parameter.numpy(), q4_0), q4_0)))
+                sample = gguf.dequantize(gguf.quantize(parameter.numpy().reshape(-1)[:4096], q4_0), q4_0)
+                for matrix in parameter.reshape(-1, *parameter.shape[-2:]):
+                    matrix.copy_(through_q4_0(matrix))
+                assert (parameter.reshape(-1)[:4096].numpy() == sample).all()
         baseline = mean_kl("Q4_0", rounded(torch.tensor([tokens])).logits[0].numpy(), expected)
 
     with ktiree.load(GRANITE, weights="int4") as model:

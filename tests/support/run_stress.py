@@ -13,7 +13,8 @@ if sys.argv[1:2] == ["exit"]:  # Registered before ktiree's own handler, so that
     atexit.register(lambda: at_exit())
 
 import ktiree
-from ktiree.bundles import disk_cache, modules
+from ktiree.bundles import disk_cache, modules, reader
+from ktiree.checkpoints import families
 from ktiree.engine import loading
 
 PROMPTS = ["x" * 70 + "abc"[index % 3] * (20 * index + 1) for index in range(6)]
@@ -83,8 +84,9 @@ def remembering(function):
 
 
 def closes():
-    # Hashing the sources again would take half of each round.
-    for owner, name in [(modules, "cached_module"), (disk_cache, "fingerprint"), (loading, "_cache_sizes")]:
+    # Hashing the sources and reading the config again would take over half of each round.
+    unchanged = [(modules, "cached_module"), (disk_cache, "fingerprint"), (loading, "_cache_sizes")]
+    for owner, name in [*unchanged, (families, "read_config"), (reader, "read_manifest")]:
         setattr(owner, name, remembering(getattr(owner, name)))
     wanted = load().logits(range(65)).tobytes()
     for _ in each_round():

@@ -1,6 +1,20 @@
-// The weights of DeepSeek's hyper-connections, for a residual of `N` streams of `H` channels in whole groups.
+// Hyper-connections, which mix a residual of `N` streams of `H` channels in whole groups.
 #pragma once
 #include "shared/rms.h"
+
+// Gives `J` weighted sums of the streams, by `weights` [N][J]. In linalg, this takes five times as long.
+MICROKERNEL(mix_streams, Size T, Size columns, const float x[T][columns], Size weight_count,
+            const float weights[T][weight_count], Size N, LET(H, columns / N), LET(J, weight_count / N),
+            OUT float y[T][J * H], GRID(part, ceil_div(H, 512)), GRID(token, T)) {
+  ROLLED for (Size j = 0; j < J; ++j) {
+    FOR_SHARE(group, part, 512 / 32, H / 32) {
+      f32x32 sum = 0;
+      for (Size n = 0; n < N; ++n)
+        sum = FMA(load_32(&x[token][n * H + group * 32]), weights[token][n * J + j], sum);
+      store_32(&y[token][j * H + group * 32], sum);
+    }
+  }
+}
 
 // Gives each stream's part of the `J` products with a matrix [J][N][H], and then its sum of squares. A matmul
 // of so few outputs would keep one core busy. A workgroup takes one of these sums for 16 tokens.
