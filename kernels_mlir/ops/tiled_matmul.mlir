@@ -99,10 +99,8 @@ util.func private @expert_outputs(%x: !rows, %ids: !table, {{ m.ffn_arguments }}
 // Down's bias is left to the caller.
 util.func private @encoded_mlp(%input: !encoded, %up_row: index, %H: index, {{ m.ffn_arguments }}) -> !rows {
   {{ m.indices(0, 1) }}
-  {{ m.sizes("%input", "!encoded", "both_rows") }}
-  %T = arith.subi %both_rows, %up_row : index
   %width = ktiree.call @encoded_width(%down_layout)
-  %hidden = ktiree.call @dense_gate_up(%input, %T, {{ gating }})
+  %hidden = ktiree.call @dense_gate_up(%input, {{ gating }})
   %finished = ktiree.call @finish_hidden(%hidden, %width)
   %y = ktiree.call @multiply(%finished, %width, {{ m.weight("down") }}, %c1, %c0, %H)
   util.return %y : !rows

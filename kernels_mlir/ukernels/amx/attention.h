@@ -47,8 +47,7 @@ INLINE void split_queries(const int terms, const Queries* all, int64_t from, int
     ROLLED for (int64_t at = 0; at < channels; at += 32) {
       const float* group = all->query[r] + from + at;
       UNROLL for (int i = 0; i < TILE_WIDTH; i += LANES) {
-        store_terms(32, terms, to + at / 2 + i, load(group + i) * excess,
-                    load(group + TILE_WIDTH + i) * excess);
+        store_terms(32, terms, to + at / 2 + i, load(group + i) * excess, load(group + TILE_WIDTH + i) * excess);
       }
     }
   }
@@ -76,21 +75,21 @@ INLINE void weigh(int bits, const int terms, Queries* all, float* shrinks, Term*
 }
 
 // Of 32 tokens from `token` on, the channels from `from` on.
-INLINE void split_keys(const int bits, const int terms, Side keys, int64_t from, int64_t steps, int token,
-                       Term* to, const char** ahead) {
+INLINE void split_keys(const int bits, const int terms, Side keys, int64_t from, int64_t steps, int token, Term* to,
+                       const char** ahead) {
   const int size = bits >= 16 ? 2 : 1, row_bytes = BLOCK * size, high_row = bits == 4 ? 0 : TILE_HEIGHT;
   ROLLED for (int64_t step = 0, group = from / 32; step < steps; ++step, ++group) {
     const uint8_t* codes = keys.codes + group * (TILE_HEIGHT + high_row) * row_bytes + token * size;
     f32v scales[TILE_PAIR / LANES];
-    UNROLL for (int i = 0; i < TILE_PAIR; i += LANES) scales[i / LANES] =
-        bits < 16 ? load(keys.scales + group * BLOCK + token + i) : 1;
+    UNROLL for (int i = 0; i < TILE_PAIR; i += LANES)
+      scales[i / LANES] = bits < 16 ? load(keys.scales + group * BLOCK + token + i) : 1;
     _Pragma("unroll 4") for (int k = 0; k < TILE_HEIGHT; ++k, codes += row_bytes) {
       keep_ahead(bits, 2 * TILE_PAIR, ahead);
       UNROLL for (int i = 0; i < TILE_PAIR; i += LANES) {
         const f32v low = read_levels(bits, codes + i * size, 0),
                    high = read_levels(bits, codes + high_row * row_bytes + i * size, 1);
-        store_terms(bits, terms, &to->columns[step][i / TILE_WIDTH][k][i % TILE_WIDTH],
-                    low * scales[i / LANES], high * scales[i / LANES]);
+        store_terms(bits, terms, &to->columns[step][i / TILE_WIDTH][k][i % TILE_WIDTH], low * scales[i / LANES],
+                    high * scales[i / LANES]);
       }
     }
   }
@@ -98,14 +97,12 @@ INLINE void split_keys(const int bits, const int terms, Side keys, int64_t from,
 
 INLINE f32v value_levels(const int bits, Side values, int64_t group, int token, const int channel) {
   const uint8_t* codes = values.codes + (token * values.width + 32 * group) * (bits & ~1) / 8;
-  const f32v levels =
-      read_levels(bits, codes + (bits == 4 ? channel % 16 : channel * (bits & ~1) / 8), channel / 16);
+  const f32v levels = read_levels(bits, codes + (bits == 4 ? channel % 16 : channel * (bits & ~1) / 8), channel / 16);
   return bits < 16 ? levels * values.scales[group * BLOCK + token] : levels;
 }
 
 // One group of channels of all tokens.
-INLINE void split_values(const int bits, const int terms, Side values, int64_t group, Term* to,
-                         const char** ahead) {
+INLINE void split_values(const int bits, const int terms, Side values, int64_t group, Term* to, const char** ahead) {
   ROLLED for (int step = 0; step < BLOCK / 32; ++step) {
     _Pragma("unroll 4") for (int k = 0; k < TILE_HEIGHT; ++k) {
       keep_ahead(bits, 2 * TILE_PAIR, ahead);
@@ -122,17 +119,17 @@ INLINE void split_values(const int bits, const int terms, Side values, int64_t g
 INLINE void split_keys_as_values(const int bits, Side keys, int64_t group, Term* to) {
   ROLLED for (int part = 0; part < BLOCK / 2 * TILE_PAIR / LANES / LANES; ++part) {
     const int channel = part * LANES % TILE_PAIR, pair = part * LANES / TILE_PAIR * LANES;
-    const uint16_t* codes = (const uint16_t*)keys.codes + (32 * group + channel) * BLOCK + pair +
-                            pair / TILE_HEIGHT * TILE_HEIGHT;
+    const uint16_t* codes =
+        (const uint16_t*)keys.codes + (32 * group + channel) * BLOCK + pair + pair / TILE_HEIGHT * TILE_HEIGHT;
     u32v square[LANES];
     UNROLL for (int i = 0; i < LANES; ++i, codes += BLOCK) {
-      square[i] = single_term(bits, widen_page(bits == BF16_PAGES, codes),
-                              widen_page(bits == BF16_PAGES, codes + TILE_HEIGHT));
+      square[i] =
+          single_term(bits, widen_page(bits == BF16_PAGES, codes), widen_page(bits == BF16_PAGES, codes + TILE_HEIGHT));
     }
     transpose_words(square);
-    uint32_t* at =
-        &to->columns[pair / TILE_HEIGHT][channel / TILE_WIDTH][pair % TILE_HEIGHT][channel % TILE_WIDTH];
-    UNROLL for (int i = 0; i < LANES; ++i) * (u32v*)(at + i * TILE_WIDTH) = square[i];
+    uint32_t* at = &to->columns[pair / TILE_HEIGHT][channel / TILE_WIDTH][pair % TILE_HEIGHT][channel % TILE_WIDTH];
+    UNROLL for (int i = 0; i < LANES; ++i)
+      *(u32v*)(at + i * TILE_WIDTH) = square[i];
   }
 }
 
@@ -140,8 +137,7 @@ INLINE void split_keys_as_values(const int bits, Side keys, int64_t group, Term*
 INLINE void clear_stale_values(int terms, int visible, Term* to) {
   ROLLED for (int token = visible; token < BLOCK; ++token) {
     ROLLED for (int i = 0; i < terms * TILE_PAIR; i += LANES) {
-      uint32_t* at =
-          &to[i / TILE_PAIR].columns[token / 32][i / TILE_WIDTH % 2][token % TILE_HEIGHT][i % TILE_WIDTH];
+      uint32_t* at = &to[i / TILE_PAIR].columns[token / 32][i / TILE_WIDTH % 2][token % TILE_HEIGHT][i % TILE_WIDTH];
       *(u32v*)at &= token % 32 < TILE_HEIGHT ? 0xFFFF0000u : 0xFFFFu;
     }
   }
@@ -155,8 +151,7 @@ typedef struct {
 
 // sums[r][0 ... 32) = left[r] * columns, or that is added to them. They have room for whole tiles, BLOCK
 // apart.
-static void term_products(const Left* left, const Term* factors, int terms, int64_t steps, int adds,
-                          float* sums) {
+static void term_products(const Left* left, const Term* factors, int terms, int64_t steps, int adds, float* sums) {
   ROLLED for (int first = 0; first < left->count; first += 2 * TILE_HEIGHT) {
     const int two = first + TILE_HEIGHT < left->count, second = first + two * TILE_HEIGHT;
     float *upper = sums + first * BLOCK, *lower = sums + second * BLOCK;
@@ -165,9 +160,8 @@ static void term_products(const Left* left, const Term* factors, int terms, int6
       const uint32_t* rows = left->words + product % 2 * sizeof(Term) / 4;
       const Term* right = factors + product / 2;
       ROLLED for (int64_t step = 0; step < steps; ++step, rows += TILE_WIDTH) {
-        ADD_PRODUCTS(_tile_dpbf16ps, _tile_loadd, two, rows + first * left->stride,
-                     rows + second * left->stride, 4 * left->stride, right->columns[step][0],
-                     right->columns[step][1]);
+        ADD_PRODUCTS(_tile_dpbf16ps, _tile_loadd, two, rows + first * left->stride, rows + second * left->stride,
+                     4 * left->stride, right->columns[step][0], right->columns[step][1]);
       }
     }
     store_sums(two, upper, lower, 4 * BLOCK);
@@ -208,7 +202,7 @@ INLINE void add_values_on_tiles(const int bits, const int terms, Queries* all, P
         float* home = all->result[r] + at + 32 * group;
         const float shrink = shrinks[r];
         UNROLL for (int i = 0; i < TILE_PAIR; i += LANES)
-            store(home + i, multiply_add(load(home + i), shrink, load(sums + r * BLOCK + i)));
+          store(home + i, multiply_add(load(home + i), shrink, load(sums + r * BLOCK + i)));
       }
     }
   }
@@ -223,14 +217,14 @@ INLINE void add_values_on_tiles(const int bits, const int terms, Queries* all, P
 
 static void attend_on_tiles(int bits, Queries* all, Page* page, int is_first) {
   const int terms = all->rounded_width || bits == BF16_PAGES ? 1 : 2;
-  if (all->rounded_width && is_first)
-    split_queries(1, all, 0, all->depth, (uint32_t*)all->rounded, all->rounded_width);
+  if (all->rounded_width && is_first) split_queries(1, all, 0, all->depth, (uint32_t*)all->rounded, all->rounded_width);
   all->scale *= page_excess(bits, terms);
   Term factors[MOST_TERMS];
   configure_tiles(TILE_HEIGHT);
   FOR_PAGE_TYPE(score_on_tiles, all, page, factors);
   int see_the_same = 1;
-  ROLLED for (int r = 0; r < all->count; ++r) see_the_same &= all->visible[r] == all->visible[0];
+  ROLLED for (int r = 0; r < all->count; ++r)
+    see_the_same &= all->visible[r] == all->visible[0];
   if (see_the_same) {
     float shrinks[MOST_QUERIES];
     terms == 1 ? weigh(bits, 1, all, shrinks, factors) : weigh(bits, 2, all, shrinks, factors);
@@ -239,6 +233,7 @@ static void attend_on_tiles(int bits, Queries* all, Page* page, int is_first) {
   _tile_release();
   if (see_the_same) return;
   // On tiles, a NaN in a later token would reach the rows before it.
-  ROLLED for (int r = 0; r < all->count; ++r) update_row(all, r);
+  ROLLED for (int r = 0; r < all->count; ++r)
+    update_row(all, r);
   OUTLINE add_page_values(bits, all, page);
 }

@@ -39,14 +39,12 @@ typedef struct {
 
 // The chunk that begins at `w`, with `buffer` as its room.
 INLINE Chunk plan_chunk(const Layout layout, Panels w, int64_t first_group, const uint32_t* buffer) {
-  int64_t groups =
-      min(w.steps / layout.bits - first_group, layout.is_rotated ? SUPERBLOCK_GROUPS : CHUNK_STEPS);
+  int64_t groups = min(w.steps / layout.bits - first_group, layout.is_rotated ? SUPERBLOCK_GROUPS : CHUNK_STEPS);
   if (scales_sums(layout)) groups = min(groups, w.groups_per_scale - w.groups_into_scale);
   Chunk chunk = {buffer, buffer + CHUNK_STEPS * TILE_WORDS, first_group, groups / tile_groups(layout)};
   if (is_stored_as_tiles(layout)) chunk.left = w.codes, chunk.right = from_column(w, PANEL).codes;
   UNROLL for (int v = 0; v < COLUMNS / LANES && scales_sums(layout); ++v) {
-    if (groups)
-      chunk.scales[v] = layout.is_rotated ? superblock_scale(w, v * LANES) : fp8_scale(w, v * LANES);
+    if (groups) chunk.scales[v] = layout.is_rotated ? superblock_scale(w, v * LANES) : fp8_scale(w, v * LANES);
   }
   return chunk;
 }
@@ -62,8 +60,7 @@ INLINE void scale_row(const Layout layout, Unscaled* last, int64_t x_stride) {
   UNROLL for (int v = 0; v < COLUMNS / LANES; ++v) {
     float* home = last->out + v * LANES;
     const f32v sum = load(last->sums + v * LANES);
-    if (layout.is_rotated)
-      add_superblock(home, __builtin_bit_cast(i32v, sum), last->scales[v], *last->x_scale);
+    if (layout.is_rotated) add_superblock(home, __builtin_bit_cast(i32v, sum), last->scales[v], *last->x_scale);
     if (!layout.is_rotated) store(home, multiply_add(sum, last->scales[v], load(home)));
   }
   last->sums += COLUMNS, last->out += COLUMNS, last->x_scale += x_stride;
@@ -86,7 +83,8 @@ INLINE void take_step(const Layout layout, Block* block, Unscaled* last) {
   block->upper += layout.is_rotated ? TILE_WIDTH : input_word(layout, 1) - input_word(layout, 0);
   block->left += TILE_WORDS, block->right += TILE_WORDS, --block->steps_left;
   if (scales_sums(layout) && last->end - last->sums >= ROWS_SCALED_PER_STEP * COLUMNS) {
-    UNROLL for (int r = 0; r < ROWS_SCALED_PER_STEP; ++r) scale_row(layout, last, block->stride);
+    UNROLL for (int r = 0; r < ROWS_SCALED_PER_STEP; ++r)
+      scale_row(layout, last, block->stride);
   }
 }
 
@@ -100,9 +98,7 @@ INLINE void unpack_between_steps(const Layout layout, Panels w, uint32_t* tiles,
 }
 
 // Tiles share the rows evenly. A last tile that would reach past them starts early instead.
-INLINE int64_t tile_start(int64_t tile, int64_t height, int64_t rows) {
-  return min(tile * height, rows - height);
-}
+INLINE int64_t tile_start(int64_t tile, int64_t height, int64_t rows) { return min(tile * height, rows - height); }
 
 INLINE void multiply_on_tiles(const Layout layout, Panels w, Rows x, int64_t rows, float* out) {
   const int64_t tiles = (rows + TILE_HEIGHT - 1) / TILE_HEIGHT, height = (rows + tiles - 1) / tiles;
@@ -117,8 +113,7 @@ INLINE void multiply_on_tiles(const Layout layout, Panels w, Rows x, int64_t row
   configure_tiles(height);
 
   ROLLED for (int turn = 0, is_done = 0; !is_done; turn ^= 1) {
-    const Chunk next =
-        plan_chunk(layout, w, now.first_group + now.steps * tile_groups(layout), buffers[turn][0]);
+    const Chunk next = plan_chunk(layout, w, now.first_group + now.steps * tile_groups(layout), buffers[turn][0]);
     is_done = !next.steps;
     ROLLED for (int64_t tile = 0; tile < tiles; tile += 2) {
       const int64_t first = tile_start(tile, height, rows), gap = tile_start(tile + 1, height, rows) - first;
@@ -136,24 +131,28 @@ INLINE void multiply_on_tiles(const Layout layout, Panels w, Rows x, int64_t row
         unpack_between_steps(layout, from_column(w, panel * PANEL), buffers[turn][panel], next.steps,
                              last_block ? 1 : 2, &block, &last);
       }
-      ROLLED while (block.steps_left) take_step(layout, &block, &last);
-      ROLLED while (scales_sums(layout) && last.sums != last.end) scale_row(layout, &last, x.stride);
+      ROLLED while (block.steps_left)
+        take_step(layout, &block, &last);
+      ROLLED while (scales_sums(layout) && last.sums != last.end)
+        scale_row(layout, &last, x.stride);
 
       if (now.steps && (is_done || !stays_in_tiles)) store_sums(gap, home, home + gap * COLUMNS, sums_stride);
       if (now.steps && scales_sums(layout)) {
         const int64_t shared_rows = tile * height - first;
         last = (Unscaled){sums + shared_rows * COLUMNS, sums + (gap + height) * COLUMNS,
-                          &((const Superblock*)(upper + shared_rows * x.stride))->scale,
-                          out + tile * height * COLUMNS};
-        UNROLL for (int v = 0; v < COLUMNS / LANES; ++v) last.scales[v] = now.scales[v];
+                          &((const Superblock*)(upper + shared_rows * x.stride))->scale, out + tile * height * COLUMNS};
+        UNROLL for (int v = 0; v < COLUMNS / LANES; ++v)
+          last.scales[v] = now.scales[v];
       }
     }
     if (scales_sums(layout)) advance(layout, &w, next.steps * tile_groups(layout));
-    ROLLED for (int64_t step = 0; !scales_sums(layout) && step < next.steps; ++step) advance(layout, &w, 1);
+    ROLLED for (int64_t step = 0; !scales_sums(layout) && step < next.steps; ++step)
+      advance(layout, &w, 1);
     now = next;
   }
 
-  ROLLED while (scales_sums(layout) && last.sums != last.end) scale_row(layout, &last, x.stride);
+  ROLLED while (scales_sums(layout) && last.sums != last.end)
+    scale_row(layout, &last, x.stride);
   const int64_t start = tile_start(last_block, height, rows) * COLUMNS;
   ROLLED for (int64_t at = start; !scales_sums(layout) && at < rows * COLUMNS; at += LANES) {
     store(out + at, load(sums + at - start));

@@ -14,8 +14,8 @@ INLINE int is_stored_as_tiles(const Layout layout) {
 enum { DECODES_NIBBLES = 1 };
 INLINE f32v nibble_as_floats(const Layout layout, u32v word, const int shift) {
   f32v table;
-  UNROLL for (int i = 0; i < 16; ++i) table[i] =
-      layout.has_levels ? layout.levels[i] : i - bias_of(kind_of(layout));
+  UNROLL for (int i = 0; i < 16; ++i)
+    table[i] = layout.has_levels ? layout.levels[i] : i - bias_of(kind_of(layout));
   return _mm512_permutexvar_ps(word >> shift, table);
 }
 #else
@@ -25,32 +25,33 @@ INLINE f32v nibble_as_floats(const Layout layout, u32v word, const int shift) { 
 
 INLINE f32v byte_as_floats(u32v quad, const int byte) {
   bytes alone;
-  UNROLL for (int i = 0; i < 4 * LANES; ++i) alone[i] = i % 4 ? 0 : ((bytes)quad)[i + byte];
+  UNROLL for (int i = 0; i < 4 * LANES; ++i)
+    alone[i] = i % 4 ? 0 : ((bytes)quad)[i + byte];
   return to_floats((i32v)alone);
 }
 
 // A group of an integer layout in bf16, scales included.
 INLINE void expand_group(const Layout layout, Panels w, int column, uint32_t* tile) {
   const Kind kind = kind_of(layout);
-  const int by_nibble = DECODES_NIBBLES && layout.bits == 4 && !layout.shares_loops,
-            bias = by_nibble        ? 0
-                   : kind.bits == 8 ? 128
-                                    : bias_of(kind);
+  const int by_nibble = DECODES_NIBBLES && layout.bits == 4 && !layout.shares_loops, bias = by_nibble ? 0
+                                                                                            : kind.bits == 8
+                                                                                                ? 128
+                                                                                                : bias_of(kind);
   f32v scales[MOST_SCALES];
   read_scales(layout, w, column, scales);
-  UNROLL for (int i = 0; i < scale_count(kind); ++i) scales[i] *= BEFORE_CUTTING;
+  UNROLL for (int i = 0; i < scale_count(kind); ++i)
+    scales[i] *= BEFORE_CUTTING;
   u32v words[QUADS];
-  UNROLL for (int step = 0; step < 4 && by_nibble; ++step) words[step] = stream_codes(w, step, column);
+  UNROLL for (int step = 0; step < 4 && by_nibble; ++step)
+    words[step] = stream_codes(w, step, column);
   if (!by_nibble) read_quads(layout, w, column, words);
   UNROLL for (int k = 0; k < GROUP; k += 2) {
-    const f32v scale = scales[k / kind.span],
-               minimum = kind.has_minimum ? scales[(GROUP + k) / kind.span] : 0;
+    const f32v scale = scales[k / kind.span], minimum = kind.has_minimum ? scales[(GROUP + k) / kind.span] : 0;
     const f32v base = bias ? multiply_add(scale, -bias, minimum) : minimum;
     f32v pair[2];
     UNROLL for (int i = k; i < k + 2; ++i) {
-      const f32v level = by_nibble
-                             ? nibble_as_floats(layout, words[i / 8], i % 4 * 8 + i % 8 / 4 * 4)
-                             : byte_as_floats(words[i / 4] ^ (bias - bias_of(kind)) * 0x01010101u, i % 4);
+      const f32v level = by_nibble ? nibble_as_floats(layout, words[i / 8], i % 4 * 8 + i % 8 / 4 * 4)
+                                   : byte_as_floats(words[i / 4] ^ (bias - bias_of(kind)) * 0x01010101u, i % 4);
       pair[i - k] = multiply_add(level, scale, base);
     }
     u32v both = cut_to_pairs(pair[0], pair[1]);
@@ -60,7 +61,8 @@ INLINE void expand_group(const Layout layout, Panels w, int column, uint32_t* ti
 }
 
 INLINE void expand_panel(const Layout layout, Panels w, uint32_t* tile) {
-  ROLLED for (int column = 0; column < PANEL; column += LANES) expand_group(layout, w, column, tile + column);
+  ROLLED for (int column = 0; column < PANEL; column += LANES)
+    expand_group(layout, w, column, tile + column);
 }
 
 // Makes the next tile of one panel, or brings it near if it is stored as such.
@@ -78,15 +80,16 @@ INLINE void unpack_tile(const Layout layout, Panels w, uint32_t* tile) {
       UNROLL for (int g = 0; g < 2; ++g, advance(layout, &group, 1)) {
         u32v quads[QUADS];
         read_bytes(layout, group, column, 0, quads);
-        UNROLL for (int q = 0; q < QUADS; ++q) * (u32v*)(at + (g * QUADS + q) * TILE_WIDTH) = quads[q];
+        UNROLL for (int q = 0; q < QUADS; ++q)
+          *(u32v*)(at + (g * QUADS + q) * TILE_WIDTH) = quads[q];
       }
     } else if (layout.element == INTEGER) {
       expand_group(layout, w, column, at);
     } else {
       UNROLL for (int step = 0; step < QUADS; ++step) {
         const u32v word = stream_codes(w, step, column);
-        UNROLL for (int i = 0; i < 2; ++i) * (u32v*)(at + (2 * step + i) * TILE_WIDTH) =
-            float_part(layout, word, i);
+        UNROLL for (int i = 0; i < 2; ++i)
+          *(u32v*)(at + (2 * step + i) * TILE_WIDTH) = float_part(layout, word, i);
       }
     }
   }

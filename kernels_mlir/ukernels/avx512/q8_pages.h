@@ -36,20 +36,20 @@ INLINE void word_tile(const int rows, const int16_t* words, const int words_stri
     const __m512i pairs[] = {_mm512_unpacklo_epi16(first, second), _mm512_unpackhi_epi16(first, second)};
     UNROLL for (int r = 0; r < rows; ++r) {
       const i32v factors = *(const WordPair*)(words + r * words_stride + k);
-      UNROLL for (int v = 0; v < 2; ++v) WORD_ADD(dot[r][v], pairs[v], factors);
+      UNROLL for (int v = 0; v < 2; ++v)
+        WORD_ADD(dot[r][v], pairs[v], factors);
     }
   }
   UNROLL for (int r = 0; r < rows; ++r) {  // Unpacking dealt the columns out in fours.
     const i32v low = (i32v)dot[r][0], high = (i32v)dot[r][1];
-    sum[r][0] =
-        to_floats(__builtin_shufflevector(low, high, 0, 1, 2, 3, 16, 17, 18, 19, 4, 5, 6, 7, 20, 21, 22, 23));
-    sum[r][1] = to_floats(
-        __builtin_shufflevector(low, high, 8, 9, 10, 11, 24, 25, 26, 27, 12, 13, 14, 15, 28, 29, 30, 31));
+    sum[r][0] = to_floats(__builtin_shufflevector(low, high, 0, 1, 2, 3, 16, 17, 18, 19, 4, 5, 6, 7, 20, 21, 22, 23));
+    sum[r][1] =
+        to_floats(__builtin_shufflevector(low, high, 8, 9, 10, 11, 24, 25, 26, 27, 12, 13, 14, 15, 28, 29, 30, 31));
   }
 }
 
-INLINE void word_keys(const int rows, const float* const* queries, Side keys, int64_t depth,
-                      float* const* scores, const char* ahead) {
+INLINE void word_keys(const int rows, const float* const* queries, Side keys, int64_t depth, float* const* scores,
+                      const char* ahead) {
   enum { STRIDE = 128 };  // So many channels are rounded together.
   _Alignas(CACHE_LINE) int16_t words[ATTENTION_ROWS][STRIDE];
   float steps[ATTENTION_ROWS];
@@ -57,20 +57,20 @@ INLINE void word_keys(const int rows, const float* const* queries, Side keys, in
     ROLLED for (int r = 0; first % STRIDE == 0 && r < rows; ++r) {
       const int64_t count = min(depth - first, STRIDE);
       i32v peaks = 0;
-      ROLLED for (int64_t at = 0; at < count; at += LANES) peaks =
-          larger_magnitudes(peaks, load(queries[r] + first + at));
+      ROLLED for (int64_t at = 0; at < count; at += LANES)
+        peaks = larger_magnitudes(peaks, load(queries[r] + first + at));
       steps[r] = round_to_words(queries[r] + first, count, peaks, words[r]);
     }
     ROLLED for (int token = 0; token < BLOCK; token += 32) {
       f32v sum[ATTENTION_ROWS][2];
-      word_tile(rows, words[0] + first % STRIDE, STRIDE, keys.codes + first * BLOCK + token, BLOCK, 32,
-                &ahead, sum);
+      word_tile(rows, words[0] + first % STRIDE, STRIDE, keys.codes + first * BLOCK + token, BLOCK, 32, &ahead, sum);
       UNROLL for (int v = 0; v < 2; ++v) {
         const int at = token + v * LANES;
         const f32v scales = load(keys.scales + first / 32 * BLOCK + at);
-        UNROLL for (int r = 0; r < rows; ++r) sum[r][v] =
-            multiply_add(sum[r][v], scales * steps[r], load(scores[r] + at));
-        UNROLL for (int r = 0; r < rows; ++r) store(scores[r] + at, sum[r][v]);
+        UNROLL for (int r = 0; r < rows; ++r)
+          sum[r][v] = multiply_add(sum[r][v], scales * steps[r], load(scores[r] + at));
+        UNROLL for (int r = 0; r < rows; ++r)
+          store(scores[r] + at, sum[r][v]);
       }
     }
   }
@@ -98,12 +98,14 @@ INLINE void word_values(const int rows, const float* const* weights, Side values
       steps[r] = round_to_words(scaled, count, peaks, words[r]);
     }
     f32v sum[ATTENTION_ROWS][2];
-    word_tile(rows, words[0] + group % GROUPS * BLOCK, GROUPS * BLOCK, values.codes + group * 32,
-              values.width, BLOCK, &ahead, sum);
+    word_tile(rows, words[0] + group % GROUPS * BLOCK, GROUPS * BLOCK, values.codes + group * 32, values.width, BLOCK,
+              &ahead, sum);
     UNROLL for (int v = 0; v < 2; ++v) {
       const int64_t at = group * 32 + v * LANES;
-      UNROLL for (int r = 0; r < rows; ++r) sum[r][v] = multiply_add(sum[r][v], steps[r], load(out[r] + at));
-      UNROLL for (int r = 0; r < rows; ++r) store(out[r] + at, sum[r][v]);
+      UNROLL for (int r = 0; r < rows; ++r)
+        sum[r][v] = multiply_add(sum[r][v], steps[r], load(out[r] + at));
+      UNROLL for (int r = 0; r < rows; ++r)
+        store(out[r] + at, sum[r][v]);
     }
   }
 }

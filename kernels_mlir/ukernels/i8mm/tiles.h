@@ -27,7 +27,8 @@ INLINE void span_dots(const Kind kind, const int rows, const Unpacked* w, const 
     const Int8Group* partner = x[min(r + 1, rows - 1)];
     inputs[r] = load_inputs(x[r]), inputs[r + 1] = load_inputs(partner);
     const i32v start = first_halves(dot_start(kind, x[r], span), dot_start(kind, partner, span));
-    UNROLL for (int v = 0; v < VECTORS; ++v) dot[r][v] = dot[r + 1][v] = start;
+    UNROLL for (int v = 0; v < VECTORS; ++v)
+      dot[r][v] = dot[r + 1][v] = start;
   }
   UNROLL for (int q = span * kind.span / 4; q < (span + 1) * kind.span / 4; q += 2) {
     UNROLL for (int v = 0; v < VECTORS; ++v) {

@@ -12,9 +12,7 @@ INLINE i32v dot_add(const int bits, i32v sum, u32v weights, i32v x) {
   return (i32v)vdotq_s32((int32x4_t)sum, (int8x16_t)weights, (int8x16_t)x);
 }
 INLINE i32v dot_end(const int bits, i32v sum) { return sum; }
-INLINE u32v look_up(bytes table, u32v nibbles) {
-  return (u32v)vqtbl1q_s8((int8x16_t)table, (uint8x16_t)nibbles);
-}
+INLINE u32v look_up(bytes table, u32v nibbles) { return (u32v)vqtbl1q_s8((int8x16_t)table, (uint8x16_t)nibbles); }
 
 #include "shared/groups.h"
 

@@ -4,8 +4,7 @@
 
 // The parameters of an `Activation` of ktiree/tables/activations.py, and the intermediate size before
 // padding.
-#define ACTIVATION \
-  Size activation, float limit, float alpha, bool gated, Size intermediate, ELEMENTWISE(activate)
+#define ACTIVATION Size activation, float limit, float alpha, bool gated, Size intermediate, ELEMENTWISE(activate)
 // The `Activation` of a microkernel that has those parameters.
 #define OWN_ACTIVATION \
   (Activation) { activate, activation, intermediate, limit, alpha, gated }
@@ -29,8 +28,7 @@ INLINE f32x16 activated(Activation a, f32x16 gate, f32x16 up, Size column) {
 MICROKERNEL(activate_rows, Size T, Size I, const float gates[T][I], const float ups[T][I], ACTIVATION,
             OUT float y[T][I], GRID(row, T)) {
   ROLLED for (Size at = 0; at < I; at += 16) {
-    const f32x16 gate = load_16_within(&gates[row][at], I - at, 0),
-                 up = load_16_within(&ups[row][at], I - at, 0);
+    const f32x16 gate = load_16_within(&gates[row][at], I - at, 0), up = load_16_within(&ups[row][at], I - at, 0);
     store_16_within(&y[row][at], I - at, activated(OWN_ACTIVATION, gate, up, at));
   }
 }

@@ -21,6 +21,8 @@
 #define SPARE_QUERIES 0
 #endif
 
+static const float LOG2_E = 1.44269504089f, LN_2 = 0.69314718056f;
+
 // The pages that a head group reads. The list's last item stands for itself and all pages after it.
 typedef struct {
   const int64_t* listed;
@@ -35,14 +37,13 @@ INLINE Size page_at(PageList list, Size item) {
 // Gives each query's partial softmaxes, in `slots`: a weighted sum, and the maximum and total behind it, in
 // base 2. A query's extent is how many of its slots remain to be folded. ops/attention.mlir explains the
 // operands. Products are in 16-bit integers, where the target can, for caches from `rounded_bits` on.
-MICROKERNEL(attend, Size T, Size H, Size depth, const float queries[T][H][depth], PAGES(const), Size bits,
-            Size layer, BATCH(T), Size selections, Size streams, Size items,
-            const int64_t chosen[selections][streams][items], Size reach, Size window, float scale, Size V,
-            Size rounded_bits, LET(width, round_up(V, 16)), LET(head_groups, max(kv_heads, streams)),
+MICROKERNEL(attend, Size T, Size H, Size depth, const float queries[T][H][depth], PAGES(const), Size bits, Size layer,
+            BATCH(T), Size selections, Size streams, Size items, const int64_t chosen[selections][streams][items],
+            Size reach, Size window, float scale, Size V, Size rounded_bits, LET(width, round_up(V, 16)),
+            LET(head_groups, max(kv_heads, streams)),
             // Few tokens are likely from different sequences, so they get tiles of their own.
-            LET(tile,
-                min(ceil_div(T, 8) * (H / head_groups), choose(T <= 8, MOST_SPLIT_QUERIES, MOST_QUERIES))),
-            LET(tiles, ceil_div(T*(H / head_groups), tile)), LET(segments, MOST_SEGMENTS(reach, window)),
+            LET(tile, min(ceil_div(T, 8) * (H / head_groups), choose(T <= 8, MOST_SPLIT_QUERIES, MOST_QUERIES))),
+            LET(tiles, ceil_div(T * (H / head_groups), tile)), LET(segments, MOST_SEGMENTS(reach, window)),
             // The table may be far wider than the sequences, so beyond a point a workgroup takes several
             // segments in turn.
             LET(splits, choose(segments * T * H * width <= MOST_SPLIT_FLOATS,
@@ -52,8 +53,8 @@ MICROKERNEL(attend, Size T, Size H, Size depth, const float queries[T][H][depth]
                                           H / kv_heads >= FEWEST_ROUNDING_HEADS,
                                       depth / 2 + ceil_div(depth, 512) * 16, 0)),
             OUT float sums[slots][T * H][width], OUT float states[slots][T * H][2], OUT int32_t extents[T][H],
-            SCRATCH int32_t rounded[splits][T * H + SPARE_QUERIES][max(rounded_width, 1)],
-            GRID(own_tile, tiles), GRID(own_split, head_groups* splits), WORKER(worker)) {
+            SCRATCH int32_t rounded[splits][T * H + SPARE_QUERIES][max(rounded_width, 1)], GRID(own_tile, tiles),
+            GRID(own_split, head_groups * splits), WORKER(worker)) {
   const Batch batch = OWN_BATCH;
   const Piece piece = claim_row(pages, own_tile, tiles, own_split, head_groups * splits, worker);
   const Size head_group = piece.y / splits, split = piece.y % splits, heads = H / head_groups;
@@ -64,8 +65,7 @@ MICROKERNEL(attend, Size T, Size H, Size depth, const float queries[T][H][depth]
   ROLLED for (Size first = piece.x * tile, count; first < end; first += count) {
     int32_t rows[MOST_QUERIES], lengths[MOST_QUERIES];
     Size longest = 0;
-    ROLLED for (count = 0;
-                first + count < end && sequences[(first + count) / heads] == sequences[first / heads];
+    ROLLED for (count = 0; first + count < end && sequences[(first + count) / heads] == sequences[first / heads];
                 ++count) {
       const Size token = (first + count) / heads;
       rows[count] = token * H + head_group * heads + (first + count) % heads;
@@ -79,17 +79,25 @@ MICROKERNEL(attend, Size T, Size H, Size depth, const float queries[T][H][depth]
     const Size used = min(segment_count(cut, item_count), segments);
 
     float maxima[MOST_QUERIES], totals[MOST_QUERIES];
+    QueryTile own = {.queries = **queries,
+                     .rows = rows,
+                     .lengths = lengths,
+                     .count = count,
+                     .depth = depth,
+                     .width = width,
+                     .sight = sight,
+                     .scale = scale * LOG2_E,
+                     .maxima = maxima,
+                     .totals = totals,
+                     .rounded = rounded[split][head_group * T * heads + first],
+                     .rounded_width = rounded_width};
     ROLLED for (Size segment = split; segment < used; segment += splits) {
       const Size slot = min(segment, slots - 1);
       ROLLED for (Size i = 0; i < count; ++i) {
         maxima[i] = -3e38f, totals[i] = 0;
         for (Size at = 0; at < width; at += 16) store_16(&sums[slot][rows[i]][at], 0);
       }
-      const QueryTile own = {
-          **queries,    rows,   lengths,     count,
-          depth,        width,  sight,       scale * 1.44269504089f,
-          maxima,       totals, *sums[slot], rounded[split][head_group * T * heads + first],
-          rounded_width};
+      own.sums = *sums[slot];
       const Size segment_end = min(segment_start(cut, segment + 1), item_count);
       ROLLED for (Size item = segment_start(cut, segment); item < segment_end; ++item) {
         const Size next_item =
@@ -108,8 +116,8 @@ MICROKERNEL(attend, Size T, Size H, Size depth, const float queries[T][H][depth]
         }
       }
     }
-    ROLLED for (Size i = 0; split == 0 && i < count; ++i)((int32_t*)extents)[rows[i]] =
-        splits == 1 ? 1 : used;
+    ROLLED for (Size i = 0; split == 0 && i < count; ++i)
+      extents[rows[i] / H][rows[i] % H] = splits == 1 ? 1 : used;
   }
 }
 
@@ -117,23 +125,22 @@ enum { WIDEST_VALUE = 4096 };
 
 // Folds a query's slots into `folded`. Returns their softmax's total, and sets `peak` to its largest score,
 // in base e.
-INLINE float fold_slots(const float* sums, const float* states, Size extent, Size rows, Size width,
-                        float* folded, float* peak) {
+INLINE float fold_slots(const float* sums, const float* states, Size extent, Size rows, Size width, float* folded,
+                        float* peak) {
   float state[2] = {states[0], states[1]};
   for (Size at = 0; at < width; at += 16) store_16(folded + at, load_16(sums + at));
   ROLLED for (Size slot = 1; slot < extent; ++slot)
-      fold_segment(state, folded, states + slot * rows * 2, sums + slot * rows * width, width);
-  *peak = state[0] * 0.69314718056f;
+    fold_segment(state, folded, states + slot * rows * 2, sums + slot * rows * width, width);
+  *peak = state[0] * LN_2;
   return state[1];
 }
 
 // The parameters of a join, which takes the results of `attend`. Its first result is each query's
 // log-sum-exp. A sink is one more score for each head, which has no value. A workgroup takes `each` queries.
-#define JOINING                                                                                          \
-  Size rows, Size width, const float sums[][rows][width], const float states[][rows][2], Size T, Size H, \
-      const int32_t extents[T][H], Size V, const float sinks[], bool has_sinks, OUT float lse[T][H],     \
-      ELEMENTWISE(exp), ELEMENTWISE(log), LET(each, ceil_div(rows, 512)),                                \
-      GRID(workgroup, ceil_div(rows, each))
+#define JOINING                                                                                                        \
+  Size rows, Size width, const float sums[][rows][width], const float states[][rows][2], Size T, Size H,               \
+      const int32_t extents[T][H], Size V, const float sinks[], bool has_sinks, OUT float lse[T][H], ELEMENTWISE(exp), \
+      ELEMENTWISE(log), LET(each, ceil_div(rows, 512)), GRID(workgroup, ceil_div(rows, each))
 
 // Writes a query's log-sum-exp, and returns the factor that turns its sums into means. If a sink's term
 // overflows, all weights are rightly zero.
@@ -147,24 +154,21 @@ MICROKERNEL(join, JOINING, OUT float y[T][H][V]) {
   FOR_SHARE(row, workgroup, each, rows) {
     const Size token = row / H, head = row % H;
     _Alignas(CACHE_LINE) float folded[WIDEST_VALUE], peak;
-    const float total =
-        fold_slots(sums[0][row], states[0][row], extents[token][head], rows, width, folded, &peak);
+    const float total = fold_slots(sums[0][row], states[0][row], extents[token][head], rows, width, folded, &peak);
     const float share = finish_softmax(total, peak, sinks + head, has_sinks, exp, log, &lse[token][head]);
     ROLLED for (Size at = 0; at < V; at += 16)
-        store_16_within(&y[token][head][at], V - at, load_16(folded + at) * share);
+      store_16_within(&y[token][head][at], V - at, load_16(folded + at) * share);
   }
 }
 
 // For heads of whole groups, which are encoded for the matmul that follows.
-MICROKERNEL(join_and_encode, JOINING, Size encoded_width,
-            OUT int32_t encoded[T][ROW_STRIDE(H * V, encoded_width)]) {
+MICROKERNEL(join_and_encode, JOINING, Size encoded_width, OUT int32_t encoded[T][ROW_STRIDE(H * V, encoded_width)]) {
   FOR_SHARE(row, workgroup, each, rows) {
     const Size token = row / H, head = row % H;
     _Alignas(CACHE_LINE) float folded[WIDEST_VALUE], peak;
-    const float total =
-        fold_slots(sums[0][row], states[0][row], extents[token][head], rows, width, folded, &peak);
+    const float total = fold_slots(sums[0][row], states[0][row], extents[token][head], rows, width, folded, &peak);
     const float share = finish_softmax(total, peak, sinks + head, has_sinks, exp, log, &lse[token][head]);
     ROLLED for (Size at = 0; at < V; at += GROUP)
-        encode_group(load_32(folded + at) * share, encoded[token], (head * V + at) / GROUP, encoded_width);
+      encode_group(load_32(folded + at) * share, encoded[token], (head * V + at) / GROUP, encoded_width);
   }
 }

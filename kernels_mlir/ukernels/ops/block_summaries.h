@@ -11,8 +11,8 @@ enum { EVENLY_SPACED_KEYS, IMPORTANT_KEYS, EXTREMES };
 
 // Returns one channel of all keys of a page.
 INLINE f32x64 key_channel(const uint16_t* page, Size bits, Size depth, Size channel) {
-  const u16x64 halves = *(const u16x64*)(bits >= 16 ? page + channel * BLOCK
-                                                    : page + codes_size(bits, depth) + channel / 32 * BLOCK);
+  const u16x64 halves =
+      *(const u16x64*)(bits >= 16 ? page + channel * BLOCK : page + codes_size(bits, depth) + channel / 32 * BLOCK);
   if (bits == BF16_PAGES) return BITS_AS(f32x64, CONVERT(u32x64, halves) << 16);
   const f32x64 floats = CONVERT(f32x64, BITS_AS(f16x64, halves));
   if (bits == 16) return floats;
@@ -30,15 +30,17 @@ INLINE float largest_64(f32x64 values) {
 // Returns each key's rank. An anchor is the mean of those that rank below `count`.
 INLINE i32x64 key_ranks(Size kind, Size count, const float* importance) {
   i32x64 places, ranks = 0;
-  UNROLL for (int place = 0; place < BLOCK; ++place) places[place] = place;
+  UNROLL for (int place = 0; place < BLOCK; ++place)
+    places[place] = place;
   if (kind != IMPORTANT_KEYS) {
     const int32_t spacing = BLOCK / count;
-    ROLLED for (int rank = 0; rank < count; ++rank) ranks |= places == rank * spacing;
+    ROLLED for (int rank = 0; rank < count; ++rank)
+      ranks |= places == rank * spacing;
     return ranks ? 0 : (i32x64)BLOCK;
   }
   const f32x64 own = *(const f32x64*)importance;
-  ROLLED for (int other = 0; other < BLOCK; ++other) ranks -=
-      importance[other] > own || (importance[other] == own && other < places);
+  ROLLED for (int other = 0; other < BLOCK; ++other)
+    ranks -= importance[other] > own || (importance[other] == own && other < places);
   return ranks;
 }
 

@@ -9,8 +9,8 @@ MICROKERNEL(store_entries, PAGES(INOUT), Size bits, Size T, Size D, const float 
   const Batch batch = OWN_BATCH;
   const Size position = position_of(batch, token), channels = D + has_values * V;
   if ((position + 1) % pool) return;
-  uint16_t* entry = pages[layer][0][kv_head] + entry_offset(batch, sequence_of(batch, token), position / pool,
-                                                            pool, channels, kv_heads * page_size);
+  uint16_t* entry = pages[layer][0][kv_head] + entry_offset(batch, sequence_of(batch, token), position / pool, pool,
+                                                            channels, kv_heads * page_size);
   ROLLED for (Size at = 0; at < channels; at += 16) {
     *(u16x16*)(entry + at) =
         to_cached(bits, load_16(at < D ? &keys[token][kv_head][at] : &values[token][kv_head][at - D]));
@@ -25,15 +25,18 @@ static void copy_eight_entries(const uint16_t* const entries[8], Size D, Size V,
   }
   ROLLED for (Size channel = 0; channel < D; channel += 8) {
     u16x8 square[8], next[8];
-    UNROLL for (int i = 0; i < 8; ++i) square[i] = *(const u16x8*)(entries[i] + channel);
+    UNROLL for (int i = 0; i < 8; ++i)
+      square[i] = *(const u16x8*)(entries[i] + channel);
     UNROLL for (int round = 0; round < 3; ++round) {  // Three perfect shuffles are a transposition.
       UNROLL for (int i = 0; i < 4; ++i) {
         next[2 * i] = __builtin_shufflevector(square[i], square[i + 4], 0, 8, 1, 9, 2, 10, 3, 11);
         next[2 * i + 1] = __builtin_shufflevector(square[i], square[i + 4], 4, 12, 5, 13, 6, 14, 7, 15);
       }
-      UNROLL for (int i = 0; i < 8; ++i) square[i] = next[i];
+      UNROLL for (int i = 0; i < 8; ++i)
+        square[i] = next[i];
     }
-    UNROLL for (int i = 0; i < 8; ++i) * (u16x8*)(page + (channel + i) * BLOCK + place) = square[i];
+    UNROLL for (int i = 0; i < 8; ++i)
+      *(u16x8*)(page + (channel + i) * BLOCK + place) = square[i];
   }
 }
 
@@ -51,8 +54,7 @@ static void copy_eight_entries(const uint16_t* const entries[8], Size D, Size V,
 MICROKERNEL(gather_selected, Size most, const int64_t selected[][most], Size span,
             GATHERING(T, min(ceil_div((most + 1) * span - 1, BLOCK), ceil_div(M, pool)))) {
   const Batch batch = OWN_BATCH;
-  const Size page = page_and_head / kv_heads, kv_head = page_and_head % kv_heads,
-             sequence = sequence_of(batch, owner);
+  const Size page = page_and_head / kv_heads, kv_head = page_and_head % kv_heads, sequence = sequence_of(batch, owner);
   const Size seen = (position_of(batch, owner) + 1) / pool, spans = seen / span, kept = min(spans, most);
   const Size count = seen - (spans - kept) * span;
   own_tables[owner][page] = owner * P + page;
@@ -61,8 +63,7 @@ MICROKERNEL(gather_selected, Size most, const int64_t selected[][most], Size spa
     const uint16_t* entries[8];
     ROLLED for (int i = 0; i < 8; ++i) {
       const Size rank = min(page * BLOCK + place + i, count - 1), choice = rank / span;
-      const Size entry =
-          (choice < kept ? clamped(selected[owner][choice], spans) : spans) * span + rank % span;
+      const Size entry = (choice < kept ? clamped(selected[owner][choice], spans) : spans) * span + rank % span;
       entries[i] = pages[layer][0][kv_head] +
                    entry_offset(batch, sequence, min(entry, seen - 1), pool, D + V, kv_heads * page_size);
     }
@@ -74,20 +75,17 @@ MICROKERNEL(gather_selected, Size most, const int64_t selected[][most], Size spa
 MICROKERNEL(gather_all, const int64_t starts[], GATHERING(B, ceil_div(M, pool))) {
   const Batch batch = OWN_BATCH;
   const Size page = page_and_head / kv_heads, kv_head = page_and_head % kv_heads;
-  const Size last_token = max(clamped(starts[owner + 1], T), 1) - 1,
-             sequence = sequence_of(batch, last_token);
+  const Size last_token = max(clamped(starts[owner + 1], T), 1) - 1, sequence = sequence_of(batch, last_token);
   const Size last_position = position_of(batch, last_token), count = (last_position + 1) / pool;
   own_tables[owner][page] = owner * P + page;
   ROLLED for (Size token = clamped(starts[owner], T); page_and_head == 0 && token <= last_token; ++token) {
-    own_sequences[token] = owner,
-    own_positions[token] = (clamped(positions[token], last_position) + 1) / pool - 1;
+    own_sequences[token] = owner, own_positions[token] = (clamped(positions[token], last_position) + 1) / pool - 1;
   }
   ROLLED for (Size place = 0; place < BLOCK && page * BLOCK < count; place += 8) {
     const uint16_t* entries[8];
     ROLLED for (int i = 0; i < 8; ++i) {
       const Size entry = min(page * BLOCK + place + i, count - 1);
-      entries[i] =
-          pages[layer][0][kv_head] + entry_offset(batch, sequence, entry, pool, D + V, kv_heads * page_size);
+      entries[i] = pages[layer][0][kv_head] + entry_offset(batch, sequence, entry, pool, D + V, kv_heads * page_size);
     }
     copy_eight_entries(entries, D, V, place, gathered[0][owner * P + page][kv_head]);
   }

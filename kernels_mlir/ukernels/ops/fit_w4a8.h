@@ -21,14 +21,14 @@ INLINE f32x16 code_of(f32x16 value, f32x16 base, f32x16 inverse_step) {
 // wins.
 INLINE Fit fit_group(const f32x16 values[GROUP]) {
   f32x16 low = 127, high = -128;
-  ROLLED for (int k = 0; k < GROUP; ++k) low = SMALLER(low, values[k]), high = LARGER(high, values[k]);
+  ROLLED for (int k = 0; k < GROUP; ++k)
+    low = SMALLER(low, values[k]), high = LARGER(high, values[k]);
   const f32x16 ideal_step = (high - low) / 15.2f, middle = (high + low) * 0.5f;
   Fit best = {1, 0};
   f32x16 least_error = 1e30f;
   ROLLED for (int trial = 0; trial < 8; ++trial) {
     static const float middle_codes[] = {7.1f, 7.37f, 7.63f, 7.9f};
-    const f32x16 step = nearest_within(ideal_step + (trial < 4 ? -0.5f : 0.5f), 1, 17),
-                 inverse_step = 1 / step;
+    const f32x16 step = nearest_within(ideal_step + (trial < 4 ? -0.5f : 0.5f), 1, 17), inverse_step = 1 / step;
     const f32x16 first_base = FMA(-step, middle_codes[trial % 4], middle);
     f32x16 sum = 0, squares = 0;
     ROLLED for (int k = 0; k < GROUP; ++k) {
@@ -52,16 +52,16 @@ MICROKERNEL(fit_w4a8, Size B, Size inputs, const float x[B][inputs][PANEL], cons
   const f32x16 scale = from_bf16(scale_bits), inverse = scale > 1e-37f ? 1 / scale : 0;
   ROLLED for (int group = 0; group < 8; ++group) {
     f32x16 values[GROUP];
-    ROLLED for (int k = 0; k < GROUP; ++k) values[k] = load_16(x[superblock][group * GROUP + k]) * inverse;
+    ROLLED for (int k = 0; k < GROUP; ++k)
+      values[k] = load_16(x[superblock][group * GROUP + k]) * inverse;
     const Fit fit = fit_group(values);
-    *(u16x16*)fields[9 * superblock + 1 + group] =
-        CONVERT(u16x16, CONVERT(i32x16, FMA(fit.base, 256, fit.step)));
+    *(u16x16*)fields[9 * superblock + 1 + group] = CONVERT(u16x16, CONVERT(i32x16, FMA(fit.base, 256, fit.step)));
     const f32x16 inverse_step = 1 / fit.step;
     ROLLED for (int word = 0; word < 4; ++word) {
       i32x16 nibbles = 0;
       // The low nibbles hold the first four inputs, and the high ones the others.
-      ROLLED for (int k = 0; k < 8; ++k) nibbles |=
-          CONVERT(i32x16, code_of(values[8 * word + k], fit.base, inverse_step)) << (k % 4 * 8 + k / 4 * 4);
+      ROLLED for (int k = 0; k < 8; ++k)
+        nibbles |= CONVERT(i32x16, code_of(values[8 * word + k], fit.base, inverse_step)) << (k % 4 * 8 + k / 4 * 4);
       *(i32x16*)codes[superblock][4 * group + word] = nibbles;
     }
   }

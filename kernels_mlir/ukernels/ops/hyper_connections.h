@@ -9,8 +9,7 @@ MICROKERNEL(mix_streams, Size T, Size columns, const float x[T][columns], Size w
   ROLLED for (Size j = 0; j < J; ++j) {
     FOR_SHARE(group, part, 512 / 32, H / 32) {
       f32x32 sum = 0;
-      for (Size n = 0; n < N; ++n)
-        sum = FMA(load_32(&x[token][n * H + group * 32]), weights[token][n * J + j], sum);
+      for (Size n = 0; n < N; ++n) sum = FMA(load_32(&x[token][n * H + group * 32]), weights[token][n * J + j], sum);
       store_32(&y[token][j * H + group * 32], sum);
     }
   }
@@ -18,15 +17,14 @@ MICROKERNEL(mix_streams, Size T, Size columns, const float x[T][columns], Size w
 
 // Gives each stream's part of the `J` products with a matrix [J][N][H], and then its sum of squares. A matmul
 // of so few outputs would keep one core busy. A workgroup takes one of these sums for 16 tokens.
-MICROKERNEL(project_streams, Size T, Size N, Size H, const float x[T][N][H], Size J,
-            const float matrix[J][N][H], OUT float products[T][J + 1][N], GRID(sum, N*(J + 1)),
-            GRID(chunk, ceil_div(T, 16))) {
+MICROKERNEL(project_streams, Size T, Size N, Size H, const float x[T][N][H], Size J, const float matrix[J][N][H],
+            OUT float products[T][J + 1][N], GRID(sum, N * (J + 1)), GRID(chunk, ceil_div(T, 16))) {
   const Size stream = sum / (J + 1), j = sum % (J + 1);
   FOR_SHARE(token, chunk, 16, T) {
     const float *values = x[token][stream], *factors = j == J ? values : matrix[j][stream];
     f32x32 terms = 0;
-    ROLLED for (Size at = 0; at < H; at += 32) terms =
-        FMA(load_32(values + at), load_32(factors + at), terms);
+    ROLLED for (Size at = 0; at < H; at += 32)
+      terms = FMA(load_32(values + at), load_32(factors + at), terms);
     products[token][j][stream] = sum_32(terms);
   }
 }
@@ -42,25 +40,27 @@ INLINE void normalize_lines(float* matrix, Size N, const bool by_rows, float pad
   ROLLED for (Size line = 0; line < N; ++line) {
     float* first = matrix + (by_rows ? line * N : line);
     const float total = sum_in_order(padding, first, N, stride);
-    ROLLED for (Size i = 0; i < N; ++i) first[i * stride] = first[i * stride] / total + floor;
+    ROLLED for (Size i = 0; i < N; ++i)
+      first[i * stride] = first[i * stride] / total + floor;
   }
 }
 
 // From 2N + N^2 such products and their `bases`, gives the streams' weights in a block's input, their shares
 // of its result, and the weights by which they are mixed. Sinkhorn's iterations make the rows and the columns
 // of those add up to 1.
-MICROKERNEL(weigh_streams, Size T, Size sums, Size N, const float products[T][sums][N], const float bases[],
-            Size H, Size sinkhorn_iters, float epsilon, float sinkhorn_eps, OUT float inputs[T][N],
-            OUT float shares[T][N], OUT float mixing[T][N * N], ELEMENTWISE(sigmoid), ELEMENTWISE(exp),
-            GRID(token, T)) {
+MICROKERNEL(weigh_streams, Size T, Size sums, Size N, const float products[T][sums][N], const float bases[], Size H,
+            Size sinkhorn_iters, float epsilon, float sinkhorn_eps, OUT float inputs[T][N], OUT float shares[T][N],
+            OUT float mixing[T][N * N], ELEMENTWISE(sigmoid), ELEMENTWISE(exp), GRID(token, T)) {
   const float factor = inverse_rms(sum_in_order(0, products[token][sums - 1], N, 1), N * H, epsilon);
 #define LOGIT(j) FMA(sum_in_order(0, products[token][j], N, 1), factor, bases[j])
   ROLLED for (Size i = 0; i < N; ++i) {
     inputs[token][i] = apply_1(sigmoid, LOGIT(i)) + sinkhorn_eps;
     shares[token][i] = 2 * apply_1(sigmoid, LOGIT(N + i));
     float *row = &mixing[token][i * N], peak = -INFINITY;
-    ROLLED for (Size j = 0; j < N; ++j) row[j] = LOGIT((i + 2) * N + j), peak = LARGER(peak, row[j]);
-    ROLLED for (Size j = 0; j < N; ++j) row[j] = apply_1(exp, row[j] - peak);
+    ROLLED for (Size j = 0; j < N; ++j)
+      row[j] = LOGIT((i + 2) * N + j), peak = LARGER(peak, row[j]);
+    ROLLED for (Size j = 0; j < N; ++j)
+      row[j] = apply_1(exp, row[j] - peak);
   }
 #undef LOGIT
   ROLLED for (Size round = 0; round < max(sinkhorn_iters, 1); ++round) {

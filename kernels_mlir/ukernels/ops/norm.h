@@ -21,8 +21,8 @@ INLINE f32x32 add_to_row(const float* x, Added added, Size H, float* sum) {
     if (added.has_update) values = FMA(load_32(added.update + at), added.multiplier, values);
     for (Size i = 0; i < added.term_count; ++i) {
       const f32x32 term = load_32(added.terms + i * added.term_stride + at);
-      terms = added.kind == WEIGHTED_TERMS ? FMA(term, added.term_weights[i], terms)
-                                           : terms + term;  // As in @sum_routes.
+      terms =
+          added.kind == WEIGHTED_TERMS ? FMA(term, added.term_weights[i], terms) : terms + term;  // As in @sum_routes.
     }
     if (added.kind != NO_TERMS) values = FMA(terms, added.multiplier, values);
     store_32(sum + at, values);
@@ -31,8 +31,8 @@ INLINE f32x32 add_to_row(const float* x, Added added, Size H, float* sum) {
   return squares;
 }
 
-INLINE void normalize_row(const float* x, f32x32 squares, Size H, const float* weight, float epsilon,
-                          float* normed, int32_t* encoded, Size width) {
+INLINE void normalize_row(const float* x, f32x32 squares, Size H, const float* weight, float epsilon, float* normed,
+                          int32_t* encoded, Size width) {
   const float factor = inverse_rms(sum_32(squares), H, epsilon);
   ROLLED for (Size at = 0; at < H; at += GROUP) {
     const f32x32 result = load_32(x + at) * factor * load_32(weight + at);
@@ -54,34 +54,33 @@ INLINE void normalize_row(const float* x, f32x32 squares, Size H, const float* w
 
 MICROKERNEL(normalize, Size T, Size H, const float x[T][H], NORM) {
   f32x32 squares = 0;
-  ROLLED for (Size at = 0; at < H; at += GROUP) squares =
-      FMA(load_32(&x[row][at]), load_32(&x[row][at]), squares);
+  ROLLED for (Size at = 0; at < H; at += GROUP)
+    squares = FMA(load_32(&x[row][at]), load_32(&x[row][at]), squares);
   normalize_row(x[row], squares, H, norm_weight, epsilon, normed[row], encoded[row], width);
 }
 
 MICROKERNEL(add_and_normalize, RESIDUAL, const float update[T][H], NORM) {
   const Added added = {multiplier, true, NO_TERMS, update[row]};
-  normalize_row(sum[row], add_to_row(x[row], added, H, sum[row]), H, norm_weight, epsilon, normed[row],
-                encoded[row], width);
+  normalize_row(sum[row], add_to_row(x[row], added, H, sum[row]), H, norm_weight, epsilon, normed[row], encoded[row],
+                width);
 }
 
 MICROKERNEL(add_routes_and_normalize, RESIDUAL, ROUTES, NORM) {
   const Added added = {multiplier, false, WEIGHTED_TERMS, 0, slots[row * k], route_weights[row], k, H};
-  normalize_row(sum[row], add_to_row(x[row], added, H, sum[row]), H, norm_weight, epsilon, normed[row],
-                encoded[row], width);
+  normalize_row(sum[row], add_to_row(x[row], added, H, sum[row]), H, norm_weight, epsilon, normed[row], encoded[row],
+                width);
 }
 
 MICROKERNEL(add_both_and_normalize, RESIDUAL, const float update[T][H], ROUTES, NORM) {
-  const Added added = {multiplier, true, WEIGHTED_TERMS, update[row], slots[row * k], route_weights[row],
-                       k,          H};
-  normalize_row(sum[row], add_to_row(x[row], added, H, sum[row]), H, norm_weight, epsilon, normed[row],
-                encoded[row], width);
+  const Added added = {multiplier, true, WEIGHTED_TERMS, update[row], slots[row * k], route_weights[row], k, H};
+  normalize_row(sum[row], add_to_row(x[row], added, H, sum[row]), H, norm_weight, epsilon, normed[row], encoded[row],
+                width);
 }
 
 // `parts` are the experts' sums from each rank.
-MICROKERNEL(add_parts_and_normalize, RESIDUAL, Size count, Size part_rows,
-            const float parts[count][part_rows][H], NORM) {
+MICROKERNEL(add_parts_and_normalize, RESIDUAL, Size count, Size part_rows, const float parts[count][part_rows][H],
+            NORM) {
   const Added added = {multiplier, false, PLAIN_TERMS, 0, parts[0][row], 0, count, part_rows * H};
-  normalize_row(sum[row], add_to_row(x[row], added, H, sum[row]), H, norm_weight, epsilon, normed[row],
-                encoded[row], width);
+  normalize_row(sum[row], add_to_row(x[row], added, H, sum[row]), H, norm_weight, epsilon, normed[row], encoded[row],
+                width);
 }

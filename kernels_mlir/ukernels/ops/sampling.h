@@ -58,12 +58,11 @@ INLINE Size token_at(const float* weights, Size V, double mark, Size otherwise) 
 
 // Gives each row's token, and its scores: the logits after penalties, bans, biases and the mask, which has a
 // bit for each allowed token. The token is -1 if any score is NaN, or if the largest is infinite.
-MICROKERNEL(sample_rows, Size T, Size V, const float logits[T][V], const float settings[T][11],
-            Size count_width, const float counts[][count_width], Size bias_width,
-            const float biases[][bias_width], Size mask_width, const uint32_t masks[][mask_width],
-            LET(padded, round_up(V, 16)), OUT int64_t tokens[T], OUT float scores[T][padded],
-            SCRATCH float weights[T][padded], SCRATCH int32_t keys[T][padded], ELEMENTWISE(exp),
-            GRID(row, T)) {
+MICROKERNEL(sample_rows, Size T, Size V, const float logits[T][V], const float settings[T][11], Size count_width,
+            const float counts[][count_width], Size bias_width, const float biases[][bias_width], Size mask_width,
+            const uint32_t masks[][mask_width], LET(padded, round_up(V, 16)), OUT int64_t tokens[T],
+            OUT float scores[T][padded], SCRATCH float weights[T][padded], SCRATCH int32_t keys[T][padded],
+            ELEMENTWISE(exp), GRID(row, T)) {
   Sampling s;
   _Static_assert(sizeof s == sizeof *settings, "a setting is missing");
   __builtin_memcpy(&s, settings[row], sizeof s);
@@ -71,16 +70,14 @@ MICROKERNEL(sample_rows, Size T, Size V, const float logits[T][V], const float s
   f32x16 peaks = -INFINITY;
   ROLLED for (Size at = 0; at < V; at += 16) {
     f32x16 score = load_16_within(&logits[row][at], V - at, -INFINITY);
-    if (s.counts_row >= 0)
-      score = penalized(score, load_16_within(&counts[(Size)s.counts_row][at], V - at, 0), s);
+    if (s.counts_row >= 0) score = penalized(score, load_16_within(&counts[(Size)s.counts_row][at], V - at, 0), s);
     if (s.biases_row >= 0) score += load_16_within(&biases[(Size)s.biases_row][at], V - at, 0);
     if (s.masks_row >= 0) {
       const i32x16 bits = masks[(Size)s.masks_row][at / 32] >> at % 32;
       score = (bits & (i32x16)1 << LANE_NUMBERS) != 0 ? score : -INFINITY;
     }
     store_16(&scores[row][at], score);
-    const f32x16 ordered =
-        score < INFINITY ? score : INFINITY;  // NaN counts as infinity, which fails the row.
+    const f32x16 ordered = score < INFINITY ? score : INFINITY;  // NaN counts as infinity, which fails the row.
     peaks = LARGER(peaks, ordered);
   }
   const float peak = largest_16(peaks);
@@ -105,11 +102,11 @@ MICROKERNEL(sample_rows, Size T, Size V, const float logits[T][V], const float s
 }
 
 // The first of a row's `best` must be its largest logit.
-MICROKERNEL(log_sum_exp, Size T, Size V, const float logits[T][V], Size k, const float best[T][k],
-            OUT float logs[T], ELEMENTWISE(exp), ELEMENTWISE(log), GRID(row, T)) {
+MICROKERNEL(log_sum_exp, Size T, Size V, const float logits[T][V], Size k, const float best[T][k], OUT float logs[T],
+            ELEMENTWISE(exp), ELEMENTWISE(log), GRID(row, T)) {
   const float peak = best[row][0];
   f32x16 sums = 0;
-  ROLLED for (Size at = 0; at < V; at += 16) sums +=
-      apply(exp, load_16_within(&logits[row][at], V - at, -INFINITY) - peak);
+  ROLLED for (Size at = 0; at < V; at += 16)
+    sums += apply(exp, load_16_within(&logits[row][at], V - at, -INFINITY) - peak);
   logs[row] = peak + apply_1(log, sum_16(sums));
 }

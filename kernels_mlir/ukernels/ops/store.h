@@ -13,9 +13,7 @@ INLINE Size index_in_page(bool is_key, Size place, Size entry, Size count) {
 INLINE float quantize_for_cache(f32x32 values, Size bits, bool are_codes, uint8_t codes[32]) {
   const float highest = __builtin_reduce_maximum(values), lowest = __builtin_reduce_minimum(values);
   const float extreme = -lowest > highest ? lowest : highest;
-  const float scale = are_codes   ? 1
-                      : bits == 8 ? (-lowest > highest ? -lowest : highest) / 127
-                                  : extreme / -8;
+  const float scale = are_codes ? 1 : bits == 8 ? (-lowest > highest ? -lowest : highest) / 127 : extreme / -8;
   const f32x32 scaled = values * (1 / scale);
   // Zeros give NaN here, and so does NaN, which stays in the scale.
   const f32x32 safe = __builtin_elementwise_abs(scaled) < 127.4f ? scaled : 0;
@@ -31,8 +29,8 @@ INLINE float quantize_for_cache(f32x32 values, Size bits, bool are_codes, uint8_
 
 // Writes the `size` channels of one token's key or value. `side` is that half of its page, and has `width`
 // channels.
-static void store_side(uint16_t* side, bool is_key, Size width, Size place, const float* values, Size size,
-                       Size bits, bool are_codes) {
+static void store_side(uint16_t* side, bool is_key, Size width, Size place, const float* values, Size size, Size bits,
+                       bool are_codes) {
   const Size step = is_key ? BLOCK : 1;
   ROLLED for (Size at = 0; bits >= 16 && at < size; at += 16) {
     const u16x16 halves = to_cached(bits, load_16_within(values + at, size - at, 0));
@@ -41,21 +39,22 @@ static void store_side(uint16_t* side, bool is_key, Size width, Size place, cons
       *(u16x16*)to = halves;
       continue;
     }
-    ROLLED for (Size i = 0; i < min(size - at, 16); ++i) to[i * step] = ((const uint16_t*)&halves)[i];
+    ROLLED for (Size i = 0; i < min(size - at, 16); ++i)
+      to[i * step] = ((const uint16_t*)&halves)[i];
   }
   const Size groups = size / 32, group_bytes = 4 * bits;
   ROLLED for (Size group = 0; bits < 16 && group < groups; ++group) {
-    uint8_t codes[32],
-        *to = (uint8_t*)side + index_in_page(is_key, place, group * group_bytes, groups * group_bytes);
+    uint8_t codes[32], *to = (uint8_t*)side + index_in_page(is_key, place, group * group_bytes, groups * group_bytes);
     const _Float16 scale = quantize_for_cache(load_32(values + group * 32), bits, are_codes, codes);
-    ROLLED for (Size i = 0; i < group_bytes; ++i) to[i * step] = codes[i];
+    ROLLED for (Size i = 0; i < group_bytes; ++i)
+      to[i * step] = codes[i];
     side[codes_size(bits, width) + index_in_page(is_key, place, group, groups)] = BITS_AS(uint16_t, scale);
   }
 }
 
 // A page without room for values uses its keys' first channels as values.
-INLINE void store_token(uint16_t* page, Size page_size, Size place, const float* key, Size depth,
-                        const float* value, Size V, Size bits, bool are_codes) {
+INLINE void store_token(uint16_t* page, Size page_size, Size place, const float* key, Size depth, const float* value,
+                        Size V, Size bits, bool are_codes) {
   OUTLINE store_side(page, true, depth, place, key, depth, bits, are_codes);
   const Size values_at = side_size(bits, depth), width = round_up(V, 16);
   OUTLINE if (page_size > values_at)
@@ -64,14 +63,12 @@ INLINE void store_token(uint16_t* page, Size page_size, Size place, const float*
 
 // A workgroup takes 32 tokens of one head, since neighbouring keys share cache lines.
 // Reading the old cache after any of these kernels would silently copy all of it.
-#define STORING                                                                          \
-  PAGES(INOUT), Size bits, Size T, Size D, const float keys[T][kv_heads][D], Size V,     \
-      const float values[T][kv_heads][V], Size layer, BATCH(T), GRID(kv_head, kv_heads), \
-      GRID(chunk, ceil_div(T, 32))
+#define STORING                                                                      \
+  PAGES(INOUT), Size bits, Size T, Size D, const float keys[T][kv_heads][D], Size V, \
+      const float values[T][kv_heads][V], Size layer, BATCH(T), GRID(kv_head, kv_heads), GRID(chunk, ceil_div(T, 32))
 // The page and the place of a token, in the body of a microkernel with those parameters.
-#define OWN_PLACE(token)                                                                                  \
-  pages[layer][block_of(OWN_BATCH, sequence_of(OWN_BATCH, token), position_of(OWN_BATCH, token) / BLOCK)] \
-       [kv_head],                                                                                         \
+#define OWN_PLACE(token)                                                                                            \
+  pages[layer][block_of(OWN_BATCH, sequence_of(OWN_BATCH, token), position_of(OWN_BATCH, token) / BLOCK)][kv_head], \
       page_size, position_of(OWN_BATCH, token) % BLOCK
 
 MICROKERNEL(store, STORING, bool are_codes) {

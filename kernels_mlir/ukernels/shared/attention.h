@@ -35,8 +35,8 @@ typedef struct {
 
 // The page holds the tokens from position `start` on. If it has only keys, their first channels are the
 // values.
-INLINE void attend_to_block(QueryTile tile, Size bits, const uint16_t* page, const uint16_t* next_page,
-                            Size page_size, Size start, bool is_first) {
+INLINE void attend_to_block(QueryTile tile, Size bits, const uint16_t* page, const uint16_t* next_page, Size page_size,
+                            Size start, bool is_first) {
   Queries all;
   all.count = tile.count, all.depth = tile.depth, all.width = tile.width;
   all.maxima = tile.maxima, all.totals = tile.totals, all.scale = tile.scale;
@@ -56,7 +56,8 @@ INLINE void attend_to_block(QueryTile tile, Size bits, const uint16_t* page, con
   const int on_tiles = 0;
 #endif
   ROLLED for (int r = 0; r < all.count && !on_tiles; ++r) {
-    UNROLL for (int v = 0; v < BLOCK_VECTORS; ++v) store(all.scores[r] + v * LANES, 0);
+    UNROLL for (int v = 0; v < BLOCK_VECTORS; ++v)
+      store(all.scores[r] + v * LANES, 0);
   }
 #ifdef WORD_ADD
   if (tile.rounded_width && !on_tiles) {

@@ -14,14 +14,14 @@ INLINE bytes level_table(const Layout layout, const int bias) {
   int32_t words[4];
   __builtin_memcpy(words, layout.levels, sizeof words);
   i32v repeated;
-  UNROLL for (int i = 0; i < LANES; ++i) repeated[i] = words[i % 4];
+  UNROLL for (int i = 0; i < LANES; ++i)
+    repeated[i] = words[i % 4];
   return (bytes)repeated + (int8_t)bias;
 }
 
 // Bit 3 of each byte is the sign of that input of quad `q`. The other bits mean nothing.
 INLINE u32v quad_signs(const Layout layout, const u32v* words, u32v extra, const int q) {
-  if (layout.signs > 1)
-    return (u32v)((i32v)(extra << (31 - layout.shared_signs_at - 4 * q / layout.signs)) >> 31);
+  if (layout.signs > 1) return (u32v)((i32v)(extra << (31 - layout.shared_signs_at - 4 * q / layout.signs)) >> 31);
   return q < 3 ? words[layout.bits - 1] << (3 - q) : words[layout.bits - 1] >> (q - 3);
 }
 
@@ -33,7 +33,8 @@ INLINE u32v entries_at(const uint32_t* table, u32v indices) {
   u32v entries;
   *(u32v*)listed = indices;
   __asm__("" : "+m"(listed));  // Loading a lane is quicker than extracting it, and than most CPUs' gathers.
-  UNROLL for (int lane = 0; lane < LANES; ++lane) entries[lane] = table[listed[lane]];
+  UNROLL for (int lane = 0; lane < LANES; ++lane)
+    entries[lane] = table[listed[lane]];
   return entries;
 }
 
@@ -44,8 +45,7 @@ INLINE void look_up_entries(const Layout layout, const u32v* words, u32v extra, 
   UNROLL for (int q = 0; q < QUADS; ++q) {
     const int n = q / quads_each;
     const u32v high = extra >> (layout.high_bits_at + n * high_bits) & ((1 << high_bits) - 1);
-    if (q % quads_each == 0)
-      entries = entries_at(layout.entry_words, (words[n / 4] >> n % 4 * 8 & 255) | high << 8);
+    if (q % quads_each == 0) entries = entries_at(layout.entry_words, (words[n / 4] >> n % 4 * 8 & 255) | high << 8);
     const u32v codes = quads_each == 1 ? entries : entries >> q % 2 * 4 & 0x07070707u;
     quads[q] = look_up(levels, codes | (quad_signs(layout, words, extra, q) & SIGN_BITS));
   }

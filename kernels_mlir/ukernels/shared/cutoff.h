@@ -19,8 +19,8 @@ INLINE Size count_above(const int32_t* keys, Size count, int32_t bound) {
 
 INLINE float weight_above(const int32_t* keys, const float* weights, Size count, int32_t bound) {
   f32x16 sums = 0;
-  ROLLED for (Size at = 0; at < count; at += 16) sums +=
-      *(const i32x16*)(keys + at) > bound ? load_16(weights + at) : 0;
+  ROLLED for (Size at = 0; at < count; at += 16)
+    sums += *(const i32x16*)(keys + at) > bound ? load_16(weights + at) : 0;
   return sum_16(sums);
 }
 
@@ -30,8 +30,7 @@ static int32_t find_cutoff(const int32_t* keys, const float* weights, Size count
   int32_t cutoff = INT32_MIN;
   ROLLED for (uint32_t bit = 1u << 31; bit; bit /= 2) {
     const int32_t trial = cutoff ^ bit;
-    if ((weights ? weight_above(keys, weights, count, trial - 1)
-                 : (double)count_above(keys, count, trial - 1)) >= goal)
+    if ((weights ? weight_above(keys, weights, count, trial - 1) : (double)count_above(keys, count, trial - 1)) >= goal)
       cutoff = trial;
   }
   return cutoff;

@@ -26,8 +26,8 @@ typedef struct {
 // Without an instruction for f16, IREE's conversion would turn subnormals into zeros.
 INLINE float widened_f16(uint32_t bits) {
   const uint32_t magnitude = bits & 0x7FFF, exponent_change = magnitude < 0x7C00 ? 112 : 224;
-  const float size = magnitude < 0x400 ? (int32_t)magnitude * 0x1p-24f
-                                       : BITS_AS(float, (magnitude << 13) + (exponent_change << 23));
+  const float size =
+      magnitude < 0x400 ? (int32_t)magnitude * 0x1p-24f : BITS_AS(float, (magnitude << 13) + (exponent_change << 23));
   return BITS_AS(float, BITS_AS(uint32_t, size) | (bits & 0x8000) << 16);
 }
 
@@ -45,12 +45,11 @@ typedef struct {
   Size groups_per_scale, fields_per_scale;
 } PackedPanel;
 
-INLINE PackedPanel open_panel(Size layout_id, const uint32_t codes[][PANEL], Size steps,
-                              const uint16_t scales[][PANEL], Size fields) {
+INLINE PackedPanel open_panel(Size layout_id, const uint32_t codes[][PANEL], Size steps, const uint16_t scales[][PANEL],
+                              Size fields) {
   const Layout* layout = decoders[layout_id].layout;
   const Size groups = steps / layout->bits;
-  const Size scale_count =
-      layout->scale ? (fields - groups * layout->extra_bytes / 2) / layout->leading_fields : 1;
+  const Size scale_count = layout->scale ? (fields - groups * layout->extra_bytes / 2) / layout->leading_fields : 1;
   return (PackedPanel){&decoders[layout_id], codes, scales, groups / scale_count, fields / scale_count};
 }
 
@@ -90,18 +89,16 @@ INLINE void decode_group(PackedPanel w, Size group, int first, const int lanes, 
   ROLLED for (int span = 0; span < GROUP; span += GROUP / 2) {
     float scales[PANEL], minima[PANEL];
     ROLLED for (int lane = 0; lane < lanes; ++lane) {
-      scales[lane] =
-          outer_scales[lane] * decoder.multipliers[bits_at(data, decoder.inputs[span].scale_factor, lane)];
-      minima[lane] =
-          outer_minima[lane] * decoder.multipliers[bits_at(data, decoder.inputs[span].minimum_factor, lane)];
+      scales[lane] = outer_scales[lane] * decoder.multipliers[bits_at(data, decoder.inputs[span].scale_factor, lane)];
+      minima[lane] = outer_minima[lane] * decoder.multipliers[bits_at(data, decoder.inputs[span].minimum_factor, lane)];
     }
     ROLLED for (int input = span; input < span + GROUP / 2; ++input) {
       const InputBits bits = decoder.inputs[input];
       uint32_t keys[PANEL];
       for (int lane = 0; lane < lanes; ++lane) keys[lane] = bits_at(data, bits.low, lane);
       if (element != INTEGER) {
-        ROLLED for (int lane = 0; lane < lanes; ++lane) values[input][lane] =
-            widened(element, keys[lane]) * scales[lane];
+        ROLLED for (int lane = 0; lane < lanes; ++lane)
+          values[input][lane] = widened(element, keys[lane]) * scales[lane];
         continue;
       }
       for (int lane = 0; lane < lanes && bits.high.width + bits.sign.width; ++lane) {

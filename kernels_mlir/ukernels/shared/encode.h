@@ -41,10 +41,9 @@ INLINE void encode_int8(f32x32 values, Int8Group* to) {
 
   // A 32-bit lane multiplies four codes, two in each of its halves. Sum them by half, for each span of 16.
   const i16x32 narrow = CONVERT(i16x32, codes);
-  const __auto_type octets = __builtin_shufflevector(narrow.lo.lo, narrow.hi.lo, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9,
-                                                     10, 11, 12, 13, 14, 15) +
-                             __builtin_shufflevector(narrow.lo.hi, narrow.hi.hi, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9,
-                                                     10, 11, 12, 13, 14, 15);
+  const __auto_type octets =
+      __builtin_shufflevector(narrow.lo.lo, narrow.hi.lo, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15) +
+      __builtin_shufflevector(narrow.lo.hi, narrow.hi.hi, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
   const __auto_type quads = octets.s012389ab + octets.s4567cdef;
   const __auto_type spans = quads.even + quads.odd;
   const __auto_type by_half =

@@ -20,12 +20,13 @@ INLINE void add_outer_product(const int rows, const int vectors, f32v sum[][WIDE
 }
 
 // scores[r][at ...] += queries[r][k] * keys[k][at ...]. A group is scaled once, after it has been summed.
-INLINE void key_tile(const int bits, const int rows, const int vectors, const float* const* queries,
-                     Side keys, int64_t depth, float* const* scores, int64_t at, const char** ahead) {
+INLINE void key_tile(const int bits, const int rows, const int vectors, const float* const* queries, Side keys,
+                     int64_t depth, float* const* scores, int64_t at, const char** ahead) {
   const int size = bits >= 16 ? 2 : 1, per_code = bits == 4 ? 2 : 1;
   const int64_t span = bits >= 16 ? depth : 32;
   const float* row[ATTENTION_ROWS];
-  UNROLL for (int r = 0; r < rows; ++r) row[r] = queries[r];
+  UNROLL for (int r = 0; r < rows; ++r)
+    row[r] = queries[r];
   const uint8_t* codes = keys.codes + at * size;
   ROLLED for (int64_t first = 0; first < depth; first += span) {
     f32v sum[ATTENTION_ROWS][WIDEST] = {};
@@ -33,8 +34,8 @@ INLINE void key_tile(const int bits, const int rows, const int vectors, const fl
       keep_ahead(bits, vectors * LANES * per_code, ahead);
       UNROLL for (int is_high = 0; is_high < per_code; ++is_high) {
         f32v column[WIDEST];
-        UNROLL for (int v = 0; v < vectors; ++v) column[v] =
-            read_levels(bits, codes + v * LANES * size, is_high);
+        UNROLL for (int v = 0; v < vectors; ++v)
+          column[v] = read_levels(bits, codes + v * LANES * size, is_high);
         add_outer_product(rows, vectors, sum, column, row, k + 16 * is_high, 0);
       }
     }
@@ -42,29 +43,31 @@ INLINE void key_tile(const int bits, const int rows, const int vectors, const fl
       const int64_t token = at + v * LANES;
       // Repeated rows share their scores, so all are read before any is written.
       UNROLL for (int r = 0; r < rows && bits < 16; ++r) {
-        sum[r][v] =
-            multiply_add(sum[r][v], load(keys.scales + first / 32 * BLOCK + token), load(scores[r] + token));
+        sum[r][v] = multiply_add(sum[r][v], load(keys.scales + first / 32 * BLOCK + token), load(scores[r] + token));
       }
-      UNROLL for (int r = 0; r < rows; ++r) store(scores[r] + token, sum[r][v]);
+      UNROLL for (int r = 0; r < rows; ++r)
+        store(scores[r] + token, sum[r][v]);
     }
   }
 }
 
 // out[r][at ...] += weights[r][k] * values[k][at ...] for k from `first` up to `last`. The scales go into the
 // weights.
-INLINE void value_tile(const int bits, const int rows, const int vectors, const float* const* weights,
-                       Side values, int64_t first, int64_t last, float* const* out, int64_t at,
-                       const char** ahead) {
+INLINE void value_tile(const int bits, const int rows, const int vectors, const float* const* weights, Side values,
+                       int64_t first, int64_t last, float* const* out, int64_t at, const char** ahead) {
   _Alignas(CACHE_LINE) float scaled[ATTENTION_ROWS][(WIDEST * LANES + 31) / 32 * BLOCK];
   f32v sum[ATTENTION_ROWS][WIDEST];
   const float* row[ATTENTION_ROWS];
-  UNROLL for (int r = 0; r < rows; ++r) row[r] = bits >= 16 ? weights[r] : scaled[r];
+  UNROLL for (int r = 0; r < rows; ++r)
+    row[r] = bits >= 16 ? weights[r] : scaled[r];
   ROLLED for (int i = 0; bits < 16 && i < (vectors * LANES + 31) / 32 * BLOCK; i += LANES) {
     const f32v scales = load(values.scales + at / 32 * BLOCK + i);
-    UNROLL for (int r = 0; r < rows; ++r) store(scaled[r] + i, load(weights[r] + i % BLOCK) * scales);
+    UNROLL for (int r = 0; r < rows; ++r)
+      store(scaled[r] + i, load(weights[r] + i % BLOCK) * scales);
   }
   UNROLL for (int r = 0; r < rows; ++r) {
-    UNROLL for (int v = 0; v < vectors; ++v) sum[r][v] = load(out[r] + at + v * LANES);
+    UNROLL for (int v = 0; v < vectors; ++v)
+      sum[r][v] = load(out[r] + at + v * LANES);
   }
   const int64_t stride = values.width * (bits & ~1) / 8;
   const uint8_t* codes = values.codes + first * stride;
@@ -73,20 +76,19 @@ INLINE void value_tile(const int bits, const int rows, const int vectors, const 
     f32v column[WIDEST];
     UNROLL for (int v = 0; v < vectors; ++v) {
       const uint64_t channel = (vectors * LANES < 32 || bits > 4 ? at : at / 32 * 32) + v * LANES;
-      column[v] = read_levels(
-          bits, codes + (bits == 4 ? channel / 32 * 16 + channel % 16 : channel * (bits & ~1) / 8),
-          channel & 16);
+      column[v] = read_levels(bits, codes + (bits == 4 ? channel / 32 * 16 + channel % 16 : channel * (bits & ~1) / 8),
+                              channel & 16);
     }
     add_outer_product(rows, vectors, sum, column, row, k, bits >= 16 ? 0 : BLOCK);
   }
   UNROLL for (int r = 0; r < rows; ++r) {
-    UNROLL for (int v = 0; v < vectors; ++v) store(out[r] + at + v * LANES, sum[r][v]);
+    UNROLL for (int v = 0; v < vectors; ++v)
+      store(out[r] + at + v * LANES, sum[r][v]);
   }
 }
 
-INLINE void product_tile(const int bits, const int is_keys, const int rows, const int vectors,
-                         const float* const* a, Side b, int64_t first, int64_t last, float* const* c,
-                         int64_t at, const char** ahead) {
+INLINE void product_tile(const int bits, const int is_keys, const int rows, const int vectors, const float* const* a,
+                         Side b, int64_t first, int64_t last, float* const* c, int64_t at, const char** ahead) {
   if (is_keys) return key_tile(bits, rows, vectors, a, b, last, c, at, ahead);
   value_tile(bits, rows, vectors, a, b, first, last, c, at, ahead);
 }
@@ -98,8 +100,8 @@ enum { Q8_IN_WORDS = 1 };
 enum { Q8_IN_WORDS = 0 };
 #endif
 
-INLINE void product_row_of_tiles(const int bits, const int is_keys, const int rows, const float* const* a,
-                                 Side b, int64_t first, int64_t last, float* const* c, const char* ahead) {
+INLINE void product_row_of_tiles(const int bits, const int is_keys, const int rows, const float* const* a, Side b,
+                                 int64_t first, int64_t last, float* const* c, const char* ahead) {
 #ifdef __AVX512VNNI__
   if (bits == 8) return is_keys ? word_keys(rows, a, b, last, c, ahead) : word_values(rows, a, b, c, ahead);
 #endif
@@ -131,18 +133,16 @@ DEFINE_PRODUCT(times_q8_values, 8, 0)
 DEFINE_PRODUCT(times_q4_keys, 4, 1)
 DEFINE_PRODUCT(times_q4_values, 4, 0)
 
-INLINE void product(int bits, const int is_keys, int rows, const float* const* a, Side b, int64_t first,
-                    int64_t last, float* const* c, const void* ahead) {
+INLINE void product(int bits, const int is_keys, int rows, const float* const* a, Side b, int64_t first, int64_t last,
+                    float* const* c, const void* ahead) {
   OUTLINE if (bits == 16) {
     times_f16(rows, a, b, first, last, c, ahead);
   } else if (bits == BF16_PAGES) {
     times_bf16(rows, a, b, first, last, c, ahead);
   } else if (bits == 8) {
-    is_keys ? times_q8_keys(rows, a, b, first, last, c, ahead)
-            : times_q8_values(rows, a, b, first, last, c, ahead);
+    is_keys ? times_q8_keys(rows, a, b, first, last, c, ahead) : times_q8_values(rows, a, b, first, last, c, ahead);
   } else {
-    is_keys ? times_q4_keys(rows, a, b, first, last, c, ahead)
-            : times_q4_values(rows, a, b, first, last, c, ahead);
+    is_keys ? times_q4_keys(rows, a, b, first, last, c, ahead) : times_q4_values(rows, a, b, first, last, c, ahead);
   }
 }
 
@@ -177,7 +177,8 @@ static void attend_in_floats(int bits, Queries* all, Page* page) {
     const int count = min(all->count - first, ATTENTION_ROWS);
     product(bits, 1, count, all->query + first, page->keys, 0, all->depth, all->weights + first,
             first ? (const void*)page->keys.codes : page->next_keys);
-    ROLLED for (int r = first; r < first + count; ++r) update_row(all, r);
+    ROLLED for (int r = first; r < first + count; ++r)
+      update_row(all, r);
   }
   OUTLINE add_page_values(bits, all, page);
 }

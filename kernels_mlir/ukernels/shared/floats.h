@@ -48,14 +48,15 @@ INLINE void put_sum(float* home, f32v sum, const float* scales, int column) {
 }
 
 // Without `ahead`, the weights are being streamed from memory.
-INLINE void float_tile(const Layout layout, const int rows, const int vectors, Panels w, int64_t steps,
-                       Rows x, const float* scales, Ahead* ahead, float* out) {
+INLINE void float_tile(const Layout layout, const int rows, const int vectors, Panels w, int64_t steps, Rows x,
+                       const float* scales, Ahead* ahead, float* out) {
   const int parts = float_parts(layout);
   const uint32_t* row[FLOAT_ROWS];
   f32v sum[FLOAT_ROWS][VECTORS];
   UNROLL for (int r = 0; r < rows; ++r) {
     row[r] = row_start(x, r);
-    UNROLL for (int v = 0; v < vectors; ++v) sum[r][v] = scales ? 0 : load(out + r * COLUMNS + v * LANES);
+    UNROLL for (int v = 0; v < vectors; ++v)
+      sum[r][v] = scales ? 0 : load(out + r * COLUMNS + v * LANES);
   }
   ROLLED for (int64_t step = 0; step < steps; ++step) {
     if (ahead) fetch_ahead(ahead, TILE_PANELS, CACHE_LINE);
@@ -74,7 +75,8 @@ INLINE void float_tile(const Layout layout, const int rows, const int vectors, P
     }
   }
   UNROLL for (int r = 0; r < rows; ++r) {
-    UNROLL for (int v = 0; v < vectors; ++v) put_sum(out + r * COLUMNS, sum[r][v], scales, v * LANES);
+    UNROLL for (int v = 0; v < vectors; ++v)
+      put_sum(out + r * COLUMNS, sum[r][v], scales, v * LANES);
   }
 }
 
@@ -92,14 +94,13 @@ INLINE f32v fp8_scale(Panels w, int column) {
 }
 
 // Moves `w` past the span, and returns its scales, if any.
-INLINE const float* take_span(const Layout layout, Span* span, Panels* w, int64_t steps_left,
-                              const int columns) {
+INLINE const float* take_span(const Layout layout, Span* span, Panels* w, int64_t steps_left, const int columns) {
   if (!layout.scale) {
     w->codes += (span->steps = min(steps_left, FLOAT_SPAN_STEPS)) * PANEL;
     return 0;
   }
   UNROLL for (int column = 0; column < columns; column += LANES)
-      store(span->scales + column, fp8_scale(*w, column));
+    store(span->scales + column, fp8_scale(*w, column));
   const int64_t groups = min(w->groups_per_scale - w->groups_into_scale, FP8_SPAN_GROUPS);
   span->steps = groups * QUADS;
   advance(layout, w, groups);
@@ -114,7 +115,8 @@ INLINE Panels unpack_span(Span* span, Panels w, const int columns) {
     UNROLL for (int column = 0; column < columns; column += LANES) {
       const u32v word = *codes_at(w, step, column);
       uint32_t* at = span->parts + step * parts * PANEL + column_start(column, words);
-      UNROLL for (int i = 0; i < parts; ++i) * (u32v*)(at + i * PANEL) = float_part(layout_fp8, word, i);
+      UNROLL for (int i = 0; i < parts; ++i)
+        *(u32v*)(at + i * PANEL) = float_part(layout_fp8, word, i);
     }
   }
   return (Panels){.codes = span->parts, .steps = words};
@@ -150,14 +152,13 @@ INLINE void tile_floats(const Layout layout, Panels both, Rows x, int64_t rows, 
       Panels start = w;
       const float* scales = take_span(layout, &span, &w, w.depth - step, TILE_COLUMNS);
       if (layout.scale) start = unpack_span(&span, start, TILE_COLUMNS);
-      Ahead ahead =
-          next_chunk(w, step + span.steps == w.depth, TILE_PANELS, CACHE_LINE / widening + tiles - 1, tiles);
+      Ahead ahead = next_chunk(w, step + span.steps == w.depth, TILE_PANELS, CACHE_LINE / widening + tiles - 1, tiles);
       const Rows part = from_word(x, step * float_parts(layout));
       for (int64_t tile = 0, first = 0, count; tile < tiles; ++tile, first += count) {
         count = (rows - first) / (tiles - tile);  // A short tile would have too few sums in flight.
         WITH_CONSTANT(n, count, FLOAT_ROWS,
-                      float_tile(unpacked, n, VECTORS, start, span.steps * widening, from_row(part, first),
-                                 scales, &ahead, out + first * COLUMNS + column));
+                      float_tile(unpacked, n, VECTORS, start, span.steps * widening, from_row(part, first), scales,
+                                 &ahead, out + first * COLUMNS + column));
       }
     }
   }

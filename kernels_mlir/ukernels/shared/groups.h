@@ -54,10 +54,10 @@ INLINE u32v read_extra(const Layout layout, Panels w, int column) {
 }
 
 INLINE void read_quads(const Layout layout, Panels w, int column, u32v* quads) {
-  const int bias = bias_of(kind_of(layout)), low_bits = layout.bits < 4 ? 2 : 4,
-            high_bits = layout.bits - low_bits;
+  const int bias = bias_of(kind_of(layout)), low_bits = layout.bits < 4 ? 2 : 4, high_bits = layout.bits - low_bits;
   u32v word[QUADS];
-  UNROLL for (int step = 0; step < layout.bits; ++step) word[step] = stream_codes(w, step, column);
+  UNROLL for (int step = 0; step < layout.bits; ++step)
+    word[step] = stream_codes(w, step, column);
   if (layout.index_bits) return look_up_entries(layout, word, read_extra(layout, w, column), bias, quads);
   UNROLL for (int q = 0; q < QUADS; ++q) {
     if (layout.bits == 8) {
@@ -115,16 +115,16 @@ INLINE Group read_group(const Layout layout, Panels w, int column) {
   read_quads(layout, w, column, group.quads);
   read_scales(layout, w, column, group.scales);
   // The second minimum will meet the whole group's sum. See `span_sum` for the factor.
-  if (scale_count(kind_of(layout)) == MOST_SCALES)
-    group.scales[2] = (group.scales[3] - group.scales[2]) * 0.125f;
+  if (scale_count(kind_of(layout)) == MOST_SCALES) group.scales[2] = (group.scales[3] - group.scales[2]) * 0.125f;
   return group;
 }
 
 INLINE void store_group(const Kind kind, Group group, Unpacked* panels, int column) {
   Unpacked* panel = panels + column / PANEL;
-  UNROLL for (int q = 0; q < QUADS; ++q) * (u32v*)&panel->quads[q][column % PANEL] = group.quads[q];
+  UNROLL for (int q = 0; q < QUADS; ++q)
+    *(u32v*)&panel->quads[q][column % PANEL] = group.quads[q];
   UNROLL for (int i = 0; i < scale_count(kind); ++i)
-      store(&panel->scales[i][column % PANEL], group.scales[i]);
+    store(&panel->scales[i][column % PANEL], group.scales[i]);
 }
 
 INLINE u32v stored_quad(const Unpacked* panels, int quad, int column) {
@@ -132,8 +132,8 @@ INLINE u32v stored_quad(const Unpacked* panels, int quad, int column) {
 }
 
 INLINE void stored_scales(const Unpacked* panels, int column, f32v* scales) {
-  UNROLL for (int i = 0; i < MOST_SCALES; ++i) scales[i] =
-      load(&panels[column / PANEL].scales[i][column % PANEL]);
+  UNROLL for (int i = 0; i < MOST_SCALES; ++i)
+    scales[i] = load(&panels[column / PANEL].scales[i][column % PANEL]);
 }
 
 INLINE i32v dot_start(const Kind kind, const Int8Group* x, int span) {
@@ -153,8 +153,7 @@ INLINE f32v span_sum(const Kind kind, const Int8Group* x, int span) {
 }
 
 // Every path ends a span here, which is why they all give the same bits.
-INLINE f32v add_span(const Kind kind, f32v total, i32v dot, const f32v* scales, int span, float x_scale,
-                     f32v x_sum) {
+INLINE f32v add_span(const Kind kind, f32v total, i32v dot, const f32v* scales, int span, float x_scale, f32v x_sum) {
   total = multiply_add(to_floats(dot), scales[span] * x_scale, total);
   return kind.has_minimum ? multiply_add(scales[GROUP / kind.span + span], x_sum, total) : total;
 }

@@ -17,8 +17,7 @@ INLINE void copy_head(float* to, const float* from, Size size) {
 INLINE void rotate_halves(float* end, Size pairs, const float* cosines, const float* sines) {
   for (Size pair = 0; pair < pairs; pair += 8) {
     f32x8 *first = (f32x8*)(end - 2 * pairs + pair), *second = (f32x8*)(end - pairs + pair);
-    const f32x8 a = *first, b = *second, cosine = *(const f32x8*)(cosines + pair),
-                sine = *(const f32x8*)(sines + pair);
+    const f32x8 a = *first, b = *second, cosine = *(const f32x8*)(cosines + pair), sine = *(const f32x8*)(sines + pair);
     *first = FMA(b, -sine, a * cosine), *second = FMA(a, sine, b * cosine);
   }
 }

@@ -14,12 +14,14 @@ INLINE void add_group(const Kind kind, const int rows, const Group* w, const Int
                       float* out) {
   const Int8Group* row[STREAM_ROWS];
   Inputs inputs[STREAM_ROWS];
-  UNROLL for (int r = 0; r < rows; ++r) inputs[r] = load_inputs(row[r] = x[r] + g);
+  UNROLL for (int r = 0; r < rows; ++r)
+    inputs[r] = load_inputs(row[r] = x[r] + g);
   f32v total[STREAM_ROWS][STREAM_VECTORS];
   UNROLL for (int span = 0; span < GROUP / kind.span; ++span) {
     i32v dot[STREAM_ROWS][STREAM_VECTORS];
     UNROLL for (int r = 0; r < rows; ++r) {
-      UNROLL for (int v = 0; v < STREAM_VECTORS; ++v) dot[r][v] = dot_start(kind, row[r], span);
+      UNROLL for (int v = 0; v < STREAM_VECTORS; ++v)
+        dot[r][v] = dot_start(kind, row[r], span);
     }
     UNROLL for (int q = span * kind.span / 4; q < (span + 1) * kind.span / 4; ++q) {
       UNROLL for (int r = 0; r < rows; ++r) {
@@ -35,16 +37,16 @@ INLINE void add_group(const Kind kind, const int rows, const Group* w, const Int
       const f32v sum = span_sum(kind, row[r], span);
       UNROLL for (int v = 0; v < STREAM_VECTORS; ++v) {
         float* home = out + r * COLUMNS + v * LANES;
-        total[r][v] = add_span(kind, span ? total[r][v] : load(home), dot_end(kind.bits, dot[r][v]),
-                               w[v].scales, span, scale, sum);
+        total[r][v] = add_span(kind, span ? total[r][v] : load(home), dot_end(kind.bits, dot[r][v]), w[v].scales, span,
+                               scale, sum);
         if ((span + 1) * kind.span == GROUP) store(home, total[r][v]);
       }
     }
   }
 }
 
-INLINE void add_group_to_rows(const Kind kind, const Group* group, const Int8Group* const* starts,
-                              int64_t rows, int64_t g, float* sums) {
+INLINE void add_group_to_rows(const Kind kind, const Group* group, const Int8Group* const* starts, int64_t rows,
+                              int64_t g, float* sums) {
   int64_t r = 0;
   ROLLED for (; STREAM_ROWS > 1 && r + STREAM_ROWS <= rows; r += STREAM_ROWS) {
     add_group(kind, STREAM_ROWS, group, starts + r, g, sums + r * COLUMNS);
@@ -53,7 +55,8 @@ INLINE void add_group_to_rows(const Kind kind, const Group* group, const Int8Gro
     add_group(kind, 2, group, starts + r, g, sums + r * COLUMNS);
     r += 2;
   }
-  ROLLED for (; r < rows; ++r) add_group(kind, 1, group, starts + r, g, sums + r * COLUMNS);
+  ROLLED for (; r < rows; ++r)
+    add_group(kind, 1, group, starts + r, g, sums + r * COLUMNS);
 }
 
 // A panel at a time keeps the weights one steady forward stream, which memory serves best. Each group
@@ -61,13 +64,15 @@ INLINE void add_group_to_rows(const Kind kind, const Group* group, const Int8Gro
 INLINE void stream_integers(const Layout layout, Panels both, Rows x, int64_t rows, float* out) {
   const int64_t groups = both.steps / layout.bits;
   const Int8Group* starts[MOST_STREAMED_ROWS];
-  ROLLED for (int64_t r = 0; r < rows; ++r) starts[r] = row_start(x, r);
+  ROLLED for (int64_t r = 0; r < rows; ++r)
+    starts[r] = row_start(x, r);
   ROLLED for (int panel = 0; panel < COLUMNS; panel += PANEL) {
     Panels w = from_column(both, panel);
     ROLLED for (int64_t g = 0; g < groups; ++g, advance(layout, &w, 1)) {
       UNROLL for (int column = 0; column < PANEL; column += STREAM_VECTORS * LANES) {
         Group group[STREAM_VECTORS];
-        UNROLL for (int v = 0; v < STREAM_VECTORS; ++v) group[v] = read_group(layout, w, column + v * LANES);
+        UNROLL for (int v = 0; v < STREAM_VECTORS; ++v)
+          group[v] = read_group(layout, w, column + v * LANES);
         add_group_to_rows(kind_of(layout), group, starts, rows, g, out + panel + column);
       }
     }
@@ -84,11 +89,13 @@ INLINE void span_dots(const Kind kind, const int rows, const Unpacked* w, const 
   Inputs inputs[INTEGER_ROWS];
   UNROLL for (int r = 0; r < rows; ++r) {
     inputs[r] = load_inputs(x[r]);
-    UNROLL for (int v = 0; v < VECTORS; ++v) dot[r][v] = dot_start(kind, x[r], span);
+    UNROLL for (int v = 0; v < VECTORS; ++v)
+      dot[r][v] = dot_start(kind, x[r], span);
   }
   UNROLL for (int q = span * kind.span / 4; q < (span + 1) * kind.span / 4; ++q) {
     u32v weights[VECTORS];
-    UNROLL for (int v = 0; v < VECTORS; ++v) weights[v] = stored_quad(w, q, v * LANES);
+    UNROLL for (int v = 0; v < VECTORS; ++v)
+      weights[v] = stored_quad(w, q, v * LANES);
     UNROLL for (int r = 0; r < rows; ++r) {
       const i32v quad = input_quad(inputs[r], q);
       UNROLL for (int v = 0; v < VECTORS; ++v) {
@@ -100,19 +107,22 @@ INLINE void span_dots(const Kind kind, const int rows, const Unpacked* w, const 
 }
 #endif
 
-INLINE void integer_tile(const Kind kind, const int rows, const Unpacked* w, int64_t groups, Rows x,
-                         Ahead* ahead, float* out) {
+INLINE void integer_tile(const Kind kind, const int rows, const Unpacked* w, int64_t groups, Rows x, Ahead* ahead,
+                         float* out) {
   const Int8Group* first[INTEGER_ROWS];
-  UNROLL for (int r = 0; r < rows; ++r) first[r] = row_start(x, r);
+  UNROLL for (int r = 0; r < rows; ++r)
+    first[r] = row_start(x, r);
   ROLLED for (int64_t g = 0; g < groups; ++g, w += TILE_PANELS) {
     fetch_ahead(ahead, TILE_PANELS, 2 * CACHE_LINE);
     const Int8Group* row[INTEGER_ROWS];
-    UNROLL for (int r = 0; r < rows; ++r) row[r] = first[r] + g;
+    UNROLL for (int r = 0; r < rows; ++r)
+      row[r] = first[r] + g;
     UNROLL for (int span = 0; span < GROUP / kind.span; ++span) {
       i32v dot[INTEGER_ROWS][VECTORS];
       span_dots(kind, rows, w, row, span, dot);
       f32v scales[VECTORS][MOST_SCALES];
-      UNROLL for (int v = 0; v < VECTORS; ++v) stored_scales(w, v * LANES, scales[v]);
+      UNROLL for (int v = 0; v < VECTORS; ++v)
+        stored_scales(w, v * LANES, scales[v]);
       // The totals change only once per span, so they leave the registers to the dot products.
       UNROLL for (int r = 0; r < rows; ++r) {
         const float scale = row[r]->scale;
@@ -126,8 +136,8 @@ INLINE void integer_tile(const Kind kind, const int rows, const Unpacked* w, int
   }
 }
 
-INLINE void chunk_times_rows(const Kind kind, const Unpacked* w, int64_t groups, Rows x, int64_t rows,
-                             Ahead ahead, float* out) {
+INLINE void chunk_times_rows(const Kind kind, const Unpacked* w, int64_t groups, Rows x, int64_t rows, Ahead ahead,
+                             float* out) {
   for (int64_t first = 0; first < rows; first += INTEGER_ROWS) {
     WITH_CONSTANT(n, min(rows - first, INTEGER_ROWS), INTEGER_ROWS,
                   integer_tile(kind, n, w, groups, from_row(x, first), &ahead, out + first * COLUMNS));
@@ -165,8 +175,7 @@ INLINE void tile_integers(const Layout layout, Panels both, Rows x, int64_t rows
       }
       Tiles* multiply_chunk = tiles_of_kind(kind_of(layout));
       const Rows inputs = from_word(x, first * sizeof(Int8Group) / 4);
-      const Ahead ahead =
-          next_chunk(w, first + count == groups, TILE_PANELS, layout.bits * CACHE_LINE, tiles);
+      const Ahead ahead = next_chunk(w, first + count == groups, TILE_PANELS, layout.bits * CACHE_LINE, tiles);
       OUTLINE multiply_chunk(chunk[0], count, inputs, rows, ahead, out + tile);
     }
   }
@@ -176,7 +185,6 @@ INLINE void multiply_integers(const Layout layout, Panels w, Rows x, int64_t row
   if (!ALWAYS_STREAMS && rows > MOST_STREAMED_ROWS) return tile_integers(layout, w, x, rows, out);
   // More rows at once would each miss the first-level TLB.
   ROLLED for (int64_t first = 0; first < rows; first += MOST_STREAMED_ROWS) {
-    stream_integers(layout, w, from_row(x, first), min(rows - first, MOST_STREAMED_ROWS),
-                    out + first * COLUMNS);
+    stream_integers(layout, w, from_row(x, first), min(rows - first, MOST_STREAMED_ROWS), out + first * COLUMNS);
   }
 }

@@ -7,14 +7,14 @@
 #include "shared/shared_loops.h"
 #include "shared/superblocks.h"
 
-INLINE void multiply(const Layout* own, Unpack* unpack, Expand* expand, Panels w, Rows x, int64_t rows,
-                     float* out) {
+INLINE void multiply(const Layout* own, Unpack* unpack, Expand* expand, Panels w, Rows x, int64_t rows, float* out) {
   const Layout layout = *own;
   if (layout.scale) {
     const int64_t groups = w.steps / layout.bits;
     w.groups_per_scale = groups * layout.leading_fields / (w.fields - groups * layout.extra_bytes / 2);
   }
-  ROLLED for (int64_t at = 0; at < rows * COLUMNS; at += LANES) store(out + at, 0);
+  ROLLED for (int64_t at = 0; at < rows * COLUMNS; at += LANES)
+    store(out + at, 0);
   if (layout.shares_loops) {
     Tiles* tiles = tiles_of_kind(kind_of(layout));
     OUTLINE multiply_in_shared_loops(own, unpack, tiles, expand, &w, &x, rows, out);
@@ -36,17 +36,16 @@ INLINE void multiply(const Layout* own, Unpack* unpack, Expand* expand, Panels w
 
 // Passing the structs by value would copy them with wider loads than their stores, which then wait for all
 // earlier ones.
-#define DEFINE_MULTIPLY(name, ...)                                                                \
-  static void unpack_##name(const Panels* w, int64_t groups, Unpacked* chunk, const Int8Group* x, \
-                            float* out) {                                                         \
-    if (layout_##name.shares_loops) unpack_panel(layout_##name, w, groups, chunk, x, out);        \
-  }                                                                                               \
-  static void expand_##name(const Panels* w, uint32_t* tile) {                                    \
-    if (layout_##name.shares_loops) EXPAND_PANEL(layout_##name);                                  \
-  }                                                                                               \
-  static void multiply_by_##name(const Panels* w, const Rows* x, int64_t rows, float* out) {      \
-    const Panels start = {w->codes, w->scales, w->steps, w->fields, w->depth};                    \
-    multiply(&layout_##name, unpack_##name, expand_##name, start, *x, rows, out);                 \
+#define DEFINE_MULTIPLY(name, ...)                                                                              \
+  static void unpack_##name(const Panels* w, int64_t groups, Unpacked* chunk, const Int8Group* x, float* out) { \
+    if (layout_##name.shares_loops) unpack_panel(layout_##name, w, groups, chunk, x, out);                      \
+  }                                                                                                             \
+  static void expand_##name(const Panels* w, uint32_t* tile) {                                                  \
+    if (layout_##name.shares_loops) EXPAND_PANEL(layout_##name);                                                \
+  }                                                                                                             \
+  static void multiply_by_##name(const Panels* w, const Rows* x, int64_t rows, float* out) {                    \
+    const Panels start = {w->codes, w->scales, w->steps, w->fields, w->depth};                                  \
+    multiply(&layout_##name, unpack_##name, expand_##name, start, *x, rows, out);                               \
   }
 EACH_LAYOUT(DEFINE_MULTIPLY)
 

@@ -27,9 +27,7 @@ typedef struct {
 } Rows;
 
 // Where a vector of columns starts, in an array that holds `depth` entries per column.
-INLINE int64_t column_start(int column, int64_t depth) {
-  return column / PANEL * PANEL * depth + column % PANEL;
-}
+INLINE int64_t column_start(int column, int64_t depth) { return column / PANEL * PANEL * depth + column % PANEL; }
 
 INLINE Panels from_column(Panels w, int column) {
   w.codes += column_start(column, w.steps);
@@ -70,12 +68,12 @@ typedef struct {
 // the last chunk of some `panels` come the next as many.
 INLINE Ahead next_chunk(Panels w, int is_last, const int panels, int64_t step_bytes, int64_t tiles) {
   const int64_t panel_bytes = w.steps * CACHE_LINE;
-  return (Ahead){(const char*)w.codes + is_last * (panels - 1) * panel_bytes, step_bytes / tiles,
-                 panel_bytes};
+  return (Ahead){(const char*)w.codes + is_last * (panels - 1) * panel_bytes, step_bytes / tiles, panel_bytes};
 }
 
 INLINE void fetch_ahead(Ahead* ahead, const int panels, const int most_bytes) {
-  UNROLL for (int p = 0; p < panels; ++p) prefetch(ahead->at + p * ahead->panel_bytes, most_bytes);
+  UNROLL for (int p = 0; p < panels; ++p)
+    prefetch(ahead->at + p * ahead->panel_bytes, most_bytes);
   ahead->at += min(ahead->pace, most_bytes);
 }
 

@@ -38,7 +38,7 @@ INLINE void keep_ahead(const int bits, const int values, const char** ahead) {
 
 INLINE void widen_scales(const uint16_t* halves, int64_t groups, float* scales) {
   ROLLED for (int64_t at = 0; at < groups * BLOCK; at += LANES)
-      store(scales + at, widen_f16(*(const u16v*)(halves + at)));
+    store(scales + at, widen_f16(*(const u16v*)(halves + at)));
 }
 
 // Those of values have their groups innermost. The usual heads, of 64 and 128, need only shuffles.
@@ -53,11 +53,13 @@ INLINE void transpose_scales(const uint16_t* halves, int64_t groups, float* scal
     } else if (groups == 4) {
       const Wide all = *(const Wide*)own;
       const u16v each[] = {all.even.even, all.odd.even, all.even.odd, all.odd.odd};
-      UNROLL for (int g = 0; g < 4; ++g) store(scales + g * BLOCK + token, widen_f16(each[g]));
+      UNROLL for (int g = 0; g < 4; ++g)
+        store(scales + g * BLOCK + token, widen_f16(each[g]));
     } else {
       ROLLED for (int64_t g = 0; g < groups; ++g) {
         u16v gathered;
-        UNROLL for (int i = 0; i < LANES; ++i) gathered[i] = own[i * groups + g];
+        UNROLL for (int i = 0; i < LANES; ++i)
+          gathered[i] = own[i * groups + g];
         store(scales + g * BLOCK + token, widen_f16(gathered));
       }
     }
@@ -75,15 +77,13 @@ typedef struct {
 static void open_page(Page* page, int bits, const Queries* all, const uint16_t* own, const uint16_t* next,
                       int64_t size) {
   const int64_t depth = all->depth, width = all->width;
-  const int64_t halves = BLOCK * (bits & ~1) / 16,
-                values_at = depth * (halves + (bits >= 16 ? 0 : BLOCK / 32));
+  const int64_t halves = BLOCK * (bits & ~1) / 16, values_at = depth * (halves + (bits >= 16 ? 0 : BLOCK / 32));
   page->has_values = size > values_at, page->next_keys = next, page->next_values = next + values_at;
   page->keys = (Side){(const uint8_t*)own, page->key_scales, BLOCK};
   page->values = (Side){(const uint8_t*)(own + values_at), page->value_scales, width};
   if (bits < 16) {
     // The scales are stored last and needed first.
-    for (int64_t at = 0; at < depth * BLOCK / 32; at += CACHE_LINE / 2)
-      prefetch(next + depth * halves + at, 1);
+    for (int64_t at = 0; at < depth * BLOCK / 32; at += CACHE_LINE / 2) prefetch(next + depth * halves + at, 1);
     widen_scales(own + depth * halves, min(depth / 32, MOST_GROUPS), page->key_scales);
   }
   if (bits < 16 && page->has_values) {

@@ -6,13 +6,11 @@
 #define BF16_PAGES 17  // What stands for the `bits` of bf16, whose layout is f16's.
 
 // The parameters of a cache. `access` is const or INOUT.
-#define PAGES(access)                                      \
-  Size layers, Size blocks, Size kv_heads, Size page_size, \
-      access uint16_t pages[layers][blocks][kv_heads][page_size]
+#define PAGES(access) \
+  Size layers, Size blocks, Size kv_heads, Size page_size, access uint16_t pages[layers][blocks][kv_heads][page_size]
 
 // The parameters of a batch of `T` tokens: each one's sequence and position, and each sequence's block table.
-#define BATCH(T) \
-  const int64_t sequences[T], const int64_t positions[T], Size B, Size M, const int64_t tables[B][M]
+#define BATCH(T) const int64_t sequences[T], const int64_t positions[T], Size B, Size M, const int64_t tables[B][M]
 // The `Batch` of a microkernel that has the parameters `PAGES` and `BATCH`.
 #define OWN_BATCH \
   (Batch) { sequences, positions, *tables, B, M, blocks }
@@ -22,9 +20,7 @@ typedef struct {
   Size sequence_count, table_width, blocks;
 } Batch;
 
-INLINE Size sequence_of(Batch batch, Size token) {
-  return clamped(batch.sequences[token], batch.sequence_count - 1);
-}
+INLINE Size sequence_of(Batch batch, Size token) { return clamped(batch.sequences[token], batch.sequence_count - 1); }
 
 INLINE Size position_of(Batch batch, Size token) {
   return clamped(batch.positions[token], batch.table_width * BLOCK - 1);
@@ -42,9 +38,7 @@ INLINE Size side_size(Size bits, Size channels) {
 INLINE Size codes_size(Size bits, Size channels) { return channels * BLOCK * min(bits, 16) / 16; }
 
 // Converts between floats and the values of an f16 or a bf16 cache.
-INLINE u16x16 to_cached(Size bits, f32x16 values) {
-  return bits == BF16_PAGES ? to_bf16(values) : to_f16(values);
-}
+INLINE u16x16 to_cached(Size bits, f32x16 values) { return bits == BF16_PAGES ? to_bf16(values) : to_f16(values); }
 INLINE f32x16 from_cached(Size bits, u16x16 values) {
   return bits == BF16_PAGES ? from_bf16(values) : from_f16(values);
 }

@@ -8,9 +8,9 @@
 
 // The parameters of a scan. Its part of each slot begins at `offset`, and sequence b has the tokens from
 // starts[b] up to starts[b + 1].
-#define STATES                                                                             \
-  Size slot_count, Size slot_size, INOUT float states[slot_count][slot_size], Size offset, \
-      const int64_t slots[][2], Size start_count, const int64_t starts[start_count]
+#define STATES                                                                                                       \
+  Size slot_count, Size slot_size, INOUT float states[slot_count][slot_size], Size offset, const int64_t slots[][2], \
+      Size start_count, const int64_t starts[start_count]
 // The axis of a scan's grid that gives each sequence a workgroup.
 #define EACH_SEQUENCE GRID(sequence, start_count - 1)
 

@@ -25,15 +25,12 @@ static struct {
 
 // Each phase ends with one call for each of the `workers`. No result depends on whether they meet.
 int ktiree_rendezvous(int64_t workers) {
-  const uint64_t ticket = __atomic_fetch_add(&meeting.arrivals, 1, __ATOMIC_RELAXED),
-                 phase = ticket / workers;
-  if (ticket % workers == workers - 1)
-    __atomic_store_n(&meeting.first_unfinished, phase + 1, __ATOMIC_RELAXED);
+  const uint64_t ticket = __atomic_fetch_add(&meeting.arrivals, 1, __ATOMIC_RELAXED), phase = ticket / workers;
+  if (ticket % workers == workers - 1) __atomic_store_n(&meeting.first_unfinished, phase + 1, __ATOMIC_RELAXED);
   const uint64_t start = ticks(), patience = ticks_per_second() * PATIENCE_MICROSECONDS / 1000000;
   while (__atomic_load_n(&meeting.first_unfinished, __ATOMIC_RELAXED) <= phase &&
          __atomic_load_n(&meeting.first_awaited, __ATOMIC_RELAXED) <= phase) {
-    if (ticks() - start > patience)
-      __atomic_store_n(&meeting.first_awaited, phase + PHASES_SKIPPED, __ATOMIC_RELAXED);
+    if (ticks() - start > patience) __atomic_store_n(&meeting.first_awaited, phase + PHASES_SKIPPED, __ATOMIC_RELAXED);
     relax();
   }
   return 0;

@@ -11,6 +11,5 @@ INLINE void normalize_in_place(float* values, const float* weight, Size size, fl
   f32x16 squares = 0;
   for (Size at = 0; at < size; at += 16) squares = FMA(load_16(values + at), load_16(values + at), squares);
   const float factor = inverse_rms(sum_16(squares), size, epsilon);
-  for (Size at = 0; at < size; at += 16)
-    store_16(values + at, load_16(values + at) * factor * load_16(weight + at));
+  for (Size at = 0; at < size; at += 16) store_16(values + at, load_16(values + at) * factor * load_16(weight + at));
 }

@@ -38,11 +38,9 @@ INLINE float whole_power_of_two(float exponent) {
 }
 
 // Folds a later segment's softmax into an earlier one's. A state is the maximum, in base 2, and the total.
-INLINE void fold_segment(float state[2], float* sums, const float later_state[2], const float* later_sums,
-                         Size width) {
+INLINE void fold_segment(float state[2], float* sums, const float later_state[2], const float* later_sums, Size width) {
   const float peak = LARGER(state[0], later_state[0]);
-  const float factor = whole_power_of_two(state[0] - peak),
-              later_factor = whole_power_of_two(later_state[0] - peak);
+  const float factor = whole_power_of_two(state[0] - peak), later_factor = whole_power_of_two(later_state[0] - peak);
   state[0] = peak, state[1] = FMA(later_state[1], later_factor, state[1] * factor);
   for (Size at = 0; at < width; at += 16)
     store_16(sums + at, FMA(load_16(later_sums + at), later_factor, load_16(sums + at) * factor));

@@ -17,7 +17,8 @@ static struct {
 // Tells which of `count` shards each CPU belongs to. Until then there is one shard.
 MICROKERNEL(note_shards, Size cpus, INOUT int64_t of_cpu[cpus], Size count) {
   shards.count = min(count, MOST_SHARDS);
-  ROLLED for (Size cpu = 0; cpu < min(cpus, MOST_CPUS); ++cpu) shards.of_cpu[cpu] = of_cpu[cpu];
+  ROLLED for (Size cpu = 0; cpu < min(cpus, MOST_CPUS); ++cpu)
+    shards.of_cpu[cpu] = of_cpu[cpu];
 }
 
 // A dispatch learns its WORKER from this. IREE gives the number only to an imported function with a result.
@@ -27,8 +28,7 @@ int32_t ktiree_worker(uint32_t processor_id) { return processor_id; }
 INLINE int64_t slot_of(uintptr_t owner) {
   const uint64_t first = owner * 0x9E3779B97F4A7C15u >> 32;
   ROLLED for (uint64_t probe = 0; probe < SLOTS; ++probe) {
-    uintptr_t *slot = &shards.owners[(first + probe) % SLOTS],
-              found = __atomic_load_n(slot, __ATOMIC_RELAXED);
+    uintptr_t *slot = &shards.owners[(first + probe) % SLOTS], found = __atomic_load_n(slot, __ATOMIC_RELAXED);
     if (!found) __atomic_compare_exchange_n(slot, &found, owner, 0, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
     if (!found || found == owner) return slot - shards.owners;
   }
@@ -48,7 +48,8 @@ static int64_t claim(int64_t slot, int64_t outer, int64_t spread, int64_t inner,
     if (ticket + 1 == outer * size &&
         __atomic_add_fetch(&shards.exhausted[slot], 1, __ATOMIC_ACQ_REL) == min(count, spread)) {
       shards.exhausted[slot] = 0;
-      ROLLED for (int64_t each = 0; each < count; ++each) shards.taken[each][slot] = 0;
+      ROLLED for (int64_t each = 0; each < count; ++each)
+        shards.taken[each][slot] = 0;
     }
     return ticket / size * spread * inner + first + ticket % size;
   }
@@ -59,8 +60,7 @@ typedef struct {
   Size x, y;
 } Piece;
 
-INLINE Piece claim_piece(const void* memory, Piece own, Size width, Size outer, Size spread, Size inner,
-                         Size worker) {
+INLINE Piece claim_piece(const void* memory, Piece own, Size width, Size outer, Size spread, Size inner, Size worker) {
   const int64_t slot = shards.count > 1 ? slot_of((uintptr_t)memory) : -1;
   if (slot < 0) return own;
   Size place;

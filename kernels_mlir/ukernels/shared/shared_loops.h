@@ -9,21 +9,21 @@
 // Unpacks groups of a panel into `chunk` or, given a row `x`, adds their products with it to `out`.
 typedef void Unpack(const Panels* w, int64_t groups, Unpacked* chunk, const Int8Group* x, float* out);
 
-INLINE void unpack_panel(const Layout layout, const Panels* start, int64_t groups, Unpacked* chunk,
-                         const Int8Group* x, float* out) {
+INLINE void unpack_panel(const Layout layout, const Panels* start, int64_t groups, Unpacked* chunk, const Int8Group* x,
+                         float* out) {
   Panels w = {start->codes, start->scales, .groups_per_scale = start->groups_per_scale,
               .groups_into_scale = start->groups_into_scale};
   ROLLED for (int64_t g = 0; g < groups; ++g, advance(layout, &w, 1)) {
     ROLLED for (int column = 0; column < PANEL; column += STREAM_VECTORS * LANES) {
       Group group[STREAM_VECTORS];
-      UNROLL for (int v = 0; v < STREAM_VECTORS; ++v) group[v] = read_group(layout, w, column + v * LANES);
+      UNROLL for (int v = 0; v < STREAM_VECTORS; ++v)
+        group[v] = read_group(layout, w, column + v * LANES);
       if (x) {
         add_group(kind_of(layout), 1, group, &x, g, out + column);
         continue;
       }
       UNROLL for (int v = 0; v < STREAM_VECTORS; ++v) {
-        store_group(kind_of(layout), arranged_for_tiles(group[v]), chunk + g * TILE_PANELS,
-                    column + v * LANES);
+        store_group(kind_of(layout), arranged_for_tiles(group[v]), chunk + g * TILE_PANELS, column + v * LANES);
       }
     }
   }
@@ -55,9 +55,9 @@ static void multiply_in_shared_loops(const Layout* own, Unpack* unpack, Tiles* t
         const Panels own_panel = from_column(w, panel * PANEL);
         OUTLINE unpack(&own_panel, count, &chunk[0][panel], 0, 0);
       }
-      ROLLED for (int64_t g = 0; g < count; ++g) advance(layout, &w, 1);
-      const Ahead ahead =
-          next_chunk(w, first + count == groups, TILE_PANELS, layout.bits * CACHE_LINE, tile_count);
+      ROLLED for (int64_t g = 0; g < count; ++g)
+        advance(layout, &w, 1);
+      const Ahead ahead = next_chunk(w, first + count == groups, TILE_PANELS, layout.bits * CACHE_LINE, tile_count);
       const Rows inputs = from_word(*x, first * sizeof(Int8Group) / 4);
       OUTLINE tiles(chunk[0], count, inputs, rows, ahead, out + column);
     }

@@ -17,9 +17,11 @@ INLINE u32v in_both_halves(u32v values) { return values | values << 16; }
 // A group's levels as bytes, plus `bias`.
 INLINE void read_bytes(const Layout layout, Panels w, int column, const int bias, u32v* quads) {
   u32v word[QUADS];
-  UNROLL for (int step = 0; step < layout.bits; ++step) word[step] = stream_codes(w, step, column);
+  UNROLL for (int step = 0; step < layout.bits; ++step)
+    word[step] = stream_codes(w, step, column);
   if (layout.bits == 8) {
-    UNROLL for (int q = 0; q < QUADS; ++q) quads[q] = word[q] ^ bias * 0x01010101u;
+    UNROLL for (int q = 0; q < QUADS; ++q)
+      quads[q] = word[q] ^ bias * 0x01010101u;
     return;
   }
   const u32v both = __builtin_convertvector(load_field(w, 1 + w.groups_into_scale, column), u32v);
@@ -41,7 +43,8 @@ INLINE void add_superblock(float* home, i32v dot, f32v scale, float x_scale) {
 INLINE void stream_superblocks(const Layout layout, const int rows, Panels w, Rows x, float* out) {
   const int chains = rows == 1 ? 4 : 2;  // Enough to hide a dot product's latency.
   const Superblock* row[FEW_SUPERBLOCK_ROWS];
-  UNROLL for (int r = 0; r < rows; ++r) row[r] = row_start(x, r);
+  UNROLL for (int r = 0; r < rows; ++r)
+    row[r] = row_start(x, r);
   ROLLED for (int64_t at = 0; at < w.steps / layout.bits / SUPERBLOCK_GROUPS; ++at) {
     const Panels start = w;
     ROLLED for (int column = 0; column < PANEL; column += LANES) {
@@ -76,13 +79,15 @@ INLINE void superblock_tile(const int rows, const UnpackedSuperblock* w, Rows x,
   i32v dot[INTEGER_ROWS][VECTORS];
   UNROLL for (int r = 0; r < rows; ++r) {
     row[r] = row_start(x, r);
-    UNROLL for (int v = 0; v < VECTORS; ++v) dot[r][v] = -BYTE_BIAS * row[r]->code_sum;
+    UNROLL for (int v = 0; v < VECTORS; ++v)
+      dot[r][v] = -BYTE_BIAS * row[r]->code_sum;
   }
   ROLLED for (int first = 0; first < SUPERBLOCK_QUADS; first += 2) {
     fetch_ahead(ahead, TILE_PANELS, 2 * CACHE_LINE);
     UNROLL for (int q = first; q < first + 2; ++q) {
       u32v weights[VECTORS];
-      UNROLL for (int v = 0; v < VECTORS; ++v) weights[v] = *(const u32v*)&w->quads[q][v * LANES];
+      UNROLL for (int v = 0; v < VECTORS; ++v)
+        weights[v] = *(const u32v*)&w->quads[q][v * LANES];
       UNROLL for (int r = 0; r < rows; ++r) {
         const i32v quad = row[r]->codes[q];
         UNROLL for (int v = 0; v < VECTORS; ++v) {
@@ -103,15 +108,13 @@ static void superblock_tiles(const UnpackedSuperblock* w, Rows x, int64_t rows, 
   const int64_t tiles = (rows + INTEGER_ROWS - 1) / INTEGER_ROWS;
   for (int64_t tile = 0, first = 0, count; tile < tiles; ++tile, first += count) {
     count = (rows - first) / (tiles - tile);  // A short tile would have too few sums in flight.
-    WITH_CONSTANT(n, count, INTEGER_ROWS,
-                  superblock_tile(n, w, from_row(x, first), &ahead, out + first * COLUMNS));
+    WITH_CONSTANT(n, count, INTEGER_ROWS, superblock_tile(n, w, from_row(x, first), &ahead, out + first * COLUMNS));
   }
 }
 
 // More rows share each superblock through the first-level cache.
 INLINE void tile_superblocks(const Layout layout, Panels w, Rows x, int64_t rows, float* out) {
-  const int64_t count = w.steps / layout.bits / SUPERBLOCK_GROUPS,
-                tiles = (rows + INTEGER_ROWS - 1) / INTEGER_ROWS;
+  const int64_t count = w.steps / layout.bits / SUPERBLOCK_GROUPS, tiles = (rows + INTEGER_ROWS - 1) / INTEGER_ROWS;
   ROLLED for (int64_t at = 0; at < count; ++at) {
     UnpackedSuperblock unpacked;
     UNROLL for (int column = 0; column < TILE_COLUMNS; column += LANES) {
@@ -121,7 +124,8 @@ INLINE void tile_superblocks(const Layout layout, Panels w, Rows x, int64_t rows
       UNROLL for (int column = 0; column < TILE_COLUMNS; column += LANES) {
         u32v quads[QUADS];
         read_bytes(layout, w, column, BYTE_BIAS, quads);
-        UNROLL for (int q = 0; q < QUADS; ++q) * (u32v*)&unpacked.quads[g * QUADS + q][column] = quads[q];
+        UNROLL for (int q = 0; q < QUADS; ++q)
+          *(u32v*)&unpacked.quads[g * QUADS + q][column] = quads[q];
       }
     }
     const Ahead ahead = next_chunk(w, at + 1 == count, TILE_PANELS, layout.bits * CACHE_LINE / 4, tiles);
@@ -132,8 +136,7 @@ INLINE void tile_superblocks(const Layout layout, Panels w, Rows x, int64_t rows
 
 INLINE void multiply_superblocks(const Layout layout, Panels w, Rows x, int64_t rows, float* out) {
   ROLLED for (int column = 0; rows <= FEW_SUPERBLOCK_ROWS && column < COLUMNS; column += PANEL) {
-    WITH_CONSTANT(n, rows, FEW_SUPERBLOCK_ROWS,
-                  stream_superblocks(layout, n, from_column(w, column), x, out + column));
+    WITH_CONSTANT(n, rows, FEW_SUPERBLOCK_ROWS, stream_superblocks(layout, n, from_column(w, column), x, out + column));
   }
   ROLLED for (int column = 0; rows > FEW_SUPERBLOCK_ROWS && column < COLUMNS; column += TILE_COLUMNS) {
     tile_superblocks(layout, from_column(w, column), x, rows, out + column);

@@ -18,7 +18,8 @@ INLINE void store_transposed(const int size, bytes* square, uint8_t* out, int64_
   const int side = 16 / size;
   UNROLL for (int round = 1; round < side; round *= 2) {
     bytes next[16];
-    UNROLL for (int i = 0; i < side; ++i) next[i] = zip(size, i % 2, square[i / 2], square[(i + side) / 2]);
+    UNROLL for (int i = 0; i < side; ++i)
+      next[i] = zip(size, i % 2, square[i / 2], square[(i + side) / 2]);
     UNROLL for (int i = 0; i < side; ++i) {
       square[i] = next[i];
       OPAQUE(square[i]);  // LLVM would merge the rounds into slower shuffles.
@@ -26,7 +27,8 @@ INLINE void store_transposed(const int size, bytes* square, uint8_t* out, int64_
   }
   UNROLL for (int i = 0; i < side * LANES / 4; ++i) {
     Line line;
-    UNROLL for (int byte = 0; byte < 16; ++byte) line[byte] = square[i % side][i / side * 16 + byte];
+    UNROLL for (int byte = 0; byte < 16; ++byte)
+      line[byte] = square[i % side][i / side * 16 + byte];
     *(Line*)(out + i * row_bytes) = line;
   }
 }
@@ -39,7 +41,8 @@ INLINE void transpose_words(u32v* square) {
       next[i].even = i % 2 ? a.hi : a.lo, next[i].odd = i % 2 ? b.hi : b.lo;
       OPAQUE(next[i]);
     }
-    UNROLL for (int i = 0; i < LANES; ++i) square[i] = next[i];
+    UNROLL for (int i = 0; i < LANES; ++i)
+      square[i] = next[i];
   }
 }
 

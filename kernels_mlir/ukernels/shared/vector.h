@@ -74,14 +74,16 @@ INLINE f32v widen_f16(u16v bits) { return __builtin_convertvector(__builtin_bit_
 // One byte of each lane, in all four of its bytes.
 INLINE u32v spread_byte(u32v values, const int byte) {
   bytes spread;
-  UNROLL for (int i = 0; i < 4 * LANES; ++i) spread[i] = ((bytes)values)[i / 4 * 4 + byte];
+  UNROLL for (int i = 0; i < 4 * LANES; ++i)
+    spread[i] = ((bytes)values)[i / 4 * 4 + byte];
   return (u32v)spread;
 }
 
 // A prefetch cannot fault, so the range may run past the end of a buffer. It is for the second-level
 // cache, which can wait for more lines at once than the first.
 INLINE void prefetch(const void* start, int size) {
-  UNROLL for (int at = 0; at < size; at += CACHE_LINE) __builtin_prefetch((const char*)start + at, 0, 2);
+  UNROLL for (int at = 0; at < size; at += CACHE_LINE)
+    __builtin_prefetch((const char*)start + at, 0, 2);
 }
 
 // Runs `statement` with `constant` equal to `count` (1 to `most`, at most 8) and known at compile

@@ -39,8 +39,8 @@ INLINE void store_16(float* at, f32x16 values) { *(f32x16*)at = values; }
 INLINE void store_32(float* at, f32x32 values) { *(f32x32*)at = values; }
 
 INLINE f32x32 joined(f32x16 low, f32x16 high) {
-  return __builtin_shufflevector(low, high, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18,
-                                 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 30, 31);
+  return __builtin_shufflevector(low, high, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20,
+                                 21, 22, 23, 24, 25, 26, 27, 28, 29, 30, 31);
 }
 
 // For the ends of rows. Masked access is slow on some CPUs.

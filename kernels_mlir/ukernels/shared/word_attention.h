@@ -32,10 +32,8 @@ INLINE u32v rounded_pairs(f32v low, f32v low_inverse, f32v high, f32v high_inver
 // Returns the row's step.
 INLINE float round_row(const float* row, int64_t count, int32_t* pairs) {
   f32v squares = 1e-35f;  // More than what can underflow.
-  for (int64_t at = 0; at < count; at += LANES)
-    squares = multiply_add(load(row + at), load(row + at), squares);
-  const float step = __builtin_elementwise_sqrt(sum_of_lanes(squares)) * (1.0f / ROW_LENGTH),
-              inverse = 1 / step;
+  for (int64_t at = 0; at < count; at += LANES) squares = multiply_add(load(row + at), load(row + at), squares);
+  const float step = __builtin_elementwise_sqrt(sum_of_lanes(squares)) * (1.0f / ROW_LENGTH), inverse = 1 / step;
   for (int64_t at = 0; at < count / 2; at += LANES) {
     *(u32v*)(pairs + at) = rounded_pairs(load(row + at), inverse, load(row + count / 2 + at), inverse);
   }
@@ -54,12 +52,11 @@ INLINE void find_steps(const int is_bf16, const uint16_t* peaks, float largest_w
   }
 }
 
-INLINE void key_steps(const int is_bf16, const uint16_t* keys, int64_t channels, float largest_word,
-                      Steps* steps) {
+INLINE void key_steps(const int is_bf16, const uint16_t* keys, int64_t channels, float largest_word, Steps* steps) {
   Halves peaks[BLOCK_VECTORS / 2] = {};
   _Pragma("unroll 2") for (int64_t k = 0; k < channels; ++k) {
-    UNROLL for (int v = 0; v < BLOCK_VECTORS / 2; ++v) peaks[v] =
-        larger_halves(peaks[v], keys + k * BLOCK + 2 * v * LANES);
+    UNROLL for (int v = 0; v < BLOCK_VECTORS / 2; ++v)
+      peaks[v] = larger_halves(peaks[v], keys + k * BLOCK + 2 * v * LANES);
   }
   uint16_t listed[BLOCK];
   __builtin_memcpy(listed, peaks, sizeof listed);
@@ -71,9 +68,11 @@ INLINE void value_steps(const int is_bf16, const uint16_t* values, int64_t width
   ROLLED for (int token = 0; token < BLOCK; token += 4) {
     Halves own[4] = {};
     ROLLED for (int64_t at = 0; at < width; at += 2 * LANES) {
-      UNROLL for (int i = 0; i < 4; ++i) own[i] = larger_halves(own[i], values + (token + i) * width + at);
+      UNROLL for (int i = 0; i < 4; ++i)
+        own[i] = larger_halves(own[i], values + (token + i) * width + at);
     }
-    UNROLL for (int i = 0; i < 4; ++i) peaks[token + i] = __builtin_reduce_max(own[i]);
+    UNROLL for (int i = 0; i < 4; ++i)
+      peaks[token + i] = __builtin_reduce_max(own[i]);
   }
   find_steps(is_bf16, peaks, VALUE_PEAK, steps);
 }
@@ -85,8 +84,8 @@ INLINE void fetch_next(const char** ahead, const int bytes) {
 }
 
 // To pairs[channels / 2][BLOCK].
-INLINE void round_keys(const int is_bf16, const uint16_t* keys, int64_t channels, const Steps* steps,
-                       uint32_t* pairs, const char** ahead) {
+INLINE void round_keys(const int is_bf16, const uint16_t* keys, int64_t channels, const Steps* steps, uint32_t* pairs,
+                       const char** ahead) {
   ROLLED for (int64_t k = 0; k < channels / 2; ++k, keys += BLOCK, pairs += BLOCK) {
     fetch_next(ahead, 2 * BLOCK);
     UNROLL for (int at = 0; at < BLOCK; at += LANES) {
@@ -98,8 +97,8 @@ INLINE void round_keys(const int is_bf16, const uint16_t* keys, int64_t channels
 }
 
 // From rows of `width` channels to pairs[HALF_BLOCK][channels].
-INLINE void round_values(const int is_bf16, const uint16_t* values, int64_t width, int64_t channels,
-                         const Steps* steps, uint32_t* pairs, const char** ahead) {
+INLINE void round_values(const int is_bf16, const uint16_t* values, int64_t width, int64_t channels, const Steps* steps,
+                         uint32_t* pairs, const char** ahead) {
   ROLLED for (int token = 0; token < HALF_BLOCK; ++token, values += width, pairs += channels) {
     const f32v low = steps->inverse[token], high = steps->inverse[HALF_BLOCK + token];
     ROLLED for (int64_t first = 0; first < channels; first += 32) {
@@ -113,16 +112,15 @@ INLINE void round_values(const int is_bf16, const uint16_t* values, int64_t widt
   }
 }
 
-INLINE void round_keys_as_values(const int is_bf16, const uint16_t* keys, int64_t channels,
-                                 const Steps* steps, uint32_t* pairs) {
+INLINE void round_keys_as_values(const int is_bf16, const uint16_t* keys, int64_t channels, const Steps* steps,
+                                 uint32_t* pairs) {
   ROLLED for (int token = 0; token < HALF_BLOCK; token += LANES) {
     const f32v low = load(steps->inverse + token), high = load(steps->inverse + HALF_BLOCK + token);
     ROLLED for (int64_t first = 0; first < channels; first += 4) {
       bytes square[4];
       UNROLL for (int i = 0; i < 4; ++i) {
         const uint16_t* at = keys + (first + i) * BLOCK + token;
-        square[i] =
-            (bytes)rounded_pairs(widen_page(is_bf16, at), low, widen_page(is_bf16, at + HALF_BLOCK), high);
+        square[i] = (bytes)rounded_pairs(widen_page(is_bf16, at), low, widen_page(is_bf16, at + HALF_BLOCK), high);
       }
       store_transposed(4, square, (uint8_t*)(pairs + token * channels + first), 4 * channels);
     }
@@ -148,14 +146,15 @@ INLINE void word_product_tile(const Source source, const int rows, const WordPro
                               const char** ahead) {
   const int is_bf16 = source >= BF16_KEYS, rounds_keys = source == KEYS || source == BF16_KEYS;
   const int32_t* row[ATTENTION_ROWS];
-  UNROLL for (int r = 0; r < rows; ++r) row[r] = p->rows[r];
+  UNROLL for (int r = 0; r < rows; ++r)
+    row[r] = p->rows[r];
   const int64_t depth = p->depth, columns = p->columns, page_stride = p->page_stride;
   const uint32_t* pairs = p->pairs + column;
   const uint16_t* page = p->page + column;
   const float* inverse = p->steps->inverse;
   f32v low[WORD_VECTORS], high[WORD_VECTORS];
-  UNROLL for (int v = 0; v < WORD_VECTORS && rounds_keys; ++v) low[v] = high[v] =
-      load(inverse + column + v * LANES);
+  UNROLL for (int v = 0; v < WORD_VECTORS && rounds_keys; ++v)
+    low[v] = high[v] = load(inverse + column + v * LANES);
   i32v dot[ATTENTION_ROWS][WORD_VECTORS] = {};
   ROLLED for (int64_t k = 0; k < depth; ++k, pairs += columns, page += page_stride) {
     fetch_next(ahead, (source == PAIRS ? 2 : 4) * WORD_VECTORS * LANES);
@@ -163,40 +162,42 @@ INLINE void word_product_tile(const Source source, const int rows, const WordPro
     UNROLL for (int v = 0; v < WORD_VECTORS; ++v) {
       if (source != PAIRS && !rounds_keys)
         low[v] = v ? low[0] : inverse[k], high[v] = v ? high[0] : inverse[HALF_BLOCK + k];
-      words[v] = source == PAIRS
-                     ? *(const u32v*)(pairs + v * LANES)
-                     : rounded_pairs(widen_page(is_bf16, page + v * LANES), low[v],
-                                     widen_page(is_bf16, page + depth * page_stride + v * LANES), high[v]);
+      words[v] = source == PAIRS ? *(const u32v*)(pairs + v * LANES)
+                                 : rounded_pairs(widen_page(is_bf16, page + v * LANES), low[v],
+                                                 widen_page(is_bf16, page + depth * page_stride + v * LANES), high[v]);
     }
     UNROLL for (int r = 0; r < rows; ++r) {
       const i32v factors = row[r][k];
-      UNROLL for (int v = 0; v < WORD_VECTORS; ++v) WORD_ADD(dot[r][v], words[v], factors);
+      UNROLL for (int v = 0; v < WORD_VECTORS; ++v)
+        WORD_ADD(dot[r][v], words[v], factors);
     }
   }
   UNROLL for (int v = 0; v < WORD_VECTORS; ++v) {
     const int64_t at = column + v * LANES;
     f32v sum[ATTENTION_ROWS];
-    UNROLL for (int r = 0; r < rows; ++r) sum[r] = to_floats(dot[r][v]);
+    UNROLL for (int r = 0; r < rows; ++r)
+      sum[r] = to_floats(dot[r][v]);
     if (source == PAIRS ? p->is_keys : rounds_keys) {
-      UNROLL for (int r = 0; r < rows; ++r) sum[r] *= load(p->steps->step + at);
+      UNROLL for (int r = 0; r < rows; ++r)
+        sum[r] *= load(p->steps->step + at);
     }
     // Repeated rows share their results, so all are read before any is written.
-    UNROLL for (int r = 0; r < rows; ++r) sum[r] =
-        multiply_add(sum[r], p->row_steps[r], load(p->out[r] + at));
-    UNROLL for (int r = 0; r < rows; ++r) store(p->out[r] + at, sum[r]);
+    UNROLL for (int r = 0; r < rows; ++r)
+      sum[r] = multiply_add(sum[r], p->row_steps[r], load(p->out[r] + at));
+    UNROLL for (int r = 0; r < rows; ++r)
+      store(p->out[r] + at, sum[r]);
   }
 }
 
 INLINE void word_product_tiles(const Source source, const int rows, const WordProduct* p) {
   const char* ahead = p->ahead;
   ROLLED for (int64_t at = 0; at < p->columns; at += WORD_VECTORS * LANES)
-      word_product_tile(source, rows, p, at, &ahead);
+    word_product_tile(source, rows, p, at, &ahead);
 }
 
 static void word_product(Source source, int rows, const WordProduct* p) {
 #define CALL_TILES_FOR(each) \
-  if (source == each)        \
-  return rows <= 4 ? word_product_tiles(each, 4, p) : word_product_tiles(each, ATTENTION_ROWS, p)
+  if (source == each) return rows <= 4 ? word_product_tiles(each, 4, p) : word_product_tiles(each, ATTENTION_ROWS, p)
   CALL_TILES_FOR(PAIRS);
   if (!ROUNDS_IN_REGISTERS) return;
   CALL_TILES_FOR(KEYS);
@@ -248,11 +249,11 @@ static void attend_in_words(int is_bf16, Queries* all, const uint16_t* page, con
     }
   }
 
-  has_values ? FOR_TYPE(value_steps, values, width, &steps)
-             : FOR_TYPE(key_steps, page, width, VALUE_PEAK, &steps);
+  has_values ? FOR_TYPE(value_steps, values, width, &steps) : FOR_TYPE(key_steps, page, width, VALUE_PEAK, &steps);
   _Alignas(CACHE_LINE) int32_t weights[MOST_QUERIES][HALF_BLOCK];
   float weight_steps[MOST_QUERIES];
-  ROLLED for (int r = 0; r < all->count; ++r) update_row(all, r);
+  ROLLED for (int r = 0; r < all->count; ++r)
+    update_row(all, r);
   ROLLED for (int r = 0; r < all->count; ++r) {
     float scaled[BLOCK];
     UNROLL for (int at = 0; at < BLOCK; at += LANES) {
@@ -267,8 +268,7 @@ static void attend_in_words(int is_bf16, Queries* all, const uint16_t* page, con
     const char* ahead = has_values ? (const char*)(next_page + (depth + at) * BLOCK) : (const char*)pairs;
     const Source source = !(is_one_tile && has_values) ? PAIRS : is_bf16 ? BF16_VALUES : VALUES;
     if (!has_values) FOR_TYPE(round_keys_as_values, page + at * BLOCK, channels, &steps, pairs);
-    if (has_values && source == PAIRS)
-      FOR_TYPE(round_values, values + at, width, channels, &steps, pairs, &ahead);
+    if (has_values && source == PAIRS) FOR_TYPE(round_values, values + at, width, channels, &steps, pairs, &ahead);
     p.is_keys = 0, p.depth = HALF_BLOCK, p.columns = channels, p.page_stride = width, p.page = values + at;
     ROLLED for (int first = 0; first < all->count; first += ATTENTION_ROWS) {
       UNROLL for (int r = 0; r < ATTENTION_ROWS; ++r) {

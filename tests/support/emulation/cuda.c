@@ -35,8 +35,7 @@ static void* serve(void* argument) {
   for (;;) {
     while (!stream->running) pthread_cond_wait(&stream->changed, &stream->lock);
     pthread_mutex_unlock(&stream->lock);
-    for (Node* node = stream->running->nodes; node < stream->running->nodes + stream->running->count;
-         node++) {
+    for (Node* node = stream->running->nodes; node < stream->running->nodes + stream->running->count; node++) {
       if (node->function) {
         node->function(node->target);
       } else {

@@ -37,8 +37,7 @@ static uint8_t* saved_part(uint8_t* area, int part) {
   return start;
 }
 
-static inline __attribute__((always_inline)) void move_zmm(uint8_t* area, int number, Zmm* value,
-                                                           int writes) {
+static inline __attribute__((always_inline)) void move_zmm(uint8_t* area, int number, Zmm* value, int writes) {
 #define MOVE(part, from, size)                                                    \
   memcpy(writes ? saved_part(area, part) + number % 16 * size : value->u8 + from, \
          writes ? value->u8 + from : saved_part(area, part) + number % 16 * size, size)
@@ -80,13 +79,11 @@ static inline float as_float(uint32_t bits) {
 
 static Zmm extension_result(enum Extension kind, Zmm a, const Zmm* b, const Zmm* c) {
   Zmm result = a;
-  if (kind == VDPBF16PS)
-    _mm_setcsr(0x9FC0);  // Nearest-even, DAZ, FTZ. sigreturn restores the caller's MXCSR.
+  if (kind == VDPBF16PS) _mm_setcsr(0x9FC0);  // Nearest-even, DAZ, FTZ. sigreturn restores the caller's MXCSR.
   for (int i = 0; i < 64 && kind == VPDPBUSD; ++i) result.u32[i / 4] += b->u8[i] * c->i8[i];
   for (int i = 0; i < 32 && kind == VPDPWSSD; ++i) result.u32[i / 2] += b->i16[i] * c->i16[i];
   for (int i = 0; i < 16 && kind == VDPBF16PS; ++i) {
-    const float odd =
-        __builtin_fmaf(as_float(b->u32[i] & 0xFFFF0000), as_float(c->u32[i] & 0xFFFF0000), a.f32[i]);
+    const float odd = __builtin_fmaf(as_float(b->u32[i] & 0xFFFF0000), as_float(c->u32[i] & 0xFFFF0000), a.f32[i]);
     result.f32[i] = __builtin_fmaf(as_float(b->u32[i] << 16), as_float(c->u32[i] << 16), odd);
   }
   for (int i = 0; i < 64 && kind == VPERMI2B; ++i) result.u8[i] = (a.u8[i] & 64 ? c : b)->u8[a.u8[i] & 63];
