@@ -11,6 +11,7 @@ import ktiree
 from build_tools.benchmark import attention, calls, formats, layers, models, real_widths, server
 from build_tools.benchmark.accuracy import accuracy
 from build_tools.benchmark.activations import custom_activation
+from build_tools.benchmark.agent_turn import WORK, agent_turns
 from build_tools.benchmark.bundling import bundling
 from build_tools.benchmark.interleaving import Results
 from build_tools.benchmark.limits import Limits
@@ -28,8 +29,9 @@ from ktiree.tables.targets import cpu_name
 
 Benchmark = Callable[[ktiree.Runtime, Limits, argparse.Namespace], Results]
 BENCHMARKS: dict[str, Benchmark] = {
-    "slices": lambda *context: real_widths.against_llama_bench(real_widths.HEADLINE, *context),
-    "long-slices": lambda *context: real_widths.against_llama_bench(real_widths.HEADLINE, *context, long=True),
+    "headline": lambda runtime, _, options: agent_turns(runtime, options),
+    "slices": lambda *context: real_widths.against_llama_bench(real_widths.SHORT, *context),
+    "few-tokens": lambda runtime, _, options: real_widths.few_tokens(runtime, options),
     "no-amx": lambda runtime, *context: real_widths.without_amx(runtime.threads, *context),
     "hybrids": lambda *context: real_widths.against_llama_bench(real_widths.HYBRIDS, *context),
     "indexer": lambda runtime, _, options: real_widths.indexer(runtime, options),
@@ -69,6 +71,7 @@ BENCHMARKS: dict[str, Benchmark] = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=BENCHMARKS, default=list(BENCHMARKS))
+    parser.add_argument("--slices", nargs="+", choices=WORK, help="for the headline, by default all")
     parser.add_argument("--formats", nargs="+", choices=formats.FORMATS, help="by default all for qwen, int4 for kimi")
     parser.add_argument("--tokens", nargs="+", type=int, choices=range(1, 513), metavar="N", default=[1, 8, 64, 512])
     parser.add_argument("--chat-tokens", type=int, default=20_000, help="the length of the chat in prompt-cache")

@@ -17,7 +17,7 @@ from ktiree.ops import Sparse
 
 KV_HEADS, QUERY_HEADS, HEAD_DIM = 8, 32, 128
 PREFILL_TOKENS = SPARSE_TOKENS = 4096
-_BITS = {"f16": 16, "q8_0": 8.5, "q4_0": 4.5}
+_BITS = {"f16": 16, "bf16": 16, "q8_0": 8.5, "q4_0": 4.5}
 _SPARSE_LAYERS = 4  # With fewer, the anchors would stay in the CPU's cache.
 
 _random = np.random.default_rng(0)

@@ -1,71 +1,100 @@
 """Runs any `llama-bench` as a baseline: llama.cpp's, or that of a fork such as ik_llama.cpp."""
 
 import json
+import re
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from ktiree.measuring.workloads import DECODE_TOKENS, PREFILL_TOKENS
 from ktiree.utils.files import content_hash
 
 Flags = list[str]
+_Found = TypeVar("_Found")
 
-_QUANTIZED_CACHE = ["-ctk", "q8_0", "-ctv", "q8_0"]
+BATCH_TOKENS = 4096  # The largest batch that is tried, and the prompt on which batches are compared.
+TURN_DECODE_TOKENS = 4 * DECODE_TOKENS
+_BATCHES = (512, 1024, 2048, BATCH_TOKENS)
+_CACHES: list[Flags] = [[], ["-ctk", "q8_0", "-ctv", "q8_0"]]
 
 
-class Task(NamedTuple):
-    """A prefill of `tokens` tokens, or decode at that depth."""
+class Turn(NamedTuple):
+    """The times of a prefill, and of one token that is decoded after it."""
 
-    decodes: bool
-    tokens: int
-
-    def __str__(self) -> str:
-        if not self.decodes:
-            return f"prefill of {self.tokens}"
-        return f"decode at {self.tokens}" if self.tokens > 1 else "decode"
+    prefill_seconds: float
+    decode_seconds: float
 
 
 class LlamaBench:
+    """Finds the best flags for one file, and times it. A search is slow, so its result is stored beside the file."""
+
     def __init__(self, program: Path, file: Path, threads: int) -> None:
-        self._command = [str(program), "-m", str(file), "-t", str(threads), "-o", "json"]
+        self._program, self._file, self._threads = program, file, threads
         self._usage = subprocess.run([program, "--help"], capture_output=True, text=True, check=False).stdout
         self._notes = file.with_name(f"{file.stem}-{content_hash(program.read_bytes(), str(threads))}.json")
 
-    def best_flags(self, tasks: Sequence[Task]) -> dict[Task, Flags]:
-        """Returns the fastest flags for each task: weight options for short tasks, and the KV cache type for long ones.
+    def short_flags(self, *, decodes: bool) -> Flags:
+        """Returns the best options for the weights, in decoding or in a short prefill."""
 
-        The search takes as long as two rounds, so its result is stored beside the model's file.
-        """
-        noted = json.loads(self._notes.read_text()) if self._notes.exists() else {}
-        for task in tasks:
-            if str(task) not in noted:
-                is_long = task.tokens > PREFILL_TOKENS
-                short = Task(task.decodes, 1 if task.decodes else PREFILL_TOKENS)
-                options = [noted[str(short)], noted[str(short)] + _QUANTIZED_CACHE] if is_long else self._options()
-                rates = [self.rate(task, flags, 1 if is_long else 3) for flags in options]
-                noted[str(task)] = options[rates.index(max(rates))]
-                self._notes.write_text(json.dumps(noted))
-        return {task: noted[str(task)] for task in tasks}
+        def seconds(flags: Flags) -> float:
+            return 1 / self.decode_rate(flags, 3) if decodes else self.prefill_seconds(flags, PREFILL_TOKENS, 3)
 
-    def rate(self, task: Task, flags: Flags, repeats: int = 1) -> float:
-        """Returns the best repeat's tokens per second, since a short task's first repeat includes the warm-up."""
-        if not task.decodes:
-            sizes = ["-p", task.tokens, "-n", 0]
-        elif task.tokens == 1:
-            sizes = ["-p", 0, "-n", DECODE_TOKENS]
-        elif "-gp " in self._usage:
-            sizes = ["-p", 0, "-n", 0, "-gp", f"{task.tokens},{DECODE_TOKENS}"]
-        else:
-            sizes = ["-p", 0, "-n", DECODE_TOKENS, "-d", task.tokens]
-        command = [*self._command, *flags, *map(str, [*sizes, "-r", repeats])]
-        result = subprocess.run(command, capture_output=True, text=True, check=False)
+        return self._noted("decode" if decodes else "prefill", lambda: min(self._weight_options(), key=seconds))
+
+    def turn_flags(self, tokens: int) -> tuple[Flags, Flags]:
+        """Returns the best flags for a long prefill and for decoding after it, with batch sizes and cache types."""
+
+        def with_best_batch(flags: Flags) -> Flags:
+            options = [[*flags, "-b", str(BATCH_TOKENS), "-ub", str(batch)] for batch in _BATCHES]
+            return min(options, key=lambda each: self.prefill_seconds(each, BATCH_TOKENS))
+
+        def search() -> list[Flags]:
+            prefill = with_best_batch(self.short_flags(decodes=False))
+            decode = [*self.short_flags(decodes=True), *prefill[-4:]]
+            turns = [self.turn([*prefill, *cache], tokens) for cache in _CACHES]
+            return [
+                flags + _CACHES[times.index(min(times))]
+                for flags, times in zip((prefill, decode), zip(*turns, strict=True), strict=True)
+            ]
+
+        for_prefill, for_decoding = self._noted(f"turn of {tokens}", search)
+        return for_prefill, for_decoding
+
+    def prefill_seconds(self, flags: Flags, tokens: int, repeats: int = 1, file: Path | None = None) -> float:
+        """Returns the best repeat's time, since the first includes the warm-up. `file` replaces the slice's own."""
+        return self._run([*flags, "-p", tokens, "-n", 0, "-r", repeats], file)[0]
+
+    def decode_rate(self, flags: Flags, repeats: int) -> float:
+        return DECODE_TOKENS / self._run([*flags, "-p", 0, "-n", DECODE_TOKENS, "-r", repeats])[0]
+
+    def turn(self, flags: Flags, tokens: int) -> Turn:
+        if "-gp " not in self._usage:  # llama.cpp does not time the prefill that leads to a depth.
+            decoding = self._run([*flags, "-p", 0, "-n", TURN_DECODE_TOKENS, "-d", tokens, "-r", 1])[0]
+            return Turn(self.prefill_seconds(flags, tokens), decoding / TURN_DECODE_TOKENS)
+        decoding, log = self._run([*flags, "-p", 0, "-n", 0, "-gp", f"{tokens},{TURN_DECODE_TOKENS}", "-r", 1, "-v"])
+        (milliseconds,) = re.findall(rf"prompt eval time = *([\d.]+) ms / *{tokens} tokens", log)
+        return Turn(float(milliseconds) / 1e3, decoding / TURN_DECODE_TOKENS)
+
+    def _run(self, arguments: Sequence[object], file: Path | None = None) -> tuple[float, str]:
+        """Returns the seconds of the fastest repeat, and the log."""
+        parts = [self._program, "-m", file or self._file, "-t", self._threads, "-o", "json", *arguments]
+        result = subprocess.run(command := list(map(str, parts)), capture_output=True, text=True, check=False)
         if result.returncode:
             raise RuntimeError(f"{' '.join(command)} failed:\n{result.stderr[-2000:]}")
-        (test,) = json.loads(result.stdout[result.stdout.index("[\n") :])
-        return 1e9 * (DECODE_TOKENS if task.decodes else task.tokens) / float(min(test["samples_ns"]))
+        (samples,) = re.findall(r'"samples_ns": (\[.*?\])', result.stdout)
+        return float(min(json.loads(samples))) / 1e9, result.stderr
 
-    def _options(self) -> list[Flags]:
+    def _noted(self, key: str, search: Callable[[], _Found]) -> _Found:
+        def notes() -> dict[str, _Found]:
+            return json.loads(self._notes.read_text()) if self._notes.exists() else {}
+
+        if key not in notes():
+            found = search()
+            self._notes.write_text(json.dumps(notes() | {key: found}))
+        return notes()[key]
+
+    def _weight_options(self) -> list[Flags]:
         if "--run-time-repack" not in self._usage:
             unmapped = ["-lm", "none"] if "--load-mode" in self._usage else ["-mmp", "0"]
             return [["-fa", "1"], ["-fa", "1", *unmapped]]

@@ -5,12 +5,11 @@ from typing import Any
 
 import matplotlib.pyplot as plt
 
+from build_tools.benchmark.agent_turn import WORK, row_names
 from build_tools.benchmark.formats import FORMATS
 from build_tools.benchmark.interleaving import Results
-from build_tools.benchmark.llama_bench import Task
 from build_tools.benchmark.models import DEPTH, GGUF_KINDS
 from build_tools.benchmark.pass_key import CONTEXT, DEPTHS
-from build_tools.benchmark.real_widths import tasks_of
 
 _OURS, _MISS, _THEIRS = "#1f6fb2", "#d1495b", "#9aa0a6"
 _TOKENS, _TIMES = (1, 8, 64, 512), "%.1f\N{MULTIPLICATION SIGN}"
@@ -33,9 +32,9 @@ def draw_plots(results: Results, folder: Path) -> None:
 
 def _headline(results: Results) -> Any:
     rows = {
-        f"{title}, {_label(task)}": results.get(f"{name} {task}", {})
-        for name, title in [("qwen3-30b", "Qwen3-30B"), ("deepseek-v3", "DeepSeek-V3")]
-        for task in sorted(tasks_of(name))
+        f"{work.title}, {label} {work.tokens:,}": results.get(row, {})
+        for name, work in WORK.items()
+        for label, row in zip(("prefill of", "decoding at depth"), row_names(name), strict=True)
     }
     if not all("speedup" in figures for figures in rows.values()):
         return None
@@ -47,12 +46,6 @@ def _headline(results: Results) -> Any:
     panel.invert_yaxis()
     panel.set_title(f"Slices in Q4_K: times as fast as {' or '.join(peers)}", loc="left")
     return figure
-
-
-def _label(task: Task) -> str:
-    if not task.decodes:
-        return f"prefill of {task.tokens:,}"
-    return f"decoding at depth {task.tokens:,}" if task.tokens > 1 else "decoding"
 
 
 def _token_count(tokens: int) -> str:

@@ -5,6 +5,7 @@ The embedding dominates the residual, so routing is uniform. The vocabulary is c
 
 import functools
 import math
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -57,12 +58,12 @@ SLICES = {
         own_tensors=_in_q4_k(attn_q=(4096, 2048), attn_k=(512, 2048), attn_v=(512, 2048), attn_output=(2048, 4096))
         | _in_q4_k(attn_q_norm=(128,), attn_k_norm=(128,), ffn_norm=(2048,)),
     ),
-    "deepseek-v3": Slice(  # Three of its 61 layers, with 32 of their 256 experts.
+    "deepseek-v3": Slice(  # Two of its 61 layers.
         "deepseek2",
-        layers=3,
+        layers=2,
         hidden=7168,
-        vocabulary=6144,
-        experts=32,
+        vocabulary=4224,
+        experts=256,
         intermediate=2048,
         settings={"head_count": 128, "head_count_kv": 1, "key_length": 576, "value_length": 512}
         | {"key_length_mla": 192, "value_length_mla": 128, "rope_dimension_count": 64}
@@ -74,7 +75,7 @@ SLICES = {
         | _in_q4_k(attn_kv_a_mqa=(576, 7168), attn_kv_a_norm=(512,), attn_output=(7168, 16384), ffn_norm=(7168,))
         | _in_q4_k(ffn_gate_shexp=(2048, 7168), ffn_up_shexp=(2048, 7168), ffn_down_shexp=(7168, 2048))
         | {"attn_k_b.weight": ((128, 512, 128), "Q8_0"), "attn_v_b.weight": ((128, 128, 512), "Q8_0")}
-        | {"exp_probs_b.bias": ((32,), "F32")},
+        | {"exp_probs_b.bias": ((256,), "F32")},
     ),
     "qwen3.6-35b": Slice(  # Four of its 40 layers.
         "qwen35moe",
@@ -117,34 +118,41 @@ SLICES = {
         head_type="Q8_0",
     ),
 }
-_V3 = SLICES["deepseek-v3"]._replace(layers=1)
-_LONG_CONTEXT: dict[str, object] = {"context_length": 163840}
-SLICES |= {  # One layer, without and with an indexer.
-    "deepseek-v3-layer": _V3._replace(settings=_V3.settings | _LONG_CONTEXT),
-    "deepseek-v3.2-layer": _V3._replace(
-        architecture="deepseek32",
-        settings=_V3.settings
-        | _LONG_CONTEXT
-        | {"indexer_head_count": 64, "indexer_key_length": 128, "indexer_top_k": 2048},
-        own_tensors=_V3.own_tensors
-        | {"indexer.attn_q_b.weight": ((8192, 1536), "Q8_0"), "indexer.attn_k.weight": ((128, 7168), "Q8_0")}
-        | {"indexer.proj.weight": ((64, 7168), "Q8_0")}
-        | {f"indexer.k_norm.{part}": ((128,), "F32") for part in ("weight", "bias")},
-    ),
-}
+_V3 = SLICES["deepseek-v3"]
+SLICES["deepseek-v3.2"] = _V3._replace(
+    architecture="deepseek32",
+    settings=_V3.settings | {"indexer_head_count": 64, "indexer_key_length": 128, "indexer_top_k": 2048},
+    own_tensors=_V3.own_tensors
+    | {"indexer.attn_q_b.weight": ((8192, 1536), "Q8_0"), "indexer.attn_k.weight": ((128, 7168), "Q8_0")}
+    | {"indexer.proj.weight": ((64, 7168), "Q8_0")}
+    | {f"indexer.k_norm.{part}": ((128,), "F32") for part in ("weight", "bias")},
+)
 
 
-def slice_file(name: str, folder: Path, experts: str | None = None) -> Path:
-    """Returns a slice's file, after writing it if `folder` lacks it. `experts` overrides the routed experts' type."""
-    suffix = f"-{experts}" if experts else ""
-    file, partial, model = folder / f"{name}{suffix}.gguf", folder / "partial.gguf", SLICES[name]
+def last_layers(model: Slice, count: int) -> Slice:
+    """Returns a slice of `count` layers of the kind that ends `model`, and an LM head of the same share."""
+    interval: dict[str, object] = {"full_attention_interval": 1} if len(model.mixers) > 1 else {}
+    vocabulary = model.vocabulary * count // model.layers // 32 * 32
+    return model._replace(
+        layers=count, vocabulary=vocabulary, mixers=model.mixers[-1:], settings=model.settings | interval
+    )
+
+
+def slice_file(name: str, folder: Path, experts: str | None = None, layers: int | None = None) -> Path:
+    """Returns a slice's file, after writing it if `folder` lacks it.
+
+    `experts` overrides the routed experts' type. With `layers`, the slice has that many of its last kind of layer.
+    """
+    model = last_layers(SLICES[name], layers) if layers else SLICES[name]
+    suffix = (f"-{experts}" if experts else "") + (f"-{layers}-layers" if model != SLICES[name] else "")
+    file, partial = folder / f"{name}{suffix}.gguf", folder / "partial.gguf"
     if file.exists():
         return file
     writer, random = gguf.GGUFWriter(partial, model.architecture), np.random.default_rng(0)
     settings = {
         "block_count": model.layers,
         "embedding_length": model.hidden,
-        "context_length": 32768,
+        "context_length": 163840,
         "vocab_size": model.vocabulary,
         "tokenizer_model": "no_vocab",
         "layer_norm_rms_eps": 1e-6,
@@ -156,26 +164,31 @@ def slice_file(name: str, folder: Path, experts: str | None = None) -> Path:
     }
     for setting, value in (settings | model.settings).items():
         getattr(writer, f"add_{setting}")(value)
+    written: dict[str, np.ndarray] = {}  # Layers repeat their quantized tensors, which would not all fit in memory.
     for tensor, (shape, kind) in _tensors(model, experts or model.expert_type).items():
         if kind == "F32":
             is_norm = len(shape) == 1 and tensor.endswith("norm.weight")
             values = np.ones(shape) if is_norm else random.normal(0, 0.02, shape)
             writer.add_tensor(tensor, (-np.abs(values) if tensor.endswith("ssm_a") else values).astype(np.float32))
             continue
-        ggml_type = gguf.GGMLQuantizationType[kind]
-        block_values, block_bytes = gguf.GGML_QUANT_SIZES[ggml_type]
-        blocks = random.integers(256, size=(math.prod(shape) // block_values, block_bytes), dtype=np.uint8)
-        scale = np.array([1e-2 if tensor == "token_embd.weight" else 1e-5], np.float16)
-        if kind == "MXFP4":
-            blocks[:, 0] = _MXFP4_EXPONENT
-        for offset in _SCALE_OFFSETS.get(kind, []):
-            blocks[:, offset : offset + 2] = scale.view(np.uint8)
-        writer.add_tensor(tensor, blocks.reshape(*shape[:-1], -1), raw_dtype=ggml_type)
+        if (role := re.sub(r"^blk\.\d+", "", tensor)) not in written:
+            written[role] = _random_blocks(random, shape, kind, 1e-2 if tensor == "token_embd.weight" else 1e-5)
+        writer.add_tensor(tensor, written[role], raw_dtype=gguf.GGMLQuantizationType[kind])
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
     return partial.replace(file)
+
+
+def _random_blocks(random: np.random.Generator, shape: tuple[int, ...], kind: str, scale: float) -> np.ndarray:
+    block_values, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
+    blocks = random.integers(256, size=(math.prod(shape) // block_values, block_bytes), dtype=np.uint8)
+    if kind == "MXFP4":
+        blocks[:, 0] = _MXFP4_EXPONENT
+    for offset in _SCALE_OFFSETS.get(kind, []):
+        blocks[:, offset : offset + 2] = np.array([scale], np.float16).view(np.uint8)
+    return blocks.reshape(*shape[:-1], -1)
 
 
 def _tensors(model: Slice, experts: str) -> Tensors:

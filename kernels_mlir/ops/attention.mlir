@@ -3,19 +3,36 @@
 // are %chosen, of which it takes the first %reach. It also gives the log-sum-exp of the scores. A token that sees nothing gets
 // zeros and -infinity. %sinks are one more score for each head, which has no value.
 // A %window other than 0 hides all but so many tokens. Then every page is chosen, and a sequence's positions are in order.
+// With a %pool other than 0 the cache holds entries, and %chosen is each token's `Selection` of ukernels/shared/entries.h.
+// The generic target has no such form, and calls @gather_entries first.
+// %workers is at least the number of the device's workers.
 {% set cache_arguments = "%queries: !heads, %pages: !pages, %bits: index, %layer: index, " ~ m.batch_arguments %}
-{% set softmax_arguments = "%chosen: !chosen, %reach: index, %window: index, %scale: f32, %V: index" %}
-{% set arguments = cache_arguments ~ ",\n    " ~ softmax_arguments ~ ", %sinks: !vector, %has_sinks: i1" %}
+{% set softmax_arguments = "%chosen: !chosen, %reach: index, %window: index, %pool: index, %span: index, %scale: f32, %V: index" %}
+{% set arguments = cache_arguments ~ ",\n    " ~ softmax_arguments ~ ", %workers: index, %sinks: !vector, %has_sinks: i1" %}
 {% if not target.tuned %}
 {% include "ops/linalg_attention.mlir" %}
 {% endif %}
 
+util.global private @workers : index
+util.initializer {
+  %c0 = arith.constant 0 : index
+  %device = hal.devices.get %c0 : !hal.device
+  %known, %concurrency = hal.device.query<%device : !hal.device> key("hal.dispatch" :: "concurrency") : i1, i64 = 256 : i64
+  %count = arith.index_cast %concurrency : i64 to index
+  util.global.store %count, @workers : index
+  util.return
+}
+
+util.func private @worker_count() -> index {
+  %workers = util.global.load immutable @workers : index
+  util.return %workers : index
+}
+
 {# The second form encodes heads of whole groups for the matmul that follows. #}
 {% for suffix, more, result in [("", "", "!heads"), ("_and_encode", ", %encoded_width: index", "!encoded")] if target.tuned %}
 util.func private @attention{{ suffix }}({{ arguments ~ more }}) -> ({{ result }}, !rows) {
-  // Products in 16 bits add about as much error as f16 has, so the operator, which promises less, keeps them for bf16.
-  %rounded_bits = arith.constant {{ 16 if in_model else 17 }} : index
-  %sums, %states, %extents = ktiree.call @attend({{ cache_arguments | names }}, {{ softmax_arguments | names }}, %rounded_bits)
+  %in_model = arith.constant {{ in_model | lower }}
+  %sums, %states, %extents = ktiree.call @attend({{ cache_arguments | names }}, {{ softmax_arguments | names }}, %in_model, %workers)
   %lse, %y = ktiree.call @join{{ suffix }}(%sums, %states, %extents, %V, %sinks, %has_sinks{{ ", %encoded_width" if more }})
   util.return %y, %lse : {{ result }}, !rows
 }

@@ -57,6 +57,28 @@ util.func private @{{ name }}(%x: {{ type }}, %picks: !integers) -> {{ type }} {
 }
 {% endfor %}
 
+util.func private @pick_integers(%x: !integers, %picks: !integers) -> !integers {
+  {{ m.indices(1) }}
+  {{ m.sizes("%x", "!integers", "T") }}
+  {{ m.sizes("%picks", "!integers", "P") }}
+  %last_row = arith.subi %T, %c1 : index
+  %empty = tensor.empty(%P) : !integers
+  %picked = linalg.map ins(%picks : !integers) outs(%empty : !integers) (%pick: i64, %unused: i64) {
+    {{ m.clamped("%row", "%pick", "%last_row") }}
+    %value = tensor.extract %x[%row] : !integers
+    linalg.yield %value : i64
+  }
+  util.return %picked : !integers
+}
+
+// Makes each token's selection a list of one stream.
+util.func private @as_chosen(%selected: !table) -> !chosen {
+  {{ m.sizes("%selected", "!table", "T K") }}
+  %lists = flow.tensor.reshape %selected : !table{%T, %K} -> tensor<?x1x?xi64>{%T, %K}
+  %chosen = tensor.cast %lists : tensor<?x1x?xi64> to !chosen
+  util.return %chosen : !chosen
+}
+
 util.func private @table_row(%tables: !table, %row: index) -> !table {
   {{ m.sizes("%tables", "!table", "_ M") }}
   %slice = tensor.extract_slice %tables[%row, 0] [1, %M] [1, 1] : !table to tensor<1x?xi64>

@@ -24,7 +24,7 @@ from ktiree.version import __version__
 
 # Counts the changes to what an argument of a model's module means, such as the layout of the cache.
 # A bundle whose modules have another interface is given rebuilt ones.
-MODULE_INTERFACE = 4
+MODULE_INTERFACE = 5
 
 
 class ModelModule(NamedTuple):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from ktiree.cli.facts import print_facts
-from ktiree.cli.options import MODEL_HELP, AsJson, CacheDtype, CacheTokens, Context, Revision, Weights
+from ktiree.cli.options import MODEL_HELP, AsJson, CacheDtype, CacheTokens, Context, Revision, StepTokens, Weights
 from ktiree.errors import CheckpointError
 from ktiree.tables.targets import cpu_name, runnable_targets
 from ktiree.utils.files import cache_folder
@@ -25,6 +25,7 @@ def info(
     context: Context = None,
     cache_tokens: CacheTokens = None,
     cache_dtype: CacheDtype = "f16",
+    step_tokens: StepTokens = None,
     as_json: AsJson = False,
 ) -> None:
     """Show the CPU, its target and its threads. Or show whether a model is supported, and the memory that it needs."""
@@ -32,8 +33,12 @@ def info(
         print_facts(_machine_facts(), as_json)
         return
     from ktiree.engine.cache_options import CacheOptions
+    from ktiree.runtime.runtime import execution_of
 
-    options = CacheOptions(context=context, tokens=cache_tokens, dtype=cache_dtype)
+    target = execution_of(None).target
+    options = CacheOptions(
+        context=context, tokens=cache_tokens, dtype=cache_dtype, target=target, step_tokens=step_tokens
+    )
     print_facts(_model_facts(model, revision, weights, options), as_json)
 
 
@@ -110,7 +115,8 @@ def _model_facts(source: str, revision: str | None, weights: str | None, options
         "ngram_table_bytes": sum(contents.entry_sizes.values()) - weights_bytes,
         "cache_bytes_per_token": options.bytes_per_token(model),
         "snapshot_bytes": options.snapshot_bytes(model),
-        "scratch_bytes": scratch_bytes(model, sizes.context),
+        "step_tokens": sizes.step_tokens,
+        "scratch_bytes": scratch_bytes(model, options.target, sizes.context, sizes.step_tokens),
         "available_bytes": memory,
         "fits": sizes.tokens <= sizes.tokens_that_fit,
         "context_that_fits": min(model.max_positions, open_ended.tokens_that_fit),

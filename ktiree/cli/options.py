@@ -33,6 +33,9 @@ CacheTokens = Annotated[
     int | None, typer.Option(min=1, help="The KV cache's size in tokens, for all requests.", show_default="by memory")
 ]
 CacheDtype = Annotated[str, typer.Option(help="The KV cache's type: f16, bf16, q8_0 or q4_0.")]
+StepTokens = Annotated[
+    int | None, typer.Option(min=1, help="The most tokens in a step.", show_default="512 to 4,096, by the model")
+]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +47,7 @@ class LoadOptions:
     context: Context = None
     cache_tokens: CacheTokens = None
     cache_dtype: CacheDtype = "f16"
+    step_tokens: StepTokens = None
     draft: Annotated[str | None, typer.Option(help="Speculative decoding: 'lookup', or a draft model.")] = None
     sparse_tokens: Annotated[
         int | None, typer.Option(help="The token budget of sparse attention in decode.", show_default="all")

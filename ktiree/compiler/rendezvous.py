@@ -13,7 +13,7 @@ _ENTRY_POINT = re.compile(rf'^  util\.func public [^\n]*{WORKERS_KEY} = "(\w+)"[
 _EXECUTION = re.compile(r"^( +)(%\S+ = stream\.cmd\.execute [^\n]*\n)(.*?)^(?=\1})", re.M | re.S)
 # The generic form, because the custom syntax needs at least one buffer.
 _DISPATCH = (
-    '"stream.cmd.dispatch"(%workers) <{entry_points = [@rendezvous::@rendezvous], resource_accesses = [], '
+    '"stream.cmd.dispatch"(%rendezvous_workers) <{entry_points = [@rendezvous::@rendezvous], resource_accesses = [], '
     "operandSegmentSizes = array<i32: 1, 0, 0, 0, 0, 0>}> : (index) -> ()"
 )
 
@@ -39,7 +39,7 @@ def _in_entry_point(function: re.Match[str]) -> str:
     _require(0 < count == body.count("stream.cmd.execute"), "command buffers")
     # Unless the load is immutable, IREE records the commands again for each call.
     mark = "" if f"mutable @{function[1]} " in function.string else "immutable"
-    return f"{head}\n%workers = util.global.load {mark} @{function[1]} : index\n{changed}"
+    return f"{head}\n%rendezvous_workers = util.global.load {mark} @{function[1]} : index\n{changed}"
 
 
 def _in_execution(execution: re.Match[str]) -> str:

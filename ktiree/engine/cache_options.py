@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ktiree.engine.scratch import scratch_bytes
+from ktiree.engine.step_size import MAX_STEP_TOKENS, default_step_tokens
 from ktiree.errors import ArgumentError, Error
 from ktiree.kvcache.block_tables import blocks_for
 from ktiree.kvcache.group import CacheGroup
-from ktiree.kvcache.manager import STEP_TOKENS, Allocation, CacheManager
+from ktiree.kvcache.manager import SMALL_STEP_TOKENS, Allocation, CacheManager
 from ktiree.kvcache.sparse import Sparse
 from ktiree.kvcache.states import MAX_SLOTS, States
 from ktiree.modeling.arguments import CacheShape
@@ -18,6 +19,7 @@ from ktiree.modeling.spec import ModelSpec
 from ktiree.runtime.buffers import ReservationError
 from ktiree.runtime.topology import Placement
 from ktiree.tables.layouts import BLOCK_TOKENS
+from ktiree.tables.targets import Target
 from ktiree.utils import arguments
 
 _MIN_SLOTS = 24
@@ -33,15 +35,18 @@ class CacheSizes(NamedTuple):
     retained_tokens: int  # The prefix cache is evicted before more tokens than this are in use.
     slots: int  # State slots for snapshots, or 0 if the model needs none.
     tokens_that_fit: int  # In the memory left after the weights, the scratch memory and the snapshots.
+    step_tokens: int  # The token budget of a step in which no request decodes.
 
 
 @dataclass(frozen=True, kw_only=True)
 class CacheOptions:
-    """The arguments of `ktiree.load` that concern the cache, as the user gave them."""
+    """The arguments of `ktiree.load` that concern the cache, as the user gave them, and the target."""
 
     context: int | None
     tokens: int | None
     dtype: str
+    target: Target  # That of the model's module, which decides the form of the pages.
+    step_tokens: int | None = None
     sparse: Sparse | None = None
     shared: str | None = None
 
@@ -55,7 +60,9 @@ class CacheOptions:
                     "and cannot use the dynamic anchor"
                 )
         for shape in model.cache_groups:
-            shape.page_format(self.dtype)
+            shape.page_format(self.dtype, self.target)
+        if self.step_tokens is not None:
+            arguments.integer("step_tokens", self.step_tokens, 1, MAX_STEP_TOKENS)
         tokens = _MAX_TOKENS if self.tokens is None else arguments.integer("cache_tokens", self.tokens, 1)
         if self.context is not None and tokens < arguments.integer("context", self.context, 1, model.max_positions):
             raise ArgumentError(f"cache_tokens ({self.tokens}) must be at least context ({self.context})")
@@ -70,14 +77,16 @@ class CacheOptions:
         slot_bytes = self._slot_bytes(model)
         slots = min(MAX_SLOTS, max(_MIN_SLOTS, memory // 3 // slot_bytes)) if slot_bytes else 0
         spare = memory * 9 // 10 - slots * slot_bytes  # A tenth is left to Python and to the system.
-        fitting = self._tokens_within(model, spare)
+        step = int(self.step_tokens or default_step_tokens(model, self.target, memory))
+        spare -= blocks_for(step) * self._window_block_bytes(model)
+        fitting = self._tokens_within(model, spare, step)
         largest = self.tokens or max(fitting, _MIN_DEFAULT_CONTEXT)
         context = int(self.context or min(model.max_positions, largest))
-        half = min(self._tokens_within(model, spare // 2), _MAX_DEFAULT_CONTEXTS * max(context, BLOCK_TOKENS))
+        half = min(self._tokens_within(model, spare // 2, step), _MAX_DEFAULT_CONTEXTS * max(context, BLOCK_TOKENS))
         tokens = int(self.tokens or (context if self.shared is not None else max(context, half)))
         retained = half if self.tokens is None and self.context is None else tokens
         slots = min(slots, _BASE_SLOTS + _SLOTS_PER_BLOCK * blocks_for(tokens))
-        return CacheSizes(context, tokens, retained, slots, fitting)
+        return CacheSizes(context, tokens, retained, slots, fitting, step)
 
     def bytes_per_token(self, model: ModelSpec) -> int:
         """Returns the bytes per token in the layers whose memory grows with the context."""
@@ -97,7 +106,7 @@ class CacheOptions:
         groups = []
         try:
             for shape, layers in model.cache_groups.items():
-                format = shape.page_format(self.dtype)
+                format = shape.page_format(self.dtype, self.target)
                 heads = shape.kv_heads, shape.query_heads
                 groups.append(CacheGroup(len(layers), *heads, format, tokens, self.shared, shards, shape.window))
             states = States(sizes.slots, model.state_floats) if sizes.slots else None
@@ -112,23 +121,26 @@ class CacheOptions:
         cache = CacheManager(groups, states)
         return cache, None if self.shared is None else cache.reserve(groups[0].claim_half())
 
-    def _tokens_within(self, model: ModelSpec, memory: int) -> int:
+    def _tokens_within(self, model: ModelSpec, memory: int, step_tokens: int) -> int:
         """Returns how many tokens, in whole blocks, fit in `memory` bytes with their pages and scratch memory."""
         token_bytes = self.bytes_per_token(model)
 
         def needed(blocks: int) -> int:
             tokens = BLOCK_TOKENS * blocks
-            return tokens * token_bytes + scratch_bytes(model, min(tokens, self.context or model.max_positions))
+            context = min(tokens, self.context or model.max_positions)
+            return tokens * token_bytes + scratch_bytes(model, self.target, context, step_tokens)
 
         return BLOCK_TOKENS * bisect.bisect_right(range(1, _MAX_TOKENS // BLOCK_TOKENS), memory, key=needed)
 
     def _slot_bytes(self, model: ModelSpec) -> int:
-        """Returns the bytes of a snapshot, plus the sliding-window pages that a request holds during a step."""
-        step_blocks = sum(self._block_bytes(model, shape) for shape in model.cache_groups if shape.window)
-        return self.snapshot_bytes(model) + blocks_for(STEP_TOKENS) * step_blocks
+        """Returns the bytes of a snapshot, plus the sliding-window pages that a request holds for a small step."""
+        return self.snapshot_bytes(model) + blocks_for(SMALL_STEP_TOKENS) * self._window_block_bytes(model)
+
+    def _window_block_bytes(self, model: ModelSpec) -> int:
+        return sum(self._block_bytes(model, shape) for shape in model.cache_groups if shape.window)
 
     def _block_bytes(self, model: ModelSpec, shape: CacheShape) -> int:
-        return 2 * len(model.cache_groups[shape]) * shape.kv_heads * shape.page_format(self.dtype).size
+        return 2 * len(model.cache_groups[shape]) * shape.kv_heads * shape.page_format(self.dtype, self.target).size
 
     def _check_model_support(self, model: ModelSpec) -> None:
         features = {

@@ -45,6 +45,7 @@ def load(
     context: int | None = None,
     cache_tokens: int | None = None,
     cache_dtype: str = "f16",
+    step_tokens: int | None = None,
     sparse_tokens: int | None = None,
     anchor: str = "quest",
     retrieval: str = "kv_head",
@@ -66,6 +67,7 @@ def load(
         context: The maximum sequence length. By default the model's limit, or as much as the KV cache can hold.
         cache_tokens: The KV cache's capacity. By default it is sized from the memory left after the weights.
         cache_dtype: The KV cache's type: "f16", "bf16", "q8_0" or "q4_0".
+        step_tokens: The most tokens in a step. By default from 512 to 4,096, as the model gains and memory allows.
         sparse_tokens: Turns on sparse attention: each generated token attends to at most this many tokens.
         anchor: With `sparse_tokens`, how a block is summarized. See `ktiree.ops.Sparse`, also for `retrieval`.
         shared_cache: The name of a KV cache in shared memory. Two processes each get `cache_tokens` of it.
@@ -75,13 +77,21 @@ def load(
         progress: Whether downloading, packing and compiling show a bar on standard error.
     """
     sparse = None if sparse_tokens is None else within_budget(sparse_tokens, anchor, retrieval)
-    cache = CacheOptions(context=context, tokens=cache_tokens, dtype=cache_dtype, sparse=sparse, shared=shared_cache)
     if prompt_cache is None and prompt_cache_gb is not None:
         raise ArgumentError("prompt_cache_gb limits the prompt cache, so it needs a folder in prompt_cache")
     if prompt_cache is not None and shared_cache is not None:  # The lender could overwrite blocks during a save.
         raise ArgumentError("a shared cache cannot be saved to disk; leave out prompt_cache or shared_cache")
     folder = None if prompt_cache is None else PromptFolder(prompt_cache, prompt_cache_gb)
     execution = execution_of(runtime)
+    cache = CacheOptions(
+        context=context,
+        tokens=cache_tokens,
+        dtype=cache_dtype,
+        target=execution.target,
+        step_tokens=step_tokens,
+        sparse=sparse,
+        shared=shared_cache,
+    )
     return load_model(source, weights, cache, execution, progress, None, revision, chat_template, folder)
 
 
@@ -120,6 +130,7 @@ def load_model(
     vocabulary = origin.vocabulary()  # From the checkpoint, since a cached bundle's copy may be stale.
     text = TextCodec(vocabulary if chat_template is None else replace(vocabulary, chat_template=chat_template))
     target = best_bundled_target(origin, execution) if isinstance(origin, Bundle) else execution.target
+    cache_options = replace(cache_options, target=target)
     build = Build(target, staged=bool(share), sparse=bool(cache_options.sparse))
     # Only microkernels can steer each piece of work to the shard that holds its weights.
     shards = execution.whole.shards if target.tuned and hosts is None else ()
@@ -144,7 +155,7 @@ def load_model(
     experts = _joined_experts(bundle, share if bundle is origin else None, hosts, progress) if hosts else []
 
     cache, foreign = cache_options.new_cache(model, sizes, shards)
-    runner = ModelRunner(bundle.contents, compiled, experts, execution, cache, cache_options.sparse)
+    runner = ModelRunner(bundle.contents, compiled, experts, execution, cache, cache_options.sparse, sizes.step_tokens)
     prompt_cache = None
     if prompt_folder:
         layout = PromptLayout(cache, bundle.identity.source or bundle.identity.packed, cache_options.sparse)

@@ -7,11 +7,13 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from ktiree.bundles.modules import ModelModule
+from ktiree.engine.latent_forms import LatentForms
 from ktiree.engine.scratch import max_logit_rows
+from ktiree.engine.step_size import step_tokens_at
 from ktiree.errors import Error
 from ktiree.kvcache.block_tables import Table, blocks_for, stacked
 from ktiree.kvcache.group import EVERY_LAYER, CacheGroup
-from ktiree.kvcache.manager import STEP_TOKENS, Allocation, CacheManager
+from ktiree.kvcache.manager import Allocation, CacheManager
 from ktiree.kvcache.selection import Queries, Selection
 from ktiree.kvcache.sparse import Sparse, tail_page
 from ktiree.modeling.arguments import StepSizes, group_argument
@@ -24,6 +26,7 @@ from ktiree.runtime.chain import Chain
 from ktiree.runtime.device import Argument, Call, Device
 from ktiree.runtime.execution import ExecutionContext
 from ktiree.tables.layouts import BLOCK_TOKENS
+from ktiree.tables.targets import Target
 
 _FEW_TOKENS = 2  # A step this small is memory-bound, like decoding.
 
@@ -68,9 +71,9 @@ class _Loaded(NamedTuple):
 class _DecodeArguments:
     """The arguments of the `decode` entry point, which are updated in place for each step."""
 
-    def __init__(self, sizes: StepSizes, cache: CacheManager[CacheGroup], logits: Buffer) -> None:
+    def __init__(self, sizes: StepSizes, target: Target, cache: CacheManager[CacheGroup], logits: Buffer) -> None:
         def new(name: str, group: int = 0) -> Buffer:
-            buffer = Buffer(np.zeros(sizes.decode_shape(name, group), int))
+            buffer = Buffer(np.zeros(sizes.decode_shape(target, name, group), int))
             self.arguments[group_argument(name, group)] = buffer
             return buffer
 
@@ -78,12 +81,14 @@ class _DecodeArguments:
         token, _, position, slots = map(new, ("tokens", "sequences", "positions", "state_slots"))
         self._layer_tables: list[tuple[Array, Array]] = []  # Each group's tables, and the first block of each layer.
         for index, group in enumerate(cache.groups):
-            pages = Buffer(group.pages.array, declared_shape=sizes.decode_shape("pages", index))
+            pages = Buffer(group.pages.array, declared_shape=sizes.decode_shape(target, "pages", index))
             self.arguments[group_argument("pages", index)] = pages
             first_blocks = group.capacity * np.arange(group.layers)[:, None]
             self._layer_tables.append((new("block_tables", index).array, first_blocks))
         if cache.states and cache.states.values:
-            self.arguments["states"] = Buffer(cache.states.values.array, declared_shape=sizes.decode_shape("states"))
+            self.arguments["states"] = Buffer(
+                cache.states.values.array, declared_shape=sizes.decode_shape(target, "states")
+            )
         # Assigning a scalar is several times faster through a memoryview than through NumPy.
         views = (each.array.reshape(-1).data.cast("B").cast("q") for each in (token, position, slots))
         self._token, self._position, self._slots = views
@@ -132,6 +137,7 @@ class ModelRunner:
         execution: ExecutionContext,
         cache: CacheManager[CacheGroup],
         sparse: Sparse | None,
+        step_tokens: int,
     ) -> None:
         """Takes a module of any target. A staged module needs `experts`, and a sparse one needs `sparse`."""
         self.contents, self.model, self.target = contents, contents.model, compiled.target
@@ -139,14 +145,16 @@ class ModelRunner:
         self.tracks_importance = bool(sparse and sparse.anchor == "dynamic")
         for group in cache.groups:
             group.tracks_importance = self.tracks_importance
-        self.max_rows = max_logit_rows(self.model)
+        self.max_rows, self.step_tokens = max_logit_rows(self.model), step_tokens
+        self.latent_forms = LatentForms(self.model, len(execution.whole.masks))
         self._loaded: _Loaded | None = _Loaded(compiled, cache, experts)
         self._stage_buffers: _StageBuffers | None = None
         self._tokens, self._logits_indices, self._slots, self._starts = (ReusableBuffer(np.int64) for _ in range(4))
         self._logits = Buffer(empty((1, self.model.vocab_size), np.float32))
         self._only_row = [[self._logits]]
         can_decode = "decode" in compiled.entry_points and cache.groups[0].format.dtype == "f16"
-        self._decode_arguments = _DecodeArguments(self.model.step_sizes, cache, self._logits) if can_decode else None
+        sizes = self.model.step_sizes
+        self._decode_arguments = _DecodeArguments(sizes, self.target, cache, self._logits) if can_decode else None
 
     @property
     def compiled(self) -> ModelModule:
@@ -158,7 +166,9 @@ class ModelRunner:
 
     def max_step_tokens(self, length: int) -> int:
         """Returns the token budget of a step whose longest sequence will have this length."""
-        return min(group.chunk(self.target, length, STEP_TOKENS) for group in self.cache.groups)
+        if self.target.tuned:
+            return step_tokens_at(self.model, self.step_tokens, length)
+        return min(group.chunk(self.target, length, self.step_tokens) for group in self.cache.groups)
 
     def run(self, segments: Sequence[Segment]) -> list[list[Buffer]]:
         """Runs one step. Returns each segment's rows of logits, each [1, vocabulary] and valid until the next step."""
@@ -177,11 +187,16 @@ class ModelRunner:
             "tokens": self._tokens.holding(np.array([token for each in segments for token in each.tokens])),
             "logits_indices": self._logits_indices.holding(logits_indices if len(logits_indices) else np.zeros(1, int)),
             "logits": logits,
+            **self.latent_forms.arguments(packed),
         }
         for index, group in enumerate(self.cache.groups):
             tables = stacked([each.allocation.tables[index] for each in segments])
             sequences, positions, reached = group.batch(packed.owners, packed.positions, tables)
-            arguments |= {"sequences": sequences, "positions": positions, "cache_type": group.format.type_code}
+            arguments |= {
+                "sequences": sequences,
+                "positions": positions,
+                group_argument("cache_type", index): group.format.type_code,
+            }
             arguments |= {group_argument("block_tables", index): reached, group_argument("pages", index): group.pages}
             if self.sparse:
                 arguments |= self._sparse_arguments(self.sparse, index, segments, tables)

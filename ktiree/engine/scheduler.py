@@ -17,7 +17,7 @@ from ktiree.engine.request import Request
 from ktiree.engine.snapshots import SnapshotPlan, Snapshots
 from ktiree.engine.step_budget import StepBudget
 from ktiree.kvcache.block_tables import blocks_for
-from ktiree.kvcache.manager import Allocation, CacheManager, Group
+from ktiree.kvcache.manager import SMALL_STEP_TOKENS, Allocation, CacheManager, Group
 from ktiree.kvcache.prefixes import Prefix, PrefixCache, common_length, rounded_down
 from ktiree.kvcache.prompt_store import Hit
 from ktiree.kvcache.states import START_SLOT
@@ -129,7 +129,8 @@ class Scheduler(Generic[_Request]):
         """Schedules the next step, and allocates its blocks. The caller then advances each request's `cached`.
 
         Args:
-            tokens_at: Returns a step's token budget, given the length of its longest sequence.
+            tokens_at: Returns a step's token budget, given the length of its longest sequence. It applies while
+                no request decodes, and a step is small otherwise.
             max_rows: The maximum number of rows of logits.
             only: Selects the requests that may be scheduled.
         """
@@ -139,6 +140,8 @@ class Scheduler(Generic[_Request]):
         if not (ready := self._ready_requests(only)):
             return []
         tokens = tokens_at(max(len(request.tokens) + len(request.draft) for request in ready))
+        if any(request.pending == 1 for request in ready):
+            tokens = min(tokens, SMALL_STEP_TOKENS)
         awaited: dict[_Request, int] = {}
         for leader, length in self._waiting_for_prefix.values():
             awaited[leader] = min(length, awaited.get(leader, length))
@@ -231,9 +234,11 @@ class Scheduler(Generic[_Request]):
             later = len(shares) - len(planned) - 1  # Each later request needs a state slot.
             spare_slots = self._snapshots.free_slots - 1 - later if self._snapshots else spare
             allocation, start, end = self.running[request], request.cached, request.cached + share
+            if share > SMALL_STEP_TOKENS:
+                end = self.cache.extend_windows(allocation, start, end)
             draft = self._fitting_draft(request, min(spare, spare_slots), end)
             spare -= len(draft)
-            rows = share if request.needs_all_logits else int(end == len(request.tokens)) + len(draft)
+            rows = end - start if request.needs_all_logits else int(end == len(request.tokens)) + len(draft)
             tokens, slot = request.tokens[start:end] + draft, START_SLOT
             if self._snapshots:
                 slot = self._snapshots.place(request, allocation, tokens, len(draft), self._plans[request], later)

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from ktiree.engine.request import Request
-from ktiree.kvcache.manager import STEP_TOKENS, Allocation, CacheManager, Group
+from ktiree.kvcache.manager import Allocation, CacheManager, Group
 from ktiree.kvcache.prefixes import PrefixCache, rounded_down
 from ktiree.kvcache.prompt_store import Hit
 from ktiree.kvcache.states import START_SLOT
@@ -15,6 +15,7 @@ from ktiree.tables.layouts import BLOCK_TOKENS
 
 _MIN_KEPT, _MAX_KEPT = 2, 8  # Per sequence, besides the pinned snapshots and the one at its last token.
 _MAX_PINNED_TURNS = 3  # Besides the system prompt.
+_SPACING = 512  # Of the snapshots within a prompt, before they are thinned out.
 _NEAR = 16  # Recomputing this few tokens is not worth another snapshot.
 
 
@@ -66,7 +67,7 @@ class Snapshots:
         for position in (last, min(common, last)):
             if position > cached and not any(position - _NEAR <= each <= position for each in points | kept):
                 points.add(position)
-        others = {*allocation.snapshots, *range(STEP_TOKENS, last, STEP_TOKENS)}
+        others = {*allocation.snapshots, *range(_SPACING, last, _SPACING)}
         return SnapshotPlan(kept, points, others, request.prompt_length)
 
     def prune(self, request: Request, allocation: Allocation, plan: SnapshotPlan) -> None:
@@ -120,8 +121,10 @@ class Snapshots:
             plan.branch_points |= {at + 1 for at, token in enumerate(tokens, start) if token in self._reply_breaks}
 
         def can_afford(position: int) -> bool:
-            is_within_budget = self.evict(1)
             is_needed = position in plan.pinned or position in plan.branch_points
+            if not is_needed and start < position < end - self._max_kept * _SPACING:
+                return False  # It would evict another sequence's snapshot, only to be thinned out after this step.
+            is_within_budget = self.evict(1)
             return (is_within_budget or is_needed) and self.free_slots > spared + 1 + drafts
 
         source = allocation.snapshots.get(start, START_SLOT)

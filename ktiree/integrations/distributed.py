@@ -20,6 +20,7 @@ from ktiree.engine.loading import load_model
 from ktiree.engine.model import Model
 from ktiree.errors import ArgumentError, Error
 from ktiree.integrations.placement import ExpertPlacement
+from ktiree.kvcache.manager import SMALL_STEP_TOKENS
 from ktiree.ops import MoE, combine, dispatch
 from ktiree.ops.gated import PartialSums
 from ktiree.ops.moe import checked_routes, gated_of
@@ -97,7 +98,14 @@ class ExpertGroup(Closing):
     ) -> Model:
         """Loads a model like `ktiree.load`, but with only this rank's experts."""
         with self._loading():
-            cache = CacheOptions(context=context, tokens=cache_tokens, dtype=cache_dtype)
+            # All ranks must take the same steps, whatever memory each has.
+            cache = CacheOptions(
+                context=context,
+                tokens=cache_tokens,
+                dtype=cache_dtype,
+                target=self._execution.target,
+                step_tokens=SMALL_STEP_TOKENS,
+            )
             return load_model(source, weights, cache, self._execution, progress and self.rank == 0, _GroupLoader(self))
 
     def moe(self, path: str | os.PathLike[str], layer: int, *, weights: str | None = None) -> "DistributedMoE":

@@ -3,10 +3,13 @@
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ktiree.errors import CheckpointError
 from ktiree.kvcache import dump_file, dump_migration
 from ktiree.kvcache.group import EVERY_LAYER, CacheGroup
 from ktiree.kvcache.manager import Allocation, CacheManager, held_pages
+from ktiree.kvcache.pages import PageFormat
 from ktiree.kvcache.sparse import SelectionHistory
 from ktiree.runtime.buffers import Array
 from ktiree.tables.layouts import BLOCK_TOKENS
@@ -33,6 +36,7 @@ def save(path: object, manager: Manager, sequence: Saved, model: str | None) -> 
 
     header = {
         "groups": _shapes(manager, is_sparse=bool(sequence.tracks_importance or sequence.selections)),
+        "paired": [group.format.is_paired for group in manager.groups],
         "model": model,
         "lengths": sequence.lengths,
         "tokens": sequence.tokens,
@@ -52,6 +56,7 @@ def load(
         with dump_file.reading(path) as file:
             with file.parsing():
                 sequence, snapshots = _read_header(file, manager, allocation, is_model)
+                are_paired = dict(zip(manager.groups, dump_migration.header(file)["paired"], strict=True))
             length = max(sequence.lengths)
             if make_room:
                 make_room(allocation, 0, length, len(snapshots))
@@ -60,7 +65,7 @@ def load(
                 group.invalidate(EVERY_LAYER, table, 0, length)
                 group.tracks_importance |= sequence.tracks_importance
             for group, (pages, *importance), _, _ in _blocks(manager, sequence):
-                dump_migration.read_pages(file, group.format, pages)
+                _read_pages(file, group.format, pages, is_paired=bool(are_paired[group]))
                 for array in importance:
                     file.read_into(array)
             for array in _states(manager, allocation):
@@ -79,6 +84,18 @@ def zero_padded(cache: CacheGroup, held: list[Array], count: int, length: int) -
         for part in importance:
             part[:, count:] = 0
     return held
+
+
+def _read_pages(file: dump_file.Reader, format: PageFormat, pages: Array, *, is_paired: bool) -> None:
+    """Reads one block's pages, and converts them if the file is from a target that holds them in the other form."""
+    if is_paired == format.is_paired:
+        dump_migration.read_pages(file, format, pages)
+        return
+    if not format.can_pair:
+        raise file.damaged()
+    other = format.with_other_pairing()
+    dump_migration.read_pages(file, other, stored := np.zeros((len(pages), other.size), np.uint16))
+    format.convert(stored, pages)
 
 
 def _read_header(

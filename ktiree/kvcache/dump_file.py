@@ -26,7 +26,7 @@ class Format(NamedTuple):
     version: int
 
 
-_SAVED_SEQUENCE = Format(b"KTIREEKV", 4)
+_SAVED_SEQUENCE = Format(b"KTIREEKV", 5)
 
 
 def write(path: object, header: dict[str, Any], arrays: Iterable[Array]) -> None:

@@ -1,4 +1,4 @@
-"""Reads saved sequences of format versions 1 to 3 as if they had the current version."""
+"""Reads saved sequences of format versions 1 to 4 as if they had the current version."""
 
 import dataclasses
 from typing import Any
@@ -12,14 +12,17 @@ from ktiree.runtime.buffers import Array
 
 def header(file: Reader) -> dict[str, Any]:
     stored, plain = file.header, {"importance": False, "selections": None}
-    version = (4 if "lengths" in stored else 3) if "groups" in stored else (2 if "importance" in stored else 1)
+    if "groups" in stored:
+        version = 5 if "paired" in stored else 4 if "lengths" in stored else 3
+    else:
+        version = 2 if "importance" in stored else 1
     if version != file.version:  # No checksum covers the version.
         raise file.damaged()
     if file.version <= 2:
-        return plain | stored | {"groups": [stored["cache"] | {"window": 0}], "snapshots": None}
+        stored = plain | stored | {"groups": [stored["cache"] | {"window": 0}], "snapshots": None}
     if file.version == 3:
-        return plain | {"lengths": [len(stored["tokens"])] * stored["groups"][0]["layers"]} | stored
-    return stored
+        stored = plain | {"lengths": [len(stored["tokens"])] * stored["groups"][0]["layers"]} | stored
+    return {"paired": [False] * len(stored["groups"])} | stored
 
 
 def read_pages(file: Reader, format: PageFormat, pages: Array) -> None:

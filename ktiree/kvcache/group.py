@@ -132,7 +132,7 @@ class CacheGroup:
     def chunk(self, target: Target, length: int, max_tokens: int) -> int:
         """Returns how many tokens to attend in one call, so that attention's temporaries stay small.
 
-        The temporaries are two accumulators for each query or, on the generic target, all its scores.
+        The temporaries are each query and its sums or, on the generic target, all its scores.
         """
         per_query = 2 * self.format.value_width if target.tuned else 4 * length
         return max(1, min(max_tokens, _MAX_TEMPORARIES // (self.query_heads * max(1, per_query))))

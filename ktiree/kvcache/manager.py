@@ -15,7 +15,7 @@ from ktiree.kvcache.block_tables import EXPIRED, BlockAllocator, Table, blocks_f
 from ktiree.kvcache.states import START_SLOT, States
 from ktiree.tables.layouts import BLOCK_TOKENS
 
-STEP_TOKENS = 512  # A step's token budget. It bounds scratch memory, and how long a new request waits.
+SMALL_STEP_TOKENS = 512  # A step's token budget while any request decodes, since each then waits for the whole step.
 
 
 class Group(Protocol):
@@ -130,7 +130,7 @@ class CacheManager(Generic[_Group]):
     def make_writable(self, allocation: Allocation, start: int, end: int) -> None:
         """Gives a sequence unshared blocks for the positions from `start` up to `end`, or raises and changes nothing.
 
-        A group with a sliding window gets blocks for only one step.
+        A group with a sliding window gets blocks for only one small step.
         """
         if allocation.is_external:
             if end > BLOCK_TOKENS * (count := len(allocation.tables[0])):
@@ -139,6 +139,14 @@ class CacheManager(Generic[_Group]):
         self._settle()
         if any(needed := self._unwritable(allocation, start, end)):
             self._give_blocks(allocation, needed, end - start)
+
+    def extend_windows(self, allocation: Allocation, start: int, end: int) -> int:
+        """Follows `make_writable` for a larger step, as far as free blocks allow. Returns the end that it reached."""
+        reached = min(end, start + SMALL_STEP_TOKENS)
+        while reached < end and self.has_room(allocation, reached, further := min(end, reached + SMALL_STEP_TOKENS)):
+            self.make_writable(allocation, reached, further)
+            reached = further
+        return reached
 
     def has_blocks_for_restore(self, allocation: Allocation, tokens: int, snapshots: Collection[int]) -> bool:
         """Tells whether there are enough free blocks for `allocate_for_restore`."""
@@ -212,7 +220,7 @@ class CacheManager(Generic[_Group]):
 
     def _unwritable(self, allocation: Allocation, start: int, end: int) -> list[list[int]]:
         return [
-            allocator.unwritable_pages(table, start, min(end, start + STEP_TOKENS) if group.window else end)
+            allocator.unwritable_pages(table, start, min(end, start + SMALL_STEP_TOKENS) if group.window else end)
             for group, allocator, table in zip(self.groups, self._allocators, allocation.tables, strict=True)
         ]
 

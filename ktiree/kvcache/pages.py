@@ -1,10 +1,11 @@
 """The layout of a page: one head's keys and values for one block of tokens. docs/kv-cache.md shows it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ktiree.errors import ArgumentError
+from ktiree.kvcache import paired_pages
 from ktiree.runtime.buffers import FLOAT_TYPES, Array
 from ktiree.tables.layouts import BLOCK_TOKENS
 from ktiree.utils import arguments
@@ -22,6 +23,7 @@ class PageFormat:
     value_dim: int
     values_in_keys: bool = False  # The values are the keys' first channels, and are not stored separately.
     pool: int = 0  # If set, a page has one row of key and value channels for each pool of this many tokens.
+    is_paired: bool = False  # The page holds its 16-bit floats as the integers that attention multiplies.
 
     def __post_init__(self) -> None:
         sizes = self.key_dim, self.value_dim
@@ -40,7 +42,12 @@ class PageFormat:
     @property
     def type_code(self) -> int:
         """Returns the number by which kernels identify the cache type, in their `bits` argument."""
-        return self.bits + (self.dtype == "bf16")
+        return self.bits + (self.dtype == "bf16") + 2 * self.is_paired
+
+    @property
+    def can_pair(self) -> bool:
+        has_whole_groups = self.key_dim % _GROUP == self.value_dim % _GROUP == 0
+        return self.bits == 16 and has_whole_groups and not (self.pool or self.values_in_keys)
 
     @property
     def value_width(self) -> int:
@@ -49,16 +56,32 @@ class PageFormat:
     @property
     def size(self) -> int:
         """Returns a page's size in 16-bit words."""
-        return -(-BLOCK_TOKENS // self.pool) * self._row_size if self.pool else sum(self._part_sizes)
+        if self.pool:
+            return -(-BLOCK_TOKENS // self.pool) * self._row_size
+        return sum(self._part_sizes) + (paired_pages.step_words(self.key_dim) if self.is_paired else 0)
 
     def clear_after(self, pages: Array, tokens: int) -> None:
         """Zeroes the unused rest of a sequence's last pages [heads, size]."""
         if self.pool:
             rows = tokens // self.pool - (tokens - 1) // BLOCK_TOKENS * BLOCK_TOKENS // self.pool
             pages[:, rows * self._row_size :] = 0
-            return
-        for part in self.parts(pages):
-            part[:, (tokens - 1) % BLOCK_TOKENS + 1 :] = 0
+        elif self.is_paired:
+            paired_pages.clear_from(pages, self.key_dim, (tokens - 1) % BLOCK_TOKENS + 1)
+        else:
+            for part in self.parts(pages):
+                part[:, (tokens - 1) % BLOCK_TOKENS + 1 :] = 0
+
+    def with_other_pairing(self) -> "PageFormat":
+        return replace(self, is_paired=not self.is_paired)
+
+    def convert(self, source: Array, pages: Array) -> None:
+        """Fills pages [heads, size] from a `source` that is paired if they are not, or the reverse."""
+        keys, values = (each.swapaxes(0, 1) for each in self.with_other_pairing().decode(source[None]))
+        if self.is_paired:
+            paired_pages.write(pages, keys, values)
+        else:
+            key_codes, _, value_codes, _ = self.parts(pages)
+            key_codes[...], value_codes[...] = keys, values
 
     def parts(self, pages: Array) -> list[Array]:
         """Splits pages [..., size] into views [..., tokens, N]: key codes, key scales, value codes, value scales."""
@@ -74,6 +97,11 @@ class PageFormat:
 
     def decode(self, pages: Array) -> tuple[Array, Array]:
         """Returns the float32 keys and values [tokens, heads, channels] of pages [blocks, heads, size]."""
+        if self.is_paired:
+            sides = paired_pages.read(pages.reshape(-1, self.size), self.key_dim)
+            by_head = (each.reshape(*pages.shape[:2], *each.shape[1:]) for each in sides)
+            keys, values = (np.concatenate(each.swapaxes(1, 2)) for each in by_head)
+            return keys, values
         parts = [
             part.swapaxes(1, 2).reshape(len(pages) * BLOCK_TOKENS, pages.shape[1], part.shape[3])
             for part in self.parts(pages)

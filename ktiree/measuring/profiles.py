@@ -14,7 +14,8 @@ from ktiree.measuring.step_costs import Cost, step_costs
 from ktiree.measuring.workloads import PREFILL_TOKENS, ExpertLayer
 from ktiree.modeling.arguments import group_argument
 from ktiree.ops.moe import gated_of
-from ktiree.runtime.buffers import Buffer
+from ktiree.ops.packed_batch import PackedBatch
+from ktiree.runtime.buffers import FLOAT_TYPES, Buffer
 from ktiree.runtime.device import Argument
 from ktiree.runtime.profiler import Dispatch, Phase, core_utilization, profile_call
 from ktiree.weights.weight import packing_of
@@ -34,26 +35,37 @@ def model_profiles(model: "ktiree.Model", prompt_tokens: int, depth: int, trace:
     return facts
 
 
-def profile_step(model: "ktiree.Model", tokens: int, start: int, trace: Path | None = None) -> list[Phase]:
+def profile_step(
+    model: "ktiree.Model", tokens: int, start: int, trace: Path | None = None, logits_rows: int = 1
+) -> list[Phase]:
     parts = parts_of(model)
     runner, blocks = parts.runner, blocks_for(start + tokens)
-    sizes, dynamic = runner.model.step_sizes, {"tokens": tokens, "logits_rows": 1, "state_slots": 1}
+    sizes, dynamic = runner.model.step_sizes, {"tokens": tokens, "logits_rows": logits_rows, "state_slots": 1}
     arrays = {name: sizes.zeros(name, dynamic) for name in ("sequences", "logits", "states", "state_slots")}
     arrays |= {
         "tokens": np.random.default_rng(0).integers(sizes.vocab_size, size=tokens),
         "positions": start + np.arange(tokens),
-        "logits_indices": np.array([tokens - 1]),
+        "logits_indices": np.arange(tokens - logits_rows, tokens),
         "sequence_starts": np.array([0, tokens]),
     }
     named: dict[str, Argument] = {name: Buffer(array) for name, array in arrays.items() if array.size}
+    named |= runner.latent_forms.arguments(PackedBatch([tokens], [start]))
     for index, group in enumerate(runner.cache.groups):
         named[group_argument("block_tables", index)] = Buffer(np.arange(blocks)[None])
-        named[group_argument("pages", index)] = Buffer(np.zeros_like(group.pages.array[:, :blocks]))
-        named["cache_type"] = group.format.type_code
+        pages = np.zeros_like(group.pages.array[:, :blocks])
+        if group.format.pool:  # With equal keys, an indexer would rate too many again, and select neighbours.
+            pages[...] = (
+                np.random.default_rng(0)
+                .standard_normal(pages.shape, np.float32)
+                .astype(FLOAT_TYPES[group.format.dtype])
+                .view(np.uint16)
+            )
+        named[group_argument("pages", index)] = Buffer(pages)
+        named[group_argument("cache_type", index)] = group.format.type_code
     for name, table in runner.compiled.on_disk.items():  # The profiler gets a copy, so it gets only the first rows.
         named[name] = Buffer(table.array[:, :1].copy())
     module, arguments = runner.compiled.module, runner.compiled.in_order("step", named)
-    repeats = 3 if tokens > 1 else 30
+    repeats = 3 if tokens > logits_rows else 30
     return profile_call(
         runner.execution, module, "step", arguments, repeats, parameters=parts.weights_file, trace=trace
     )

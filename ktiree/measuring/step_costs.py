@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ktiree.engine.runner import ModelRunner
-from ktiree.modeling.layers import GatedDeltaNet, Mixer
+from ktiree.modeling.layers import GatedDeltaNet, LatentAttention, Mixer
 from ktiree.modeling.parameters import NGRAM_TABLE, expert_names
 from ktiree.tables.layouts import BLOCK_TOKENS
 from ktiree.weights.packing import Packing
@@ -29,6 +29,7 @@ class Cost:
 def step_costs(runner: ModelRunner, tokens: int, start: int) -> dict[str, Cost]:
     """Returns each kernel's cost for `tokens` tokens from position `start`, with logits for only the last."""
     model, costs = runner.model, defaultdict[str, Cost](Cost)
+    expands = runner.target.tuned and tokens >= (runner.latent_forms.fewest_tokens or tokens + 1)
     shares = {
         name: ffn.router.top_k / ffn.router.num_experts
         for layer, ffn in model.moe_layers.items()
@@ -39,7 +40,8 @@ def step_costs(runner: ModelRunner, tokens: int, start: int) -> dict[str, Cost]:
             continue
         role = name.rpartition(".")[2].removeprefix("shared_")
         is_late = name.startswith(f"layers.{len(model.layers) - 1}.") and role in _AFTER_MIXER
-        rows = 1 if is_late or not name.startswith("layers.") else tokens
+        is_expanded = role in ("key", "value") and expands
+        rows = 1 if is_late or is_expanded or not name.startswith("layers.") else tokens
         if role in ("gate", "up"):
             kernel = "gate_up" if name in shares else "dense_gate_up"
         else:
@@ -57,7 +59,14 @@ def step_costs(runner: ModelRunner, tokens: int, start: int) -> dict[str, Cost]:
             key_bytes = 2 * formats[shape].size / -(-BLOCK_TOKENS // pool_size) * shape.kv_heads
             if mixer.indexer and shape.pool_size:
                 max_keys = mixer.indexer.top_k * mixer.indexer.tokens_per_key // pool_size
-            if shape.value_dim:  # An indexer caches only keys.
+            if isinstance(mixer, LatentAttention) and expands:
+                channels = mixer.qk_nope_head_dim + mixer.v_head_dim
+                products = (channels + mixer.rope.rotary_dim) * int(keys.sum()) + channels * shape.value_dim * int(
+                    keys[-1]
+                )
+                costs["attend_expanded"].bytes += key_bytes * int(keys[-1])
+                costs["attend_expanded"].operations += 2 * shape.query_heads * products
+            elif shape.value_dim:  # An indexer caches only keys.
                 costs["attend"].bytes += key_bytes * min(int(keys[-1]), max_keys + tokens - 1)
                 products = shape.query_heads * (shape.key_dim + shape.value_dim) * int(np.minimum(keys, max_keys).sum())
                 costs["attend"].operations += 2 * products

@@ -81,6 +81,11 @@ def decode_rate(model: "ktiree.Model", depth: int = 1, tokens: int = DECODE_TOKE
     return _generate(model, depth - 1, 1, tokens + 1).decode_tokens_per_s
 
 
+def turn_statistics(model: "ktiree.Model", prompt_tokens: int, new_tokens: int) -> Statistics:
+    """Prefills a new prompt, and decodes after it."""
+    return _generate(model, 0, prompt_tokens, new_tokens + 1)
+
+
 RATES: dict[str, Callable[..., float]] = {"prefill": prefill_rate, "decode": decode_rate}
 
 

@@ -11,6 +11,7 @@ from ktiree.kvcache.states import MAX_SLOTS
 from ktiree.modeling.mlir import Type
 from ktiree.runtime.buffers import ALIGNMENT, Array
 from ktiree.tables.layouts import BLOCK_TOKENS, PANEL
+from ktiree.tables.targets import Target
 
 _MAX_CACHE_BYTES = 2**44
 
@@ -31,8 +32,11 @@ ARGUMENTS = {
     "block_tables": Argument("i64", ("table_rows", "table_width"), per_group=True),
     "logits_indices": Argument("i64", ("logits_rows",)),
     "pages": Argument("i16", ("layers", "blocks", "kv_heads", "page_words"), per_group=True),
-    "cache_type": Argument("index"),
+    "cache_type": Argument("index", per_group=True),
     "logits": Argument("f32", ("logits_rows", "vocab_size")),
+    # Which tokens take each form of latent attention
+    "expanded_runs": Argument("i64", ("runs", 2)),
+    "absorbed_rows": Argument("i64", ("absorbed_tokens",)),
     # The recurrent state
     "states": Argument("f32", ("state_slots", "state_floats")),
     "state_slots": Argument("i64", ("tokens", 2)),
@@ -72,9 +76,10 @@ class CacheShape(NamedTuple):
     window: int = 0
     pool_size: int = 0  # If set, the cache has one row for so many tokens, and rows are gathered before attention.
 
-    def page_format(self, dtype: str) -> PageFormat:
+    def page_format(self, dtype: str, target: Target) -> PageFormat:
         format = PageFormat(dtype, self.key_dim, self.value_dim, pool=self.pool_size)
-        return dataclasses.replace(format, values_in_keys=self.values_in_keys and format.value_width <= self.key_dim)
+        format = dataclasses.replace(format, values_in_keys=self.values_in_keys and format.value_width <= self.key_dim)
+        return dataclasses.replace(format, is_paired=target.pairs_pages and format.can_pair)
 
 
 class StepSizes(NamedTuple):
@@ -87,8 +92,8 @@ class StepSizes(NamedTuple):
     cache_groups: dict[CacheShape, list[int]]
     state_parts: dict[tuple[int, str], int]
 
-    def types(self, *, decode: bool = False) -> dict[str, Type]:
-        """Returns the type of every argument that `step`, a stage or `decode` may have."""
+    def types(self, decode: Target | None = None) -> dict[str, Type]:
+        """Returns the type of every argument that `step` or a stage may have, or else a target's `decode`."""
         types, by_group = {}, [self._axis_sizes(group, decode) for group in range(len(self.cache_groups))]
         for name, argument in ARGUMENTS.items():
             for group, sizes in enumerate(by_group if argument.per_group else by_group[:1]):
@@ -98,14 +103,14 @@ class StepSizes(NamedTuple):
 
     def zeros(self, name: str, dynamic: dict[str, int]) -> Array:
         """Allocates an argument of `step` or of a stage, given the sizes of the axes that the model leaves open."""
-        (element, axes, _), sizes = ARGUMENTS[name], self._axis_sizes(0, decode=False) | dynamic
+        (element, axes, _), sizes = ARGUMENTS[name], self._axis_sizes(0, None) | dynamic
         shape = [axis if isinstance(axis, int) else sizes[str(axis)] for axis in axes]
         return np.zeros(shape, f"{element[0]}{int(element[1:]) // 8}")
 
-    def decode_shape(self, name: str, group: int = 0) -> tuple[int, ...]:
-        return tuple(size or 0 for size in self.types(decode=True)[group_argument(name, group)].shape or ())
+    def decode_shape(self, target: Target, name: str, group: int = 0) -> tuple[int, ...]:
+        return tuple(size or 0 for size in self.types(target)[group_argument(name, group)].shape or ())
 
-    def _axis_sizes(self, group: int, decode: bool) -> dict[str, int]:
+    def _axis_sizes(self, group: int, decode: Target | None) -> dict[str, int]:
         shape, layers = list(self.cache_groups.items())[group]
         sizes = {"hidden_size": self.hidden_size, "residual_width": self.residual_width, "vocab_size": self.vocab_size}
         sizes |= {"layers": len(layers), "kv_heads": shape.kv_heads, "state_floats": sum(self.state_parts.values())}
@@ -113,7 +118,7 @@ class StepSizes(NamedTuple):
             return sizes
         # All sizes of `decode` are constants, yet it serves an f16 cache of any size. It takes all layers' pages as
         # one layer's, with more blocks than any cache has, and a block table for each layer.
-        page_words, width = shape.page_format("f16").size, blocks_for(self.max_positions)
+        page_words, width = shape.page_format("f16", decode).size, blocks_for(self.max_positions)
         sizes |= {"tokens": 1, "logits_rows": 1, "boundaries": 2, "state_slots": MAX_SLOTS}
         sizes |= {"layers": 1, "blocks": min(_MAX_CACHE_BYTES // (2 * shape.kv_heads * page_words), 2**31 - 1)}
         aligned_width = width + -width % (ALIGNMENT // 8)

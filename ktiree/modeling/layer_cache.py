@@ -22,8 +22,16 @@ class Selected(NamedTuple):
 class LayerCache:
     """A layer's part of a cache group. `addressing` has the operands by which kernels find its tokens there."""
 
-    def __init__(self, b: ModelBuilder, shape: CacheShape, group: int, addressing: Operands, *, sparse: bool) -> None:
+    def __init__(
+        self, b: ModelBuilder, shape: CacheShape, group: int, addressing: Operands, workers: Operand, *, sparse: bool
+    ) -> None:
         self._b, self._shape, self._group, self._addressing, self._sparse = b, shape, group, addressing, sparse
+        self.workers = workers
+
+    def for_tokens(self, sequences: Value, positions: Value) -> "LayerCache":
+        """Returns the same cache for only some of the step's tokens."""
+        addressing = self._addressing | {"sequences": sequences, "positions": positions}
+        return LayerCache(self._b, self._shape, self._group, addressing, self.workers, sparse=self._sparse)
 
     @property
     def operands(self) -> Operands:
@@ -66,55 +74,47 @@ class LayerCache:
     ) -> Value:
         """Has each query attend to its own sequence, and returns one row for each token, with all its heads."""
         b, shape = self._b, self._shape
-        cache = self._gathered(selected) | {"scale": scale, "V": shape.value_dim}
-        softmax: Operands = {"window": shape.window, "sinks": sinks or b.unused(), "has_sinks": bool(sinks)}
+        operands = self._attending(scale, selected)
+        operands |= {"sinks": sinks or b.unused(), "has_sinks": bool(sinks)}
         if self._sparse:
             search = {name: b.read(name) for name in ("spans", "initial", "kept")}
             search |= {name: self._read(name) for name in ("anchors", "streams")}
-            chosen = b.apply("select", queries, cache["layer"], cache["tables"], **search)
-            softmax |= {"chosen": chosen, "reach": b.read("reach")}
-        else:
-            softmax |= self._all_pages(cache)
+            chosen = b.apply("select", queries, operands["layer"], operands["tables"], **search)
+            operands |= {"chosen": chosen, "reach": b.read("reach")}
         if shape.value_dim % PADDING == 0 and (words := b.words_for(consumer)):
-            rows, lse = b.call("attention_and_encode", queries, encoded_width=words, **cache, **softmax)
+            rows, lse = b.call("attention_and_encode", queries, encoded_width=words, **operands)
             rows = only_quantized(rows, words)
         else:
-            heads, lse = b.call("attention", queries, **cache, **softmax)
+            heads, lse = b.call("attention", queries, **operands)
             heads = b.with_shape(heads, None, shape.query_heads, shape.value_dim)
             rows = b.with_shape(b.apply("join_heads", heads), None, shape.query_heads * shape.value_dim)
         if self._sparse:
-            keys = {name: operand for name, operand in cache.items() if name != "V"}
-            importance = b.apply(
-                "add_importance", self._read("importance"), queries, lse, most=b.read("raters"), **keys
-            )
+            rating: Operands = {"scale": scale, "most": b.read("raters")}
+            importance = b.apply("add_importance", self._read("importance"), queries, lse, **rating, **self.operands)
             self._write("importance", importance)
         return rows
 
     def attend_with_lse(self, queries: Value, scale: float, selected: Selected | None = None) -> list[Value]:
         """Returns the heads and their log-sum-exp, for a softmax that spans several caches."""
-        cache = self._gathered(selected) | {"scale": scale, "V": self._shape.value_dim, "window": self._shape.window}
-        return self._b.call(
-            "attention", queries, **cache, **self._all_pages(cache), sinks=self._b.unused(), has_sinks=False
-        )
+        operands = self._attending(scale, selected)
+        return self._b.call("attention", queries, **operands, sinks=self._b.unused(), has_sinks=False)
 
-    def _all_pages(self, cache: Operands) -> Operands:
-        assert isinstance(cache["tables"], Value)
-        # The last index stands for all pages after it. Zeros would do, but IREE would fill them in for each layer.
-        return {"chosen": self._b.constant([0, 1], tensor("i64", 1, 1, 2)), "reach": self._b.size(cache["tables"], 1)}
-
-    def _gathered(self, selected: Selected | None) -> Operands:
-        """Returns attention's operands. A cache with a `pool_size` first gathers its selected rows, or all of them."""
+    def _attending(self, scale: float, selected: Selected | None) -> Operands:
+        """Returns the operands of attention to all pages, or in a cache with a `pool_size`, to the `selected` rows."""
         b, shape, cache = self._b, self._shape, self.operands
-        if not shape.pool_size:
-            return cache
-        source = {name: operand for name, operand in cache.items() if name != "bits"}
-        source |= {"pool": shape.pool_size, "D": shape.key_dim, "V": 0 if shape.values_in_keys else shape.value_dim}
+        # The last index stands for all pages after it. Zeros would do, but IREE would fill them in for each layer.
+        every_page = b.constant([0, 1], tensor("i64", 1, 1, 2))
+        choice: Operands = {"chosen": every_page, "pool": shape.pool_size, "span": 0}
         if selected:
-            rows_per_key = selected.pool_size // shape.pool_size
-            gathered = b.call("gather_selected", selected.indices, rows_per_key, **source)
-        else:
-            gathered = b.call("gather_all", b.read("sequence_starts"), **source)
-        return cache | dict(zip(("pages", "sequences", "positions", "tables"), gathered, strict=True)) | {"layer": 0}
+            choice |= {"chosen": b.apply("as_chosen", selected.indices), "span": selected.pool_size // shape.pool_size}
+        if shape.pool_size and not b.target.tuned:
+            source = {name: operand for name, operand in cache.items() if name != "bits"}
+            gathered = b.call("gather_entries", **source, **choice, D=shape.key_dim)
+            cache |= dict(zip(("pages", "sequences", "positions", "tables"), gathered, strict=True)) | {"layer": 0}
+            choice = {"chosen": every_page, "pool": 0, "span": 0}
+        assert isinstance(cache["tables"], Value)
+        sizes: Operands = {"reach": b.size(cache["tables"], 1), "window": shape.window, "V": shape.value_dim}
+        return cache | choice | sizes | {"scale": scale, "workers": self.workers}
 
     def _store(self, kernel: str, keys: Value, values: Value, options: Operands) -> None:
         self._write("pages", self._b.apply(kernel, keys=keys, values=values, **self.operands, **options))

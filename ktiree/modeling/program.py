@@ -49,7 +49,7 @@ def emit_program(contents: Contents, build: Build) -> Program:
 def program_hash(contents: Contents, build: Build) -> str:
     """Hashes everything that `emit_program` reads, in a hundredth of its time."""
     used = _used(contents, build)
-    facts = used.to_json(), repr(used.entry_spans), repr(used.model.step_sizes.types(decode=True))
+    facts = used.to_json(), repr(used.entry_spans), repr(used.model.step_sizes.types(build.target))
     code = (path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
     return content_hash(build.name, json.dumps(facts, sort_keys=True), templates.sources_hash(), *code)
 

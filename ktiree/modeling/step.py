@@ -10,6 +10,7 @@ from ktiree.modeling.layer_cache import LayerCache, Operands
 from ktiree.modeling.mlir import INDEX, Value, tensor
 from ktiree.modeling.operators import ModelBuilder, Residual, Routes
 from ktiree.modeling.rope import Rope
+from ktiree.runtime.topology import MAX_WORKERS
 
 
 class Step:
@@ -25,6 +26,7 @@ class Step:
     def __init__(self, builder: ModelBuilder, sizes: StepSizes, *, sparse: bool) -> None:
         self._b, self._sizes, self._sparse = builder, sizes, sparse
         self._angles: dict[tuple[Rope, int, int], list[Value]] = {}
+        self._absorbed: dict[str, Value] = {}
         self.selected: Value | None = None
         self.is_last_mixer = self._has_dropped_rows = False
         offsets = itertools.accumulate(sizes.state_parts.values(), initial=0)
@@ -55,9 +57,23 @@ class Step:
         group = list(groups).index(shape)
         with b.prologue():  # Outside the layer's own code, which equal layers can then share.
             layer = b.convert(groups[shape].index(b.layer_index), INDEX)
-            addressing = self._addressing(layer, b.read(group_argument("block_tables", group)))
+            addressing, workers = self._addressing(shape, group, layer), self._workers()
         addressing |= {name: b.read(name) for name in ("sequences", "positions")}
-        return LayerCache(b, shape, group, addressing, sparse=self._sparse)
+        return LayerCache(b, shape, group, addressing, workers, sparse=self._sparse)
+
+    @property
+    def can_expand(self) -> bool:
+        """Tells whether latent attention may take its expanded form."""
+        return self._b.target.tuned and not (self.is_one_token or self._sparse)
+
+    def absorbed(self, value: Value) -> Value:
+        """Returns the rows of `value` that take the absorbed form. It must be the same in all layers."""
+        if value.name not in self._absorbed:
+            b, rows = self._b, self._b.read("absorbed_rows")
+            with b.prologue():
+                picked = b.take_rows(value, rows) if len(value.shape) > 1 else b.apply("pick_integers", value, rows)
+            self._absorbed[value.name] = picked
+        return self._absorbed[value.name]
 
     def scan(self, part: str, kernel: str, *operands: Operand) -> Value:
         """Calls a kernel that carries one part of the current layer's recurrent state through the step's tokens."""
@@ -90,8 +106,12 @@ class Step:
     def _wanted_rows(self, rows: Value) -> Value:
         return self._b.take_rows(rows, self._b.read("logits_indices"))
 
-    def _addressing(self, layer: Value, tables: Value) -> Operands:
-        return {"layer": layer, "tables": tables, "bits": self._b.read("cache_type")}
+    def _addressing(self, shape: CacheShape, group: int, layer: Value) -> Operands:
+        tables, bits = (self._b.read(group_argument(name, group)) for name in ("block_tables", "cache_type"))
+        return {"layer": layer, "tables": tables, "bits": bits}
+
+    def _workers(self) -> Operand:
+        return self._b.apply("worker_count")
 
 
 class DecodeStep(Step):
@@ -100,7 +120,7 @@ class DecodeStep(Step):
     is_one_token = True
 
     def begin(self) -> None:
-        self._b.begin("decode", self._sizes.types(decode=True) | self._b.on_disk_types())
+        self._b.begin("decode", self._sizes.types(self._b.target) | self._b.on_disk_types())
 
     def end(self) -> None:
         # The size of a scratch argument would be dynamic.
@@ -109,9 +129,14 @@ class DecodeStep(Step):
     def after_mixer(self, residual: Residual, mixed: Value) -> tuple[Residual, Value]:
         return residual, mixed
 
-    def _addressing(self, layer: Value, tables: Value) -> Operands:
-        table = self._b.with_shape(self._b.apply("table_row", tables, layer), 1, tables.shape[1])
-        return {"layer": 0, "tables": table, "bits": 16}
+    def _addressing(self, shape: CacheShape, group: int, layer: Value) -> Operands:
+        b = self._b
+        tables = b.read(group_argument("block_tables", group))
+        table = b.with_shape(b.apply("table_row", tables, layer), 1, tables.shape[1])
+        return {"layer": 0, "tables": table, "bits": shape.page_format("f16", b.target).type_code}
+
+    def _workers(self) -> Operand:
+        return MAX_WORKERS
 
 
 class StagedStep(Step):

@@ -12,6 +12,7 @@ from typing import TypeVar
 from ktiree.errors import ArgumentError
 
 MAX_SHARDS_PER_THREAD_POOL, MAX_CPUS = 32, 4096  # As in kernels_mlir/ukernels/shared/shards.h.
+MAX_WORKERS = 256  # IREE starts no more on one device.
 
 _Item = TypeVar("_Item")
 Core = frozenset[int]  # A core's hardware threads, as far as the affinity mask allows them.

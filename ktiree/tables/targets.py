@@ -27,6 +27,11 @@ class Target:
     tuning: str | None = None  # An LLVM CPU to schedule for. The instructions stay those of the target.
 
     @property
+    def pairs_pages(self) -> bool:
+        """Tells whether attention multiplies 16-bit integers, so that a model caches its pages in that form."""
+        return self.tuned and self.architecture == "x86_64"
+
+    @property
     def label(self) -> str:
         """Returns a name that is unique across architectures."""
         return self.name if self.tuned else f"{self.name}-{self.architecture}"

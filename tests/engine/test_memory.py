@@ -73,7 +73,11 @@ def test_scratch_memory_is_within_its_estimate_and_is_freed_on_closing(family, t
         runner, context = model._parts.runner, model._parts.engine.context
         model.generate([5] * (context - 2), max_tokens=2)
         workers = runner.execution.workers
-        assert 2**20 < workers._scratch.array.size // 2 <= scratch_bytes(runner.model, context)
+        assert (
+            2**20
+            < workers._scratch.array.size // 2
+            <= scratch_bytes(runner.model, runner.target, context, runner.step_tokens)
+        )
         model.close()
         assert workers._scratch.array.size == 1
 

@@ -3,6 +3,7 @@
 import itertools
 from collections import Counter
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -130,6 +131,19 @@ def test_every_step_starts_from_the_right_state_and_window(blocks, slots, is_rec
             if simulation.left:
                 simulation.step()
     simulation.finish()
+
+
+@pytest.mark.parametrize("is_recurrent", [False, True])
+def test_a_large_step_gets_all_its_window_and_spares_other_snapshots(is_recurrent):
+    simulation = Simulation(200, 24, is_recurrent=is_recurrent, step_tokens=4096)
+    chat = [*[6] * 100, END, *[7] * 100, END, 8]
+    simulation.cost_of(chat)
+    request = simulation.add([7] * 5000)
+    simulation.step()
+    assert request.cached == 4096
+    assert len(simulation.scheduler.running[request].snapshots) <= 3
+    simulation.finish()
+    assert simulation.cost_of(chat) == 1
 
 
 def test_more_requests_than_slots_wait_their_turn():

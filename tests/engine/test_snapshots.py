@@ -18,6 +18,7 @@ from ktiree.engine.loading import load_model
 from ktiree.engine.stream import statistics_of
 from ktiree.ops.expert import Expert
 from ktiree.ops.gated import GatedMLP
+from ktiree.tables.targets import runnable_targets
 
 WITH_SNAPSHOTS = ["gpt_oss", "qwen3_5_moe", "gemma4", "mistral", "deepseek_v4", "qwen4_exp"]
 KINDS = ["gpt_oss", "qwen3_5_moe", "gemma4", "glm_moe_dsa", "deepseek_v4", "glm5_next", "qwen4_exp"]
@@ -150,7 +151,12 @@ def test_bundles_shards_and_stages(saved, family, tmp_path):
         ),
     )
     staged = load_model(
-        saved(family), None, CacheOptions(context=None, tokens=None, dtype="f16"), one._execution, False, hosts
+        saved(family),
+        None,
+        CacheOptions(context=None, tokens=None, dtype="f16", target=runnable_targets()[0]),
+        one._execution,
+        False,
+        hosts,
     )
     assert_same_bits(staged.logits(TOKENS), expected)
 

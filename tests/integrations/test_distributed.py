@@ -23,6 +23,7 @@ from ktiree.integrations.distributed import ExpertGroup
 from ktiree.integrations.placement import ExpertPlacement
 from ktiree.ops.expert import Expert
 from ktiree.ops.gated import GatedMLP
+from ktiree.tables.targets import runnable_targets
 from ktiree.utils.files import cache_folder
 
 SCRIPT = SUPPORT / "run_rank.py"
@@ -122,6 +123,6 @@ def test_stages_round_as_a_whole_step_does(family, tmp_path):
         own_experts=lambda layer, count: list(range(count)),
         join=lambda layer, own: GatedMLP(own.weights, Expert(own.activation), runtime._execution, sharded=False),
     )
-    options = CacheOptions(context=None, tokens=None, dtype="f16")
+    options = CacheOptions(context=None, tokens=None, dtype="f16", target=runnable_targets()[0])
     staged = load_model(folder, None, options, runtime._execution, False, hosts)
     assert_same_bits(staged.logits(TOKENS), ktiree.load(folder, runtime=runtime).logits(TOKENS))

@@ -254,10 +254,13 @@ def test_latents_that_are_cached_once(dtype, tmp_path):
     model = ktiree.load(folder, cache_dtype=dtype)
     (group,) = model._parts.runner.cache.groups
     assert group.format.size == 64 * (160 + 32) * {"q8_0": 8.5, "q4_0": 4.5}.get(dtype, 16) / 16
+    expanded = model.logits(TOKENS[:140])
+    tiny_models.never_expand(model)
     logits = model.logits(TOKENS[:140])
     bound = {"f16": 3e-3, "bf16": 0.02, "q8_0": 0.04, "q4_0": 0.5}[dtype]
     expected_logits = tiny_models.reference_logits(folder, TOKENS[:140])
-    assert np.median(np.linalg.norm(logits - expected_logits, axis=1) / np.linalg.norm(expected_logits, axis=1)) < bound
+    for each in (expanded, logits):
+        assert np.median(row_errors(each, expected_logits)) < bound
     assert_same_bits(np.stack(tiny_models.decoded_logits(model, TOKENS[:140], 125)), logits[125:])
 
     text = model.generate("A prompt. " * 9, max_tokens=9)

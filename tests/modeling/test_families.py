@@ -26,6 +26,7 @@ from ktiree.checkpoints.families import by_model_type, read_config
 from ktiree.checkpoints.safetensors.vocabulary import read_vocabulary
 from ktiree.engine.cache_options import CacheOptions
 from ktiree.modeling.layers import GatedDeltaNet
+from ktiree.tables.targets import runnable_targets
 from ktiree.text.codec import TextCodec
 from ktiree.utils.files import MODEL_FAMILIES
 
@@ -65,6 +66,7 @@ KIMI_PATTERN = "|".join(
         *((family, {}) for family in tiny_models.CONFIGS),
         ("deepseek_v3", tiny_models.WHOLE_GROUP_LATENTS),
         ("deepseek_v32", tiny_models.WHOLE_GROUP_LATENTS),
+        ("deepseek_v32", {"index_topk": 100, "index_n_heads": 7}),  # Some keys are kept by their estimates alone.
         ("deepseek_v4", {"compress_rates": {"compressed_sparse_attention": 5, "heavily_compressed_attention": 24}}),
         ("qwen4_exp", {"output_gate_type": None, "ple_layer_ids": [1], "ngram_size": 2, "hc_count": 3}),
         ("mixtral", {"sliding_window": 1}),
@@ -365,7 +367,10 @@ def test_the_latent_cache_is_compressed(tmp_path):
     tiny_models.edit_json(tmp_path / "config.json", **sizes)
     model = read_config(tmp_path).model
     assert model.cache_groups == {(64, 1, 576, 512, True, 0, 0): [0, 1]}
-    assert CacheOptions(context=None, tokens=None, dtype="f16").bytes_per_token(model) == 2 * 2 * 576
+    assert (
+        CacheOptions(context=None, tokens=None, dtype="f16", target=runnable_targets()[0]).bytes_per_token(model)
+        == 2 * 2 * 576
+    )
 
 
 def add_tiktoken_file(folder, ranks, specials):

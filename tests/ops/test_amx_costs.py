@@ -70,21 +70,20 @@ def test_cycles_per_block(shipped, layout, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "rows", "depth", "width", "most"),
+    ("dtype", "tokens", "heads", "depth", "width", "most"),
     [
-        ("bf16", 32, 128, 128, 150),
-        ("f16", 32, 128, 128, 400),
-        ("q8_0", 32, 128, 128, 430),
-        ("bf16", 8, 128, 128, 390),  # Decoding with grouped heads
-        ("bf16", 32, 576, 512, 130),  # And with latents
+        ("bf16", 16, 8, 128, 128, 100),  # Prefill
+        ("f16", 8, 8, 128, 128, 300),
+        ("bf16", 1, 16, 128, 128, 300),  # Decoding with grouped heads
+        ("bf16", 1, 64, 576, 512, 100),  # And with latents
     ],
 )
-def test_cycles_of_attention(shipped, dtype, rows, depth, width, most):
-    length, sizes = 128, {"kv_heads": 1, "query_heads": rows, "head_dim": depth, "value_dim": width}
+def test_cycles_of_attention(shipped, dtype, tokens, heads, depth, width, most):
+    length, sizes = 128, {"kv_heads": 1, "query_heads": heads, "head_dim": depth, "value_dim": width}
     sequence = ktiree.KVCache(layers=1, **sizes, max_tokens=length, dtype=dtype, runtime=shipped).sequence()
     sequence.append(0, normal(length, 1, depth), normal(length, 1, width))
-    executed = amx.executed_instructions(lambda: sequence.attend(0, normal(1, rows, depth)))
-    cycles = amx_costs.bounds(executed).per(rows * length * (depth + width) / 32**3)
-    print(f"\n{dtype}, {rows} rows, {depth} channels: {cycles}")
+    executed = amx.executed_instructions(lambda: sequence.attend(0, normal(tokens, heads, depth), causal=False))
+    cycles = amx_costs.bounds(executed).per(tokens * heads * length * (depth + width) / 32**3)
+    print(f"\n{dtype}, {tokens * heads} rows, {depth} channels: {cycles}")
     assert cycles.tile >= 64  # Both products are on tiles.
     assert max(cycles) <= most, cycles

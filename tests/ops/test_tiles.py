@@ -155,3 +155,19 @@ def test_attention_in_16_bits(any_runtime, heads, depth, width):
     result = sequence.attend(0, queries)
     assert_rows_close(result, reference.exact_attention(queries, *stored)[0], 0.01 if has_tiles(any_runtime) else 5e-3)
     assert_paths_agree(any_runtime, sequence.attend(0, queries[-1:]), result[-1:], 0.01)
+
+
+@pytest.mark.exhaustive(when=lambda any_runtime, dtype: dtype != "bf16")
+@pytest.mark.parametrize("dtype", ["f16", "bf16", "q8_0"])
+def test_a_later_token_that_is_not_finite_reaches_no_earlier_one(any_runtime, dtype):
+    sizes = {"kv_heads": 1, "query_heads": 8, "head_dim": 32, "value_dim": 64}
+    sequence = ktiree.KVCache(layers=1, **sizes, max_tokens=128, dtype=dtype, runtime=any_runtime).sequence()
+    keys, values, queries = normal(90, 1, 32), normal(90, 1, 64, seed=1), normal(12, 8, 32, seed=2)
+    sequence.append(0, keys, values)
+    clean = sequence.attend(0, queries)
+    sequence.truncate(80)
+    values[83, 0, 40], keys[85, 0, 1] = np.nan, np.inf
+    sequence.append(0, keys[80:], values[80:])
+    result = sequence.attend(0, queries)
+    assert_same_bits(result[:5], clean[:5])
+    assert np.isnan(result[5:]).any(axis=-1).all()

@@ -342,8 +342,16 @@ def assert_matches_transformers(model, original):
     logits = model.logits(TOKENS)
     assert logits.dtype == np.float32
     assert_close_to_reference(logits, original)
+    if model._parts.runner.latent_forms.fewest_tokens:
+        never_expand(model)
+        assert_close_to_reference(logits := model.logits(TOKENS), original)
     for start in (0, 60, 520):
         assert_same_bits(np.stack(decoded_logits(model, TOKENS[: start + 10], start)), logits[start : start + 10])
+
+
+def never_expand(model):
+    """Only latent attention's absorbed form has the bits of decoding."""
+    model._parts.runner.latent_forms.fewest_tokens = 10**9
 
 
 def assert_close_to_reference(logits, original):

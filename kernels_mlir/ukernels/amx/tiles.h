@@ -11,7 +11,7 @@ enum { TILE_HEIGHT = 16, TILE_WIDTH = 16, TILE_WORDS = TILE_HEIGHT * TILE_WIDTH 
 // has its own copy.
 static struct {
   int64_t integer_rows, rotated_rows, float_rows, attention_rows;
-} fewest_for_tiles = {12, 5, 5, 8};
+} fewest_for_tiles = {12, 5, 5, 16};
 
 MICROKERNEL(note_tile_rows, INOUT int64_t rows[4]) {
   __builtin_memcpy(&fewest_for_tiles, rows, sizeof fewest_for_tiles);

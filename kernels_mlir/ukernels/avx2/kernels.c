@@ -18,6 +18,7 @@ INLINE i32v dot_add(const int bits, i32v sum, u32v weights, i32v x) {
 }
 INLINE i32v dot_end(const int bits, i32v sum) { return bits < 8 ? join_halves(sum) : sum; }
 INLINE u32v look_up(bytes table, u32v nibbles) { return (u32v)_mm256_shuffle_epi8(table, nibbles); }
+INLINE u32v rounded_high_halves(u32v a, u32v b) { return (u32v)_mm256_mulhrs_epi16(a, b); }
 #define WORD_ADD(sum, a, b)               \
   do {                                    \
     sum += (i32v)_mm256_madd_epi16(a, b); \

@@ -15,6 +15,7 @@ INLINE i32v dot_add(const int bits, i32v sum, u32v weights, i32v x) {
 }
 INLINE i32v dot_end(const int bits, i32v sum) { return sum; }
 INLINE u32v look_up(bytes table, u32v nibbles) { return (u32v)_mm512_shuffle_epi8(table, nibbles); }
+INLINE u32v rounded_high_halves(u32v a, u32v b) { return (u32v)_mm512_mulhrs_epi16(a, b); }
 #ifndef WORD_ADD
 // LLVM would split the intrinsic into a product and a sum.
 #define WORD_ADD(sum, a, b) __asm__ volatile("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))

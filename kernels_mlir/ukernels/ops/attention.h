@@ -8,116 +8,140 @@
 #pragma once
 #include "shared/attention.h"
 #include "shared/encode.h"
+#include "shared/entries.h"
 #include "shared/segments.h"
 #include "shared/shards.h"
+#include "shared/workspace.h"
 
-#define MOST_SPLIT_QUERIES 32        // In a tile, when there are only a few tokens.
-#define ENOUGH_WORKGROUPS 128        // With so many tiles, segments are not split.
+#define FEW_TOKENS 32                // A step this small has too few tiles, whatever their size.
+#define ENOUGH_WORKGROUPS 128        // With so many tiles, segments are never split.
 #define MOST_SPLIT_FLOATS 134217728  // 2^27, as in ktiree/engine/scratch.py.
-#define FEWEST_ROUNDING_HEADS 4      // Rounding a page to 16 bits pays only if several heads read it.
 #ifdef __AMX_TILE__
-#define SPARE_QUERIES 15  // AMX loads whole tiles of rounded queries, and so reads past the last.
+#define MOST_SPLIT_TILE 128  // The most queries in a tile of few tokens.
 #else
-#define SPARE_QUERIES 0
+#define MOST_SPLIT_TILE 64
 #endif
 
-static const float LOG2_E = 1.44269504089f, LN_2 = 0.69314718056f;
-
-// The pages that a head group reads. The list's last item stands for itself and all pages after it.
+// The pages that a pass reads: those of a list, whose last item stands for itself and all pages after it, or else
+// those that it gathers from `entries`.
 typedef struct {
+  Entries entries;  // With a pool of 0, this only locates the sequence's pages.
+  Selection selection;
   const int64_t* listed;
-  Size last_item, table_width;
+  Size last_item, bits, page_size, depth;
+  uint16_t* gathered;
 } PageList;
 
 // Nothing is visible in a page beyond the table.
-INLINE Size page_at(PageList list, Size item) {
-  return clamped(list.listed[min(item, list.last_item)], list.table_width) + max(item - list.last_item, 0);
+INLINE Size page_at(const PageList* list, Size item) {
+  if (list->entries.pool) return item;
+  return clamped(list->listed[min(item, list->last_item)], list->entries.batch.table_width) +
+         max(item - list->last_item, 0);
 }
 
-// Gives each query's partial softmaxes, in `slots`: a weighted sum, and the maximum and total behind it, in
-// base 2. A query's extent is how many of its slots remain to be folded. ops/attention.mlir explains the
-// operands. Products are in 16-bit integers, where the target can, for caches from `rounded_bits` on.
+// Returns the items from `first` up to `end`, or to the next multiple of SPAN_PAGES. Gathered ones are not filled yet.
+INLINE PageSpan span_of(const PageList* list, Size first, Size end) {
+  const Entries* own = &list->entries;
+  PageSpan span = {list->bits, list->page_size, min(end - first, SPAN_PAGES - first % SPAN_PAGES)};
+  ROLLED for (Size i = 0; i < span.count; ++i) {
+    const Size page = page_at(list, first + i), within = min(page, own->batch.table_width - 1);
+    span.starts[i] = page * BLOCK;
+    span.pages[i] = own->pool ? list->gathered + i * list->page_size
+                              : own->first_block + block_of(own->batch, own->sequence, within) * own->block_size;
+  }
+  return span;
+}
+
+// Folds the items from `first` up to `end` into a tile's softmaxes. Those from `later` up to `last` will follow.
+INLINE void attend_to_items(QueryTile* tile, const PageList* list, Size first, Size end, Size later, Size last) {
+  if (first >= end) return;
+  ROLLED for (PageSpan span = span_of(list, first, end), next; first < end; span = next) {
+    ROLLED for (Size i = 0; i < span.count && list->entries.pool; ++i) {
+      OUTLINE gather_page(&list->entries, &list->selection, first + i, list->depth, (uint16_t*)span.pages[i]);
+    }
+    first += span.count;
+    next = first < end ? span_of(list, first, end) : later < last ? span_of(list, later, last) : span;
+    OUTLINE attend_to_span(tile, &span, &next);
+  }
+}
+
+// Gives each query's partial softmaxes, in `slots`: a weighted sum, and the maximum and total behind it, in base 2. A
+// query's extent is how many of its slots remain to be folded. ops/attention.mlir explains the operands.
 MICROKERNEL(attend, Size T, Size H, Size depth, const float queries[T][H][depth], PAGES(const), Size bits, Size layer,
             BATCH(T), Size selections, Size streams, Size items, const int64_t chosen[selections][streams][items],
-            Size reach, Size window, float scale, Size V, Size rounded_bits, LET(width, round_up(V, 16)),
-            LET(head_groups, max(kv_heads, streams)),
-            // Few tokens are likely from different sequences, so they get tiles of their own.
-            LET(tile, min(ceil_div(T, 8) * (H / head_groups), choose(T <= 8, MOST_SPLIT_QUERIES, MOST_QUERIES))),
-            LET(tiles, ceil_div(T * (H / head_groups), tile)), LET(segments, MOST_SEGMENTS(reach, window)),
-            // The table may be far wider than the sequences, so beyond a point a workgroup takes several
-            // segments in turn.
+            Size reach, Size window, Size pool, Size span, float scale, Size V, bool in_model, Size workers,
+            LET(width, round_up(V, 16)), LET(heads, H / max(kv_heads, streams)),
+            // A tile has as many tokens as the mean sequence, if there are still several tiles for each worker.
+            LET(tile, min(choose(span, 1, ceil_div(T, B)) * heads,
+                          choose(T <= FEW_TOKENS, MOST_SPLIT_TILE,
+                                 min(round_up(ceil_div(T* H, 4 * workers), TILE_UNIT), MOST_TILE)))),
+            LET(tiles, ceil_div(T * heads, tile)),
+            LET(segments, MOST_SEGMENTS(choose(pool, SELECTED_PAGES(items, span, M, max(pool, 1)), reach), window)),
+            // The table may be far wider than the sequences, so beyond a point a workgroup takes several segments.
             LET(splits, choose(segments * T * H * width <= MOST_SPLIT_FLOATS,
-                               min(segments, ceil_div(ENOUGH_WORKGROUPS, tiles* head_groups)), 1)),
-            LET(slots, choose(splits == 1, min(segments, 2), segments)),
-            LET(rounded_width, choose(depth % 32 == 0 && width % 32 == 0 && bits >= rounded_bits &&
-                                          H / kv_heads >= FEWEST_ROUNDING_HEADS,
-                                      depth / 2 + ceil_div(depth, 512) * 16, 0)),
-            OUT float sums[slots][T * H][width], OUT float states[slots][T * H][2], OUT int32_t extents[T][H],
-            SCRATCH int32_t rounded[splits][T * H + SPARE_QUERIES][max(rounded_width, 1)], GRID(own_tile, tiles),
-            GRID(own_split, head_groups * splits), WORKER(worker)) {
-  const Batch batch = OWN_BATCH;
+                               min(segments, ceil_div(choose(T <= FEW_TOKENS, ENOUGH_WORKGROUPS,
+                                                             min(2 * workers, ENOUGH_WORKGROUPS)),
+                                                      tiles*(H / heads))),
+                               1)),
+            LET(slots, choose(splits == 1, 1, segments)), OUT float sums[slots][T * H][width],
+            OUT float states[slots][T * H][2], OUT int32_t extents[T][H],
+            WORKSPACE(workers, ROWS_BYTES(tile, depth) + SUMS_BYTES(tile, width) + ROOM_BYTES(depth, width) +
+                                   choose(pool, SPAN_PAGES * BLOCK * (depth + width) * 2, 0)),
+            GRID(own_tile, tiles), GRID(own_split, H / heads * splits)) {
+  const Size head_groups = H / heads;
   const Piece piece = claim_row(pages, own_tile, tiles, own_split, head_groups * splits, worker);
-  const Size head_group = piece.y / splits, split = piece.y % splits, heads = H / head_groups;
+  const Size head_group = piece.y / splits, split = piece.y % splits, end = min((piece.x + 1) * tile, T * heads);
   const Size kv_head = head_group * kv_heads / head_groups, stream = head_group * streams / head_groups;
-  const Size end = min((piece.x + 1) * tile, T * heads), sight = window ? window : INT32_MAX;
+  // Products in 16 bits add about as much error as f16 has, which is more than the operator promises but for bf16.
+  const bool is_precise = !in_model && bits < BF16_PAGES;
+  uint8_t* unused = OWN_WORKSPACE;
+  void *words = take(&unused, ROWS_BYTES(tile, depth)), *room = take(&unused, ROOM_BYTES(depth, width));
+  QueryTile own;
+  own.width = width, own.sight = window ? window : INT32_MAX, own.sums = take(&unused, SUMS_BYTES(tile, width));
 
-  // Each pass takes the next queries that share a sequence.
+  // Each pass takes the next queries that read the same pages.
   ROLLED for (Size first = piece.x * tile, count; first < end; first += count) {
-    int32_t rows[MOST_QUERIES], lengths[MOST_QUERIES];
+    const Size token = first / heads, sequence = sequence_of(OWN_BATCH, token);
+    PageList list = {{OWN_BATCH, pages[layer][0][kv_head], sequence, 0, 0, kv_heads * page_size},
+                     {*chosen[min(token, selections - 1)], items, span},
+                     chosen[min(sequence, selections - 1)][stream],
+                     pool ? 0 : items - 1,
+                     bits,
+                     page_size,
+                     depth,
+                     (uint16_t*)unused};
+    if (pool) list.entries = OWN_ENTRIES(sequence, kv_head), list.page_size = list.entries.channels * BLOCK;
+    int32_t rows[MOST_TILE];
     Size longest = 0;
-    ROLLED for (count = 0; first + count < end && sequences[(first + count) / heads] == sequences[first / heads];
-                ++count) {
-      const Size token = (first + count) / heads;
-      rows[count] = token * H + head_group * heads + (first + count) % heads;
-      lengths[count] = max(min(positions[token], M * BLOCK - 1) + 1, 0);  // A negative position sees nothing.
-      longest = max(longest, lengths[count]);
+    ROLLED for (count = 0; first + count < end; ++count) {
+      const Size own_token = (first + count) / heads;
+      if (span ? own_token != token : sequences[own_token] != sequences[token]) break;
+      Size length = max(min(positions[own_token], M * BLOCK - 1) + 1, 0);  // A negative position sees nothing.
+      if (pool) list.selection.seen = max(list.selection.seen, length /= pool);
+      own.lengths[count] = span ? selected_count(list.selection) : length;
+      rows[count] = own_token * H + head_group * heads + (first + count) % heads;
+      longest = max(longest, own.lengths[count]);
     }
-    const Size sequence = sequence_of(batch, first / heads);
-    const PageList list = {chosen[min(sequence, selections - 1)][stream], items - 1, M};
-    const Size item_count = list.last_item + max(ceil_div(longest, BLOCK) - page_at(list, list.last_item), 0);
-    const Segments cut = {window, max(lengths[0] - sight, 0) / BLOCK};
+    const Size item_count = list.last_item + max(ceil_div(longest, BLOCK) - page_at(&list, list.last_item), 0);
+    const Segments cut = {window, max(own.lengths[0] - own.sight, 0) / BLOCK};
     const Size used = min(segment_count(cut, item_count), segments);
+    ROLLED for (Size r = 0; split == 0 && r < count; ++r)
+      (*extents)[rows[r]] = splits == 1 ? 1 : used;
+    if (split >= used) continue;
 
-    float maxima[MOST_QUERIES], totals[MOST_QUERIES];
-    QueryTile own = {.queries = **queries,
-                     .rows = rows,
-                     .lengths = lengths,
-                     .count = count,
-                     .depth = depth,
-                     .width = width,
-                     .sight = sight,
-                     .scale = scale * LOG2_E,
-                     .maxima = maxima,
-                     .totals = totals,
-                     .rounded = rounded[split][head_group * T * heads + first],
-                     .rounded_width = rounded_width};
+    const Method method = method_for(bits, is_precise, count, H / kv_heads, depth, width);
+    own.rows = new_rows(method, is_precise, count, depth, scale * LOG2_E, words, room);
+    ROLLED for (Size r = 0; r < count; ++r) { OUTLINE set_row(&own.rows, r, (*queries)[rows[r]]); }
+    begin_products(method);
     ROLLED for (Size segment = split; segment < used; segment += splits) {
+      begin_segment(&own);
+      attend_to_items(&own, &list, segment_start(cut, segment), min(segment_start(cut, segment + 1), item_count),
+                      segment_start(cut, segment + splits), item_count);
       const Size slot = min(segment, slots - 1);
-      ROLLED for (Size i = 0; i < count; ++i) {
-        maxima[i] = -3e38f, totals[i] = 0;
-        for (Size at = 0; at < width; at += 16) store_16(&sums[slot][rows[i]][at], 0);
-      }
-      own.sums = *sums[slot];
-      const Size segment_end = min(segment_start(cut, segment + 1), item_count);
-      ROLLED for (Size item = segment_start(cut, segment); item < segment_end; ++item) {
-        const Size next_item =
-            min(item + 1 < segment_end ? item + 1 : segment_start(cut, segment + splits), item_count - 1);
-        const Size page = page_at(list, item), next_page = page_at(list, next_item);
-        attend_to_block(own, bits, pages[layer][block_of(batch, sequence, min(page, M - 1))][kv_head],
-                        pages[layer][block_of(batch, sequence, min(next_page, M - 1))][kv_head], page_size,
-                        page * BLOCK, item == segment_start(cut, split));
-      }
-      ROLLED for (Size i = 0; i < count; ++i) {
-        const float state[2] = {maxima[i], totals[i]};
-        if (splits == 1 && segment > 0) {
-          fold_segment(states[0][rows[i]], sums[0][rows[i]], state, sums[slot][rows[i]], width);
-        } else {
-          states[slot][rows[i]][0] = state[0], states[slot][rows[i]][1] = state[1];
-        }
-      }
+      ROLLED for (Size r = 0; r < count; ++r)
+        keep_segment(&own, r, segment > slot, states[slot][rows[r]], sums[slot][rows[r]]);
     }
-    ROLLED for (Size i = 0; split == 0 && i < count; ++i)
-      extents[rows[i] / H][rows[i] % H] = splits == 1 ? 1 : used;
+    end_products(method);
   }
 }
 

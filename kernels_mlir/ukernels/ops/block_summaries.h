@@ -9,19 +9,6 @@
 // In the order of ktiree/kvcache/selection.py. The first two are means of some keys.
 enum { EVENLY_SPACED_KEYS, IMPORTANT_KEYS, EXTREMES };
 
-// Returns one channel of all keys of a page.
-INLINE f32x64 key_channel(const uint16_t* page, Size bits, Size depth, Size channel) {
-  const u16x64 halves =
-      *(const u16x64*)(bits >= 16 ? page + channel * BLOCK : page + codes_size(bits, depth) + channel / 32 * BLOCK);
-  if (bits == BF16_PAGES) return BITS_AS(f32x64, CONVERT(u32x64, halves) << 16);
-  const f32x64 floats = CONVERT(f32x64, BITS_AS(f16x64, halves));
-  if (bits == 16) return floats;
-  // A group's first 16 channels are the low nibbles, and its others the high ones.
-  i8x64 levels = ((const i8x64*)page)[bits == 8 ? channel : channel / 32 * 16 + channel % 16];
-  if (bits == 4) levels = ((channel & 16 ? levels >> 4 : levels) & 15) - 8;
-  return CONVERT(f32x64, levels) * floats;
-}
-
 INLINE float largest_64(f32x64 values) {
   const f32x32 half = LARGER(values.hi, values.lo);
   return largest_16(LARGER(half.hi, half.lo));
@@ -53,7 +40,7 @@ MICROKERNEL(summarize, ANCHORS(INOUT), PAGES(const), Size bits, Size depth, IMPO
   const i32x64 is_taken =
       kind == EXTREMES ? 0 : key_ranks(kind, count, importance[layer][block][head]) < (int32_t)count;
   ROLLED for (Size channel = 0; channel < depth; ++channel) {
-    const f32x64 keys = key_channel(page, bits, depth, channel), terms = is_taken ? keys : 0;
+    const f32x64 keys = key_channel(page, page_size, bits, depth, channel), terms = is_taken ? keys : 0;
     if (kind == EXTREMES) anchors[layer][block][head][R - 1][channel] = -largest_64(-keys);
     anchors[layer][block][head][0][channel] =
         kind == EXTREMES ? largest_64(keys) : sum_32(terms.lo + terms.hi) / (int32_t)count;
@@ -72,7 +59,7 @@ MICROKERNEL(add_importance, IMPORTANCE(INOUT), Size T, Size H, Size depth, const
     const Size block = block_of(batch, sequence_of(batch, token), own_page - 1);
     f32x64 scores = -lse[token][head];
     ROLLED for (Size channel = 0; channel < depth; ++channel) {
-      scores = FMA(key_channel(pages[layer][block][head * kv_heads / H], bits, depth, channel),
+      scores = FMA(key_channel(pages[layer][block][head * kv_heads / H], page_size, bits, depth, channel),
                    queries[token][head][channel] * scale, scores);
     }
     f32x32* totals = (f32x32*)importance[layer][block][head];

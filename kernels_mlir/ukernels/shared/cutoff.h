@@ -37,15 +37,17 @@ static int32_t find_cutoff(const int32_t* keys, const float* weights, Size count
 }
 
 // Lists the places of the `wanted` highest keys, in ascending order. The earlier place wins a tie.
-INLINE void list_highest(const int32_t* keys, Size count, Size wanted, int64_t* places) {
+static void list_highest(const int32_t* keys, Size count, Size wanted, int64_t* places) {
+  typedef bool Mask __attribute__((ext_vector_type(16)));
   int32_t cutoff;
   OUTLINE cutoff = find_cutoff(keys, 0, count, wanted);
   Size ties = wanted - count_above(keys, count, cutoff);
-  // Every place is written, and only a chosen one is kept.
-  ROLLED for (Size at = 0, listed = 0; at < count && listed < wanted; ++at) {
-    const bool wins_tie = keys[at] == cutoff && ties;
-    places[listed] = at;
-    listed += keys[at] > cutoff || wins_tie, ties -= wins_tie;
+  ROLLED for (Size first = 0, listed = 0; first < count && listed < wanted; first += 16) {
+    uint32_t reached = BITS_AS(uint16_t, CONVERT(Mask, *(const i32x16*)(keys + first) >= cutoff));
+    ROLLED for (; reached; reached &= reached - 1) {
+      const Size at = first + __builtin_ctz(reached);
+      if (keys[at] > cutoff || ties-- > 0) places[listed++] = at;
+    }
   }
 }
 

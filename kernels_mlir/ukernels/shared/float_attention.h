@@ -1,10 +1,12 @@
 // Attention's two products in f32, on pages of any type, which are widened in registers.
 #pragma once
 #include "shared/pages.h"
+#include "shared/queries.h"
 
 enum {
   NARROW = 16 / LANES,  // Values are padded to a whole multiple of this many vectors.
   WIDEST = 4,
+  FLOAT_QUERIES = 48,  // So many meet the keys before any meets the values.
 };
 
 INLINE void add_outer_product(const int rows, const int vectors, f32v sum[][WIDEST], const f32v* column,
@@ -93,17 +95,17 @@ INLINE void product_tile(const int bits, const int is_keys, const int rows, cons
   value_tile(bits, rows, vectors, a, b, first, last, c, at, ahead);
 }
 
-#ifdef __AVX512VNNI__
-#include "avx512/q8_pages.h"
-enum { Q8_IN_WORDS = 1 };
+#ifdef __aarch64__
+#include "neon/q8_pages.h"
+enum { Q8_IN_BYTES = 1 };
 #else
-enum { Q8_IN_WORDS = 0 };
+enum { Q8_IN_BYTES = 0 };
 #endif
 
 INLINE void product_row_of_tiles(const int bits, const int is_keys, const int rows, const float* const* a, Side b,
                                  int64_t first, int64_t last, float* const* c, const char* ahead) {
-#ifdef __AVX512VNNI__
-  if (bits == 8) return is_keys ? word_keys(rows, a, b, last, c, ahead) : word_values(rows, a, b, c, ahead);
+#ifdef __aarch64__
+  if (bits == 8) return is_keys ? byte_keys(rows, a, b, last, c, ahead) : byte_values(rows, a, b, c, ahead);
 #endif
   // As wide as the registers allow, to have enough independent sums in flight.
   const int wide = (rows + 2) * WIDEST <= REGISTERS ? WIDEST : 2, narrow = bits >= 16 ? NARROW : 2;
@@ -128,8 +130,10 @@ INLINE void product_row_of_tiles(const int bits, const int is_keys, const int ro
   }
 DEFINE_PRODUCT(times_f16, 16, 0)
 DEFINE_PRODUCT(times_bf16, BF16_PAGES, 0)
+#ifndef WORD_ADD
 DEFINE_PRODUCT(times_q8_keys, 8, 1)
 DEFINE_PRODUCT(times_q8_values, 8, 0)
+#endif
 DEFINE_PRODUCT(times_q4_keys, 4, 1)
 DEFINE_PRODUCT(times_q4_values, 4, 0)
 
@@ -139,46 +143,78 @@ INLINE void product(int bits, const int is_keys, int rows, const float* const* a
     times_f16(rows, a, b, first, last, c, ahead);
   } else if (bits == BF16_PAGES) {
     times_bf16(rows, a, b, first, last, c, ahead);
+#ifndef WORD_ADD
   } else if (bits == 8) {
     is_keys ? times_q8_keys(rows, a, b, first, last, c, ahead) : times_q8_values(rows, a, b, first, last, c, ahead);
+#endif
   } else {
     is_keys ? times_q4_keys(rows, a, b, first, last, c, ahead) : times_q4_values(rows, a, b, first, last, c, ahead);
   }
 }
 
-// Adds the weighted values to the results from their channel `at` on.
-INLINE void add_values(int bits, const Queries* all, Side values, int64_t at, const void* ahead) {
-  ROLLED for (int first = 0; first < all->count; first += ATTENTION_ROWS) {
-    const int count = min(all->count - first, ATTENTION_ROWS), *visible = all->visible + first;
-    const float* const* weights = (const float* const*)all->weights + first;
-    float* result[ATTENTION_ROWS];
-    int visible_to_all = BLOCK;
-    UNROLL for (int r = 0; r < ATTENTION_ROWS; ++r) {
-      result[r] = all->result[first + r] + at;
-      visible_to_all = min(visible_to_all, visible[r]);
+// scores[r] = the rows from `first` on, times a page's keys. They have not been scaled.
+static void score_in_floats(const QueryRows* rows, Size first, Size count, int bits, const Page* page,
+                            float scores[][BLOCK]) {
+  ROLLED for (Size done = 0; done < count; done += ATTENTION_ROWS) {
+    const float* queries[ATTENTION_ROWS];
+    float* out[ATTENTION_ROWS];
+    ROLLED for (int r = 0; r < ATTENTION_ROWS; ++r) {
+      const Size own = min(done + r, count - 1);
+      queries[r] = (const float*)rows->words + (first + own) * rows->stride, out[r] = scores[own];
+      UNROLL for (int at = 0; at < BLOCK; at += LANES)
+        store(out[r] + at, 0);
     }
-    product(bits, 0, count, weights, values, 0, visible_to_all, result, first ? values.codes : ahead);
-    ROLLED for (int r = 0; r < count && !(Q8_IN_WORDS && bits == 8); ++r) {
+    product(bits, 1, min(count - done, ATTENTION_ROWS), queries, page->keys, 0, rows->depth, out,
+            first + done ? (const void*)page->keys.codes : page->next_keys);
+  }
+}
+
+// Turns the scores of query r into weights.
+INLINE void weigh_in_floats(QueryTile* tile, Size r, Size start, float* scores) {
+  UNROLL for (int at = 0; at < BLOCK; at += LANES)
+    store(scores + at, load(scores + at) * tile->rows.scale);
+  if (!sees_all(tile, start)) mask_scores(scores, sight_of(tile, r, start));
+  const float peak = __builtin_ceilf(largest_lane(page_peaks(scores, tile->maxima[r])));
+  if (peak != tile->maxima[r]) raise_maximum(peak, tile->maxima + r, tile->totals + r, sums_of(tile, r), tile->width);
+  f32v sums = 0;
+  UNROLL for (int at = 0; at < BLOCK; at += LANES)
+    sums += *(f32v*)(scores + at) = exp2_times(1, true, load(scores + at) - peak);
+  tile->totals[r] += sum_of_lanes(sums);
+}
+
+// Adds the weighted values to the sums of the queries from `first` on, from their channel `at` on.
+static void add_values(const QueryTile* tile, Size first, Size count, Size start, const float weights[][BLOCK],
+                       int bits, Side values, Size at, const void* ahead) {
+  ROLLED for (Size done = 0; done < count; done += ATTENTION_ROWS) {
+    const float* factors[ATTENTION_ROWS];
+    float* sums[ATTENTION_ROWS];
+    int visible[ATTENTION_ROWS], visible_to_all = BLOCK;
+    ROLLED for (int r = 0; r < ATTENTION_ROWS; ++r) {
+      const Size own = min(done + r, count - 1);
+      factors[r] = weights[own], sums[r] = sums_of(tile, first + own) + at;
+      visible[r] = sight_of(tile, first + own, start).visible, visible_to_all = min(visible_to_all, visible[r]);
+    }
+    const int rows = min(count - done, ATTENTION_ROWS);
+    product(bits, 0, rows, factors, values, 0, visible_to_all, sums, first + done ? values.codes : ahead);
+    ROLLED for (int r = 0; r < rows && !(Q8_IN_BYTES && bits == 8); ++r) {
       if (visible[r] == visible_to_all) continue;
-      product(bits, 0, 1, weights + r, values, visible_to_all, visible[r], result + r, values.codes);
+      product(bits, 0, 1, factors + r, values, visible_to_all, visible[r], sums + r, values.codes);
     }
   }
 }
 
-static void add_page_values(int bits, const Queries* all, Page* page) {
-  ROLLED for (int64_t at = 0; at < all->width; at += page->has_values ? all->width : SLAB) {
-    add_values(bits, all, values_from(page, bits, at), at, values_ahead(page));
+static void attend_in_floats(QueryTile* tile, int bits, Page* page, Size start) {
+  _Alignas(CACHE_LINE) float scores[FLOAT_QUERIES][BLOCK];
+  ROLLED for (Size first = 0; first < tile->rows.count; first += FLOAT_QUERIES) {
+    const Size count = min(tile->rows.count - first, FLOAT_QUERIES);
+    if (!sees_any(tile, first, first + count, start)) continue;
+    OUTLINE score_in_floats(&tile->rows, first, count, bits, page, scores);
+    ROLLED for (Size r = 0; r < count; ++r)
+      weigh_in_floats(tile, first + r, start, scores[r]);
+    ROLLED for (Size at = 0; at < tile->width; at += page->has_values ? tile->width : SLAB) {
+      const Side values = values_from(page, bits, at);
+      const void* ahead = values_ahead(page);
+      OUTLINE add_values(tile, first, count, start, scores, bits, values, at, ahead);
+    }
   }
-}
-
-// All rows meet the keys before any meets the values, so that each stays in the first-level cache.
-static void attend_in_floats(int bits, Queries* all, Page* page) {
-  ROLLED for (int first = 0; first < all->count; first += ATTENTION_ROWS) {
-    const int count = min(all->count - first, ATTENTION_ROWS);
-    product(bits, 1, count, all->query + first, page->keys, 0, all->depth, all->weights + first,
-            first ? (const void*)page->keys.codes : page->next_keys);
-    ROLLED for (int r = first; r < first + count; ++r)
-      update_row(all, r);
-  }
-  OUTLINE add_page_values(bits, all, page);
 }

@@ -1,8 +1,15 @@
-// Reads a cache page of any type as floats.
+// Finds the parts of a cache page of any type, and reads them as floats.
 #pragma once
 #include "shared/transpose.h"
 
-enum { MOST_GROUPS = 1024 / 32 };  // A quantized cache has at most 1,024 channels.
+enum {
+  MOST_GROUPS = 1024 / 32,  // A quantized cache has at most 1,024 channels.
+  SLAB = 128,               // The channels that are rearranged at a time.
+};
+
+INLINE f32v widen_page(const int is_bf16, const uint16_t* at) {
+  return is_bf16 ? widen_bf16(*(const u16v*)at) : widen_f16(*(const u16v*)at);
+}
 
 INLINE f32v nibble_levels(i32v codes) {
 #ifdef __AVX512F__
@@ -16,7 +23,7 @@ INLINE f32v nibble_levels(i32v codes) {
 // token.
 typedef struct {
   const uint8_t* codes;
-  const float* scales;  // [groups][BLOCK]
+  const float* scales;  // [groups][BLOCK], or a paired page's steps.
   int64_t width;
 } Side;
 
@@ -74,13 +81,17 @@ typedef struct {
   _Alignas(CACHE_LINE) uint8_t slab[BLOCK * SLAB * 2];
 } Page;
 
-static void open_page(Page* page, int bits, const Queries* all, const uint16_t* own, const uint16_t* next,
+static void open_page(Page* page, int bits, Size depth, Size width, const uint16_t* own, const uint16_t* next,
                       int64_t size) {
-  const int64_t depth = all->depth, width = all->width;
-  const int64_t halves = BLOCK * (bits & ~1) / 16, values_at = depth * (halves + (bits >= 16 ? 0 : BLOCK / 32));
+  const int64_t halves = codes_size(bits, 1), values_at = side_size(bits, depth);
   page->has_values = size > values_at, page->next_keys = next, page->next_values = next + values_at;
   page->keys = (Side){(const uint8_t*)own, page->key_scales, BLOCK};
   page->values = (Side){(const uint8_t*)(own + values_at), page->value_scales, width};
+  if (bits >= PAIRED_PAGES) {
+    page->keys.scales = (const float*)(own + paired_steps_at(depth, width));
+    page->values.scales = (const float*)(own + size) - BLOCK;
+    for (int64_t at = paired_steps_at(depth, width); at < size; at += CACHE_LINE / 2) prefetch(next + at, 1);
+  }
   if (bits < 16) {
     // The scales are stored last and needed first.
     for (int64_t at = 0; at < depth * BLOCK / 32; at += CACHE_LINE / 2) prefetch(next + depth * halves + at, 1);

@@ -4,6 +4,10 @@
 
 #define BLOCK 64       // Tokens in a page.
 #define BF16_PAGES 17  // What stands for the `bits` of bf16, whose layout is f16's.
+// The same for paired pages of f16. Those of bf16 are one more. A paired page holds 16-bit integers, two to a lane,
+// and their steps, which is the form that shared/word_attention.h multiplies.
+#define PAIRED_PAGES 18
+#define KEY_SLAB 256  // The channels of a paired key that share a step.
 
 // The parameters of a cache. `access` is const or INOUT.
 #define PAGES(access) \
@@ -43,9 +47,36 @@ INLINE f32x16 from_cached(Size bits, u16x16 values) {
   return bits == BF16_PAGES ? from_bf16(values) : from_f16(values);
 }
 
-// A cache of entries holds one row of 16-bit floats for each `pool` tokens, in the page of the last of them.
-// Returns that row's offset from its layer's first block, for one KV head. A block has `block_size` words.
-INLINE Size entry_offset(Batch batch, Size sequence, Size entry, Size pool, Size channels, Size block_size) {
-  const uint64_t last_token = (entry + 1) * pool - 1;
-  return block_of(batch, sequence, last_token / BLOCK) * block_size + last_token % BLOCK / pool * channels;
+// The integers of a paired page are below 2^13 in magnitude.
+#define WORD_BITS 13
+
+// Returns the power of two that one integer stands for, in a key or a value whose largest magnitude is `peaks`.
+INLINE f32v word_steps(f32v peaks) {
+  const i32v exponents = __builtin_elementwise_max(BITS_AS(i32v, peaks) & 0x7F800000, (i32v)(27 << 23));
+  return BITS_AS(f32v, exponents == 0x7F800000 ? (i32v)0x7FC00000 : exponents - ((WORD_BITS - 1) << 23));
+}
+
+// In each 32 channels of a key, and in each 32 tokens of the values, entry i shares a lane with entry i + 16.
+INLINE Size pair_of(Size entry) { return (uint64_t)entry / 32 * 16 + (uint64_t)entry % 16; }
+INLINE int half_of(Size entry) { return entry >> 4 & 1; }
+
+// Counts the 16-bit words before a paired page's steps: those of each slab of the keys, and then the values'.
+INLINE Size paired_steps_at(Size depth, Size width) { return (depth + width) * BLOCK; }
+
+// Returns one channel of all keys of a page.
+INLINE f32x64 key_channel(const uint16_t* page, Size page_size, Size bits, Size depth, Size channel) {
+  if (bits >= PAIRED_PAGES) {
+    const f32x64* steps = (const f32x64*)(page + page_size) - 1 - ceil_div(depth, KEY_SLAB);
+    const u32x64 pairs = ((const u32x64*)page)[pair_of(channel)];
+    return CONVERT(f32x64, (i32x64)(half_of(channel) ? pairs : pairs << 16) >> 16) * steps[channel / KEY_SLAB];
+  }
+  const u16x64 halves =
+      *(const u16x64*)(bits >= 16 ? page + channel * BLOCK : page + codes_size(bits, depth) + channel / 32 * BLOCK);
+  if (bits == BF16_PAGES) return BITS_AS(f32x64, CONVERT(u32x64, halves) << 16);
+  const f32x64 floats = CONVERT(f32x64, BITS_AS(f16x64, halves));
+  if (bits == 16) return floats;
+  // A group's first 16 channels are the low nibbles, and its others the high ones.
+  i8x64 levels = ((const i8x64*)page)[bits == 8 ? channel : pair_of(channel)];
+  if (bits == 4) levels = ((half_of(channel) ? levels >> 4 : levels) & 15) - 8;
+  return CONVERT(f32x64, levels) * floats;
 }

@@ -4,7 +4,7 @@
 // than a sixteenth of a long sequence, up to 32 pages. With a sliding window they all have the same size, and
 // a tile counts them from the first that it sees.
 #pragma once
-#include "shared/softmax.h"
+#include "shared/queries.h"
 
 #define GROWING_SEGMENTS(pages)                                           \
   max(1, min(min(min(ceil_div(pages, 2), ceil_div(pages, 4) + 16),        \
@@ -12,8 +12,8 @@
              ceil_div(pages, 32) + 64))
 #define WINDOW_SEGMENT_PAGES(window) max(ceil_div(window, 16 * BLOCK), 2)
 // The most segments that a tile can see, of so many pages. A `window` of 0 is none.
-#define MOST_SEGMENTS(pages, window)                                                                      \
-  choose(window != 0, ceil_div(ceil_div(window + MOST_QUERIES, BLOCK), WINDOW_SEGMENT_PAGES(window)) + 1, \
+#define MOST_SEGMENTS(pages, window)                                                                   \
+  choose(window != 0, ceil_div(ceil_div(window + MOST_TILE, BLOCK), WINDOW_SEGMENT_PAGES(window)) + 1, \
          GROWING_SEGMENTS(pages))
 
 typedef struct {
@@ -32,11 +32,6 @@ INLINE Size segment_start(Segments s, Size segment) {
                   : (segment - 16 * doublings) << (doublings + 1);
 }
 
-// Returns 2^exponent, or 0 below the normal floats. The exponent is a whole number, and at most 0.
-INLINE float whole_power_of_two(float exponent) {
-  return BITS_AS(float, BITS_AS(uint32_t, LARGER(exponent, -127.0f) + (ROUNDER + 127)) << 23);
-}
-
 // Folds a later segment's softmax into an earlier one's. A state is the maximum, in base 2, and the total.
 INLINE void fold_segment(float state[2], float* sums, const float later_state[2], const float* later_sums, Size width) {
   const float peak = LARGER(state[0], later_state[0]);
@@ -44,4 +39,13 @@ INLINE void fold_segment(float state[2], float* sums, const float later_state[2]
   state[0] = peak, state[1] = FMA(later_state[1], later_factor, state[1] * factor);
   for (Size at = 0; at < width; at += 16)
     store_16(sums + at, FMA(load_16(later_sums + at), later_factor, load_16(sums + at) * factor));
+}
+
+// Folds what query r has summed into an earlier segment's softmax, if there is one. Otherwise it copies it.
+INLINE void keep_segment(const QueryTile* tile, Size r, bool has_earlier, float state[2], float* sums) {
+  const float own[2] = {tile->maxima[r], tile->totals[r]};
+  if (has_earlier) return fold_segment(state, sums, own, sums_of(tile, r), tile->width);
+  state[0] = own[0], state[1] = own[1];
+  ROLLED for (Size at = 0; at < tile->width; at += 16)
+    store_16(sums + at, load_16(sums_of(tile, r) + at));
 }

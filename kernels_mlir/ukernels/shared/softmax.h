@@ -1,28 +1,40 @@
-// Online softmax over one cache block, for the query rows of one call.
+// The pieces of an online softmax, in base 2. A row's maximum is rounded up to a whole number, so that rescaling what
+// it has summed is exact.
 #pragma once
+#ifdef __AVX512DQ__
+#include <immintrin.h>
+#endif
+
 #include "shared/paging.h"
 
-#define MOST_QUERIES 48  // In one tile.
+enum { BLOCK_VECTORS = BLOCK / LANES };
 
-enum {
-  BLOCK_VECTORS = BLOCK / LANES,
-  SLAB = 128,  // The channels that are rearranged at a time.
-};
-
-// factor * 2^x for x <= 0, and exact at 0. It is 0 below -126, and keeps a NaN. The error is 2e-7 at degree
-// 6, and 8e-4 at 3.
-INLINE f32v exp2_times(float factor, const int degree, f32v x) {
-  const f32v shifted = x + ROUNDER, fraction = x - (shifted - ROUNDER);
-  static const float taylor[] = {
-      1, 6.9314718e-1f, 2.4022651e-1f, 5.5504109e-2f, 9.6181291e-3f, 1.3333558e-3f, 1.5403530e-4f};
-  f32v power = factor * taylor[degree];
+// Returns factor * 2^x for x <= 0. It is exact at 0, is 0 far below, and keeps a NaN. The error is 2e-7 if it
+// `is_precise`, and otherwise 9e-5.
+INLINE f32v exp2_times(float factor, const bool is_precise, f32v x) {
+  static const float minimax[2][6] = {{1, 6.9511710e-1f, 2.2764358e-1f, 7.7068338e-2f},
+                                      {1, 6.9315131e-1f, 2.4016444e-1f, 5.5799937e-2f, 9.0169968e-3f, 1.8671459e-3f}};
+  const int degree = is_precise ? 5 : 3;
+#ifdef __AVX512DQ__
+  const f32v fraction = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+#else
+  x = LARGER(x, -127.0f);
+  const f32v whole = __builtin_elementwise_floor(x), fraction = x - whole;
+#endif
+  f32v power = factor * minimax[is_precise][degree];
   UNROLL for (int i = degree - 1; i >= 0; --i)
-    power = multiply_add(power, fraction, factor * taylor[i]);
-  power *= as_floats((__builtin_bit_cast(u32v, shifted) + 127) << 23);
-  return x < -126.0f ? 0.0f : power;
+    power = multiply_add(power, fraction, factor * minimax[is_precise][i]);
+#ifdef __AVX512DQ__
+  return _mm512_scalef_ps(power, x);
+#else
+  return power * as_floats(BITS_AS(u32v, whole + (ROUNDER + 127)) << 23);
+#endif
 }
 
-INLINE f32v exp2_nonpositive(f32v x) { return exp2_times(1, 6, x); }
+// Returns 2^exponent, or 0 below the normal floats. The exponent is a whole number, and at most 0.
+INLINE float whole_power_of_two(float exponent) {
+  return BITS_AS(float, BITS_AS(uint32_t, LARGER(exponent, -127.0f) + (ROUNDER + 127)) << 23);
+}
 
 INLINE f32v swapped_lanes(f32v values, const int distance) {
   f32v swapped;
@@ -36,7 +48,7 @@ INLINE f32v swapped_lanes(f32v values, const int distance) {
 INLINE float largest_lane(f32v peaks) {
   UNROLL for (int distance = LANES / 2; distance; distance /= 2) {
     const f32v others = swapped_lanes(peaks, distance);
-    peaks = others > peaks ? others : peaks;
+    peaks = LARGER(peaks, others);
   }
   return peaks[0];
 }
@@ -47,56 +59,46 @@ INLINE float sum_of_lanes(f32v sums) {
   return sums[0];
 }
 
-INLINE void scale_and_mask(float* scores, int expired, int visible, float scale) {
-  UNROLL for (int v = 0; v < BLOCK_VECTORS; ++v)
-    store(scores + v * LANES, load(scores + v * LANES) * scale);
-  for (int token = 0; token < expired; ++token) scores[token] = -__builtin_inff();
-  for (int token = visible; token < BLOCK; ++token) scores[token] = -__builtin_inff();
-}
-
-// Turns a row's scores into weights under its new maximum, and rescales what it has summed so far. The
-// maximum is rounded up to a whole number, so that rescaling is exact.
-INLINE void online_softmax_update(float* scores, int expired, int visible, float scale, float* maximum, float* total,
-                                  float* out, int64_t width) {
-  f32v* score = (f32v*)scores;
-  scale_and_mask(scores, expired, visible, scale);
-  f32v peaks = *maximum;
-  UNROLL for (int v = 0; v < BLOCK_VECTORS; ++v)
-    peaks = score[v] > peaks ? score[v] : peaks;
-  const float peak = __builtin_ceilf(largest_lane(peaks));
-
-  f32v sums = 0;
-  UNROLL for (int v = 0; v < BLOCK_VECTORS; ++v)
-    sums += score[v] = exp2_nonpositive(score[v] - peak);
-  if (peak != *maximum) {
-    const f32v shrink = exp2_nonpositive(*maximum - peak);
-    for (int64_t at = 0; at < width; at += LANES) store(out + at, load(out + at) * shrink);
-    *total *= shrink[0];
-    *maximum = peak;
+// Lane r is the sum of the lanes of rows[r], or else their largest. That takes a third of the work of reducing each.
+INLINE f32v reduce_each(const bool is_sum, const f32v* rows) {
+  f32v parts[LANES];
+  UNROLL for (int r = 0; r < LANES; ++r)
+    parts[r] = rows[r];
+  UNROLL for (int count = LANES / 2; count; count /= 2) {
+    UNROLL for (int i = 0; i < count; ++i) {
+      f32v even, odd;
+      even.lo = parts[2 * i].even, even.hi = parts[2 * i + 1].even;
+      odd.lo = parts[2 * i].odd, odd.hi = parts[2 * i + 1].odd;
+      OPAQUE(even);
+      OPAQUE(odd);
+      parts[i] = is_sum ? even + odd : LARGER(even, odd);
+    }
   }
-  *total += sum_of_lanes(sums);
+  return parts[0];
 }
 
-// The queries of one call. The rows that fill up the last tile repeat the last one.
+INLINE f32v page_peaks(const float* scores, f32v peaks) {
+  UNROLL for (int at = 0; at < BLOCK; at += LANES)
+    peaks = LARGER(peaks, load(scores + at));
+  return peaks;
+}
+
+// The tokens of a page that a query sees: from the one up to the other.
 typedef struct {
-  _Alignas(CACHE_LINE) float scores[MOST_QUERIES][BLOCK];
-  const float* query[MOST_QUERIES];
-  float *weights[MOST_QUERIES], *result[MOST_QUERIES];
-  int expired[MOST_QUERIES], visible[MOST_QUERIES];  // A row sees the tokens from the one up to the other.
-  int count;
-  float *maxima, *totals, scale;
-  int64_t depth, width;
-  int32_t* rounded;       // Room for the queries in 16 bits, and for a tile of rows beyond them.
-  int64_t rounded_width;  // Of each, in words. With 0, products must be more exact than that.
-} Queries;
+  int expired, visible;
+} Sight;
 
-_Static_assert(MOST_QUERIES % ATTENTION_ROWS == 0, "the last tile must have room");
-
-INLINE void update_row(Queries* all, int r) {
-  online_softmax_update(all->scores[r], all->expired[r], all->visible[r], all->scale, all->maxima + r, all->totals + r,
-                        all->result[r], all->width);
+static inline void mask_scores(float* scores, Sight sight) {
+  UNROLL for (int at = 0; at < BLOCK; at += LANES) {
+    const i32v tokens = *(const i32v*)&LANE_NUMBERS + at;
+    store(scores + at, tokens >= sight.expired && tokens < sight.visible ? load(scores + at) : -INFINITY);
+  }
 }
 
-INLINE f32v widen_page(const int is_bf16, const uint16_t* at) {
-  return is_bf16 ? widen_bf16(*(const u16v*)at) : widen_f16(*(const u16v*)at);
+// Gives a row a higher maximum, and rescales what it has summed so far.
+INLINE void raise_maximum(float peak, float* maximum, float* total, float* sums, Size width) {
+  const float shrink = whole_power_of_two(*maximum - peak);
+  ROLLED for (Size at = 0; at < width; at += LANES)
+    store(sums + at, load(sums + at) * shrink);
+  *total *= shrink, *maximum = peak;
 }

@@ -1,6 +1,6 @@
 // Turns keys, which have their tokens innermost, into values, which have their channels innermost.
 #pragma once
-#include "shared/softmax.h"
+#include "shared/paging.h"
 
 // Interleaves the first or the second halves of each 16 bytes, in entries of `size` bytes.
 INLINE bytes zip(const int size, const int half, bytes a, bytes b) {
@@ -59,7 +59,7 @@ INLINE void transpose_entries(const int size, const uint8_t* keys, int64_t count
   }
 }
 
-static void keys_as_values(int64_t bits, const uint8_t* keys, int64_t channels, uint8_t* values) {
+static inline void keys_as_values(int64_t bits, const uint8_t* keys, int64_t channels, uint8_t* values) {
   if (bits >= 16) return transpose_entries(2, keys, channels, values);
   transpose_entries(1, keys, channels * bits / 8, values);
 }

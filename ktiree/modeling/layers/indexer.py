@@ -45,10 +45,10 @@ class Indexer:
         """Caches the new keys, and leaves the indices of each query's best keys in `step.selected`."""
         cache = step.cache(self.cache)
         cache.store_rows(keys)
-        sizes = {"pool": self.tokens_per_key, "most": self.top_k}
-        ratings = b.apply("rate_entries", b.apply("by_channel", queries, head_weights), **sizes, **cache.operands)
+        operands = cache.operands | {"pool": self.tokens_per_key, "most": self.top_k}
+        estimates = b.apply("rate_entries", b.apply("quantize_index_queries", queries, head_weights), **operands)
         # Only the order of the ratings counts, so they need no scale.
-        selected = b.apply("keep_best_entries", ratings, cache.operands["positions"], **sizes)
+        selected = b.apply("keep_best_entries", estimates, queries, head_weights, **operands)
         step.selected = b.with_shape(selected, None, self.top_k)
 
 

@@ -1,10 +1,12 @@
-"""Multi-head latent attention (MLA), in its absorbed form."""
+"""Multi-head latent attention (MLA), in its absorbed and its expanded form."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from ktiree.modeling.arguments import CacheShape
+from ktiree.modeling.layer_cache import LayerCache
 from ktiree.modeling.layers.indexer import Indexer, pooled
 from ktiree.modeling.layers.mixer import Mixer
 from ktiree.modeling.loader import WeightLoader, in_each_head
@@ -12,13 +14,19 @@ from ktiree.modeling.mlir import Value
 from ktiree.modeling.operators import Heads, ModelBuilder, RMSNorm
 from ktiree.modeling.rope import Rope
 from ktiree.modeling.step import Step
+from ktiree.tables.layouts import PADDING
 from ktiree.utils.arguments import multiple, require
 from ktiree.weights.pack import as_floats
+
+_EXPANSION_COST = 1.5  # Of a product that expands, against one of attention. It includes decoding and converting.
 
 
 @dataclass(frozen=True, kw_only=True)
 class LatentAttention(Mixer):
-    """All heads attend to one head of latents. Their key and value matrices apply to the queries and the results.
+    """All heads attend to one head of latents.
+
+    In the absorbed form, a head's key and value matrices apply to its queries and its results. In the expanded form,
+    they apply to all cached latents, which pays if many queries of one sequence then share the narrower heads.
 
     The indexer is that of DeepSeek-V3.2, and its norm is a LayerNorm.
     """
@@ -48,20 +56,59 @@ class LatentAttention(Mixer):
         shape = CacheShape(self.num_heads, 1, self.kv_lora_rank + self.rope.rotary_dim, self.kv_lora_rank, True)
         return [shape._replace(pool_size=1), *self.indexer.caches] if self.indexer else [shape]
 
+    @property
+    def fewest_expanded_tokens(self) -> int | None:
+        """Returns from how many tokens of a sequence the expanded form is faster, or None if it never is."""
+        rank, channels = self.kv_lora_rank, self.qk_nope_head_dim + self.v_head_dim
+        sizes = rank, self.qk_nope_head_dim, self.v_head_dim, self.rope.rotary_dim
+        if self.indexer or any(size % PADDING for size in sizes) or channels >= 2 * rank:
+            return None
+        # Expanding a latent takes rank * channels products, and saves each query 2 * rank - channels.
+        return math.ceil(_EXPANSION_COST * rank * channels / (2 * rank - channels))
+
     def mix(self, b: ModelBuilder, step: Step, x: Value) -> Value:
         latents = b.heads(b.linear(x, "latent"), 1, norm=self.norm, norm_role="latent_norm")
         angles, cache = step.angles(self.rope, self.rope.rotary_dim), step.cache(self.caches[0])
         cache.store_latents(latents, b.heads(b.linear(x, "rotary_key"), 1, angles=angles) if angles else None)
         y = b.rms_norm(b.linear(x, "query_latent"), "query_latent_norm", self.norm) if self.q_lora_rank else x
-        rotary = b.heads(b.linear(y, "rotary_query"), self.num_heads, angles=angles) if angles else None
-        queries = self._absorb(b, b.linear(y, "query", consumer="key"), rotary)
-        if self.temperature_scale:
-            temperature = self.temperature_scale, self.temperature_length
-            queries = b.apply("grow_queries", queries, b.read("positions"), *temperature)
+        rotary_rows = b.linear(y, "rotary_query") if angles else None
+        if step.can_expand and self.fewest_expanded_tokens:
+            return self._attend_in_both_forms(b, step, cache, b.linear(y, "query"), rotary_rows, angles)
+        rotary = b.heads(rotary_rows, self.num_heads, angles=angles) if rotary_rows else None
+        queries = self._scaled(b, self._absorb(b, b.linear(y, "query", consumer="key"), rotary), b.read("positions"))
         if self.indexer and not self.indexer.is_shared:
             self._run_indexer(b, step, self.indexer, x, y)
         attended = cache.attend(queries, self.scale, self.selected(b, step), consumer="value")
         return b.linear(attended, "value", consumer="output")
+
+    def _attend_in_both_forms(
+        self, b: ModelBuilder, step: Step, cache: LayerCache, queries: Value, rotary: Value | None, angles: list[Value]
+    ) -> Value:
+        """The caller says in `expanded_runs` and `absorbed_rows` which tokens take which form."""
+        heads, rows, positions = self.num_heads, b.read("absorbed_rows"), b.read("positions")
+        own_angles, own_positions = [step.absorbed(each) for each in angles], step.absorbed(positions)
+        own_rotary = b.heads(b.take_rows(rotary, rows), heads, angles=own_angles) if rotary else None
+        own_queries = self._scaled(b, self._absorb(b, b.take_rows(queries, rows), own_rotary), own_positions)
+        own_cache = cache.for_tokens(step.absorbed(b.read("sequences")), own_positions)
+        absorbed = b.linear(own_cache.attend(own_queries, self.scale, None, consumer="value"), "value")
+
+        nope = self._scaled(b, b.heads(queries, heads).values, positions)
+        rope = rotary and self._scaled(b, b.apply_norm_and_rope(b.heads(rotary, heads, angles=angles)), positions)
+        operands = cache.operands | b.weight("key", "key") | b.weight("value", "value")
+        operands |= {
+            "runs": b.read("expanded_runs"),
+            "absorbed": b.heads(absorbed, heads).values,
+            "absorbed_rows": rows,
+        }
+        operands |= {"scale": self.scale, "workers": cache.workers}
+        attended = b.apply("attend_expanded", nope, rope or nope, int(bool(rope)), **operands)
+        return b.with_shape(b.apply("join_heads", attended), None, heads * self.v_head_dim)
+
+    def _scaled(self, b: ModelBuilder, queries: Value, positions: Value) -> Value:
+        """Applies the temperature, if there is one."""
+        if not self.temperature_scale:
+            return queries
+        return b.apply("grow_queries", queries, positions, self.temperature_scale, self.temperature_length)
 
     def _absorb(self, b: ModelBuilder, queries: Value, rotary: Heads | None) -> Value:
         """Multiplies each head's query by its key matrix, and appends its rotary channels."""

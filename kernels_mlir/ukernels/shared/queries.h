@@ -1,0 +1,76 @@
+// What attention's three methods share: a tile of queries with its running softmaxes, and the pages that it meets next.
+#pragma once
+#include "shared/softmax.h"
+
+#ifdef __AMX_TILE__
+#define TILE_UNIT 96   // Tiles of many queries are multiples of this.
+#define MOST_TILE 384  // Queries that share one reading of a page.
+#define SPAN_PAGES 4   // Pages that meet the queries together.
+#else
+#define TILE_UNIT 48
+#define MOST_TILE 192
+#define SPAN_PAGES 1
+#endif
+
+typedef enum {
+  IN_FLOATS,  // shared/float_attention.h
+  IN_WORDS,   // shared/word_attention.h
+  ON_TILES,   // amx/attention.h
+} Method;
+
+// Rows that multiply keys, in the form that their method takes. There is room for whole multiples of 32.
+typedef struct {
+  Method method;
+  bool is_precise;  // The products must keep the bound of the cache's type, which is tighter than f16's error.
+  Size count, depth, stride;
+  int32_t* words;  // [count][stride]
+  float scale;     // Of the scores.
+  void* room;      // For converted pages, and the like.
+} QueryRows;
+
+// The bytes that `QueryRows` and their `room` need. Values have `width` channels.
+#define ROWS_BYTES(count, depth) (round_up(count, 32) * (round_up(depth, 16) + 16) * 4)
+#ifdef __AMX_TILE__
+#define ROOM_BYTES(depth, width) (SPAN_PAGES * BLOCK * (round_up(depth, 16) + width + 80) * 4)
+#else
+#define ROOM_BYTES(depth, width) (BLOCK * (round_up(depth, 16) + width + 80) * 2)
+#endif
+
+// Query r sees the last `sight` of lengths[r] tokens.
+typedef struct {
+  QueryRows rows;
+  Size width, sight, shortest, longest;
+  float* sums;  // [count][width + SUMS_PADDING]
+  _Alignas(CACHE_LINE) float maxima[MOST_TILE], totals[MOST_TILE];
+  int32_t lengths[MOST_TILE];
+} QueryTile;
+
+#define SUMS_PADDING 16  // Keeps a tile's rows from all falling into the same cache sets.
+#define SUMS_BYTES(count, width) (round_up(count, 32) * (width + SUMS_PADDING) * 4)
+
+INLINE float* sums_of(const QueryTile* tile, Size r) { return tile->sums + r * (tile->width + SUMS_PADDING); }
+
+INLINE Sight sight_of(const QueryTile* tile, Size r, Size start) {
+  const Size seen = tile->lengths[r] - start;
+  return (Sight){min(max(seen - tile->sight, 0), BLOCK), min(max(seen, 0), BLOCK)};
+}
+
+// Tells whether every query sees all of the page that begins at position `start`.
+INLINE bool sees_all(const QueryTile* tile, Size start) {
+  return start + BLOCK <= tile->shortest && start >= tile->longest - tile->sight;
+}
+
+// Tells whether any of the queries from `first` up to `end` sees some of that page.
+INLINE bool sees_any(const QueryTile* tile, Size first, Size end, Size start) {
+  ROLLED for (Size r = end - 1; r >= first; --r) {
+    if (tile->lengths[r] > start && tile->lengths[r] - tile->sight < start + BLOCK) return true;
+  }
+  return false;
+}
+
+// Some pages of one type, each with its first position. If they have only keys, their first channels are the values.
+typedef struct {
+  Size bits, page_size, count;
+  const uint16_t* pages[SPAN_PAGES];
+  Size starts[SPAN_PAGES];
+} PageSpan;
