@@ -91,9 +91,8 @@ def _read_pages(file: dump_file.Reader, format: PageFormat, pages: Array, *, is_
     if is_paired == format.is_paired:
         dump_migration.read_pages(file, format, pages)
         return
-    if not format.can_pair:
+    if (other := format.paired(is_paired)) == format:
         raise file.damaged()
-    other = format.with_other_pairing()
     dump_migration.read_pages(file, other, stored := np.zeros((len(pages), other.size), np.uint16))
     format.convert(stored, pages)
 

@@ -51,6 +51,11 @@ def write_to(file: BinaryIO, format: Format, header: dict[str, Any], arrays: Ite
     file.write(checksum.to_bytes(4, "little"))
 
 
+def framing_bytes(header: dict[str, Any]) -> int:
+    """Returns what a file with this header takes besides its arrays."""
+    return _PREFIX.size + len(json.dumps(header).encode()) + 4
+
+
 class Reader:
     def __init__(self, path: Path, file: BinaryIO, format: Format = _SAVED_SEQUENCE) -> None:
         self.path, self._file, self._checksum = path, file, 0

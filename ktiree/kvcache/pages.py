@@ -45,11 +45,6 @@ class PageFormat:
         return self.bits + (self.dtype == "bf16") + 2 * self.is_paired
 
     @property
-    def can_pair(self) -> bool:
-        has_whole_groups = self.key_dim % _GROUP == self.value_dim % _GROUP == 0
-        return self.bits == 16 and has_whole_groups and not (self.pool or self.values_in_keys)
-
-    @property
     def value_width(self) -> int:
         return self.value_dim + -self.value_dim % _VALUE_PADDING
 
@@ -71,12 +66,15 @@ class PageFormat:
             for part in self.parts(pages):
                 part[:, (tokens - 1) % BLOCK_TOKENS + 1 :] = 0
 
-    def with_other_pairing(self) -> "PageFormat":
-        return replace(self, is_paired=not self.is_paired)
+    def paired(self, wanted: bool) -> "PageFormat":
+        """Returns the plain format, or the paired one if that is `wanted` and exists."""
+        has_whole_groups = self.key_dim % _GROUP == self.value_dim % _GROUP == 0
+        exists = self.bits == 16 and has_whole_groups and not (self.pool or self.values_in_keys)
+        return replace(self, is_paired=wanted and exists)
 
     def convert(self, source: Array, pages: Array) -> None:
         """Fills pages [heads, size] from a `source` that is paired if they are not, or the reverse."""
-        keys, values = (each.swapaxes(0, 1) for each in self.with_other_pairing().decode(source[None]))
+        keys, values = (each.swapaxes(0, 1) for each in self.paired(not self.is_paired).decode(source[None]))
         if self.is_paired:
             paired_pages.write(pages, keys, values)
         else:

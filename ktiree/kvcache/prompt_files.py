@@ -111,6 +111,11 @@ def read_part(path: Path, arrays: Sequence[Array]) -> None:
             file.read_into(each)
 
 
+def part_bytes(path: Path) -> int:
+    """Returns the bytes of a part's arrays, by the size of its file."""
+    return max(path.lstat().st_size - dump_file.framing_bytes({"name": path.name}), 0)
+
+
 def prefetch(path: Path) -> None:
     """Starts readahead of a file, so that the disk works while an earlier file is verified."""
     with contextlib.suppress(OSError), open(path, "rb", opener=_open_private) as file:

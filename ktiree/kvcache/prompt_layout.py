@@ -5,8 +5,12 @@ import dataclasses
 import hashlib
 import json
 from collections.abc import Collection
+from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
+from ktiree.kvcache import prompt_files
 from ktiree.kvcache.block_tables import window_pages
 from ktiree.kvcache.dump import Manager, zero_padded
 from ktiree.kvcache.manager import Allocation, held_pages
@@ -35,7 +39,7 @@ class PromptLayout:
             for group in cache.groups
         ]
         shapes = [
-            [group.layers, group.kv_heads, group.window, group.format.dtype, group.format.size]
+            [group.layers, group.kv_heads, group.window, group.format.dtype, group.format.paired(False).size]
             for group in cache.groups
         ]
         state_floats = 0 if self._states is None else self._states.shape[1]
@@ -65,8 +69,25 @@ class PromptLayout:
         return {part: hashed_name(json.dumps([digests[end], *part]).encode(), PART) for part, end in ends.items()}
 
     def size(self, part: Part) -> int:
-        """Returns an upper bound on the bytes of a part's file."""
-        return PART_OVERHEAD + sum(each[:, 0].nbytes for each in self._memory(part))
+        """Returns an upper bound on the bytes of a part's file, whichever target saved it."""
+        size = PART_OVERHEAD + sum(each[:, 0].nbytes for each in self._memory(part))
+        if part.group is None:
+            return size
+        group = self._groups[part.group]
+        return size + 2 * group.layers * group.kv_heads * (group.format.paired(True).size - group.format.size)
+
+    def read(self, path: Path, allocation: Allocation, part: Part) -> None:
+        """Fills a part's memory from its file, whose size tells whether its pages are paired."""
+        arrays = self.arrays(allocation, part)
+        if part.group is None or prompt_files.part_bytes(path) == sum(each.nbytes for each in arrays):
+            prompt_files.read_part(path, arrays)
+            return
+        group, stored, pages = self._groups[part.group], list(arrays), slice(0, None, len(self._memory(part)))
+        other = group.format.paired(not group.format.is_paired)
+        stored[pages] = np.zeros((group.layers, group.kv_heads, other.size), np.uint16)
+        prompt_files.read_part(path, stored)
+        for source, own in zip(stored[pages], arrays[pages], strict=True):
+            group.format.convert(source, own)
 
     def arrays(self, allocation: Allocation, part: Part) -> list[Array]:
         """Returns views of a part's memory, in the order of its file."""

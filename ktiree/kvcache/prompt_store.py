@@ -91,17 +91,18 @@ class PromptStore:
                 return
             if index + _PREFETCHED_PARTS < len(paths):
                 prompt_files.prefetch(paths[index + _PREFETCHED_PARTS])
-            prompt_files.read_part(path, self.layout.arrays(allocation, part))
+            self.layout.read(path, allocation, part)
 
     def delete_damaged(self, record: Record) -> None:
         """Deletes the damaged parts of a record that failed to restore, since saves skip existing parts."""
         for part, name in self._names(record).items():
-            scratch = np.empty(self.layout.size(part) - PART_OVERHEAD, np.uint8)
+            path = self.folder.path / name
             try:
-                prompt_files.read_part(self.folder.path / name, [scratch])
+                size = min(prompt_files.part_bytes(path), self.layout.size(part) - PART_OVERHEAD)
+                prompt_files.read_part(path, [np.empty(size, np.uint8)])
             except (CheckpointError, OSError) as error:
                 if is_damage(error):
-                    (self.folder.path / name).unlink(missing_ok=True)
+                    path.unlink(missing_ok=True)
 
     def _fitted(self, sequence: Record) -> Record:
         capacity, length = self.folder.capacity(), len(sequence.tokens)

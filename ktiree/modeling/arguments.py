@@ -79,7 +79,7 @@ class CacheShape(NamedTuple):
     def page_format(self, dtype: str, target: Target) -> PageFormat:
         format = PageFormat(dtype, self.key_dim, self.value_dim, pool=self.pool_size)
         format = dataclasses.replace(format, values_in_keys=self.values_in_keys and format.value_width <= self.key_dim)
-        return dataclasses.replace(format, is_paired=target.pairs_pages and format.can_pair)
+        return format.paired(target.pairs_pages)
 
 
 class StepSizes(NamedTuple):

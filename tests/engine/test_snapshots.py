@@ -109,7 +109,7 @@ def test_a_saved_prompt_keeps_its_snapshots(saved, family, tmp_path):
         second.load_prompt(DATA / "prompt_of_checkpoint_v1.kv")
 
 
-@pytest.mark.parametrize(("family", "version"), [("gpt_oss", 3), ("qwen3_5", 3), ("qwen3_5", 4)])
+@pytest.mark.parametrize(("family", "version"), [("gpt_oss", 3), ("qwen3_5", 3), ("qwen3_5", 4), ("qwen3_5", 5)])
 def test_prompts_saved_in_each_format(family, version, tmp_path):
     first, second = (ktiree.load(pinned.save_model(family, tmp_path)) for _ in range(2))
     second.load_prompt(DATA / f"prompt_of_{family}_v{version}.kv")

@@ -82,3 +82,14 @@ def test_a_saved_prompt_goes_from_either_form_to_the_other(tmp_path):
         assert model._parts.runner.cache.groups[0].format.is_paired == (loader.target != "generic")
         assert model.generate(prompt, max_tokens=1, details=True).cached_tokens == 149
         assert_rows_close(np.stack(tiny_models.decoded_logits(model, prompt, 149)), expected, tiny_models.BOUND)
+
+
+def test_so_does_the_prompt_cache(tmp_path):
+    folder = tiny_models.save("llama", tmp_path / "model", changes={"head_dim": 32})
+    runtimes = [ktiree.Runtime(), ktiree.Runtime(target="generic"), ktiree.Runtime()]
+    for runtime, cached, length in zip(runtimes, (0, 100, 200), (100, 200, 300), strict=True):
+        prompt = tiny_models.TOKENS[:length]
+        with ktiree.load(folder, runtime=runtime, prompt_cache=tmp_path / "cache") as model:
+            assert model.generate(prompt, max_tokens=1, details=True).cached_tokens == cached
+            resumed = np.stack(tiny_models.decoded_logits(model, prompt, length - 1))
+        assert_rows_close(resumed, tiny_models.reference_logits(folder, prompt)[-1:], tiny_models.BOUND)

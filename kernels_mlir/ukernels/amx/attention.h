@@ -50,14 +50,7 @@ INLINE void weigh_row_in(const bool is_precise, Weighing* w) {
     UNROLL for (int v = 0; v < BLOCK_VECTORS; ++v)
       peaks[v] = LARGER(peaks[v], load(scores + at + v * LANES));
   }
-  // Mostly the maximum stays, and then nothing waits for the reduction.
-  const f32v scaled = page_peaks((const float*)peaks, -INFINITY) * scale;
-  if (__builtin_reduce_or(scaled > tile->maxima[r])) {
-    raise_maximum(__builtin_ceilf(largest_lane(scaled)), tile->maxima + r, tile->totals + r, sums_of(tile, r),
-                  tile->width);
-  }
-
-  const f32v lowered = -tile->maxima[r];
+  const f32v lowered = -maximum_for(tile, r, page_peaks((const float*)peaks) * scale);
   const float excess = is_precise ? 1 : BEFORE_CUTTING;
   f32v sum = 0;
   ROLLED for (Size at = 0; at < end; at += BLOCK) {
@@ -73,7 +66,7 @@ INLINE void weigh_row_in(const bool is_precise, Weighing* w) {
       is_precise ? store_terms(to, BLOCK / 2, low, high) : (void)(*(u32v*)to = cut_to_pairs(low, high));
     }
   }
-  tile->totals[r] += sum_of_lanes(sum) * (1 / excess);
+  *totals_of(tile, r) = multiply_add(sum, 1 / excess, *totals_of(tile, r));
 }
 
 static void weigh_row(Weighing* w) {
@@ -132,7 +125,7 @@ static void add_block(const QueryTile* tile, Size first, const float* weights, c
   ROLLED for (Size at = 0; at < tile->width; at += 32, values += SPAN_PAGES * PAGE_STEPS) {
     multiply_block((BlockProduct){(const uint32_t*)weights, tile->rows.count - first, SCORES_STRIDE,
                                   tile->rows.is_precise * BLOCK / 2, BLOCK, values, tokens / 32, second,
-                                  sums_of(tile, first) + at, tile->width + SUMS_PADDING, true},
+                                  sums_of(tile, first) + at, SUMS_STRIDE(tile->width), true},
                    w);
   }
 }

@@ -147,7 +147,7 @@ MICROKERNEL(attend, Size T, Size H, Size depth, const float queries[T][H][depth]
 
 enum { WIDEST_VALUE = 4096 };
 
-// Folds a query's slots into `folded`. Returns their softmax's total, and sets `peak` to its largest score,
+// Folds a query's slots into `folded`. Returns their softmax's total, and sets `peak` to its maximum,
 // in base e.
 INLINE float fold_slots(const float* sums, const float* states, Size extent, Size rows, Size width, float* folded,
                         float* peak) {

@@ -63,11 +63,10 @@ INLINE void end_products(Method method) {
 // Starts every query's softmax anew.
 INLINE void begin_segment(QueryTile* tile) {
   tile->shortest = INT32_MAX, tile->longest = 0;
-  ROLLED for (Size r = 0; r < round_up(tile->rows.count, LANES); r += LANES)
-    store(tile->maxima + r, -3e38f), store(tile->totals + r, 0);
   ROLLED for (Size r = 0; r < tile->rows.count; ++r) {
     tile->shortest = min(tile->shortest, tile->lengths[r]), tile->longest = max(tile->longest, tile->lengths[r]);
-    ROLLED for (Size at = 0; at < tile->width; at += 16)
+    tile->maxima[r] = NO_MAXIMUM;
+    ROLLED for (Size at = 0; at < SUMS_STRIDE(tile->width); at += 16)
       store_16(sums_of(tile, r) + at, 0);
   }
 }

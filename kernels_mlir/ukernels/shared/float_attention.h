@@ -174,12 +174,11 @@ INLINE void weigh_in_floats(QueryTile* tile, Size r, Size start, float* scores) 
   UNROLL for (int at = 0; at < BLOCK; at += LANES)
     store(scores + at, load(scores + at) * tile->rows.scale);
   if (!sees_all(tile, start)) mask_scores(scores, sight_of(tile, r, start));
-  const float peak = __builtin_ceilf(largest_lane(page_peaks(scores, tile->maxima[r])));
-  if (peak != tile->maxima[r]) raise_maximum(peak, tile->maxima + r, tile->totals + r, sums_of(tile, r), tile->width);
+  const float peak = maximum_for(tile, r, page_peaks(scores));
   f32v sums = 0;
   UNROLL for (int at = 0; at < BLOCK; at += LANES)
     sums += *(f32v*)(scores + at) = exp2_times(1, true, load(scores + at) - peak);
-  tile->totals[r] += sum_of_lanes(sums);
+  *totals_of(tile, r) += sums;
 }
 
 // Adds the weighted values to the sums of the queries from `first` on, from their channel `at` on.

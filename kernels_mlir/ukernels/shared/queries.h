@@ -40,15 +40,32 @@ typedef struct {
 typedef struct {
   QueryRows rows;
   Size width, sight, shortest, longest;
-  float* sums;  // [count][width + SUMS_PADDING]
-  _Alignas(CACHE_LINE) float maxima[MOST_TILE], totals[MOST_TILE];
+  float* sums;  // Of each row, and after them a vector whose lanes add up to its total weight.
+  float maxima[MOST_TILE];
   int32_t lengths[MOST_TILE];
 } QueryTile;
 
-#define SUMS_PADDING 16  // Keeps a tile's rows from all falling into the same cache sets.
-#define SUMS_BYTES(count, width) (round_up(count, 32) * (width + SUMS_PADDING) * 4)
+#define SUMS_STRIDE(width) (width + 16)
+#define SUMS_BYTES(count, width) (round_up(count, 32) * SUMS_STRIDE(width) * 4)
 
-INLINE float* sums_of(const QueryTile* tile, Size r) { return tile->sums + r * (tile->width + SUMS_PADDING); }
+INLINE float* sums_of(const QueryTile* tile, Size r) { return tile->sums + r * SUMS_STRIDE(tile->width); }
+INLINE f32v* totals_of(const QueryTile* tile, Size r) { return (f32v*)(sums_of(tile, r) + tile->width); }
+
+// A row's maximum is a whole number, so that rescaling is exact. It may lag so far behind the scores, so that rescaling
+// is rare.
+static const float MAXIMUM_LAG = 8, NO_MAXIMUM = -3e38f;
+
+// Returns the maximum under which query r weighs scores with these `peaks`, after rescaling its sums if that is new.
+INLINE float maximum_for(QueryTile* tile, Size r, f32v peaks) {
+  typedef bool Mask __attribute__((ext_vector_type(LANES)));
+  const float old = tile->maxima[r];
+  if (__builtin_expect(!__builtin_reduce_or(CONVERT(Mask, peaks > old + MAXIMUM_LAG)), 1)) return old;
+  const float peak = __builtin_ceilf(largest_lane(peaks)), shrink = whole_power_of_two(old - peak);
+  float* sums = sums_of(tile, r);
+  ROLLED for (Size at = 0; at <= tile->width && old != NO_MAXIMUM; at += LANES)
+    store(sums + at, load(sums + at) * shrink);
+  return tile->maxima[r] = peak;
+}
 
 INLINE Sight sight_of(const QueryTile* tile, Size r, Size start) {
   const Size seen = tile->lengths[r] - start;

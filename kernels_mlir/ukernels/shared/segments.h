@@ -43,7 +43,7 @@ INLINE void fold_segment(float state[2], float* sums, const float later_state[2]
 
 // Folds what query r has summed into an earlier segment's softmax, if there is one. Otherwise it copies it.
 INLINE void keep_segment(const QueryTile* tile, Size r, bool has_earlier, float state[2], float* sums) {
-  const float own[2] = {tile->maxima[r], tile->totals[r]};
+  const float own[2] = {tile->maxima[r], sum_of_lanes(*totals_of(tile, r))};
   if (has_earlier) return fold_segment(state, sums, own, sums_of(tile, r), tile->width);
   state[0] = own[0], state[1] = own[1];
   ROLLED for (Size at = 0; at < tile->width; at += 16)

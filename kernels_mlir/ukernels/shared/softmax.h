@@ -1,5 +1,4 @@
-// The pieces of an online softmax, in base 2. A row's maximum is rounded up to a whole number, so that rescaling what
-// it has summed is exact.
+// The arithmetic of a softmax, in base 2.
 #pragma once
 #ifdef __AVX512DQ__
 #include <immintrin.h>
@@ -9,7 +8,7 @@
 
 enum { BLOCK_VECTORS = BLOCK / LANES };
 
-// Returns factor * 2^x for x <= 0. It is exact at 0, is 0 far below, and keeps a NaN. The error is 2e-7 if it
+// Returns factor * 2^x for x below 100. It is exact at 0, is 0 far below, and keeps a NaN. The error is 2e-7 if it
 // `is_precise`, and otherwise 9e-5.
 INLINE f32v exp2_times(float factor, const bool is_precise, f32v x) {
   static const float minimax[2][6] = {{1, 6.9511710e-1f, 2.2764358e-1f, 7.7068338e-2f},
@@ -77,8 +76,9 @@ INLINE f32v reduce_each(const bool is_sum, const f32v* rows) {
   return parts[0];
 }
 
-INLINE f32v page_peaks(const float* scores, f32v peaks) {
-  UNROLL for (int at = 0; at < BLOCK; at += LANES)
+INLINE f32v page_peaks(const float* scores) {
+  f32v peaks = load(scores);
+  UNROLL for (int at = LANES; at < BLOCK; at += LANES)
     peaks = LARGER(peaks, load(scores + at));
   return peaks;
 }
@@ -93,12 +93,4 @@ static inline void mask_scores(float* scores, Sight sight) {
     const i32v tokens = *(const i32v*)&LANE_NUMBERS + at;
     store(scores + at, tokens >= sight.expired && tokens < sight.visible ? load(scores + at) : -INFINITY);
   }
-}
-
-// Gives a row a higher maximum, and rescales what it has summed so far.
-INLINE void raise_maximum(float peak, float* maximum, float* total, float* sums, Size width) {
-  const float shrink = whole_power_of_two(*maximum - peak);
-  ROLLED for (Size at = 0; at < width; at += LANES)
-    store(sums + at, load(sums + at) * shrink);
-  *total *= shrink, *maximum = peak;
 }

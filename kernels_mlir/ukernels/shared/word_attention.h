@@ -107,22 +107,15 @@ static void score_in_words(const QueryRows* rows, Size first, Size count, const 
 // Turns the scores of up to LANES queries from `first` on into rounded weights, which include the values' steps.
 static void weigh_in_words(QueryTile* tile, Size first, Size count, Size start, const float* value_steps,
                            float scores[][BLOCK], int32_t weights[][HALF_BLOCK], float* weight_steps) {
-  f32v lanes[LANES], squares[LANES];
-  ROLLED for (Size r = 0; r < count && !sees_all(tile, start); ++r)
+  f32v squares[LANES];
+  ROLLED for (Size r = sees_all(tile, start) ? count : 0; r < count; ++r)
     mask_scores(scores[r], sight_of(tile, first + r, start));
   ROLLED for (Size r = count; r < LANES; ++r)
-    lanes[r] = squares[r] = 0;
-  ROLLED for (Size r = 0; r < count; ++r)
-    lanes[r] = page_peaks(scores[r], -INFINITY);
-  float *maxima = tile->maxima + first, *totals = tile->totals + first;
-  const f32v peaks = __builtin_elementwise_ceil(reduce_each(false, lanes));
-  const bool rises = __builtin_reduce_or(peaks > load(maxima) && *(const i32v*)&LANE_NUMBERS < (int32_t)count);
-  ROLLED for (Size r = 0; rises && r < count; ++r) {
-    if (peaks[r] > maxima[r]) raise_maximum(peaks[r], maxima + r, totals + r, sums_of(tile, first + r), tile->width);
-  }
-
-  ROLLED for (Size r = 0; r < count; ++r) {
-    const f32v maximum = maxima[r];
+    squares[r] = 0;
+  const Size stride = SUMS_STRIDE(tile->width);
+  float* totals = (float*)totals_of(tile, first);
+  ROLLED for (Size r = 0; r < count; ++r, totals += stride) {
+    const f32v maximum = maximum_for(tile, first + r, page_peaks(scores[r]));
     f32v sum, square = 1e-35f;  // More than what can underflow.
     UNROLL for (int at = 0; at < BLOCK; at += LANES) {
       const f32v weight = exp2_times(1, false, load(scores[r] + at) - maximum);
@@ -130,9 +123,8 @@ static void weigh_in_words(QueryTile* tile, Size first, Size count, Size start, 
       sum = at ? sum + weight : weight, square = multiply_add(scaled, scaled, square);
       store(scores[r] + at, scaled);
     }
-    lanes[r] = sum, squares[r] = square;
+    store(totals, load(totals) + sum), squares[r] = square;
   }
-  store(totals, load(totals) + reduce_each(true, lanes));
   const f32v steps = __builtin_elementwise_sqrt(reduce_each(true, squares)) * (1.0f / WEIGHTS_LENGTH);
   _Alignas(CACHE_LINE) float inverses[LANES];
   store(weight_steps, steps), store(inverses, 1 / steps);
@@ -147,7 +139,7 @@ static void weigh_in_words(QueryTile* tile, Size first, Size count, Size start, 
 INLINE void add_word_columns(const int vectors, const QueryTile* tile, Size first, Size count, Size at,
                              const int32_t weights[][HALF_BLOCK], const float* weight_steps, const Side* values,
                              Lookahead* ahead) {
-  const Size stride = sums_of(tile, 1) - tile->sums;
+  const Size stride = SUMS_STRIDE(tile->width);
   float* sums = sums_of(tile, first) + at;
   ROLLED for (Size done = 0; done < count; done += WORD_ROWS) {
     f32v dots[WORD_ROWS][WORD_VECTORS];
