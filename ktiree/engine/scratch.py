@@ -1,10 +1,11 @@
 """Estimates an upper bound on a step's scratch memory, without compiling the model."""
 
+import os
+
 from ktiree.kvcache.manager import SMALL_STEP_TOKENS
 from ktiree.modeling.arguments import CacheShape
 from ktiree.modeling.layers import LatentAttention, Mixer
 from ktiree.modeling.spec import ModelSpec
-from ktiree.runtime.topology import MAX_WORKERS
 from ktiree.tables.layouts import BLOCK_TOKENS
 from ktiree.tables.targets import Target
 
@@ -15,7 +16,7 @@ _MAX_SPLIT_FLOATS, _MAX_SPLIT_QUERIES = 2**27, 128 * 128
 _SHORT_SEGMENTS, _SEGMENT_TOKENS = 32, 2048
 # What a worker's workspace holds at most, in rows of all of a head's channels as floats, without and with AMX.
 _WORKSPACE_ROWS = {False: 320, True: 832}
-_EXPANDED_ROWS = 512  # In the expanded form, besides those and the head's two matrices.
+_EXPANDED_ROWS = 512  # In the expanded form, besides those, a row for each token, and the head's two matrices.
 
 
 def max_logit_rows(model: ModelSpec) -> int:
@@ -48,15 +49,15 @@ def _attention_bytes(mixer: Mixer, shape: CacheShape, target: Target, context: i
     queries = min(_MAX_SPLIT_QUERIES, step_tokens * shape.query_heads)
     size = 4 * min(_MAX_SPLIT_FLOATS, segments * queries * shape.value_dim)
     if target.tuned:
-        return size + MAX_WORKERS * _workspace_bytes(mixer, shape, target)
+        return size + (os.cpu_count() or 1) * _workspace_bytes(mixer, shape, target, step_tokens)
     row_bytes = 2 * shape.kv_heads * (shape.key_dim + (0 if shape.values_in_keys else shape.value_dim))
     return size + (step_tokens * rows * row_bytes if shape.pool_size else 0)  # Each token gathers its own rows.
 
 
-def _workspace_bytes(mixer: Mixer, shape: CacheShape, target: Target) -> int:
+def _workspace_bytes(mixer: Mixer, shape: CacheShape, target: Target, step_tokens: int) -> int:
     rows = _WORKSPACE_ROWS[target.loads_tiles]
     floats = rows * (shape.key_dim + shape.value_dim + 96)
     if isinstance(mixer, LatentAttention) and mixer.fewest_expanded_tokens:
         channels = mixer.qk_nope_head_dim + mixer.rope.rotary_dim + mixer.v_head_dim
-        floats += (rows + _EXPANDED_ROWS + mixer.kv_lora_rank) * channels
+        floats += (rows + step_tokens + _EXPANDED_ROWS + mixer.kv_lora_rank) * (channels + 32)
     return 4 * floats

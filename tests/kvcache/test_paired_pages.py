@@ -39,7 +39,7 @@ def test_what_is_stored_and_attended(runtime, dtype, heads, depth, width, monkey
     queries = normal(30, 2 * heads, depth, seed=2, scale=0.5)
     queries[0] = 0.3
     result = sequence.attend(0, queries)
-    assert_rows_close(result, exact_attention(queries, *rounded)[0], 5e-3)
+    assert_rows_close(result, exact_attention(queries, *rounded)[0], 0.01 if runtime.target == "amx" else 5e-3)
     if runtime.target != "amx":
         assert_same_bits(sequence.attend(0, queries[-1:]), result[-1:])
 

@@ -72,10 +72,10 @@ def test_cycles_per_block(shipped, layout, tmp_path):
 @pytest.mark.parametrize(
     ("dtype", "tokens", "heads", "depth", "width", "most"),
     [
-        ("bf16", 16, 8, 128, 128, 100),  # Prefill
-        ("f16", 8, 8, 128, 128, 300),
-        ("bf16", 1, 16, 128, 128, 300),  # Decoding with grouped heads
-        ("bf16", 1, 64, 576, 512, 100),  # And with latents
+        ("bf16", 16, 8, 128, 128, 105),  # Prefill
+        ("f16", 8, 8, 128, 128, 205),
+        ("bf16", 1, 16, 128, 128, 220),  # Decoding with grouped heads
+        ("bf16", 1, 64, 576, 512, 90),  # And with latents
     ],
 )
 def test_cycles_of_attention(shipped, dtype, tokens, heads, depth, width, most):

@@ -31,8 +31,8 @@ typedef struct {
   bool is_masked;
   Size first, next, count;  // The block's first query, and its rows that are done and in all.
   float (*scores)[SCORES_STRIDE];
-  Size credit, steps;  // Each step earns `count`, and a row costs `steps`.
-  const PageSpan* ahead;   // Each row prefetches its share of these pages.
+  Size credit, steps;     // Each step earns `count`, and a row costs `steps`.
+  const PageSpan* ahead;  // Each row prefetches its share of these pages.
   Size fetched, share;
 } Weighing;
 

@@ -60,7 +60,9 @@ INLINE void attend_to_items(QueryTile* tile, const PageList* list, Size first, S
       OUTLINE gather_page(&list->entries, &list->selection, first + i, list->depth, (uint16_t*)span.pages[i]);
     }
     first += span.count;
-    next = first < end ? span_of(list, first, end) : later < last ? span_of(list, later, last) : span;
+    next = first < end    ? span_of(list, first, end)
+           : later < last ? span_of(list, later, last)
+                          : (PageSpan){.pages = {*span.pages}};
     OUTLINE attend_to_span(tile, &span, &next);
   }
 }

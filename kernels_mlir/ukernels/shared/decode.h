@@ -97,8 +97,11 @@ INLINE void decode_group(PackedPanel w, Size group, int first, const int lanes, 
       uint32_t keys[PANEL];
       for (int lane = 0; lane < lanes; ++lane) keys[lane] = bits_at(data, bits.low, lane);
       if (element != INTEGER) {
-        ROLLED for (int lane = 0; lane < lanes; ++lane)
-          values[input][lane] = widened(element, keys[lane]) * scales[lane];
+        for (int lane = 0; lane < lanes; ++lane) values[input][lane] = widened(element, keys[lane]) * scales[lane];
+        continue;
+      }
+      if (words == 8) {  // A byte is its own level, which spares the table.
+        for (int lane = 0; lane < lanes; ++lane) values[input][lane] = (int8_t)keys[lane] * scales[lane] + minima[lane];
         continue;
       }
       for (int lane = 0; lane < lanes && bits.high.width + bits.sign.width; ++lane) {

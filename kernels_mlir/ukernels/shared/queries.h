@@ -45,6 +45,8 @@ typedef struct {
   int32_t lengths[MOST_TILE];
 } QueryTile;
 
+#define TILE_BYTES (MOST_TILE * 8 + 128)
+_Static_assert(sizeof(QueryTile) <= TILE_BYTES, "a workspace must have room for it");
 #define SUMS_STRIDE(width) (width + 16)
 #define SUMS_BYTES(count, width) (round_up(count, 32) * SUMS_STRIDE(width) * 4)
 

@@ -9,10 +9,10 @@ import sys
 import tempfile
 from pathlib import Path
 
+import iree.runtime
 import numpy as np
 import pytest
 
-from ktiree.bundles.archive import Archive, write_at
 from ktiree.runtime.profiler import input_flags
 from ktiree.utils.files import BUILT_KERNELS, locked
 
@@ -52,11 +52,10 @@ class QemuDevice:
 
 
 def _archive(parameters, path):
-    archive = Archive({name: array.nbytes for name, array in parameters.items()})
-    with path.open("wb") as file:
-        archive.begin(file.fileno())
-        for name, array in parameters.items():
-            write_at(file.fileno(), archive.offsets[name], array)
+    index = iree.runtime.ParameterIndex()
+    for name, array in parameters.items():
+        index.add_buffer(name, array)
+    index.create_archive_file(str(path))
     return path
 
 
