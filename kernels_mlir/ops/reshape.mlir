@@ -39,38 +39,6 @@ util.func private @join_channels(%first: !heads, %second: !heads) -> !heads {
   util.return %y : !heads
 }
 
-{% for name, type, element in [("pick_rows", "!rows", "f32"), ("pick_encoded_rows", "!encoded", "i32")] %}
-util.func private @{{ name }}(%x: {{ type }}, %picks: !integers) -> {{ type }} {
-  {{ m.indices(1) }}
-  {{ m.sizes("%x", type, "T H") }}
-  {{ m.sizes("%picks", "!integers", "P") }}
-  %last_row = arith.subi %T, %c1 : index
-  %empty = tensor.empty(%P, %H) : {{ type }}
-  %picked = linalg.generic {{ loops("p->ph") }} ins(%picks : !integers) outs(%empty : {{ type }}) {
-  ^bb0(%pick: i64, %unused: {{ element }}):
-    {{ m.clamped("%row", "%pick", "%last_row") }}
-    %column = linalg.index 1 : index
-    %value = tensor.extract %x[%row, %column] : {{ type }}
-    linalg.yield %value : {{ element }}
-  } -> {{ type }}
-  util.return %picked : {{ type }}
-}
-{% endfor %}
-
-util.func private @pick_integers(%x: !integers, %picks: !integers) -> !integers {
-  {{ m.indices(1) }}
-  {{ m.sizes("%x", "!integers", "T") }}
-  {{ m.sizes("%picks", "!integers", "P") }}
-  %last_row = arith.subi %T, %c1 : index
-  %empty = tensor.empty(%P) : !integers
-  %picked = linalg.map ins(%picks : !integers) outs(%empty : !integers) (%pick: i64, %unused: i64) {
-    {{ m.clamped("%row", "%pick", "%last_row") }}
-    %value = tensor.extract %x[%row] : !integers
-    linalg.yield %value : i64
-  }
-  util.return %picked : !integers
-}
-
 // Makes each token's selection a list of one stream.
 util.func private @as_chosen(%selected: !table) -> !chosen {
   {{ m.sizes("%selected", "!table", "T K") }}

@@ -1,6 +1,7 @@
 """Adds the dispatch of `kernels_mlir/ops/rendezvous.mlir` to each phase of a scheduled module.
 
-IREE schedules a dispatch by its data dependencies, and this one has none, so it is added after scheduling.
+IREE schedules a dispatch by its data dependencies, and this one has none, so it is added after scheduling. That is
+also when an entry point's scratch size is known, and can be fixed so that its commands are recorded only once.
 """
 
 import re
@@ -11,6 +12,8 @@ WORKERS_KEY = "rendezvous"  # An entry point's reflection key for the global tha
 
 _ENTRY_POINT = re.compile(rf'^  util\.func public [^\n]*{WORKERS_KEY} = "(\w+)"[^\n]*\n.*?^  }}$', re.M | re.S)
 _EXECUTION = re.compile(r"^( +)(%\S+ = stream\.cmd\.execute [^\n]*\n)(.*?)^(?=\1})", re.M | re.S)
+_CONSTANT_SCRATCH = re.compile(r"iree\.abi\.transients\.size\.constant = (\d+)")
+_SCRATCH_LENGTH = re.compile(r"hal\.buffer\.length<[^\n]*")
 # The generic form, because the custom syntax needs at least one buffer.
 _DISPATCH = (
     '"stream.cmd.dispatch"(%rendezvous_workers) <{entry_points = [@rendezvous::@rendezvous], resource_accesses = [], '
@@ -37,6 +40,9 @@ def _in_entry_point(function: re.Match[str]) -> str:
     head, _, body = function[0].partition("\n")
     changed, count = _EXECUTION.subn(_in_execution, body)
     _require(0 < count == body.count("stream.cmd.execute"), "command buffers")
+    if size := _CONSTANT_SCRATCH.search(head):  # A length that is read from the buffer would count as dynamic.
+        changed, count = _SCRATCH_LENGTH.subn(f"arith.constant {size[1]} : index", changed)
+        _require(count == 1, "scratch memory")
     # Unless the load is immutable, IREE records the commands again for each call.
     mark = "" if f"mutable @{function[1]} " in function.string else "immutable"
     return f"{head}\n%rendezvous_workers = util.global.load {mark} @{function[1]} : index\n{changed}"

@@ -136,7 +136,7 @@ class Builder:
         self.read(argument)
         self._entry.outputs[argument] = self.convert(value, self._entry.types[argument])
 
-    def end(self, *, takes_scratch: bool, takes_fences: bool, awake: str | None = None) -> None:
+    def end(self, *, takes_fences: bool, awake: str | None = None) -> None:
         """Finishes the entry point. Scratch memory and then two fences follow its named arguments.
 
         `awake` names the global that tells how many workers wait for each other after each phase.
@@ -150,8 +150,7 @@ class Builder:
             + (f" {{iree.abi.output = {outputs.index(name)} : index}}" if name in outputs else "")
             for name in names
         ]
-        if takes_scratch:
-            declared.append("%scratch: !hal.buffer_view {iree.abi.transients}")
+        declared.append("%scratch: !hal.buffer_view {iree.abi.transients}")
         operations = [*entry.prologue, *self._with_regions_outlined(entry.body, results)]
         facts = {"arguments": ",".join(names)} | ({WORKERS_KEY: awake} if awake else {})
         listed = _listed(f'{key} = "{fact}"' for key, fact in facts.items())

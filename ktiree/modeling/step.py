@@ -36,7 +36,7 @@ class Step:
         self._b.begin("step", self._sizes.types())
 
     def end(self) -> None:
-        self._b.end(takes_scratch=True, takes_fences=False, awake="awake_workers" if self._b.target.tuned else None)
+        self._b.end(takes_fences=False, awake="awake_workers" if self._b.target.tuned else None)
 
     def angles(self, rope: Rope, head_dim: int, pool_size: int = 1) -> list[Value]:
         """Returns RoPE's cosines and sines at each token's position, rounded down to a multiple of `pool_size`."""
@@ -123,8 +123,7 @@ class DecodeStep(Step):
         self._b.begin("decode", self._sizes.types(self._b.target) | self._b.on_disk_types())
 
     def end(self) -> None:
-        # The size of a scratch argument would be dynamic.
-        self._b.end(takes_scratch=False, takes_fences=False, awake="all_workers")
+        self._b.end(takes_fences=False, awake="all_workers")
 
     def after_mixer(self, residual: Residual, mixed: Value) -> tuple[Residual, Value]:
         return residual, mixed
@@ -148,7 +147,7 @@ class StagedStep(Step):
         self._b.begin(f"stage_{len(self._b.entry_points)}", self._sizes.types())
 
     def end(self) -> None:
-        self._b.end(takes_scratch=True, takes_fences=True)
+        self._b.end(takes_fences=True)
 
     def add_experts(self, residual: Residual, x: Value, routes: Routes, compute: Callable[[], Value]) -> Residual:
         b = self._b

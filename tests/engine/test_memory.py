@@ -1,7 +1,11 @@
 """The default cache follows from the memory, and a step's scratch memory is counted."""
 
 import json
+import re
+import subprocess
+from pathlib import Path
 
+import iree.runtime
 import numpy as np
 import pytest
 import tiny_models
@@ -63,6 +67,16 @@ def test_any_size_of_cache_decodes_by_the_step_that_is_recorded_once(tiny_granit
     monkeypatch.setattr(ModelRunner, "_call", lambda *given: entry_points.append(given[2]) or call(*given))
     assert_same_bits(np.stack(tiny_models.decoded_logits(model, tokens, 60)), expected)
     assert set(entry_points[1:]) == {"decode"}
+
+
+def test_that_step_is_recorded_when_its_module_loads(tiny_granite, tmp_path):
+    runner = ktiree.load(tiny_granite)._parts.runner
+    if not runner.target.tuned:
+        pytest.skip("only a tuned target has that step")
+    tool = Path(iree.runtime.__file__).parents[1] / "_runtime_libs/iree-dump-module"
+    listing = subprocess.check_output([tool, "--output=disassembly", runner.compiled.module.path], text=True)
+    bodies = dict(re.findall(r"^vm\.func @(\w+)\((.*?)^}", listing, re.M | re.S))
+    assert ["hal.command_buffer.create" in bodies[name] for name in ("step", "decode")] == [True, False]
 
 
 @pytest.mark.parametrize("family", ["deepseek_v32", "granitemoe", "qwen3_5_moe", "deepseek_v4", "gemma4", "qwen4_exp"])

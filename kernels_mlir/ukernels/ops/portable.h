@@ -10,6 +10,7 @@
 #include "ops/hyper_connections.h"
 #include "ops/indexer.h"
 #include "ops/ngrams.h"
+#include "ops/pick.h"
 #include "ops/pooling.h"
 #include "ops/repack.h"
 #include "ops/rope.h"

@@ -1,0 +1,17 @@
+// y[i] = x[picks[i]], for each type of row. In linalg, such a gather goes one element at a time.
+#pragma once
+#include "ktiree.h"
+
+#define DEFINE_PICK(name, Element)                                                                              \
+  MICROKERNEL(name, Size T, Size N, const Element x[T][N], Size P, const int64_t picks[P], OUT Element y[P][N], \
+              GRID(row, P)) {                                                                                   \
+    const Element* source = x[clamped(picks[row], T - 1)];                                                      \
+    for (Size at = 0; at < N; ++at) y[row][at] = source[at];                                                    \
+  }
+DEFINE_PICK(pick_rows, float)
+DEFINE_PICK(pick_encoded_rows, int32_t)
+
+MICROKERNEL(pick_integers, Size T, const int64_t x[T], Size P, const int64_t picks[P], OUT int64_t y[P]) {
+  ROLLED for (Size i = 0; i < P; ++i)
+    y[i] = x[clamped(picks[i], T - 1)];
+}
