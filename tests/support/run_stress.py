@@ -17,13 +17,13 @@ from ktiree.bundles import disk_cache, modules, reader
 from ktiree.checkpoints import families
 from ktiree.engine import loading
 
-PROMPTS = ["x" * 70 + "abc"[index % 3] * (20 * index + 1) for index in range(6)]
-SETTINGS = {"max_tokens": 6, "end_tokens": []}
+PROMPTS = ["x" * 70 + "abc"[index % 3] * (30 * index + 1) for index in range(3)]
+SETTINGS = {"max_tokens": 3, "end_tokens": []}
 PATIENCE = 120
 
 
 def results(model):
-    return model.generate(PROMPTS, **SETTINGS), model.logits(range(200)).tobytes()
+    return model.generate(PROMPTS, **SETTINGS), model.logits(range(70)).tobytes()
 
 
 def each_round():

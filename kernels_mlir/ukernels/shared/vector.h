@@ -86,6 +86,16 @@ INLINE void prefetch(const void* start, int size) {
     __builtin_prefetch((const char*)start + at, 0, 2);
 }
 
+// Prefetches a line that is needed within a few kilobytes. On Zen 4 and 5, which are what runs `avx512-bf16`, the
+// first-level cache can wait for enough lines too.
+INLINE void prefetch_for_soon(const void* line) {
+#if defined(__AVX512BF16__) && !defined(__AMX_TILE__)
+  __builtin_prefetch(line, 0, 3);
+#else
+  prefetch(line, CACHE_LINE);
+#endif
+}
+
 // Runs `statement` with `constant` equal to `count` (1 to `most`, at most 8) and known at compile
 // time, which is what lets a tile keep its accumulators in registers.
 #define WITH_CONSTANT(constant, count, most, statement) \

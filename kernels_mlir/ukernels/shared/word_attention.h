@@ -39,7 +39,7 @@ INLINE void round_query(const QueryRows* rows, const float* query, int32_t* pair
   }
 }
 
-// The next page, of which each step of a product prefetches `pace` bytes.
+// What will be multiplied next, of which each step of a product prefetches `pace` bytes.
 typedef struct {
   const char* at;
   Size pace;
@@ -52,8 +52,8 @@ INLINE void word_tile(const int vectors, const int32_t* rows, Size row_stride, c
   const char* next = ahead->at;
   const Size pace = ahead->pace;
   ROLLED for (const int32_t* end = rows + depth; rows < end; rows += 2, next += 2 * pace) {
-    prefetch(next, CACHE_LINE);
-    if (pace > CACHE_LINE / 2) prefetch(next + CACHE_LINE, 2 * WORD_VECTORS * LANES * 4 - CACHE_LINE);
+    if (pace <= CACHE_LINE / 2) prefetch(next, CACHE_LINE);
+    ROLLED for (Size at = 0; pace > CACHE_LINE / 2 && at < 2 * pace; at += CACHE_LINE) prefetch_for_soon(next + at);
     UNROLL for (int k = 0; k < 2; ++k, pairs += stride) {
       u32v words[WORD_VECTORS];
       UNROLL for (int v = 0; v < vectors; ++v)
@@ -170,8 +170,11 @@ static void attend_in_words(QueryTile* tile, int bits, Page* page, Size page_siz
   const QueryRows* rows = &tile->rows;
   const Size slab = slab_of(rows), row_tiles = ceil_div(rows->count, WORD_ROWS);
   const uint32_t steps = row_tiles * (rows->depth + tile->width) * HALF_BLOCK / (WORD_VECTORS * LANES);
-  Lookahead ahead = {(const char*)page->next_keys,
-                     min((2 * (uint32_t)page_size - 1) / steps + 1, WORD_VECTORS * LANES * 4)};
+  // Few queries wait for memory. They prefetch only half a page ahead, which the first-level cache can hold.
+  const bool is_streamed = bits >= PAIRED_PAGES && rows->count <= WORD_QUERIES;
+  const uint32_t bytes = 2 * (is_streamed ? paired_steps_at(rows->depth, tile->width) : page_size);
+  Lookahead ahead = {is_streamed ? (const char*)page->values.codes : (const char*)page->next_keys,
+                     min((bytes - 1) / steps + 1, WORD_VECTORS * LANES * 4)};
   _Alignas(CACHE_LINE) float scores[WORD_QUERIES][BLOCK], weight_steps[WORD_QUERIES];
   _Alignas(CACHE_LINE) int32_t weights[WORD_QUERIES][HALF_BLOCK];
   uint32_t* pairs = room_for_pairs(rows);
@@ -189,6 +192,7 @@ static void attend_in_words(QueryTile* tile, int bits, Page* page, Size page_siz
       const Size own = min(count - r, LANES);
       OUTLINE weigh_in_words(tile, first + r, own, start, values.scales, scores + r, weights + r, weight_steps + r);
     }
+    if (is_streamed) ahead.at = (const char*)page->next_keys;
     OUTLINE add_in_words(tile, first, count, weights, weight_steps, &values, &ahead);
   }
 }
