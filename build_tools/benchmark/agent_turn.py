@@ -69,12 +69,19 @@ def _our_turn(file: Path, runtime: ktiree.Runtime, tokens: int) -> Turn:
 
 
 def _peer(label: str, peer: LlamaBench, tokens: int) -> _Engine:
-    for_prefill, for_decoding = peer.turn_flags(tokens)
-    print(f"{label} prefills with {' '.join(for_prefill)}, and decodes with {' '.join(for_decoding)}", file=sys.stderr)
+    flags = peer.turn_flags(tokens)
+    print(f"{label} runs with {flags}", file=sys.stderr)
+    for_prefill = [*flags.prefill_weights, *flags.batch, *flags.prefill_cache]
 
     def turn() -> Turn:
         first = peer.turn(for_prefill, tokens)
-        second = first if for_decoding == for_prefill else peer.turn(for_decoding, tokens)
-        return Turn(*map(min, first, second))
+        if flags.decode_cache != flags.prefill_cache:
+            second = peer.turn([*flags.decode_weights, *flags.batch, *flags.decode_cache], tokens)
+            return Turn(*map(min, first, second))
+        if flags.decode_weights == flags.prefill_weights:
+            return first
+        # What the weights' options save for a token does not depend on the depth, so it needs no second prefill.
+        slower, faster = (1 / peer.decode_rate(each, 3) for each in (flags.prefill_weights, flags.decode_weights))
+        return first._replace(decode_seconds=first.decode_seconds - max(slower - faster, 0))
 
     return _Engine(turn, lambda file: peer.prefill_seconds(for_prefill, BATCH_TOKENS, file=file))

@@ -26,6 +26,16 @@ class Turn(NamedTuple):
     decode_seconds: float
 
 
+class TurnFlags(NamedTuple):
+    """The best options for a long prefill, and for decoding after it."""
+
+    batch: Flags
+    prefill_weights: Flags
+    decode_weights: Flags
+    prefill_cache: Flags
+    decode_cache: Flags
+
+
 class LlamaBench:
     """Finds the best flags for one file, and times it. A search is slow, so its result is stored beside the file."""
 
@@ -42,24 +52,17 @@ class LlamaBench:
 
         return self._noted("decode" if decodes else "prefill", lambda: min(self._weight_options(), key=seconds))
 
-    def turn_flags(self, tokens: int) -> tuple[Flags, Flags]:
-        """Returns the best flags for a long prefill and for decoding after it, with batch sizes and cache types."""
-
-        def with_best_batch(flags: Flags) -> Flags:
-            options = [[*flags, "-b", str(BATCH_TOKENS), "-ub", str(batch)] for batch in _BATCHES]
-            return min(options, key=lambda each: self.prefill_seconds(each, BATCH_TOKENS))
+    def turn_flags(self, tokens: int) -> TurnFlags:
+        weights, decode_weights = (self.short_flags(decodes=each) for each in (False, True))
 
         def search() -> list[Flags]:
-            prefill = with_best_batch(self.short_flags(decodes=False))
-            decode = [*self.short_flags(decodes=True), *prefill[-4:]]
-            turns = [self.turn([*prefill, *cache], tokens) for cache in _CACHES]
-            return [
-                flags + _CACHES[times.index(min(times))]
-                for flags, times in zip((prefill, decode), zip(*turns, strict=True), strict=True)
-            ]
+            batches = [["-b", str(BATCH_TOKENS), "-ub", str(size)] for size in _BATCHES]
+            batch = min(batches, key=lambda each: self.prefill_seconds([*weights, *each], BATCH_TOKENS))
+            turns = [self.turn([*weights, *batch, *cache], tokens) for cache in _CACHES]
+            return [batch, *(_CACHES[times.index(min(times))] for times in zip(*turns, strict=True))]
 
-        for_prefill, for_decoding = self._noted(f"turn of {tokens}", search)
-        return for_prefill, for_decoding
+        batch, prefill_cache, decode_cache = self._noted(f"turn of {tokens}", search)
+        return TurnFlags(batch, weights, decode_weights, prefill_cache, decode_cache)
 
     def prefill_seconds(self, flags: Flags, tokens: int, repeats: int = 1, file: Path | None = None) -> float:
         """Returns the best repeat's time, since the first includes the warm-up. `file` replaces the slice's own."""

@@ -130,18 +130,21 @@ SLICES["deepseek-v3.2"] = _V3._replace(
 
 
 def last_layers(model: Slice, count: int) -> Slice:
-    """Returns a slice of `count` layers of the kind that ends `model`, and an LM head of the same share."""
-    interval: dict[str, object] = {"full_attention_interval": 1} if len(model.mixers) > 1 else {}
-    vocabulary = model.vocabulary * count // model.layers // 32 * 32
-    return model._replace(
-        layers=count, vocabulary=vocabulary, mixers=model.mixers[-1:], settings=model.settings | interval
-    )
+    """Returns a slice of `count` layers, and an LM head of the same share.
+
+    ik_llama.cpp needs both kinds of layer in a hybrid, so there `count` is of pairs, which end with attention.
+    """
+    mixers = model.mixers[-2:]
+    interval: dict[str, object] = {"full_attention_interval": 2} if len(mixers) > 1 else {}
+    layers = count * len(mixers)
+    vocabulary = model.vocabulary * layers // model.layers // 32 * 32
+    return model._replace(layers=layers, vocabulary=vocabulary, mixers=mixers, settings=model.settings | interval)
 
 
 def slice_file(name: str, folder: Path, experts: str | None = None, layers: int | None = None) -> Path:
     """Returns a slice's file, after writing it if `folder` lacks it.
 
-    `experts` overrides the routed experts' type. With `layers`, the slice has that many of its last kind of layer.
+    `experts` overrides the routed experts' type. `layers` is the `count` of `last_layers`.
     """
     model = last_layers(SLICES[name], layers) if layers else SLICES[name]
     suffix = (f"-{experts}" if experts else "") + (f"-{layers}-layers" if model != SLICES[name] else "")

@@ -18,7 +18,7 @@ def skipped_seconds(
     prefill_seconds: Callable[[Path], float], name: str, folder: Path, experts: str | None = None
 ) -> float:
     one, two = (prefill_seconds(slice_file(name, folder, experts, layers)) for layers in (1, 2))
-    return two - 2 * one
+    return max(two - 2 * one, 0)  # Noise can make it negative.
 
 
 def warm_model(file: Path, runtime: ktiree.Runtime, tokens: int) -> ktiree.Model:
