@@ -33,6 +33,7 @@ def kept_modules():
 
 
 def pytest_configure(config):
+    os.fsync = os.fstat  # No test outlasts a power cut, so none needs to wait for the disk.
     if not hasattr(config, "workerinput"):  # The workers inherit it, and so pack and compile each model once.
         os.environ["KTIREE_CACHE"] = cache = tempfile.mkdtemp(prefix="ktiree-test-cache-")
         config.add_cleanup(lambda: shutil.rmtree(cache))
