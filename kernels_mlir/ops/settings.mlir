@@ -1,8 +1,8 @@
 {% import "ops/macros.mlir" as m %}
 // The entry points by which the runtime tells the microkernels about the machine.
 {% if in_model and target.tuned %}
-util.func public @set_shards(%of_cpu: !integers {{ m.output(0) }}, %count: index) -> !integers {
-  %same = ktiree.call @note_shards(%of_cpu, %count)
+util.func public @set_shards(%of_worker: !integers {{ m.output(0) }}, %count: index) -> !integers {
+  %same = ktiree.call @note_shards(%of_worker, %count)
   util.return %same : !integers
 }
 {% endif %}

@@ -1,14 +1,32 @@
 """Copies a model's weights to the nodes whose workers will read them."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from ktiree.bundles.reader import Bundle
+from ktiree.errors import warn
 from ktiree.modeling.parameters import WHOLE_ENTRY, expert_names
-from ktiree.runtime.buffers import Array
-from ktiree.runtime.numa import copy_on, reserve_first_touch
-from ktiree.runtime.topology import Placement
+from ktiree.runtime.buffers import Array, reserve
+from ktiree.runtime.numa import copy_on, keep_in_place
+from ktiree.runtime.topology import Placement, available_memory, available_on_node, ranges
+
+
+def weights_fit(weights_bytes: int, shards: Sequence[Placement]) -> bool:
+    """Tells whether each shard's nodes can hold its share of the weights, and warns if they cannot."""
+    rooms = {"the memory": (weights_bytes, available_memory())}
+    for nodes, count in Counter(shard.nodes for shard in shards).items():
+        if None not in (free := [available_on_node(node) for node in nodes]):
+            rooms[f"NUMA node {ranges(nodes)}"] = weights_bytes * count // len(shards), sum(filter(None, free))
+    for place, (needed, available) in rooms.items():
+        if needed > available:
+            warn(
+                f"{place} has room for {available / 1e9:,.1f} GB of weights, not {needed / 1e9:,.1f}, so they stay "
+                "memory-mapped instead of being copied to their nodes, which is slower"
+            )
+            return False
+    return True
 
 
 def placed_parameters(
@@ -20,7 +38,7 @@ def placed_parameters(
     """
     contents, spans = bundle.contents, bundle.contents.entry_spans.values()
     size = max(span.stop for span in spans)
-    whole = reserve_first_touch((size,), np.uint8)
+    whole = reserve((size,), np.uint8, huge_pages=False)
     routed = {name for layer in contents.model.moe_layers for name in expert_names(layer)}
     for (name, entry), span in zip(contents.entries(whole).items(), spans, strict=True):
         if name in contents.on_disk.values():  # Its part is never touched, and so takes no memory.
@@ -35,6 +53,7 @@ def placed_parameters(
             entry[...] = source
         bundle.release()
         report(span.stop, size)
+    keep_in_place(whole)
     return {WHOLE_ENTRY: whole}
 
 

@@ -8,7 +8,7 @@ from typing import Protocol
 from ktiree.bundles.disk_cache import cached_bundle
 from ktiree.bundles.experts import LayerExperts, bundled_experts
 from ktiree.bundles.modules import best_bundled_target, bundled_module, compiled_module
-from ktiree.bundles.placement import placed_parameters
+from ktiree.bundles.placement import placed_parameters, weights_fit
 from ktiree.bundles.reader import WEIGHTS_FILE, Bundle, find_bundle
 from ktiree.bundles.sources import checkpoint_source
 from ktiree.checkpoints.checkpoint import Checkpoint
@@ -142,8 +142,9 @@ def load_model(
         bundle = cached_bundle(origin, weights, build, share, execution, progress)
 
     sizes = _cache_sizes(cache_options, bundle.contents)  # Before a copy of the weights takes up memory.
-    with progress_bar("Placing", shown=progress and bool(shards)) as report:
-        if shards:
+    is_placed = bool(shards) and weights_fit(bundle.contents.resident_bytes, shards)
+    with progress_bar("Placing", shown=progress and is_placed) as report:
+        if is_placed:
             parameters = placed_parameters(bundle, shards, report)
         else:
             parameters = bundle.parameters(execution, staged=build.staged)

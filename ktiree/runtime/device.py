@@ -15,7 +15,7 @@ from ktiree.runtime.buffers import Array, Buffer, empty, reserve
 from ktiree.runtime.modules import Module
 from ktiree.runtime.numa import reserve_on
 from ktiree.runtime.process import Lock, call_without_preempting, never_destroy, new_lock, pinning_new_workers
-from ktiree.runtime.topology import MAX_CPUS, Placement
+from ktiree.runtime.topology import Placement
 from ktiree.runtime.tuning import TileRows
 
 Argument = Buffer | int | float
@@ -170,10 +170,7 @@ class Device:
         if self.may_spin:
             yield "keep_workers_awake", ()
         if self.placement and (shards := self.placement.shards):
-            of_cpu = np.zeros(MAX_CPUS, np.int64)
-            for index, shard in enumerate(shards):
-                of_cpu[[cpu % MAX_CPUS for cpu in shard.cpus]] = index
-            yield "set_shards", (Buffer(of_cpu), len(shards))
+            yield "set_shards", (Buffer(np.array(self.placement.shard_of_worker, np.int64)), len(shards))
 
     def _prepare(self, call: Call, fences: tuple[rt.HalFence, ...] = ()) -> rt.VmContext:
         """Looks up the call's function, sizes the scratch memory and packs the arguments, unless that is cached."""

@@ -2,10 +2,11 @@
 
 import contextlib
 import ctypes
+import errno
 import os
 import platform
 import warnings
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -14,7 +15,7 @@ from numpy.typing import DTypeLike
 from ktiree.runtime.buffers import Array, reserve
 from ktiree.runtime.topology import Placement
 
-_MBIND = {"x86_64": 237, "aarch64": 235}
+_MBIND, _SET_MEMPOLICY = {"x86_64": 237, "aarch64": 235}, {"x86_64": 238, "aarch64": 237}
 _BIND, _INTERLEAVE, _LOCAL = 2, 3, 4
 _refused = False
 
@@ -25,9 +26,9 @@ def reserve_on(nodes: Sequence[int], shape: Sequence[int], dtype: DTypeLike) -> 
     array = reserve(shape, dtype, huge_pages=True)
     if nodes and not _refused and (error := _bind(array, _BIND if len(nodes) == 1 else _INTERLEAVE, nodes)):
         _refused = True
+        advice = "; in a container, add the capability SYS_NICE" if error == errno.EPERM else ""
         warnings.warn(
-            f"Linux refuses to bind memory to a node ({os.strerror(error)}), so it is placed by first touch; "
-            "in a container, add the capability SYS_NICE",
+            f"Linux refuses to bind memory to a node ({os.strerror(error)}), so it is placed by first touch{advice}",
             stacklevel=2,
         )
     return array
@@ -39,8 +40,13 @@ def reserve_first_touch(shape: Sequence[int], dtype: DTypeLike) -> Array:
     Binding each range would need a mapping of its own, and a large model would exceed Linux's limit on mappings.
     """
     array = reserve(shape, dtype, huge_pages=False)
-    _bind(array, _LOCAL, ())  # Where permitted, this keeps Linux from migrating the pages later.
+    keep_in_place(array)
     return array
+
+
+def keep_in_place(array: Array) -> None:
+    """Keeps Linux from migrating an array's pages between nodes, where it permits that."""
+    _bind(array, _LOCAL, ())
 
 
 @contextlib.contextmanager
@@ -55,9 +61,15 @@ def running_on(placement: Placement) -> Iterator[None]:
 
 
 def copy_on(placement: Placement, copies: Sequence[Array], arrays: Sequence[Array]) -> None:
-    """Copies `arrays` into `copies` on the placement's CPUs, so first touch places pages if binding is refused."""
+    """Copies `arrays` into `copies`. New pages that have no policy of their own go to the placement's nodes."""
+
+    def settle() -> None:
+        _move_to(placement.cpus)  # First touch places the pages if binding is refused.
+        # Unless it is bound, a thread takes another node's free pages before its own node's page cache.
+        _call_with_nodes(_SET_MEMPOLICY, [_BIND], placement.nodes)
+
     threads = min(len(placement.masks), 16)
-    with ThreadPoolExecutor(threads, initializer=_move_to, initargs=(placement.cpus,)) as pool:
+    with ThreadPoolExecutor(threads, initializer=settle) as pool:
         for copy, array in zip(copies, arrays, strict=True):
             list(pool.map(np.copyto, np.array_split(copy, threads), np.array_split(array, threads)))
 
@@ -69,8 +81,13 @@ def _move_to(cpus: Collection[int]) -> None:
 
 def _bind(array: Array, policy: int, nodes: Sequence[int]) -> int:
     """Calls `mbind`, and returns its errno, or 0 on success."""
+    return _call_with_nodes(_MBIND, [array.ctypes.data, array.nbytes, policy], nodes)
+
+
+def _call_with_nodes(call: Mapping[str, int], arguments: Sequence[int], nodes: Sequence[int]) -> int:
+    """Makes a system call whose `arguments` are followed by a mask of nodes. Returns its errno, or 0 on success."""
     bits = 64 * (max(nodes, default=0) // 64 + 1)
     mask = sum(1 << node for node in nodes).to_bytes(bits // 8, "little")
-    numbers = map(ctypes.c_long, (_MBIND[platform.machine()], array.ctypes.data, array.nbytes, policy))
+    numbers = map(ctypes.c_long, (call[platform.machine()], *arguments))
     failed = ctypes.CDLL(None, use_errno=True).syscall(*numbers, mask, ctypes.c_long(bits + 1), ctypes.c_long(0))
     return ctypes.get_errno() if failed else 0

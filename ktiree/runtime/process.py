@@ -5,6 +5,7 @@ import atexit
 import contextlib
 import ctypes
 import os
+import re
 import threading
 import time
 import weakref
@@ -81,7 +82,7 @@ def never_destroy(*objects: object) -> None:
 
 @contextlib.contextmanager
 def pinning_new_workers(masks: Sequence[Collection[int]]) -> Iterator[None]:
-    """Sets the CPU affinity of each IREE worker that starts within the `with` block to one of `masks`.
+    """Sets the CPU affinity of each IREE worker that starts within the `with` block to the mask at its index.
 
     IREE can pin workers itself, but only to cores of its own choice, and with a separate thread pool for each node.
     """
@@ -89,14 +90,13 @@ def pinning_new_workers(masks: Sequence[Collection[int]]) -> Iterator[None]:
     before = set(tasks.glob("*"))
     yield
     deadline = time.monotonic() + 1
-    unused = list(masks)
-    for task in sorted(set(tasks.glob("*")) - before):
+    for task in set(tasks.glob("*")) - before:
         with contextlib.suppress(OSError):  # Another library's thread may have come and gone.
             # A starting worker resets its affinity to all CPUs. Once it sleeps, it has done so.
             while "(sleeping)" not in (status := (task / "status").read_text()) and time.monotonic() < deadline:
                 time.sleep(0.0002)
-            if "iree-worker" in status and unused:
-                os.sched_setaffinity(int(task.name), unused.pop(0))
+            if index := re.match(r"Name:\s+iree-worker-(\d+)", status):
+                os.sched_setaffinity(int(task.name), masks[int(index[1]) % len(masks)])
 
 
 def call_without_preempting(function: Callable[..., None], *arguments: object) -> None:

@@ -4,12 +4,12 @@ import dataclasses
 from collections.abc import Sequence
 
 from ktiree.compiler.module_folder import choose_modules
-from ktiree.errors import ArgumentError
+from ktiree.errors import ArgumentError, warn
 from ktiree.runtime.closing import Closing
 from ktiree.runtime.execution import ExecutionContext
 from ktiree.runtime.handles import HasHandle
 from ktiree.runtime.process import new_lock
-from ktiree.runtime.topology import detect_topology
+from ktiree.runtime.topology import MAX_WORKERS, detect_topology
 from ktiree.runtime.tuning import stored_tuning
 from ktiree.tables.targets import named_target
 from ktiree.utils import arguments
@@ -21,7 +21,7 @@ class Runtime(Closing, HasHandle):
     """Worker threads, and the kernels of one CPU target.
 
     Args:
-        threads: By default one per physical core that the affinity mask and the cgroup quota allow.
+        threads: By default one per physical core that the affinity mask and the cgroup quota allow, up to 256.
         shards: The number of NUMA shards that the experts are split into, each with its own threads and memory.
             By default one per NUMA node.
         target: By default `KTIREE_TARGET`, or else the best that this CPU runs.
@@ -44,12 +44,15 @@ class Runtime(Closing, HasHandle):
                 raise ArgumentError(f"nodes must be a list of node numbers, not {nodes!r}")
             topology = topology.only([arguments.integer("each of nodes", node, 0) for node in nodes])
         count = topology.default_threads if threads is None else arguments.integer("threads", threads, 1, _MAX_THREADS)
+        if count > MAX_WORKERS:
+            warn(f"{count} threads were asked for, but IREE starts at most {MAX_WORKERS}, so that many are used")
         has_defaults = threads is None and shards is None
         if shards is None:
             shards = min(len(topology.working_nodes), count)
         shards = arguments.integer("shards", shards, 1, _MAX_THREADS)
         if threads is not None and shards > count:
             raise ArgumentError(f"{shards} shards need at least as many threads, not {count}")
+        count = min(count, MAX_WORKERS)
         target_row, _, modules = choose_modules(target)
         parts = topology.place(max(count, shards), shards)
         whole = topology.thread_pool(count, parts)

@@ -11,8 +11,9 @@ from typing import TypeVar
 
 from ktiree.errors import ArgumentError
 
-MAX_SHARDS_PER_THREAD_POOL, MAX_CPUS = 32, 4096  # As in kernels_mlir/ukernels/shared/shards.h.
-MAX_WORKERS = 256  # IREE starts no more on one device.
+# As in kernels_mlir/ukernels/shared/shards.h. IREE starts no more workers on one device.
+MAX_SHARDS_PER_THREAD_POOL, MAX_WORKERS = 32, 256
+MAX_CPUS = 4096
 
 _Item = TypeVar("_Item")
 Core = frozenset[int]  # A core's hardware threads, as far as the affinity mask allows them.
@@ -30,6 +31,12 @@ class Placement:
     @property
     def cpus(self) -> frozenset[int]:
         return frozenset().union(*self.masks)
+
+    @property
+    def shard_of_worker(self) -> list[int]:
+        """Returns, for each worker, the index of the shard that has most of its CPUs."""
+        cpus = [shard.cpus for shard in self.shards]
+        return [max(range(len(cpus)), key=lambda shard: len(cpus[shard] & mask)) for mask in self.masks]
 
     def __str__(self) -> str:
         threads = "1 thread" if len(self.masks) == 1 else f"{len(self.masks)} threads"
@@ -52,7 +59,7 @@ class Topology:
     @property
     def default_threads(self) -> int:
         """Returns one per core, within the quota. Extra workers would be throttled while the others wait for them."""
-        return min(self.cores, self.quota or self.cores)
+        return min(self.cores, self.quota or self.cores, MAX_WORKERS)
 
     def only(self, nodes: Sequence[int]) -> "Topology":
         if unusable := [node for node in nodes if node not in self.working_nodes]:
@@ -127,6 +134,13 @@ def available_memory(root: Path = Path("/")) -> int:
     limits = [_read(group / name) for group in _cgroups(root, "memory") for name in names]
     total = 1024 * int(available[1]) if available else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE")
     return min([total, *(int(limit) for limit in limits if limit.isdigit())])
+
+
+def available_on_node(node: int, root: Path = Path("/")) -> int | None:
+    """Returns the bytes that a NUMA node could supply if Linux dropped its page cache, or None if that is unknown."""
+    meminfo = _read(root / f"sys/devices/system/node/node{node}/meminfo")
+    sizes = re.findall(r" (?:MemFree|Active\(file\)|Inactive\(file\)): +(\d+) kB", meminfo)
+    return 1024 * sum(map(int, sizes)) if sizes else None
 
 
 def shares(total: int, weights: Sequence[int], *, minimum: int = 0) -> list[int]:

@@ -156,6 +156,18 @@ def test_weights_and_pages_are_first_written_from_their_shards(tiny_granite, mon
     assert visited[:4] == [0, 1, 0, 1]  # Two heads in each of two blocks.
 
 
+@pytest.mark.parametrize(("limit", "place"), [("available_memory", "the memory"), ("available_on_node", "NUMA node")])
+def test_weights_that_do_not_fit_their_nodes_stay_mapped(tiny_granite, monkeypatch, limit, place):
+    runtime = ktiree.Runtime(threads=2, shards=2)
+    if not runtime._execution.target.tuned:
+        pytest.skip("the generic target does not place its weights")
+    expected = ktiree.load(tiny_granite, runtime=runtime).logits([1, 2])
+    monkeypatch.setattr(placement, limit, lambda *_: 1000)
+    monkeypatch.delattr(placement, "copy_on")
+    with pytest.warns(UserWarning, match=f"{place}.* stay memory-mapped"):
+        assert_same_bits(ktiree.load(tiny_granite, runtime=runtime).logits([1, 2]), expected)
+
+
 @pytest.mark.filterwarnings("ignore:.*multi-threaded.*:DeprecationWarning")
 def test_shards_work_in_a_forked_child(tiny_granite):
     model = ktiree.load(tiny_granite, runtime=ktiree.Runtime(shards=2))

@@ -19,9 +19,10 @@ from ktiree.utils.files import KERNEL_SOURCES
 def library(tmp_path_factory):
     folder = tmp_path_factory.mktemp("shards")
     (folder / "shards.c").write_text(
-        '#include "shared/shards.h"\n'
-        "Size claimed(Size outer, Size spread, Size inner, Size cpu) {\n"
-        "  return claim_piece((void*)64, (Piece){}, outer * spread * inner, outer, spread, inner, cpu).x;\n"
+        '#include "shared/rendezvous.h"\n#include "shared/shards.h"\n'
+        "Size patience(Size workers) { return patience_microseconds(workers); }\n"
+        "Size claimed(Size outer, Size spread, Size inner, Size worker) {\n"
+        "  return claim_piece((void*)64, (Piece){}, outer * spread * inner, outer, spread, inner, worker).x;\n"
         "}\n"
     )
     command = [
@@ -39,12 +40,42 @@ def library(tmp_path_factory):
     return ctypes.CDLL(str(folder / "shards.so"))
 
 
-def claims(library, shards, sizes, cpus, threads=1):
-    """What workgroups get if they run on these CPUs, of which each is a shard's."""
-    table = np.arange(shards)
-    library.ktiree_note_shards(*map(ctypes.c_int64, (shards, table.ctypes.data, shards)))
+def claims(library, shards, sizes, workers, threads=1, shard_of_worker=None):
+    """What workgroups get if these workers run them. By default, each shard has one worker."""
+    table = np.array(shard_of_worker or range(shards))
+    library.ktiree_note_shards(*map(ctypes.c_int64, (len(table), table.ctypes.data, shards)))
     with ThreadPoolExecutor(threads) as pool:
-        return list(pool.map(lambda cpu: library.claimed(*map(ctypes.c_int64, (*sizes, cpu))), cpus))
+        return list(pool.map(lambda worker: library.claimed(*map(ctypes.c_int64, (*sizes, worker))), workers))
+
+
+def cores(numbers, *siblings):
+    return tuple(frozenset(cpu + offset for offset in (0, *siblings)) for cpu in numbers)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "threads"),
+    [
+        pytest.param(cores(range(8)), cores(range(8, 16)), None, id="blocks"),
+        pytest.param(cores(range(0, 16, 2)), cores(range(1, 16, 2)), None, id="even and odd"),
+        pytest.param(cores(range(0, 16, 2), 1), cores(range(16, 32, 2), 1), None, id="adjacent siblings"),
+        pytest.param(cores(range(20, 24)), cores(range(40, 44)), None, id="a cpuset"),
+        pytest.param(cores(range(8)), cores(range(8, 16)), 6, id="fewer threads"),
+        pytest.param(cores(range(192), 384), cores(range(192, 384), 384), None, id="2 x 192 cores"),
+    ],
+)
+def test_each_worker_starts_with_a_piece_on_its_node(library, first, second, threads):
+    topology = Topology({0: first, 1: second}, None)
+    threads = threads or topology.default_threads
+    whole = topology.thread_pool(threads, topology.place(threads, 2))
+    assert len(whole.masks) == threads <= 256
+    pieces = claims(library, 2, (1, threads, 1), range(threads), shard_of_worker=whole.shard_of_worker)
+    for piece, mask in zip(pieces, whole.masks, strict=True):
+        assert mask <= frozenset().union(*(first if piece < threads // 2 else second))
+
+
+@pytest.mark.parametrize("workers", [2, 64, 256])
+def test_the_rendezvous_outlasts_waking_the_workers(library, workers):
+    assert library.patience(ctypes.c_int64(workers)) >= 80 + 5 * workers
 
 
 def test_workers_take_their_own_shards_outputs_first(library):
@@ -57,8 +88,8 @@ def test_workers_take_their_own_shards_outputs_first(library):
 def test_every_piece_is_claimed_once_each_time(library, shards, sizes):
     count = int(np.prod(sizes))
     for seed in range(5):
-        cpus = np.random.default_rng(seed).integers(shards, size=count).tolist()
-        assert sorted(claims(library, shards, sizes, cpus, threads=4)) == list(range(count))
+        workers = np.random.default_rng(seed).integers(shards, size=count).tolist()
+        assert sorted(claims(library, shards, sizes, workers, threads=4)) == list(range(count))
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,8 @@ from reference import assert_rows_close, matrices, normal, routes
 
 import ktiree
 from ktiree.runtime import numa, runtime
-from ktiree.runtime.topology import Topology, available_memory, detect_topology
+from ktiree.runtime.device import Device
+from ktiree.runtime.topology import Placement, Topology, available_memory, available_on_node, detect_topology
 
 TWO_SOCKETS = {0: [[0], [1], [2], [3]], 1: [[4], [5], [6], [7]]}
 WITH_SMT = {0: [[0, 4], [2, 6]], 1: [[1, 5], [3, 7]]}
@@ -115,6 +116,21 @@ def test_memory_limits(pretend_machine, tmp_path, file):
     assert available_memory(tmp_path) == 4096
 
 
+def test_a_nodes_page_cache_counts_as_available(tmp_path):
+    (folder := tmp_path / "sys/devices/system/node/node1").mkdir(parents=True)
+    sizes = {"MemTotal": 900, "MemFree": 1, "Active": 500, "Active(file)": 20, "Inactive(file)": 300, "Shmem": 70}
+    (folder / "meminfo").write_text("".join(f"Node 1 {name}: {size:12} kB\n" for name, size in sizes.items()))
+    assert [available_on_node(node, tmp_path) for node in (0, 1)] == [None, 321 * 1024]
+
+
+def test_threads_beyond_the_limit_are_left_out_evenly(pretend_machine):
+    pretend_machine(TWO_SOCKETS)
+    with pytest.warns(UserWarning, match="384 threads were asked for, but IREE starts at most 256"):
+        made = ktiree.Runtime(threads=384)
+    assert made.threads == 256
+    assert made._execution.whole.shard_of_worker == [0] * 128 + [1] * 128
+
+
 def test_a_node_without_cpus(pretend_machine):
     assert pretend_machine(WITH_SMT | {2: []}).describe() == [
         "node 0: 2 cores, CPUs 0,2,4,6",
@@ -148,10 +164,31 @@ def workers():
     return {int(task.name) for task in tasks}
 
 
+def test_each_worker_gets_the_mask_at_its_index():
+    cpus = sorted(os.sched_getaffinity(0), reverse=True)
+    masks = tuple(frozenset({cpus[index // 3 % len(cpus)]}) for index in range(12))
+    gc.collect()
+    before, device = workers(), Device(Placement(masks, (0,)))
+    device.start()
+    found = {Path(f"/proc/self/task/{each}/comm").read_text(): os.sched_getaffinity(each) for each in workers() - before}
+    device.close()
+    assert found == {f"iree-worker-{index}\n": mask for index, mask in enumerate(masks)}
+
+
+def test_a_thread_that_copies_weights_is_bound_to_their_node(monkeypatch):
+    placement, policies = detect_topology().place(1, 1)[0], []
+    memory_policy(None)  # Skips the test if there are no policies.
+    monkeypatch.setattr(np, "copyto", lambda *_: policies.append(memory_policy(None)))
+    numa.copy_on(placement, [np.zeros(1)], [np.ones(1)])
+    assert policies == [(2, list(placement.nodes))]  # MPOL_BIND
+    assert memory_policy(None)[0] == 0
+
+
 def memory_policy(array):
+    """That of an array's first page, or else that of this thread."""
     mode, mask, by_address = ctypes.c_int(), (ctypes.c_uint64 * 16)(), 2
     number = {"x86_64": 239, "aarch64": 236}[platform.machine()]
-    rest = map(ctypes.c_long, (1024, array.ctypes.data, by_address))
+    rest = map(ctypes.c_long, (1024, 0, 0) if array is None else (1024, array.ctypes.data, by_address))
     if ctypes.CDLL(None).syscall(number, ctypes.byref(mode), mask, *rest):
         pytest.skip("this kernel or sandbox has no memory policies")
     return mode.value, [node for node in range(64) if mask[0] >> node & 1]

@@ -3,10 +3,10 @@
 #pragma once
 #include "shared/vector.h"
 
-enum {
-  PATIENCE_MICROSECONDS = 300,  // About what it takes to wake 64 workers.
-  PHASES_SKIPPED = 64,          // After a wait in vain, as the missing worker may have lost its core.
-};
+enum { PHASES_SKIPPED = 64 };  // After a wait in vain, as the missing worker may have lost its core.
+
+// At the start of a step, IREE wakes the workers in turn, which takes about 5 us for each.
+INLINE uint64_t patience_microseconds(uint64_t workers) { return 300 + 10 * workers; }
 
 #ifdef __aarch64__
 INLINE uint64_t ticks(void) { return __builtin_arm_rsr64("cntvct_el0"); }
@@ -27,7 +27,7 @@ static struct {
 int ktiree_rendezvous(int64_t workers) {
   const uint64_t ticket = __atomic_fetch_add(&meeting.arrivals, 1, __ATOMIC_RELAXED), phase = ticket / workers;
   if (ticket % workers == workers - 1) __atomic_store_n(&meeting.first_unfinished, phase + 1, __ATOMIC_RELAXED);
-  const uint64_t start = ticks(), patience = ticks_per_second() * PATIENCE_MICROSECONDS / 1000000;
+  const uint64_t start = ticks(), patience = ticks_per_second() * patience_microseconds(workers) / 1000000;
   while (__atomic_load_n(&meeting.first_unfinished, __ATOMIC_RELAXED) <= phase &&
          __atomic_load_n(&meeting.first_awaited, __ATOMIC_RELAXED) <= phase) {
     if (ticks() - start > patience) __atomic_store_n(&meeting.first_awaited, phase + PHASES_SKIPPED, __ATOMIC_RELAXED);

@@ -3,25 +3,26 @@
 #pragma once
 #include "ktiree.h"
 
-enum { MOST_SHARDS = 32, MOST_CPUS = 4096, SLOTS = 4096 };  // The first two as in ktiree/runtime/topology.py.
+enum { MOST_SHARDS = 32, MOST_WORKERS = 256, SLOTS = 4096 };  // The first two as in ktiree/runtime/topology.py.
 
 // Each device loads its own copy.
 static struct {
   int64_t count;
-  uint8_t of_cpu[MOST_CPUS];
+  uint8_t of_worker[MOST_WORKERS];
   // A slot belongs for good to one weight or cache, which one dispatch reads at a time.
   _Alignas(CACHE_LINE) uintptr_t owners[SLOTS];
   _Alignas(CACHE_LINE) uint32_t exhausted[SLOTS], taken[MOST_SHARDS][SLOTS];
 } shards;
 
-// Tells which of `count` shards each CPU belongs to. Until then there is one shard.
-MICROKERNEL(note_shards, Size cpus, INOUT int64_t of_cpu[cpus], Size count) {
+// Tells which of `count` shards each worker belongs to. Until then there is one shard.
+MICROKERNEL(note_shards, Size workers, INOUT int64_t of_worker[workers], Size count) {
   shards.count = min(count, MOST_SHARDS);
-  ROLLED for (Size cpu = 0; cpu < min(cpus, MOST_CPUS); ++cpu)
-    shards.of_cpu[cpu] = of_cpu[cpu];
+  ROLLED for (Size worker = 0; worker < min(workers, MOST_WORKERS); ++worker)
+    shards.of_worker[worker] = of_worker[worker];
 }
 
-// A dispatch learns its WORKER from this. IREE gives the number only to an imported function with a result.
+// A dispatch learns its WORKER from this: the worker's index, not its CPU. IREE gives that only to an imported function
+// with a result.
 int32_t ktiree_worker(uint32_t processor_id) { return processor_id; }
 
 // Returns the slot of this buffer's counters, or -1 if the table is full.
@@ -37,9 +38,9 @@ INLINE int64_t slot_of(uintptr_t owner) {
 
 // The pieces are [outer][spread][inner], and the shards have equal shares of the middle axis. Returns a flat
 // index.
-static int64_t claim(int64_t slot, int64_t outer, int64_t spread, int64_t inner, uint32_t cpu) {
+static int64_t claim(int64_t slot, int64_t outer, int64_t spread, int64_t inner, uint32_t worker) {
   const int64_t count = shards.count;
-  ROLLED for (int64_t shard = shards.of_cpu[cpu % MOST_CPUS] % count;; shard = (shard + 1) % count) {
+  ROLLED for (int64_t shard = shards.of_worker[worker % MOST_WORKERS] % count;; shard = (shard + 1) % count) {
     const int64_t first = spread * shard / count * inner, size = spread * (shard + 1) / count * inner - first;
     const int64_t ticket = __atomic_fetch_add(&shards.taken[shard][slot], 1, __ATOMIC_ACQ_REL);
     if (ticket >= outer * size) continue;
