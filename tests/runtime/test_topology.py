@@ -170,7 +170,9 @@ def test_each_worker_gets_the_mask_at_its_index():
     gc.collect()
     before, device = workers(), Device(Placement(masks, (0,)))
     device.start()
-    found = {Path(f"/proc/self/task/{each}/comm").read_text(): os.sched_getaffinity(each) for each in workers() - before}
+    found = {
+        Path(f"/proc/self/task/{each}/comm").read_text(): os.sched_getaffinity(each) for each in workers() - before
+    }
     device.close()
     assert found == {f"iree-worker-{index}\n": mask for index, mask in enumerate(masks)}
 

@@ -53,7 +53,8 @@ INLINE void word_tile(const int vectors, const int32_t* rows, Size row_stride, c
   const Size pace = ahead->pace;
   ROLLED for (const int32_t* end = rows + depth; rows < end; rows += 2, next += 2 * pace) {
     if (pace <= CACHE_LINE / 2) prefetch(next, CACHE_LINE);
-    ROLLED for (Size at = 0; pace > CACHE_LINE / 2 && at < 2 * pace; at += CACHE_LINE) prefetch_for_soon(next + at);
+    ROLLED for (Size at = 0; pace > CACHE_LINE / 2 && at < 2 * pace; at += CACHE_LINE)
+      prefetch_for_soon(next + at);
     UNROLL for (int k = 0; k < 2; ++k, pairs += stride) {
       u32v words[WORD_VECTORS];
       UNROLL for (int v = 0; v < vectors; ++v)
