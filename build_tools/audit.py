@@ -31,6 +31,8 @@ def instructions_of(module: Path) -> Iterator[iced_x86.Instruction]:
 
 
 def features_of(instruction: iced_x86.Instruction) -> set[str]:
+    if instruction.mnemonic == iced_x86.Mnemonic.TZCNT:  # Older CPUs run it as BSF, so LLVM emits it for them too.
+        return set()
     names = {_FEATURES[id] for id in instruction.cpuid_features()} if instruction else {"undecodable"}
     return {_LINUX_NAMES.get(name, name) for name in names - _BASELINE}
 

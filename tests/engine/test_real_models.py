@@ -131,6 +131,8 @@ def test_the_documented_step_runs_without_python(tmp_path):
         .replace("granite/modules/avx2.vmfb", str(module))
         .replace("granite/", f"{cached_int4_granite()}/")
     )
+    if not runnable_targets()[0].pairs_pages:
+        command = command.replace("8448xi16 --input=18", "8192xi16 --input=16")
     tool = Path(iree.runtime.__file__).parents[1] / "_runtime_libs/iree-run-module"
     subprocess.run([tool, *shlex.split(command)], cwd=tmp_path, check=True)
     assert_same_bits(np.load(tmp_path / "logits.npy"), expected)
