@@ -97,7 +97,7 @@ def to_llvm(source: str, target: Target, *flags: str) -> str:
 
 def assemble(llvm: str, target: Target, output: Path) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        (text := Path(folder, "microkernels.ll")).write_text(llvm)
+        (text := Path(folder, "microkernels.ll")).write_text(llvm, encoding="utf-8")
         unchanged = "-c", "-emit-llvm", "-Xclang", "-disable-llvm-passes", "-w"
         run_tool("clang", [*_clang_command(target), *unchanged, str(text), "-o", str(output)])
 
@@ -123,10 +123,10 @@ def _clang(source: str, target: Target, *flags: str) -> str:
     """Runs clang on the text of a C file, which its messages call `source.c`, and returns what it wrote."""
     with tempfile.TemporaryDirectory() as folder:
         for name, text in (tables.headers() | {"source.c": source}).items():
-            Path(folder, name).write_text(text)
+            Path(folder, name).write_text(text, encoding="utf-8")
         paths = f"-I{MICROKERNELS}", f"-I{folder}", f"{folder}/source.c", "-o", f"{folder}/output"
         run_tool("clang", [*_clang_command(target), *flags, *paths])
-        return Path(folder, "output").read_text(errors="replace")
+        return Path(folder, "output").read_text(encoding="utf-8", errors="replace")
 
 
 def _clang_command(target: Target) -> list[str]:

@@ -45,7 +45,7 @@ def compile_into(folder: Path, targets: Sequence[Target], *, keep_sources: bool,
             mlir, target, output, assembly=assembly, name=str(kept or name), own_bitcode=microkernels
         )
         if keep_sources and not is_in_place:
-            output.with_suffix(".mlir").write_text(mlir)
+            output.with_suffix(".mlir").write_text(mlir, encoding="utf-8")
         return file_checksum(output)
 
     try:

@@ -77,7 +77,7 @@ def write_operator(
         if not keep_sources:
             shutil.copyfile(cached_module(source, module, target, formats), output)
             return
-        output.with_suffix(".mlir").write_text(mlir := module_mlir(source, module, target, formats))
+        output.with_suffix(".mlir").write_text(mlir := module_mlir(source, module, target, formats), encoding="utf-8")
         compile_operator(source, module, mlir, target, output, assembly=output.with_suffix(".s"))
 
     try:

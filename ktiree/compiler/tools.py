@@ -26,7 +26,7 @@ def is_installed(module: str) -> bool:
 
 
 def run_tool(tool: str, command: list[str], text: str = "", name: str = "<stdin>", folder: str | None = None) -> str:
-    result = subprocess.run(command, input=text, capture_output=True, text=True, check=False, cwd=folder)
+    result = subprocess.run(command, input=text, capture_output=True, encoding="utf-8", check=False, cwd=folder)
     if result.returncode:
         raise ToolError(tool, result.returncode, result.stderr, name)
     return result.stdout

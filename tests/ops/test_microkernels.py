@@ -1,7 +1,9 @@
 """Users' microkernels: their declarations, their calls from StableHLO, their mistakes, and their deployment."""
 
+import os
 import platform
 import shutil
+import subprocess
 import sys
 import tempfile
 
@@ -177,6 +179,16 @@ def test_a_mistake_in_the_c_has_its_line(tmp_path, right, wrong, message):
 def test_a_mistake_in_the_call_has_its_line(mlir, c, message):
     with pytest.raises(ktiree.ArgumentError, match=f"the operator, line 2: {message}"):
         Operator.compile(mlir, microkernels=c)
+
+
+def test_sources_are_utf_8_in_any_locale(tmp_path):
+    for name, text in [("f.mlir", CALL), ("f.c", RUNNING_SUM)]:
+        (tmp_path / name).write_text(f"// Größe\n{text}", encoding="utf-8")
+    environment = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    command = [sys.executable, "-m", "ktiree", "compile", "f.mlir", "--microkernels", "f.c", "--keep-sources"]
+    subprocess.run([*command, "-o", "saved"], cwd=tmp_path, env=environment, check=True)
+    assert Operator.load(tmp_path / "saved")(np.ones((1, 3), np.float32)).tolist() == [[1, 2, 3]]
+    assert "Größe" in (tmp_path / "saved/source.mlir").read_text(encoding="utf-8")
 
 
 def test_a_changed_file_is_compiled_again(tmp_path):
