@@ -142,5 +142,5 @@ def _lowered(source: OperatorSource, target: Target) -> dict[str, Any]:
     lowered: dict[str, Any] = ask("operator", source.mlir.name, source=source.mlir.text, microkernels=declared)
     text = json.dumps(lowered)
     with writing_to_cache(folder), written_atomically(folder / f"{content_hash(text)}.json") as partial:
-        partial.write_text(text, encoding="utf-8")
+        partial.write_text(text)
     return lowered
