@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import ktiree
-from build_tools.benchmark import attention, calls, formats, layers, models, real_widths, server
+from build_tools.benchmark import attention, calls, formats, layers, many_cores, models, real_widths, server
 from build_tools.benchmark.accuracy import accuracy
 from build_tools.benchmark.activations import custom_activation
 from build_tools.benchmark.agent_turn import WORK, agent_turns
@@ -36,7 +36,8 @@ BENCHMARKS: dict[str, Benchmark] = {
     "hybrids": lambda *context: real_widths.against_llama_bench(real_widths.HYBRIDS, *context),
     "indexer": lambda runtime, _, options: real_widths.indexer(runtime, options),
     "low-bit": lambda *context: real_widths.against_llama_bench(real_widths.LOW_BIT, *context),
-    "many-cores": lambda runtime, _, options: real_widths.many_cores(runtime, options),
+    "many-cores": lambda runtime, _, options: many_cores.modelled(runtime, options),
+    "host": lambda runtime, _, options: many_cores.host_time(runtime, options),
     "threads": lambda runtime, _, options: thread_scaling(runtime.threads, options),
     "two-shards": lambda runtime, _, options: real_widths.two_shards(runtime.threads, options),
     "overheads": lambda runtime, *_: models.decoding_overheads(runtime),

@@ -11,9 +11,9 @@ from typing import NamedTuple
 import ktiree
 from build_tools.benchmark.interleaving import Results
 from build_tools.benchmark.llama_bench import BATCH_TOKENS, TURN_DECODE_TOKENS, LlamaBench, Turn
-from build_tools.benchmark.slices import slice_file
 from build_tools.benchmark.whole_layers import our_prefill_seconds, skipped_seconds, warm_model
 from ktiree.measuring import workloads
+from ktiree.measuring.slices import slice_file
 
 
 class Work(NamedTuple):

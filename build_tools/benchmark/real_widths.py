@@ -1,7 +1,8 @@
-"""Times slices of large models: against any `llama-bench`, on two shards, and by the cores that they could use."""
+"""Times slices of large models: against any `llama-bench`, at great depths, and on two shards."""
 
 import argparse
 import functools
+import statistics
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -11,13 +12,11 @@ from build_tools.benchmark.interleaving import Contenders, Results, interleaved,
 from build_tools.benchmark.limits import Limits
 from build_tools.benchmark.llama_bench import LlamaBench
 from build_tools.benchmark.models import bandwidth_figures
-from build_tools.benchmark.slices import slice_file
 from build_tools.benchmark.whole_layers import our_prefill_seconds, skipped_seconds, warm_model
-from ktiree.engine.model import parts_of
 from ktiree.measuring import workloads
-from ktiree.measuring.profiles import CORES, profile_step
+from ktiree.measuring.made_up_step import record_step
+from ktiree.measuring.slices import slice_file
 from ktiree.measuring.workloads import PREFILL_TOKENS
-from ktiree.runtime.profiler import core_utilization
 from ktiree.tables.targets import runnable_targets
 
 Files = list[tuple[str, str | None]]  # Each slice's name, and a GGUF type for its experts if not the default.
@@ -26,7 +25,6 @@ SHORT: Files = [("qwen3-30b", None), ("deepseek-v3", None)]
 HYBRIDS: Files = [("qwen3.6-35b", None), ("gpt-oss-20b", None)]
 LOW_BIT: Files = [("qwen3-30b", each) for each in ("IQ2_XS", "IQ3_XXS", "Q2_K")]
 _INDEXED_DEPTHS = (2048, 65536, 131072)
-_PROFILED_DEPTH = 2000
 _RATES: dict[str, Callable[..., float]] = {
     f"prefill of {PREFILL_TOKENS}": workloads.prefill_rate,
     "decode": workloads.decode_rate,
@@ -69,21 +67,6 @@ def without_amx(threads: int, limits: Limits, options: argparse.Namespace) -> Re
         return {}
     results = against_llama_bench(SHORT, ktiree.Runtime(threads=threads, target="avx512-bf16"), limits, options)
     return {f"{row}, without tiles": figures for row, figures in results.items()}
-
-
-def many_cores(runtime: ktiree.Runtime, options: argparse.Namespace) -> Results:
-    """Returns upper bounds on the use of many cores. They come from a profile, so they need no large machine."""
-    results = {}
-    for name, _ in SHORT:
-        with ktiree.load(slice_file(name, options.keep), runtime=runtime) as model:
-            for task, tokens, start in [
-                (f"prefill of {PREFILL_TOKENS}", PREFILL_TOKENS, 0),
-                (f"decode at {_PROFILED_DEPTH}", 1, _PROFILED_DEPTH),
-            ]:
-                phases = profile_step(model, tokens, start)
-                shares = {f"share of {cores} cores": core_utilization(phases, cores) for cores in CORES}
-                results[f"{name} {task}, bounds"] = shares | {"barriers": len(phases)}
-    return results
 
 
 def indexer(runtime: ktiree.Runtime, options: argparse.Namespace) -> Results:
@@ -130,6 +113,5 @@ def _our_decode_rate(file: Path, runtime: ktiree.Runtime) -> float:
 
 
 def _step_ms(model: ktiree.Model, tokens: int, depth: int, logits_rows: int = 1) -> float:
-    phases = profile_step(model, tokens, depth, logits_rows=logits_rows)
-    threads = len(parts_of(model).runner.execution.whole.masks)
-    return 1e3 * sum(each.core_seconds for phase in phases for each in phase) / threads
+    runs = record_step(model, tokens, depth, logits_rows)
+    return 1e3 * statistics.median(max(span.end for span in run) - run[0].start for run in runs)

@@ -8,8 +8,8 @@ import ktiree
 from build_tools.benchmark.interleaving import Contenders, Results, interleaved, turn
 from build_tools.benchmark.limits import Limits
 from build_tools.benchmark.models import bandwidth_figures
-from build_tools.benchmark.slices import slice_file
 from ktiree.measuring import workloads
+from ktiree.measuring.slices import slice_file
 
 SLICES = ("qwen3-30b", "qwen3.6-35b", "deepseek-v3")
 

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 import ktiree
-from build_tools.benchmark.slices import slice_file
 from ktiree.engine.model import parts_of
 from ktiree.measuring import workloads
+from ktiree.measuring.slices import slice_file
 
 
 def skipped_seconds(

@@ -4,20 +4,20 @@
 {% include "ops/elementwise.mlir" %}
 {% include "ops/experts.mlir" %}
 {% include "ops/reorder.mlir" %}
-{% include "ops/merge.mlir" %}
+{% include "ops/executor.mlir" %}
 {% include "ops/settings.mlir" %}
 
 {% if target.tuned %}
-util.func public @probe(%memory: !table {{ m.output(0) }}, %kind: index, %rounds: index) -> !table {{ m.queued }} {
+util.func public @probe(%memory: !table {{ m.output(0) }}, %kind: index, %rounds: index) -> !table {
   %same = ktiree.call @run_probe(%memory, %kind, %rounds)
   util.return %same : !table
 }
 {% endif %}
 
-{% macro entry(name, type, arguments) %}
+{% macro entry(name, type, arguments, attributes="") %}
 {% set rows = "tensor<?x?x%s>" % type %}
 util.func public @{{ name }}_{{ type }}(%input: {{ rows }}, {{ arguments }},
-    %out: {{ rows }} {{ m.output(0) }}, {{ m.scratch }}) -> {{ rows }} {
+    %out: {{ rows }} {{ m.output(0) }}, {{ m.scratch }}) -> {{ rows }} {{ attributes }} {
   {{ m.sizes("%input", rows, "T K") }}
   {{ m.convert("%x", "%input", type, "f32", "%T, %K") }}
   {{ caller() }}
@@ -51,35 +51,21 @@ util.func public @activate(%x: !rows, {{ m.activation_arguments }}, %out: !rows 
   %y = ktiree.call @mlp(%x, {{ m.ffn }})
 {% endcall %}
 
-{% call entry("moe", type, "%ids: !table, %weights: !rows, " ~ m.ffn_arguments) %}
+{% set routed = "%ids: !table, %weights: !rows, " ~ m.ffn_arguments %}
+{% for name, attributes in [("moe", ""), ("start_moe", m.queued)] %}
+{% call entry(name, type, routed, attributes) %}
   %y = ktiree.call @moe(%x, %ids, %weights, {{ m.ffn }})
 {% endcall %}
+{% endfor %}
 
-{% set rows = "tensor<?x?x%s>" % type %}
-// A shard's part of an expert layer.
-util.func public @part_{{ type }}(%input: {{ rows }}, %ids: !table, %weights: !rows, {{ m.ffn_arguments }},
-    %out: !rows {{ m.output(0) }}, {{ m.scratch }}) -> !rows {{ m.queued }} {
-  {{ m.sizes("%input", rows, "T K") }}
-  {{ m.convert("%x", "%input", type, "f32", "%T, %K") }}
-  %y = ktiree.call @moe(%x, %ids, %weights, {{ m.ffn }})
-  util.return %y : !rows
-}
-
-// The sum of the parts, and of %earlier if %incremental, rounded once. %earlier may be the memory of %out.
-util.func public @merge_{{ type }}(%parts: !heads, %earlier: {{ rows }}, %incremental: i1,
-    %out: {{ rows }} {{ m.output(0) }}, {{ m.scratch }}) -> {{ rows }} {{ m.queued }} {
-  {{ m.sizes("%earlier", rows, "T H") }}
-  %sum = ktiree.call @merge(%parts, %T, %H)
-  {{ m.convert("%base", "%earlier", type, "f32", "%T, %H") }}
-  %empty = tensor.empty(%T, %H) : !rows
-  %y = linalg.map ins(%sum, %base : !rows, !rows) outs(%empty : !rows) (%new: f32, %old: f32, %unused: f32) {
-    %both = arith.addf %new, %old : f32
-    %kept = arith.select %incremental, %both, %new : f32
-    linalg.yield %kept : f32
-  }
-  {{ m.convert("%result", "%y", "f32", type, "%T, %H") }}
-  util.return %result : {{ rows }}
-}
+// The experts' result plus %earlier, rounded once.
+{% call entry("add_moe", type, routed ~ ", %earlier: tensor<?x?x" ~ type ~ ">") %}
+  %sum = ktiree.call @moe(%x, %ids, %weights, {{ m.ffn }})
+  {{ m.sizes("%sum", "!rows", "sum_rows H") }}
+  {{ m.convert("%base", "%earlier", type, "f32", "%sum_rows, %H") }}
+  %empty = tensor.empty(%sum_rows, %H) : !rows
+  %y = linalg.map { arith.addf } ins(%sum, %base : !rows, !rows) outs(%empty : !rows)
+{% endcall %}
 
 {% call entry("reorder", type, "%ids: !table, %first: !columns, %second: !columns, %copies: index") %}
   %y = ktiree.call @reorder(%x, %ids, %first, %second, %copies)

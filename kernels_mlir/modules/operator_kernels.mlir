@@ -17,6 +17,7 @@ util.func private @ktiree_moe(%x: !rows, %ids: !table, %weights: !rows,
   %is_biased = arith.constant false
   {{ m.unused("%gate_bias", 2) }}{{ m.unused("%up_bias", 2) }}{{ m.unused("%down_bias", 2) }}
   %reordered = arith.constant 0 : index
+  %shards = arith.constant 1 : index
   %y = ktiree.call @moe(%x, %ids, %weights, {{ m.ffn }})
   util.return %y : !rows
 }

@@ -28,12 +28,12 @@ util.func private @worker_count() -> index {
   util.return %workers : index
 }
 
-{# The second form encodes heads of whole groups for the matmul that follows. #}
-{% for suffix, more, result in [("", "", "!heads"), ("_and_encode", ", %encoded_width: index", "!encoded")] if target.tuned %}
+{# The second form, for models, applies any gates, and encodes heads of whole groups for the matmul that follows. #}
+{% for suffix, more, result in [("", "", "!heads"), ("_and_encode", ", %gates: !rows, %has_gates: i1, %encoded_width: index", "!encoded")] if target.tuned and (in_model or not suffix) %}
 util.func private @attention{{ suffix }}({{ arguments ~ more }}) -> ({{ result }}, !rows) {
   %in_model = arith.constant {{ in_model | lower }}
   %sums, %states, %extents = ktiree.call @attend({{ cache_arguments | names }}, {{ softmax_arguments | names }}, %in_model, %workers)
-  %lse, %y = ktiree.call @join{{ suffix }}(%sums, %states, %extents, %V, %sinks, %has_sinks{{ ", %encoded_width" if more }})
+  %lse, %y = ktiree.call @join{{ suffix }}(%sums, %states, %extents, %V, %sinks, %has_sinks{{ ", %gates, %has_gates, %encoded_width" if more }})
   util.return %y, %lse : {{ result }}, !rows
 }
 {% endfor %}

@@ -15,8 +15,8 @@ util.func private @gate_heads(%values: !rows, %gates: !rows, %is_silu: i1) -> !r
   util.return %y : !rows
 }
 
-// values * sigmoid(x . weight)
-util.func private @gate_rows(%values: !rows, %x: !rows, %weight: !vector) -> !rows {
+// sigmoid(x . weight) for each row
+util.func private @row_gates(%x: !rows, %weight: !vector) -> !vector {
   {{ m.sizes("%x", "!rows", "T H") }}
   {{ m.filled("%zeros", "0.0", "f32", "!vector", "%T") }}
   %logits = linalg.generic {{ loops("th,h->t") }} ins(%x, %weight : !rows, !vector) outs(%zeros : !vector) {
@@ -24,10 +24,18 @@ util.func private @gate_rows(%values: !rows, %x: !rows, %weight: !vector) -> !ro
     %next = math.fma %value, %factor, %sum : f32
     linalg.yield %next : f32
   } -> !vector
-  %empty = tensor.empty(%T, %H) : !rows
-  %y = linalg.generic {{ loops("th,t->th") }} ins(%values, %logits : !rows, !vector) outs(%empty : !rows) {
-  ^bb0(%value: f32, %logit: f32, %unused: f32):
+  %shares = linalg.map ins(%logits : !vector) outs(%zeros_empty : !vector) (%logit: f32, %unused: f32) {
     %share = ktiree.elementwise @sigmoid(%logit) : f32
+    linalg.yield %share : f32
+  }
+  util.return %shares : !vector
+}
+
+util.func private @scale_rows(%values: !rows, %shares: !vector) -> !rows {
+  {{ m.sizes("%values", "!rows", "T H") }}
+  %empty = tensor.empty(%T, %H) : !rows
+  %y = linalg.generic {{ loops("th,t->th") }} ins(%values, %shares : !rows, !vector) outs(%empty : !rows) {
+  ^bb0(%value: f32, %share: f32, %unused: f32):
     %result = arith.mulf %value, %share : f32
     linalg.yield %result : f32
   } -> !rows

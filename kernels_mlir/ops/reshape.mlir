@@ -47,13 +47,6 @@ util.func private @as_chosen(%selected: !table) -> !chosen {
   util.return %chosen : !chosen
 }
 
-util.func private @table_row(%tables: !table, %row: index) -> !table {
-  {{ m.sizes("%tables", "!table", "_ M") }}
-  %slice = tensor.extract_slice %tables[%row, 0] [1, %M] [1, 1] : !table to tensor<1x?xi64>
-  %table = tensor.cast %slice : tensor<1x?xi64> to !table
-  util.return %table : !table
-}
-
 util.func private @empty_like(%x: !heads) -> !heads {
   {{ m.sizes("%x", "!heads", "T H D") }}
   %y = flow.tensor.alloca : !heads{%T, %H, %D}

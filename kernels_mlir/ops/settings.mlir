@@ -1,9 +1,16 @@
 {% import "ops/macros.mlir" as m %}
 // The entry points by which the runtime tells the microkernels about the machine.
-{% if in_model and target.tuned %}
-util.func public @set_shards(%of_worker: !integers {{ m.output(0) }}, %count: index) -> !integers {
-  %same = ktiree.call @note_shards(%of_worker, %count)
-  util.return %same : !integers
+{% if in_model %}
+// The number of shards by which the routed experts are arranged in memory.
+util.global private mutable @shards_of_weights = 1 : index
+util.func public @set_weight_shards(%count: index) {
+  util.global.store %count, @shards_of_weights : index
+  util.return
+}
+
+util.func private @weight_shards() -> index {
+  %count = util.global.load @shards_of_weights : index
+  util.return %count : index
 }
 {% endif %}
 

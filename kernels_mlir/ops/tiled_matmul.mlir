@@ -40,13 +40,13 @@ util.func private @finish_hidden(%hidden: !encoded, %width: index) -> !encoded {
 }
 
 util.func private @linear(%x: !rows, %ids: !table, {{ m.weight_arguments("w") }}, %N: index) -> !rows {
-  {{ m.indices(0) }}
+  {{ m.indices(0, 1) }}
   {{ m.sizes("%w_codes", "!codes", "E") }}
   {{ m.unused("%no_bias", 2) }}
   %false = arith.constant false
   %input, %unused = ktiree.call @encode_for(%x, %c0, %w_layout, %w_layout)
   %order, %runs = ktiree.call @sort(%ids, %E)
-  %y = ktiree.call @project(%input, %order, %runs, {{ m.weight("w") }}, %N, %no_bias, %false)
+  %y = ktiree.call @project(%input, %order, %runs, {{ m.weight("w") }}, %N, %no_bias, %false, %c1)
   util.return %y : !rows
 }
 
@@ -58,30 +58,32 @@ util.func private @dense_linear(%x: !rows, {{ m.weight_arguments("w") }}, %N: in
   util.return %y : !rows
 }
 
-{% set gating %}{{ m.weight("gate") }}, {{ m.weight("up") }}, %up_row, {{ m.activation }}, %gate_bias, %up_bias, %is_biased, %width{% endset %}
+{% set gating %}{{ m.weight("gate") }}, {{ m.weight("up") }}, %up_row, {{ m.activation }}, %gate_bias, %up_bias, %is_biased, %shards, %width{% endset %}
 
-// %has_single_runs is a constant, which tells that each run is one row. Such runs never meet AMX's tiles.
+// %has_single_runs tells that each run is one row if there is only one token. Such runs never meet AMX's tiles.
 util.func private @encoded_expert_outputs(%encoded: !encoded, %encoded_up_row: index, %H: index, %ids: !table, %order: !order, %runs: !runs,
     %has_single_runs: i1, {{ m.ffn_arguments }}) -> !rows {
   %slots_per_row, %unused = ktiree.call @input_rows(%ids, %reordered)
-  %input, %up_row, %routes = scf.if %has_single_runs -> (!encoded, index, index) {
-    scf.yield %encoded, %encoded_up_row, %slots_per_row : !encoded, index, index
-  } else {
 {% if target.loads_tiles %}
-    {{ m.indices(0) }}
-    {{ m.sizes("%order", "!order", "S") }}
-    %sorted = ktiree.call @gather_rows(%encoded, %order, %slots_per_row, %encoded_up_row)
-    %is_shared = arith.cmpi eq, %encoded_up_row, %c0 : index
-    %sorted_up_row = arith.select %is_shared, %c0, %S : index
-    scf.yield %sorted, %sorted_up_row, %c0 : !encoded, index, index
+  {{ m.indices(0, 1) }}
+  {{ m.sizes("%ids", "!table", "T") }}
+  {{ m.sizes("%order", "!order", "S") }}
+  %is_one_token = arith.cmpi eq, %T, %c1 : index
+  %is_single = arith.andi %is_one_token, %has_single_runs : i1
+  %is_needed = arith.select %is_single, %c0, %c1 : index
+  %sorted = ktiree.call @gather_rows(%encoded, %order, %slots_per_row, %encoded_up_row, %is_needed)
+  %is_shared = arith.cmpi eq, %encoded_up_row, %c0 : index
+  %sorted_up_row = arith.select %is_shared, %c0, %S : index
+  %up_row = arith.select %is_single, %encoded_up_row, %sorted_up_row : index
+  %routes = arith.select %is_single, %slots_per_row, %c0 : index
+{% set inputs = "%encoded, %sorted, %routes" %}
 {% else %}
-    scf.yield %encoded, %encoded_up_row, %slots_per_row : !encoded, index, index
+{% set inputs = "%encoded, %encoded, %slots_per_row" %}
 {% endif %}
-  }
   %width = ktiree.call @encoded_width(%down_layout)
-  %hidden = ktiree.call @gate_up(%input, %routes, %order, %runs, {{ gating }})
+  %hidden = ktiree.call @gate_up({{ inputs }}, %order, %runs, {{ gating if target.loads_tiles else gating | replace("%up_row", "%encoded_up_row") }})
   %finished = ktiree.call @finish_hidden(%hidden, %width)
-  %y = ktiree.call @project(%finished, %order, %runs, {{ m.weight("down") }}, %H, %down_bias, %is_biased)
+  %y = ktiree.call @project(%finished, %order, %runs, {{ m.weight("down") }}, %H, %down_bias, %is_biased, %shards)
   util.return %y : !rows
 }
 

@@ -21,8 +21,11 @@
 #define LET(name, value) Size name
 // An axis of the grid, with `count` workgroups. The first axis runs fastest.
 #define GRID(index, count) Size index
-// IREE's number for the worker that runs this workgroup.
+// The number of the worker that runs this workgroup.
 #define WORKER(name) Size name
+// 1 if the worker will not go on with the next workgroup on the first axis, whose weights it then need not prefetch.
+// The executor takes the microkernels with this parameter for matmuls.
+#define LAST_OF_RUN(name) Size name
 // A number that is fixed when the module is rendered, so that the code for other values is dropped.
 #define MODULE_CONSTANT(name) Size name
 // A function of ops/callbacks.mlir, to be called through `apply`.

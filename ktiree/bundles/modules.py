@@ -24,7 +24,14 @@ from ktiree.version import __version__
 
 # Counts the changes to what an argument of a model's module means, such as the layout of the cache.
 # A bundle whose modules have another interface is given rebuilt ones.
-MODULE_INTERFACE = 5
+MODULE_INTERFACE = 6
+
+
+class ModuleWeights(NamedTuple):
+    """The weights that a module reads, and the number of shards by which their routed experts are arranged."""
+
+    arrays: Mapping[str, Array]
+    shards: int = 1
 
 
 class ModelModule(NamedTuple):
@@ -61,9 +68,9 @@ def cached_modules(contents: Contents, builds: Sequence[Build], progress: bool) 
     return {build: cached_module(contents, build, progress) for build in builds}
 
 
-def compiled_module(contents: Contents, build: Build, parameters: Mapping[str, Array], progress: bool) -> ModelModule:
+def compiled_module(contents: Contents, build: Build, weights: ModuleWeights, progress: bool) -> ModelModule:
     """Loads a module from the cache, and compiles it first if need be."""
-    module = Module(cached_module(contents, build, progress), parameters)
+    module = Module(cached_module(contents, build, progress), *weights)
     return ModelModule(module, build.target, module.argument_names())
 
 
@@ -89,23 +96,21 @@ def best_bundled_target(bundle: Bundle, execution: ExecutionContext) -> Target:
 def bundled_module(
     bundle: Bundle,
     build: Build,
-    parameters: Mapping[str, Array],
+    weights: ModuleWeights,
     execution: ExecutionContext,
     progress: bool,
 ) -> ModelModule:
     """Loads the bundle's own module or, if that cannot be used, compiles one into the cache."""
     try:
-        return stored_module(bundle, build, parameters, execution)
+        return stored_module(bundle, build, weights, execution)
     except CheckpointError as refusal:
         if not (_cached(bundle.contents, build).module() or is_installed("iree.compiler")):
             raise
         warn(f"{refusal}. Until then, a module that is rebuilt in the cache is used")
-    return compiled_module(bundle.contents, build, parameters, progress)
+    return compiled_module(bundle.contents, build, weights, progress)
 
 
-def stored_module(
-    bundle: Bundle, build: Build, parameters: Mapping[str, Array], execution: ExecutionContext
-) -> ModelModule:
+def stored_module(bundle: Bundle, build: Build, weights: ModuleWeights, execution: ExecutionContext) -> ModelModule:
     """Loads one of a bundle's own modules, or raises an error that tells how to rebuild it."""
     manifest = bundle.manifest
     flags = (" --expert-group" if build.staged else "") + (" --sparse" if build.sparse else "")
@@ -115,7 +120,7 @@ def stored_module(
             raise CheckpointError(f"{bundle.folder} has no {build.name} module; {remedy}")
         execution.workers.start()  # So that a closed runtime is not taken for a bad module.
         with contextlib.suppress(Error):
-            module = Module(bundle.folder / manifest.modules[build.name], parameters)
+            module = Module(bundle.folder / manifest.modules[build.name], *weights)
             execution.workers.load(module)
             return ModelModule(module, build.target, manifest.entry_points[build.name])
     raise CheckpointError(

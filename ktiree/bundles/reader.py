@@ -138,7 +138,7 @@ class Bundle:
         contents = self.contents.without_experts()
         size = max(span.stop for span in contents.entry_spans.values())
         # All cores read these, so they are spread over the shards' nodes.
-        whole = reserve_on(execution.whole.nodes if len(execution.shards) > 1 else (), (size,), np.uint8)
+        whole = reserve_on(execution.whole.nodes if execution.whole.shards else (), (size,), np.uint8)
         for name, entry in contents.entries(whole).items():
             if name in contents.on_disk.values():
                 continue

@@ -27,12 +27,14 @@ def bench(
     shards: Shards = None,
     target: TargetName = None,
     as_json: AsJson = False,
-    profile: Annotated[bool, typer.Option("--profile", help="Also time each kernel, on one shard.")] = False,
+    profile: Annotated[bool, typer.Option("--profile", help="Also time each kernel.")] = False,
     prompt_tokens: Annotated[
         int | None, typer.Option(min=1, help="The prompt's length in prefill; by default 512.")
     ] = None,
     depth: Annotated[int | None, typer.Option(min=1, help="The context length at which decode is timed.")] = None,
-    trace: Annotated[Path | None, typer.Option(help="Write IREE's profile of decode steps to this file.")] = None,
+    trace: Annotated[
+        Path | None, typer.Option(help="Write the workers' timeline of decode steps to this file, for Perfetto.")
+    ] = None,
     activation: Annotated[
         str | None, typer.Option(help="The expert layer's activation: a name, an .mlir file or a saved operator.")
     ] = None,
@@ -50,13 +52,11 @@ def bench(
             raise ktiree.ArgumentError("--report takes no model, and no options but --threads, --target and --json")
         _report(report, threads, target, as_json)
         return
-    if is_profiled and shards not in (None, 1):
-        raise ktiree.ArgumentError("--profile and --trace run on one shard; leave out --shards")
     if model is None and (prompt_tokens or depth):
         raise ktiree.ArgumentError("--prompt-tokens and --depth are for a model; name one")
     if model and activation:
         raise ktiree.ArgumentError("--activation is for the expert layer; leave out the model")
-    runtime = ktiree.Runtime(threads=threads, shards=1 if is_profiled else shards, target=target)
+    runtime = ktiree.Runtime(threads=threads, shards=shards, target=target)
     facts: dict[str, Any] = {
         "cpu": cpu_name(),
         "target": runtime.target,

@@ -96,7 +96,7 @@ def bundle(
 
 def verify(folder: Annotated[Path, typer.Argument(help="A bundle.")]) -> None:
     """Check every byte of a bundle, and load the modules that this CPU runs."""
-    from ktiree.bundles.modules import bundled_targets, stored_module
+    from ktiree.bundles.modules import ModuleWeights, bundled_targets, stored_module
     from ktiree.bundles.reader import find_bundle
     from ktiree.modeling.program import Build
     from ktiree.runtime.runtime import execution_of
@@ -109,5 +109,5 @@ def verify(folder: Annotated[Path, typer.Argument(help="A bundle.")]) -> None:
     for target in usable:
         for build in (Build(target, *each) for each in itertools.product((False, True), repeat=2)):
             if build.name in found.manifest.modules:
-                stored_module(found, build, found.parameters(execution, staged=build.staged), execution)
+                stored_module(found, build, ModuleWeights(found.parameters(execution, staged=build.staged)), execution)
     show(f"Intact: {found}. This CPU runs {usable[0].label if usable else 'none of them'}.")

@@ -4,12 +4,14 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-Kind = Literal["IN", "OUT", "INOUT", "SCRATCH", "SCALAR", "LET", "GRID", "WORKER", "MODULE_CONSTANT", "ELEMENTWISE"]
+Kind = Literal[
+    "IN", "OUT", "INOUT", "SCRATCH", "SCALAR", "LET", "GRID", "WORKER", "LAST_OF_RUN", "MODULE_CONSTANT", "ELEMENTWISE"
+]
 
 _ELEMENTS = {"float": "f32", "double": "f64", "_Float16": "f16", "__bf16": "bf16"}
 _ELEMENTS |= {f"{sign}int{bits}_t": f"i{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
 _SCALARS = {"Size": "index", "float": "f32", "bool": "i1", "_Bool": "i1"}
-_MACRO = re.compile(r"(LET|GRID|WORKER|MODULE_CONSTANT|ELEMENTWISE) ?\( ?(\w+) ?(?:,(.+))?\)")
+_MACRO = re.compile(r"(LET|GRID|WORKER|LAST_OF_RUN|MODULE_CONSTANT|ELEMENTWISE) ?\( ?(\w+) ?(?:,(.+))?\)")
 _ARRAY = re.compile(r"(const|OUT|INOUT|SCRATCH) (\w+) (\w+) ?\[(.*)\]")
 _SCALAR = re.compile(r"(?:const )?(\w+) (\w+)")
 _MAX_GRID_AXES = 3

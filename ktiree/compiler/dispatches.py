@@ -63,11 +63,12 @@ def _executable(
         elif each.kind == "ELEMENTWISE":
             body.append(f"{value} = func.constant @{each.name}.callback : {_CALLBACK}")
             functions.append(callback(each.name))
-        elif each.kind == "WORKER":
-            body.append(f"{value}.id = func.call @ktiree_worker() : () -> i32")
+        elif each.kind in ("WORKER", "LAST_OF_RUN"):
+            reader = f"@{OWN_PREFIX}{each.kind.lower()}"
+            body.append(f"{value}.id = func.call {reader}() : () -> i32")
             body.append(f"{value} = arith.index_castui {value}.id : i32 to index")
             imported = 'hal.import.bitcode = true, hal.import.fields = ["processor_id"]'
-            functions.append(f"func.func private @ktiree_worker() -> i32 attributes {{{imported}}}")
+            functions.append(f"func.func private {reader}() -> i32 attributes {{{imported}}}")
     types = _listed(
         _BUFFER if each.is_array else _CALLBACK if each.kind == "ELEMENTWISE" else each.type
         for each in kernel.parameters

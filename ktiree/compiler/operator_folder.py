@@ -26,8 +26,10 @@ from ktiree.utils.threads import thread_pool
 from ktiree.version import __version__
 
 FORMAT_VERSION = 2  # Version 1 is the same, but never has microkernels.
-# Increment this when the matmul module's calling convention, or the way an operator takes a weight, changes.
+# Increment this when the way that an operator takes a weight changes.
 MATMUL_INTERFACE = 1
+# Increment this when the matmul module's calling convention changes. A folder without this key has version 0.
+EXPERTS_INTERFACE = 1
 # Increment this when the lowering of an operation is corrected. A folder without this key has version 0.
 LOWERING = 1
 # Operations that lowering 0 may miscompile. Searching the source text for them needs no compiler.
@@ -56,6 +58,7 @@ class SavedOperator:
     matmul_interface: int
     built_by: dict[str, str]
     lowering: int
+    experts_interface: int
 
     @property
     def miscompiled(self) -> str | None:
@@ -94,6 +97,7 @@ def write_operator(
                 "format_version": FORMAT_VERSION,
                 "built_by": {"ktiree": __version__, "iree": toolchain.iree_version()},
                 "matmul_interface": MATMUL_INTERFACE,
+                "experts_interface": EXPERTS_INTERFACE,
                 "lowering": LOWERING,
                 "signature": dataclasses.asdict(signature),
                 "has_microkernels": source.microkernels is not None,
@@ -135,7 +139,8 @@ def read_operator(folder: Path) -> SavedOperator:
         paths = (folder / name for name in _source_files(fields))
         source = OperatorSource(*(Source(each.read_bytes().decode(), str(each)) for each in paths))
         rest = {name: fields[name] for name in ("formats", "targets", "matmul_interface", "built_by")}
-        return SavedOperator(folder, source, signature, lowering=int(fields.get("lowering", 0)), **rest)
+        rest |= {name: int(fields.get(name, 0)) for name in ("lowering", "experts_interface")}
+        return SavedOperator(folder, source, signature, **rest)
     except OSError as error:
         raise CheckpointError(f"cannot read {path}: {error.strerror}") from None
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):

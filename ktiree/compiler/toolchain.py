@@ -8,7 +8,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from ktiree.compiler import bitcode, elementwise, rendezvous
+from ktiree.compiler import bitcode, command_lists, elementwise
 from ktiree.compiler.dispatches import OWN_PREFIX
 from ktiree.compiler.frontend.client import frontend_hash
 from ktiree.compiler.tools import run_tool
@@ -80,10 +80,6 @@ def compile_module(
     resumed: list[str] = []
     if SHARED_FUNCTION in mlir:
         mlir, resumed = _dispatched_and_inlined(mlir, command), ["--compile-from=flow"]
-    if rendezvous.is_wanted(mlir):
-        scheduled = run_tool("iree-compile", [*command, *resumed, "--compile-to=stream"], mlir)
-        mlir, resumed = rendezvous.with_rendezvous(scheduled), ["--compile-from=stream"]
-    command += resumed
     with written_atomically(output) as partial, tempfile.TemporaryDirectory() as dump:
         # IREE splits this flag at commas and equals signs, which a real path may have.
         for number, path in enumerate(linked):
@@ -91,7 +87,13 @@ def compile_module(
         command.append("--iree-link-bitcode=" + ",".join(f"{number}.bc" for number in range(len(linked))))
         if assembly:
             command.append("--iree-hal-dump-executable-intermediates-to=.")
-        run_tool("iree-compile", [*command, "-o", str(partial.absolute())], mlir, name, folder=dump)
+        if command_lists.is_wanted(mlir):
+            flags = [*resumed, *command_lists.IREE_FLAGS, "--compile-to=hal"]
+            scheduled = run_tool("iree-compile", [*command, *flags], mlir, name, folder=dump)
+            kernels = bitcode.declared_microkernels(target).values()
+            matmuls = {kernel.name for kernel in kernels if kernel.of_kind("LAST_OF_RUN")}
+            mlir, resumed = command_lists.with_command_lists(scheduled, matmuls), ["--compile-from=hal"]
+        run_tool("iree-compile", [*command, *resumed, "-o", str(partial.absolute())], mlir, name, folder=dump)
         if assembly:
             assembly.write_text("".join(path.read_text() for path in sorted(Path(dump).glob("*.s"))))
 
@@ -126,7 +128,9 @@ def _dispatched_and_inlined(mlir: str, command: list[str]) -> str:
 
 @functools.cache
 def _rewriting_hash() -> str:
-    return content_hash(frontend_hash(), *(Path(str(each.__file__)).read_bytes() for each in (elementwise, rendezvous)))
+    return content_hash(
+        frontend_hash(), *(Path(str(each.__file__)).read_bytes() for each in (elementwise, command_lists))
+    )
 
 
 def _settings_hash(target: Target) -> str:

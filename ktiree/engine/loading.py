@@ -7,8 +7,8 @@ from typing import Protocol
 
 from ktiree.bundles.disk_cache import cached_bundle
 from ktiree.bundles.experts import LayerExperts, bundled_experts
-from ktiree.bundles.modules import best_bundled_target, bundled_module, compiled_module
-from ktiree.bundles.placement import placed_parameters, weights_fit
+from ktiree.bundles.modules import ModuleWeights, best_bundled_target, bundled_module, compiled_module
+from ktiree.bundles.placement import placed_parameters
 from ktiree.bundles.reader import WEIGHTS_FILE, Bundle, find_bundle
 from ktiree.bundles.sources import checkpoint_source
 from ktiree.checkpoints.checkpoint import Checkpoint
@@ -35,6 +35,7 @@ from ktiree.runtime.topology import available_memory
 from ktiree.tables.layouts import check_format
 from ktiree.text.codec import TextCodec
 from ktiree.utils.progress import progress_bar
+from ktiree.weights.placement import weights_fit
 
 
 def load(
@@ -132,7 +133,7 @@ def load_model(
     target = best_bundled_target(origin, execution) if isinstance(origin, Bundle) else execution.target
     cache_options = replace(cache_options, target=target)
     build = Build(target, staged=bool(share), sparse=bool(cache_options.sparse))
-    # Only microkernels can steer each piece of work to the shard that holds its weights.
+    # Only the microkernels can read weights that are arranged by shard.
     shards = execution.whole.shards if target.tuned and hosts is None else ()
     if isinstance(origin, Bundle):
         bundle = origin
@@ -145,9 +146,9 @@ def load_model(
     is_placed = bool(shards) and weights_fit(bundle.contents.resident_bytes, shards)
     with progress_bar("Placing", shown=progress and is_placed) as report:
         if is_placed:
-            parameters = placed_parameters(bundle, shards, report)
+            parameters = ModuleWeights(placed_parameters(bundle, shards, report), len(shards))
         else:
-            parameters = bundle.parameters(execution, staged=build.staged)
+            parameters = ModuleWeights(bundle.parameters(execution, staged=build.staged))
     if bundle is origin:
         compiled = bundled_module(bundle, build, parameters, execution, progress)
     else:

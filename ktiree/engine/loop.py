@@ -19,8 +19,9 @@ from typing import Any, NamedTuple, TypeVar
 
 from ktiree.engine import disk_threads
 from ktiree.engine.generation import Job
-from ktiree.engine.runner import ModelRunner, Segment
+from ktiree.engine.runner import ModelRunner
 from ktiree.engine.scheduler import NoRoomError, Scheduled, Scheduler
+from ktiree.engine.step_arguments import Segment
 from ktiree.errors import CacheFullError, Error
 from ktiree.kvcache.sparse import dense_tokens
 from ktiree.ops.sampling import sample_batch

@@ -22,11 +22,9 @@ from ktiree.errors import ArgumentError, Error
 from ktiree.integrations.placement import ExpertPlacement
 from ktiree.kvcache.manager import SMALL_STEP_TOKENS
 from ktiree.ops import MoE, combine, dispatch
-from ktiree.ops.gated import PartialSums
 from ktiree.ops.moe import checked_routes, gated_of
 from ktiree.runtime import arrays
-from ktiree.runtime.buffers import Array, Buffer, aligned, empty
-from ktiree.runtime.chain import Chain
+from ktiree.runtime.buffers import Array, aligned, empty
 from ktiree.runtime.closing import Closing
 from ktiree.runtime.runtime import Runtime, execution_of
 from ktiree.utils import arguments
@@ -219,8 +217,6 @@ class ExpertGroup(Closing):
 class DistributedMoE:
     """One layer's experts, spread over the ranks of a group."""
 
-    part_count = 1
-
     def __init__(self, group: ExpertGroup, layer: int, placement: ExpertPlacement, own: MoE) -> None:
         self.layer, self._group, self._placement, self._own = layer, group, placement, own
         self._hidden = gated_of(own).packings[0].shape[-1]
@@ -237,10 +233,6 @@ class DistributedMoE:
             )
             results = group._round(self, rows, np.diff(offsets))
         return arrays.like(aligned(combine(results, places, weights, runtime=group._runtime), given.dtype), x)
-
-    def start(self, chain: Chain, x: Buffer, ids: Buffer, weights: Buffer, parts: PartialSums) -> None:
-        chain.wait()
-        parts.each[0].array[...] = self(x.array, ids.array, weights.array)
 
 
 class _GroupLoader:

@@ -1,6 +1,5 @@
 """A drop-in replacement for kt-kernel's inference wrapper. docs/sglang.md lists the differences."""
 
-import ctypes
 import functools
 import queue
 import warnings
@@ -19,7 +18,7 @@ from ktiree.integrations.deferral import Deferral, split_deferred
 from ktiree.integrations.graphs import CapturedCall
 from ktiree.integrations.kt_runtime import shared_runtime
 from ktiree.ops import MoE
-from ktiree.ops.moe import checked_routes, computed, gated_of, has_cpu_routes
+from ktiree.ops.moe import checked_routes, computed, gated_of, started
 from ktiree.runtime import arrays
 from ktiree.runtime.buffers import Array
 from ktiree.runtime.runtime import execution_of
@@ -137,10 +136,9 @@ class KTMoEWrapper:
         inputs, device = self._flattened(hidden_states, topk_ids, topk_weights), hidden_states.device
         if (driver := cuda.driver_for(device)) is None:
             x, ids, weights = self._checked(inputs)
-            if self._is_independent and not has_cpu_routes(self._loaded(), ids):
-                self._submitted = functools.partial(np.zeros, x.shape, x.dtype)
-            else:
-                self._submitted = self._submit([x.copy(), ids.copy(), weights.copy()], None)
+            # Starting the workers from here saves waking the queue's thread, and being woken by it.
+            result = started(self._loaded(), x, ids, weights) if self._is_independent else None
+            self._submitted = result or self._submit([x.copy(), ids.copy(), weights.copy()], None)
             return
         stream = streams.handle_of(device, cuda_stream)
         if driver.is_capturing(stream):
@@ -191,14 +189,7 @@ class KTMoEWrapper:
         """Queues an expert's export. Each list has a host buffer per rank: a tensor, or an address (size unchecked)."""
         moe = self._loaded()
         lists = {"w13": w13_weight_ptrs, "w13_scale": w13_scale_ptrs, "w2": w2_weight_ptrs, "w2_scale": w2_scale_ptrs}
-
-        def write() -> None:
-            for rank, exported in enumerate(kt_weights.exported(moe, self.method, expert_id, gpu_tp_count)):
-                for name, array in exported.items():
-                    if len(lists[name]) != gpu_tp_count:
-                        raise ArgumentError(f"there must be a {name} buffer for each of the {gpu_tp_count} ranks")
-                    ctypes.memmove(_address(name, lists[name][rank], array.nbytes), array.ctypes.data, array.nbytes)
-
+        write = functools.partial(kt_weights.write_expert, moe, self.method, expert_id, gpu_tp_count, lists)
         self._exports.append(self._queue.submit(write))
 
     def sync_write_weight_scale_to_buffer(self) -> None:
@@ -293,11 +284,3 @@ class KTMoEWrapper:
         if self.moe is None:
             raise Error(f"layer {self.layer_idx} has no weights yet; call load_weights first")
         return self.moe
-
-
-def _address(name: str, buffer: Any, size: int) -> int:
-    if not isinstance(buffer, torch.Tensor):
-        return arguments.integer(f"the address of a {name} buffer", buffer, 4096, 2**63)
-    if buffer.device.type != "cpu" or not buffer.is_contiguous() or buffer.nbytes < size:
-        raise ArgumentError(f"a {name} buffer must be contiguous, on the CPU, and of at least {size} bytes")
-    return int(buffer.data_ptr())

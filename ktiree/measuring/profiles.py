@@ -5,98 +5,108 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 import ktiree
 from ktiree.engine.model import parts_of
-from ktiree.kvcache.block_tables import blocks_for
+from ktiree.engine.runner import ModelRunner
+from ktiree.measuring.made_up_step import record_step
+from ktiree.measuring.many_cores import PhaseWork, Work, share_of_cores
 from ktiree.measuring.step_costs import Cost, step_costs
 from ktiree.measuring.workloads import PREFILL_TOKENS, ExpertLayer
-from ktiree.modeling.arguments import group_argument
+from ktiree.modeling.parameters import WHOLE_ENTRY, expert_names
 from ktiree.ops.moe import gated_of
-from ktiree.ops.packed_batch import PackedBatch
-from ktiree.runtime.buffers import FLOAT_TYPES, Buffer
-from ktiree.runtime.device import Argument
-from ktiree.runtime.profiler import Dispatch, Phase, core_utilization, profile_call
-from ktiree.weights.weight import packing_of
+from ktiree.runtime.buffers import Buffer
+from ktiree.runtime.profiler import Dispatch, Phase, Span, phases_of, record, write_trace
+from ktiree.tables.layouts import PADDING
+from ktiree.weights.packing import Packing, padded
+from ktiree.weights.weight import arrays_of
 
 CORES = (16, 32, 64, 128)
+_MATMULS = ("multiply", "multiply_and_encode", "dense_gate_up", "gate_up", "project")
 
 Facts = dict[str, Any]
+Weights = Mapping[int, tuple[Packing, bool]]  # By the address of its codes, each weight and whether it is routed.
 
 
 def model_profiles(model: "ktiree.Model", prompt_tokens: int, depth: int, trace: Path | None) -> Facts:
-    """Profiles the last prefill step and one decode step. `trace` receives the profile of the decode step."""
+    """Profiles the last prefill step and one decode step. `trace` receives the timeline of the decode steps."""
     runner, facts = parts_of(model).runner, Facts()
     chunk = min(prompt_tokens, runner.max_step_tokens(prompt_tokens))
     for name, tokens, start, file in [("prefill", chunk, prompt_tokens - chunk, None), ("decode", 1, depth - 1, trace)]:
-        phases, costs = profile_step(model, tokens, start, file), step_costs(runner, tokens, start)
-        facts |= _facts(f"{name}_{{}}", phases, costs, len(runner.execution.whole.masks))
+        runs, costs = record_step(model, tokens, start), step_costs(runner, tokens, start)
+        facts |= _facts(f"{name}_{{}}", runs, costs, _weights_of(runner), len(runner.execution.whole.masks), file)
     return facts
-
-
-def profile_step(
-    model: "ktiree.Model", tokens: int, start: int, trace: Path | None = None, logits_rows: int = 1
-) -> list[Phase]:
-    parts = parts_of(model)
-    runner, blocks = parts.runner, blocks_for(start + tokens)
-    sizes, dynamic = runner.model.step_sizes, {"tokens": tokens, "logits_rows": logits_rows, "state_slots": 1}
-    arrays = {name: sizes.zeros(name, dynamic) for name in ("sequences", "logits", "states", "state_slots")}
-    arrays |= {
-        "tokens": np.random.default_rng(0).integers(sizes.vocab_size, size=tokens),
-        "positions": start + np.arange(tokens),
-        "logits_indices": np.arange(tokens - logits_rows, tokens),
-        "sequence_starts": np.array([0, tokens]),
-    }
-    named: dict[str, Argument] = {name: Buffer(array) for name, array in arrays.items() if array.size}
-    named |= runner.latent_forms.arguments(PackedBatch([tokens], [start]))
-    for index, group in enumerate(runner.cache.groups):
-        named[group_argument("block_tables", index)] = Buffer(np.arange(blocks)[None])
-        pages = np.zeros_like(group.pages.array[:, :blocks])
-        if group.format.pool:  # With equal keys, an indexer would rate too many again, and select neighbours.
-            pages[...] = (
-                np.random.default_rng(0)
-                .standard_normal(pages.shape, np.float32)
-                .astype(FLOAT_TYPES[group.format.dtype])
-                .view(np.uint16)
-            )
-        named[group_argument("pages", index)] = Buffer(pages)
-        named[group_argument("cache_type", index)] = group.format.type_code
-    for name, table in runner.compiled.on_disk.items():  # The profiler gets a copy, so it gets only the first rows.
-        named[name] = Buffer(table.array[:, :1].copy())
-    module, arguments = runner.compiled.module, runner.compiled.in_order("step", named)
-    repeats = 3 if tokens > logits_rows else 30
-    return profile_call(
-        runner.execution, module, "step", arguments, repeats, parameters=parts.weights_file, trace=trace
-    )
 
 
 def layer_profiles(layer: ExpertLayer, trace: Path | None) -> Facts:
-    """Profiles an expert layer with one token and with a prefill. `trace` receives the profile of the former."""
+    """Profiles an expert layer with one token and with a prefill. `trace` receives the timeline of the former."""
     gated, facts = gated_of(layer.layers[0]), Facts()
-    execution, whole = gated.execution, gated.slices[0]
+    addresses = (arrays_of(weight)["codes"].ctypes.data for weight in gated.weights)
+    weights = {address: (packing, True) for address, packing in zip(addresses, gated.packings, strict=True)}
     for tokens, repeats, file in [(1, 50, trace), (PREFILL_TOKENS, 3, None)]:
-        x, *routes = layer.shape.inputs(tokens)
-        arguments = *map(Buffer, (x, *routes)), *whole.operands, Buffer(x)
-        phases = profile_call(execution, gated.module, "moe_bf16", arguments, repeats, trace=file)
+        x, ids, shares = map(Buffer, layer.shape.inputs(tokens))
+
+        def choose_experts(own: Buffer = ids) -> None:
+            own.array[...] = layer.shape.inputs(len(own.array))[1]
+
+        with gated.execution.lock:
+            runs = record(gated.call(x, ids, shares, Buffer(x.array.copy())), repeats, choose_experts)
         costs = defaultdict[str, Cost](Cost)
-        for kernel, weight in zip(("gate_up", "gate_up", "project"), whole.weights, strict=True):
-            costs[kernel].add_matmul(packing_of(weight), tokens, layer.shape.routes / layer.shape.experts)
-        facts |= _facts(f"{{}}_at_{tokens}_tokens", phases, costs, len(execution.whole.masks))
+        for kernel, packing in zip(("gate_up", "gate_up", "project"), gated.packings, strict=True):
+            costs[kernel].add_matmul(packing, tokens, layer.shape.routes / layer.shape.experts)
+        facts |= _facts(f"{{}}_at_{tokens}_tokens", runs, costs, weights, len(gated.execution.whole.masks), file)
     return facts
 
 
-def _facts(naming: str, phases: Sequence[Phase], costs: Mapping[str, Cost], threads: int) -> Facts:
-    by_kernel = defaultdict[str, list[Dispatch]](list)
-    for dispatch in (each for phase in phases for each in phase):
+def modelled_phases(runner: ModelRunner, phases: Sequence[Phase], tokens: int, start: int) -> list[PhaseWork]:
+    """Describes the phases of a model's step for `many_cores.py`."""
+    return _modelled(phases, step_costs(runner, tokens, start), _weights_of(runner))
+
+
+def _weights_of(runner: ModelRunner) -> Weights:
+    contents, base = runner.contents, runner.compiled.module.parameters[WHOLE_ENTRY].ctypes.data
+    spans, routed = contents.entry_spans, {name for layer in runner.model.moe_layers for name in expert_names(layer)}
+    return {base + spans[f"{name}.codes"].start: (each, name in routed) for name, each in contents.packings.items()}
+
+
+def _modelled(phases: Sequence[Phase], costs: Mapping[str, Cost], weights: Weights) -> list[PhaseWork]:
+    kernels = [dispatch.kernel for phase in phases for dispatch in phase.dispatches]
+
+    def work_of(dispatch: Dispatch) -> Work:
+        work = Work(dispatch.width, dispatch.workgroups, dispatch.core_seconds / dispatch.workgroups)
+        if dispatch.kernel not in _MATMULS:
+            return work._replace(memory_bytes=costs.get(dispatch.kernel, Cost()).bytes / kernels.count(dispatch.kernel))
+        streams, memory_bytes = list[float](), 0.0
+        for packing, is_routed in (weights[each] for each in dict.fromkeys(dispatch.bindings) if each in weights):
+            matrices, pairs = packing.codes_shape[0], padded(packing.shape[-2]) // PADDING
+            row_bytes = sum(packing.sizes.values()) / (matrices if is_routed else 1)
+            pieces = 2 if dispatch.width > matrices * pairs else 1  # A slice of the inputs is apart in each panel.
+            streams += [row_bytes / dispatch.width / pieces] * pieces
+            memory_bytes += row_bytes * (min(dispatch.workgroups // dispatch.width, matrices) if is_routed else 1)
+        return work._replace(memory_bytes=memory_bytes, streams=tuple(streams))
+
+    return [PhaseWork(list(map(work_of, phase.dispatches)), phase.is_serial) for phase in phases]
+
+
+def _facts(
+    naming: str,
+    runs: Sequence[Sequence[Span]],
+    costs: Mapping[str, Cost],
+    weights: Weights,
+    threads: int,
+    trace: Path | None,
+) -> Facts:
+    if trace:
+        write_trace(runs, trace)
+    phases, by_kernel = phases_of(runs), defaultdict[str, list[Dispatch]](list)
+    for dispatch in (each for phase in phases for each in phase.dispatches):
         by_kernel[dispatch.kernel.removesuffix("_and_encode")].append(dispatch)
     rows = {kernel: _row(calls, costs.get(kernel), threads) for kernel, calls in by_kernel.items()}
-    rows = dict(sorted(rows.items(), key=lambda row: -row[1]["ms"]))
+    rows, modelled = dict(sorted(rows.items(), key=lambda row: -row[1]["ms"])), _modelled(phases, costs, weights)
     facts = {
         "kernels": rows,
         "ms_by_kernel": {kernel: row["ms"] for kernel, row in rows.items()},
-        "barriers": len(phases),
-        "share_of_cores": {str(cores): round(core_utilization(phases, cores), 3) for cores in CORES},
+        "barriers": sum(not phase.is_serial for phase in phases),
+        "share_of_cores": {str(cores): round(share_of_cores(modelled, cores), 3) for cores in CORES},
     }
     return {naming.format(name): value for name, value in facts.items()}
 

@@ -7,14 +7,18 @@ import signal
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import ktiree
 from ktiree.compiler.toolchain import iree_version
+from ktiree.compiler.tools import is_installed
 from ktiree.measuring import checks
 from ktiree.measuring.limits import Limits
+from ktiree.measuring.many_cores import Machine
 from ktiree.measuring.timings import Attention, Experts, interleaved_medians
 from ktiree.measuring.workloads import QWEN
 from ktiree.runtime.runtime import execution_of
@@ -63,6 +67,7 @@ def machine_report(threads: int | None, target: str | None) -> dict[str, Any]:
         "each format": _formats,
         "attention": _attention,
         "threads and shards": _scaling,
+        "whole decode steps": lambda own: _decode_steps(own, report),
     }
     for subject, measure in sections.items() if not failures[runtime.target] else ():
         note(f"Timing {subject}")
@@ -101,7 +106,14 @@ def _limits(runtime: "ktiree.Runtime") -> dict[str, Any]:
     limits = Limits(runtime)
     peaks = {f"peak_gops_on_{kind}": functools.partial(limits.operations_per_s, kind) for kind in limits.peaks}
     rates = interleaved_medians({"read_gb_per_s": limits.read_bytes_per_s, **peaks}, rounds=5)
-    return {name: round(rate / 1e9, 1) for name, rate in rates.items()}
+    figures = {name: round(rate / 1e9, 1) for name, rate in rates.items()}
+    with ktiree.Runtime(threads=1, target=runtime.target) as one:
+        alone = Limits(one)
+        probes = {"core_gb_per_s": alone.read_bytes_per_s, "run_start_ns": alone.run_start_seconds}
+        if execution_of(runtime).workers.may_spin and runtime.threads > 1:
+            probes["line_transfer_ns"] = limits.transfer_seconds
+        found = interleaved_medians(probes, rounds=5)
+    return figures | {name: round(each * (1e9 if name.endswith("_ns") else 1e-9), 1) for name, each in found.items()}
 
 
 def _formats(runtime: "ktiree.Runtime") -> dict[str, Any]:
@@ -145,12 +157,8 @@ def _attention(runtime: "ktiree.Runtime") -> dict[str, Any]:
 
 def _scaling(runtime: "ktiree.Runtime") -> dict[str, Any]:
     """Times an int4 expert layer by threads and shards, with one token and with 32 rows per expert."""
-    experts, nodes, max_threads = Experts("int4", runtime), runtime.shards, runtime.threads
-    counts = {max_threads, max(1, 3 * max_threads // 4), *(2**power for power in range(max_threads.bit_length()))}
-    settings = [(threads, 1) for threads in sorted(counts)]
-    settings += [(max_threads, shards) for shards in (nodes, 2 * nodes) if 1 < shards <= max_threads]
-    table: Table = {}
-    for threads, shards in settings:
+    experts, table = Experts("int4", runtime), Table()
+    for threads, shards in _settings(runtime):
         with ktiree.Runtime(threads=threads, shards=shards, target=runtime.target) as own:
             layer, sizes = experts.layer(own), [(1, QWEN.routes), (32, experts.active)]
             one, many = interleaved_medians(
@@ -161,3 +169,35 @@ def _scaling(runtime: "ktiree.Runtime") -> dict[str, Any]:
             "prefill_gops": round(32 * experts.active * experts.operations_per_row / many / 1e9),
         }
     return {"scaling": table}
+
+
+def _decode_steps(runtime: "ktiree.Runtime", report: Mapping[str, Any]) -> dict[str, Any]:
+    """Times a model's decode step by threads and shards, beside the time that the `report`'s constants predict."""
+    if "read_gb_per_s" not in report or not is_installed("iree.compiler"):
+        return {}
+    from ktiree.measuring.decode_steps import decode_figures, thin_model
+
+    rates = {"bytes_per_s": 1e9 * report["read_gb_per_s"], "core_bytes_per_s": 1e9 * report["core_gb_per_s"]}
+    latencies = {
+        "transfer_seconds": 1e-9 * report.get("line_transfer_ns", 0),
+        "run_start_seconds": 1e-9 * report["run_start_ns"],
+    }
+    table: Table = {}
+    with tempfile.TemporaryDirectory() as folder:
+        source = thin_model(Path(folder), runtime)
+        for threads, shards in _settings(runtime):
+            with (
+                ktiree.Runtime(threads=threads, shards=shards, target=runtime.target) as own,
+                ktiree.load(source, runtime=own, progress=False) as model,
+            ):
+                machine = Machine(threads, shards, **rates, **latencies)
+                table[f"threads {threads}, shards {shards}"] = decode_figures(model, machine)
+    return {"decode_steps": table}
+
+
+def _settings(runtime: "ktiree.Runtime") -> list[tuple[int, int]]:
+    """Lists the numbers of threads and of shards to time."""
+    nodes, most = runtime.shards, runtime.threads
+    counts = {most, max(1, 3 * most // 4), *(2**power for power in range(most.bit_length()))}
+    sharded = [(most, shards) for shards in (nodes, 2 * nodes) if 1 < shards <= most]
+    return [(threads, 1) for threads in sorted(counts)] + sharded

@@ -5,15 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ktiree.kvcache.block_tables import blocks_for
 from ktiree.kvcache.pages import PageFormat
-from ktiree.kvcache.states import MAX_SLOTS
 from ktiree.modeling.mlir import Type
-from ktiree.runtime.buffers import ALIGNMENT, Array
+from ktiree.runtime.buffers import Array
 from ktiree.tables.layouts import BLOCK_TOKENS, PANEL
 from ktiree.tables.targets import Target
-
-_MAX_CACHE_BYTES = 2**44
 
 
 class Argument(NamedTuple):
@@ -26,7 +22,7 @@ class Argument(NamedTuple):
 ARGUMENTS = {
     "tokens": Argument("i64", ("tokens",)),
     "residual": Argument("f32", ("tokens", "residual_width")),
-    "partial_sums": Argument("f32", (None, None, None)),
+    "expert_output": Argument("f32", ("tokens", "hidden_size")),
     "sequences": Argument("i64", ("tokens",)),
     "positions": Argument("i64", ("tokens",)),
     "block_tables": Argument("i64", ("table_rows", "table_width"), per_group=True),
@@ -88,13 +84,12 @@ class StepSizes(NamedTuple):
     hidden_size: int
     residual_width: int
     vocab_size: int
-    max_positions: int
     cache_groups: dict[CacheShape, list[int]]
     state_parts: dict[tuple[int, str], int]
 
-    def types(self, decode: Target | None = None) -> dict[str, Type]:
-        """Returns the type of every argument that `step` or a stage may have, or else a target's `decode`."""
-        types, by_group = {}, [self._axis_sizes(group, decode) for group in range(len(self.cache_groups))]
+    def types(self) -> dict[str, Type]:
+        """Returns the type of every argument that an entry point may have."""
+        types, by_group = {}, [self._axis_sizes(group) for group in range(len(self.cache_groups))]
         for name, argument in ARGUMENTS.items():
             for group, sizes in enumerate(by_group if argument.per_group else by_group[:1]):
                 shape = tuple(sizes.get(axis) if isinstance(axis, str) else axis for axis in argument.shape)
@@ -102,24 +97,16 @@ class StepSizes(NamedTuple):
         return types
 
     def zeros(self, name: str, dynamic: dict[str, int]) -> Array:
-        """Allocates an argument of `step` or of a stage, given the sizes of the axes that the model leaves open."""
-        (element, axes, _), sizes = ARGUMENTS[name], self._axis_sizes(0, None) | dynamic
+        """Allocates an argument, given the sizes of the axes that the model leaves open."""
+        (element, axes, _), sizes = ARGUMENTS[name], self._axis_sizes(0) | dynamic
         shape = [axis if isinstance(axis, int) else sizes[str(axis)] for axis in axes]
         return np.zeros(shape, f"{element[0]}{int(element[1:]) // 8}")
 
-    def decode_shape(self, target: Target, name: str, group: int = 0) -> tuple[int, ...]:
-        return tuple(size or 0 for size in self.types(target)[group_argument(name, group)].shape or ())
-
-    def _axis_sizes(self, group: int, decode: Target | None) -> dict[str, int]:
+    def _axis_sizes(self, group: int) -> dict[str, int]:
         shape, layers = list(self.cache_groups.items())[group]
         sizes = {"hidden_size": self.hidden_size, "residual_width": self.residual_width, "vocab_size": self.vocab_size}
-        sizes |= {"layers": len(layers), "kv_heads": shape.kv_heads, "state_floats": sum(self.state_parts.values())}
-        if not decode:
-            return sizes
-        # All sizes of `decode` are constants, yet it serves an f16 cache of any size. It takes all layers' pages as
-        # one layer's, with more blocks than any cache has, and a block table for each layer.
-        page_words, width = shape.page_format("f16", decode).size, blocks_for(self.max_positions)
-        sizes |= {"tokens": 1, "logits_rows": 1, "boundaries": 2, "state_slots": MAX_SLOTS}
-        sizes |= {"layers": 1, "blocks": min(_MAX_CACHE_BYTES // (2 * shape.kv_heads * page_words), 2**31 - 1)}
-        aligned_width = width + -width % (ALIGNMENT // 8)
-        return sizes | {"page_words": page_words, "table_rows": len(layers), "table_width": aligned_width}
+        return sizes | {
+            "layers": len(layers),
+            "kv_heads": shape.kv_heads,
+            "state_floats": sum(self.state_parts.values()),
+        }

@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ktiree.compiler.rendezvous import WORKERS_KEY
 from ktiree.compiler.toolchain import SHARED_FUNCTION
 from ktiree.modeling.mlir import INDEX, Type, Value, read_signatures, tensor, without_unused
 from ktiree.modeling.parameters import WHOLE_ENTRY
@@ -136,11 +135,8 @@ class Builder:
         self.read(argument)
         self._entry.outputs[argument] = self.convert(value, self._entry.types[argument])
 
-    def end(self, *, takes_fences: bool, awake: str | None = None) -> None:
-        """Finishes the entry point. Scratch memory and then two fences follow its named arguments.
-
-        `awake` names the global that tells how many workers wait for each other after each phase.
-        """
+    def end(self) -> None:
+        """Finishes the entry point. Scratch memory follows its named arguments."""
         entry = self._entry
         names = [name for name in entry.types if name in entry.arguments]
         outputs = [name for name in names if name in entry.outputs]
@@ -152,10 +148,7 @@ class Builder:
         ]
         declared.append("%scratch: !hal.buffer_view {iree.abi.transients}")
         operations = [*entry.prologue, *self._with_regions_outlined(entry.body, results)]
-        facts = {"arguments": ",".join(names)} | ({WORKERS_KEY: awake} if awake else {})
-        listed = _listed(f'{key} = "{fact}"' for key, fact in facts.items())
-        reflection = f"iree.reflection = {{{listed}}}"
-        attributes = f'{reflection}, iree.abi.model = "coarse-fences"' if takes_fences else reflection
+        attributes = f'iree.reflection = {{arguments = "{",".join(names)}"}}'
         text = _function(declared, [each.type for each in results], attributes, operations, results)
         self._functions.append(f"util.func public @{entry.name}{text}")
         self.entry_points[entry.name] = names

@@ -70,9 +70,13 @@ class LayerCache:
         selected: Selected | None,
         *,
         sinks: Value | None = None,
+        gates: Value | None = None,
         consumer: str | None = None,
     ) -> Value:
-        """Has each query attend to its own sequence, and returns one row for each token, with all its heads."""
+        """Has each query attend to its own sequence, and returns one row for each token, with all its heads.
+
+        The rows are multiplied by the sigmoid of any `gates`.
+        """
         b, shape = self._b, self._shape
         operands = self._attending(scale, selected)
         operands |= {"sinks": sinks or b.unused(), "has_sinks": bool(sinks)}
@@ -82,12 +86,14 @@ class LayerCache:
             chosen = b.apply("select", queries, operands["layer"], operands["tables"], **search)
             operands |= {"chosen": chosen, "reach": b.read("reach")}
         if shape.value_dim % PADDING == 0 and (words := b.words_for(consumer)):
+            operands |= {"gates": gates or b.unused(rank=2), "has_gates": bool(gates)}
             rows, lse = b.call("attention_and_encode", queries, encoded_width=words, **operands)
             rows = only_quantized(rows, words)
         else:
             heads, lse = b.call("attention", queries, **operands)
             heads = b.with_shape(heads, None, shape.query_heads, shape.value_dim)
             rows = b.with_shape(b.apply("join_heads", heads), None, shape.query_heads * shape.value_dim)
+            rows = b.gated(rows, gates, shape.value_dim, consumer=consumer) if gates else rows
         if self._sparse:
             rating: Operands = {"scale": scale, "most": b.read("raters")}
             importance = b.apply("add_importance", self._read("importance"), queries, lse, **rating, **self.operands)

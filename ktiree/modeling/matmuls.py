@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from ktiree.modeling.builder import Builder, Operand
 from ktiree.modeling.kernels import Kernels
-from ktiree.modeling.mlir import Quantized, Type, Value, tensor
+from ktiree.modeling.mlir import Quantized, Value, tensor
 from ktiree.modeling.parameters import NGRAM_TABLE, Parameters
 from ktiree.tables import encodings
 from ktiree.tables.layouts import PADDING, Layout
@@ -62,10 +62,10 @@ class MatmulBuilder(Builder):
     def on_disk_layout(self) -> Layout:
         return self._parameters.packings[NGRAM_TABLE].layout
 
-    def on_disk_types(self) -> dict[str, Type]:
-        """Returns the static types of the arguments that stay on disk."""
-        arrays = self._parameters.packings[NGRAM_TABLE].arrays if self._parameters.on_disk else {}
-        return {f"ngram_{name}": tensor(f"i{8 * dtype.itemsize}", *shape) for name, (shape, dtype) in arrays.items()}
+    def weight_shards(self) -> Value:
+        """Returns the number of shards by which the routed experts are arranged in memory."""
+        with self.prologue():
+            return self.apply("weight_shards")
 
     def linear(self, x: Value, role: str, *, consumer: str | None = None) -> Value:
         """Multiplies `x` by a weight, and adds its bias if it has one. Each matrix of a stack takes its own columns."""

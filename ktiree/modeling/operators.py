@@ -37,7 +37,7 @@ class Residual(NamedTuple):
     stream_weights: Value | None = None
     dense: Value | None = None
     routed: tuple[Value, Routes] | None = None  # One unweighted row for each route.
-    partial_sums: Value | None = None  # The experts' sums from each rank. They exclude the other two.
+    dense_scales: Value | None = None  # One more factor for each row of `dense`, if there are routes too.
 
 
 class Heads(NamedTuple):
@@ -59,11 +59,11 @@ class ModelBuilder(MatmulBuilder):
     def add(self, residual: Residual) -> Value:
         """Returns the residual with its pending results added."""
         x, terms = residual.value, [residual.dense] if residual.dense else []
+        if residual.dense_scales:
+            terms = [self.apply("scale_rows", terms[0], residual.dense_scales)]
         if residual.routed:
             rows, routes = residual.routed
             terms.append(self.apply("sum_routes", rows, routes.ids, routes.weights, MAX_EXPERTS))
-        if residual.partial_sums:
-            terms.append(self.apply("merge", residual.partial_sums, self.size(x, 0), self.hidden_size))
         for term in terms:
             if residual.stream_weights:
                 streams = self.heads(x, (x.shape[1] or 0) // self.hidden_size).values
@@ -88,9 +88,9 @@ class ModelBuilder(MatmulBuilder):
             kernel, operands = "add_and_normalize", [residual.dense]
         if residual.routed:
             kernel = "add_both_and_normalize" if residual.dense else "add_routes_and_normalize"
+            if residual.dense:
+                operands += [residual.dense_scales or self.unused(), bool(residual.dense_scales)]
             operands += [residual.routed[0], residual.routed[1].weights]
-        if residual.partial_sums:
-            kernel, operands = "add_parts_and_normalize", [residual.partial_sums]
         added = [residual.multiplier, *operands] if operands else []
         words = self._usual_words(size)
         *total, normed, quantized = self.call(kernel, x, *added, weight, norm.eps, words)

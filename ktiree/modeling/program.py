@@ -8,7 +8,7 @@ from ktiree.compiler import templates
 from ktiree.modeling.contents import Contents
 from ktiree.modeling.forward import forward
 from ktiree.modeling.operators import ModelBuilder
-from ktiree.modeling.step import DecodeStep, StagedStep, Step
+from ktiree.modeling.step import AbsorbedStep, StagedStep, Step
 from ktiree.tables.targets import Target
 from ktiree.utils.files import content_hash
 
@@ -35,21 +35,22 @@ class Program(NamedTuple):
 def emit_program(contents: Contents, build: Build) -> Program:
     model = contents.model
     builder = ModelBuilder(_used(contents, build), model.hidden_size, model.kernels(), build.target)
-    kinds: list[type[Step]] = [StagedStep if build.staged else Step]
-    if build.target.tuned and not (build.staged or build.sparse):
-        kinds.append(DecodeStep)
-    for kind in kinds:
-        step = kind(builder, model.step_sizes, sparse=build.sparse)
+
+    def emit(step: Step) -> None:
         step.begin()
         forward(builder, model, step)
         step.end()
+
+    emit((StagedStep if build.staged else Step)(builder, model.step_sizes, sparse=build.sparse))
+    if "expanded_runs" in builder.entry_points.get("step", ()):
+        emit(AbsorbedStep(builder, model.step_sizes, sparse=build.sparse))
     return Program(builder.module(), builder.entry_points)
 
 
 def program_hash(contents: Contents, build: Build) -> str:
     """Hashes everything that `emit_program` reads, in a hundredth of its time."""
     used = _used(contents, build)
-    facts = used.to_json(), repr(used.entry_spans), repr(used.model.step_sizes.types(build.target))
+    facts = used.to_json(), repr(used.entry_spans), repr(used.model.step_sizes.types())
     code = (path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
     return content_hash(build.name, json.dumps(facts, sort_keys=True), templates.sources_hash(), *code)
 

@@ -108,7 +108,7 @@ class ModelSpec:
 
     @property
     def step_sizes(self) -> StepSizes:
-        sizes = self.hidden_size, self.residual_width, self.vocab_size, self.max_positions
+        sizes = self.hidden_size, self.residual_width, self.vocab_size
         return StepSizes(*sizes, self.cache_groups, self.state_parts)
 
     def connection_of(self, op: Op) -> ResidualConnection:

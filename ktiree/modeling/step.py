@@ -10,7 +10,6 @@ from ktiree.modeling.layer_cache import LayerCache, Operands
 from ktiree.modeling.mlir import INDEX, Value, tensor
 from ktiree.modeling.operators import ModelBuilder, Residual, Routes
 from ktiree.modeling.rope import Rope
-from ktiree.runtime.topology import MAX_WORKERS
 
 
 class Step:
@@ -21,7 +20,7 @@ class Step:
         is_last_mixer: No later block looks at other tokens, so the rows whose logits are not wanted may be dropped.
     """
 
-    is_one_token = False
+    name = "step"
 
     def __init__(self, builder: ModelBuilder, sizes: StepSizes, *, sparse: bool) -> None:
         self._b, self._sizes, self._sparse = builder, sizes, sparse
@@ -33,10 +32,10 @@ class Step:
         self._state_offsets = dict(zip(sizes.state_parts, offsets, strict=False))
 
     def begin(self) -> None:
-        self._b.begin("step", self._sizes.types())
+        self._b.begin(self.name, self._sizes.types())
 
     def end(self) -> None:
-        self._b.end(takes_fences=False, awake="awake_workers" if self._b.target.tuned else None)
+        self._b.end()
 
     def angles(self, rope: Rope, head_dim: int, pool_size: int = 1) -> list[Value]:
         """Returns RoPE's cosines and sines at each token's position, rounded down to a multiple of `pool_size`."""
@@ -57,14 +56,16 @@ class Step:
         group = list(groups).index(shape)
         with b.prologue():  # Outside the layer's own code, which equal layers can then share.
             layer = b.convert(groups[shape].index(b.layer_index), INDEX)
-            addressing, workers = self._addressing(shape, group, layer), self._workers()
+            workers = b.apply("worker_count")
+        tables, bits = (b.read(group_argument(name, group)) for name in ("block_tables", "cache_type"))
+        addressing: Operands = {"layer": layer, "tables": tables, "bits": bits}
         addressing |= {name: b.read(name) for name in ("sequences", "positions")}
         return LayerCache(b, shape, group, addressing, workers, sparse=self._sparse)
 
     @property
     def can_expand(self) -> bool:
         """Tells whether latent attention may take its expanded form."""
-        return self._b.target.tuned and not (self.is_one_token or self._sparse)
+        return self._b.target.tuned and not self._sparse
 
     def absorbed(self, value: Value) -> Value:
         """Returns the rows of `value` that take the absorbed form. It must be the same in all layers."""
@@ -101,41 +102,23 @@ class Step:
 
     def after_layers(self, hidden_states: Value) -> Value:
         """Returns the rows whose logits are wanted."""
-        return hidden_states if self._has_dropped_rows or self.is_one_token else self._wanted_rows(hidden_states)
+        return hidden_states if self._has_dropped_rows else self._wanted_rows(hidden_states)
 
     def _wanted_rows(self, rows: Value) -> Value:
         return self._b.take_rows(rows, self._b.read("logits_indices"))
 
-    def _addressing(self, shape: CacheShape, group: int, layer: Value) -> Operands:
-        tables, bits = (self._b.read(group_argument(name, group)) for name in ("block_tables", "cache_type"))
-        return {"layer": layer, "tables": tables, "bits": bits}
 
-    def _workers(self) -> Operand:
-        return self._b.apply("worker_count")
+class AbsorbedStep(Step):
+    """The entry point `absorbed_step`, in which all tokens take latent attention's absorbed form.
 
+    It saves the phases that `step` spends on sorting the tokens by form.
+    """
 
-class DecodeStep(Step):
-    """The entry point `decode`: one token, in an f16 cache. With every size fixed, IREE records it only once."""
+    name = "absorbed_step"
 
-    is_one_token = True
-
-    def begin(self) -> None:
-        self._b.begin("decode", self._sizes.types(self._b.target) | self._b.on_disk_types())
-
-    def end(self) -> None:
-        self._b.end(takes_fences=False, awake="all_workers")
-
-    def after_mixer(self, residual: Residual, mixed: Value) -> tuple[Residual, Value]:
-        return residual, mixed
-
-    def _addressing(self, shape: CacheShape, group: int, layer: Value) -> Operands:
-        b = self._b
-        tables = b.read(group_argument("block_tables", group))
-        table = b.with_shape(b.apply("table_row", tables, layer), 1, tables.shape[1])
-        return {"layer": 0, "tables": table, "bits": shape.page_format("f16", b.target).type_code}
-
-    def _workers(self) -> Operand:
-        return MAX_WORKERS
+    @property
+    def can_expand(self) -> bool:
+        return False
 
 
 class StagedStep(Step):
@@ -145,9 +128,6 @@ class StagedStep(Step):
         self._angles.clear()
         self.selected = None
         self._b.begin(f"stage_{len(self._b.entry_points)}", self._sizes.types())
-
-    def end(self) -> None:
-        self._b.end(takes_fences=True)
 
     def add_experts(self, residual: Residual, x: Value, routes: Routes, compute: Callable[[], Value]) -> Residual:
         b = self._b
@@ -159,7 +139,7 @@ class StagedStep(Step):
         self.end()
         self.begin()
         weights = residual.stream_weights and b.read("stream_weights")
-        return Residual(b.read("residual"), residual.multiplier, weights, partial_sums=b.read("partial_sums"))
+        return Residual(b.read("residual"), residual.multiplier, weights, dense=b.read("expert_output"))
 
     def after_mixer(self, residual: Residual, mixed: Value) -> tuple[Residual, Value]:
         return residual, mixed  # All stages hand over the same buffers, so every row goes on to the end.

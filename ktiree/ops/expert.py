@@ -30,13 +30,8 @@ class Expert:
     def activation_operands(self, intermediate: int) -> tuple[Argument, ...]:
         return *self.activation.operands.values(), intermediate
 
-    def bias_operands(self, intermediate: range) -> tuple[Argument, ...]:
-        """Returns the bias operands for a slice. The slices are summed, so only the first gets down's bias."""
-        if not self.biases:
-            return *[Buffer(np.zeros((1, 1), np.float32))] * 3, 0
-        gate, up, down = self.biases
-        own = slice(intermediate.start, intermediate.stop)
-        return Buffer(gate[:, own]), Buffer(up[:, own]), Buffer(np.zeros_like(down) if own.start else down), 1
+    def bias_operands(self) -> tuple[Argument, ...]:
+        return *map(Buffer, self.biases or [np.zeros((1, 1), np.float32)] * 3), int(bool(self.biases))
 
     def with_biases(self, given: Sequence[Any], shapes: Sequence[tuple[int, ...]]) -> "Expert":
         """Checks a user's biases against the shapes of gate, up and down, and adds them. Any bias may be None."""

@@ -105,9 +105,9 @@ class MLP(_Dense):
         expert = checked_expert(activation, swiglu_limit, swiglu_alpha, gated=gate is not None)
         weights = gated_weights(gate, up, down, (), self._execution)
         expert = expert.with_biases((gate_bias, up_bias, down_bias), [weight.shape for weight in weights])
-        gated = GatedMLP(weights, expert, self._execution, sharded=False)
+        gated = GatedMLP(weights, expert, self._execution, is_routed=False)
         hidden, self._module = weights[0].shape[1], gated.module
-        self._sizes, self._operands, self._orders = (hidden, hidden), gated.slices[0].operands, gated.orders
+        self._sizes, self._operands, self._orders = (hidden, hidden), gated.operands, gated.orders
         self._bias = None if down_bias is None else expert.biases[2][0]
 
 

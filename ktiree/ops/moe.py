@@ -1,7 +1,7 @@
 """The mixture-of-experts layer."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,13 +11,12 @@ from ktiree.errors import ArgumentError
 from ktiree.ops.batches import with_batches
 from ktiree.ops.expert import checked_expert
 from ktiree.ops.export import export_experts
-from ktiree.ops.gated import GatedMLP, reordered, shared_partial_sums
+from ktiree.ops.gated import GatedMLP, reordered
 from ktiree.ops.matmul import Submittable, gated_weights, in_chunks
 from ktiree.ops.operator import Operator
 from ktiree.ops.prepared_experts import MAX_TOKENS, PreparedExperts, mask_gpu_routes
 from ktiree.runtime import arrays
 from ktiree.runtime.buffers import Array, Buffer, ReusableBuffer
-from ktiree.runtime.chain import Chain
 from ktiree.runtime.handles import handle_of, is_tracing
 from ktiree.runtime.runtime import Runtime, execution_of
 from ktiree.utils import arguments
@@ -73,7 +72,7 @@ class MoE(Submittable):
             arrays.with_shape("gpu_experts_mask", self._mask, (self._experts,))
             if self._mask.dtype.kind not in "biu":
                 raise ArgumentError(f"gpu_experts_mask must hold booleans, not {self._mask.dtype}")
-        self._gated = GatedMLP(weights, expert, self._execution, sharded=True)
+        self._gated = GatedMLP(weights, expert, self._execution, is_routed=True)
         self._ids, self._weights = ReusableBuffer(np.int64), ReusableBuffer(np.float32)
         self._prepared: dict[tuple[object, ...], PreparedExperts] = {}
 
@@ -149,18 +148,9 @@ class MoE(Submittable):
             # An unsigned id that overflows int64 becomes negative, so it is still skipped.
             source, routes = Buffer(rows[chunk]), (self._ids.holding(ids[chunk]), self._weights.holding(weights[chunk]))
             mask_gpu_routes(routes[0].array, self._mask)
-            if len(execution.shards) == 1 and not incremental:
-                source = reordered(execution, source, routes[0], gated.orders)
-                return execution.workers.run(gated.whole_call(source, *routes, target))
-            parts = shared_partial_sums(execution, gated.part_count, *target.array.shape)
-            # Waking all the other workers would take longer than adding a few rows.
-            merger = execution.workers if target.array.size > 2**18 else execution.shards[0]
-
-            def queue_calls(chain: Chain) -> None:
-                gated.start(chain, source, *routes, parts)
-                chain.then([gated.merge_call(parts, target, merger, incremental=incremental)])
-
-            return execution.run_chain(queue_calls)
+            source = reordered(execution, source, routes[0], gated.orders)
+            earlier = Buffer(target.array.copy()) if incremental else None
+            execution.workers.run(gated.call(source, *routes, target, earlier=earlier))
 
         with execution.lock:
             return in_chunks(run, x, rows, self._hidden, out, count=count, reads_out=incremental)
@@ -188,23 +178,34 @@ def gated_of(moe: MoE) -> GatedMLP:
 def computed(moe: MoE, rows: Array, ids: Array, weights: Array, earlier: Array | None = None) -> Array:
     """Runs the layer on checked arrays. The result is added to `earlier`, which may be overwritten."""
     incremental = earlier is not None
-    if not 0 < len(rows) <= MAX_TOKENS or moe._gated.orders:
-        result: Array = moe._in_chunks(rows, rows, ids, weights, earlier, None, incremental)
-        return result
-    key = ids.shape, rows.dtype, incremental
     with moe._execution.lock:
-        if (prepared := moe._prepared.get(key)) is None:
-            if len(moe._prepared) == _MAX_PREPARED:
-                moe._prepared.clear()
-            prepared = moe._prepared[key] = PreparedExperts(moe._gated, rows, ids, incremental=incremental)
-        return prepared(rows, ids, weights, moe._mask, earlier).copy()
+        if prepared := _prepared(moe, rows, ids, incremental=incremental, waits=True):
+            prepared.start(rows, ids, weights, moe._mask, earlier)
+            return prepared.result()
+    result: Array = moe._in_chunks(rows, rows, ids, weights, earlier, None, incremental)
+    return result
 
 
-def has_cpu_routes(moe: MoE, ids: Array) -> bool:
-    """Tells whether any route goes to a valid expert that is not on the GPU."""
-    own = ids.astype(np.int64)
-    mask_gpu_routes(own, moe._mask)
-    return bool((own.view(np.uint64) < moe._experts).any())
+def started(moe: MoE, rows: Array, ids: Array, weights: Array) -> Callable[[], Array] | None:
+    """Starts the layer on copies of checked arrays, if they have few rows. Returns a function that gives the result.
+
+    Call that before this layer is started again.
+    """
+    with moe._execution.lock:
+        if prepared := _prepared(moe, rows, ids, incremental=False, waits=False):
+            prepared.start(rows, ids, weights, moe._mask, None)
+    return prepared.result if prepared else None
+
+
+def _prepared(moe: MoE, rows: Array, ids: Array, *, incremental: bool, waits: bool) -> PreparedExperts | None:
+    if not 0 < len(rows) <= MAX_TOKENS or moe._gated.orders:
+        return None
+    key = ids.shape, rows.dtype, incremental, waits
+    if key not in moe._prepared:
+        if len(moe._prepared) == _MAX_PREPARED:
+            moe._prepared.clear()
+        moe._prepared[key] = PreparedExperts(moe._gated, rows, ids, incremental=incremental, waits=waits)
+    return moe._prepared[key]
 
 
 def checked_routes(expert_ids: Any, expert_weights: Any, tokens: int) -> tuple[Array, Array]:

@@ -8,7 +8,13 @@ from typing import Any
 
 from ktiree.compiler import user_operator
 from ktiree.compiler.bitcode import has_clang
-from ktiree.compiler.operator_folder import MATMUL_INTERFACE, SavedOperator, read_operator, write_operator
+from ktiree.compiler.operator_folder import (
+    EXPERTS_INTERFACE,
+    MATMUL_INTERFACE,
+    SavedOperator,
+    read_operator,
+    write_operator,
+)
 from ktiree.compiler.source import OperatorSource, read_operator_source
 from ktiree.compiler.toolchain import iree_version
 from ktiree.compiler.tools import is_installed
@@ -152,7 +158,8 @@ def _stored(saved: SavedOperator, kind: str, execution: ExecutionContext, format
         raise CheckpointError(
             f"{saved.folder} was built by a ktiree that could get {saved.miscompiled} wrong; {remedy}"
         )
-    if saved.matmul_interface == MATMUL_INTERFACE or not formats:
+    takes_weights_alike = saved.matmul_interface == MATMUL_INTERFACE or not formats
+    if takes_weights_alike and (kind != EXPERTS or saved.experts_interface == EXPERTS_INTERFACE):
         execution.workers.start()  # Raise here if the runtime is closed, so that the module is not blamed.
         with contextlib.suppress(Error):
             execution.workers.load(module := Module(saved.module_path(label, kind)))

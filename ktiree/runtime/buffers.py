@@ -51,20 +51,16 @@ class Buffer:
 
     __slots__ = ("array", "view")
 
-    def __init__(self, array: Array, *, declared_shape: Sequence[int] | None = None) -> None:
-        """Wraps `array` if it is aligned and contiguous, and otherwise wraps a copy.
-
-        IREE sees `declared_shape`, which may be larger than the array. The module must then stay within the array.
-        """
+    def __init__(self, array: Array) -> None:
+        """Wraps `array` if it is aligned and contiguous, and otherwise wraps a copy."""
         if not array.flags.c_contiguous or (address := _address(array)) % ALIGNMENT:
             address = _address(array := aligned(array))
         self.array = array
         # DLPack's deleter needs the GIL on a worker thread, which can deadlock a device that is closing.
         # Importing by address avoids that, and also accepts read-only arrays.
-        size = array.nbytes if declared_shape is None else math.prod(declared_shape) * array.itemsize
-        memory = (ctypes.c_char * size).from_address(address)
+        memory = (ctypes.c_char * array.nbytes).from_address(address)
         imported = _allocator().import_host_allocation(memory, _MEMORY_TYPE, _USAGE)
-        self.view = rt.HalBufferView(imported, declared_shape or array.shape, _ELEMENT_TYPES[array.dtype])
+        self.view = rt.HalBufferView(imported, array.shape, _ELEMENT_TYPES[array.dtype])
 
 
 class ReusableBuffer:

@@ -13,7 +13,6 @@ from numpy.typing import DTypeLike
 from ktiree.errors import Error
 from ktiree.runtime.buffers import Array, Buffer, empty, reserve
 from ktiree.runtime.modules import Module
-from ktiree.runtime.numa import reserve_on
 from ktiree.runtime.process import Lock, call_without_preempting, never_destroy, new_lock, pinning_new_workers
 from ktiree.runtime.topology import Placement
 from ktiree.runtime.tuning import TileRows
@@ -54,13 +53,12 @@ class Device:
     _timeline: Timepoint | None  # The semaphore, and the value that the last submitted call signals.
     _submitted: list[_Submitted]
 
-    def __init__(self, placement: Placement | None = None, lock: Lock | None = None, *, binds: bool = False) -> None:
+    def __init__(self, placement: Placement | None = None, lock: Lock | None = None) -> None:
         """Without a placement, calls run on the caller's thread, which saves waking a worker.
 
-        Devices that share a `lock` never run at the same time. `binds` keeps scratch memory on the placement's nodes.
+        Devices that share a `lock` never run at the same time.
         """
-        self.placement, self._nodes = placement, placement.nodes if placement and binds else ()
-        self.cpus = placement.cpus if placement else frozenset()
+        self.placement = placement
         self.may_spin = bool(placement and placement.may_spin)
         self._lock = lock or new_lock(guards_device=True)
         self._closed = False
@@ -89,21 +87,18 @@ class Device:
                 never_destroy(self._device)  # The traceback keeps the results alive, and they need their device.
                 raise
 
-    def submit(self, after: Sequence[Timepoint], call: Call) -> Timepoint:
-        """Queues a function that takes fences. `after` must imply that this device's earlier calls have finished."""
+    def submit(self, call: Call) -> None:
+        """Starts a function that takes fences, after this device's earlier calls. `finish` waits for it."""
         with self._lock:
+            self.finish()
             semaphore, last = self._timeline or (self.start().create_semaphore(0), 0)
             end = self._timeline = semaphore, last + 1
-            wait = rt.HalFence(len(after))
-            for timepoint in after:
-                wait.insert(*timepoint)
-            context = self._prepare(call, (wait, rt.HalFence.create_at(*end)))
+            context = self._prepare(call, (rt.HalFence(0), rt.HalFence.create_at(*end)))
             # Ctrl-C can arrive just before or after `invoke`, so record the call first. `results` tells if it ran.
             results = rt.VmVariantList(2)
             self._submitted.append(_Submitted(end, results, (call, self._scratch)))
             packed, call.packed = call.packed, None  # Its fences must not outlive the device.
             context.invoke(call.function, packed, results)
-            return end
 
     def finish(self) -> None:
         with self._lock:
@@ -111,12 +106,6 @@ class Device:
                 semaphore, value = made[-1]
                 call_without_preempting(semaphore.wait, value)
             self._submitted.clear()
-
-    def scratch_bytes(self, module: Module, name: str, *arguments: Argument) -> int:
-        """Returns a scratch size that is large enough for this call."""
-        with self._lock:
-            self._prepare(Call(self, module, name, arguments))
-            return self._scratch.array.size
 
     def release_scratch(self) -> None:
         """Frees the scratch memory. The next call allocates what it needs."""
@@ -135,7 +124,7 @@ class Device:
         """Instantiates a module on this device, which otherwise happens at the module's first call."""
         with self._lock:
             context = module.instantiate(self.start())
-            for name, arguments in self._setup_calls():
+            for name, arguments in self._setup_calls(module):
                 if module.has(name):
                     context.invoke(module.lookup(name)[0], _pack(arguments, ()), rt.VmVariantList(1))
             self._contexts[module] = context
@@ -163,14 +152,15 @@ class Device:
         else:
             context.invoke(call.function, call.packed, results)
 
-    def _setup_calls(self) -> Iterator[tuple[str, tuple[Argument, ...]]]:
-        """Yields the calls that configure a newly loaded module for this device's workers."""
+    def _setup_calls(self, module: Module) -> Iterator[tuple[str, tuple[Argument, ...]]]:
+        """Yields the calls that configure a newly loaded module for its weights and this device's workers."""
+        yield "set_weight_shards", (module.weight_shards,)
         if self._tile_rows:
             yield "set_tile_rows", (Buffer(np.array(self._tile_rows, np.int64)),)
         if self.may_spin:
             yield "keep_workers_awake", ()
-        if self.placement and (shards := self.placement.shards):
-            yield "set_shards", (Buffer(np.array(self.placement.shard_of_worker, np.int64)), len(shards))
+        if self.placement and self.placement.shards:
+            yield "set_shards", (Buffer(np.array(self.placement.shard_of_worker, np.int64)),)
 
     def _prepare(self, call: Call, fences: tuple[rt.HalFence, ...] = ()) -> rt.VmContext:
         """Looks up the call's function, sizes the scratch memory and packs the arguments, unless that is cached."""
@@ -185,7 +175,7 @@ class Device:
                 context.invoke(scratch_size, call.packed, results)
                 # IREE would overrun a scratch buffer that is too small.
                 if (needed := results.get_variant(0)) > self._scratch.array.size:
-                    self._use_scratch(reserve_on(self._nodes, (2 * needed,), np.uint8))
+                    self._use_scratch(reserve((2 * needed,), np.uint8, huge_pages=True))
                     call.packed = self._packed(call, fences)
             call.scratch_version = self._scratch_version
         return context

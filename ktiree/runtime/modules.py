@@ -32,9 +32,10 @@ never_destroy(_BYTECODE)
 class Module:
     """A compiled VMFB file and the arrays that are its IREE parameters. A module can run on any device."""
 
-    def __init__(self, path: Path, parameters: Mapping[str, Array] | None = None) -> None:
-        self.path = path
-        self._parameters = parameters or {}
+    def __init__(self, path: Path, parameters: Mapping[str, Array] | None = None, weight_shards: int = 1) -> None:
+        """`weight_shards` tells how the routed experts are arranged among a model's parameters."""
+        self.path, self.weight_shards = path, weight_shards
+        self.parameters = parameters or {}
         try:
             key = content_hash(data := path.read_bytes())
             self._bytecode = _BYTECODE.get(key) or _BYTECODE.setdefault(key, rt.VmModule.copy_buffer(_INSTANCE, data))
@@ -60,7 +61,7 @@ class Module:
 
     def instantiate(self, device: rt.HalDevice) -> rt.VmContext:
         index = rt.ParameterIndex()
-        for name, array in self._parameters.items():
+        for name, array in self.parameters.items():
             index.add_from_file_handle(name, _ALL_MEMORY, array.nbytes, offset=array.ctypes.data - mmap.PAGESIZE)
         parameters = rt.create_io_parameters_module(_INSTANCE, index.create_provider(scope="model"))
         try:

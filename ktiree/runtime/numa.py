@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import errno
+import mmap
 import os
 import platform
 import warnings
@@ -17,20 +18,15 @@ from ktiree.runtime.topology import Placement
 
 _MBIND, _SET_MEMPOLICY = {"x86_64": 237, "aarch64": 235}, {"x86_64": 238, "aarch64": 237}
 _BIND, _INTERLEAVE, _LOCAL = 2, 3, 4
+_HUGE_PAGE = 2**21
 _refused = False
 
 
 def reserve_on(nodes: Sequence[int], shape: Sequence[int], dtype: DTypeLike) -> Array:
     """Returns zeros that are bound to one node or interleaved over several. With no nodes, first touch decides."""
-    global _refused
     array = reserve(shape, dtype, huge_pages=True)
-    if nodes and not _refused and (error := _bind(array, _BIND if len(nodes) == 1 else _INTERLEAVE, nodes)):
-        _refused = True
-        advice = "; in a container, add the capability SYS_NICE" if error == errno.EPERM else ""
-        warnings.warn(
-            f"Linux refuses to bind memory to a node ({os.strerror(error)}), so it is placed by first touch{advice}",
-            stacklevel=2,
-        )
+    if nodes:
+        _warn_of_refusal(_bind(array, _BIND if len(nodes) == 1 else _INTERLEAVE, nodes))
     return array
 
 
@@ -42,6 +38,14 @@ def reserve_first_touch(shape: Sequence[int], dtype: DTypeLike) -> Array:
     array = reserve(shape, dtype, huge_pages=False)
     keep_in_place(array)
     return array
+
+
+def prefer_huge_pages(part: Array) -> None:
+    """Asks for the huge pages that lie wholly within a contiguous part of a mapping, if it has room for a few."""
+    first, end = part.ctypes.data // _HUGE_PAGE + 1, (part.ctypes.data + part.nbytes) // _HUGE_PAGE
+    if end - first >= 2:  # Each such range is a mapping of its own, and Linux limits their number.
+        span = map(ctypes.c_size_t, (first * _HUGE_PAGE, (end - first) * _HUGE_PAGE))
+        ctypes.CDLL(None).madvise(*span, mmap.MADV_HUGEPAGE)
 
 
 def keep_in_place(array: Array) -> None:
@@ -66,12 +70,25 @@ def copy_on(placement: Placement, copies: Sequence[Array], arrays: Sequence[Arra
     def settle() -> None:
         _move_to(placement.cpus)  # First touch places the pages if binding is refused.
         # Unless it is bound, a thread takes another node's free pages before its own node's page cache.
-        _call_with_nodes(_SET_MEMPOLICY, [_BIND], placement.nodes)
+        errors.append(_call_with_nodes(_SET_MEMPOLICY, [_BIND], placement.nodes))
 
-    threads = min(len(placement.masks), 16)
+    threads, errors = min(len(placement.masks), 16), list[int]()
     with ThreadPoolExecutor(threads, initializer=settle) as pool:
         for copy, array in zip(copies, arrays, strict=True):
             list(pool.map(np.copyto, np.array_split(copy, threads), np.array_split(array, threads)))
+    _warn_of_refusal(max(errors, default=0))
+
+
+def _warn_of_refusal(error: int) -> None:
+    """Warns of the first errno that binding gives."""
+    global _refused
+    if error and not _refused:
+        _refused = True
+        advice = "; in a container, add the capability SYS_NICE" if error == errno.EPERM else ""
+        warnings.warn(
+            f"Linux refuses to bind memory to a node ({os.strerror(error)}), so it is placed by first touch{advice}",
+            stacklevel=3,
+        )
 
 
 def _move_to(cpus: Collection[int]) -> None:

@@ -1,114 +1,119 @@
-"""Times each dispatch of a call. IREE's profiler has no Python binding, so its command-line tools rerun the call."""
+"""Times the dispatches of a call where it really runs, by the timeline of `ukernels/executor/timeline.h`."""
 
-import bisect
+import ctypes
+import itertools
 import json
-import math
-import re
-import shutil
 import statistics
-import subprocess
-import tempfile
+import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import iree.runtime as rt
+import numpy as np
 
-from ktiree.errors import Error
-from ktiree.runtime.buffers import FLOAT_NAMES, Buffer
-from ktiree.runtime.device import Argument
-from ktiree.runtime.execution import ExecutionContext
-from ktiree.runtime.modules import Module
+from ktiree.runtime.buffers import Buffer, aligned
+from ktiree.runtime.device import Call
 
-_TOOLS = Path(rt.__file__).parents[1] / "_runtime_libs"
+_SPAN_WORDS, _COUNT, _START = 18, 7, 8
+_FIRST_CAPACITY = 256
+_CALIBRATION_SECONDS = 0.05
+
+
+class Span(NamedTuple):
+    """Workgroups of one dispatch that a worker ran in a row, from the place `first` in the flattened grid on."""
+
+    worker: int
+    kernel: str
+    phase: int
+    command: int  # These two only tell the phases and the dispatches apart.
+    is_serial: bool
+    width: int
+    workgroups: int
+    first: int
+    length: int
+    start: float
+    end: float
+    bindings: tuple[int, ...]  # The addresses of the dispatch's first arrays.
 
 
 class Dispatch(NamedTuple):
     kernel: str
+    width: int  # Of its grid's first axis.
     workgroups: int
     core_seconds: float  # Summed over its workgroups.
+    bindings: tuple[int, ...] = ()
 
 
-Phase = list[Dispatch]  # The dispatches between two barriers.
+class Phase(NamedTuple):
+    dispatches: list[Dispatch]
+    is_serial: bool = False  # It was run by the worker that ended the phase before it, with no barrier in between.
 
 
-def profile_call(
-    execution: ExecutionContext,
-    module: Module,
-    name: str,
-    arguments: Sequence[Argument],
-    repeats: int,
-    *,
-    parameters: Path | None = None,
-    trace: Path | None = None,
-) -> list[Phase]:
-    """Returns the phases of one call, with median times. IREE's raw profile of all repeats is saved to `trace`."""
-    threads, scratch = len(execution.whole.masks), execution.workers.scratch_bytes(module, name, *arguments)
-    with tempfile.TemporaryDirectory() as folder:
-        profile = Path(folder, "profile")
-        _run(
-            "iree-benchmark-module",
-            *("--device=local-task", "--task_topology_nodes=0"),
-            *(f"--task_topology_{flag}={threads}" for flag in ("group_count", "max_group_count")),
-            *(f"--module={module.path}", f"--function={name}", f"--benchmark_min_time={repeats}x"),
-            *([f"--parameters=model={parameters}"] if parameters else []),
-            *(*input_flags(arguments, Path(folder)), f"--input={scratch}xi8"),
-            *("--device_profiling_mode=host-execution,executable-metadata", f"--device_profiling_output={profile}"),
+def record(call: Call, repeats: int, prepare: Callable[[], object] = lambda: None) -> list[list[Span]]:
+    """Runs a call so many times, each after `prepare`, and returns each run's spans in the order of their start."""
+    workers = len(call.device.placement.masks) if call.device.placement else 1
+
+    def set_timeline(capacity: int) -> Buffer:
+        spans = Buffer(aligned(np.full((workers, capacity, _SPAN_WORDS), 0)))
+        try:
+            call.device.call(call.module, "set_timeline", spans)
+        finally:
+            kept.append(spans)
+        return spans
+
+    kept: list[Buffer] = []  # Each must outlive the workers' use of it.
+    runs, capacity = list[list[list[list[int]]]](), _FIRST_CAPACITY
+    try:
+        clock = [(int(set_timeline(1).array[0, 0, _START]), time.perf_counter())]
+        while len(runs) < repeats:
+            spans = set_timeline(capacity).array
+            del kept[:-1]
+            prepare()
+            call.device.run(call)
+            if (needed := spans[:, 0, _COUNT].max() + 1) < capacity:
+                runs.append([own[1 : 1 + own[0, _COUNT]].tolist() for own in spans])
+            capacity = max(capacity, 2 * needed)
+        time.sleep(_CALIBRATION_SECONDS)
+    finally:
+        last_tick = int(set_timeline(1).array[0, 0, _START])
+    tick = (time.perf_counter() - clock[0][1]) / (last_tick - clock[0][0])
+    return [sorted(_spans(run, clock[0][0], tick), key=lambda span: span.start) for run in runs]
+
+
+def phases_of(runs: Sequence[Sequence[Span]]) -> list[Phase]:
+    """Returns the phases of a call that has any workgroups, with each dispatch's median time."""
+    seconds = defaultdict[int, list[float]](lambda: [0.0] * len(runs))
+    for index, run in enumerate(runs):
+        for span in run:
+            seconds[span.command][index] += span.end - span.start
+    phases: dict[int, Phase] = {}
+    for span in sorted({span.command: span for span in runs[0]}.values(), key=lambda span: span.start):
+        phases.setdefault(span.phase, Phase([], span.is_serial))
+    for command, span in sorted({span.command: span for span in runs[0]}.items()):
+        dispatch = Dispatch(
+            span.kernel, span.width, span.workgroups, statistics.median(seconds[command]), span.bindings
         )
-        if trace:
-            shutil.copyfile(profile, trace)
-        return _phases(profile)
-
-
-def core_utilization(phases: Sequence[Phase], cores: int) -> float:
-    """Returns an upper bound on the utilization of `cores` cores, ignoring barriers and memory stalls."""
-
-    def work(phase: Phase) -> float:
-        return sum(each.core_seconds for each in phase)
-
-    def duration(phase: Phase) -> float:
-        in_rounds = (each.core_seconds / each.workgroups * math.ceil(each.workgroups / cores) for each in phase)
-        return max(work(phase) / cores, *in_rounds)
-
-    return sum(map(work, phases)) / (cores * sum(map(duration, phases)))
-
-
-def _phases(profile: Path) -> list[Phase]:
-    listed = _rows("dispatch", "--dispatch_events", str(profile))
-    repeats = defaultdict[int, list[dict[str, Any]]](list)
-    for event in listed:
-        if event["type"] == "host_dispatch_event" and event["tile_count"]:
-            repeats[event["command_index"]].append(event)
-    commands = [row for row in _rows("command", str(profile)) if "barrier" in row.get("op", "")]
-    barriers = sorted({row["command_index"] for row in commands})
-    phases = defaultdict[int, Phase](list)
-    for index, events in sorted(repeats.items()):
-        kernel = re.sub(r".*_dispatch_\d+_", "linalg ", events[0]["key"])
-        seconds = statistics.median(event["tile_duration_sum_ns"] for event in events) / 1e9
-        phases[bisect.bisect(barriers, index)].append(Dispatch(kernel, events[0]["tile_count"], seconds))
+        phases[span.phase].dispatches.append(dispatch)
     return list(phases.values())
 
 
-def _rows(*arguments: str) -> list[dict[str, Any]]:
-    return [json.loads(line) for line in _run("iree-profile", *arguments, "--format=jsonl").splitlines()]
+def write_trace(runs: Sequence[Sequence[Span]], path: Path) -> None:
+    """Writes the spans in the Trace Event Format, which Perfetto shows with one track for each worker."""
+    events = [
+        {"name": span.kernel, "ph": "X", "pid": 0, "tid": span.worker}
+        | {"ts": round(1e6 * span.start, 2), "dur": round(1e6 * (span.end - span.start), 2)}
+        | {"args": {"first workgroup": span.first, "workgroups": span.length}}
+        for span in itertools.chain(*runs)
+    ]
+    path.write_text(json.dumps({"traceEvents": events}))
 
 
-def input_flags(arguments: Sequence[Argument], folder: Path) -> list[str]:
-    """Returns the `--input` flags of IREE's tools for `arguments`, and writes the arrays to files in `folder`."""
-    flags = []
-    for index, argument in enumerate(arguments):
-        if isinstance(argument, Buffer):
-            (array := argument.array).tofile(file := folder / f"{index}.bin")
-            element = FLOAT_NAMES.get(array.dtype) or f"{array.dtype.kind.replace('u', 'i')}{8 * array.itemsize}"
-            flags.append(f"--input={'x'.join([*map(str, array.shape), element])}=@{file}")
-        else:
-            flags.append(f"--input={argument}")
-    return flags
-
-
-def _run(tool: str, *flags: str) -> str:
-    result = subprocess.run([_TOOLS / tool, *flags], capture_output=True, text=True, check=False)
-    if result.returncode:
-        raise Error(f"{tool} failed with status {result.returncode}: {result.stderr[-2000:]}")
-    return result.stdout
+def _spans(by_worker: Sequence[Sequence[Sequence[int]]], first_tick: int, tick: float) -> Iterator[Span]:
+    for worker, rows in enumerate(by_worker):
+        for name, phase, command, is_serial, width, workgroups, first, count, start, end, *bindings in rows:
+            stem, is_generated, operation = ctypes.string_at(name).decode().partition("_dispatch_")
+            kernel = f"linalg {operation.partition('_')[2]}" if is_generated else stem
+            times = tick * (start - first_tick), tick * (end - first_tick)
+            place = width, workgroups, first, count
+            yield Span(worker, kernel, phase, command, bool(is_serial), *place, *times, tuple(bindings))

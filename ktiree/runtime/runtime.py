@@ -22,7 +22,7 @@ class Runtime(Closing, HasHandle):
 
     Args:
         threads: By default one per physical core that the affinity mask and the cgroup quota allow, up to 256.
-        shards: The number of NUMA shards that the experts are split into, each with its own threads and memory.
+        shards: The number of NUMA shards that the weights are split into, each with its own threads and memory.
             By default one per NUMA node.
         target: By default `KTIREE_TARGET`, or else the best that this CPU runs.
         nodes: The NUMA nodes to use. By default all that have CPUs in the affinity mask.
@@ -52,25 +52,23 @@ class Runtime(Closing, HasHandle):
         shards = arguments.integer("shards", shards, 1, _MAX_THREADS)
         if threads is not None and shards > count:
             raise ArgumentError(f"{shards} shards need at least as many threads, not {count}")
-        count = min(count, MAX_WORKERS)
         target_row, _, modules = choose_modules(target)
-        parts = topology.place(max(count, shards), shards)
-        whole = topology.thread_pool(count, parts)
+        whole = topology.thread_pool(min(max(count, shards), MAX_WORKERS), min(shards, MAX_WORKERS))
         tuning = stored_tuning(target_row, topology)
         if has_defaults and tuning.shards == 1:
             whole = dataclasses.replace(whole, shards=())
-        self._execution = ExecutionContext(target_row, modules, whole, parts, is_named=bool(named_target(target)))
+        self._execution = ExecutionContext(target_row, modules, whole, is_named=bool(named_target(target)))
         self._execution.set_amx_thresholds(tuning.tile_rows)
         if has_defaults:
             self._execution.decode_on(topology.fewer(whole, tuning.decode_threads, tuning.decode_spins))
 
     @property
     def threads(self) -> int:
-        return sum(len(placement.masks) for placement in self._execution.placements)
+        return len(self._execution.whole.masks)
 
     @property
     def shards(self) -> int:
-        return len(self._execution.shards)
+        return len(self._execution.placements)
 
     @property
     def target(self) -> str:

@@ -11,8 +11,7 @@ from typing import TypeVar
 
 from ktiree.errors import ArgumentError
 
-# As in kernels_mlir/ukernels/shared/shards.h. IREE starts no more workers on one device.
-MAX_SHARDS_PER_THREAD_POOL, MAX_WORKERS = 32, 256
+MAX_WORKERS = 256  # IREE starts no more on one device. As in kernels_mlir/ukernels/executor/ranges.h.
 MAX_CPUS = 4096
 
 _Item = TypeVar("_Item")
@@ -34,9 +33,7 @@ class Placement:
 
     @property
     def shard_of_worker(self) -> list[int]:
-        """Returns, for each worker, the index of the shard that has most of its CPUs."""
-        cpus = [shard.cpus for shard in self.shards]
-        return [max(range(len(cpus)), key=lambda shard: len(cpus[shard] & mask)) for mask in self.masks]
+        return [index for index, shard in enumerate(self.shards) for _ in shard.masks]
 
     def __str__(self) -> str:
         threads = "1 thread" if len(self.masks) == 1 else f"{len(self.masks)} threads"
@@ -84,21 +81,19 @@ class Topology:
             placements.append(Placement(tuple(masks), tuple(home), may_spin))
         return placements
 
-    def thread_pool(self, threads: int, shards: Sequence[Placement]) -> Placement:
-        """Returns one thread pool that spans `shards`. If the thread counts match, it uses the shards' own CPUs."""
-        (whole,) = self.place(threads, 1)
-        if len(shards) == 1:
+    def thread_pool(self, threads: int, shards: int) -> Placement:
+        """Returns one thread pool, whose workers are those of each shard in turn. Needs `threads >= shards`."""
+        (whole,), parts = self.place(threads, 1), self.place(threads, shards)
+        if shards == 1:
             return whole
-        masks = tuple(mask for shard in shards for mask in shard.masks)
-        if len(masks) == threads:
-            whole = replace(whole, masks=masks, may_spin=all(shard.may_spin for shard in shards))
-        return replace(whole, shards=tuple(shards[:MAX_SHARDS_PER_THREAD_POOL]))
+        masks = tuple(mask for part in parts for mask in part.masks)
+        return Placement(masks, whole.nodes, all(part.may_spin for part in parts), tuple(parts))
 
     def fewer(self, whole: Placement, threads: int | None, spins: bool | None) -> Placement:
         """Returns `whole` limited to `threads` workers. They spin only if `whole` may and `spins` is not False."""
         shards = max(len(whole.shards), 1)
         if threads is not None and shards <= threads < len(whole.masks):
-            whole = self.thread_pool(threads, self.place(threads, shards))
+            whole = self.thread_pool(threads, shards)
         return replace(whole, may_spin=whole.may_spin and spins is not False)
 
     def describe(self) -> list[str]:

@@ -1,44 +1,14 @@
-"""Slices and stacks packed weights without changing any value."""
+"""Selects and stacks packed matrices without changing any value."""
 
 import dataclasses
-import itertools
 from collections.abc import Sequence
 
 import numpy as np
 
 from ktiree.errors import ArgumentError
 from ktiree.runtime.buffers import reserve
-from ktiree.runtime.topology import shares
-from ktiree.tables.layouts import PADDING, PANEL
 from ktiree.weights.packing import Packing, padded
 from ktiree.weights.weight import Weight, arrays_of
-
-
-def intermediate_ranges(down: Packing, proportions: Sequence[int]) -> list[range]:
-    """Splits an MLP's intermediate dimension in `proportions`, at group boundaries of `down`. A range may be empty."""
-    size = down.shape[-1]
-    unit = PADDING if down.group_size is None or has_row_scales(down) else down.group_size
-    ends = list(itertools.accumulate(unit * count for count in shares(-(-size // unit), proportions)))
-    return [range(min(start, size), min(end, size)) for start, end in zip([0, *ends], ends, strict=False)]
-
-
-def slice_outputs(weight: Weight, outputs: range) -> Weight:
-    packing, arrays = weight._packing, arrays_of(weight)
-    for name in ("codes", "scales") if packing.group_size else ("codes",):
-        arrays[name] = arrays[name][:, outputs.start // PANEL : padded(outputs.stop) // PANEL]
-    return Weight(dataclasses.replace(packing, shape=(*packing.shape[:-2], len(outputs), packing.shape[-1])), **arrays)
-
-
-def slice_inputs(weight: Weight, inputs: range) -> Weight:
-    packing, arrays, size = weight._packing, arrays_of(weight), weight.group_size
-    start, end, layout = inputs.start, padded(inputs.stop), packing.layout
-    arrays["codes"] = arrays["codes"][:, :, start * layout.bits // 32 : end * layout.bits // 32]
-    if has_row_scales(packing):
-        size = end - start
-    elif size:
-        fields = layout.fields(size)
-        arrays["scales"] = arrays["scales"][:, :, start // size * fields : end // size * fields]
-    return Weight(dataclasses.replace(packing, shape=(*packing.shape[:-1], len(inputs)), group_size=size), **arrays)
 
 
 def select_matrices(weight: Weight, indices: Sequence[int]) -> Weight:

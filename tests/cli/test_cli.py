@@ -153,7 +153,9 @@ def test_perplexity_and_kl(tiny_granite):
 def test_bench(tiny_granite, tmp_path):
     sizes = ["--prompt-tokens", 100, "--depth", 300]
     facts = json.loads(run("bench", tiny_granite, "--json", "--profile", *sizes, "--trace", tmp_path / "trace")[1])
-    assert (tmp_path / "trace").stat().st_size > 1000
+    events = json.loads((tmp_path / "trace").read_text())["traceEvents"]
+    assert {each["name"] for each in events} >= {"embed", "store"}
+    assert all(each["dur"] >= 0 and each["tid"] < facts["threads"] for each in events)
     for phase in ("prefill", "decode"):
         assert sum(facts[f"{phase}_ms_by_kernel"].values()) > 0
         shares = facts[f"{phase}_share_of_cores"]
@@ -164,7 +166,7 @@ def test_bench(tiny_granite, tmp_path):
         experts = facts["decode_kernels"]["gate_up"]
         assert (experts["calls"], experts["workgroups"]) == (2, 4)  # Two layers; two routes of 64 outputs.
         assert experts["GOP/s"] == pytest.approx(experts["GB/s"] / 2, abs=0.1)  # Each f32 is multiplied and added.
-        assert facts["decode_barriers"] <= 2 * (13 + (facts["target"] == "amx")) + 4  # That one gathers rows.
+        assert facts["decode_barriers"] <= 2 * 10 + 4
     assert "context holds 700" in mistake("bench", tiny_granite, "--depth", 700)
     assert "are for a model" in mistake("bench", "--depth", 7)
     assert facts["prefill_tokens_per_s"] > 0

@@ -99,7 +99,7 @@ def test_the_report_needs_nothing_else_and_names_nobody(site, tmp_path):
     assert (result.returncode, report["failures"]) == (0, []), result.stderr
     assert list(report["checks"]) == [target.name for target in runnable_targets()]
     assert list(report["gops_by_rows_per_expert"]) == list(LAYOUTS)
-    assert {"read_gb_per_s", "attention", "scaling"} <= set(report)
+    assert {"read_gb_per_s", "core_gb_per_s", "run_start_ns", "attention", "scaling"} <= set(report)
     count = len(report["checks"][report["target"]])
     assert f"{report['target']}: {count} of {count} passed" in result.stdout
     words = set(re.findall(r"[\w./-]+", json.dumps(report)))

@@ -10,7 +10,6 @@ from reference import assert_rows_close, assert_same_bits
 import ktiree
 from ktiree.engine.generation import Generation
 from ktiree.engine.latent_forms import LatentForms
-from ktiree.ops.packed_batch import PackedBatch
 
 TOKENS = np.random.default_rng(1).integers(0, 259, 1100).tolist()  # More than one segment of expanded pages.
 # Without experts, no near tie can decide a row.
@@ -78,6 +77,6 @@ def test_queries_that_grow_with_their_position(tmp_path):
 def test_runs_are_cut_for_more_threads_than_heads(latent_model):
     forms = LatentForms(ktiree.load(latent_model[0])._parts.runner.model, threads=8)
     assert forms.fewest_tokens == 60
-    arguments = forms.arguments(PackedBatch([2, 200, 59, 60]))
-    assert arguments["expanded_runs"].array.tolist() == [[2, 66], [68, 67], [135, 67], [261, 60]]
-    assert arguments["absorbed_rows"].array.tolist() == [0, 1, *range(202, 261)]
+    arguments = forms.arguments([0, 2, 202, 261, 321])
+    assert arguments["expanded_runs"] == [2, 66, 68, 67, 135, 67, 261, 60]
+    assert arguments["absorbed_rows"] == [0, 1, *range(202, 261)]

@@ -1,15 +1,9 @@
 """The default cache follows from the memory, and a step's scratch memory is counted."""
 
 import json
-import re
-import subprocess
-from pathlib import Path
 
-import iree.runtime
-import numpy as np
 import pytest
 import tiny_models
-from reference import assert_same_bits
 from typer.testing import CliRunner
 
 import ktiree
@@ -54,29 +48,6 @@ def test_a_short_context_does_not_make_chats_evict_each_other(tiny_granite):
     model, prompts = ktiree.load(tiny_granite, context=128), [[first] * 120 for first in range(5)]
     cached = [model.generate(prompt, max_tokens=1, details=True).cached_tokens for prompt in prompts * 2]
     assert cached == [0] * 5 + [119] * 5
-
-
-@pytest.mark.parametrize("options", [{}, {"context": 200}, {"cache_tokens": 5000}])
-def test_any_size_of_cache_decodes_by_the_step_that_is_recorded_once(tiny_granite, options, monkeypatch):
-    model, entry_points, call = ktiree.load(tiny_granite, **options), [], ModelRunner._call
-    runner = model._parts.runner
-    if not (runner.target.tuned and runner.execution.decoders.may_spin):
-        pytest.skip("only the spinning workers of a tuned target take that step")
-    tokens = tiny_models.TOKENS[:140]
-    expected = model.logits(tokens)[60:]
-    monkeypatch.setattr(ModelRunner, "_call", lambda *given: entry_points.append(given[2]) or call(*given))
-    assert_same_bits(np.stack(tiny_models.decoded_logits(model, tokens, 60)), expected)
-    assert set(entry_points[1:]) == {"decode"}
-
-
-def test_that_step_is_recorded_when_its_module_loads(tiny_granite, tmp_path):
-    runner = ktiree.load(tiny_granite)._parts.runner
-    if not runner.target.tuned:
-        pytest.skip("only a tuned target has that step")
-    tool = Path(iree.runtime.__file__).parents[1] / "_runtime_libs/iree-dump-module"
-    listing = subprocess.check_output([tool, "--output=disassembly", runner.compiled.module.path], text=True)
-    bodies = dict(re.findall(r"^vm\.func @(\w+)\((.*?)^}", listing, re.M | re.S))
-    assert ["hal.command_buffer.create" in bodies[name] for name in ("step", "decode")] == [True, False]
 
 
 @pytest.mark.parametrize("family", ["deepseek_v32", "granitemoe", "qwen3_5_moe", "deepseek_v4", "gemma4", "qwen4_exp"])

@@ -3,7 +3,9 @@
 import contextlib
 import functools
 import multiprocessing
+import re
 import sys
+from pathlib import Path
 
 import numpy as np
 import published
@@ -13,9 +15,9 @@ import tiny_models
 from reference import DTYPES, assert_rows_close, assert_same_bits, matrices, normal, resident_bytes, routes
 
 import ktiree
-from ktiree.bundles import placement
 from ktiree.kvcache import group
 from ktiree.ops.matmul import CHUNK_TOKENS
+from ktiree.weights import placement
 
 SCHEMES = {
     "int4": published.compressed_tensors,
@@ -35,16 +37,16 @@ def sharded(request):
 
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_published_formats(sharded, scheme, tmp_path):
-    values = published.save_layer(tmp_path, SCHEMES[scheme], intermediate=640)  # Five blocks split unevenly.
+    values = published.save_layer(tmp_path, SCHEMES[scheme], intermediate=640)  # Its 20 pairs split unevenly.
     moe = ktiree.MoE.from_checkpoint(tmp_path, 3, runtime=sharded)
-    assert len(moe._gated.slices) == sharded.shards
     x, routing = normal(21, 256), routes(21, 3, 2)
     assert_rows_close(y := moe(x, *routing), reference.moe(x, *routing, *values), 0.01 if "f" in scheme else 0.03)
     assert_same_bits(moe(x[-1:], *(each[-1:] for each in routing)), y[-1:])
+    assert_same_bits(ktiree.MoE.from_checkpoint(tmp_path, 3)(x, *routing), y)
 
 
 @pytest.mark.parametrize(("intermediate", "types"), [(768, ["Q4_K", "Q5_K", "Q6_K"]), (256, ["Q4_0", "Q8_0", "Q4_K"])])
-def test_k_quants_are_cut_between_their_blocks(sharded, intermediate, types):
+def test_k_quants(sharded, intermediate, types):
     shapes = [(3, intermediate, 256)] * 2 + [(3, 256, intermediate)]
     blocks = [
         published.gguf_blocks(type, *shape, seed=i) for i, (type, shape) in enumerate(zip(types, shapes, strict=True))
@@ -156,6 +158,18 @@ def test_weights_and_pages_are_first_written_from_their_shards(tiny_granite, mon
     assert visited[:4] == [0, 1, 0, 1]  # Two heads in each of two blocks.
 
 
+def test_a_shards_share_of_the_experts_asks_for_huge_pages():
+    runtime = ktiree.Runtime(threads=2, shards=2)
+    if not (runtime._execution.target.tuned and Path("/sys/kernel/mm/transparent_hugepage").exists()):
+        pytest.skip("the generic target does not place its weights, or this kernel has no huge pages")
+    stack = ktiree.quantize(np.broadcast_to(np.ones((512, 512), np.float32), (64, 512, 512)), "bf16")
+    codes = ktiree.MoE(stack, stack, stack, runtime=runtime)._gated.weights[0]._codes  # Each expert has 0.5 MB.
+    mappings = re.findall(r"^(\w+)-(\w+) .*?^VmFlags:([^\n]*)", Path("/proc/self/smaps").read_text(), re.M | re.S)
+    huge = [[int(each, 16) - codes.ctypes.data for each in span] for *span, flags in mappings if " hg" in flags]
+    for first, end in [(0, 2**24), (2**24, 2**25)]:
+        assert sum(stop - start for start, stop in huge if first <= start and stop <= end) >= 2**24 - 2**22
+
+
 @pytest.mark.parametrize(("limit", "place"), [("available_memory", "the memory"), ("available_on_node", "NUMA node")])
 def test_weights_that_do_not_fit_their_nodes_stay_mapped(tiny_granite, monkeypatch, limit, place):
     runtime = ktiree.Runtime(threads=2, shards=2)
@@ -164,7 +178,7 @@ def test_weights_that_do_not_fit_their_nodes_stay_mapped(tiny_granite, monkeypat
     expected = ktiree.load(tiny_granite, runtime=runtime).logits([1, 2])
     monkeypatch.setattr(placement, limit, lambda *_: 1000)
     monkeypatch.delattr(placement, "copy_on")
-    with pytest.warns(UserWarning, match=f"{place}.* stay memory-mapped"):
+    with pytest.warns(UserWarning, match=f"{place}.* stay where they are"):
         assert_same_bits(ktiree.load(tiny_granite, runtime=runtime).logits([1, 2]), expected)
 
 

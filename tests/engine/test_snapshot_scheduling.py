@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ktiree.engine.request import Request
-from ktiree.engine.runner import Segment
 from ktiree.engine.scheduler import Scheduler
+from ktiree.engine.step_arguments import Segment
 from ktiree.kvcache.manager import CacheManager
 from ktiree.kvcache.states import States
 
@@ -75,7 +75,8 @@ class Simulation:
     def compute(self, request, allocation, tokens, rows, slot):
         start, expected = request.cached, hashes(request.tokens[: request.cached] + tokens)
         self.computed += len(tokens)
-        for at, (old, new) in enumerate(Segment(allocation, start, tokens, rows, slot).slots(), start):
+        slots = Segment(allocation, start, tokens, rows, slot).slots()
+        for at, (old, new) in enumerate(zip(slots[::2], slots[1::2], strict=True), start):
             assert not self.is_recurrent or self.states[old] == expected[at]
             self.states[new] = expected[at + 1]
         for group, table in zip(self.groups, allocation.tables, strict=True):

@@ -36,7 +36,7 @@ def builder():
 
 def test_an_entry_point_takes_what_it_uses_in_the_given_order(builder):
     builder.write("out", builder.apply("scale", builder.read("x"), count=2, factor=0.5))
-    builder.end(takes_fences=False)
+    builder.end()
     assert builder.entry_points == {"main": ["out", "x"]}
     assert ": (tensor<?x?xf32>, f32, index) -> (tensor<?x?xf32>)" in builder.module()
 

@@ -74,9 +74,13 @@ def test_it_needs_no_compiler(saved, no_compiler):
             Operator.load(saved, runtime=ktiree.Runtime(target="generic"))
 
 
-def test_version_1_still_loads(no_compiler):
-    """Never make this fixture again."""
-    assert_is_damped(Operator.load(DATA / "operator_v1"))
+def test_version_1_still_loads(request):
+    """Never make this fixture again. Its module for experts is rebuilt, and it needs no compiler otherwise."""
+    with pytest.warns(UserWarning, match="cannot run it; .* stands in"):
+        assert_is_damped(Operator.load(DATA / "operator_v1"))
+    request.getfixturevalue("no_compiler")
+    gate, up = normal(4, 32), normal(4, 32, seed=1)
+    np.testing.assert_allclose(Operator.load(DATA / "operator_v1")(gate, up), np.tanh(gate) / gate * up, rtol=1e-5)
 
 
 def test_version_2_still_loads(no_compiler):

@@ -153,7 +153,7 @@ def test_every_worker_is_on_its_shards_nodes(sizes, shards, spare):
 
 def test_binding_refused(pretend_machine, monkeypatch):
     pretend_machine(TWO_SOCKETS)
-    monkeypatch.setattr(numa, "_bind", lambda array, policy, nodes: errno.EPERM)
+    monkeypatch.setattr(numa, "_call_with_nodes", lambda array, policy, nodes: errno.EPERM)
     with pytest.warns(UserWarning, match="Operation not permitted") as warnings:
         computes_correctly(ktiree.Runtime())
     assert len(warnings) == 1
@@ -200,12 +200,10 @@ def test_what_linux_reports(monkeypatch):
     monkeypatch.setattr(numa, "_refused", False)
     gc.collect()  # Other tests' workers must not end while they are listed.
     with ktiree.Runtime(shards=max(2, len(detect_topology().working_nodes))) as made:
-        for device in made._execution.shards:
-            before = workers()
-            device.start()
-            found = [os.sched_getaffinity(worker) for worker in workers() - before]
-            assert sorted(map(sorted, found)) == sorted(map(sorted, device.placement.masks))
+        before, whole = workers(), made._execution.whole
+        made._execution.workers.start()
+        found = [os.sched_getaffinity(worker) for worker in workers() - before]
+        assert sorted(map(sorted, found)) == sorted(map(sorted, whole.masks))
         assert memory_policy(np.zeros(8))[0] == 0
-        for own in computes_correctly(made)._gated.slices:
-            for array in (own.weights[0]._codes, own.weights[2]._codes, own.device._scratch.array):
-                assert memory_policy(array) == (2, list(own.device.placement.nodes))  # MPOL_BIND
+        for weight in computes_correctly(made)._gated.weights if made._execution.target.tuned else ():
+            assert memory_policy(weight._codes)[0] == 4  # MPOL_LOCAL, under which Linux does not move the pages.

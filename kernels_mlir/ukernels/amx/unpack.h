@@ -71,7 +71,7 @@ INLINE void unpack_tile(const Layout layout, Panels w, uint32_t* tile) {
     return layout.expand(&w, tile);
   UNROLL for (int row = 0; row < TILE_HEIGHT && is_stored_as_tiles(layout); ++row) {
     __builtin_prefetch(codes_at(w, row, 0));
-    prefetch((const char*)codes_at(w, row, 0) + PREFETCH_BYTES, CACHE_LINE);
+    prefetch((const char*)codes_at(w, row, 0) + prefetch_distance(w, row, 0), CACHE_LINE);
   }
   UNROLL for (int column = 0; column < PANEL && !is_stored_as_tiles(layout); column += LANES) {
     uint32_t* at = tile + column;

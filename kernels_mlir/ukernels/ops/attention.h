@@ -10,7 +10,6 @@
 #include "shared/encode.h"
 #include "shared/entries.h"
 #include "shared/segments.h"
-#include "shared/shards.h"
 #include "shared/workspace.h"
 
 #define FEW_TOKENS 32                // A step this small has too few tiles, whatever their size.
@@ -89,10 +88,10 @@ MICROKERNEL(attend, Size T, Size H, Size depth, const float queries[T][H][depth]
             OUT float states[slots][T * H][2], OUT int32_t extents[T][H],
             WORKSPACE(workers, ROWS_BYTES(tile, depth) + SUMS_BYTES(tile, width) + ROOM_BYTES(depth, width) +
                                    choose(pool, SPAN_PAGES * BLOCK * (depth + width) * 2, 0)),
-            GRID(own_tile, tiles), GRID(own_split, H / heads * splits)) {
-  const Size head_groups = H / heads;
-  const Piece piece = claim_row(pages, own_tile, tiles, own_split, head_groups * splits, worker);
-  const Size head_group = piece.y / splits, split = piece.y % splits, end = min((piece.x + 1) * tile, T * heads);
+            // On one axis, with the heads outermost, so that the shards share out the KV heads.
+            GRID(workgroup, H / heads * splits * tiles)) {
+  const Size head_groups = H / heads, head_group = workgroup / tiles / splits, split = workgroup / tiles % splits;
+  const Size start = workgroup % tiles * tile, end = min(start + tile, T * heads);
   const Size kv_head = head_group * kv_heads / head_groups, stream = head_group * streams / head_groups;
   // Products in 16 bits add about as much error as f16 has, which is more than the operator promises but for bf16.
   const bool is_precise = !in_model && bits < BF16_PAGES;
@@ -102,7 +101,7 @@ MICROKERNEL(attend, Size T, Size H, Size depth, const float queries[T][H][depth]
   own.width = width, own.sight = window ? window : INT32_MAX, own.sums = take(&unused, SUMS_BYTES(tile, width));
 
   // Each pass takes the next queries that read the same pages.
-  ROLLED for (Size first = piece.x * tile, count; first < end; first += count) {
+  ROLLED for (Size first = start, count; first < end; first += count) {
     const Size token = first / heads, sequence = sequence_of(OWN_BATCH, token);
     PageList list = {{OWN_BATCH, pages[layer][0][kv_head], sequence, 0, 0, kv_heads * page_size},
                      {*chosen[min(token, selections - 1)], items, span},
@@ -187,14 +186,18 @@ MICROKERNEL(join, JOINING, OUT float y[T][H][V]) {
   }
 }
 
-// For heads of whole groups, which are encoded for the matmul that follows.
-MICROKERNEL(join_and_encode, JOINING, Size encoded_width, OUT int32_t encoded[T][ROW_STRIDE(H * V, encoded_width)]) {
+// For heads of whole groups, which are encoded for the matmul that follows. With `has_gates`, they are first multiplied
+// by the sigmoid of their gates.
+MICROKERNEL(join_and_encode, JOINING, const float gates[][H * V], bool has_gates, ELEMENTWISE(sigmoid),
+            Size encoded_width, OUT int32_t encoded[T][ROW_STRIDE(H * V, encoded_width)]) {
   FOR_SHARE(row, workgroup, each, rows) {
     const Size token = row / H, head = row % H;
     _Alignas(CACHE_LINE) float folded[WIDEST_VALUE], peak;
     const float total = fold_slots(sums[0][row], states[0][row], extents[token][head], rows, width, folded, &peak);
     const float share = finish_softmax(total, peak, sinks + head, has_sinks, exp, log, &lse[token][head]);
-    ROLLED for (Size at = 0; at < V; at += GROUP)
-      encode_group(load_32(folded + at) * share, encoded[token], (head * V + at) / GROUP, encoded_width);
+    ROLLED for (Size at = 0; at < V; at += GROUP) {
+      const f32x32 opening = has_gates ? apply_32(sigmoid, load_32(&gates[token][head * V + at])) : 1;
+      encode_group(load_32(folded + at) * share * opening, encoded[token], (head * V + at) / GROUP, encoded_width);
+    }
   }
 }

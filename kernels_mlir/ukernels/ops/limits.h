@@ -1,10 +1,11 @@
-// What one thread can do at best: read memory, and multiply. `ktiree bench --report` times these.
+// What one thread can do at best: read memory, multiply, and pass a cache line to another. `ktiree bench --report`
+// times these.
 #pragma once
-#include "ktiree.h"
+#include "executor/waiting.h"
 #include "shared/matmul.h"
 
 // In the order of ktiree/measuring/limits.py.
-enum { READ, READ_AHEAD, READ_TWO, READ_TWO_AHEAD, BYTES, FLOATS, BYTE_TILES, BF16_TILES };
+enum { READ, READ_AHEAD, READ_TWO, READ_TWO_AHEAD, BYTES, FLOATS, BYTE_TILES, BF16_TILES, READ_SHORT_RUNS, PASS_LINE };
 enum { CHAINS = 12 };
 
 // CPUs differ in how many streams they prefetch best.
@@ -52,11 +53,44 @@ INLINE int64_t multiply_tiles(const int kind, int64_t rounds, const void* memory
 #endif
 }
 
-// Each row of `memory` fills at least a tile. Its first word gets the number of bytes read, or of products
-// made.
+// Reads runs of `run_bytes` from the last to the first, each as a matmul does.
+static int64_t read_short_runs(const char* memory, int64_t size, int64_t run_bytes) {
+  u32v sum = 0;
+  ROLLED for (const char* end = memory + size / run_bytes * run_bytes; end > memory; end -= run_bytes) {
+    ROLLED for (const char* at = end - run_bytes; at < end; at += CACHE_LINE) {
+      prefetch(at + PREFETCH_BYTES < end ? at + PREFETCH_BYTES : at, CACHE_LINE);
+      UNROLL for (int i = 0; i < CACHE_LINE; i += sizeof sum)
+        sum ^= *(const u32v*)(at + i);
+      IN_ORDER(sum);
+    }
+  }
+  return size / run_bytes * run_bytes;
+}
+
+// Two workers take turns at adding to `line`, for so many microseconds. Returns how many turns this one had.
+static int64_t pass_line(int64_t* line, int64_t parity, int64_t microseconds) {
+  int64_t turns = 0;
+  ROLLED for (const uint64_t end = ticks() + ticks_in(microseconds); ticks() < end;) {
+    ROLLED for (int tries = 0; tries < 256; ++tries) {
+      const int64_t seen = __atomic_load_n(line, __ATOMIC_RELAXED);
+      if (seen % 2 == parity) __atomic_store_n(line, seen + 1, __ATOMIC_RELAXED), ++turns;
+    }
+  }
+  return turns;
+}
+
+// Each row of `memory` fills at least a tile. Its first word gets the number of bytes read, of products
+// made, or of turns taken. Only the first row and the last pass a line, while the others' workers stay away.
 MICROKERNEL(run_probe, Size rows, Size words, INOUT int64_t memory[rows][words], Size kind, Size rounds,
             GRID(row, rows)) {
   const char* bytes = (const char*)memory[row];
+  if (kind == READ_SHORT_RUNS) return (void)(memory[row][0] = read_short_runs(bytes, 8 * words, rounds));
+  if (kind == PASS_LINE) {
+    int64_t unshared = 0;
+    const bool takes_part = row == 0 || row == rows - 1;
+    return (void)(memory[row][0] =
+                      pass_line(takes_part ? &memory[0][32] : &unshared, takes_part ? row > 0 : 1, rounds));
+  }
   WITH_CONSTANT(n, kind + 1, BF16_TILES + 1,
                 memory[row][0] = n <= BYTES        ? read_streams(1 + (n > READ_TWO), n % 2 == 0, bytes, 8 * words)
                                  : n <= BYTE_TILES ? multiply_vectors(n - 1, rounds)

@@ -5,7 +5,6 @@
 #include "ops/routing.h"
 #include "shared/encode.h"
 #include "shared/matmul.h"
-#include "shared/shards.h"
 
 // Encodes `x` for two weights, of which the second reads it from row `second_input` on. The rows are encoded
 // once if the weights agree in their width, and otherwise twice. The second weight's rows begin at
@@ -35,9 +34,10 @@ MICROKERNEL(encode_in_place, Size T, Size stride, INOUT int32_t encoded[T][strid
 
 #ifdef __AMX_TILE__
 // Tiles load consecutive rows, so this copies encoded rows into the order of their slots: once for gate and,
-// if up's rows are others, again for up.
+// if up's rows are others, again for up. Unless it `is_needed`, it has no workgroups.
 MICROKERNEL(gather_rows, Size stride, const int32_t input[][stride], Size S, const int32_t order[S], Size routes,
-            Size up_row, LET(rows, S * (1 + (up_row > 0))), OUT int32_t sorted[rows][stride], GRID(row, rows)) {
+            Size up_row, Size is_needed, LET(rows, S * (1 + (up_row > 0))), OUT int32_t sorted[rows][stride],
+            GRID(row, rows * is_needed)) {
   const Size slot = clamped(order[row % S], S - 1);  // Skipped slots leave the last places unwritten.
   const int32_t* source = input[row / S * up_row + slot / routes];
   ROLLED for (Size at = 0; at < stride; at += 16)
@@ -48,26 +48,27 @@ MICROKERNEL(gather_rows, Size stride, const int32_t input[][stride], Size S, con
 // A packed weight, with any bias. `possible_layouts` has a bit for each layout that the module can meet.
 typedef struct {
   Panels first;
-  Size experts, pairs, layout, possible_layouts;
+  Size experts, pairs, layout, possible_layouts, is_last_of_run;
   const float* bias;  // [experts][bias_width], or null.
-  Size bias_width;
+  Size bias_width, shards;
 } Weight;
 
-// The parameters of every matmul: its encoded rows, and what it needs to choose its code and its work.
-#define MATMUL Size T, Size stride, const int32_t input[T][stride], MODULE_CONSTANT(possible_layouts), WORKER(worker)
+// The parameters of every matmul: its encoded rows, and what it needs to choose its code and its prefetching.
+#define MATMUL \
+  Size T, Size stride, const int32_t input[T][stride], MODULE_CONSTANT(possible_layouts), LAST_OF_RUN(is_last_of_run)
 // The parameters of a weight's bias, which is not read unless `is_biased`.
 #define BIAS(w) Size w##_bias_width, const float w##_bias[][w##_bias_width]
-// The `Weight` that a matmul takes as `WEIGHT(w)`, without and with its `BIAS(w)`.
+// The `Weight` that a matmul takes as `WEIGHT(w)`, without and with its `BIAS(w)` and the `shards` of a stack.
 #define OWN_WEIGHT(w, ...)                                                                                    \
   (Weight) {                                                                                                  \
     {***w##_codes, ***w##_scales, w##_steps, w##_fields, w##_steps}, w##_experts, w##_panels / 2, w##_layout, \
-        possible_layouts, __VA_ARGS__                                                                         \
+        possible_layouts, is_last_of_run, __VA_ARGS__                                                         \
   }
-#define OWN_BIASED_WEIGHT(w) OWN_WEIGHT(w, is_biased ? *w##_bias : 0, w##_bias_width)
+#define OWN_BIASED_WEIGHT(w) OWN_WEIGHT(w, is_biased ? *w##_bias : 0, w##_bias_width, shards)
 
 // The parameters of a routed matmul. Its grid has a workgroup for each pair of panels of `w` and each run.
-#define ROUTED(w)                                                                                              \
-  Size S, const int32_t order[S], Size R, const int32_t runs[R][3], WEIGHT(w), GRID(own_pair, w##_panels / 2), \
+#define ROUTED(w)                                                                                          \
+  Size S, const int32_t order[S], Size R, const int32_t runs[R][3], WEIGHT(w), GRID(pair, w##_panels / 2), \
       GRID(own_run, R)
 // The grid of a dense matmul. Its runs are about equal, and fill whole tiles.
 #define DENSE(rows, pairs)                                                                           \
@@ -81,8 +82,9 @@ typedef struct {
 // Multiplies `length` rows by one pair of panels of an expert, and adds its bias.
 INLINE void multiply_run(Weight w, Size expert, Size pair, Rows x, Size length, Products* products) {
   Panels panels = w.first;
-  panels.codes += (expert * w.pairs + pair) * COLUMNS * panels.steps;
-  panels.scales += (expert * w.pairs + pair) * COLUMNS * panels.fields;
+  const Size place = place_in_stack(w.experts, w.pairs, w.shards, expert, pair);
+  panels.codes += place * COLUMNS * panels.steps, panels.scales += place * COLUMNS * panels.fields;
+  panels.end = w.is_last_of_run ? (uintptr_t)(panels.codes + PANEL * (panels.steps + panels.depth)) : UINTPTR_MAX;
   multiply_panels(w.layout, w.possible_layouts, panels, x, length, *products->rows);
   if (!w.bias) return;
   const f32x32 bias = load_32_within(w.bias + expert * w.bias_width + pair * COLUMNS, w.bias_width - pair * COLUMNS, 0);
@@ -103,23 +105,22 @@ INLINE Run consecutive_rows(Size run, Size each, Size total, int32_t* sources) {
 }
 
 // y[slot] = input[its place in the order] * w[its expert]^T
-MICROKERNEL(project, MATMUL, ROUTED(w), Size N, BIAS(w), bool is_biased, OUT float y[S][N]) {
-  const Piece piece = claim_column(w_codes, own_pair, w_panels / 2, own_run, R, worker);
-  const Run run = *(const Run*)runs[piece.y];
+MICROKERNEL(project, MATMUL, ROUTED(w), Size N, BIAS(w), bool is_biased, Size shards, OUT float y[S][N]) {
+  const Run run = *(const Run*)runs[own_run];
   const int32_t* slots = order + run.first;
-  const Size column = piece.x * COLUMNS;
+  const Size column = pair * COLUMNS;
   int32_t sources[LONGEST_RUN];
   ROLLED for (int i = 0; i < run.length; ++i)
     sources[i] = run.first + i, prefetch_for_writing(&y[slots[i]][column]);
   Products products;
-  multiply_run(OWN_BIASED_WEIGHT(w), run.expert, piece.x, (Rows){*input, sources, stride}, run.length, &products);
+  multiply_run(OWN_BIASED_WEIGHT(w), run.expert, pair, (Rows){*input, sources, stride}, run.length, &products);
   ROLLED for (int i = 0; i < run.length; ++i)
     store_32_within(&y[slots[i]][column], N - column, load_32(products.rows[i]));
 }
 
 // The parameters of gate and up that follow gate's weight. Up reads the input from `up_row` on. `width` is down's.
-#define GATING(rows)                                                                     \
-  WEIGHT(up), Size up_row, ACTIVATION, BIAS(gate), BIAS(up), bool is_biased, Size width, \
+#define GATING(rows)                                                                                  \
+  WEIGHT(up), Size up_row, ACTIVATION, BIAS(gate), BIAS(up), bool is_biased, Size shards, Size width, \
       LET(hidden_stride, ROW_STRIDE(gate_panels* PANEL, HIDDEN_WIDTH(width))), OUT int32_t hidden[rows][hidden_stride]
 // The `Gating` of a microkernel that has those parameters.
 #define OWN_GATING                                                                                  \
@@ -151,22 +152,20 @@ INLINE void multiply_gate_and_up(Gating g, Run run, Size pair, Rows x) {
   }
 }
 
-// Gives a row for each place in the order. The input has a row for each `routes` slots or, if that is 0, for each
-// place.
-MICROKERNEL(gate_up, MATMUL, Size routes, ROUTED(gate), GATING(S)) {
-  const Piece piece = claim_column(gate_codes, own_pair, gate_panels / 2, own_run, R, worker);
-  const Run run = *(const Run*)runs[piece.y];
+// Gives a row for each place in the order. The input has a row for each `routes` slots. If that is 0, `sorted` is read
+// instead, which has a row for each place.
+MICROKERNEL(gate_up, MATMUL, const int32_t sorted[][stride], Size routes, ROUTED(gate), GATING(S)) {
+  const Run run = *(const Run*)runs[own_run];
   int32_t sources[LONGEST_RUN];
   ROLLED for (int i = 0; i < run.length; ++i)
     sources[i] = routes ? order[run.first + i] / (uint32_t)routes : run.first + i;
-  multiply_gate_and_up(OWN_GATING, run, piece.x, (Rows){*input, sources, stride});
+  multiply_gate_and_up(OWN_GATING, run, pair, (Rows){routes ? *input : *sorted, sources, stride});
 }
 
 MICROKERNEL(dense_gate_up, MATMUL, WEIGHT(gate), GATING(T - up_row), DENSE(T - up_row, gate_panels / 2)) {
-  const Piece piece = claim_column(gate_codes, own_pair, gate_panels / 2, own_run, R, worker);
   int32_t sources[LONGEST_RUN];
-  const Run run = consecutive_rows(piece.y, each, T - up_row, sources);
-  multiply_gate_and_up(OWN_GATING, run, piece.x, (Rows){*input, sources, stride});
+  const Run run = consecutive_rows(own_run, each, T - up_row, sources);
+  multiply_gate_and_up(OWN_GATING, run, own_pair, (Rows){*input, sources, stride});
 }
 
 // The parameters of a dense matmul that cuts each row into `parts` of `part_inputs`, and gives each part's product
@@ -188,10 +187,12 @@ INLINE void multiply_part(Weight w, Size parts, Size part, Size part_inputs, Siz
 
 MICROKERNEL(multiply, IN_PARTS, OUT float y[T][parts * pitch]) {
   const Weight w = OWN_WEIGHT(w);
-  const Piece piece = claim_column(w_codes, own_pair, w.pairs * parts, own_run, R, worker);
-  const Size part = piece.x / w.pairs, pair = piece.x % w.pairs, column = part * pitch + pair * COLUMNS;
+  // Workgroups follow the order of the weights, in which a pair's slices are neighbours.
+  const bool is_sliced = parts > w.experts;
+  const Size part = is_sliced ? own_pair % parts : own_pair / w.pairs;
+  const Size pair = is_sliced ? own_pair / parts : own_pair % w.pairs, column = part * pitch + pair * COLUMNS;
   int32_t sources[LONGEST_RUN];
-  const Run run = consecutive_rows(piece.y, each, T, sources);
+  const Run run = consecutive_rows(own_run, each, T, sources);
   ROLLED for (int i = 0; i < run.length; ++i)
     prefetch_for_writing(&y[run.first + i][column]);
   Products products;
@@ -203,12 +204,11 @@ MICROKERNEL(multiply, IN_PARTS, OUT float y[T][parts * pitch]) {
 // For a `pitch` of exactly a matrix's outputs.
 MICROKERNEL(multiply_and_encode, IN_PARTS, Size width, OUT int32_t encoded[T][ROW_STRIDE(parts * pitch, width)]) {
   const Weight w = OWN_WEIGHT(w);
-  const Piece piece = claim_column(w_codes, own_pair, w.pairs * parts, own_run, R, worker);
   int32_t sources[LONGEST_RUN];
-  const Run run = consecutive_rows(piece.y, each, T, sources);
+  const Run run = consecutive_rows(own_run, each, T, sources);
   Products products;
-  multiply_part(w, parts, piece.x / w.pairs, part_inputs, piece.x % w.pairs, (Rows){*input, sources, stride},
+  multiply_part(w, parts, own_pair / w.pairs, part_inputs, own_pair % w.pairs, (Rows){*input, sources, stride},
                 input_width, run.length, &products);
   ROLLED for (int i = 0; i < run.length; ++i)
-    encode_group(load_32(products.rows[i]), encoded[run.first + i], piece.x, width);
+    encode_group(load_32(products.rows[i]), encoded[run.first + i], own_pair, width);
 }

@@ -4,27 +4,24 @@
 #include "shared/encode.h"
 #include "shared/rms.h"
 
-// What is added to the residual, times `multiplier`: a dense update, a sum of terms, or both.
+// What is added to the residual, times `multiplier`: a scaled dense update, a weighted sum of routes, or both.
 typedef struct {
   float multiplier;
-  bool has_update;
-  enum { NO_TERMS, PLAIN_TERMS, WEIGHTED_TERMS } kind;
-  const float *update, *terms, *term_weights;
-  Size term_count, term_stride;
+  const float* update;
+  float update_scale;
+  const float *routes, *route_weights;
+  Size route_count;
 } Added;
 
 // Writes a row's sum, and returns its squares.
 INLINE f32x32 add_to_row(const float* x, Added added, Size H, float* sum) {
   f32x32 squares = 0;
   ROLLED for (Size at = 0; at < H; at += GROUP) {
-    f32x32 values = load_32(x + at), terms = 0;
-    if (added.has_update) values = FMA(load_32(added.update + at), added.multiplier, values);
-    for (Size i = 0; i < added.term_count; ++i) {
-      const f32x32 term = load_32(added.terms + i * added.term_stride + at);
-      terms =
-          added.kind == WEIGHTED_TERMS ? FMA(term, added.term_weights[i], terms) : terms + term;  // As in @sum_routes.
-    }
-    if (added.kind != NO_TERMS) values = FMA(terms, added.multiplier, values);
+    f32x32 values = load_32(x + at), routed = 0;
+    if (added.update) values = FMA(load_32(added.update + at) * added.update_scale, added.multiplier, values);
+    for (Size i = 0; i < added.route_count; ++i)
+      routed = FMA(load_32(added.routes + i * H + at), added.route_weights[i], routed);  // As in @sum_routes.
+    if (added.route_count) values = FMA(routed, added.multiplier, values);
     store_32(sum + at, values);
     squares = FMA(values, values, squares);
   }
@@ -60,27 +57,21 @@ MICROKERNEL(normalize, Size T, Size H, const float x[T][H], NORM) {
 }
 
 MICROKERNEL(add_and_normalize, RESIDUAL, const float update[T][H], NORM) {
-  const Added added = {multiplier, true, NO_TERMS, update[row]};
+  const Added added = {multiplier, update[row], 1};
   normalize_row(sum[row], add_to_row(x[row], added, H, sum[row]), H, norm_weight, epsilon, normed[row], encoded[row],
                 width);
 }
 
 MICROKERNEL(add_routes_and_normalize, RESIDUAL, ROUTES, NORM) {
-  const Added added = {multiplier, false, WEIGHTED_TERMS, 0, slots[row * k], route_weights[row], k, H};
+  const Added added = {multiplier, 0, 0, slots[row * k], route_weights[row], k};
   normalize_row(sum[row], add_to_row(x[row], added, H, sum[row]), H, norm_weight, epsilon, normed[row], encoded[row],
                 width);
 }
 
-MICROKERNEL(add_both_and_normalize, RESIDUAL, const float update[T][H], ROUTES, NORM) {
-  const Added added = {multiplier, true, WEIGHTED_TERMS, update[row], slots[row * k], route_weights[row], k, H};
-  normalize_row(sum[row], add_to_row(x[row], added, H, sum[row]), H, norm_weight, epsilon, normed[row], encoded[row],
-                width);
-}
-
-// `parts` are the experts' sums from each rank.
-MICROKERNEL(add_parts_and_normalize, RESIDUAL, Size count, Size part_rows, const float parts[count][part_rows][H],
-            NORM) {
-  const Added added = {multiplier, false, PLAIN_TERMS, 0, parts[0][row], 0, count, part_rows * H};
+MICROKERNEL(add_both_and_normalize, RESIDUAL, const float update[T][H], const float update_scales[], bool is_scaled,
+            ROUTES, NORM) {
+  const Added added = {multiplier,     update[row],        is_scaled ? update_scales[row] : 1,
+                       slots[row * k], route_weights[row], k};
   normalize_row(sum[row], add_to_row(x[row], added, H, sum[row]), H, norm_weight, epsilon, normed[row], encoded[row],
                 width);
 }

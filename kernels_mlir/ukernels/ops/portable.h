@@ -1,11 +1,13 @@
 // The microkernels that every target has.
 #pragma once
+#include "executor/executor.h"
 #include "ops/activate.h"
 #include "ops/block_selection.h"
 #include "ops/block_summaries.h"
 #include "ops/delta_net.h"
 #include "ops/embedding.h"
 #include "ops/entries.h"
+#include "ops/export.h"
 #include "ops/fit_w4a8.h"
 #include "ops/hyper_connections.h"
 #include "ops/indexer.h"

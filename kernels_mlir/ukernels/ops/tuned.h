@@ -7,4 +7,3 @@
 #include "ops/matmul.h"
 #include "ops/norm.h"
 #include "ops/portable.h"
-#include "shared/rendezvous.h"

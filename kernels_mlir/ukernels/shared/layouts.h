@@ -12,6 +12,14 @@
       const uint32_t w##_codes[w##_experts][w##_panels][w##_steps][PANEL], \
       const uint16_t w##_scales[w##_experts][w##_panels][w##_fields][PANEL], Size w##_layout
 
+// Returns the place of a pair of panels in a stack. With several `shards`, the stack holds each shard's pairs of all
+// experts together, so that they fill whole huge pages on its node. ktiree/weights/placement.py arranges it so.
+INLINE Size place_in_stack(Size experts, uint64_t pairs, Size shards, Size expert, Size pair) {
+  if (shards <= 1) return expert * pairs + pair;
+  const uint64_t shard = ((pair + 1) * shards - 1) / pairs, first = pairs * shard / shards;
+  return first * experts + expert * (pairs * (shard + 1) / shards - first) + pair - first;
+}
+
 // Writes the next group of a panel as one of AMX's tiles.
 struct Panels;
 typedef void Expand(const struct Panels* w, uint32_t* tile);

@@ -44,7 +44,7 @@ INLINE void multiply(const Layout* own, Unpack* unpack, Expand* expand, Panels w
     if (layout_##name.shares_loops) EXPAND_PANEL(layout_##name);                                                \
   }                                                                                                             \
   static void multiply_by_##name(const Panels* w, const Rows* x, int64_t rows, float* out) {                    \
-    const Panels start = {w->codes, w->scales, w->steps, w->fields, w->depth};                                  \
+    const Panels start = {w->codes, w->scales, w->steps, w->fields, w->depth, w->end};                          \
     multiply(&layout_##name, unpack_##name, expand_##name, start, *x, rows, out);                               \
   }
 EACH_LAYOUT(DEFINE_MULTIPLY)

@@ -17,6 +17,7 @@ typedef struct Panels {
   const uint16_t* scales;  // [panel][fields][PANEL]
   int64_t steps, fields;
   int64_t depth;  // The steps to multiply. Only f32 weights may have fewer than they hold.
+  uintptr_t end;  // Codes from this address on belong to another worker, and are not prefetched.
   int64_t groups_per_scale, groups_into_scale;
 } Panels;
 
@@ -47,14 +48,20 @@ INLINE const u32v* codes_at(Panels w, int64_t step, int column) {
   return (const u32v*)(w.codes + step * PANEL + column_start(column, w.steps));
 }
 
+// It is the same for the steps of a group, which therefore share the comparison.
+INLINE int64_t prefetch_distance(Panels w, int64_t step, int column) {
+  return (uintptr_t)codes_at(w, step & -8, column) + PREFETCH_BYTES < w.end ? PREFETCH_BYTES : 0;
+}
+
 INLINE u32v stream_codes(Panels w, int64_t step, int column) {
-  if (column % PANEL == 0) prefetch((const char*)codes_at(w, step, column) + PREFETCH_BYTES, CACHE_LINE);
+  if (column % PANEL == 0)
+    prefetch((const char*)codes_at(w, step, column) + prefetch_distance(w, step, column), CACHE_LINE);
   return *codes_at(w, step, column);
 }
 
 INLINE u16v load_field(Panels w, int64_t field, int column) {
   const uint16_t* at = w.scales + field * PANEL + column_start(column, w.fields);
-  if (column % PANEL == 0) prefetch((const char*)at + PREFETCH_BYTES / 4, CACHE_LINE);
+  if (column % PANEL == 0) prefetch((const char*)at + (uint64_t)prefetch_distance(w, 0, column) / 4, CACHE_LINE);
   return *(const u16v*)at;
 }
 

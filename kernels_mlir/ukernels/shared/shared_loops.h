@@ -11,7 +11,7 @@ typedef void Unpack(const Panels* w, int64_t groups, Unpacked* chunk, const Int8
 
 INLINE void unpack_panel(const Layout layout, const Panels* start, int64_t groups, Unpacked* chunk, const Int8Group* x,
                          float* out) {
-  Panels w = {start->codes, start->scales, .groups_per_scale = start->groups_per_scale,
+  Panels w = {start->codes, start->scales, .end = start->end, .groups_per_scale = start->groups_per_scale,
               .groups_into_scale = start->groups_into_scale};
   ROLLED for (int64_t g = 0; g < groups; ++g, advance(layout, &w, 1)) {
     ROLLED for (int column = 0; column < PANEL; column += STREAM_VECTORS * LANES) {

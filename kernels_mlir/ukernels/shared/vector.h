@@ -1,6 +1,6 @@
 // Vectors of LANES 32-bit lanes, in clang's portable notation. LANES fill one of the target's registers.
 //
-// Microkernels never allocate, and only those that schedule or set up AMX keep state or call the system. They
+// Microkernels never allocate, and only the executor and those that set up AMX keep state or call the system. They
 // are compiled without implicit contraction, so that a value is rounded in the same places whichever tile
 // computes it.
 #pragma once

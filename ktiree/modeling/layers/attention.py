@@ -67,8 +67,7 @@ class Attention(Mixer):
             b.linear(x, "output_gate") if self.output_gate else None,
         )
         queries, scale = b.apply_norm_and_rope(query_heads), self.scale or self.head_dim**-0.5
-        y = cache.attend(queries, scale, self.selected(b, step), sinks=sinks, consumer=None if gates else "output")
-        return b.gated(y, gates, self.head_dim) if gates else y
+        return cache.attend(queries, scale, self.selected(b, step), sinks=sinks, gates=gates, consumer="output")
 
     def _run_indexer(self, b: ModelBuilder, step: Step, indexer: Indexer, x: Value) -> None:
         def rotated(y: Value, role: str, count: int, pool_size: int) -> Value:

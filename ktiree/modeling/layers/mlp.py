@@ -58,7 +58,7 @@ class MLP(Op):
         """Returns the operands by which kernels take this network, or a layer's experts that it describes."""
         roles = dict(zip(MLP_ROLES, [*self.input_roles(prefix), f"{prefix}down"], strict=True))
         operands: dict[str, Operand] = {**self.activation.operands, "intermediate": self.intermediate_size}
-        operands["reordered"] = int(b.packing(roles["up"]).reordered)
+        operands |= {"reordered": int(b.packing(roles["up"]).reordered), "shards": 1}
         for name, role in roles.items():
             operands |= b.weight(role, name)
             *stack, outputs, _ = b.packing(role).shape

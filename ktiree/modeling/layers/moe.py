@@ -40,17 +40,17 @@ class MoE(Op):
 
     def forward(self, b: ModelBuilder, step: Step, x: Value, residual: Residual) -> Residual:
         shared = self.shared_expert.compute(b, x, "shared_") if self.shared_expert else None
-        if shared and self.shared_expert_gate:
-            shared = b.apply("gate_rows", shared, x, b.vector("shared_router"))
-        return self._add_experts(b, step, residual._replace(dense=shared), x, self.router.route(b, x))
+        gates = b.apply("row_gates", x, b.vector("shared_router")) if shared and self.shared_expert_gate else None
+        return self._add_experts(
+            b, step, residual._replace(dense=shared, dense_scales=gates), x, self.router.route(b, x)
+        )
 
     def _add_experts(self, b: ModelBuilder, step: Step, residual: Residual, x: Value, routes: Routes) -> Residual:
         def compute() -> Value:
-            operands, inputs = self.expert.operands(b), self.expert.input_roles()
+            operands, inputs = self.expert.operands(b) | {"shards": b.weight_shards()}, self.expert.input_roles()
             if (runs := routes.single_runs) and (quantized := b.quantized_for_all(x, inputs)):
-                if not step.is_one_token:
-                    runs = b.call("sort_routes", *runs, routes.ids, b.packing("up").shape[0])
-                routing: list[Value | bool] = [routes.ids, *runs, step.is_one_token]
+                runs = b.call("sort_routes", *runs, routes.ids, b.packing("up").shape[0])
+                routing: list[Value | bool] = [routes.ids, *runs, True]
                 rows = b.apply("encoded_expert_outputs", quantized, 0, b.hidden_size, *routing, **operands)
             else:
                 rows = b.apply("expert_outputs", b.reordered(x, inputs, routes.ids), routes.ids, **operands)

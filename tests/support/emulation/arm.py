@@ -13,7 +13,7 @@ import iree.runtime
 import numpy as np
 import pytest
 
-from ktiree.runtime.profiler import input_flags
+from ktiree.runtime.buffers import FLOAT_NAMES, Buffer
 from ktiree.utils.files import BUILT_KERNELS, locked
 
 LIBRARIES = Path("/usr/aarch64-linux-gnu")
@@ -33,11 +33,11 @@ class QemuDevice:
         outputs = re.findall(r"%input(\d+): [^%]*iree\.abi\.output = (\d+)", declaration)
         results = [arguments[int(index)].array for index, _ in sorted(outputs, key=lambda pair: pair[1])]
         with tempfile.TemporaryDirectory() as folder:
-            flags = input_flags(arguments, Path(folder))
+            flags = _input_flags(arguments, Path(folder))
             flags += [f"--input={SCRATCH_BYTES}xi8"] if module.lookup(name)[1] else []
             flags += [f"--output=@{folder}/out{i}.bin" for i in range(len(results))]
-            if module._parameters:
-                flags.append(f"--parameters=model={_archive(module._parameters, Path(folder, 'model.irpa'))}")
+            if module.parameters:
+                flags.append(f"--parameters=model={_archive(module.parameters, Path(folder, 'model.irpa'))}")
             command = [*self._command, f"--module={module.path}", f"--function={name}", *flags]
             run = subprocess.run(command, capture_output=True, text=True, check=False)
             assert run.returncode == 0, run.stderr
@@ -49,6 +49,19 @@ class QemuDevice:
 
     def close(self):
         pass
+
+
+def _input_flags(arguments, folder):
+    """Returns the `--input` flags of IREE's tools for `arguments`, and writes the arrays to files in `folder`."""
+    flags = []
+    for index, argument in enumerate(arguments):
+        if isinstance(argument, Buffer):
+            (array := argument.array).tofile(file := folder / f"{index}.bin")
+            element = FLOAT_NAMES.get(array.dtype) or f"{array.dtype.kind.replace('u', 'i')}{8 * array.itemsize}"
+            flags.append(f"--input={'x'.join([*map(str, array.shape), element])}=@{file}")
+        else:
+            flags.append(f"--input={argument}")
+    return flags
 
 
 def _archive(parameters, path):

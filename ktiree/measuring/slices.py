@@ -149,9 +149,14 @@ def slice_file(name: str, folder: Path, experts: str | None = None, layers: int 
     model = last_layers(SLICES[name], layers) if layers else SLICES[name]
     suffix = (f"-{experts}" if experts else "") + (f"-{layers}-layers" if model != SLICES[name] else "")
     file, partial = folder / f"{name}{suffix}.gguf", folder / "partial.gguf"
-    if file.exists():
-        return file
-    writer, random = gguf.GGUFWriter(partial, model.architecture), np.random.default_rng(0)
+    if not file.exists():
+        write_slice(model, partial, experts)
+        partial.replace(file)
+    return file
+
+
+def write_slice(model: Slice, file: Path, experts: str | None = None) -> None:
+    writer, random = gguf.GGUFWriter(file, model.architecture), np.random.default_rng(0)
     settings = {
         "block_count": model.layers,
         "embedding_length": model.hidden,
@@ -181,7 +186,6 @@ def slice_file(name: str, folder: Path, experts: str | None = None, layers: int 
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    return partial.replace(file)
 
 
 def _random_blocks(random: np.random.Generator, shape: tuple[int, ...], kind: str, scale: float) -> np.ndarray:
