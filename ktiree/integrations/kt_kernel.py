@@ -107,7 +107,7 @@ class KTMoEWrapper:
         self.cpu_infer = shared_runtime(cpuinfer_threads, threadpool_count, nodes)
         self.moe: MoE | None = None
         self._queue = execution_of(self.cpu_infer).queue
-        self._submitted: Callable[[], Array] | CapturedCall | None = None
+        self._submitted: Callable[[], torch.Tensor] | CapturedCall | None = None
         self._deferral = Deferral()
         self._key_before = str(weight_path), self.layer_idx - 1
         self._exports: list[Future[Any]] = []
@@ -135,10 +135,7 @@ class KTMoEWrapper:
         """Starts the layer and returns at once. The inputs are copied. A capturing stream records it in its graph."""
         inputs, device = self._flattened(hidden_states, topk_ids, topk_weights), hidden_states.device
         if (driver := cuda.driver_for(device)) is None:
-            x, ids, weights = self._checked(inputs)
-            # Starting the workers from here saves waking the queue's thread, and being woken by it.
-            result = started(self._loaded(), x, ids, weights) if self._is_independent else None
-            self._submitted = result or self._submit([x.copy(), ids.copy(), weights.copy()], None)
+            self._submitted = self._start(*self._checked(inputs))
             return
         stream = streams.handle_of(device, cuda_stream)
         if driver.is_capturing(stream):
@@ -157,7 +154,7 @@ class KTMoEWrapper:
         if isinstance(submitted, CapturedCall):
             with streams.on_stream(device, cuda_stream):
                 return submitted.capture_wait(device, streams.handle_of(device, cuda_stream))
-        result = arrays.like(submitted(), hidden_states)
+        result = submitted()
         return result if cuda.driver_for(device) is None else streams.deliver(result, device, cuda_stream)
 
     def forward(
@@ -239,7 +236,21 @@ class KTMoEWrapper:
         weights = arrays.as_array("topk_weights", inputs[2])
         return x, checked_routes(inputs[1], weights, len(x))[0], weights
 
-    def _submit(self, inputs: Sequence[Array], wait_for_copies: Callable[[], None] | None) -> Callable[[], Array]:
+    def _start(self, x: Array, ids: Array, weights: Array) -> Callable[[], torch.Tensor]:
+        """Starts the workers from this thread if it can, which saves waking the queue's and being woken by it."""
+        if not (self._is_independent and (finish := started(self._loaded(), x, ids, weights))):
+            return self._submit([x.copy(), ids.copy(), weights.copy()], None)
+        tensor = arrays.as_tensor(values := np.empty(x.shape, x.dtype))  # While the workers wake.
+
+        def result() -> torch.Tensor:
+            values[...] = finish()
+            return tensor
+
+        return result
+
+    def _submit(
+        self, inputs: Sequence[Array], wait_for_copies: Callable[[], None] | None
+    ) -> Callable[[], torch.Tensor]:
         """Queues the layer, and returns a function that waits for its result."""
         outcome = queue.SimpleQueue[Array | BaseException]()
 
@@ -251,10 +262,10 @@ class KTMoEWrapper:
             except BaseException as error:
                 outcome.put(error)
 
-        def result() -> Array:
+        def result() -> torch.Tensor:
             if isinstance(first := outcome.get(), BaseException):
                 raise first
-            return first
+            return arrays.as_tensor(first)
 
         self._queue.submit(task)
         return result

@@ -181,7 +181,7 @@ def computed(moe: MoE, rows: Array, ids: Array, weights: Array, earlier: Array |
     with moe._execution.lock:
         if prepared := _prepared(moe, rows, ids, incremental=incremental, waits=True):
             prepared.start(rows, ids, weights, moe._mask, earlier)
-            return prepared.result()
+            return prepared.result().copy()
     result: Array = moe._in_chunks(rows, rows, ids, weights, earlier, None, incremental)
     return result
 
@@ -189,7 +189,7 @@ def computed(moe: MoE, rows: Array, ids: Array, weights: Array, earlier: Array |
 def started(moe: MoE, rows: Array, ids: Array, weights: Array) -> Callable[[], Array] | None:
     """Starts the layer on copies of checked arrays, if they have few rows. Returns a function that gives the result.
 
-    Call that before this layer is started again.
+    Starting this layer again overwrites that result.
     """
     with moe._execution.lock:
         if prepared := _prepared(moe, rows, ids, incremental=False, waits=False):

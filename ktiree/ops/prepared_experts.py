@@ -54,11 +54,12 @@ class PreparedExperts:
             device.submit(self._call)
 
     def result(self) -> Array:
+        """Returns the result, which the next call overwrites."""
         if not self._waits:
             self._call.device.finish()
-        return self._buffers.out.array.copy()
+        return self._buffers.out.array
 
 
 def mask_gpu_routes(ids: Array, mask: Array | None) -> None:
     if mask is not None:
-        ids[mask.take(ids, mode="clip").astype(bool, copy=False)] = -1
+        np.putmask(ids, mask.take(ids, mode="clip"), -1)

@@ -88,8 +88,10 @@ def with_shape(name: str, array: _Shaped, shape: tuple[int | str, ...]) -> _Shap
 
 def like(result: Array, original: Any) -> Any:
     """Returns `result` as a torch tensor if `original` is a tensor, and otherwise unchanged."""
-    if not is_tensor(original):
-        return result
+    return as_tensor(result) if is_tensor(original) else result
+
+
+def as_tensor(result: Array) -> Any:
     torch = sys.modules["torch"]
     if result.dtype == FLOAT_TYPES["bf16"]:
         return torch.from_numpy(result.view(np.int16)).view(torch.bfloat16)

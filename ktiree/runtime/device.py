@@ -3,7 +3,6 @@
 import os
 import weakref
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import iree.runtime as rt
 import numpy as np
@@ -18,22 +17,15 @@ from ktiree.runtime.topology import Placement
 from ktiree.runtime.tuning import TileRows
 
 Argument = Buffer | int | float
-Timepoint = tuple[rt.HalSemaphore, int]
 
 _flags_lock = new_lock()  # IREE's flags belong to the whole process.
 _devices: "weakref.WeakSet[Device]" = weakref.WeakSet()
 
 
-class _Submitted(NamedTuple):
-    end: Timepoint
-    results: rt.VmVariantList  # Stays empty if the call was interrupted before it was made.
-    keep_alive: object  # The call's buffers, which IREE does not keep alive.
-
-
 class Call:
     """A function with its arguments. Repeated runs reuse the packed arguments and the scratch size."""
 
-    __slots__ = ("arguments", "device", "function", "module", "name", "packed", "scratch_version")
+    __slots__ = ("__weakref__", "arguments", "device", "function", "module", "name", "packed", "scratch_version")
 
     function: rt.VmFunction
     packed: rt.VmVariantList  # With the scratch memory, if the function takes any.
@@ -43,6 +35,17 @@ class Call:
         self.scratch_version: object = None
 
 
+class _Queue:
+    """What a device needs for calls that take fences. None of it may outlive the device."""
+
+    def __init__(self, device: rt.HalDevice) -> None:
+        self.semaphore, self.value = device.create_semaphore(0), 0
+        self.fences = rt.HalFence(0), rt.HalFence(1)  # Nothing to wait for, and the semaphore's next value.
+        self.packed = weakref.WeakKeyDictionary[Call, rt.VmVariantList]()
+        # The running call's results, which stay empty if it was interrupted before it was made, and what it uses.
+        self.running: tuple[rt.VmVariantList, object] | None = None
+
+
 class Device:
     """Runs one call at a time. Its threads start on first use, and again in a forked child."""
 
@@ -50,8 +53,7 @@ class Device:
     _contexts: weakref.WeakKeyDictionary[Module, rt.VmContext]
     _scratch: Buffer
     _scratch_version: object  # Changes with `_scratch`, so that a call need not keep old memory alive to compare.
-    _timeline: Timepoint | None  # The semaphore, and the value that the last submitted call signals.
-    _submitted: list[_Submitted]
+    _queue: _Queue | None
 
     def __init__(self, placement: Placement | None = None, lock: Lock | None = None) -> None:
         """Without a placement, calls run on the caller's thread, which saves waking a worker.
@@ -91,21 +93,27 @@ class Device:
         """Starts a function that takes fences, after this device's earlier calls. `finish` waits for it."""
         with self._lock:
             self.finish()
-            semaphore, last = self._timeline or (self.start().create_semaphore(0), 0)
-            end = self._timeline = semaphore, last + 1
-            context = self._prepare(call, (rt.HalFence(0), rt.HalFence.create_at(*end)))
-            # Ctrl-C can arrive just before or after `invoke`, so record the call first. `results` tells if it ran.
-            results = rt.VmVariantList(2)
-            self._submitted.append(_Submitted(end, results, (call, self._scratch)))
-            packed, call.packed = call.packed, None  # Its fences must not outlive the device.
-            context.invoke(call.function, packed, results)
+            queue = self._queue = self._queue or _Queue(self.start())
+            context = self._contexts.get(call.module) or self.load(call.module)
+            if call.scratch_version is not self._scratch_version or call not in queue.packed:
+                call.scratch_version = None
+                try:
+                    self._prepare(call, queue.fences)
+                    queue.packed[call] = call.packed
+                finally:
+                    call.packed = None
+            queue.value += 1
+            queue.fences[1].insert(queue.semaphore, queue.value)
+            # Ctrl-C can arrive just before or after `invoke`, so record the call first.
+            queue.running = (results := rt.VmVariantList(2)), (call, self._scratch)
+            context.invoke(call.function, queue.packed[call], results)
 
     def finish(self) -> None:
         with self._lock:
-            if made := [call.end for call in self._submitted if len(call.results)]:
-                semaphore, value = made[-1]
-                call_without_preempting(semaphore.wait, value)
-            self._submitted.clear()
+            if (queue := self._queue) and queue.running:
+                if len(queue.running[0]) and queue.semaphore.query() < queue.value:
+                    call_without_preempting(queue.semaphore.wait, queue.value)
+                queue.running = None
 
     def release_scratch(self) -> None:
         """Frees the scratch memory. The next call allocates what it needs."""
@@ -144,7 +152,7 @@ class Device:
             self._reset()
 
     def _invoke(self, call: Call, results: rt.VmVariantList) -> None:
-        if self._submitted:
+        if self._queue:
             self.finish()
         context = self._prepare(call)
         if self.placement:
@@ -165,10 +173,8 @@ class Device:
     def _prepare(self, call: Call, fences: tuple[rt.HalFence, ...] = ()) -> rt.VmContext:
         """Looks up the call's function, sizes the scratch memory and packs the arguments, unless that is cached."""
         context = self._contexts.get(call.module) or self.load(call.module)
-        is_sized = call.scratch_version is self._scratch_version
-        if fences or not is_sized:
+        if call.scratch_version is not self._scratch_version:
             call.packed = self._packed(call, fences)
-        if not is_sized:
             call.function, scratch_size = call.module.lookup(call.name)
             if scratch_size is not None:
                 results = rt.VmVariantList(1)
@@ -196,7 +202,7 @@ class Device:
                 return create_hal_driver("local-task").create_default_device()
 
     def _reset(self) -> None:
-        self._timeline, self._submitted = None, []
+        self._queue = None
         self._contexts = weakref.WeakKeyDictionary()
         self._device = None
         self._use_scratch(reserve((1,), np.uint8, huge_pages=False))
@@ -233,7 +239,7 @@ def _copied(results: rt.VmVariantList, index: int, dtype: DTypeLike) -> Array:
 def _abandon_inherited_devices() -> None:
     # A forked child has none of their threads, so using or destroying a device would hang.
     for device in _devices:
-        never_destroy(device._device, device._timeline, device._submitted, *device._contexts.values())
+        never_destroy(device._device, device._queue, *device._contexts.values())
         device._reset()
 
 

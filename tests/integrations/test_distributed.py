@@ -21,8 +21,6 @@ from ktiree.engine.cache_options import CacheOptions
 from ktiree.engine.loading import load_model
 from ktiree.integrations.distributed import ExpertGroup
 from ktiree.integrations.placement import ExpertPlacement
-from ktiree.ops.expert import Expert
-from ktiree.ops.gated import GatedMLP
 from ktiree.tables.targets import runnable_targets
 from ktiree.utils.files import cache_folder
 
@@ -121,7 +119,7 @@ def test_stages_round_as_a_whole_step_does(family, tmp_path):
     folder, runtime = tiny_models.save(family, tmp_path), ktiree.Runtime(shards=1)
     hosts = types.SimpleNamespace(
         own_experts=lambda layer, count: list(range(count)),
-        join=lambda layer, own: GatedMLP(own.weights, Expert(own.activation), runtime._execution, sharded=False),
+        join=lambda layer, own: ktiree.MoE(*own.weights, **own.options, runtime=runtime),
     )
     options = CacheOptions(context=None, tokens=None, dtype="f16", target=runnable_targets()[0])
     staged = load_model(folder, None, options, runtime._execution, False, hosts)
