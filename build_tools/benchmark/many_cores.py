@@ -2,9 +2,11 @@
 
 import argparse
 import functools
+import itertools
 import statistics
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -17,7 +19,7 @@ from ktiree.engine.model import parts_of
 from ktiree.measuring import workloads
 from ktiree.measuring.decode_steps import DEPTH, thin_model
 from ktiree.measuring.made_up_step import record_step
-from ktiree.measuring.many_cores import Machine, share_in_long_runs, share_of_bandwidth, share_of_cores
+from ktiree.measuring.many_cores import Machine, PhaseWork, share_in_long_runs, share_of_bandwidth, share_of_cores
 from ktiree.measuring.profiles import CORES, modelled_phases
 from ktiree.measuring.slices import slice_file
 from ktiree.runtime.profiler import phases_of
@@ -27,20 +29,22 @@ _HOST_LAYERS = 48
 
 def modelled(runtime: ktiree.Runtime, options: argparse.Namespace) -> Results:
     """Models each slice's steps on 16 to 128 cores, from their profile on this machine."""
-    results = {}
+    results: Results = defaultdict(dict)
     for name in SLICES:
-        with ktiree.load(slice_file(name, options.keep), runtime=runtime) as model:
-            decode, prefill = (
-                modelled_phases(parts_of(model).runner, phases_of(record_step(model, *step)), *step)
-                for step in [(1, DEPTH), (workloads.PREFILL_TOKENS, 0)]
-            )
-        machines = {f"{cores} cores": Machine(cores) for cores in CORES} | {"64 cores, 2 shards": Machine(64, 2)}
-        for figure in (share_of_bandwidth, share_in_long_runs):
-            results[f"{name} decode, {figure.__name__}"] = {key: figure(decode, each) for key, each in machines.items()}
-        results[f"{name} prefill, share_of_cores"] = {
-            f"{cores} cores": share_of_cores(prefill, cores) for cores in CORES
-        }
+        prefill = _profiled(slice_file(name, options.keep), runtime, workloads.PREFILL_TOKENS, 0)
+        for cores in CORES:
+            with ktiree.Runtime(threads=cores, shards=1) as crowded:  # Attention's grid depends on the workers.
+                decode = _profiled(slice_file(name, options.keep), crowded, 1, DEPTH)
+            results[f"{name} prefill, share_of_cores"][f"{cores} cores"] = share_of_cores(prefill, cores)
+            for figure, shards in itertools.product((share_of_bandwidth, share_in_long_runs), (1, 2)):
+                row = results[f"{name} decode on {shards} shards, {figure.__name__}"]
+                row[f"{cores} cores"] = figure(decode, Machine(cores, shards))
     return results
+
+
+def _profiled(file: Path, runtime: ktiree.Runtime, tokens: int, start: int) -> list[PhaseWork]:
+    with ktiree.load(file, runtime=runtime) as model:
+        return modelled_phases(parts_of(model).runner, phases_of(record_step(model, tokens, start)), tokens, start)
 
 
 def host_time(runtime: ktiree.Runtime, options: argparse.Namespace) -> Results:

@@ -7,7 +7,7 @@ depend on its sizes. `kernels_mlir/ukernels/executor/commands.h` defines the for
 
 import re
 import struct
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from ktiree.errors import Error
@@ -34,19 +34,21 @@ _BINDING = re.compile(r"\((%\S+) : !hal\.buffer\)\[([^,\]]+)(?:, (%[^\]]+))?\]")
 
 
 class _Command(NamedTuple):
-    words: list[int]
-    is_matmul: bool
+    kernel_and_grid: list[int]
+    operands: list[int]
+    matmul_input: tuple[str, ...]  # A matmul's kernel, and the buffer and offset of its input. Others have none.
+    dense_bytes: int = 0
 
 
 def is_wanted(mlir: str) -> bool:
     return f"@{_PLACEHOLDER}(" in mlir
 
 
-def with_command_lists(module: str, matmuls: Collection[str]) -> str:
+def with_command_lists(module: str, matmuls: Mapping[str, bool]) -> str:
     """Rewrites the text of a module as IREE prints it at the end of its HAL phase.
 
     Args:
-        matmuls: The names of the kernels that stream weights.
+        matmuls: The kernels that stream weights, and for each whether those are dense.
 
     Raises:
         Error: If the text is not printed as expected.
@@ -78,7 +80,7 @@ def with_command_lists(module: str, matmuls: Collection[str]) -> str:
 class _ListWriter:
     """Makes the list of one command buffer. The names of the values that it defines begin with `prefix`."""
 
-    def __init__(self, prefix: str, constants: dict[str, int], matmuls: Collection[str]) -> None:
+    def __init__(self, prefix: str, constants: dict[str, int], matmuls: Mapping[str, bool]) -> None:
         self._prefix, self._constants, self._matmuls = prefix, constants, matmuls
         self._lines: list[str] = []
         self._phases: list[list[_Command]] = [[]]
@@ -162,7 +164,8 @@ class _ListWriter:
             name, lookup = self._kernels[dispatch[1]]
             grid, constants = (each.split(", ") if each else [] for each in dispatch.groups()[1:])
             words = self._words(self._operand(lookup, "i64"), grid, [(each, "i32") for each in constants], bindings)
-            self._append(_Command(words, name in self._matmuls))
+            dense_bytes = self._operand(found[1][2], "index") if self._matmuls.get(name) else 0
+            self._append(_Command(*words, (name, *bindings[0]) if name in self._matmuls else (), dense_bytes))
         elif kind == "copy_buffer" and (length := re.search(r"length\((%\S+)\)", text)):
             self._add_transfer(_COPY, length[1], [], bindings)
         elif kind == "fill_buffer" and (pattern := re.search(r"pattern\((%\S+) : i(\d+)\)", text)):
@@ -181,7 +184,7 @@ class _ListWriter:
         count = self._emit(f"arith.ceildivui {length}, {self._index(_TRANSFER_BYTES)} : index")
         halves = [(length, "index"), (self._emit(f"arith.shrui {length}, {self._index(32)} : index"), "index")]
         grid = [count, self._index(1), self._index(1)]
-        self._append(_Command(self._words(kernel, grid, halves + more, bindings), False))
+        self._append(_Command(*self._words(kernel, grid, halves + more, bindings), ()))
 
     def _append(self, command: _Command) -> None:
         if len(self._phases[-1]) == _MAX_COMMANDS:
@@ -190,12 +193,11 @@ class _ListWriter:
 
     def _words(
         self, kernel: int, grid: list[str], constants: list[tuple[str, str]], bindings: Iterable[tuple[str, str]]
-    ) -> list[int]:
-        words = [kernel, *(self._operand(count, "index") for count in grid), len(constants)]
-        words += [self._operand(*constant) for constant in constants]
+    ) -> tuple[list[int], list[int]]:
+        words = [len(constants), *(self._operand(*constant) for constant in constants)]
         for buffer, offset in bindings:
             words += [self._buffers.setdefault(buffer, len(self._buffers)), self._operand(offset, "index")]
-        return [1 + len(words), *words]
+        return [kernel, *(self._operand(count, "index") for count in grid)], words
 
     def _operand(self, value: str, type: str) -> int:
         if value in self._constants:
@@ -226,8 +228,12 @@ class _ListWriter:
 def _phase_words(commands: Sequence[_Command]) -> list[int]:
     if not commands:
         return []
-    words = [word for each in sorted(commands, key=lambda each: each.is_matmul) for word in each.words]
-    return [2 + len(words), sum(not each.is_matmul for each in commands), *words]
+    words: list[int] = []
+    previous: tuple[str, ...] = ()
+    for head, operands, matmul_input, dense_bytes in sorted(commands, key=lambda each: each.matmul_input):
+        joins_previous, previous = bool(previous) and previous == matmul_input, matmul_input
+        words += [3 + len(head) + len(operands), *head, joins_previous, dense_bytes, *operands]
+    return [2 + len(words), sum(not each.matmul_input for each in commands), *words]
 
 
 def _unexpected(part: str) -> Error:

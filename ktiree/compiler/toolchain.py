@@ -91,7 +91,11 @@ def compile_module(
             flags = [*resumed, *command_lists.IREE_FLAGS, "--compile-to=hal"]
             scheduled = run_tool("iree-compile", [*command, *flags], mlir, name, folder=dump)
             kernels = bitcode.declared_microkernels(target).values()
-            matmuls = {kernel.name for kernel in kernels if kernel.of_kind("LAST_OF_RUN")}
+            matmuls = {
+                kernel.name: all(each.name != "runs" for each in kernel.parameters)
+                for kernel in kernels
+                if kernel.of_kind("LAST_OF_RUN")
+            }
             mlir, resumed = command_lists.with_command_lists(scheduled, matmuls), ["--compile-from=hal"]
         run_tool("iree-compile", [*command, *resumed, "-o", str(partial.absolute())], mlir, name, folder=dump)
         if assembly:

@@ -1,5 +1,7 @@
 """A model's step at any depth, on a made-up KV cache, since a real prefill could take hours."""
 
+import itertools
+
 import numpy as np
 
 import ktiree
@@ -40,10 +42,15 @@ def record_step(model: "ktiree.Model", tokens: int, start: int, logits_rows: int
         named[group_argument("pages", index)] = group.pages
         named[group_argument("cache_type", index)] = group.format.type_code
 
+    repeats = 3 if tokens > logits_rows else 30
+    prompts = itertools.cycle(random.integers(sizes.vocab_size, size=(repeats, tokens)))
+
     def choose_tokens() -> None:
-        buffers["tokens"].array[:] = random.integers(sizes.vocab_size, size=tokens)
+        buffers["tokens"].array[:] = next(prompts)
 
     with runner.execution.lock:
         call = runner.call_for([tokens], named)
-        call.device.run(call)
-        return record(call, 3 if tokens > logits_rows else 30, choose_tokens)
+        for _ in range(1 if tokens > logits_rows else repeats):  # This maps the experts that will be read.
+            choose_tokens()
+            call.device.run(call)
+        return record(call, repeats, choose_tokens)

@@ -10,7 +10,7 @@ from ktiree.runtime.topology import shares
 from ktiree.weights.placement import shares_of
 
 LONG_RUN_BYTES = 2**16
-_TEAM, _MAX_CLAIMED = 8, 8  # As in `ukernels/executor/executor.h`.
+_TEAM, _MAX_CLAIMED, _MAX_PREFETCHED = 8, 8, 2**18  # As in `ukernels/executor/executor.h`.
 _LINES_PER_WORKGROUP = 2  # What a matmul's workgroup writes for one token: 32 floats.
 
 
@@ -39,6 +39,8 @@ class Work(NamedTuple):
     seconds: float  # For one workgroup, as profiled.
     memory_bytes: float = 0  # What all its workgroups read from memory.
     streams: tuple[float, ...] = ()  # The bytes of each contiguous piece of weights that a workgroup reads.
+    joins_previous: bool = False  # It is the same matmul kernel, on the same input, as the one before it.
+    dense_bytes: float = 0  # What an idle worker can prefetch for one workgroup.
 
 
 class PhaseWork(NamedTuple):
@@ -56,8 +58,8 @@ class Run(NamedTuple):
 
 def own_ranges(works: Sequence[Work], machine: Machine) -> list[list[Run]]:
     """Returns each worker's own range in a phase, by the rules of `ukernels/executor/ranges.h`."""
-    matmuls = [index for index, work in enumerate(works) if work.streams]
-    batches = [*([index] for index, work in enumerate(works) if not work.streams), *([matmuls] if matmuls else [])]
+    starts = [index for index, work in enumerate(works) if not work.joins_previous]
+    batches = [range(*each) for each in itertools.pairwise([*starts, len(works)])]
     ranges: list[list[Run]] = []
     for shard, workers in enumerate(shares(machine.cores, [1] * machine.shards)):
         own: list[list[Run]] = [[] for _ in range(workers)]
@@ -84,9 +86,10 @@ def share_in_long_runs(phases: Sequence[PhaseWork], machine: Machine) -> float:
 
 def step_seconds(phases: Sequence[PhaseWork], machine: Machine) -> float:
     """Returns the modelled time of a step. It gives no credit for stealing, or for weights that stay in a cache."""
-    total, fresh_lines = 0.0, 0
+    total, idle_seconds, fresh_lines = 0.0, 0.0, 0
     for phase in phases:
-        total += _phase_seconds(phase, fresh_lines, machine)
+        total += (seconds := _phase_seconds(phase, fresh_lines, idle_seconds, machine))
+        idle_seconds = idle_seconds + seconds if phase.is_serial else 0
         fresh_lines = _LINES_PER_WORKGROUP * sum(work.workgroups for work in phase.works)
     return total
 
@@ -103,11 +106,16 @@ def share_of_cores(phases: Sequence[PhaseWork], cores: int) -> float:
     return busy / (cores * step_seconds(phases, machine))
 
 
-def _phase_seconds(phase: PhaseWork, fresh_lines: int, machine: Machine) -> float:
-    """`fresh_lines` were written by other cores in the phase before. A matmul fetches its few with its weights."""
+def _phase_seconds(phase: PhaseWork, fresh_lines: int, idle_seconds: float, machine: Machine) -> float:
+    """Returns a phase's time.
+
+    Args:
+        fresh_lines: What other cores wrote in the phase before. A matmul fetches its few lines with its weights.
+        idle_seconds: How long the workers have waited for serial phases, and prefetched.
+    """
 
     def workgroup_seconds(work: Work) -> float:
-        lines = 0 if work.streams else fresh_lines / work.workgroups
+        lines = 0 if work.streams else fresh_lines / sum(each.workgroups for each in phase.works if not each.streams)
         reading = work.memory_bytes / work.workgroups / machine.core_bytes_per_s
         return max(work.seconds, reading) + lines * machine.transfer_seconds / machine.lines_in_flight
 
@@ -122,8 +130,14 @@ def _phase_seconds(phase: PhaseWork, fresh_lines: int, machine: Machine) -> floa
         working = sum(run.length * each[run.work] for run in runs)
         return working + claims * machine.transfer_seconds + jumps * machine.run_start_seconds
 
-    slowest = max(map(worker_seconds, own_ranges(phase.works, machine)))
-    reading = sum(work.memory_bytes for work in phase.works) / machine.bytes_per_s
+    def prefetched(runs: Sequence[Run]) -> float:
+        first = next((run.length * size for run in runs if (size := phase.works[run.work].dense_bytes)), 0)
+        rate = min(machine.core_bytes_per_s, machine.bytes_per_s / machine.cores)
+        return min(first, _MAX_PREFETCHED, rate * idle_seconds) if idle_seconds else 0
+
+    ranges = own_ranges(phase.works, machine)
+    slowest = max(map(worker_seconds, ranges))
+    reading = (sum(work.memory_bytes for work in phase.works) - sum(map(prefetched, ranges))) / machine.bytes_per_s
     # All workers start their first run at once, so nothing hides that wait.
     return machine.run_start_seconds + max(slowest, reading) + machine.barrier_seconds
 

@@ -71,7 +71,7 @@ def _weights_of(runner: ModelRunner) -> Weights:
 def _modelled(phases: Sequence[Phase], costs: Mapping[str, Cost], weights: Weights) -> list[PhaseWork]:
     kernels = [dispatch.kernel for phase in phases for dispatch in phase.dispatches]
 
-    def work_of(dispatch: Dispatch) -> Work:
+    def work_of(before: Dispatch | None, dispatch: Dispatch) -> Work:
         work = Work(dispatch.width, dispatch.workgroups, dispatch.core_seconds / dispatch.workgroups)
         if dispatch.kernel not in _MATMULS:
             return work._replace(memory_bytes=costs.get(dispatch.kernel, Cost()).bytes / kernels.count(dispatch.kernel))
@@ -79,12 +79,17 @@ def _modelled(phases: Sequence[Phase], costs: Mapping[str, Cost], weights: Weigh
         for packing, is_routed in (weights[each] for each in dict.fromkeys(dispatch.bindings) if each in weights):
             matrices, pairs = packing.codes_shape[0], padded(packing.shape[-2]) // PADDING
             row_bytes = sum(packing.sizes.values()) / (matrices if is_routed else 1)
+            if not (is_routed or streams):
+                work = work._replace(dense_bytes=packing.sizes["codes"] / dispatch.width)
             pieces = 2 if dispatch.width > matrices * pairs else 1  # A slice of the inputs is apart in each panel.
             streams += [row_bytes / dispatch.width / pieces] * pieces
             memory_bytes += row_bytes * (min(dispatch.workgroups // dispatch.width, matrices) if is_routed else 1)
-        return work._replace(memory_bytes=memory_bytes, streams=tuple(streams))
+        joins = before is not None and (before.kernel, before.bindings[0]) == (dispatch.kernel, dispatch.bindings[0])
+        return work._replace(memory_bytes=memory_bytes, streams=tuple(streams), joins_previous=joins)
 
-    return [PhaseWork(list(map(work_of, phase.dispatches)), phase.is_serial) for phase in phases]
+    return [
+        PhaseWork(list(map(work_of, [None, *phase.dispatches], phase.dispatches)), phase.is_serial) for phase in phases
+    ]
 
 
 def _facts(

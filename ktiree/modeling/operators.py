@@ -11,6 +11,7 @@ from ktiree.modeling.mlir import Quantized, Value, tensor
 from ktiree.tables.layouts import MAX_EXPERTS, PADDING
 
 _WIDEST_FUSED_HEAD = 2048  # As in `ukernels/shared/heads.h`.
+_MAX_FUSED_SUM = 2**15  # One worker would take longer to add up more of a token's routed floats than a barrier costs.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,6 +84,8 @@ class ModelBuilder(MatmulBuilder):
         if not (self.target.tuned and size % PADDING == 0):
             x = self.add(residual)
             return x, self.with_shape(self.apply("rms_norm", x, weight, norm.eps), None, size)
+        if residual.routed and size * (residual.routed[1].weights.shape[1] or 0) > _MAX_FUSED_SUM:
+            residual = Residual(x := self.add(residual))
         kernel, operands = "normalize", list[Operand]()
         if residual.dense:
             kernel, operands = "add_and_normalize", [residual.dense]

@@ -3,9 +3,7 @@
 import ctypes
 import itertools
 import json
-import statistics
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -82,17 +80,17 @@ def record(call: Call, repeats: int, prepare: Callable[[], object] = lambda: Non
 
 
 def phases_of(runs: Sequence[Sequence[Span]]) -> list[Phase]:
-    """Returns the phases of a call that has any workgroups, with each dispatch's median time."""
-    seconds = defaultdict[int, list[float]](lambda: [0.0] * len(runs))
+    """Returns the phases of a call that have any workgroups. Each workgroup counts with its median time."""
+    seconds = {span.command: np.zeros((len(runs), span.workgroups)) for span in runs[0]}
     for index, run in enumerate(runs):
         for span in run:
-            seconds[span.command][index] += span.end - span.start
+            seconds[span.command][index, span.first : span.first + span.length] = (span.end - span.start) / span.length
     phases: dict[int, Phase] = {}
     for span in sorted({span.command: span for span in runs[0]}.values(), key=lambda span: span.start):
         phases.setdefault(span.phase, Phase([], span.is_serial))
     for command, span in sorted({span.command: span for span in runs[0]}.items()):
         dispatch = Dispatch(
-            span.kernel, span.width, span.workgroups, statistics.median(seconds[command]), span.bindings
+            span.kernel, span.width, span.workgroups, float(np.median(seconds[command], axis=0).sum()), span.bindings
         )
         phases[span.phase].dispatches.append(dispatch)
     return list(phases.values())

@@ -76,6 +76,6 @@ MODULE = """module {
     ],
 )
 def test_a_module_that_is_printed_otherwise_is_an_error(printed, changed, part):
-    assert "@run_commands" in command_lists.with_command_lists(MODULE, ())
+    assert "@run_commands" in command_lists.with_command_lists(MODULE, {})
     with pytest.raises(ktiree.Error, match=f"cannot find .*{part}"):
-        command_lists.with_command_lists(MODULE.replace(printed, changed), ())
+        command_lists.with_command_lists(MODULE.replace(printed, changed), {})

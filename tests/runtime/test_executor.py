@@ -41,13 +41,14 @@ def set_shards(library, shard_of_worker):
 
 
 def command_list(phases):
-    """A phase is its grids, and how many of them come before its matmuls. Also returns the number of workgroups."""
+    """A phase is its grids, and how many of them come before its matmuls, of which the first two share their input."""
     words, total = [], 0
     for index, (grids, first_matmul) in enumerate(phases):
-        words += [2 + 10 * len(grids), first_matmul]
+        words += [2 + 14 * len(grids), first_matmul]
         before = total
-        for grid in grids:
-            words += [10, 0, *grid, 2, index, before, 0, 24 * total]
+        for place, grid in enumerate(grids):
+            words += [14, 0, *grid, place == first_matmul + 1, 2**20 * (place >= first_matmul)]
+            words += [2, index, before, 0, 24 * total, 0, 0]
             total += int(np.prod(grid))
     return np.array([*words, 0]), total
 
@@ -103,7 +104,7 @@ def test_a_worker_that_stalls_wakes_those_who_fell_asleep(library, spins):
 def test_a_worker_writes_at_most_twice_in_a_phase_to_lines_that_all_share(library, shards):
     writes = np.ctypeslib.as_array((ctypes.c_int32 * 514 * 256 * 16).in_dll(library, "writes"))
     writes[...] = 0
-    phases = [([(128, 1, 1), (32, 1, 1), (32, 1, 1)], 0), ([(64, 1, 1)], 1), ([(24, 8, 1)], 0), ([(64, 8, 1)], 0)]
+    phases = [([(160, 1, 1), (32, 1, 1)], 0), ([(64, 1, 1)], 1), ([(24, 8, 1)], 0), ([(64, 8, 1)], 0)]
     run(library, phases, equal_shards(64, shards), in_lockstep=64)
     assert writes[: len(phases), :64].any(axis=2).all()
     assert writes[..., :2].sum(axis=2).max() == 2
@@ -119,7 +120,10 @@ def test_prefetching_ends_with_each_run(library):
 @given(PHASES, POOLS)
 def test_the_model_of_many_cores_has_the_executors_ranges(library, phase, pool):
     grids, first_matmul = [tuple(max(size, 1) for size in grid) for grid in phase[0]], phase[1]
-    works = [Work(x, x * y * z, 0, 0, (1,) * (index >= first_matmul)) for index, (x, y, z) in enumerate(grids)]
+    works = [
+        Work(x, x * y * z, 0, 0, (1,) * (index >= first_matmul), index == first_matmul + 1)
+        for index, (x, y, z) in enumerate(grids)
+    ]
     set_shards(library, equal_shards(*pool))
     for worker, runs in enumerate(own_ranges(works, Machine(*pool))):
         listed = [[each.work, each.first + at] for each in runs for at in range(each.length)]

@@ -14,6 +14,8 @@ typedef int64_t Operand;
 typedef struct {
   Size length;
   Operand kernel, grid[3];
+  Size joins_previous;  // It is the same matmul kernel, on the same input, as the command before it.
+  Operand dense_bytes;  // For a dense matmul, the size of its second binding, which is the codes. Otherwise 0.
   Size constant_count;
   Operand rest[];  // The constants, and then each binding's buffer and offset.
 } Command;
@@ -35,6 +37,11 @@ INLINE int64_t value_of(const CommandList* list, Operand operand) {
   ROLLED for (const Command* command = (const Command*)((phase) + 1);              \
               (const int64_t*)command < (const int64_t*)(phase) + (phase)->length; \
               command = (const Command*)((const int64_t*)command + command->length))
+
+INLINE uint8_t* binding_of(const CommandList* list, const Command* command, Size index) {
+  const Operand* binding = command->rest + command->constant_count + 2 * index;
+  return (uint8_t*)list->buffers[binding[0]] + value_of(list, binding[1]);
+}
 
 INLINE Size workgroups_in(const CommandList* list, const Command* command) {
   return value_of(list, command->grid[0]) * value_of(list, command->grid[1]) * value_of(list, command->grid[2]);
@@ -120,10 +127,8 @@ static void prepare_dispatch(Dispatch* dispatch, const CommandList* list, const 
   dispatch->name = kernel == COPY ? "copy" : kernel == FILL ? "fill" : library->names[kernel];
   ROLLED for (Size i = 0; i < constants; ++i)
     dispatch->constants[i] = value_of(list, command->rest[i]);
-  ROLLED for (Size i = 0; i < bindings; ++i) {
-    const Operand* binding = command->rest + constants + 2 * i;
-    dispatch->bindings[i] = (uint8_t*)list->buffers[binding[0]] + value_of(list, binding[1]);
-  }
+  ROLLED for (Size i = 0; i < bindings; ++i)
+    dispatch->bindings[i] = binding_of(list, command, i);
   dispatch->state = (DispatchState){.size_x = 1,
                                     .size_y = 1,
                                     .size_z = 1,

@@ -13,6 +13,8 @@ enum { MOST_CHUNKS = 4096, MOST_CLAIMED = 8 };  // A range is claimed in chunks,
 // In microseconds: until an idle worker steals, and until it sleeps, with and without a core of its own.
 enum { STEAL_AFTER = 1, SLEEP_AFTER = 1000, SLEEP_AT_ONCE = 5 };
 
+enum { MOST_PREFETCHED = 1 << 18, PREFETCH_STEP = 2048 };  // Bytes, while a worker waits. They fit its own cache.
+
 // The state of one call, which begins as zeros. A phase is known by its place in the list. A counter has that in its
 // high bits, so it is never reset. CPUs fetch cache lines in pairs.
 typedef struct {
@@ -119,9 +121,32 @@ INLINE bool work_on_phase(Worker* self, Size phase) {
       const Size done = drain(self, phase, &range, &self->progress->workers[owner].claimed, is_own);
       if (done && ends_phase(self, phase, shard, rank, done, &range)) return true;
       if (spin_until_above(&self->progress->phase, phase, is_own ? STEAL_AFTER : 0)) return false;
+      if (__atomic_load_n(&self->progress->ended, __ATOMIC_RELAXED) > phase) return false;
     }
   }
   return false;
+}
+
+// Until the phase after `phase` is signalled, fetches the first dense weights of this worker's range there.
+static void prefetch_next_range(const Worker* self, Size phase) {
+  const Phase* next = phase_at(self, phase);
+  do next = (const Phase*)((const int64_t*)next + next->length);
+  while (next->length && workgroups_in_phase(&self->list, next) <= 1);
+  if (!next->length) return;
+  const Size rank = self->number - self->shards->first_worker[self->shard];
+  Range range;
+  OUTLINE find_range(&range, &self->list, next, self->shards, self->shard, rank, rank + 1);
+  ROLLED for (const struct Part* part = range.parts; part < range.parts + range.part_count; ++part) {
+    if (!part->count || !part->command->dense_bytes) continue;
+    const Size width = value_of(&self->list, part->command->grid[0]), column = part->first % part->share.columns;
+    const Size each = value_of(&self->list, part->command->dense_bytes) / width;
+    const uint8_t* start =
+        binding_of(&self->list, part->command, 1) + (part->share.first_column + column) % width * each;
+    const Size size = min(min(part->count, part->share.columns - column) * each, MOST_PREFETCHED);
+    ROLLED for (Size at = 0; at < size && signalled(&self->progress->phase) <= phase; at += PREFETCH_STEP)
+      prefetch(start + at, PREFETCH_STEP);
+    return;
+  }
 }
 
 // Returns the first phase from `phase` on that has more than `most` workgroups, after running those before it.
@@ -168,9 +193,12 @@ INLINE void run_list(CommandList list, Progress* progress, Size worker) {
     prefetch(later, 8 * CACHE_LINE);
     if (work_on_phase(&self, phase)) {
       signal_value(&progress->phase, run_alone(&self, later - list.words, 1));
-    } else if (!spin_until_above(&progress->phase, phase, patience)) {
-      sleep_until_above(&progress->phase, phase);
+      continue;
     }
+    if (signalled(&progress->phase) <= phase) {
+      OUTLINE prefetch_next_range(&self, phase);
+    }
+    if (!spin_until_above(&progress->phase, phase, patience)) sleep_until_above(&progress->phase, phase);
   }
 }
 

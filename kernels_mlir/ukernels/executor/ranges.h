@@ -1,8 +1,8 @@
 // Which workgroups of a phase belong to which worker. ktiree/measuring/many_cores.py counts by the same rules.
 //
 // The shards have equal shares of each grid's first axis, as ktiree/weights/placement.py shares out a weight's outputs.
-// Each worker of a shard has a contiguous part of each share. The matmuls of a phase are cut as if they were one, so
-// that a worker reads few long runs of weights.
+// Each worker of a shard has a contiguous part of each share. Matmuls of the same input, whose workgroups are alike,
+// are cut as if they were one, so that a worker reads few long runs of weights.
 #pragma once
 #include "executor/commands.h"
 
@@ -51,10 +51,9 @@ static void find_range(Range* range, const CommandList* list, const Phase* phase
   }
   range->size = range->before_matmuls = 0, range->part_count = count;
   ROLLED for (Size begin = 0, end; begin < count; begin = end) {
-    end = begin < phase->first_matmul ? begin + 1 : count;
-    uint64_t size = 0;
-    ROLLED for (Size i = begin; i < end; ++i)
-      size += range->parts[i].share.size;
+    uint64_t size = range->parts[begin].share.size;
+    ROLLED for (end = begin + 1; end < count && range->parts[end].command->joins_previous; ++end)
+      size += range->parts[end].share.size;
     const uint64_t shift = begin * size % workers;  // Otherwise all narrow commands would fall to the same workers.
     Size from = (size * first_rank + shift) / workers, to = (size * end_rank + shift) / workers;
     range->size += to - from;

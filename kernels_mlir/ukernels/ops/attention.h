@@ -72,12 +72,14 @@ MICROKERNEL(attend, Size T, Size H, Size depth, const float queries[T][H][depth]
             BATCH(T), Size selections, Size streams, Size items, const int64_t chosen[selections][streams][items],
             Size reach, Size window, Size pool, Size span, float scale, Size V, bool in_model, Size workers,
             LET(width, round_up(V, 16)), LET(heads, H / max(kv_heads, streams)),
+            LET(segments, MOST_SEGMENTS(choose(pool, SELECTED_PAGES(items, span, M, max(pool, 1)), reach), window)),
+            // Whole tiles would leave a short context with too few workgroups for a large machine.
+            LET(split_tile, MOST_SPLIT_TILE / choose(2 * T * H * segments <= workers * MOST_SPLIT_TILE, 2, 1)),
             // A tile has as many tokens as the mean sequence, if there are still several tiles for each worker.
             LET(tile, min(choose(span, 1, ceil_div(T, B)) * heads,
-                          choose(T <= FEW_TOKENS, MOST_SPLIT_TILE,
+                          choose(T <= FEW_TOKENS, split_tile,
                                  min(round_up(ceil_div(T* H, 4 * workers), TILE_UNIT), MOST_TILE)))),
             LET(tiles, ceil_div(T * heads, tile)),
-            LET(segments, MOST_SEGMENTS(choose(pool, SELECTED_PAGES(items, span, M, max(pool, 1)), reach), window)),
             // The table may be far wider than the sequences, so beyond a point a workgroup takes several segments.
             LET(splits, choose(segments * T * H * width <= MOST_SPLIT_FLOATS,
                                min(segments, ceil_div(choose(T <= FEW_TOKENS, ENOUGH_WORKGROUPS,
