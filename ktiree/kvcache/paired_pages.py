@@ -5,7 +5,7 @@ import numpy as np
 from ktiree.runtime.buffers import Array
 from ktiree.tables.layouts import BLOCK_TOKENS
 
-_KEY_SLAB, _WORD_BITS, _SMALLEST_EXPONENT = 256, 13, -100
+_KEY_SLAB, _LARGEST_WORD, _SMALLEST_PEAK = 256, np.float32(8191), np.float32(2.0**-100)
 
 
 def step_words(key_dim: int) -> int:
@@ -28,10 +28,9 @@ def write(pages: Array, keys: Array, values: Array) -> None:
     slabs = np.split(keys, range(_KEY_SLAB, keys.shape[-1], _KEY_SLAB), axis=-1)
     words = []
     for index, part in enumerate([*slabs, values]):
-        peaks = np.abs(part).max(axis=-1)
-        exponents = np.frexp(np.maximum(peaks, np.float32(2.0**_SMALLEST_EXPONENT)))[1]
-        steps[..., index] = np.where(np.isfinite(peaks), np.ldexp(np.float32(1), exponents - _WORD_BITS), np.nan)
-        words.append(np.nan_to_num(np.rint(part / steps[..., index, None])))
+        peaks = np.maximum(np.abs(part).max(axis=-1), _SMALLEST_PEAK)
+        steps[..., index] = np.where(np.isfinite(peaks), peaks / _LARGEST_WORD, np.nan)
+        words.append(np.nan_to_num(np.rint(part * (1 / steps[..., index, None]))))
     key_words[...] = np.concatenate(words[:-1], axis=-1).reshape(key_words.shape)
     value_words[...] = words[-1].reshape(value_words.shape)
 

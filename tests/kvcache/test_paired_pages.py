@@ -32,14 +32,12 @@ def test_what_is_stored_and_attended(runtime, dtype, heads, depth, width, monkey
     keys[:20], values[:20], keys[70], values[71] = 1.999, -1.999, 0, 0  # Equal signs make the largest sums.
     sequence.append(0, keys[:41], values[:41])
     sequence.append(0, keys[41:], values[41:])
-    rounded = [each.astype(FLOAT_TYPES[dtype]).astype(np.float32) for each in (keys, values)]
-    for found, given in zip(sequence.read(0), rounded, strict=True):
-        assert (np.abs(found - given) <= np.abs(given).max(axis=-1, keepdims=True) / 2**13).all()
-        assert_same_bits(found.astype(FLOAT_TYPES[dtype]).astype(np.float32), found)
+    for found, given in zip(sequence.read(0), (keys, values), strict=True):
+        assert (np.abs(found - given) <= np.abs(given).max(axis=-1, keepdims=True) / 16_300).all()  # Half a step.
     queries = normal(30, 2 * heads, depth, seed=2, scale=0.5)
     queries[0] = 0.3
     result = sequence.attend(0, queries)
-    assert_rows_close(result, exact_attention(queries, *rounded)[0], 0.01 if runtime.target == "amx" else 5e-3)
+    assert_rows_close(result, exact_attention(queries, keys, values)[0], 0.01 if runtime.target == "amx" else 5e-3)
     if runtime.target != "amx":
         assert_same_bits(sequence.attend(0, queries[-1:]), result[-1:])
 
@@ -51,6 +49,7 @@ def test_numpy_converts_as_the_kernels_store(dtype, monkeypatch):
     plain, paired = ktiree.KVCache(**sizes, dtype=dtype), paired_cache(runtime, dtype, 1, 288, 32, monkeypatch)
     keys, values = normal(64, 2, 288) * 10 ** normal(64, 2, 1), normal(64, 2, 32, seed=1)
     keys[5], values[6], keys[7] = 0, 1e-7, 4
+    keys, values = (each.astype(FLOAT_TYPES[dtype]).astype(np.float32) for each in (keys, values))
     groups = []
     for cache in (plain, paired):
         (sequence := cache.sequence()).append(0, keys, values)
@@ -58,9 +57,9 @@ def test_numpy_converts_as_the_kernels_store(dtype, monkeypatch):
     (plain_format, plain_pages), (paired_format, paired_pages) = groups
     paired_format.convert(plain_pages, converted := np.zeros_like(paired_pages))
     assert (converted == paired_pages).all()
-    plain_format.convert(paired_pages, plain_pages)
-    paired_format.convert(plain_pages, converted)
-    assert (converted == paired_pages).all()
+    plain_format.convert(paired_pages, back := plain_pages.copy())
+    for found, given in zip(*(plain_format.decode(each[None]) for each in (back, plain_pages)), strict=True):
+        assert (np.abs(found - given) <= np.abs(given).max(axis=-1, keepdims=True) / 8000).all()
 
     paired_format.clear_after(converted, 21)
     for cleared, whole in zip(*(paired_format.decode(each[None]) for each in (converted, paired_pages)), strict=True):

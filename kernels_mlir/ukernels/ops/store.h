@@ -52,18 +52,16 @@ static void store_side(uint16_t* side, bool is_key, Size width, Size place, cons
   }
 }
 
-// Rounds `size` values to the 16-bit floats of `bits`, and those to multiples of their step, which it returns. `words`
-// is the place of the first channel.
-static float store_words(int16_t* words, bool is_key, const float* values, Size size, Size bits) {
-  i32x16 peaks = 0;  // As integers, NaN ranks highest, and so reaches the step.
-  ROLLED for (Size at = 0; at < size; at += 16) {
-    const f32x16 rounded = from_cached(bits, to_cached(bits, load_16(values + at)));
-    peaks = __builtin_elementwise_max(peaks, BITS_AS(i32x16, rounded) & INT32_MAX);
-  }
-  const float step = word_steps(BITS_AS(float, __builtin_reduce_max(peaks)))[0];
+// Rounds `size` values to multiples of their step, which it returns. `words` is the place of the first channel.
+static float store_words(int16_t* words, bool is_key, const float* values, Size size) {
+  i32x16 peaks = 27 << 23;  // 2^-100. As integers, NaN ranks highest, and so reaches the step.
+  ROLLED for (Size at = 0; at < size; at += 16)
+    peaks = __builtin_elementwise_max(peaks, BITS_AS(i32x16, load_16(values + at)) & INT32_MAX);
+  const float peak = BITS_AS(float, __builtin_reduce_max(peaks));
+  const float step = peak < INFINITY ? peak / ((1 << WORD_BITS) - 1) : __builtin_nanf("");
   const Size pitch = is_key ? 2 * BLOCK : 2;
   ROLLED for (Size at = 0; at < size; at += 16) {
-    const f32x16 integers = from_cached(bits, to_cached(bits, load_16(values + at))) * (1 / step) + ROUNDER;
+    const f32x16 integers = load_16(values + at) * (1 / step) + ROUNDER;
     int16_t* to = words + (is_key ? pair_of(at) * pitch + half_of(at) : at * pitch);
     ROLLED for (int i = 0; i < 16; ++i)  // Another workgroup may be writing the other halves.
       to[i * pitch] = BITS_AS(i32x16, integers)[i];
@@ -71,21 +69,20 @@ static float store_words(int16_t* words, bool is_key, const float* values, Size 
   return step;
 }
 
-INLINE void store_paired(uint16_t* page, Size place, const float* key, Size depth, const float* value, Size V,
-                         Size bits) {
+INLINE void store_paired(uint16_t* page, Size place, const float* key, Size depth, const float* value, Size V) {
   float* steps = (float*)(page + paired_steps_at(depth, V)) + place;
   ROLLED for (Size at = 0; at < depth; at += KEY_SLAB, steps += BLOCK) {
     const Size channels = min(depth - at, KEY_SLAB);
-    OUTLINE steps[0] = store_words((int16_t*)page + at * BLOCK + 2 * place, true, key + at, channels, bits);
+    OUTLINE steps[0] = store_words((int16_t*)page + at * BLOCK + 2 * place, true, key + at, channels);
   }
   int16_t* values = (int16_t*)page + depth * BLOCK + pair_of(place) * 2 * V + half_of(place);
-  OUTLINE steps[0] = store_words(values, false, value, V, bits);
+  OUTLINE steps[0] = store_words(values, false, value, V);
 }
 
 // A page without room for values uses its keys' first channels as values.
 INLINE void store_token(uint16_t* page, Size page_size, Size place, const float* key, Size depth, const float* value,
                         Size V, Size bits, bool are_codes) {
-  if (bits >= PAIRED_PAGES) return store_paired(page, place, key, depth, value, V, bits - PAIRED_PAGES + 16);
+  if (bits >= PAIRED_PAGES) return store_paired(page, place, key, depth, value, V);
   OUTLINE store_side(page, true, depth, place, key, depth, bits, are_codes);
   const Size values_at = side_size(bits, depth), width = round_up(V, 16);
   OUTLINE if (page_size > values_at)

@@ -50,7 +50,8 @@ INLINE f32x16 from_cached(Size bits, u16x16 values) {
 // The integers of a paired page are below 2^13 in magnitude.
 #define WORD_BITS 13
 
-// Returns the power of two that one integer stands for, in a key or a value whose largest magnitude is `peaks`.
+// Returns the power of two that one integer stands for, when 16-bit floats whose largest magnitude is `peaks` are
+// converted. The largest of them then stay exact.
 INLINE f32v word_steps(f32v peaks) {
   const i32v exponents = __builtin_elementwise_max(BITS_AS(i32v, peaks) & 0x7F800000, (i32v)(27 << 23));
   return BITS_AS(f32v, exponents == 0x7F800000 ? (i32v)0x7FC00000 : exponents - ((WORD_BITS - 1) << 23));
