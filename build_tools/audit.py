@@ -18,6 +18,7 @@ from ktiree.tables.targets import TARGETS, Target
 
 _FEATURES = {value: name.lower() for name, value in vars(iced_x86.CpuidFeature).items() if name.isupper()}
 _BASELINE = {"intel8086", "intel186", "intel286", "intel386", "intel486", "x64", "cmov", "multibytenop", "syscall"}
+_BASELINE |= {"pause", "tsc"}
 _BASELINE |= {"sse", "sse2", "sse3", "ssse3", "sse4_1", "sse4_2", "popcnt"}  # x86-64-v2
 _LINUX_NAMES = {"lzcnt": "abm", "avx512_vbmi": "avx512vbmi"}
 

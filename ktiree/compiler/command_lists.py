@@ -62,17 +62,18 @@ def with_command_lists(module: str, matmuls: Mapping[str, bool]) -> str:
         if function[1].startswith("set_"):  # These change what the executor reads.
             return function[0]
         constants = {name: int(number) for name, number, _ in _CONSTANT.findall(function[0])}
+        writers: list[_ListWriter] = []
 
         def in_command_buffer(found: re.Match[str]) -> str:
             creation, name, device, body = found.groups()
-            writer = _ListWriter(f"%list_{found.start()}", constants, matmuls)
+            writers.append(writer := _ListWriter(f"%{function[1]}_list_{len(writers)}", constants, matmuls))
             creation = re.sub(r"categories\(.*?\)", 'categories("Transfer|Dispatch")', creation)
             return creation + writer.read(body) + writer.dispatch(name, device, executor)
 
         text, count = _COMMAND_BUFFER.subn(in_command_buffer, function[0])
         if count != function[0].count("hal.command_buffer.create"):
             raise _unexpected(f"the command buffers of {function[1]}")
-        return text
+        return "".join(writer.definitions for writer in writers) + text
 
     return _FUNCTION.sub(lambda function: "" if function[1] == _PLACEHOLDER else in_function(function), module)
 
@@ -82,6 +83,7 @@ class _ListWriter:
 
     def __init__(self, prefix: str, constants: dict[str, int], matmuls: Mapping[str, bool]) -> None:
         self._prefix, self._constants, self._matmuls = prefix, constants, matmuls
+        self.definitions = ""  # What `dispatch` needs at the top level of the module.
         self._lines: list[str] = []
         self._phases: list[list[_Command]] = [[]]
         self._kernels: dict[str, tuple[str, str]] = {}  # For each lookup, its kernel's name and first lookup.
@@ -130,11 +132,8 @@ class _ListWriter:
             self._lines.append(f"util.buffer.store {value}, {memory}[{where}] : {type} -> {whole}")
 
         words = [*(word for phase in self._phases for word in _phase_words(phase)), 0]
-        data = f'dense<"0x{struct.pack(f"<{len(words)}q", *words).hex()}"> : tensor<{len(words)}xi64>'
-        constant, length = (
-            emit(f"util.buffer.constant <alignment = 64> : !util.buffer = {data}"),
-            8 * len(words),
-        )
+        self.definitions, length = _aligned_constant(name := f"@{self._prefix[1:]}", words), 8 * len(words)
+        constant = emit(f"util.global.load {name} : !util.buffer")
         allocator = emit(f"hal.device.allocator{on_device} : !hal.allocator")
         own_words = self._imported(allocator, constant, index(length), "DispatchStorage|SharingImmutable")
         own_memory = self._imported(allocator, memory, size, "DispatchStorage")
@@ -223,6 +222,23 @@ class _ListWriter:
     def _emit(self, operation: str) -> str:
         self._lines.append(f"{(name := f'{self._prefix}_{len(self._lines)}')} = {operation}")
         return name
+
+
+def _aligned_constant(name: str, words: Sequence[int]) -> str:
+    """Defines a global with a copy of `words`. A module's own data is only as aligned as its loader left it."""
+    data = struct.pack(f"<{len(words)}q", *words)
+    buffer = "!util.buffer{%size}"
+    return f"""  util.global private {name} : !util.buffer
+  util.initializer {{
+    %start = arith.constant 0 : index
+    %size = arith.constant {len(data)} : index
+    %data = util.buffer.constant : !util.buffer = dense<"0x{data.hex()}"> : tensor<{len(words)}xi64>
+    %copy = util.buffer.alloc uninitialized <alignment = 64> : {buffer}
+    util.buffer.copy %data[%start], %copy[%start], %size : {buffer} -> {buffer}
+    util.global.store %copy, {name} : !util.buffer
+    util.return
+  }}
+"""
 
 
 def _phase_words(commands: Sequence[_Command]) -> list[int]:

@@ -152,7 +152,7 @@ def two_nodes(tmp_path, monkeypatch):
 def test_threads_and_weights_go_to_the_nodes_that_are_asked_for(two_nodes, shards, nodes, used, monkeypatch):
     bound, tasks = set(), Path("/proc/self/task")
     before = set(tasks.iterdir())
-    monkeypatch.setattr(numa, "_bind", lambda array, policy, nodes: bound.update(nodes))
+    monkeypatch.setattr(numa, "_call_with_nodes", lambda call, arguments, nodes: bound.update(nodes) or 0)
     with kt_runtime.shared_runtime.__wrapped__(shards, shards, nodes) as own:
         assert [each.nodes for each in execution_of(own).placements] == [(node,) for node in used]
         assert os.sched_getaffinity(0) == {two_nodes[0]}
