@@ -23,6 +23,11 @@ def pytest_addoption(parser):
     parser.addoption("--only-exhaustive", action="store_true", help="run just those, as CI does after the others")
 
 
+def pytest_xdist_auto_num_workers():
+    """One more than the CPUs, since tests also wait for the disk, for downloads and for timeouts."""
+    return len(os.sched_getaffinity(0)) + 1
+
+
 def kept_modules():
     """Compiled modules outlast a run by two days. Each is named by a hash of all its sources."""
     (folder := ROOT / "build/test-modules").mkdir(parents=True, exist_ok=True)

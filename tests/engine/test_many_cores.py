@@ -23,6 +23,7 @@ from ktiree.runtime.device import Device
 from ktiree.runtime.profiler import phases_of, record
 from ktiree.runtime.topology import Topology
 
+DEEPSEEK, ROUTE_BIAS = SLICES["deepseek-v3"], {"exp_probs_b.bias": ((16,), "F32")}
 tuned = pytest.mark.skipif(ktiree.Runtime().target == "generic", reason="the generic target's matmuls are in linalg")
 
 
@@ -32,8 +33,10 @@ tuned = pytest.mark.skipif(ktiree.Runtime().target == "generic", reason="the gen
     [
         pytest.param(last_layers(SLICES["qwen3-30b"], 2), 8, id="qwen3-30b"),
         pytest.param(last_layers(SLICES["qwen3.6-35b"], 1), 8, id="qwen3.6-35b"),
-        # Fewer and smaller experts, whose runs can only be shorter.
-        pytest.param(SLICES["deepseek-v3"]._replace(experts=16, intermediate=512), 12, id="deepseek-v3"),
+        # With fewer experts, only the router's runs change, and get shorter.
+        pytest.param(
+            DEEPSEEK._replace(experts=16, own_tensors=DEEPSEEK.own_tensors | ROUTE_BIAS), 12, id="deepseek-v3"
+        ),
     ],
 )
 @pytest.mark.exhaustive

@@ -154,6 +154,8 @@ def test_granite_answers_on_every_target(runtime):
     if runtime._execution.target not in runnable_targets():
         pytest.skip("a whole answer takes minutes under emulation")
     messages = [{"role": "system", "content": "Be brief."}, *QUESTION]
+    # Other tests compare bits with these cached weights, and `generic` would round a few of them the other way.
+    ktiree.load(GRANITE, weights="int4").close()
     with ktiree.load(GRANITE, weights="int4", runtime=runtime) as model:
         assert "Paris" in model.chat(messages, max_tokens=12)
 

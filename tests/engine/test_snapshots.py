@@ -16,8 +16,6 @@ import ktiree
 from ktiree.engine.cache_options import CacheOptions
 from ktiree.engine.loading import load_model
 from ktiree.engine.stream import statistics_of
-from ktiree.ops.expert import Expert
-from ktiree.ops.gated import GatedMLP
 from ktiree.tables.targets import runnable_targets
 
 WITH_SNAPSHOTS = ["gpt_oss", "qwen3_5_moe", "gemma4", "mistral", "deepseek_v4", "qwen4_exp"]
@@ -146,9 +144,7 @@ def test_bundles_shards_and_stages(saved, family, tmp_path):
     assert_same_bits(ktiree.load(tmp_path / "bundle", runtime=ktiree.Runtime(shards=2)).logits(TOKENS), expected)
     hosts = types.SimpleNamespace(
         own_experts=lambda layer, count: list(range(count)),
-        join=lambda layer, own: GatedMLP(
-            own.weights, Expert(own.activation, biases=tuple(own.biases)), one._execution, sharded=False
-        ),
+        join=lambda layer, own: ktiree.MoE(*own.weights, **own.options, runtime=one),
     )
     staged = load_model(
         saved(family),

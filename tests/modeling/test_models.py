@@ -26,6 +26,13 @@ def test_every_target(runtime, family, tmp_path):
     tiny_models.assert_matches_transformers(ktiree.load(tmp_path, runtime=runtime), tmp_path)
 
 
+@pytest.mark.exhaustive
+def test_one_token_skips_the_copy_of_rows_that_tiles_need(amx_runtime, tiny_granite):
+    model, tokens = ktiree.load(tiny_granite, runtime=amx_runtime), tiny_models.TOKENS[:12]
+    expected = tiny_models.reference_logits(tiny_granite, tokens)[3:]
+    assert_rows_close(np.stack(tiny_models.decoded_logits(model, tokens, 3)), expected, 0.02)
+
+
 @pytest.mark.parametrize(
     ("dtype", "weights", "bound"),
     [
