@@ -52,7 +52,7 @@
 {% set activation = activation_arguments | names %}
 
 {# All that describes experts. Without a gate, up is given in its place too. Biases are [experts, outputs], and unread
-   unless %is_biased. A stack may be arranged by %shards, as in ukernels/ops/matmul.h. #}
+   unless %is_biased. A stack may be arranged by %shards, as in ukernels/shared/layouts.h. #}
 {% set ffn_arguments %}{{ weight_arguments("gate") }}, {{ weight_arguments("up") }}, {{ weight_arguments("down") }},
     {{ activation_arguments }}, %reordered: index, %gate_bias: !rows, %up_bias: !rows, %down_bias: !rows, %is_biased: i1,
     %shards: index{% endset %}

@@ -58,7 +58,7 @@ util.func private @dense_linear(%x: !rows, {{ m.weight_arguments("w") }}, %N: in
   util.return %y : !rows
 }
 
-{% set gating %}{{ m.weight("gate") }}, {{ m.weight("up") }}, %up_row, {{ m.activation }}, %gate_bias, %up_bias, %is_biased, %shards, %width{% endset %}
+{% macro gating(up_row="%up_row") %}{{ m.weight("gate") }}, {{ m.weight("up") }}, {{ up_row }}, {{ m.activation }}, %gate_bias, %up_bias, %is_biased, %shards, %width{% endmacro %}
 
 // %has_single_runs tells that each run is one row if there is only one token. Such runs never meet AMX's tiles.
 util.func private @encoded_expert_outputs(%encoded: !encoded, %encoded_up_row: index, %H: index, %ids: !table, %order: !order, %runs: !runs,
@@ -81,7 +81,7 @@ util.func private @encoded_expert_outputs(%encoded: !encoded, %encoded_up_row: i
 {% set inputs = "%encoded, %encoded, %slots_per_row" %}
 {% endif %}
   %width = ktiree.call @encoded_width(%down_layout)
-  %hidden = ktiree.call @gate_up({{ inputs }}, %order, %runs, {{ gating if target.loads_tiles else gating | replace("%up_row", "%encoded_up_row") }})
+  %hidden = ktiree.call @gate_up({{ inputs }}, %order, %runs, {{ gating("%up_row" if target.loads_tiles else "%encoded_up_row") }})
   %finished = ktiree.call @finish_hidden(%hidden, %width)
   %y = ktiree.call @project(%finished, %order, %runs, {{ m.weight("down") }}, %H, %down_bias, %is_biased, %shards)
   util.return %y : !rows
@@ -102,7 +102,7 @@ util.func private @expert_outputs(%x: !rows, %ids: !table, {{ m.ffn_arguments }}
 util.func private @encoded_mlp(%input: !encoded, %up_row: index, %H: index, {{ m.ffn_arguments }}) -> !rows {
   {{ m.indices(0, 1) }}
   %width = ktiree.call @encoded_width(%down_layout)
-  %hidden = ktiree.call @dense_gate_up(%input, {{ gating }})
+  %hidden = ktiree.call @dense_gate_up(%input, {{ gating() }})
   %finished = ktiree.call @finish_hidden(%hidden, %width)
   %y = ktiree.call @multiply(%finished, %width, {{ m.weight("down") }}, %c1, %c0, %H)
   util.return %y : !rows

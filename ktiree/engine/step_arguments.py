@@ -4,6 +4,7 @@ The workers wait meanwhile. So this uses lists, which are faster than NumPy for 
 """
 
 import itertools
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ from ktiree.kvcache.group import CacheGroup
 from ktiree.kvcache.manager import Allocation, CacheManager
 from ktiree.modeling.arguments import group_argument
 from ktiree.modeling.spec import ModelSpec
-from ktiree.runtime.buffers import Buffer, empty
+from ktiree.runtime.buffers import Buffer, ReusableBuffer, empty
 from ktiree.runtime.device import Argument
 
 Arguments = dict[str, Argument]  # By the names that `ktiree.modeling.arguments` gives them.
@@ -48,8 +49,8 @@ class StepArguments:
 
     def __init__(self, model: ModelSpec, threads: int) -> None:
         self.latent_forms, self._vocab_size = LatentForms(model, threads), model.vocab_size
-        self._integers: dict[str, Buffer] = {}
-        self._logits: dict[int, Buffer] = {}
+        self._integers = defaultdict[str, ReusableBuffer](lambda: ReusableBuffer(np.int64))
+        self._logits = ReusableBuffer(np.float32)
 
     def pack(self, segments: Sequence[Segment], cache: CacheManager[CacheGroup]) -> Arguments:
         offsets = [0, *itertools.accumulate(len(each.tokens) for each in segments)]
@@ -66,12 +67,12 @@ class StepArguments:
             arguments["states"] = cache.states.values
         for name, values in (lists | self.latent_forms.arguments(offsets)).items():
             shape = (len(values) // 2, 2) if name in ("state_slots", "expanded_runs") else (len(values),)
-            arguments[name] = buffer = self._integers_for(name, shape)
+            arguments[name] = buffer = self._integers[name].with_shape(shape)
             buffer.array.reshape(-1)[:] = values
         width = blocks_for(max(each.start + len(each.tokens) for each in segments))
         for index, group in enumerate(cache.groups):
             name = group_argument("block_tables", index)
-            arguments[name] = tables = self._integers_for(name, (len(segments), width))
+            arguments[name] = tables = self._integers[name].with_shape((len(segments), width))
             for row, each in enumerate(segments):
                 own = each.allocation.tables[index][:width]
                 tables.array[row, : len(own)] = own
@@ -81,13 +82,6 @@ class StepArguments:
             arguments[group_argument("cache_type", index)] = group.format.type_code
         return arguments
 
-    def _integers_for(self, name: str, shape: tuple[int, ...]) -> Buffer:
-        if (buffer := self._integers.get(name)) is None or buffer.array.shape != shape:
-            buffer = self._integers[name] = Buffer(empty(shape, np.int64))
-        return buffer
-
     def _logits_for(self, rows: int) -> Buffer:
-        logits = self._logits.get(rows) or Buffer(empty((rows, self._vocab_size), np.float32))
-        if rows <= MAX_KEPT_ROWS:
-            self._logits[rows] = logits
-        return logits
+        shape = rows, self._vocab_size
+        return self._logits.with_shape(shape) if rows <= MAX_KEPT_ROWS else Buffer(empty(shape, np.float32))

@@ -29,7 +29,7 @@ class Cost:
 def step_costs(runner: ModelRunner, tokens: int, start: int) -> dict[str, Cost]:
     """Returns each kernel's cost for `tokens` tokens from position `start`, with logits for only the last."""
     model, costs = runner.model, defaultdict[str, Cost](Cost)
-    expands = runner.target.tuned and tokens >= (runner.latent_forms.fewest_tokens or tokens + 1)
+    expands = runner.target.tuned and runner.latent_forms.expands(tokens)
     shares = {
         name: ffn.router.top_k / ffn.router.num_experts
         for layer, ffn in model.moe_layers.items()

@@ -30,7 +30,9 @@ class PreparedExperts:
     def __init__(self, gated: GatedMLP, x: Array, ids: Array, *, incremental: bool, waits: bool) -> None:
         self._experts, self._waits = gated.packings[0].shape[0], waits
         key = gated.execution, x.shape, x.dtype, ids.shape
-        self._buffers = own = _shared.setdefault(key, _Buffers(x, ids)) if waits else _Buffers(x, ids)
+        self._buffers = own = (_shared.get(key) if waits else None) or _Buffers(x, ids)
+        if waits:
+            _shared[key] = own
         earlier = own.earlier if incremental else None
         self._call = gated.call(own.x, own.ids, own.weights, own.out, earlier=earlier, waits=waits)
 

@@ -69,10 +69,14 @@ class ReusableBuffer:
     def __init__(self, dtype: DTypeLike) -> None:
         self._buffer = Buffer(empty((1,), dtype))
 
+    def with_shape(self, shape: tuple[int, ...]) -> Buffer:
+        """Returns the last buffer if it has this shape, and otherwise a new one, for the caller to fill."""
+        if self._buffer.array.shape != shape:
+            self._buffer = Buffer(empty(shape, self._buffer.array.dtype))
+        return self._buffer
+
     def holding(self, values: Array) -> Buffer:
-        if self._buffer.array.shape != values.shape:
-            self._buffer = Buffer(empty(values.shape, self._buffer.array.dtype))
-        np.copyto(self._buffer.array, values, casting="unsafe")
+        np.copyto(self.with_shape(values.shape).array, values, casting="unsafe")
         return self._buffer
 
 

@@ -54,16 +54,14 @@ def record(call: Call, repeats: int, prepare: Callable[[], object] = lambda: Non
 
     def set_timeline(capacity: int) -> Buffer:
         spans = Buffer(aligned(np.full((workers, capacity, _SPAN_WORDS), 0)))
-        try:
-            call.device.call(call.module, "set_timeline", spans)
-        finally:
-            kept.append(spans)
+        kept.append(spans)
+        call.device.call(call.module, "set_timeline", spans)
         return spans
 
     kept: list[Buffer] = []  # Each must outlive the workers' use of it.
     runs, capacity = list[list[list[list[int]]]](), _FIRST_CAPACITY
     try:
-        clock = [(int(set_timeline(1).array[0, 0, _START]), time.perf_counter())]
+        first_tick, started = int(set_timeline(1).array[0, 0, _START]), time.perf_counter()
         while len(runs) < repeats:
             spans = set_timeline(capacity).array
             del kept[:-1]
@@ -75,20 +73,21 @@ def record(call: Call, repeats: int, prepare: Callable[[], object] = lambda: Non
         time.sleep(_CALIBRATION_SECONDS)
     finally:
         last_tick = int(set_timeline(1).array[0, 0, _START])
-    tick = (time.perf_counter() - clock[0][1]) / (last_tick - clock[0][0])
-    return [sorted(_spans(run, clock[0][0], tick), key=lambda span: span.start) for run in runs]
+    tick = (time.perf_counter() - started) / (last_tick - first_tick)
+    return [sorted(_spans(run, first_tick, tick), key=lambda span: span.start) for run in runs]
 
 
 def phases_of(runs: Sequence[Sequence[Span]]) -> list[Phase]:
     """Returns the phases of a call that have any workgroups. Each workgroup counts with its median time."""
-    seconds = {span.command: np.zeros((len(runs), span.workgroups)) for span in runs[0]}
+    commands = {span.command: span for span in runs[0]}
+    seconds = {command: np.zeros((len(runs), span.workgroups)) for command, span in commands.items()}
     for index, run in enumerate(runs):
         for span in run:
             seconds[span.command][index, span.first : span.first + span.length] = (span.end - span.start) / span.length
     phases: dict[int, Phase] = {}
-    for span in sorted({span.command: span for span in runs[0]}.values(), key=lambda span: span.start):
+    for span in sorted(commands.values(), key=lambda span: span.start):
         phases.setdefault(span.phase, Phase([], span.is_serial))
-    for command, span in sorted({span.command: span for span in runs[0]}.items()):
+    for command, span in sorted(commands.items()):
         dispatch = Dispatch(
             span.kernel, span.width, span.workgroups, float(np.median(seconds[command], axis=0).sum()), span.bindings
         )

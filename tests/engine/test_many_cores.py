@@ -98,6 +98,13 @@ def test_decode_steps_share_one_prepared_call(tiny_granite, options, requests, m
     assert len(set(steps[requests:-requests])) == 1
 
 
+@pytest.mark.parametrize("options", [{}, {"context": 200}, {"cache_tokens": 5000}])
+def test_any_size_of_cache_decodes_with_the_bits_of_a_prefill(tiny_granite, options):
+    model, tokens = ktiree.load(tiny_granite, **options), tiny_models.TOKENS[:140]
+    expected = model.logits(tokens)[60:]
+    assert_same_bits(np.stack(tiny_models.decoded_logits(model, tokens, 60)), expected)
+
+
 def test_a_step_is_one_dispatch_for_iree(tiny_granite):
     tool = Path(iree.runtime.__file__).parents[1] / "_runtime_libs/iree-dump-module"
     path = ktiree.load(tiny_granite)._parts.runner.compiled.module.path
