@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasChoices, Field
 
 from ktiree.checkpoints.config import DecoderConfig
-from ktiree.checkpoints.family import Family, Gguf
+from ktiree.checkpoints.family import Family, Gguf, Mtp
 from ktiree.checkpoints.fields import Count, ExpertCount, Flag, HeadDim, Off, Positive, Size
 from ktiree.checkpoints.gguf.metadata import Metadata
 from ktiree.modeling.layers import (
@@ -19,7 +19,7 @@ from ktiree.modeling.layers import (
     SoftmaxRouter,
 )
 from ktiree.modeling.loader import TensorMap, TensorNames
-from ktiree.modeling.spec import ModelSpec
+from ktiree.modeling.spec import DraftHead, ModelSpec
 from ktiree.utils.arguments import require
 
 
@@ -75,8 +75,10 @@ def build_rope(c: LatentConfig) -> Rope:
 
 def feed_forward(c: ExpertsConfig, layer: int, router: SoftmaxRouter | None = None) -> MLP | MoE:
     is_dense = c.mlp_layer_types[layer] == "dense" if c.mlp_layer_types else layer < c.first_k_dense_replace
-    if is_dense:
-        return c.mlp()
+    return c.mlp() if is_dense else experts(c, router)
+
+
+def experts(c: ExpertsConfig, router: SoftmaxRouter | None = None) -> MoE:
     sigmoid = SigmoidRouter(
         num_experts=c.n_routed_experts,
         top_k=c.num_experts_per_tok,
@@ -92,6 +94,10 @@ def feed_forward(c: ExpertsConfig, layer: int, router: SoftmaxRouter | None = No
 def spec(c: Config) -> ModelSpec:
     mixer = attention(c, build_rope(c), c.rope.softmax_factor)
     return c.model(c.layer(mixer, feed_forward(c, layer)) for layer in c.layer_indices)
+
+
+def draft_head(c: Config) -> DraftHead:
+    return c.mtp_head(attention(c, build_rope(c), c.rope.softmax_factor), experts(c))
 
 
 def gguf_values(m: Metadata) -> dict[str, Any]:
@@ -131,4 +137,4 @@ NAMES: TensorNames = {
 }
 GGUF_TENSORS = TensorMap(rope_interleaved=True)
 GGUF = Gguf("deepseek2", config_from_gguf, GGUF_TENSORS)
-FAMILY = Family(["deepseek_v3", "kimi_k2", "kimi_k25"], Config, spec, tensors, GGUF)
+FAMILY = Family(["deepseek_v3", "kimi_k2", "kimi_k25"], Config, spec, tensors, GGUF, mtp=Mtp(draft_head))

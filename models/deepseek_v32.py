@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from ktiree.checkpoints.family import Family, Gguf
+from ktiree.checkpoints.family import Family, Gguf, Mtp
 from ktiree.checkpoints.fields import Flag, IndexDim, Size
 from ktiree.checkpoints.gguf.metadata import Metadata
 from ktiree.modeling.layers import (
@@ -10,7 +10,7 @@ from ktiree.modeling.layers import (
     RMSNorm,
 )
 from ktiree.modeling.loader import TensorMap
-from ktiree.modeling.spec import ModelSpec
+from ktiree.modeling.spec import DraftHead, ModelSpec
 
 from . import deepseek_v3
 
@@ -25,6 +25,10 @@ class IndexerConfig(deepseek_v3.Config):
     index_topk: Size = 2048
 
     def indexer(self, layer: int) -> Indexer:
+        return self.own_indexer
+
+    @property
+    def own_indexer(self) -> Indexer:
         norm = RMSNorm(eps=1e-6)  # transformers ignores rms_norm_eps here.
         return Indexer(num_heads=self.index_n_heads, head_dim=self.index_head_dim, top_k=self.index_topk, norm=norm)
 
@@ -39,6 +43,11 @@ def spec(c: IndexerConfig) -> ModelSpec:
         c.layer(deepseek_v3.attention(c, rope, factor, c.indexer(layer)), deepseek_v3.feed_forward(c, layer))
         for layer in c.layer_indices
     )
+
+
+def draft_head(c: IndexerConfig) -> DraftHead:
+    mixer = deepseek_v3.attention(c, deepseek_v3.build_rope(c), c.rope.softmax_factor, c.own_indexer)
+    return c.mtp_head(mixer, deepseek_v3.experts(c))
 
 
 def config_from_gguf(m: Metadata) -> Config:
@@ -58,4 +67,4 @@ NAMES = {
     "index_weights": ".self_attn.indexer.weights_proj",
 }
 GGUF = Gguf("deepseek32", config_from_gguf, deepseek_v3.GGUF_TENSORS)
-FAMILY = Family(["deepseek_v32"], Config, spec, tensors, GGUF)
+FAMILY = Family[Config](["deepseek_v32"], Config, spec, tensors, GGUF, mtp=Mtp(draft_head))

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasChoices, Field
 
 from ktiree.checkpoints.config import DecoderConfig
-from ktiree.checkpoints.family import Family, Gguf
+from ktiree.checkpoints.family import Family, Gguf, Mtp
 from ktiree.checkpoints.fields import (
     Count,
     ExpertCount,
@@ -23,7 +23,7 @@ from ktiree.checkpoints.gguf.metadata import Metadata
 from ktiree.checkpoints.rope_parameters import Theta
 from ktiree.modeling.layers import CompressedAttention, HashRouter, HyperConnections, Indexer, MoE, Rope, SigmoidRouter
 from ktiree.modeling.loader import TensorMap
-from ktiree.modeling.spec import ModelSpec
+from ktiree.modeling.spec import DraftHead, ModelSpec
 from ktiree.tables.activations import Activation, name_in_config, named_activation
 from ktiree.utils.arguments import require
 
@@ -118,9 +118,12 @@ def attention(c: Config, kind: LayerType) -> CompressedAttention:
 
 def feed_forward(c: Config, layer: int) -> MoE:
     hash_layers = 3 if c.num_hash_layers is None else c.num_hash_layers
+    return experts(c, is_hashed=c.mlp_layer_types[layer] == "hash_moe" if c.mlp_layer_types else layer < hash_layers)
+
+
+def experts(c: Config, *, is_hashed: bool) -> MoE:
     routing: dict[str, Any] = {"num_experts": c.n_routed_experts, "top_k": c.num_experts_per_tok}
     routing |= {"renormalize": c.norm_topk_prob, "scale": c.routed_scaling_factor}
-    is_hashed = c.mlp_layer_types[layer] == "hash_moe" if c.mlp_layer_types else layer < hash_layers
     router = HashRouter(**routing) if is_hashed else SigmoidRouter(**routing, scoring_func="sqrtsoftplus")
     shared = c.mlp(c.n_shared_experts * c.moe_intermediate_size) if c.n_shared_experts else None
     return MoE(router=router, expert=c.mlp(c.moe_intermediate_size), shared_expert=shared)
@@ -132,6 +135,10 @@ def spec(c: Config) -> ModelSpec:
     require(len(kinds) >= c.num_hidden_layers, "compress_ratios must have an entry for each layer")
     layers = (c.layer(attention(c, kinds[layer]), feed_forward(c, layer)) for layer in c.layer_indices)
     return c.model(layers, connection=c.connection)
+
+
+def draft_head(c: Config) -> DraftHead:
+    return c.mtp_head(attention(c, "sliding_attention"), experts(c, is_hashed=False), connection=c.connection)
 
 
 def config_from_gguf(m: Metadata) -> Config:
@@ -203,5 +210,13 @@ GGUF_NAMES = {
     "index_key_norm": ".indexer_compressor_norm",
     "route_table": ".ffn_gate_tid2eid",
 }
+MTP_NAMES = {
+    "draft_embedding_projection": ".e_proj",
+    "draft_hidden_projection": ".h_proj",
+    "final_norm": ".norm",
+    "final_streams": ".hc_head_fn",
+    "final_stream_bases": ".hc_head_base",
+    "final_stream_scales": ".hc_head_scale",
+}
 GGUF = Gguf("deepseek4", config_from_gguf, TensorMap(GGUF_NAMES))
-FAMILY = Family(["deepseek_v4"], Config, spec, TensorMap(NAMES), GGUF)
+FAMILY = Family(["deepseek_v4"], Config, spec, TensorMap(NAMES), GGUF, mtp=Mtp(draft_head, MTP_NAMES, "mtp."))

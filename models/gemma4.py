@@ -1,18 +1,15 @@
 """Gemma 4: norms on both sides of each block, and a sliding window in most layers. The others have wider heads."""
 
+from collections.abc import Callable
 from typing import ClassVar, Literal
 
 from ktiree.checkpoints.config import AttentionType, DecoderConfig, every_nth_is_full, window_for
-from ktiree.checkpoints.family import Family, Gguf
-from ktiree.checkpoints.fields import ExpertCount, Flag, HeadDim, Length, NonNegative, Off, Section, Size
+from ktiree.checkpoints.family import Assistant, Family, Gguf
+from ktiree.checkpoints.fields import Count, ExpertCount, Flag, HeadDim, Length, NonNegative, Off, Section, Size
 from ktiree.checkpoints.gguf.metadata import Metadata
-from ktiree.modeling.layers import (
-    Attention,
-    ParallelMoE,
-    SoftmaxRouter,
-)
+from ktiree.modeling.layers import AssistantProjection, Attention, CrossAttention, Op, ParallelMoE, SoftmaxRouter
 from ktiree.modeling.loader import TensorMap
-from ktiree.modeling.spec import Block, Layer, ModelSpec
+from ktiree.modeling.spec import Block, DraftHead, Layer, ModelSpec
 from ktiree.tables.activations import Activation, name_in_config, named_activation
 from ktiree.utils.arguments import require
 from ktiree.weights.gguf_types import SCALED_TYPES
@@ -57,6 +54,10 @@ class Config(DecoderConfig):
         return named_activation(name_in_config("hidden_activation", self.hidden_activation))
 
 
+class AssistantConfig(Config):
+    num_kv_shared_layers: Count = 0  # type: ignore[assignment]
+
+
 def attention(c: Config, kind: str) -> Attention:
     kv_heads, head_dim = full_layer_sizes(c) if kind == "full_attention" else (c.num_key_value_heads, c.head_dim)
     require(rope := c.rope_for(kind), f"rope_parameters must have settings for {kind}")
@@ -95,11 +96,33 @@ def feed_forward(c: Config) -> Block:
     return Block(ParallelMoE(router=router, expert=expert, shared_expert=c.mlp(), norm=c.norm), pre_norm=c.norm)
 
 
-def spec(c: Config) -> ModelSpec:
+def layers(c: Config, mixer: Callable[[Config, str], Op]) -> tuple[Layer, ...]:
     kinds = [*(c.layer_types or every_nth_is_full(6, c.layer_indices))[:-1], "full_attention"]
-    mixers = [Block(attention(c, kind), pre_norm=c.norm, post_norm=c.norm) for kind in kinds]
-    layers = [Layer((mixer, feed_forward(c)), scales_output=True) for mixer in mixers]
-    return c.model(layers, embedding_multiplier=c.hidden_size**0.5, logits_softcap=c.final_logit_softcapping or 0.0)
+    blocks = [Block(mixer(c, kind), pre_norm=c.norm, post_norm=c.norm) for kind in kinds]
+    return tuple(Layer((block, feed_forward(c)), scales_output=True) for block in blocks)
+
+
+def spec(c: Config) -> ModelSpec:
+    softcap = c.final_logit_softcapping or 0.0
+    return c.model(layers(c, attention), embedding_multiplier=c.hidden_size**0.5, logits_softcap=softcap)
+
+
+def cross_attention(c: Config, kind: str) -> CrossAttention:
+    own = attention(c, kind)
+    return CrossAttention(
+        num_heads=own.num_heads,
+        head_dim=own.head_dim,
+        rope=own.rope,
+        scale=1.0,
+        query_norm=c.norm,
+        is_sliding=bool(own.sliding_window),
+    )
+
+
+def assistant(c: Config) -> DraftHead:
+    """Its centroids are not read. They only choose rows of its output head, which the engine does for every head."""
+    own = layers(c.replace(enable_moe_block=False), cross_attention)
+    return DraftHead(hidden_size=c.hidden_size, layers=own, final_norm=c.norm, projection=AssistantProjection())
 
 
 def config_from_gguf(m: Metadata) -> Config:
@@ -146,6 +169,8 @@ NAMES = {  # In safetensors and in GGUF.
     "ffn_norm": (".pre_feedforward_layernorm", ".ffn_norm"),
     "ffn_post_norm": (".post_feedforward_layernorm", ".post_ffw_norm"),
     "layer_scale": (".layer_scalar", ".layer_output_scale"),
+    "draft_projection": ("pre_projection", "nextn.pre_projection"),
+    "draft_feedback": ("post_projection", "nextn.post_projection"),
     "router": (".router.proj", ".ffn_gate_inp"),
     "router_norm": (".router.scale", ".router_norm"),
     "expert_scales": (".router.per_expert_scale", ".expert_scales"),
@@ -156,4 +181,6 @@ NAMES = {  # In safetensors and in GGUF.
 }
 TENSORS, GGUF_TENSORS = (TensorMap({role: both[format] for role, both in NAMES.items()}) for format in (0, 1))
 GGUF = Gguf("gemma4", config_from_gguf, GGUF_TENSORS, rename=rename)
-FAMILY = Family(["gemma4", "gemma4_text"], Config, spec, TENSORS, GGUF)
+ASSISTANT_GGUF = Gguf("gemma4-assistant", config_from_gguf, GGUF_TENSORS)
+ASSISTANT = Assistant[Config](["gemma4_assistant"], AssistantConfig, assistant, TENSORS, ASSISTANT_GGUF)
+FAMILY = Family(["gemma4", "gemma4_text"], Config, spec, TENSORS, GGUF, assistant=ASSISTANT)

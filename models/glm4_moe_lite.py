@@ -17,4 +17,4 @@ class Config(deepseek_v3.Config):
     routed_scaling_factor: Positive = 1.8
 
 
-FAMILY = Family(["glm4_moe_lite"], Config, deepseek_v3.spec, deepseek_v3.tensors)
+FAMILY = Family(["glm4_moe_lite"], Config, deepseek_v3.spec, deepseek_v3.tensors, mtp=deepseek_v3.FAMILY.mtp)

@@ -5,16 +5,12 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from ktiree.checkpoints.family import Family, Gguf
+from ktiree.checkpoints.family import Family, Gguf, Mtp
 from ktiree.checkpoints.fields import HeadDim, Section, Size, SmallSize
 from ktiree.checkpoints.gguf.metadata import Metadata
-from ktiree.modeling.layers import (
-    KimiDeltaAttention,
-    Op,
-    Rope,
-)
+from ktiree.modeling.layers import Indexer, KimiDeltaAttention, Op, Rope
 from ktiree.modeling.loader import TensorMap
-from ktiree.modeling.spec import ModelSpec
+from ktiree.modeling.spec import DraftHead, ModelSpec
 from ktiree.utils.arguments import require
 
 from . import deepseek_v3, deepseek_v4, deepseek_v32, glm_moe_dsa
@@ -47,12 +43,16 @@ class Config(glm_moe_dsa.SharingConfig, deepseek_v4.StreamsConfig):
     linear_lower_bound: LowerBound | None = -5.0
 
 
+def attention(c: Config, indexer: Indexer) -> Op:
+    require(c.index_topk % c.index_kpool == 0, "index_topk must be a multiple of index_kpool")
+    pooling = dataclasses.replace(indexer, top_k=c.index_topk // c.index_kpool, pool_size=c.index_kpool)
+    return dataclasses.replace(deepseek_v3.attention(c, Rope(), 1.0, pooling), norm=c.norm)
+
+
 def mixer(c: Config, layer: int) -> Op:
     is_linear = c.layer_types[layer] == "linear_attention" if c.layer_types else (layer + 1) % 4 > 0
     if not is_linear:
-        require(c.index_topk % c.index_kpool == 0, "index_topk must be a multiple of index_kpool")
-        indexer = dataclasses.replace(c.indexer(layer), top_k=c.index_topk // c.index_kpool, pool_size=c.index_kpool)
-        return dataclasses.replace(deepseek_v3.attention(c, Rope(), 1.0, indexer), norm=c.norm)
+        return attention(c, c.indexer(layer))
     given = c.linear_attn_config or LinearAttentionConfig()
     heads, size = given.num_heads or c.linear_num_heads, given.head_dim or c.linear_head_dim
     lower_bound = c.linear_lower_bound if given.gate_lower_bound is None else given.gate_lower_bound
@@ -71,6 +71,11 @@ def mixer(c: Config, layer: int) -> Op:
 def spec(c: Config) -> ModelSpec:
     layers = (c.layer(mixer(c, layer), deepseek_v3.feed_forward(c, layer)) for layer in c.layer_indices)
     return c.model(layers, connection=dataclasses.replace(c.connection, ends_with_mean=True))
+
+
+def draft_head(c: Config) -> DraftHead:
+    """The head has a plain residual, with no streams."""
+    return c.mtp_head(attention(c, c.own_indexer), deepseek_v3.experts(c))
 
 
 def config_from_gguf(m: Metadata) -> Config:
@@ -121,4 +126,4 @@ GGUF_NAMES = {
     "output_gate": ".ssm_g_b",
 }
 GGUF = Gguf("glm5-next", config_from_gguf, TensorMap(GGUF_NAMES))
-FAMILY = Family(["glm5_next", "glm5_next_text"], Config, spec, TensorMap(NAMES), GGUF)
+FAMILY = Family(["glm5_next", "glm5_next_text"], Config, spec, TensorMap(NAMES), GGUF, mtp=Mtp(draft_head))

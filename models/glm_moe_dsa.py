@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from ktiree.checkpoints.family import Family, Gguf
+from ktiree.checkpoints.family import Family, Gguf, Mtp
 from ktiree.checkpoints.fields import Count, Positive, Size
 from ktiree.checkpoints.gguf.metadata import Metadata
 from ktiree.modeling.layers import (
@@ -36,7 +36,7 @@ class SharingConfig(deepseek_v32.IndexerConfig):
         if listed := self.indexer_types or self.index_topk_pattern:
             require(len(listed) == self.num_hidden_layers, "index_topk_pattern must have an entry for each layer")
             is_shared = listed[layer] in ("shared", "S")
-        return dataclasses.replace(super().indexer(layer), is_shared=is_shared)
+        return dataclasses.replace(self.own_indexer, is_shared=is_shared)
 
 
 class Config(SharingConfig):
@@ -60,4 +60,4 @@ def tensors(c: Config) -> TensorMap:
 
 
 GGUF = Gguf("glm-dsa", config_from_gguf, TensorMap(rope_interleaved=True, index_rope_interleaved=True))
-FAMILY = Family(["glm_moe_dsa"], Config, deepseek_v32.spec, tensors, GGUF)
+FAMILY = Family[Config](["glm_moe_dsa"], Config, deepseek_v32.spec, tensors, GGUF, mtp=Mtp(deepseek_v32.draft_head))

@@ -39,6 +39,10 @@ class Config(qwen2.Config, ExpertsConfig):
 def feed_forward(c: ExpertsConfig, layer: int) -> MLP | MoE:
     if layer in (c.mlp_only_layers or []) or (layer + 1) % c.decoder_sparse_step:
         return c.mlp()
+    return experts(c)
+
+
+def experts(c: ExpertsConfig) -> MoE:
     router = SoftmaxRouter(num_experts=c.num_experts, top_k=c.num_experts_per_tok, renormalize=c.norm_topk_prob)
     shared = c.mlp(c.shared_expert_intermediate_size) if c.shared_expert_intermediate_size else None
     return MoE(

@@ -3,7 +3,7 @@
 from typing import Any, Literal
 
 from ktiree.checkpoints.config import DecoderConfig
-from ktiree.checkpoints.family import Family, Gguf
+from ktiree.checkpoints.family import Family, Gguf, Mtp
 from ktiree.checkpoints.fields import Flag, HeadDim, Off, Positive, Size, SmallSize
 from ktiree.checkpoints.gguf.metadata import Metadata
 from ktiree.modeling.layers import (
@@ -13,7 +13,7 @@ from ktiree.modeling.layers import (
     Op,
 )
 from ktiree.modeling.loader import TensorMap, TensorNames
-from ktiree.modeling.spec import ModelSpec
+from ktiree.modeling.spec import DraftHead, ModelSpec
 from ktiree.utils.arguments import require
 
 
@@ -34,11 +34,15 @@ class Config(DecoderConfig):
     use_sliding_window: Off = False
 
 
+def attention(c: Config, indexer: Indexer | None = None) -> Attention:
+    return Attention(**c.heads, rope=c.build_rope(partial=True), qk_norm=c.norm, output_gate=True, indexer=indexer)
+
+
 def mixer(c: Config, layer: int, indexer: Indexer | None = None, sigmoid_gate: bool = False) -> Op:
     is_linear = c.layer_types[layer] == "linear_attention" if c.layer_types else (layer + 1) % c.full_attention_interval
     if not is_linear:
         require(indexer or "indexed_attention" not in (c.layer_types or []), "this family has no indexed_attention")
-        return Attention(**c.heads, rope=c.build_rope(partial=True), qk_norm=c.norm, output_gate=True, indexer=indexer)
+        return attention(c, indexer)
     return GatedDeltaNet(
         num_key_heads=c.linear_num_key_heads,
         key_head_dim=c.linear_key_head_dim,
@@ -53,6 +57,10 @@ def mixer(c: Config, layer: int, indexer: Indexer | None = None, sigmoid_gate: b
 
 def spec(c: Config) -> ModelSpec:
     return c.model(c.layer(mixer(c, layer), c.mlp()) for layer in c.layer_indices)
+
+
+def draft_head(c: Config) -> DraftHead:
+    return c.mtp_head(attention(c), c.mlp())
 
 
 def gguf_values(m: Metadata) -> dict[str, Any]:
@@ -80,5 +88,12 @@ NAMES: TensorNames = {
     "output_norm": ".linear_attn.norm",
     "output": [".self_attn.o_proj", ".linear_attn.out_proj"],
 }
+MTP_NAMES = {
+    "draft_embedding_norm": "mtp.pre_fc_norm_embedding",
+    "draft_hidden_norm": "mtp.pre_fc_norm_hidden",
+    "draft_projection": "mtp.fc",
+    "final_norm": "mtp.norm",
+}
+MTP = Mtp(draft_head, MTP_NAMES, "mtp.layers.")
 GGUF = Gguf("qwen35", lambda m: m.config(Config, **gguf_values(m)))
-FAMILY = Family(["qwen3_5", "qwen3_5_text"], Config, spec, TensorMap(NAMES, norms_add_one=True), GGUF)
+FAMILY = Family(["qwen3_5", "qwen3_5_text"], Config, spec, TensorMap(NAMES, norms_add_one=True), GGUF, mtp=MTP)

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from ktiree.checkpoints.family import Family, Gguf
+from ktiree.checkpoints.family import Family, Gguf, Mtp
 from ktiree.checkpoints.fields import Flag
 from ktiree.checkpoints.gguf.metadata import Metadata
 from ktiree.modeling.loader import TensorMap
-from ktiree.modeling.spec import Layer, ModelSpec
+from ktiree.modeling.spec import DraftHead, Layer, ModelSpec
 
 from . import qwen2_moe, qwen3_5
 
@@ -24,10 +24,15 @@ def spec(c: Config) -> ModelSpec:
     return c.model(layers(c.replace(norm_topk_prob=True, decoder_sparse_step=1, mlp_only_layers=None)))
 
 
+def draft_head(c: Config) -> DraftHead:
+    return c.mtp_head(qwen3_5.attention(c), qwen2_moe.experts(c))
+
+
 def gguf_values(m: Metadata) -> dict[str, Any]:
     return qwen3_5.gguf_values(m) | {"norm_topk_prob": m.get("expert_weights_norm", True)}
 
 
 NAMES = {**qwen3_5.NAMES, **qwen2_moe.NAMES}
+MTP = Mtp(draft_head, qwen3_5.MTP_NAMES, "mtp.layers.")
 GGUF = Gguf("qwen35moe", lambda m: m.config(Config, **gguf_values(m)))
-FAMILY = Family(["qwen3_5_moe", "qwen3_5_moe_text"], Config, spec, TensorMap(NAMES, norms_add_one=True), GGUF)
+FAMILY = Family(["qwen3_5_moe", "qwen3_5_moe_text"], Config, spec, TensorMap(NAMES, norms_add_one=True), GGUF, mtp=MTP)

@@ -21,4 +21,5 @@ FUSED = {
     "beta_and_step_by_head": ".linear_attn.in_proj_ba",
 }
 TENSORS = TensorMap(qwen3_5_moe.NAMES | FUSED, norms_add_one=True)
-FAMILY = Family(["qwen3_next"], qwen3_5_moe.Config, spec, TENSORS, Gguf("qwen3next", config_from_gguf))
+GGUF = Gguf("qwen3next", config_from_gguf)
+FAMILY = Family(["qwen3_next"], qwen3_5_moe.Config, spec, TENSORS, GGUF, mtp=qwen3_5_moe.MTP)

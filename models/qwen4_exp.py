@@ -5,16 +5,12 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import Field
 
-from ktiree.checkpoints.family import Family, Gguf
+from ktiree.checkpoints.family import Family, Gguf, Mtp
 from ktiree.checkpoints.fields import IndexDim, Positive, Size, StreamCount, TokenId
 from ktiree.checkpoints.gguf.metadata import Metadata
-from ktiree.modeling.layers import (
-    GatedHyperConnections,
-    Indexer,
-    NgramEmbedding,
-)
+from ktiree.modeling.layers import GatedHyperConnections, Indexer, MtpProjection, NgramEmbedding
 from ktiree.modeling.loader import TensorMap
-from ktiree.modeling.spec import Block, Layer, ModelSpec
+from ktiree.modeling.spec import Block, DraftHead, Layer, ModelSpec
 from ktiree.utils.arguments import multiple, require
 
 from . import qwen2_moe, qwen3_5, qwen3_5_moe
@@ -37,6 +33,17 @@ class Config(qwen3_5_moe.Config):
     heads_per_ngram: Size = 8
     eos_token_id: TokenId | list[TokenId] | None = None
 
+    @property
+    def indexer(self) -> Indexer:
+        heads, size, ratio = self.indexer_n_heads, self.indexer_head_dim, self.indexer_compress_ratio
+        require(self.indexer_budget % ratio == 0, "indexer_budget must be a multiple of indexer_compress_ratio")
+        top_k = self.indexer_budget // ratio
+        return Indexer(num_heads=heads, head_dim=size, top_k=top_k, norm=self.norm, pool_size=ratio)
+
+    @property
+    def connection(self) -> GatedHyperConnections:
+        return GatedHyperConnections(num_streams=self.hc_count, rank=self.hc_lowrank)
+
 
 def ngram_embedding(c: Config) -> NgramEmbedding:
     heads, width = (c.ngram_size - 1) * c.heads_per_ngram, c.ple_embed_dim or c.hidden_size
@@ -53,22 +60,20 @@ def ngram_embedding(c: Config) -> NgramEmbedding:
 
 
 def spec(c: Config) -> ModelSpec:
-    ngram_layers, ratio = {each - 1 for each in c.ple_layer_ids or []}, c.indexer_compress_ratio
+    ngram_layers = {each - 1 for each in c.ple_layer_ids or []}
     require(ngram_layers <= set(c.layer_indices), "ple_layer_ids must be a list of layers, counted from 1")
-    require(c.indexer_budget % ratio == 0, "indexer_budget must be a multiple of indexer_compress_ratio")
-    top_k = c.indexer_budget // ratio
-    indexer = Indexer(
-        num_heads=c.indexer_n_heads, head_dim=c.indexer_head_dim, top_k=top_k, norm=c.norm, pool_size=ratio
-    )
 
     def layer(index: int) -> Layer:
-        mixer = qwen3_5.mixer(c, index, indexer, sigmoid_gate=c.output_gate_type == "sigmoid")
+        mixer = qwen3_5.mixer(c, index, c.indexer, sigmoid_gate=c.output_gate_type == "sigmoid")
         blocks = c.layer(mixer, qwen2_moe.feed_forward(c, index)).blocks
         return Layer((Block(ngram_embedding(c)), *blocks) if index in ngram_layers else blocks)
 
-    return c.model(
-        map(layer, c.layer_indices), connection=GatedHyperConnections(num_streams=c.hc_count, rank=c.hc_lowrank)
-    )
+    return c.model(map(layer, c.layer_indices), connection=c.connection)
+
+
+def draft_head(c: Config) -> DraftHead:
+    ops = qwen3_5.attention(c, c.indexer), qwen2_moe.experts(c)
+    return c.mtp_head(*ops, connection=c.connection, projection=MtpProjection(norm=c.norm, shares_norm=False))
 
 
 def config_from_gguf(m: Metadata) -> Config:
@@ -133,20 +138,25 @@ GGUF_NAMES = {
     "ngram_head_sizes": "ple.head_vocab_sizes",
     "ngram_head_starts": "ple.head_offsets",
 }
+MIXER_PARTS = [
+    ("norm", "hc_norm", "norm"),
+    ("stream_down", "input_mix_weight_down", "down"),
+    ("stream_up", "input_mix_weight_up", "up"),
+    ("stream_shares", "block_inject_weight", "inject"),
+]
 for block, module, prefix in [
     ("attention", ".attn_hyper_connection", ".hc_attn"),
     ("ffn", ".mlp_hyper_connection", ".hc_ffn"),
     ("final", "model.hyper_connection_mixer", "output_hc"),
 ]:
-    for role, name, suffix in [
-        ("norm", "hc_norm", "norm"),
-        ("stream_down", "input_mix_weight_down", "down"),
-        ("stream_up", "input_mix_weight_up", "up"),
-        ("stream_shares", "block_inject_weight", "inject"),
-    ]:
+    for role, name, suffix in MIXER_PARTS:
         NAMES[f"{block}_{role}"], GGUF_NAMES[f"{block}_{role}"] = f"{module}.{name}", f"{prefix}_{suffix}"
     GGUF_NAMES[f"{block}_stream_down_and_{block}_stream_shares"] = f"{prefix}_down_inject"
+MTP_NAMES = qwen3_5.MTP_NAMES | {f"draft_{part}_projection": f"mtp.fc_{part}" for part in ("embedding", "hidden")}
+MTP_NAMES |= {f"final_{role}": f"mtp.hyper_connection_mixer.{name}" for role, name, _ in MIXER_PARTS}
+GGUF_MTP_NAMES = {f"final_{role}": f".nextn.hc_head_{suffix}" for role, _, suffix in MIXER_PARTS}
 
 MODEL_TYPES = ["qwen4_exp", "qwen4_exp_text", "qwen4_moe", "qwen4_moe_text"]
+MTP = Mtp(draft_head, MTP_NAMES, "mtp.layers.", GGUF_MTP_NAMES)
 GGUF = Gguf("qwen4exp", config_from_gguf, TensorMap(GGUF_NAMES))
-FAMILY = Family(MODEL_TYPES, Config, spec, TensorMap(NAMES, norms_add_one=True), GGUF)
+FAMILY = Family(MODEL_TYPES, Config, spec, TensorMap(NAMES, norms_add_one=True), GGUF, mtp=MTP)

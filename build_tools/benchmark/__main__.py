@@ -13,6 +13,7 @@ from build_tools.benchmark.accuracy import accuracy
 from build_tools.benchmark.activations import custom_activation
 from build_tools.benchmark.agent_turn import WORK, agent_turns
 from build_tools.benchmark.bundling import bundling
+from build_tools.benchmark.draft_head import draft_head
 from build_tools.benchmark.interleaving import Results
 from build_tools.benchmark.limits import Limits
 from build_tools.benchmark.pass_key import pass_key
@@ -32,6 +33,7 @@ BENCHMARKS: dict[str, Benchmark] = {
     "headline": lambda runtime, _, options: agent_turns(runtime, options),
     "slices": lambda *context: real_widths.against_llama_bench(real_widths.SHORT, *context),
     "few-tokens": lambda runtime, _, options: real_widths.few_tokens(runtime, options),
+    "draft-head": lambda runtime, _, options: draft_head(runtime, options),
     "no-amx": lambda runtime, *context: real_widths.without_amx(runtime.threads, *context),
     "hybrids": lambda *context: real_widths.against_llama_bench(real_widths.HYBRIDS, *context),
     "indexer": lambda runtime, _, options: real_widths.indexer(runtime, options),

@@ -44,6 +44,16 @@ util.func private @group_starts(%positions: !integers, %pool: i64) -> !integers 
   util.return %starts : !integers
 }
 
+util.func private @shift_positions(%positions: !integers, %offset: i64) -> !integers {
+  {{ m.sizes("%positions", "!integers", "T") }}
+  %empty = tensor.empty(%T) : !integers
+  %shifted = linalg.map ins(%positions : !integers) outs(%empty : !integers) (%position: i64, %unused: i64) {
+    %sum = arith.addi %position, %offset : i64
+    linalg.yield %sum : i64
+  }
+  util.return %shifted : !integers
+}
+
 util.func private @rope(%x: !heads, %cosines: !rows, %sines: !rows) -> !heads {
   {{ m.indices(0, 1) }}
   {{ m.sizes("%x", "!heads", "T H") }}

@@ -59,7 +59,7 @@ def read_experts(
     check_format(format)
     if bundle := find_bundle(source, revision):
         if format and formats_of(format)[0] != formats_of(bundle.manifest.requested_weights)[0]:
-            bundle.require_weights(format)
+            bundle.require_options(format)
         routed = bundle.contents.model.moe_layers
         if layer not in routed:
             others = f"; layers {min(routed)} to {max(routed)} have some" if routed else ""

@@ -35,10 +35,13 @@ class Identity:
 
     @staticmethod
     def of(manifest: Manifest) -> "Identity":
-        model = manifest.contents.model.to_json()
+        # A draft head changes no result, so a prompt stays valid when the model gains or loses one.
+        contents = manifest.contents
+        model = contents.model.without_draft_head().to_json()
+        entries = {name: checksum for name, checksum in manifest.entries.items() if not contents.is_of_draft_head(name)}
         facts = manifest.checkpoint_hash, manifest.requested_weights, with_rounded_floats(model)
         source = content_hash(json.dumps(facts, sort_keys=True)) if manifest.checkpoint_hash else None
-        return Identity(source, content_hash(json.dumps([model, manifest.entries], sort_keys=True)))
+        return Identity(source, content_hash(json.dumps([model, entries], sort_keys=True)))
 
     @property
     def name(self) -> str:

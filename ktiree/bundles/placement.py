@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ktiree.bundles.reader import Bundle
-from ktiree.modeling.parameters import WHOLE_ENTRY, expert_names
+from ktiree.modeling.parameters import WHOLE_ENTRY
 from ktiree.runtime.buffers import Array, reserve
 from ktiree.runtime.numa import keep_in_place
 from ktiree.runtime.topology import Placement
@@ -19,7 +19,7 @@ def placed_parameters(
     contents, spans = bundle.contents, bundle.contents.entry_spans.values()
     size = max(span.stop for span in spans)
     whole = reserve((size,), np.uint8, huge_pages=False)
-    routed = {name for layer in contents.model.moe_layers for name in expert_names(layer)}
+    routed = contents.model.expert_weights
     for (name, entry), span in zip(contents.entries(whole).items(), spans, strict=True):
         if name in contents.on_disk.values():  # Its part is never touched, and so takes no memory.
             continue

@@ -169,7 +169,10 @@ class Bundle:
         fields = read_json(self.folder / TEXT_FILE)
         return Vocabulary(fields.pop("why_no_tokenizer") or read_tokenizer(self.folder / TOKENIZER_FILE), **fields)
 
-    def require_weights(self, wanted: str | None) -> None:
+    def require_options(self, wanted: str | None, draft_head: object = None) -> None:
+        """Refuses a format of weights or a draft head that would need the checkpoint."""
+        if draft_head is not None:
+            raise ArgumentError(f"{self.folder} is a bundle, so give the draft head to `ktiree bundle` instead")
         if wanted not in (None, held := self.manifest.requested_weights):
             raise ArgumentError(
                 f"{self.folder} was bundled with {held or 'its original'} weights, and cannot become {wanted}; "

@@ -10,6 +10,7 @@ from ktiree.bundles.identity import hash_checkpoint, with_rounded_floats
 from ktiree.bundles.manifest import FORMAT_VERSION
 from ktiree.bundles.reader import Bundle, find_bundle
 from ktiree.checkpoints.checkpoint import Checkpoint
+from ktiree.checkpoints.draft_heads import find_draft_head
 from ktiree.checkpoints.model_weights import plan_weights
 from ktiree.checkpoints.source import find_checkpoint
 from ktiree.modeling.contents import Contents
@@ -40,14 +41,20 @@ class Source:
     checkpoint_hash: Callable[[Report], str | None]  # It may read the whole checkpoint.
 
 
-def find_source(model: str, weights: str | None, execution: ExecutionContext, revision: str | None = None) -> Source:
+def find_source(
+    model: str,
+    weights: str | None,
+    execution: ExecutionContext,
+    revision: str | None = None,
+    draft_head: str | None = None,
+) -> Source:
     check_format(weights)
     if bundle := find_bundle(model, revision):
-        bundle.require_weights(weights)
+        bundle.require_options(weights, draft_head)
         bundle.check_weights(progress=True)
         return _bundle_source(bundle)
     source_of = functools.partial(checkpoint_source, weights=weights, execution=execution)
-    return source_of(find_checkpoint(model, progress=True, revision=revision, check=source_of))
+    return source_of(find_checkpoint(model, progress=True, revision=revision, check=source_of, draft_head=draft_head))
 
 
 def checkpoint_source(
@@ -92,14 +99,17 @@ def _bundle_source(bundle: Bundle) -> Source:
 
 def fingerprint(checkpoint: Checkpoint, weights: str | None, share: ExpertShare | None) -> str:
     """Hashes the checkpoint's file stamps and config, and whatever else decides the bytes that they are packed to."""
-    model, tensor_map = checkpoint.describe()
+    model, tensor_map, mtp, _ = checkpoint.describe()
     facts = {
         "files": [(file.name, stamp(file)) for file in checkpoint.files],
         "model": with_rounded_floats(model.to_json()),
         "tensors": dataclasses.asdict(tensor_map),
+        "mtp": mtp and dataclasses.asdict(mtp.tensors),
         "weights": weights,
         "share": share,
         "layouts": [dataclasses.asdict(layout) for layout in LAYOUTS.values()],
         "versions": [FORMAT_VERSION, PACKING_VERSION],
     }
+    if (checkpoint.named_head or checkpoint.heads_beside) and (head := find_draft_head(checkpoint)):
+        facts["draft_head"] = [(file.name, stamp(file)) for file in head.checkpoint.files]
     return content_hash(json.dumps(facts, sort_keys=True))

@@ -4,12 +4,12 @@ import abc
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from ktiree.checkpoints import families
-from ktiree.checkpoints.family import Description, Family, Gguf
+from ktiree.checkpoints.family import Assistant, Description, Family, Gguf, HeadDescription
 from ktiree.checkpoints.gguf import files as gguf_files
 from ktiree.checkpoints.gguf.files import own_keys
 from ktiree.checkpoints.gguf.overrides import MissingKeyError, overrides_path, read_overrides
@@ -18,7 +18,7 @@ from ktiree.checkpoints.safetensors.quantization import OLDER_FILES, read_settin
 from ktiree.checkpoints.safetensors.vocabulary import read_vocabulary
 from ktiree.checkpoints.small_files import read_json
 from ktiree.checkpoints.stored import Opener, OpenFile, merged, open_local
-from ktiree.errors import ArgumentError, CheckpointError
+from ktiree.errors import ArgumentError, CheckpointError, warn
 from ktiree.text.vocabulary import Vocabulary
 from ktiree.utils.threads import thread_pool
 from ktiree.weights.schemes import Settings
@@ -41,6 +41,12 @@ class Checkpoint(abc.ABC):
     name: str  # A hub id or an absolute path, which stays the same when the files change.
     path: Path  # For messages.
     files: list[Path]  # Those that decide the packed weights.
+    named_head: "Checkpoint | None" = None  # The checkpoint that the user gave as its draft head.
+
+    @property
+    def heads_beside(self) -> Sequence["Checkpoint"]:
+        """Lists the files beside it that are named as draft heads are. They may be those of other models."""
+        return ()
 
     @abc.abstractmethod
     def expert_count(self) -> Any:
@@ -52,6 +58,10 @@ class Checkpoint(abc.ABC):
 
     @abc.abstractmethod
     def describe(self) -> Description: ...
+
+    @abc.abstractmethod
+    def describe_as(self, assistant: Assistant[Any]) -> HeadDescription:
+        """Describes it as another model's assistant, or raises `ArgumentError` if it is none."""
 
     @abc.abstractmethod
     def tensors(self) -> Tensors: ...
@@ -100,6 +110,9 @@ class SafetensorsCheckpoint(Checkpoint):
     def describe(self) -> Description:
         return families.read_config(self.path)
 
+    def describe_as(self, assistant: Assistant[Any]) -> HeadDescription:
+        return families.read_assistant_config(self.path, assistant)
+
     def tensors(self) -> Tensors:
         with self.blamed():
             settings = read_settings(self.path, self._config())
@@ -112,7 +125,9 @@ class SafetensorsCheckpoint(Checkpoint):
 
 
 class GgufCheckpoint(Checkpoint):
-    def __init__(self, name: str, shard: Path, opener: Opener = open_local) -> None:
+    def __init__(self, name: str, shard: Path, opener: Opener = open_local, sidecars: Sequence[Path] = ()) -> None:
+        """`sidecars` are the files beside it that may belong to it."""
+        self._opener, self._sidecars = opener, sidecars
         self.files = [shard.with_name(each) for each in gguf_files.shard_names(shard.name)]
         self.name, self.path = name, self.files[0]
         headers = _headers(self.files, opener, gguf_files.read_header)
@@ -134,6 +149,19 @@ class GgufCheckpoint(Checkpoint):
 
     def describe(self) -> Description:
         return self._description
+
+    def describe_as(self, assistant: Assistant[Any]) -> HeadDescription:
+        return families.read_assistant_metadata(self._metadata, self._tensors, assistant)
+
+    @functools.cached_property
+    def heads_beside(self) -> Sequence[Checkpoint]:
+        heads = []
+        for file in filter(gguf_files.is_draft_head, self._sidecars):
+            try:
+                heads.append(GgufCheckpoint(str(file), file, self._opener))
+            except CheckpointError as error:
+                warn(f"a draft head is ignored: {error}")
+        return heads
 
     def tensors(self) -> Tensors:
         return self._tensors

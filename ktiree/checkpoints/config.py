@@ -7,8 +7,8 @@ from pydantic import Field, model_validator
 
 from ktiree.checkpoints.fields import Count, Flag, LayerCount, Length, Positive, Section, Size, TokenId
 from ktiree.checkpoints.rope_parameters import RopeParameters, Theta
-from ktiree.modeling.layers import MLP, Op, RMSNorm, Rope
-from ktiree.modeling.spec import Block, Layer, ModelSpec
+from ktiree.modeling.layers import MLP, MtpProjection, Op, RMSNorm, Rope
+from ktiree.modeling.spec import Block, DraftHead, Layer, ModelSpec
 from ktiree.tables.activations import Activation, name_in_config, named_activation
 from ktiree.utils.arguments import require
 
@@ -137,6 +137,11 @@ class DecoderConfig(Section):
             tie_word_embeddings=self.tie_word_embeddings,
             **options,
         )
+
+    def mtp_head(self, *ops: Op, **options: Any) -> DraftHead:
+        """Builds a head for multi-token prediction with one layer. The `options` are further fields of `DraftHead`."""
+        options = {"projection": MtpProjection(norm=self.norm)} | options
+        return DraftHead(hidden_size=self.hidden_size, layers=(self.layer(*ops),), final_norm=self.norm, **options)
 
     def _merged(self, *sections: RopeParameters | None) -> RopeParameters:
         values = self.model_dump(include={"rope_theta", "partial_rotary_factor", "original_max_position_embeddings"})

@@ -5,7 +5,7 @@ import importlib
 from pathlib import Path
 from typing import Any
 
-from ktiree.checkpoints.family import Description, Family
+from ktiree.checkpoints.family import Assistant, Description, Family, HeadDescription
 from ktiree.checkpoints.gguf.metadata import Metadata
 from ktiree.checkpoints.safetensors.quantization import read_settings
 from ktiree.checkpoints.small_files import read_json
@@ -32,6 +32,7 @@ def read_config(folder: Path) -> Description:
     whole = read_json(path := folder / "config.json")
     try:
         config = _text_config(whole)
+        _refuse_assistant(whole.get("model_type"))
         family = by_model_type()[arguments.choice("model_type", config.get("model_type"), by_model_type())]
         read_settings(folder, whole)
         return family.describe(config)
@@ -40,6 +41,7 @@ def read_config(folder: Path) -> Description:
 
 
 def read_metadata(keys: dict[str, Any], tensors: Tensors) -> Description:
+    _refuse_assistant(keys.get("general.architecture"))
     known = dict.fromkeys(family.gguf.architecture for family in by_model_type().values() if family.gguf)
     name = arguments.choice("general.architecture", keys.get("general.architecture"), known)
     metadata = Metadata(keys, tensors)
@@ -47,10 +49,28 @@ def read_metadata(keys: dict[str, Any], tensors: Tensors) -> Description:
     return next(matching, with_architecture(name)[0]).describe_gguf(metadata)
 
 
+def read_assistant_config(folder: Path, assistant: Assistant[Any]) -> HeadDescription:
+    whole = read_json(folder / "config.json")
+    arguments.choice("model_type", whole.get("model_type"), assistant.model_types)
+    return assistant.describe(_text_config(whole))
+
+
+def read_assistant_metadata(keys: dict[str, Any], tensors: Tensors, assistant: Assistant[Any]) -> HeadDescription:
+    name = arguments.choice("general.architecture", keys.get("general.architecture"), [assistant.gguf.architecture])
+    # All of its layers are for prediction, and none may be left out as those of a model are.
+    return assistant.describe_gguf(Metadata(keys | {f"{name}.nextn_predict_layers": 0}, tensors))
+
+
 def gguf_expert_activation(keys: dict[str, Any], layer: int) -> tuple[Any, Any]:
     """Returns the name and the limit of the experts' activation, also in an architecture that has no family."""
     name, limit = importlib.import_module(f"{__name__}._expert_activations").expert_activation(keys, layer)
     return name, limit
+
+
+def _refuse_assistant(name: object) -> None:
+    for assistant in filter(None, (family.assistant for family in by_model_type().values())):
+        if name in (*assistant.model_types, assistant.gguf.architecture):
+            raise ArgumentError(f"{name} only drafts for another model; load that, with --draft-head or draft_head=")
 
 
 def _text_config(config: dict[str, Any]) -> dict[str, Any]:

@@ -3,13 +3,13 @@
 import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from ktiree.checkpoints.config import DecoderConfig
 from ktiree.checkpoints.gguf.metadata import Metadata
-from ktiree.checkpoints.tensor_names import GGUF_NAMES, SAFETENSORS_NAMES
-from ktiree.modeling.loader import TensorMap
-from ktiree.modeling.spec import ModelSpec
+from ktiree.checkpoints.tensor_names import GGUF_MTP_NAMES, GGUF_NAMES, MTP_NAMES, SAFETENSORS_NAMES
+from ktiree.modeling.loader import TensorMap, TensorNames
+from ktiree.modeling.spec import DraftHead, ModelSpec
 from ktiree.weights.stored_tensor import StoredTensor
 
 _Config = TypeVar("_Config", bound=DecoderConfig)
@@ -36,9 +36,49 @@ class Gguf(Generic[_Config]):
     pre_tokenizers: Mapping[str, str] = field(default_factory=dict)
 
 
-class Description(NamedTuple):
-    model: ModelSpec
+class HeadDescription(NamedTuple):
+    head: DraftHead
     tensors: TensorMap
+    counts_from_zero: bool  # Otherwise the file numbers its layers on from the model's.
+
+
+class Description(NamedTuple):
+    model: ModelSpec  # Without a draft head, as only the tensors tell whether a checkpoint has one.
+    tensors: TensorMap
+    mtp: HeadDescription | None = None  # What its head for multi-token prediction would be.
+    assistant: "Assistant[Any] | None" = None
+
+
+@dataclass(frozen=True)
+class Mtp(Generic[_Config]):
+    """Describes a family's head for multi-token prediction.
+
+    Attributes:
+        names: Where its safetensors differ from the family's and from `MTP_NAMES`.
+        layer_prefix: What comes before the number of its layer, if that is counted from zero.
+    """
+
+    head: Callable[[_Config], DraftHead]
+    names: TensorNames = field(default_factory=dict)
+    layer_prefix: str = ""
+    gguf_names: TensorNames = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Assistant(Generic[_Config]):
+    """Describes a draft head that is a checkpoint of its own, with its own config."""
+
+    model_types: list[str]
+    config: type[_Config]
+    head: Callable[[_Config], DraftHead]
+    tensors: TensorMap
+    gguf: Gguf[_Config]
+
+    def describe(self, values: Mapping[str, object]) -> HeadDescription:
+        return HeadDescription(self.head(self.config.parse(values)), _with_names(self.tensors, SAFETENSORS_NAMES), True)
+
+    def describe_gguf(self, metadata: Metadata) -> HeadDescription:
+        return HeadDescription(self.head(self.gguf.config(metadata)), _in_gguf(self.gguf.tensors), True)
 
 
 @dataclass(frozen=True)
@@ -59,15 +99,33 @@ class Family(Generic[_Config]):
     gguf: Gguf[_Config] | None = None
     expert_activation: str | None = None
     gate_up_interleaved: bool = False
+    mtp: Mtp[_Config] | None = None
+    assistant: Assistant[Any] | None = None
 
     def describe(self, values: Mapping[str, object]) -> Description:
         config = self.config.parse(values)
-        own = self.tensors(config) if callable(self.tensors) else self.tensors
-        return Description(self.spec(config), dataclasses.replace(own, names={**SAFETENSORS_NAMES, **own.names}))
+        tensors = _with_names(self.tensors(config) if callable(self.tensors) else self.tensors, SAFETENSORS_NAMES)
+        model, head = self.spec(config), None
+        if mtp := self.mtp:
+            names, prefix = {**tensors.names, **MTP_NAMES, **mtp.names}, mtp.layer_prefix or tensors.layer_prefix
+            own = dataclasses.replace(tensors, names=names, layer_prefix=prefix)
+            head = HeadDescription(mtp.head(config), own, bool(mtp.layer_prefix))
+        return Description(model, tensors, head, self.assistant)
 
     def describe_gguf(self, metadata: Metadata) -> Description:
         assert self.gguf
-        model, own = self.spec(self.gguf.config(metadata)), self.gguf.tensors
+        config, tensors = self.gguf.config(metadata), _in_gguf(self.gguf.tensors)
+        model, head = self.spec(config), None
         metadata.refuse_unread_keys(model)
-        names = {**GGUF_NAMES, **own.names}
-        return Description(model, dataclasses.replace(own, names=names, layer_prefix="blk.", has_log_decay=False))
+        if mtp := self.mtp:
+            own = dataclasses.replace(tensors, names={**tensors.names, **GGUF_MTP_NAMES, **mtp.gguf_names})
+            head = HeadDescription(mtp.head(config), own, counts_from_zero=False)
+        return Description(model, tensors, head, self.assistant)
+
+
+def _with_names(own: TensorMap, usual: TensorNames) -> TensorMap:
+    return dataclasses.replace(own, names={**usual, **own.names})
+
+
+def _in_gguf(own: TensorMap) -> TensorMap:
+    return dataclasses.replace(_with_names(own, GGUF_NAMES), layer_prefix="blk.", has_log_decay=False)

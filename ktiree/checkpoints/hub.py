@@ -38,8 +38,11 @@ class HubModel:
             )
         self._folder = folder = Path(snapshot)
         self._is_gguf = bool(tag) or not (folder / "config.json").exists()
+        self._sidecars: list[str] = []
         if self._is_gguf:
-            self._names = gguf_files.shard_names(_gguf_name(hub_id, tag, folder))
+            name = _gguf_name(hub_id, tag, listed := _file_names(hub_id, folder))
+            self._sidecars = gguf_files.sidecars(name, listed)[:1]
+            self._names = [shard for each in (name, *self._sidecars) for shard in gguf_files.shard_names(each)]
         elif (folder / INDEX_FILE).exists():
             self._names = shard_names(folder / INDEX_FILE, wanted or bool)
         else:
@@ -54,7 +57,7 @@ class HubModel:
         files = [self._folder / name for name in self._names]
         opener = open_local if self.is_downloaded else self._open
         if self._is_gguf:
-            return GgufCheckpoint(self._name, files[0], opener)
+            return GgufCheckpoint(self._name, files[0], opener, [self._folder / name for name in self._sidecars])
         return SafetensorsCheckpoint(self._name, self._folder, files, opener)
 
     def download(self, progress: bool) -> None:
@@ -106,11 +109,14 @@ def _client() -> Any:
     return huggingface_hub
 
 
-def _gguf_name(hub_id: str, tag: str | None, folder: Path) -> str:
+def _file_names(hub_id: str, folder: Path) -> list[str]:
     try:
-        names = _client().list_repo_files(hub_id, revision=folder.name)
+        return list(_client().list_repo_files(hub_id, revision=folder.name))
     except Exception:  # Without the hub, what has been downloaded will do.
-        names = [str(path.relative_to(folder)) for path in folder.rglob("*")]
+        return [str(path.relative_to(folder)) for path in folder.rglob("*")]
+
+
+def _gguf_name(hub_id: str, tag: str | None, names: list[str]) -> str:
     ending = re.compile(rf"(^|[-._/]){re.escape(tag or '')}((-\d{{5}}-of-\d{{5}})?\.gguf)?$", re.IGNORECASE)
     if name := gguf_files.only_model(hub_id, filter(ending.search, names) if tag else names):
         return name

@@ -4,10 +4,11 @@ import dataclasses
 import re
 
 from ktiree.checkpoints.checkpoint import Checkpoint
-from ktiree.errors import warn
+from ktiree.checkpoints.draft_heads import FoundHead, find_draft_head
+from ktiree.errors import CheckpointError, warn
 from ktiree.modeling.contents import Contents
 from ktiree.modeling.loader import ExpertShare, WeightLoader
-from ktiree.modeling.spec import ModelSpec
+from ktiree.modeling.spec import Decoder, ModelSpec
 from ktiree.runtime.execution import ExecutionContext
 from ktiree.weights.pack import plan_as, plan_import, warn_of_widening, without_rotation
 from ktiree.weights.tensors import unexplained
@@ -25,7 +26,7 @@ def plan_weights(
     checkpoint: Checkpoint, weights: str | None, execution: ExecutionContext, share: ExpertShare | None
 ) -> tuple[Contents, WeightLoader]:
     """Checks that a checkpoint is complete and fits its config. It reads the vectors, and only plans the matrices."""
-    model, tensor_map = checkpoint.describe()
+    model, tensor_map, *_ = checkpoint.describe()
     sizes = model.hidden_size, model.residual_width, model.vocab_size
     w = WeightLoader(checkpoint.tensors(), tensor_map, sizes, weights, execution, share)
     with checkpoint.blamed():
@@ -33,6 +34,13 @@ def plan_weights(
             model = dataclasses.replace(model, tie_word_embeddings=False)
         _load_model(w, model)
         _account_for_other_tensors(w.tensors.unread(), len(model.layers))
+    if share is None and (head := find_draft_head(checkpoint)):  # A model that spans hosts does not draft.
+        try:
+            model = _add_draft_head(w, model, head, weights)
+        except CheckpointError as error:
+            if checkpoint.named_head:
+                raise
+            warn(f"the model will decode without its draft head: {error}")
     warn_of_widening(w.plans.values())
     packings = {name: plan.packing for name, plan in w.plans.items()}
     return Contents(packings, {name: len(values) for name, values in w.vectors.items()}, model), w
@@ -45,19 +53,39 @@ def _load_model(w: WeightLoader, model: ModelSpec) -> None:
     # Its rows are looked up as they are packed, so they can be neither rotated nor in act-order.
     plan = plan_import([embedding], (), format and without_rotation(format))
     w.plans["embedding"] = plan_as(plan.matrices, (), "f16") if plan.packing.reordered else plan
-    for w.layer, layer in enumerate(model.layers):
-        for block in layer.blocks:
-            if block.pre_norm:
-                model.connection_of(block.op).load_weights(w, block.op.name, block.op.pre_norm_role)
-            block.op.load_weights(w)
-            if block.post_norm:
-                w.add_norm(f"{block.op.name}_post_norm", model.hidden_size)
-        if layer.scales_output:
-            w.add_vector("layer_scale", 1)
+    _load_layers(w, model, 0)
     w.layer = None
     model.connection.load_weights(w, "final", "final_norm")
     if not model.tie_word_embeddings:
         w.add_linear("head", model.vocab_size, model.hidden_size, min_bits=8)
+
+
+def _load_layers(w: WeightLoader, decoder: Decoder, first_index: int) -> None:
+    for w.layer, layer in enumerate(decoder.layers, first_index):
+        for block in layer.blocks:
+            if block.pre_norm:
+                decoder.connection_of(block.op).load_weights(w, block.op.name, block.op.pre_norm_role)
+            block.op.load_weights(w)
+            if block.post_norm:
+                w.add_norm(f"{block.op.name}_post_norm", decoder.hidden_size)
+        if layer.scales_output:
+            w.add_vector("layer_scale", 1)
+
+
+def _add_draft_head(main: WeightLoader, model: ModelSpec, found: FoundHead, weights: str | None) -> ModelSpec:
+    """Adds the head's weights to the model's, unless it raises."""
+    (head, tensor_map, counts_from_zero), first = found.description, len(model.layers)
+    sizes = head.hidden_size, head.residual_width, model.vocab_size
+    w = WeightLoader(found.checkpoint.tensors(), tensor_map, sizes, weights, main.execution, None)
+    w.layer, w.first_layer = first, first if counts_from_zero else 0
+    with found.checkpoint.blamed():
+        head.projection.load_weights(w, model.hidden_size)
+        head.connection.load_weights(w, "final", "final_norm")
+        _load_layers(w, head, first)
+        model = dataclasses.replace(model, draft_head=head)
+    main.plans |= w.plans
+    main.vectors |= w.vectors
+    return model
 
 
 def _has_own_head(w: WeightLoader) -> bool:

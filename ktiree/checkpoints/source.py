@@ -19,21 +19,28 @@ def find_checkpoint(
     revision: str | None = None,
     wanted: Wanted | None = None,
     check: Callable[[Checkpoint], object] | None = None,
+    draft_head: object = None,
 ) -> Checkpoint:
     """Finds a checkpoint on disk or on the hub, and downloads it if need be.
 
     Args:
         wanted: Only the files with such tensors are downloaded or opened.
         check: Can refuse the checkpoint by its headers, before any weights are downloaded.
+        draft_head: Another checkpoint, which holds its draft head.
     """
     found = _locate(source, revision, wanted)
-    if isinstance(found, Checkpoint):
-        return found
-    if not found.is_downloaded:
+    head = None if draft_head is None else find_checkpoint(draft_head, progress=progress)
+
+    def opened() -> Checkpoint:
+        checkpoint = found if isinstance(found, Checkpoint) else found.checkpoint()
+        checkpoint.named_head = head
+        return checkpoint
+
+    if not (isinstance(found, Checkpoint) or found.is_downloaded):
         if check:
-            check(found.checkpoint())
+            check(opened())
         found.download(progress)
-    return found.checkpoint()
+    return opened()
 
 
 def preview_checkpoint(source: object, revision: str | None) -> Checkpoint:
@@ -76,4 +83,5 @@ def _locate(source: object, revision: str | None, wanted: Wanted | None) -> Chec
 def _local_gguf(shard: Path) -> Checkpoint:
     # The file itself is not resolved: in the hub's cache it links to a name that has no other shards beside it.
     first = shard.parent.resolve() / gguf_files.shard_names(shard.name)[0]
-    return GgufCheckpoint(str(first), first)
+    beside = gguf_files.sidecars(first.name, (file.name for file in first.parent.glob("*")))
+    return GgufCheckpoint(str(first), first, sidecars=[first.with_name(name) for name in beside])

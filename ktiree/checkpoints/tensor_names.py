@@ -72,3 +72,16 @@ GGUF_NAMES: TensorNames = {
         for role, part in [("streams", "fn"), ("stream_bases", "base"), ("stream_scales", "scale")]
     },
 }
+# What a head for multi-token prediction has besides its layer. Its copies of the model's tensors are not read.
+MTP_NAMES: TensorNames = {
+    "draft_embedding_norm": ".enorm",
+    "draft_hidden_norm": ".hnorm",
+    "draft_projection": ".eh_proj",
+    "final_norm": ".shared_head.norm",
+}
+GGUF_MTP_NAMES: TensorNames = {
+    "draft_embedding_norm": ".nextn.enorm",
+    "draft_hidden_norm": ".nextn.hnorm",
+    "draft_projection": ".nextn.eh_proj",
+    "final_norm": ".nextn.shared_head_norm",
+}

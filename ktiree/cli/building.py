@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from ktiree.cli.options import ModelName, Revision, Threads, Weights
+from ktiree.cli.options import DraftHead, ModelName, Revision, Threads, Weights
 from ktiree.cli.terminal import show
 from ktiree.errors import ArgumentError
 from ktiree.utils.progress import note, progress_bar
@@ -72,6 +72,7 @@ def bundle(
     output: Output,
     weights: Weights = None,
     revision: Revision = None,
+    draft_head: DraftHead = None,
     targets: Targets = None,
     cpu: Cpu = None,
     threads: Threads = None,
@@ -88,7 +89,7 @@ def bundle(
     from ktiree.runtime.runtime import Runtime, execution_of
 
     chosen = targets_to_compile(targets or [], cpu)
-    source = find_source(model, weights, execution_of(Runtime(threads=threads)), revision)
+    source = find_source(model, weights, execution_of(Runtime(threads=threads)), revision, draft_head)
     staged = (False, True) if expert_group and source.contents.model.moe_layers else (False,)
     builds = [Build(*each) for each in itertools.product(chosen, staged, (False, True) if sparse else (False,))]
     show(f"Bundled {write_bundle(source, output, builds, progress=True)}.")

@@ -86,7 +86,7 @@ def _model_facts(source: str, revision: str | None, weights: str | None, options
     check_format(weights)
     origin = find_bundle(source, revision) or preview_checkpoint(source, revision)
     if isinstance(origin, Bundle):
-        origin.require_weights(weights)
+        origin.require_options(weights)
         contents, vocabulary = origin.contents, origin.vocabulary()
     else:
         try:
@@ -108,6 +108,7 @@ def _model_facts(source: str, revision: str | None, weights: str | None, options
         "layers": len(model.layers),
         "experts": routed.router.num_experts if routed else 0,
         "experts_per_token": routed.router.top_k if routed else 0,
+        "has_draft_head": model.draft_head is not None,
         "formats": sorted({each.layout.name for each in packings}),
         "context": sizes.context,
         "cache_tokens": sizes.tokens,

@@ -33,6 +33,10 @@ CacheTokens = Annotated[
     int | None, typer.Option(min=1, help="The KV cache's size in tokens, for all requests.", show_default="by memory")
 ]
 CacheDtype = Annotated[str, typer.Option(help="The KV cache's type: f16, bf16, q8_0 or q4_0.")]
+DraftHead = Annotated[
+    str | None,
+    typer.Option(help="A checkpoint with the model's draft head, such as Gemma 4's assistant.", show_default="its own"),
+]
 StepTokens = Annotated[
     int | None, typer.Option(min=1, help="The most tokens in a step.", show_default="512 to 4,096, by the model")
 ]
@@ -48,7 +52,14 @@ class LoadOptions:
     cache_tokens: CacheTokens = None
     cache_dtype: CacheDtype = "f16"
     step_tokens: StepTokens = None
-    draft: Annotated[str | None, typer.Option(help="Speculative decoding: 'lookup', or a draft model.")] = None
+    draft: Annotated[
+        str | None,
+        typer.Option(
+            help="Speculative decoding: mtp, lookup, mtp+lookup, off, or a draft model.",
+            show_default="mtp, if the model has a draft head",
+        ),
+    ] = None
+    draft_head: DraftHead = None
     sparse_tokens: Annotated[
         int | None, typer.Option(help="The token budget of sparse attention in decode.", show_default="all")
     ] = None
@@ -63,12 +74,13 @@ class LoadOptions:
     def load(self, source: str, **more: Any) -> tuple["ktiree.Model", Any]:
         """Returns the model and the value of its `draft` setting. `more` holds further keywords of `ktiree.load`."""
         from ktiree.engine.model import parts_of
+        from ktiree.engine.speculation import DRAFT_KINDS
 
         options = dataclasses.asdict(self)
         runtime = ktiree.Runtime(**{name: options.pop(name) for name in ("threads", "shards", "target")})
         draft = options.pop("draft")
         model = ktiree.load(source, runtime=runtime, **options, **more)
-        if draft in (None, "lookup"):
+        if draft is None or draft in DRAFT_KINDS:
             return model, draft
         # The draft model's KV cache gets a fixed size, since the main model's was already sized by the free memory.
         parts = parts_of(model)

@@ -108,8 +108,10 @@ class CacheOptions:
             for shape, layers in model.cache_groups.items():
                 format = shape.page_format(self.dtype, self.target)
                 heads = shape.kv_heads, shape.query_heads
-                groups.append(CacheGroup(len(layers), *heads, format, tokens, self.shared, shards, shape.window))
-            states = States(sizes.slots, model.state_floats) if sizes.slots else None
+                rest = shape.window, sum(layer >= len(model.layers) for layer in layers)
+                groups.append(CacheGroup(len(layers), *heads, format, tokens, self.shared, shards, *rest))
+            draft_floats = model.state_floats - model.without_draft_head().state_floats
+            states = States(sizes.slots, model.state_floats, draft_floats) if sizes.slots else None
         except ReservationError as error:
             if self.tokens is None and sizes.tokens > sizes.context:  # A limit on address space may allow one context.
                 groups.clear()

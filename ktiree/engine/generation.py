@@ -8,9 +8,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ktiree.engine.draft_policy import HeadRequest
 from ktiree.engine.request import Request
 from ktiree.engine.speculation import Speculation
 from ktiree.errors import ArgumentError, Error
+from ktiree.kvcache.prefixes import common_length
+from ktiree.ops.guessing import Guesser
 from ktiree.ops.logprobs import TokenLogprobs
 from ktiree.ops.sampling import NotFiniteError, Sampler
 from ktiree.runtime.buffers import Buffer
@@ -150,8 +153,22 @@ class Generation(Job):
 
     @property
     def first_sampler(self) -> Sampler | None:
-        is_certain = not (self.needs_all_logits or (self._speculation and self.draft))
+        is_certain = not (self.needs_all_logits or self.draft)
         return self._sampler if is_certain and isinstance(self._sampler, Sampler) else None
+
+    @property
+    def head_request(self) -> HeadRequest | None:
+        return self._speculation.head if self._speculation else None
+
+    @property
+    def room_for_draft(self) -> int:
+        return self._left - 1
+
+    def ends_at(self, token: int) -> bool:
+        return token in self._end_tokens
+
+    def new_guesser(self) -> Guesser:
+        return Guesser(self._sampler)
 
     def resume(self, received: int) -> None:
         self.is_paused, self._received = False, received
@@ -186,18 +203,15 @@ class Generation(Job):
             self.statistics.ended |= bool(self.stop_string)
             if self.stop_string and self.keeps_stop_string:
                 self._write(self.stop_string)
-        if self.is_done or not speculation:
+        self.statistics.drafted += len(draft)
+        self.statistics.accepted += common_length(draft, self.tokens[known:])
+        if self.is_done or not (speculation and speculation.proposer):
             return None
-        if draft:
-            accepted = self.cached - known
-            speculation.adapt(len(draft), accepted)
-            self.statistics.drafted += len(draft)
-            self.statistics.accepted += accepted
-        return speculation.propose(self.tokens, self._left - 1)
+        return speculation.proposer.propose(self.tokens, self.room_for_draft, self.new_guesser)
 
     def take_draft(self, proposal: list[int]) -> None:
-        if self._speculation:  # The job may have ended meanwhile.
-            self.draft = self._speculation.draft(proposal)
+        if self._speculation and self._speculation.proposer:  # The job may have ended meanwhile.
+            self.draft = self._speculation.proposer.draft(proposal)
 
     def end(self, failure: BaseException | None) -> None:
         # The caller may keep the job for long, and these hold vocabulary-sized arrays.

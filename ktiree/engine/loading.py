@@ -43,6 +43,7 @@ def load(
     *,
     weights: str | None = None,
     revision: str | None = None,
+    draft_head: str | os.PathLike[str] | None = None,
     context: int | None = None,
     cache_tokens: int | None = None,
     cache_dtype: str = "f16",
@@ -65,6 +66,8 @@ def load(
             default the checkpoint's own formats. Weights that are already quantized are requantized only to save
             bits, or for AMX's "w4a8" and "w8a8".
         revision: For a hub id, a branch, a tag or a commit.
+        draft_head: Another checkpoint that holds the model's draft head, such as Gemma 4's assistant. By default the
+            head is in the model's own files, or in an `mtp-*.gguf` beside them.
         context: The maximum sequence length. By default the model's limit, or as much as the KV cache can hold.
         cache_tokens: The KV cache's capacity. By default it is sized from the memory left after the weights.
         cache_dtype: The KV cache's type: "f16", "bf16", "q8_0" or "q4_0".
@@ -93,7 +96,7 @@ def load(
         sparse=sparse,
         shared=shared_cache,
     )
-    return load_model(source, weights, cache, execution, progress, None, revision, chat_template, folder)
+    return load_model(source, weights, cache, execution, progress, None, revision, chat_template, folder, draft_head)
 
 
 class Hosts(Protocol):
@@ -113,6 +116,7 @@ def load_model(
     revision: str | None = None,
     chat_template: str | None = None,
     prompt_folder: PromptFolder | None = None,
+    draft_head: object = None,
 ) -> Model:
     check_format(weights)
     if not isinstance(chat_template, str | None):
@@ -122,7 +126,9 @@ def load_model(
         cache_options.check(headers.describe().model)
         checkpoint_source(headers, weights, execution)
 
-    origin = find_bundle(source, revision) or find_checkpoint(source, progress=progress, revision=revision, check=check)
+    origin = find_bundle(source, revision) or find_checkpoint(
+        source, progress=progress, revision=revision, check=check, draft_head=draft_head
+    )
     model = origin.contents.model if isinstance(origin, Bundle) else origin.describe().model
     cache_options.check(model)  # Fail before packing, which can take an hour.
     share = None
@@ -137,7 +143,7 @@ def load_model(
     shards = execution.whole.shards if target.tuned and hosts is None else ()
     if isinstance(origin, Bundle):
         bundle = origin
-        bundle.require_weights(weights)
+        bundle.require_options(weights, draft_head)
         bundle.check_weights(progress=progress)
     else:
         bundle = cached_bundle(origin, weights, build, share, execution, progress)
@@ -156,16 +162,20 @@ def load_model(
     compiled = compiled._replace(on_disk=bundle.on_disk())
     experts = _joined_experts(bundle, share if bundle is origin else None, hosts, progress) if hosts else []
 
-    cache, foreign = cache_options.new_cache(model, sizes, shards)
+    cache, foreign = cache_options.new_cache(bundle.contents.model, sizes, shards)
     runner = ModelRunner(bundle.contents, compiled, experts, execution, cache, cache_options.sparse, sizes.step_tokens)
     prompt_cache = None
     if prompt_folder:
-        layout = PromptLayout(cache, bundle.identity.source or bundle.identity.packed, cache_options.sparse)
-        prompt_cache = PromptCache(cache, PromptStore(prompt_folder, layout, text.message_ends))
+        known_as = cache, bundle.identity.source or bundle.identity.packed, cache_options.sparse
+        layouts = [PromptLayout(*known_as)]
+        if runner.draft_head and runner.draft_head.has_cache:
+            layouts.append(PromptLayout(*known_as, with_draft_head=False))
+        prompt_cache = PromptCache(cache, PromptStore(prompt_folder, layouts, text.message_ends))
     scheduler = Scheduler[Job](
         cache,
         retained_tokens=sizes.retained_tokens if sizes.retained_tokens < sizes.tokens else None,
         writes_previous_block=runner.tracks_importance,
+        writes_previous_token=bool(runner.draft_head and runner.draft_head.has_cache),
         message_ends=text.message_ends,
         reasoning_ends=text.reasoning_ends,
         prompt_cache=prompt_cache,

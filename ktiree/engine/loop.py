@@ -19,6 +19,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from ktiree.engine import disk_threads
 from ktiree.engine.generation import Job
+from ktiree.engine.head_drafter import HeadDrafter
 from ktiree.engine.runner import ModelRunner
 from ktiree.engine.scheduler import NoRoomError, Scheduled, Scheduler
 from ktiree.engine.step_arguments import Segment
@@ -91,6 +92,7 @@ class Engine:
         self.runner, self.context, self.load = runner, context, Load.of(scheduler)
         self._scheduler: Scheduler[Job] | None = scheduler
         self._awaiting_drafts: set[Job] = set()
+        self._head_drafter = HeadDrafter()
         self._inbox = collections.deque[Callable[[], None]]()
         self._dropped = collections.deque[object]()  # Not empty once a job's handle has been collected.
         self._wakeups = queue.SimpleQueue[object]()
@@ -209,12 +211,12 @@ class Engine:
             return True
         self.load = Load.of(scheduler)
         if planned:
-            self._compute(planned, start)
+            self._compute(scheduler, planned, start)
         for job in proposals:
             job.unblock_target()
         return bool(planned)
 
-    def _compute(self, planned: list[Scheduled[Job]], start: float) -> None:
+    def _compute(self, scheduler: Scheduler[Job], planned: list[Scheduled[Job]], start: float) -> None:
         segments = [
             Segment(allocation, job.cached, tokens, rows, slot, is_generated=job.cached >= job.prompt_length)
             for job, allocation, tokens, rows, slot in planned
@@ -228,11 +230,17 @@ class Engine:
             return
         for job, segment, rows in zip(jobs, segments, results, strict=True):
             try:
-                if proposal := job.take(segment.tokens, rows):
+                if (proposal := job.take(segment.tokens, rows)) and proposal.done():
+                    self._take_draft(job, proposal)
+                elif proposal:
                     self._awaiting_drafts.add(job)
                     proposal.add_done_callback(partial(self._send_draft, job))
             except BaseException as error:
                 self._end([job], error)
+        if head := self.runner.draft_head:
+            self._head_drafter.draft(
+                head, scheduler, list(zip(jobs, segments, strict=True)), time.perf_counter() - start
+            )
         seconds = time.perf_counter() - start
         for job, segment in zip(jobs, segments, strict=True):
             if segment.is_generated:

@@ -50,7 +50,7 @@ class Settings(TypedDict, total=False):
     reasoning_budget: int | None
     parallel_tool_calls: bool | None
     template_args: Mapping[str, Any] | None
-    draft: "Literal['lookup'] | Model | None"
+    draft: "Literal['mtp', 'lookup', 'mtp+lookup', 'off'] | Model | None"
     draft_tokens: int | None
     accept: str | None
     accept_window: int | None

@@ -87,11 +87,11 @@ class PromptCache:
         hold = self._cache.fork(allocation, hit.length)
 
         def read(task: Task) -> bool:
-            if _attempt("restore a prompt", lambda: store.restore(hit.record, parts, hold, lambda: task.is_cancelled)):
+            if _attempt("restore a prompt", lambda: store.restore(hit, parts, hold, lambda: task.is_cancelled)):
                 return True
             hit.record.is_broken = True
             # Queued now, so that damaged parts are gone before the recomputed prompt is saved.
-            self.threads.write(Task(lambda _: _attempt("check a prompt", lambda: store.delete_damaged(hit.record))))
+            self.threads.write(Task(lambda _: _attempt("check a prompt", lambda: store.delete_damaged(hit))))
             return False
 
         self._transfers.append(Transfer(task := Task(read), hold))

@@ -31,7 +31,7 @@ class Prompts:
         def write(scheduler: Scheduler[Job]) -> None:
             cache, latest = self._engine.runner.cache, _latest(scheduler)
             group = cache.groups[0]
-            lengths, tokens = [len(latest.tokens)] * group.layers, latest.tokens.tolist()
+            lengths, tokens = [len(latest.tokens)] * group.model_layers, latest.tokens.tolist()
             saved = dump.Saved(latest.allocation, lengths, tokens, tracks_importance=group.tracks_importance)
             dump.save(path, cache, saved, self._identity.name)
 

@@ -1,6 +1,6 @@
 """The result of `details=True`: a reply with its parsed parts, its tokens and its token counts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from ktiree.engine.generation import Generation
@@ -20,6 +20,7 @@ class Reply:
         logprobs: One for each of `token_ids`, if they were requested.
         finish_reason: None in all pieces but the last.
         cached_tokens: How many of the `prompt_tokens` came from a cache.
+        drafted_tokens: How many draft tokens have been verified so far, of which `accepted_tokens` were kept.
     """
 
     text: str
@@ -30,6 +31,9 @@ class Reply:
     finish_reason: FinishReason | None
     prompt_tokens: int
     cached_tokens: int
+    # These depend on timing, so replies that differ only in them are equal.
+    drafted_tokens: int = field(default=0, compare=False)
+    accepted_tokens: int = field(default=0, compare=False)
 
 
 class ReplyReader:
@@ -63,4 +67,6 @@ class ReplyReader:
             reason,
             job.prompt_length,
             job.statistics.cached,
+            job.statistics.drafted,
+            job.statistics.accepted,
         )

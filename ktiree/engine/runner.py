@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ktiree.bundles.modules import ModelModule
+from ktiree.engine.head_runner import HeadRunner
 from ktiree.engine.scratch import max_logit_rows
 from ktiree.engine.step_arguments import MAX_KEPT_ROWS, Arguments, Segment, StepArguments
 from ktiree.engine.step_size import step_tokens_at
@@ -80,6 +81,8 @@ class ModelRunner:
         self._arguments = StepArguments(self.model, len(execution.whole.masks))
         self.latent_forms = self._arguments.latent_forms
         self._loaded: _Loaded | None = _Loaded(compiled, cache, experts)
+        has_head = "draft" in compiled.entry_points
+        self.draft_head = HeadRunner(self.model, compiled, execution, cache) if has_head else None
         self._stage_buffers: _StageBuffers | None = None
         self._last_call: Call | None = None
 
@@ -107,6 +110,8 @@ class ModelRunner:
         else:
             call = self.call_for([len(each.tokens) for each in segments], arguments)
             call.device.run(call)
+        if self.draft_head and isinstance(hidden_states := arguments["hidden_states"], Buffer):
+            self.draft_head.follow_step(segments, hidden_states.array)
         logits = arguments["logits"]
         assert isinstance(logits, Buffer)
         rows = iter([logits]) if len(logits.array) == 1 else map(Buffer, logits.array[:, None])
@@ -127,7 +132,7 @@ class ModelRunner:
     def close(self) -> None:
         for group in self._loaded.cache.groups if self._loaded else ():
             group.close()
-        self._loaded = self._stage_buffers = self._last_call = None
+        self._loaded = self.draft_head = self._stage_buffers = self._last_call = None
         self.execution.release_scratch()
 
     def _run_stages(self, tokens: int, arguments: Arguments) -> None:

@@ -49,6 +49,8 @@ class Scheduler(Generic[_Request]):
     Args:
         retained_tokens: The prefix cache is evicted before more tokens than this are in use.
         writes_previous_block: Whether computing a token also updates the previous block, as the dynamic anchor does.
+        writes_previous_token: Whether it updates the previous token's place, as a draft head does. The head needs
+            that token's hidden state, so without snapshots a sequence resumes by computing one token again.
         message_ends: The tokens that end a message of a chat.
         reasoning_ends: The tokens that end the reasoning of a reply.
         prompt_cache: Saves finished sequences to disk, and restores them.
@@ -60,12 +62,15 @@ class Scheduler(Generic[_Request]):
         *,
         retained_tokens: int | None = None,
         writes_previous_block: bool = False,
+        writes_previous_token: bool = False,
         message_ends: Collection[int] = (),
         reasoning_ends: Collection[int] = (),
         prompt_cache: PromptCache | None = None,
     ) -> None:
         self.cache, self.prefixes = cache, PrefixCache(cache, message_ends)
         self._retained_tokens, self._writes_previous_block = retained_tokens, writes_previous_block
+        self._rewritten_tokens = BLOCK_TOKENS if writes_previous_block else int(writes_previous_token)
+        self._recomputed_tokens = int(writes_previous_token and not cache.states)
         self.requests: dict[_Request, None] = {}  # In the order of their arrival.
         self.running: dict[_Request, Allocation] = {}  # The requests that hold blocks.
         self.preemptions, self._turns = 0, itertools.count(1)
@@ -106,7 +111,7 @@ class Scheduler(Generic[_Request]):
         for request, (task, length) in list(self._restoring.items()):
             if task in finished and task.has_succeeded:
                 del self._restoring[request]
-                request.cached = length
+                request.cached = length - self._recomputed_tokens
             elif task in finished:
                 self._release(request)  # It will be admitted again, without the broken record.
 
@@ -122,6 +127,14 @@ class Scheduler(Generic[_Request]):
         limit = self._retained_tokens
         while self.prefixes.can_evict and not self.cache.has_room(allocation, start, end, max_used_tokens=limit):
             self.prefixes.evict_block()
+
+    def reserve(self, request: _Request, start: int, count: int) -> int:
+        """Allocates blocks for up to `count` draft tokens from `start` on, without preemption. Returns for how many."""
+        allocation = self.running[request]
+        self.evict(allocation, start, start + count)
+        count = min(count, BLOCK_TOKENS * blocks_for(start) - start + self.cache.free_tokens)
+        self.cache.make_writable(allocation, start, start + count)
+        return count
 
     def plan(
         self, tokens_at: Callable[[int], int], max_rows: int, only: Callable[[_Request], bool] | None = None
@@ -234,8 +247,8 @@ class Scheduler(Generic[_Request]):
             later = len(shares) - len(planned) - 1  # Each later request needs a state slot.
             spare_slots = self._snapshots.free_slots - 1 - later if self._snapshots else spare
             allocation, start, end = self.running[request], request.cached, request.cached + share
-            if share > SMALL_STEP_TOKENS:
-                end = self.cache.extend_windows(allocation, start, end)
+            if end - (first_written := self._written_span(request)[0]) > SMALL_STEP_TOKENS:
+                end = self.cache.extend_windows(allocation, first_written, end)
             draft = self._fitting_draft(request, min(spare, spare_slots), end)
             spare -= len(draft)
             rows = end - start if request.needs_all_logits else int(end == len(request.tokens)) + len(draft)
@@ -246,14 +259,9 @@ class Scheduler(Generic[_Request]):
         return planned
 
     def _fitting_draft(self, request: _Request, max_length: int, end: int) -> list[int]:
-        """Returns as much of the draft as fits without preemption, and allocates its blocks."""
         if not request.draft or end < len(request.tokens):
             return []
-        allocation, draft = self.running[request], request.draft[:max_length]
-        self.evict(allocation, end, end + len(draft))
-        draft = draft[: BLOCK_TOKENS * blocks_for(end) - end + self.cache.free_tokens]
-        self.cache.make_writable(allocation, end, end + len(draft))
-        return draft
+        return request.draft[: self.reserve(request, end, min(len(request.draft), max_length))]
 
     def _admit(self, request: _Request, earlier: dict[_Request, None]) -> bool:
         """Admits a request at its longest cached prefix, unless an earlier request is prefilling a longer one."""
@@ -278,7 +286,7 @@ class Scheduler(Generic[_Request]):
                     self._plans[leader].branch_points.add(coming)
                 self._waiting_for_prefix[request] = leader, coming
                 return False
-        request.cached = shared
+        request.cached = shared = max(shared - self._recomputed_tokens, 0)
         self.running[request] = own = self.cache.fork(source, shared) if source else self.cache.allocate()
         if self._snapshots:
             self._plans[request] = self._snapshots.plan(request, own, max_common, pinned)
@@ -341,7 +349,7 @@ class Scheduler(Generic[_Request]):
         return victim is not None
 
     def _written_span(self, request: Request) -> tuple[int, int]:
-        return max(request.cached - BLOCK_TOKENS * self._writes_previous_block, 0), len(request.tokens)
+        return max(request.cached - self._rewritten_tokens, 0), len(request.tokens)
 
     def _victim(self, request: _Request, earlier: dict[_Request, None]) -> _Request | None:
         """Chooses whom to preempt: the newest paused request, or else the newest that arrived after this one."""

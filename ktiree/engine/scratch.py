@@ -26,7 +26,9 @@ def max_logit_rows(model: ModelSpec) -> int:
 def bytes_per_step_token(model: ModelSpec) -> int:
     """Returns the scratch memory that grows with a step. Identical ops reuse their memory, so they count once."""
     ops = {op for _, op in model.ops}
-    return 4 * (8 * model.residual_width + sum(op.scratch_floats(model.hidden_size) for op in ops))
+    return 4 * (
+        8 * model.residual_width + 2 * model.draft_width + sum(op.scratch_floats(model.hidden_size) for op in ops)
+    )
 
 
 def scratch_bytes(model: ModelSpec, target: Target, context: int, step_tokens: int) -> int:

@@ -1,13 +1,15 @@
 """Builds a generation job from the keywords of `generate` and `chat`."""
 
 import functools
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ktiree.engine.draft_model import DraftModel
+from ktiree.engine.draft_policy import HeadRequest
 from ktiree.engine.generation import Generation
 from ktiree.engine.parts import ModelParts
-from ktiree.engine.speculation import RULES, Drafter, PromptLookup, Speculation
+from ktiree.engine.speculation import DRAFT_KINDS, RULES, Drafter, PromptLookup, Proposer, Speculation
 from ktiree.errors import ArgumentError
 from ktiree.ops.logprobs import MAX_TOP_LOGPROBS, token_logprobs
 from ktiree.ops.sampling import Sampler, constrain
@@ -77,7 +79,7 @@ def generation_for(model: ModelParts, request: Prompt, *, streams: bool, scores_
         min(limit, room),
         ends,
         reader,
-        _speculation(model, given, scope),
+        _speculation(model, given, scope, ends),
         streams=streams,
         guide=guide,
         scorer=scorer,
@@ -141,26 +143,31 @@ def _stop_strings(stop: Any) -> Sequence[str]:
     return strings
 
 
-def _speculation(model: ModelParts, given: Mapping[str, Any], scope: str) -> Speculation | None:
+def _speculation(model: ModelParts, given: Mapping[str, Any], scope: str, ends: frozenset[int]) -> Speculation | None:
     max_length = arguments.integer("draft_tokens", given.get("draft_tokens", 16), 1, 256)
     rule = arguments.choice("accept", given.get("accept", "exact"), RULES)
     window = arguments.integer("accept_window", given.get("accept_window", 0), 0, 256)
     if window and rule != "top_p":
         raise ArgumentError('accept_window needs accept="top_p"')
-    if (draft := given.get("draft")) is None:
+    draft = given.get("draft", "mtp" if model.runner.draft_head else "off")
+    if not ((isinstance(draft, str) and draft in DRAFT_KINDS) or isinstance(draft, ModelParts)) or draft is model:
+        found, kinds = "the model itself" if draft is model else repr(draft), ", ".join(map(json.dumps, DRAFT_KINDS))
+        raise ArgumentError(f"draft must be {kinds} or another loaded model, not {found}")
+    if draft == "off":
         return None
     if model.runner.sparse:
         raise ArgumentError("drafts do not work with sparse attention; leave out draft or sparse_tokens")
-    drafter: Drafter
-    if isinstance(draft, str) and draft == "lookup":
-        drafter = PromptLookup()
-    elif not isinstance(draft, ModelParts) or draft is model:
-        found = "the model itself" if draft is model else repr(draft)
-        raise ArgumentError(f'draft must be "lookup" or another loaded model, not {found}')
-    elif draft.engine.is_closed:
+    if isinstance(draft, ModelParts):
+        return Speculation(Proposer(_draft_model(model, draft, scope), max_length), None, rule, window)
+    if "mtp" in draft and not model.runner.draft_head:
+        raise ArgumentError(f"draft={draft!r} needs a draft head, and this model was loaded without one")
+    head = HeadRequest(model.runner.model.vocab_size, max_length, ends) if "mtp" in draft else None
+    return Speculation(Proposer(PromptLookup(), max_length) if "lookup" in draft else None, head, rule, window)
+
+
+def _draft_model(model: ModelParts, draft: ModelParts, scope: str) -> Drafter:
+    if draft.engine.is_closed:
         raise ArgumentError("the draft model is closed")
-    elif not model.text.shares_tokens_with(draft.text):
+    if not model.text.shares_tokens_with(draft.text):
         raise ArgumentError("the draft model has another tokenizer; it needs the model's own")
-    else:
-        drafter = DraftModel(draft.engine, model.runner.model.vocab_size, scope)
-    return Speculation(drafter, max_length, rule, window)
+    return DraftModel(draft.engine, scope)

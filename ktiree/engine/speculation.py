@@ -1,12 +1,17 @@
 """Speculative decoding: proposes draft tokens, so that one step can verify several."""
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Protocol
 
+from ktiree.engine.draft_policy import HeadRequest
+from ktiree.kvcache.prefixes import common_length
+from ktiree.ops.guessing import Guesser
 from ktiree.ops.sampling import Sampler
 from ktiree.runtime.buffers import Buffer
 
+DRAFT_KINDS = ("mtp", "lookup", "mtp+lookup", "off")
 RULES = ("exact", "top_p")
 _MAX_NGRAM, _MIN_NGRAM = 4, 2
 _CANDIDATES = 16  # The top-p rule accepts a draft token only among this many top tokens.
@@ -18,7 +23,7 @@ class Drafter(Protocol):
 
     probe_interval: int  # The number of steps between probes while drafting is off.
 
-    def propose(self, tokens: list[int], count: int) -> Future[list[int]]:
+    def propose(self, tokens: list[int], count: int, new_guesser: Callable[[], Guesser]) -> Future[list[int]]:
         """Proposes up to `count` tokens to follow `tokens`, which only grow from call to call."""
 
 
@@ -37,8 +42,11 @@ class PromptLookup:
         self._ends: dict[tuple[int, ...], int] = {}
         self._indexed = 0
 
-    def propose(self, tokens: list[int], count: int) -> Future[list[int]]:
-        return completed(self.look_up(tokens, count))
+    def propose(self, tokens: list[int], count: int, new_guesser: Callable[[], Guesser]) -> Future[list[int]]:
+        if not (found := self.look_up(tokens, count)):
+            return completed([])
+        guesser = new_guesser()
+        return completed([guesser.record(token) for token in itertools.takewhile(guesser.allows, found)])
 
     def look_up(self, tokens: list[int], count: int) -> list[int]:
         sizes = range(_MAX_NGRAM, _MIN_NGRAM - 1, -1)
@@ -52,48 +60,59 @@ class PromptLookup:
         return []
 
 
-class Speculation:
-    """Adapts the length of one request's drafts.
+class Proposer:
+    """Asks a drafter for one request's drafts, and adapts their length to how the earlier ones fared.
 
-    The draft length starts at zero, where a proposal is only a probe: it is compared with the next token, and costs
-    the target model nothing. Two correct probes in a row turn drafting on.
+    The length starts at zero, where a proposal is only a probe: it is compared with the next token, and costs the
+    target model nothing. Two correct probes in a row turn drafting on.
     """
 
-    def __init__(self, drafter: Drafter, max_length: int, rule: str, window: int) -> None:
-        self._drafter, self._max_length, self._rule, self._window = drafter, max_length, rule, window
+    def __init__(self, drafter: Drafter, max_length: int) -> None:
+        self._drafter, self._max_length = drafter, max_length
         self.length, self._pause, self._correct_probes = 0, 0, 0
-        self._probe: list[int] = []
+        self._proposal: list[int] = []
+        self._position = 0  # Where the last proposal began.
 
-    def propose(self, tokens: list[int], room: int) -> Future[list[int]] | None:
+    def propose(self, tokens: list[int], room: int, new_guesser: Callable[[], Guesser]) -> Future[list[int]] | None:
         """Requests a draft or a probe to follow `tokens`, which include the last step's, if one is due."""
-        if self._probe:
-            self._correct_probes = self._correct_probes + 1 if self._probe == tokens[-1:] else 0
-            self._pause = 0 if self._correct_probes else self._drafter.probe_interval - 1
-            self._probe = []
-            if self._correct_probes == _PROBES_TO_RESUME:
-                self.length, self._correct_probes = min(2, self._max_length), 0
+        if self._proposal:
+            self._adapt(self._proposal, tokens[self._position :])
+        self._proposal, self._position = [], len(tokens)
         if self.length:
-            return self._drafter.propose(tokens, min(self.length, room)) if room else None
+            return self._drafter.propose(tokens, min(self.length, room), new_guesser) if room else None
         if self._pause:
             self._pause -= 1
             return None
-        return self._drafter.propose(tokens, 1)
+        return self._drafter.propose(tokens, 1, new_guesser)
 
     def draft(self, proposal: list[int]) -> list[int]:
         """Returns the tokens of a proposal that the next step should verify, which is none for a probe."""
-        if self.length:
-            return proposal
-        self._probe = proposal
+        self._proposal = proposal
         if not proposal:
             self._correct_probes = 0
-        return []
+        return proposal if self.length else []
 
-    def adapt(self, drafted: int, accepted: int) -> None:
-        if accepted == drafted:
+    def _adapt(self, proposal: list[int], sampled: list[int]) -> None:
+        correct = common_length(proposal, sampled)
+        is_right = correct == min(len(proposal), len(sampled))
+        if not self.length:
+            self._correct_probes = self._correct_probes + 1 if is_right else 0
+            if self._correct_probes == _PROBES_TO_RESUME:
+                self.length, self._correct_probes = min(2, self._max_length), 0
+        elif is_right:
             self.length = min(self.length + 2, self._max_length)
         else:
-            self.length = self.length - 1 if 2 * accepted >= drafted else min(self.length // 2, 2 * accepted)
-            self._pause = 0 if self.length else self._drafter.probe_interval - 1
+            self.length = self.length - 1 if 2 * correct >= len(proposal) else min(self.length // 2, 2 * correct)
+        self._pause = 0 if self.length or is_right else self._drafter.probe_interval - 1
+
+
+class Speculation:
+    """One request's sources of drafts, and the rule by which it accepts them."""
+
+    def __init__(
+        self, proposer: Proposer | None, head: HeadRequest | None, rule: str = "exact", window: int = 0
+    ) -> None:
+        self.proposer, self.head, self._rule, self._window = proposer, head, rule, window
 
     def verify(self, sampler: Sampler, rows: Sequence[Buffer], draft: list[int]) -> Iterator[int]:
         """Yields the accepted draft tokens, and then a sampled one. `rows[i]` holds the logits for `draft[i]`."""

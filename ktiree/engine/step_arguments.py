@@ -44,36 +44,43 @@ class Segment(NamedTuple):
         return slots
 
 
-class StepArguments:
-    """Buffers are valid until the next step, which gets the same ones wherever its sizes are the same."""
+class Span(NamedTuple):
+    """One sequence's tokens in a call of any entry point, with the state slots that each reads and writes."""
 
-    def __init__(self, model: ModelSpec, threads: int) -> None:
-        self.latent_forms, self._vocab_size = LatentForms(model, threads), model.vocab_size
+    allocation: Allocation
+    start: int
+    tokens: list[int]
+    slots: list[int]
+
+
+class BatchArguments:
+    """Buffers are valid until the next call, which gets the same ones wherever its sizes are the same."""
+
+    def __init__(self) -> None:
         self._integers = defaultdict[str, ReusableBuffer](lambda: ReusableBuffer(np.int64))
-        self._logits = ReusableBuffer(np.float32)
+        self._floats: dict[tuple[str, int], Buffer] = {}
 
-    def pack(self, segments: Sequence[Segment], cache: CacheManager[CacheGroup]) -> Arguments:
-        offsets = [0, *itertools.accumulate(len(each.tokens) for each in segments)]
-        lists: dict[str, list[int]] = {"tokens": [], "sequences": [], "positions": [], "logits_indices": []}
-        for index, (each, end) in enumerate(zip(segments, offsets[1:], strict=True)):
+    def pack(self, spans: Sequence[Span], cache: CacheManager[CacheGroup], **more: list[int]) -> Arguments:
+        """Returns the arguments that locate the tokens in the cache, and buffers of `more` integers."""
+        lists: dict[str, list[int]] = {"tokens": [], "sequences": [], "positions": []}
+        for index, each in enumerate(spans):
             lists["tokens"] += each.tokens
             lists["sequences"] += [index] * len(each.tokens)
             lists["positions"] += range(each.start, each.start + len(each.tokens))
-            lists["logits_indices"] += range(end - each.rows, end)
-        lists["logits_indices"] = lists["logits_indices"] or [0]
-        arguments: Arguments = {"logits": self._logits_for(len(lists["logits_indices"]))}
+        arguments: Arguments = {}
         if cache.states and cache.states.values:
-            lists |= {"sequence_starts": offsets, "state_slots": [slot for each in segments for slot in each.slots()]}
+            lists["sequence_starts"] = [0, *itertools.accumulate(len(each.tokens) for each in spans)]
+            lists["state_slots"] = [slot for each in spans for slot in each.slots]
             arguments["states"] = cache.states.values
-        for name, values in (lists | self.latent_forms.arguments(offsets)).items():
+        for name, values in (lists | more).items():
             shape = (len(values) // 2, 2) if name in ("state_slots", "expanded_runs") else (len(values),)
             arguments[name] = buffer = self._integers[name].with_shape(shape)
             buffer.array.reshape(-1)[:] = values
-        width = blocks_for(max(each.start + len(each.tokens) for each in segments))
+        width = blocks_for(max(each.start + len(each.tokens) for each in spans))
         for index, group in enumerate(cache.groups):
             name = group_argument("block_tables", index)
-            arguments[name] = tables = self._integers[name].with_shape((len(segments), width))
-            for row, each in enumerate(segments):
+            arguments[name] = tables = self._integers[name].with_shape((len(spans), width))
+            for row, each in enumerate(spans):
                 own = each.allocation.tables[index][:width]
                 tables.array[row, : len(own)] = own
                 if len(own) < width:
@@ -82,6 +89,29 @@ class StepArguments:
             arguments[group_argument("cache_type", index)] = group.format.type_code
         return arguments
 
-    def _logits_for(self, rows: int) -> Buffer:
-        shape = rows, self._vocab_size
-        return self._logits.with_shape(shape) if rows <= MAX_KEPT_ROWS else Buffer(empty(shape, np.float32))
+    def floats(self, name: str, rows: int, columns: int) -> Buffer:
+        """Returns a buffer to fill. Those of few rows share their memory, as drafts change their number each step."""
+        if rows > MAX_KEPT_ROWS:
+            return Buffer(empty((rows, columns), np.float32))
+        if (name, rows) not in self._floats:
+            if (name, MAX_KEPT_ROWS) not in self._floats:
+                self._floats[name, MAX_KEPT_ROWS] = Buffer(empty((MAX_KEPT_ROWS, columns), np.float32))
+            self._floats.setdefault((name, rows), Buffer(self._floats[name, MAX_KEPT_ROWS].array[:rows]))
+        return self._floats[name, rows]
+
+
+class StepArguments:
+    """Packs the arguments of a model's own step."""
+
+    def __init__(self, model: ModelSpec, threads: int) -> None:
+        self.latent_forms, self._model, self._batch = LatentForms(model, threads), model, BatchArguments()
+
+    def pack(self, segments: Sequence[Segment], cache: CacheManager[CacheGroup]) -> Arguments:
+        offsets = [0, *itertools.accumulate(len(each.tokens) for each in segments)]
+        wanted = [row for each, end in zip(segments, offsets[1:], strict=True) for row in range(end - each.rows, end)]
+        spans = [Span(each.allocation, each.start, each.tokens, each.slots()) for each in segments]
+        arguments = self._batch.pack(spans, cache, logits_indices=wanted or [0], **self.latent_forms.arguments(offsets))
+        arguments["logits"] = self._batch.floats("logits", len(wanted) or 1, self._model.vocab_size)
+        if self._model.draft_head:
+            arguments["hidden_states"] = self._batch.floats("hidden_states", offsets[-1], self._model.draft_width)
+        return arguments

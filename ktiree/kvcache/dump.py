@@ -32,11 +32,17 @@ def save(path: object, manager: Manager, sequence: Saved, model: str | None) -> 
     def arrays() -> Iterator[Array]:
         for group, held, count, length in _blocks(manager, sequence):
             yield from zero_padded(group, held, count, length)
-        yield from _states(manager, sequence.allocation)
+        yield from (state[:model_floats] for state in _states(manager, sequence.allocation))
+        for group, held, count, length in _blocks(manager, sequence, of_draft_head=True):
+            yield from zero_padded(group, held, count, length)
+        yield from (state[model_floats:] for state in _states(manager, sequence.allocation))
+
+    model_floats = _model_floats(manager)
 
     header = {
         "groups": _shapes(manager, is_sparse=bool(sequence.tracks_importance or sequence.selections)),
         "paired": [group.format.is_paired for group in manager.groups],
+        "draft_head": _draft_shape(manager),
         "model": model,
         "lengths": sequence.lengths,
         "tokens": sequence.tokens,
@@ -57,6 +63,7 @@ def load(
             with file.parsing():
                 sequence, snapshots = _read_header(file, manager, allocation, is_model)
                 are_paired = dict(zip(manager.groups, dump_migration.header(file)["paired"], strict=True))
+                draft_shape = file.header.get("draft_head")
             length = max(sequence.lengths)
             if make_room:
                 make_room(allocation, 0, length, len(snapshots))
@@ -64,12 +71,24 @@ def load(
             for group, table in zip(manager.groups, allocation.tables, strict=True):
                 group.invalidate(EVERY_LAYER, table, 0, length)
                 group.tracks_importance |= sequence.tracks_importance
-            for group, (pages, *importance), _, _ in _blocks(manager, sequence):
-                _read_pages(file, group.format, pages, is_paired=bool(are_paired[group]))
-                for array in importance:
-                    file.read_into(array)
-            for array in _states(manager, allocation):
-                file.read_into(array)
+
+            def read_blocks(*, of_draft_head: bool) -> None:
+                for group, (pages, *importance), _, _ in _blocks(manager, sequence, of_draft_head=of_draft_head):
+                    _read_pages(file, group.format, pages, is_paired=bool(are_paired[group]))
+                    for array in importance:
+                        file.read_into(array)
+
+            read_blocks(of_draft_head=False)
+            for state in _states(manager, allocation):
+                file.read_into(state[: _model_floats(manager)])
+            if draft_shape and draft_shape == _draft_shape(manager):
+                read_blocks(of_draft_head=True)
+                for state in _states(manager, allocation):
+                    file.read_into(state[_model_floats(manager) :])
+            else:
+                if draft_shape:
+                    file.skip_arrays()
+                _clear_draft_head(manager, sequence)
             return sequence
     except BaseException:
         manager.free(allocation)
@@ -115,18 +134,22 @@ def _read_header(
     lengths, tokens, snapshots = header["lengths"], header["tokens"], snapshots or []
     file.require_counts([*lengths, *tokens, *snapshots])
     in_order = snapshots == sorted(set(snapshots)) and all(0 < position <= len(tokens) for position in snapshots)
-    if len(lengths) != first.layers or not in_order:
+    if len(lengths) != first.model_layers or not in_order:
         raise file.damaged()
-    selections = SelectionHistory.from_json(stored, first.layers, first.kv_heads, first.query_heads) if stored else None
+    selections = (
+        SelectionHistory.from_json(stored, first.model_layers, first.kv_heads, first.query_heads) if stored else None
+    )
     return Saved(allocation, lengths, tokens, selections, bool(header["importance"])), snapshots
 
 
-def _blocks(manager: Manager, sequence: Saved) -> Iterator[tuple[CacheGroup, list[Array], int, int]]:
+def _blocks(
+    manager: Manager, sequence: Saved, *, of_draft_head: bool = False
+) -> Iterator[tuple[CacheGroup, list[Array], int, int]]:
     """Yields, in file order, each block's group, its arrays, the tokens from its start on, and its layer's length."""
     for group, table in zip(manager.groups, sequence.allocation.tables, strict=True):
         buffers = [group.pages, group.importance] if sequence.tracks_importance else [group.pages]
-        for layer in range(group.layers):
-            length = sequence.lengths[layer if group is manager.groups[0] else 0]
+        for layer in range(group.model_layers, group.layers) if of_draft_head else range(group.model_layers):
+            length = sequence.lengths[layer if group is manager.groups[0] and not of_draft_head else 0]
             for page in held_pages(group, length, sequence.allocation.snapshots):
                 yield group, [each.array[layer, table[page]] for each in buffers], length - page * BLOCK_TOKENS, length
 
@@ -136,10 +159,29 @@ def _states(manager: Manager, allocation: Allocation) -> list[Array]:
     return [values.array[slot] for _, slot in sorted(allocation.snapshots.items())] if values else []
 
 
+def _model_floats(manager: Manager) -> int:
+    states = manager.states
+    return states.values.array.shape[1] - states.draft_floats if states and states.values else 0
+
+
+def _draft_shape(manager: Manager) -> dict[str, Any] | None:
+    layers = [group.layers - group.model_layers for group in manager.groups]
+    return {"layers": layers, "floats": manager.states.draft_floats if manager.states else 0} if any(layers) else None
+
+
+def _clear_draft_head(manager: Manager, sequence: Saved) -> None:
+    """Leaves the head no trace of other sequences. With zeros it only guesses worse."""
+    for _, arrays, _, _ in _blocks(manager, sequence, of_draft_head=True):
+        arrays[0].fill(0)
+    for state in _states(manager, sequence.allocation):
+        state[_model_floats(manager) :] = 0
+
+
 def _shapes(manager: Manager, *, is_sparse: bool) -> list[dict[str, Any]]:
-    sizes = ["layers", "kv_heads", "window", *(["query_heads"] if is_sparse else [])]
+    sizes = ["kv_heads", "window", *(["query_heads"] if is_sparse else [])]
     return [
-        {name: getattr(group, name) for name in sizes}
+        {"layers": group.model_layers}
+        | {name: getattr(group, name) for name in sizes}
         | {name: getattr(group.format, name) for name in ("dtype", "key_dim", "value_dim")}
         for group in manager.groups
     ]

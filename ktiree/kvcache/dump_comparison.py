@@ -33,7 +33,7 @@ def largest_difference(manager: Manager, saved: Pages, computed: Pages, tokens: 
     medians = []
     for index, group in enumerate(manager.groups):
         common = [page for group_index, page in saved.keys() & computed.keys() if group_index == index]
-        for layer in range(group.layers):
+        for layer in range(group.model_layers):
             errors = [
                 _row_errors(group.format, saved[index, page][layer], computed[index, page][layer], page, tokens)
                 for page in common

@@ -17,6 +17,7 @@ from ktiree.utils.files import expanded, require_replaceable, written_atomically
 
 _PREFIX = struct.Struct("<8sIII")  # The magic, the version, and the header's length and CRC-32.
 _MAX_HEADER_BYTES = 2**28
+_SKIPPED_BYTES = 2**22
 
 
 class Format(NamedTuple):
@@ -26,7 +27,7 @@ class Format(NamedTuple):
     version: int
 
 
-_SAVED_SEQUENCE = Format(b"KTIREEKV", 5)
+_SAVED_SEQUENCE = Format(b"KTIREEKV", 6)
 
 
 def write(path: object, header: dict[str, Any], arrays: Iterable[Array]) -> None:
@@ -58,7 +59,7 @@ def framing_bytes(header: dict[str, Any]) -> int:
 
 class Reader:
     def __init__(self, path: Path, file: BinaryIO, format: Format = _SAVED_SEQUENCE) -> None:
-        self.path, self._file, self._checksum = path, file, 0
+        self.path, self._file, self._checksum, self._read_ahead = path, file, 0, b""
         magic, self.version, size, checksum = _PREFIX.unpack(file.read(_PREFIX.size).ljust(_PREFIX.size, b"\0"))
         if magic != format.magic:
             raise CheckpointError(f"{path} is not a saved sequence")
@@ -89,8 +90,14 @@ class Reader:
         self._file.readinto(data := array.reshape(-1).view(np.uint8).data)  # type: ignore[attr-defined]
         self._checksum = zlib.crc32(data, self._checksum)
 
+    def skip_arrays(self) -> None:
+        """Reads all arrays that remain, only for the checksum."""
+        while data := self._file.read(_SKIPPED_BYTES):
+            data = self._read_ahead + data
+            self._checksum, self._read_ahead = zlib.crc32(data[:-4], self._checksum), data[-4:]
+
     def finish(self) -> None:
-        if self._file.read(5) != self._checksum.to_bytes(4, "little"):
+        if self._read_ahead + self._file.read(5) != self._checksum.to_bytes(4, "little"):
             raise self.damaged()
 
     def of_another_model(self) -> CheckpointError:

@@ -1,4 +1,4 @@
-"""Reads saved sequences of format versions 1 to 4 as if they had the current version."""
+"""Reads saved sequences of format versions 1 to 5 as if they had the current version."""
 
 import dataclasses
 from typing import Any
@@ -13,7 +13,7 @@ from ktiree.runtime.buffers import Array
 def header(file: Reader) -> dict[str, Any]:
     stored, plain = file.header, {"importance": False, "selections": None}
     if "groups" in stored:
-        version = 5 if "paired" in stored else 4 if "lengths" in stored else 3
+        version = 6 if "draft_head" in stored else 5 if "paired" in stored else 4 if "lengths" in stored else 3
     else:
         version = 2 if "importance" in stored else 1
     if version != file.version:  # No checksum covers the version.

@@ -47,8 +47,13 @@ class CacheGroup:
         shared: str | None = None,
         shards: Sequence[Placement] = (),
         window: int = 0,
+        draft_layers: int = 0,
     ) -> None:
-        """Keeps the pages in the `shared` memory, creating it if needed, or splits the heads over NUMA `shards`."""
+        """Keeps the pages in the `shared` memory, creating it if needed, or splits the heads over NUMA `shards`.
+
+        The last `draft_layers` of the `layers` are those of a draft head.
+        """
+        self.model_layers = layers - draft_layers
         self.layers, self.kv_heads, self.query_heads = layers, kv_heads, query_heads
         self.format, self.capacity, self.window = format, blocks_for(max_tokens), window
         shape = layers, self.capacity, kv_heads, format.size

@@ -30,19 +30,28 @@ class Part(NamedTuple):
 class PromptLayout:
     """Maps parts to KV cache memory. It reads only the manager's immutable fields, so any thread may use it."""
 
-    def __init__(self, cache: Manager, model: str, sparse: Sparse | None) -> None:
+    def __init__(self, cache: Manager, model: str, sparse: Sparse | None, *, with_draft_head: bool = True) -> None:
+        """Without the draft head, it is the layout in which the same model saves its prompts if it has none."""
         self._groups, self.has_snapshots = cache.groups, cache.states is not None
-        self._states = cache.states.values.array if cache.states and cache.states.values else None
         self._has_importance = bool(sparse and sparse.anchor == "dynamic")
+        self._has_draft_head = with_draft_head and any(group.model_layers < group.layers for group in cache.groups)
+        self._whole = None if with_draft_head else PromptLayout(cache, model, sparse)
+        layers = [group.layers if with_draft_head else group.model_layers for group in cache.groups]
         self._group_memory = [
-            [group.pages.array, group.importance.array] if self._has_importance else [group.pages.array]
-            for group in cache.groups
+            [
+                each.array[:count]
+                for each in ([group.pages, group.importance] if self._has_importance else [group.pages])
+            ]
+            for group, count in zip(cache.groups, layers, strict=True)
         ]
+        self._states, state_floats = None, 0
+        if cache.states and cache.states.values:
+            state_floats = cache.states.values.array.shape[1] - (0 if with_draft_head else cache.states.draft_floats)
+            self._states = cache.states.values.array[:, :state_floats]
         shapes = [
-            [group.layers, group.kv_heads, group.window, group.format.dtype, group.format.paired(False).size]
-            for group in cache.groups
+            [count, group.kv_heads, group.window, group.format.dtype, group.format.paired(False).size]
+            for group, count in zip(cache.groups, layers, strict=True)
         ]
-        state_floats = 0 if self._states is None else self._states.shape[1]
         self._settings = [model, shapes, state_floats, sparse and dataclasses.astuple(sparse)]
 
     def key(self, scope: str) -> str:
@@ -56,10 +65,10 @@ class PromptLayout:
 
     def names(self, key: str, tokens: "array.array[int]", parts: Collection[Part]) -> dict[Part, str]:
         """Names each part by a hash of all the tokens that it depends on, so that sequences share their prefixes."""
-        # A block's importance comes from the tokens of the next block.
-        reach = 2 if self._has_importance else 1
+        # A block's importance comes from the tokens of the next block, and a draft head's last keys from its first.
+        reach = BLOCK_TOKENS + (BLOCK_TOKENS if self._has_importance else self._has_draft_head)
         ends = {
-            part: part.position if part.group is None else min((part.position + reach) * BLOCK_TOKENS, len(tokens))
+            part: part.position if part.group is None else min(part.position * BLOCK_TOKENS + reach, len(tokens))
             for part in parts
         }
         digest, hashed, digests = hashlib.sha256(key.encode()), 0, {}
@@ -74,17 +83,21 @@ class PromptLayout:
         if part.group is None:
             return size
         group = self._groups[part.group]
-        return size + 2 * group.layers * group.kv_heads * (group.format.paired(True).size - group.format.size)
+        return size + 2 * len(self._memory(part)[0]) * group.kv_heads * (
+            group.format.paired(True).size - group.format.size
+        )
 
     def read(self, path: Path, allocation: Allocation, part: Part) -> None:
         """Fills a part's memory from its file, whose size tells whether its pages are paired."""
+        for unsaved in self._whole.arrays(allocation, part) if self._whole else ():
+            unsaved.fill(0)  # A draft head must find no trace of other sequences.
         arrays = self.arrays(allocation, part)
         if part.group is None or prompt_files.part_bytes(path) == sum(each.nbytes for each in arrays):
             prompt_files.read_part(path, arrays)
             return
         group, stored, pages = self._groups[part.group], list(arrays), slice(0, None, len(self._memory(part)))
         other = group.format.paired(not group.format.is_paired)
-        stored[pages] = np.zeros((group.layers, group.kv_heads, other.size), np.uint16)
+        stored[pages] = np.zeros((len(self._memory(part)[0]), group.kv_heads, other.size), np.uint16)
         prompt_files.read_part(path, stored)
         for source, own in zip(stored[pages], arrays[pages], strict=True):
             group.format.convert(source, own)

@@ -4,7 +4,7 @@ import array
 import bisect
 import dataclasses
 import errno
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,23 +29,27 @@ class Hit(NamedTuple):
     record: Record
     length: int  # The tokens that can be restored.
     common: int  # The length of the common prefix, rounded down as `shareable_length` requires.
+    layout: PromptLayout  # That of the record.
 
 
 class PromptStore:
     """One model's view of the folder. `find` and `replaces` do no I/O, and may run during saves and restores."""
 
-    def __init__(self, folder: PromptFolder, layout: PromptLayout, message_ends: Collection[int]) -> None:
-        self.folder, self.layout, self._message_ends = folder, layout, message_ends
+    def __init__(self, folder: PromptFolder, layouts: Sequence[PromptLayout], message_ends: Collection[int]) -> None:
+        """It saves in the first of the `layouts`, and restores from any."""
+        self.folder, self.layout, self._layouts, self._message_ends = folder, layouts[0], layouts, message_ends
 
     def find(self, tokens: list[int], scope: str, max_length: int) -> Hit | None:
         """Finds the record that restores the longest prefix of a prompt, up to `max_length` tokens."""
-        key, wanted, best = self.layout.key(scope), array.array("i", tokens), None
-        for record in self.folder.records.values():
-            if record.key == key and not record.is_broken:
-                common = common_length(record.tokens, wanted)
-                common = shareable_length(wanted, common, record.replies, self._message_ends)
-                if (length := self.layout.resumable(record, min(common, max_length))) > (best.length if best else 0):
-                    best = Hit(record, length, common)
+        wanted, best = array.array("i", tokens), None
+        for layout in self._layouts:
+            key = layout.key(scope)
+            for record in self.folder.records.values():
+                if record.key == key and not record.is_broken:
+                    common = common_length(record.tokens, wanted)
+                    common = shareable_length(wanted, common, record.replies, self._message_ends)
+                    if (length := layout.resumable(record, min(common, max_length))) > (best.length if best else 0):
+                        best = Hit(record, length, common, layout)
         return best
 
     def replaces(self, new: Record, old: Record) -> bool:
@@ -69,7 +73,7 @@ class PromptStore:
             record = self._fitted(dataclasses.replace(sequence, snapshots=snapshots))
             replaced = [old for old in self.folder.records.values() if self.replaces(record, old)]
             record = dataclasses.replace(record, replies=_inherited_replies(record, replaced))
-            parts = {name: part for part, name in self._names(record).items()}
+            parts = {name: part for part, name in _names(self.layout, record).items()}
 
             def write_part(path: Path) -> None:
                 arrays = self.layout.arrays_to_save(allocation, parts[path.name], len(record.tokens))
@@ -77,12 +81,10 @@ class PromptStore:
 
             self.folder.add(record, replaced, write_part)
 
-    def restore(
-        self, record: Record, parts: list[Part], allocation: Allocation, is_cancelled: Callable[[], bool]
-    ) -> None:
+    def restore(self, hit: Hit, parts: list[Part], allocation: Allocation, is_cancelled: Callable[[], bool]) -> None:
         """Reads some of a record's parts into an allocation. After an error the allocation holds garbage."""
-        prompt_files.mark_used(self.folder.path, record)
-        names = self.layout.names(record.key, record.tokens, parts)
+        prompt_files.mark_used(self.folder.path, record := hit.record)
+        names = hit.layout.names(record.key, record.tokens, parts)
         paths = [self.folder.path / names[part] for part in parts]
         for path in paths[:_PREFETCHED_PARTS]:
             prompt_files.prefetch(path)
@@ -91,14 +93,14 @@ class PromptStore:
                 return
             if index + _PREFETCHED_PARTS < len(paths):
                 prompt_files.prefetch(paths[index + _PREFETCHED_PARTS])
-            self.layout.read(path, allocation, part)
+            hit.layout.read(path, allocation, part)
 
-    def delete_damaged(self, record: Record) -> None:
+    def delete_damaged(self, hit: Hit) -> None:
         """Deletes the damaged parts of a record that failed to restore, since saves skip existing parts."""
-        for part, name in self._names(record).items():
+        for part, name in _names(hit.layout, hit.record).items():
             path = self.folder.path / name
             try:
-                size = min(prompt_files.part_bytes(path), self.layout.size(part) - PART_OVERHEAD)
+                size = min(prompt_files.part_bytes(path), hit.layout.size(part) - PART_OVERHEAD)
                 prompt_files.read_part(path, [np.empty(size, np.uint8)])
             except (CheckpointError, OSError) as error:
                 if is_damage(error):
@@ -120,11 +122,12 @@ class PromptStore:
         pinned = [position for position in sequence.pinned if position in snapshots]
         prompt_length, replies = min(sequence.prompt_length, length), _clipped(sequence.replies, length)
         record = Record(sequence.key, sequence.tokens[:length], prompt_length, replies, snapshots, pinned)
-        record.parts = {name: self.layout.size(part) for part, name in self._names(record).items()}
+        record.parts = {name: self.layout.size(part) for part, name in _names(self.layout, record).items()}
         return record
 
-    def _names(self, record: Record) -> dict[Part, str]:
-        return self.layout.names(record.key, record.tokens, self.layout.parts(len(record.tokens), record.snapshots))
+
+def _names(layout: PromptLayout, record: Record) -> dict[Part, str]:
+    return layout.names(record.key, record.tokens, layout.parts(len(record.tokens), record.snapshots))
 
 
 def _inherited_replies(record: Record, replaced: list[Record]) -> list[range]:

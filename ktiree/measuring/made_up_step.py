@@ -18,7 +18,8 @@ def record_step(model: "ktiree.Model", tokens: int, start: int, logits_rows: int
     """Records several runs of one sequence's step, by the entry point and on the workers that the engine would use."""
     runner, random = parts_of(model).runner, np.random.default_rng(0)
     sizes, dynamic = runner.model.step_sizes, {"tokens": tokens, "logits_rows": logits_rows, "state_slots": 1}
-    arrays = {name: sizes.zeros(name, dynamic) for name in ("tokens", "sequences", "logits", "states", "state_slots")}
+    names = "tokens", "sequences", "logits", "hidden_states", "states", "state_slots"
+    arrays = {name: sizes.zeros(name, dynamic) for name in names}
     arrays |= {name: np.array(each) for name, each in runner.latent_forms.arguments([0, tokens]).items()}
     arrays |= {
         "positions": start + np.arange(tokens),

@@ -12,7 +12,7 @@ from ktiree.measuring.made_up_step import record_step
 from ktiree.measuring.many_cores import PhaseWork, Work, share_of_cores
 from ktiree.measuring.step_costs import Cost, step_costs
 from ktiree.measuring.workloads import PREFILL_TOKENS, ExpertLayer
-from ktiree.modeling.parameters import WHOLE_ENTRY, expert_names
+from ktiree.modeling.parameters import WHOLE_ENTRY
 from ktiree.ops.moe import gated_of
 from ktiree.runtime.buffers import Buffer
 from ktiree.runtime.profiler import Dispatch, Phase, Span, phases_of, record, write_trace
@@ -64,7 +64,7 @@ def modelled_phases(runner: ModelRunner, phases: Sequence[Phase], tokens: int, s
 
 def _weights_of(runner: ModelRunner) -> Weights:
     contents, base = runner.contents, runner.compiled.module.parameters[WHOLE_ENTRY].ctypes.data
-    spans, routed = contents.entry_spans, {name for layer in runner.model.moe_layers for name in expert_names(layer)}
+    spans, routed = contents.entry_spans, runner.model.expert_weights
     return {base + spans[f"{name}.codes"].start: (each, name in routed) for name, each in contents.packings.items()}
 
 

@@ -37,6 +37,7 @@ class Slice(NamedTuple):
     mixers: tuple[Tensors, ...] = ({},)  # The tensors of each kind of mixer. The layers cycle through them.
     expert_type: str = "Q4_K"
     head_type: str = "Q6_K"
+    has_draft_head: bool = False  # One more layer like the last, for multi-token prediction.
 
 
 def _in(matrix_type: str, suffix: str = ".weight", /, **shapes: tuple[int, ...]) -> Tensors:
@@ -158,7 +159,7 @@ def slice_file(name: str, folder: Path, experts: str | None = None, layers: int 
 def write_slice(model: Slice, file: Path, experts: str | None = None) -> None:
     writer, random = gguf.GGUFWriter(file, model.architecture), np.random.default_rng(0)
     settings = {
-        "block_count": model.layers,
+        "block_count": model.layers + model.has_draft_head,
         "embedding_length": model.hidden,
         "context_length": 163840,
         "vocab_size": model.vocabulary,
@@ -170,6 +171,8 @@ def write_slice(model: Slice, file: Path, experts: str | None = None) -> None:
         "expert_feed_forward_length": model.intermediate,
         "feed_forward_length": model.intermediate,
     }
+    if model.has_draft_head:
+        settings["nextn_predict_layers"] = 1
     for setting, value in (settings | model.settings).items():
         getattr(writer, f"add_{setting}")(value)
     written: dict[str, np.ndarray] = {}  # Layers repeat their quantized tensors, which would not all fit in memory.
@@ -208,4 +211,8 @@ def _tensors(model: Slice, experts: str) -> Tensors:
     for index in range(model.layers):
         own = layer | model.mixers[index % len(model.mixers)]
         tensors |= {f"blk.{index}.{name}": tensor for name, tensor in own.items()}
+    if model.has_draft_head:
+        norms = {f"nextn.{name}": (hidden,) for name in ("enorm", "hnorm", "shared_head_norm")}
+        own |= _in("Q8_0", **norms, **{"nextn.eh_proj": (hidden, 2 * hidden)})
+        tensors |= {f"blk.{model.layers}.{name}": tensor for name, tensor in own.items()}
     return tensors

@@ -38,8 +38,10 @@ def step_costs(runner: ModelRunner, tokens: int, start: int) -> dict[str, Cost]:
     for name, packing in runner.contents.packings.items():
         if name == NGRAM_TABLE or (name == "embedding" and not model.tie_word_embeddings):
             continue
+        if runner.contents.is_of_draft_head(name):
+            continue
         role = name.rpartition(".")[2].removeprefix("shared_")
-        is_late = name.startswith(f"layers.{len(model.layers) - 1}.") and role in _AFTER_MIXER
+        is_late = name.startswith(f"layers.{len(model.layers) - 1}.") and role in _AFTER_MIXER and not runner.draft_head
         is_expanded = role in ("key", "value") and expands
         rows = 1 if is_late or is_expanded or not name.startswith("layers.") else tokens
         if role in ("gate", "up"):

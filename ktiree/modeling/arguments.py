@@ -30,6 +30,11 @@ ARGUMENTS = {
     "pages": Argument("i16", ("layers", "blocks", "kv_heads", "page_words"), per_group=True),
     "cache_type": Argument("index", per_group=True),
     "logits": Argument("f32", ("logits_rows", "vocab_size")),
+    # What a draft head reads and writes
+    "hidden_states": Argument("f32", ("tokens", "draft_width")),
+    "next_hidden_states": Argument("f32", ("tokens", "draft_width")),
+    "vocab_groups": Argument("i64", ("vocab_groups",)),
+    "draft_logits": Argument("f32", ("tokens", "draft_vocab_size")),
     # Which tokens take each form of latent attention
     "expanded_runs": Argument("i64", ("runs", 2)),
     "absorbed_rows": Argument("i64", ("absorbed_tokens",)),
@@ -86,6 +91,7 @@ class StepSizes(NamedTuple):
     vocab_size: int
     cache_groups: dict[CacheShape, list[int]]
     state_parts: dict[tuple[int, str], int]
+    draft_width: int  # Of the hidden states that a draft head reads.
 
     def types(self) -> dict[str, Type]:
         """Returns the type of every argument that an entry point may have."""
@@ -106,6 +112,7 @@ class StepSizes(NamedTuple):
         shape, layers = list(self.cache_groups.items())[group]
         sizes = {"hidden_size": self.hidden_size, "residual_width": self.residual_width, "vocab_size": self.vocab_size}
         return sizes | {
+            "draft_width": self.draft_width,
             "layers": len(layers),
             "kv_heads": shape.kv_heads,
             "state_floats": sum(self.state_parts.values()),

@@ -4,7 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
-from ktiree.modeling.parameters import Parameters, expert_names
+from ktiree.modeling.parameters import Parameters
 from ktiree.modeling.spec import ModelSpec
 
 
@@ -17,7 +17,11 @@ class Contents(Parameters):
         return {"model": self.model.to_json(), "weights": weights, "vectors": self.vectors}
 
     def without_experts(self) -> "Contents":
-        routed = {name for layer in self.model.moe_layers for name in expert_names(layer)}
+        routed = self.model.expert_weights
         return dataclasses.replace(
             self, packings={name: each for name, each in self.packings.items() if name not in routed}
         )
+
+    def is_of_draft_head(self, name: str) -> bool:
+        """Tells whether a weight, a vector or an entry belongs to the draft head."""
+        return name.startswith("layers.") and int(name.split(".")[1]) >= len(self.model.layers)

@@ -7,44 +7,85 @@ carries its pending addition to the next norm, and `Heads` carry their norm and 
 
 from ktiree.modeling.mlir import Value
 from ktiree.modeling.operators import ModelBuilder, Residual
-from ktiree.modeling.spec import Block, ModelSpec
+from ktiree.modeling.spec import Block, Decoder, DraftHead, ModelSpec
 from ktiree.modeling.step import Step
 
 
 def forward(b: ModelBuilder, model: ModelSpec, step: Step) -> None:
     """Adds a packed batch of tokens to the KV cache, and writes the logits of the rows that are wanted."""
     embeddings = b.embed(b.read("tokens"), model.embedding_multiplier)
-    b.write("logits", compute_logits(b, model, compute_hidden_states(b, model, step, embeddings)))
+    residual = _run_layers(b, model, step, model.connection.expand(b, embeddings))
+    if model.draft_head and step.gives_hidden_states:
+        hidden_states, for_head = _finish_for_head(b, model, model.draft_head, residual)
+        b.write("hidden_states", for_head)
+    else:
+        hidden_states = _finish(b, model, residual)
+    logits = b.linear(step.after_layers(hidden_states), model.output_role)
+    if model.logits_divisor != 1:
+        logits = b.apply("divide", logits, model.logits_divisor)
+    b.write("logits", b.apply("soft_cap", logits, model.logits_softcap) if model.logits_softcap else logits)
 
 
-def compute_hidden_states(b: ModelBuilder, model: ModelSpec, step: Step, embeddings: Value) -> Value:
-    """Runs all layers and the final norm, and returns the rows that are wanted."""
-    residual = Residual(model.connection.expand(b, embeddings))
-    for index, layer in enumerate(model.layers):
-        with b.layer(index):
+def draft(b: ModelBuilder, model: ModelSpec, step: Step) -> None:
+    """Predicts what follows each token, from it and the hidden state before it, within part of the vocabulary."""
+    head, groups = model.draft_head, b.read("vocab_groups")
+    assert head
+    residual = _run_draft_head(b, model, head, step)
+    with b.resized(head.hidden_size), b.layer(len(model.layers)):
+        hidden_states, for_head = _finish_for_head(b, head, head, residual)
+        for_head = head.projection.leave(b, for_head)
+        logits = b.linear_by_groups(hidden_states, "head", groups) if b.has("head") else None
+    b.write("next_hidden_states", for_head)
+    b.write("draft_logits", logits or b.linear_by_groups(hidden_states, model.output_role, groups))
+
+
+def draft_store(b: ModelBuilder, model: ModelSpec, step: Step) -> None:
+    """Only adds tokens to the draft head's cache. The compiler drops the rest of its layer, whose result is unused."""
+    assert model.draft_head
+    _run_draft_head(b, model, model.draft_head, step)
+
+
+def _run_draft_head(b: ModelBuilder, model: ModelSpec, head: DraftHead, step: Step) -> Residual:
+    embeddings, first = b.embed(b.read("tokens"), model.embedding_multiplier), len(model.layers)
+    with b.resized(head.hidden_size):
+        with b.layer(first):
+            x = head.projection.enter(b, embeddings, b.read("hidden_states"))
+        return _run_layers(b, head, step, x, first)
+
+
+def _run_layers(b: ModelBuilder, decoder: Decoder, step: Step, x: Value, first_index: int = 0) -> Residual:
+    residual = Residual(x)
+    for index, layer in enumerate(decoder.layers):
+        with b.layer(first_index + index):
             for position, block in enumerate(layer.blocks):
-                is_last_layer, later = index == len(model.layers) - 1, layer.blocks[position + 1 :]
+                is_last_layer, later = index == len(decoder.layers) - 1, layer.blocks[position + 1 :]
                 step.is_last_mixer = is_last_layer and all(each.op.reads_only_its_row for each in later)
-                residual = _run_block(b, model, step, block, residual)
+                residual = _run_block(b, decoder, step, block, residual)
             if layer.scales_output:
                 assert residual.dense
                 scaled = b.apply("add_and_scale", residual.value, residual.dense, b.vector("layer_scale"))
                 residual = Residual(b.convert(scaled, residual.value.type))
-    return step.after_layers(model.connection.read(b, residual, "final", "final_norm", model.final_norm)[1])
+    return residual
 
 
-def compute_logits(b: ModelBuilder, model: ModelSpec, hidden_states: Value) -> Value:
-    logits = b.linear(hidden_states, "embedding" if model.tie_word_embeddings else "head")
-    if model.logits_divisor != 1:
-        logits = b.apply("divide", logits, model.logits_divisor)
-    return b.apply("soft_cap", logits, model.logits_softcap) if model.logits_softcap else logits
-
-
-def _run_block(b: ModelBuilder, model: ModelSpec, step: Step, block: Block, residual: Residual) -> Residual:
+def _run_block(b: ModelBuilder, decoder: Decoder, step: Step, block: Block, residual: Residual) -> Residual:
     op = block.op
-    residual, x = model.connection_of(op).read(b, residual, op.name, op.pre_norm_role, block.pre_norm)
-    residual = op.forward(b, step, x, residual._replace(multiplier=model.residual_multiplier))
+    residual, x = decoder.connection_of(op).read(b, residual, op.name, op.pre_norm_role, block.pre_norm)
+    residual = op.forward(b, step, x, residual._replace(multiplier=decoder.residual_multiplier))
     if block.post_norm:
         assert residual.dense
         return residual._replace(dense=b.rms_norm(residual.dense, f"{op.name}_post_norm", block.post_norm))
     return residual
+
+
+def _finish(b: ModelBuilder, decoder: Decoder, residual: Residual) -> Value:
+    """Mixes any residual streams, and applies the final norm."""
+    return decoder.connection.read(b, residual, "final", "final_norm", decoder.final_norm)[1]
+
+
+def _finish_for_head(b: ModelBuilder, decoder: Decoder, head: DraftHead, residual: Residual) -> tuple[Value, Value]:
+    """Also returns what the head reads: the same or, if it has residual streams, those before they are mixed."""
+    if head.connection.num_streams == 1:
+        return (hidden_states := _finish(b, decoder, residual)), hidden_states
+    streams = b.add(residual)
+    return _finish(b, decoder, Residual(streams)), streams

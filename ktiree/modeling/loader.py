@@ -49,6 +49,7 @@ class WeightLoader:
     Attributes:
         vectors: The norm weights, biases and other small tensors that have been added, by their names in the model.
         plans: How each matrix that has been added will be packed.
+        first_layer: The `layer` that the file numbers 0. Some files number a draft head's layers apart.
     """
 
     def __init__(
@@ -64,6 +65,7 @@ class WeightLoader:
         self.hidden_size, self.residual_width, self.vocab_size = sizes
         self.expert_format, self.dense_format = formats_of(weights)
         self.layer: int | None = None
+        self.first_layer = 0
         self.vectors: dict[str, Array] = {}
         self.plans: dict[str, Plan] = {}
         # A multimodal checkpoint has its text model at one of two depths, and some checkpoints leave out "model.".
@@ -72,6 +74,7 @@ class WeightLoader:
             (each for each in (f"model.{_WRAPPED}", "") if any(n.startswith(f"{each}layers.") for n in tensors.stored)),
             "model.",
         )
+        self._mtp_prefix = next((name.partition("mtp.")[0] for name in tensors.stored if ".mtp." in name), "")
 
     def add(self, role: str, matrix: Matrix, *, min_bits: int = 0) -> None:
         self.plans[self.name(role)] = plan_import([matrix], (), self.format(min_bits))
@@ -165,9 +168,18 @@ class WeightLoader:
     def stems(self, role: str) -> list[str]:
         if (names := self.map.names.get(role)) is None:
             raise ArgumentError(f"the family names no tensor for the role {role!r}")
-        layer = f"{self.map.layer_prefix}{self.layer}"
-        stems = (layer + name if name[0] == "." else name for name in ([names] if isinstance(names, str) else names))
-        return [self._outer_prefix + stem.replace("model.", self._model_prefix, 1) for stem in stems]
+        listed = [names] if isinstance(names, str) else names
+        return [self.layer_stem + name if name[0] == "." else self._in_file(name) for name in listed]
+
+    @property
+    def layer_stem(self) -> str:
+        """Returns what the names of the current layer's tensors begin with, up to the dot."""
+        return self._in_file(f"{self.map.layer_prefix}{(self.layer or 0) - self.first_layer}")
+
+    def _in_file(self, name: str) -> str:
+        if name.startswith("mtp."):
+            return self._mtp_prefix + name
+        return self._outer_prefix + name.replace("model.", self._model_prefix, 1)
 
     def name(self, role: str) -> str:
         return role if self.layer is None else f"layers.{self.layer}.{role}"

@@ -35,6 +35,13 @@ class MatmulBuilder(Builder):
             yield
         self._prefix = ""
 
+    @contextlib.contextmanager
+    def resized(self, hidden_size: int) -> Iterator[None]:
+        """Within `with`, blocks have another hidden size, as those of a draft head may."""
+        own, self.hidden_size = self.hidden_size, hidden_size
+        yield
+        self.hidden_size = own
+
     def has(self, role: str) -> bool:
         return self._prefix + role in self._parameters.packings
 
@@ -82,6 +89,13 @@ class MatmulBuilder(Builder):
         if has_bias:
             product = self.apply("add_bias", product, self.vector(f"{role}_bias"))
         return self.with_shape(product, None, count * outputs)
+
+    def linear_by_groups(self, x: Value, role: str, groups: Value) -> Value:
+        """Multiplies `x` by only the listed groups of 32 rows of a weight. Rows beyond the last give -infinity."""
+        if not self.is_tiled(role):
+            return self.apply("pick_groups", self.linear(x, role), groups)
+        operands = self._quantize_for(x, role), *self.weight(role).values()
+        return self.apply("multiply_groups", *operands, self.packing(role).shape[0], groups)
 
     def matmul_operands(self, x: Value, role: str) -> list[Operand]:
         """Returns the first operands of the kernel `multiply`: the encoded rows, their format, and the weight."""

@@ -1,14 +1,16 @@
 """Emits a model's whole module as MLIR: the forward pass, once for each entry point."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 from ktiree.compiler import templates
 from ktiree.modeling.contents import Contents
-from ktiree.modeling.forward import forward
+from ktiree.modeling.forward import draft, draft_store, forward
 from ktiree.modeling.operators import ModelBuilder
-from ktiree.modeling.step import AbsorbedStep, StagedStep, Step
+from ktiree.modeling.spec import ModelSpec
+from ktiree.modeling.step import AbsorbedStep, DraftStep, DraftStoreStep, StagedStep, Step
 from ktiree.tables.targets import Target
 from ktiree.utils.files import content_hash
 
@@ -36,14 +38,20 @@ def emit_program(contents: Contents, build: Build) -> Program:
     model = contents.model
     builder = ModelBuilder(_used(contents, build), model.hidden_size, model.kernels(), build.target)
 
-    def emit(step: Step) -> None:
+    def emit(kind: type[Step], compute: Callable[[ModelBuilder, ModelSpec, Step], None] = forward) -> None:
+        step = kind(builder, model.step_sizes, sparse=build.sparse, gives_hidden_states=bool(head))
         step.begin()
-        forward(builder, model, step)
+        compute(builder, model, step)
         step.end()
 
-    emit((StagedStep if build.staged else Step)(builder, model.step_sizes, sparse=build.sparse))
+    head = None if build.staged or build.sparse else model.draft_head
+    emit(StagedStep if build.staged else Step)
     if "expanded_runs" in builder.entry_points.get("step", ()):
-        emit(AbsorbedStep(builder, model.step_sizes, sparse=build.sparse))
+        emit(AbsorbedStep)
+    if head:
+        emit(DraftStep, draft)
+    if head and head.has_cache:
+        emit(DraftStoreStep, draft_store)
     return Program(builder.module(), builder.entry_points)
 
 

@@ -11,7 +11,17 @@ from typing import Any
 from ktiree.modeling import layers as layer_kinds
 from ktiree.modeling.arguments import CacheShape, StepSizes
 from ktiree.modeling.kernels import Kernels
-from ktiree.modeling.layers import Indexer, MoE, NgramEmbedding, Op, ResidualConnection, RMSNorm
+from ktiree.modeling.layers import (
+    CrossAttention,
+    DraftProjection,
+    Indexer,
+    MoE,
+    NgramEmbedding,
+    Op,
+    ResidualConnection,
+    RMSNorm,
+)
+from ktiree.modeling.parameters import expert_names
 from ktiree.tables.activations import Activation
 from ktiree.utils.arguments import multiple, require
 
@@ -42,28 +52,14 @@ class Layer:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelSpec:
+class Decoder:
+    """Layers around one residual, and a final norm: what a model and its draft head have in common."""
+
     hidden_size: int
-    vocab_size: int
-    max_positions: int
     layers: tuple[Layer, ...]
     final_norm: RMSNorm
-    tie_word_embeddings: bool = False
-    embedding_multiplier: float = 1.0
     residual_multiplier: float = 1.0  # Scales each block's result.
-    logits_divisor: float = 1.0
-    logits_softcap: float = 0.0  # Zero is no cap.
     connection: ResidualConnection = _PLAIN_CONNECTION
-
-    def __post_init__(self) -> None:
-        require(self.cache_groups, "at least one layer must have attention")
-        require(not (self.indexer and self.indexer.is_shared), "the first layer with attention must have an indexer")
-        require(sum(isinstance(op, NgramEmbedding) for _, op in self.ops) < 2, "only one layer may have n-grams")
-        is_plain = self.connection == _PLAIN_CONNECTION
-        if any(layer.scales_output for layer in self.layers):
-            require(is_plain and self.residual_multiplier == 1, "scales_output needs a plain residual connection")
-        if not is_plain:
-            multiple("hidden_size", self.hidden_size, 32)
 
     @property
     def ops(self) -> list[tuple[int, Op]]:
@@ -73,6 +69,73 @@ class ModelSpec:
     @property
     def residual_width(self) -> int:
         return self.hidden_size * self.connection.num_streams
+
+    def connection_of(self, op: Op) -> ResidualConnection:
+        return _PLAIN_CONNECTION if op.reads_all_streams else self.connection
+
+
+@dataclass(frozen=True, kw_only=True)
+class DraftHead(Decoder):
+    """Predicts the token after next. Its layers are numbered on from the model's, and join their cache groups."""
+
+    projection: DraftProjection
+
+    @property
+    def has_cache(self) -> bool:
+        return any(op.caches for _, op in self.ops)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSpec(Decoder):
+    vocab_size: int
+    max_positions: int
+    tie_word_embeddings: bool = False
+    embedding_multiplier: float = 1.0
+    logits_divisor: float = 1.0
+    logits_softcap: float = 0.0  # Zero is no cap.
+    draft_head: DraftHead | None = None
+
+    def __post_init__(self) -> None:
+        require(
+            shapes := {shape for _, op in self.ops for shape in op.caches}, "at least one layer must have attention"
+        )
+        require(shapes == self.cache_groups.keys(), "the draft head's attention must be like that of a layer")
+        for _, op in self.all_ops:
+            if isinstance(op, CrossAttention):
+                op.source(self.cache_groups)
+        require(not (self.indexer and self.indexer.is_shared), "the first layer with attention must have an indexer")
+        require(sum(isinstance(op, NgramEmbedding) for _, op in self.ops) < 2, "only one layer may have n-grams")
+        is_plain = self.connection == _PLAIN_CONNECTION
+        if any(layer.scales_output for layer in self.layers):
+            require(is_plain and self.residual_multiplier == 1, "scales_output needs a plain residual connection")
+        if not is_plain:
+            multiple("hidden_size", self.hidden_size, 32)
+
+    @property
+    def all_layers(self) -> tuple[Layer, ...]:
+        """Returns the model's layers, followed by those of its draft head."""
+        return (*self.layers, *(self.draft_head.layers if self.draft_head else ()))
+
+    @property
+    def all_ops(self) -> list[tuple[int, Op]]:
+        return [(index, block.op) for index, layer in enumerate(self.all_layers) for block in layer.blocks]
+
+    @property
+    def output_role(self) -> str:
+        return "embedding" if self.tie_word_embeddings else "head"
+
+    @property
+    def draft_width(self) -> int:
+        """Counts the channels of a hidden state that the draft head reads."""
+        return self.hidden_size * self.draft_head.connection.num_streams if self.draft_head else 0
+
+    def without_draft_head(self) -> "ModelSpec":
+        return dataclasses.replace(self, draft_head=None)
+
+    @property
+    def expert_weights(self) -> set[str]:
+        """Names the stacks of routed experts, those of the draft head too."""
+        return {name for index, op in self.all_ops if isinstance(op, MoE) for name in expert_names(index)}
 
     @property
     def moe_layers(self) -> dict[int, MoE]:
@@ -87,7 +150,7 @@ class ModelSpec:
     def cache_groups(self) -> dict[CacheShape, list[int]]:
         """Lists the layers of each cache group."""
         groups: dict[CacheShape, list[int]] = {}
-        for index, op in self.ops:
+        for index, op in self.all_ops:
             for shape in op.caches:
                 groups.setdefault(shape, []).append(index)
         return groups
@@ -95,12 +158,17 @@ class ModelSpec:
     @property
     def state_parts(self) -> dict[tuple[int, str], int]:
         """Gives the floats in each part of a sequence's recurrent state, by layer and name, in the stored order."""
-        return {
+        parts = {
             (index, name): floats
-            for index, layer in enumerate(self.layers)
+            for index, layer in enumerate(self.all_layers)
             for block in reversed(layer.blocks)
             for name, floats in block.op.state(self.residual_width).items()
         }
+        # A sequence that resumes from a snapshot cannot compute its last token again, which the head would need.
+        has_snapshots = parts or any(shape.window for shape in self.cache_groups)
+        if has_snapshots and self.draft_head and self.draft_head.has_cache:
+            parts[len(self.layers), "hidden_state"] = self.draft_width
+        return parts
 
     @property
     def state_floats(self) -> int:
@@ -109,14 +177,11 @@ class ModelSpec:
     @property
     def step_sizes(self) -> StepSizes:
         sizes = self.hidden_size, self.residual_width, self.vocab_size
-        return StepSizes(*sizes, self.cache_groups, self.state_parts)
-
-    def connection_of(self, op: Op) -> ResidualConnection:
-        return _PLAIN_CONNECTION if op.reads_all_streams else self.connection
+        return StepSizes(*sizes, self.cache_groups, self.state_parts, self.draft_width)
 
     def kernels(self) -> Kernels:
         kernels = Kernels()
-        for _, op in self.ops:
+        for _, op in self.all_ops:
             op.add_kernels(kernels)
         return kernels
 
@@ -136,7 +201,7 @@ class ModelSpec:
 
 
 _KINDS = {name: getattr(layer_kinds, name) for name in layer_kinds.__all__}
-_KINDS |= {kind.__name__: kind for kind in (ModelSpec, Layer, Block, Activation)}
+_KINDS |= {kind.__name__: kind for kind in (ModelSpec, DraftHead, Layer, Block, Activation)}
 
 
 def _to_json(value: Any) -> Any:

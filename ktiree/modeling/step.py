@@ -17,14 +17,18 @@ class Step:
 
     Attributes:
         selected: The indices that the latest indexer chose.
+        gives_hidden_states: It also writes every token's hidden state, for a draft head.
         is_last_mixer: No later block looks at other tokens, so the rows whose logits are not wanted may be dropped.
     """
 
     name = "step"
 
-    def __init__(self, builder: ModelBuilder, sizes: StepSizes, *, sparse: bool) -> None:
+    def __init__(
+        self, builder: ModelBuilder, sizes: StepSizes, *, sparse: bool = False, gives_hidden_states: bool = False
+    ) -> None:
         self._b, self._sizes, self._sparse = builder, sizes, sparse
-        self._angles: dict[tuple[Rope, int, int], list[Value]] = {}
+        self.gives_hidden_states = gives_hidden_states
+        self._angles: dict[tuple[Rope, int, int, int], list[Value]] = {}
         self._absorbed: dict[str, Value] = {}
         self.selected: Value | None = None
         self.is_last_mixer = self._has_dropped_rows = False
@@ -37,26 +41,31 @@ class Step:
     def end(self) -> None:
         self._b.end()
 
-    def angles(self, rope: Rope, head_dim: int, pool_size: int = 1) -> list[Value]:
-        """Returns RoPE's cosines and sines at each token's position, rounded down to a multiple of `pool_size`."""
-        b, key = self._b, (rope, head_dim, pool_size)
+    def angles(self, rope: Rope, head_dim: int, pool_size: int = 1, *, offset: int = 0) -> list[Value]:
+        """Returns RoPE's cosines and sines at each position plus `offset`, or at the start of that one's pool."""
+        b, key = self._b, (rope, head_dim, pool_size, offset)
         if rope.inv_freq and key not in self._angles:  # Layers with the same RoPE share them.
             turns = [each / math.tau for each in rope.inv_freq] + [0.0] * (head_dim // 2 - len(rope.inv_freq))
             with b.prologue():
                 frequencies = b.constant(turns, tensor("f64", len(turns)))
-                positions = b.read("positions")
+                positions = b.apply("shift_positions", b.read("positions"), offset) if offset else b.read("positions")
                 starts = b.apply("group_starts", positions, pool_size) if pool_size > 1 else positions
                 angles = b.call("rope_angles", starts, frequencies, rope.attention_factor)
                 self._angles[key] = [b.with_shape(each, *positions.shape, len(turns)) for each in angles]
         return self._angles.get(key, [])
 
-    def cache(self, shape: CacheShape) -> LayerCache:
-        """Returns the current layer's cache of this shape."""
-        b, groups = self._b, self._sizes.cache_groups
+    @property
+    def cache_groups(self) -> dict[CacheShape, list[int]]:
+        return self._sizes.cache_groups
+
+    def cache(self, shape: CacheShape, *, of_layer: int | None = None, query_heads: int = 0) -> LayerCache:
+        """Returns the current layer's cache of this shape, or another layer's, to be read by so many heads."""
+        b, groups = self._b, self.cache_groups
         group = list(groups).index(shape)
         with b.prologue():  # Outside the layer's own code, which equal layers can then share.
-            layer = b.convert(groups[shape].index(b.layer_index), INDEX)
+            layer = b.convert(groups[shape].index(b.layer_index if of_layer is None else of_layer), INDEX)
             workers = b.apply("worker_count")
+        shape = shape._replace(query_heads=query_heads or shape.query_heads)
         tables, bits = (b.read(group_argument(name, group)) for name in ("block_tables", "cache_type"))
         addressing: Operands = {"layer": layer, "tables": tables, "bits": bits}
         addressing |= {name: b.read(name) for name in ("sequences", "positions")}
@@ -92,7 +101,7 @@ class Step:
 
     def after_mixer(self, residual: Residual, mixed: Value) -> tuple[Residual, Value]:
         """After the last mixer, keeps only the rows whose logits are wanted."""
-        if not self.is_last_mixer:
+        if not self.is_last_mixer or self.gives_hidden_states:
             return residual, mixed
         self._has_dropped_rows = True
         weights = residual.stream_weights and self._wanted_rows(residual.stream_weights)
@@ -119,6 +128,21 @@ class AbsorbedStep(Step):
     @property
     def can_expand(self) -> bool:
         return False
+
+
+class DraftStep(AbsorbedStep):
+    """The entry point `draft`, in which the draft head takes one token of each sequence, and predicts the next."""
+
+    name = "draft"
+
+    def after_mixer(self, residual: Residual, mixed: Value) -> tuple[Residual, Value]:
+        return residual, mixed
+
+
+class DraftStoreStep(DraftStep):
+    """The entry point `draft_store`, which only adds a step's tokens to the draft head's cache."""
+
+    name = "draft_store"
 
 
 class StagedStep(Step):

@@ -30,6 +30,9 @@ class Constraint(Protocol):
 
     def advance(self, token: int) -> None: ...
 
+    def fork(self) -> "Constraint | None":
+        """Returns a copy that can advance by draft tokens, or None if the next tokens are free."""
+
 
 class _Settings(NamedTuple):
     """One row's settings, in the order of `ukernels/ops/sampling.h`. Its index in each table follows them."""

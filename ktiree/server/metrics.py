@@ -37,9 +37,13 @@ class Metrics:
         self._prompt = counter("ktiree_prompt_tokens", "Prompt tokens of finished requests.")
         self._cached = counter("ktiree_cached_tokens", "Prompt tokens of finished requests that hit the prefix cache.")
         self._generated = counter("ktiree_generated_tokens", "Generated tokens of finished requests.")
+        self._drafted = counter("ktiree_drafted_tokens", "Draft tokens that were verified for finished requests.")
+        self._accepted = counter("ktiree_accepted_tokens", "Draft tokens of finished requests that were accepted.")
 
     def count_tokens(self, jobs: Sequence[Generation]) -> None:
         for job in jobs:
             self._prompt.inc(job.prompt_length)
             self._cached.inc(job.statistics.cached)
             self._generated.inc(job.reply_length)
+            self._drafted.inc(job.statistics.drafted)
+            self._accepted.inc(job.statistics.accepted)

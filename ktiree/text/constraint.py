@@ -1,5 +1,6 @@
 """Constrained decoding with llguidance, which computes the mask of tokens that a grammar allows next."""
 
+import copy
 import functools
 import json
 import sys
@@ -91,6 +92,11 @@ class GrammarConstraint:
 
     def restart(self) -> None:
         vars(self).pop("_matcher", None)
+
+    def copy(self) -> "GrammarConstraint":
+        other = copy.copy(self)
+        other._matcher = self._matcher.deep_copy()
+        return other
 
     def release(self) -> None:
         """Frees the compiled grammar while a request waits in a long queue. It is compiled again when needed."""

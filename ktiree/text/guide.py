@@ -88,6 +88,12 @@ class ReplyGuide:
             self._parser = self._new_parser(is_reasoning=False)
             self._follow_call(self._text.grammars(self._vocab_size).tokens_of(begun))
 
+    def fork(self) -> "_Lookahead | None":
+        grammar = self._grammar.copy() if self._grammar and self._is_masking else None
+        return (
+            _Lookahead(grammar, self._forced.copy(), self.constrains_whole_reply) if grammar or self._forced else None
+        )
+
     def _follow_call(self, tokens: Sequence[int]) -> None:
         """Advances a call's grammar. If the opening marker's last token already violates it, the call is left free."""
         assert self._grammar and self._rules.calls
@@ -112,6 +118,34 @@ class ReplyGuide:
     def _new_parser(self, is_reasoning: bool) -> ReplyParser:
         tools = self._rules.calls.tools if self._rules.calls else {}
         return ReplyParser(self._text.reply_format, tools, is_reasoning=is_reasoning)
+
+
+class _Lookahead:
+    """Masks draft tokens as its guide would, up to the end of the present grammar. It reads no text."""
+
+    def __init__(self, grammar: "GrammarConstraint | None", forced: collections.deque[int], is_whole: bool) -> None:
+        self._grammar, self._forced, self._is_whole = grammar, forced, is_whole
+
+    def fill_mask(self, mask: npt.NDArray[np.int32]) -> bool:
+        if self._forced:
+            mask[:], mask.view(np.uint32)[self._forced[0] // 32] = 0, 1 << self._forced[0] % 32
+        elif self._grammar:
+            self._grammar.fill_mask(mask)
+        return bool(self._forced or self._grammar)
+
+    def advance(self, token: int) -> None:
+        if self._forced:
+            self._forced.popleft()
+        try:
+            if self._grammar:
+                self._grammar.advance(token)
+        except ArgumentError:  # The guide will meet the same failure, and report it.
+            self._grammar = None
+        if self._grammar and not self._is_whole and self._grammar.is_accepting:
+            self._grammar = None
+
+    def fork(self) -> "_Lookahead":
+        return _Lookahead(self._grammar and self._grammar.copy(), self._forced.copy(), self._is_whole)
 
 
 def guide_for(

@@ -14,11 +14,11 @@ from ktiree.weights.matrix import Matrix
 from ktiree.weights.pack import Plan, plan_import
 from ktiree.weights.tensors import Tensors, unexplained
 
-_EXPERT = re.compile(
-    r"(?P<block>(?:model\.|language_model\.)*layers\.(?P<layer>\d+)\.(?:(?:mlp|block_sparse_moe|ffn|feed_forward)\.)?)"
-    r"(?:experts\.(?:(?P<index>\d+)\.)?|input_linear)"
-    r"|(?P<gguf_block>blk\.(?P<gguf_layer>\d+)\.)ffn_down(?:_exps|\.(?P<gguf_index>\d+))\."
+_IN_LAYER = (
+    r"(?:(?P<block>(?:(?:mlp|block_sparse_moe|ffn|feed_forward)\.)?)(?:experts\.(?:(?P<index>\d+)\.)?|input_linear)"
+    r"|ffn_down(?:_exps|\.(?P<gguf_index>\d+))\.)"
 )
+_EXPERT = re.compile(rf"(?P<stem>(?:(?:model\.|language_model\.)*layers|blk)\.(?P<layer>\d+)\.){_IN_LAYER}")
 # Either gate, up and down, or a fused gate_up and down. Names without {e} hold all experts in one stacked tensor.
 _NAMING_SCHEMES = [
     ("experts.{e}.gate_proj", "experts.{e}.up_proj", "experts.{e}.down_proj"),
@@ -46,16 +46,22 @@ def is_in_layer(name: str, layer: int) -> bool:
     return f"layers.{layer}." in name
 
 
-def find_experts(tensors: Tensors, layer: int, count: int | None, *, with_biases: bool) -> FoundExperts:
-    """Finds a layer's experts. `count` defaults to what the tensor names show. Biases need `with_biases`."""
-    marks = (f"layers.{layer}.", f"blk.{layer}.")
+def find_experts(
+    tensors: Tensors, layer: int, count: int | None, *, with_biases: bool, layer_stem: str | None = None
+) -> FoundExperts:
+    """Finds a layer's experts. Biases need `with_biases`.
+
+    By default, the tensors' names show the `count` of experts, and the `layer_stem` with which they begin.
+    """
+    marks = (f"{layer_stem}.",) * 2 if layer_stem else (f"layers.{layer}.", f"blk.{layer}.")
+    pattern = re.compile(f"(?P<stem>{re.escape(marks[0])}){_IN_LAYER}") if layer_stem else _EXPERT
     names = (name for name in tensors.stored if marks[0] in name or marks[1] in name)
-    found = list(filter(None, map(_EXPERT.match, names)))
+    found = list(filter(None, map(pattern.match, names)))
     if not found:
-        layers = sorted(_layer_of(match) for match in map(_EXPERT.match, tensors.stored) if match)
+        layers = sorted(int(match["layer"]) for match in map(_EXPERT.match, tensors.stored) if match)
         others = f"; layers {layers[0]} to {layers[-1]} have some" if layers else ""
         raise ArgumentError(f"layer {layer} has no routed experts{others}")
-    block = found[0]["block"] or found[0]["gguf_block"]
+    block = found[0]["stem"] + (found[0]["block"] or "")
     named = 1 + max(int(match["index"] or match["gguf_index"] or 0) for match in found)
     if named > MAX_EXPERTS:
         raise ArgumentError(f"layer {layer} has {named} experts, and the limit is {MAX_EXPERTS}")
@@ -89,7 +95,7 @@ def find_experts(tensors: Tensors, layer: int, count: int | None, *, with_biases
 def require_all_read(tensors: Tensors, layer: int) -> None:
     """Raises if `find_experts` has left any tensor of this layer's experts unread."""
     for name in tensors.unread():
-        if (match := _EXPERT.match(name)) and _layer_of(match) == layer:
+        if (match := _EXPERT.match(name)) and int(match["layer"]) == layer:
             raise unexplained(name)
 
 
@@ -109,10 +115,6 @@ def plan_gated(matrices: Sequence[Sequence[Matrix]], stack: tuple[int, ...], for
 def _with_rows_for(plan: Plan, down: Plan) -> Plan:
     pairs = zip(plan.matrices, down.matrices, strict=True)
     return Plan([own if other.columns is None else own.rows(other.columns) for own, other in pairs], plan.packing)
-
-
-def _layer_of(match: re.Match[str]) -> int:
-    return int(match["layer"] or match["gguf_layer"])
 
 
 def _stems(tensors: Tensors, pattern: str, count: int) -> list[str]:

@@ -6,12 +6,14 @@ import re
 import warnings
 from pathlib import Path
 
+import draft_heads
 import gguf
 import llama_cpp_source
+import numpy as np
 import pytest
 import tiny_models
+from reference import assert_rows_close
 from tiny_models import TOKENS
-from tokenizers import Tokenizer
 
 import ktiree
 from ktiree.bundles.sources import find_source
@@ -19,12 +21,15 @@ from ktiree.checkpoints.families import by_model_type
 from ktiree.checkpoints.model_weights import plan_weights
 from ktiree.checkpoints.source import find_checkpoint
 from ktiree.runtime.runtime import execution_of
+from ktiree.weights.decode import dequantized
+from ktiree.weights.pack import packed_arrays
 
 AS_ANOTHER = ("mistral", "glm4_moe_lite")  # Their files have the architecture of another family.
 FAMILIES = [family for family in tiny_models.CONFIGS if family not in tiny_models.FIRST_FAMILIES]
 FAMILIES = [
     name for name in FAMILIES if name in AS_ANOTHER or by_model_type()[tiny_models.CONFIGS[name].model_type].gguf
 ]
+HEADS = [family for family in draft_heads.FAMILIES if family != "deepseek_v3"]  # The converter drops its head.
 # The converter drops these families' windows, and gpt-oss's limit.
 CHANGES = {"qwen2": {"use_sliding_window": False, "layer_types": None}, "mistral": {"sliding_window": None}}
 CHANGES["gpt_oss"] = {"swiglu_limit": 7.0}
@@ -59,9 +64,7 @@ pytestmark = pytest.mark.exhaustive
 def folders(tmp_path_factory):
     root = tmp_path_factory.mktemp("converted")
     folders = {family: tiny_models.save(family, root / family, changes=CHANGES.get(family)) for family in FAMILIES}
-    tokenizer = Tokenizer.from_file(path := str(folders["gemma4"] / "tokenizer.json"))
-    tokenizer.add_special_tokens(["<pad>"])  # It cuts Gemma's embedding to the tokenizer's size.
-    tokenizer.save(path)
+    tiny_models.add_padding_token(folders["gemma4"])
     v4 = tiny_models.as_deepseek_publishes_v4(folders["deepseek_v4"], root / "published")
     llama_cpp_source.convert((folders | {"deepseek_v4": v4}).values())
     v4.with_suffix(".gguf").rename(root / "deepseek_v4.gguf")
@@ -87,6 +90,58 @@ def test_logits(folders, family):
     # Other tests compare the safetensors with transformers. Only a model that is packed differently must be run.
     if family in CHANGES or converted != packed(folders[family], weights):
         tiny_models.assert_close_to_reference(ktiree.load(path, weights=weights).logits(TOKENS[:400]), folders[family])
+
+
+@pytest.fixture(scope="module")
+def with_heads(tmp_path_factory):
+    """Gives each family's checkpoint, a file with its head, and a file that has its head in another beside it."""
+    root, paths = tmp_path_factory.mktemp("heads"), {}
+    for family in HEADS:
+        draft_heads.save(family, folder := root / family, CHANGES.get(family))
+        paths[family] = [
+            tiny_models.as_deepseek_publishes_v4(folder, root / "v4") if family == "deepseek_v4" else folder
+        ]
+    for mtp, name in [("with", "whole/model"), ("without", "split/model"), ("only", "split/mtp-model")]:
+        for family, file in zip(
+            HEADS, llama_cpp_source.convert([each[0] for each in paths.values()], mtp), strict=True
+        ):
+            (path := root / f"{family}-files/{name}.gguf").parent.mkdir(parents=True, exist_ok=True)
+            Path(f"{file.rename(path)}.overrides.json").write_text(json.dumps(LEFT_OUT.get(family, {})))
+            paths[family].append(path)
+    return paths
+
+
+@pytest.mark.parametrize("family", HEADS)
+def test_draft_heads(with_heads, family):
+    def head_of(source):
+        contents, found = plan_weights(find_checkpoint(source, progress=False), "f32", execution, None)
+        weights = {name: plan for name, plan in found.plans.items() if contents.is_of_draft_head(name)}
+        arrays = {name: dequantized(plan.packing, **packed_arrays(plan, execution)) for name, plan in weights.items()}
+        layer = f"layers.{len(contents.model.layers)}.draft_"
+        if halves := [arrays.pop(name) for name in sorted(arrays) if name.startswith(layer)]:
+            arrays["projection"] = np.hstack(halves)
+        return arrays | {name: values for name, values in found.vectors.items() if contents.is_of_draft_head(name)}
+
+    execution, (folder, whole, split, _) = execution_of(None), with_heads[family]
+    expected = head_of(folder)
+    for found in map(head_of, [split] if family == "deepseek_v4" else [whole, split]):  # Its head is always apart.
+        assert found.keys() == expected.keys()
+        for name, values in expected.items():  # The converter makes V4's projection Q8_0.
+            bound = 0.01 if (family, name) == ("deepseek_v4", "projection") else 1e-6
+            assert_rows_close(found[name], values, bound)
+
+
+def test_a_head_whose_streams_share_one_projection(with_heads):
+    folder, _, split, _ = with_heads["qwen4_exp"]
+    head = draft_heads.Mtp("qwen4_exp", tiny_models.CONFIGS["qwen4_exp"])  # Its seed makes it the saved one.
+    draft_heads.assert_matches_reference(ktiree.load(split), folder, head, TOKENS[:40])
+
+
+def test_another_models_head_in_the_same_folder_is_ignored(with_heads, tmp_path, recwarn):
+    (path := tmp_path / "model.gguf").symlink_to(with_heads["qwen3_5"][2])
+    (tmp_path / "mtp-other.gguf").symlink_to(with_heads["glm4_moe_lite"][3])
+    assert not find_source(path, None, execution_of(None)).contents.model.draft_head
+    assert not [each for each in recwarn if "head" in str(each.message)]
 
 
 @pytest.mark.parametrize("family", LEFT_OUT)

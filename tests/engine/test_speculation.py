@@ -12,7 +12,7 @@ from reference import softmax
 import ktiree
 from ktiree.engine.model import job_for
 from ktiree.engine.runner import ModelRunner
-from ktiree.engine.speculation import PromptLookup, Speculation
+from ktiree.engine.speculation import PromptLookup, Proposer, Speculation
 from ktiree.ops import Sampler
 
 FEW_LETTERS = [token for token in range(259) if not 64 <= token < 67]
@@ -44,6 +44,26 @@ def test_a_draft_does_not_change_the_text(model, tiny_granite, tmp_path, kind, s
     assert counts.decoded == 149
     if not sampling:
         assert {"lookup": 20, "same": 100, "short": 10, "other": 0}[kind] <= counts.accepted <= counts.drafted
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [{"banned_tokens": FEW_LETTERS}, {"presence_penalty": 5.0}, {"logit_bias": {70: 100}}, {"regex": "(ab|cd){40}"}],
+    ids=lambda rule: next(iter(rule)),
+)
+def test_a_draft_model_proposes_under_the_requests_rules(model, tiny_granite, rule):
+    """It is the same model, so only a proposal that ignored a rule could be rejected."""
+    reply = model.generate("abc", draft=ktiree.load(tiny_granite), max_tokens=60, min_tokens=60, details=True, **rule)
+    assert reply.accepted_tokens == reply.drafted_tokens > 40
+
+
+@pytest.mark.parametrize(
+    ("rule", "wanted"),
+    [({}, "cdab"), ({"banned_tokens": [67]}, "c"), ({"logit_bias": {64: -100}}, "cd"), ({"regex": "cda+"}, "cda")],
+)
+def test_lookup_stops_before_a_token_that_is_not_allowed(model, rule, wanted):
+    job = job_for(model._parts, "abcdab", rule)
+    assert model.detokenize(PromptLookup().propose(job.tokens, 4, job.new_guesser).result()) == wanted
 
 
 def test_sampled_speculation_has_the_models_distribution(model):
@@ -82,23 +102,22 @@ def test_the_length_grows_and_falls_to_zero_with_occasional_probes():
     class Zeros:
         probe_interval, calls = 10, 0
 
-        def propose(self, tokens, count):
+        def propose(self, tokens, count, new_guesser):
             self.calls += 1
             proposal = Future()
             proposal.set_result([0] * count)
             return proposal
 
-    speculation, lengths = Speculation(drafter := Zeros(), 7, "exact", 0), []
+    proposer, lengths, tokens = Proposer(drafter := Zeros(), 7), [], [0]
 
     def steps(count, token):
         lengths.clear()
         drafter.calls = 0
         for _ in range(count):
-            proposal = speculation.propose([token], 99)
-            draft = speculation.draft(proposal.result()) if proposal else []
+            proposal = proposer.propose(tokens, 99, None)
+            draft = proposer.draft(proposal.result()) if proposal else []
             lengths.append(len(draft))
-            if draft:
-                speculation.adapt(len(draft), 0 if token else len(draft))
+            tokens.extend([token] if token else [*draft, 0])
 
     steps(7, token=0)
     assert lengths == [0, 0, 2, 4, 6, 7, 7]
@@ -123,7 +142,7 @@ def test_the_length_grows_and_falls_to_zero_with_occasional_probes():
 )
 def test_the_top_p_and_window_rules(draft, window, wanted):
     rows = np.log(np.array([[0.5, 0.3, 0.15, 0.05]] * 3 + [[0.01, 0.07, 0.02, 0.9]] * 4, np.float32))
-    found = list(Speculation(PromptLookup(), 8, "top_p", window).verify(Sampler(top_p=0.7, seed=0), rows, draft))
+    found = list(Speculation(None, None, "top_p", window).verify(Sampler(top_p=0.7, seed=0), rows, draft))
     assert found == wanted or (len(found) == 2 and found[:1] == wanted and found[1] in (0, 1))
 
 
@@ -144,7 +163,8 @@ def test_the_rules_in_a_model_and_mistakes(model, tiny_granite, folder):
     assert stream._statistics.accepted > 20
     (folder / "tokenizer.json").write_text((folder / "tokenizer.json").read_text().replace('"a"', '"aa"'))
     for target, settings, message in [
-        (model, {"draft": "ngram"}, '"lookup" or another loaded model'),
+        (model, {"draft": "ngram"}, '"off" or another loaded model'),
+        (model, {"draft": "mtp"}, "needs a draft head"),
         (model, {"draft": model}, "another loaded model"),
         (model, {"draft": ktiree.load(folder)}, "another tokenizer"),
         (model, {"draft": "lookup", "accept_window": 2}, "needs accept"),

@@ -29,7 +29,7 @@ def test_two_cache_groups(tmp_path, monkeypatch, options, shards):
             tensors[name] = tensors[name].reshape(2, 24, 96).repeat_interleave(2, dim=0).reshape(96, 96)
 
     def with_more_heads(family, config, usual=Family.describe):
-        model, tensors = usual(family, config)
+        model, tensors, *_ = usual(family, config)
         first, (attention, ffn), last = model.layers[0], model.layers[1].blocks, model.layers[2]
         attention = dataclasses.replace(attention, op=dataclasses.replace(attention.op, num_kv_heads=4))
         return Description(dataclasses.replace(model, layers=(first, Layer((attention, ffn)), last)), tensors)
@@ -61,7 +61,7 @@ def test_a_model_whose_last_layer_has_no_attention(tmp_path, monkeypatch):
             del tensors[name]
 
     def without_attention(family, config, usual=Family.describe):
-        model, tensors = usual(family, config)
+        model, tensors, *_ = usual(family, config)
         return Description(
             dataclasses.replace(model, layers=(model.layers[0], Layer(model.layers[1].blocks[1:]))), tensors
         )

@@ -28,13 +28,13 @@ def source():
     return folder.parent / inside
 
 
-def convert(folders):
-    """Gives the files, in f32."""
-    subprocess.run([sys.executable, __file__, source(), *folders], check=True)
+def convert(folders, mtp="without"):
+    """Gives the files, in f32. They are "with" or "without" their heads for multi-token prediction, or "only" those."""
+    subprocess.run([sys.executable, __file__, source(), mtp, *folders], check=True)
     return [folder.with_suffix(".gguf") for folder in folders]
 
 
-def _convert_here(source, folders):
+def _convert_here(source, mtp, folders):
     sys.path[:0] = [source, f"{source}/gguf-py"]
     import conversion
     import gguf
@@ -46,9 +46,9 @@ def _convert_here(source, folders):
         else:
             kind = conversion.get_model_class(conversion.get_model_architecture(config, conversion.ModelType.TEXT))
         kind.set_vocab = kind._set_vocab_none  # It takes only the tokenizers of real models.
-        kind.no_mtp = kind.supports_mtp_export
+        kind.no_mtp, kind.mtp_only = kind.supports_mtp_export and mtp == "without", mtp == "only"
         kind(folder, gguf.LlamaFileType.ALL_F32, folder.with_suffix(".gguf"), eager=True).write()
 
 
 if __name__ == "__main__":
-    _convert_here(sys.argv[1], sys.argv[2:])
+    _convert_here(sys.argv[1], sys.argv[2], sys.argv[3:])

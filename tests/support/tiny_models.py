@@ -265,7 +265,7 @@ def as_deepseek_publishes_v4(folder, into):
 
 
 def model_class(config):
-    if "text_config" in config.sub_configs:
+    if "vision_config" in config.sub_configs:
         return transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
     if config.model_type == "mistral4":  # transformers lists it only inside its multimodal wrapper.
         return transformers.Mistral4ForCausalLM
@@ -325,6 +325,13 @@ def save(family, folder, *, seed=0, dtype=torch.float32, changes=None, **options
     settings = {"bos_token": {"content": "<s>"}, "eos_token": "</s>", "chat_template": CHAT_TEMPLATE}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     return folder
+
+
+def add_padding_token(folder):
+    """llama.cpp's converter cuts Gemma's embedding to the tokenizer's size."""
+    tokenizer = Tokenizer.from_file(path := str(folder / "tokenizer.json"))
+    tokenizer.add_special_tokens(["<pad>"])
+    tokenizer.save(path)
 
 
 def reference_model(source):

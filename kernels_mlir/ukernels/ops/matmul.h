@@ -201,6 +201,19 @@ MICROKERNEL(multiply, IN_PARTS, OUT float y[T][parts * pitch]) {
     store_32_within(&y[run.first + i][column], parts * pitch - column, load_32(products.rows[i]));
 }
 
+// Gives only the listed groups of 32 outputs, of the `N` that a weight has. Its padding gives -infinity.
+MICROKERNEL(multiply_groups, MATMUL, WEIGHT(w), Size N, Size G, const int64_t groups[G], DENSE(T, G),
+            OUT float y[T][G * 2 * PANEL]) {
+  const Weight w = OWN_WEIGHT(w);
+  const Size pair = clamped(groups[own_pair], w.pairs - 1);
+  int32_t sources[LONGEST_RUN];
+  const Run run = consecutive_rows(own_run, each, T, sources);
+  Products products;
+  multiply_run(w, 0, pair, (Rows){*input, sources, stride}, run.length, &products);
+  ROLLED for (int i = 0; i < run.length; ++i)
+    store_32(&y[run.first + i][own_pair * COLUMNS], load_32_within(products.rows[i], N - pair * COLUMNS, -INFINITY));
+}
+
 // For a `pitch` of exactly a matrix's outputs.
 MICROKERNEL(multiply_and_encode, IN_PARTS, Size width, OUT int32_t encoded[T][ROW_STRIDE(parts * pitch, width)]) {
   const Weight w = OWN_WEIGHT(w);

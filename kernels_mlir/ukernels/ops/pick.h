@@ -15,3 +15,12 @@ MICROKERNEL(pick_integers, Size T, const int64_t x[T], Size P, const int64_t pic
   ROLLED for (Size i = 0; i < P; ++i)
     y[i] = x[clamped(picks[i], T - 1)];
 }
+
+// Gives the listed groups of 32 columns. Those beyond the last are -infinity.
+MICROKERNEL(pick_groups, Size T, Size N, const float x[T][N], Size G, const int64_t groups[G], OUT float y[T][G * 32],
+            GRID(row, T)) {
+  ROLLED for (Size i = 0; i < G; ++i) {
+    const Size first = 32 * clamped(groups[i], (N - 1) / 32);
+    store_32(&y[row][32 * i], load_32_within(&x[row][first], N - first, -INFINITY));
+  }
+}

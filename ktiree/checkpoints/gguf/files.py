@@ -20,6 +20,8 @@ _MAGIC = b"GGUF"
 _SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 # What lies beside a model: hidden files, vision encoders, importance matrices, and heads that draft for it.
 _SIDECAR = re.compile(r"^\.|mmproj|(^|[-_.])imatrix(\.gguf$|_)|^(imatrix|mtp|eagle3|dflash|dspark)[-_.]", re.IGNORECASE)
+_DRAFT_HEAD = re.compile(r"^mtp[-_.].*\.gguf$", re.IGNORECASE)
+_WORD = re.compile(r"[^-]+")
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 # Far above any real model.
@@ -50,6 +52,20 @@ def only_model(place: object, names: Iterable[str]) -> str | None:
     if len(models) > 1:
         raise CheckpointError(f"{place} holds several GGUF models; name one of: {', '.join(models)}")
     return models[0] if models else None
+
+
+def is_draft_head(file: Path) -> bool:
+    return bool(_DRAFT_HEAD.search(file.name))
+
+
+def sidecars(model: str, names: Iterable[str]) -> list[str]:
+    """Lists the draft heads among these files, first those whose names are most like the model's."""
+
+    def preference(name: str) -> tuple[int, bool, str]:
+        shared_words = set(_WORD.findall(Path(name).stem.lower())) & set(_WORD.findall(Path(model).stem.lower()))
+        return -len(shared_words), "q8_0" not in name.lower(), name
+
+    return sorted({shard_names(name)[0] for name in names if is_draft_head(Path(name))}, key=preference)
 
 
 def read_header(file: OpenFile) -> tuple[dict[str, Any], dict[str, StoredTensor]]:

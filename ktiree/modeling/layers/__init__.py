@@ -3,7 +3,9 @@
 from ktiree.modeling.layers.attention import Attention
 from ktiree.modeling.layers.base import Op, ResidualConnection
 from ktiree.modeling.layers.compressed_attention import CompressedAttention
+from ktiree.modeling.layers.cross_attention import CrossAttention
 from ktiree.modeling.layers.delta_net import GatedDeltaNet, KimiDeltaAttention
+from ktiree.modeling.layers.draft_projection import AssistantProjection, DraftProjection, MtpProjection
 from ktiree.modeling.layers.hyper_connections import GatedHyperConnections, HyperConnections
 from ktiree.modeling.layers.indexer import Indexer
 from ktiree.modeling.layers.latent_attention import LatentAttention
@@ -17,8 +19,11 @@ from ktiree.modeling.rope import Rope
 
 __all__ = [
     "MLP",
+    "AssistantProjection",
     "Attention",
     "CompressedAttention",
+    "CrossAttention",
+    "DraftProjection",
     "GatedDeltaNet",
     "GatedHyperConnections",
     "HashRouter",
@@ -28,6 +33,7 @@ __all__ = [
     "LatentAttention",
     "Mixer",
     "MoE",
+    "MtpProjection",
     "NgramEmbedding",
     "Op",
     "ParallelMoE",

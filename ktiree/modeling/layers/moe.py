@@ -61,7 +61,8 @@ class MoE(Op):
     def load_weights(self, w: WeightLoader) -> None:
         assert w.layer is not None
         self.router.load_weights(w)
-        found = find_experts(w.tensors, w.layer, self.router.num_experts, with_biases=self.expert.bias)
+        count = self.router.num_experts
+        found = find_experts(w.tensors, w.layer, count, with_biases=self.expert.bias, layer_stem=w.layer_stem)
         first = found.matrices[0][0]
         require_shape(first.name, first.shape, (self.expert.intermediate_size, w.hidden_size))
         require(
