@@ -35,7 +35,7 @@ _COMMON_TOKENS, _RARE_SHARE, _RARE_TOKENS = 32768, 0.1, 500  # A prompt's tokens
 _CASES = {  # The requests, their depth, the tokens of each, and the shares of right guesses.
     "one request": (1, 8, 160, (0.8, 0.0)),
     "depth 32768": (1, 32768, 100, (0.8,)),
-    "16 requests": (16, 8, 32, (0.8,)),
+    "16 requests": (16, 8, 24, (0.8,)),
 }
 
 
@@ -91,7 +91,8 @@ def _rate(
     engine, jobs, scope = parts_of(model).engine, [], uuid.uuid4().hex
     for index, prompt in enumerate(prompts):
         drafts = None if right_share is None else Speculation(None, HeadRequest(_VOCABULARY, 16, []))
-        sampler = Sampler(runtime=engine.runner.execution, temperature=0)
+        # Repeated tokens would share their experts.
+        (sampler := Sampler(runtime=engine.runner.execution, temperature=0, presence_penalty=1e4)).prepare(_VOCABULARY)
         jobs.append(job := _SetGeneration(prompt, sampler, length, speculation=drafts, scope=scope))
         if right_share is not None:
             is_right = random.permutation(length) < right_share * length
@@ -103,10 +104,8 @@ def _rate(
             handle.wait()
     found = [job.tokens[job.prompt_length :] for job in jobs]
     replies += [] if replies else found
-    if min(len(set(each)) for each in found) < 0.9 * length or (
-        found != replies and not engine.runner.target.loads_tiles
-    ):
-        raise RuntimeError("the replies differ from the first, or repeat tokens, which would share their experts")
+    if found != replies and not engine.runner.target.loads_tiles:
+        raise RuntimeError("drafts have changed a reply")
     return sum(job.statistics.decode_tokens_per_s for job in jobs)
 
 

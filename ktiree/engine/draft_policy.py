@@ -14,6 +14,7 @@ from ktiree.tables.layouts import PADDING
 _COMMON_SHARE, _MIN_COMMON_TOKENS = 8, 32768
 _CONFIDENCE_LEVELS = 4
 _PRIOR_WEIGHT, _PRIOR_ACCEPTANCE, _MEMORY = 2, 0.7, 0.95
+_GOOD_ACCEPTANCE = 0.8
 _PROBE_INTERVAL = 16  # While a request does not draft, the head guesses once in so many steps.
 _PRIOR_TOKEN_SHARE, _PRIOR_HEAD_SHARE = 0.35, 0.05  # Of a step for one sequence.
 _KEPT_SAMPLES, _ENOUGH_SAMPLES = 15, 6
@@ -92,7 +93,7 @@ class DraftCosts:
         self._token_costs = collections.deque([_PRIOR_TOKEN_SHARE * share], _KEPT_SAMPLES)
         self._head_costs = collections.deque([_PRIOR_HEAD_SHARE * share], _KEPT_SAMPLES)
         self._plain = 0, 0.0  # The sequences and the seconds of the last step without drafts.
-        self._since_plain = self._since_sample = _LATER_INTERVAL
+        self._since_plain = self._since_sample = _FIRST_INTERVAL
 
     @property
     def token(self) -> float:
@@ -103,6 +104,11 @@ class DraftCosts:
     def head(self) -> float:
         """Returns the cost of guessing one more token."""
         return statistics.median(self._head_costs)
+
+    @property
+    def may_pay(self) -> bool:
+        """Tells whether a draft would gain anything with a good head."""
+        return self.token + self.head < _GOOD_ACCEPTANCE
 
     @property
     def wants_plain_step(self) -> bool:
@@ -130,4 +136,5 @@ class DraftCosts:
 
     @property
     def _is_due(self) -> bool:
-        return self._since_sample >= (_LATER_INTERVAL if len(self._token_costs) > _ENOUGH_SAMPLES else _FIRST_INTERVAL)
+        is_urgent = self.may_pay and len(self._token_costs) <= _ENOUGH_SAMPLES
+        return self._since_sample >= (_FIRST_INTERVAL if is_urgent else _LATER_INTERVAL)

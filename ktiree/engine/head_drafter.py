@@ -20,7 +20,6 @@ from ktiree.tables.layouts import PADDING
 
 _CONTEXT_UNIT = 4096  # Costs are measured apart for contexts of so many tokens, of twice as many, and so on.
 _WORTH_TIMING = 0.5  # A guess with a lower chance is not verified just to time a step.
-_BEST_ACCEPTANCE = 0.9  # If drafts would need more than this to pay, the head is not even tried.
 
 
 @dataclass
@@ -79,9 +78,8 @@ class HeadDrafter:
 
 
 def _is_worth_a_guess(request: HeadRequest, costs: DraftCosts) -> bool:
-    cost = costs.token + costs.head
     is_timed = costs.wants_draft and request.acceptance > _WORTH_TIMING
-    return request.acceptance > cost or is_timed or (request.is_probe_due and cost < _BEST_ACCEPTANCE)
+    return request.acceptance > costs.token + costs.head or is_timed or (request.is_probe_due and costs.may_pay)
 
 
 def _extended(head: HeadRunner, drafts: list[_Draft], costs: DraftCosts) -> list[_Draft]:
