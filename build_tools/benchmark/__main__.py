@@ -38,6 +38,7 @@ BENCHMARKS: dict[str, Benchmark] = {
     "hybrids": lambda *context: real_widths.against_llama_bench(real_widths.HYBRIDS, *context),
     "indexer": lambda runtime, _, options: real_widths.indexer(runtime, options),
     "low-bit": lambda *context: real_widths.against_llama_bench(real_widths.LOW_BIT, *context),
+    "ik-types": lambda *context: real_widths.against_llama_bench(real_widths.IK_TYPES, *context),
     "many-cores": lambda runtime, _, options: many_cores.modelled(runtime, options),
     "host": lambda runtime, _, options: many_cores.host_time(runtime, options),
     "threads": lambda runtime, _, options: thread_scaling(runtime.threads, options),

@@ -24,6 +24,7 @@ Files = list[tuple[str, str | None]]  # Each slice's name, and a GGUF type for i
 SHORT: Files = [("qwen3-30b", None), ("deepseek-v3", None)]
 HYBRIDS: Files = [("qwen3.6-35b", None), ("gpt-oss-20b", None)]
 LOW_BIT: Files = [("qwen3-30b", each) for each in ("IQ2_XS", "IQ3_XXS", "Q2_K")]
+IK_TYPES: Files = [("qwen3-30b", each) for each in ("IQ4_KS", "IQ3_KS", "IQ2_KL", "IQ2_KT")]
 _INDEXED_DEPTHS = (2048, 65536, 131072)
 _RATES: dict[str, Callable[..., float]] = {
     f"prefill of {PREFILL_TOKENS}": workloads.prefill_rate,

@@ -10,7 +10,7 @@ from ktiree.tables.layouts import LAYOUTS, ROTATION_SIGNS, Layout
 @functools.cache
 def headers() -> dict[str, str]:
     """Returns the generated headers that the microkernels include, by name."""
-    lines = ["#pragma once", "#include <stdint.h>", *_macros(), *_codebooks()]
+    lines = ["#pragma once", "#include <stdint.h>", *_macros(), *_codebooks(), *_trellis()]
     lines.append(_array("float", "rotation_factors", (f"{sign * 32**-0.5}f" for sign in ROTATION_SIGNS)))
     return {"generated_tables.h": "\n".join(lines) + "\n", "generated_decoders.h": "\n".join(_decoders()) + "\n"}
 
@@ -32,7 +32,7 @@ def _codebooks() -> list[str]:
     from ktiree.tables.lookup_tables import codebook
 
     lines = []
-    for name in dict.fromkeys(layout.codebook for layout in LAYOUTS.values() if layout.codebook):
+    for name in dict.fromkeys(layout.codebook for layout in LAYOUTS.values() if _has_gguf_codebook(layout)):
         codes = codebook(name).astype(np.uint32)
         inputs = np.arange(codes.shape[1])
         words = (codes << 8 * (inputs % 4) + 4 * (inputs // 4)).sum(axis=1)
@@ -40,6 +40,17 @@ def _codebooks() -> list[str]:
         lines.append(_array("uint32_t", f"{name}_words", words))
         lines.append(_array("uint8_t", f"{name}_planes", [*packed % 256, *packed // 256]))
     return lines
+
+
+def _has_gguf_codebook(layout: Layout) -> bool:
+    return layout.codebook not in (None, "pairs", "trellis")
+
+
+def _trellis() -> list[str]:
+    from ktiree.tables.lookup_tables import TRELLIS_MIDDLE, TRELLIS_OFFSET, trellis_factors
+
+    constants = f"enum {{ TRELLIS_OFFSET = {TRELLIS_OFFSET}, TRELLIS_MIDDLE = {TRELLIS_MIDDLE} }};"
+    return [constants, _array("uint32_t", "trellis_factors", trellis_factors())]
 
 
 def _decoders() -> list[str]:
@@ -50,7 +61,8 @@ def _decoders() -> list[str]:
     for name, layout in LAYOUTS.items():
         inputs = ((*layout.key_bits(column), *layout.multiplier_places(column)) for column in range(32))
         lines.append(_array("InputBits", f"{name}_inputs", (_braced(map(_braced, each)) for each in inputs)))
-        lines.append(_array("int8_t", f"{name}_levels", levels_by_key(layout).flat if layout.is_integer else [0]))
+        has_table = layout.is_integer and not layout.is_trellis
+        lines.append(_array("int8_t", f"{name}_levels", levels_by_key(layout).flat if has_table else [0]))
         lines.append(_array("float", f"{name}_multipliers", multipliers_by_bits(layout).tolist()))
         rows.append(f"[{layout.id}] = {{&layout_{name}, {name}_inputs, {name}_levels, {name}_multipliers}}")
     return [*lines, _array("Decoder", "decoders", rows)]
@@ -78,16 +90,19 @@ def plane_moves(layout: Layout) -> dict[str, list[list[int]]]:
 def _initializer(layout: Layout) -> str:
     """Returns the C initializer of the microkernels' layout struct."""
     numbers = "id bits level_bits span offset multipliers multiplier_bits divisor leading_fields extra_bytes"
-    numbers += " is_rotated shares_loops entry index_bits signs high_bits_at shared_signs_at"
+    numbers += " is_rotated shares_loops is_trellis entry index_bits low_index_bits signs level_shift"
+    numbers += " high_bits_at shared_bits_at"
     fields: dict[str, object] = {name: int(getattr(layout, name)) for name in numbers.split()}
     fields |= {
         "element": "INTEGER" if layout.is_integer else layout.element.upper(),
         "scale": (layout.scale or "none").upper(),
         "minimum": f"MINIMUM_{layout.minimum.upper()}" if layout.minimum else "NO_MINIMUM",
         "multiplier": f"TIMES_{layout.multiplier.upper()}",
-        "has_levels": int(bool(layout.levels)),
-        "levels": _braced(layout.levels),
     }
-    if layout.codebook:
+    if levels := layout.levels:
+        if layout.codebook == "pairs":  # A table for each input of a pair.
+            levels = levels[::2] + levels[1::2]
+        fields["levels"] = f"(const int8_t[{max(len(levels), 16)}]){_braced(levels)}"
+    if _has_gguf_codebook(layout):
         fields |= {"entry_words": f"{layout.codebook}_words", "entry_planes": f"{layout.codebook}_planes"}
     return ", ".join(f".{name} = {value}" for name, value in fields.items())

@@ -7,7 +7,7 @@ import numpy as np
 import ktiree
 from ktiree.runtime.buffers import FLOAT_TYPES, Array, reserve
 from ktiree.tables.layouts import FORMATS, LAYOUTS, SUPERBLOCK
-from ktiree.tables.lookup_tables import multipliers_by_bits
+from ktiree.tables.lookup_tables import TRELLIS_MIDDLE, multipliers_by_bits
 from ktiree.weights.packing import Packing
 from ktiree.weights.weight import arrays_of, packing_of
 
@@ -40,6 +40,8 @@ def _random_codes(format: str, outputs: int, inputs: int) -> "ktiree.Weight":
     if not layout.is_integer:
         codes &= 0xBFBFBFBF  # No FP8 value is then NaN, or above 2.
     largest_level = (max(layout.levels) if layout.levels else 2 ** (layout.bits - 1)) if layout.is_integer else 1
+    if layout.is_trellis:
+        largest_level = TRELLIS_MIDDLE
     groups = outputs * inputs // group_size
     multiplier = multipliers_by_bits(layout)[2 ** (layout.multiplier_bits - 1) // 2]
     scales = _random.uniform(1, 2, (groups, 1)) * inputs**-0.5 / largest_level / multiplier

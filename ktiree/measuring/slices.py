@@ -7,19 +7,18 @@ import functools
 import math
 import re
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import gguf
 import numpy as np
 
+from ktiree.weights.gguf_types import known_types, type_named
+
 _SCALE_OFFSETS = {
     "Q4_K": [0, 2],
     "Q6_K": [208],
-    "Q8_0": [0],
     "Q2_K": [80, 82],
-    "IQ2_XS": [0],
-    "IQ3_XXS": [0],
-}  # Where a block keeps its f16 scales.
+}  # Of a block's f16 scales, if it has several or none first.
 _MXFP4_EXPONENT = 116
 
 Tensors = dict[str, tuple[tuple[int, ...], str]]  # Shapes and types, by name.
@@ -184,7 +183,9 @@ def write_slice(model: Slice, file: Path, experts: str | None = None) -> None:
             continue
         if (role := re.sub(r"^blk\.\d+", "", tensor)) not in written:
             written[role] = _random_blocks(random, shape, kind, 1e-2 if tensor == "token_embd.weight" else 1e-5)
-        writer.add_tensor(tensor, written[role], raw_dtype=gguf.GGMLQuantizationType[kind])
+        # Given signed bytes, the writer takes the shape and the id as they are, and so needs to know no type.
+        type_id: Any = next(id for id, type in known_types().items() if type.name == kind)
+        writer.add_tensor(tensor, written[role].view(np.int8), shape, type_id)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -192,13 +193,16 @@ def write_slice(model: Slice, file: Path, experts: str | None = None) -> None:
 
 
 def _random_blocks(random: np.random.Generator, shape: tuple[int, ...], kind: str, scale: float) -> np.ndarray:
-    block_values, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
-    blocks = random.integers(256, size=(math.prod(shape) // block_values, block_bytes), dtype=np.uint8)
-    if kind == "MXFP4":
-        blocks[:, 0] = _MXFP4_EXPONENT
-    for offset in _SCALE_OFFSETS.get(kind, []):
-        blocks[:, offset : offset + 2] = np.array([scale], np.float16).view(np.uint8)
-    return blocks.reshape(*shape[:-1], -1)
+    type = type_named(kind)
+    rows = random.integers(256, size=(math.prod(shape[:-1]), type.row_bytes(shape[-1])), dtype=np.uint8)
+    if type.header_bytes:
+        rows[:, : type.header_bytes] = np.array([scale / 8], f"f{type.header_bytes}").view(np.uint8)
+    elif kind == "MXFP4":
+        rows[:, :: type.block_bytes] = _MXFP4_EXPONENT
+    else:
+        for offset in _SCALE_OFFSETS.get(kind, [0]):
+            rows.reshape(-1, type.block_bytes)[:, offset : offset + 2] = np.array([scale], np.float16).view(np.uint8)
+    return rows.reshape(*shape[:-1], -1)
 
 
 def _tensors(model: Slice, experts: str) -> Tensors:

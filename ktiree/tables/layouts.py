@@ -47,6 +47,7 @@ class Layout:
     entry: int = 1
     index_bits: int = 0
     signs: int = 0
+    level_shift: int = 0
 
     @property
     def is_rotated(self) -> bool:
@@ -68,17 +69,29 @@ class Layout:
         return is_plain and not self.shares_loops
 
     @property
+    def is_trellis(self) -> bool:
+        return self.codebook == "trellis"
+
+    @property
     def span(self) -> int:
         """Returns how many integer products are summed before scaling. With 6 bits, more than 16 could overflow."""
-        return 16 if self.multipliers == 16 or self.bits == 6 else 32
+        return 16 if self.multipliers == 16 or self._needed_bits == 6 else 32
 
     @property
     def level_bits(self) -> int:
         """Returns the bit width at which integer levels are multiplied. Few widths let layouts share kernel loops."""
-        needed = max(map(abs, self.levels)).bit_length() + 1 if self.levels else self.bits
+        needed = self._needed_bits
         if self.span == 16 and not self.minimum:
             needed = max(needed, 6)
         return max(needed, 8 if needed > 6 else 4)
+
+    @property
+    def _needed_bits(self) -> int:
+        if self.is_trellis:
+            return 8
+        if not self.levels:
+            return self.bits
+        return max(-min(self.levels), max(self.levels) + self.level_shift).bit_length() + 1
 
     @property
     def shifts(self) -> tuple[int, ...]:
@@ -98,8 +111,14 @@ class Layout:
 
     @property
     def extra_bytes(self) -> int:
-        """Returns the bytes per 32 inputs, among the fields, for multipliers, high index bits and shared signs."""
-        return -(-(self.shared_signs_at + (32 // self.signs if self.signs > 1 else 0)) // 8) + self.spare_bytes
+        """Returns the bytes per 32 inputs, among the fields, for multipliers, high index bits, signs and shifts."""
+        shared_bits = 32 // self.signs if self.signs > 1 else 32 // self.multipliers if self.level_shift else 0
+        return -(-(self.shared_bits_at + shared_bits) // 8) + self.spare_bytes
+
+    @property
+    def low_index_bits(self) -> int:
+        """Returns how many bits of a codebook index are in the words. The others are among the extra bytes."""
+        return 16 if self.index_bits == 16 else 8 if self.index_bits >= 8 else 4 if self.index_bits else 0
 
     @property
     def high_bits_at(self) -> int:
@@ -107,8 +126,9 @@ class Layout:
         return self.multipliers and 32 // self.multipliers * self.multiplier_bits * (2 if self.minimum else 1)
 
     @property
-    def shared_signs_at(self) -> int:
-        return self.high_bits_at + 32 // self.entry * max(self.index_bits - 8, 0)
+    def shared_bits_at(self) -> int:
+        """Returns the bit offset, within the extra bytes, of the signs or level shifts that several inputs share."""
+        return self.high_bits_at + 32 // self.entry * (self.index_bits - self.low_index_bits)
 
     def fields(self, group_size: int) -> int:
         return self.leading_fields + group_size // 32 * self.extra_bytes // 2
@@ -128,16 +148,28 @@ class Layout:
         return 32 * (group * self.bits + in_byte // 8) + 8 * byte + in_byte % 8
 
     def key_bits(self, column: int) -> tuple[Bits, Bits, Bits]:
-        """Returns the bits that select an input's level: the low and high parts of its code or index, and its sign."""
+        """Returns the bits that select an input's level.
+
+        They are the low and the high part of its code or index, and its sign or the bit that shifts its level.
+        """
+        extra, nothing = 32 * self.bits, Bits(0, 0)
         if self.bits >= 8:
-            return Bits(self.position(column, 0), self.bits), Bits(0, 0), Bits(0, 0)
+            return Bits(self.position(column, 0), self.bits), nothing, nothing
         if not self.codebook:
             low, high = self.low_bits, self.bits - self.low_bits
-            return Bits(self.position(column, 0), low), Bits(high and self.position(column, low), high), Bits(0, 0)
-        extra, number, high = 32 * self.bits, column // self.entry, self.index_bits - 8
-        own_sign = extra - 32 + 8 * (column % 4) + column // 4
-        sign = own_sign if self.signs == 1 else extra + self.shared_signs_at + column // self.signs
-        return Bits(8 * number, 8), Bits(extra + self.high_bits_at + high * number, high), Bits(sign, 1)
+            shift = Bits(extra + self.shared_bits_at + column // self.multipliers, 1) if self.level_shift else nothing
+            return Bits(self.position(column, 0), low), Bits(high and self.position(column, low), high), shift
+        number, low, high = column // self.entry, self.low_index_bits, self.index_bits - self.low_index_bits
+        if self.codebook == "pairs":  # Masking a word's nibbles gives the pairs of one quad in its even bytes.
+            nibble, pair = divmod(number, 4)
+            start = 32 * (nibble // 2) + 8 * (0, 2, 1, 3)[pair] + 4 * (nibble % 2)
+            return Bits(start, low), Bits(extra + self.high_bits_at + 4 * pair + nibble, high), nothing
+        sign = nothing
+        if self.signs == 1:
+            sign = Bits(extra - 32 + 8 * (column % 4) + column // 4, 1)
+        elif self.signs:
+            sign = Bits(extra + self.shared_bits_at + column // self.signs, 1)
+        return Bits(low * number, low), Bits(extra + self.high_bits_at + high * number, high), sign
 
     def multiplier_places(self, column: int) -> tuple[Bits, Bits]:
         """Returns the bits of the multipliers for an input's scale and for its minimum."""

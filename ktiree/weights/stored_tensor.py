@@ -11,6 +11,7 @@ import numpy as np
 
 from ktiree.errors import CheckpointError
 from ktiree.runtime.buffers import Array, empty
+from ktiree.weights.gguf_types import type_named
 
 
 @dataclass(frozen=True)
@@ -27,9 +28,7 @@ class StoredTensor:
         """Returns the shape in elements, even for a GGUF type."""
         if self.gguf_type is None:
             return self.shape
-        import gguf
-
-        return tuple(gguf.quant_shape_from_byte_shape(self.shape, gguf.GGMLQuantizationType[self.gguf_type]))
+        return *self.shape[:-1], type_named(self.gguf_type).inputs(self.shape[-1])
 
     @property
     def nbytes(self) -> int:

@@ -4,6 +4,7 @@ import json
 import zlib
 from functools import partial
 
+import ik_types
 import numpy as np
 import published
 import pytest
@@ -50,6 +51,11 @@ def test_gguf_importers(type):
     if type == "MXFP4":
         blocks[:, ::17] = 120 + blocks[:, ::17] % 8
     assert_pinned(type, arrays_of(ktiree.Weight.from_gguf(blocks, type)).values())
+
+
+def test_ik_importers():
+    weights = [ktiree.Weight.from_gguf(ik_types.written(type)[0], type) for type in ik_types.PLAIN]
+    assert_pinned("ik_llama.cpp", [array for weight in weights for array in arrays_of(weight).values()])
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)

@@ -18,6 +18,7 @@ ON_TILES = [name for name in LAYOUTS if name not in ("f16", "f32")]
 ROWS, INPUTS = 64, 2048
 BLOCKS = ROWS // 32 * INPUTS // 32  # Of 32 rows, 32 outputs and 32 inputs.
 MAX_CYCLES = dict.fromkeys(["int4", "q4_0", "q4_k", "mxfp4", "fp8", "bf16"], 80) | {"w4a8": 48, "w8a8": 48}
+MAX_CYCLES |= {name: 400 for name, layout in LAYOUTS.items() if layout.is_trellis}
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +31,7 @@ def weight_of(layout, folder):
     """A stack of one matrix with 32 outputs, or for FP8 with 128."""
     if layout in FORMATS:
         return ktiree.quantize(matrices(32, INPUTS), layout)
-    if layout.upper() in published.GGUF_TYPES:
+    if layout not in ("fp8", "uint4"):
         return ktiree.Weight.from_gguf(published.gguf_blocks(layout.upper(), 32, INPUTS)[0], layout)
     make = {"fp8": published.fp8, "uint4": functools.partial(published.gptq, symmetric=False)}[layout]
     published.save_layer(folder, make, experts=1, hidden=INPUTS, intermediate=128)

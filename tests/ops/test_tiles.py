@@ -2,6 +2,8 @@
 
 import functools
 
+import gguf
+import ik_types
 import ml_dtypes
 import numpy as np
 import published
@@ -32,7 +34,7 @@ def stacks(tmp_path_factory):
                 ktiree.quantize(matrices(*shape, seed=i), name, group_size=size) for i, shape in enumerate(shapes)
             ]
             return packed, [weight.dequantize() for weight in packed]
-        if name.upper() in published.GGUF_TYPES:
+        if name not in ("fp8", "uint4"):
             blocks = [published.gguf_blocks(name.upper(), *shape, seed=i) for i, shape in enumerate(shapes)]
             return [ktiree.Weight.from_gguf(data, name) for data, _ in blocks], [values for _, values in blocks]
         make = {"fp8": published.fp8, "uint4": functools.partial(published.gptq, symmetric=False, order=True)}[name]
@@ -85,11 +87,13 @@ def test_stand_ins_give_the_hardwares_bits(target, stacks):
             assert_same_bits(*(ktiree.MoE(*stacks(layout)[0], runtime=each)(x, *routing) for each in (emulated, real)))
 
 
-@pytest.mark.parametrize("type", published.GGUF_TYPES)
-def test_extreme_integers_are_exact(any_runtime, type):
-    """Each output has one byte throughout, which gives every sum that could overflow."""
-    import gguf
-
+def one_byte_throughout(type):
+    """A matrix with an output for each byte, and its values."""
+    if type in ik_types.PLAIN:  # test_ik_types.py holds these values to ik_llama.cpp's.
+        blocks = np.repeat(np.arange(256, dtype=np.uint8)[:, None, None], ik_types.written_blocks(type)[0].shape[1], 2)
+        scale = {"IQ2_KT": 1 / 1.05, "IQ3_KT": 1 / 1.01}.get(type, 1)
+        weight = ktiree.Weight.from_gguf(ik_types.with_scales(type, blocks, np.full(256, scale)), type)
+        return weight, weight.dequantize()
     kind = gguf.GGMLQuantizationType[type]
     data = np.repeat(np.arange(256, dtype=np.uint8)[:, None], gguf.GGML_QUANT_SIZES[kind][1], axis=1)
     if type == "MXFP4":
@@ -98,15 +102,22 @@ def test_extreme_integers_are_exact(any_runtime, type):
         data[:, :4] = 0x48
     else:
         published.with_scale(data, type, np.ones(256))
-    values = gguf.dequantize(data, kind)
+    return ktiree.Weight.from_gguf(data, kind), gguf.dequantize(data, kind)
+
+
+@pytest.mark.parametrize("type", [*published.GGUF_TYPES, *ik_types.PLAIN])
+def test_extreme_integers_are_exact(any_runtime, type):
+    """Each output has one byte throughout, which gives every sum that could overflow."""
+    weight, values = one_byte_throughout(type)
     x = np.zeros((14, values.shape[1]), np.float32)
     x[:, :32] = np.random.default_rng(0).integers(-127, 128, (14, 32))
     x[:, 0], x[0, :32], x[1, :32] = 127, 127, -127
-    linear = ktiree.Linear(ktiree.Weight.from_gguf(data, kind), runtime=any_runtime)
+    linear = ktiree.Linear(weight, runtime=any_runtime)
     for rows in (x, x[:2]):
         # AMX's tiles hold a weight in bf16, which is too short for a level times its multiplier.
-        is_rounded = has_tiles(any_runtime) and len(rows) > 2 and LAYOUTS[type.lower()].multipliers
-        slack = np.abs(rows) @ np.abs(values).T / 2**7 + 0.1 if is_rounded else 0
+        is_rounded = has_tiles(any_runtime) and len(rows) > 2 and LAYOUTS[weight.format].multipliers
+        largest = np.abs(rows) @ np.abs(values).T
+        slack = largest / 2**7 + 0.1 if is_rounded else largest / 2**21 * (largest > 2**24)  # Beyond f32's integers.
         assert (np.abs(linear(rows) - reference.wide(rows) @ values.T) <= slack).all()
 
 

@@ -3,6 +3,7 @@
 import json
 
 import gguf
+import ik_types
 import numpy as np
 import safetensors.torch
 import torch
@@ -15,6 +16,8 @@ PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
 def gguf_blocks(type, *shape, seed=0):
     """Random bytes, with scales that keep activations near 1, and their values."""
+    if type in ik_types.PLAIN:
+        return ik_types.random_rows(type, *shape, seed=seed)
     random, kind = np.random.default_rng([seed, *shape]), gguf.GGMLQuantizationType[type]
     size, width = gguf.GGML_QUANT_SIZES[kind]
     blocks = random.integers(0, 256, (np.prod(shape) // size, width), np.uint8)

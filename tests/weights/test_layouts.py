@@ -14,7 +14,8 @@ from ktiree.tables.layouts import LAYOUTS
 def test_ids_never_change():
     names = "int4 int8 bf16 f16 f32 fp8 uint4 mxfp4 q4_0 q4_1 q5_0 q8_0 q4_k q5_k q6_k iq4_nl iq4_xs w4a8 w8a8"
     names += " int5 int6 q5_1 q2_k q3_k nvfp4 iq1_s iq1_m iq2_xxs iq2_xs iq2_s iq3_xxs iq3_s"
-    assert [LAYOUTS[name].id for name in names.split()] == list(range(32))
+    names += " q6_0 iq2_ks iq2_k iq2_kl iq3_ks iq3_k iq4_ks iq4_k iq5_ks iq5_k iq6_k iq1_kt iq2_kt iq3_kt iq4_kt"
+    assert [LAYOUTS[name].id for name in names.split()] == list(range(47))
 
 
 def test_high_bits_follow_the_nibbles():

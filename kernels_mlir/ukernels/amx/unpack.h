@@ -15,7 +15,7 @@ enum { DECODES_NIBBLES = 1 };
 INLINE f32v nibble_as_floats(const Layout layout, u32v word, const int shift) {
   f32v table;
   UNROLL for (int i = 0; i < 16; ++i)
-    table[i] = layout.has_levels ? layout.levels[i] : i - bias_of(kind_of(layout));
+    table[i] = layout.levels ? layout.levels[i] : i - bias_of(kind_of(layout));
   return _mm512_permutexvar_ps(word >> shift, table);
 }
 #else

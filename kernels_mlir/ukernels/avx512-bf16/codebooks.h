@@ -45,7 +45,7 @@ INLINE void read_entries(const Layout layout, const u32v* words, u32v extra, con
 INLINE void look_up_entries(const Layout layout, const u32v* words, u32v extra, const int bias, u32v* quads) {
   const int code_bits = 16 / layout.entry, code_mask = code_bits == 2 ? 3 : 7;
   // The last permutation reads six bits. Bits 4 and 5 mean nothing, and with two-bit codes nor does bit 2.
-  const u32v table = (u32v)level_table(layout, bias);
+  const u32v table = (u32v)level_table(layout.levels, bias);
   const u32v levels = code_bits == 2 ? (u32v)_mm512_shuffle_epi8(
                                            table, _mm512_set4_epi32(0x0B0A0908, 0x0B0A0908, 0x03020100, 0x03020100))
                                      : table;

@@ -5,23 +5,13 @@
 // layouts place theirs. `entry_planes` has the codes side by side in 16 bits: all low bytes, and then all
 // high.
 #pragma once
-#include "shared/operands.h"
+#include "shared/levels.h"
 
 enum { SIGN_BITS = 0x08080808 };
 
-// The layout's levels plus `bias`, in every 16 bytes.
-INLINE bytes level_table(const Layout layout, const int bias) {
-  int32_t words[4];
-  __builtin_memcpy(words, layout.levels, sizeof words);
-  i32v repeated;
-  UNROLL for (int i = 0; i < LANES; ++i)
-    repeated[i] = words[i % 4];
-  return (bytes)repeated + (int8_t)bias;
-}
-
 // Bit 3 of each byte is the sign of that input of quad `q`. The other bits mean nothing.
 INLINE u32v quad_signs(const Layout layout, const u32v* words, u32v extra, const int q) {
-  if (layout.signs > 1) return (u32v)((i32v)(extra << (31 - layout.shared_signs_at - 4 * q / layout.signs)) >> 31);
+  if (layout.signs > 1) return (u32v)((i32v)(extra << (31 - layout.shared_bits_at - 4 * q / layout.signs)) >> 31);
   return q < 3 ? words[layout.bits - 1] << (3 - q) : words[layout.bits - 1] >> (q - 3);
 }
 
@@ -40,7 +30,7 @@ INLINE u32v entries_at(const uint32_t* table, u32v indices) {
 
 INLINE void look_up_entries(const Layout layout, const u32v* words, u32v extra, const int bias, u32v* quads) {
   const int high_bits = layout.index_bits - 8, quads_each = layout.entry / 4;
-  const bytes levels = level_table(layout, bias);
+  const bytes levels = level_table(layout.levels, bias);
   u32v entries = 0;
   UNROLL for (int q = 0; q < QUADS; ++q) {
     const int n = q / quads_each;

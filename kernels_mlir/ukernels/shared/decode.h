@@ -10,7 +10,7 @@ typedef struct {
 } Bits;
 
 typedef struct {
-  Bits low, high, sign;               // They form the key of the input's level.
+  Bits low, high, sign;               // They form the key of the input's level. The sign may be a level shift.
   Bits scale_factor, minimum_factor;  // They index the multipliers.
 } InputBits;
 
@@ -55,6 +55,13 @@ INLINE PackedPanel open_panel(Size layout_id, const uint32_t codes[][PANEL], Siz
 
 INLINE uint32_t bits_at(const uint32_t data[][PANEL], Bits bits, int lane) {
   return data[bits.start / 32][lane] >> bits.start % 32 & (uint32_t)((1ull << bits.width) - 1);
+}
+
+// A table of a trellis's levels would be too large. Any sign is above the 16 bits of the index.
+INLINE int trellis_level(uint32_t key, int place, bool has_sign) {
+  const uint32_t parts = ((key & 0xFFFF) + TRELLIS_OFFSET) * trellis_factors[place] & 0x3F3F3F3F;
+  const int level = (int)(parts * 0x01010101 >> 24) - TRELLIS_MIDDLE;
+  return has_sign && (level < 0) != key >> 16 ? -level : level;
 }
 
 // Decodes the inputs of one group, for `lanes` outputs from `first` on.
@@ -107,6 +114,11 @@ INLINE void decode_group(PackedPanel w, Size group, int first, const int lanes, 
       for (int lane = 0; lane < lanes && bits.high.width + bits.sign.width; ++lane) {
         keys[lane] |= (bits_at(data, bits.sign, lane) << bits.high.width | bits_at(data, bits.high, lane))
                       << bits.low.width;
+      }
+      if (decoder.layout->is_trellis) {
+        ROLLED for (int lane = 0; lane < lanes; ++lane)
+          values[input][lane] = trellis_level(keys[lane], input & (entry - 1), bits.sign.width) * scales[lane];
+        continue;
       }
       const int8_t* levels = decoder.levels + (input & (entry - 1));
       for (int lane = 0; lane < lanes; ++lane)

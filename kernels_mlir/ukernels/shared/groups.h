@@ -1,6 +1,6 @@
 // Reads a group of 32 inputs from any integer layout, as bytes and floats.
 #pragma once
-#include "shared/codebooks.h"
+#include "shared/trellis.h"
 
 enum { MOST_SCALES = 4 };
 
@@ -58,6 +58,8 @@ INLINE void read_quads(const Layout layout, Panels w, int column, u32v* quads) {
   u32v word[QUADS];
   UNROLL for (int step = 0; step < layout.bits; ++step)
     word[step] = stream_codes(w, step, column);
+  if (layout.is_trellis) return generate_levels(layout, word, read_extra(layout, w, column), bias, quads);
+  if (layout.entry == 2) return look_up_pairs(layout, word, read_extra(layout, w, column), bias, quads);
   if (layout.index_bits) return look_up_entries(layout, word, read_extra(layout, w, column), bias, quads);
   UNROLL for (int q = 0; q < QUADS; ++q) {
     if (layout.bits == 8) {
@@ -71,14 +73,15 @@ INLINE void read_quads(const Layout layout, Panels w, int column, u32v* quads) {
       quads[q] |= (rise > 0 ? high << rise : high >> -rise) & ((high_bits * 2 - 1) << low_bits) * 0x01010101u;
     }
     if (layout.offset) quads[q] += (bias - layout.offset) * 0x01010101u;
-    if (layout.has_levels) quads[q] = look_up(level_table(layout, bias), quads[q]);
+    if (layout.levels) quads[q] = levels_of(layout.levels, layout.bits, bias, quads[q]);
+    if (layout.level_shift) quads[q] = (u32v)((bytes)quads[q] + level_shifts(layout, read_extra(layout, w, column), q));
   }
 }
 
 // The group's multiplier of this number. One in E4M3 comes out as 1/256 of its value.
 INLINE f32v read_multiplier(const Layout layout, Panels w, int column, const int number) {
   const int width = layout.multiplier_bits, start = number * width, mask = (1 << width) - 1;
-  if (layout.multiplier == TIMES_SIGNED || layout.multiplier == TIMES_E4M3) {
+  if (width == 8 && layout.extra_bytes == 2) {
     const u16v field = load_field(w, layout.leading_fields + w.groups_into_scale, column);
     if (layout.multiplier == TIMES_E4M3) return widen_f16((number ? field >> 1 : field << 7) & 0x3F80);
     const i32v both = __builtin_convertvector((i16v)field, i32v);
@@ -86,7 +89,12 @@ INLINE f32v read_multiplier(const Layout layout, Panels w, int column, const int
   }
   const u32v extra = read_extra(layout, w, column);
   if (layout.multiplier == TIMES_UNSIGNED) return to_floats((i32v)(extra >> start & mask));
-  return to_floats((i32v)(((start ? extra >> (start - 1) : extra << 1) & 2 * mask) | 1));
+  if (layout.multiplier == TIMES_ODD)
+    return to_floats((i32v)(((start ? extra >> (start - 1) : extra << 1) & 2 * mask) | 1));
+  if (layout.multiplier == TIMES_LEVEL)
+    return to_floats((i32v)(levels_of(layout.levels, width, 0, extra >> start & mask) << 24) >> 24);
+  const i32v on_top = (i32v)(extra << (32 - start - width));
+  return to_floats(layout.multiplier == TIMES_SIGNED ? on_top >> (32 - width) : on_top >> (31 - width) | 1);
 }
 
 INLINE void read_scales(const Layout layout, Panels w, int column, f32v* scales) {
@@ -102,7 +110,7 @@ INLINE void read_scales(const Layout layout, Panels w, int column, f32v* scales)
   if (layout.minimum == MINIMUM_ZERO) minimum *= -scale;
   if (layout.divisor != 1) scale *= (layout.multiplier == TIMES_E4M3 ? 256.0f : 1.0f) / layout.divisor;
   UNROLL for (int span = 0; span < spans; ++span) {
-    const int first = span * (1 + kind.has_minimum);
+    const int first = (layout.multipliers == GROUP ? 0 : span) * (1 + kind.has_minimum);
     scales[span] = layout.multipliers ? scale * read_multiplier(layout, w, column, first) : scale;
     if (!kind.has_minimum) continue;
     const f32v own = layout.multipliers ? minimum * read_multiplier(layout, w, column, first + 1) : minimum;

@@ -29,9 +29,10 @@ typedef struct {
   int id, bits, level_bits, span, offset, multipliers, multiplier_bits, divisor, leading_fields, extra_bytes;
   enum { NONE, INTEGER, F8E4M3FN, BF16, F16, F32 } element, scale;
   enum { NO_MINIMUM, MINIMUM_VALUE, MINIMUM_ZERO, MINIMUM_SCALE } minimum;
-  enum { TIMES_SIGNED, TIMES_UNSIGNED, TIMES_ODD, TIMES_E4M3 } multiplier;
-  int8_t is_rotated, shares_loops, has_levels, levels[16];
-  int entry, index_bits, signs, high_bits_at, shared_signs_at;
+  enum { TIMES_SIGNED, TIMES_UNSIGNED, TIMES_ODD, TIMES_SIGNED_ODD, TIMES_E4M3, TIMES_LEVEL } multiplier;
+  int8_t is_rotated, shares_loops, is_trellis;
+  int entry, index_bits, low_index_bits, signs, level_shift, high_bits_at, shared_bits_at;
+  const int8_t* levels;  // At least 16, or null.
   const uint32_t* entry_words;
   const uint8_t* entry_planes;
   Expand* expand;  // Only in the shared loops.

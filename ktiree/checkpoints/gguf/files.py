@@ -13,7 +13,7 @@ import numpy as np
 
 from ktiree.checkpoints.stored import OpenFile, damaged
 from ktiree.errors import CheckpointError
-from ktiree.weights.gguf_types import known_types
+from ktiree.weights.gguf_types import known_types, unknown_type
 from ktiree.weights.stored_tensor import StoredTensor
 
 _MAGIC = b"GGUF"
@@ -110,14 +110,12 @@ class _Header:
 
     def _tensor(self, name: str, sizes: list[int], type_id: int, offset: int) -> StoredTensor:
         if type_id not in known_types():
-            raise CheckpointError(
-                f"{self._file}: the tensor {name} has the unknown type {type_id}; try a newer gguf package"
-            )
-        type, block_values, block_bytes = known_types()[type_id]
-        if sizes[0] % block_values or 0 in sizes:
-            raise ValueError(f"the tensor {name} has sizes {sizes}, which {type} cannot hold")
-        shape = (*reversed(sizes[1:]), sizes[0] // block_values * block_bytes)
-        tensor = StoredTensor(self._file, offset, shape, np.dtype(np.uint8), type, self._is_local)
+            raise CheckpointError(f"{self._file}: the tensor {name} has {unknown_type(type_id)}")
+        type = known_types()[type_id]
+        if sizes[0] % type.block_values or 0 in sizes:
+            raise ValueError(f"the tensor {name} has sizes {sizes}, which {type.name} cannot hold")
+        shape = (*reversed(sizes[1:]), type.row_bytes(sizes[0]))
+        tensor = StoredTensor(self._file, offset, shape, np.dtype(np.uint8), type.name, self._is_local)
         if offset + tensor.nbytes > self._size:
             raise ValueError(f"it ends before the tensor {name} does")
         return tensor
