@@ -33,5 +33,9 @@ class CheckpointError(Error):
     """A model's files are missing, damaged, or need a feature that ktiree lacks."""
 
 
+class HubError(CheckpointError):
+    """The hub could not be reached, or refused a request."""
+
+
 class CacheFullError(Error):
     """A KV cache has no room for more tokens. Nothing was stored."""

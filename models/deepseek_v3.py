@@ -122,6 +122,13 @@ def config_from_gguf(m: Metadata) -> Config:
     return m.config(Config, **gguf_values(m))
 
 
+def glm_from_ollama(keys: dict[str, Any]) -> dict[str, Any]:
+    """Ollama's GLM-4.7-Flash has the sizes of the heads and of the latents the other way round."""
+    head_dim = keys.get("deepseek2.attention.key_length")
+    sizes = {f"deepseek2.attention.{key}": head_dim for key in ("key_length_mla", "value_length_mla", "value_length")}
+    return sizes | {"tokenizer.ggml.pre": "glm4"}
+
+
 def tensors(c: LatentConfig) -> TensorMap:
     return TensorMap(NAMES, rope_interleaved=bool(c.rope_interleave))
 
@@ -136,5 +143,5 @@ NAMES: TensorNames = {
     "key_value": ".self_attn.kv_b_proj",
 }
 GGUF_TENSORS = TensorMap(rope_interleaved=True)
-GGUF = Gguf("deepseek2", config_from_gguf, GGUF_TENSORS)
+GGUF = Gguf("deepseek2", config_from_gguf, GGUF_TENSORS, ollama={"glm4moelite": glm_from_ollama})
 FAMILY = Family(["deepseek_v3", "kimi_k2", "kimi_k25"], Config, spec, tensors, GGUF, mtp=Mtp(draft_head))

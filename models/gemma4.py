@@ -1,7 +1,7 @@
 """Gemma 4: norms on both sides of each block, and a sliding window in most layers. The others have wider heads."""
 
 from collections.abc import Callable
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from ktiree.checkpoints.config import AttentionType, DecoderConfig, every_nth_is_full, window_for
 from ktiree.checkpoints.family import Assistant, Family, Gguf
@@ -156,12 +156,18 @@ def rename(stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
     """GGUF files name two of the router's vectors as if they were the scales of quantized matrices."""
 
     def renamed(name: str) -> str:
+        name = name.replace("ffn_gate_inp.per_expert_scale", "expert_scales")  # As Ollama names it.
         matrix = stored.get(name.removesuffix("scale") + "weight")
         if matrix and matrix.gguf_type in SCALED_TYPES:  # Then it is such a scale too: the two have been multiplied.
             return name
         return name.replace("ffn_gate_inp.scale", "router_norm").replace("ffn_down_exps.scale", "expert_scales")
 
     return {renamed(name): tensor for name, tensor in stored.items()}
+
+
+def from_ollama(keys: dict[str, Any]) -> dict[str, Any]:
+    is_mislabelled = keys.get("tokenizer.ggml.model") == "llama" and "tokenizer.ggml.merges" in keys
+    return {"tokenizer.ggml.model": "gemma4"} if is_mislabelled else {}
 
 
 NAMES = {  # In safetensors and in GGUF.
@@ -180,7 +186,7 @@ NAMES = {  # In safetensors and in GGUF.
     **{f"shared_{role}": (f".mlp.{role}_proj", f".ffn_{role}") for role in ("gate", "up", "down")},
 }
 TENSORS, GGUF_TENSORS = (TensorMap({role: both[format] for role, both in NAMES.items()}) for format in (0, 1))
-GGUF = Gguf("gemma4", config_from_gguf, GGUF_TENSORS, rename=rename)
+GGUF = Gguf("gemma4", config_from_gguf, GGUF_TENSORS, rename=rename, ollama={"gemma4": from_ollama})
 ASSISTANT_GGUF = Gguf("gemma4-assistant", config_from_gguf, GGUF_TENSORS)
 ASSISTANT = Assistant[Config](["gemma4_assistant"], AssistantConfig, assistant, TENSORS, ASSISTANT_GGUF)
 FAMILY = Family(["gemma4", "gemma4_text"], Config, spec, TENSORS, GGUF, assistant=ASSISTANT)

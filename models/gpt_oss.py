@@ -1,6 +1,6 @@
 """gpt-oss: a sliding window in every second layer, attention sinks, biases throughout, and a clamped activation."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from pydantic import AliasChoices, Field
 
@@ -13,6 +13,8 @@ from ktiree.modeling.layers import Attention, MoE, SoftmaxRouter
 from ktiree.modeling.loader import TensorMap
 from ktiree.modeling.spec import Layer, ModelSpec
 from ktiree.tables.activations import Activation, named_activation
+from ktiree.utils.arguments import require
+from ktiree.weights.stored_tensor import StoredTensor
 
 
 class Config(DecoderConfig):
@@ -56,6 +58,17 @@ def config_from_gguf(m: Metadata) -> Config:
     )
 
 
+def from_ollama(keys: dict[str, Any]) -> dict[str, Any]:
+    scaling = "gpt-oss.rope.scaling.type"
+    return {scaling: keys.get(scaling, "yarn"), "tokenizer.ggml.pre": "gpt-4o"}
+
+
+def rename(stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+    is_early = "blk.0.attn_out.weight" in stored and "blk.0.ffn_gate_exps.weight" not in stored
+    require(not is_early, "Ollama's first files of this model are not supported; pull it again")
+    return {name.replace(".attn_out.", ".attn_output."): tensor for name, tensor in stored.items()}
+
+
 TENSORS = TensorMap({"sinks": ".self_attn.sinks", "router": ".mlp.router"})
-GGUF = Gguf("gpt-oss", config_from_gguf)
+GGUF = Gguf("gpt-oss", config_from_gguf, rename=rename, ollama={"gptoss": from_ollama})
 FAMILY = Family(["gpt_oss"], Config, spec, TENSORS, GGUF, expert_activation="swiglu_oai", gate_up_interleaved=True)

@@ -1,5 +1,7 @@
 """Llama, and the dense models that share its architecture, such as SmolLM2."""
 
+from typing import Any
+
 from ktiree.checkpoints.config import DecoderConfig
 from ktiree.checkpoints.family import Family, Gguf
 from ktiree.checkpoints.fields import Flag
@@ -28,5 +30,14 @@ def config_from_gguf(m: Metadata) -> Config:
     return m.config(Config, attention_out_bias=bool(m.layers_with("attn_output.bias")))
 
 
+def from_ollama(keys: dict[str, Any]) -> dict[str, Any]:
+    """Some files of Llama 3 do not name their pre-tokenizer."""
+    tokens = keys.get("tokenizer.ggml.tokens")
+    is_llama_3 = isinstance(tokens, list) and tokens[128009:128010] == ["<|eot_id|>"]
+    is_unnamed = keys.get("tokenizer.ggml.pre") in (None, "", "default")
+    return {"tokenizer.ggml.pre": "llama-bpe"} if is_llama_3 and is_unnamed else {}
+
+
 GGUF_TENSORS = TensorMap(rope_interleaved=True)
-FAMILY = Family(["llama"], Config, spec, gguf=Gguf("llama", config_from_gguf, GGUF_TENSORS, has_experts=False))
+GGUF = Gguf("llama", config_from_gguf, GGUF_TENSORS, has_experts=False, ollama={"llama": from_ollama})
+FAMILY = Family(["llama"], Config, spec, gguf=GGUF)

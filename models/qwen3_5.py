@@ -73,7 +73,8 @@ def gguf_values(m: Metadata) -> dict[str, Any]:
         "linear_num_value_heads": m.get("ssm.time_step_rank"),
         "linear_value_head_dim": m.size("ssm.inner_size") // max(m.size("ssm.time_step_rank"), 1),
         "linear_conv_kernel_dim": m.get("ssm.conv_kernel"),
-        "tiled_value_heads": True,
+        "num_key_value_heads": m.where_used("attention.head_count_kv"),
+        "tiled_value_heads": m.get("ssm.v_head_reordered", True),
     }
 
 

@@ -16,6 +16,7 @@ from build_tools.benchmark.bundling import bundling
 from build_tools.benchmark.draft_head import draft_head
 from build_tools.benchmark.interleaving import Results
 from build_tools.benchmark.limits import Limits
+from build_tools.benchmark.paging import paging
 from build_tools.benchmark.pass_key import pass_key
 from build_tools.benchmark.plots import draw_plots
 from build_tools.benchmark.prompt_cache import prompt_cache
@@ -39,6 +40,7 @@ BENCHMARKS: dict[str, Benchmark] = {
     "indexer": lambda runtime, _, options: real_widths.indexer(runtime, options),
     "low-bit": lambda *context: real_widths.against_llama_bench(real_widths.LOW_BIT, *context),
     "ik-types": lambda *context: real_widths.against_llama_bench(real_widths.IK_TYPES, *context),
+    "paging": lambda runtime, _, options: paging(runtime, options),
     "many-cores": lambda runtime, _, options: many_cores.modelled(runtime, options),
     "host": lambda runtime, _, options: many_cores.host_time(runtime, options),
     "threads": lambda runtime, _, options: thread_scaling(runtime.threads, options),

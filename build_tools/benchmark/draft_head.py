@@ -14,7 +14,7 @@ import numpy as np
 
 import ktiree
 from build_tools.benchmark.interleaving import Results, interleaved
-from ktiree.bundles.sources import find_source
+from ktiree.bundles.origins import find_source
 from ktiree.bundles.writer import write_bundle
 from ktiree.engine.draft_policy import HeadRequest
 from ktiree.engine.generation import Generation, Job

@@ -27,7 +27,7 @@ def warm_model(file: Path, runtime: ktiree.Runtime, tokens: int) -> ktiree.Model
     Another engine's turn may have pushed the weights out of the page cache.
     """
     model = ktiree.load(file, runtime=runtime, progress=False)
-    with parts_of(model).weights_file.open("rb") as weights:
+    with Path(parts_of(model).weights_file or file).open("rb") as weights:
         while weights.read(2**24):
             pass
     workloads.prefill_rate(model, min(tokens, parts_of(model).runner.step_tokens))

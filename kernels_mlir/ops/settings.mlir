@@ -12,6 +12,19 @@ util.func private @weight_shards() -> index {
   %count = util.global.load @shards_of_weights : index
   util.return %count : index
 }
+
+// Whether the routed experts are mapped from a file that does not fit the memory.
+util.global private mutable @paged = 0 : index
+util.func public @read_experts_ahead() {
+  {{ m.indices(1) }}
+  util.global.store %c1, @paged : index
+  util.return
+}
+
+util.func private @is_paged() -> index {
+  %is_paged = util.global.load @paged : index
+  util.return %is_paged : index
+}
 {% endif %}
 
 {% if target.loads_tiles %}

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from ktiree.bundles.reader import Bundle, find_bundle
+from ktiree.bundles.packed_model import PackedModel
+from ktiree.bundles.reader import find_bundle
 from ktiree.checkpoints.checkpoint import Checkpoint
 from ktiree.checkpoints.source import find_checkpoint
 from ktiree.errors import CheckpointError
@@ -30,7 +31,7 @@ class LayerExperts(NamedTuple):
         return self.activation.options | dict(zip(("gate_bias", "up_bias", "down_bias"), self.biases, strict=False))
 
 
-def bundled_experts(bundle: Bundle, layer: int, chosen: Sequence[int] | None = None) -> LayerExperts:
+def bundled_experts(bundle: PackedModel, layer: int, chosen: Sequence[int] | None = None) -> LayerExperts:
     """Returns all of a layer's experts that the bundle has, or the `chosen` ones."""
     spec, weights = bundle.contents.model.moe_layers[layer].expert, bundle.experts(layer)
     names = [f"{name}_bias" for name in expert_names(layer) if spec.bias]
@@ -59,7 +60,7 @@ def read_experts(
     check_format(format)
     if bundle := find_bundle(source, revision):
         if format and formats_of(format)[0] != formats_of(bundle.manifest.requested_weights)[0]:
-            bundle.require_options(format)
+            bundle.manifest.require_options(bundle.folder, format)
         routed = bundle.contents.model.moe_layers
         if layer not in routed:
             others = f"; layers {min(routed)} to {max(routed)} have some" if routed else ""

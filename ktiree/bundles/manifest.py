@@ -8,11 +8,11 @@ from typing import Any
 
 from ktiree.bundles.migration import migrated
 from ktiree.checkpoints.small_files import read_json, require_inside
-from ktiree.errors import CheckpointError
+from ktiree.errors import ArgumentError, CheckpointError
 from ktiree.modeling.contents import Contents
 from ktiree.modeling.program import EntryPoints
 from ktiree.modeling.spec import ModelSpec
-from ktiree.tables.layouts import LAYOUTS, PADDING
+from ktiree.tables.layouts import LAYOUTS, PADDING, SUPERBLOCK
 from ktiree.weights.packing import Packing, padded
 
 FORMAT_VERSION = 3
@@ -34,6 +34,16 @@ class Manifest:
     @property
     def targets(self) -> list[str]:
         return list(dict.fromkeys(name.removesuffix("-sparse").removesuffix("-staged") for name in self.modules))
+
+    def require_options(self, name: object, weights: str | None, draft_head: object = None) -> None:
+        """Refuses a format of weights or a draft head that would need the checkpoint."""
+        if draft_head is not None:
+            raise ArgumentError(f"{name} is a bundle, so give the draft head to `ktiree bundle` instead")
+        if weights not in (None, held := self.requested_weights):
+            raise ArgumentError(
+                f"{name} was bundled with {held or 'its original'} weights, and cannot become {weights}; "
+                "leave weights out, or bundle the checkpoint again"
+            )
 
     def to_json(self) -> str:
         fields = dict(vars(self))
@@ -75,6 +85,8 @@ def _packing(layout: str, shape: list[int], group_size: int | None, reordered: b
         or bool(group_size) != bool(kind.scale)
         or size % PADDING
         or padded(shape[-1]) % size
+        or size // PADDING * kind.extra_bytes % 2
+        or (kind.is_rotated and size != SUPERBLOCK)
     ):
         raise ValueError(f"{layout} cannot hold {shape} in groups of {group_size}")
     return Packing(kind, tuple(shape), group_size, reordered)

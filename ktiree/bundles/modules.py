@@ -32,6 +32,7 @@ class ModuleWeights(NamedTuple):
 
     arrays: Mapping[str, Array]
     shards: int = 1
+    are_paged: bool = False  # They do not fit the memory, so the chosen experts are read ahead from the disk.
 
 
 class ModelModule(NamedTuple):

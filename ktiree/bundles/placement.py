@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ktiree.bundles.reader import Bundle
+from ktiree.bundles.packed_model import PackedModel
 from ktiree.modeling.parameters import WHOLE_ENTRY
 from ktiree.runtime.buffers import Array, reserve
 from ktiree.runtime.numa import keep_in_place
@@ -13,7 +13,7 @@ from ktiree.weights.placement import copy_by_shard, sharded_arrays
 
 
 def placed_parameters(
-    bundle: Bundle, shards: Sequence[Placement], report: Callable[[float, float], None]
+    bundle: PackedModel, shards: Sequence[Placement], report: Callable[[float, float], None]
 ) -> dict[str, Array]:
     """Returns a copy of the weights, for a module that is told by `set_weight_shards` how its experts are arranged."""
     contents, spans = bundle.contents, bundle.contents.entry_spans.values()

@@ -9,15 +9,12 @@ from pathlib import Path
 import numpy as np
 
 from ktiree.bundles.archive import Archive
-from ktiree.bundles.identity import Identity
 from ktiree.bundles.manifest import read_manifest
+from ktiree.bundles.packed_model import PackedModel
 from ktiree.checkpoints.safetensors.vocabulary import read_tokenizer
 from ktiree.checkpoints.small_files import read_json
-from ktiree.errors import ArgumentError, CheckpointError, warn
-from ktiree.modeling.parameters import WHOLE_ENTRY, expert_names
+from ktiree.errors import CheckpointError, warn
 from ktiree.runtime.buffers import Array, Buffer, advise
-from ktiree.runtime.execution import ExecutionContext
-from ktiree.runtime.numa import copy_on, reserve_on
 from ktiree.text.vocabulary import Vocabulary
 from ktiree.utils.files import Memo, expanded, file_checksum, stamp
 from ktiree.utils.progress import progress_bar
@@ -71,25 +68,37 @@ def is_unfinished(folder: Path) -> bool:
     return (folder / JOURNAL_FILE).exists() and not (folder / MANIFEST_FILE).exists()
 
 
-class Bundle:
+def read_vocabulary(folder: Path) -> Vocabulary:
+    fields = read_json(path := folder / TEXT_FILE)
+    try:
+        return Vocabulary(fields.pop("why_no_tokenizer") or read_tokenizer(folder / TOKENIZER_FILE), **fields)
+    except (KeyError, TypeError) as error:
+        raise CheckpointError(f"{path} is damaged: {error}") from None
+
+
+def is_module_file(name: str) -> bool:
+    return name.startswith("modules/")
+
+
+class Bundle(PackedModel):
     """Opening a bundle checks everything except the bytes of its weights, which are memory-mapped."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, *, with_modules: bool = True) -> None:
+        """Unless it is opened `with_modules`, its own machine code is never read, and need not be there."""
+        self.folder, self.with_modules = folder, with_modules
         if is_unfinished(folder):
             raise CheckpointError(f"{folder} is unfinished; run the same `ktiree bundle` command again to resume it")
-        self.manifest = read_manifest(folder / MANIFEST_FILE)
-        self.contents = self.manifest.contents
-        for name, checksum in self.manifest.files.items():
-            if file_checksum(path := self._file(name)) != checksum:
+        manifest = read_manifest(folder / MANIFEST_FILE)
+        for name, checksum in manifest.files.items():
+            if (with_modules or not is_module_file(name)) and file_checksum(path := self._file(name)) != checksum:
                 raise _fails_checksum(path)
-        self._archive = Archive(self.contents, self.manifest.format_version)
-        self._memory = self._archive.map(weights := self._file(WEIGHTS_FILE))
+        self._archive = Archive(manifest.contents, manifest.format_version)
+        self.weights_file = self._file(WEIGHTS_FILE)
+        self._memory = self._archive.map(self.weights_file)
         self._data = np.frombuffer(self._memory, np.uint8)
-        self._whole = self._data[self._archive.data_at :]
-        self.entries = self.contents.entries(self._whole)
+        super().__init__(manifest, self._data[self._archive.data_at :])
         self._passed = False
-        self.checked = Memo("checked", stamp(weights), self.manifest.entries)
+        self.checked = Memo("checked", stamp(self.weights_file), manifest.entries)
 
     def __str__(self) -> str:
         targets = ", ".join(self.manifest.targets)
@@ -99,10 +108,6 @@ class Bundle:
     def source(self) -> Path:
         """Returns the path by which a user opens this bundle."""
         return self.folder / MANIFEST_FILE if _checkpoint_file(self.folder) else self.folder
-
-    @property
-    def identity(self) -> Identity:
-        return Identity.of(self.manifest)
 
     def check_weights(self, *, progress: bool) -> None:
         """Reads all weights, unless this very file has passed before."""
@@ -121,67 +126,39 @@ class Bundle:
 
     def weight(self, name: str) -> Weight:
         """Returns a matrix, which stays mapped, after checking its checksum."""
-        packing = self.contents.packings[name]
         if not (self._passed or self.checked.holds()):
-            list(self._check([f"{name}.{array}" for array in packing.arrays]))
-        return Weight(packing, **{array: self._packed_array(name, array) for array in packing.arrays})
+            list(self._check([f"{name}.{array}" for array in self.contents.packings[name].arrays]))
+        return super().weight(name)
 
     def vector(self, name: str) -> Array:
-        """Returns a copy of a vector, after checking its checksum."""
         list(self._check([name]))
-        return self.entries[name].view(np.float32).copy()
-
-    def parameters(self, execution: ExecutionContext, *, staged: bool) -> dict[str, Array]:
-        """Returns what a module reads: the mapped weights or, for a staged module, a copy without the experts."""
-        if not staged:
-            return {WHOLE_ENTRY: self._whole}
-        contents = self.contents.without_experts()
-        size = max(span.stop for span in contents.entry_spans.values())
-        # All cores read these, so they are spread over the shards' nodes.
-        whole = reserve_on(execution.whole.nodes if execution.whole.shards else (), (size,), np.uint8)
-        for name, entry in contents.entries(whole).items():
-            if name in contents.on_disk.values():
-                continue
-            copy_on(execution.whole, [entry], [self.entries[name]])
-            self.release()
-        return {WHOLE_ENTRY: whole}
+        return super().vector(name)
 
     def on_disk(self) -> dict[str, Buffer]:
         """Returns the arguments that stay on disk. Reading a row brings in only its own pages."""
-        buffers = {}
-        for argument, name in self.contents.on_disk.items():
-            start = self._archive.offsets[name] // mmap.PAGESIZE * mmap.PAGESIZE
-            part = range(start, self._archive.offsets[name] + self._archive.sizes[name])
-            advise(self._memory, huge_pages=False, part=part)
-            self._memory.madvise(mmap.MADV_RANDOM, start, len(part))
-            weight, _, array = name.rpartition(".")
-            buffers[argument] = Buffer(self._packed_array(weight, array))
-        return buffers
+        for name in self.contents.on_disk.values():
+            part = self._use_small_pages(name)
+            self._memory.madvise(mmap.MADV_RANDOM, part.start, len(part))
+        return super().on_disk()
 
-    def experts(self, layer: int) -> list[Weight]:
-        return [self.weight(name) for name in expert_names(layer)]
+    def page_experts(self) -> None:
+        """Prepares for reading the routed experts from disk again and again, and only those that are chosen."""
+        for name in self.contents.model.expert_weights:
+            for array in self.contents.packings[name].arrays:
+                self._use_small_pages(f"{name}.{array}")
 
     def release(self) -> None:
-        """Takes the pages that have been read out of this process's memory. They come back if they are used."""
         self._memory.madvise(mmap.MADV_DONTNEED)
 
     def vocabulary(self) -> Vocabulary:
-        fields = read_json(self.folder / TEXT_FILE)
-        return Vocabulary(fields.pop("why_no_tokenizer") or read_tokenizer(self.folder / TOKENIZER_FILE), **fields)
+        return read_vocabulary(self.folder)
 
-    def require_options(self, wanted: str | None, draft_head: object = None) -> None:
-        """Refuses a format of weights or a draft head that would need the checkpoint."""
-        if draft_head is not None:
-            raise ArgumentError(f"{self.folder} is a bundle, so give the draft head to `ktiree bundle` instead")
-        if wanted not in (None, held := self.manifest.requested_weights):
-            raise ArgumentError(
-                f"{self.folder} was bundled with {held or 'its original'} weights, and cannot become {wanted}; "
-                "leave weights out, or bundle the checkpoint again"
-            )
-
-    def _packed_array(self, weight: str, array: str) -> Array:
-        shape, dtype = self.contents.packings[weight].arrays[array]
-        return self.entries[f"{weight}.{array}"].view(dtype).reshape(shape)
+    def _use_small_pages(self, entry: str) -> range:
+        """Has an entry read in small pages, and returns the range of its pages in the file."""
+        start = self._archive.offsets[entry]
+        part = range(start - start % mmap.PAGESIZE, start + self._archive.sizes[entry])
+        advise(self._memory, huge_pages=False, part=part)
+        return part
 
     def _check(self, names: Collection[str]) -> Iterator[int]:
         """Yields the size of each entry that has passed."""
@@ -200,7 +177,7 @@ class Bundle:
         if not path.is_file():
             raise CheckpointError(f"{path} is missing; copy the bundle again")
         # The hub's cache links each file to one of its blobs.
-        if not (real := path.resolve()).is_relative_to(self.folder.resolve()) and real.parent.name != "blobs":
+        if not (real := path.resolve()).is_relative_to(self.folder.resolve()) and "blobs" not in real.parts[-3:-1]:
             raise CheckpointError(f"{path} is a link that leaves its folder, for {real}")
         return path
 

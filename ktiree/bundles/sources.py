@@ -8,19 +8,19 @@ from dataclasses import dataclass
 
 from ktiree.bundles.identity import hash_checkpoint, with_rounded_floats
 from ktiree.bundles.manifest import FORMAT_VERSION
-from ktiree.bundles.reader import Bundle, find_bundle
+from ktiree.bundles.reader import Bundle
 from ktiree.checkpoints.checkpoint import Checkpoint
 from ktiree.checkpoints.draft_heads import find_draft_head
 from ktiree.checkpoints.model_weights import plan_weights
-from ktiree.checkpoints.source import find_checkpoint
 from ktiree.modeling.contents import Contents
 from ktiree.modeling.loader import ExpertShare
 from ktiree.runtime.buffers import Array
 from ktiree.runtime.execution import ExecutionContext
-from ktiree.tables.layouts import LAYOUTS, check_format
+from ktiree.tables.layouts import FORMATS
 from ktiree.text.vocabulary import Vocabulary
-from ktiree.utils.files import content_hash, stamp
+from ktiree.utils.files import content_hash
 from ktiree.utils.progress import Report
+from ktiree.utils.threads import REQUESTS_AT_ONCE
 from ktiree.weights.pack import pieces
 
 PIECE_BYTES = 2**22
@@ -38,33 +38,18 @@ class Source:
     vocabulary: Vocabulary
     parts: dict[str, Callable[[], Pieces]]  # Each fills whole entries.
     fingerprint: Callable[[], str]
-    checkpoint_hash: Callable[[Report], str | None]  # It may read the whole checkpoint.
-
-
-def find_source(
-    model: str,
-    weights: str | None,
-    execution: ExecutionContext,
-    revision: str | None = None,
-    draft_head: str | None = None,
-) -> Source:
-    check_format(weights)
-    if bundle := find_bundle(model, revision):
-        bundle.require_options(weights, draft_head)
-        bundle.check_weights(progress=True)
-        return _bundle_source(bundle)
-    source_of = functools.partial(checkpoint_source, weights=weights, execution=execution)
-    return source_of(find_checkpoint(model, progress=True, revision=revision, check=source_of, draft_head=draft_head))
+    checkpoint_hash: Callable[[Report], str] | str | None  # A function reads the whole checkpoint.
 
 
 def checkpoint_source(
     checkpoint: Checkpoint, weights: str | None, execution: ExecutionContext, share: ExpertShare | None = None
 ) -> Source:
     contents, found = plan_weights(checkpoint, weights, execution, share)
+    readers = 1 if checkpoint.is_downloaded else REQUESTS_AT_ONCE
 
     def packed(name: str) -> Pieces:
         with checkpoint.blamed():
-            yield from ((f"{name}.{array}", piece) for array, piece in pieces(found.plans[name], execution))
+            yield from ((f"{name}.{array}", piece) for array, piece in pieces(found.plans[name], execution, readers))
 
     parts: dict[str, Callable[[], Pieces]] = {"vectors": lambda: iter(found.vectors.items())}
     parts |= {name: functools.partial(packed, name) for name in found.plans}
@@ -74,11 +59,11 @@ def checkpoint_source(
         checkpoint.vocabulary(),
         parts,
         lambda: fingerprint(checkpoint, weights, share),
-        functools.partial(hash_checkpoint, checkpoint),
+        functools.partial(hash_checkpoint, checkpoint) if checkpoint.is_downloaded else None,
     )
 
 
-def _bundle_source(bundle: Bundle) -> Source:
+def bundle_source(bundle: Bundle) -> Source:
     """Copies a bundle's weights and tokenizer, so that they can be given new modules."""
 
     def copied(name: str) -> Pieces:
@@ -93,7 +78,7 @@ def _bundle_source(bundle: Bundle) -> Source:
         bundle.vocabulary(),
         parts,
         lambda: content_hash(bundle.identity.name, str(FORMAT_VERSION)),
-        lambda report: manifest.checkpoint_hash,
+        manifest.checkpoint_hash,
     )
 
 
@@ -101,15 +86,20 @@ def fingerprint(checkpoint: Checkpoint, weights: str | None, share: ExpertShare 
     """Hashes the checkpoint's file stamps and config, and whatever else decides the bytes that they are packed to."""
     model, tensor_map, mtp, _ = checkpoint.describe()
     facts = {
-        "files": [(file.name, stamp(file)) for file in checkpoint.files],
+        "files": checkpoint.stamps(),
         "model": with_rounded_floats(model.to_json()),
         "tensors": dataclasses.asdict(tensor_map),
         "mtp": mtp and dataclasses.asdict(mtp.tensors),
         "weights": weights,
         "share": share,
-        "layouts": [dataclasses.asdict(layout) for layout in LAYOUTS.values()],
+        "formats": [(each.name, each.group_sizes, each.unrotated) for each in FORMATS.values()],
         "versions": [FORMAT_VERSION, PACKING_VERSION],
     }
-    if (checkpoint.named_head or checkpoint.heads_beside) and (head := find_draft_head(checkpoint)):
-        facts["draft_head"] = [(file.name, stamp(file)) for file in head.checkpoint.files]
+    facts["other_files"] = [other.stamps() for other in packed_together(checkpoint)[1:]]
     return content_hash(json.dumps(facts, sort_keys=True))
+
+
+def packed_together(checkpoint: Checkpoint) -> list[Checkpoint]:
+    """Lists a checkpoint, and any other whose tensors go into its bundle."""
+    head = find_draft_head(checkpoint) if checkpoint.named_head or checkpoint.heads_beside else None
+    return [checkpoint, head.checkpoint] if head and head.checkpoint is not checkpoint else [checkpoint]

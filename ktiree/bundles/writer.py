@@ -79,8 +79,9 @@ class _Writer:
         done = self._resume()
         files = {name: self._write_file(name, content) for name, content in self._small_files(modules, programs)}
         self._reserve_weights(is_resumed=bool(done))
-        with progress_bar("Hashing", shown=self._progress) as report:
-            checkpoint_hash = self._source.checkpoint_hash(report)
+        if callable(checkpoint_hash := self._source.checkpoint_hash):
+            with progress_bar("Hashing", shown=self._progress) as report:
+                checkpoint_hash = checkpoint_hash(report)
         with progress_bar("Packing", shown=self._progress) as report:
             entries = self._write_weights(done, report)
         if self._source.fingerprint() != self._key:

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from ktiree.checkpoints import families
 from ktiree.checkpoints.family import Assistant, Description, Family, Gguf, HeadDescription
@@ -18,10 +18,12 @@ from ktiree.checkpoints.safetensors.quantization import OLDER_FILES, read_settin
 from ktiree.checkpoints.safetensors.vocabulary import read_vocabulary
 from ktiree.checkpoints.small_files import read_json
 from ktiree.checkpoints.stored import Opener, OpenFile, merged, open_local
-from ktiree.errors import ArgumentError, CheckpointError, warn
+from ktiree.errors import ArgumentError, CheckpointError, HubError, warn
 from ktiree.text.vocabulary import Vocabulary
-from ktiree.utils.threads import thread_pool
+from ktiree.utils.files import stamp
+from ktiree.utils.threads import waiting_pool
 from ktiree.weights.schemes import Settings
+from ktiree.weights.stored_tensor import StoredTensor
 from ktiree.weights.tensors import Tensors
 
 _Header = TypeVar("_Header")
@@ -37,11 +39,39 @@ class ExpertActivation(NamedTuple):
     swiglu_alpha: Any = None
 
 
+class Hub(Protocol):
+    """Where a checkpoint's files come from, if they may not all have been downloaded. `HubModel` explains it."""
+
+    folder: Path
+
+    def checkpoint(self, *, is_preview: bool) -> "Checkpoint": ...
+    def stamp(self, file: Path) -> object: ...
+    def download_bytes(self, files: Sequence[Path]) -> int: ...
+    def download(self, files: Sequence[Path], progress: bool) -> None: ...
+
+
 class Checkpoint(abc.ABC):
     name: str  # A hub id or an absolute path, which stays the same when the files change.
     path: Path  # For messages.
     files: list[Path]  # Those that decide the packed weights.
     named_head: "Checkpoint | None" = None  # The checkpoint that the user gave as its draft head.
+    hub: Hub | None = None
+
+    @property
+    def is_downloaded(self) -> bool:
+        return self.hub is None or all(file.exists() for file in self.files)
+
+    def stamps(self) -> list[tuple[str, object]]:
+        """Identifies the content of its files, without reading them."""
+        return [(file.name, self.hub.stamp(file) if self.hub else stamp(file)) for file in self.files]
+
+    def reopened(self) -> "Checkpoint":
+        """Returns a checkpoint in which no tensor is blank: what has not been downloaded is fetched as it is read."""
+        if self.hub is None:
+            return self
+        checkpoint = self.hub.checkpoint(is_preview=False)
+        checkpoint.named_head = self.named_head and self.named_head.reopened()
+        return checkpoint
 
     @property
     def heads_beside(self) -> Sequence["Checkpoint"]:
@@ -118,7 +148,11 @@ class SafetensorsCheckpoint(Checkpoint):
             settings = read_settings(self.path, self._config())
         if self._family:
             settings = dataclasses.replace(settings, interleaves_gate=self._family.gate_up_interleaved)
-        return Tensors(merged(_headers(self._weight_files, self._opener, safetensors_files.read_header)), settings)
+        return Tensors(dict(self._stored), settings)
+
+    @functools.cached_property
+    def _stored(self) -> dict[str, StoredTensor]:
+        return merged(_headers(self._weight_files, self._opener, safetensors_files.read_header))
 
     def vocabulary(self) -> Vocabulary:
         return read_vocabulary(self.path)
@@ -131,7 +165,8 @@ class GgufCheckpoint(Checkpoint):
         self.files = [shard.with_name(each) for each in gguf_files.shard_names(shard.name)]
         self.name, self.path = name, self.files[0]
         headers = _headers(self.files, opener, gguf_files.read_header)
-        self._metadata, self._stored = headers[0][0], merged([tensors for _, tensors in headers])
+        self._metadata = families.from_ollama(headers[0][0])
+        self._stored = merged([tensors for _, tensors in headers])
         if (count := self._metadata.get("split.count") or 1) != len(self.files):
             raise CheckpointError(
                 f"{self.path} is one of {count} shards; their names must end as -00001-of-{count:0>5}.gguf"
@@ -159,6 +194,9 @@ class GgufCheckpoint(Checkpoint):
         for file in filter(gguf_files.is_draft_head, self._sidecars):
             try:
                 heads.append(GgufCheckpoint(str(file), file, self._opener))
+                heads[-1].hub = self.hub
+            except HubError:  # The head may be fine, and its model must not be packed again without it.
+                raise
             except CheckpointError as error:
                 warn(f"a draft head is ignored: {error}")
         return heads
@@ -181,7 +219,8 @@ class GgufCheckpoint(Checkpoint):
 
     @functools.cached_property
     def _tensors(self) -> Tensors:
-        stored = self._gguf.rename(self._stored) if self._gguf else self._stored
+        with self.blamed():
+            stored = self._gguf.rename(self._stored) if self._gguf else self._stored
         return Tensors(stored, Settings(), own_keys(self._metadata))
 
     @functools.cached_property
@@ -195,5 +234,5 @@ def _headers(files: list[Path], opener: Opener, read: Callable[[OpenFile], _Head
         with opener(file) as opened:
             return read(opened)
 
-    with thread_pool() as pool:  # A model may have hundreds of shards on the hub.
+    with waiting_pool() as pool:  # A model may have hundreds of shards on the hub.
         return list((map if opener is open_local else pool.map)(header, files))

@@ -28,6 +28,17 @@ def with_architecture(name: object) -> list[Family[Any]]:
     return [family for family in by_model_type().values() if family.gguf and family.gguf.architecture == name]
 
 
+def from_ollama(keys: dict[str, Any]) -> dict[str, Any]:
+    """Translates the metadata of a file in Ollama's dialect of GGUF to llama.cpp's. Any other stays as it is."""
+    name = str(keys.get("general.architecture"))
+    for gguf in (family.gguf for family in by_model_type().values()):
+        if gguf and name in gguf.ollama:
+            own = {gguf.architecture + key.removeprefix(name): keys[key] for key in keys if key.startswith(f"{name}.")}
+            keys = keys | own | {"general.architecture": gguf.architecture}
+            return keys | gguf.ollama[name](keys)
+    return keys
+
+
 def read_config(folder: Path) -> Description:
     whole = read_json(path := folder / "config.json")
     try:

@@ -26,6 +26,8 @@ class Gguf(Generic[_Config]):
         has_experts: Tells two families with one architecture apart.
         rename: Changes the names of tensors that would be mistaken for others.
         pre_tokenizers: Corrects the `tokenizer.ggml.pre` that the converter writes.
+        ollama: Maps each name that Ollama has for the architecture to a function, which gives the keys that must be
+            added or replaced. It sees a file's keys under `architecture`, and may see llama.cpp's files too.
     """
 
     architecture: str
@@ -34,6 +36,7 @@ class Gguf(Generic[_Config]):
     has_experts: bool | None = None
     rename: Callable[[dict[str, StoredTensor]], dict[str, StoredTensor]] = dict
     pre_tokenizers: Mapping[str, str] = field(default_factory=dict)
+    ollama: Mapping[str, Callable[[dict[str, Any]], dict[str, Any]]] = field(default_factory=dict)
 
 
 class HeadDescription(NamedTuple):
@@ -117,7 +120,13 @@ class Family(Generic[_Config]):
         config, tensors = self.gguf.config(metadata), _in_gguf(self.gguf.tensors)
         model, head = self.spec(config), None
         metadata.refuse_unread_keys(model)
-        if mtp := self.mtp:
+        if (mtp := self.mtp) and mtp.layer_prefix and metadata.has_tensors_under(mtp.layer_prefix):
+            # Ollama's converter keeps a head's own names, and does not add 1 to its norms.
+            stored = self.tensors(config) if callable(self.tensors) else self.tensors
+            names, adds_one = {**tensors.names, **mtp.names}, stored.norms_add_one
+            own = dataclasses.replace(tensors, names=names, layer_prefix=mtp.layer_prefix, norms_add_one=adds_one)
+            head = HeadDescription(mtp.head(config), own, counts_from_zero=True)
+        elif mtp:
             own = dataclasses.replace(tensors, names={**tensors.names, **GGUF_MTP_NAMES, **mtp.gguf_names})
             head = HeadDescription(mtp.head(config), own, counts_from_zero=False)
         return Description(model, tensors, head, self.assistant)

@@ -1,165 +1,135 @@
-"""Reads checkpoints on the Hugging Face hub: first their small files and headers, and only then their weights."""
+"""Reads models on the Hugging Face hub: first their small files and headers, and only then their weights."""
 
 import contextlib
-import io
-import os
+import functools
 import re
-import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from ktiree.checkpoints.checkpoint import Checkpoint, GgufCheckpoint, SafetensorsCheckpoint
 from ktiree.checkpoints.gguf import files as gguf_files
+from ktiree.checkpoints.hub_client import RemoteFile, client, explained, forwarding_bar
 from ktiree.checkpoints.safetensors.files import INDEX_FILE, SINGLE_FILE, Wanted, shard_names
 from ktiree.checkpoints.safetensors.quantization import OLDER_FILES
 from ktiree.checkpoints.safetensors.vocabulary import TEXT_FILES
 from ktiree.checkpoints.stored import OpenFile, open_local
-from ktiree.errors import CheckpointError, Error
-from ktiree.utils.files import cache_folder, has_home
-from ktiree.utils.progress import Report, progress_bar
+from ktiree.errors import Error, HubError
+from ktiree.utils.files import free_bytes, size_text, stamp
+from ktiree.utils.progress import progress_bar
+from ktiree.utils.threads import waiting_pool
 
 HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w./-]+))?")  # After a colon, which of its GGUF files.
-_SMALL_FILES = [*TEXT_FILES, *OLDER_FILES, "config.json", INDEX_FILE]
-_NO_WEIGHTS = "lacks its safetensors files; for a GGUF file, add its type, as in :Q4_K_M"
+_MANIFEST_FILE = "manifest.json"
+# Every repository has the last. The client would warn if it found none of these.
+_SMALL_FILES = [*TEXT_FILES, *OLDER_FILES, "config.json", INDEX_FILE, _MANIFEST_FILE, ".gitattributes"]
+
+
+def full_name(source: str, revision: str | None) -> str:
+    return f"{source}@{revision}" if revision else source
 
 
 class HubModel:
-    """A model on the hub, whose small files are fetched at once. `wanted` limits it to the files with such tensors."""
+    """A model on the hub, whose small files are fetched at once.
+
+    Attributes:
+        folder: Where the hub's cache has its files, or would have them.
+    """
 
     def __init__(self, hub_id: str, tag: str | None, revision: str | None, wanted: Wanted | None) -> None:
-        self._hub_id = hub_id
-        self._name = hub_id + (f":{tag}" if tag else "") + (f"@{revision}" if revision else "")
-        self._sizes: dict[Path, int] = {}  # Of the files whose headers have been fetched.
-        with _explained(hub_id, revision):
-            silent = _forwarding_bar(lambda done, total: None)
-            snapshot = _client().snapshot_download(
+        """`wanted` limits it to the files with such tensors."""
+        self._hub_id, self._tag, self._wanted = hub_id, tag, wanted
+        self.name = full_name(f"{hub_id}:{tag}" if tag else hub_id, revision)
+        self._remote_files: dict[Path, RemoteFile] = {}
+        with explained(hub_id, revision):
+            silent = forwarding_bar(lambda done, total: None)
+            snapshot = client().snapshot_download(
                 hub_id, revision=revision, allow_patterns=_SMALL_FILES, tqdm_class=silent
             )
-        self._folder = folder = Path(snapshot)
-        self._is_gguf = bool(tag) or not (folder / "config.json").exists()
-        self._sidecars: list[str] = []
-        if self._is_gguf:
-            name = _gguf_name(hub_id, tag, listed := _file_names(hub_id, folder))
-            self._sidecars = gguf_files.sidecars(name, listed)[:1]
-            self._names = [shard for each in (name, *self._sidecars) for shard in gguf_files.shard_names(each)]
-        elif (folder / INDEX_FILE).exists():
-            self._names = shard_names(folder / INDEX_FILE, wanted or bool)
-        else:
-            self._names = [SINGLE_FILE]
+        self.folder = Path(snapshot)
+        self._is_gguf = bool(tag) or not (self.folder / "config.json").exists()
 
     @property
-    def is_downloaded(self) -> bool:
-        return all((self._folder / name).exists() for name in self._names)
+    def is_bundle(self) -> bool:
+        if self._tag or not self._is_gguf or not (self.folder / _MANIFEST_FILE).exists():
+            return False
+        return not any(name.lower().endswith(".gguf") for name in self._file_names)
 
-    def checkpoint(self) -> Checkpoint:
-        """Returns the checkpoint. Until it is downloaded it has only headers, which are enough to check it."""
-        files = [self._folder / name for name in self._names]
-        opener = open_local if self.is_downloaded else self._open
+    def checkpoint(self, *, is_preview: bool) -> Checkpoint:
+        """Returns the checkpoint. What is not downloaded is fetched as it is read or, in a preview, reads as zeros."""
+        opener = functools.partial(self._open, is_blank=is_preview)
+        found: Checkpoint
         if self._is_gguf:
-            return GgufCheckpoint(self._name, files[0], opener, [self._folder / name for name in self._sidecars])
-        return SafetensorsCheckpoint(self._name, self._folder, files, opener)
+            name = self._gguf_name()
+            sidecars = [self.folder / each for each in gguf_files.sidecars(name, self._file_names, most=1)]
+            found = GgufCheckpoint(self.name, self.folder / name, opener, sidecars)
+        else:
+            index = self.folder / INDEX_FILE
+            names = shard_names(index, self._wanted or bool) if index.exists() else [SINGLE_FILE]
+            found = SafetensorsCheckpoint(self.name, self.folder, [self.folder / name for name in names], opener)
+        found.hub = self
+        self._missing(found.files)  # All at once, which is quicker.
+        return found
 
-    def download(self, progress: bool) -> None:
-        self._require_room()
+    def stamp(self, file: Path) -> object:
+        """Identifies a file's content, and is the same whether it has been downloaded or not."""
+        if not file.exists():
+            return self._remote(file).etag
+        return file.readlink().name if file.is_symlink() else stamp(file)
+
+    def download_bytes(self, files: Sequence[Path]) -> int:
+        """Counts what is left to download of these files. Another revision, or an interrupted run, may have some."""
+        blobs, missing = self.folder.parent.parent / "blobs", self._missing(files).values()
+        held = [max((part.stat().st_size for part in blobs.glob(f"{each.etag}*")), default=0) for each in missing]
+        return sum(each.size for each in missing) - sum(held)
+
+    def download(self, files: Sequence[Path], progress: bool) -> None:
+        if (needed := self.download_bytes(files)) > (free := free_bytes(self.folder)):
+            raise Error(
+                f"{self.name} needs {size_text(needed)} in {self.folder}, which has {size_text(free)} free; "
+                "make room, or set HF_HOME"
+            )
         # One by one and on this thread: Ctrl-C would have to wait for snapshot_download's threads to finish.
-        for number, name in enumerate(self._names, 1):
-            if not (self._folder / name).exists():
-                label = "Downloading" if len(self._names) == 1 else f"Downloading {number}/{len(self._names)}"
-                with progress_bar(label, shown=progress) as report, _explained(self._hub_id):
-                    _client().hf_hub_download(
-                        self._hub_id, name, revision=self._folder.name, tqdm_class=_forwarding_bar(report)
-                    )
+        for number, file in enumerate(missing := self._missing(files), 1):
+            label = "Downloading" if len(missing) == 1 else f"Downloading {number}/{len(missing)}"
+            with progress_bar(label, shown=progress) as report, explained(self._hub_id):
+                name, bar = str(file.relative_to(self.folder)), forwarding_bar(report)
+                client().hf_hub_download(self._hub_id, name, revision=self.folder.name, tqdm_class=bar)
+
+    def _missing(self, files: Sequence[Path]) -> dict[Path, RemoteFile]:
+        missing = [file for file in files if not file.exists()]
+        with waiting_pool() as pool:
+            return dict(zip(missing, pool.map(self._remote, missing), strict=True))
+
+    def _remote(self, file: Path) -> RemoteFile:
+        if file not in self._remote_files:
+            self._remote_files[file] = RemoteFile(self._hub_id, self.folder.name, str(file.relative_to(self.folder)))
+        return self._remote_files[file]
 
     @contextlib.contextmanager
-    def _open(self, file: Path) -> Iterator[OpenFile]:
-        """Opens a file of weights, whose bytes are fetched by ranges as they are read."""
+    def _open(self, file: Path, *, is_blank: bool) -> Iterator[OpenFile]:
         if file.exists():
             with open_local(file) as opened:
                 yield opened
             return
-        name = f"{self._hub_id}/{file.relative_to(self._folder)}"
+        remote = self._remote(file)
         # A GGUF file's header holds its vocabulary. A safetensors header is small, but there may be hundreds.
-        options = {"revision": self._folder.name, "block_size": 2**22 if self._is_gguf else 2**17}
-        with _explained(self._hub_id):
-            if not (hub := _client().HfFileSystem()).exists(name, revision=self._folder.name):
-                raise CheckpointError(f"{self._hub_id} {_NO_WEIGHTS}")
-            with hub.open(name, **options) as remote:
-                self._sizes[file] = remote.size
-                yield OpenFile(file, io.BufferedReader(remote), remote.size, is_local=False)
+        yield OpenFile(file, remote.stream(2**22 if self._is_gguf else 2**17), remote.size, remote.fetch, is_blank)
 
-    def _require_room(self) -> None:
-        self._folder.mkdir(parents=True, exist_ok=True)
-        # An interrupted download, or another revision, may have brought some of it.
-        held = sum(each.stat().st_size for each in self._folder.parent.parent.glob("blobs/*"))
-        needed, free = sum(self._sizes.values()) - held, shutil.disk_usage(self._folder).free
-        if needed > free:
-            raise Error(
-                f"{self._name} needs {needed / 1e9:,.1f} GB in {self._folder}, which has {free / 1e9:,.1f} GB free; "
-                "make room, or set HF_HOME"
-            )
+    @functools.cached_property
+    def _file_names(self) -> list[str]:
+        try:
+            return list(client().list_repo_files(self._hub_id, revision=self.folder.name))
+        except Exception as error:  # Without the hub, what has been downloaded will do.
+            if names := [str(path.relative_to(self.folder)) for path in self.folder.rglob("*.gguf")]:
+                return names
+            if (self.folder / _MANIFEST_FILE).exists():
+                return []
+            with explained(self._hub_id):
+                raise error
 
-
-def _client() -> Any:
-    if not has_home() and "HF_HOME" not in os.environ:  # The client would make a folder named "~".
-        os.environ["HF_HOME"] = str(cache_folder() / "huggingface")
-    import huggingface_hub.errors
-    import huggingface_hub.utils
-
-    return huggingface_hub
-
-
-def _file_names(hub_id: str, folder: Path) -> list[str]:
-    try:
-        return list(_client().list_repo_files(hub_id, revision=folder.name))
-    except Exception:  # Without the hub, what has been downloaded will do.
-        return [str(path.relative_to(folder)) for path in folder.rglob("*")]
-
-
-def _gguf_name(hub_id: str, tag: str | None, names: list[str]) -> str:
-    ending = re.compile(rf"(^|[-._/]){re.escape(tag or '')}((-\d{{5}}-of-\d{{5}})?\.gguf)?$", re.IGNORECASE)
-    if name := gguf_files.only_model(hub_id, filter(ending.search, names) if tag else names):
-        return name
-    raise CheckpointError(
-        f"{hub_id} has no GGUF file for {tag}" if tag else f"{hub_id} has no config.json or GGUF file"
-    )
-
-
-def _forwarding_bar(report: Report) -> Any:
-    """Returns a tqdm class for the hub client, which calls `report` instead of drawing a bar."""
-    from tqdm import tqdm
-
-    class ForwardingBar(tqdm):  # type: ignore[misc]
-        furthest = 0.0  # The client may keep two bars for a file: bytes received, and bytes written.
-
-        def __init__(self, *arguments: Any, **options: Any) -> None:
-            options.pop("name", None)
-            super().__init__(*arguments, **options | {"file": io.StringIO(), "mininterval": 3600})
-
-        def update(self, n: float | None = 1) -> None:
-            super().update(n or 0)
-            ForwardingBar.furthest = max(ForwardingBar.furthest, self.n)
-            if self.total:
-                report(ForwardingBar.furthest, self.total)
-
-    return ForwardingBar
-
-
-@contextlib.contextmanager
-def _explained(hub_id: str, revision: str | None = None) -> Iterator[None]:
-    errors = _client().errors
-    try:
-        yield
-    except (Error, ImportError):
-        raise
-    except errors.RevisionNotFoundError:
-        raise CheckpointError(f"{hub_id} has no revision {revision}; name a branch, a tag or a commit") from None
-    except errors.GatedRepoError:
-        raise CheckpointError(f"{hub_id} is gated; accept its terms on the hub, then run `hf auth login`") from None
-    except errors.RepositoryNotFoundError:
-        raise CheckpointError(f"{hub_id} is not a folder, nor a hub model that you can read; check its name") from None
-    except errors.RemoteEntryNotFoundError:
-        raise CheckpointError(f"{hub_id} {_NO_WEIGHTS}") from None
-    except Exception as error:  # The client passes on whatever its HTTP library raises.
-        reason = str(error).strip().partition("\n")[0]
-        raise CheckpointError(f"{hub_id} is not a folder, and downloading it failed: {reason}") from error
+    def _gguf_name(self) -> str:
+        tag, names = self._tag, self._file_names
+        ending = re.compile(rf"(^|[-._/]){re.escape(tag or '')}((-\d{{5}}-of-\d{{5}})?\.gguf)?$", re.IGNORECASE)
+        if name := gguf_files.only_model(self._hub_id, filter(ending.search, names) if tag else names):
+            return name
+        raise HubError(f"{self._hub_id} has no " + (f"GGUF file for {tag}" if tag else "config.json or GGUF file"))

@@ -2,13 +2,14 @@
 
 import dataclasses
 import re
+from collections.abc import Callable
 
 from ktiree.checkpoints.checkpoint import Checkpoint
 from ktiree.checkpoints.draft_heads import FoundHead, find_draft_head
-from ktiree.errors import CheckpointError, warn
+from ktiree.errors import CheckpointError, HubError, warn
 from ktiree.modeling.contents import Contents
 from ktiree.modeling.loader import ExpertShare, WeightLoader
-from ktiree.modeling.spec import Decoder, ModelSpec
+from ktiree.modeling.spec import Decoder, DraftHead, ModelSpec
 from ktiree.runtime.execution import ExecutionContext
 from ktiree.weights.pack import plan_as, plan_import, warn_of_widening, without_rotation
 from ktiree.weights.tensors import unexplained
@@ -17,7 +18,7 @@ _LAYER = re.compile(r"(?:layers|blk)\.(\d+)\.")
 _MTP_HEAD = re.compile(r"^(model\.)?mtp[._]")
 _MTP_LAYER = re.compile(r"(?:layers|blk)\.(\d+)\.(?:nextn\.)?(?:eh_proj|enorm)")
 _NOT_TEXT = re.compile(
-    r"(model\.)?(visual|(vision|audio)_(tower|model)|embed_(vision|audio)|(mm|multi_modal)_projector)\."
+    r"(model\.)?(visual|(vision|audio)_(tower|model)|embed_(vision|audio)|(mm|multi_modal)_projector|v|a|mm)\."
 )
 _CHANGES_LOGITS = re.compile(r"norm|embed|embd|rope|hc_|hyper_|^(lm_head|output)\.")  # Outside the layers.
 
@@ -38,12 +39,20 @@ def plan_weights(
         try:
             model = _add_draft_head(w, model, head, weights)
         except CheckpointError as error:
-            if checkpoint.named_head:
+            if checkpoint.named_head or isinstance(error, HubError):
                 raise
             warn(f"the model will decode without its draft head: {error}")
     warn_of_widening(w.plans.values())
     packings = {name: plan.packing for name, plan in w.plans.items()}
     return Contents(packings, {name: len(values) for name, values in w.vectors.items()}, model), w
+
+
+def load_all_weights(model: ModelSpec, loader_for: Callable[[Decoder], WeightLoader]) -> WeightLoader:
+    """Loads a model, and any draft head that its description has already."""
+    _load_model(w := loader_for(model), model)
+    if model.draft_head:
+        _load_draft_head(w, loader_for(model.draft_head), model, model.draft_head)
+    return w
 
 
 def _load_model(w: WeightLoader, model: ModelSpec) -> None:
@@ -74,18 +83,23 @@ def _load_layers(w: WeightLoader, decoder: Decoder, first_index: int) -> None:
 
 def _add_draft_head(main: WeightLoader, model: ModelSpec, found: FoundHead, weights: str | None) -> ModelSpec:
     """Adds the head's weights to the model's, unless it raises."""
-    (head, tensor_map, counts_from_zero), first = found.description, len(model.layers)
+    head, tensor_map, counts_from_zero = found.description
     sizes = head.hidden_size, head.residual_width, model.vocab_size
     w = WeightLoader(found.checkpoint.tensors(), tensor_map, sizes, weights, main.execution, None)
-    w.layer, w.first_layer = first, first if counts_from_zero else 0
+    w.first_layer = len(model.layers) if counts_from_zero else 0
     with found.checkpoint.blamed():
-        head.projection.load_weights(w, model.hidden_size)
-        head.connection.load_weights(w, "final", "final_norm")
-        _load_layers(w, head, first)
-        model = dataclasses.replace(model, draft_head=head)
+        with_head = dataclasses.replace(model, draft_head=head)
+        _load_draft_head(main, w, model, head)
+    return with_head
+
+
+def _load_draft_head(main: WeightLoader, w: WeightLoader, model: ModelSpec, head: DraftHead) -> None:
+    w.layer = len(model.layers)
+    head.projection.load_weights(w, model.hidden_size)
+    head.connection.load_weights(w, "final", "final_norm")
+    _load_layers(w, head, len(model.layers))
     main.plans |= w.plans
     main.vectors |= w.vectors
-    return model
 
 
 def _has_own_head(w: WeightLoader) -> bool:

@@ -19,37 +19,32 @@ def find_checkpoint(
     revision: str | None = None,
     wanted: Wanted | None = None,
     check: Callable[[Checkpoint], object] | None = None,
-    draft_head: object = None,
 ) -> Checkpoint:
     """Finds a checkpoint on disk or on the hub, and downloads it if need be.
 
     Args:
         wanted: Only the files with such tensors are downloaded or opened.
         check: Can refuse the checkpoint by its headers, before any weights are downloaded.
-        draft_head: Another checkpoint, which holds its draft head.
     """
-    found = _locate(source, revision, wanted)
-    head = None if draft_head is None else find_checkpoint(draft_head, progress=progress)
-
-    def opened() -> Checkpoint:
-        checkpoint = found if isinstance(found, Checkpoint) else found.checkpoint()
-        checkpoint.named_head = head
+    checkpoint = preview(locate(source, revision, wanted))
+    if checkpoint.is_downloaded or not checkpoint.hub:
         return checkpoint
-
-    if not (isinstance(found, Checkpoint) or found.is_downloaded):
-        if check:
-            check(opened())
-        found.download(progress)
-    return opened()
+    if check:
+        check(checkpoint)
+    checkpoint.hub.download(checkpoint.files, progress)
+    return checkpoint.reopened()
 
 
-def preview_checkpoint(source: object, revision: str | None) -> Checkpoint:
-    """Finds a checkpoint without downloading its weights, which may then read as zeros."""
-    found = _locate(source, revision, None)
-    return found if isinstance(found, Checkpoint) else found.checkpoint()
+def preview(found: Checkpoint | hub.HubModel) -> Checkpoint:
+    """Opens a checkpoint without downloading its weights, which may then read as zeros."""
+    if isinstance(found, Checkpoint):
+        return found
+    if found.is_bundle:
+        raise CheckpointError(f"{found.name} is a bundle, and here a checkpoint is needed")
+    return found.checkpoint(is_preview=True)
 
 
-def _locate(source: object, revision: str | None, wanted: Wanted | None) -> Checkpoint | hub.HubModel:
+def locate(source: object, revision: str | None = None, wanted: Wanted | None = None) -> Checkpoint | hub.HubModel:
     if not isinstance(source, str | os.PathLike) or not os.fspath(source):
         raise ArgumentError(f"the model must be a folder, a GGUF file or a hub id, not {source!r}")
     path = expanded(source)

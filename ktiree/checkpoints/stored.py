@@ -3,10 +3,12 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
+
+import numpy as np
 
 from ktiree.errors import CheckpointError
-from ktiree.weights.stored_tensor import StoredTensor
+from ktiree.weights.stored_tensor import Fetch, StoredTensor
 
 
 class OpenFile(NamedTuple):
@@ -15,7 +17,11 @@ class OpenFile(NamedTuple):
     path: Path
     stream: IO[bytes]
     size: int
-    is_local: bool
+    fetch: Fetch | None = None  # These two are as in `StoredTensor`.
+    is_blank: bool = False
+
+    def tensor(self, offset: int, shape: tuple[int, ...], dtype: np.dtype[Any], gguf_type: str | None) -> StoredTensor:
+        return StoredTensor(self.path, offset, shape, dtype, gguf_type, self.fetch, self.is_blank)
 
 
 Opener = Callable[[Path], contextlib.AbstractContextManager[OpenFile]]
@@ -26,7 +32,7 @@ def open_local(file: Path) -> Iterator[OpenFile]:
     require_all([file])
     try:
         with file.open("rb") as stream:
-            yield OpenFile(file, stream, file.stat().st_size, is_local=True)
+            yield OpenFile(file, stream, file.stat().st_size)
     except OSError as error:
         raise CheckpointError(f"cannot read {file}: {error.strerror or error}") from None
 

@@ -82,14 +82,14 @@ def bundle(
     ] = False,
 ) -> None:
     """Pack and compile a model into a folder that runs with no compiler. Run it again to resume."""
-    from ktiree.bundles.sources import find_source
+    from ktiree.bundles.origins import find_source
     from ktiree.bundles.writer import write_bundle
     from ktiree.compiler.tuning import targets_to_compile
     from ktiree.modeling.program import Build
     from ktiree.runtime.runtime import Runtime, execution_of
 
     chosen = targets_to_compile(targets or [], cpu)
-    source = find_source(model, weights, execution_of(Runtime(threads=threads)), revision, draft_head)
+    source = find_source(model, weights, execution_of(Runtime(threads=threads)), revision, draft_head, output)
     staged = (False, True) if expert_group and source.contents.model.moe_layers else (False,)
     builds = [Build(*each) for each in itertools.product(chosen, staged, (False, True) if sparse else (False,))]
     show(f"Bundled {write_bundle(source, output, builds, progress=True)}.")

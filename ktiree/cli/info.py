@@ -17,6 +17,8 @@ from ktiree.version import __version__
 if TYPE_CHECKING:
     from ktiree.engine.cache_options import CacheOptions
 
+_SSD_RATE = 4e9  # Bytes per second, as an NVMe disk of PCIe 4 reads large blocks.
+
 
 def info(
     model: Annotated[str | None, typer.Argument(help=f"{MODEL_HELP} No weights are downloaded.")] = None,
@@ -75,30 +77,41 @@ def _machine_facts() -> dict[str, Any]:
 
 
 def _model_facts(source: str, revision: str | None, weights: str | None, options: "CacheOptions") -> dict[str, Any]:
-    from ktiree.bundles.reader import Bundle, find_bundle
+    from ktiree.bundles.disk_cache import current_bundle
+    from ktiree.bundles.downloading import download_bytes, packed_bytes
+    from ktiree.bundles.hub_bundles import bundle_files, hub_manifest
+    from ktiree.bundles.origins import find_model
+    from ktiree.bundles.reader import Bundle, read_vocabulary
     from ktiree.bundles.sources import checkpoint_source
-    from ktiree.checkpoints.source import preview_checkpoint
+    from ktiree.checkpoints.hub import HubModel
+    from ktiree.engine.memory_budget import MemoryBudget
     from ktiree.engine.scratch import scratch_bytes
     from ktiree.runtime.runtime import execution_of
     from ktiree.runtime.topology import available_memory
-    from ktiree.tables.layouts import check_format
 
-    check_format(weights)
-    origin = find_bundle(source, revision) or preview_checkpoint(source, revision)
+    origin, download, packed = find_model(source, weights, revision, progress=False), 0, 0
     if isinstance(origin, Bundle):
-        origin.require_options(weights)
         contents, vocabulary = origin.contents, origin.vocabulary()
+    elif isinstance(origin, HubModel):
+        (manifest := hub_manifest(origin)).require_options(source, weights)
+        contents, vocabulary = manifest.contents, read_vocabulary(origin.folder)
+        download = origin.download_bytes(bundle_files(origin, manifest, with_modules=False))
     else:
         try:
             found = checkpoint_source(origin, weights, execution_of(None))
         except CheckpointError as refusal:
             return {"model": source, "supported": False, "reason": str(refusal)}
         contents, vocabulary = found.contents, found.vocabulary
+        if not current_bundle(origin, weights, None, progress=False):
+            download, packed = download_bytes(origin), packed_bytes(contents)
     model, packings = contents.model, contents.packings.values()
     routed = next(iter(model.moe_layers.values()), None)
     weights_bytes, memory = contents.resident_bytes, available_memory()
-    sizes = options.sizes(model, memory - weights_bytes)
-    open_ended = dataclasses.replace(options, context=None, tokens=None).sizes(model, memory - weights_bytes)
+    budget = MemoryBudget(contents, memory)
+    sizes, open_ended = map(budget.cache_sizes, (options, dataclasses.replace(options, context=None, tokens=None)))
+    paging = {}
+    if per_token := budget.disk_bytes_per_token:
+        paging = {"disk_bytes_per_token": per_token, "tokens_per_second_from_ssd": round(_SSD_RATE / per_token, 1)}
     return {
         "model": source,
         "supported": True,
@@ -112,6 +125,8 @@ def _model_facts(source: str, revision: str | None, weights: str | None, options
         "formats": sorted({each.layout.name for each in packings}),
         "context": sizes.context,
         "cache_tokens": sizes.tokens,
+        "download_bytes": download,
+        "disk_bytes": download + packed,
         "weights_bytes": weights_bytes,
         "ngram_table_bytes": sum(contents.entry_sizes.values()) - weights_bytes,
         "cache_bytes_per_token": options.bytes_per_token(model),
@@ -119,6 +134,7 @@ def _model_facts(source: str, revision: str | None, weights: str | None, options
         "step_tokens": sizes.step_tokens,
         "scratch_bytes": scratch_bytes(model, options.target, sizes.context, sizes.step_tokens),
         "available_bytes": memory,
-        "fits": sizes.tokens <= sizes.tokens_that_fit,
+        "fits": weights_bytes <= memory and not budget.is_paged and sizes.tokens <= sizes.tokens_that_fit,
         "context_that_fits": min(model.max_positions, open_ended.tokens_that_fit),
+        **paging,
     }

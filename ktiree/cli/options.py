@@ -60,6 +60,9 @@ class LoadOptions:
         ),
     ] = None
     draft_head: DraftHead = None
+    trust_bundle: Annotated[
+        bool, typer.Option("--trust-bundle", help="Run the machine code of a bundle on the hub, instead of compiling.")
+    ] = False
     sparse_tokens: Annotated[
         int | None, typer.Option(help="The token budget of sparse attention in decode.", show_default="all")
     ] = None

@@ -67,7 +67,7 @@ class CacheOptions:
         if self.context is not None and tokens < arguments.integer("context", self.context, 1, model.max_positions):
             raise ArgumentError(f"cache_tokens ({self.tokens}) must be at least context ({self.context})")
 
-    def sizes(self, model: ModelSpec, memory: int) -> CacheSizes:
+    def sizes(self, model: ModelSpec, memory: int, *, is_paged: bool = False) -> CacheSizes:
         """Resolves the sizes that the user omitted, given the bytes of `memory` left after the weights.
 
         The default cache takes half of the spare memory, or one context if that is more. The default context is the
@@ -77,7 +77,7 @@ class CacheOptions:
         slot_bytes = self._slot_bytes(model)
         slots = min(MAX_SLOTS, max(_MIN_SLOTS, memory // 3 // slot_bytes)) if slot_bytes else 0
         spare = memory * 9 // 10 - slots * slot_bytes  # A tenth is left to Python and to the system.
-        step = int(self.step_tokens or default_step_tokens(model, self.target, memory))
+        step = int(self.step_tokens or default_step_tokens(model, self.target, memory, is_paged=is_paged))
         spare -= blocks_for(step) * self._window_block_bytes(model)
         fitting = self._tokens_within(model, spare, step)
         largest = self.tokens or max(fitting, _MIN_DEFAULT_CONTEXT)

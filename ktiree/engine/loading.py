@@ -5,17 +5,18 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Protocol
 
-from ktiree.bundles.disk_cache import cached_bundle
+from ktiree.bundles.disk_cache import cached_model
 from ktiree.bundles.experts import LayerExperts, bundled_experts
 from ktiree.bundles.modules import ModuleWeights, best_bundled_target, bundled_module, compiled_module
+from ktiree.bundles.origins import open_model
+from ktiree.bundles.packed_model import PackedModel
 from ktiree.bundles.placement import placed_parameters
-from ktiree.bundles.reader import WEIGHTS_FILE, Bundle, find_bundle
-from ktiree.bundles.sources import checkpoint_source
+from ktiree.bundles.reader import Bundle
 from ktiree.checkpoints.checkpoint import Checkpoint
-from ktiree.checkpoints.source import find_checkpoint
 from ktiree.engine.cache_options import CacheOptions, CacheSizes
 from ktiree.engine.generation import Job
 from ktiree.engine.loop import Engine
+from ktiree.engine.memory_budget import MemoryBudget
 from ktiree.engine.model import Model
 from ktiree.engine.parts import ModelParts
 from ktiree.engine.prompt_cache import PromptCache
@@ -27,13 +28,13 @@ from ktiree.kvcache.prompt_folder import PromptFolder
 from ktiree.kvcache.prompt_layout import PromptLayout
 from ktiree.kvcache.prompt_store import PromptStore
 from ktiree.kvcache.sparse import within_budget
-from ktiree.modeling.contents import Contents
 from ktiree.modeling.program import Build
 from ktiree.runtime.execution import ExecutionContext
 from ktiree.runtime.runtime import Runtime, execution_of
 from ktiree.runtime.topology import available_memory
-from ktiree.tables.layouts import check_format
 from ktiree.text.codec import TextCodec
+from ktiree.utils import arguments
+from ktiree.utils.files import size_text
 from ktiree.utils.progress import progress_bar
 from ktiree.weights.placement import weights_fit
 
@@ -44,6 +45,7 @@ def load(
     weights: str | None = None,
     revision: str | None = None,
     draft_head: str | os.PathLike[str] | None = None,
+    trust_bundle: bool = False,
     context: int | None = None,
     cache_tokens: int | None = None,
     cache_dtype: str = "f16",
@@ -68,6 +70,7 @@ def load(
         revision: For a hub id, a branch, a tag or a commit.
         draft_head: Another checkpoint that holds the model's draft head, such as Gemma 4's assistant. By default the
             head is in the model's own files, or in an `mtp-*.gguf` beside them.
+        trust_bundle: Runs the machine code of a bundle on the hub. By default its modules are compiled here.
         context: The maximum sequence length. By default the model's limit, or as much as the KV cache can hold.
         cache_tokens: The KV cache's capacity. By default it is sized from the memory left after the weights.
         cache_dtype: The KV cache's type: "f16", "bf16", "q8_0" or "q4_0".
@@ -96,7 +99,11 @@ def load(
         sparse=sparse,
         shared=shared_cache,
     )
-    return load_model(source, weights, cache, execution, progress, None, revision, chat_template, folder, draft_head)
+    if not isinstance(chat_template, str | None):
+        raise ArgumentError(f"chat_template must be a template's text, not a {type(chat_template).__name__}")
+    arguments.require(isinstance(trust_bundle, bool), f"trust_bundle must be True or False, not {trust_bundle!r}")
+    origin = open_model(source, weights, revision, draft_head, trust_bundle=trust_bundle, progress=progress)
+    return load_model(origin, weights, cache, execution, progress, None, chat_template, folder)
 
 
 class Hosts(Protocol):
@@ -107,56 +114,50 @@ class Hosts(Protocol):
 
 
 def load_model(
-    source: object,
+    origin: Bundle | Checkpoint,
     weights: str | None,
     cache_options: CacheOptions,
     execution: ExecutionContext,
     progress: bool,
     hosts: Hosts | None,
-    revision: str | None = None,
     chat_template: str | None = None,
     prompt_folder: PromptFolder | None = None,
-    draft_head: object = None,
 ) -> Model:
-    check_format(weights)
-    if not isinstance(chat_template, str | None):
-        raise ArgumentError(f"chat_template must be a template's text, not a {type(chat_template).__name__}")
-
-    def check(headers: Checkpoint) -> None:
-        cache_options.check(headers.describe().model)
-        checkpoint_source(headers, weights, execution)
-
-    origin = find_bundle(source, revision) or find_checkpoint(
-        source, progress=progress, revision=revision, check=check, draft_head=draft_head
-    )
     model = origin.contents.model if isinstance(origin, Bundle) else origin.describe().model
-    cache_options.check(model)  # Fail before packing, which can take an hour.
+    cache_options.check(model)  # Fail before downloading and packing, which can take hours.
     share = None
     if hosts:
         share = {layer: hosts.own_experts(layer, moe.router.num_experts) for layer, moe in model.moe_layers.items()}
     vocabulary = origin.vocabulary()  # From the checkpoint, since a cached bundle's copy may be stale.
     text = TextCodec(vocabulary if chat_template is None else replace(vocabulary, chat_template=chat_template))
-    target = best_bundled_target(origin, execution) if isinstance(origin, Bundle) else execution.target
+    with_modules = origin if isinstance(origin, Bundle) and origin.with_modules else None
+    target = best_bundled_target(with_modules, execution) if with_modules else execution.target
     cache_options = replace(cache_options, target=target)
     build = Build(target, staged=bool(share), sparse=bool(cache_options.sparse))
     # Only the microkernels can read weights that are arranged by shard.
     shards = execution.whole.shards if target.tuned and hosts is None else ()
     if isinstance(origin, Bundle):
-        bundle = origin
-        bundle.require_options(weights, draft_head)
-        bundle.check_weights(progress=progress)
-    else:
-        bundle = cached_bundle(origin, weights, build, share, execution, progress)
+        origin.check_weights(progress=progress)
+    bundle = origin if isinstance(origin, Bundle) else cached_model(origin, weights, build, share, execution, progress)
 
-    sizes = _cache_sizes(cache_options, bundle.contents)  # Before a copy of the weights takes up memory.
-    is_placed = bool(shards) and weights_fit(bundle.contents.resident_bytes, shards)
-    with progress_bar("Placing", shown=progress and is_placed) as report:
-        if is_placed:
+    # Linux counts mapped weights as available. This comes before a copy of them takes up memory.
+    memory = available_memory() + (0 if isinstance(bundle, Bundle) else bundle.contents.resident_bytes)
+    budget = MemoryBudget(bundle.contents, memory)
+    sizes = _cache_sizes(cache_options, budget)
+    if budget.is_paged and isinstance(bundle, Bundle) and not build.staged:
+        warn(
+            f"the weights take {size_text(bundle.contents.resident_bytes)} and the memory has {size_text(memory)}, "
+            "so experts are read from the disk as they are needed, which is slower"
+        )
+        bundle.page_experts()
+        parameters = ModuleWeights(bundle.parameters(execution, staged=False), are_paged=True)
+    elif shards and weights_fit(bundle.contents.resident_bytes, shards):
+        with progress_bar("Placing", shown=progress) as report:
             parameters = ModuleWeights(placed_parameters(bundle, shards, report), len(shards))
-        else:
-            parameters = ModuleWeights(bundle.parameters(execution, staged=build.staged))
-    if bundle is origin:
-        compiled = bundled_module(bundle, build, parameters, execution, progress)
+    else:
+        parameters = ModuleWeights(bundle.parameters(execution, staged=build.staged))
+    if with_modules:
+        compiled = bundled_module(with_modules, build, parameters, execution, progress)
     else:
         compiled = compiled_module(bundle.contents, build, parameters, progress)
     compiled = compiled._replace(on_disk=bundle.on_disk())
@@ -183,13 +184,11 @@ def load_model(
     engine = Engine(runner, sizes.context, scheduler)
 
     prompts = Prompts(engine, bundle.identity, foreign)
-    return Model(ModelParts(engine, text, prompts, bundle.folder / WEIGHTS_FILE))
+    return Model(ModelParts(engine, text, prompts, bundle.weights_file))
 
 
-def _cache_sizes(options: CacheOptions, contents: Contents) -> CacheSizes:
-    memory = available_memory()  # Linux counts mapped weights as available.
-    # Weights that do not fit are paged in and out anyway, so the cache still gets an eighth.
-    sizes = options.sizes(contents.model, max(memory - contents.resident_bytes, memory // 8))
+def _cache_sizes(options: CacheOptions, budget: MemoryBudget) -> CacheSizes:
+    sizes = budget.cache_sizes(options)
     if (options.tokens or options.context) and sizes.tokens > sizes.tokens_that_fit:
         warn(
             f"a KV cache of {sizes.tokens:,} tokens was asked for, but the memory holds only "
@@ -199,7 +198,7 @@ def _cache_sizes(options: CacheOptions, contents: Contents) -> CacheSizes:
 
 
 def _joined_experts(
-    bundle: Bundle, chosen: Mapping[int, list[int]] | None, hosts: Hosts, progress: bool
+    bundle: PackedModel, chosen: Mapping[int, list[int]] | None, hosts: Hosts, progress: bool
 ) -> list[Experts]:
     """Joins each layer's local experts (the `chosen` ones, or all in the bundle) with those of the other hosts."""
     layers, weights_bytes = bundle.contents.model.moe_layers, sum(bundle.contents.entry_sizes.values())

@@ -14,7 +14,7 @@ class ModelParts:
     engine: Engine
     text: TextCodec
     prompts: Prompts
-    weights_file: Path
+    weights_file: Path | None  # None if the weights were packed into memory.
 
     @property
     def runner(self) -> ModelRunner:

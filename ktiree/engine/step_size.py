@@ -13,12 +13,18 @@ _EXPANSIONS_REPAID = 8  # A step this many times the break-even spends little on
 _MEMORY_SHARE = 4  # Scratch memory may take a quarter of what the weights leave.
 
 
-def default_step_tokens(model: ModelSpec, target: Target, memory: int) -> int:
-    """Returns the smallest power of two beyond which a step gains little, if `memory` bytes have room for that."""
+def default_step_tokens(model: ModelSpec, target: Target, memory: int, *, is_paged: bool = False) -> int:
+    """Returns the smallest power of two beyond which a step gains little, if `memory` bytes have room for that.
+
+    If the model `is_paged`, every step reads the experts from the disk, so a step should be as large as it can be.
+    """
     useful = [_ROWS_PER_EXPERT * moe.router.num_experts // moe.router.top_k for moe in model.moe_layers.values()]
     latent = (op for _, op in model.ops if isinstance(op, LatentAttention))
     useful += [_EXPANSIONS_REPAID * (op.fewest_expanded_tokens or 0) for op in latent]
-    affordable = min(_MAX_DEFAULT, memory // _MEMORY_SHARE // bytes_per_step_token(model))
+    useful += [MAX_STEP_TOKENS] * is_paged
+    affordable = min(
+        MAX_STEP_TOKENS if is_paged else _MAX_DEFAULT, memory // _MEMORY_SHARE // bytes_per_step_token(model)
+    )
     tokens = SMALL_STEP_TOKENS
     while target.tuned and tokens < max(useful, default=0) and 2 * tokens <= affordable:
         tokens *= 2

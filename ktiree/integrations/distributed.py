@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from ktiree.bundles.experts import LayerExperts, read_experts
+from ktiree.bundles.origins import open_model
 from ktiree.engine.cache_options import CacheOptions
 from ktiree.engine.loading import load_model
 from ktiree.engine.model import Model
@@ -104,7 +105,9 @@ class ExpertGroup(Closing):
                 target=self._execution.target,
                 step_tokens=SMALL_STEP_TOKENS,
             )
-            return load_model(source, weights, cache, self._execution, progress and self.rank == 0, _GroupLoader(self))
+            shown = progress and self.rank == 0
+            origin = open_model(source, weights, progress=shown)
+            return load_model(origin, weights, cache, self._execution, shown, _GroupLoader(self))
 
     def moe(self, path: str | os.PathLike[str], layer: int, *, weights: str | None = None) -> "DistributedMoE":
         """Loads a layer like `MoE.from_checkpoint`, but with only this rank's experts."""

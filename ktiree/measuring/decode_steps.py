@@ -4,7 +4,7 @@ import statistics
 from pathlib import Path
 
 import ktiree
-from ktiree.bundles.sources import find_source
+from ktiree.bundles.origins import find_source
 from ktiree.bundles.writer import write_bundle
 from ktiree.engine.model import parts_of
 from ktiree.measuring import many_cores

@@ -1,5 +1,6 @@
 """Finds a checkpoint's tensors by their roles, checks their shapes, and plans how each is packed."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -9,7 +10,9 @@ from ktiree.errors import ArgumentError
 from ktiree.runtime.buffers import Array
 from ktiree.runtime.execution import ExecutionContext
 from ktiree.tables.layouts import FORMATS, PADDING, formats_of
-from ktiree.weights.matrix import Matrix
+from ktiree.utils.arguments import require
+from ktiree.weights.experts import FoundExperts, find_experts
+from ktiree.weights.matrix import Matrix, concatenate_rows
 from ktiree.weights.pack import Plan, as_floats, plan_import, require_finite, without_rotation
 from ktiree.weights.tensors import Tensors
 
@@ -112,7 +115,7 @@ class WeightLoader:
         values = self.tensors.integers(name)
         require_shape(name, values.shape, shape)
         self.vectors[self.name(role)] = values.reshape(-1).view(np.float32)
-        if name in self.tensors.stored and not self.tensors.stored[name].is_local:
+        if name in self.tensors.stored and self.tensors.stored[name].is_blank:
             return None
         if int(values.min()) not in allowed or int(values.max()) not in allowed:
             raise ArgumentError(f"{name} must hold numbers from {allowed.start:,} to {allowed.stop - 1:,}")
@@ -154,6 +157,31 @@ class WeightLoader:
         skipped = len(stack) == count == 1
         require_shape(stack[0].name, (len(stack), *stack[0].shape)[skipped:], (count, *shape)[skipped:])
         return stack
+
+    def table(self, role: str, inputs: int) -> Matrix:
+        """Finds a matrix of any number of rows, which may be stored in several parts, with one scale for all."""
+        stem, stored = self.stems(role)[0], self.tensors.stored
+        numbered = (f"{stem}.shard_{index}" for index in itertools.count())
+        stems = list(itertools.takewhile(lambda part: f"{part}.weight" in stored, numbered))
+        if stems and (scale := f"{stem}.weight_scale") in stored:
+            stored |= {f"{part}.weight_scale": stored[scale] for part in stems}
+            self.tensors.used.add(scale)
+        first, *_ = parts = [matrix for each in stems or [self.stem(role)] for matrix in self.tensors.matrices(each)]
+        for part in parts:
+            require_shape(part.name, part.shape, (part.shape[0], inputs))
+            is_alike = (part.layout, part.group_size) == (first.layout, first.group_size)
+            require(is_alike, f"{part.name} is {part.layout.name}, but the first shard is {first.layout.name}")
+        return concatenate_rows(parts)
+
+    def experts(self, count: int, shape: tuple[int, int], *, has_gate: bool, has_biases: bool) -> FoundExperts:
+        """Finds the layer's routed experts, or this rank's share of them. `shape` is that of an up projection."""
+        assert self.layer is not None
+        found = find_experts(self.tensors, self.layer, count, with_biases=has_biases, layer_stem=self.layer_stem)
+        require_shape(found.matrices[0][0].name, found.matrices[0][0].shape, shape)
+        require(
+            found.biases or not has_biases, f"layer {self.layer}'s experts lack the biases that the config calls for"
+        )
+        return found if self.expert_share is None else found.only(self.expert_share[self.layer])
 
     def has(self, role: str) -> bool:
         return role in self.map.names and bool(self.tensors.find_stem(self.stems(role)))

@@ -74,6 +74,13 @@ class MatmulBuilder(Builder):
         with self.prologue():
             return self.apply("weight_shards")
 
+    def read_ahead(self, ids: Value, gate: str, up: str) -> Value:
+        """Returns the same expert ids, after those experts have been requested from the disk if the model is paged."""
+        with self.prologue():
+            is_paged = self.apply("is_paged")
+        weights = self.weight(gate, "gate") | self.weight(up, "up") | self.weight("down", "down")
+        return self.apply("read_ahead", ids, **weights, is_paged=is_paged)
+
     def linear(self, x: Value, role: str, *, consumer: str | None = None) -> Value:
         """Multiplies `x` by a weight, and adds its bias if it has one. Each matrix of a stack takes its own columns."""
         has_bias = f"{self._prefix}{role}_bias" in self._parameters.vectors

@@ -163,6 +163,8 @@ class Device:
     def _setup_calls(self, module: Module) -> Iterator[tuple[str, tuple[Argument, ...]]]:
         """Yields the calls that configure a newly loaded module for its weights and this device's workers."""
         yield "set_weight_shards", (module.weight_shards,)
+        if module.is_paged:
+            yield "read_experts_ahead", ()
         if self._tile_rows:
             yield "set_tile_rows", (Buffer(np.array(self._tile_rows, np.int64)),)
         if self.may_spin:

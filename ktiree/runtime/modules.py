@@ -32,9 +32,11 @@ never_destroy(_BYTECODE)
 class Module:
     """A compiled VMFB file and the arrays that are its IREE parameters. A module can run on any device."""
 
-    def __init__(self, path: Path, parameters: Mapping[str, Array] | None = None, weight_shards: int = 1) -> None:
-        """`weight_shards` tells how the routed experts are arranged among a model's parameters."""
-        self.path, self.weight_shards = path, weight_shards
+    def __init__(
+        self, path: Path, parameters: Mapping[str, Array] | None = None, weight_shards: int = 1, is_paged: bool = False
+    ) -> None:
+        """The last two tell how a model's routed experts are arranged, and whether they are read from the disk."""
+        self.path, self.weight_shards, self.is_paged = path, weight_shards, is_paged
         self.parameters = parameters or {}
         try:
             key = content_hash(data := path.read_bytes())

@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import hashlib
 import os
+import shutil
 import stat
 import tempfile
 import uuid
@@ -51,6 +52,23 @@ def _private_temporary_folder() -> Path:
     if status.st_uid != os.getuid() or not stat.S_ISDIR(status.st_mode) or status.st_mode & 0o022:
         raise Error(f"there is no home folder, and {folder} is not this user's alone; set KTIREE_CACHE")
     return folder
+
+
+def free_bytes(path: Path) -> int:
+    """Returns the room on the filesystem of a path that may not exist yet."""
+    return shutil.disk_usage(_nearest_existing(path)).free
+
+
+def are_on_one_filesystem(first: Path, second: Path) -> bool:
+    return _nearest_existing(first).stat().st_dev == _nearest_existing(second).stat().st_dev
+
+
+def _nearest_existing(path: Path) -> Path:
+    return next(filter(os.path.exists, (path, *path.absolute().parents)))
+
+
+def size_text(size: int) -> str:
+    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:.3g} MB"
 
 
 def content_hash(*parts: str | bytes) -> str:

@@ -1,6 +1,8 @@
 """Packs matrices from any source, a few megabytes at a time."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import functools
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,7 +12,8 @@ from ktiree.runtime.buffers import FLOAT_NAMES, FLOAT_TYPES, Array, Buffer, empt
 from ktiree.runtime.execution import ExecutionContext
 from ktiree.tables.layouts import FORMATS, LAYOUTS, PADDING, PANEL, SUPERBLOCK, Layout
 from ktiree.utils import arguments
-from ktiree.utils.threads import thread_pool
+from ktiree.utils.files import size_text
+from ktiree.utils.threads import results_in_order, thread_pool
 from ktiree.weights.decode import dequantize_panels, dequantized, leading_floats
 from ktiree.weights.matrix import InOrder, Matrix, Reader
 from ktiree.weights.packing import Packing, padded
@@ -19,6 +22,8 @@ from ktiree.weights.repack import Repacker, field_panels, repacker_in_order
 _CHUNK_BYTES = 2**22  # A chunk of this size stays in the CPU cache between passes.
 _MAX_READERS = 8
 _MAX_VALUE = 1e37  # The quantizer needs each value's reciprocal to be a normal number.
+
+_Chunk = list[tuple[str, Array]]  # What comes next in each of a weight's arrays.
 
 
 @dataclass(frozen=True)
@@ -81,7 +86,7 @@ def warn_of_widening(plans: Iterable[Plan]) -> None:
         types = ", ".join(sorted({name for name, _ in sources}))
         formats = ", ".join(sorted({plan.packing.layout.name for plan in widened}))
         before, after = sum(size for _, size in sources), sum(sum(plan.packing.sizes.values()) for plan in widened)
-        cost = f"{_megabytes(after)} of memory instead of {_megabytes(before)}"
+        cost = f"{size_text(after)} of memory instead of {size_text(before)}"
         warn(f"ktiree has no kernels for {types}; widening to {formats} takes {cost}")
 
 
@@ -90,13 +95,14 @@ def packed_arrays(plan: Plan, execution: ExecutionContext) -> dict[str, Array]:
 
     def fill(index: int) -> None:
         filled = dict.fromkeys(arrays, 0)
-        for name, piece in _matrix_chunks(plan.matrices[index], plan.packing, execution):
+        for name, piece in (
+            each for task in _chunk_tasks(plan.matrices[index], plan.packing, execution) for each in task()
+        ):
             arrays[name][index].reshape(-1)[filled[name] : filled[name] + piece.size] = piece.reshape(-1)
             filled[name] += piece.size
 
-    # Reading and copying take longer than the kernels, so several matrices are packed concurrently.
     num_chunks = 1 + arrays["codes"].nbytes // _CHUNK_BYTES
-    threads = min(len(execution.whole.masks), _MAX_READERS, len(plan.matrices), num_chunks)
+    threads = min(_local_readers(execution), len(plan.matrices), num_chunks)
     with thread_pool(threads) as pool:
         list((pool.map if threads > 1 else map)(fill, range(len(plan.matrices))))
     return arrays
@@ -115,36 +121,49 @@ def as_floats(matrix: Matrix, execution: ExecutionContext, *, transposed: bool =
     return Matrix(matrix.name, (outputs, inputs), layout, None, InOrder(layout.bits), open_values)
 
 
-def pieces(plan: Plan, execution: ExecutionContext) -> Iterator[tuple[str, Array]]:
-    """Packs the plan's matrices chunk by chunk, and yields each chunk with the name of the array that it extends."""
+def pieces(plan: Plan, execution: ExecutionContext, readers: int = 1) -> Iterator[tuple[str, Array]]:
+    """Packs the plan's matrices chunk by chunk, and yields each chunk with the name of the array that it extends.
+
+    At least so many chunks as there are `readers` are read at once.
+    """
     if plan.packing.group_size is None:
         yield "scales", np.zeros(plan.packing.scales_shape, np.uint16)
-    for matrix in plan.matrices:
-        yield from _matrix_chunks(matrix, plan.packing, execution)
+    tasks = (task for matrix in plan.matrices for task in _chunk_tasks(matrix, plan.packing, execution))
+    for chunk in results_in_order(tasks, max(readers, _local_readers(execution))):
+        yield from chunk
 
 
-def _matrix_chunks(matrix: Matrix, packing: Packing, execution: ExecutionContext) -> Iterator[tuple[str, Array]]:
+def _local_readers(execution: ExecutionContext) -> int:
+    """Reading and copying take longer than the kernels, so several threads do that."""
+    return min(len(execution.whole.masks), _MAX_READERS)
+
+
+def _chunk_tasks(matrix: Matrix, packing: Packing, execution: ExecutionContext) -> Iterator[Callable[[], _Chunk]]:
+    """Yields the functions that pack a matrix, each a few rows. They may run at once."""
     outputs, inputs = packing.shape[-2:]
     kept = (matrix.layout, matrix.group_size) == (packing.layout, packing.group_size)
     bits = packing.layout.bits if kept else 32
     rows_per_chunk = PADDING * max(1, _CHUNK_BYTES * 8 // (PADDING * inputs * bits))
-    read = matrix.open()
+    opened, lock = functools.cache(matrix.open), threading.Lock()
     repacker = _repacker(matrix) if matrix.layout.scale else None
-    if packing.reordered:
-        yield "columns", (np.arange(inputs) if matrix.columns is None else matrix.columns).astype(np.uint32)
-    for start in range(0, outputs, rows_per_chunk):
+
+    def packed(start: int) -> _Chunk:
+        with lock:
+            read = opened()
         rows, fields = read(slice(start, min(start + rows_per_chunk, outputs)))
         if repacker is None or fields is None:
-            yield from _from_floats(matrix.name, rows, packing, execution)
-            continue
+            return _from_floats(matrix.name, rows, packing, execution)
         _require_finite_block(matrix, rows, fields)
         codes, scales = repacker(rows, execution), field_panels(fields)
         if kept:
-            yield from [("codes", codes), ("scales", scales)]
-            continue
+            return [("codes", codes), ("scales", scales)]
         values = dequantize_panels(matrix.layout, matrix.group_size, codes, scales)[: len(rows), :inputs]
         values = values if matrix.columns is None else values[:, np.argsort(matrix.columns)]
-        yield from _from_floats(matrix.name, values, packing, execution)
+        return _from_floats(matrix.name, values, packing, execution)
+
+    if packing.reordered:
+        yield lambda: [("columns", (np.arange(inputs) if matrix.columns is None else matrix.columns).astype(np.uint32))]
+    yield from (functools.partial(packed, start) for start in range(0, outputs, rows_per_chunk))
 
 
 def require_finite(name: str, values: Array, problem: str = "holds NaN or infinity, or a value above 1e37") -> None:
@@ -168,7 +187,7 @@ def _require_finite_block(matrix: Matrix, rows: Array, fields: Array) -> None:
         require_finite(matrix.name, rows, "holds NaN")
 
 
-def _from_floats(name: str, rows: Array, packing: Packing, execution: ExecutionContext) -> list[tuple[str, Array]]:
+def _from_floats(name: str, rows: Array, packing: Packing, execution: ExecutionContext) -> _Chunk:
     layout = packing.layout
     require_finite(name, rows)
     if packing.group_size is None:
@@ -188,7 +207,3 @@ def _from_floats(name: str, rows: Array, packing: Packing, execution: ExecutionC
     panels = Buffer(rows.reshape(-1, PANEL, rows.shape[1]))
     execution.call("packing", function, panels, packing.group_size, codes, scales)
     return [("codes", codes.array), ("scales", scales.array.view(np.uint16))]
-
-
-def _megabytes(size: int) -> str:
-    return f"{size / 1e6:,.0f} MB" if size >= 1e8 else f"{size / 1e6:.3g} MB"

@@ -1,7 +1,7 @@
 """Imports quantized safetensors matrices: compressed-tensors, GPTQ, AWQ, FP8, MXFP4 and NVFP4."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import ml_dtypes
@@ -51,7 +51,7 @@ class Settings:
     symmetric: bool = False
     zeros_start_at: int = 1  # GPTQ v1 subtracts 0x11111111 from each word of zero points.
     block: tuple[int, int] = (128, 128)
-    packed_bits: int = 4
+    packed_bits: int = 4  # Of compressed-tensors' codes, or 0 if that differs between matrices.
     interleaves_gate: bool = False  # As in gpt-oss, whose experts are also transposed unless they are quantized.
 
 
@@ -75,7 +75,11 @@ def import_matrix(name: str, parts: Mapping[str, Tensor], settings: Settings) ->
     if codes.dtype.kind in "iu" and scales.dtype in FLOAT_NAMES and len(scales.shape) == 2 and 0 not in scales.shape:
         if "weight_packed" in parts:
             return _compressed_tensors(name, codes, scales, parts, settings)
+        if codes.dtype == np.int8 and "weight" in parts:
+            return _bytes(name, codes.shape, lambda: codes, lambda: scales, scales, parts, flip=0)
         if "qweight" in parts and "qzeros" in parts and codes.dtype.itemsize == 4:
+            if codes.shape[1] == scales.shape[1] and parts["qzeros"].shape == (scales.shape[0], scales.shape[1] / 4):
+                return _gptq_bytes(name, codes, scales, parts, settings)
             if codes.shape[1] == scales.shape[1]:
                 return _gptq(name, codes, scales, parts, settings)
             return _awq(name, codes, scales, parts["qzeros"])
@@ -88,8 +92,10 @@ def _compressed_tensors(
 ) -> Matrix:
     shape = outputs, inputs = codes.shape[0], codes.shape[1] * codes.dtype.itemsize * 2
     declared = parts["weight_shape"][_ALL].tolist() if "weight_shape" in parts else None
+    if declared == [outputs, inputs // 2] if declared else settings.packed_bits == 8:
+        return _bytes(name, (outputs, inputs // 2), lambda: codes, lambda: scales, scales, parts, flip=0x80)
     if declared != list(shape) if declared else settings.packed_bits != 4:
-        raise ArgumentError(f"{name} is not {outputs} rows of {inputs} 4-bit codes, and no other width is supported")
+        raise ArgumentError(f"{name} is not {outputs} rows of {inputs} 4-bit codes, nor of half as many with 8 bits")
     groups = _require_shape(name, "scales", scales, (outputs, scales.shape[1])).shape[1]
     zeros = parts.get("weight_zero_point")
     if zeros is not None:
@@ -129,6 +135,45 @@ def _gptq(name: str, codes: Tensor, scales: Tensor, parts: Mapping[str, Tensor],
     columns = _act_order(name, parts.get("g_idx"), inputs, size)
     layout = LAYOUTS["q4_0" if symmetric else "uint4"]
     return Matrix(name, (outputs, inputs), layout, size, InOrder(4), open_codes, columns)
+
+
+def _gptq_bytes(name: str, codes: Tensor, scales: Tensor, parts: Mapping[str, Tensor], settings: Settings) -> Matrix:
+    def open_codes() -> Tensor:
+        if (parts["qzeros"][_ALL].view(np.uint8) != 128 - settings.zeros_start_at).any():
+            raise ArgumentError(f"{name} has 8-bit codes with zero points; only symmetric ones are supported")
+        return np.ascontiguousarray(codes[_ALL].T)
+
+    by_output = np.broadcast_to(np.zeros((), scales.dtype), scales.shape[::-1])
+    return _bytes(
+        name, (scales.shape[1], 4 * codes.shape[0]), open_codes, lambda: scales[_ALL].T, by_output, parts, 0x80
+    )
+
+
+def _bytes(
+    name: str,
+    shape: tuple[int, ...],
+    open_codes: Callable[[], Tensor],
+    open_scales: Callable[[], Tensor],
+    like_scales: Tensor,
+    parts: Mapping[str, Tensor],
+    flip: int,
+) -> Matrix:
+    """Imports symmetric 8-bit codes, which are signed once the bits of `flip` are flipped."""
+    (outputs, inputs), groups = shape, like_scales.shape[1]
+    _require_shape(name, "scales", like_scales, (outputs, groups))
+    layout, size = (
+        LAYOUTS["int8" if like_scales.dtype == FLOAT_TYPES["bf16"] else "q8_0"],
+        _group_size(name, inputs, groups),
+    )
+
+    def open_rows() -> Reader:
+        if "weight_zero_point" in parts and parts["weight_zero_point"][_ALL].any():
+            raise ArgumentError(f"{name} has 8-bit codes with zero points; only symmetric ones are supported")
+        codes, scales, dtype = open_codes(), open_scales(), FLOAT_TYPES[str(layout.scale)]
+        return lambda rows: (codes[rows].view(np.uint8) ^ np.uint8(flip), as_fields(scales[rows], dtype))
+
+    columns = _act_order(name, parts.get("g_idx", parts.get("weight_g_idx")), inputs, size)
+    return Matrix(name, (outputs, inputs), layout, size, InOrder(8), open_rows, columns)
 
 
 def _awq(name: str, codes: Tensor, scales: Tensor, zeros: Tensor) -> Matrix:

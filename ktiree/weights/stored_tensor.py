@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,8 @@ from ktiree.errors import CheckpointError
 from ktiree.runtime.buffers import Array, empty
 from ktiree.weights.gguf_types import type_named
 
+Fetch = Callable[[int, int], bytes]  # Downloads so many bytes of a file, from an offset on.
+
 
 @dataclass(frozen=True)
 class StoredTensor:
@@ -21,7 +24,8 @@ class StoredTensor:
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     gguf_type: str | None = None  # If set, the last axis counts bytes.
-    is_local: bool = True  # If false, only the file's header was downloaded, and the tensor reads as zeros.
+    fetch: Fetch | None = None  # Set if the file has not been downloaded.
+    is_blank: bool = False  # It reads as zeros, so that a model can be checked by its headers alone.
 
     @property
     def value_shape(self) -> tuple[int, ...]:
@@ -43,10 +47,13 @@ class StoredTensor:
         # With mmap, the pages would count as this process's memory, and a file that shrinks would crash it.
         count, *rest = self.shape or (1,)
         start, stop, _ = rows.indices(count)
-        if not self.is_local:
+        if self.is_blank:
             return np.zeros((stop - start, *rest), self.dtype)
         values = empty((stop - start, *rest), self.dtype)
         data, offset = values.reshape(-1).view(np.uint8).data, self.offset + start * self.nbytes // max(count, 1)
+        if self.fetch:
+            data[:] = self.fetch(offset, len(data))
+            return values
         try:
             with self.file.open("rb", buffering=0) as file:
                 while data:

@@ -16,7 +16,7 @@ from ktiree.weights.pack import require_finite
 from ktiree.weights.schemes import CODE_PARTS, PARTS, Settings, import_matrix
 from ktiree.weights.stored_tensor import StoredTensor
 
-_CHECKED_BY_VALUE = ("weight_shape", "g_idx", "weight_g_idx")
+_ACT_ORDER_PARTS = ("g_idx", "weight_g_idx")
 _COMPARED_BYTES = 2**22
 _GGUF_INTEGERS = {"I32": np.int32, "I64": np.int64}
 # Tensors that are derived from the config, or that only say how to quantize activations.
@@ -45,8 +45,11 @@ class Tensors:
         names = self._names(stem)
         self.used.update(names.values())
         parts = {part: self.stored[name] for part, name in names.items()}
-        if not all(part.is_local for part in parts.values()):
-            parts = {key: part for key, part in parts.items() if key not in _CHECKED_BY_VALUE}
+        if (declared := parts.get("weight_shape")) and declared.fetch:
+            parts["weight_shape"] = dataclasses.replace(declared, is_blank=False)
+            if self.settings.packed_bits:  # Then it only repeats the config, and would cost a request.
+                del parts["weight_shape"]
+        parts = {key: part for key, part in parts.items() if not (part.is_blank and key in _ACT_ORDER_PARTS)}
         main = next(part for part in CODE_PARTS if part in parts)
         if names[main].endswith("_blocks") and len(shape := parts[main].shape) == 4:  # [experts, rows, groups, 16]
             parts[main] = dataclasses.replace(parts[main], shape=(*shape[:2], shape[2] * shape[3]))
@@ -139,7 +142,7 @@ def unexplained(name: str) -> ArgumentError:
 def _are_equal(first: StoredTensor, second: StoredTensor) -> bool:
     if (first.shape, first.dtype, first.gguf_type) != (second.shape, second.dtype, second.gguf_type):
         return False
-    if not (first.is_local and second.is_local and first.nbytes):
+    if first.is_blank or second.is_blank or not first.nbytes:
         return True
     count = first.shape[0] if first.shape else 1
     step = max(1, count * _COMPARED_BYTES // first.nbytes)

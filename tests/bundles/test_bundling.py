@@ -14,7 +14,8 @@ import tiny_models
 from commands import mistake, run
 
 import ktiree
-from ktiree.bundles import sources, writer
+from ktiree.bundles import writer
+from ktiree.bundles.origins import find_source
 from ktiree.modeling.program import Build
 from ktiree.runtime.runtime import execution_of
 
@@ -22,7 +23,7 @@ from ktiree.runtime.runtime import execution_of
 def write(model, folder, weights="int4"):
     execution = execution_of(None)
     return writer.write_bundle(
-        sources.find_source(model, weights, execution),
+        find_source(model, weights, execution),
         folder,
         [Build(execution.target)],
         progress=False,

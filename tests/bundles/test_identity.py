@@ -13,7 +13,7 @@ from reference import assert_same_bits
 
 import ktiree
 from ktiree.bundles.identity import Identity, hash_checkpoint
-from ktiree.bundles.sources import find_source
+from ktiree.bundles.origins import find_source
 from ktiree.checkpoints import rope_parameters
 from ktiree.checkpoints.source import find_checkpoint
 from ktiree.runtime.runtime import execution_of

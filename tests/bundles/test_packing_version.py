@@ -15,6 +15,7 @@ from pinned import noise, replace_floats, save_model
 import ktiree
 from ktiree.bundles import sources
 from ktiree.bundles.experts import read_experts
+from ktiree.bundles.origins import find_source
 from ktiree.runtime.runtime import execution_of
 from ktiree.tables.layouts import FORMATS
 from ktiree.weights.weight import arrays_of
@@ -70,7 +71,7 @@ def test_safetensors_importers(scheme, tmp_path):
 def test_whole_models(family, tmp_path):
     save_model(family, tmp_path)
     # In a near tie the quantizer's choice depends on the target, so int4 shows only which layout each matrix gets.
-    floats, int4 = (sources.find_source(tmp_path, weights, execution_of(None)) for weights in ("f16", "int4"))
+    floats, int4 = (find_source(tmp_path, weights, execution_of(None)) for weights in ("f16", "int4"))
     pieces = sorted((piece for read in floats.parts.values() for piece in read()), key=lambda piece: piece[0])
     layouts = np.array([packing.layout.id for _, packing in sorted(int4.contents.packings.items())])
     assert_pinned(family, [layouts, *(array for _, array in pieces)])

@@ -16,7 +16,7 @@ from reference import assert_rows_close
 from tiny_models import TOKENS
 
 import ktiree
-from ktiree.bundles.sources import find_source
+from ktiree.bundles.origins import find_source
 from ktiree.checkpoints.families import by_model_type
 from ktiree.checkpoints.model_weights import plan_weights
 from ktiree.checkpoints.source import find_checkpoint

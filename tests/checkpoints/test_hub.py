@@ -8,15 +8,11 @@ import gguf_models
 import pytest
 import tiny_models
 from commands import mistake, run
-from local_hub import serving
+from local_hub import downloaded, serving
 
 import ktiree
 
 PROMPT = ["Hi", "--raw", "--max-tokens", "8"]
-
-
-def downloaded(home):
-    return sorted(path.name for path in home.glob("hub/*/snapshots/*/*") if path.suffix in (".safetensors", ".gguf"))
 
 
 def full_disk(folder):
@@ -24,7 +20,7 @@ def full_disk(folder):
     (folder / "sitecustomize.py").write_text(
         "import shutil\nusage = shutil.disk_usage\nshutil.disk_usage = lambda path: usage(path)._replace(free=10**5)"
     )
-    return {"PYTHONPATH": folder}
+    return {"PYTHONPATH": folder, "KTIREE_CACHE": folder / "cache"}
 
 
 def reply_of(source):

@@ -14,7 +14,7 @@ from pinned import save_model
 from reference import assert_same_bits, softmax
 
 import ktiree
-from ktiree.bundles.sources import find_source
+from ktiree.bundles.origins import find_source
 from ktiree.bundles.writer import write_bundle
 from ktiree.engine.draft_policy import DraftCosts, HeadRequest
 from ktiree.engine.head_runner import HeadRunner

@@ -13,6 +13,7 @@ from reference import assert_rows_close, assert_same_bits
 from tiny_models import TOKENS
 
 import ktiree
+from ktiree.bundles.origins import open_model
 from ktiree.engine.cache_options import CacheOptions
 from ktiree.engine.loading import load_model
 from ktiree.engine.stream import statistics_of
@@ -147,7 +148,7 @@ def test_bundles_shards_and_stages(saved, family, tmp_path):
         join=lambda layer, own: ktiree.MoE(*own.weights, **own.options, runtime=one),
     )
     staged = load_model(
-        saved(family),
+        open_model(saved(family), None, progress=False),
         None,
         CacheOptions(context=None, tokens=None, dtype="f16", target=runnable_targets()[0]),
         one._execution,

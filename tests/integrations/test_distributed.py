@@ -17,6 +17,7 @@ from paths import SUPPORT
 from reference import assert_rows_close, assert_same_bits
 
 import ktiree
+from ktiree.bundles.origins import open_model
 from ktiree.engine.cache_options import CacheOptions
 from ktiree.engine.loading import load_model
 from ktiree.integrations.distributed import ExpertGroup
@@ -122,5 +123,5 @@ def test_stages_round_as_a_whole_step_does(family, tmp_path):
         join=lambda layer, own: ktiree.MoE(*own.weights, **own.options, runtime=runtime),
     )
     options = CacheOptions(context=None, tokens=None, dtype="f16", target=runnable_targets()[0])
-    staged = load_model(folder, None, options, runtime._execution, False, hosts)
+    staged = load_model(open_model(folder, None, progress=False), None, options, runtime._execution, False, hosts)
     assert_same_bits(staged.logits(TOKENS), ktiree.load(folder, runtime=runtime).logits(TOKENS))

@@ -5,7 +5,7 @@ import re
 import pytest
 import tiny_models
 
-from ktiree.bundles.sources import find_source
+from ktiree.bundles.origins import find_source
 from ktiree.modeling.builder import Builder
 from ktiree.modeling.mlir import tensor
 from ktiree.modeling.program import Build, emit_program

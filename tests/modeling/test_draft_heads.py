@@ -15,7 +15,7 @@ from tiny_models import BOUND
 from transformers.modeling_layers import MtpModel
 
 import ktiree
-from ktiree.bundles.sources import find_source
+from ktiree.bundles.origins import find_source
 from ktiree.runtime.runtime import execution_of
 from ktiree.tables.targets import host_targets
 

@@ -8,18 +8,27 @@ import os
 import re
 import threading
 import urllib.parse
+import uuid
+from collections import Counter
 
 
 def _digest(data):
     return hashlib.sha1(data).hexdigest()
 
 
+def downloaded(home):
+    return sorted(path.name for path in home.glob("hub/*/snapshots/*/*") if path.suffix in (".safetensors", ".gguf"))
+
+
 @contextlib.contextmanager
-def serving(revisions, home):
-    """Serves a folder for each revision of owner/name. Gives a client's environment, and the files asked for."""
+def serving(revisions, home, on_range=None):
+    """Serves a folder for each revision of owner/name. Gives a client's environment, and the files asked for.
+
+    As on the real hub, a range is redirected to a link that expires. `on_range` is told the size of each.
+    """
     folders = revisions | {_digest(name.encode()): folder for name, folder in revisions.items()}
     commits = {folder: _digest(name.encode()) for name, folder in revisions.items()}
-    fetched = []
+    fetched, uses = [], Counter()
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
@@ -29,7 +38,7 @@ def serving(revisions, home):
                 return self.reply(404, b"", {"X-Error-Code": "RepoNotFound"})
             if not (folder := folders.get(match[2] or "main")):
                 return self.reply(404, b"", {"X-Error-Code": "RevisionNotFound"})
-            files = {file.name: file.read_bytes() for file in folder.iterdir()}
+            files = {str(file.relative_to(folder)): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
             if match[1] == "tree":
                 tree = [
                     {"type": "file", "path": name, "size": len(data), "oid": _digest(data)}
@@ -44,6 +53,13 @@ def serving(revisions, home):
             fetched.append(match[3])
             data, headers = files[match[3]], {"ETag": _digest(files[match[3]]), "X-Repo-Commit": commits[folder]}
             if wanted := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+                if "?" not in self.path:
+                    return self.reply(302, b"", {"Location": f"{self.path}?link={uuid.uuid4()}"})
+                uses[self.path] += 1
+                if uses[self.path] > 5:
+                    return self.reply(403, b"")
+                if on_range:
+                    on_range(int(wanted[2]) + 1 - int(wanted[1]))
                 return self.reply(206, data[int(wanted[1]) : int(wanted[2]) + 1], headers)
             return self.reply(200, data, headers)
 
@@ -60,7 +76,10 @@ def serving(revisions, home):
         def log_message(self, *_):
             pass
 
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    class Server(http.server.ThreadingHTTPServer):
+        request_queue_size = 64
+
+    with Server(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
         own = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(home), "NO_PROXY": "127.0.0.1"}
         try:

@@ -74,6 +74,22 @@ def compressed_tensors(n, k, seed, *, group=32, dtype=torch.bfloat16, packed=tor
     return tensors | {"weight_packed": pack_to_int32(levels, 4).view(packed)}, values
 
 
+def compressed_bytes(n, k, seed, *, group=None, dtype=torch.bfloat16, packs=True):
+    from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
+
+    torch.manual_seed(seed)
+    levels, scales = (
+        torch.randint(-128, 128, (n, k), dtype=torch.int8),
+        (_scales(k, n, k // (group or k)) / 16).to(dtype),
+    )
+    codes = (
+        {"weight_packed": pack_to_int32(levels, 8), "weight_shape": torch.tensor([n, k])}
+        if packs
+        else {"weight": levels}
+    )
+    return codes | {"weight_scale": scales}, levels * scales.float().repeat_interleave(group or k, 1)
+
+
 def gptq(n, k, seed, *, group=64, symmetric=True, order=False, less=1, lowest=6):
     torch.manual_seed(seed)
     codes, scales = torch.randint(0, 16, (k, n)), _scales(k, k // group, n).half()

@@ -26,6 +26,8 @@ SCHEMES = {
     "f16 scales per row": (partial(compressed_tensors, dtype=torch.float16, group=None), None, "q4_0"),
     "compressed zero points": (partial(compressed_tensors, zeros=True, group=128), None, "uint4"),
     "compressed act-order": (partial(compressed_tensors, order=True), None, "int4"),
+    "W8A16": (partial(published.compressed_bytes, group=128), None, "int8"),
+    "W8A8": (partial(published.compressed_bytes, dtype=torch.float16, packs=False), None, "q8_0"),
     "GPTQ": (gptq, SYMMETRIC, "q4_0"),
     "GPTQ with no config": (gptq, None, "uint4"),
     "GPTQ act-order": (partial(gptq, order=True, group=32), SYMMETRIC, "q4_0"),

@@ -1,6 +1,6 @@
 // The clock, and how a worker waits for a number to grow: it spins at first, and then sleeps.
 #pragma once
-#include "ktiree.h"
+#include "shared/system_calls.h"
 
 enum { FUTEX_WAIT_PRIVATE = 128, FUTEX_WAKE_PRIVATE = 129 };
 
@@ -8,24 +8,13 @@ enum { FUTEX_WAIT_PRIVATE = 128, FUTEX_WAKE_PRIVATE = 129 };
 INLINE uint64_t ticks(void) { return __builtin_arm_rsr64("cntvct_el0"); }
 INLINE uint64_t ticks_in(uint64_t microseconds) { return __builtin_arm_rsr64("cntfrq_el0") * microseconds / 1000000; }
 INLINE void relax(void) { __builtin_arm_yield(); }
-INLINE void futex(uint32_t* word, int64_t operation, int64_t value) {
-  register int64_t number __asm__("x8") = 98, x0 __asm__("x0") = (int64_t)word, x1 __asm__("x1") = operation,
-                          x2 __asm__("x2") = value, no_timeout __asm__("x3") = 0;
-  __asm__ volatile("svc 0" : "+r"(x0) : "r"(number), "r"(x1), "r"(x2), "r"(no_timeout) : "memory");
-}
 #else
 INLINE uint64_t ticks(void) { return __builtin_ia32_rdtsc(); }
 INLINE uint64_t ticks_in(uint64_t microseconds) { return 2500 * microseconds; }  // Near enough.
 INLINE void relax(void) { __builtin_ia32_pause(); }
-INLINE void futex(uint32_t* word, int64_t operation, int64_t value) {
-  int64_t number = 202;
-  register int64_t no_timeout __asm__("r10") = 0;
-  __asm__ volatile("syscall"
-                   : "+a"(number)
-                   : "D"(word), "S"(operation), "d"(value), "r"(no_timeout)
-                   : "rcx", "r11", "memory");
-}
 #endif
+
+INLINE void futex(uint32_t* word, int64_t operation, int64_t value) { system_call(FUTEX, word, operation, value); }
 
 // A number that only grows. Its lowest bit is set while somebody sleeps on it.
 typedef uint32_t Signal;

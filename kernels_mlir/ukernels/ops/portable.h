@@ -14,6 +14,7 @@
 #include "ops/ngrams.h"
 #include "ops/pick.h"
 #include "ops/pooling.h"
+#include "ops/read_ahead.h"
 #include "ops/repack.h"
 #include "ops/rope.h"
 #include "ops/routing.h"

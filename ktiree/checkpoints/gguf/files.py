@@ -58,14 +58,14 @@ def is_draft_head(file: Path) -> bool:
     return bool(_DRAFT_HEAD.search(file.name))
 
 
-def sidecars(model: str, names: Iterable[str]) -> list[str]:
+def sidecars(model: str, names: Iterable[str], most: int | None = None) -> list[str]:
     """Lists the draft heads among these files, first those whose names are most like the model's."""
 
     def preference(name: str) -> tuple[int, bool, str]:
         shared_words = set(_WORD.findall(Path(name).stem.lower())) & set(_WORD.findall(Path(model).stem.lower()))
         return -len(shared_words), "q8_0" not in name.lower(), name
 
-    return sorted({shard_names(name)[0] for name in names if is_draft_head(Path(name))}, key=preference)
+    return sorted({shard_names(name)[0] for name in names if is_draft_head(Path(name))}, key=preference)[:most]
 
 
 def read_header(file: OpenFile) -> tuple[dict[str, Any], dict[str, StoredTensor]]:
@@ -85,7 +85,7 @@ def own_keys(metadata: dict[str, Any]) -> dict[str, Any]:
 
 class _Header:
     def __init__(self, file: OpenFile) -> None:
-        self._file, self._read, self._size, self._is_local = file.path, file.stream.read, file.size, file.is_local
+        self._file, self._read, self._size, self._stored = file.path, file.stream.read, file.size, file.tensor
         self._at, self._end = 0, min(file.size, _MAX_HEADER_BYTES)
 
     def read(self) -> tuple[dict[str, Any], dict[str, StoredTensor]]:
@@ -115,7 +115,7 @@ class _Header:
         if sizes[0] % type.block_values or 0 in sizes:
             raise ValueError(f"the tensor {name} has sizes {sizes}, which {type.name} cannot hold")
         shape = (*reversed(sizes[1:]), type.row_bytes(sizes[0]))
-        tensor = StoredTensor(self._file, offset, shape, np.dtype(np.uint8), type.name, self._is_local)
+        tensor = self._stored(offset, shape, np.dtype(np.uint8), type.name)
         if offset + tensor.nbytes > self._size:
             raise ValueError(f"it ends before the tensor {name} does")
         return tensor

@@ -4,6 +4,7 @@ No missing key is guessed. It comes from the tensors, from a model that is recog
 default. Otherwise the file is refused.
 """
 
+import dataclasses
 import itertools
 import reprlib
 from typing import Any, TypeVar
@@ -94,6 +95,8 @@ class Metadata:
         self._layers = list(itertools.takewhile(self._is_main_layer, itertools.count()))
         if "block_count" in self._values:  # The last ones may be for multi-token prediction.
             self._values["block_count"] = self.size("block_count") - self.size("nextn_predict_layers", 0)
+        if self._values.get("feed_forward_length") == 0:  # Ollama's mark for a model without dense layers.
+            del self._values["feed_forward_length"]
         self._values = self._sizes_in_tensors() | self._values
 
     def __contains__(self, key: str) -> bool:
@@ -109,6 +112,16 @@ class Metadata:
 
     def layers_with(self, tensor: str) -> list[int]:
         return [layer for layer in self._layers if self._has(layer, tensor)]
+
+    def has_tensors_under(self, prefix: str) -> bool:
+        return any(name.startswith(prefix) for name in self._tensors.stored)
+
+    def where_used(self, key: str) -> Any:
+        """Reads a key that may list a value for each layer, with 0 for the layers that have no use for it."""
+        value = self.get(key, 0)
+        used = set(value) - {0} if isinstance(value, list) else {value}
+        arguments.require(len(used) <= 1, f"{self._architecture}.{key} must be the same in all layers that use it")
+        return next(iter(used), 0) or None
 
     def get(self, key: str, default: Any = _REQUIRED) -> Any:
         self._unread.pop(key, None)
@@ -163,8 +176,9 @@ class Metadata:
         if (tenth := self.get("rope.scaling.yarn_log_multiplier", None)) is not None:
             rope["mscale"] = rope["mscale_all_dim"] = 10 * arguments.real(f"{prefix}.yarn_log_multiplier", tenth, 0)
         if stored := self._tensors.stored.get("rope_freqs.weight"):
-            factors = self._tensors.vector("rope_freqs.weight").reshape(-1).tolist()
-            rope["freq_factors"] = factors if stored.is_local else None
+            # They describe the model, so they are read even before its weights are downloaded.
+            self._tensors.stored["rope_freqs.weight"] = dataclasses.replace(stored, is_blank=False)
+            rope["freq_factors"] = self._tensors.vector("rope_freqs.weight").reshape(-1).tolist()
         return rope | {"rotary_dim": self.size("rope.dimension_count", 0) or None, "partial_rotary_factor": 1}
 
     def config(self, kind: type[_Config], **own: Any) -> _Config:

@@ -33,7 +33,7 @@ def gguf_vocabulary(metadata: dict[str, Any]) -> Vocabulary:
     return Vocabulary(
         _tokenizer(given, tokens, kinds, named),
         {role: named[key] for role, key in _ROLES.items() if key in named},
-        [ids["eos"], ids["eot"], ids["eom"]],
+        [ids["eos"], ids["eot"], ids["eom"], *_list(given, "eos_token_ids", int, None)],  # The list is Ollama's.
         _chat_template(metadata),
         _generation_config(metadata),
     )

@@ -57,7 +57,7 @@ def read_header(file: OpenFile) -> dict[str, StoredTensor]:
     from safetensors import SafetensorError, safe_open
 
     try:
-        if file.is_local:
+        if not file.fetch:
             # The library checks the header against the file, but tells no offsets, and reads no FP8 into NumPy.
             safe_open(file.path, framework="numpy")
         if (length := int.from_bytes(file.stream.read(8), "little")) > _LONGEST_HEADER:
@@ -76,7 +76,7 @@ def _tensors(file: OpenFile, header: dict[str, Any], start: int) -> dict[str, St
             shape, dtype = (*shape[:-1], shape[-1] // 2), _DTYPES["U8"]
         # Any other type only has to show its name in an error.
         dtype = np.dtype([(entry["dtype"], "V0")]) if dtype is None else dtype
-        tensor = StoredTensor(file.path, start + entry["data_offsets"][0], shape, dtype, is_local=file.is_local)
+        tensor = file.tensor(start + entry["data_offsets"][0], shape, dtype, None)
         if tensor.offset + tensor.nbytes > file.size:
             raise ValueError(f"it ends before the tensor {name} does")
         tensors[name] = tensor

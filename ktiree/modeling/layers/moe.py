@@ -6,13 +6,12 @@ from ktiree.modeling.kernels import Kernels
 from ktiree.modeling.layers.base import Op
 from ktiree.modeling.layers.mlp import MLP
 from ktiree.modeling.layers.router import HashRouter, Router
-from ktiree.modeling.loader import WeightLoader, require_shape
+from ktiree.modeling.loader import WeightLoader
 from ktiree.modeling.mlir import Value
 from ktiree.modeling.operators import ModelBuilder, Residual, RMSNorm, Routes
 from ktiree.modeling.parameters import MLP_ROLES
 from ktiree.modeling.step import Step
-from ktiree.utils.arguments import require
-from ktiree.weights.experts import find_experts, plan_gated
+from ktiree.weights.experts import plan_gated
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +45,9 @@ class MoE(Op):
         )
 
     def _add_experts(self, b: ModelBuilder, step: Step, residual: Residual, x: Value, routes: Routes) -> Residual:
+        if b.has("up"):  # A staged module has no routed experts.
+            routes = routes._replace(ids=b.read_ahead(routes.ids, *self.expert.input_roles()))
+
         def compute() -> Value:
             operands, inputs = self.expert.operands(b) | {"shards": b.weight_shards()}, self.expert.input_roles()
             if (runs := routes.single_runs) and (quantized := b.quantized_for_all(x, inputs)):
@@ -59,17 +61,9 @@ class MoE(Op):
         return step.add_experts(residual, x, routes, compute)
 
     def load_weights(self, w: WeightLoader) -> None:
-        assert w.layer is not None
         self.router.load_weights(w)
-        count = self.router.num_experts
-        found = find_experts(w.tensors, w.layer, count, with_biases=self.expert.bias, layer_stem=w.layer_stem)
-        first = found.matrices[0][0]
-        require_shape(first.name, first.shape, (self.expert.intermediate_size, w.hidden_size))
-        require(
-            found.biases or not self.expert.bias, f"layer {w.layer}'s experts lack the biases that the config calls for"
-        )
-        if w.expert_share is not None:
-            found = found.only(w.expert_share[w.layer])
+        shape, has_gate = (self.expert.intermediate_size, w.hidden_size), self.expert.activation.gated
+        found = w.experts(self.router.num_experts, shape, has_gate=has_gate, has_biases=self.expert.bias)
         plans = plan_gated(found.matrices, (len(found.matrices[0]),), w.expert_format)
         w.plans |= {w.name(role): plan for role, plan in zip(MLP_ROLES, plans, strict=True)}
         for role, bias in zip(MLP_ROLES, found.biases, strict=False):

@@ -1,20 +1,18 @@
 """Qwen4's n-gram embedding: rows of a large table, found by hashing the last tokens, are added to the residual."""
 
-import itertools
 from dataclasses import dataclass
 
 import numpy as np
 
 from ktiree.modeling.layers.base import Op
 from ktiree.modeling.layers.hyper_connections import join_rows, norm_each_stream
-from ktiree.modeling.loader import WeightLoader, require_shape
+from ktiree.modeling.loader import WeightLoader
 from ktiree.modeling.mlir import Value
 from ktiree.modeling.operators import ModelBuilder, Residual, RMSNorm
 from ktiree.modeling.parameters import NGRAM_TABLE
 from ktiree.modeling.step import Step
 from ktiree.tables.layouts import PADDING
 from ktiree.utils.arguments import require
-from ktiree.weights.matrix import Matrix, concatenate_rows
 from ktiree.weights.pack import plan_import
 from ktiree.weights.packing import padded
 
@@ -59,7 +57,7 @@ class NgramEmbedding(Op):
         return Residual(b.add(Residual(x, dense=values)), dense=convolved)
 
     def load_weights(self, w: WeightLoader) -> None:
-        width, table = w.residual_width, self._find_table(w)
+        width, table = w.residual_width, w.table(NGRAM_TABLE, self.head_dim)
         require(table.columns is None, f"{table.name} is in act-order, which an embedding table cannot be")
         w.plans[NGRAM_TABLE] = plan_import([table], (), w.unrotated_format(table, min_bits=8))
         w.add_integers("ngram_multipliers", (self.ngram_size,), range(2**63 // w.vocab_size + 1))
@@ -74,18 +72,3 @@ class NgramEmbedding(Op):
         dilated = np.zeros((self._conv_history + 1, width))
         dilated[:: self.ngram_size] = w.values("ngram_convolution", width, self.conv_kernel_size).T
         w.add_values("ngram_convolution", dilated)
-
-    def _find_table(self, w: WeightLoader) -> Matrix:
-        """Finds the table, which may be stored in several parts, with one scale for all."""
-        stem, stored = w.stems(NGRAM_TABLE)[0], w.tensors.stored
-        numbered = (f"{stem}.shard_{index}" for index in itertools.count())
-        stems = list(itertools.takewhile(lambda part: f"{part}.weight" in stored, numbered))
-        if stems and (scale := f"{stem}.weight_scale") in stored:
-            stored |= {f"{part}.weight_scale": stored[scale] for part in stems}
-            w.tensors.used.add(scale)
-        first, *_ = parts = [matrix for each in stems or [w.stem(NGRAM_TABLE)] for matrix in w.tensors.matrices(each)]
-        for part in parts:
-            require_shape(part.name, part.shape, (part.shape[0], self.head_dim))
-            is_alike = (part.layout, part.group_size) == (first.layout, first.group_size)
-            require(is_alike, f"{part.name} is {part.layout.name}, but the first shard is {first.layout.name}")
-        return concatenate_rows(parts)
