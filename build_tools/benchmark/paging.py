@@ -1,4 +1,4 @@
-"""Times a slice with memory for only half of it. Another process takes the rest of the machine's memory."""
+"""Times a slice with memory for only half of it. Other processes take the rest of the machine's memory."""
 
 import argparse
 import contextlib
@@ -19,6 +19,7 @@ import ktiree
 from build_tools.benchmark.interleaving import Results, interleaved
 from ktiree.engine.memory_budget import MemoryBudget
 from ktiree.engine.model import parts_of
+from ktiree.measuring import workloads
 from ktiree.measuring.slices import slice_file
 from ktiree.runtime.topology import available_memory
 
@@ -29,7 +30,9 @@ _HOG = "import numpy, sys; taken = numpy.ones(int(sys.argv[1]), 'u1'); print(flu
 
 def paging(runtime: ktiree.Runtime, options: argparse.Namespace) -> Results:
     file = slice_file("qwen3-30b", options.keep)
-    load = functools.partial(ktiree.load, file, runtime=runtime, context=2048, cache_tokens=2048, progress=False)
+    load = functools.partial(
+        ktiree.load, file, runtime=runtime, context=2048, cache_tokens=2048, step_tokens=_PROMPT_TOKENS, progress=False
+    )
     tokens = np.random.default_rng(0).integers(1000, size=_PROMPT_TOKENS).tolist()
     with load() as model:
         weights, expected = Path(parts_of(model).weights_file or file), model.logits(tokens[:4])
@@ -46,11 +49,11 @@ def paging(runtime: ktiree.Runtime, options: argparse.Namespace) -> Results:
             seconds = time.perf_counter() - start
             if reads_ahead:
                 reads["MB per token"], before = (_bytes_read() - before) / _TOKENS / 1e6, _bytes_read()
-                model.generate(tokens, max_tokens=1)
+                workloads.prefill_rate(model, _PROMPT_TOKENS)
                 reads["share of the weights read in a prefill"] = (_bytes_read() - before) / size
         return _TOKENS / seconds
 
-    with _memory_limited_to(size // 2):
+    with _memory_for_half_of(weights):
         contenders = {
             "read ahead tokens/s": functools.partial(rate, reads_ahead=True),
             "page faults tokens/s": functools.partial(rate, reads_ahead=False),
@@ -69,15 +72,26 @@ def _decode(model: ktiree.Model, tokens: list[int]) -> None:
 
 
 @contextlib.contextmanager
-def _memory_limited_to(size: int) -> Iterator[None]:
-    command = [sys.executable, "-c", _HOG, str(available_memory() - size)]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as hog:
-        assert hog.stdout
-        try:
+def _memory_for_half_of(file: Path) -> Iterator[None]:
+    """Linux can spare more than it calls available, so memory is taken until half of the file stays cached."""
+    with contextlib.ExitStack() as hogs:
+        size = file.stat().st_size
+        excess = available_memory() - size
+        while excess > size // 50:
+            command = [sys.executable, "-c", _HOG, str(excess)]
+            hog = hogs.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
+            hogs.callback(hog.kill)
+            assert hog.stdout
             hog.stdout.readline()
-            yield
-        finally:
-            hog.kill()
+            excess = _cached_after_reading(file) - size // 2
+        yield
+
+
+def _cached_after_reading(file: Path) -> int:
+    with file.open("rb") as stream:
+        while stream.read(_BLOCK_BYTES):
+            pass
+    return int(subprocess.check_output(["fincore", "--bytes", "--noheadings", "--output", "RES", file]))
 
 
 def _bytes_read() -> int:

@@ -14,11 +14,9 @@ import numpy as np
 
 from ktiree.weights.gguf_types import known_types, type_named
 
-_SCALE_OFFSETS = {
-    "Q4_K": [0, 2],
-    "Q6_K": [208],
-    "Q2_K": [80, 82],
-}  # Of a block's f16 scales, if it has several or none first.
+# Where a block has its f16 scales, and their relative sizes. The minima centre the weights on zero: any bias that all
+# weights share would grow from layer to layer, until every token chose the same few experts.
+_SCALES: dict[str, dict[int, float]] = {"Q4_K": {0: 1, 2: 7.5}, "Q6_K": {208: 1}, "Q2_K": {80: 1, 82: 1.5}}
 _MXFP4_EXPONENT = 116
 
 Tensors = dict[str, tuple[tuple[int, ...], str]]  # Shapes and types, by name.
@@ -200,8 +198,10 @@ def _random_blocks(random: np.random.Generator, shape: tuple[int, ...], kind: st
     elif kind == "MXFP4":
         rows[:, :: type.block_bytes] = _MXFP4_EXPONENT
     else:
-        for offset in _SCALE_OFFSETS.get(kind, [0]):
-            rows.reshape(-1, type.block_bytes)[:, offset : offset + 2] = np.array([scale], np.float16).view(np.uint8)
+        for offset, factor in _SCALES.get(kind, {0: 1.0}).items():
+            rows.reshape(-1, type.block_bytes)[:, offset : offset + 2] = np.array([scale * factor], np.float16).view(
+                np.uint8
+            )
     return rows.reshape(*shape[:-1], -1)
 
 
