@@ -3,11 +3,14 @@
 // are %chosen, of which it takes the first %reach. It also gives the log-sum-exp of the scores. A token that sees nothing gets
 // zeros and -infinity. %sinks are one more score for each head, which has no value.
 // A %window other than 0 hides all but so many tokens. Then every page is chosen, and a sequence's positions are in order.
+// Each token also sees so many later ones as its %lookahead says, up to %most_ahead. Gemma's image tokens see each other so.
+// With a %span other than 0, each token has its own list in %chosen, and otherwise each sequence.
 // With a %pool other than 0 the cache holds entries, and %chosen is each token's `Selection` of ukernels/shared/entries.h.
 // The generic target has no such form, and calls @gather_entries first.
 // %workers is at least the number of the device's workers.
 {% set cache_arguments = "%queries: !heads, %pages: !pages, %bits: index, %layer: index, " ~ m.batch_arguments %}
-{% set softmax_arguments = "%chosen: !chosen, %reach: index, %window: index, %pool: index, %span: index, %scale: f32, %V: index" %}
+{% set softmax_arguments = "%chosen: !chosen, %reach: index, %window: index, %pool: index, %span: index, "
+    ~ "%lookahead: !integers, %most_ahead: index, %scale: f32, %V: index" %}
 {% set arguments = cache_arguments ~ ",\n    " ~ softmax_arguments ~ ", %workers: index, %sinks: !vector, %has_sinks: i1" %}
 {% if not target.tuned %}
 {% include "ops/linalg_attention.mlir" %}

@@ -9,7 +9,9 @@
     %place = linalg.index {{ page_loop + 1 }} : index
     %kv_head = arith.divui %head, %group : index
     {{ m.clamped("%sequence", "%sequence_id", "%last_sequence") }}
-    %selection = arith.minui %sequence, %last_selection : index
+    %token = linalg.index 0 : index
+    %chooser = arith.select %tokens_choose, %token, %sequence : index
+    %selection = arith.minui %chooser, %last_selection : index
     {{ m.share("%stream", "%head", "%S", "%H") }}
     // The list's last item stands for all pages after it. Nothing is visible in a page beyond the table.
     %item = arith.minui %rank, %last_item : index
@@ -27,9 +29,15 @@
     %page_start = arith.muli %page, %c64 : index
     %key_position = arith.addi %page_start, %place : index
     %age = arith.subi %seen, %key_position : index
-    %is_past = arith.cmpi ult, %key_position, %seen : index
-    %is_recent = arith.cmpi ule, %age, %sight : index
-    %visible = arith.andi %is_past, %is_recent : i1
+{% if in_model %}{# An operator never looks ahead, and its dispatch has no room for more operands. #}
+    %ahead_id = tensor.extract %lookahead[%token] : !integers
+    {{ m.clamped("%ahead", "%ahead_id", "%most_ahead") }}
+    %unbounded_end = arith.addi %seen, %ahead : index
+    %end = arith.minui %unbounded_end, %capacity : index
+{% endif %}
+    %is_before_end = arith.cmpi ult, %key_position, {{ "%end" if in_model else "%seen" }} : index
+    %is_recent = arith.cmpi sle, %age, %sight : index
+    %visible = arith.andi %is_before_end, %is_recent : i1
 {% endmacro %}
 
 {# Defines `name` as the 16 bits of the page that hold a token's `entry` of `count` in a part. Each has `size` bytes. #}
@@ -98,6 +106,7 @@ util.func private @attention({{ arguments }}) -> (!heads, !rows) {
                        ("in_table", "M"), ("sink", "sink_count")] %}
   %last_{{ name }} = arith.subi %{{ count }}, %c1 : index
 {% endfor %}
+  %tokens_choose = arith.cmpi ne, %span, %c0 : index
   %has_window = arith.cmpi ne, %window, %c0 : index
   %no_window = arith.constant {{ 2 ** 31 - 1 }} : index
   %sight = arith.select %has_window, %window, %no_window : index

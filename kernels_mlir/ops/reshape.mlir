@@ -29,6 +29,20 @@ util.func private @swap_outer_axes(%x: !heads) -> !heads {
   util.return %y : !heads
 }
 
+util.func private @swap_inner_axes(%x: !heads) -> !heads {
+  {{ m.sizes("%x", "!heads", "T A B") }}
+  %empty = tensor.empty(%T, %B, %A) : !heads
+  %y = linalg.transpose ins(%x : !heads) outs(%empty : !heads) permutation = [0, 2, 1]
+  util.return %y : !heads
+}
+
+util.func private @repeat_channels(%x: !rows, %D: index) -> !heads {
+  {{ m.sizes("%x", "!rows", "T H") }}
+  %empty = tensor.empty(%T, %H, %D) : !heads
+  %y = linalg.broadcast ins(%x : !rows) outs(%empty : !heads) dimensions = [2]
+  util.return %y : !heads
+}
+
 util.func private @join_channels(%first: !heads, %second: !heads) -> !heads {
   {{ m.sizes("%first", "!heads", "T H A") }}
   {{ m.sizes("%second", "!heads", "_ _ B") }}

@@ -4,13 +4,22 @@
 
 // The cosine and sine of each token's angles. Whole turns are dropped in f64, so far positions stay exact.
 // Both are multiplied by %gain, except in pairs that stand still.
-util.func private @rope_angles(%positions: !integers, %frequencies: !frequencies, %gain: f32) -> (!rows, !rows) {
-  {{ m.sizes("%positions", "!integers", "T") }}
+// In the second form a token has several positions, such as its row and its column, and each pair takes one of its %axes.
+{% for by_axis in [false, true] %}
+{% set positions = "!table" if by_axis else "!integers" %}
+util.func private @rope_angles{{ "_by_axis" if by_axis }}(%positions: {{ positions }}, %frequencies: !frequencies,
+    {{ "%axes: !integers, " if by_axis }}%gain: f32) -> (!rows, !rows) {
+  {{ m.sizes("%positions", positions, "T") }}
   {{ m.sizes("%frequencies", "!frequencies", "pairs") }}
   %empty = tensor.empty(%T, %pairs) : !rows
-  %cosines, %sines = linalg.generic {{ loops("t,i->ti,ti") }}
-      ins(%positions, %frequencies : !integers, !frequencies) outs(%empty, %empty : !rows, !rows) {
-  ^bb0(%position: i64, %frequency: f64, %unused_cosine: f32, %unused_sine: f32):
+  %cosines, %sines = linalg.generic {{ loops("i,i->ti,ti" if by_axis else "t,i->ti,ti") }}
+      ins({{ "%axes" if by_axis else "%positions" }}, %frequencies : !integers, !frequencies) outs(%empty, %empty : !rows, !rows) {
+  ^bb0({{ "%axis_id" if by_axis else "%position" }}: i64, %frequency: f64, %unused_cosine: f32, %unused_sine: f32):
+{% if by_axis %}
+    %token = linalg.index 0 : index
+    %axis = arith.index_cast %axis_id : i64 to index
+    %position = tensor.extract %positions[%token, %axis] : !table
+{% endif %}
     %rounder = arith.constant 6755399441055744.0 : f64  // 1.5 * 2^52
     %turn = arith.constant 6.28318530717958648 : f32
     %steps = arith.sitofp %position : i64 to f64
@@ -31,6 +40,7 @@ util.func private @rope_angles(%positions: !integers, %frequencies: !frequencies
   } -> (!rows, !rows)
   util.return %cosines, %sines : !rows, !rows
 }
+{% endfor %}
 
 // The first position of each token's group of %pool.
 util.func private @group_starts(%positions: !integers, %pool: i64) -> !integers {

@@ -28,7 +28,7 @@ class Archive:
 
     def __init__(self, contents: Contents, version: int) -> None:
         spans = contents.entry_spans
-        whole = range(max(span.stop for span in spans.values()))
+        whole = range(contents.size)
         listed = spans if version == 1 else spans | {WHOLE_ENTRY: whole}
         table, names = bytearray(), bytearray()
         for name, span in listed.items():

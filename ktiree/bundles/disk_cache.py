@@ -113,7 +113,9 @@ def _replace_bundle(source: Source, parent: Path, builds: list[Build], progress:
         if other != folder or not is_unfinished(other):
             shutil.rmtree(other)
     try:
-        return write_bundle(source, folder, builds, progress=progress)
+        bundle = write_bundle(source, folder, builds, progress=progress)
+        bundle.with_modules = False  # As when it is opened later: the cache of modules has every kind.
+        return bundle
     except CheckpointError as error:
         if not isinstance(error, HubError):
             shutil.rmtree(folder)  # With such a checkpoint it can never be resumed.

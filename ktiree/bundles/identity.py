@@ -11,6 +11,7 @@ import numpy as np
 
 from ktiree.bundles.manifest import Manifest
 from ktiree.checkpoints.checkpoint import Checkpoint
+from ktiree.modeling.parameters import VISION
 from ktiree.utils.files import content_hash
 from ktiree.utils.progress import Report
 from ktiree.utils.threads import thread_pool
@@ -35,10 +36,10 @@ class Identity:
 
     @staticmethod
     def of(manifest: Manifest) -> "Identity":
-        # A draft head changes no result, so a prompt stays valid when the model gains or loses one.
-        contents = manifest.contents
-        model = contents.model.without_draft_head().to_json()
-        entries = {name: checksum for name, checksum in manifest.entries.items() if not contents.is_of_draft_head(name)}
+        # A prompt stays valid when the model gains or loses a draft head or a tower. Its images name the latter.
+        contents = manifest.contents.without_tower()
+        model = dataclasses.replace(contents.model, draft_head=None, vision=None).to_json()
+        entries = {name: manifest.entries[name] for name in contents.entry_sizes if not contents.is_of_draft_head(name)}
         facts = manifest.checkpoint_hash, manifest.requested_weights, with_rounded_floats(model)
         source = content_hash(json.dumps(facts, sort_keys=True)) if manifest.checkpoint_hash else None
         return Identity(source, content_hash(json.dumps([model, entries], sort_keys=True)))
@@ -55,6 +56,13 @@ class Identity:
         if parts["packed"] == self.packed:
             return True
         return parts["source"] == self.source if parts["source"] and self.source else None
+
+
+def hash_tower(manifest: Manifest) -> str:
+    """Hashes a model's vision tower, on which the keys and values of its images depend."""
+    checksums = {name: checksum for name, checksum in manifest.entries.items() if name.startswith(VISION)}
+    tower = with_rounded_floats(manifest.contents.model.to_json().get("vision"))
+    return content_hash(json.dumps([tower, checksums], sort_keys=True))
 
 
 def hash_checkpoint(checkpoint: Checkpoint, report: Report) -> str:

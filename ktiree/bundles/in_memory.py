@@ -14,8 +14,7 @@ from ktiree.utils.progress import progress_bar
 
 
 def pack_into_memory(source: Source, execution: ExecutionContext, progress: bool) -> PackedModel:
-    contents = source.contents
-    size = max(span.stop for span in contents.entry_spans.values())
+    contents, size = source.contents, source.contents.size
     whole = reserve_on(execution.whole.nodes if execution.whole.shards else (), (size,), np.uint8)
     unfilled, checksums, done = contents.entries(whole), dict.fromkeys(contents.entry_sizes, 0), 0
     with progress_bar("Packing", shown=progress) as report:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from ktiree.bundles.migration import migrated
 from ktiree.checkpoints.small_files import read_json, require_inside
 from ktiree.errors import ArgumentError, CheckpointError
 from ktiree.modeling.contents import Contents
-from ktiree.modeling.program import EntryPoints
+from ktiree.modeling.program import KINDS, EntryPoints
 from ktiree.modeling.spec import ModelSpec
 from ktiree.tables.layouts import LAYOUTS, PADDING, SUPERBLOCK
 from ktiree.weights.packing import Packing, padded
@@ -25,7 +26,7 @@ class Manifest:
     requested_weights: str | None
     built_by: dict[str, str]  # The versions of "ktiree" and "iree".
     module_interface: int
-    modules: dict[str, str]  # The VMFB of each target, and of its `-staged` and `-sparse` kinds.
+    modules: dict[str, str]  # The VMFB of each target, and of its `-staged`, `-sparse` and `-vision` kinds.
     entry_points: dict[str, EntryPoints]  # For each module, for callers in other languages.
     files: dict[str, str]  # The SHA-256 of every file but the weights.
     entries: dict[str, int]  # The CRC-32 of each entry of the weights.
@@ -33,7 +34,7 @@ class Manifest:
 
     @property
     def targets(self) -> list[str]:
-        return list(dict.fromkeys(name.removesuffix("-sparse").removesuffix("-staged") for name in self.modules))
+        return list(dict.fromkeys(re.sub(f"(-({'|'.join(KINDS)}))+$", "", name) for name in self.modules))
 
     def require_options(self, name: object, weights: str | None, draft_head: object = None) -> None:
         """Refuses a format of weights or a draft head that would need the checkpoint."""

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from ktiree.bundles.packed_model import PackedModel
 from ktiree.bundles.reader import Bundle
 from ktiree.compiler import toolchain
 from ktiree.compiler.module_cache import CachedModule
@@ -94,7 +95,16 @@ def best_bundled_target(bundle: Bundle, execution: ExecutionContext) -> Target:
     )
 
 
-def bundled_module(
+def module_for(
+    model: PackedModel, build: Build, weights: ModuleWeights, execution: ExecutionContext, progress: bool
+) -> ModelModule:
+    """Loads a module from the model's bundle, if that was opened with its modules, and otherwise from the cache."""
+    if isinstance(model, Bundle) and model.with_modules:
+        return _bundled_module(model, build, weights, execution, progress)
+    return compiled_module(model.contents, build, weights, progress)
+
+
+def _bundled_module(
     bundle: Bundle,
     build: Build,
     weights: ModuleWeights,

@@ -32,7 +32,7 @@ def find_model(
             return found
         checkpoint = preview(found)
         if checkpoint.hub:
-            checkpoint.heads_beside  # noqa: B018 (this fetches their headers)
+            checkpoint.heads_beside, checkpoint.towers_beside  # noqa: B018 (this fetches their headers)
     except HubError:
         if bundle := last_bundle(full_name(str(source), revision), weights, progress):
             return bundle

@@ -7,6 +7,7 @@ import numpy as np
 from ktiree.bundles.identity import Identity
 from ktiree.bundles.manifest import Manifest
 from ktiree.modeling.parameters import WHOLE_ENTRY, expert_names
+from ktiree.modeling.program import Build
 from ktiree.runtime.buffers import Array, Buffer
 from ktiree.runtime.execution import ExecutionContext
 from ktiree.runtime.numa import copy_on, reserve_on
@@ -38,14 +39,16 @@ class PackedModel:
     def experts(self, layer: int) -> list[Weight]:
         return [self.weight(name) for name in expert_names(layer)]
 
-    def parameters(self, execution: ExecutionContext, *, staged: bool) -> dict[str, Array]:
-        """Returns what a module reads: the weights themselves or, for a staged module, a copy without the experts."""
-        if not staged:
-            return {WHOLE_ENTRY: self._whole}
-        contents = self.contents.without_experts()
-        size = max(span.stop for span in contents.entry_spans.values())
+    def parameters(self, execution: ExecutionContext, build: Build) -> dict[str, Array]:
+        """Returns what a module reads: its weights themselves or, for a staged module, a copy without the experts."""
+        if build.vision:
+            return {WHOLE_ENTRY: self._whole[-self.contents.tower().size :]}
+        contents = self.contents.without_tower()
+        if not build.staged:
+            return {WHOLE_ENTRY: self._whole[: contents.size]}
+        contents = contents.without_experts()
         # All cores read these, so they are spread over the shards' nodes.
-        whole = reserve_on(execution.whole.nodes if execution.whole.shards else (), (size,), np.uint8)
+        whole = reserve_on(execution.whole.nodes if execution.whole.shards else (), (contents.size,), np.uint8)
         for name, entry in contents.entries(whole).items():
             if name in contents.on_disk.values():
                 continue

@@ -16,8 +16,8 @@ def placed_parameters(
     bundle: PackedModel, shards: Sequence[Placement], report: Callable[[float, float], None]
 ) -> dict[str, Array]:
     """Returns a copy of the weights, for a module that is told by `set_weight_shards` how its experts are arranged."""
-    contents, spans = bundle.contents, bundle.contents.entry_spans.values()
-    size = max(span.stop for span in spans)
+    contents = bundle.contents.without_tower()
+    spans, size = contents.entry_spans.values(), contents.size
     whole = reserve((size,), np.uint8, huge_pages=False)
     routed = contents.model.expert_weights
     for (name, entry), span in zip(contents.entries(whole).items(), spans, strict=True):

@@ -12,6 +12,8 @@ from ktiree.bundles.reader import Bundle
 from ktiree.checkpoints.checkpoint import Checkpoint
 from ktiree.checkpoints.draft_heads import find_draft_head
 from ktiree.checkpoints.model_weights import plan_weights
+from ktiree.checkpoints.towers import FoundTower, find_tower
+from ktiree.errors import CheckpointError, HubError
 from ktiree.modeling.contents import Contents
 from ktiree.modeling.loader import ExpertShare
 from ktiree.runtime.buffers import Array
@@ -85,11 +87,13 @@ def bundle_source(bundle: Bundle) -> Source:
 def fingerprint(checkpoint: Checkpoint, weights: str | None, share: ExpertShare | None) -> str:
     """Hashes the checkpoint's file stamps and config, and whatever else decides the bytes that they are packed to."""
     model, tensor_map, mtp, _ = checkpoint.describe()
+    tower = _usable_tower(checkpoint)
     facts = {
         "files": checkpoint.stamps(),
         "model": with_rounded_floats(model.to_json()),
         "tensors": dataclasses.asdict(tensor_map),
         "mtp": mtp and dataclasses.asdict(mtp.tensors),
+        "vision": tower and [with_rounded_floats(dataclasses.asdict(each)) for each in tower.description],
         "weights": weights,
         "share": share,
         "formats": [(each.name, each.group_sizes, each.unrotated) for each in FORMATS.values()],
@@ -102,4 +106,14 @@ def fingerprint(checkpoint: Checkpoint, weights: str | None, share: ExpertShare 
 def packed_together(checkpoint: Checkpoint) -> list[Checkpoint]:
     """Lists a checkpoint, and any other whose tensors go into its bundle."""
     head = find_draft_head(checkpoint) if checkpoint.named_head or checkpoint.heads_beside else None
-    return [checkpoint, head.checkpoint] if head and head.checkpoint is not checkpoint else [checkpoint]
+    tower = _usable_tower(checkpoint) if checkpoint.towers_beside else None
+    return list(dict.fromkeys([checkpoint, *(each.checkpoint for each in (head, tower) if each)]))
+
+
+def _usable_tower(checkpoint: Checkpoint) -> FoundTower | None:
+    try:
+        return find_tower(checkpoint)
+    except HubError:
+        raise
+    except CheckpointError:  # `plan_weights` warns of it.
+        return None

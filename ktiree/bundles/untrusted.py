@@ -14,7 +14,6 @@ from ktiree.checkpoints.model_weights import load_all_weights
 from ktiree.errors import ArgumentError
 from ktiree.modeling.contents import Contents
 from ktiree.modeling.loader import TensorMap, WeightLoader
-from ktiree.modeling.spec import Decoder
 from ktiree.runtime.buffers import Array
 from ktiree.runtime.runtime import execution_of
 from ktiree.tables.activations import NAMES, Activation
@@ -29,6 +28,7 @@ from ktiree.weights.tensors import Tensors
 _LIMITS = {"Indexer.head_dim": 512, "head_dim": 4096, "lora_rank": 4096, "num_streams": 16, "num_experts": MAX_EXPERTS}
 _LIMITS |= {"vocab_size": 2**22, "token_id": 2**22, "layers": 1024, "inv_freq": 2048}
 _LIMITS |= dict.fromkeys(("max_positions", "sliding_window", "temperature_length"), 2**31 - 1)
+_LIMITS |= {"_pixels": 2**40, "patch_size": 64, "merge_size": 64, "tile_size": 4096}
 _USUAL_LIMIT = 2**18
 _STRICT = pydantic.ConfigDict(strict=True, arbitrary_types_allowed=True)
 
@@ -37,8 +37,10 @@ def check_contents(contents: Contents) -> None:
     """Raises `ArgumentError` unless the description is well formed, and the weights are exactly those that it needs."""
     _check_fields(contents.model)
 
-    def loader(decoder: Decoder) -> WeightLoader:
-        return _Shapes(contents, (decoder.hidden_size, decoder.residual_width, contents.model.vocab_size))
+    def loader(hidden_size: int, residual_width: int, prefix: str) -> WeightLoader:
+        return _Shapes(
+            contents.tower() if prefix else contents, (hidden_size, residual_width, contents.model.vocab_size)
+        )
 
     try:
         needed = load_all_weights(contents.model, loader)
@@ -95,6 +97,9 @@ class _Shapes(WeightLoader):
 
     def values(self, role: str, *shape: int, names: Sequence[str] = ()) -> Array:
         return np.zeros(shape, np.float32)
+
+    def reshaped(self, role: str, *shape: int) -> Array:
+        return self.values(role, *shape)
 
     def add_integers(self, role: str, shape: tuple[int, ...], allowed: range) -> None:
         self.add_values(role, self.values(role, *shape, 2))

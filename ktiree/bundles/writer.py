@@ -37,7 +37,7 @@ from ktiree.version import __version__
 
 _RUNNING_NEEDS = (
     *("iree-base-runtime", "jinja2", "ml-dtypes", "numpy", "prompt-toolkit", "rich", "tokenizers", "typer"),
-    *("llguidance", "prometheus-client", "pydantic", "sse-starlette", "starlette", "uvicorn"),
+    *("llguidance", "pillow", "prometheus-client", "pydantic", "sse-starlette", "starlette", "uvicorn"),
 )
 
 

@@ -4,7 +4,7 @@ import abc
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -18,6 +18,7 @@ from ktiree.checkpoints.safetensors.quantization import OLDER_FILES, read_settin
 from ktiree.checkpoints.safetensors.vocabulary import read_vocabulary
 from ktiree.checkpoints.small_files import read_json
 from ktiree.checkpoints.stored import Opener, OpenFile, merged, open_local
+from ktiree.checkpoints.vision import PROCESSOR_FILES
 from ktiree.errors import ArgumentError, CheckpointError, HubError, warn
 from ktiree.text.vocabulary import Vocabulary
 from ktiree.utils.files import stamp
@@ -78,6 +79,11 @@ class Checkpoint(abc.ABC):
         """Lists the files beside it that are named as draft heads are. They may be those of other models."""
         return ()
 
+    @property
+    def towers_beside(self) -> Sequence["GgufCheckpoint"]:
+        """Lists the mmproj files beside it that may be its own, the likeliest first."""
+        return ()
+
     @abc.abstractmethod
     def expert_count(self) -> Any:
         """Returns the number of routed experts in a model of any family, unchecked, or None if it is not given."""
@@ -114,7 +120,7 @@ class Checkpoint(abc.ABC):
 class SafetensorsCheckpoint(Checkpoint):
     def __init__(self, name: str, folder: Path, weight_files: list[Path], opener: Opener = open_local) -> None:
         self.name, self.path, self._weight_files, self._opener = name, folder, weight_files, opener
-        configs = (folder / name for name in ("config.json", *OLDER_FILES))
+        configs = (folder / name for name in ("config.json", *OLDER_FILES, *PROCESSOR_FILES))
         self.files = [*weight_files, *filter(Path.exists, configs)]
 
     def expert_count(self) -> Any:
@@ -165,41 +171,48 @@ class GgufCheckpoint(Checkpoint):
         self.files = [shard.with_name(each) for each in gguf_files.shard_names(shard.name)]
         self.name, self.path = name, self.files[0]
         headers = _headers(self.files, opener, gguf_files.read_header)
-        self._metadata = families.from_ollama(headers[0][0])
+        self.metadata = families.from_ollama(headers[0][0])
         self._stored = merged([tensors for _, tensors in headers])
-        if (count := self._metadata.get("split.count") or 1) != len(self.files):
+        if (count := self.metadata.get("split.count") or 1) != len(self.files):
             raise CheckpointError(
                 f"{self.path} is one of {count} shards; their names must end as -00001-of-{count:0>5}.gguf"
             )
         path = overrides_path(self.path)
-        if overrides := read_overrides(path, self._metadata.get("general.architecture")):
-            self._metadata |= overrides
+        if overrides := read_overrides(path, self.metadata.get("general.architecture")):
+            self.metadata |= overrides
             self.files.append(path)
 
     def expert_count(self) -> Any:
-        return own_keys(self._metadata).get("expert_count")
+        return own_keys(self.metadata).get("expert_count")
 
     def expert_activation(self, layer: int) -> ExpertActivation:
-        return ExpertActivation(*families.gguf_expert_activation(self._metadata, layer))
+        return ExpertActivation(*families.gguf_expert_activation(self.metadata, layer))
 
     def describe(self) -> Description:
         return self._description
 
     def describe_as(self, assistant: Assistant[Any]) -> HeadDescription:
-        return families.read_assistant_metadata(self._metadata, self._tensors, assistant)
+        return families.read_assistant_metadata(self.metadata, self._tensors, assistant)
 
     @functools.cached_property
     def heads_beside(self) -> Sequence[Checkpoint]:
-        heads = []
-        for file in filter(gguf_files.is_draft_head, self._sidecars):
+        return self._opened(filter(gguf_files.is_draft_head, self._sidecars), "a draft head")
+
+    @functools.cached_property
+    def towers_beside(self) -> Sequence["GgufCheckpoint"]:
+        return self._opened(filter(gguf_files.is_mmproj, self._sidecars), "a vision tower")
+
+    def _opened(self, files: Iterable[Path], kind: str) -> list["GgufCheckpoint"]:
+        opened = []
+        for file in files:
             try:
-                heads.append(GgufCheckpoint(str(file), file, self._opener))
-                heads[-1].hub = self.hub
-            except HubError:  # The head may be fine, and its model must not be packed again without it.
+                opened.append(GgufCheckpoint(str(file), file, self._opener))
+                opened[-1].hub = self.hub
+            except HubError:  # The file may be fine, and its model must not be packed again without it.
                 raise
             except CheckpointError as error:
-                warn(f"a draft head is ignored: {error}")
-        return heads
+                warn(f"{kind} is ignored: {error}")
+        return opened
 
     def tensors(self) -> Tensors:
         return self._tensors
@@ -207,26 +220,24 @@ class GgufCheckpoint(Checkpoint):
     def vocabulary(self) -> Vocabulary:
         from ktiree.checkpoints.gguf.vocabulary import gguf_vocabulary
 
-        pre = self._gguf and self._gguf.pre_tokenizers.get(str(self._metadata.get("tokenizer.ggml.pre")))
+        pre = self._gguf and self._gguf.pre_tokenizers.get(str(self.metadata.get("tokenizer.ggml.pre")))
         with self.blamed():
-            return gguf_vocabulary(self._metadata | ({"tokenizer.ggml.pre": pre} if pre else {}))
+            return gguf_vocabulary(self.metadata | ({"tokenizer.ggml.pre": pre} if pre else {}))
 
     @property
     def _gguf(self) -> Gguf[Any] | None:
-        return next(
-            (each.gguf for each in families.with_architecture(self._metadata.get("general.architecture"))), None
-        )
+        return next((each.gguf for each in families.with_architecture(self.metadata.get("general.architecture"))), None)
 
     @functools.cached_property
     def _tensors(self) -> Tensors:
         with self.blamed():
             stored = self._gguf.rename(self._stored) if self._gguf else self._stored
-        return Tensors(stored, Settings(), own_keys(self._metadata))
+        return Tensors(stored, Settings(), own_keys(self.metadata))
 
     @functools.cached_property
     def _description(self) -> Description:  # So that it warns once.
         with self.blamed():
-            return families.read_metadata(self._metadata, self._tensors)
+            return families.read_metadata(self.metadata, self._tensors)
 
 
 def _headers(files: list[Path], opener: Opener, read: Callable[[OpenFile], _Header]) -> list[_Header]:

@@ -9,6 +9,7 @@ from ktiree.checkpoints.family import Assistant, Description, Family, HeadDescri
 from ktiree.checkpoints.gguf.metadata import Metadata
 from ktiree.checkpoints.safetensors.quantization import read_settings
 from ktiree.checkpoints.small_files import read_json
+from ktiree.checkpoints.vision import Vision
 from ktiree.errors import ArgumentError, CheckpointError
 from ktiree.utils import arguments
 from ktiree.utils.files import MODEL_FAMILIES
@@ -19,9 +20,16 @@ __path__ = [str(MODEL_FAMILIES)]
 
 @functools.cache
 def by_model_type() -> dict[str, Family[Any]]:
-    files = sorted(MODEL_FAMILIES.glob("[!_.]*.py"))
-    families = [importlib.import_module(f"{__name__}.{file.stem}").FAMILY for file in files]
-    return {name: family for family in families for name in family.model_types}
+    return {name: family for family in _declared("FAMILY") for name in family.model_types}
+
+
+def towers() -> list[Vision[Any]]:
+    return _declared("VISION")
+
+
+def _declared(name: str) -> list[Any]:
+    modules = (importlib.import_module(f"{__name__}.{file.stem}") for file in sorted(MODEL_FAMILIES.glob("[!_.]*.py")))
+    return [getattr(module, name) for module in modules if hasattr(module, name)]
 
 
 def with_architecture(name: object) -> list[Family[Any]]:

@@ -13,6 +13,7 @@ from ktiree.checkpoints.safetensors.files import INDEX_FILE, SINGLE_FILE, Wanted
 from ktiree.checkpoints.safetensors.quantization import OLDER_FILES
 from ktiree.checkpoints.safetensors.vocabulary import TEXT_FILES
 from ktiree.checkpoints.stored import OpenFile, open_local
+from ktiree.checkpoints.vision import PROCESSOR_FILES
 from ktiree.errors import Error, HubError
 from ktiree.utils.files import free_bytes, size_text, stamp
 from ktiree.utils.progress import progress_bar
@@ -21,7 +22,19 @@ from ktiree.utils.threads import waiting_pool
 HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w./-]+))?")  # After a colon, which of its GGUF files.
 _MANIFEST_FILE = "manifest.json"
 # Every repository has the last. The client would warn if it found none of these.
-_SMALL_FILES = [*TEXT_FILES, *OLDER_FILES, "config.json", INDEX_FILE, _MANIFEST_FILE, ".gitattributes"]
+_SMALL_FILES = [
+    *TEXT_FILES,
+    *OLDER_FILES,
+    *PROCESSOR_FILES,
+    "config.json",
+    INDEX_FILE,
+    _MANIFEST_FILE,
+    ".gitattributes",
+]
+
+
+def _is_mmproj(name: str) -> bool:
+    return gguf_files.is_mmproj(Path(name))
 
 
 def full_name(source: str, revision: str | None) -> str:
@@ -60,7 +73,9 @@ class HubModel:
         found: Checkpoint
         if self._is_gguf:
             name = self._gguf_name()
-            sidecars = [self.folder / each for each in gguf_files.sidecars(name, self._file_names, most=1)]
+            # A repository holds one model, whatever its tower's file is called.
+            towers = gguf_files.mmprojs(name, self._file_names) or sorted(filter(_is_mmproj, self._file_names))
+            sidecars = [self.folder / each for each in gguf_files.draft_heads(name, self._file_names)[:1] + towers[:1]]
             found = GgufCheckpoint(self.name, self.folder / name, opener, sidecars)
         else:
             index = self.folder / INDEX_FILE

@@ -6,9 +6,11 @@ from collections.abc import Callable
 
 from ktiree.checkpoints.checkpoint import Checkpoint
 from ktiree.checkpoints.draft_heads import FoundHead, find_draft_head
+from ktiree.checkpoints.towers import find_tower, plan_tower
 from ktiree.errors import CheckpointError, HubError, warn
 from ktiree.modeling.contents import Contents
 from ktiree.modeling.loader import ExpertShare, WeightLoader
+from ktiree.modeling.parameters import VISION
 from ktiree.modeling.spec import Decoder, DraftHead, ModelSpec
 from ktiree.runtime.execution import ExecutionContext
 from ktiree.weights.pack import plan_as, plan_import, warn_of_widening, without_rotation
@@ -18,7 +20,8 @@ _LAYER = re.compile(r"(?:layers|blk)\.(\d+)\.")
 _MTP_HEAD = re.compile(r"^(model\.)?mtp[._]")
 _MTP_LAYER = re.compile(r"(?:layers|blk)\.(\d+)\.(?:nextn\.)?(?:eh_proj|enorm)")
 _NOT_TEXT = re.compile(
-    r"(model\.)?(visual|(vision|audio)_(tower|model)|embed_(vision|audio)|(mm|multi_modal)_projector|v|a|mm)\."
+    r"(model\.)?(visual|(vision|audio)_(tower|model)|embed_(vision|audio)|(mm|multi_modal|vit_large)_projector"
+    r"|connector|patch_merge_mlp|vision|aligner|v|a|mm)\."
 )
 _CHANGES_LOGITS = re.compile(r"norm|embed|embd|rope|hc_|hyper_|^(lm_head|output)\.")  # Outside the layers.
 
@@ -42,17 +45,38 @@ def plan_weights(
             if checkpoint.named_head or isinstance(error, HubError):
                 raise
             warn(f"the model will decode without its draft head: {error}")
+    try:
+        if share is None and (found := find_tower(checkpoint)):
+            with found.checkpoint.blamed():
+                seeing = dataclasses.replace(model, vision=found.description.tower)
+            _add_tower_weights(w, plan_tower(found, model, weights, execution))
+            model = seeing
+    except HubError:
+        raise
+    except CheckpointError as error:
+        warn(f"the model will take no images: {error}")
     warn_of_widening(w.plans.values())
     packings = {name: plan.packing for name, plan in w.plans.items()}
     return Contents(packings, {name: len(values) for name, values in w.vectors.items()}, model), w
 
 
-def load_all_weights(model: ModelSpec, loader_for: Callable[[Decoder], WeightLoader]) -> WeightLoader:
-    """Loads a model, and any draft head that its description has already."""
-    _load_model(w := loader_for(model), model)
-    if model.draft_head:
-        _load_draft_head(w, loader_for(model.draft_head), model, model.draft_head)
+def load_all_weights(model: ModelSpec, loader_for: Callable[[int, int, str], WeightLoader]) -> WeightLoader:
+    """Loads a model, and any draft head and tower that its description has already.
+
+    `loader_for` takes the hidden size and the width of the residual, and the prefix that the weights will get.
+    """
+    _load_model(w := loader_for(model.hidden_size, model.residual_width, ""), model)
+    if head := model.draft_head:
+        _load_draft_head(w, loader_for(head.hidden_size, head.residual_width, ""), model, head)
+    if tower := model.vision:
+        tower.load_weights(own := loader_for(tower.hidden_size, tower.hidden_size, VISION), model.hidden_size)
+        _add_tower_weights(w, own)
     return w
+
+
+def _add_tower_weights(main: WeightLoader, tower: WeightLoader) -> None:
+    main.plans |= {VISION + name: plan for name, plan in tower.plans.items()}
+    main.vectors |= {VISION + name: values for name, values in tower.vectors.items()}
 
 
 def _load_model(w: WeightLoader, model: ModelSpec) -> None:

@@ -78,5 +78,11 @@ def locate(source: object, revision: str | None = None, wanted: Wanted | None = 
 def _local_gguf(shard: Path) -> Checkpoint:
     # The file itself is not resolved: in the hub's cache it links to a name that has no other shards beside it.
     first = shard.parent.resolve() / gguf_files.shard_names(shard.name)[0]
-    beside = gguf_files.sidecars(first.name, (file.name for file in first.parent.glob("*")))
-    return GgufCheckpoint(str(first), first, sidecars=[first.with_name(name) for name in beside])
+    folder, names = first.parent, [file.name for file in first.parent.glob("*")]
+    sidecars = [folder / name for name in gguf_files.draft_heads(first.name, names)]
+    if first.name.lower().count(
+        f"-{folder.name.lower()}"
+    ):  # The hub has each quantization of a large model in a folder.
+        names += [f"../{file.name}" for file in folder.parent.glob("*")]
+    sidecars += [Path(os.path.normpath(folder / name)) for name in gguf_files.mmprojs(first.name, names)]
+    return GgufCheckpoint(str(first), first, sidecars=sidecars)

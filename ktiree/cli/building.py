@@ -92,6 +92,7 @@ def bundle(
     source = find_source(model, weights, execution_of(Runtime(threads=threads)), revision, draft_head, output)
     staged = (False, True) if expert_group and source.contents.model.moe_layers else (False,)
     builds = [Build(*each) for each in itertools.product(chosen, staged, (False, True) if sparse else (False,))]
+    builds += [Build(target, vision=True) for target in chosen if source.contents.model.vision]
     show(f"Bundled {write_bundle(source, output, builds, progress=True)}.")
 
 
@@ -108,7 +109,7 @@ def verify(folder: Annotated[Path, typer.Argument(help="A bundle.")]) -> None:
     found.vocabulary()
     usable, execution = bundled_targets(found), execution_of(None)
     for target in usable:
-        for build in (Build(target, *each) for each in itertools.product((False, True), repeat=2)):
+        for build in (Build(target, *each) for each in itertools.product((False, True), repeat=3)):
             if build.name in found.manifest.modules:
-                stored_module(found, build, ModuleWeights(found.parameters(execution, staged=build.staged)), execution)
+                stored_module(found, build, ModuleWeights(found.parameters(execution, build)), execution)
     show(f"Intact: {found}. This CPU runs {usable[0].label if usable else 'none of them'}.")

@@ -2,11 +2,12 @@
 
 import sys
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from ktiree.errors import ArgumentError
 from ktiree.utils.progress import note
 
-Messages = list[dict[str, str]]
+Messages = list[dict[str, Any]]
 
 _HELP = """\
 Enter       sends the message. Pasted text stays in it, with all its lines.

@@ -11,7 +11,7 @@ import ktiree
 from ktiree.cli.batch import answer_all, read_requests
 from ktiree.cli.conversation import Messages, converse
 from ktiree.cli.options import LoadOptions, ModelName, with_load_options
-from ktiree.cli.terminal import is_standard_input, piped_text, read_input, show
+from ktiree.cli.terminal import is_standard_input, piped_text, read_image, read_input, show
 from ktiree.utils.files import expanded, require_replaceable
 from ktiree.utils.progress import note
 
@@ -25,6 +25,9 @@ def run(
     model: ModelName,
     prompt: Annotated[str | None, typer.Argument(help="Follows any piped text. With neither, a chat starts.")] = None,
     system: Annotated[str | None, typer.Option(help="The system message.")] = None,
+    image: Annotated[
+        list[Path] | None, typer.Option(help="An image for the first message. It can be given several times.")
+    ] = None,
     max_tokens: Annotated[int, typer.Option(min=0, help="The limit on a reply's tokens.")] = 1024,
     temperature: Annotated[float | None, typer.Option(min=0, help="0 is greedy.", show_default="the model's")] = None,
     top_k: Annotated[int | None, typer.Option(min=0, help="Sample from this many of the likeliest tokens.")] = None,
@@ -51,6 +54,9 @@ def run(
         )
     if raw and system is not None:
         raise ktiree.ArgumentError("--raw has no messages, so leave out --system")
+    if image and (raw or batch is not None):
+        raise ktiree.ArgumentError("--image goes into one chat's first message, so leave out --raw and --batch")
+    images = [{"type": "image", "image": read_image(path)} for path in image or ()]
     if prompt_cache is not None:
         if str(prompt_cache) == "-":
             raise ktiree.ArgumentError("--prompt-cache is both read and written, so it must name a file")
@@ -67,6 +73,9 @@ def run(
         loaded.load_prompt(prompt_cache)
 
     def answer(chat: Messages) -> str:
+        if images:
+            first, *later = chat[len(beginning) :]
+            chat = [*beginning, first | {"content": [*images, {"type": "text", "text": first["content"]}]}, *later]
         reply = _shown(loaded.generate(chat[-1]["content"], **settings) if raw else loaded.chat(chat, **settings))
         if prompt_cache is not None and max_tokens:
             loaded.save_prompt(prompt_cache)

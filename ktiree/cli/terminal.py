@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 from ktiree.errors import ArgumentError, printable
+from ktiree.utils.files import expanded
 from ktiree.utils.progress import note
 
 _NOTICE_SECONDS, _TIMEOUT_SECONDS = 1, 10
@@ -53,6 +54,20 @@ def read_input(path: Path) -> str:
         raise ArgumentError(f"{path} is missing") from None
     except OSError as error:
         raise ArgumentError(f"cannot read {path}: {error.strerror}") from None
+
+
+def read_image(path: Path) -> bytes:
+    """Returns an image's file, after checking that it decodes, which a model may take minutes to get to."""
+    from ktiree.images.decoding import MAX_FILE_BYTES, decode, file_bytes
+
+    try:
+        with expanded(path).open("rb") as stream:
+            decode(data := file_bytes(stream.read(MAX_FILE_BYTES + 1)))
+    except OSError as error:
+        raise ArgumentError(f"cannot read {path}: {error.strerror}") from None
+    except ArgumentError as error:
+        raise ArgumentError(f"{path}: {error}") from None
+    return data
 
 
 def piped_text(*, is_needed: bool) -> str:

@@ -216,7 +216,7 @@ class Generation(Job):
     def end(self, failure: BaseException | None) -> None:
         # The caller may keep the job for long, and these hold vocabulary-sized arrays.
         del self._sampler
-        self._reader = self._speculation = self.guide = self._scorer = None
+        self._reader = self._speculation = self.guide = self._scorer = self.images = None
         super().end(failure)
 
     def _score_prompt(self, rows: Sequence[Buffer]) -> Sequence[Buffer]:

@@ -1,5 +1,6 @@
 """`ktiree.load`: turns a path or a hub id into a model that is ready to run."""
 
+import functools
 import os
 from collections.abc import Mapping
 from dataclasses import replace
@@ -7,14 +8,17 @@ from typing import Protocol
 
 from ktiree.bundles.disk_cache import cached_model
 from ktiree.bundles.experts import LayerExperts, bundled_experts
-from ktiree.bundles.modules import ModuleWeights, best_bundled_target, bundled_module, compiled_module
+from ktiree.bundles.identity import hash_tower
+from ktiree.bundles.modules import ModuleWeights, best_bundled_target, module_for
 from ktiree.bundles.origins import open_model
 from ktiree.bundles.packed_model import PackedModel
 from ktiree.bundles.placement import placed_parameters
 from ktiree.bundles.reader import Bundle
 from ktiree.checkpoints.checkpoint import Checkpoint
 from ktiree.engine.cache_options import CacheOptions, CacheSizes
+from ktiree.engine.chat_reader import ChatReader
 from ktiree.engine.generation import Job
+from ktiree.engine.image_encoder import ImageEncoder
 from ktiree.engine.loop import Engine
 from ktiree.engine.memory_budget import MemoryBudget
 from ktiree.engine.model import Model
@@ -23,12 +27,14 @@ from ktiree.engine.prompt_cache import PromptCache
 from ktiree.engine.prompts import Prompts
 from ktiree.engine.runner import Experts, ModelRunner
 from ktiree.engine.scheduler import Scheduler
+from ktiree.engine.tower_runner import TowerRunner
 from ktiree.errors import ArgumentError, warn
 from ktiree.kvcache.prompt_folder import PromptFolder
 from ktiree.kvcache.prompt_layout import PromptLayout
 from ktiree.kvcache.prompt_store import PromptStore
 from ktiree.kvcache.sparse import within_budget
 from ktiree.modeling.program import Build
+from ktiree.modeling.vision import VisionTower
 from ktiree.runtime.execution import ExecutionContext
 from ktiree.runtime.runtime import Runtime, execution_of
 from ktiree.runtime.topology import available_memory
@@ -150,17 +156,13 @@ def load_model(
             "so experts are read from the disk as they are needed, which is slower"
         )
         bundle.page_experts()
-        parameters = ModuleWeights(bundle.parameters(execution, staged=False), are_paged=True)
+        parameters = ModuleWeights(bundle.parameters(execution, build), are_paged=True)
     elif shards and weights_fit(bundle.contents.resident_bytes, shards):
         with progress_bar("Placing", shown=progress) as report:
             parameters = ModuleWeights(placed_parameters(bundle, shards, report), len(shards))
     else:
-        parameters = ModuleWeights(bundle.parameters(execution, staged=build.staged))
-    if with_modules:
-        compiled = bundled_module(with_modules, build, parameters, execution, progress)
-    else:
-        compiled = compiled_module(bundle.contents, build, parameters, progress)
-    compiled = compiled._replace(on_disk=bundle.on_disk())
+        parameters = ModuleWeights(bundle.parameters(execution, build))
+    compiled = module_for(bundle, build, parameters, execution, progress)._replace(on_disk=bundle.on_disk())
     experts = _joined_experts(bundle, share if bundle is origin else None, hosts, progress) if hosts else []
 
     cache, foreign = cache_options.new_cache(bundle.contents.model, sizes, shards)
@@ -181,10 +183,21 @@ def load_model(
         reasoning_ends=text.reasoning_ends,
         prompt_cache=prompt_cache,
     )
-    engine = Engine(runner, sizes.context, scheduler)
+    tower = None if build.staged else bundle.contents.model.vision
+    images = _image_encoder(bundle, tower, Build(target, vision=True), execution, progress) if tower else None
+    engine = Engine(runner, sizes.context, scheduler, images)
 
-    prompts = Prompts(engine, bundle.identity, foreign)
-    return Model(ModelParts(engine, text, prompts, bundle.weights_file))
+    chats = ChatReader(text, tower, functools.partial(hash_tower, bundle.manifest))
+    return Model(ModelParts(engine, text, chats, Prompts(engine, bundle.identity, foreign), bundle.weights_file))
+
+
+def _image_encoder(
+    bundle: PackedModel, tower: VisionTower, build: Build, execution: ExecutionContext, progress: bool
+) -> ImageEncoder:
+    """Neither the tower's module nor its weights are read before the first image."""
+    weights = ModuleWeights(bundle.parameters(execution, build))
+    load = functools.partial(module_for, bundle, build, weights, execution, progress)
+    return ImageEncoder(TowerRunner(tower, bundle.contents.model.hidden_size, load, execution))
 
 
 def _cache_sizes(options: CacheOptions, budget: MemoryBudget) -> CacheSizes:

@@ -20,6 +20,7 @@ from typing import Any, NamedTuple, TypeVar
 from ktiree.engine import disk_threads
 from ktiree.engine.generation import Job
 from ktiree.engine.head_drafter import HeadDrafter
+from ktiree.engine.image_encoder import ImageEncoder
 from ktiree.engine.runner import ModelRunner
 from ktiree.engine.scheduler import NoRoomError, Scheduled, Scheduler
 from ktiree.engine.step_arguments import Segment
@@ -88,8 +89,10 @@ class Handle:
 class Engine:
     """Runs a model's jobs with continuous batching. Its public methods may be called from any thread."""
 
-    def __init__(self, runner: ModelRunner, context: int, scheduler: Scheduler[Job]) -> None:
-        self.runner, self.context, self.load = runner, context, Load.of(scheduler)
+    def __init__(
+        self, runner: ModelRunner, context: int, scheduler: Scheduler[Job], images: ImageEncoder | None
+    ) -> None:
+        self.runner, self.context, self.load, self.images = runner, context, Load.of(scheduler), images
         self._scheduler: Scheduler[Job] | None = scheduler
         self._awaiting_drafts: set[Job] = set()
         self._head_drafter = HeadDrafter()
@@ -214,11 +217,23 @@ class Engine:
             self._compute(scheduler, planned, start)
         for job in proposals:
             job.unblock_target()
-        return bool(planned)
+        return self._encode_images(scheduler, time.perf_counter() - start) or bool(planned)
+
+    def _encode_images(self, scheduler: Scheduler[Job], seconds: float) -> bool:
+        """Gives the tower as much time as the step took. Tells whether any job is waiting for it."""
+        if not (self.images and (waiting := self.images.waiting(scheduler.started))):
+            return False
+        start, job = time.perf_counter(), waiting[0]
+        try:
+            self.images.advance(job, seconds)
+        except Exception as error:
+            self._end([job], error)
+        job.statistics.prefill_seconds += time.perf_counter() - start
+        return True
 
     def _compute(self, scheduler: Scheduler[Job], planned: list[Scheduled[Job]], start: float) -> None:
         segments = [
-            Segment(allocation, job.cached, tokens, rows, slot, is_generated=job.cached >= job.prompt_length)
+            Segment(allocation, job.cached, tokens, rows, slot, job.cached >= job.prompt_length, job.images)
             for job, allocation, tokens, rows, slot in planned
         ]
         jobs = [work.request for work in planned]
@@ -299,6 +314,7 @@ class Engine:
         scheduler, self._scheduler = self._scheduler, None
         self._end(list(scheduler.requests) if scheduler else [], Error(self._why_closed))
         self.runner.close()
+        self.images = None
 
     def _open_scheduler(self) -> Scheduler[Job]:
         if self._scheduler is None:

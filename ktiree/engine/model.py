@@ -3,7 +3,7 @@
 import contextlib
 import numbers
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, Literal, TypedDict, Unpack
 
 from ktiree.engine.batch import MAX_CONCURRENT, Batch
@@ -101,7 +101,9 @@ class Model(Closing):
     ) -> Any:
         """Returns the assistant's reply to messages like `{"role": "user", "content": "Hi"}`, as `generate` does.
 
-        With `details`, the reply's `reasoning` and `tool_calls` are separated from its `text`.
+        A message's content may be a list of parts, such as `{"type": "image", "image": file_bytes}` and
+        `{"type": "text", "text": "What is this?"}`. With `details`, the reply's `reasoning` and `tool_calls` are
+        separated from its `text`.
         """
         return self._reply({"messages": messages}, settings, stream, details)
 
@@ -115,7 +117,7 @@ class Model(Closing):
         """Returns the token ids that `generate` would use for raw text, or that `chat` would use for messages."""
         if isinstance(text_or_messages, str):
             return self._parts.text.encode_prompt(text_or_messages)
-        return self._parts.text.encode_chat(Chat.of(text_or_messages, tools, template_args))
+        return self._parts.chats.encode(Chat.of(text_or_messages, tools, template_args)).tokens
 
     def detokenize(self, token_ids: Any) -> str:
         """Returns the text of token ids, with special tokens spelled out."""
@@ -179,10 +181,21 @@ def prompt_for(model: ModelParts, request: object, settings: Mapping[str, Any]) 
         given["draft"] = parts_of(given["draft"])
     if is_raw and (unused := [name for name in _CHAT_SETTINGS if given.get(name) is not None]):
         raise ArgumentError(f"{unused[0]} needs messages, since a prompt does not go through the chat template")
-    chat = None if is_raw else Chat.with_settings(source, given)
-    prompt = _checked(model, source if is_raw and _is_token_ids(source) else _encoded(model, chat or source))
-    variants = model.text.variants(chat) if chat and model.runner.cache.states else ()
-    return Prompt(prompt, chat, given, tuple(common_length(prompt, each) for each in variants))
+    if is_raw:
+        return Prompt(_checked(model, source if _is_token_ids(source) else _encoded(model, source)), None, given)
+    tokens, images = model.chats.encode(chat := Chat.with_settings(source, given), model.engine.context)
+    tokens = _checked(model, _in_vocabulary(model, tokens))
+    if images and (encoder := model.engine.images):
+        encoder.tower.load()  # On this thread, so that compiling stalls no step.
+    return Prompt(
+        tokens, chat, given, tuple(_turn_ends(model, chat, tokens)) if model.runner.cache.states else (), images
+    )
+
+
+def _turn_ends(model: ModelParts, chat: Chat, tokens: list[int]) -> Iterator[int]:
+    for successor in chat.likely_successors():
+        with contextlib.suppress(ArgumentError, CheckpointError):
+            yield common_length(tokens, model.chats.encode(successor).tokens)
 
 
 def batch_of(model: ModelParts, requests: Sequence[Any], settings: Mapping[str, Any], *, return_errors: bool) -> Batch:
@@ -210,13 +223,12 @@ def _is_token_ids(prompt: Any) -> bool:
     return getattr(prompt, "ndim", 0) == 1 and len(prompt) > 0
 
 
-def _encoded(model: ModelParts, source: object) -> list[int]:
-    text, context, vocab_size = model.text, model.engine.context, model.runner.model.vocab_size
-    if isinstance(source, Chat):
-        tokens = text.encode_chat(source, context)
-    else:
-        tokens = text.encode_prompt(source, context) or text.empty_prompt()
-    if (highest := max(tokens)) >= vocab_size:
+def _encoded(model: ModelParts, text: object) -> list[int]:
+    return _in_vocabulary(model, model.text.encode_prompt(text, model.engine.context) or model.text.empty_prompt())
+
+
+def _in_vocabulary(model: ModelParts, tokens: list[int]) -> list[int]:
+    if (highest := max(tokens)) >= (vocab_size := model.runner.model.vocab_size):
         raise CheckpointError(f"the model's tokenizer gives the id {highest}, but the model has {vocab_size} tokens")
     return tokens
 

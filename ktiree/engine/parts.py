@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from ktiree.engine.chat_reader import ChatReader
 from ktiree.engine.loop import Engine
 from ktiree.engine.prompts import Prompts
 from ktiree.engine.runner import ModelRunner
@@ -13,6 +14,7 @@ from ktiree.text.codec import TextCodec
 class ModelParts:
     engine: Engine
     text: TextCodec
+    chats: ChatReader
     prompts: Prompts
     weights_file: Path | None  # None if the weights were packed into memory.
 

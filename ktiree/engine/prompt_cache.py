@@ -56,7 +56,7 @@ class PromptCache:
         if request.needs_all_logits or not request.uses_prompt_cache:
             return None
         # The last token is always computed, for its logits.
-        return self._store.find(request.tokens, request.scope, min(len(request.tokens) - 1, request.reusable_tokens))
+        return self._store.find(request.cache_ids, request.scope, min(len(request.tokens) - 1, request.reusable_tokens))
 
     def save(self, prefix: Prefix, prompt_length: int) -> None:
         """Starts to save a finished sequence, with its pinned snapshots, its branch points and its last snapshot."""

@@ -47,7 +47,9 @@ def check_saved_prompt(engine: Engine, path: object, read: Callable[[Scheduler[J
         return copy_pages(cache, matching[-1].allocation, count) if matching else {}
 
     tokens, count, saved_pages = engine.call(sample)
-    if not tokens or max(tokens) >= engine.runner.model.vocab_size:
+    if (
+        not tokens or not 0 <= min(tokens) <= max(tokens) < engine.runner.model.vocab_size
+    ):  # Images cannot be recomputed.
         raise refusal
     engine.run(_Prefill(tokens[:count]))
     difference = largest_difference(cache, saved_pages, engine.call(computed_pages), count)

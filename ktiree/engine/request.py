@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from ktiree.engine.prompt_images import PromptImages
+
 
 @dataclass(eq=False)
 class Request:
@@ -18,15 +20,21 @@ class Request:
     turn_ends: tuple[int, ...] = ()  # Where its system prompt ends, and where the next question would diverge.
     uses_prompt_cache: bool = True  # Whether it is saved to and restored from the on-disk prompt cache.
     last_scheduled: int = 0  # Higher if it was scheduled more recently, and 0 if it never was.
+    images: PromptImages | None = None
     prompt_length: int = field(init=False)
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
 
     @property
+    def cache_ids(self) -> list[int]:
+        """Returns the ids by which its keys and values are cached: its tokens, with those of images told apart."""
+        return self.images.cache_ids(self.tokens) if self.images else self.tokens
+
+    @property
     def pending(self) -> int:
         """Returns how many of its tokens the next step could compute."""
-        end = len(self.tokens)
+        end = self.images.computable_until(self.cached, len(self.tokens)) if self.images else len(self.tokens)
         if self.one_token_steps_from is not None:
             end = min(end, max(self.one_token_steps_from, self.cached + 1))
         return end - self.cached

@@ -82,6 +82,11 @@ class Scheduler(Generic[_Request]):
         self._restoring: dict[_Request, tuple[Task, int]] = {}  # With the number of tokens being restored.
         self._waiting_for_saves: set[_Request] = set()
 
+    @property
+    def started(self) -> list[_Request]:
+        """Lists the running requests whose cached prefix is settled, in order of admission."""
+        return [request for request in self.running if request not in self._restoring]
+
     def add(self, request: _Request) -> None:
         self.requests[request] = None
 
@@ -94,7 +99,7 @@ class Scheduler(Generic[_Request]):
         if request in self.running:
             self._save(request, self._release(request))
         elif self.prompt_cache and request.last_scheduled:  # It was preempted, and preemption does not save.
-            match = self.prefixes.longest_match(request.tokens, request.scope)
+            match = self.prefixes.longest_match(request.cache_ids, request.scope)
             self._save(request, match.prefix if match and match.common == len(match.prefix.tokens) else None)
 
     def save_running(self) -> None:
@@ -249,6 +254,7 @@ class Scheduler(Generic[_Request]):
             allocation, start, end = self.running[request], request.cached, request.cached + share
             if end - (first_written := self._written_span(request)[0]) > SMALL_STEP_TOKENS:
                 end = self.cache.extend_windows(allocation, first_written, end)
+            end = request.images.step_end(start, end) if request.images else end
             draft = self._fitting_draft(request, min(spare, spare_slots), end)
             spare -= len(draft)
             rows = end - start if request.needs_all_logits else int(end == len(request.tokens)) + len(draft)
@@ -268,7 +274,7 @@ class Scheduler(Generic[_Request]):
         shared, max_common, source, match = 0, 0, None, None
         pinned: Collection[int] = ()
         if not request.needs_all_logits:
-            if match := self.prefixes.longest_match(request.tokens, request.scope):
+            if match := self.prefixes.longest_match(request.cache_ids, request.scope):
                 source, max_common, pinned = match.prefix.allocation, match.common, match.prefix.pinned
                 shared = self.cache.resumable(source, self._reusable(request, max_common, len(match.prefix.tokens)))
             coming, leader = 0, None
@@ -303,7 +309,7 @@ class Scheduler(Generic[_Request]):
         """Returns the length of the prefix that a request may share with a running one, by the prefix cache's rules."""
         if request.scope != other.scope:
             return 0
-        common = common_length(request.tokens, other.tokens)
+        common = common_length(request.cache_ids, other.cache_ids)
         if common < other.prompt_length:
             common = rounded_down(request.tokens, common, self.prefixes.message_ends)
         return min(common, other.reusable_tokens)
@@ -373,8 +379,10 @@ class Scheduler(Generic[_Request]):
         if self._writes_previous_block and kept < request.cached:
             kept -= kept % BLOCK_TOKENS
         allocation = self.running.pop(request)
-        prefix = self.prefixes.add(request.tokens[:kept], allocation, request.scope, request.prompt_length)
+        prefix = self.prefixes.add(request.cache_ids[:kept], allocation, request.scope, request.prompt_length)
         if prefix and plan:
             prefix.pinned, prefix.branch_points = plan.pinned, plan.branch_points
         request.cached = 0
+        if request.images:
+            request.images.rows.clear()
         return prefix

@@ -9,6 +9,7 @@ from ktiree.engine.draft_model import DraftModel
 from ktiree.engine.draft_policy import HeadRequest
 from ktiree.engine.generation import Generation
 from ktiree.engine.parts import ModelParts
+from ktiree.engine.prompt_images import PlacedImage, PromptImages
 from ktiree.engine.speculation import DRAFT_KINDS, RULES, Drafter, PromptLookup, Proposer, Speculation
 from ktiree.errors import ArgumentError
 from ktiree.ops.logprobs import MAX_TOP_LOGPROBS, token_logprobs
@@ -36,12 +37,13 @@ class Prompt(NamedTuple):
     tokens: list[int]
     chat: Chat | None
     settings: dict[str, Any]  # Not validated yet. A draft model appears as its `ModelParts`.
-    turn_ends: tuple[int, ...]  # As in `Request`. Only a model with snapshots needs them.
+    turn_ends: tuple[int, ...] = ()  # As in `Request`. Only a model with snapshots needs them.
+    images: Sequence[PlacedImage] = ()
 
 
 def generation_for(model: ModelParts, request: Prompt, *, streams: bool, scores_prompt: bool = False) -> Generation:
     """Validates the settings, and returns a job that has not started yet."""
-    prompt, chat, settings, turn_ends = request
+    prompt, chat, settings, turn_ends, images = request
     text, vocabulary = model.text, model.runner.model.vocab_size
     given = text.default_sampling | {name: value for name, value in settings.items() if value is not None}
     given.setdefault("temperature", 1.0 if given.keys() & {"top_k", "top_p", "min_p"} else 0.0)
@@ -88,6 +90,8 @@ def generation_for(model: ModelParts, request: Prompt, *, streams: bool, scores_
         scope=scope,
     )
     job.turn_ends = turn_ends
+    if images and (tower := model.chats.tower):
+        job.images = PromptImages(images, tower)
     return job
 
 

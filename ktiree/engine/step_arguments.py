@@ -10,7 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ktiree.engine.image_arguments import ImageArguments
 from ktiree.engine.latent_forms import LatentForms
+from ktiree.engine.prompt_images import PromptImages
 from ktiree.kvcache.block_tables import blocks_for
 from ktiree.kvcache.group import CacheGroup
 from ktiree.kvcache.manager import Allocation, CacheManager
@@ -33,6 +35,7 @@ class Segment(NamedTuple):
     rows: int
     slot: int  # The state slot with the recurrent state before these tokens.
     is_generated: bool = False  # Only generated tokens use sparse attention.
+    images: PromptImages | None = None
 
     def slots(self) -> list[int]:
         """Returns the state slots that each token reads and writes, in turn. It writes that of the next snapshot."""
@@ -105,6 +108,7 @@ class StepArguments:
 
     def __init__(self, model: ModelSpec, threads: int) -> None:
         self.latent_forms, self._model, self._batch = LatentForms(model, threads), model, BatchArguments()
+        self._images = ImageArguments(inputs) if (inputs := model.step_sizes.images) else None
 
     def pack(self, segments: Sequence[Segment], cache: CacheManager[CacheGroup]) -> Arguments:
         offsets = [0, *itertools.accumulate(len(each.tokens) for each in segments)]
@@ -114,4 +118,7 @@ class StepArguments:
         arguments["logits"] = self._batch.floats("logits", len(wanted) or 1, self._model.vocab_size)
         if self._model.draft_head:
             arguments["hidden_states"] = self._batch.floats("hidden_states", offsets[-1], self._model.draft_width)
+        if self._images:
+            parts = [(range(each.start, each.start + len(each.tokens)), each.images) for each in segments]
+            arguments |= self._images.pack(parts)
         return arguments

@@ -132,7 +132,7 @@ def _read_header(
                 raise CheckpointError(f"{path} is from a cache with {name} = {found[name]}, and this one has {value}")
     file.require_model(is_model)
     lengths, tokens, snapshots = header["lengths"], header["tokens"], snapshots or []
-    file.require_counts([*lengths, *tokens, *snapshots])
+    file.require_counts([*lengths, *(token + 2**31 for token in tokens), *snapshots])  # An image's ids are negative.
     in_order = snapshots == sorted(set(snapshots)) and all(0 < position <= len(tokens) for position in snapshots)
     if len(lengths) != first.model_layers or not in_order:
         raise file.damaged()

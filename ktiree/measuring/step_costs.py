@@ -35,7 +35,7 @@ def step_costs(runner: ModelRunner, tokens: int, start: int) -> dict[str, Cost]:
         for layer, ffn in model.moe_layers.items()
         for name in expert_names(layer)
     }
-    for name, packing in runner.contents.packings.items():
+    for name, packing in runner.contents.without_tower().packings.items():
         if name == NGRAM_TABLE or (name == "embedding" and not model.tie_word_embeddings):
             continue
         if runner.contents.is_of_draft_head(name):

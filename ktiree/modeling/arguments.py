@@ -30,6 +30,11 @@ ARGUMENTS = {
     "pages": Argument("i16", ("layers", "blocks", "kv_heads", "page_words"), per_group=True),
     "cache_type": Argument("index", per_group=True),
     "logits": Argument("f32", ("logits_rows", "vocab_size")),
+    # Images
+    "image_rows": Argument("f32", ("image_tokens", "image_width")),
+    "image_places": Argument("i64", ("image_tokens",)),
+    "rope_positions": Argument("i64", ("tokens", "rope_axes")),
+    "lookahead": Argument("i64", ("tokens",)),
     # What a draft head reads and writes
     "hidden_states": Argument("f32", ("tokens", "draft_width")),
     "next_hidden_states": Argument("f32", ("tokens", "draft_width")),
@@ -83,6 +88,19 @@ class CacheShape(NamedTuple):
         return format.paired(target.pairs_pages)
 
 
+class ImageInputs(NamedTuple):
+    """What the step of a model with a vision tower takes besides its tokens."""
+
+    width: int  # Of a row. It has an embedding, and then what is added after each of the first layers.
+    rope_sections: tuple[int, ...]  # With M-RoPE, how many pairs of channels follow time, rows and columns.
+    pool_size: int  # If it is above 1, M-RoPE's positions are followed by those at the start of each token's pool.
+    max_lookahead: int  # The most later tokens that a token sees in a sliding layer.
+
+    @property
+    def rope_axes(self) -> int:
+        return len(self.rope_sections) * (2 if self.pool_size > 1 else 1)
+
+
 class StepSizes(NamedTuple):
     """The sizes of a model from which the shapes of its arguments follow."""
 
@@ -92,6 +110,7 @@ class StepSizes(NamedTuple):
     cache_groups: dict[CacheShape, list[int]]
     state_parts: dict[tuple[int, str], int]
     draft_width: int  # Of the hidden states that a draft head reads.
+    images: ImageInputs | None
 
     def types(self) -> dict[str, Type]:
         """Returns the type of every argument that an entry point may have."""
@@ -111,6 +130,8 @@ class StepSizes(NamedTuple):
     def _axis_sizes(self, group: int) -> dict[str, int]:
         shape, layers = list(self.cache_groups.items())[group]
         sizes = {"hidden_size": self.hidden_size, "residual_width": self.residual_width, "vocab_size": self.vocab_size}
+        if self.images:
+            sizes |= {"image_width": self.images.width, "rope_axes": self.images.rope_axes}
         return sizes | {
             "draft_width": self.draft_width,
             "layers": len(layers),

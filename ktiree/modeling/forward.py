@@ -13,7 +13,7 @@ from ktiree.modeling.step import Step
 
 def forward(b: ModelBuilder, model: ModelSpec, step: Step) -> None:
     """Adds a packed batch of tokens to the KV cache, and writes the logits of the rows that are wanted."""
-    embeddings = b.embed(b.read("tokens"), model.embedding_multiplier)
+    embeddings = step.with_images(b.embed(b.read("tokens"), model.embedding_multiplier))
     residual = _run_layers(b, model, step, model.connection.expand(b, embeddings))
     if model.draft_head and step.gives_hidden_states:
         hidden_states, for_head = _finish_for_head(b, model, model.draft_head, residual)
@@ -65,6 +65,7 @@ def _run_layers(b: ModelBuilder, decoder: Decoder, step: Step, x: Value, first_i
                 assert residual.dense
                 scaled = b.apply("add_and_scale", residual.value, residual.dense, b.vector("layer_scale"))
                 residual = Residual(b.convert(scaled, residual.value.type))
+        residual = step.after_layer(index, residual)
     return residual
 
 

@@ -23,10 +23,18 @@ class LayerCache:
     """A layer's part of a cache group. `addressing` has the operands by which kernels find its tokens there."""
 
     def __init__(
-        self, b: ModelBuilder, shape: CacheShape, group: int, addressing: Operands, workers: Operand, *, sparse: bool
+        self,
+        b: ModelBuilder,
+        shape: CacheShape,
+        group: int,
+        addressing: Operands,
+        workers: Operand,
+        *,
+        sparse: bool,
+        max_lookahead: int = 0,
     ) -> None:
         self._b, self._shape, self._group, self._addressing, self._sparse = b, shape, group, addressing, sparse
-        self.workers = workers
+        self.workers, self._max_lookahead = workers, max_lookahead
 
     def for_tokens(self, sequences: Value, positions: Value) -> "LayerCache":
         """Returns the same cache for only some of the step's tokens."""
@@ -120,6 +128,8 @@ class LayerCache:
             choice = {"chosen": every_page, "pool": 0, "span": 0}
         assert isinstance(cache["tables"], Value)
         sizes: Operands = {"reach": b.size(cache["tables"], 1), "window": shape.window, "V": shape.value_dim}
+        lookahead = b.read("lookahead") if self._max_lookahead else cache["positions"]  # The latter is not read.
+        sizes |= {"lookahead": lookahead, "most_ahead": self._max_lookahead}
         return cache | choice | sizes | {"scale": scale, "workers": self.workers}
 
     def _store(self, kernel: str, keys: Value, values: Value, options: Operands) -> None:

@@ -1,6 +1,8 @@
 """Finds a checkpoint's tensors by their roles, checks their shapes, and plans how each is packed."""
 
+import dataclasses
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -20,6 +22,7 @@ from ktiree.weights.tensors import Tensors
 # accuracy keep 8 bits. Those that every token reads keep 6, as they gain more from a bit than a few experts do.
 _WIDER_FORMATS = {8: {"int4": "int8", "int5": "int8", "int6": "int8", "w4a8": "w8a8"}, 6: {"int4": "int6"}}
 _WRAPPED = "language_model."
+_MODEL_PREFIXES = (f"model.{_WRAPPED}", "model.text_model.", "")
 
 TensorNames = Mapping[str, str | list[str]]
 ExpertShare = dict[int, list[int]]  # The experts of each layer that one rank holds.
@@ -36,6 +39,9 @@ class TensorMap:
         index_rope_interleaved: The indexer's RoPE does so.
         norms_add_one: A norm multiplies by 1 plus its tensor.
         has_log_decay: A delta net's decay rates are stored as `A_log`, the logarithm of their negatives.
+        channel_order: For a vision tower, the channels of a query or key head in the order of its `AxialRope`.
+        patch_frames: The frames of a video that a tower's patch embedding takes.
+        patch_channels_last: That embedding takes each pixel's colours together.
     """
 
     names: TensorNames = field(default_factory=dict)
@@ -44,6 +50,9 @@ class TensorMap:
     index_rope_interleaved: bool = False
     norms_add_one: bool = False
     has_log_decay: bool = True
+    channel_order: tuple[int, ...] = ()
+    patch_frames: int = 1
+    patch_channels_last: bool = False
 
 
 class WeightLoader:
@@ -73,10 +82,10 @@ class WeightLoader:
         self.plans: dict[str, Plan] = {}
         # A multimodal checkpoint has its text model at one of two depths, and some checkpoints leave out "model.".
         self._outer_prefix = _WRAPPED if any(name.startswith(_WRAPPED) for name in tensors.stored) else ""
-        self._model_prefix = next(
-            (each for each in (f"model.{_WRAPPED}", "") if any(n.startswith(f"{each}layers.") for n in tensors.stored)),
-            "model.",
+        present = (
+            each for each in _MODEL_PREFIXES if any(name.startswith(f"{each}layers.") for name in tensors.stored)
         )
+        self._model_prefix = next(present, "model.")
         self._mtp_prefix = next((name.partition("mtp.")[0] for name in tensors.stored if ".mtp." in name), "")
 
     def add(self, role: str, matrix: Matrix, *, min_bits: int = 0) -> None:
@@ -130,15 +139,32 @@ class WeightLoader:
 
     def values(self, role: str, *shape: int, names: Sequence[str] = ()) -> Array:
         """Reads a small tensor of floats, which may have further axes of size 1."""
+        name, values = self._floats(role, names)
+        if values.squeeze().shape != tuple(size for size in shape if size != 1):
+            require_shape(f"the tensor {name}", values.shape, shape)
+        return values.reshape(shape)
+
+    def reshaped(self, role: str, *shape: int) -> Array:
+        """Reads a small tensor of floats, whose axes a file may have joined or split."""
+        name, values = self._floats(role, ())
+        if values.size != math.prod(shape):
+            require_shape(f"the tensor {name}", values.shape, shape)
+        return values.reshape(shape)
+
+    def _floats(self, role: str, names: Sequence[str]) -> tuple[str, Array]:
         names = names or [stem + suffix for stem in self.stems(role) for suffix in (".weight", ".bias", "")]
         name = next((name for name in names if name in self.tensors.stored), None)
         if name is None:
             usual = names[0] if role.endswith(("norm", "router")) else names[-1]
             raise ArgumentError(f"there is no tensor {usual}, which the config calls for")
-        values = self.tensors.vector(name)
-        if values.squeeze().shape != tuple(size for size in shape if size != 1):
-            require_shape(f"the tensor {name}", values.shape, shape)
-        return values.reshape(shape)
+        return name, self.tensors.vector(name)
+
+    def flatten(self, role: str) -> None:
+        """Has a convolution's weight read as a matrix."""
+        if (tensor := self.tensors.stored.get(name := f"{self.stem(role)}.weight")) and len(tensor.shape) == 4:
+            self.tensors.stored[name] = dataclasses.replace(
+                tensor, shape=(tensor.shape[0], math.prod(tensor.shape[1:]))
+            )
 
     def matrix(self, role: str, outputs: int, inputs: int) -> Matrix:
         return self.stack(role, 1, outputs, inputs)[0]
@@ -149,6 +175,20 @@ class WeightLoader:
             return [self.matrix(role, size, inputs) for role, size in zip(roles, outputs, strict=True)]
         both = self.matrix(fused, sum(outputs), inputs)
         return [both.rows(range(outputs[0])), both.rows(range(outputs[0], sum(outputs)))]
+
+    def part_of_qkv(self, role: str, rows: range, outputs: int, *, has_bias: bool) -> tuple[Matrix, Array | None]:
+        """Finds a matrix and its bias. Each is stored alone, or as `rows` of a fused one with so many `outputs`."""
+        fused = self.stems("query_key_value")[0] if self.has("query_key_value") else None
+        own, bias = self.stems(role)[0], None
+        if has_bias and fused and f"{fused}.bias" in self.tensors.stored:
+            bias = self.values(role, outputs, names=[f"{fused}.bias"])[rows.start : rows.stop]
+            self.tensors.used.add(f"{own}.bias")
+        elif has_bias:
+            bias = self.values(role, len(rows), names=[f"{own}.bias"])
+        if not fused:
+            return self.matrix(role, len(rows), self.hidden_size), bias
+        self.tensors.ignore_duplicates(own)
+        return self.matrix("query_key_value", outputs, self.hidden_size).rows(rows), bias
 
     def stack(self, role: str, count: int, *shape: int) -> list[Matrix]:
         stack = self.tensors.matrices(self.stem(role))
@@ -197,14 +237,14 @@ class WeightLoader:
         if (names := self.map.names.get(role)) is None:
             raise ArgumentError(f"the family names no tensor for the role {role!r}")
         listed = [names] if isinstance(names, str) else names
-        return [self.layer_stem + name if name[0] == "." else self._in_file(name) for name in listed]
+        return [self.layer_stem + name if name[0] == "." else self.in_file(name) for name in listed]
 
     @property
     def layer_stem(self) -> str:
         """Returns what the names of the current layer's tensors begin with, up to the dot."""
-        return self._in_file(f"{self.map.layer_prefix}{(self.layer or 0) - self.first_layer}")
+        return self.in_file(f"{self.map.layer_prefix}{(self.layer or 0) - self.first_layer}")
 
-    def _in_file(self, name: str) -> str:
+    def in_file(self, name: str) -> str:
         if name.startswith("mtp."):
             return self._mtp_prefix + name
         return self._outer_prefix + name.replace("model.", self._model_prefix, 1)

@@ -49,8 +49,10 @@ class MatmulBuilder(Builder):
         return self._parameters.packings[self._prefix + role]
 
     def vector(self, role: str, *shape: int) -> Value:
-        name = self._prefix + role
-        return self.parameter(name, tensor("f32", *shape or [self._parameters.vectors[name]]))
+        return self.parameter(self._prefix + role, tensor("f32", *shape or [self.vector_length(role)]))
+
+    def vector_length(self, role: str) -> int:
+        return self._parameters.vectors[self._prefix + role]
 
     def unused(self, rank: int = 1) -> Value:
         """Returns a constant for an optional operand that a kernel will not read."""
@@ -58,8 +60,7 @@ class MatmulBuilder(Builder):
         return self.constant([0.0, 1.0], tensor("f32", *[1] * (rank - 1), 2))
 
     def integers(self, role: str) -> Value:
-        name = self._prefix + role
-        return self.parameter(name, tensor("i64", self._parameters.vectors[name] // 2))
+        return self.parameter(self._prefix + role, tensor("i64", self.vector_length(role) // 2))
 
     def weight(self, role: str, name: str = "w") -> dict[str, Operand]:
         """Returns the three operands by which kernels take a packed weight that they call `name`."""

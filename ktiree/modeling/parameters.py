@@ -7,6 +7,7 @@ from ktiree.weights.packing import Packing
 
 WHOLE_ENTRY = "weights"  # The IREE parameter that spans all entries. Modules read only this one.
 NGRAM_TABLE = "ngram_table"
+VISION = "vision."  # The names of a vision tower's parameters begin with this.
 MLP_ROLES = ("gate", "up", "down")
 
 
@@ -22,7 +23,13 @@ class Parameters:
         sizes = {name: 4 * length for name, length in sorted(self.vectors.items())}
         for name, packing in sorted(self.packings.items()):
             sizes |= {f"{name}.{array}": size for array, size in packing.sizes.items()}
-        return sizes
+        # A tower's come last, so that each of the two modules reads one range.
+        return dict(sorted(sizes.items(), key=lambda entry: entry[0].startswith(VISION)))
+
+    @property
+    def size(self) -> int:
+        """Counts the bytes of all entries, with the gaps between them."""
+        return max(span.stop for span in self.entry_spans.values())
 
     @property
     def entry_spans(self) -> dict[str, range]:
@@ -42,9 +49,9 @@ class Parameters:
 
     @property
     def resident_bytes(self) -> int:
-        """Counts the bytes of all entries that do not stay on disk."""
+        """Counts the bytes of all entries that are always in memory. A tower's are read with the first image."""
         on_disk = self.on_disk.values()
-        return sum(size for name, size in self.entry_sizes.items() if name not in on_disk)
+        return sum(size for name, size in self.entry_sizes.items() if not (name in on_disk or name.startswith(VISION)))
 
     def entries(self, whole: Array) -> dict[str, Array]:
         """Returns a view of the bytes of each entry."""

@@ -11,9 +11,11 @@ from ktiree.modeling.forward import draft, draft_store, forward
 from ktiree.modeling.operators import ModelBuilder
 from ktiree.modeling.spec import ModelSpec
 from ktiree.modeling.step import AbsorbedStep, DraftStep, DraftStoreStep, StagedStep, Step
+from ktiree.modeling.vision.program import emit_tower
 from ktiree.tables.targets import Target
 from ktiree.utils.files import content_hash
 
+KINDS = ("staged", "sparse", "vision")
 EntryPoints = dict[str, list[str]]  # The names of each entry point's arguments, in order.
 
 
@@ -23,10 +25,11 @@ class Build(NamedTuple):
     target: Target
     staged: bool = False  # Cut into stages, without the routed experts, which an `ExpertGroup` runs in between.
     sparse: bool = False
+    vision: bool = False  # Only the vision tower.
 
     @property
     def name(self) -> str:
-        return self.target.label + ("-staged" if self.staged else "") + ("-sparse" if self.sparse else "")
+        return "-".join([self.target.label, *(kind for kind in KINDS if getattr(self, kind))])
 
 
 class Program(NamedTuple):
@@ -35,8 +38,12 @@ class Program(NamedTuple):
 
 
 def emit_program(contents: Contents, build: Build) -> Program:
-    model = contents.model
-    builder = ModelBuilder(_used(contents, build), model.hidden_size, model.kernels(), build.target)
+    model, used = contents.model, _used(contents, build)
+    if build.vision and model.vision:
+        builder = ModelBuilder(used, model.vision.hidden_size, model.vision.kernels(), build.target)
+        emit_tower(builder, model.vision, model.hidden_size)
+        return Program(builder.module(), builder.entry_points)
+    builder = ModelBuilder(used, model.hidden_size, model.kernels(), build.target)
 
     def emit(kind: type[Step], compute: Callable[[ModelBuilder, ModelSpec, Step], None] = forward) -> None:
         step = kind(builder, model.step_sizes, sparse=build.sparse, gives_hidden_states=bool(head))
@@ -64,4 +71,6 @@ def program_hash(contents: Contents, build: Build) -> str:
 
 
 def _used(contents: Contents, build: Build) -> Contents:
-    return contents.without_experts() if build.staged else contents
+    if build.vision:
+        return contents.tower()
+    return contents.without_tower().without_experts() if build.staged else contents.without_tower()

@@ -1,7 +1,7 @@
 """Describes a model as a list of layers, each of which is a list of blocks.
 
-Bundles store these classes, and those in `layers/`, by name and field, and saved prompts are identified by them.
-Renaming one needs a migration, and a new field needs a default that keeps the behaviour from before it.
+Bundles store these classes, and those in `layers/` and `vision/`, by name and field, and saved prompts are identified
+by them. Renaming one needs a migration, and a new field needs a default that keeps the behaviour from before it.
 """
 
 import dataclasses
@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ktiree.modeling import layers as layer_kinds
+from ktiree.modeling import vision as vision_kinds
 from ktiree.modeling.arguments import CacheShape, StepSizes
 from ktiree.modeling.kernels import Kernels
 from ktiree.modeling.layers import (
@@ -22,6 +23,7 @@ from ktiree.modeling.layers import (
     RMSNorm,
 )
 from ktiree.modeling.parameters import expert_names
+from ktiree.modeling.vision import VisionTower
 from ktiree.tables.activations import Activation
 from ktiree.utils.arguments import multiple, require
 
@@ -94,6 +96,7 @@ class ModelSpec(Decoder):
     logits_divisor: float = 1.0
     logits_softcap: float = 0.0  # Zero is no cap.
     draft_head: DraftHead | None = None
+    vision: VisionTower | None = None
 
     def __post_init__(self) -> None:
         require(
@@ -110,6 +113,8 @@ class ModelSpec(Decoder):
             require(is_plain and self.residual_multiplier == 1, "scales_output needs a plain residual connection")
         if not is_plain:
             multiple("hidden_size", self.hidden_size, 32)
+        if self.vision and (count := len(self.vision.deepstack_layers)):
+            require(is_plain and count < len(self.layers), "the model has no place for the tower's deepstack rows")
 
     @property
     def all_layers(self) -> tuple[Layer, ...]:
@@ -177,7 +182,9 @@ class ModelSpec(Decoder):
     @property
     def step_sizes(self) -> StepSizes:
         sizes = self.hidden_size, self.residual_width, self.vocab_size
-        return StepSizes(*sizes, self.cache_groups, self.state_parts, self.draft_width)
+        pool_size = self.indexer.pool_size if self.indexer else 0
+        images = self.vision.inputs(self.hidden_size, pool_size) if self.vision else None
+        return StepSizes(*sizes, self.cache_groups, self.state_parts, self.draft_width, images)
 
     def kernels(self) -> Kernels:
         kernels = Kernels()
@@ -200,7 +207,7 @@ class ModelSpec(Decoder):
         return model
 
 
-_KINDS = {name: getattr(layer_kinds, name) for name in layer_kinds.__all__}
+_KINDS = {name: getattr(kinds, name) for kinds in (layer_kinds, vision_kinds) for name in kinds.__all__}
 _KINDS |= {kind.__name__: kind for kind in (ModelSpec, DraftHead, Layer, Block, Activation)}
 
 

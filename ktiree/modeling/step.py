@@ -22,12 +22,13 @@ class Step:
     """
 
     name = "step"
+    takes_images = True
 
     def __init__(
         self, builder: ModelBuilder, sizes: StepSizes, *, sparse: bool = False, gives_hidden_states: bool = False
     ) -> None:
         self._b, self._sizes, self._sparse = builder, sizes, sparse
-        self.gives_hidden_states = gives_hidden_states
+        self.gives_hidden_states, self._images = gives_hidden_states, sizes.images if self.takes_images else None
         self._angles: dict[tuple[Rope, int, int, int], list[Value]] = {}
         self._absorbed: dict[str, Value] = {}
         self.selected: Value | None = None
@@ -48,11 +49,32 @@ class Step:
             turns = [each / math.tau for each in rope.inv_freq] + [0.0] * (head_dim // 2 - len(rope.inv_freq))
             with b.prologue():
                 frequencies = b.constant(turns, tensor("f64", len(turns)))
-                positions = b.apply("shift_positions", b.read("positions"), offset) if offset else b.read("positions")
-                starts = b.apply("group_starts", positions, pool_size) if pool_size > 1 else positions
-                angles = b.call("rope_angles", starts, frequencies, rope.attention_factor)
-                self._angles[key] = [b.with_shape(each, *positions.shape, len(turns)) for each in angles]
+                if self._images and self._images.rope_sections:
+                    axes = _mrope_axes(self._images.rope_sections, len(turns), is_pooled=pool_size > 1)
+                    positions = b.read("rope_positions"), frequencies, b.constant(axes, tensor("i64", len(axes)))
+                    angles = b.call("rope_angles_by_axis", *positions, rope.attention_factor)
+                else:
+                    own = b.apply("shift_positions", b.read("positions"), offset) if offset else b.read("positions")
+                    starts = b.apply("group_starts", own, pool_size) if pool_size > 1 else own
+                    angles = b.call("rope_angles", starts, frequencies, rope.attention_factor)
+                self._angles[key] = [b.with_shape(each, None, len(turns)) for each in angles]
         return self._angles.get(key, [])
+
+    def with_images(self, embeddings: Value) -> Value:
+        """Puts the rows of the step's images in the place of their placeholders' embeddings."""
+        return self._place_image_rows(embeddings, 0) if self._images else embeddings
+
+    def after_layer(self, index: int, residual: Residual) -> Residual:
+        """Adds the images' rows for this layer, if the tower has some."""
+        if self._images and (column := (index + 1) * self._sizes.hidden_size) < self._images.width:
+            return Residual(self._place_image_rows(self._b.add(residual), column))
+        return residual
+
+    def _place_image_rows(self, x: Value, column: int) -> Value:
+        b = self._b
+        return b.convert(
+            b.apply("place_rows", x, b.read("image_rows"), b.read("image_places"), column, column > 0), x.type
+        )
 
     @property
     def cache_groups(self) -> dict[CacheShape, list[int]]:
@@ -69,7 +91,8 @@ class Step:
         tables, bits = (b.read(group_argument(name, group)) for name in ("block_tables", "cache_type"))
         addressing: Operands = {"layer": layer, "tables": tables, "bits": bits}
         addressing |= {name: b.read(name) for name in ("sequences", "positions")}
-        return LayerCache(b, shape, group, addressing, workers, sparse=self._sparse)
+        lookahead = self._images.max_lookahead if self._images and shape.window else 0
+        return LayerCache(b, shape, group, addressing, workers, sparse=self._sparse, max_lookahead=lookahead)
 
     @property
     def can_expand(self) -> bool:
@@ -134,6 +157,7 @@ class DraftStep(AbsorbedStep):
     """The entry point `draft`, in which the draft head takes one token of each sequence, and predicts the next."""
 
     name = "draft"
+    takes_images = False
 
     def after_mixer(self, residual: Residual, mixed: Value) -> tuple[Residual, Value]:
         return residual, mixed
@@ -147,6 +171,8 @@ class DraftStoreStep(DraftStep):
 
 class StagedStep(Step):
     """The entry points `stage_0`, `stage_1` and so on, between which an `ExpertGroup` runs the routed experts."""
+
+    takes_images = False
 
     def begin(self) -> None:
         self._angles.clear()
@@ -167,3 +193,10 @@ class StagedStep(Step):
 
     def after_mixer(self, residual: Residual, mixed: Value) -> tuple[Residual, Value]:
         return residual, mixed  # All stages hand over the same buffers, so every row goes on to the end.
+
+
+def _mrope_axes(sections: tuple[int, ...], pairs: int, *, is_pooled: bool) -> list[int]:
+    """Returns the column of `rope_positions` for each pair. Time, rows and columns take turns while they last."""
+    count = len(sections)
+    axes = [pair % count if pair < count * sections[pair % count] else 0 for pair in range(pairs)]
+    return [count + axis for axis in axes] if is_pooled else axes

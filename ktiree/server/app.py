@@ -55,7 +55,8 @@ def application(service: Service, access: Access) -> Starlette:
     # The model card has the fields of both APIs, since each client ignores those of the other.
     card = {"id": service.name, "object": "model", "created": int(started.timestamp()), "owned_by": "ktiree"}
     card |= {"type": "model", "display_name": service.name, "created_at": started.isoformat(), "lifecycle": "active"}
-    card |= {"max_model_len": service.parts.engine.context}
+    modalities = ["text", "image"] if service.parts.chats.tower else ["text"]
+    card |= {"max_model_len": service.parts.engine.context, "input_modalities": modalities}
 
     async def models(_: Request) -> Response:
         page = {"has_more": False, "first_id": service.name, "last_id": service.name}
@@ -118,7 +119,7 @@ def _chat_tokens(service: Service, kind: type[Body], data: bytes) -> list[int]:
     _, completion = service.translate(kind, data)
     chat = Chat.with_settings(completion.prompts[0]["messages"], completion.settings)
     with _token_limit(service) as limit:
-        return service.parts.text.encode_chat(chat, limit)
+        return service.parts.chats.encode(chat, limit).tokens
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ from ktiree.server.body import BodyWithMessages
 from ktiree.server.call_stream import CallDelta
 from ktiree.server.choices import ChoicesBody, ChoicesWriter, format_logprobs
 from ktiree.server.completion import Completion, Event, Items, ResponseContext, Writer, new_id
-from ktiree.server.history import Part, function_call, result_parts, text_parts
+from ktiree.server.history import Part, function_call, parts_for, text_parts
 from ktiree.server.offered_tools import CUSTOM_INPUT, OfferedTools, ToolOrigin, builtin_tool_error, custom_input
 from ktiree.server.refusals import ApiError, Json
 from ktiree.server.unsupported import Unsupported
@@ -97,7 +97,7 @@ class _Message(BaseModel):
         older = [_Tool(function=self.function_call)] if self.function_call else []
         if calls := [*(self.tool_calls or ()), *older]:
             message["tool_calls"] = [each.as_call() for each in calls]
-        parts = [*(result_parts if self.role == "tool" else text_parts)(self.content), *text_parts(self.refusal)]
+        parts = [*parts_for(self.role, self.content), *text_parts(self.refusal)]
         return message | {"content": None if self.content is None and not parts else parts}
 
 

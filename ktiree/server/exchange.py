@@ -26,6 +26,7 @@ from ktiree.server.refusals import ApiError, Json, api_error_for, json_response
 from ktiree.server.service import Service
 
 MAX_BODY_BYTES = 2**24
+MAX_BODY_BYTES_WITH_IMAGES = 2**26
 BODY_SECONDS = 60
 HEARTBEAT_SECONDS = 10  # Proxies and clients give up on a silent stream, and a prefill may take minutes.
 _CLIENT_CLOSED_REQUEST = 499  # nginx's status for a client that closed its connection.
@@ -107,15 +108,16 @@ class Exchange:
         self._admitted += count
 
     async def _read_body(self) -> bytes:
-        too_large = ApiError(413, f"the body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB")
-        if int(self._request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        limit = MAX_BODY_BYTES_WITH_IMAGES if self._service.parts.chats.tower else MAX_BODY_BYTES
+        too_large = ApiError(413, f"the body is larger than the limit of {limit >> 20} MiB")
+        if int(self._request.headers.get("content-length", 0)) > limit:
             raise too_large
         data = bytearray()
         try:
             async with asyncio.timeout(BODY_SECONDS):
                 async for chunk in self._request.stream():
                     data += chunk
-                    if len(data) > MAX_BODY_BYTES:
+                    if len(data) > limit:
                         raise too_large
         except TimeoutError:
             raise ApiError(408, f"the body did not arrive within {BODY_SECONDS} seconds") from None

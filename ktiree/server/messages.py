@@ -12,7 +12,7 @@ from ktiree.server.accounting import timings
 from ktiree.server.blocks import Block, BlocksWriter
 from ktiree.server.body import BodyWithMessages
 from ktiree.server.completion import Completion, Event, Items, ResponseContext, StopStrings, Writer, new_id
-from ktiree.server.history import Part, function_call, result_parts, text_parts
+from ktiree.server.history import Part, function_call, parts_for, result_parts, text_parts
 from ktiree.server.offered_tools import OfferedTools, ToolOrigin, builtin_tool_error
 from ktiree.server.refusals import ApiError, Json
 from ktiree.server.unsupported import SEVERAL_CHOICES, Unsupported
@@ -41,8 +41,11 @@ class _Block(Part):
     content: Items["_Block"] | Json | str | None = None
 
     def as_part(self) -> Part:
-        """Returns the block as text, if it can be read as text at all."""
+        """Returns the block as an image, or as text if it can be read as text at all."""
         text = self.text
+        if self.type == "image" and isinstance(source := self.source, dict):
+            inline = f"data:;base64,{source.get('data')}" if source.get("type") == "base64" else None
+            return Part(type=self.type, image_url=inline or str(source.get("url")))
         if self.type == "tool_reference":  # Every tool is in the prompt already, which keeps the cached prefix.
             text = f"The tool {self.tool_name} is available."
         elif self.type == "document" and isinstance(self.source, dict) and self.source.get("type") == "text":
@@ -79,7 +82,7 @@ class _Message(BaseModel):
             elif block.type == "thinking":
                 thoughts.append(block.thinking)
             elif block.type != "redacted_thinking":
-                parts += text_parts([block.as_part()])
+                parts += parts_for(self.role, [block.as_part()])
         yield from results
         if parts or calls or not results:
             reasoning = "\n".join(thoughts) or None

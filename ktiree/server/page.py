@@ -7,13 +7,13 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 _MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
-_ASSETS = ("page.css", "icon.svg", "chat.js", "api.js", "markdown.js")
+_ASSETS = ("page.css", "icon.svg", "chat.js", "api.js", "attachments.js", "markdown.js")
 _FILES = {"/": "index.html"} | {f"/static/{name}": name for name in _ASSETS}
 _POLICY = (
     "default-src 'none'",
     "script-src 'self'",
     "style-src 'self'",
-    "img-src 'self'",
+    "img-src 'self' data:",
     "connect-src 'self'",
     "base-uri 'none'",
     "form-action 'none'",

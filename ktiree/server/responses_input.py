@@ -6,7 +6,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict
 
 from ktiree.server.completion import Items
-from ktiree.server.history import Part, function_call, result_parts, text_parts
+from ktiree.server.history import Part, function_call, parts_for, result_parts, text_parts
 from ktiree.server.offered_tools import CUSTOM_INPUT, OfferedTools, ToolOrigin, builtin_tool_error, flat_name
 from ktiree.server.refusals import ApiError, Json
 
@@ -74,7 +74,7 @@ class Item(BaseModel):
         if kind == "message" and self.role != "assistant":
             if self.role is None or self.content is None:
                 raise ApiError(400, "a message needs a role and content", parameter="input")
-            messages.append({"role": self.role, "content": text_parts(self.content)})
+            messages.append({"role": self.role, "content": parts_for(self.role, self.content)})
         elif kind == "message":
             _turn(messages)["content"] += text_parts(self.content)
         elif kind == "reasoning":
@@ -109,6 +109,10 @@ class Item(BaseModel):
     def _result(self) -> list[Json]:
         if self.type in ("function_call_output", "custom_tool_call_output"):
             return result_parts(_Output.model_validate(self.model_extra or {}).output)
+        if self.type == "computer_call_output" and isinstance(
+            screenshot := (self.model_extra or {}).get("output"), dict
+        ):
+            return result_parts([Part.model_validate(screenshot)])
         return text_parts(self._as_text())
 
     def _shown(self) -> Json:

@@ -1,10 +1,8 @@
 """A model's text interface: its tokenizer, chat template, special tokens and default sampling settings."""
 
-import contextlib
 import functools
-import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from ktiree.errors import ArgumentError, CheckpointError
@@ -14,7 +12,6 @@ from ktiree.text.grammar import ReasoningState
 from ktiree.text.markers import MarkerGuard
 from ktiree.text.renderer import ChatRenderer
 from ktiree.text.reply_formats import ReplyFormat, format_of
-from ktiree.text.rewrites import INSTRUCTION_ROLES
 from ktiree.text.streaming import StreamingDecoder
 from ktiree.text.tokenizer import Tokenizer
 from ktiree.text.vocabulary import ADDED_TURN_ENDS, TURN_ENDS, Vocabulary
@@ -104,20 +101,15 @@ class TextCodec:
             raise ArgumentError("the prompt is empty, and this model has no token to begin a text with")
         return [beginning]
 
-    def encode_chat(self, chat: Chat, context: int | None = None) -> list[int]:
+    def encode_chat(self, chat: Chat, context: int | None = None, reserved: str = "") -> list[int]:
         """Tokenizes a chat. Only the template and system, developer or assistant text can produce special tokens."""
-        if tokens := self._guard.encode(chat, self._renderer.render, context):
+        if tokens := self._guard.encode(chat, self._renderer.render, context, reserved):
             return tokens
         raise CheckpointError("the model's chat template made no text of these messages")
 
-    def variants(self, chat: Chat) -> Iterator[list[int]]:
-        """Yields the tokens of the chats that are likely to follow this one: a new conversation, and a new question."""
-        instructions = itertools.takewhile(lambda message: message["role"] in INSTRUCTION_ROLES, chat.messages)
-        question, answer = ({"role": role, "content": "\N{REPLACEMENT CHARACTER}"} for role in ("user", "assistant"))
-        arguments = {**chat.template_args, "continue_final_message": False}
-        for messages in ([*instructions, question], [*chat.messages, answer, question]):
-            with contextlib.suppress(ArgumentError, CheckpointError):
-                yield self.encode_chat(Chat(messages, chat.tools, arguments))
+    def render_chat(self, chat: Chat) -> str:
+        """Returns a chat's text, in which anyone's markers look genuine. It is not for a model to read."""
+        return self._renderer.render(chat)
 
     def template_has(self, word: str) -> bool:
         return word in self._template_source

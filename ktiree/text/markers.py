@@ -21,6 +21,10 @@ _STRUCTURAL_WORDS = {
 }
 
 
+class Trusted(str):
+    """Text of our own in an untrusted message, whose markers are genuine."""
+
+
 class MarkerGuard:
     """Encodes a chat so that only its template and its trusted messages can spell a marker.
 
@@ -44,10 +48,13 @@ class MarkerGuard:
         self._insides = {each[:-1] for each in self._ends} - _STRUCTURAL_WORDS - {""}
         self._nonce = str(10**19 + secrets.randbelow(9 * 10**19))  # Digits pass through a template's filters unchanged.
 
-    def encode(self, chat: Chat, render: Callable[[Chat], str], context: int | None) -> list[int]:
-        """Renders and tokenizes a chat. Tools and template arguments are untrusted, as third parties may write them."""
+    def encode(self, chat: Chat, render: Callable[[Chat], str], context: int | None, reserved: str = "") -> list[int]:
+        """Renders and tokenizes a chat. Tools and template arguments are untrusted, as third parties may write them.
+
+        So is any message that spells the `reserved` marker.
+        """
         hidden: dict[str, int] = {}
-        messages = [self._guarded(message, hidden) for message in chat.messages]
+        messages = [self._guarded(message, hidden, reserved) for message in chat.messages]
         arguments = {name: self._hide(value, hidden) for name, value in chat.template_args.items()}
         text = render(Chat(messages, self._hide(chat.tools, hidden), arguments))
         if not hidden:
@@ -65,9 +72,10 @@ class MarkerGuard:
                 tokens.append(marker_ids.get(token, token))
         return tokens
 
-    def _guarded(self, message: Message, hidden: dict[str, int]) -> Message:
+    def _guarded(self, message: Message, hidden: dict[str, int], reserved: str) -> Message:
         """Hides a message's markers, except in a trusted role's text. Tool call arguments may quote untrusted files."""
-        trusted = ("role", "content", *REASONING_KEYS) if message["role"] in _TRUSTED_ROLES else ()
+        is_trusted = message["role"] in _TRUSTED_ROLES and not (reserved and reserved in str(message))
+        trusted = ("role", "content", *REASONING_KEYS) if is_trusted else ()
         others = self._hide({key: value for key, value in message.items() if key not in trusted}, hidden)
         return {key: value for key, value in message.items() if key in trusted} | dict(others)
 
@@ -76,7 +84,7 @@ class MarkerGuard:
             return {self._hide(key, hidden): self._hide(each, hidden) for key, each in value.items()}
         if isinstance(value, list | tuple):
             return [self._hide(each, hidden) for each in value]
-        if not isinstance(value, str):
+        if not isinstance(value, str) or isinstance(value, Trusted):
             return value
 
         def placeholder(original: str) -> str:

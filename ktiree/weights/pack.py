@@ -16,7 +16,7 @@ from ktiree.utils.files import size_text
 from ktiree.utils.threads import results_in_order, thread_pool
 from ktiree.weights.decode import dequantize_panels, dequantized, leading_floats
 from ktiree.weights.matrix import InOrder, Matrix, Reader
-from ktiree.weights.packing import Packing, padded
+from ktiree.weights.packing import Packing
 from ktiree.weights.repack import Repacker, field_panels, repacker_in_order
 
 _CHUNK_BYTES = 2**22  # A chunk of this size stays in the CPU cache between passes.
@@ -197,8 +197,8 @@ def _from_floats(name: str, rows: Array, packing: Packing, execution: ExecutionC
             require_finite(name, rows, f"holds values too large for {layout.element}")
         return [("codes", repacker_in_order(layout, InOrder(layout.bits), rows.shape[1])(rows, execution))]
 
-    if missing := padded(len(rows)) - len(rows):
-        rows = np.pad(rows, [(0, missing), (0, 0)])
+    if any(size % PADDING for size in rows.shape):
+        rows = np.pad(rows, [(0, -size % PADDING) for size in rows.shape])
     groups = rows.size // PANEL // packing.group_size
     codes = Buffer(empty((groups, packing.group_size * layout.bits // 32, PANEL), np.uint32))
     field_type = np.uint16 if layout.multipliers else FLOAT_TYPES["bf16"]

@@ -161,8 +161,8 @@ def test_no_missing_key_is_guessed(folders, family):
 
     def model_without(missing):
         checkpoint = find_checkpoint(path, progress=False)
-        checkpoint._metadata |= LEFT_OUT.get(family, {})
-        checkpoint._metadata.pop(missing, None)
+        checkpoint.metadata |= LEFT_OUT.get(family, {})
+        checkpoint.metadata.pop(missing, None)
         return plan_weights(checkpoint, None, execution_of(None), None)[0].model
 
     reader = gguf.GGUFReader(path := folders[family].with_suffix(".gguf"))

@@ -68,30 +68,31 @@ INLINE void attend_to_items(QueryTile* tile, const PageList* list, Size first, S
 
 // Gives each query's partial softmaxes, in `slots`: a weighted sum, and the maximum and total behind it, in base 2. A
 // query's extent is how many of its slots remain to be folded. ops/attention.mlir explains the operands.
-MICROKERNEL(attend, Size T, Size H, Size depth, const float queries[T][H][depth], PAGES(const), Size bits, Size layer,
-            BATCH(T), Size selections, Size streams, Size items, const int64_t chosen[selections][streams][items],
-            Size reach, Size window, Size pool, Size span, float scale, Size V, bool in_model, Size workers,
-            LET(width, round_up(V, 16)), LET(heads, H / max(kv_heads, streams)),
-            LET(segments, MOST_SEGMENTS(choose(pool, SELECTED_PAGES(items, span, M, max(pool, 1)), reach), window)),
-            // Whole tiles would leave a short context with too few workgroups for a large machine.
-            LET(split_tile, MOST_SPLIT_TILE / choose(2 * T * H * segments <= workers * MOST_SPLIT_TILE, 2, 1)),
-            // A tile has as many tokens as the mean sequence, if there are still several tiles for each worker.
-            LET(tile, min(choose(span, 1, ceil_div(T, B)) * heads,
-                          choose(T <= FEW_TOKENS, split_tile,
-                                 min(round_up(ceil_div(T* H, 4 * workers), TILE_UNIT), MOST_TILE)))),
-            LET(tiles, ceil_div(T * heads, tile)),
-            // The table may be far wider than the sequences, so beyond a point a workgroup takes several segments.
-            LET(splits, choose(segments * T * H * width <= MOST_SPLIT_FLOATS,
-                               min(segments, ceil_div(choose(T <= FEW_TOKENS, ENOUGH_WORKGROUPS,
-                                                             min(2 * workers, ENOUGH_WORKGROUPS)),
-                                                      tiles*(H / heads))),
-                               1)),
-            LET(slots, choose(splits == 1, 1, segments)), OUT float sums[slots][T * H][width],
-            OUT float states[slots][T * H][2], OUT int32_t extents[T][H],
-            WORKSPACE(workers, ROWS_BYTES(tile, depth) + SUMS_BYTES(tile, width) + ROOM_BYTES(depth, width) +
-                                   choose(pool, SPAN_PAGES * BLOCK * (depth + width) * 2, 0)),
-            // On one axis, with the heads outermost, so that the shards share out the KV heads.
-            GRID(workgroup, H / heads * splits * tiles)) {
+MICROKERNEL(
+    attend, Size T, Size H, Size depth, const float queries[T][H][depth], PAGES(const), Size bits, Size layer, BATCH(T),
+    Size selections, Size streams, Size items, const int64_t chosen[selections][streams][items], Size reach,
+    Size window, Size pool, Size span, const int64_t lookahead[T], Size most_ahead, float scale, Size V, bool in_model,
+    Size workers, LET(width, round_up(V, 16)), LET(heads, H / max(kv_heads, streams)),
+    LET(segments, MOST_SEGMENTS(choose(pool, SELECTED_PAGES(items, span, M, max(pool, 1)), reach), window, most_ahead)),
+    // Whole tiles would leave a short context with too few workgroups for a large machine.
+    LET(split_tile, MOST_SPLIT_TILE / choose(2 * T * H * segments <= workers * MOST_SPLIT_TILE, 2, 1)),
+    // A tile has as many tokens as the mean sequence, if there are still several tiles for each worker.
+    LET(tile,
+        min(choose(span, 1, ceil_div(T, B)) * heads,
+            choose(T <= FEW_TOKENS, split_tile, min(round_up(ceil_div(T* H, 4 * workers), TILE_UNIT), MOST_TILE)))),
+    LET(tiles, ceil_div(T * heads, tile)),
+    // The table may be far wider than the sequences, so beyond a point a workgroup takes several segments.
+    LET(splits,
+        choose(segments * T * H * width <= MOST_SPLIT_FLOATS,
+               min(segments, ceil_div(choose(T <= FEW_TOKENS, ENOUGH_WORKGROUPS, min(2 * workers, ENOUGH_WORKGROUPS)),
+                                      tiles*(H / heads))),
+               1)),
+    LET(slots, choose(splits == 1, 1, segments)), OUT float sums[slots][T * H][width], OUT float states[slots][T * H][2],
+    OUT int32_t extents[T][H],
+    WORKSPACE(workers, ROWS_BYTES(tile, depth) + SUMS_BYTES(tile, width) + ROOM_BYTES(depth, width) +
+                           choose(pool, SPAN_PAGES * BLOCK * (depth + width) * 2, 0)),
+    // On one axis, with the heads outermost, so that the shards share out the KV heads.
+    GRID(workgroup, H / heads * splits * tiles)) {
   const Size head_groups = H / heads, head_group = workgroup / tiles / splits, split = workgroup / tiles % splits;
   const Size start = workgroup % tiles * tile, end = min(start + tile, T * heads);
   const Size kv_head = head_group * kv_heads / head_groups, stream = head_group * streams / head_groups;
@@ -100,14 +101,14 @@ MICROKERNEL(attend, Size T, Size H, Size depth, const float queries[T][H][depth]
   uint8_t* unused = OWN_WORKSPACE;
   void *words = take(&unused, ROWS_BYTES(tile, depth)), *room = take(&unused, ROOM_BYTES(depth, width));
   QueryTile own;
-  own.width = width, own.sight = window ? window : INT32_MAX, own.sums = take(&unused, SUMS_BYTES(tile, width));
+  own.width = width, own.sums = take(&unused, SUMS_BYTES(tile, width));
 
   // Each pass takes the next queries that read the same pages.
   ROLLED for (Size first = start, count; first < end; first += count) {
     const Size token = first / heads, sequence = sequence_of(OWN_BATCH, token);
     PageList list = {{OWN_BATCH, pages[layer][0][kv_head], sequence, 0, 0, kv_heads * page_size},
                      {*chosen[min(token, selections - 1)], items, span},
-                     chosen[min(sequence, selections - 1)][stream],
+                     chosen[min(span ? token : sequence, selections - 1)][stream],
                      pool ? 0 : items - 1,
                      bits,
                      page_size,
@@ -121,12 +122,14 @@ MICROKERNEL(attend, Size T, Size H, Size depth, const float queries[T][H][depth]
       if (span ? own_token != token : sequences[own_token] != sequences[token]) break;
       Size length = max(min(positions[own_token], M * BLOCK - 1) + 1, 0);  // A negative position sees nothing.
       if (pool) list.selection.seen = max(list.selection.seen, length /= pool);
-      own.lengths[count] = span ? selected_count(list.selection) : length;
+      own.firsts[count] = window ? max(length - window, 0) : 0;
+      if (most_ahead) length = min(length + clamped(lookahead[own_token], most_ahead), M * BLOCK);
+      own.lengths[count] = pool && span ? selected_count(list.selection) : length;
       rows[count] = own_token * H + head_group * heads + (first + count) % heads;
       longest = max(longest, own.lengths[count]);
     }
     const Size item_count = list.last_item + max(ceil_div(longest, BLOCK) - page_at(&list, list.last_item), 0);
-    const Segments cut = {window, max(own.lengths[0] - own.sight, 0) / BLOCK};
+    const Segments cut = {window, own.firsts[0] / BLOCK};
     const Size used = min(segment_count(cut, item_count), segments);
     ROLLED for (Size r = 0; split == 0 && r < count; ++r)
       (*extents)[rows[r]] = splits == 1 ? 1 : used;

@@ -1,15 +1,14 @@
 // The gated delta net. A row of `C` channels holds the queries and keys of `key_heads` heads of `K`, and then
 // the values of `value_heads` heads of `V`.
 #pragma once
-#include "shared/recurrence.h"
+#include "shared/convolution.h"
 
 #define DELTA_HEADS Size key_heads, Size K, Size value_heads, Size V
 
-// A causal convolution of each channel, and SiLU. Each query and key then gets the length 1. The state is the
-// last `taps` - 1 rows, and `weights` are [taps][C]. A workgroup takes one head of one sequence.
-MICROKERNEL(convolve, STATES, Size T, Size C, const float x[T][C], Size weight_count, const float weights[weight_count],
-            DELTA_HEADS, LET(taps, weight_count / C), OUT float y[T][C], ELEMENTWISE(sigmoid),
-            GRID(head, 2 * key_heads + value_heads), EACH_SEQUENCE) {
+// A causal convolution, and SiLU. Each query and key then gets the length 1. A workgroup takes one head of one
+// sequence.
+MICROKERNEL(convolve, STATES, Size T, Size C, const float x[T][C], TAPS, DELTA_HEADS, OUT float y[T][C],
+            ELEMENTWISE(sigmoid), GRID(head, 2 * key_heads + value_heads), EACH_SEQUENCE) {
   const bool is_value = head >= 2 * key_heads;
   const Size first = is_value ? 2 * key_heads * K + (head - 2 * key_heads) * V : head * K,
              end = first + (is_value ? V : K);
@@ -17,13 +16,7 @@ MICROKERNEL(convolve, STATES, Size T, Size C, const float x[T][C], Size weight_c
     float *old = OLD_STATE(token), *updated = NEW_STATE(token);
     f32x16 squares = 0;
     ROLLED for (Size at = first; at < end; at += 16) {
-      f32x16 later = load_16(&x[token][at]), sum = later * load_16(weights + (taps - 1) * C + at);
-      // From the newest row to the oldest, each gives its place to the one after it.
-      for (Size tap = taps - 2; tap >= 0; --tap) {
-        const f32x16 earlier = load_16(old + tap * C + at);
-        store_16(updated + tap * C + at, later);
-        sum = FMA(earlier, load_16(weights + tap * C + at), sum), later = earlier;
-      }
+      const f32x16 sum = convolve_16(load_16(&x[token][at]), old + at, updated + at, weights + at, taps, C);
       const f32x16 output = sum * apply(sigmoid, sum);
       store_16(&y[token][at], output);
       squares = FMA(output, output, squares);

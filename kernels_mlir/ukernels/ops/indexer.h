@@ -139,57 +139,108 @@ MICROKERNEL(rate_entries, Size T, Size heads, Size words, const int32_t queries[
   }
 }
 
+typedef float WideKeys[LANES][WIDEST_INDEX_KEY + 16];
+
+// Returns a query's products with LANES keys.
+INLINE f32v multiply_exactly(const float* query, Size D, const WideKeys keys) {
+  f32v dots[LANES] = {};
+  ROLLED for (Size at = 0; at < D; at += LANES) {
+    const f32v factors = load(query + at);
+    UNROLL for (int n = 0; n < LANES; ++n)
+      dots[n] = multiply_add(factors, load(keys[n] + at), dots[n]);
+  }
+  return reduce_each(true, dots);
+}
+
+// One token's query, with the keys that it rates.
+typedef struct {
+  Entries entries;
+  const float *queries, *weights;
+  Size heads, bits;
+} Rater;
+
 // Returns the ratings in f32 of LANES keys.
-static f32v rate_exactly(const float* queries, const float* weights, Size H, Size D,
-                         const float keys[LANES][WIDEST_INDEX_KEY + 16]) {
+static f32v rate_exactly(const Rater* rater, const WideKeys keys) {
+  const Size D = rater->entries.channels;
   f32v totals = 0;
-  ROLLED for (Size head = 0; head < H; ++head) {
-    f32v dots[LANES] = {};
-    ROLLED for (Size at = 0; at < D; at += LANES) {
-      const f32v query = load(queries + head * D + at);
-      UNROLL for (int n = 0; n < LANES; ++n)
-        dots[n] = multiply_add(query, load(keys[n] + at), dots[n]);
-    }
-    const f32v sums = reduce_each(true, dots);
-    totals = multiply_add(LARGER(sums, 0), weights[head], totals);
+  ROLLED for (Size head = 0; head < rater->heads; ++head) {
+    const f32v sums = multiply_exactly(rater->queries + head * D, D, keys);
+    totals = multiply_add(LARGER(sums, 0), rater->weights[head], totals);
   }
   return totals;
 }
 
-// Lists the `most` entries that each token rates best, or all that it sees, in ascending order.
-MICROKERNEL(keep_best_entries, Size T, Size capacity, const int32_t estimates[T][capacity], Size H, Size D,
-            const float queries[T][H][D], const float weights[T][H], PAGES(const), Size bits, Size layer, BATCH(T),
-            Size pool, Size most, LET(room, round_up(most + DOUBTFUL_RANKS(most), 16)), OUT int64_t selected[T][most],
-            SCRATCH int64_t candidates[T][room], SCRATCH int32_t ratings[T][room], GRID(token, T)) {
-  const Size seen = (position_of(OWN_BATCH, token) + 1) / pool, count = min(seen, most + DOUBTFUL_RANKS(most));
-  ROLLED for (Size entry = 0; seen <= most && entry < seen; ++entry)
-    selected[token][entry] = entry;
-  if (seen <= most) return;
-
-  OUTLINE list_highest(estimates[token], seen, count, candidates[token]);
-  int32_t *own = ratings[token], beyond_doubt = INT32_MAX;
-  ROLLED for (Size i = 0; i < room; ++i)
-    own[i] = i < count ? estimates[token][candidates[token][i]] : INT32_MIN;
-  const Size certain = most - DOUBTFUL_RANKS(most);
+// Lists the `most` best of so many `blocks` in ascending order. A block has `size` entries, and the rating of its best.
+// One whose estimate is INT32_MIN stays last.
+INLINE void keep_best(const Rater* rater, const int32_t* estimates, Size blocks, Size size, Size most,
+                      int64_t* candidates, int32_t* ratings, int64_t* selected) {
+  const Size count = min(blocks, most + DOUBTFUL_RANKS(most)), certain = most - DOUBTFUL_RANKS(most);
+  OUTLINE list_highest(estimates, blocks, count, candidates);
+  ROLLED for (Size i = 0; i < round_up(count, 16); ++i)
+    ratings[i] = i < count ? estimates[candidates[i]] : INT32_MIN;
+  int32_t beyond_doubt = INT32_MAX;
   OUTLINE if (certain > 0)
-    beyond_doubt = find_cutoff(own, 0, count, certain);
-  const Entries entries = OWN_ENTRIES(sequence_of(OWN_BATCH, token), 0);
-  ROLLED for (Size next = 0; next < count;) {
-    _Alignas(CACHE_LINE) float keys[LANES][WIDEST_INDEX_KEY + 16];
+    beyond_doubt = find_cutoff(ratings, 0, count, certain);
+  ROLLED for (Size next = 0; next < count * size;) {
+    _Alignas(CACHE_LINE) WideKeys keys;
     Size places[LANES], taken = 0;
-    ROLLED for (; next < count && taken < LANES; ++next) {
-      if (own[next] <= beyond_doubt) places[taken++] = next;
-      own[next] = INT32_MAX;
+    ROLLED for (; next < count * size && taken < LANES; ++next) {
+      const int32_t estimate = estimates[candidates[next / size]];
+      if (estimate <= beyond_doubt && estimate != INT32_MIN) places[taken++] = next;
+      if (next % size == 0) ratings[next / size] = estimate > beyond_doubt ? INT32_MAX : INT32_MIN;
     }
     if (!taken) break;
-    ROLLED for (int n = 0; n < LANES; ++n)
-      widen_entry(entry_at(&entries, candidates[token][places[min(n, taken - 1)]]), bits, D, keys[n]);
+    ROLLED for (int n = 0; n < LANES; ++n) {
+      const Size place = places[min(n, taken - 1)], entry = candidates[place / size] * size + place % size;
+      widen_entry(entry_at(&rater->entries, entry), rater->bits, rater->entries.channels, keys[n]);
+    }
     f32v exact;
-    OUTLINE exact = rate_exactly(*queries[token], weights[token], H, D, keys);
+    OUTLINE exact = rate_exactly(rater, keys);
     ROLLED for (Size n = 0; n < taken; ++n)
-      own[places[n]] = sort_key(exact[n]);
+      ratings[places[n] / size] = max(ratings[places[n] / size], sort_key(exact[n]));
   }
-  OUTLINE list_highest(own, count, most, selected[token]);
+  OUTLINE list_highest(ratings, count, most, selected);
   ROLLED for (Size i = 0; i < most; ++i)
-    selected[token][i] = candidates[token][selected[token][i]];
+    selected[i] = candidates[selected[i]];
+}
+
+// The parameters of a choice among the results of `rate_entries`, and the token's `Rater` in its body.
+#define CHOOSING                                                                                             \
+  Size T, Size capacity, const int32_t estimates[T][capacity], Size H, Size D, const float queries[T][H][D], \
+      const float weights[T][H], PAGES(const), Size bits, Size layer, BATCH(T), Size pool, Size most,        \
+      LET(room, round_up(most + DOUBTFUL_RANKS(most), 16)), OUT int64_t selected[T][most],                   \
+      SCRATCH int64_t candidates[T][room], SCRATCH int32_t ratings[T][room], GRID(token, T)
+#define OWN_RATER \
+  (Rater) { OWN_ENTRIES(sequence_of(OWN_BATCH, token), 0), *queries[token], weights[token], H, bits }
+
+// Lists the `most` entries that each token rates best, or all that it sees, in ascending order.
+MICROKERNEL(keep_best_entries, CHOOSING) {
+  const Size seen = (position_of(OWN_BATCH, token) + 1) / pool;
+  ROLLED for (Size entry = 0; seen <= most && entry < seen; ++entry)
+    selected[token][entry] = entry;
+  if (seen > most)
+    keep_best(&OWN_RATER, estimates[token], seen, 1, most, candidates[token], ratings[token], selected[token]);
+}
+
+// Lists the `most` best blocks of `size` entries before each token's newest block, if it has more than that.
+MICROKERNEL(keep_candidate_blocks, CHOOSING, Size size, SCRATCH int32_t peaks[T][round_up(capacity / size, 16)]) {
+  const Size count = ((position_of(OWN_BATCH, token) + 1) / pool - 1) / size;
+  if (count <= most) return;
+  ROLLED for (Size block = 0; block < round_up(count, 16); ++block) {
+    int32_t peak = INT32_MIN;
+    for (Size i = 0; i < size && block < count; ++i) peak = max(peak, estimates[token][block * size + i]);
+    peaks[token][block] = peak;
+  }
+  keep_best(&OWN_RATER, peaks[token], count, size, most, candidates[token], ratings[token], selected[token]);
+}
+
+// Gives the lowest estimate to the entries in the blocks that `keep_candidate_blocks` did not keep.
+MICROKERNEL(hide_other_blocks, Size T, Size capacity, INOUT int32_t estimates[T][capacity], Size most,
+            const int64_t kept[T][most], const int64_t positions[T], Size pool, Size size, GRID(token, T)) {
+  const Size count = (min((clamped(positions[token], INT32_MAX) + 1) / pool, capacity) - 1) / size;
+  ROLLED for (Size block = 0, next = 0; block < count && count > most; ++block) {
+    const bool is_kept = next < most && kept[token][next] == block;
+    for (Size i = 0; i < size && !is_kept; ++i) estimates[token][block * size + i] = INT32_MIN;
+    next += is_kept;
+  }
 }

@@ -128,7 +128,7 @@ MICROKERNEL(attend_expanded, Size T, Size H, Size nope, const float queries[T][H
     QueryTile* tile = &tiles[done / MOST_TILE];
     void* words = take(&unused, ROWS_BYTES(MOST_TILE, depth));
     tile->rows = new_rows(method, false, min(tokens - done, MOST_TILE), depth, scale * LOG2_E, words, room);
-    tile->width = V, tile->sight = INT32_MAX, tile->sums = take(&unused, SUMS_BYTES(MOST_TILE, V));
+    tile->width = V, tile->sums = take(&unused, SUMS_BYTES(MOST_TILE, V));
     ROLLED for (Size r = 0, token = first_token + done; r < tile->rows.count; ++r, ++token) {
       const Size later = min(token + 4, T - 1);  // A head's rows are too far apart for the hardware to foresee.
       ROLLED for (Size at = 0; at < depth; at += 16) {
@@ -136,7 +136,7 @@ MICROKERNEL(attend_expanded, Size T, Size H, Size nope, const float queries[T][H
         store_16(query + at, load_16(at < nope ? &queries[token][head][at] : &rotary_queries[token][head][at - nope]));
       }
       OUTLINE set_row(&tile->rows, r, query);
-      tile->lengths[r] = position_of(batch, token) + 1;
+      tile->firsts[r] = 0, tile->lengths[r] = position_of(batch, token) + 1;
     }
     begin_segment(tile);
   }

@@ -75,3 +75,14 @@ MICROKERNEL(add_both_and_normalize, RESIDUAL, const float update[T][H], const fl
   normalize_row(sum[row], add_to_row(x[row], added, H, sum[row]), H, norm_weight, epsilon, normed[row], encoded[row],
                 width);
 }
+
+// Normalizes each `D` channels of a row by themselves, as Mamba-2 does, and gives only their encoding.
+MICROKERNEL(normalize_groups, Size T, Size C, const float x[T][C], Size D, const float norm_weight[C], float epsilon,
+            Size width, OUT int32_t encoded[T][ROW_STRIDE(C, width)], GRID(part, C / D), GRID(row, T)) {
+  f32x32 squares = 0;
+  ROLLED for (Size at = part * D; at < (part + 1) * D; at += GROUP)
+    squares = FMA(load_32(&x[row][at]), load_32(&x[row][at]), squares);
+  const float factor = inverse_rms(sum_32(squares), D, epsilon);
+  ROLLED for (Size at = part * D; at < (part + 1) * D; at += GROUP)
+    encode_group(load_32(&x[row][at]) * factor * load_32(norm_weight + at), encoded[row], at / GROUP, width);
+}

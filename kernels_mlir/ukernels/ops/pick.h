@@ -11,6 +11,13 @@
 DEFINE_PICK(pick_rows, float)
 DEFINE_PICK(pick_encoded_rows, int32_t)
 
+// Puts the columns of `rows` from `first` on at their `places` in x, or adds them there. Places beyond x are skipped.
+MICROKERNEL(place_rows, Size T, Size H, INOUT float x[T][H], Size P, Size N, const float rows[P][N],
+            const int64_t places[P], Size first, bool adds, GRID(row, P)) {
+  const Size token = clamped(places[row], T);
+  for (Size at = 0; at < H && token < T; ++at) x[token][at] = rows[row][first + at] + (adds ? x[token][at] : 0);
+}
+
 MICROKERNEL(pick_integers, Size T, const int64_t x[T], Size P, const int64_t picks[P], OUT int64_t y[P]) {
   ROLLED for (Size i = 0; i < P; ++i)
     y[i] = x[clamped(picks[i], T - 1)];

@@ -2,6 +2,7 @@
 #pragma once
 #include "executor/executor.h"
 #include "ops/activate.h"
+#include "ops/block_indexer.h"
 #include "ops/block_selection.h"
 #include "ops/block_summaries.h"
 #include "ops/delta_net.h"
@@ -11,6 +12,7 @@
 #include "ops/fit_w4a8.h"
 #include "ops/hyper_connections.h"
 #include "ops/indexer.h"
+#include "ops/mamba.h"
 #include "ops/ngrams.h"
 #include "ops/pick.h"
 #include "ops/pooling.h"
@@ -19,4 +21,5 @@
 #include "ops/rope.h"
 #include "ops/routing.h"
 #include "ops/sampling.h"
+#include "ops/short_conv.h"
 #include "ops/store.h"

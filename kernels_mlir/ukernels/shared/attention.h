@@ -62,10 +62,10 @@ INLINE void end_products(Method method) {
 
 // Starts every query's softmax anew.
 INLINE void begin_segment(QueryTile* tile) {
-  tile->shortest = INT32_MAX, tile->longest = 0;
+  tile->shortest = INT32_MAX, tile->longest = tile->latest_first = 0;
   ROLLED for (Size r = 0; r < tile->rows.count; ++r) {
     tile->shortest = min(tile->shortest, tile->lengths[r]), tile->longest = max(tile->longest, tile->lengths[r]);
-    tile->maxima[r] = NO_MAXIMUM;
+    tile->latest_first = max(tile->latest_first, tile->firsts[r]), tile->maxima[r] = NO_MAXIMUM;
     ROLLED for (Size at = 0; at < SUMS_STRIDE(tile->width); at += 16)
       store_16(sums_of(tile, r) + at, 0);
   }

@@ -36,16 +36,16 @@ typedef struct {
 #define ROOM_BYTES(depth, width) (BLOCK * (round_up(depth, 16) + width + 80) * 2)
 #endif
 
-// Query r sees the last `sight` of lengths[r] tokens.
+// Query r sees the positions from firsts[r] up to lengths[r].
 typedef struct {
   QueryRows rows;
-  Size width, sight, shortest, longest;
+  Size width, latest_first, shortest, longest;
   float* sums;  // Of each row, and after them a vector whose lanes add up to its total weight.
   float maxima[MOST_TILE];
-  int32_t lengths[MOST_TILE];
+  int32_t firsts[MOST_TILE], lengths[MOST_TILE];
 } QueryTile;
 
-#define TILE_BYTES (MOST_TILE * 8 + 128)
+#define TILE_BYTES (MOST_TILE * 12 + 128)
 _Static_assert(sizeof(QueryTile) <= TILE_BYTES, "a workspace must have room for it");
 #define SUMS_STRIDE(width) (width + 16)
 #define SUMS_BYTES(count, width) (round_up(count, 32) * SUMS_STRIDE(width) * 4)
@@ -70,19 +70,18 @@ INLINE float maximum_for(QueryTile* tile, Size r, f32v peaks) {
 }
 
 INLINE Sight sight_of(const QueryTile* tile, Size r, Size start) {
-  const Size seen = tile->lengths[r] - start;
-  return (Sight){min(max(seen - tile->sight, 0), BLOCK), min(max(seen, 0), BLOCK)};
+  return (Sight){min(max(tile->firsts[r] - start, 0), BLOCK), min(max(tile->lengths[r] - start, 0), BLOCK)};
 }
 
 // Tells whether every query sees all of the page that begins at position `start`.
 INLINE bool sees_all(const QueryTile* tile, Size start) {
-  return start + BLOCK <= tile->shortest && start >= tile->longest - tile->sight;
+  return start + BLOCK <= tile->shortest && start >= tile->latest_first;
 }
 
 // Tells whether any of the queries from `first` up to `end` sees some of that page.
 INLINE bool sees_any(const QueryTile* tile, Size first, Size end, Size start) {
   ROLLED for (Size r = end - 1; r >= first; --r) {
-    if (tile->lengths[r] > start && tile->lengths[r] - tile->sight < start + BLOCK) return true;
+    if (tile->lengths[r] > start && tile->firsts[r] < start + BLOCK) return true;
   }
   return false;
 }

@@ -11,9 +11,9 @@
                  min(ceil_div(pages, 8) + 32, ceil_div(pages, 16) + 48)), \
              ceil_div(pages, 32) + 64))
 #define WINDOW_SEGMENT_PAGES(window) max(ceil_div(window, 16 * BLOCK), 2)
-// The most segments that a tile can see, of so many pages. A `window` of 0 is none.
-#define MOST_SEGMENTS(pages, window)                                                                   \
-  choose(window != 0, ceil_div(ceil_div(window + MOST_TILE, BLOCK), WINDOW_SEGMENT_PAGES(window)) + 1, \
+// The most segments that a tile can see, of so many pages. A `window` of 0 is none, and queries may see `ahead`.
+#define MOST_SEGMENTS(pages, window, ahead)                                                                    \
+  choose(window != 0, ceil_div(ceil_div(window + ahead + MOST_TILE, BLOCK), WINDOW_SEGMENT_PAGES(window)) + 1, \
          GROWING_SEGMENTS(pages))
 
 typedef struct {

@@ -5,7 +5,7 @@ The `gguf` package's reader takes seconds over a vocabulary, and believes every 
 
 import re
 import struct
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,9 @@ _SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 # What lies beside a model: hidden files, vision encoders, importance matrices, and heads that draft for it.
 _SIDECAR = re.compile(r"^\.|mmproj|(^|[-_.])imatrix(\.gguf$|_)|^(imatrix|mtp|eagle3|dflash|dspark)[-_.]", re.IGNORECASE)
 _DRAFT_HEAD = re.compile(r"^mtp[-_.].*\.gguf$", re.IGNORECASE)
-_WORD = re.compile(r"[^-]+")
+_MMPROJ = re.compile(r"^(?!\.).*mmproj.*\.gguf$", re.IGNORECASE)
+_WORD = re.compile(r"[a-z0-9]+")
+_NOT_MODEL = re.compile(r"(?<![a-z0-9])(gguf|mmproj|model|ud|i1|b?fp?(16|32)|([it]?q\d|(mx|nv)fp4)\w*)(?![a-z0-9])")
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 # Far above any real model.
@@ -47,8 +49,7 @@ def shard_names(name: str) -> list[str]:
 
 def only_model(place: object, names: Iterable[str]) -> str | None:
     """Returns the first file of the GGUF model among these files, if there is one."""
-    files = (name for name in names if name.lower().endswith(".gguf") and not _SIDECAR.search(Path(name).name))
-    models = sorted({shard_names(name)[0] for name in files})
+    models = sorted({shard_names(name)[0] for name in names if _is_model(name)})
     if len(models) > 1:
         raise CheckpointError(f"{place} holds several GGUF models; name one of: {', '.join(models)}")
     return models[0] if models else None
@@ -58,14 +59,35 @@ def is_draft_head(file: Path) -> bool:
     return bool(_DRAFT_HEAD.search(file.name))
 
 
-def sidecars(model: str, names: Iterable[str], most: int | None = None) -> list[str]:
+def is_mmproj(file: Path) -> bool:
+    return bool(_MMPROJ.search(file.name))
+
+
+def draft_heads(model: str, names: Iterable[str]) -> list[str]:
     """Lists the draft heads among these files, first those whose names are most like the model's."""
+    heads = {shard_names(name)[0] for name in names if is_draft_head(Path(name))}
+    return sorted(heads, key=lambda name: (-len(_words(name) & _words(model)), "q8_0" not in name.lower(), name))
 
-    def preference(name: str) -> tuple[int, bool, str]:
-        shared_words = set(_WORD.findall(Path(name).stem.lower())) & set(_WORD.findall(Path(model).stem.lower()))
-        return -len(shared_words), "q8_0" not in name.lower(), name
 
-    return sorted({shard_names(name)[0] for name in names if is_draft_head(Path(name))}, key=preference)[:most]
+def mmprojs(model: str, names: Collection[str]) -> list[str]:
+    """Lists the mmproj files that may belong to a model, those with 16-bit weights first.
+
+    Another model's tower could fit and give nonsense. So the file's name must be within the model's, or else name no
+    model, and then all models among these files must have one name.
+    """
+    others = {frozenset(_words(name)) for name in names if _is_model(name)} - {frozenset(_words(model))}
+    files = [name for name in names if is_mmproj(Path(name))]
+    own = [name for name in files if _words(name) <= _words(model) and (_words(name) or not others)]
+    return sorted(own, key=lambda name: (-len(_words(name)), "f16" not in name.lower(), name.lower()))
+
+
+def _is_model(name: str) -> bool:
+    return name.lower().endswith(".gguf") and not _SIDECAR.search(Path(name).name)
+
+
+def _words(name: str) -> set[str]:
+    """Returns the words of a file's name that tell its model."""
+    return set(_WORD.findall(_NOT_MODEL.sub("", _SHARD.sub("", Path(name).name.lower()))))
 
 
 def read_header(file: OpenFile) -> tuple[dict[str, Any], dict[str, StoredTensor]]:

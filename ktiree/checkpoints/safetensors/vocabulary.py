@@ -16,6 +16,7 @@ TEXT_FILES = (
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "chat_template.json",
     "generation_config.json",
 )
 _SURROGATE = re.compile(r"[\ud800-\udfff]")  # JSON can spell half of a pair.
@@ -82,7 +83,7 @@ def _special_tokens(folder: Path, settings: dict[str, Any]) -> dict[str, str]:
 def _template_source(folder: Path, settings: dict[str, Any]) -> str | None:
     if (file := folder / "chat_template.jinja").exists():
         return read_text(file)
-    source = settings.get("chat_template")
+    source = (settings | read_json(folder / "chat_template.json", optional=True)).get("chat_template")
     if isinstance(source, list):
         named = {str(entry.get("name")): entry.get("template") for entry in source if isinstance(entry, dict)}
         if len(named) == len(source) and all(isinstance(template, str) for template in named.values()):

@@ -12,9 +12,7 @@ from ktiree.modeling.mlir import Value
 from ktiree.modeling.operators import Heads, ModelBuilder, RMSNorm
 from ktiree.modeling.rope import Rope
 from ktiree.modeling.step import Step
-from ktiree.runtime.buffers import Array
 from ktiree.utils.arguments import multiple, require
-from ktiree.weights.matrix import Matrix
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,7 +89,7 @@ class Attention(Mixer):
         start = 0
         for role, order in orders.items():
             rows = range(start, start := start + outputs[role])
-            matrix, bias = self._part_of_qkv(w, role, rows, sum(outputs.values()))
+            matrix, bias = w.part_of_qkv(role, rows, sum(outputs.values()), has_bias=self.qkv_bias)
             parts = {role: order}
             if role == "query" and self.output_gate:
                 parts["output_gate"] = in_each_head(np.arange(size, query_size), heads, query_size)
@@ -110,20 +108,6 @@ class Attention(Mixer):
         w.add_linear("output", w.hidden_size, heads * size, bias=self.output_bias, min_bits=6)
         if self.indexer:
             self._load_indexer(w, self.indexer)
-
-    def _part_of_qkv(self, w: WeightLoader, role: str, rows: range, outputs: int) -> tuple[Matrix, Array | None]:
-        """Finds a matrix and its bias. Each is stored alone, or as `rows` of a fused one with so many `outputs`."""
-        fused = w.stems("query_key_value")[0] if w.has("query_key_value") else None
-        own, bias = w.stems(role)[0], None
-        if self.qkv_bias and fused and f"{fused}.bias" in w.tensors.stored:
-            bias = w.values(role, outputs, names=[f"{fused}.bias"])[rows.start : rows.stop]
-            w.tensors.used.add(f"{own}.bias")
-        elif self.qkv_bias:
-            bias = w.values(role, len(rows), names=[f"{own}.bias"])
-        if not fused:
-            return w.matrix(role, len(rows), w.hidden_size), bias
-        w.tensors.ignore_duplicates(own)
-        return w.matrix("query_key_value", outputs, w.hidden_size).rows(rows), bias
 
     def _load_indexer(self, w: WeightLoader, indexer: Indexer) -> None:
         size, roles = indexer.head_dim, ("index_query", "index_key")

@@ -66,8 +66,9 @@ class MLP(Op):
             operands |= {f"{name}_bias": bias, "is_biased": self.bias}
         return operands
 
-    def load_weights(self, w: WeightLoader, prefix: str = "") -> None:
-        widening = self.intermediate_size, w.hidden_size
+    def load_weights(self, w: WeightLoader, prefix: str = "", width: int = 0) -> None:
+        """Its input and its result are as wide as the model, unless a `width` is given."""
+        widening = self.intermediate_size, width or w.hidden_size
         shapes, matrices = {"gate": widening, "up": widening, "down": widening[::-1]}, {}
         for role in MLP_ROLES if self.activation.gated else ("up", "down"):
             if self.bias:

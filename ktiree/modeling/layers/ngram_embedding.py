@@ -43,7 +43,7 @@ class NgramEmbedding(Op):
         width = x.shape[1] or 0
         streams = width // b.hidden_size
         hashing = (b.integers(f"ngram_{role}") for role in ("multipliers", "head_sizes", "head_starts"))
-        rows = step.scan("ngram_tokens", "hash_ngrams", b.read("tokens"), *hashing, self.eos_token_id)
+        rows = step.scan("ngram_tokens", "hash_ngrams", b.read("tokens"), *hashing, self.eos_token_id, True)
         table = b.read("ngram_codes"), b.read("ngram_scales"), b.on_disk_layout().id
         heads = b.apply("embed", rows, *table, self.head_dim, 1.0)
         embedded = join_rows(b, heads, x, self.num_heads, self.head_dim)

@@ -7,9 +7,9 @@ export class ServerError extends Error {
   }
 }
 
-export async function modelName(key) {
+export async function servedModel(key) {
   const response = await request("v1/models", key);
-  return (await response.json()).data[0].id;
+  return (await response.json()).data[0];
 }
 
 /** Yields the chunks of a streamed chat completion, and throws unless the stream reaches its end. */

@@ -1,6 +1,7 @@
 // The conversation, and the controls around it.
 
-import { chatChunks, modelName } from "./api.js";
+import { chatChunks, servedModel } from "./api.js";
+import { attach, attachFiles, preview, takeAttachments } from "./attachments.js";
 import { showMarkdown } from "./markdown.js";
 
 const KEY_ITEM = "ktiree-api-key";
@@ -129,9 +130,14 @@ function showError(error) {
 }
 
 async function send() {
-  const content = input.value;
-  if (running || !content.trim()) return;
-  const question = Object.assign(fromTemplate("question"), { textContent: content });
+  if (running) return;
+  const text = input.value;
+  const images = takeAttachments();
+  if (!text.trim() && !images.length) return;
+  const question = fromTemplate("question");
+  question.append(...images.map(preview), text);
+  const parts = images.map((url) => ({ type: "image_url", image_url: { url } }));
+  const content = images.length ? [...parts, { type: "text", text }] : text;
   const asked = [...messages, { role: "user", content }];
   const reply = new Reply();
   const controller = new AbortController();
@@ -154,7 +160,8 @@ async function send() {
     // Nothing was answered, so the question goes back to be edited or sent again.
     question.remove();
     reply.element.remove();
-    setInput([content, input.value].filter(Boolean).join("\n"));
+    setInput([text, input.value].filter(Boolean).join("\n"));
+    images.forEach(attach);
   } else {
     reply.end(note);
     messages = [...asked, reply.message];
@@ -173,7 +180,9 @@ function newChat() {
 /** Asks for the model's name, which also shows whether the key is right. */
 async function connect() {
   try {
-    document.title = byId("model").textContent = await modelName(apiKey);
+    const model = await servedModel(apiKey);
+    document.title = byId("model").textContent = model.id;
+    byId("attach").hidden = !model.input_modalities.includes("image");
     byId("key-form").hidden = true;
     input.focus();
   } catch (error) {
@@ -208,6 +217,12 @@ input.addEventListener("keydown", (event) => {
   send();
 });
 input.addEventListener("input", fitInput);
+input.addEventListener("paste", (event) => byId("attach").hidden || attachFiles(event.clipboardData.files));
+byId("attach").addEventListener("click", () => byId("files").click());
+byId("files").addEventListener("change", ({ target }) => {
+  attachFiles(target.files);
+  target.value = ""; // So that the same file can be chosen again.
+});
 byId("stop").addEventListener("click", () => running?.abort());
 byId("new-chat").addEventListener("click", newChat);
 

@@ -1,0 +1,69 @@
+"""Emits a vision tower's module. Each entry point takes a chunk of patches, so that no call is long."""
+
+from ktiree.modeling.layer_cache import LayerCache, Operands
+from ktiree.modeling.mlir import INDEX, Type, Value, tensor
+from ktiree.modeling.operators import ModelBuilder
+from ktiree.modeling.vision.stages import Stage
+from ktiree.modeling.vision.tower import VisionTower
+
+
+def emit_tower(b: ModelBuilder, tower: VisionTower, output_size: int) -> None:
+    """Emits `embed_patches`, then `store_N` and `compute_N` for each layer, and a `merge_patches` for each projector."""
+    types = _argument_types(tower, output_size)
+
+    b.begin("embed_patches", types)
+    x = b.linear(b.read("patches"), "patches")
+    if tower.position_table:
+        table = b.vector("position_table", b.vector_length("position_table") // tower.hidden_size, tower.hidden_size)
+        x = b.convert(b.apply("add_positions", x, table, b.read("table_rows"), b.read("table_weights")), x.type)
+    b.write("next_residual", _through(b, tower.before_layers, "", x))
+    b.end()
+
+    for index in range(tower.num_layers):
+        b.begin(f"store_{index}", types)
+        cache = _cache(b, tower)
+        with b.layer(index):
+            tower.layer.store(b, cache, b.read("residual"))
+        b.end()
+
+        b.begin(f"compute_{index}", types)
+        cache = _cache(b, tower)
+        with b.layer(index):
+            x = tower.layer.forward(b, cache, b.read("residual"))
+        b.write("next_residual", x)
+        b.end()
+
+    for prefix, stages in tower.projectors.items():
+        b.begin(f"{prefix}merge_patches", types)
+        b.write("image_rows", _through(b, stages, prefix, b.read("residual")))
+        b.end()
+
+
+def _argument_types(tower: VisionTower, output_size: int) -> dict[str, Type]:
+    """docs/bundles.md explains each."""
+    return {
+        "patches": tensor("f32", None, tower.patch_width),
+        "table_rows": tensor("i64", None, None),
+        "table_weights": tensor("f32", None, None),
+        "residual": tensor("f32", None, tower.hidden_size),
+        "places": tensor("i64", None, 2),
+        "sequences": tensor("i64", None),
+        "positions": tensor("i64", None),
+        "block_tables": tensor("i64", None, None),
+        "pages": tensor("i16", 1, None, tower.layer.num_heads, None),
+        "cache_type": INDEX,
+        "next_residual": tensor("f32", None, tower.hidden_size),
+        "image_rows": tensor("f32", None, output_size),
+    }
+
+
+def _cache(b: ModelBuilder, tower: VisionTower) -> LayerCache:
+    addressing: Operands = {"layer": 0, "tables": b.read("block_tables"), "bits": b.read("cache_type")}
+    addressing |= {name: b.read(name) for name in ("sequences", "positions")}
+    return LayerCache(b, tower.layer.cache, 0, addressing, b.apply("worker_count"), sparse=False)
+
+
+def _through(b: ModelBuilder, stages: tuple[Stage, ...], prefix: str, x: Value) -> Value:
+    for stage in stages:
+        x = stage.apply(b, prefix, x)
+    return x
