@@ -89,5 +89,5 @@ NAMES = {
     "projector_up": "multi_modal_projector.linear_1",
     "projector_down": "multi_modal_projector.linear_2",
 }
-TENSORS, ARCHITECTURES = TensorMap(NAMES, "vision_tower.transformer.layers."), ["llama", "mistral4"]
+TENSORS, ARCHITECTURES = TensorMap(NAMES, "vision_tower.transformer.layers."), ["llama", "mistral3", "mistral4"]
 VISION = Vision(["mistral3"], Config, tower, lambda _: TENSORS, "pixtral", ARCHITECTURES, gguf_values, gguf_tensors)

@@ -27,6 +27,7 @@ from build_tools.benchmark.sharding import sharding
 from build_tools.benchmark.start_up import start_up
 from build_tools.benchmark.thread_scaling import thread_scaling
 from build_tools.benchmark.tool_calls import tool_calls
+from build_tools.benchmark.tower import tower
 from ktiree.tables.targets import cpu_name
 
 Benchmark = Callable[[ktiree.Runtime, Limits, argparse.Namespace], Results]
@@ -40,6 +41,7 @@ BENCHMARKS: dict[str, Benchmark] = {
     "indexer": lambda runtime, _, options: real_widths.indexer(runtime, options),
     "low-bit": lambda *context: real_widths.against_llama_bench(real_widths.LOW_BIT, *context),
     "ik-types": lambda *context: real_widths.against_llama_bench(real_widths.IK_TYPES, *context),
+    "tower": lambda runtime, _, options: tower(runtime, options),
     "paging": lambda runtime, _, options: paging(runtime, options),
     "many-cores": lambda runtime, _, options: many_cores.modelled(runtime, options),
     "host": lambda runtime, _, options: many_cores.host_time(runtime, options),

@@ -45,7 +45,7 @@ util.func public @{{ "pick_and_" if picks else "" }}attend_{{ type }}(%input: {{
   %none = arith.constant 0 : index
   %workers = ktiree.call @worker_count()
   %attended, %lse = ktiree.call @attention(%attending, %pages, %bits, %layer, {{ m.batch }}, %pages_to_read, %reach, %none, %none, %none,
-      %positions, %none, %scale, %V, %workers, %no_sinks, %false)
+      %positions, %none, %none, %scale, %V, %workers, %no_sinks, %false)
   {{ unfused("y", "%attended", "!heads") }}
   {{ m.convert("%result", "%y", "f32", type, "%T, %H, %V") }}
   util.return %result, %lse{{ ", %chosen" if picks else "" }} : {{ heads }}, !rows{{ picked }}

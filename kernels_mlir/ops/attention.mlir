@@ -7,10 +7,11 @@
 // With a %span other than 0, each token has its own list in %chosen, and otherwise each sequence.
 // With a %pool other than 0 the cache holds entries, and %chosen is each token's `Selection` of ukernels/shared/entries.h.
 // The generic target has no such form, and calls @gather_entries first.
+// %padding says how many channels at the end of each query and value are zero, and so need not be multiplied.
 // %workers is at least the number of the device's workers.
 {% set cache_arguments = "%queries: !heads, %pages: !pages, %bits: index, %layer: index, " ~ m.batch_arguments %}
 {% set softmax_arguments = "%chosen: !chosen, %reach: index, %window: index, %pool: index, %span: index, "
-    ~ "%lookahead: !integers, %most_ahead: index, %scale: f32, %V: index" %}
+    ~ "%lookahead: !integers, %most_ahead: index, %padding: index, %scale: f32, %V: index" %}
 {% set arguments = cache_arguments ~ ",\n    " ~ softmax_arguments ~ ", %workers: index, %sinks: !vector, %has_sinks: i1" %}
 {% if not target.tuned %}
 {% include "ops/linalg_attention.mlir" %}

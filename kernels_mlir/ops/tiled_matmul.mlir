@@ -2,15 +2,26 @@
 // Joins the microkernels of ukernels/ops/matmul.h into whole operators.
 
 // The form in which a weight of this layout needs its input. See ukernels/shared/encode.h.
+// One choice for each width, and not for each layout: IREE's analysis of dispatch arguments fails on a long chain.
+{% set masks = {} %}
+{% for layout in layouts %}
+{% set words = activation_words(layout, target) %}
+{% set _ = masks.update({words: masks.get(words, 0) + 2 ** layout.id}) %}
+{% endfor %}
 util.func private @encoded_width(%layout: index) -> index {
   %width_0 = arith.constant 0 : index
-{% for layout in layouts %}
-  %id_{{ loop.index }} = arith.constant {{ layout.id }} : index
-  %own_{{ loop.index }} = arith.constant {{ activation_words(layout, target) }} : index
-  %matches_{{ loop.index }} = arith.cmpi eq, %layout, %id_{{ loop.index }} : index
+  %zero = arith.constant 0 : i64
+  %one = arith.constant 1 : i64
+  %id = arith.index_cast %layout : index to i64
+  %bit = arith.shli %one, %id : i64
+{% for words, mask in masks | dictsort %}
+  %mask_{{ loop.index }} = arith.constant {{ mask }} : i64
+  %own_{{ loop.index }} = arith.constant {{ words }} : index
+  %shared_{{ loop.index }} = arith.andi %bit, %mask_{{ loop.index }} : i64
+  %matches_{{ loop.index }} = arith.cmpi ne, %shared_{{ loop.index }}, %zero : i64
   %width_{{ loop.index }} = arith.select %matches_{{ loop.index }}, %own_{{ loop.index }}, %width_{{ loop.index0 }} : index
 {% endfor %}
-  util.return %width_{{ layouts | length }} : index
+  util.return %width_{{ masks | length }} : index
 }
 
 // Encodes %x for two weights, of which the second reads it from %second_input on. Also returns the second's first encoded row.

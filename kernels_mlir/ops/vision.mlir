@@ -1,12 +1,14 @@
 {% import "ops/macros.mlir" as m %}
 // The steps of a vision tower that a text model lacks.
 
-// Adds to each patch a weighted sum of some rows of the position table.
-util.func private @add_positions(%x: !rows, %table: !rows, %indices: !table, %weights: !rows) -> !rows {
+// For each patch, a weighted sum of some rows of the position table.
+util.func private @sum_table_rows(%table: !rows, %indices: !table, %weights: !rows) -> !rows {
   {{ m.indices(1) }}
-  {{ m.sizes("%table", "!rows", "N") }}
+  {{ m.sizes("%table", "!rows", "N H") }}
   %last = arith.subi %N, %c1 : index
-  %y = linalg.generic {{ loops("tk,tk->th") }} ins(%indices, %weights : !table, !rows) outs(%x : !rows)
+  {{ m.sizes("%weights", "!rows", "T") }}
+  {{ m.filled("%zeros", "0.0", "f32", "!rows", "%T, %H") }}
+  %y = linalg.generic {{ loops("tk,tk->th") }} ins(%indices, %weights : !table, !rows) outs(%zeros : !rows)
       {{ m.tiled([4, 1024], [1, 32], [1]) }} {
   ^bb0(%index: i64, %weight: f32, %sum: f32):
     {{ m.clamped("%row", "%index", "%last") }}

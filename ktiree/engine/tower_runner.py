@@ -13,7 +13,7 @@ from ktiree.runtime.buffers import Array, Buffer, aligned, empty, reserve
 from ktiree.runtime.execution import ExecutionContext
 from ktiree.runtime.process import new_lock
 
-_CHUNK_PATCHES = 2048  # In one call, which other requests' steps wait for.
+_CHUNK_PATCHES = 1024  # In one call, which other requests' steps wait for.
 _MAX_SCORES = 2**24  # The generic target holds all those of a call at once.
 
 
@@ -79,7 +79,9 @@ class TowerRunner:
                 call(f"store_{layer}", chunk | {"positions": _buffer(own)})
                 yield
             for own, chunk in chunks:
-                call_and_swap(f"compute_{layer}", chunk, positions=_buffer(np.full_like(own, count - 1)))  # All see all.
+                call_and_swap(
+                    f"compute_{layer}", chunk, positions=_buffer(np.full_like(own, count - 1))
+                )  # All see all.
                 yield
                 for prefix in (prefix for prefix, source in sources.items() if source == layer):
                     results[prefix].append(empty((len(own) // tower.merge_size**2, self._output_size), np.float32))

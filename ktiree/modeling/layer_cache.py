@@ -108,9 +108,11 @@ class LayerCache:
             self._write("importance", importance)
         return rows
 
-    def attend_with_lse(self, queries: Value, scale: float, selected: Selected | None = None) -> list[Value]:
-        """Returns the heads and their log-sum-exp, for a softmax that spans several caches."""
-        operands = self._attending(scale, selected)
+    def attend_with_lse(
+        self, queries: Value, scale: float, selected: Selected | None = None, *, padding: int = 0
+    ) -> list[Value]:
+        """Returns the heads and their log-sum-exp. The last `padding` channels of queries and values must be zero."""
+        operands = self._attending(scale, selected) | {"padding": padding}
         return self._b.call("attention", queries, **operands, sinks=self._b.unused(), has_sinks=False)
 
     def _attending(self, scale: float, selected: Selected | None) -> Operands:
@@ -129,7 +131,7 @@ class LayerCache:
         assert isinstance(cache["tables"], Value)
         sizes: Operands = {"reach": b.size(cache["tables"], 1), "window": shape.window, "V": shape.value_dim}
         lookahead = b.read("lookahead") if self._max_lookahead else cache["positions"]  # The latter is not read.
-        sizes |= {"lookahead": lookahead, "most_ahead": self._max_lookahead}
+        sizes |= {"lookahead": lookahead, "most_ahead": self._max_lookahead, "padding": 0}
         return cache | choice | sizes | {"scale": scale, "workers": self.workers}
 
     def _store(self, kernel: str, keys: Value, values: Value, options: Operands) -> None:

@@ -41,7 +41,7 @@ def encode_with_placeholders(
     def marked(for_user: str) -> Chat:
         return chat.with_image_parts(lambda role, _: {"type": for_user if role == "user" else "text", "text": spelling})
 
-    for for_user in ("image", "text"):
+    for for_user in (Trusted("image"), "text"):  # The guard would take that word for the inside of `<image>`.
         try:
             tokens = text.encode_chat(marked(for_user), context, reserved=markers.placeholder)
         except (ArgumentError, CheckpointError):

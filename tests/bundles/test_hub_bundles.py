@@ -5,8 +5,10 @@ import json
 
 import pytest
 import tiny_models
+import tiny_towers
 from commands import mistake, run
 from local_hub import serving
+from tiny_towers import TOWERS
 
 import ktiree
 from ktiree.bundles.manifest import read_manifest
@@ -52,9 +54,12 @@ def test_a_false_manifest_is_refused_before_the_download(bundle, tmp_path):
     assert "weights.irpa" not in fetched
 
 
-@pytest.mark.parametrize("family", tiny_models.CONFIGS)
-def test_true_descriptions_pass(family, tmp_path):
-    contents = find_source(tiny_models.save(family, tmp_path), "f16", execution_of(None)).contents
+@pytest.mark.parametrize(
+    ("family", "sees"), [*((each, False) for each in tiny_models.CONFIGS), *((each, True) for each in TOWERS)]
+)
+def test_true_descriptions_pass(family, sees, tmp_path):
+    folder = tiny_towers.save(TOWERS[family], tmp_path) if sees else tiny_models.save(family, tmp_path)
+    contents = find_source(folder, "f16", execution_of(None)).contents
     check_contents(
         dataclasses.replace(contents, model=ModelSpec.from_json(json.loads(json.dumps(contents.model.to_json()))))
     )

@@ -175,7 +175,7 @@ def nested(depth):
         ({"tools": [WEATHER], "tool_choice": "other"}, "the name of a tool, not 'other'"),
         ({"tool_choice": "required"}, "there are no tools"),
         ({"template_args": {"messages": []}}, "template_args must be a dict"),
-        ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "parts of text"),
+        ({"messages": [{"role": "user", "content": [{"type": "audio"}]}]}, "parts of text"),
     ],
 )
 def test_bad_settings_are_named(model, settings, message):

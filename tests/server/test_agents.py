@@ -199,7 +199,7 @@ def test_a_history_of_built_in_tools_reaches_the_model(url, prompts):
         {"type": "reasoning", "summary": [], "content": None, "encrypted_content": None},
     ]
     answer(url, RESPONSES, {"input": [*HELLO, *items, *HELLO], "max_output_tokens": 1})
-    assert all(word in prompts[-1] for word in ("one", "two", "three", "input_image left out", "four;", "five"))
+    assert all(word in prompts[-1] for word in ("one", "two", "three", "image left out", "four;", "five"))
     blocks = [
         {"type": "server_tool_use", "id": "a", "name": "web_search", "input": {"query": "one"}},
         {

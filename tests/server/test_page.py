@@ -1,5 +1,6 @@
 """The chat page, in a headless Chromium, and who may call from a page."""
 
+import base64
 import json
 import re
 import shutil
@@ -8,7 +9,10 @@ import httpx
 import pytest
 import scripted
 import servers
+import tiny_towers
 from playwright.sync_api import expect, sync_playwright
+
+import ktiree
 
 CHAT = "/v1/chat/completions"
 MARKUP = '<img src=x onerror="document.title=1"><script>document.title=1</script>'
@@ -229,3 +233,25 @@ def test_which_origins_are_the_servers_own(model, access, host, origin, site, st
     headers = {"host": host, "origin": origin, "x-api-key": "key"} | ({"sec-fetch-site": site} if site else {})
     with servers.in_thread(model, **access) as url:
         assert httpx.post(f"{url}/tokenize", json={"prompt": "a"}, headers=headers).status_code == status
+
+
+def test_attached_images(page, url, tmp_path):
+    visit(page, url)
+    expect(button(page, "Attach an image")).to_be_hidden()
+    files = [tiny_towers.file_of(each) for each in tiny_towers.PICTURES]
+    model = ktiree.load(tiny_towers.save(tiny_towers.TOWERS["mistral3"], tmp_path))
+    with servers.in_thread(model, defaults={"max_tokens": 3}) as url:
+        visit(page, url)
+        with page.expect_file_chooser() as chooser:
+            button(page, "Attach an image").click()
+        chooser.value.set_files([{"name": "a.png", "mimeType": "image/png", "buffer": each} for each in files])
+        expect(page.locator("#attachments img")).to_have_count(2)
+        page.get_by_title("Remove this image").first.click()
+        (message,) = sent_messages(page, "Why?")
+        inline = f"data:image/png;base64,{base64.b64encode(files[1]).decode()}"
+        assert message["content"] == [
+            {"type": "image_url", "image_url": {"url": inline}},
+            {"type": "text", "text": "Why?"},
+        ]
+        expect(page.locator(".status")).to_contain_text("tokens")
+        assert page.locator(".question img").evaluate("image => image.naturalWidth") == 30

@@ -3,6 +3,7 @@
 Run as a script, this converts the folders that it is given, each to its name with `.gguf`.
 """
 
+import multiprocessing
 import subprocess
 import sys
 import tarfile
@@ -34,20 +35,40 @@ def convert(folders, mtp="without"):
     return [folder.with_suffix(".gguf") for folder in folders]
 
 
+def convert_towers(folders):
+    """Gives the mmproj files, in f32."""
+    subprocess.run([sys.executable, __file__, source(), "mmproj", *folders], check=True)
+    return [folder.with_suffix(".mmproj") for folder in folders]
+
+
 def _convert_here(source, mtp, folders):
     sys.path[:0] = [source, f"{source}/gguf-py"]
     import conversion
     import gguf
+    import transformers.models.auto.modeling_auto  # noqa: F401 (so that each fork need not)
 
-    for folder in map(Path, folders):
+    def convert_one(folder):
         config = conversion.ModelBase.load_hparams(folder, False)
+        if mtp == "mmproj":
+            kind = conversion.get_model_class(
+                conversion.get_model_architecture(config, conversion.ModelType.MMPROJ), True
+            )
+            kind(folder, gguf.LlamaFileType.ALL_F32, folder.with_suffix(".mmproj"), eager=True).write()
+            return
         if config.get("model_type") == "mistral4":  # It is registered only inside its multimodal wrapper.
             kind = conversion.get_model_class("Mistral3ForConditionalGeneration").Mistral4Model
         else:
             kind = conversion.get_model_class(conversion.get_model_architecture(config, conversion.ModelType.TEXT))
-        kind.set_vocab = kind._set_vocab_none  # It takes only the tokenizers of real models.
+        wrapped = [each for each in vars(kind).values() if isinstance(each, type)]
+        for each in {kind, *wrapped}:
+            each.set_vocab = each._set_vocab_none  # It takes only the tokenizers of real models.
         kind.no_mtp, kind.mtp_only = kind.supports_mtp_export and mtp == "without", mtp == "only"
         kind(folder, gguf.LlamaFileType.ALL_F32, folder.with_suffix(".gguf"), eager=True).write()
+
+    for folder in map(Path, folders):  # A conversion changes tables that the next would use.
+        (process := multiprocessing.get_context("fork").Process(target=convert_one, args=[folder])).start()
+        process.join()
+        assert process.exitcode == 0, folder
 
 
 if __name__ == "__main__":

@@ -316,13 +316,16 @@ def changed_config(family, changes):
 
 def save(family, folder, *, seed=0, dtype=torch.float32, changes=None, **options):
     random_model(changed_config(family, changes), seed).to(dtype).save_pretrained(folder, **options)
+    return save_tokenizer(folder)
 
+
+def save_tokenizer(folder, markers=(), template=CHAT_TEMPLATE):
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({character: index for index, character in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    tokenizer.add_special_tokens(["<s>", "</s>"])
+    tokenizer.add_special_tokens(["<s>", "</s>", *markers])
     tokenizer.save(str(folder / "tokenizer.json"))
-    settings = {"bos_token": {"content": "<s>"}, "eos_token": "</s>", "chat_template": CHAT_TEMPLATE}
+    settings = {"bos_token": {"content": "<s>"}, "eos_token": "</s>", "chat_template": template}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     return folder
 

@@ -71,8 +71,8 @@ INLINE void attend_to_items(QueryTile* tile, const PageList* list, Size first, S
 MICROKERNEL(
     attend, Size T, Size H, Size depth, const float queries[T][H][depth], PAGES(const), Size bits, Size layer, BATCH(T),
     Size selections, Size streams, Size items, const int64_t chosen[selections][streams][items], Size reach,
-    Size window, Size pool, Size span, const int64_t lookahead[T], Size most_ahead, float scale, Size V, bool in_model,
-    Size workers, LET(width, round_up(V, 16)), LET(heads, H / max(kv_heads, streams)),
+    Size window, Size pool, Size span, const int64_t lookahead[T], Size most_ahead, Size padding, float scale, Size V,
+    bool in_model, Size workers, LET(width, round_up(V, 16)), LET(heads, H / max(kv_heads, streams)),
     LET(segments, MOST_SEGMENTS(choose(pool, SELECTED_PAGES(items, span, M, max(pool, 1)), reach), window, most_ahead)),
     // Whole tiles would leave a short context with too few workgroups for a large machine.
     LET(split_tile, MOST_SPLIT_TILE / choose(2 * T * H * segments <= workers * MOST_SPLIT_TILE, 2, 1)),
@@ -137,6 +137,7 @@ MICROKERNEL(
 
     const Method method = method_for(bits, is_precise, count, H / kv_heads, depth, width);
     own.rows = new_rows(method, is_precise, count, depth, scale * LOG2_E, words, room);
+    own.rows.padding = clamped(padding, 31);
     ROLLED for (Size r = 0; r < count; ++r) { OUTLINE set_row(&own.rows, r, (*queries)[rows[r]]); }
     begin_products(method);
     ROLLED for (Size segment = split; segment < used; segment += splits) {

@@ -2,7 +2,11 @@
 #pragma once
 #include "shared/operands.h"
 
-enum { FP8_SPAN_GROUPS = 4, FLOAT_SPAN_STEPS = 128 };
+enum {
+  FP8_SPAN_GROUPS = 4,
+  FLOAT_SPAN_STEPS = 128,
+  WIDENED_ROWS = 24,  // From so many rows on, 16-bit weights are widened once, and not by each tile.
+};
 
 INLINE int takes_pairs(const Layout layout) {
 #ifdef BF16_ADD
@@ -94,9 +98,9 @@ INLINE f32v fp8_scale(Panels w, int column) {
 }
 
 // Moves `w` past the span, and returns its scales, if any.
-INLINE const float* take_span(const Layout layout, Span* span, Panels* w, int64_t steps_left, const int columns) {
+INLINE const float* take_span(const Layout layout, Span* span, Panels* w, int64_t most_steps, const int columns) {
   if (!layout.scale) {
-    w->codes += (span->steps = min(steps_left, FLOAT_SPAN_STEPS)) * PANEL;
+    w->codes += (span->steps = min(most_steps, FLOAT_SPAN_STEPS)) * PANEL;
     return 0;
   }
   UNROLL for (int column = 0; column < columns; column += LANES)
@@ -107,16 +111,16 @@ INLINE const float* take_span(const Layout layout, Span* span, Panels* w, int64_
   return span->scales;
 }
 
-// Lays a span of FP8 out as f32 or bf16 weights.
-INLINE Panels unpack_span(Span* span, Panels w, const int columns) {
-  const int parts = float_parts(layout_fp8);
+// Lays a span out as f32 or bf16 weights.
+INLINE Panels unpack_span(const Layout layout, Span* span, Panels w, const int columns) {
+  const int parts = float_parts(layout);
   const int64_t words = span->steps * parts;
   ROLLED for (int64_t step = 0; step < span->steps; ++step) {
     UNROLL for (int column = 0; column < columns; column += LANES) {
       const u32v word = *codes_at(w, step, column);
       uint32_t* at = span->parts + step * parts * PANEL + column_start(column, words);
       UNROLL for (int i = 0; i < parts; ++i)
-        *(u32v*)(at + i * PANEL) = float_part(layout_fp8, word, i);
+        *(u32v*)(at + i * PANEL) = float_part(layout, word, i);
     }
   }
   return (Panels){.codes = span->parts, .steps = words};
@@ -126,38 +130,38 @@ INLINE int few_rows(const Layout layout) { return takes_pairs(layout) ? FLOAT_RO
 
 // A few rows are bound by memory, which serves one stream best. But FP8 in four parts needs more
 // sums in flight than one panel may have.
-INLINE void stream_floats(const Layout layout, Panels both, Rows x, int64_t rows, float* out) {
+INLINE void stream_floats(const Layout layout, Span* span, Panels both, Rows x, int64_t rows, float* out) {
   const int vectors = float_parts(layout) == 4 ? VECTORS : PANEL_VECTORS;
   ROLLED for (int column = 0; column < COLUMNS; column += vectors * LANES) {
     Panels w = from_column(both, column);
-    Span span;
-    for (int64_t step = 0; step < w.depth; step += span.steps) {
+    for (int64_t step = 0; step < w.depth; step += span->steps) {
       const Panels start = w;
-      const float* scales = take_span(layout, &span, &w, w.depth - step, vectors * LANES);
+      const float* scales = take_span(layout, span, &w, w.depth - step, vectors * LANES);
       const Rows part = from_word(x, step * float_parts(layout));
       WITH_CONSTANT(n, min(rows, few_rows(layout)), FLOAT_ROWS,
-                    float_tile(layout, n, vectors, start, span.steps, part, scales, 0, out + column));
+                    float_tile(layout, n, vectors, start, span->steps, part, scales, 0, out + column));
     }
   }
 }
 
-INLINE void tile_floats(const Layout layout, Panels both, Rows x, int64_t rows, float* out) {
-  const Layout unpacked = !layout.scale ? layout : takes_pairs(layout) ? layout_bf16 : layout_f32;
+INLINE void tile_floats(const Layout layout, const bool unpacks, Span* span, Panels both, Rows x, int64_t rows,
+                        float* out) {
+  const Layout unpacked = !unpacks ? layout : takes_pairs(layout) ? layout_bf16 : layout_f32;
   const int widening = unpacked.bits / layout.bits;
   const int64_t tiles = (rows + FLOAT_ROWS - 1) / FLOAT_ROWS;
   ROLLED for (int column = 0; column < COLUMNS; column += TILE_COLUMNS) {
     Panels w = from_column(both, column);
-    Span span;
-    for (int64_t step = 0; step < w.depth; step += span.steps) {
+    for (int64_t step = 0; step < w.depth; step += span->steps) {
       Panels start = w;
-      const float* scales = take_span(layout, &span, &w, w.depth - step, TILE_COLUMNS);
-      if (layout.scale) start = unpack_span(&span, start, TILE_COLUMNS);
-      Ahead ahead = next_chunk(w, step + span.steps == w.depth, TILE_PANELS, CACHE_LINE / widening + tiles - 1, tiles);
+      const int64_t room = sizeof span->parts / 4 / (TILE_COLUMNS * widening);
+      const float* scales = take_span(layout, span, &w, min(w.depth - step, room), TILE_COLUMNS);
+      if (unpacks) start = unpack_span(layout, span, start, TILE_COLUMNS);
+      Ahead ahead = next_chunk(w, step + span->steps == w.depth, TILE_PANELS, CACHE_LINE / widening + tiles - 1, tiles);
       const Rows part = from_word(x, step * float_parts(layout));
       for (int64_t tile = 0, first = 0, count; tile < tiles; ++tile, first += count) {
         count = (rows - first) / (tiles - tile);  // A short tile would have too few sums in flight.
         WITH_CONSTANT(n, count, FLOAT_ROWS,
-                      float_tile(unpacked, n, VECTORS, start, span.steps * widening, from_row(part, first), scales,
+                      float_tile(unpacked, n, VECTORS, start, span->steps * widening, from_row(part, first), scales,
                                  &ahead, out + first * COLUMNS + column));
       }
     }
@@ -165,6 +169,9 @@ INLINE void tile_floats(const Layout layout, Panels both, Rows x, int64_t rows, 
 }
 
 INLINE void multiply_floats(const Layout layout, Panels w, Rows x, int64_t rows, float* out) {
-  if (rows <= few_rows(layout)) return stream_floats(layout, w, x, rows, out);
-  tile_floats(layout, w, x, rows, out);
+  Span span;
+  if (rows <= few_rows(layout)) return stream_floats(layout, &span, w, x, rows, out);
+  if (float_parts(layout) == 2 && !layout.scale && rows >= WIDENED_ROWS)
+    return tile_floats(layout, true, &span, w, x, rows, out);
+  tile_floats(layout, layout.scale, &span, w, x, rows, out);
 }

@@ -26,6 +26,7 @@ typedef struct {
   int32_t* words;  // [count][stride]
   float scale;     // Of the scores.
   void* room;      // For converted pages, and the like.
+  Size padding;    // So many channels at the end of each query and value are zero.
 } QueryRows;
 
 // The bytes that `QueryRows` and their `room` need. Values have `width` channels.

@@ -77,6 +77,7 @@ INLINE void word_tile(const int vectors, const int32_t* rows, Size row_stride, c
 static void score_in_words(const QueryRows* rows, Size first, Size count, const Side* keys, Lookahead* ahead,
                            float scores[][BLOCK]) {
   const Size stride = rows->stride, depth = rows->depth, slab = slab_of(rows);
+  const Size needed_pairs = depth / 2 - (max(rows->padding - 16, 0) & ~1);  // A pair is channels i and i + 16.
   ROLLED for (Size at = 0, number = 0; at < depth; at += slab, ++number) {
     ROLLED for (Size done = 0; done < count; done += WORD_ROWS) {
       const int32_t* own = rows->words + (first + done) * stride;
@@ -84,7 +85,7 @@ static void score_in_words(const QueryRows* rows, Size first, Size count, const 
       ROLLED for (int token = 0; token < BLOCK; token += WORD_VECTORS * LANES) {
         f32v dots[WORD_ROWS][WORD_VECTORS];
         word_tile(WORD_VECTORS, own + at / 2, stride, (const uint32_t*)keys->codes + at / 2 * BLOCK + token, BLOCK,
-                  min(depth - at, slab) / 2, ahead, dots);
+                  min(needed_pairs - at / 2, slab / 2), ahead, dots);
         UNROLL for (int v = 0; v < WORD_VECTORS; ++v) {
           const f32v steps = load(keys->scales + number * BLOCK + token + v * LANES);
           UNROLL for (int r = 0; r < WORD_ROWS; ++r)
@@ -157,11 +158,14 @@ INLINE void add_word_columns(const int vectors, const QueryTile* tile, Size firs
 // Adds weighted paired values to the sums of the queries from `first` on.
 static void add_in_words(const QueryTile* tile, Size first, Size count, const int32_t weights[][HALF_BLOCK],
                          const float* weight_steps, const Side* values, Lookahead* ahead) {
+  const Size width = round_up(tile->width - tile->rows.padding, LANES);
   Size at = 0;
-  ROLLED for (; at + WORD_VECTORS * LANES <= tile->width; at += WORD_VECTORS * LANES)
+  ROLLED for (; at + WORD_VECTORS * LANES <= width; at += WORD_VECTORS * LANES)
     add_word_columns(WORD_VECTORS, tile, first, count, at, weights, weight_steps, values, ahead);
-  if (WORD_VECTORS * LANES > 32 && at < tile->width)
-    add_word_columns(GROUP_VECTORS, tile, first, count, at, weights, weight_steps, values, ahead);
+  if (WORD_VECTORS * LANES > 32 && at + 32 <= width)
+    add_word_columns(GROUP_VECTORS, tile, first, count, at, weights, weight_steps, values, ahead), at += 32;
+  ROLLED for (; at < width; at += LANES)
+    add_word_columns(1, tile, first, count, at, weights, weight_steps, values, ahead);
 }
 
 // The steps of converted keys and values take the start of the room, and their pairs follow.

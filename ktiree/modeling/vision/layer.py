@@ -78,7 +78,8 @@ class VisionLayer:
         if self.head_dim == padded(self.head_dim):
             attended = cache.attend(queries, scale, None, consumer="output")
         else:
-            heads = b.apply("resize_heads", cache.attend_with_lse(queries, scale)[0], self.head_dim)
+            heads, _ = cache.attend_with_lse(queries, scale, padding=padded(self.head_dim) - self.head_dim)
+            heads = b.apply("resize_heads", heads, self.head_dim)
             attended = b.with_shape(b.apply("join_heads", heads), None, self.num_heads * self.head_dim)
         x, normed = self.norm.apply(b, self._pending(b, x, b.linear(attended, "output"), "attention"), "ffn_norm")
         return b.add(self._pending(b, x, self.mlp.compute(b, normed), "ffn"))

@@ -2,20 +2,20 @@
 
 from ktiree.modeling.layer_cache import LayerCache, Operands
 from ktiree.modeling.mlir import INDEX, Type, Value, tensor
-from ktiree.modeling.operators import ModelBuilder
+from ktiree.modeling.operators import ModelBuilder, Residual
 from ktiree.modeling.vision.stages import Stage
 from ktiree.modeling.vision.tower import VisionTower
 
 
 def emit_tower(b: ModelBuilder, tower: VisionTower, output_size: int) -> None:
-    """Emits `embed_patches`, then `store_N` and `compute_N` for each layer, and a `merge_patches` for each projector."""
+    """Emits `embed_patches`, `store_N` and `compute_N` for each layer, and `merge_patches` for each projector."""
     types = _argument_types(tower, output_size)
 
     b.begin("embed_patches", types)
     x = b.linear(b.read("patches"), "patches")
     if tower.position_table:
         table = b.vector("position_table", b.vector_length("position_table") // tower.hidden_size, tower.hidden_size)
-        x = b.convert(b.apply("add_positions", x, table, b.read("table_rows"), b.read("table_weights")), x.type)
+        x = b.add(Residual(x, dense=b.apply("sum_table_rows", table, b.read("table_rows"), b.read("table_weights"))))
     b.write("next_residual", _through(b, tower.before_layers, "", x))
     b.end()
 
