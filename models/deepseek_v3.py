@@ -2,11 +2,11 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, Field
+from pydantic import Field
 
 from ktiree.checkpoints.config import DecoderConfig
 from ktiree.checkpoints.family import Family, Gguf, Mtp
-from ktiree.checkpoints.fields import Count, ExpertCount, Flag, HeadDim, Off, Positive, Size
+from ktiree.checkpoints.fields import Count, ExpertCount, Flag, HeadDim, Off, Positive, Size, named
 from ktiree.checkpoints.gguf.metadata import Metadata
 from ktiree.modeling.layers import (
     MLP,
@@ -26,7 +26,7 @@ from ktiree.utils.arguments import require
 class ExpertsConfig(DecoderConfig):
     """The keys of DeepSeek's experts, which other families have too."""
 
-    n_routed_experts: ExpertCount = Field(validation_alias=AliasChoices("n_routed_experts", "num_local_experts"))
+    n_routed_experts: ExpertCount = named("n_routed_experts", "num_local_experts")
     num_experts_per_tok: Size
     moe_intermediate_size: Size
     n_shared_experts: Count = 1

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, Field
+from pydantic import Field
 
 from ktiree.checkpoints.config import DecoderConfig
 from ktiree.checkpoints.family import Family, Gguf, Mtp
@@ -18,6 +18,7 @@ from ktiree.checkpoints.fields import (
     Positive,
     Size,
     StreamCount,
+    named,
 )
 from ktiree.checkpoints.gguf.metadata import Metadata
 from ktiree.checkpoints.rope_parameters import Theta
@@ -71,7 +72,7 @@ class Config(StreamsConfig):
     index_n_heads: Size = 64
     index_head_dim: IndexDim = 128
     index_topk: Size = 512
-    n_routed_experts: ExpertCount = Field(validation_alias=AliasChoices("n_routed_experts", "num_local_experts"))
+    n_routed_experts: ExpertCount = named("n_routed_experts", "num_local_experts")
     num_experts_per_tok: Size
     moe_intermediate_size: Size
     n_shared_experts: Count = 1
@@ -95,6 +96,20 @@ def build_rope(c: Config, is_compressed: bool) -> Rope:
     return c.build_rope(rope.replace(rotary_dim=rotary_dim, partial_rotary_factor=share), partial=True)
 
 
+def attention_sizes(c: Config, ratio: int) -> dict[str, Any]:
+    return {
+        "num_heads": c.num_attention_heads,
+        "head_dim": c.head_dim,
+        "q_lora_rank": c.q_lora_rank,
+        "o_groups": c.o_groups,
+        "o_lora_rank": c.o_lora_rank,
+        "norm": c.norm,
+        "rope": build_rope(c, bool(ratio)),
+        "sliding_window": c.sliding_window,
+        "compress_ratio": ratio,
+    }
+
+
 def attention(c: Config, kind: LayerType) -> CompressedAttention:
     given = {"compressed_sparse_attention": c.compress_rate_csa, "heavily_compressed_attention": c.compress_rate_hca}
     usual = next(ratio for ratio, each in BY_RATIO.items() if each == kind)
@@ -103,16 +118,7 @@ def attention(c: Config, kind: LayerType) -> CompressedAttention:
         num_heads=c.index_n_heads, head_dim=c.index_head_dim, top_k=c.index_topk, norm=c.norm, pool_size=ratio
     )
     return CompressedAttention(
-        num_heads=c.num_attention_heads,
-        head_dim=c.head_dim,
-        q_lora_rank=c.q_lora_rank,
-        o_groups=c.o_groups,
-        o_lora_rank=c.o_lora_rank,
-        norm=c.norm,
-        rope=build_rope(c, bool(ratio)),
-        sliding_window=c.sliding_window,
-        compress_ratio=ratio,
-        indexer=indexer if kind == "compressed_sparse_attention" else None,
+        **attention_sizes(c, ratio), indexer=indexer if kind == "compressed_sparse_attention" else None
     )
 
 
@@ -141,21 +147,20 @@ def draft_head(c: Config) -> DraftHead:
     return c.mtp_head(attention(c, "sliding_attention"), experts(c, is_hashed=False), connection=c.connection)
 
 
-def config_from_gguf(m: Metadata) -> Config:
+def gguf_values(m: Metadata) -> dict[str, Any]:
     m.expect("swiglu_clamp_shexp", m.get("swiglu_clamp_exp"))
-    return m.config(
-        Config,
-        head_dim=m.get("attention.key_length"),
-        o_groups=m.get("attention.output_group_count"),
-        o_lora_rank=m.get("attention.output_lora_rank"),
-        sliding_window=m.get("attention.sliding_window"),
-        compress_ratios=m.per_layer("attention.compress_ratios"),
-        compress_rope_theta=m.get("attention.compress_rope_freq_base"),
-        norm_topk_prob=m.get("expert_weights_norm"),
-        routed_scaling_factor=m.get("expert_weights_scale"),
-        num_hash_layers=m.get("hash_layer_count"),
-        swiglu_limit=m.get("swiglu_clamp_exp"),
-    )
+    return {
+        "head_dim": m.get("attention.key_length"),
+        "o_groups": m.get("attention.output_group_count"),
+        "o_lora_rank": m.get("attention.output_lora_rank"),
+        "sliding_window": m.get("attention.sliding_window"),
+        "compress_ratios": m.per_layer("attention.compress_ratios"),
+        "compress_rope_theta": m.get("attention.compress_rope_freq_base"),
+        "norm_topk_prob": m.get("expert_weights_norm"),
+        "routed_scaling_factor": m.get("expert_weights_scale"),
+        "num_hash_layers": m.get("hash_layer_count"),
+        "swiglu_limit": m.get("swiglu_clamp_exp"),
+    }
 
 
 STREAM_NAMES = {
@@ -218,5 +223,5 @@ MTP_NAMES = {
     "final_stream_bases": ".hc_head_base",
     "final_stream_scales": ".hc_head_scale",
 }
-GGUF = Gguf("deepseek4", config_from_gguf, TensorMap(GGUF_NAMES))
+GGUF = Gguf("deepseek4", lambda m: m.config(Config, **gguf_values(m)), TensorMap(GGUF_NAMES))
 FAMILY = Family(["deepseek_v4"], Config, spec, TensorMap(NAMES), GGUF, mtp=Mtp(draft_head, MTP_NAMES, "mtp."))

@@ -1,15 +1,15 @@
 """GLM-5.3-Flash: Kimi delta attention, GLM-5's attention without RoPE in every fourth layer, and hyper-connections."""
 
 import dataclasses
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from ktiree.checkpoints.family import Family, Gguf, Mtp
 from ktiree.checkpoints.fields import HeadDim, Section, Size, SmallSize
 from ktiree.checkpoints.gguf.metadata import Metadata
-from ktiree.modeling.layers import Indexer, KimiDeltaAttention, Op, Rope
-from ktiree.modeling.loader import TensorMap
+from ktiree.modeling.layers import Indexer, KimiDeltaAttention, Op, RMSNorm, Rope
+from ktiree.modeling.loader import TensorMap, TensorNames
 from ktiree.modeling.spec import DraftHead, ModelSpec
 from ktiree.utils.arguments import require
 
@@ -26,6 +26,20 @@ class LinearAttentionConfig(Section):
     short_conv_kernel_size: SmallSize | None = None
     gate_lower_bound: LowerBound | None = None
     safe_gate: Literal[True] = True
+
+    def mixer(self, heads: int, head_dim: int, taps: int, lower_bound: float | None, norm: RMSNorm) -> Op:
+        """Takes the values of the other keys, which hold where this section is silent."""
+        heads, head_dim = self.num_heads or heads, self.head_dim or head_dim
+        return KimiDeltaAttention(
+            num_key_heads=heads,
+            key_head_dim=head_dim,
+            num_value_heads=heads,
+            value_head_dim=head_dim,
+            conv_kernel_size=self.short_conv_kernel_size or taps,
+            norm=norm,
+            sigmoid_gate=True,
+            gate_lower_bound=(lower_bound if self.gate_lower_bound is None else self.gate_lower_bound) or 0.0,
+        )
 
 
 class Config(glm_moe_dsa.SharingConfig, deepseek_v4.StreamsConfig):
@@ -53,19 +67,8 @@ def mixer(c: Config, layer: int) -> Op:
     is_linear = c.layer_types[layer] == "linear_attention" if c.layer_types else (layer + 1) % 4 > 0
     if not is_linear:
         return attention(c, c.indexer(layer))
-    given = c.linear_attn_config or LinearAttentionConfig()
-    heads, size = given.num_heads or c.linear_num_heads, given.head_dim or c.linear_head_dim
-    lower_bound = c.linear_lower_bound if given.gate_lower_bound is None else given.gate_lower_bound
-    return KimiDeltaAttention(
-        num_key_heads=heads,
-        key_head_dim=size,
-        num_value_heads=heads,
-        value_head_dim=size,
-        conv_kernel_size=given.short_conv_kernel_size or c.linear_conv_kernel_dim,
-        norm=c.norm,
-        sigmoid_gate=True,
-        gate_lower_bound=lower_bound or 0.0,
-    )
+    usual = c.linear_num_heads, c.linear_head_dim, c.linear_conv_kernel_dim, c.linear_lower_bound
+    return (c.linear_attn_config or LinearAttentionConfig()).mixer(*usual, c.norm)
 
 
 def spec(c: Config) -> ModelSpec:
@@ -78,6 +81,18 @@ def draft_head(c: Config) -> DraftHead:
     return c.mtp_head(attention(c, c.own_indexer), deepseek_v3.experts(c))
 
 
+def gguf_values(m: Metadata) -> dict[str, Any]:
+    return {
+        "num_key_value_heads": None,
+        "layer_types": [
+            "full_attention" if each else "linear_attention" for each in m.per_layer("attention.head_count_kv")
+        ],
+        "linear_num_heads": m.get("attention.head_count"),
+        "linear_head_dim": m.get("kda.head_dim"),
+        "linear_conv_kernel_dim": m.get("ssm.conv_kernel"),
+    }
+
+
 def config_from_gguf(m: Metadata) -> Config:
     m.setdefault("rope.dimension_count", 0)
     m.expect("attention.indexer.kpool_select_tail", True)
@@ -86,28 +101,18 @@ def config_from_gguf(m: Metadata) -> Config:
     return m.config(
         Config,
         **glm_moe_dsa.gguf_values(m),
-        num_key_value_heads=None,
-        layer_types=[
-            "full_attention" if each else "linear_attention" for each in m.per_layer("attention.head_count_kv")
-        ],
+        **gguf_values(m),
         index_kpool=m.get("attention.indexer.kpool"),
-        linear_num_heads=m.get("attention.head_count"),
-        linear_head_dim=m.get("kda.head_dim"),
-        linear_conv_kernel_dim=m.get("ssm.conv_kernel"),
         linear_lower_bound=m.get("kda.gate_lower_bound", 0),
         swiglu_limit=m.get("swiglu_clamp_exp", 0),
     )
 
 
 PARTS = {"query": "q", "key": "k", "value": "v"}
-NAMES = {
-    **deepseek_v32.NAMES,
-    **deepseek_v4.STREAM_NAMES,
+LINEAR_NAMES: TensorNames = {
     **{f"mixed_{part}": f".self_attn.{letter}_proj" for part, letter in PARTS.items()},
     **{f"{part}_convolution": f".self_attn.{letter}_conv1d" for part, letter in PARTS.items()},
     "convolution": ".self_attn.conv1d",
-    "index_gate": ".self_attn.indexer.index_kpool_compress_gate",
-    "index_pool_biases": ".self_attn.indexer.index_kpool_compress_ape",
     "beta": ".self_attn.b_proj",
     "step_latent": [".self_attn.f_a_proj", ".self_attn.forget_gate.f_a_proj"],
     "step": [".self_attn.f_b_proj", ".self_attn.forget_gate.f_b_proj"],
@@ -116,6 +121,13 @@ NAMES = {
     "output_gate_latent": ".self_attn.g_a_proj",
     "output_gate": ".self_attn.g_b_proj",
     "output_norm": ".self_attn.o_norm",
+}
+NAMES: TensorNames = {
+    **deepseek_v32.NAMES,
+    **deepseek_v4.STREAM_NAMES,
+    **LINEAR_NAMES,
+    "index_gate": ".self_attn.indexer.index_kpool_compress_gate",
+    "index_pool_biases": ".self_attn.indexer.index_kpool_compress_ape",
 }
 GGUF_NAMES = {
     **{f"mixed_{part}": f".attn_{letter}" for part, letter in PARTS.items()},

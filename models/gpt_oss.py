@@ -2,11 +2,9 @@
 
 from typing import Any, ClassVar
 
-from pydantic import AliasChoices, Field
-
 from ktiree.checkpoints.config import AttentionType, DecoderConfig, every_nth_is_full, window_for
 from ktiree.checkpoints.family import Family, Gguf
-from ktiree.checkpoints.fields import ExpertCount, Flag, HeadDim, Length, NonNegative, Positive, Size
+from ktiree.checkpoints.fields import ExpertCount, Flag, HeadDim, Length, NonNegative, Positive, Size, named
 from ktiree.checkpoints.gguf.metadata import Metadata
 from ktiree.checkpoints.rope_parameters import Theta
 from ktiree.modeling.layers import Attention, MoE, SoftmaxRouter
@@ -26,8 +24,8 @@ class Config(DecoderConfig):
     attention_bias: Flag = True
     sliding_window: Length = 128
     layer_types: list[AttentionType] | None = None
-    num_local_experts: ExpertCount = Field(validation_alias=AliasChoices("num_local_experts", "num_experts"))
-    num_experts_per_tok: Size = Field(validation_alias=AliasChoices("num_experts_per_tok", "experts_per_token"))
+    num_local_experts: ExpertCount = named("num_local_experts", "num_experts")
+    num_experts_per_tok: Size = named("num_experts_per_tok", "experts_per_token")
     swiglu_limit: NonNegative = 7.0
     swiglu_alpha: Positive = 1.702
 

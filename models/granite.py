@@ -5,10 +5,8 @@ from typing import Any
 from ktiree.checkpoints.family import Family, Gguf
 from ktiree.checkpoints.fields import Positive
 from ktiree.checkpoints.gguf.metadata import Metadata
-from ktiree.modeling.layers import (
-    Op,
-)
-from ktiree.modeling.spec import ModelSpec
+from ktiree.modeling.layers import Op
+from ktiree.modeling.spec import Layer, ModelSpec
 
 from . import llama
 
@@ -20,13 +18,18 @@ class Config(llama.Config):
     logits_scaling: Positive = 1.0
 
 
-def spec(c: Config, ffn: Op | None = None) -> ModelSpec:
+def model(c: Config, layers: list[Layer]) -> ModelSpec:
     return c.model(
-        [c.layer(llama.attention(c, c.attention_multiplier), ffn or c.mlp(bias=c.mlp_bias))] * c.num_hidden_layers,
+        layers,
         embedding_multiplier=c.embedding_multiplier,
         residual_multiplier=c.residual_multiplier,
         logits_divisor=c.logits_scaling,
     )
+
+
+def spec(c: Config, ffn: Op | None = None) -> ModelSpec:
+    layer = c.layer(llama.attention(c, c.attention_multiplier), ffn or c.mlp(bias=c.mlp_bias))
+    return model(c, [layer] * c.num_hidden_layers)
 
 
 def gguf_values(m: Metadata) -> dict[str, Any]:

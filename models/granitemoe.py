@@ -15,9 +15,13 @@ class Config(granite.Config):
     num_experts_per_tok: Size = 2
 
 
-def spec(c: Config) -> ModelSpec:
+def experts(c: Config) -> MoE:
     router = SoftmaxRouter(num_experts=c.num_local_experts, top_k=c.num_experts_per_tok, renormalize=True)
-    return granite.spec(c, MoE(router=router, expert=c.mlp()))
+    return MoE(router=router, expert=c.mlp())
+
+
+def spec(c: Config) -> ModelSpec:
+    return granite.spec(c, experts(c))
 
 
 def config_from_gguf(m: Metadata) -> Config:

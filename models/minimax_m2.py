@@ -2,11 +2,9 @@
 
 from typing import Literal
 
-from pydantic import AliasChoices, Field
-
 from ktiree.checkpoints.config import DecoderConfig
 from ktiree.checkpoints.family import Family, Gguf
-from ktiree.checkpoints.fields import ExpertCount, HeadDim, Off, Size
+from ktiree.checkpoints.fields import ExpertCount, HeadDim, Off, Size, named
 from ktiree.checkpoints.gguf.metadata import Metadata
 from ktiree.checkpoints.rope_parameters import Theta
 from ktiree.modeling.layers import Attention, MoE, SigmoidRouter
@@ -18,7 +16,7 @@ class Config(DecoderConfig):
     head_dim: HeadDim = 128
     rotary_dim: HeadDim | None = None
     rope_theta: Theta | None = 5e6
-    num_local_experts: ExpertCount = Field(validation_alias=AliasChoices("num_local_experts", "num_experts"))
+    num_local_experts: ExpertCount = named("num_local_experts", "num_experts")
     num_experts_per_tok: Size
     scoring_func: Literal["sigmoid"] | None = None
     use_routing_bias: Literal[True] = True

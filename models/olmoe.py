@@ -1,10 +1,8 @@
 """OLMoE: queries and keys are normalized across all heads."""
 
-from pydantic import AliasChoices, Field
-
 from ktiree.checkpoints.config import DecoderConfig
 from ktiree.checkpoints.family import Family, Gguf
-from ktiree.checkpoints.fields import ExpertCount, Flag, Off, Positive, Size
+from ktiree.checkpoints.fields import ExpertCount, Flag, Off, Positive, Size, named
 from ktiree.modeling.layers import Attention, MoE, SoftmaxRouter
 from ktiree.modeling.spec import ModelSpec
 
@@ -12,7 +10,7 @@ from ktiree.modeling.spec import ModelSpec
 class Config(DecoderConfig):
     attention_bias: Flag = False
     clip_qkv: Off = None
-    num_experts: ExpertCount = Field(validation_alias=AliasChoices("num_experts", "num_local_experts"))
+    num_experts: ExpertCount = named("num_experts", "num_local_experts")
     num_experts_per_tok: Size
     norm_topk_prob: Flag = False
     rms_norm_eps: Positive = 1e-5

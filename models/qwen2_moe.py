@@ -1,10 +1,8 @@
 """Qwen1.5 and Qwen2 MoE: Qwen2 with routed experts, and a shared one that has a sigmoid gate."""
 
-from pydantic import AliasChoices, Field
-
 from ktiree.checkpoints.config import DecoderConfig
 from ktiree.checkpoints.family import Family, Gguf
-from ktiree.checkpoints.fields import Count, ExpertCount, Flag, Size
+from ktiree.checkpoints.fields import Count, ExpertCount, Flag, Size, named
 from ktiree.checkpoints.gguf.metadata import Metadata
 from ktiree.modeling.layers import (
     MLP,
@@ -20,7 +18,7 @@ from . import qwen2
 class ExpertsConfig(DecoderConfig):
     """The keys that all of Qwen's models with experts have."""
 
-    num_experts: ExpertCount = Field(validation_alias=AliasChoices("num_experts", "num_local_experts"))
+    num_experts: ExpertCount = named("num_experts", "num_local_experts")
     num_experts_per_tok: Size
     moe_intermediate_size: Size
     shared_expert_intermediate_size: Count = 0

@@ -23,11 +23,11 @@ from ktiree.modeling.vision import (
 from ktiree.modeling.vision.layer import COLUMN, ROW
 
 
-class Config(VisionConfig):
+class PatchesConfig(VisionConfig):
+    """The keys of Qwen's image processor, which MiniMax-M3 has too."""
+
     spatial_merge_size: SmallSize = 2
     temporal_patch_size: SmallSize = 2
-    num_position_embeddings: Size = 2304
-    deepstack_visual_indexes: list[Count] = found_at("deepstack_visual_indexes", default=[])
     image_mean: list[float] = found_at("processor.image_mean", default=CLIP_MEAN)
     image_std: list[float] = found_at("processor.image_std", default=CLIP_STD)
     # The processor's "edges" are areas. GGUF files give neither, so the defaults are those of the published models.
@@ -35,14 +35,19 @@ class Config(VisionConfig):
     longest_edge: Pixels = found_at("processor.size.longest_edge", default=4096**2)
     min_pixels: Pixels | None = found_at("processor.min_pixels", default=None)
     max_pixels: Pixels | None = found_at("processor.max_pixels", default=None)
-    mrope_section: list[Count] | None = found_at(
-        "model.text_config.rope_parameters.mrope_section", "model.text_config.rope_scaling.mrope_section", default=None
-    )
 
     @property
     def resize(self) -> RoundWithinArea:
         smallest, largest = self.min_pixels or self.shortest_edge, self.max_pixels or self.longest_edge
         return RoundWithinArea(min_pixels=smallest, max_pixels=largest, resample=self.resample)
+
+
+class Config(PatchesConfig):
+    num_position_embeddings: Size = 2304
+    deepstack_visual_indexes: list[Count] = found_at("deepstack_visual_indexes", default=[])
+    mrope_section: list[Count] | None = found_at(
+        "model.text_config.rope_parameters.mrope_section", "model.text_config.rope_scaling.mrope_section", default=None
+    )
 
 
 def rows_then_columns(c: VisionConfig) -> AxialRope:

@@ -8,7 +8,7 @@ from pydantic import Field
 from ktiree.checkpoints.family import Family, Gguf, Mtp
 from ktiree.checkpoints.fields import IndexDim, Positive, Size, StreamCount, TokenId
 from ktiree.checkpoints.gguf.metadata import Metadata
-from ktiree.modeling.layers import GatedHyperConnections, Indexer, MtpProjection, NgramEmbedding
+from ktiree.modeling.layers import GatedHyperConnections, Indexer, MtpProjection, NgramEmbedding, Op
 from ktiree.modeling.loader import TensorMap
 from ktiree.modeling.spec import Block, DraftHead, Layer, ModelSpec
 from ktiree.utils.arguments import multiple, require
@@ -16,7 +16,9 @@ from ktiree.utils.arguments import multiple, require
 from . import qwen2_moe, qwen3_5, qwen3_5_moe
 
 
-class Config(qwen3_5_moe.Config):
+class StreamsConfig(qwen3_5.Config):
+    """The keys that dense Qwen4 has too."""
+
     partial_rotary_factor: Positive | None = None
     output_gate_type: Literal["silu", "sigmoid"] | None = None
     indexer_n_heads: Size = 4
@@ -26,12 +28,6 @@ class Config(qwen3_5_moe.Config):
     indexer_compress_ratio: Size = 4
     hc_count: StreamCount = 4
     hc_lowrank: Size = 320
-    ple_layer_ids: list[int] | None = None  # Counted from 1.
-    ple_embed_dim: Size | None = None
-    ple_conv_kernel_size: Annotated[Size, Field(le=16)] = 4
-    ngram_size: Annotated[Size, Field(ge=2, le=16)] = 3
-    heads_per_ngram: Size = 8
-    eos_token_id: TokenId | list[TokenId] | None = None
 
     @property
     def indexer(self) -> Indexer:
@@ -43,6 +39,19 @@ class Config(qwen3_5_moe.Config):
     @property
     def connection(self) -> GatedHyperConnections:
         return GatedHyperConnections(num_streams=self.hc_count, rank=self.hc_lowrank)
+
+
+class Config(StreamsConfig, qwen3_5_moe.Config):
+    ple_layer_ids: list[int] | None = None  # Counted from 1.
+    ple_embed_dim: Size | None = None
+    ple_conv_kernel_size: Annotated[Size, Field(le=16)] = 4
+    ngram_size: Annotated[Size, Field(ge=2, le=16)] = 3
+    heads_per_ngram: Size = 8
+    eos_token_id: TokenId | list[TokenId] | None = None
+
+
+def mixer(c: StreamsConfig, layer: int) -> Op:
+    return qwen3_5.mixer(c, layer, c.indexer, sigmoid_gate=c.output_gate_type == "sigmoid")
 
 
 def ngram_embedding(c: Config) -> NgramEmbedding:
@@ -64,8 +73,7 @@ def spec(c: Config) -> ModelSpec:
     require(ngram_layers <= set(c.layer_indices), "ple_layer_ids must be a list of layers, counted from 1")
 
     def layer(index: int) -> Layer:
-        mixer = qwen3_5.mixer(c, index, c.indexer, sigmoid_gate=c.output_gate_type == "sigmoid")
-        blocks = c.layer(mixer, qwen2_moe.feed_forward(c, index)).blocks
+        blocks = c.layer(mixer(c, index), qwen2_moe.feed_forward(c, index)).blocks
         return Layer((Block(ngram_embedding(c)), *blocks) if index in ngram_layers else blocks)
 
     return c.model(map(layer, c.layer_indices), connection=c.connection)
@@ -159,4 +167,5 @@ GGUF_MTP_NAMES = {f"final_{role}": f".nextn.hc_head_{suffix}" for role, _, suffi
 MODEL_TYPES = ["qwen4_exp", "qwen4_exp_text", "qwen4_moe", "qwen4_moe_text"]
 MTP = Mtp(draft_head, MTP_NAMES, "mtp.layers.", GGUF_MTP_NAMES)
 GGUF = Gguf("qwen4exp", config_from_gguf, TensorMap(GGUF_NAMES))
-FAMILY = Family(MODEL_TYPES, Config, spec, TensorMap(NAMES, norms_add_one=True), GGUF, mtp=MTP)
+TENSORS = TensorMap(NAMES, norms_add_one=True)
+FAMILY = Family(MODEL_TYPES, Config, spec, TENSORS, GGUF, mtp=MTP)

@@ -65,6 +65,7 @@ def read_experts(
         if layer not in routed:
             others = f"; layers {min(routed)} to {max(routed)} have some" if routed else ""
             raise CheckpointError(f"{bundle.folder}: layer {layer} has no routed experts{others}")
+        routed[layer].require_separable()
         experts = bundled_experts(bundle, layer, choose(routed[layer].router.num_experts))
         return experts._replace(activation=Activation()) if any_activation else experts
 

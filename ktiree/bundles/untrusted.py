@@ -28,7 +28,7 @@ from ktiree.weights.tensors import Tensors
 _LIMITS = {"Indexer.head_dim": 512, "head_dim": 4096, "lora_rank": 4096, "num_streams": 16, "num_experts": MAX_EXPERTS}
 _LIMITS |= {"vocab_size": 2**22, "token_id": 2**22, "layers": 1024, "inv_freq": 2048}
 _LIMITS |= dict.fromkeys(("max_positions", "sliding_window", "temperature_length"), 2**31 - 1)
-_LIMITS |= {"_pixels": 2**40, "patch_size": 64, "merge_size": 64, "tile_size": 4096}
+_LIMITS |= {"_pixels": 2**40, "patch_size": 64, "merge_size": 64, "tile_size": 4096, "first_row": 2**40}
 _USUAL_LIMIT = 2**18
 _STRICT = pydantic.ConfigDict(strict=True, arbitrary_types_allowed=True)
 

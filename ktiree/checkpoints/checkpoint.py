@@ -20,6 +20,8 @@ from ktiree.checkpoints.small_files import read_json
 from ktiree.checkpoints.stored import Opener, OpenFile, merged, open_local
 from ktiree.checkpoints.vision import PROCESSOR_FILES
 from ktiree.errors import ArgumentError, CheckpointError, HubError, warn
+from ktiree.text.codec import TextCodec
+from ktiree.text.tokenizer import Tokenizer
 from ktiree.text.vocabulary import Vocabulary
 from ktiree.utils.files import stamp
 from ktiree.utils.threads import waiting_pool
@@ -133,6 +135,8 @@ class SafetensorsCheckpoint(Checkpoint):
         name = next((name for name in names if name is not None), None)
         if self._family and self._family.expert_activation:
             name = self._family.expert_activation
+        if isinstance(limits := config.get("swiglu_limits"), list) and any(limits[layer:][:1]):  # Step's.
+            return ExpertActivation("swiglu_step", limits[layer])
         return ExpertActivation(name, config.get("swiglu_limit"), config.get("swiglu_alpha"))
 
     @property
@@ -154,7 +158,16 @@ class SafetensorsCheckpoint(Checkpoint):
             settings = read_settings(self.path, self._config())
         if self._family:
             settings = dataclasses.replace(settings, interleaves_gate=self._family.gate_up_interleaved)
-        return Tensors(dict(self._stored), settings)
+        return Tensors(dict(self._stored), settings, self._derived_tables)
+
+    @functools.cached_property
+    def _derived_tables(self) -> dict[str, Any]:
+        def when_needed(derive: Callable[[Tokenizer], list[int]]) -> Callable[[], list[int]]:
+            return functools.cache(lambda: derive(TextCodec(self.vocabulary()).tokenizer))
+
+        return {
+            name: when_needed(derive) for name, derive in (self._family.from_tokenizer if self._family else {}).items()
+        }
 
     @functools.cached_property
     def _stored(self) -> dict[str, StoredTensor]:

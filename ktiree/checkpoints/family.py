@@ -10,6 +10,7 @@ from ktiree.checkpoints.gguf.metadata import Metadata
 from ktiree.checkpoints.tensor_names import GGUF_MTP_NAMES, GGUF_NAMES, MTP_NAMES, SAFETENSORS_NAMES
 from ktiree.modeling.loader import TensorMap, TensorNames
 from ktiree.modeling.spec import DraftHead, ModelSpec
+from ktiree.text.tokenizer import Tokenizer
 from ktiree.weights.stored_tensor import StoredTensor
 
 _Config = TypeVar("_Config", bound=DecoderConfig)
@@ -93,6 +94,7 @@ class Family(Generic[_Config]):
         tensors: Where its safetensors differ from `SAFETENSORS_NAMES`, or a function that tells that from the config.
         expert_activation: For reading the experts of a single layer, if `hidden_act` does not name their activation.
         gate_up_interleaved: The rows of the experts' gate and up projections alternate in one tensor.
+        from_tokenizer: Derives the tables that its safetensors lack, by their tensors' names.
     """
 
     model_types: list[str]
@@ -104,6 +106,7 @@ class Family(Generic[_Config]):
     gate_up_interleaved: bool = False
     mtp: Mtp[_Config] | None = None
     assistant: Assistant[Any] | None = None
+    from_tokenizer: Mapping[str, Callable[[Tokenizer], list[int]]] = field(default_factory=dict)
 
     def describe(self, values: Mapping[str, object]) -> Description:
         config = self.config.parse(values)

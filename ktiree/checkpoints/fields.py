@@ -7,7 +7,7 @@ import reprlib
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from ktiree.errors import ArgumentError
 from ktiree.tables.layouts import MAX_EXPERTS
@@ -28,6 +28,11 @@ Positive = Annotated[float, Field(ge=1e-30, le=1e30)]
 NonNegative = Annotated[float, Field(ge=0, le=1e30)]
 Flag = Annotated[bool, BeforeValidator(lambda value: bool(value) if value in (0, 1) else value)]
 Off = Literal[False, 0] | None  # For a feature that ktiree lacks.
+
+
+def named(*keys: str, default: Any = ...) -> Any:
+    """Declares a field that a config may give under any of these keys, the first of which is its own name."""
+    return Field(default, validation_alias=AliasChoices(*keys))
 
 
 class Section(BaseModel):

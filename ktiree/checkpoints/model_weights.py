@@ -21,7 +21,7 @@ _MTP_HEAD = re.compile(r"^(model\.)?mtp[._]")
 _MTP_LAYER = re.compile(r"(?:layers|blk)\.(\d+)\.(?:nextn\.)?(?:eh_proj|enorm)")
 _NOT_TEXT = re.compile(
     r"(model\.)?(visual|(vision|audio)_(tower|model)|embed_(vision|audio)|(mm|multi_modal|vit_large)_projector"
-    r"|connector|patch_merge_mlp|vision|aligner|v|a|mm)\."
+    r"|audio_encoder|speech_embeddings|connector|patch_merge_mlp|vision|aligner|v|a|mm)\.|image_"
 )
 _CHANGES_LOGITS = re.compile(r"norm|embed|embd|rope|hc_|hyper_|^(lm_head|output)\.")  # Outside the layers.
 
@@ -37,7 +37,9 @@ def plan_weights(
         if model.tie_word_embeddings and _has_own_head(w):
             model = dataclasses.replace(model, tie_word_embeddings=False)
         _load_model(w, model)
-        _account_for_other_tensors(w.tensors.unread(), len(model.layers))
+        _account_for_other_tensors(
+            [each for each in w.tensors.unread() if not each.endswith(tensor_map.unused)], len(model.layers)
+        )
     if share is None and (head := find_draft_head(checkpoint)):  # A model that spans hosts does not draft.
         try:
             model = _add_draft_head(w, model, head, weights)

@@ -65,6 +65,9 @@ GGUF_NAMES: TensorNames = {
     "decay_rate": ".ssm_a",
     "step_offset": ".ssm_dt",
     "output_norm": ".ssm_norm",
+    # Mamba-2
+    "input": ".ssm_in",
+    "skip": ".ssm_d",
     # Hyper-connections
     **{
         f"{block}_{role}": f"{prefix}_{part}"

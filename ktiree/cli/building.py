@@ -90,6 +90,8 @@ def bundle(
 
     chosen = targets_to_compile(targets or [], cpu)
     source = find_source(model, weights, execution_of(Runtime(threads=threads)), revision, draft_head, output)
+    if expert_group:
+        source.contents.model.require_separable_experts()
     staged = (False, True) if expert_group and source.contents.model.moe_layers else (False,)
     builds = [Build(*each) for each in itertools.product(chosen, staged, (False, True) if sparse else (False,))]
     builds += [Build(target, vision=True) for target in chosen if source.contents.model.vision]

@@ -14,7 +14,7 @@ from ktiree.kvcache.manager import SMALL_STEP_TOKENS, Allocation, CacheManager
 from ktiree.kvcache.sparse import Sparse
 from ktiree.kvcache.states import MAX_SLOTS, States
 from ktiree.modeling.arguments import CacheShape
-from ktiree.modeling.layers import GatedDeltaNet
+from ktiree.modeling.layers import Mixer
 from ktiree.modeling.spec import ModelSpec
 from ktiree.runtime.buffers import ReservationError
 from ktiree.runtime.topology import Placement
@@ -147,7 +147,7 @@ class CacheOptions:
     def _check_model_support(self, model: ModelSpec) -> None:
         features = {
             "sliding windows": any(shape.window for shape in model.cache_groups),
-            "recurrent layers": any(isinstance(op, GatedDeltaNet) for _, op in model.ops),
+            "recurrent layers": any(isinstance(op, Mixer) and not op.caches for _, op in model.ops),
             "an indexer": model.indexer,
         }
         feature = next((name for name, is_present in features.items() if is_present), None)

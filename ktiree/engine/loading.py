@@ -133,6 +133,7 @@ def load_model(
     cache_options.check(model)  # Fail before downloading and packing, which can take hours.
     share = None
     if hosts:
+        model.require_separable_experts()
         share = {layer: hosts.own_experts(layer, moe.router.num_experts) for layer, moe in model.moe_layers.items()}
     vocabulary = origin.vocabulary()  # From the checkpoint, since a cached bundle's copy may be stale.
     text = TextCodec(vocabulary if chat_template is None else replace(vocabulary, chat_template=chat_template))

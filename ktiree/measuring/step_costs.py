@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ktiree.engine.runner import ModelRunner
-from ktiree.modeling.layers import GatedDeltaNet, LatentAttention, Mixer
+from ktiree.modeling.layers import GatedDeltaNet, LatentAttention, Mamba2, Mixer
 from ktiree.modeling.parameters import NGRAM_TABLE, expert_names
 from ktiree.tables.layouts import BLOCK_TOKENS
 from ktiree.weights.packing import Packing
@@ -55,6 +55,9 @@ def step_costs(runner: ModelRunner, tokens: int, start: int) -> dict[str, Cost]:
         if isinstance(mixer, GatedDeltaNet):
             costs[mixer.scan_kernel].bytes += 4 * sum(mixer.state(model.residual_width).values())
             costs[mixer.scan_kernel].operations += 7 * tokens * mixer.value_dim * mixer.key_head_dim
+        elif isinstance(mixer, Mamba2):
+            costs["selective_scan"].bytes += 4 * sum(mixer.state(model.residual_width).values())
+            costs["selective_scan"].operations += 5 * tokens * mixer.inner_size * mixer.state_size
         for shape in mixer.caches:
             pool_size = max(shape.pool_size, 1)
             keys, max_keys = seen // pool_size, shape.window or start + tokens

@@ -54,12 +54,12 @@ def _run_draft_head(b: ModelBuilder, model: ModelSpec, head: DraftHead, step: St
 
 
 def _run_layers(b: ModelBuilder, decoder: Decoder, step: Step, x: Value, first_index: int = 0) -> Residual:
-    residual = Residual(x)
+    residual, later = Residual(x), [op for _, op in decoder.ops]
     for index, layer in enumerate(decoder.layers):
         with b.layer(first_index + index):
-            for position, block in enumerate(layer.blocks):
-                is_last_layer, later = index == len(decoder.layers) - 1, layer.blocks[position + 1 :]
-                step.is_last_mixer = is_last_layer and all(each.op.reads_only_its_row for each in later)
+            for block in layer.blocks:
+                later = later[1:]
+                step.is_last_mixer = all(op.reads_only_its_row for op in later)
                 residual = _run_block(b, decoder, step, block, residual)
             if layer.scales_output:
                 assert residual.dense
@@ -85,8 +85,8 @@ def _finish(b: ModelBuilder, decoder: Decoder, residual: Residual) -> Value:
 
 
 def _finish_for_head(b: ModelBuilder, decoder: Decoder, head: DraftHead, residual: Residual) -> tuple[Value, Value]:
-    """Also returns what the head reads: the same or, if it has residual streams, those before they are mixed."""
-    if head.connection.num_streams == 1:
+    """Also returns what the head reads: the same or the residual before its streams are mixed and normalized."""
+    if head.connection.num_streams == 1 and not head.reads_residual:
         return (hidden_states := _finish(b, decoder, residual)), hidden_states
     streams = b.add(residual)
     return _finish(b, decoder, Residual(streams)), streams

@@ -19,6 +19,16 @@ class Selected(NamedTuple):
     pool_size: int
 
 
+class SelectedPages(NamedTuple):
+    """A list of pages for each token and KV head. Its last item stands for all later pages, up to `reach` in all."""
+
+    lists: Value
+    reach: int
+
+
+Selection = Selected | SelectedPages
+
+
 class LayerCache:
     """A layer's part of a cache group. `addressing` has the operands by which kernels find its tokens there."""
 
@@ -75,7 +85,7 @@ class LayerCache:
         self,
         queries: Value,
         scale: float,
-        selected: Selected | None,
+        selected: Selection | None,
         *,
         sinks: Value | None = None,
         gates: Value | None = None,
@@ -115,13 +125,15 @@ class LayerCache:
         operands = self._attending(scale, selected) | {"padding": padding}
         return self._b.call("attention", queries, **operands, sinks=self._b.unused(), has_sinks=False)
 
-    def _attending(self, scale: float, selected: Selected | None) -> Operands:
+    def _attending(self, scale: float, selected: Selection | None) -> Operands:
         """Returns the operands of attention to all pages, or in a cache with a `pool_size`, to the `selected` rows."""
         b, shape, cache = self._b, self._shape, self.operands
         # The last index stands for all pages after it. Zeros would do, but IREE would fill them in for each layer.
         every_page = b.constant([0, 1], tensor("i64", 1, 1, 2))
         choice: Operands = {"chosen": every_page, "pool": shape.pool_size, "span": 0}
-        if selected:
+        if isinstance(selected, SelectedPages):
+            choice |= {"chosen": selected.lists, "span": 1, "reach": selected.reach}
+        elif selected:
             choice |= {"chosen": b.apply("as_chosen", selected.indices), "span": selected.pool_size // shape.pool_size}
         if shape.pool_size and not b.target.tuned:
             source = {name: operand for name, operand in cache.items() if name != "bits"}
@@ -132,7 +144,7 @@ class LayerCache:
         sizes: Operands = {"reach": b.size(cache["tables"], 1), "window": shape.window, "V": shape.value_dim}
         lookahead = b.read("lookahead") if self._max_lookahead else cache["positions"]  # The latter is not read.
         sizes |= {"lookahead": lookahead, "most_ahead": self._max_lookahead, "padding": 0}
-        return cache | choice | sizes | {"scale": scale, "workers": self.workers}
+        return cache | sizes | choice | {"scale": scale, "workers": self.workers}
 
     def _store(self, kernel: str, keys: Value, values: Value, options: Operands) -> None:
         self._write("pages", self._b.apply(kernel, keys=keys, values=values, **self.operands, **options))

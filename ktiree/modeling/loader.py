@@ -22,7 +22,7 @@ from ktiree.weights.tensors import Tensors
 # accuracy keep 8 bits. Those that every token reads keep 6, as they gain more from a bit than a few experts do.
 _WIDER_FORMATS = {8: {"int4": "int8", "int5": "int8", "int6": "int8", "w4a8": "w8a8"}, 6: {"int4": "int6"}}
 _WRAPPED = "language_model."
-_MODEL_PREFIXES = (f"model.{_WRAPPED}", "model.text_model.", "")
+_MODEL_PREFIXES = (f"model.{_WRAPPED}", "model.text_model.", "backbone.", "")
 
 TensorNames = Mapping[str, str | list[str]]
 ExpertShare = dict[int, list[int]]  # The experts of each layer that one rank holds.
@@ -38,7 +38,9 @@ class TensorMap:
         rope_interleaved: RoPE pairs neighbouring channels, and not the two halves of a head.
         index_rope_interleaved: The indexer's RoPE does so.
         norms_add_one: A norm multiplies by 1 plus its tensor.
-        has_log_decay: A delta net's decay rates are stored as `A_log`, the logarithm of their negatives.
+        has_log_decay: A recurrent layer's decay rates are stored as `A_log`, the logarithm of their negatives.
+        qkv_by_rank: A fused FP8 projection holds the queries, keys and values of each tensor-parallel rank in turn.
+        unused: The ends of the names of tensors that text has no use for.
         channel_order: For a vision tower, the channels of a query or key head in the order of its `AxialRope`.
         patch_frames: The frames of a video that a tower's patch embedding takes.
         patch_channels_last: That embedding takes each pixel's colours together.
@@ -50,6 +52,8 @@ class TensorMap:
     index_rope_interleaved: bool = False
     norms_add_one: bool = False
     has_log_decay: bool = True
+    qkv_by_rank: bool = False
+    unused: tuple[str, ...] = ()
     channel_order: tuple[int, ...] = ()
     patch_frames: int = 1
     patch_channels_last: bool = False
@@ -144,6 +148,11 @@ class WeightLoader:
             require_shape(f"the tensor {name}", values.shape, shape)
         return values.reshape(shape)
 
+    def decay_rates(self, heads: int) -> Array:
+        """Reads the negative rates by which a recurrent layer's heads forget."""
+        rates = self.values("decay_rate", heads)
+        return -np.exp(np.minimum(rates, 80)) if self.map.has_log_decay else rates
+
     def reshaped(self, role: str, *shape: int) -> Array:
         """Reads a small tensor of floats, whose axes a file may have joined or split."""
         name, values = self._floats(role, ())
@@ -188,6 +197,15 @@ class WeightLoader:
         if not fused:
             return self.matrix(role, len(rows), self.hidden_size), bias
         self.tensors.ignore_duplicates(own)
+        if self.map.qkv_by_rank and (ranks := self.tensors.by_rank(fused)):
+            require_shape(
+                ranks[0].name, (len(ranks) * ranks[0].shape[0], ranks[0].shape[1]), (outputs, self.hidden_size)
+            )
+            share = range(rows.start // len(ranks), rows.stop // len(ranks))
+            require(
+                len(share) * len(ranks) == len(rows), f"{len(ranks)} ranks cannot share the heads of {ranks[0].name}"
+            )
+            return concatenate_rows([rank.rows(share) for rank in ranks]), bias
         return self.matrix("query_key_value", outputs, self.hidden_size).rows(rows), bias
 
     def stack(self, role: str, count: int, *shape: int) -> list[Matrix]:
@@ -206,17 +224,17 @@ class WeightLoader:
         if stems and (scale := f"{stem}.weight_scale") in stored:
             stored |= {f"{part}.weight_scale": stored[scale] for part in stems}
             self.tensors.used.add(scale)
-        first, *_ = parts = [matrix for each in stems or [self.stem(role)] for matrix in self.tensors.matrices(each)]
-        for part in parts:
-            require_shape(part.name, part.shape, (part.shape[0], inputs))
-            is_alike = (part.layout, part.group_size) == (first.layout, first.group_size)
-            require(is_alike, f"{part.name} is {part.layout.name}, but the first shard is {first.layout.name}")
+        parts = [matrix for each in stems or [self.stem(role)] for matrix in self.tensors.matrices(each)]
+        require_shape(parts[0].name, parts[0].shape, (parts[0].shape[0], inputs))
         return concatenate_rows(parts)
 
     def experts(self, count: int, shape: tuple[int, int], *, has_gate: bool, has_biases: bool) -> FoundExperts:
         """Finds the layer's routed experts, or this rank's share of them. `shape` is that of an up projection."""
         assert self.layer is not None
-        found = find_experts(self.tensors, self.layer, count, with_biases=has_biases, layer_stem=self.layer_stem)
+        stem = self.stems("experts")[0] if "experts" in self.map.names else self.layer_stem
+        found = find_experts(
+            self.tensors, self.layer, count, with_biases=has_biases, layer_stem=stem, has_gate=has_gate
+        )
         require_shape(found.matrices[0][0].name, found.matrices[0][0].shape, shape)
         require(
             found.biases or not has_biases, f"layer {self.layer}'s experts lack the biases that the config calls for"

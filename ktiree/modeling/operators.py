@@ -39,6 +39,7 @@ class Residual(NamedTuple):
     dense: Value | None = None
     routed: tuple[Value, Routes] | None = None  # One unweighted row for each route.
     dense_scales: Value | None = None  # One more factor for each row of `dense`, if there are routes too.
+    next_mix: Value | None = None  # Each stream's share in the next block's input, if an earlier block decides that.
 
 
 class Heads(NamedTuple):

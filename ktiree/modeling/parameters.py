@@ -58,5 +58,5 @@ class Parameters:
         return {name: whole[span.start : span.stop] for name, span in self.entry_spans.items()}
 
 
-def expert_names(layer: int) -> list[str]:
-    return [f"layers.{layer}.{role}" for role in MLP_ROLES]
+def expert_names(layer: int, roles: tuple[str, ...] = MLP_ROLES) -> list[str]:
+    return [f"layers.{layer}.{role}" for role in roles]

@@ -81,6 +81,7 @@ class DraftHead(Decoder):
     """Predicts the token after next. Its layers are numbered on from the model's, and join their cache groups."""
 
     projection: DraftProjection
+    reads_residual: bool = False  # It reads the model's residual, and its own, before the final norm.
 
     @property
     def has_cache(self) -> bool:
@@ -137,10 +138,19 @@ class ModelSpec(Decoder):
     def without_draft_head(self) -> "ModelSpec":
         return dataclasses.replace(self, draft_head=None)
 
+    def require_separable_experts(self) -> None:
+        """Raises unless its step can be cut into stages, between which other hosts run the experts."""
+        for moe in self.moe_layers.values():
+            moe.require_separable()
+        is_delayed = isinstance(self.connection, layer_kinds.DelayedHyperConnections)
+        require(not is_delayed, "DeepSeek-V4.1's blocks pass on more than the residual, so it runs only on one host")
+
     @property
     def expert_weights(self) -> set[str]:
         """Names the stacks of routed experts, those of the draft head too."""
-        return {name for index, op in self.all_ops if isinstance(op, MoE) for name in expert_names(index)}
+        return {
+            name for index, op in self.all_ops if isinstance(op, MoE) for name in expert_names(index, op.expert.roles)
+        }
 
     @property
     def moe_layers(self) -> dict[int, MoE]:

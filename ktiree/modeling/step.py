@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable
+from typing import Any
 
 from ktiree.modeling.arguments import CacheShape, StepSizes, group_argument
 from ktiree.modeling.builder import Operand
@@ -17,6 +18,7 @@ class Step:
 
     Attributes:
         selected: The indices that the latest indexer chose.
+        candidates: The blocks to which an earlier indexer has limited the later ones.
         gives_hidden_states: It also writes every token's hidden state, for a draft head.
         is_last_mixer: No later block looks at other tokens, so the rows whose logits are not wanted may be dropped.
     """
@@ -32,6 +34,7 @@ class Step:
         self._angles: dict[tuple[Rope, int, int, int], list[Value]] = {}
         self._absorbed: dict[str, Value] = {}
         self.selected: Value | None = None
+        self.candidates: Value | None = None
         self.is_last_mixer = self._has_dropped_rows = False
         offsets = itertools.accumulate(sizes.state_parts.values(), initial=0)
         self._state_offsets = dict(zip(sizes.state_parts, offsets, strict=False))
@@ -127,10 +130,9 @@ class Step:
         if not self.is_last_mixer or self.gives_hidden_states:
             return residual, mixed
         self._has_dropped_rows = True
-        weights = residual.stream_weights and self._wanted_rows(residual.stream_weights)
-        return residual._replace(value=self._wanted_rows(residual.value), stream_weights=weights), self._wanted_rows(
-            mixed
-        )
+        kept: dict[str, Any] = {name: getattr(residual, name) for name in ("value", "stream_weights", "next_mix")}
+        kept = {name: rows and self._wanted_rows(rows) for name, rows in kept.items()}
+        return residual._replace(**kept), self._wanted_rows(mixed)
 
     def after_layers(self, hidden_states: Value) -> Value:
         """Returns the rows whose logits are wanted."""

@@ -16,19 +16,19 @@ _PUNCTUATION = rf" ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|\s*[\r\n]+|{_SPACES}"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _CASED_WORDS = rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*"
 _KIMI_WORDS = "(?:" + _CASED_WORDS.replace(r"\p{M}]", r"\p{M}&&[^\p{Han}]]") + f"){_SUFFIX}?"
-LLAMA3 = ("llama3", "llama-v3", "llama-bpe")
+LLAMA3 = ("llama3", "llama-v3", "llama-bpe", "lfm2")
 _SPLITS_BY_NAMES = {
     ("gpt-2", "phi-2", "olmo", "mpt"): [_GPT2],
     ("starcoder", "refact", "smollm", "command-r", "minerva-7b"): [r"\p{N}", _GPT2],
     (*LLAMA3, "dbrx", "smaug-bpe", "glm4"): [rf"{_WORDS}|\p{{N}}{{1,3}}|{_PUNCTUATION}"],
-    ("qwen2", "deepseek-r1-qwen", "stablelm2"): [rf"{_WORDS}|\p{{N}}|{_PUNCTUATION}"],
+    ("qwen2", "deepseek-r1-qwen", "stablelm2", "hunyuan"): [rf"{_WORDS}|\p{{N}}|{_PUNCTUATION}"],
     ("qwen35",): [rf"{_WORDS_WITH_ACCENTS}|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|\s*[\r\n]+|{_SPACES}"],
-    ("tekken",): [rf"{_CASED_WORDS}|\p{{N}}|{_PUNCTUATION_AND_SLASHES}"],
+    ("tekken", "pixtral"): [rf"{_CASED_WORDS}|\p{{N}}|{_PUNCTUATION_AND_SLASHES}"],
     ("gpt-4o", "minimax-m2"): [rf"(?:{_CASED_WORDS}){_SUFFIX}?|\p{{N}}{{1,3}}|{_PUNCTUATION_AND_SLASHES}"],
     ("kimi-k2",): [
         rf"\p{{Han}}+|{_KIMI_WORDS}|\p{{N}}{{1,3}}|{_PUNCTUATION}",
     ],
-    ("deepseek-v3", "joyai-llm"): [
+    ("deepseek-v3", "joyai-llm", "hunyuan-dense"): [
         r"\p{N}{1,3}",
         "[\u4e00-\u9fa5\u3040-\u30ff]+",
         rf"[!-/:-@\[-`{{-~][A-Za-z]+|[^\r\n\p{{L}}\p{{P}}\p{{S}}]?[\p{{L}}\p{{M}}]+|"

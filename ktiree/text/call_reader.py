@@ -7,9 +7,9 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ktiree.text import literals
-from ktiree.text.reply_formats import Calls, Json, Parameters
-from ktiree.text.tools import Tool, ToolCall, json_type
+from ktiree.text import element_arguments, keyword_arguments, literals
+from ktiree.text.reply_formats import Calls, Json, Parameters, Values
+from ktiree.text.tools import Tool, ToolCall
 
 CONTENT_TYPE = r"(?:(?:<\|constrain\|>\s*+|(?<=\s))[\w/+.-]+)?"
 _QUOTE = "[\"']?"  # Models add these around a name, leave them out, or take the other kind.
@@ -21,9 +21,6 @@ _FIELDS = {
 }
 _UNKNOWN_TOOL = Tool({}, is_strict=False)
 _MAX_DEPTH = 100
-_WITHHELD_CHARACTERS = (
-    48  # So many final characters of an unfinished value are withheld, as they may be its closing tags.
-)
 
 
 def openers(calls: Calls) -> list[str]:
@@ -53,11 +50,18 @@ class CallReader:
         if not (match := _pattern(self._calls.section[0]).match(self._text)):
             return []
         found, at = self._complete_calls(match.end())
+        for _, name, start in self._heads(at):
+            with contextlib.suppress(ValueError, RecursionError):
+                return found + self._unfinished_body(name, start)
+        return found
+
+    def _heads(self, at: int) -> Iterator[tuple[str, str, int]]:
+        """Yields each spelling of a call's head that is at a position, with the tool's name and the head's end."""
+        if separator := _pattern(self._calls.separator or "").match(self._text, at):
+            at = separator.end()
         for head in self._calls.heads:
             if match := _pattern(head).match(self._text, at):
-                with contextlib.suppress(ValueError, RecursionError):
-                    return found + self._unfinished_body(match.groupdict().get("name", ""), match.end())
-        return found
+                yield head, match.groupdict().get("name", ""), match.end()
 
     def _unfinished_body(self, name: str, at: int) -> list[ToolCall]:
         body = self._calls.body
@@ -81,12 +85,11 @@ class CallReader:
         return found, at
 
     def _next_calls(self, at: int) -> tuple[list[ToolCall], int] | None:
-        for head in self._calls.heads:
-            if match := _pattern(head).match(self._text, at):
-                with contextlib.suppress(ValueError, RecursionError):
-                    found, end = self._body(match.groupdict().get("name", ""), match.end())
-                    if head or all(call.name in self._tools for call in found):  # Bare JSON may be an answer.
-                        return found, self._tail(end)
+        for head, name, start in self._heads(at):
+            with contextlib.suppress(ValueError, RecursionError):
+                found, end = self._body(name, start)
+                if head or all(call.name in self._tools for call in found):  # Bare JSON may be an answer.
+                    return found, self._tail(end)
         return None
 
     def _body(self, name: str, at: int) -> tuple[list[ToolCall], int]:
@@ -111,22 +114,27 @@ class CallReader:
         self, body: Parameters, name: str, at: int, *, is_unfinished: bool = False
     ) -> tuple[dict[str, Any], int]:
         tool, arguments = self._tools.get(name, _UNKNOWN_TOOL), dict[str, Any]()
+        if body.values is Values.LITERALS:
+            return keyword_arguments.read(self._text, at, is_unfinished=is_unfinished)
+        if body.values is Values.ELEMENTS:
+            marker = body.string[0].removesuffix("<{key}>")
+            return element_arguments.read(self._text, at, marker, tool, is_unfinished=is_unfinished)
         while match := _pattern(body.string[0]).match(self._text, at) or _pattern(body.other[0]).match(self._text, at):
             key, is_marked = match["key"], body.string[0] != body.other[0]
             # The line breaks around a value are the format's, but any other whitespace is the value's.
             start = match.end() + (body.string[0].endswith("\n") and self._text.startswith("\n", match.end()))
-            is_string = match.re is _pattern(body.string[0]) if is_marked else tool.types(key) - {"null"} == {"string"}
+            is_string = match.re is _pattern(body.string[0]) if is_marked else tool.takes_text(key)
             try:
                 value, at = self._value(body, [each for each in tool.properties if each not in arguments], start)
             except ValueError:
                 if not is_unfinished:
                     raise
-                settled = self._text[start:-_WITHHELD_CHARACTERS] if is_string else ""
+                settled = self._text[start : -literals.WITHHELD_CHARACTERS] if is_string else ""
                 return arguments | ({key: settled} if settled else {}), at
             if is_marked:
                 arguments[key] = value if is_string else literals.value_of(value)
             else:
-                arguments[key] = _typed(value, tool.types(key))
+                arguments[key] = literals.typed(value, tool.types(key))
         return arguments, at
 
     def _value(self, body: Parameters, expected_keys: list[str], at: int) -> tuple[str, int]:
@@ -193,17 +201,6 @@ def _require_shallow(value: object, levels: int) -> None:
             raise ValueError
         for each in value.values() if isinstance(value, dict) else value:
             _require_shallow(each, levels - 1)
-
-
-def _typed(text: str, types: set[str]) -> Any:
-    """Parses a parameter's text, but keeps it a string if the schema allows a string and not the parsed type."""
-    try:
-        value = literals.value_of(text)
-    except (ValueError, RecursionError):
-        return text
-    kind = json_type(value)
-    fits = kind != "string" and (kind in types or (kind == "integer" and "number" in types))
-    return value if fits or (kind != "string" and "string" not in types) else text
 
 
 def _source(spelling: str, leading: str = r"\s*+") -> str:

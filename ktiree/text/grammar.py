@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
 
 from ktiree.errors import ArgumentError
-from ktiree.text.reply_formats import Calls, Json, Parameters, ReplyFormat
+from ktiree.text.reply_formats import ITEM, Calls, Json, Parameters, ReplyFormat, Values
 from ktiree.text.tools import Schema, Tool, Variant, types_of
 
 MAX_SCHEMA_BYTES = 2**20
@@ -17,6 +17,10 @@ _SPACE = r"/[ \n]{1,2}/?"
 _JSON_SPACE = r"/[ \t\n]{1,40}/?"
 _CONTENT_TYPES = (" <|constrain|>json", " json", " code", "<|constrain|>json")  # In gpt-oss's Harmony format.
 _MAX_UNORDERED = 4  # Up to so many parameters may come in any order, which takes a rule for each subset.
+_MAX_ELEMENT_DEPTH = 4  # Deeper values are written as JSON, which ends the recursion of a schema.
+# All that nested elements can enforce. A strict schema with other keywords is written as JSON.
+_OF_ELEMENTS = {"type", "title", "description", "default", "items", "minItems", "maxItems", "properties", "required"}
+_OF_ELEMENTS |= {"additionalProperties"}
 _REGEX_ESCAPES = {"/": r"\/", "\n": r"\n", "\r": r"\r"}
 
 ReasoningState = Literal["allowed", "begun", "over"]
@@ -167,8 +171,8 @@ class _Writer:
         members = " | ".join(self._members(variant, member, f'"," {_JSON_SPACE}') for variant in tool.variants)
         return f'"{{" {_JSON_SPACE} ({members}) {_JSON_SPACE} "}}"'
 
-    def _parameters(self, body: Parameters, tool: Tool) -> str:
-        member, separator = functools.partial(self._parameter, body, tool), self.literal(body.separator)
+    def _parameters(self, body: Parameters, tool: Tool, depth: int = 0) -> str:
+        member, separator = functools.partial(self._parameter, body, tool, depth), self.literal(body.separator)
         other = self._rule(member(None, {})) if tool.takes_any_key else None
         return f"({' | '.join(self._members(variant, member, separator, other) for variant in tool.variants)})"
 
@@ -200,30 +204,49 @@ class _Writer:
         first = [f"{repeatable} {rests[tuple(tracked)]}"] if repeatable else []
         return self._rule(" | ".join([*choices(tuple(tracked), ""), *first]))
 
-    def _parameter(self, body: Parameters, tool: Tool, key: str | None, schema: object) -> str:
+    def _parameter(self, body: Parameters, tool: Tool, depth: int, key: str | None, schema: object) -> str:
         """Returns the expression for one parameter between its tags. A `key` of None matches any key."""
 
-        def start(spelling: str) -> str:
-            before, _, after = spelling.partition("{key}")
-            if key is None:
+        def tag(spelling: str) -> str:
+            before, field, after = spelling.partition("{key}")
+            if field and key is None:
                 return f"{self.literal(before)} /[A-Za-z0-9_.-]+/ {self.literal(after)}"
-            return self.literal(before + key + after)
+            return self.literal(spelling.replace("{key}", key or ""))
 
-        alternatives = tool.alternatives(schema)
-        strings = [each for each in alternatives if "string" in (types_of(each) or {"string"})]
-        forms = [f"{start(body.string[0])} {self._bare_string(tool, key, each, body.string[1])}" for each in strings]
+        alternatives, forms = tool.alternatives(schema), []
+        is_bare = body.values is not Values.LITERALS
+        strings = [each for each in alternatives if is_bare and "string" in (types_of(each) or {"string"})]
+        end, field, rest = body.string[1].partition("{key}")
+        forms += [
+            f"{tag(body.string[0])} {self._bare_string(tool, key, each, end)} {tag(field + rest)}" for each in strings
+        ]
         is_any_text = body.string == body.other and any(not {"const", "enum"} & each.keys() for each in strings)
+        values = []
+        if body.values is Values.ELEMENTS and depth < _MAX_ELEMENT_DEPTH:
+            values += [form for each in alternatives for form in self._elements(body, tool, depth + 1, each)]
         if not is_any_text and (not strings or any(types_of(each) != {"string"} for each in alternatives)):
-            value = self.json(tool.standalone(schema), is_strict=tool.is_strict)
-            forms.append(f"{start(body.other[0])} {value} {self.literal(body.other[1])}")
-        return " | ".join(forms)
+            values.append(self.json(tool.standalone(schema), is_strict=tool.is_strict))
+        return " | ".join([*forms, *(f"{tag(body.other[0])} {each} {tag(body.other[1])}" for each in values)])
+
+    def _elements(self, body: Parameters, tool: Tool, depth: int, schema: Schema) -> list[str]:
+        """Returns the expressions for a value as nested elements: as a list, as an object, or both."""
+        types, forms = types_of(schema) or {"array", "object"}, list[str]()
+        if {"const", "enum"} & schema.keys() or (tool.is_strict and schema.keys() - _OF_ELEMENTS):
+            return forms
+        if "array" in types:
+            item = self._rule(self._parameter(body, tool, depth, ITEM, schema.get("items")))
+            forms.append(item + _repeats(schema, "minItems", "maxItems"))
+        if "object" in types:
+            members = Tool({"type": "object", **tool.standalone(schema)}, tool.is_strict)
+            forms.append(self._parameters(body, members, depth))
+        return forms
 
     def _bare_string(self, tool: Tool, key: str | None, schema: Schema, end: str) -> str:
         if isinstance(values := [schema["const"]] if "const" in schema else schema.get("enum"), list):
             return f"({' | '.join(self.literal(each + end) for each in values if isinstance(each, str))})"
         if tool.is_strict and (unmet := schema.keys() & {"pattern", "format"}):
             raise ArgumentError(f"this model writes {key!r} as bare text, in which a {min(unmet)} cannot be enforced")
-        return self.text_until(end, _of_length(schema))
+        return self.text_until(end, f"/(?s:.{_repeats(schema, 'minLength', 'maxLength')})/")
 
     def _rule(self, expression: str, options: str = "") -> str:
         self._size += len(expression)
@@ -233,7 +256,8 @@ class _Writer:
         return f"rule_{len(self.rules) - 1}"
 
 
-def _of_length(schema: Schema) -> str:
-    low = schema["minLength"] if isinstance(schema.get("minLength"), int) else 0
-    high = schema["maxLength"] if isinstance(schema.get("maxLength"), int) else ""
-    return f"/(?s:.{{{low},{high}}})/"
+def _repeats(schema: Schema, fewest: str, most: str) -> str:
+    """Returns the quantifier for the bounds that a schema has under these keywords."""
+    low = schema[fewest] if isinstance(schema.get(fewest), int) else 0
+    high = schema[most] if isinstance(schema.get(most), int) else ""
+    return f"{{{low},{high}}}"

@@ -12,6 +12,9 @@ from typing import Any
 
 import pydantic_core
 
+from ktiree.text.tools import json_type
+
+WITHHELD_CHARACTERS = 48  # So many final characters of an unfinished value may be its closing tags.
 STRING = r'"(?:\\.|[^"\\])*+"' + r"|'(?:\\.|[^'\\])*+'"
 _STRINGS_AND_BRACKETS = re.compile(rf"{STRING}|[][{{}}()]", re.DOTALL)
 _JSON_WORDS = {"true": True, "false": False, "null": None}
@@ -27,6 +30,17 @@ def value_of(text: str) -> Any:
         return _JSON.decode(text)
     except ValueError:
         return _python_value(text.strip())
+
+
+def typed(text: str, types: set[str]) -> Any:
+    """Parses a parameter's text, but keeps it a string if the schema allows a string and not the parsed type."""
+    try:
+        value = value_of(text)
+    except (ValueError, RecursionError):
+        return text
+    kind = json_type(value)
+    fits = kind != "string" and (kind in types or (kind == "integer" and "number" in types))
+    return value if fits or (kind != "string" and "string" not in types) else text
 
 
 def read_value(text: str, at: int) -> tuple[Any, int]:

@@ -7,6 +7,8 @@ models write the first and the parser accepts any. Within a call, it also accept
 import enum
 from dataclasses import dataclass, replace
 
+ITEM = "item"  # The key of each of a list's items, in `Values.ELEMENTS`.
+
 
 @dataclass(frozen=True)
 class Reasoning:
@@ -26,6 +28,14 @@ class Json(enum.Enum):
     CALLS = enum.auto()  # A list of such objects.
 
 
+class Values(enum.Enum):
+    """How a parameter's value is written."""
+
+    TEXT = enum.auto()  # A string as it is, and anything else as JSON.
+    LITERALS = enum.auto()  # As in Python.
+    ELEMENTS = enum.auto()  # As `TEXT`, but the members of an object or a list are parameters in their turn.
+
+
 @dataclass(frozen=True)
 class Parameters:
     """Arguments that are written one by one, each between a prefix and a suffix."""
@@ -34,6 +44,7 @@ class Parameters:
     other: tuple[str, str]  # Around the JSON of any other value. If equal to `string`, the tool's schema decides.
     separator: str = ""
     quote: str = ""  # If set, it encloses strings at any depth, and keys are bare.
+    values: Values = Values.TEXT
 
 
 @dataclass(frozen=True)
@@ -62,8 +73,8 @@ class ReplyFormat:
     efforts: tuple[str, ...] = ()  # The reasoning efforts that the models know, if their template accepts any word.
 
 
-def _alike(before: str, after: str) -> Parameters:
-    return Parameters((before, after), (before, after))
+def _alike(before: str, after: str, separator: str = "", values: Values = Values.TEXT) -> Parameters:
+    return Parameters((before, after), (before, after), separator, values=values)
 
 
 def _wide(spelling: str) -> str:
@@ -94,7 +105,18 @@ def _glm(space: str, *signs: str) -> ReplyFormat:
     return ReplyFormat(("<arg_key>", *signs), calls, _THINK)
 
 
+def _hunyuan(suffix: str, *signs: str) -> ReplyFormat:
+    def tags(spelling: str) -> str:
+        return spelling.replace(">", f"{suffix}>")
+
+    parameters = _alike(tags("<arg_key>{key}</arg_key>\n<arg_value>"), tags("</arg_value>\n"))
+    section = tags("<tool_calls>\n"), tags("\n</tool_calls>")
+    calls = Calls((tags("<tool_call>{name}<tool_sep>\n"),), parameters, (tags("</tool_call>"),), section, "\n")
+    return ReplyFormat(("<tool_sep", "<arg_key", *signs), calls, Reasoning(tags("<think>"), tags("</think>")))
+
+
 _THINK = Reasoning("<think>", "</think>")
+_M3 = "]<]minimax[>["
 _HARMONY_HEADS = tuple(
     f"{recipient}{{type}}<|message|>"
     for channel in ("commentary", "analysis")
@@ -153,6 +175,31 @@ FORMATS = {
             ("</invoke>",),
             ("<minimax:tool_call>\n", "\n</minimax:tool_call>"),
             "\n",
+        ),
+        _THINK,
+    ),
+    "minimax-m3": ReplyFormat(
+        (_M3,),
+        Calls(
+            (f'{_M3}<invoke name="{{name}}">',),
+            _alike(f"{_M3}<{{key}}>", f"{_M3}</{{key}}>", values=Values.ELEMENTS),
+            (f"{_M3}</invoke>",),
+            (f"{_M3}<tool_call>\n", f"\n{_M3}</tool_call>"),
+            "\n",
+        ),
+        Reasoning("<mm:think>", "</mm:think>"),
+        dropped=("</mm:think>",),  # A reply without reasoning begins with it.
+    ),
+    "hy3": _hunyuan(":opensource", ":opensource"),
+    "hy3-preview": _hunyuan(""),
+    "lfm2": ReplyFormat(
+        ("List of tools: ",),
+        Calls(
+            ("{name}(",),
+            _alike("{key}=", "", ", ", Values.LITERALS),
+            (")",),
+            ("<|tool_call_start|>[", "]<|tool_call_end|>"),
+            ", ",
         ),
         _THINK,
     ),

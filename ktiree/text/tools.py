@@ -106,6 +106,10 @@ class Tool:
         """Returns the JSON types that the schema declares for a parameter."""
         return {name for schema in self.alternatives(self.properties.get(key)) for name in types_of(schema)}
 
+    def takes_text(self, key: str) -> bool:
+        """Tells whether a parameter, if it has a value, is a string."""
+        return self.types(key) - {"null"} == {"string"}
+
 
 def _listed(schema: Schema, word: str) -> list[Any]:
     return schema[word] if isinstance(schema.get(word), list) else []

@@ -15,7 +15,8 @@ from ktiree.weights.pack import Plan, plan_import
 from ktiree.weights.tensors import Tensors, unexplained
 
 _IN_LAYER = (
-    r"(?:(?P<block>(?:(?:mlp|block_sparse_moe|ffn|feed_forward)\.)?)(?:experts\.(?:(?P<index>\d+)\.)?|input_linear)"
+    r"(?:(?P<block>(?:(?:mlp|block_sparse_moe|ffn|feed_forward|mixer)\.)?)"
+    r"(?:experts\.(?:(?P<index>\d+)\.)?|input_linear|moe\.down_proj)"
     r"|ffn_down(?:_exps|\.(?P<gguf_index>\d+))\.)"
 )
 _EXPERT = re.compile(rf"(?P<stem>(?:(?:model\.|language_model\.)*layers|blk)\.(?P<layer>\d+)\.){_IN_LAYER}")
@@ -25,9 +26,18 @@ _NAMING_SCHEMES = [
     ("experts.{e}.w1", "experts.{e}.w3", "experts.{e}.w2"),
     ("experts.gate_up_proj", "experts.down_proj"),
     ("input_linear", "output_linear"),
+    ("moe.gate_proj", "moe.up_proj", "moe.down_proj"),
     ("ffn_gate_exps", "ffn_up_exps", "ffn_down_exps"),
     ("ffn_gate_up_exps", "ffn_down_exps"),
     ("ffn_gate.{e}", "ffn_up.{e}", "ffn_down.{e}"),
+]
+_UNGATED_SCHEMES = [  # Up stands for gate too.
+    (up, up, down)
+    for up, down in [
+        ("experts.{e}.up_proj", "experts.{e}.down_proj"),
+        ("experts.up_proj", "experts.down_proj"),
+        ("ffn_up_exps", "ffn_down_exps"),
+    ]
 ]
 
 
@@ -47,7 +57,13 @@ def is_in_layer(name: str, layer: int) -> bool:
 
 
 def find_experts(
-    tensors: Tensors, layer: int, count: int | None, *, with_biases: bool, layer_stem: str | None = None
+    tensors: Tensors,
+    layer: int,
+    count: int | None,
+    *,
+    with_biases: bool,
+    layer_stem: str | None = None,
+    has_gate: bool = True,
 ) -> FoundExperts:
     """Finds a layer's experts. Biases need `with_biases`.
 
@@ -69,13 +85,14 @@ def find_experts(
     def present(scheme: tuple[str, ...]) -> int:
         return sum(bool(tensors.find_stem([block + stem.format(e=0)])) for stem in scheme)
 
-    stems = [_stems(tensors, block + stem, max(named, count or 0)) for stem in max(_NAMING_SCHEMES, key=present)]
+    schemes: Sequence[tuple[str, ...]] = _NAMING_SCHEMES if has_gate else _UNGATED_SCHEMES
+    stems = [_stems(tensors, block + stem, max(named, count or 0)) for stem in max(schemes, key=present)]
     biases = [[tensors.bias(stem) if with_biases else None for stem in own] for own in stems]
     stacks = [[matrix for stem in own for matrix in tensors.matrices(stem)] for own in stems]
-    tensors.ignore_duplicates(*(block + stem for scheme in _NAMING_SCHEMES for stem in scheme if "{e}" not in stem))
+    tensors.ignore_duplicates(*(block + stem for scheme in schemes for stem in scheme if "{e}" not in stem))
     is_interleaved = tensors.settings.interleaves_gate and len(stacks) == 2
-    if is_interleaved and not stacks[0][0].layout.scale:
-        stacks = [[matrix.transposed() for matrix in stack] for stack in stacks]
+    if len(stacks) == 2 and _are_transposed(stacks[0][0], stacks[1][0]):
+        stacks = [tensors.matrices(stem, transposed=True) for (stem,) in stems]
     has_biases = any(bias is not None for own in biases for bias in own)
     rows = [_bias_rows(*each) for each in zip(biases, stacks, strict=True)] if has_biases else []
     if len(stacks) == 2:
@@ -110,6 +127,12 @@ def plan_gated(matrices: Sequence[Sequence[Matrix]], stack: tuple[int, ...], for
         Plan(plan.matrices, dataclasses.replace(plan.packing, reordered=reordered and plan is not down))
         for plan in (gate, up, down)
     ]
+
+
+def _are_transposed(gate_up: Matrix, down: Matrix) -> bool:
+    """Some families store their experts as [experts, inputs, outputs]. No sizes would fit both ways."""
+    can_be = not down.layout.scale or down.layout.name == "fp8"
+    return can_be and gate_up.shape == (down.shape[1], 2 * down.shape[0])
 
 
 def _with_rows_for(plan: Plan, down: Plan) -> Plan:

@@ -12,6 +12,7 @@ import numpy as np
 
 from ktiree.runtime.buffers import FLOAT_NAMES, FLOAT_TYPES, Array
 from ktiree.tables.layouts import LAYOUTS, SUPERBLOCK, Layout
+from ktiree.utils.arguments import require
 
 # Returns a slice of rows: their codes in the source format, and their groups' 16-bit fields, if any.
 Reader = Callable[[slice], tuple[Array, Array | None]]
@@ -63,18 +64,24 @@ class Matrix:
 
         return dataclasses.replace(self, shape=(len(order), self.shape[1]), open=open_rows)
 
-    def transposed(self) -> "Matrix":
-        """Returns the transpose of an unquantized matrix."""
 
-        def open_columns() -> Reader:
-            values, _ = self.open()(slice(0, self.shape[0]))
-            return lambda rows: (values.T[rows], None)
+class Transposed:
+    """The transpose of a `Tensor` with two axes."""
 
-        return dataclasses.replace(self, shape=(self.shape[1], self.shape[0]), open=open_columns)
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor, self.shape, self.dtype = tensor, tensor.shape[::-1], tensor.dtype
+
+    def __getitem__(self, rows: slice, /) -> Array:
+        return np.ascontiguousarray(self._tensor[:].T[rows])
 
 
 def concatenate_rows(parts: Sequence[Matrix]) -> Matrix:
-    """Concatenates the rows of matrices that differ only in their number of rows."""
+    """Concatenates the rows of matrices, which may differ only in their number of rows."""
+    first = parts[0]
+    for part in parts:
+        require(part.shape[1] == first.shape[1], f"{part.name} has {part.shape[1]} columns, and not {first.shape[1]}")
+        is_alike = (part.layout, part.group_size) == (first.layout, first.group_size)
+        require(is_alike, f"{part.name} is {part.layout.name}, but the first shard is {first.layout.name}")
     ends = list(itertools.accumulate(part.shape[0] for part in parts))
 
     def open_parts() -> Reader:

@@ -52,7 +52,7 @@ class Settings:
     zeros_start_at: int = 1  # GPTQ v1 subtracts 0x11111111 from each word of zero points.
     block: tuple[int, int] = (128, 128)
     packed_bits: int = 4  # Of compressed-tensors' codes, or 0 if that differs between matrices.
-    interleaves_gate: bool = False  # As in gpt-oss, whose experts are also transposed unless they are quantized.
+    interleaves_gate: bool = False  # The rows of the experts' gate and up projections alternate, as in gpt-oss.
 
 
 def import_matrix(name: str, parts: Mapping[str, Tensor], settings: Settings) -> Matrix:
@@ -202,10 +202,14 @@ def _fp8(name: str, codes: Tensor, scales: Tensor, settings: Settings) -> Matrix
     # If the last block is narrower, the group size must divide its width too.
     size = math.gcd(width, padded(inputs)) if counts[1] > 1 else padded(inputs)
 
-    def open_codes() -> Reader:
-        stored = scales[_ALL].reshape(counts)
+    def fields_of(stored: Array) -> Array:
         values = stored.view(_EXPONENTS[1]) if stored.dtype in _EXPONENTS else stored
-        fields = as_fields(values[:, np.arange(0, padded(inputs), size) // width], np.float32)
+        return as_fields(values[:, np.arange(0, padded(inputs), size) // width], np.float32)
+
+    def open_codes() -> Reader:
+        if height == 1 < counts[1]:  # The scales of an n-gram table would take many GB.
+            return lambda rows: (codes[rows], fields_of(scales[rows]))
+        fields = fields_of(scales[_ALL].reshape(counts))
         return lambda rows: (codes[rows], fields[np.arange(*rows.indices(outputs)) // height])
 
     return Matrix(name, (outputs, inputs), LAYOUTS["fp8"], size, InOrder(8), open_codes)

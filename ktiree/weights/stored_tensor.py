@@ -43,6 +43,11 @@ class StoredTensor:
         offset = self.offset + index * self.nbytes // self.shape[0]
         return dataclasses.replace(self, offset=offset, shape=self.shape[1:])
 
+    def split(self, count: int) -> list["StoredTensor"]:
+        """Returns so many equal parts of the first axis."""
+        stacked = dataclasses.replace(self, shape=(count, self.shape[0] // count, *self.shape[1:]))
+        return list(map(stacked.item, range(count)))
+
     def __getitem__(self, rows: slice, /) -> Array:
         # With mmap, the pages would count as this process's memory, and a file that shrinks would crash it.
         count, *rest = self.shape or (1,)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from ktiree.errors import ArgumentError
 from ktiree.runtime.buffers import FLOAT_NAMES, FLOAT_TYPES, Array
 from ktiree.tables.layouts import MAX_EXPERTS
 from ktiree.weights.gguf_types import SCALED_TYPES, gguf_matrix
-from ktiree.weights.matrix import Matrix
+from ktiree.weights.matrix import Matrix, Tensor, Transposed
 from ktiree.weights.pack import require_finite
 from ktiree.weights.schemes import CODE_PARTS, PARTS, Settings, import_matrix
 from ktiree.weights.stored_tensor import StoredTensor
@@ -33,15 +33,15 @@ class Tensors:
     def __init__(
         self, stored: dict[str, StoredTensor], settings: Settings, lists: dict[str, Any] | None = None
     ) -> None:
-        """`lists` holds the arrays in a GGUF file's metadata that other checkpoints store as small tensors."""
+        """`lists` holds small tables that are no tensors: those in GGUF's metadata, or functions that derive one."""
         self.stored, self.settings, self.lists = stored, settings, lists or {}
         self.used: set[str] = set()
 
     def find_stem(self, stems: Iterable[str]) -> str | None:
         return next((stem for stem in stems if self._names(stem).keys() & CODE_PARTS), None)
 
-    def matrices(self, stem: str) -> list[Matrix]:
-        """Returns the matrices of a stacked tensor, or a list of one matrix."""
+    def matrices(self, stem: str, *, transposed: bool = False) -> list[Matrix]:
+        """Returns the matrices of a stacked tensor, which may be `transposed`, or a list of one matrix."""
         names = self._names(stem)
         self.used.update(names.values())
         parts = {part: self.stored[name] for part, name in names.items()}
@@ -66,8 +66,25 @@ class Tensors:
         parts.pop("weight_shape", None)
         if not 0 < count <= MAX_EXPERTS or any(part.shape[:1] != (count,) for part in parts.values()):
             raise ArgumentError(f"{label} stacks {count} matrices; up to {MAX_EXPERTS} may be, each with its scales")
-        items = ({key: part.item(index) for key, part in parts.items()} for index in range(count))
+        turned: Callable[[StoredTensor], Tensor] = Transposed if transposed else lambda part: part
+        items = ({key: turned(part.item(index)) for key, part in parts.items()} for index in range(count))
         return [import_matrix(label, each, self.settings) for each in items]
+
+    def by_rank(self, stem: str) -> list[Matrix]:
+        """Splits an FP8 matrix that was quantized for 8 or 4 tensor-parallel ranks. Only its scales show which."""
+        parts = {part: self.stored[name] for part, name in self._names(stem).items()}
+        if parts.keys() != {"weight", "weight_scale_inv"} or any(len(each.shape) != 2 for each in parts.values()):
+            return []
+        (rows, scale_rows), height = (parts[key].shape[0] for key in sorted(parts)), self.settings.block[0]
+        ranks = next((n for n in (8, 4) if rows % n == 0 and scale_rows == n * -(-rows // (n * height))), None)
+        if ranks is None:
+            raise ArgumentError(f"the scales of the tensor {stem}.weight fit neither 8 nor 4 tensor-parallel ranks")
+        self.ignore_duplicates(stem)
+        shares = zip(*(part.split(ranks) for part in parts.values()), strict=True)
+        return [
+            import_matrix(f"the tensor {stem}.weight", dict(zip(parts, each, strict=True)), self.settings)
+            for each in shares
+        ]
 
     def bias(self, stem: str) -> Array | None:
         return next((self.vector(name) for name in (f"{stem}.bias", f"{stem}_bias") if name in self.stored), None)
@@ -101,7 +118,7 @@ class Tensors:
 
     def integers(self, name: str) -> Array:
         if name in self.lists:
-            values = np.atleast_1d(self.lists[name])
+            values = np.atleast_1d(listed() if callable(listed := self.lists[name]) else listed)
         else:
             tensor = self.stored[name]
             self.used.add(name)

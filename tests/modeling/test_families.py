@@ -25,7 +25,7 @@ from ktiree.checkpoints.config import DecoderConfig
 from ktiree.checkpoints.families import by_model_type, read_config
 from ktiree.checkpoints.safetensors.vocabulary import read_vocabulary
 from ktiree.engine.cache_options import CacheOptions
-from ktiree.modeling.layers import GatedDeltaNet
+from ktiree.modeling.layers import Mixer
 from ktiree.tables.targets import runnable_targets
 from ktiree.text.codec import TextCodec
 from ktiree.utils.files import MODEL_FAMILIES
@@ -39,14 +39,19 @@ OTHER_KEYS = {
     *("full_attention_interval", "index_topk_pattern", "index_topk_freq", "index_skip_topk_offset", "mhc"),
     *("indexer_rope_interleave", "linear_attn_config", "compress_ratios", "compress_rate_csa", "compress_rate_hca"),
     *("num_hash_layers", "rope_local_base_freq", "sliding_window_pattern", "use_sliding_window"),
+    *("qk_norm", "moe_router_use_sigmoid", "mla_use_nope", "moe_router_activation_func", "use_head_wise_attn_gate"),
+    *("attention_other_setting", "rope_thetas", "partial_rotary_factors", "moe_router_activation", "moe_layers_enum"),
+    *("norm_expert_weight", "sliding_window_size", "hybrid_layer_pattern", "swa_num_key_value_heads", "swa_rope_theta"),
+    *("add_swa_attention_sink_bias", "add_full_attention_sink_bias", "sparse_attention_config"),
     # Only GGUF files give these.
     *("attention_out_bias", "tiled_value_heads", "per_expert_scale"),
     # Some families inherit these from a relative.
     *("mlp_bias", "mlp_layer_types", "mlp_only_layers", "decoder_sparse_step", "norm_topk_prob", "max_window_layers"),
-    "shared_expert_intermediate_size",
+    *("shared_expert_intermediate_size", "n_group", "topk_group", "n_shared_experts"),
 }
 # A missing context is short, and the tensors show whether the other two are right.
 OTHER_DEFAULTS = {"max_position_embeddings", "shared_expert_intermediate_size", "hidden_size_per_layer_input"}
+OTHER_DEFAULTS |= {"mamba_d_head", "tie_word_embeddings"}  # transformers works them out, or reads them elsewhere.
 # As moonshotai/Kimi-K2-Instruct's tokenization_kimi.py gives it.
 KIMI_PATTERN = "|".join(
     [
@@ -69,6 +74,8 @@ KIMI_PATTERN = "|".join(
         ("deepseek_v32", {"index_topk": 100, "index_n_heads": 7}),  # Some keys are kept by their estimates alone.
         ("deepseek_v4", {"compress_rates": {"compressed_sparse_attention": 5, "heavily_compressed_attention": 24}}),
         ("qwen4_exp", {"output_gate_type": None, "ple_layer_ids": [1], "ngram_size": 2, "hc_count": 3}),
+        ("nemotron_h", {"moe_latent_size": 64, "time_step_limit": [0.1, 0.5], "use_conv_bias": False}),
+        ("granitemoehybrid", {"num_local_experts": 0, "position_embedding_type": "rope", "mamba_n_groups": 1}),
         ("mixtral", {"sliding_window": 1}),
         ("qwen2_moe", tiny_models.LATER_WINDOWS | {"layer_types": None}),
         ("qwen3_moe", {"use_sliding_window": True, "sliding_window": 65}),
@@ -186,19 +193,24 @@ def test_the_default_config_of_transformers(family, tmp_path):
     """Those are the sizes of a published model."""
     needed = {"gemma4": {"hidden_size_per_layer_input": 0}, "glm4_moe": {"head_dim": 128}}
     indexer = {"n_heads": 4, "kv_heads": 1, "head_dim": 256, "budget": 2048, "compress_ratio": 4}  # Null by default.
+    needed["lfm2_moe"] = {"layer_types": ["conv", "conv", "conv", "full_attention"] * 8}
+    needed["granitemoehybrid"] = {"layer_types": ["linear_attention", "full_attention"] * 16}
     needed["qwen4_exp"] = {f"indexer_{key}": value for key, value in indexer.items()}
     (config := type(tiny_models.CONFIGS[family])(**needed.get(family, {}))).save_pretrained(tmp_path)
     model = read_config(tmp_path).model
     config = config.get_text_config()
     types = getattr(config, "layer_types", None) or []
     assert len(model.layers) == config.num_hidden_layers
-    recurrent = [layer for layer, op in model.ops if isinstance(op, GatedDeltaNet)]
-    assert recurrent == [layer for layer, type in enumerate(types) if type == "linear_attention"]
+    recurrent = [layer for layer, op in model.ops if isinstance(op, Mixer) and not op.caches]
+    assert recurrent == [layer for layer, type in enumerate(types) if type in ("linear_attention", "conv")]
 
 
 def test_every_family_has_a_tiny_model():
     tested = [by_model_type()[config.model_type] for config in tiny_models.CONFIGS.values()]
-    assert [name for name, family in by_model_type().items() if family not in tested] == []
+    assert [name for name, family in by_model_type().items() if family not in tested] == [
+        "deepseek_v41",
+        "deepseek_v41_text",
+    ]  # See its own tests.
 
 
 @pytest.mark.parametrize("family", tiny_models.CONFIGS)
@@ -206,7 +218,10 @@ def test_a_config_has_the_keys_and_defaults_of_transformers(family):
     """A misspelt key would otherwise keep its default in silence."""
     usual = type(tiny_models.CONFIGS[family].get_text_config())().to_dict()
     fields = by_model_type()[tiny_models.CONFIGS[family].model_type].config.model_fields
-    assert fields.keys() - usual.keys() - DecoderConfig.model_fields.keys() - OTHER_KEYS == set()
+    known = {
+        name for name, field in fields.items() if usual.keys() & {name, *getattr(field.validation_alias, "choices", ())}
+    }
+    assert fields.keys() - known - DecoderConfig.model_fields.keys() - OTHER_KEYS == set()
     usual |= usual.get("rope_parameters") or {}
     defaults = {key: field.default for key, field in fields.items() if key in usual and not field.is_required()}
     if usual.get("use_sliding_window") is False:  # transformers then clears the window.
@@ -279,7 +294,7 @@ def test_no_feature_could_be_left_out_unnoticed(family, changes):
         assert is_noticed(tiny_models.random_model(tiny_models.changed_config(family, changes)))
         return
     for name, tensor in model.state_dict().items():
-        if ".visual." in name:
+        if any(part in name for part in (".visual.", ".vision_", ".multi_modal_projector.")):
             continue
         original = tensor.clone()
         tensor.fill_(name.endswith("vocab_sizes"))

@@ -15,7 +15,7 @@ MAX_TRIES = 12  # For each row that is off.
 
 
 class _TopK(TorchFunctionMode):
-    """Lists the near ties as (token, margin, call, winner, loser), and swaps the ranks of those in `flipped`."""
+    """Lists the near ties as (token, margin, call, row, winner, loser), and swaps the ranks of those in `flipped`."""
 
     def __init__(self, tokens, flipped):
         super().__init__()
@@ -26,18 +26,18 @@ class _TopK(TorchFunctionMode):
         if function not in (torch.topk, torch.Tensor.topk) or arguments[0].shape[-2] != self.tokens:
             return function(*arguments, **options)
         self.calls += 1
-        k, rows = options.get("k") or arguments[1], arguments[0].reshape(self.tokens, -1)
+        k, rows = options.get("k") or arguments[1], arguments[0].flatten(end_dim=-2)  # A token's, in each head.
         # torch decides an exact tie arbitrarily. Here the lower index wins, as in transformers' deterministic mode.
         values, order = (each.numpy() for each in rows.sort(descending=True, stable=True))
-        for token, scores in enumerate(values):
-            scores = scores[scores > -1e30]  # The others are masked.
-            spread = scores.std() if len(scores) > k else 0
+        for row, scores in enumerate(values):
+            scores = scores[scores > -1e30]  # The others are masked, as infinite ones are forced.
+            spread = scores[scores < 1e30].std() if len(scores) > k else 0
             for winner, loser in itertools.product(range(max(k - 3, 0), k), range(k, min(k + 3, len(scores)))):
                 if (gap := scores[winner] - scores[loser]) <= MARGIN * spread:
-                    self.ties.append((token, gap / (spread or 1), self.calls, winner, loser))
-        for token, _, call, winner, loser in self.flipped:
+                    self.ties.append((row % self.tokens, gap / (spread or 1), self.calls, row, winner, loser))
+        for _, _, call, row, winner, loser in self.flipped:
             if call == self.calls:
-                order[token, [winner, loser]] = order[token, [loser, winner]]
+                order[row, [winner, loser]] = order[row, [loser, winner]]
         indices = torch.from_numpy(order[:, :k].copy()).reshape(*arguments[0].shape[:-1], k)
         return torch.return_types.topk((arguments[0].gather(-1, indices), indices))
 

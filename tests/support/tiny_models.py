@@ -1,5 +1,6 @@
 """Small random models, saved by transformers, with a byte-level tokenizer."""
 
+import copy
 import json
 import shutil
 
@@ -234,7 +235,104 @@ CONFIGS["gemma3_text"] = transformers.Gemma3TextConfig(
         "sliding_attention": {"rope_type": "default", "rope_theta": 200.0},
     },
 )
-DENSE = ("olmo3", "gemma3_text", "llama", "arcee", "qwen2", "qwen3", "mistral", "granite", "qwen3_5")
+QWEN4 = {key: getattr(CONFIGS["qwen4_exp"], key) for key in ("hc_lowrank", "output_gate_type", "rope_parameters")}
+QWEN4 |= {key: value for key, value in CONFIGS["qwen4_exp"].to_dict().items() if key.startswith("indexer_")}
+SMALL_TOWER = {"depth": 1, "num_hidden_layers": 1, "hidden_size": 32, "num_heads": 2, "num_attention_heads": 2}
+SMALL_TOWER |= {"intermediate_size": 32, "out_hidden_size": 96, "deepstack_visual_indexes": []}
+MAMBA = {"mamba_n_groups": 2, "mamba_d_conv": 3, "mamba_chunk_size": 32}
+CONFIGS |= {
+    "qwen4": transformers.Qwen4TextConfig(**SIZES | DELTA_NET, **copy.deepcopy(QWEN4)),
+    "qwen3_vl_moe": transformers.Qwen3VLMoeConfig(
+        text_config=SIZES
+        | ROUTES
+        | {"moe_intermediate_size": 32, "head_dim": 32, "num_hidden_layers": 3, "pad_token_id": None}
+        | {"rope_parameters": {"rope_type": "default", "rope_theta": 1000.0, "mrope_section": [6, 5, 5]}},
+        vision_config=SMALL_TOWER,
+    ),
+    "hy_v3": transformers.HYV3Config(**SIZES, **ROUTES, moe_intermediate_size=32, head_dim=32, num_shared_experts=2),
+    "kimi_linear": transformers.KimiLinearConfig(
+        **SIZES | LATENTS | {"num_hidden_layers": 3, "q_lora_rank": None, "pad_token_id": None},
+        num_local_experts=6,
+        num_experts_per_tok=2,
+        moe_intermediate_size=32,
+        layer_types=DELTA_NET["layer_types"],
+        linear_num_heads=4,
+        linear_head_dim=32,
+    ),
+    "step3p5": transformers.Step3p7Config(
+        text_config=SIZES
+        | BY_LAYER_TYPE
+        | {"head_dim": 32, "sliding_window": 40, "num_sliding_attention_heads": 6, "moe_layers_enum": "1,2"}
+        | {"n_routed_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "share_expert_dim": 64}
+        | {"moe_router_scaling_factor": 3.0, "swiglu_limits": [0, 0, 1.0], "swiglu_limits_shared": [2.0, 1.5, 0]}
+        | {"rope_theta": [200.0, 1000.0, 200.0], "partial_rotary_factors": [1.0, 0.5, 1.0]}
+        | {
+            "rope_scaling": {
+                key: value for key, value in CONFIGS["llama"].rope_parameters.items() if "theta" not in key
+            }
+        },
+        vision_config=SMALL_TOWER | {"image_size": 56},
+    ),
+    "mimo_v2_flash": transformers.MiMoV2FlashConfig(
+        **SIZES | BY_LAYER_TYPE | {"num_key_value_heads": 1},
+        head_dim=96,
+        v_head_dim=32,
+        sliding_window=41,
+        n_routed_experts=6,
+        num_experts_per_tok=2,
+        moe_intermediate_size=32,
+    ),
+    "nemotron_h": transformers.NemotronHConfig(
+        **{key: size for key, size in SIZES.items() if key not in ("num_hidden_layers", "rms_norm_eps")},
+        **MAMBA,
+        hybrid_override_pattern="ME*-ME",
+        layer_norm_epsilon=0.01,
+        head_dim=32,
+        mamba_num_heads=4,
+        mamba_head_dim=64,
+        ssm_state_size=16,
+        n_routed_experts=6,
+        moe_intermediate_size=32,
+        moe_shared_expert_intermediate_size=64,
+        routed_scaling_factor=2.5,
+    ),
+    "granitemoehybrid": transformers.GraniteMoeHybridConfig(
+        **SIZES | {"num_hidden_layers": 3},
+        **MAMBA,
+        layer_types=DELTA_NET["layer_types"],
+        mamba_n_heads=6,
+        mamba_d_state=16,
+        num_local_experts=5,
+        shared_intermediate_size=32,
+        attention_multiplier=0.3,
+        embedding_multiplier=3.0,
+        residual_multiplier=0.7,
+        logits_scaling=2.0,
+    ),
+    "lfm2_moe": transformers.Lfm2MoeConfig(
+        **{key: size for key, size in SIZES.items() if key != "rms_norm_eps"} | {"num_hidden_layers": 3},
+        **ROUTES,
+        layer_types=["conv", "full_attention", "conv"],
+        norm_eps=0.01,
+        moe_intermediate_size=32,
+        num_dense_layers=1,
+    ),
+    "minimax_m3_vl": transformers.MiniMaxM3VLConfig(
+        text_config=SIZES
+        | {"num_hidden_layers": 3, "head_dim": 32, "rotary_dim": 16, "num_local_experts": 6, "num_experts_per_tok": 2}
+        | {"rope_parameters": {"rope_type": "default", "rope_theta": 1000.0, "partial_rotary_factor": 0.5}}
+        | {
+            "dense_intermediate_size": 96,
+            "shared_intermediate_size": 32,
+            "mlp_layer_types": ["dense", "sparse", "sparse"],
+        }
+        | {"layer_types": ["full_attention", "indexed_attention", "indexed_attention"]}
+        | {"index_n_heads": 2, "index_head_dim": 32, "index_block_size": 64, "index_topk_blocks": 3},
+        vision_config=SMALL_TOWER,
+        projector_hidden_size=32,
+    ),
+}
+DENSE = ("qwen4", "olmo3", "gemma3_text", "llama", "arcee", "qwen2", "qwen3", "mistral", "granite", "qwen3_5")
 # Sizes at which DeepSeek's fused kernels apply, and its cache can be quantized.
 WHOLE_GROUP_LATENTS = {"kv_lora_rank": 160, "qk_head_dim": 64} | dict.fromkeys(
     ("v_head_dim", "qk_rope_head_dim", "head_dim"), 32
@@ -288,18 +386,22 @@ def random_model(config, seed=0):
         for name, parameter in model.named_parameters():
             if name.endswith("A_log"):  # Some heads then remember for long.
                 parameter.uniform_(-5, 0)
+            elif name.endswith(("mixer.dt_bias", "mamba.dt_bias")):
+                parameter.uniform_(-3, 0)
             elif name.endswith(("position_bias", "compress_ape")):
                 parameter.normal_()
             elif name.endswith("sinks"):  # gpt-oss's biases raise all of its scores.
                 parameter.uniform_(3, 5).add_(6 * (config.model_type == "gpt_oss"))
             elif name.endswith("q_norm.weight") and "gemma4" in config.model_type:  # Its scores have no other scale.
                 parameter.uniform_(0.1, 0.3)
+            elif name.endswith("q_norm.weight") and config.model_type in ("step3p7", "minimax_m3_vl"):
+                parameter.uniform_(-0.5, 0.5)  # One is added, and larger scores would magnify the cache's rounding.
             elif parameter.ndim == 1:
                 parameter.uniform_(0.5, 1.5)
             else:
                 parameter.normal_(std=parameter.shape[-1] ** -0.5)
         for name, buffer in model.named_buffers():
-            if "correction_bias" in name:
+            if name.endswith(("correction_bias", "expert_bias")):
                 buffer.normal_(std=0.2)
             elif name.endswith("tid2eid"):
                 buffer.copy_(
@@ -372,7 +474,8 @@ def assert_close_to_reference(logits, original):
 
 
 def compared_tokens(config):
-    return 400 if config.model_type == "deepseek_v4" else 130  # Its largest entries take 128 tokens each.
+    """V4's largest entries take 128 tokens each, and M3 chooses among blocks of 64."""
+    return 400 if config.get_text_config().model_type in ("deepseek_v4", "minimax_m3_vl_text") else 130
 
 
 def decoded_logits(model, tokens, prefilled):

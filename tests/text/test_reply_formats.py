@@ -41,6 +41,7 @@ PLAN = record(
 TOOLS = [WEATHER, {"name": "files.plan-it", "parameters": PLAN}, {"name": "wait"}]
 MARKER = re.compile(
     r"</?think>|</?tool_call>|</?arg_\w+>|<\|[\w\"]+\|?>|<\w+\|>|\[/?[A-Z_]+\]|<\uff5ctool\w*▁.*?>|\uff5cDSML\uff5c"
+    r"|</?\w+:opensource>|</?mm:think>|]<]minimax\[>\["
 )
 HERMES = FORMATS["hermes"]
 
@@ -144,7 +145,9 @@ ODD_TOOLS = {
 }
 
 
-@pytest.mark.parametrize("name", ["hermes", "qwen3-coder", "gpt-oss", "deepseek-v4", "gemma-4", "granite-3"])
+@pytest.mark.parametrize(
+    "name", ["hermes", "qwen3-coder", "gpt-oss", "deepseek-v4", "gemma-4", "granite-3", "lfm2", "minimax-m3"]
+)
 def test_calls_follow_schemas_as_real_tools_write_them(name):
     reply_format, rng, called = FORMATS[name], random.Random(0), set()
     listed = [{"name": each, "parameters": schema} for each, schema in ODD_TOOLS.items()]
@@ -195,6 +198,7 @@ STEPS = "[{'done': True, \"note\": 'it\\'s', 'at': (-1, null)}]"
             f"<minimax:tool_call><invoke name='f'><parameter name=steps>{STEPS}</parameter></invoke>",
         ),
         ("gemma-4", "<|tool_call>call:f{steps:[{done:True,\"note\":'it\\'s',at:[-1,None]}]}<tool_call|>"),
+        ("lfm2", f"<|tool_call_start|>[f( steps = {STEPS},)]<|tool_call_end|>"),
         ("gpt-oss", f"<|channel|>analysis to=functions.f code<|message|>{{'steps': {STEPS}}}"),
         (
             "gpt-oss",
@@ -205,6 +209,36 @@ STEPS = "[{'done': True, \"note\": 'it\\'s', 'at': (-1, null)}]"
 def test_calls_as_models_really_write_them(name, text):
     parsed = parse(FORMATS[name], [{"name": "f", "parameters": record(steps={"type": "array"})}], list(text))
     assert parsed == Parsed(tool_calls=[ToolCall("f", {"steps": [{"done": True, "note": "it's", "at": [-1, None]}]})])
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        (r"'a\', b=\'c\n'", "a', b='c\n"),
+        ("'it's\n'", "it's\n"),
+        (r'"\ud83e\udd99 \"x\")]"', '🦙 "x")]'),
+        ("None", None),
+    ],
+)
+def test_keyword_arguments_with_and_without_escapes(written, meant):
+    text = f"<|tool_call_start|>[wait(a={written}, b=-1.5), wait(c={written})]<|tool_call_end|>"
+    calls = [ToolCall("wait", {"a": meant, "b": -1.5}), ToolCall("wait", {"c": meant})]
+    assert parse(FORMATS["lfm2"], TOOLS, [text]) == Parsed(tool_calls=calls)
+
+
+def test_nested_elements_are_allowed_and_typed_by_their_schema():
+    steps = {"type": "array", "items": record(item=WORD, count=DIGIT, tags={"type": "array"})}
+    tools = [{"name": "f", "parameters": record(steps=steps, free={})}]
+    text = '<tool_call>\n<invoke name="f"><steps><item><item>12</item><count>3</count><tags></tags></item></steps>'
+    text += "<free><a><item>1</item></a></free></invoke>\n</tool_call>"
+    text = text.replace("<", "]<]minimax[>[<")
+    arguments = {"steps": [{"item": "12", "count": 3, "tags": []}], "free": {"a": [1]}}
+    assert parse(FORMATS["minimax-m3"], tools, ["</mm:think>", text]) == Parsed(tool_calls=[ToolCall("f", arguments)])
+    tokenizer, compile = constraint_of(FORMATS["minimax-m3"], OutputSpec(None, tools_by_name(tools)), "over", True)
+    constraint = compile()
+    for token in tokenizer.encode(text, is_raw=False):
+        constraint.advance(token)
+    assert constraint.is_complete
 
 
 @pytest.mark.parametrize("kind", ["", " json", " <|constrain|>JSON", "<|constrain|>text/plain"])
@@ -223,6 +257,11 @@ def test_a_final_message_may_have_any_content_type(kind):
         ("GLM-4.6", "glm-4.5"),
         ("GLM-4.7-Flash", "glm-4.7"),
         ("MiniMax-M2", "minimax-m2"),
+        ("MiniMax-M3", "minimax-m3"),
+        ("tencent-Hy3", "hy3"),
+        ("LFM2.5-8B-A1B", "lfm2"),
+        ("StepFun3.5-Flash", "qwen3-coder"),
+        ("NVIDIA-Nemotron-3-Nano-30B-A3B-BF16", "qwen3-coder"),
         ("Kimi-K2-Thinking", "kimi-k2"),
         ("deepseek-ai-DeepSeek-V3.1", "deepseek-v3.1"),
         ("deepseek-ai-DeepSeek-V3.2", "deepseek-v3.2"),
@@ -251,6 +290,8 @@ def test_a_call_that_a_real_template_writes_is_read_back(template, name):
     assert parse(reply_format, tools, [text[start:]]).tool_calls == [ToolCall("plan", arguments)]
 
     arguments = {"count": 3, "title": 'print("<b>")\n\tü\\' * 30, "unit": "12"}
+    if name == "lfm2":  # Its template escapes nothing, so that a last backslash would take the quote.
+        arguments["title"] += "'."
     call["function"]["arguments"] = arguments
     text = ChatRenderer(source, {"bos_token": "", "eos_token": ""}).render(Chat.of(messages, chat.tools))
     text = text.rpartition("Go!")[2][start:]

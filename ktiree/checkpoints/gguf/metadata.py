@@ -137,6 +137,28 @@ class Metadata:
         value, count = self.get(key, default), min(self.size("block_count"), _MAX_LISTED_LAYERS)
         return value[:count] if isinstance(value, list) else [value] * count
 
+    def listed(self, key: str, default: Any = _REQUIRED) -> list[Any]:
+        """Reads a list whole, with any entries for the layers of a draft head. A single value holds for all layers."""
+        return value if isinstance(value := self.get(key, default), list) else self.per_layer(key, default)
+
+    def heads_where(self, flags: list[bool]) -> dict[str, Any]:
+        """Returns the counts of heads that the flagged layers have, or those of the first layer if none is."""
+        found = {}
+        for field in ("num_attention_heads", "num_key_value_heads"):
+            counts = self.per_layer(key := _KEYS[field][0])
+            own = [count for count, flag in zip(counts, flags, strict=False) if flag] or counts[:1]
+            arguments.require(
+                own and own == own[:1] * len(own),
+                f"{self._architecture}.{key} must be the same in all layers of a type",
+            )
+            found[field] = own[0]
+        return found
+
+    def weight_size(self, stem: str, axis: int = 0) -> int:
+        """Returns the length of an axis of a weight, in the first layer that has it, or 0 if none does."""
+        layers = self.layers_with(f"{stem}.weight")
+        return self._tensors.stored[f"blk.{layers[0]}.{stem}.weight"].value_shape[axis] if layers else 0
+
     def layer_types(self, key: str, marked: str, period: int = _REQUIRED) -> list[str]:
         """Reads a flag for each layer that is of the type `marked`, or else the period of the full-attention layers."""
         flags = self.per_layer(key, period)
@@ -227,15 +249,11 @@ class Metadata:
         return has_norm and not self._has(layer, "nextn.eh_proj.weight")
 
     def _sizes_in_tensors(self) -> dict[str, int]:
-        def size(stem: str, axis: int) -> int:
-            layers = self.layers_with(f"{stem}.weight")
-            return self._tensors.stored[f"blk.{layers[0]}.{stem}.weight"].value_shape[axis] if layers else 0
-
-        sizes = {key: size(*place) for key, place in _SIZES_IN_TENSORS.items()}
+        sizes = {key: self.weight_size(*place) for key, place in _SIZES_IN_TENSORS.items()}
         sizes |= {"block_count": len(self._layers), "leading_dense_block_count": len(self.dense_layers)}
         sizes["feed_forward_length"] = sizes["feed_forward_length"] or sizes["expert_feed_forward_length"]
-        heads, width = self._values.get("attention.head_count"), size("attn_output", -1)
+        heads, width = self._values.get("attention.head_count"), self.weight_size("attn_output", -1)
         if isinstance(heads, int) and 0 < heads <= width and not sizes["attention.kv_lora_rank"]:
             sizes["attention.key_length"] = width // heads
-            sizes["attention.head_count_kv"] = size("attn_k", 0) // (width // heads)
+            sizes["attention.head_count_kv"] = self.weight_size("attn_k", 0) // (width // heads)
         return {key: value for key, value in sizes.items() if value}

@@ -14,7 +14,7 @@ from ktiree.text.vocabulary import TURN_ENDS, Vocabulary
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
 _ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
-_WHOLE_WORDS_FIRST = (*LLAMA3, "glm4", "tekken", "kimi-k2", "gpt-4o")
+_WHOLE_WORDS_FIRST = (*LLAMA3, "glm4", "tekken", "pixtral", "kimi-k2", "gpt-4o")
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}  # llama.cpp's defaults for the `llama` kind.
 _SAMPLING_KEYS = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
 
@@ -105,7 +105,7 @@ def _tokenizer(given: dict[str, Any], tokens: list[str], kinds: list[int], named
     listed = [(token, kind) for token, kind in zip(tokens, kinds, strict=True) if _UNKNOWN <= kind <= _USER_DEFINED]
     tokenizer.add_tokens([AddedToken(token, special=kind != _USER_DEFINED, normalized=False) for token, kind in listed])
     result = Tokenizer(tokenizer)
-    if _flag(given, "add_bos_token", kind != "gpt2" or pre in (*LLAMA3, "tekken")) and "bos" in named:
+    if _flag(given, "add_bos_token", kind != "gpt2" or pre in (*LLAMA3, "tekken", "pixtral")) and "bos" in named:
         result.set_bos_token(named["bos"])
     return result
 

@@ -73,4 +73,4 @@ class ResidualConnection:
     ) -> tuple[Residual, Value]:
         """Adds what is pending to the residual, and returns that and the input of the block called `name`."""
         total, x = b.add_and_norm(residual, norm_role, norm) if norm else [b.add(residual)] * 2
-        return Residual(total), x
+        return Residual(total, next_mix=residual.next_mix), x

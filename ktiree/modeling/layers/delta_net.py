@@ -74,9 +74,7 @@ class GatedDeltaNet(Mixer):
 
     def _load_rest(self, w: WeightLoader, convolution: Array, decays_per_head: int) -> None:
         w.add_values("convolution", convolution.T)
-        rates = w.values("decay_rate", self.num_value_heads)
-        rates = -np.exp(np.minimum(rates, 80)) if w.map.has_log_decay else rates
-        w.add_values("decay_rate", rates.repeat(decays_per_head))
+        w.add_values("decay_rate", w.decay_rates(self.num_value_heads).repeat(decays_per_head))
         w.add_vector("step_offset", self.num_value_heads * decays_per_head)
         w.add_vector("output_norm", self.value_head_dim)  # This norm never adds 1, even where the others do.
         w.add_linear("output", w.hidden_size, self.value_dim, min_bits=6)

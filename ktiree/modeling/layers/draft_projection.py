@@ -34,6 +34,7 @@ class MtpProjection(DraftProjection):
 
     norm: RMSNorm
     shares_norm: bool = True  # Otherwise `hnorm` has weights for each stream.
+    has_own_head: bool = False  # It has an output head that is not the model's, if the file holds one.
 
     def enter(self, b: ModelBuilder, embeddings: Value, hidden_states: Value) -> Value:
         count = (hidden_states.shape[1] or 0) // b.hidden_size
@@ -64,6 +65,8 @@ class MtpProjection(DraftProjection):
             w.add_linear("draft_hidden_projection", size, size, min_bits=8)
         else:
             w.add_linear("draft_projection", size, 2 * size, min_bits=8)
+        if self.has_own_head and w.has("head"):
+            w.add_linear("head", w.vocab_size, size, min_bits=6)
 
 
 @dataclass(frozen=True)

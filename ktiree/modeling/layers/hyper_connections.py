@@ -6,7 +6,7 @@ import numpy as np
 
 from ktiree.modeling.layers.base import ResidualConnection
 from ktiree.modeling.loader import WeightLoader
-from ktiree.modeling.mlir import Value
+from ktiree.modeling.mlir import Value, tensor
 from ktiree.modeling.operators import ModelBuilder, Residual, RMSNorm
 
 
@@ -25,12 +25,17 @@ class HyperConnections(ResidualConnection):
         x, count = b.add(residual), self.num_streams
         if name == "final" and self.ends_with_mean:
             return Residual(x), b.rms_norm(_mix(b, x, b.filled(x, count, 1 / count), count), norm_role, norm)
+        mixed, input_weights = self._mix_streams(b, x, name, norm)
+        return mixed, b.rms_norm(_mix(b, x, input_weights, count), norm_role, norm)
+
+    def _mix_streams(self, b: ModelBuilder, x: Value, name: str, norm: RMSNorm) -> tuple[Residual, Value]:
+        """Returns the streams after the block's matrix, and their weights for a block's input."""
+        count = self.num_streams
         matrix = b.vector(f"{name}_streams", count * (2 + count), count, b.hidden_size)
         products, bases = b.apply("project_streams", b.heads(x, count).values, matrix), b.vector(f"{name}_stream_bases")
         settings = b.hidden_size, self.sinkhorn_iters, norm.eps, self.sinkhorn_eps
         input_weights, output_weights, mixing = b.call("weigh_streams", products, bases, *settings)
-        mixed = b.convert(b.apply("mix_streams", x, mixing, count), x.type)
-        return Residual(mixed, 1.0, output_weights), b.rms_norm(_mix(b, x, input_weights, count), norm_role, norm)
+        return Residual(b.convert(b.apply("mix_streams", x, mixing, count), x.type), 1.0, output_weights), input_weights
 
     def load_weights(self, w: WeightLoader, name: str, norm_role: str) -> None:
         """Folds the scales into the matrix. The head has only input weights, so its other rows are zeros."""
@@ -44,6 +49,31 @@ class HyperConnections(ResidualConnection):
         matrix = w.dequantized(f"{name}_streams", sum(sizes), w.residual_width) * scales[:, None]
         w.add_values(f"{name}_streams", np.pad(matrix, [(0, missing), (0, 0)]))
         w.add_values(f"{name}_stream_bases", np.pad(w.values(f"{name}_stream_bases", sum(sizes)), (0, missing)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class DelayedHyperConnections(HyperConnections):
+    """DeepSeek-V4.1's: each block weighs the streams for the input of the next. The first reads the first stream."""
+
+    def read(
+        self, b: ModelBuilder, residual: Residual, name: str, norm_role: str, norm: RMSNorm | None
+    ) -> tuple[Residual, Value]:
+        assert norm
+        x, count = b.add(residual), self.num_streams
+        if not (weights := residual.next_mix):
+            first = b.constant([1.0] + [0.0] * (count - 1), tensor("f32", count))
+            weights = b.apply("scale_columns", b.filled(x, count, 1.0), first)
+        normed = b.rms_norm(_mix(b, x, weights, count), norm_role, norm)
+        if name == "final":
+            return Residual(x), normed
+        mixed, next_mix = self._mix_streams(b, x, name, norm)
+        return mixed._replace(next_mix=next_mix), normed
+
+    def load_weights(self, w: WeightLoader, name: str, norm_role: str) -> None:
+        if name == "final":
+            w.add_norm(norm_role, w.hidden_size)
+        else:
+            super().load_weights(w, name, norm_role)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -31,6 +31,10 @@ class MLP(Op):
     def reads_only_its_row(self) -> bool:
         return True
 
+    @property
+    def roles(self) -> tuple[str, ...]:
+        return MLP_ROLES if self.activation.gated else MLP_ROLES[1:]
+
     def scratch_floats(self, hidden_size: int) -> int:
         return 2 * (hidden_size + self.intermediate_size)
 
@@ -69,11 +73,14 @@ class MLP(Op):
     def load_weights(self, w: WeightLoader, prefix: str = "", width: int = 0) -> None:
         """Its input and its result are as wide as the model, unless a `width` is given."""
         widening = self.intermediate_size, width or w.hidden_size
-        shapes, matrices = {"gate": widening, "up": widening, "down": widening[::-1]}, {}
-        for role in MLP_ROLES if self.activation.gated else ("up", "down"):
-            if self.bias:
-                w.add_bias(prefix + role, shapes[role][0])
-            matrices[role] = w.matrix(prefix + role, *shapes[role])
+        shapes = {"gate": widening, "up": widening, "down": widening[::-1]}
+        for role in self.roles if self.bias else ():
+            w.add_bias(prefix + role, shapes[role][0])
+        if self.activation.gated:
+            inputs = w.pair((f"{prefix}gate", f"{prefix}up"), (self.intermediate_size,) * 2, widening[1])
+        else:
+            inputs = [w.matrix(f"{prefix}up", *widening)]
+        matrices = dict(zip(self.roles, [*inputs, w.matrix(f"{prefix}down", *shapes["down"])], strict=True))
         stacks = [[matrices.get(role, matrices["up"])] for role in MLP_ROLES]
         plans = dict(zip(MLP_ROLES, plan_gated(stacks, (), w.dense_format), strict=True))
         for role, matrix in matrices.items():

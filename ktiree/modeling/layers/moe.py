@@ -11,6 +11,7 @@ from ktiree.modeling.mlir import Value
 from ktiree.modeling.operators import ModelBuilder, Residual, RMSNorm, Routes
 from ktiree.modeling.parameters import MLP_ROLES
 from ktiree.modeling.step import Step
+from ktiree.utils.arguments import require
 from ktiree.weights.experts import plan_gated
 
 
@@ -27,6 +28,16 @@ class MoE(Op):
     @property
     def reads_only_its_row(self) -> bool:
         return not isinstance(self.router, HashRouter)
+
+    @property
+    def _expert_width(self) -> int:
+        """Returns the width of an expert's input and result, or 0 if that is the model's."""
+        return 0
+
+    def require_separable(self) -> None:
+        """Raises unless its experts can run apart from the model, in the operator `MoE`."""
+        require(self.expert.activation.gated, "experts without a gate run only within a whole model on one host")
+        require(not self._expert_width, "latent experts run only within a whole model on one host")
 
     def scratch_floats(self, hidden_size: int) -> int:
         shared = self.shared_expert.scratch_floats(hidden_size) if self.shared_expert else 0
@@ -62,10 +73,15 @@ class MoE(Op):
 
     def load_weights(self, w: WeightLoader) -> None:
         self.router.load_weights(w)
-        shape, has_gate = (self.expert.intermediate_size, w.hidden_size), self.expert.activation.gated
+        shape, has_gate = (
+            (self.expert.intermediate_size, self._expert_width or w.hidden_size),
+            self.expert.activation.gated,
+        )
         found = w.experts(self.router.num_experts, shape, has_gate=has_gate, has_biases=self.expert.bias)
         plans = plan_gated(found.matrices, (len(found.matrices[0]),), w.expert_format)
-        w.plans |= {w.name(role): plan for role, plan in zip(MLP_ROLES, plans, strict=True)}
+        w.plans |= {
+            w.name(role): plan for role, plan in zip(MLP_ROLES, plans, strict=True) if role in self.expert.roles
+        }
         for role, bias in zip(MLP_ROLES, found.biases, strict=False):
             w.add_values(f"{role}_bias", bias)
         if self.shared_expert:
@@ -103,4 +119,30 @@ class ParallelMoE(MoE):
         for role in ("ffn_norm", "ffn_post_norm", "experts_post_norm", "shared_post_norm"):
             w.add_norm(role, w.hidden_size)
         w.add_values("router_norm", w.values("router_norm", w.hidden_size) * w.hidden_size**-0.5)
+        super().load_weights(w)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatentMoE(MoE):
+    """Nemotron's experts, which work on a narrower projection of the input. The router and the shared one do not."""
+
+    has_dense_result = True
+
+    shared_expert: MLP
+    latent_size: int
+
+    @property
+    def _expert_width(self) -> int:
+        return self.latent_size
+
+    def forward(self, b: ModelBuilder, step: Step, x: Value, residual: Residual) -> Residual:
+        shared, routes = self.shared_expert.compute(b, x, "shared_"), self.router.route(b, x)
+        latents = b.with_quantized(b.linear(x, "latent_down"), "up")
+        with b.resized(self.latent_size):
+            total = b.add(self._add_experts(b, step, Residual(b.filled(x, self.latent_size)), latents, routes))
+        return residual._replace(dense=b.add(Residual(shared, dense=b.linear(total, "latent_up"))))
+
+    def load_weights(self, w: WeightLoader) -> None:
+        w.add_linear("latent_down", self.latent_size, w.hidden_size, min_bits=6)
+        w.add_linear("latent_up", w.hidden_size, self.latent_size, min_bits=6)
         super().load_weights(w)
