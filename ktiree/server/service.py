@@ -71,7 +71,9 @@ class Service:
         settings = defaults | given | body.token_settings(text.end_tokens, self.parts.runner.model.vocab_size)
         if isinstance(body, BodyWithMessages):
             effort = {"reasoning_effort": text.nearest_effort(completion.effort)} if completion.effort else {}
-            settings["template_args"] = defaults.get("template_args", {}) | effort | given["template_args"]
+            settings["template_args"] = text.with_own_switch(
+                defaults.get("template_args", {}) | effort | given["template_args"]
+            )
         else:
             settings |= {"template_args": None, "reasoning_budget": None}
         if settings.get("reasoning_budget") == UNLIMITED_TOKENS:

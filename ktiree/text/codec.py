@@ -145,6 +145,18 @@ class TextCodec:
             return effort
         return min(reversed(known), key=lambda each: abs(_EFFORTS.index(each) - _EFFORTS.index(effort)))
 
+    def with_own_switch(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """Adds what `enable_thinking` says to a template's variables, if the template has another word for it."""
+        thinks = arguments.get("enable_thinking")
+        if (
+            thinks is None
+            or self._vocabulary.chat_template is None
+            or not (switch := self.reply_format.thinking_switch)
+        ):
+            return arguments
+        name, off, on = switch
+        return {name: on} | arguments if thinks else arguments | {name: off}
+
     def streaming_decoder(self, after: Sequence[int] = (), stop: Sequence[str] = ()) -> StreamingDecoder:
         begins_text = list(after[:2]) == [self._special_id("bos_token")]
         return StreamingDecoder(self.tokenizer, () if begins_text else after, stop)

@@ -71,6 +71,7 @@ class ReplyFormat:
     dropped: tuple[str, ...] = ()  # Markers that only separate the parts, and that the parser drops.
     typed_header: tuple[str, str] | None = None  # The two ends of a dropped marker with a content type in between.
     efforts: tuple[str, ...] = ()  # The reasoning efforts that the models know, if their template accepts any word.
+    thinking_switch: tuple[str, str, str] | None = None  # The template's variable, and its values for off and on.
 
 
 def _alike(before: str, after: str, separator: str = "", values: Values = Values.TEXT) -> Parameters:
@@ -112,7 +113,8 @@ def _hunyuan(suffix: str, *signs: str) -> ReplyFormat:
     parameters = _alike(tags("<arg_key>{key}</arg_key>\n<arg_value>"), tags("</arg_value>\n"))
     section = tags("<tool_calls>\n"), tags("\n</tool_calls>")
     calls = Calls((tags("<tool_call>{name}<tool_sep>\n"),), parameters, (tags("</tool_call>"),), section, "\n")
-    return ReplyFormat(("<tool_sep", "<arg_key", *signs), calls, Reasoning(tags("<think>"), tags("</think>")))
+    reasoning, switch = Reasoning(tags("<think>"), tags("</think>")), ("reasoning_effort", "no_think", "high")
+    return ReplyFormat(("<tool_sep", "<arg_key", *signs), calls, reasoning, thinking_switch=switch)
 
 
 _THINK = Reasoning("<think>", "</think>")
@@ -189,6 +191,7 @@ FORMATS = {
         ),
         Reasoning("<mm:think>", "</mm:think>"),
         dropped=("</mm:think>",),  # A reply without reasoning begins with it.
+        thinking_switch=("thinking_mode", "disabled", "enabled"),
     ),
     "hy3": _hunyuan(":opensource", ":opensource"),
     "hy3-preview": _hunyuan(""),

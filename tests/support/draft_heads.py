@@ -17,12 +17,22 @@ from reference import assert_rows_close
 
 from ktiree.engine.generation import Job
 
-_LAYER_TYPES = {"qwen4_exp": "indexed_attention", "deepseek_v4": "sliding_attention"}
-_MLP_TYPES = {"deepseek_v4": "moe"}
+_LAYER_TYPES = {"qwen4": "indexed_attention", "qwen4_exp": "indexed_attention", "deepseek_v4": "sliding_attention"}
+_MLP_TYPES = {"deepseek_v4": "moe", "step3p5": "dense", "mimo_v2_flash": "dense"}
 _AS_DEEPSEEK = {"enorm": "enorm", "hnorm": "hnorm", "eh_proj": "eh_proj", "norm": "shared_head.norm"}
 _AS_QWEN = {"enorm": "pre_fc_norm_embedding", "hnorm": "pre_fc_norm_hidden", "eh_proj": "fc"}
 _AS_QWEN |= {"e_proj": "fc_embedding", "h_proj": "fc_hidden"}
-QWEN = ["qwen3_5", "qwen3_5_moe", "qwen3_next", "qwen4_exp"]
+_FINAL = {"norm": "final_layernorm"}
+# What comes before the names of the head's layer, and before those of its other tensors, and what those are called.
+_PUBLISHED = {
+    "deepseek_v4": ("mtp.0.", "mtp.0.", {}),
+    "hy_v3": ("model.layers.2.", "model.layers.2.", _FINAL),
+    "step3p5": ("model.layers.3.", "model.layers.3.", {"norm": "transformer.shared_head.norm"}),
+    "mimo_v2_flash": ("model.mtp.layers.0.", "model.mtp.layers.0.", _FINAL),
+    "nemotron_h": ("mtp.layers.0.", "mtp.layers.0.", {}),
+}
+QWEN = ["qwen3_5", "qwen3_5_moe", "qwen3_next", "qwen4", "qwen4_exp"]
+_PUBLISHED |= dict.fromkeys(QWEN, ("mtp.layers.0.", "mtp.", _AS_QWEN))
 FAMILIES = [
     "deepseek_v3",
     "deepseek_v32",
@@ -31,9 +41,14 @@ FAMILIES = [
     "glm4_moe_lite",
     "glm_moe_dsa",
     "glm5_next",
+    "hy_v3",
+    "step3p5",
+    "mimo_v2_flash",
+    "nemotron_h",
     *QWEN,  # Converting Qwen4 changes the names that llama.cpp's converter knows for the others.
 ]
-WITH_STREAMS = ("qwen4_exp", "deepseek_v4")
+WITH_STREAMS = ("qwen4", "qwen4_exp", "deepseek_v4")
+BEFORE_THE_NORM = (*WITH_STREAMS, "step3p5", "mimo_v2_flash")  # Their heads read the last layer's output.
 
 
 class Mtp(torch.nn.Module):
@@ -41,10 +56,10 @@ class Mtp(torch.nn.Module):
         super().__init__()
         self.family, text = family, config.get_text_config()
         self.body = tiny_models.random_model(_with_one_layer(family, config), seed)
-        size, self.eps = text.hidden_size, text.rms_norm_eps
-        self.offset = int(family in QWEN)  # Their norms multiply by 1 + weight.
+        size, self.eps = text.hidden_size, getattr(text, "rms_norm_eps", None) or text.layer_norm_epsilon
+        self.offset = int(family in (*QWEN, "step3p5"))  # Their norms multiply by 1 + weight.
         self.enorm = torch.nn.Parameter(torch.rand(size) + 0.5 - self.offset)
-        self.hnorm = torch.nn.Parameter(torch.rand(4 if family == "qwen4_exp" else 1, size) + 0.5 - self.offset)
+        self.hnorm = torch.nn.Parameter(torch.rand(4 if family.startswith("qwen4") else 1, size) + 0.5 - self.offset)
         self.eh_proj = torch.nn.Parameter(torch.randn(size, 2 * size) * (2 * size) ** -0.5)
         for name, parameter in self.body.named_parameters():
             if family == "glm5_next" and "_hc." in name:  # Its one stream is then a plain residual.
@@ -66,25 +81,31 @@ class Mtp(torch.nn.Module):
         """Adds its tensors to a model's checkpoint."""
         self.body.save_pretrained(scratch := folder.with_name(f"{folder.name}-head"))
         config = json.loads((folder / "config.json").read_text())
-        count = (text := config.get("text_config", config))["num_hidden_layers"]
+        count = (text := config.get("text_config", config)).get("num_hidden_layers")
         own = {"enorm.weight": self.enorm, "hnorm.weight": self.hnorm.flatten()}
         if self.family in WITH_STREAMS:
             own |= dict(zip(["e_proj.weight", "h_proj.weight"], self.eh_proj.chunk(2, dim=1), strict=True))
         else:
             own["eh_proj.weight"] = self.eh_proj
-        layer = {}
+        if self.family == "step3p5":
+            own["transformer.shared_head.output.weight"] = self.body.lm_head.weight
+        layer, last = {}, {}
         for name, tensor in safetensors.torch.load_file(scratch / "model.safetensors").items():
+            if "visual" in name or "vision" in name:
+                continue
+            if self.family == "mimo_v2_flash":
+                name = name.replace("post_attention_layernorm", "pre_mlp_layernorm")
             before, is_in_layer, after = name.partition("layers.0.")
             if is_in_layer and not (self.family == "glm5_next" and "hc_" in after.replace("hc.", "hc_")):
                 layer[after], prefix = tensor, before
-            elif not is_in_layer and "visual" not in name and ("norm" in name or "hc_" in name or "hyper_" in name):
+            elif "layers.1." in name:  # Nemotron's second block.
+                last["mtp.layers.1." + name.partition("layers.1.")[2]] = tensor
+            elif name.endswith("norm_f.weight"):
+                last["mtp.layers.1.final_layernorm.weight"] = tensor
+            elif not is_in_layer and ("norm" in name or "hc_" in name or "hyper_" in name):
                 own[name.split("model.")[-1].replace("hc_head.hc_", "hc_head_")] = tensor
-        layer_stem, stem, names = (f"{prefix}layers.{count}.",) * 2 + (_AS_DEEPSEEK,)
-        if self.family in QWEN:
-            layer_stem, stem, names = "mtp.layers.0.", "mtp.", _AS_QWEN
-        elif self.family == "deepseek_v4":
-            layer_stem, stem, names = "mtp.0.", "mtp.0.", {}
-        tensors = {layer_stem + name: tensor for name, tensor in layer.items()}
+        layer_stem, stem, names = _PUBLISHED.get(self.family) or (*[f"{prefix}layers.{count}."] * 2, _AS_DEEPSEEK)
+        tensors = {layer_stem + name: tensor for name, tensor in layer.items()} | last
         for name, tensor in own.items():
             first, dot, rest = name.partition(".")
             tensors[stem + names.get(first, first) + dot + rest] = tensor.detach()
@@ -105,6 +126,8 @@ def _with_one_layer(family, config):
     }
     text |= {key: [kind] for key, kind in lists.items() if text.get(key)}
     changes = {"num_hidden_layers": 1, "first_k_dense_replace": 0, "ple_layer_ids": [], "compress_ratios": [0]}
+    changes |= {"swiglu_limits": [0], "swiglu_limits_shared": [0], "per_layer_config": None}
+    changes["layers_block_type"] = ["full_attention", "moe"]
     text |= {key: value for key, value in changes.items() if key in text}
     if family == "glm5_next":
         text |= {"hc_mult": 1, "hc_eps": 1e-9}
@@ -116,7 +139,7 @@ def hidden_states_of(model, family, tokens):
     decoder, outputs = model.get_decoder(), []
     with decoder.layers[-1].register_forward_hook(lambda _, given, result: outputs.append(result)):
         final = decoder(input_ids=tokens, use_cache=False).last_hidden_state
-    return final, outputs[0].flatten(2) if family in WITH_STREAMS else final
+    return final, outputs[0].flatten(2) if family in BEFORE_THE_NORM else final
 
 
 def save(family, folder, changes=None):
@@ -140,7 +163,8 @@ def mtp_reference(folder, head, last_token, guesses):
         )
         for place in range(length - guesses, length):
             hidden_states[:, place] = head(embeddings, hidden_states)[1][:, place - 1]
-        return types.SimpleNamespace(logits=model.lm_head(head(embeddings, hidden_states)[0]))
+        owner = head.body if head.family == "step3p5" else model
+        return types.SimpleNamespace(logits=owner.lm_head(head(embeddings, hidden_states)[0]))
 
     return run
 

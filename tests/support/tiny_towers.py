@@ -81,7 +81,7 @@ def text_of(family, **changes):
 
 
 def _qwen(kind, family, sections, **vision):
-    rope = tiny_models.CONFIGS[family].rope_parameters | {"mrope_section": sections, "mrope_interleaved": True}
+    rope = text_of(family)["rope_parameters"] | {"mrope_section": sections, "mrope_interleaved": True}
     vision |= {"depth": 3, "hidden_size": 48, "num_heads": 2, "intermediate_size": 72, "out_hidden_size": 96}
     vision |= {"patch_size": 8, "num_position_embeddings": 49}
     ids = {"image_token_id": PLACEHOLDER, "vision_start_token_id": 259, "vision_end_token_id": 260}
@@ -100,6 +100,21 @@ LAYERS = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 3, "n
 TOWERS = {
     "qwen3_5_moe": _qwen(transformers.Qwen3_5MoeConfig, "qwen3_5_moe", [2, 1, 1]),
     "qwen4_exp": _qwen(transformers.Qwen4ExpConfig, "qwen4_exp", [3, 3, 2]),
+    "qwen3_vl_moe": _qwen(transformers.Qwen3VLMoeConfig, "qwen3_vl_moe", [6, 5, 5], deepstack_visual_indexes=[0, 1]),
+    "minimax_m3_vl": Tower(
+        transformers.MiniMaxM3VLConfig(
+            text_config=text_of("minimax_m3_vl"),
+            vision_config=LAYERS | {"hidden_size": 160, "patch_size": 6},  # llama.cpp's converter needs heads of 80.
+            projector_hidden_size=64,
+            image_token_index=PLACEHOLDER,
+        ),
+        ["]<]image[>[", "]<]start of image[>[", "]<]end of image[>["],
+        "]<]image[>[",
+        transformers.Qwen2VLImageProcessorPil(  # Its own does the same, with torchvision.
+            patch_size=6, size={"shortest_edge": 48**2, "longest_edge": 96**2}, **NORMALIZED
+        ),
+        "minimax_m3_vl",
+    ),
     "gemma4": Tower(
         transformers.Gemma4Config(
             text_config=text_of("gemma4", use_bidirectional_attention="vision", pad_token_id=0),

@@ -11,7 +11,9 @@ from schemas import WEATHER
 import ktiree
 from ktiree.checkpoints.safetensors.vocabulary import read_vocabulary
 from ktiree.text.chats import Chat
+from ktiree.text.codec import TextCodec
 from ktiree.text.renderer import ChatRenderer
+from ktiree.text.vocabulary import Vocabulary
 
 CALL = {"id": "a" * 9, "type": "function", "function": {"name": "get_weather", "arguments": {"city": "Köln <&>"}}}
 QUESTION = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Rain?"}]
@@ -108,3 +110,13 @@ def test_gpt_oss_takes_back_a_reply_with_reasoning_text_and_a_call():
     source = (llama_cpp_source.source() / "models/templates/openai-gpt-oss-120b.jinja").read_text()
     reply = {"role": "assistant", "reasoning_content": "Ask.", "content": "One moment.", "tool_calls": [CALL]}
     assert "Ask.\n\nOne moment." in ChatRenderer(source, {}).render(Chat.of([*QUESTION, reply, RESULT], [WEATHER]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("template", ["tencent-Hy3", "MiniMax-M3"])
+@pytest.mark.parametrize("thinks", [False, True])
+def test_thinking_is_switched_in_templates_that_have_another_word_for_it(template, thinks):
+    source = (llama_cpp_source.source() / f"models/templates/{template}.jinja").read_text()
+    text = TextCodec(Vocabulary("none", chat_template=source))
+    prompt = text.render_chat(Chat.of(QUESTION, None, text.with_own_switch({"enable_thinking": thinks})))
+    assert prompt.endswith(text.reply_format.reasoning.open if thinks else text.reply_format.reasoning.close)

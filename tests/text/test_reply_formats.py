@@ -290,8 +290,8 @@ def test_a_call_that_a_real_template_writes_is_read_back(template, name):
     assert parse(reply_format, tools, [text[start:]]).tool_calls == [ToolCall("plan", arguments)]
 
     arguments = {"count": 3, "title": 'print("<b>")\n\tü\\' * 30, "unit": "12"}
-    if name == "lfm2":  # Its template escapes nothing, so that a last backslash would take the quote.
-        arguments["title"] += "'."
+    if name == "lfm2":  # Its template escapes nothing, so that a backslash cannot come back, but a quote must.
+        arguments["title"] = arguments["title"].replace("\\", "'")
     call["function"]["arguments"] = arguments
     text = ChatRenderer(source, {"bos_token": "", "eos_token": ""}).render(Chat.of(messages, chat.tools))
     text = text.rpartition("Go!")[2][start:]
