@@ -129,13 +129,16 @@ def config_from_gguf(m: Metadata) -> Config:
         if "moe" not in kinds.values():
             m.setdefault(key, 1)
     m.get("expert_shared_count", None)
+    m.get("feed_forward_length", None)  # In a model with experts, the converter gives their size.
+    if epsilon := m.get("attention.layer_norm_epsilon", None):  # Later files give it only under this name.
+        m.setdefault("attention.layer_norm_rms_epsilon", epsilon)
     fields = "mamba_num_heads", "mamba_head_dim", "ssm_state_size", "n_groups", "conv_kernel", "use_conv_bias"
     return m.config(
         Config,
         **dict(zip(fields, mamba_sizes(m), strict=True)),
         layers_block_type=[kinds.get(layer) for layer in range(len(m.per_layer("block_count")))],
         num_key_value_heads=m.where_used("attention.head_count_kv"),
-        intermediate_size=m.where_used("feed_forward_length"),
+        intermediate_size=m.weight_size("ffn_up") or 1,
         moe_shared_expert_intermediate_size=m.get("expert_shared_feed_forward_length"),
         moe_latent_size=m.get("moe_latent_size", 0) or m.weight_size("ffn_latent_in") or None,
     )

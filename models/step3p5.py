@@ -123,6 +123,7 @@ def draft_head(c: Config) -> DraftHead:
 
 def config_from_gguf(m: Metadata) -> Config:
     m.expect("expert_weights_norm", True)
+    m.get("leading_dense_block_count", None)
     is_sliding, head_dim, rope = (
         m.listed("attention.sliding_window_pattern"),
         m.size("attention.key_length"),

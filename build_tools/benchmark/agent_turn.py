@@ -36,15 +36,15 @@ class _Engine(NamedTuple):
 
 def agent_turns(runtime: ktiree.Runtime, options: argparse.Namespace) -> Results:
     results: Results = {}
-    for name in options.slices or WORK:
+    for name in (each for each in WORK if each in options.slices):
         _, layers, tokens = WORK[name]
         file = slice_file(name, options.keep, layers=layers)
         ours = functools.partial(_our_turn, file, runtime, tokens)
         engines = {"ktiree": _Engine(ours, functools.partial(our_prefill_seconds, runtime, BATCH_TOKENS))}
-        for label, program in options.llama_bench:
+        for label, program in options.llama_bench[:1]:
             engines[label] = _peer(label, LlamaBench(program, file, runtime.threads), tokens)
         rounds: dict[str, list[tuple[float, ...]]] = {label: [] for label in engines}
-        for _ in range(options.rounds):
+        for _ in range(options.long_rounds):
             for label, engine in engines.items():
                 skipped = skipped_seconds(engine.batch_seconds, name, options.keep) * tokens / BATCH_TOKENS
                 prefill, decode = engine.turn()

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import ktiree
@@ -13,46 +13,21 @@ from build_tools.benchmark.limits import Limits
 from build_tools.benchmark.native import build_library
 from build_tools.benchmark.peers import Peer
 from ktiree.measuring import workloads
-from ktiree.tables.targets import runnable_targets
 
 _FLOAT_FORMATS = ("bf16", "fp8", "fp8-row")
-SHAPES = {"qwen": workloads.QWEN, "kimi": workloads.KIMI}
+_TOKENS = (1, 8, 64, 512)
+_SHAPES = {"qwen": workloads.QWEN, "kimi": workloads.KIMI}
 
 
-def expert_layers(
-    name: str, default_formats: Sequence[str], runtime: ktiree.Runtime, limits: Limits, options: Any
-) -> Results:
-    results: Results = {}
-    for format in options.formats or default_formats:
-        results |= _expert_layer(name, format, runtime, limits, options)
+def expert_layers(runtime: ktiree.Runtime, limits: Limits, options: Any) -> Results:
+    results = _expert_layer("kimi", "int4", runtime, limits, options)
+    for format in options.formats:
+        results |= _expert_layer("qwen", format, runtime, limits, options)
     return results
 
 
-def limited_to_avx2(threads: int, limits: Limits, options: Any) -> Results:
-    if "avx2" not in [target.name for target in runnable_targets()]:
-        return {}
-    return _expert_layer("qwen", "int4", ktiree.Runtime(threads=threads, target="avx2"), limits, options, ", avx2")
-
-
-def by_target(threads: int, options: Any) -> Results:
-    """Times the `qwen` layer on every target that this CPU can run."""
-    runtimes = [ktiree.Runtime(threads=threads, target=target.name) for target in runnable_targets()]
-    results = {}
-    for format in ("int4", "w4a8"):
-        layers = {f"{each.target} ms": workloads.ExpertLayer(workloads.QWEN, format, each) for each in runtimes}
-        for tokens in (1, workloads.PREFILL_TOKENS):
-            contenders = {label: functools.partial(turn, layer.seconds, tokens) for label, layer in layers.items()}
-            seconds = interleaved(contenders, options.rounds)
-            results[f"qwen {format} layer, {tokens} tokens, by target"] = {
-                label: 1000 * each for label, each in seconds.items()
-            }
-    return results
-
-
-def _expert_layer(
-    name: str, format: str, runtime: ktiree.Runtime, limits: Limits, options: Any, suffix: str = ""
-) -> Results:
-    shape, results = SHAPES[name], {}
+def _expert_layer(name: str, format: str, runtime: ktiree.Runtime, limits: Limits, options: Any) -> Results:
+    shape, results = _SHAPES[name], {}
     layer = workloads.ExpertLayer(shape, format, runtime, formats.random_weight)
     peers = {}
     if build := kt_layer.installed_build(runtime.target):
@@ -66,7 +41,7 @@ def _expert_layer(
     def milliseconds(seconds: Callable[[int], float], tokens: int) -> float:
         return 1000 * seconds(tokens)
 
-    for tokens in options.tokens:
+    for tokens in _TOKENS:
         theirs = {f"kt-kernel {kernel} ms": functools.partial(peer.turn, "seconds") for kernel, peer in peers.items()}
         timers = {"ktiree ms": functools.partial(turn, layer.seconds), **theirs}
         contenders = {label: functools.partial(milliseconds, timer, tokens) for label, timer in timers.items()}
@@ -81,7 +56,7 @@ def _expert_layer(
         figures["GOP/s"] = operations / figures["ktiree ms"] / 1e6
         if figures["peak GOP/s"]:
             figures["share of peak"] = figures["GOP/s"] / figures["peak GOP/s"]
-        results[f"{name} {format} layer, {tokens} tokens{suffix}"] = figures
+        results[f"{name} {format} layer, {tokens} tokens"] = figures
     for peer in peers.values():
         peer.close()
     return results

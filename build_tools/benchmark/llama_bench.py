@@ -3,6 +3,7 @@
 import json
 import re
 import subprocess
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -43,6 +44,12 @@ class LlamaBench:
         self._program, self._file, self._threads = program, file, threads
         self._usage = subprocess.run([program, "--help"], capture_output=True, text=True, check=False).stdout
         self._notes = file.with_name(f"{file.stem}-{content_hash(program.read_bytes(), str(threads))}.json")
+
+    def loads(self) -> bool:
+        try:
+            return bool(self.prefill_seconds([], 1))
+        except RuntimeError:
+            return False
 
     def short_flags(self, *, decodes: bool) -> Flags:
         """Returns the best options for the weights, in decoding or in a short prefill."""
@@ -103,3 +110,12 @@ class LlamaBench:
             return [["-fa", "1"], ["-fa", "1", *unmapped]]
         merged = [each for flag in ("-muge", "-mqkv") if f"{flag}," in self._usage for each in (flag, "1")]
         return [["-thp", "1", "-rtr", repacks, *more] for repacks in "01" for more in ([], merged)]
+
+
+def peers_for(file: Path, threads: int, programs: Sequence[tuple[str, Path]]) -> dict[str, LlamaBench]:
+    """Returns those of the named programs that know the file's architecture and types."""
+    peers = {label: LlamaBench(program, file, threads) for label, program in programs}
+    for label in [label for label, peer in peers.items() if not peer.loads()]:
+        print(f"{label} is left out, as it cannot load {file.name}", file=sys.stderr)
+        del peers[label]
+    return peers

@@ -14,7 +14,6 @@ from unittest import mock
 
 import ktiree
 from build_tools.benchmark.interleaving import Results, interleaved
-from build_tools.benchmark.thread_scaling import SLICES
 from ktiree.engine.model import parts_of
 from ktiree.measuring import workloads
 from ktiree.measuring.decode_steps import DEPTH, thin_model
@@ -24,13 +23,14 @@ from ktiree.measuring.profiles import CORES, modelled_phases
 from ktiree.measuring.slices import slice_file
 from ktiree.runtime.profiler import phases_of
 
+_SLICES = ("qwen3-30b", "qwen3.6-35b", "deepseek-v3")
 _HOST_LAYERS = 48
 
 
 def modelled(runtime: ktiree.Runtime, options: argparse.Namespace) -> Results:
     """Models each slice's steps on 16 to 128 cores, from their profile on this machine."""
     results: Results = defaultdict(dict)
-    for name in SLICES:
+    for name in _SLICES:
         prefill = _profiled(slice_file(name, options.keep), runtime, workloads.PREFILL_TOKENS, 0)
         for cores in CORES:
             with ktiree.Runtime(threads=cores, shards=1) as crowded:  # Attention's grid depends on the workers.

@@ -1,11 +1,8 @@
-"""Times Granite against llama.cpp and transformers."""
+"""Times Granite against llama.cpp."""
 
 import functools
 import importlib.util
-import resource
 import sys
-import threading
-import time
 from pathlib import Path
 
 import ktiree
@@ -51,60 +48,6 @@ def against_llama(runtime: ktiree.Runtime, limits: Limits, rounds: int, folder: 
             results[f"granite {kind} {phase}"] = figures | (bandwidth_figures(model, depth, figures) if depth else {})
         for peer in peers.values():
             peer.close()
-    return results
-
-
-def decoding_overheads(runtime: ktiree.Runtime) -> Results:
-    """Measures the engine thread's share of a decode step, for which the workers wait, and the sleeps per step."""
-    others = set(threading.enumerate())
-    model = ktiree.load(GRANITE, weights="int4", runtime=runtime)
-    workloads.decode_rate(model)
-    (engine,) = (thread for thread in set(threading.enumerate()) - others if thread.name == "ktiree-engine")
-    assert engine.ident
-    clock, repeats = time.pthread_getcpuclockid(engine.ident), 8
-
-    def counters() -> list[float]:
-        return [time.perf_counter(), time.clock_gettime(clock), resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw]
-
-    before = counters()
-    for _ in range(repeats):
-        workloads.decode_rate(model)
-    seconds, busy, sleeps = (now - then for now, then in zip(counters(), before, strict=True))
-    steps = repeats * (workloads.DECODE_TOKENS + 1)
-    return {"granite int4 decode": {"share outside kernels": busy / seconds, "sleeps per step": sleeps / steps}}
-
-
-def against_transformers(runtime: ktiree.Runtime, limits: Limits, rounds: int) -> Results:
-    model = ktiree.load(GRANITE, weights="int4", runtime=runtime)
-    # Without bf16 instructions, transformers is far faster in float32.
-    peers = {
-        dtype: Peer("transformers_model.TransformersModel", GRANITE, dtype, runtime.threads)
-        for dtype in ("bfloat16", "float32")
-    }
-    plugged = {
-        f"transformers with ktiree {weights} experts tokens/s": Peer(
-            "transformers_model.TransformersModel", GRANITE, "bfloat16", runtime.threads, weights
-        )
-        for weights in ("bf16", "int4")
-    }
-    results = {}
-    for phase, rate in workloads.RATES.items():
-        theirs = {
-            f"transformers {dtype} {experts} tokens/s": functools.partial(peer.turn, f"{phase}_rate", experts)
-            for dtype, peer in peers.items()
-            for experts in ("eager", "grouped_mm")
-        }
-        ours = {"ktiree tokens/s": functools.partial(turn, rate, model)}
-        ours |= {label: functools.partial(peer.turn, f"{phase}_rate", "ktiree") for label, peer in plugged.items()}
-        figures = interleaved({**ours, **limits.contenders(), **theirs}, rounds)
-        for dtype in peers:
-            best = max(figures[name] for name in theirs if dtype in name)
-            figures[f"speedup over {dtype}"] = figures["ktiree tokens/s"] / best
-        results[f"granite {phase}"] = figures
-    decode = results["granite decode"]
-    decode |= bandwidth_figures(model, 1, decode)
-    for peer in [*peers.values(), *plugged.values()]:
-        peer.close()
     return results
 
 

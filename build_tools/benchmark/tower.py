@@ -39,7 +39,7 @@ def tower(runtime: ktiree.Runtime, options: argparse.Namespace) -> Results:
             theirs[f"llama.cpp {kind} s"] = peer("LlamaTower", programs["llama.cpp"].parent, mmproj)
         for dtype in ("float32", "bfloat16") if runtime.target in ("amx", "avx512-bf16") else ("float32",):
             theirs[f"transformers {dtype} s"] = peer("TransformersTower", dtype)
-        figures = interleaved(ours | theirs, options.rounds)
+        figures = interleaved(ours | theirs, options.long_rounds)
     best = min(figures[label] for label in theirs)
     return {"qwen tower": figures | {f"{label[:-2]} speedup": best / figures[label] for label in ours}}
 

@@ -11,12 +11,14 @@ from pathlib import Path
 import ktiree
 from ktiree.engine.model import parts_of
 from ktiree.measuring import workloads
-from ktiree.measuring.slices import slice_file
+from ktiree.measuring.slices import SLICES, slice_file
 
 
 def skipped_seconds(
     prefill_seconds: Callable[[Path], float], name: str, folder: Path, experts: str | None = None
 ) -> float:
+    if SLICES[name].has_single_blocks:  # Nemotron's slice ends with Mamba-2, of which little can be skipped.
+        return 0
     one, two = (prefill_seconds(slice_file(name, folder, experts, layers)) for layers in (1, 2))
     return max(two - 2 * one, 0)  # Noise can make it negative.
 

@@ -76,7 +76,7 @@ def hash_checkpoint(checkpoint: Checkpoint, report: Report) -> str:
             described[name] = tensor.shape, tensor.gguf_type or tensor.dtype.name, checksum
             report(done := done + tensor.nbytes, total)
     names = [name for name in tensor_map.names.values() if isinstance(name, str)]
-    in_metadata = {name: tensors.lists[name] for name in names if name in tensors.lists}
+    in_metadata = {name: tensors.listed(name) for name in names if name in tensors.lists}
     # Defaults are left out, so that a new setting renames no model.
     settings = {
         field.name: getattr(each, field.name)

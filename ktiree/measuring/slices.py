@@ -17,7 +17,6 @@ from ktiree.weights.gguf_types import known_types, type_named
 # Where a block has its f16 scales, and their relative sizes. The minima centre the weights on zero: any bias that all
 # weights share would grow from layer to layer, until every token chose the same few experts.
 _SCALES: dict[str, dict[int, float]] = {"Q4_K": {0: 1, 2: 7.5}, "Q6_K": {208: 1}, "Q2_K": {80: 1, 82: 1.5}}
-_MXFP4_EXPONENT = 116
 
 Tensors = dict[str, tuple[tuple[int, ...], str]]  # Shapes and types, by name.
 
@@ -34,6 +33,7 @@ class Slice(NamedTuple):
     mixers: tuple[Tensors, ...] = ({},)  # The tensors of each kind of mixer. The layers cycle through them.
     expert_type: str = "Q4_K"
     head_type: str = "Q6_K"
+    has_single_blocks: bool = False  # A layer has its mixer or, if that is empty, experts without a gate.
     has_draft_head: bool = False  # One more layer like the last, for multi-token prediction.
 
 
@@ -43,6 +43,9 @@ def _in(matrix_type: str, suffix: str = ".weight", /, **shapes: tuple[int, ...])
 
 _in_q4_k = functools.partial(_in, "Q4_K")
 
+_MAMBA = _in("Q4_0", ssm_in=(10304, 2688), ssm_out=(2688, 4096)) | _in("F32", ssm_conv1d=(6144, 4), ssm_norm=(8, 512))
+_MAMBA |= _in("F32", "", ssm_a=(64, 1), ssm_d=(64, 1)) | _in("F32", ".bias", ssm_conv1d=(6144,), ssm_dt=(64,))
+_NEMOTRON_ATTENTION = _in("Q4_0", attn_q=(4096, 2688), attn_k=(256, 2688), attn_v=(256, 2688), attn_output=(2688, 4096))
 
 SLICES = {
     "qwen3-30b": Slice(  # Six of its 48 layers.
@@ -99,32 +102,26 @@ SLICES = {
             | _in_q4_k(attn_q_norm=(256,), attn_k_norm=(256,)),
         ),
     ),
-    "gpt-oss-20b": Slice(  # Four of its 24 layers, in the types of its published file.
-        "gpt-oss",
-        layers=4,
-        hidden=2880,
-        vocabulary=33536,
-        experts=32,
-        intermediate=2880,
-        settings={"head_count": 64, "head_count_kv": 8, "key_length": 64, "value_length": 64}
-        | {"sliding_window": 128, "expert_used_count": 4},
-        own_tensors=_in("Q8_0", attn_q=(4096, 2880), attn_k=(512, 2880), attn_v=(512, 2880), attn_output=(2880, 4096))
-        | _in("F32", attn_sinks=(64,), post_attention_norm=(2880,))
-        | _in("F32", ".bias", attn_q=(4096,), attn_k=(512,), attn_v=(512,), attn_output=(2880,), ffn_gate_inp=(32,))
-        | _in("F32", ".bias", ffn_gate_exps=(32, 2880), ffn_up_exps=(32, 2880), ffn_down_exps=(32, 2880)),
-        expert_type="MXFP4",
+    "nemotron-3-30b": Slice(  # Seven of its 52 layers. Its widths do not fit K-quants.
+        "nemotron_h_moe",
+        layers=7,
+        hidden=2688,
+        vocabulary=17664,
+        experts=128,
+        intermediate=1856,
+        settings={"head_count": 32, "head_count_kv": [0, 0, 0, 2, 0, 0, 0], "key_length": 128, "value_length": 128}
+        | {"feed_forward_length": [0, 1856, 0, 0, 1856, 1856, 0], "expert_shared_feed_forward_length": 3712}
+        | {"expert_used_count": 6, "expert_shared_count": 1, "expert_weights_scale": 2.5, "expert_weights_norm": True}
+        | {"ssm_conv_kernel": 4, "ssm_state_size": 128, "ssm_group_count": 8, "ssm_time_step_rank": 64}
+        | {"ssm_inner_size": 4096, "layer_norm_eps": 1e-6},
+        own_tensors=_in("Q4_0", ffn_up_shexp=(3712, 2688), ffn_down_shexp=(2688, 3712))
+        | {"exp_probs_b.bias": ((128,), "F32")},
+        mixers=(_MAMBA, {}, _MAMBA, _NEMOTRON_ATTENTION, {}, {}, _MAMBA),
+        expert_type="Q4_0",
         head_type="Q8_0",
+        has_single_blocks=True,
     ),
 }
-_V3 = SLICES["deepseek-v3"]
-SLICES["deepseek-v3.2"] = _V3._replace(
-    architecture="deepseek32",
-    settings=_V3.settings | {"indexer_head_count": 64, "indexer_key_length": 128, "indexer_top_k": 2048},
-    own_tensors=_V3.own_tensors
-    | {"indexer.attn_q_b.weight": ((8192, 1536), "Q8_0"), "indexer.attn_k.weight": ((128, 7168), "Q8_0")}
-    | {"indexer.proj.weight": ((64, 7168), "Q8_0")}
-    | {f"indexer.k_norm.{part}": ((128,), "F32") for part in ("weight", "bias")},
-)
 
 
 def last_layers(model: Slice, count: int) -> Slice:
@@ -175,7 +172,7 @@ def write_slice(model: Slice, file: Path, experts: str | None = None) -> None:
     written: dict[str, np.ndarray] = {}  # Layers repeat their quantized tensors, which would not all fit in memory.
     for tensor, (shape, kind) in _tensors(model, experts or model.expert_type).items():
         if kind == "F32":
-            is_norm = len(shape) == 1 and tensor.endswith("norm.weight")
+            is_norm = tensor.endswith("norm.weight")
             values = np.ones(shape) if is_norm else random.normal(0, 0.02, shape)
             writer.add_tensor(tensor, (-np.abs(values) if tensor.endswith("ssm_a") else values).astype(np.float32))
             continue
@@ -195,8 +192,6 @@ def _random_blocks(random: np.random.Generator, shape: tuple[int, ...], kind: st
     rows = random.integers(256, size=(math.prod(shape[:-1]), type.row_bytes(shape[-1])), dtype=np.uint8)
     if type.header_bytes:
         rows[:, : type.header_bytes] = np.array([scale / 8], f"f{type.header_bytes}").view(np.uint8)
-    elif kind == "MXFP4":
-        rows[:, :: type.block_bytes] = _MXFP4_EXPONENT
     else:
         for offset, factor in _SCALES.get(kind, {0: 1.0}).items():
             rows.reshape(-1, type.block_bytes)[:, offset : offset + 2] = np.array([scale * factor], np.float16).view(
@@ -208,12 +203,14 @@ def _random_blocks(random: np.random.Generator, shape: tuple[int, ...], kind: st
 def _tensors(model: Slice, experts: str) -> Tensors:
     hidden, widening = model.hidden, (model.experts, model.intermediate, model.hidden)
     layer = model.own_tensors | _in("F32", attn_norm=(hidden,), ffn_gate_inp=(model.experts, hidden))
-    layer |= _in(experts, ffn_gate_exps=widening, ffn_up_exps=widening)
+    layer |= {} if model.has_single_blocks else _in(experts, ffn_gate_exps=widening)
+    layer |= _in(experts, ffn_up_exps=widening)
     layer |= _in(experts, ffn_down_exps=(model.experts, hidden, model.intermediate))
     tensors = _in("Q8_0", token_embd=(model.vocabulary, hidden))
     tensors |= _in(model.head_type, output=(model.vocabulary, hidden), output_norm=(hidden,))
     for index in range(model.layers):
-        own = layer | model.mixers[index % len(model.mixers)]
+        mixer = model.mixers[index % len(model.mixers)]
+        own = (_in("F32", attn_norm=(hidden,)) if mixer and model.has_single_blocks else layer) | mixer
         tensors |= {f"blk.{index}.{name}": tensor for name, tensor in own.items()}
     if model.has_draft_head:
         norms = {f"nextn.{name}": (hidden,) for name in ("enorm", "hnorm", "shared_head_norm")}

@@ -76,9 +76,12 @@ class Tensors:
         if parts.keys() != {"weight", "weight_scale_inv"} or any(len(each.shape) != 2 for each in parts.values()):
             return []
         (rows, scale_rows), height = (parts[key].shape[0] for key in sorted(parts)), self.settings.block[0]
-        ranks = next((n for n in (8, 4) if rows % n == 0 and scale_rows == n * -(-rows // (n * height))), None)
-        if ranks is None:
-            raise ArgumentError(f"the scales of the tensor {stem}.weight fit neither 8 nor 4 tensor-parallel ranks")
+        fitting = [n for n in (8, 4) if rows % n == 0 and scale_rows == n * -(-rows // (n * height))]
+        if len(fitting) != 1:
+            raise ArgumentError(
+                f"the scales of {stem}.weight do not show whether it is for 4 or 8 tensor-parallel ranks"
+            )
+        (ranks,) = fitting
         self.ignore_duplicates(stem)
         shares = zip(*(part.split(ranks) for part in parts.values()), strict=True)
         return [
@@ -116,9 +119,12 @@ class Tensors:
         require_finite(f"the tensor {name}", values)
         return values
 
+    def listed(self, name: str) -> Any:
+        return table() if callable(table := self.lists[name]) else table
+
     def integers(self, name: str) -> Array:
         if name in self.lists:
-            values = np.atleast_1d(listed() if callable(listed := self.lists[name]) else listed)
+            values = np.atleast_1d(self.listed(name))
         else:
             tensor = self.stored[name]
             self.used.add(name)

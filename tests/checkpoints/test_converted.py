@@ -12,6 +12,7 @@ import llama_cpp_source
 import numpy as np
 import pytest
 import tiny_models
+from published_configs import copy_as_published
 from reference import assert_rows_close
 from tiny_models import TOKENS
 
@@ -29,14 +30,11 @@ FAMILIES = [family for family in tiny_models.CONFIGS if family not in tiny_model
 FAMILIES = [
     name for name in FAMILIES if name in AS_ANOTHER or by_model_type()[tiny_models.CONFIGS[name].model_type].gguf
 ]
-HEADS = [family for family in draft_heads.FAMILIES if family != "deepseek_v3"]  # The converter drops its head.
+HEADS = [family for family in draft_heads.FAMILIES if family in FAMILIES]  # The converter drops DeepSeek-V3's.
+HEADS.append("glm4_moe")
 # The converter drops these families' windows, and gpt-oss's limit.
 CHANGES = {"qwen2": {"use_sliding_window": False, "layer_types": None}, "mistral": {"sliding_window": None}}
 CHANGES["gpt_oss"] = {"swiglu_limit": 7.0}
-# It reads these keys of the published config, which transformers does not write.
-KDA = {"num_heads": 4, "head_dim": 32, "short_conv_kernel_size": 4, "gate_lower_bound": -0.5}
-GLM = tiny_models.CONFIGS["glm5_next"].text_config.to_dict() | {"linear_attn_config": KDA, "mla_use_nope": True}
-CHANGES["glm5_next"] = {"text_config": GLM}
 # What it leaves out, and the sizes of the published model, which is known to have that value.
 LEFT_OUT = {
     "mistral4": {"mistral4.attention.temperature_scale": 0.1},
@@ -53,7 +51,7 @@ OPTIONAL = (
     *("rope.freq_base", "rope.dimension_count", "rope.scaling.", "expert_group_count", "expert_weights_"),
     *("attention.scale", "embedding_scale", "residual_scale", "final_logit_softcapping", "attention.temperature_"),
     *("full_attention_interval", "attention.recurrent_layers", "attention.indexer.types", "kda.gate_lower_bound"),
-    "ple.layers",
+    *("ple.layers", "swiglu_clamp_", "attention.value_scale"),
 )
 SEPARATOR = "\n__ggml_vocab_test__\n"
 
@@ -65,9 +63,9 @@ def folders(tmp_path_factory):
     root = tmp_path_factory.mktemp("converted")
     folders = {family: tiny_models.save(family, root / family, changes=CHANGES.get(family)) for family in FAMILIES}
     tiny_models.add_padding_token(folders["gemma4"])
-    v4 = tiny_models.as_deepseek_publishes_v4(folders["deepseek_v4"], root / "published")
-    llama_cpp_source.convert((folders | {"deepseek_v4": v4}).values())
-    v4.with_suffix(".gguf").rename(root / "deepseek_v4.gguf")
+    files = llama_cpp_source.convert([copy_as_published(family, folder) for family, folder in folders.items()])
+    for file, folder in zip(files, folders.values(), strict=True):
+        file.rename(folder.with_suffix(".gguf"))
     return folders
 
 
@@ -98,9 +96,7 @@ def with_heads(tmp_path_factory):
     root, paths = tmp_path_factory.mktemp("heads"), {}
     for family in HEADS:
         draft_heads.save(family, folder := root / family, CHANGES.get(family))
-        paths[family] = [
-            tiny_models.as_deepseek_publishes_v4(folder, root / "v4") if family == "deepseek_v4" else folder
-        ]
+        paths[family] = [copy_as_published(family, folder)]
     for mtp, name in [("with", "whole/model"), ("without", "split/model"), ("only", "split/mtp-model")]:
         for family, file in zip(
             HEADS, llama_cpp_source.convert([each[0] for each in paths.values()], mtp), strict=True
@@ -118,6 +114,9 @@ def test_draft_heads(with_heads, family):
         weights = {name: plan for name, plan in found.plans.items() if contents.is_of_draft_head(name)}
         arrays = {name: dequantized(plan.packing, **packed_arrays(plan, execution)) for name, plan in weights.items()}
         layer = f"layers.{len(contents.model.layers)}.draft_"
+        if family == "nemotron_h":  # Without RoPE, the order that the converter gives a head's channels has no effect.
+            query, key = (arrays.pop(f"layers.6.{role}") for role in ("query", "key"))
+            arrays["scores"] = query[:32].T @ key[:32] + query[-32:].T @ key[-32:]
         if halves := [arrays.pop(name) for name in sorted(arrays) if name.startswith(layer)]:
             arrays["projection"] = np.hstack(halves)
         return arrays | {name: values for name, values in found.vectors.items() if contents.is_of_draft_head(name)}

@@ -1,13 +1,13 @@
 """Vision towers in the mmproj files that llama.cpp's own converter wrote."""
 
 import json
-import shutil
 
 import llama_cpp_source
 import pytest
 import tiny_models
 import tiny_towers
 import transformers
+from published_configs import copy_as_published
 from tiny_towers import CHAT
 
 import ktiree
@@ -16,24 +16,21 @@ from ktiree.checkpoints.safetensors.vocabulary import read_vocabulary
 
 pytestmark = pytest.mark.exhaustive
 
-# No mmproj file gives the size of Gemma's images, or of Qwen's unless it is edited.
+# No mmproj file gives the size of Gemma's images, or of Qwen's and MiniMax's unless it is edited.
 TOWERS = tiny_towers.TOWERS | {
     "gemma4": tiny_towers.TOWERS["gemma4"]._replace(image_processor=transformers.Gemma4ImageProcessorPil(patch_size=4))
 }
-QWEN_SIZES = {"clip.vision.image_min_pixels": 64**2, "clip.vision.image_max_pixels": 128**2}
 # The keys of the published configs that the converter reads, and transformers does not write.
-KDA = {"num_heads": 4, "head_dim": 32, "short_conv_kernel_size": 4, "gate_lower_bound": -0.5}
 PUBLISHED = {
     "kimi_k25": {
         "vision_config": {"init_pos_emb_height": 9, "vt_num_attention_heads": 2},
         "architectures": ["KimiK25ForConditionalGeneration"],
     },
-    "glm5_next": {"text_config": {"linear_attn_config": KDA, "mla_use_nope": True}},
 }
 
 
 def as_published(name, folder):
-    folder = shutil.copytree(folder, folder.with_name(f"{name}-published"))
+    folder = copy_as_published(name, folder)
     config = json.loads((folder / "config.json").read_text())
     for key, change in PUBLISHED.get(name, {}).items():
         config[key] = config[key] | change if isinstance(change, dict) else change
@@ -52,8 +49,13 @@ def converted(tmp_path_factory):
         (both := root / f"{name}-GGUF").mkdir()
         text.rename(both / "model.gguf")
         tower.rename(both / "mmproj-F32.gguf")
-        if name.startswith("qwen"):
-            (both / "mmproj-F32.gguf.overrides.json").write_text(json.dumps(QWEN_SIZES))
+        if name.startswith(("qwen", "minimax")):
+            size = TOWERS[name].image_processor.size
+            sizes = {
+                "clip.vision.image_min_pixels": size.shortest_edge,
+                "clip.vision.image_max_pixels": size.longest_edge,
+            }
+            (both / "mmproj-F32.gguf.overrides.json").write_text(json.dumps(sizes))
     (root / "qwen4_exp-GGUF/model.gguf.overrides.json").write_text('{"qwen4exp.attention.compress_ratios": 4}')
     return {name: (root / name, root / f"{name}-GGUF") for name in TOWERS}
 

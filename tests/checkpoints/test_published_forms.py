@@ -83,3 +83,47 @@ def test_a_layer_of_gpt_oss_has_its_biases_and_its_activation(gpt_oss, source, t
         expected = theirs(x, torch.tensor([[5, 1]] * 5), weights).numpy()
     ours = ktiree.MoE.from_checkpoint(path, 1, expert_map=np.array([5, 3, 1]))
     assert_rows_close(ours(x.numpy(), ids.numpy(), weights.numpy()), expected, 1e-4 if source == "floats" else 0.02)
+
+
+def test_mimos_fused_projection_holds_one_rank_after_another(tmp_path):
+    sizes = {"num_attention_heads": 8, "num_key_value_heads": 4, "v_head_dim": 80}
+    floats = tiny_models.save("mimo_v2_flash", tmp_path / "floats", changes=sizes)
+    fused, values = shutil.copytree(floats, tmp_path / "fused"), {}
+
+    def fuse(tensors):
+        for layer in range(3):
+            stem = f"model.layers.{layer}.self_attn"
+            rows = {name: len(tensors.pop(name)) // 4 for name in (f"{stem}.{part}_proj.weight" for part in "qkv")}
+            ranks = [published.fp8(sum(rows.values()), 96, 4 * layer + rank) for rank in range(4)]
+            tensors |= {f"{stem}.qkv_proj.{key}": torch.cat([each[key] for each, _ in ranks]) for key in ranks[0][0]}
+            shares = zip(*(each.split(list(rows.values())) for _, each in ranks), strict=True)
+            values.update(zip(rows, map(torch.cat, shares), strict=True))
+
+    published.edit_tensors(fused / "model.safetensors", fuse)
+    published.edit_tensors(floats / "model.safetensors", lambda tensors: tensors.update(values))
+    scheme = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    tiny_models.edit_json(fused / "config.json", quantization_config=scheme)
+    for weights, bound in [("f32", 1e-3), (None, 0.1)]:  # FP8's products round their inputs.
+        assert_rows_close(
+            ktiree.load(fused, weights=weights).logits(TOKENS[:4]), ktiree.load(floats).logits(TOKENS[:4]), bound
+        )
+
+
+def test_qwen3_vls_transposed_experts_in_fp8(tmp_path):
+    floats = tiny_models.save("qwen3_vl_moe", tmp_path / "floats")
+    packed, values = shutil.copytree(floats, tmp_path / "packed"), {}
+
+    def quantize(tensors):
+        for name in [name for name in tensors if ".experts." in name]:
+            experts = [
+                published.fp8(*tensors[name].shape[1:], len(values) + 9 * each, block=(32, 32)) for each in range(6)
+            ]
+            for suffix, key in [("", "weight"), ("_scale_inv", "weight_scale_inv")]:
+                tensors[name + suffix] = torch.stack([each[key].mT for each, _ in experts])
+            values[name] = torch.stack([each for _, each in experts])
+
+    published.edit_tensors(packed / "model.safetensors", quantize)
+    published.edit_tensors(floats / "model.safetensors", lambda tensors: tensors.update(values))
+    scheme = {"quant_method": "fp8", "weight_block_size": [32, 32]}
+    tiny_models.edit_json(packed / "config.json", quantization_config=scheme)
+    tiny_models.assert_close_to_reference(ktiree.load(packed, weights="f32").logits(TOKENS[:40]), floats)

@@ -1,10 +1,12 @@
 """Models with windows, recurrent layers or an indexer, through all that reuses or shares a cache."""
 
+import functools
 import types
 
 import numpy as np
 import pinned
 import pytest
+import tiny_deepseek_v41
 import tiny_models
 from commands import run
 from near_ties import row_errors
@@ -21,6 +23,10 @@ from ktiree.tables.targets import runnable_targets
 
 WITH_SNAPSHOTS = ["gpt_oss", "qwen3_5_moe", "gemma4", "mistral", "deepseek_v4", "qwen4_exp"]
 KINDS = ["gpt_oss", "qwen3_5_moe", "gemma4", "glm_moe_dsa", "deepseek_v4", "glm5_next", "qwen4_exp"]
+LATER = ["lfm2_moe", "mimo_v2_flash", "minimax_m3_vl", "deepseek_v41"]  # Only the exhaustive tests take these.
+WITH_SNAPSHOTS += ["nemotron_h", "lfm2_moe", "deepseek_v41"]
+KINDS += ["nemotron_h", *LATER]
+ON_ONE_HOST = {"nemotron_h": "experts without a gate", "deepseek_v41": "pass on more than the residual"}
 LETTERS = {"banned_tokens": [token for token in range(259) if not 64 <= token < 70], "repetition_penalty": 3}
 _random = np.random.default_rng(0)
 
@@ -36,7 +42,13 @@ SYSTEM, FIRST, SECOND = (words(size) for size in (150, 140, 130))
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     root = tmp_path_factory.mktemp("snapshots")
-    return lambda family: folder if (folder := root / family).exists() else tiny_models.save(family, folder)
+
+    @functools.cache
+    def save(family):
+        folder = root / family
+        return tiny_deepseek_v41.save(folder) if family == "deepseek_v41" else tiny_models.save(family, folder)
+
+    return save
 
 
 def reply(model, messages):
@@ -50,6 +62,7 @@ def message(role, content):
 
 
 @pytest.mark.parametrize("family", WITH_SNAPSHOTS)
+@pytest.mark.exhaustive(when=lambda family: family in LATER)
 def test_a_conversation_computes_only_what_is_new(saved, family):
     model = ktiree.load(saved(family))
     opening = [message("system", SYSTEM), message("user", FIRST)]
@@ -70,6 +83,7 @@ def test_a_conversation_computes_only_what_is_new(saved, family):
 
 
 @pytest.mark.parametrize("family", KINDS)
+@pytest.mark.exhaustive(when=lambda family: family in LATER)
 def test_batching_preemption_and_drafts_change_no_text(saved, family):
     settings = {"max_tokens": 90, "frequency_penalty": 0.3, **LETTERS}  # Or one letter would soon repeat.
     alone = [ktiree.load(saved(family)).generate(prompt, **settings) for prompt in PROMPTS]
@@ -79,8 +93,9 @@ def test_batching_preemption_and_drafts_change_no_text(saved, family):
     assert model._parts.engine._scheduler.preemptions
     assert model.generate(PROMPTS, draft="lookup", **settings) == alone
 
-    # A draft model knows of no penalties, and so guesses right only some of the time.
-    draft, prompts, settings = ktiree.load(saved(family)), PROMPTS[3:9], {"max_tokens": 90, "frequency_penalty": 0.1}
+    # With other weights, the draft model guesses right only some of the time.
+    draft = ktiree.load(saved(family), weights="int4")
+    prompts, settings = PROMPTS[3:9], {"max_tokens": 90, "frequency_penalty": 0.1}
     streams = [model.generate(prompt, draft=draft, stream=True, **settings) for prompt in prompts]
     assert list(map("".join, streams)) == model.generate(prompts, **settings)
     counts = list(map(statistics_of, streams))
@@ -88,6 +103,7 @@ def test_batching_preemption_and_drafts_change_no_text(saved, family):
 
 
 @pytest.mark.parametrize("family", [*KINDS, "mistral"])
+@pytest.mark.exhaustive(when=lambda family: family in LATER)
 def test_a_saved_prompt_keeps_its_snapshots(saved, family, tmp_path):
     first, second = (ktiree.load(saved(family)) for _ in range(2))
     messages = [message("system", SYSTEM), message("user", FIRST)]
@@ -143,6 +159,8 @@ def test_bundles_shards_and_stages(saved, family, tmp_path):
     expected = ktiree.load(saved(family), runtime=one).logits(TOKENS)
     assert run("bundle", saved(family), "-o", tmp_path / "bundle")[0] == 0
     assert_same_bits(ktiree.load(tmp_path / "bundle", runtime=ktiree.Runtime(shards=2)).logits(TOKENS), expected)
+    if family in ON_ONE_HOST:
+        return
     hosts = types.SimpleNamespace(
         own_experts=lambda layer, count: list(range(count)),
         join=lambda layer, own: ktiree.MoE(*own.weights, **own.options, runtime=one),
@@ -159,7 +177,7 @@ def test_bundles_shards_and_stages(saved, family, tmp_path):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("family", KINDS)
+@pytest.mark.parametrize("family", [family for family in KINDS if family in tiny_models.CONFIGS])
 @pytest.mark.parametrize("options", [{"target": "generic", "shards": 2}, {"target": "avx2"}], ids=["generic", "avx2"])
 def test_other_targets(saved, family, options):
     if options["target"] not in [target.name for target in ktiree.tables.targets.runnable_targets()]:
@@ -190,3 +208,9 @@ def test_other_cache_types(saved, family, dtype):
 def test_what_makes_no_sense_is_refused(saved, family, options, cause):
     with pytest.raises(ktiree.ArgumentError, match=cause):
         ktiree.load(saved(family), **options)
+
+
+@pytest.mark.parametrize("family", ON_ONE_HOST)
+def test_a_model_that_cannot_be_split_among_hosts_is_refused(saved, family, tmp_path):
+    status, _, errors = run("bundle", saved(family), "-o", tmp_path / "bundle", "--expert-group")
+    assert (status, ON_ONE_HOST[family] in errors) == (1, True)

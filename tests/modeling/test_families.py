@@ -16,16 +16,19 @@ import transformers
 from commands import run
 from near_ties import closest_reference, row_errors
 from paths import DATA
+from published_configs import OTHER_WORDS, copy_as_published
 from reference import assert_rows_close, assert_same_bits
 from tiktoken._educational import bpe_train
 from tiny_models import TOKENS
 
 import ktiree
+from ktiree.bundles.origins import find_source
 from ktiree.checkpoints.config import DecoderConfig
 from ktiree.checkpoints.families import by_model_type, read_config
 from ktiree.checkpoints.safetensors.vocabulary import read_vocabulary
 from ktiree.engine.cache_options import CacheOptions
 from ktiree.modeling.layers import Mixer
+from ktiree.runtime.runtime import execution_of
 from ktiree.tables.targets import runnable_targets
 from ktiree.text.codec import TextCodec
 from ktiree.utils.files import MODEL_FAMILIES
@@ -186,6 +189,17 @@ def test_other_ways_to_say_the_same(family, left_out, added, tmp_path):
     expected, config = read_config(tmp_path).model, json.loads((tmp_path / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps({key: config[key] for key in config.keys() - left_out} | added))
     assert read_config(tmp_path).model == expected
+
+
+@pytest.mark.parametrize("family", OTHER_WORDS)
+def test_with_the_keys_and_tensors_of_the_published_model(family, tmp_path):
+    saved = tiny_models.save(family, tmp_path / "model")
+    found, expected = (
+        find_source(each, None, execution_of(None)) for each in (copy_as_published(family, saved), saved)
+    )
+    assert found.contents.model == expected.contents.model
+    for part, read in found.parts.items():
+        assert [piece.tobytes() for _, piece in read()] == [piece.tobytes() for _, piece in expected.parts[part]()]
 
 
 @pytest.mark.parametrize("family", tiny_models.CONFIGS)

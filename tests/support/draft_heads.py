@@ -18,6 +18,7 @@ from reference import assert_rows_close
 from ktiree.engine.generation import Job
 
 _LAYER_TYPES = {"qwen4": "indexed_attention", "qwen4_exp": "indexed_attention", "deepseek_v4": "sliding_attention"}
+_LAYER_TYPES["step3p5"] = "sliding_attention"
 _MLP_TYPES = {"deepseek_v4": "moe", "step3p5": "dense", "mimo_v2_flash": "dense"}
 _AS_DEEPSEEK = {"enorm": "enorm", "hnorm": "hnorm", "eh_proj": "eh_proj", "norm": "shared_head.norm"}
 _AS_QWEN = {"enorm": "pre_fc_norm_embedding", "hnorm": "pre_fc_norm_hidden", "eh_proj": "fc"}
@@ -129,6 +130,8 @@ def _with_one_layer(family, config):
     changes |= {"swiglu_limits": [0], "swiglu_limits_shared": [0], "per_layer_config": None}
     changes["layers_block_type"] = ["full_attention", "moe"]
     text |= {key: value for key, value in changes.items() if key in text}
+    if family == "step3p5":
+        text["num_attention_heads"] = 6  # As in its sliding layers.
     if family == "glm5_next":
         text |= {"hc_mult": 1, "hc_eps": 1e-9}
     return config.from_dict(values)

@@ -48,6 +48,8 @@ def _convert_here(source, mtp, folders):
     import transformers.models.auto.modeling_auto  # noqa: F401 (so that each fork need not)
 
     def convert_one(folder):
+        if '"auto_map"' in (folder / "config.json").read_text():  # transformers would rewrite what the converter reads.
+            conversion.base.AutoConfig = None
         config = conversion.ModelBase.load_hparams(folder, False)
         if mtp == "mmproj":
             kind = conversion.get_model_class(

@@ -261,11 +261,11 @@ CONFIGS |= {
     ),
     "step3p5": transformers.Step3p7Config(
         text_config=SIZES
-        | BY_LAYER_TYPE
+        | {"num_hidden_layers": 3, "layer_types": ["full_attention", "sliding_attention", "sliding_attention"]}
         | {"head_dim": 32, "sliding_window": 40, "num_sliding_attention_heads": 6, "moe_layers_enum": "1,2"}
         | {"n_routed_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "share_expert_dim": 64}
         | {"moe_router_scaling_factor": 3.0, "swiglu_limits": [0, 0, 1.0], "swiglu_limits_shared": [2.0, 1.5, 0]}
-        | {"rope_theta": [200.0, 1000.0, 200.0], "partial_rotary_factors": [1.0, 0.5, 1.0]}
+        | {"rope_theta": [1000.0, 200.0, 200.0], "partial_rotary_factors": [0.5, 1.0, 1.0]}
         | {
             "rope_scaling": {
                 key: value for key, value in CONFIGS["llama"].rope_parameters.items() if "theta" not in key
@@ -394,7 +394,7 @@ def random_model(config, seed=0):
                 parameter.uniform_(3, 5).add_(6 * (config.model_type == "gpt_oss"))
             elif name.endswith("q_norm.weight") and "gemma4" in config.model_type:  # Its scores have no other scale.
                 parameter.uniform_(0.1, 0.3)
-            elif name.endswith("q_norm.weight") and config.model_type in ("step3p7", "minimax_m3_vl"):
+            elif name.endswith("norm.weight") and config.model_type in ("step3p7", "minimax_m3_vl"):
                 parameter.uniform_(-0.5, 0.5)  # One is added, and larger scores would magnify the cache's rounding.
             elif parameter.ndim == 1:
                 parameter.uniform_(0.5, 1.5)

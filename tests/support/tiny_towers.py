@@ -101,10 +101,10 @@ TOWERS = {
     "qwen3_5_moe": _qwen(transformers.Qwen3_5MoeConfig, "qwen3_5_moe", [2, 1, 1]),
     "qwen4_exp": _qwen(transformers.Qwen4ExpConfig, "qwen4_exp", [3, 3, 2]),
     "qwen3_vl_moe": _qwen(transformers.Qwen3VLMoeConfig, "qwen3_vl_moe", [6, 5, 5], deepstack_visual_indexes=[0, 1]),
-    "minimax_m3_vl": Tower(
+    "minimax_m3_vl": Tower(  # llama.cpp's converter needs heads of 80 channels.
         transformers.MiniMaxM3VLConfig(
             text_config=text_of("minimax_m3_vl"),
-            vision_config=LAYERS | {"hidden_size": 160, "patch_size": 6},  # llama.cpp's converter needs heads of 80.
+            vision_config=LAYERS | {"hidden_size": 160, "patch_size": 6, "num_hidden_layers": 2},
             projector_hidden_size=64,
             image_token_index=PLACEHOLDER,
         ),
