@@ -125,6 +125,10 @@ class SafetensorsCheckpoint(Checkpoint):
         configs = (folder / name for name in ("config.json", *OLDER_FILES, *PROCESSOR_FILES))
         self.files = [*weight_files, *filter(Path.exists, configs)]
 
+    def stamps(self) -> list[tuple[str, object]]:
+        """Adds the tables that are derived from the tokenizer."""
+        return [*super().stamps(), *((name, derive()) for name, derive in self._derived_tables.items())]
+
     def expert_count(self) -> Any:
         config = self._config()
         return next((config[key] for key in _COUNT_KEYS if config.get(key) is not None), None)

@@ -1,7 +1,7 @@
 """Imports quantized safetensors matrices: compressed-tensors, GPTQ, AWQ, FP8, MXFP4 and NVFP4."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import ml_dtypes
@@ -15,6 +15,7 @@ from ktiree.weights.matrix import (
     Matrix,
     Reader,
     Tensor,
+    Transposed,
     as_fields,
     e8m0_fields,
     float_matrix,
@@ -76,10 +77,10 @@ def import_matrix(name: str, parts: Mapping[str, Tensor], settings: Settings) ->
         if "weight_packed" in parts:
             return _compressed_tensors(name, codes, scales, parts, settings)
         if codes.dtype == np.int8 and "weight" in parts:
-            return _bytes(name, codes.shape, lambda: codes, lambda: scales, scales, parts, flip=0)
+            return _bytes(name, codes, scales, parts, zero=0)
         if "qweight" in parts and "qzeros" in parts and codes.dtype.itemsize == 4:
             if codes.shape[1] == scales.shape[1] and parts["qzeros"].shape == (scales.shape[0], scales.shape[1] / 4):
-                return _gptq_bytes(name, codes, scales, parts, settings)
+                return _bytes(name, Transposed(codes), Transposed(scales), parts, 128, settings.zeros_start_at)
             if codes.shape[1] == scales.shape[1]:
                 return _gptq(name, codes, scales, parts, settings)
             return _awq(name, codes, scales, parts["qzeros"])
@@ -93,7 +94,7 @@ def _compressed_tensors(
     shape = outputs, inputs = codes.shape[0], codes.shape[1] * codes.dtype.itemsize * 2
     declared = parts["weight_shape"][_ALL].tolist() if "weight_shape" in parts else None
     if declared == [outputs, inputs // 2] if declared else settings.packed_bits == 8:
-        return _bytes(name, (outputs, inputs // 2), lambda: codes, lambda: scales, scales, parts, flip=0x80)
+        return _bytes(name, codes, scales, parts, zero=128)
     if declared != list(shape) if declared else settings.packed_bits != 4:
         raise ArgumentError(f"{name} is not {outputs} rows of {inputs} 4-bit codes, nor of half as many with 8 bits")
     groups = _require_shape(name, "scales", scales, (outputs, scales.shape[1])).shape[1]
@@ -137,40 +138,20 @@ def _gptq(name: str, codes: Tensor, scales: Tensor, parts: Mapping[str, Tensor],
     return Matrix(name, (outputs, inputs), layout, size, InOrder(4), open_codes, columns)
 
 
-def _gptq_bytes(name: str, codes: Tensor, scales: Tensor, parts: Mapping[str, Tensor], settings: Settings) -> Matrix:
-    def open_codes() -> Tensor:
-        if (parts["qzeros"][_ALL].view(np.uint8) != 128 - settings.zeros_start_at).any():
-            raise ArgumentError(f"{name} has 8-bit codes with zero points; only symmetric ones are supported")
-        return np.ascontiguousarray(codes[_ALL].T)
-
-    by_output = np.broadcast_to(np.zeros((), scales.dtype), scales.shape[::-1])
-    return _bytes(
-        name, (scales.shape[1], 4 * codes.shape[0]), open_codes, lambda: scales[_ALL].T, by_output, parts, 0x80
-    )
-
-
 def _bytes(
-    name: str,
-    shape: tuple[int, ...],
-    open_codes: Callable[[], Tensor],
-    open_scales: Callable[[], Tensor],
-    like_scales: Tensor,
-    parts: Mapping[str, Tensor],
-    flip: int,
+    name: str, codes: Tensor, scales: Tensor, parts: Mapping[str, Tensor], zero: int, zeros_start_at: int = 0
 ) -> Matrix:
-    """Imports symmetric 8-bit codes, which are signed once the bits of `flip` are flipped."""
-    (outputs, inputs), groups = shape, like_scales.shape[1]
-    _require_shape(name, "scales", like_scales, (outputs, groups))
-    layout, size = (
-        LAYOUTS["int8" if like_scales.dtype == FLOAT_TYPES["bf16"] else "q8_0"],
-        _group_size(name, inputs, groups),
-    )
+    """Imports symmetric 8-bit codes, which may be packed into words. The code `zero` stands for 0."""
+    outputs, inputs, groups = codes.shape[0], codes.shape[1] * codes.dtype.itemsize, scales.shape[1]
+    _require_shape(name, "scales", scales, (outputs, groups))
+    layout, size = LAYOUTS["int8" if scales.dtype == FLOAT_TYPES["bf16"] else "q8_0"], _group_size(name, inputs, groups)
 
     def open_rows() -> Reader:
-        if "weight_zero_point" in parts and parts["weight_zero_point"][_ALL].any():
-            raise ArgumentError(f"{name} has 8-bit codes with zero points; only symmetric ones are supported")
-        codes, scales, dtype = open_codes(), open_scales(), FLOAT_TYPES[str(layout.scale)]
-        return lambda rows: (codes[rows].view(np.uint8) ^ np.uint8(flip), as_fields(scales[rows], dtype))
+        for part, symmetric in [("weight_zero_point", 0), ("qzeros", zero - zeros_start_at)]:
+            if part in parts and (parts[part][_ALL].view(np.uint8) != symmetric).any():
+                raise ArgumentError(f"{name} has 8-bit codes with zero points; only symmetric ones are supported")
+        whole, fields = codes[_ALL].view(np.uint8), as_fields(scales[_ALL], FLOAT_TYPES[str(layout.scale)])
+        return lambda rows: (whole[rows] ^ np.uint8(zero), fields[rows])
 
     columns = _act_order(name, parts.get("g_idx", parts.get("weight_g_idx")), inputs, size)
     return Matrix(name, (outputs, inputs), layout, size, InOrder(8), open_rows, columns)

@@ -4,6 +4,7 @@ import dataclasses
 import json
 
 import pytest
+import tiny_configs
 import tiny_models
 import tiny_towers
 from commands import mistake, run
@@ -55,7 +56,7 @@ def test_a_false_manifest_is_refused_before_the_download(bundle, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("family", "sees"), [*((each, False) for each in tiny_models.CONFIGS), *((each, True) for each in TOWERS)]
+    ("family", "sees"), [*((each, False) for each in tiny_configs.CONFIGS), *((each, True) for each in TOWERS)]
 )
 def test_true_descriptions_pass(family, sees, tmp_path):
     folder = tiny_towers.save(TOWERS[family], tmp_path) if sees else tiny_models.save(family, tmp_path)

@@ -6,7 +6,7 @@ import threading
 
 import pytest
 import safetensors.numpy
-import tiny_models
+import tiny_configs
 from commands import run
 from paths import DATA
 from pinned import save_in_q5_1, save_model
@@ -99,7 +99,7 @@ def test_an_old_prompt_is_checked_even_if_it_comes_through_a_pipe(tmp_path, tiny
 @pytest.mark.parametrize("family", DESCRIPTIONS["2"])
 def test_each_familys_description_migrates(family, tmp_path):
     """Release 9e38621 wrote these for the tiny models, and 86a2c31 those of format 1."""
-    tiny_models.CONFIGS[family].save_pretrained(tmp_path)
+    tiny_configs.CONFIGS[family].save_pretrained(tmp_path)
     expected = comparable(read_config(tmp_path).model.to_json())
     assert comparable(migrated({"format_version": 2, "model": DESCRIPTIONS["2"][family]})["model"]) == expected
     if architecture := DESCRIPTIONS["1"].get(family):

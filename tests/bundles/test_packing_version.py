@@ -8,7 +8,7 @@ import ik_types
 import numpy as np
 import published
 import pytest
-import tiny_models
+import tiny_configs
 from paths import DATA
 from pinned import noise, replace_floats, save_model
 
@@ -67,7 +67,7 @@ def test_safetensors_importers(scheme, tmp_path):
     assert_pinned(f"{scheme} experts", [array for weight in weights for array in arrays_of(weight).values()])
 
 
-@pytest.mark.parametrize("family", tiny_models.CONFIGS)
+@pytest.mark.parametrize("family", tiny_configs.CONFIGS)
 def test_whole_models(family, tmp_path):
     save_model(family, tmp_path)
     # In a near tie the quantizer's choice depends on the target, so int4 shows only which layout each matrix gets.

@@ -4,13 +4,14 @@ import json
 import re
 
 import pytest
+import tiny_configs
 import tiny_models
 
 import ktiree
 from ktiree.checkpoints.families import read_config
 from ktiree.checkpoints.safetensors.vocabulary import read_vocabulary
 
-YARN = tiny_models.YARN
+YARN = tiny_configs.YARN
 
 
 def described(folder, config):
@@ -19,13 +20,13 @@ def described(folder, config):
 
 
 def config_of(family):
-    return json.loads(tiny_models.CONFIGS[family].get_text_config().to_json_string(use_diff=False))
+    return json.loads(tiny_configs.CONFIGS[family].get_text_config().to_json_string(use_diff=False))
 
 
 @pytest.mark.exhaustive(when=lambda family: family not in ("granitemoe", "deepseek_v3", "qwen3", "gemma4"))
-@pytest.mark.parametrize("family", tiny_models.CONFIGS)
+@pytest.mark.parametrize("family", tiny_configs.CONFIGS)
 def test_a_null_that_transformers_rejects_is_refused_or_has_no_effect(family, tmp_path):
-    config, kind = config_of(family), type(tiny_models.CONFIGS[family].get_text_config())
+    config, kind = config_of(family), type(tiny_configs.CONFIGS[family].get_text_config())
     model = described(tmp_path, config)
     for key in config:
         try:

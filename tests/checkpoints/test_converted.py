@@ -11,6 +11,7 @@ import gguf
 import llama_cpp_source
 import numpy as np
 import pytest
+import tiny_configs
 import tiny_models
 from published_configs import copy_as_published
 from reference import assert_rows_close
@@ -26,9 +27,9 @@ from ktiree.weights.decode import dequantized
 from ktiree.weights.pack import packed_arrays
 
 AS_ANOTHER = ("mistral", "glm4_moe_lite")  # Their files have the architecture of another family.
-FAMILIES = [family for family in tiny_models.CONFIGS if family not in tiny_models.FIRST_FAMILIES]
+FAMILIES = [family for family in tiny_configs.CONFIGS if family not in tiny_configs.FIRST_FAMILIES]
 FAMILIES = [
-    name for name in FAMILIES if name in AS_ANOTHER or by_model_type()[tiny_models.CONFIGS[name].model_type].gguf
+    name for name in FAMILIES if name in AS_ANOTHER or by_model_type()[tiny_configs.CONFIGS[name].model_type].gguf
 ]
 HEADS = [family for family in draft_heads.FAMILIES if family in FAMILIES]  # The converter drops DeepSeek-V3's.
 HEADS.append("glm4_moe")
@@ -132,7 +133,7 @@ def test_draft_heads(with_heads, family):
 
 def test_a_head_whose_streams_share_one_projection(with_heads):
     folder, _, split, _ = with_heads["qwen4_exp"]
-    head = draft_heads.Mtp("qwen4_exp", tiny_models.CONFIGS["qwen4_exp"])  # Its seed makes it the saved one.
+    head = draft_heads.Mtp("qwen4_exp", tiny_configs.CONFIGS["qwen4_exp"])  # Its seed makes it the saved one.
     draft_heads.assert_matches_reference(ktiree.load(split), folder, head, TOKENS[:40])
 
 

@@ -10,6 +10,7 @@ import published
 import pytest
 import reference
 import safetensors.numpy
+import tiny_configs
 import tiny_models
 import torch
 from emulation import assert_paths_agree, is_not_the_best
@@ -52,12 +53,12 @@ def random_blocks(types):
     return encode
 
 
-@pytest.mark.parametrize("family", tiny_models.IN_GGUF)
+@pytest.mark.parametrize("family", tiny_configs.IN_GGUF)
 @pytest.mark.exhaustive(when=lambda family: family not in ("granitemoe", "deepseek_v3"))
 def test_a_file_is_its_original(family, tmp_path):
     # A file has room for only one of YaRN's two magnitudes.
     changes = (
-        {"rope_parameters": tiny_models.YARN | {"mscale": 0.7, "mscale_all_dim": 0.7}}
+        {"rope_parameters": tiny_configs.YARN | {"mscale": 0.7, "mscale_all_dim": 0.7}}
         if family == "deepseek_v3"
         else {}
     )

@@ -10,6 +10,7 @@ import gguf_models
 import numpy as np
 import pytest
 import safetensors.numpy
+import tiny_configs
 import tiny_models
 from reference import assert_rows_close, assert_same_bits, normal, routes
 from tokenizers.pre_tokenizers import ByteLevel
@@ -21,7 +22,7 @@ from ktiree.text.codec import TextCodec
 
 TOKENS = tiny_models.TOKENS[:70]
 INPUTS = normal(4, 32), *routes(4, 3, 2)
-ONE_MAGNITUDE = tiny_models.YARN | {"mscale": 0.7, "mscale_all_dim": 0.7}  # A file has room for no more.
+ONE_MAGNITUDE = tiny_configs.YARN | {"mscale": 0.7, "mscale_all_dim": 0.7}  # A file has room for no more.
 
 
 def without(*keys):
@@ -51,7 +52,7 @@ def described(source):
     return find_checkpoint(source, progress=False).describe().model
 
 
-@pytest.mark.parametrize("family", tiny_models.IN_GGUF)
+@pytest.mark.parametrize("family", tiny_configs.IN_GGUF)
 @pytest.mark.filterwarnings("error")
 def test_missing_sizes_come_from_the_tensors(family, tmp_path):
     folder = tiny_models.save(family, tmp_path / "original")

@@ -4,6 +4,7 @@ import json
 
 import pytest
 import safetensors.torch
+import tiny_configs
 import tiny_models
 import torch
 import transformers
@@ -29,7 +30,7 @@ def test_the_attention_scale_at_the_published_sizes(tmp_path, changes, scale):
 def test_fp8_with_static_activation_scales_as_transformers_holds_them(tmp_path):
     """transformers' own FP8 modules supply the names and shapes of the experts' scales."""
     folder = tiny_models.save("mistral4", tmp_path, save_original_format=False)
-    names = FP8Experts(tiny_models.CONFIGS["mistral4"], activation_scheme="static").state_dict()
+    names = FP8Experts(tiny_configs.CONFIGS["mistral4"], activation_scheme="static").state_dict()
     scales = {name: torch.ones_like(values) for name, values in names.items() if name.endswith("activation_scale")}
     assert len(scales) == 2
     expected = ktiree.load(folder).logits(TOKENS)

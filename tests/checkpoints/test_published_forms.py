@@ -6,6 +6,7 @@ import numpy as np
 import published
 import pytest
 import safetensors.torch
+import tiny_configs
 import tiny_models
 import torch
 import transformers
@@ -34,7 +35,7 @@ def undo_renaming(tensors):
 @pytest.mark.parametrize("family", WRAPPERS)
 def test_a_multimodal_model_runs_as_its_text_model(family, tmp_path):
     kind, tower = WRAPPERS[family]
-    text = tiny_models.CONFIGS[family]
+    text = tiny_configs.CONFIGS[family]
     config = kind(text_config=text.to_dict(), vision_config=TOWER | tower, tie_word_embeddings=text.tie_word_embeddings)
     tiny_models.save(family, tmp_path)
     tiny_models.random_model(config).save_pretrained(tmp_path)

@@ -6,6 +6,7 @@ import shutil
 import draft_heads
 import numpy as np
 import pytest
+import tiny_configs
 import tiny_models
 import torch
 from draft_heads import head_logits
@@ -55,7 +56,7 @@ def sentence(start, stride, length):
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     folder = tiny_models.save(family := "qwen3_5", tmp_path_factory.mktemp("trained") / "model")
-    config, random = tiny_models.CONFIGS[family], np.random.default_rng(0)
+    config, random = tiny_configs.CONFIGS[family], np.random.default_rng(0)
     head, model = draft_heads.Mtp(family, config), tiny_models.model_class(config)(config)
     head.body = tiny_models.model_class(config)(head.body.config)
     optimizer = torch.optim.Adam([*model.parameters(), *head.parameters()], 4e-3)
@@ -216,7 +217,7 @@ def test_a_saved_prompt_holds_the_heads_state(with_head, tmp_path, in_folder):
 def pinned_pair(tmp_path_factory):
     """The model of the saved fixtures, and a checkpoint with a head for it."""
     root = tmp_path_factory.mktemp("pinned")
-    draft_heads.Mtp("qwen3_5", tiny_models.CONFIGS["qwen3_5"]).save_beside(
+    draft_heads.Mtp("qwen3_5", tiny_configs.CONFIGS["qwen3_5"]).save_beside(
         shutil.copytree(save_model("qwen3_5", root / "model"), root / "head")
     )
     return root / "model", root / "head"

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import tiny_configs
 import tiny_models
 from emulation import has_tiles
 from near_ties import row_errors
@@ -13,7 +14,7 @@ from ktiree.engine.latent_forms import LatentForms
 
 TOKENS = np.random.default_rng(1).integers(0, 259, 1100).tolist()  # More than one segment of expanded pages.
 # Without experts, no near tie can decide a row.
-CHANGES = tiny_models.WHOLE_GROUP_LATENTS | {"max_position_embeddings": 1200, "first_k_dense_replace": 2}
+CHANGES = tiny_configs.WHOLE_GROUP_LATENTS | {"max_position_embeddings": 1200, "first_k_dense_replace": 2}
 
 
 @pytest.fixture(scope="module")
@@ -68,7 +69,7 @@ def test_on_every_target(any_runtime, latent_model):
 @pytest.mark.exhaustive
 def test_queries_that_grow_with_their_position(tmp_path):
     sizes = {"qk_nope_head_dim": 32, "qk_rope_head_dim": 32, "v_head_dim": 32, "qk_head_dim": 64, "head_dim": 64}
-    rope = tiny_models.CONFIGS["mistral4"].rope_parameters | {"partial_rotary_factor": 0.5}
+    rope = tiny_configs.CONFIGS["mistral4"].rope_parameters | {"partial_rotary_factor": 0.5}
     model = ktiree.load(tiny_models.save("mistral4", tmp_path, changes=sizes | {"rope_parameters": rope}))
     assert model._parts.runner.latent_forms.fewest_tokens
     tiny_models.assert_matches_transformers(model, tmp_path)

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import tiny_configs
 import tiny_models
 from reference import assert_same_bits
 from typer.testing import CliRunner
@@ -47,7 +48,7 @@ def test_info_tells_the_speed(large, monkeypatch):
     facts = info()
     assert "disk_bytes_per_token" not in facts
     with_memory(monkeypatch, facts["weights_bytes"] // 2)
-    expert = 3 * 512 * tiny_models.CONFIGS["granitemoe"].hidden_size * 4
+    expert = 3 * 512 * tiny_configs.CONFIGS["granitemoe"].hidden_size * 4
     facts = info()
     assert (facts["fits"], facts["disk_bytes_per_token"]) == (False, pytest.approx(expert, rel=0.15))
     assert facts["tokens_per_second_from_ssd"] == pytest.approx(4e9 / expert, rel=0.15)

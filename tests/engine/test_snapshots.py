@@ -6,6 +6,7 @@ import types
 import numpy as np
 import pinned
 import pytest
+import tiny_configs
 import tiny_deepseek_v41
 import tiny_models
 from commands import run
@@ -177,7 +178,7 @@ def test_bundles_shards_and_stages(saved, family, tmp_path):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("family", [family for family in KINDS if family in tiny_models.CONFIGS])
+@pytest.mark.parametrize("family", [family for family in KINDS if family in tiny_configs.CONFIGS])
 @pytest.mark.parametrize("options", [{"target": "generic", "shards": 2}, {"target": "avx2"}], ids=["generic", "avx2"])
 def test_other_targets(saved, family, options):
     if options["target"] not in [target.name for target in ktiree.tables.targets.runnable_targets()]:

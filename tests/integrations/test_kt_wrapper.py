@@ -11,6 +11,7 @@ import numpy as np
 import published
 import pytest
 import reference
+import tiny_configs
 import tiny_models
 import torch
 from paths import SUPPORT
@@ -59,7 +60,7 @@ def loaded(folder, expert_map=None, **options):
 @pytest.mark.exhaustive(when=lambda family: family != "gpt_oss")
 def test_the_experts_of_a_family(family, tmp_path):
     """Against transformers' own module, with the activation's constants passed as SGLang passes them."""
-    model = tiny_models.random_model(tiny_models.CONFIGS[family])
+    model = tiny_models.random_model(tiny_configs.CONFIGS[family])
     experts = next(module for name, module in model.named_modules() if name.endswith("layers.1.mlp.experts"))
     config, x = model.config.get_text_config(), X[:, :96]
     sizes = {"hidden_size": 96, "moe_intermediate_size": getattr(config, "moe_intermediate_size", 64)}

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import reference
+import tiny_configs
 import tiny_models
 import torch
 import transformers
@@ -19,10 +20,10 @@ def logits(model):
         return model(torch.tensor([TOKENS[:30]])).logits[0].double().numpy()
 
 
-@pytest.mark.parametrize("family", [name for name in tiny_models.CONFIGS if name not in tiny_models.DENSE])
+@pytest.mark.parametrize("family", [name for name in tiny_configs.CONFIGS if name not in tiny_configs.DENSE])
 def test_by_name(family, tmp_path):
     tiny_models.save(family, tmp_path)
-    model = tiny_models.model_class(tiny_models.CONFIGS[family]).from_pretrained(
+    model = tiny_models.model_class(tiny_configs.CONFIGS[family]).from_pretrained(
         tmp_path, experts_implementation="ktiree"
     )
     expected = tiny_models.reference_logits(tmp_path, TOKENS[:30])
@@ -51,11 +52,11 @@ def test_packing_ahead(tiny_granite):
 @pytest.mark.parametrize(
     "config",
     [
-        transformers.GptOssConfig(**tiny_models.SIZES, num_local_experts=4),
-        transformers.MixtralConfig(**tiny_models.SIZES, hidden_act="gelu_pytorch_tanh"),
-        transformers.MixtralConfig(**tiny_models.SIZES, hidden_act="gelu"),
+        transformers.GptOssConfig(**tiny_configs.SIZES, num_local_experts=4),
+        transformers.MixtralConfig(**tiny_configs.SIZES, hidden_act="gelu_pytorch_tanh"),
+        transformers.MixtralConfig(**tiny_configs.SIZES, hidden_act="gelu"),
         transformers.NemotronHConfig(
-            **{name: size for name, size in tiny_models.SIZES.items() if name != "num_hidden_layers"},
+            **{name: size for name, size in tiny_configs.SIZES.items() if name != "num_hidden_layers"},
             layers_block_type=["attention", "moe"],
             moe_intermediate_size=48,
         ),
@@ -77,7 +78,7 @@ def test_what_is_refused_keeps_its_weights(tiny_granite):
     mish = transformers.AutoModelForCausalLM.from_pretrained(tiny_granite, hidden_act="mish")
     for model, message in [
         (mish, "an activation other than silu"),
-        (transformers.LlamaForCausalLM(tiny_models.CONFIGS["llama"]), "no layers"),
+        (transformers.LlamaForCausalLM(tiny_configs.CONFIGS["llama"]), "no layers"),
     ]:
         before = logits(model)
         with pytest.raises(ktiree.ArgumentError, match=message):

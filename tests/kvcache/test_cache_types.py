@@ -5,6 +5,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import reference
+import tiny_configs
 import tiny_models
 from commands import mistake, run
 from emulation import assert_paths_agree, has_tiles, has_tiles_on_avx2, tiles_from
@@ -250,7 +251,7 @@ def test_segments_that_grow(dtype):
 
 @pytest.mark.exhaustive(when=lambda dtype: dtype in ("bf16", "q4_0"))
 def test_latents_that_are_cached_once(dtype, tmp_path):
-    folder = tiny_models.save("deepseek_v3", tmp_path / "model", changes=tiny_models.WHOLE_GROUP_LATENTS)
+    folder = tiny_models.save("deepseek_v3", tmp_path / "model", changes=tiny_configs.WHOLE_GROUP_LATENTS)
     model = ktiree.load(folder, cache_dtype=dtype)
     (group,) = model._parts.runner.cache.groups
     assert group.format.size == 64 * (160 + 32) * {"q8_0": 8.5, "q4_0": 4.5}.get(dtype, 16) / 16
@@ -274,7 +275,7 @@ def test_latents_that_are_cached_once(dtype, tmp_path):
 def test_latents_on_tiles(amx_runtime, dtype, tmp_path):
     if amx_runtime.target != "amx":
         pytest.skip("only the modules that are shipped run a whole model")
-    folder = tiny_models.save("deepseek_v3", tmp_path / "model", changes=tiny_models.WHOLE_GROUP_LATENTS)
+    folder = tiny_models.save("deepseek_v3", tmp_path / "model", changes=tiny_configs.WHOLE_GROUP_LATENTS)
     expected_logits = tiny_models.reference_logits(folder, TOKENS[:140])
     with ktiree.load(folder, cache_dtype=dtype, runtime=amx_runtime) as model, tiles_from(amx_runtime, 1):
         prefilled, decoded = model.logits(TOKENS[:140]), np.stack(tiny_models.decoded_logits(model, TOKENS[:140], 131))

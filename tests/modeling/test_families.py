@@ -10,6 +10,7 @@ import published
 import pytest
 import safetensors.torch
 import tiktoken
+import tiny_configs
 import tiny_models
 import torch
 import transformers
@@ -71,16 +72,16 @@ KIMI_PATTERN = "|".join(
 @pytest.mark.parametrize(
     ("family", "changes"),
     [
-        *((family, {}) for family in tiny_models.CONFIGS),
-        ("deepseek_v3", tiny_models.WHOLE_GROUP_LATENTS),
-        ("deepseek_v32", tiny_models.WHOLE_GROUP_LATENTS),
+        *((family, {}) for family in tiny_configs.CONFIGS),
+        ("deepseek_v3", tiny_configs.WHOLE_GROUP_LATENTS),
+        ("deepseek_v32", tiny_configs.WHOLE_GROUP_LATENTS),
         ("deepseek_v32", {"index_topk": 100, "index_n_heads": 7}),  # Some keys are kept by their estimates alone.
         ("deepseek_v4", {"compress_rates": {"compressed_sparse_attention": 5, "heavily_compressed_attention": 24}}),
         ("qwen4_exp", {"output_gate_type": None, "ple_layer_ids": [1], "ngram_size": 2, "hc_count": 3}),
         ("nemotron_h", {"moe_latent_size": 64, "time_step_limit": [0.1, 0.5], "use_conv_bias": False}),
         ("granitemoehybrid", {"num_local_experts": 0, "position_embedding_type": "rope", "mamba_n_groups": 1}),
         ("mixtral", {"sliding_window": 1}),
-        ("qwen2_moe", tiny_models.LATER_WINDOWS | {"layer_types": None}),
+        ("qwen2_moe", tiny_configs.LATER_WINDOWS | {"layer_types": None}),
         ("qwen3_moe", {"use_sliding_window": True, "sliding_window": 65}),
         ("gemma4", {"enable_moe_block": False, "attention_k_eq_v": False}),
         ("qwen3_moe", {"num_key_value_heads": 1}),  # Enough heads share it for products in 16 bits.
@@ -96,7 +97,7 @@ def test_logits_by_prefill_and_decode(family, changes, tmp_path):
     tiny_models.assert_matches_transformers(ktiree.load(tmp_path), tmp_path)
 
 
-@pytest.mark.parametrize("family", tiny_models.FIRST_FAMILIES)
+@pytest.mark.parametrize("family", tiny_configs.FIRST_FAMILIES)
 def test_as_transformers_4_wrote_it_and_5_holds_it(family, tmp_path):
     new, other = (tiny_models.save(family, tmp_path / str(kept), save_original_format=kept) for kept in (True, False))
     config = json.loads((other / "config.json").read_text())
@@ -167,14 +168,14 @@ def test_a_feature_that_is_lacking_or_left_out(family, changes, message, tmp_pat
     ("family", "left_out", "added"),
     [
         *((family, ["layer_types"], {}) for family in ("qwen2", "gpt_oss")),
-        ("gpt_oss", ["swiglu_alpha", "rope_parameters"], {"rope_scaling": tiny_models.YARN | {"truncate": False}}),
+        ("gpt_oss", ["swiglu_alpha", "rope_parameters"], {"rope_scaling": tiny_configs.YARN | {"truncate": False}}),
         ("gemma4", ["per_layer_config", "rope_parameters"], {"global_head_dim": 32, "num_global_key_value_heads": 1}),
         ("qwen3_next", ["layer_types"], {"full_attention_interval": 2}),
         ("glm4_moe_lite", ["mlp_layer_types", "first_k_dense_replace"], {}),
         ("glm_moe_dsa", ["indexer_types", "layer_types"], {"index_topk_pattern": "FFS"}),
         ("glm_moe_dsa", ["indexer_types", "mlp_layer_types"], {"index_topk_freq": 2}),
         # These two are as transformers 4 wrote them.
-        ("olmo3", ["rope_parameters"], {"rope_theta": 1000, "rope_scaling": tiny_models.YARN}),
+        ("olmo3", ["rope_parameters"], {"rope_theta": 1000, "rope_scaling": tiny_configs.YARN}),
         (
             "gemma3_text",
             ["rope_parameters", "layer_types", "tie_word_embeddings"],
@@ -185,7 +186,7 @@ def test_a_feature_that_is_lacking_or_left_out(family, changes, message, tmp_pat
     ],
 )
 def test_other_ways_to_say_the_same(family, left_out, added, tmp_path):
-    tiny_models.CONFIGS[family].save_pretrained(tmp_path)
+    tiny_configs.CONFIGS[family].save_pretrained(tmp_path)
     expected, config = read_config(tmp_path).model, json.loads((tmp_path / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps({key: config[key] for key in config.keys() - left_out} | added))
     assert read_config(tmp_path).model == expected
@@ -202,7 +203,7 @@ def test_with_the_keys_and_tensors_of_the_published_model(family, tmp_path):
         assert [piece.tobytes() for _, piece in read()] == [piece.tobytes() for _, piece in expected.parts[part]()]
 
 
-@pytest.mark.parametrize("family", tiny_models.CONFIGS)
+@pytest.mark.parametrize("family", tiny_configs.CONFIGS)
 def test_the_default_config_of_transformers(family, tmp_path):
     """Those are the sizes of a published model."""
     needed = {"gemma4": {"hidden_size_per_layer_input": 0}, "glm4_moe": {"head_dim": 128}}
@@ -210,7 +211,7 @@ def test_the_default_config_of_transformers(family, tmp_path):
     needed["lfm2_moe"] = {"layer_types": ["conv", "conv", "conv", "full_attention"] * 8}
     needed["granitemoehybrid"] = {"layer_types": ["linear_attention", "full_attention"] * 16}
     needed["qwen4_exp"] = {f"indexer_{key}": value for key, value in indexer.items()}
-    (config := type(tiny_models.CONFIGS[family])(**needed.get(family, {}))).save_pretrained(tmp_path)
+    (config := type(tiny_configs.CONFIGS[family])(**needed.get(family, {}))).save_pretrained(tmp_path)
     model = read_config(tmp_path).model
     config = config.get_text_config()
     types = getattr(config, "layer_types", None) or []
@@ -220,18 +221,18 @@ def test_the_default_config_of_transformers(family, tmp_path):
 
 
 def test_every_family_has_a_tiny_model():
-    tested = [by_model_type()[config.model_type] for config in tiny_models.CONFIGS.values()]
+    tested = [by_model_type()[config.model_type] for config in tiny_configs.CONFIGS.values()]
     assert [name for name, family in by_model_type().items() if family not in tested] == [
         "deepseek_v41",
         "deepseek_v41_text",
     ]  # See its own tests.
 
 
-@pytest.mark.parametrize("family", tiny_models.CONFIGS)
+@pytest.mark.parametrize("family", tiny_configs.CONFIGS)
 def test_a_config_has_the_keys_and_defaults_of_transformers(family):
     """A misspelt key would otherwise keep its default in silence."""
-    usual = type(tiny_models.CONFIGS[family].get_text_config())().to_dict()
-    fields = by_model_type()[tiny_models.CONFIGS[family].model_type].config.model_fields
+    usual = type(tiny_configs.CONFIGS[family].get_text_config())().to_dict()
+    fields = by_model_type()[tiny_configs.CONFIGS[family].model_type].config.model_fields
     known = {
         name for name, field in fields.items() if usual.keys() & {name, *getattr(field.validation_alias, "choices", ())}
     }
@@ -258,7 +259,7 @@ def test_a_misspelt_field_is_an_error(spelling, misspelling, error, message):
     source = (MODEL_FAMILIES / "olmoe.py").read_text().replace(spelling, misspelling)
     with pytest.raises(error, match=message):
         exec(source, module := {"__name__": __name__})
-        module["FAMILY"].describe(tiny_models.CONFIGS["olmoe"].to_dict())
+        module["FAMILY"].describe(tiny_configs.CONFIGS["olmoe"].to_dict())
 
 
 def test_only_a_near_tie_excuses_a_row(tmp_path):
@@ -273,7 +274,7 @@ def test_only_a_near_tie_excuses_a_row(tmp_path):
 @pytest.mark.parametrize(
     ("family", "changes"),
     [
-        *((family, {}) for family in tiny_models.CONFIGS if family not in tiny_models.FIRST_FAMILIES),
+        *((family, {}) for family in tiny_configs.CONFIGS if family not in tiny_configs.FIRST_FAMILIES),
         *((family, {"sliding_window": size}) for family, size in [("qwen2", 41), ("gpt_oss", 39), ("gemma4", 71)]),
         ("gpt_oss", {"swiglu_alpha": 1.0}),
         ("gpt_oss", {"swiglu_limit": 70.0}),
@@ -281,14 +282,14 @@ def test_only_a_near_tie_excuses_a_row(tmp_path):
         ("mistral4", {"routed_scaling_factor": 1.0}),
         (
             "mistral4",
-            {"rope_parameters": tiny_models.CONFIGS["mistral4"].rope_parameters | {"llama_4_scaling_beta": 0}},
+            {"rope_parameters": tiny_configs.CONFIGS["mistral4"].rope_parameters | {"llama_4_scaling_beta": 0}},
         ),
         *((family, {"index_topk": 700}) for family in ("deepseek_v32", "glm_moe_dsa", "deepseek_v4")),
         *(("deepseek_v4", change) for change in ({"hc_sinkhorn_iters": 1}, {"hc_eps": 1e-6}, {"swiglu_limit": 70.0})),
         *(("qwen4_exp", change) for change in ({"indexer_budget": 700}, {"eos_token_id": 257})),
         ("qwen4_exp", {"output_gate_type": "silu"}),
         *(
-            ("glm5_next", {"text_config": tiny_models.CONFIGS["glm5_next"].text_config.to_dict() | change})
+            ("glm5_next", {"text_config": tiny_configs.CONFIGS["glm5_next"].text_config.to_dict() | change})
             for change in ({"index_topk": 704}, {"linear_lower_bound": None})
         ),
     ],
@@ -303,7 +304,7 @@ def test_no_feature_could_be_left_out_unnoticed(family, changes):
     def is_noticed(other):
         return row_errors(logits(other), expected).max() > 4e-3
 
-    expected = logits(model := tiny_models.random_model(tiny_models.CONFIGS[family]))
+    expected = logits(model := tiny_models.random_model(tiny_configs.CONFIGS[family]))
     if changes:
         assert is_noticed(tiny_models.random_model(tiny_models.changed_config(family, changes)))
         return
@@ -392,7 +393,7 @@ def test_layers_for_speculation_are_left_alone(tmp_path):
 
 def test_the_latent_cache_is_compressed(tmp_path):
     sizes = {"num_attention_heads": 64, "kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128}
-    tiny_models.CONFIGS["deepseek_v3"].save_pretrained(tmp_path)
+    tiny_configs.CONFIGS["deepseek_v3"].save_pretrained(tmp_path)
     tiny_models.edit_json(tmp_path / "config.json", **sizes)
     model = read_config(tmp_path).model
     assert model.cache_groups == {(64, 1, 576, 512, True, 0, 0): [0, 1]}
@@ -433,7 +434,7 @@ def test_a_tiktoken_file_is_read_as_tiktoken_reads_it(folder):
 
 def test_a_kimi_k2_with_int4_experts(tmp_path):
     """Its proportions and files: one group of experts, of which only the routed ones are quantized."""
-    rope = tiny_models.YARN | {"beta_fast": 1.0, "beta_slow": 1.0, "mscale": 1.0, "mscale_all_dim": 1.0}
+    rope = tiny_configs.YARN | {"beta_fast": 1.0, "beta_slow": 1.0, "mscale": 1.0, "mscale_all_dim": 1.0}
     shape = {"hidden_size": 224, "moe_intermediate_size": 64, "n_routed_experts": 24, "num_experts_per_tok": 8}
     shape |= {"n_group": 1, "topk_group": 1, "n_shared_experts": 1, "routed_scaling_factor": 2.827}
     original = tiny_models.save("deepseek_v3", tmp_path / "floats", seed=1, changes=shape | {"rope_parameters": rope})

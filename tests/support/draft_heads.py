@@ -9,6 +9,7 @@ import types
 import numpy as np
 import published
 import safetensors.torch
+import tiny_configs
 import tiny_models
 import torch
 import transformers
@@ -174,7 +175,7 @@ def mtp_reference(folder, head, last_token, guesses):
 
 def save_assistant(folder, **changes):
     """Saves an assistant for the tiny Gemma 4, and returns it."""
-    text = tiny_models.CONFIGS["gemma4"].to_dict() | {"hidden_size": 64, "num_attention_heads": 2}
+    text = tiny_configs.CONFIGS["gemma4"].to_dict() | {"hidden_size": 64, "num_attention_heads": 2}
     text |= {"enable_moe_block": False, "vocab_size_per_layer_input": 0}
     config = transformers.Gemma4AssistantConfig(text_config=text, backbone_hidden_size=96, **changes)
     (assistant := tiny_models.random_model(config, 1)).save_pretrained(folder)

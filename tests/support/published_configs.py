@@ -4,10 +4,11 @@ import json
 import shutil
 
 import published
+import tiny_configs
 import tiny_models
 
 _KDA = {"num_heads": 4, "head_dim": 32, "short_conv_kernel_size": 4}
-_STEP_SCALING = {key: each for key, each in tiny_models.CONFIGS["llama"].rope_parameters.items() if "theta" not in key}
+_STEP_SCALING = {key: each for key, each in tiny_configs.CONFIGS["llama"].rope_parameters.items() if "theta" not in key}
 # For each family, the beginnings of the keys that the published config lacks, and what it has instead.
 OTHER_WORDS = {
     "glm5_next": ((), {"linear_attn_config": _KDA | {"gate_lower_bound": -0.5}, "mla_use_nope": True}),

@@ -8,16 +8,17 @@ import json
 
 import numpy as np
 import published
+import tiny_configs
 import tiny_models
 import torch
 
 TOKENS = tiny_models.TOKENS[:48]
-CONFIG = {key: size for key, size in tiny_models.SIZES.items() if key != "intermediate_size"}
+CONFIG = {key: size for key, size in tiny_configs.SIZES.items() if key != "intermediate_size"}
 CONFIG |= {"model_type": "deepseek_v41", "architectures": ["DeepseekV41ForCausalLM"], "num_hidden_layers": 6}
 CONFIG |= {"hc_mult": 4, "hc_sinkhorn_iters": 3, "hc_eps": 0.05, "swiglu_limit": 1.5}
 CONFIG |= {"num_key_value_heads": 1, "head_dim": 64, "qk_rope_head_dim": 16, "q_lora_rank": 64, "sliding_window": 20}
 CONFIG |= {"o_groups": 2, "o_lora_rank": 32, "rope_theta": 1000.0, "compress_rope_theta": 3000.0}
-CONFIG |= {"rope_parameters": tiny_models.YARN}
+CONFIG |= {"rope_parameters": tiny_configs.YARN}
 CONFIG |= {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "n_shared_experts": 1}
 CONFIG |= {"norm_topk_prob": True, "routed_scaling_factor": 1.5, "scoring_func": "sqrtsoftplus"}
 CONFIG |= {"compress_ratios": [0, 2, 2, 1, 1, 1], "kv_source_layer_ids": [1, 3], "index_source_layer_ids": [1, 3, 4]}

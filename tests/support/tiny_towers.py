@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import published
+import tiny_configs
 import tiny_models
 import torch
 import transformers
@@ -76,7 +77,7 @@ class KimiImageProcessor(NamedTuple):
 
 
 def text_of(family, **changes):
-    config = tiny_models.CONFIGS[family].get_text_config().to_dict()
+    config = tiny_configs.CONFIGS[family].get_text_config().to_dict()
     return config | {"vocab_size": VOCABULARY} | changes
 
 
@@ -131,7 +132,7 @@ TOWERS = {
     "kimi_k25": Tower(
         transformers.Kimi_K25Config(
             text_config=text_of(
-                "deepseek_v3", rope_parameters=tiny_models.YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}
+                "deepseek_v3", rope_parameters=tiny_configs.YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}
             ),
             vision_config=LAYERS | {"hidden_size": 48, "patch_size": 6, "pos_emb_height": 9, "pos_emb_width": 9},
             projection_hidden_size=48,

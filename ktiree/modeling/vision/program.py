@@ -40,7 +40,6 @@ def emit_tower(b: ModelBuilder, tower: VisionTower, output_size: int) -> None:
 
 
 def _argument_types(tower: VisionTower, output_size: int) -> dict[str, Type]:
-    """docs/bundles.md explains each."""
     return {
         "patches": tensor("f32", None, tower.patch_width),
         "table_rows": tensor("i64", None, None),
