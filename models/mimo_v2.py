@@ -28,6 +28,7 @@ class Config(deepseek_v3.ExpertsConfig):
     layer_types: list[AttentionType] | None = None
     n_shared_experts: Count | None = 0  # type: ignore[assignment]
     routed_scaling_factor: Positive | None = 1.0  # type: ignore[assignment]
+    norm_topk_prob: Flag = True
     n_group: Size = 1
     topk_group: Size = 1
     first_k_dense_replace: Count = 1

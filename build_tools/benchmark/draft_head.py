@@ -55,7 +55,7 @@ class _SetGeneration(Generation):
     guesses: list[int]  # One for each token of the reply.
 
     def new_guesser(self) -> Guesser:
-        return _SetGuesser(self._sampler, self.guesses[self.reply_length :])
+        return _SetGuesser(super().new_guesser(), self.guesses[self.reply_length :])
 
 
 def draft_head(runtime: ktiree.Runtime, options: argparse.Namespace) -> Results:

@@ -205,6 +205,6 @@ def _requirements() -> str:
     declared["iree-base-runtime"] = f"iree-base-runtime=={toolchain.iree_version()}"
     lines = [
         f"# Install these, and then the wheel of ktiree {__version__} with --no-deps.",
-        *map(declared.get, _RUNNING_NEEDS),
+        *(declared[name] for name in _RUNNING_NEEDS),
     ]
     return "".join(f"{line}\n" for line in lines)

@@ -37,6 +37,11 @@ def new_lock(*, guards_device: bool = False) -> Lock:
     return lock
 
 
+def is_held_here(lock: Lock) -> bool:
+    """Tells whether the calling thread holds a lock."""
+    return bool(lock._is_owned())  # type: ignore[attr-defined]
+
+
 _next_turn = new_lock()  # While this is held, no background thread can start a turn.
 _stack_size_lock = new_lock()  # The size of new threads' stacks belongs to the whole process.
 

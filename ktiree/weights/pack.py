@@ -10,6 +10,7 @@ import numpy as np
 from ktiree.errors import ArgumentError, warn
 from ktiree.runtime.buffers import FLOAT_NAMES, FLOAT_TYPES, Array, Buffer, empty, reserve
 from ktiree.runtime.execution import ExecutionContext
+from ktiree.runtime.process import is_held_here
 from ktiree.tables.layouts import FORMATS, LAYOUTS, PADDING, PANEL, SUPERBLOCK, Layout
 from ktiree.utils import arguments
 from ktiree.utils.files import size_text
@@ -129,7 +130,9 @@ def pieces(plan: Plan, execution: ExecutionContext, readers: int = 1) -> Iterato
     if plan.packing.group_size is None:
         yield "scales", np.zeros(plan.packing.scales_shape, np.uint16)
     tasks = (task for matrix in plan.matrices for task in _chunk_tasks(matrix, plan.packing, execution))
-    for chunk in results_in_order(tasks, max(readers, _local_readers(execution))):
+    # If the caller holds the workers' lock, as an `ExpertGroup` does while it loads, other threads would wait for ever.
+    threads = max(readers, _local_readers(execution))
+    for chunk in (task() for task in tasks) if is_held_here(execution.lock) else results_in_order(tasks, threads):
         yield from chunk
 
 

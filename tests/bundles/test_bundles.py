@@ -109,7 +109,7 @@ def test_what_it_holds(original):
         "rich",
         "tokenizers",
         "typer",
-        *("llguidance", "prometheus-client", "pydantic", "sse-starlette", "starlette", "uvicorn"),
+        *("llguidance", "pillow", "prometheus-client", "pydantic", "sse-starlette", "starlette", "uvicorn"),
     ]
 
     (index := iree.runtime.ParameterIndex()).load(str(original / "weights.irpa"))

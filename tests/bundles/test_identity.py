@@ -1,5 +1,6 @@
 """A saved prompt opens with its own model on any machine, and its keys and values never serve another model."""
 
+import collections
 import contextlib
 import types
 
@@ -157,4 +158,9 @@ def test_a_models_name_stays_the_same(family, tmp_path):
     """Saved prompts and prompt caches hold these names. A change to the spec's JSON would make them another model's."""
     source = find_source(pinned.save_model(family, tmp_path), None, execution_of(None))
     facts = {"requested_weights": None, "checkpoint_hash": source.checkpoint_hash(lambda done, total: None)}
-    assert Identity.of(types.SimpleNamespace(contents=source.contents, entries={}, **facts)).source == NAMES[family]
+    assert (
+        Identity.of(
+            types.SimpleNamespace(contents=source.contents, entries=collections.defaultdict(int), **facts)
+        ).source
+        == NAMES[family]
+    )

@@ -16,7 +16,7 @@ from ktiree.bundles import sources, writer
 from ktiree.checkpoints.families import by_model_type
 from ktiree.checkpoints.source import find_checkpoint
 from ktiree.compiler import bitcode, module_folder, toolchain
-from ktiree.tables.layouts import LAYOUTS
+from ktiree.tables.layouts import FORMATS
 from ktiree.tables.targets import runnable_targets
 from ktiree.utils.files import cache_folder
 
@@ -131,7 +131,7 @@ def test_a_model_is_packed_again_only_if_its_bytes_may_change(folder, tmp_path, 
     monkeypatch.setitem(by_model_type(), "granitemoe", dataclasses.replace(family, gguf=None))
     assert fingerprint() == original
     with monkeypatch.context() as patch:
-        patch.setitem(LAYOUTS, "int4", dataclasses.replace(LAYOUTS["int4"], group_sizes=(64,)))
+        patch.setitem(FORMATS, "int4", dataclasses.replace(FORMATS["int4"], group_sizes=(64,)))
         assert fingerprint() != original
     interleaved = dataclasses.replace(family.tensors, rope_interleaved=True)
     monkeypatch.setitem(by_model_type(), "granitemoe", dataclasses.replace(family, tensors=interleaved))

@@ -177,7 +177,7 @@ def test_bench(tiny_granite, tmp_path):
     ("arguments", "message"),
     [
         (["run", "/no/such/model", "Hi"], "neither a folder nor a hub id"),
-        (["run", "owner/name", "Hi"], "downloading it failed"),
+        (["run", "nobody/nothing", "Hi"], "downloading it failed"),
         (["run", ".", "Hi", "--weights", "int3"], "weights must be one of"),
         (["run", ".", "Hi", "--temperature", "-1"], "temperature"),
         (["run", "."], "there is no prompt"),

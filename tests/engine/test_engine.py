@@ -175,6 +175,8 @@ def test_the_cache_is_apart_from_the_context(tiny_granite):
 
 def test_finished_sequences_keep_to_their_share_of_the_cache(tiny_granite, monkeypatch):
     sizes = CacheOptions.sizes
-    monkeypatch.setattr(CacheOptions, "sizes", lambda *given: sizes(*given)._replace(retained_tokens=64))
+    monkeypatch.setattr(
+        CacheOptions, "sizes", lambda *given, **more: sizes(*given, **more)._replace(retained_tokens=64)
+    )
     model = ktiree.load(tiny_granite)
     assert [prefilled(model, letter * 200) for letter in "aaba"] == [200, 1, 200, 200]

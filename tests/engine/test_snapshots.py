@@ -94,11 +94,11 @@ def test_batching_preemption_and_drafts_change_no_text(saved, family):
     assert model._parts.engine._scheduler.preemptions
     assert model.generate(PROMPTS, draft="lookup", **settings) == alone
 
-    # With other weights, the draft model guesses right only some of the time.
-    draft = ktiree.load(saved(family), weights="int4")
+    # A draft model with the same weights guesses right, and one with other weights only some of the time.
+    drafts = [ktiree.load(saved(family), weights=weights) for weights in (None, "int8")]
     prompts, settings = PROMPTS[3:9], {"max_tokens": 90, "frequency_penalty": 0.1}
-    streams = [model.generate(prompt, draft=draft, stream=True, **settings) for prompt in prompts]
-    assert list(map("".join, streams)) == model.generate(prompts, **settings)
+    streams = [model.generate(prompt, draft=draft, stream=True, **settings) for draft in drafts for prompt in prompts]
+    assert list(map("".join, streams)) == 2 * model.generate(prompts, **settings)
     counts = list(map(statistics_of, streams))
     assert 0 < sum(each.accepted for each in counts) < sum(each.drafted for each in counts)
 

@@ -60,7 +60,7 @@ def test_the_published_config_gives_the_published_hashes(tmp_path):
 def test_engram_follows_the_tokenizer(saved, tmp_path):
     tokenizer = shutil.copytree(saved, tmp_path / "model") / "tokenizer.json"
     before = ktiree.load(tmp_path / "model").logits(TOKENS)
-    tokenizer.write_text(tokenizer.read_text().replace('"!":', '"ab":').replace('"#":', '"AB":'))
+    tokenizer.write_text(tokenizer.read_text().replace('"$":', '"ab":').replace('"%":', '"AB":'))
     assert not np.allclose(ktiree.load(tmp_path / "model").logits(TOKENS), before)  # No cached table is used.
     tokenizer.unlink()
     with pytest.raises(ktiree.CheckpointError, match=r"tokenizer\.json"):

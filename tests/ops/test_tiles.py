@@ -117,7 +117,11 @@ def test_extreme_integers_are_exact(any_runtime, type):
         # AMX's tiles hold a weight in bf16, which is too short for a level times its multiplier.
         is_rounded = has_tiles(any_runtime) and len(rows) > 2 and LAYOUTS[weight.format].multipliers
         largest = np.abs(rows) @ np.abs(values).T
-        slack = largest / 2**7 + 0.1 if is_rounded else largest / 2**21 * (largest > 2**24)  # Beyond f32's integers.
+        # Beyond f32's integers each of the 32 terms may be rounded. Two trellises have a factor that is no integer.
+        is_inexact = (largest > 2**24) | (type in ("IQ2_KT", "IQ3_KT"))
+        slack = (
+            largest / 2**7 + 0.1 if is_rounded else largest / 2 ** (19 if type in ik_types.PLAIN else 21) * is_inexact
+        )
         assert (np.abs(linear(rows) - reference.wide(rows) @ values.T) <= slack).all()
 
 

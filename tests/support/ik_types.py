@@ -50,6 +50,7 @@ def random_rows(type, *shape, seed=0):
     """The file's blocks in a random order, with scales that keep activations near 1, and their values."""
     random, rows, (blocks, units) = np.random.default_rng([seed, *shape]), np.prod(shape[:-1]), written_blocks(type)
     chosen = random.integers(len(blocks), size=(rows, shape[-1] // block_inputs(type)))
-    scales = (random.uniform(0.7, 1.3, rows) * shape[-1] ** -0.5 / units.std()).astype(PLAIN[type])
+    signs = random.choice([-1, 1], rows)  # So few blocks would otherwise make the rows alike.
+    scales = (signs * random.uniform(0.7, 1.3, rows) * shape[-1] ** -0.5 / units.std()).astype(PLAIN[type])
     values = units[chosen] * scales[:, None, None]
     return with_scales(type, blocks[chosen], scales).reshape(*shape[:-1], -1), values.reshape(shape)

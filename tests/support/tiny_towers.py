@@ -105,7 +105,8 @@ TOWERS = {
     "minimax_m3_vl": Tower(  # llama.cpp's converter needs heads of 80 channels.
         transformers.MiniMaxM3VLConfig(
             text_config=text_of("minimax_m3_vl"),
-            vision_config=LAYERS | {"hidden_size": 160, "patch_size": 6, "num_hidden_layers": 2},
+            vision_config=LAYERS
+            | {"hidden_size": 160, "patch_size": 6, "rope_parameters": {"rope_type": "default", "rope_theta": 10.0}},
             projector_hidden_size=64,
             image_token_index=PLACEHOLDER,
         ),

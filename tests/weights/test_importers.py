@@ -229,7 +229,7 @@ def test_the_limit_comes_from_the_config(tmp_path):
         (compressed_tensors, "weight_shape", lambda t: t // 2, "weight_packed is not 128 rows of 256 4-bit codes"),
         (compressed_tensors, "weight_packed", None, "weight is missing"),
         (gptq, "g_idx", lambda t: t * 0, "qweight has a g_idx that does not give"),
-        (gptq, "qzeros", lambda t: t.repeat(1, 2), "qweight is not 4-bit"),
+        (gptq, "qzeros", lambda t: t.repeat(1, 3), "qweight is not 4-bit"),
         (awq, "scales", lambda t: t * np.inf, "qweight has a scale that is NaN, infinite"),
         (fp8, "weight", lambda t: torch.full(t.shape, np.nan).to(t.dtype), "weight holds NaN"),
         (fp8, "weight", lambda t: t.to(torch.float8_e5m2), "weight is quantized in a way.*float8_e5m2"),
