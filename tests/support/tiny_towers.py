@@ -105,8 +105,7 @@ TOWERS = {
     "minimax_m3_vl": Tower(  # llama.cpp's converter needs heads of 80 channels.
         transformers.MiniMaxM3VLConfig(
             text_config=text_of("minimax_m3_vl"),
-            vision_config=LAYERS
-            | {"hidden_size": 160, "patch_size": 6, "rope_parameters": {"rope_type": "default", "rope_theta": 10.0}},
+            vision_config=LAYERS | {"hidden_size": 160, "patch_size": 6},
             projector_hidden_size=64,
             image_token_index=PLACEHOLDER,
         ),
@@ -217,6 +216,8 @@ def save(tower, folder, *, seed=0):
             tensor.uniform_(0.5, 1.5)
         elif tensor.ndim > 3:  # A convolution has more inputs than its last axis.
             tensor.normal_(std=tensor[0].numel() ** -0.5)
+        elif key.endswith("k_proj.bias") and tower.config.model_type == "minimax_m3_vl":
+            tensor.mul_(3)  # It has an effect only through RoPE, which turns few of this tower's channels far.
         elif "pos" in key and "emb" in key:
             tensor.normal_(std=0.5)
     model.save_pretrained(folder)
