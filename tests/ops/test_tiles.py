@@ -90,7 +90,7 @@ def test_stand_ins_give_the_hardwares_bits(target, stacks):
 def one_byte_throughout(type):
     """A matrix with an output for each byte, and its values."""
     if type in ik_types.PLAIN:  # test_ik_types.py holds these values to ik_llama.cpp's.
-        blocks = np.repeat(np.arange(256, dtype=np.uint8)[:, None, None], ik_types.written_blocks(type)[0].shape[1], 2)
+        blocks = np.repeat(np.arange(256, dtype=np.uint8)[:, None, None], ik_types.block_bytes(type), 2)
         scale = {"IQ2_KT": 1 / 1.05, "IQ3_KT": 1 / 1.01}.get(type, 1)
         weight = ktiree.Weight.from_gguf(ik_types.with_scales(type, blocks, np.full(256, scale)), type)
         return weight, weight.dequantize()

@@ -1,10 +1,11 @@
-"""Matrices in ik_llama.cpp's types, made from a file that ik_llama.cpp quantized, wrote and decoded."""
+"""Matrices in ik_llama.cpp's types, some from a file that ik_llama.cpp quantized, wrote and decoded."""
 
 import functools
 
 import numpy as np
 from paths import DATA
 
+import ktiree
 from ktiree.checkpoints.gguf.files import read_header
 from ktiree.checkpoints.stored import open_local
 
@@ -37,20 +38,21 @@ def with_scales(type, blocks, scales):
     return np.dstack([np.broadcast_to(bits[:, None], (*blocks.shape[:2], 2)), blocks[..., 2:]]).reshape(len(blocks), -1)
 
 
-def written_blocks(type):
-    """The file's blocks [count, bytes], and their values over their scales."""
-    (data, values), size = written(type), np.dtype(PLAIN[type]).itemsize
-    blocks = data[:, size * (type in ROW_SCALES) :].reshape(len(data), 512 // block_inputs(type), -1)
-    scales = (data[:, None] if type in ROW_SCALES else blocks)[..., :size].copy().view(PLAIN[type])
-    units = values.reshape(*blocks.shape[:2], -1) / scales.astype(np.float64)
-    return blocks.reshape(-1, blocks.shape[-1]), units.reshape(-1, units.shape[-1]).astype(np.float32)
+def block_bytes(type):
+    row_scale_bytes = np.dtype(PLAIN[type]).itemsize if type in ROW_SCALES else 0
+    return (written(type)[0].shape[1] - row_scale_bytes) // (512 // block_inputs(type))
 
 
 def random_rows(type, *shape, seed=0):
-    """The file's blocks in a random order, with scales that keep activations near 1, and their values."""
-    random, rows, (blocks, units) = np.random.default_rng([seed, *shape]), np.prod(shape[:-1]), written_blocks(type)
-    chosen = random.integers(len(blocks), size=(rows, shape[-1] // block_inputs(type)))
-    signs = random.choice([-1, 1], rows)  # So few blocks would otherwise make the rows alike.
-    scales = (signs * random.uniform(0.7, 1.3, rows) * shape[-1] ** -0.5 / units.std()).astype(PLAIN[type])
-    values = units[chosen] * scales[:, None, None]
-    return with_scales(type, blocks[chosen], scales).reshape(*shape[:-1], -1), values.reshape(shape)
+    """Random bytes, with scales that keep activations near 1, and their values."""
+    random, rows = np.random.default_rng([seed, *shape]), np.prod(shape[:-1])
+    blocks = random.integers(0, 256, (rows, shape[-1] // block_inputs(type), block_bytes(type)), np.uint8)
+    spread = decoded(type, with_scales(type, blocks[:32], np.ones(len(blocks[:32])))).std()
+    scales = random.choice([-1, 1], rows) * random.uniform(0.7, 1.3, rows) * shape[-1] ** -0.5 / spread
+    data = with_scales(type, blocks, scales).reshape(*shape[:-1], -1)
+    return data, decoded(type, data)
+
+
+def decoded(type, data):
+    """test_ik_types.py holds these values to ik_llama.cpp's."""
+    return ktiree.Weight.from_gguf(data, type).dequantize()
