@@ -15,7 +15,7 @@ _COMMON_SHARE, _MIN_COMMON_TOKENS = 8, 32768
 _CONFIDENCE_LEVELS = 4
 _PRIOR_WEIGHT, _PRIOR_ACCEPTANCE, _MEMORY = 2, 0.7, 0.95
 _GOOD_ACCEPTANCE = 0.8
-_PROBE_INTERVAL = 16  # While a request does not draft, the head guesses once in so many steps.
+_LONGEST_PAUSE = 16  # While a request does not draft, the steps between guesses double with each miss, up to this.
 _PRIOR_TOKEN_SHARE, _PRIOR_HEAD_SHARE = 0.35, 0.05  # Of a step for one sequence.
 _KEPT_SAMPLES, _ENOUGH_SAMPLES = 15, 6
 _FRESH_STEPS = 3  # A step is compared with a plain one only so soon after it, as the machine's speed drifts.
@@ -44,7 +44,7 @@ class HeadRequest:
         self._groups[[token // PADDING for token in end_tokens]] = True
         self._overall, self._by_level = _Rate(), [_Rate() for _ in range(_CONFIDENCE_LEVELS)]
         self._guesses: list[Guess] = []
-        self._position = self._pause = 0
+        self._position = self._pause = self._misses = 0
 
     @property
     def acceptance(self) -> float:
@@ -72,9 +72,10 @@ class HeadRequest:
             for rate in (self._overall, self._rate_of(guess)):
                 rate.add(guess.token == token)
             if guess.token != token:
-                self._pause = _PROBE_INTERVAL
+                self._misses += 1
+                self._pause = min(2**self._misses, _LONGEST_PAUSE)
                 break
-            self._pause = 0 if self.acceptance < _PRIOR_ACCEPTANCE else _PROBE_INTERVAL
+            self._misses, self._pause = 0, 0 if self.acceptance < _PRIOR_ACCEPTANCE else _LONGEST_PAUSE
         self._guesses = []
 
     def record(self, guess: Guess) -> None:

@@ -179,6 +179,16 @@ def test_confidence_is_corrected_by_what_was_sampled():
     assert request.chance_of(Guess(1, 0.1)) > 0.9 > 0.35 > request.chance_of(Guess(1, 0.95)) > 0.2
 
 
+def test_pauses_double_with_each_miss_in_a_row():
+    request, guessed_at = HeadRequest(100, 4, []), []
+    for step in range(60):
+        request.observe([0] * (step + 1))
+        if request.is_probe_due:
+            request.record(Guess(0 if step == 34 else 1, 0.8))
+            guessed_at.append(step)
+    assert guessed_at == [0, 3, 8, 17, 34, 35, 38, 43, 52]
+
+
 @pytest.mark.parametrize("truth", [0.1, 0.9])
 def test_the_cost_of_a_token_is_measured_while_the_machine_drifts(truth):
     costs, plain_steps = DraftCosts(2), 0
