@@ -10,11 +10,10 @@ import transformers
 
 import ktiree
 from build_tools.benchmark.interleaving import Figures, Results
-from build_tools.benchmark.models import GRANITE, has_llama_cpp
+from build_tools.benchmark.models import GGUF_KIND, GRANITE, has_llama_cpp
 from ktiree.runtime.buffers import Array
 
 _FORMATS = ("bf16", "int8", "w8a8", "int6", "int5", "int4", "w4a8")
-_GGUF_KINDS = ("Q4_K_M", "Q4_0", "Q3_K_M", "Q2_K")
 _ROOT = Path(__file__).parents[2]
 _TEXTS = {
     "code": _ROOT / "ktiree/engine/scheduler.py",
@@ -35,10 +34,9 @@ def accuracy(runtime: ktiree.Runtime, folder: Path) -> Results:
     if has_llama_cpp():
         from build_tools.benchmark.llama_model import gguf_file, llama_logits
 
-        for kind in _GGUF_KINDS:
-            with ktiree.load(file := gguf_file(GRANITE, kind, folder), runtime=runtime) as model:
-                results[f"accuracy of {kind}"] = reference.compare(model.logits)
-            results[f"accuracy of {kind} in llama.cpp"] = reference.compare(llama_logits(file, runtime.threads))
+        with ktiree.load(file := gguf_file(GRANITE, GGUF_KIND, folder), runtime=runtime) as model:
+            results[f"accuracy of {GGUF_KIND}"] = reference.compare(model.logits)
+        results[f"accuracy of {GGUF_KIND} in llama.cpp"] = reference.compare(llama_logits(file, runtime.threads))
     return results
 
 

@@ -16,8 +16,6 @@ from huggingface_hub import snapshot_download
 from ktiree.measuring.workloads import DECODE_TOKENS, PREFILL_TOKENS
 from ktiree.runtime.buffers import Array
 
-_CONTEXT = 4608
-
 
 def gguf_file(source: str, kind: str, folder: Path) -> Path:
     """Converts and quantizes a model from the hub, unless `folder` has the file."""
@@ -60,7 +58,7 @@ class LlamaModel:
     def __init__(self, file: Path, threads: int, flash_attention: bool) -> None:
         self._model = llama_cpp.Llama(
             str(file),
-            n_ctx=_CONTEXT,
+            n_ctx=2 * PREFILL_TOKENS,
             n_batch=PREFILL_TOKENS,
             n_ubatch=PREFILL_TOKENS,
             n_threads=threads,
@@ -76,9 +74,9 @@ class LlamaModel:
         self._next_token(self._random_tokens(PREFILL_TOKENS))
         return PREFILL_TOKENS / (time.perf_counter() - start)
 
-    def decode_rate(self, depth: int) -> float:
-        self._model.n_tokens = min(self._model.n_tokens, depth - 1)  # The next call drops the rest from the cache.
-        token = self._next_token(self._random_tokens(depth - self._model.n_tokens))
+    def decode_rate(self) -> float:
+        self._model.n_tokens = 0
+        token = self._next_token(self._random_tokens(1))
         start = time.perf_counter()
         for _ in range(DECODE_TOKENS):
             token = self._next_token([token])

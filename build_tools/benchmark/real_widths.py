@@ -48,7 +48,7 @@ def against_llama_bench(files: Files, runtime: ktiree.Runtime, limits: Limits, o
                 our_rate, *their_rates = (figures[label] for label in contenders)
                 figures["speedup"] = our_rate / max(their_rates)
         with ktiree.load(file, runtime=runtime) as model:
-            figures |= bandwidth_figures(model, 1, figures)
+            figures |= bandwidth_figures(model, figures)
     return results
 
 

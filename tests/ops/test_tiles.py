@@ -22,6 +22,11 @@ ROWS = [*range(1, 14), 16, 17, 33, 49, 97]  # Of each expert in turn.
 HIDDEN, INTERMEDIATE = 768, 256  # Hidden is more than one chunk of unpacked weights.
 
 
+def is_emulated_variation(target, type):
+    """Three of ik_llama.cpp's types have its three kinds of codes: levels, pairs and a trellis."""
+    return target not in runnable_targets() and type in ik_types.PLAIN.keys() - {"IQ4_KS", "IQ2_KL", "IQ2_KT"}
+
+
 @pytest.fixture(scope="module")
 def stacks(tmp_path_factory):
     @functools.cache
@@ -60,6 +65,7 @@ def every_height(stacks):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.exhaustive(when=lambda any_runtime, layout: any_runtime.name == "i8mm" and layout in ("f16", "f32", "fp8"))
+@pytest.mark.exhaustive(when=lambda any_runtime, layout: is_emulated_variation(any_runtime, layout.upper()))
 def test_every_tile_height(any_runtime, stacks, every_height, layout):
     packed, _ = stacks(layout)
     assert {weight.format for weight in packed} == {layout}
@@ -106,6 +112,7 @@ def one_byte_throughout(type):
 
 
 @pytest.mark.parametrize("type", [*published.GGUF_TYPES, *ik_types.PLAIN])
+@pytest.mark.exhaustive(when=lambda any_runtime, type: is_emulated_variation(any_runtime, type))
 def test_extreme_integers_are_exact(any_runtime, type):
     """Each output has one byte throughout, which gives every sum that could overflow."""
     weight, values = one_byte_throughout(type)
