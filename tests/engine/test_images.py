@@ -45,6 +45,7 @@ def said(reply):
 
 
 @pytest.mark.parametrize("name", KINDS)
+@pytest.mark.exhaustive(when=lambda name: name != "qwen3_5_moe")
 def test_a_cached_prefix_matches_only_the_same_image(saved, name, encoded):
     model, expected = ktiree.load(saved(name)), ktiree.load(saved(name)).chat(about(DOG), **SETTINGS)
     assert said(model.chat(about(CAT), **SETTINGS)) != said(expected)

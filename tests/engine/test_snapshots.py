@@ -24,9 +24,9 @@ from ktiree.tables.targets import runnable_targets
 
 WITH_SNAPSHOTS = ["gpt_oss", "qwen3_5_moe", "gemma4", "mistral", "deepseek_v4", "qwen4_exp"]
 KINDS = ["gpt_oss", "qwen3_5_moe", "gemma4", "glm_moe_dsa", "deepseek_v4", "glm5_next", "qwen4_exp"]
-LATER = ["lfm2_moe", "mimo_v2_flash", "minimax_m3_vl", "deepseek_v41"]  # Only the exhaustive tests take these.
 WITH_SNAPSHOTS += ["nemotron_h", "lfm2_moe", "deepseek_v41"]
-KINDS += ["nemotron_h", *LATER]
+KINDS += ["nemotron_h", "lfm2_moe", "mimo_v2_flash", "minimax_m3_vl", "deepseek_v41"]
+USUAL = ["gpt_oss", "qwen3_5_moe", "glm_moe_dsa", "deepseek_v4", "nemotron_h"]  # One for each kind of layer.
 ON_ONE_HOST = {"nemotron_h": "experts without a gate", "deepseek_v41": "pass on more than the residual"}
 LETTERS = {"banned_tokens": [token for token in range(259) if not 64 <= token < 70], "repetition_penalty": 3}
 _random = np.random.default_rng(0)
@@ -63,7 +63,7 @@ def message(role, content):
 
 
 @pytest.mark.parametrize("family", WITH_SNAPSHOTS)
-@pytest.mark.exhaustive(when=lambda family: family in LATER)
+@pytest.mark.exhaustive(when=lambda family: family not in USUAL)
 def test_a_conversation_computes_only_what_is_new(saved, family):
     model = ktiree.load(saved(family))
     opening = [message("system", SYSTEM), message("user", FIRST)]
@@ -84,7 +84,7 @@ def test_a_conversation_computes_only_what_is_new(saved, family):
 
 
 @pytest.mark.parametrize("family", KINDS)
-@pytest.mark.exhaustive(when=lambda family: family in LATER)
+@pytest.mark.exhaustive(when=lambda family: family not in USUAL)
 def test_batching_preemption_and_drafts_change_no_text(saved, family):
     settings = {"max_tokens": 90, "frequency_penalty": 0.3, **LETTERS}  # Or one letter would soon repeat.
     alone = [ktiree.load(saved(family)).generate(prompt, **settings) for prompt in PROMPTS]
@@ -104,7 +104,7 @@ def test_batching_preemption_and_drafts_change_no_text(saved, family):
 
 
 @pytest.mark.parametrize("family", [*KINDS, "mistral"])
-@pytest.mark.exhaustive(when=lambda family: family in LATER)
+@pytest.mark.exhaustive(when=lambda family: family not in USUAL)
 def test_a_saved_prompt_keeps_its_snapshots(saved, family, tmp_path):
     first, second = (ktiree.load(saved(family)) for _ in range(2))
     messages = [message("system", SYSTEM), message("user", FIRST)]

@@ -27,6 +27,7 @@ def saved(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", TOWERS)
+@pytest.mark.exhaustive(when=lambda name: name in ("qwen3_vl_moe", "qwen4_exp", "glm5_next", "minimax_m3_vl"))
 @pytest.mark.filterwarnings("error::UserWarning:ktiree")
 def test_two_images_by_prefill_and_decoding_in_any_chunks(saved, name, monkeypatch):
     logits = assert_matches_transformers(model := ktiree.load(saved(name)), TOWERS[name], saved(name))
