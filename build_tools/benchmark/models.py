@@ -40,7 +40,7 @@ def against_llama(runtime: ktiree.Runtime, limits: Limits, rounds: int, folder: 
         }
         for phase, peak in [("prefill", "bytes"), ("decode", None)]:
             theirs = {label: functools.partial(peer.turn, f"{phase}_rate") for label, peer in peers.items()}
-            ours = functools.partial(turn, getattr(workloads, f"{phase}_rate"), model)
+            ours = functools.partial(turn, workloads.RATES[phase], model)
             figures = interleaved({"ktiree tokens/s": ours, **limits.contenders(peak), **theirs}, rounds)
             figures["speedup"] = figures["ktiree tokens/s"] / max(figures[label] for label in peers)
             results[f"granite {GGUF_KIND} {phase}"] = figures

@@ -44,7 +44,7 @@ class HeadRequest:
         self._groups[[token // PADDING for token in end_tokens]] = True
         self._overall, self._by_level = _Rate(), [_Rate() for _ in range(_CONFIDENCE_LEVELS)]
         self._guesses: list[Guess] = []
-        self._position = self._pause = self._misses = 0
+        self._position, self._pause, self._backoff = 0, 0, 1
 
     @property
     def acceptance(self) -> float:
@@ -72,10 +72,10 @@ class HeadRequest:
             for rate in (self._overall, self._rate_of(guess)):
                 rate.add(guess.token == token)
             if guess.token != token:
-                self._misses += 1
-                self._pause = min(2**self._misses, _LONGEST_PAUSE)
+                self._pause = self._backoff = min(2 * self._backoff, _LONGEST_PAUSE)
                 break
-            self._misses, self._pause = 0, 0 if self.acceptance < _PRIOR_ACCEPTANCE else _LONGEST_PAUSE
+            self._backoff = 1
+            self._pause = 0 if self.acceptance < _PRIOR_ACCEPTANCE else _LONGEST_PAUSE
         self._guesses = []
 
     def record(self, guess: Guess) -> None:
