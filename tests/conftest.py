@@ -1,5 +1,6 @@
 import os
 import shutil
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -75,6 +76,13 @@ def pytest_generate_tests(metafunc):
     }
     for name in fixtures.keys() & metafunc.fixturenames:
         metafunc.parametrize(name, fixtures[name], indirect=True, ids=lambda target: target.name, scope="session")
+
+
+@pytest.fixture(autouse=True)
+def seeded_torch():
+    """A test draws the same numbers whichever tests its worker ran before."""
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(0)
 
 
 def _each_runtime(request):

@@ -2,8 +2,8 @@
 
 import json
 
+import published
 import pytest
-import safetensors.torch
 import tiny_configs
 import tiny_models
 import torch
@@ -34,8 +34,8 @@ def test_fp8_with_static_activation_scales_as_transformers_holds_them(tmp_path):
     scales = {name: torch.ones_like(values) for name, values in names.items() if name.endswith("activation_scale")}
     assert len(scales) == 2
     expected = ktiree.load(folder).logits(TOKENS)
-    tensors = safetensors.torch.load((folder / "model.safetensors").read_bytes())
+    tensors = published.load(folder / "model.safetensors")
     tensors |= {f"model.layers.1.mlp.experts.{name}": values for name, values in scales.items()}
-    safetensors.torch.save_file(tensors, folder / "model.safetensors")
+    published.save(tensors, folder / "model.safetensors")
     assert_same_bits(ktiree.load(folder).logits(TOKENS), expected)
     ktiree.MoE.from_checkpoint(folder, 1)

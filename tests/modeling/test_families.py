@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 import published
 import pytest
-import safetensors.torch
 import tiktoken
 import tiny_configs
 import tiny_models
@@ -365,7 +364,7 @@ def test_a_bad_table(family, name, change, message, tmp_path):
 
 def test_an_ngram_table_in_fp8_stays_on_disk(tmp_path):
     original = tiny_models.save("qwen4_exp", tmp_path / "floats", changes={"ngram_vocab_size_base": 500_000})
-    floats = safetensors.torch.load((original / "model.safetensors").read_bytes())
+    floats = published.load(original / "model.safetensors")
     shards = {name: (tensor * 8).to(torch.float8_e4m3fn) for name, tensor in floats.items() if ".shard_" in name}
     published.save(floats | {name: each.float() / 8 for name, each in shards.items()}, original / "model.safetensors")
     scale = {"model.layers.2.ple.ple_embedding.ngram_embedding.weight_scale": torch.tensor([1 / 8])}
@@ -438,7 +437,7 @@ def test_a_kimi_k2_with_int4_experts(tmp_path):
     shape = {"hidden_size": 224, "moe_intermediate_size": 64, "n_routed_experts": 24, "num_experts_per_tok": 8}
     shape |= {"n_group": 1, "topk_group": 1, "n_shared_experts": 1, "routed_scaling_factor": 2.827}
     original = tiny_models.save("deepseek_v3", tmp_path / "floats", seed=1, changes=shape | {"rope_parameters": rope})
-    floats, quantized = safetensors.torch.load((original / "model.safetensors").read_bytes()), {}
+    floats, quantized = published.load(original / "model.safetensors"), {}
     for name, tensor in floats.items():
         if ".experts." in name:
             parts, tensor[...] = published.compressed_tensors(*tensor.shape, len(quantized))

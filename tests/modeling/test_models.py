@@ -10,7 +10,6 @@ from functools import partial
 import numpy as np
 import published
 import pytest
-import safetensors.torch
 import tiny_models
 import torch
 from emulation import has_tiles, is_not_the_best
@@ -120,7 +119,7 @@ def test_quantized_checkpoints(tmp_path, family, make):
     original = tiny_models.save(
         family, tmp_path / "floats", changes={"num_experts_per_tok": 5, "attention_multiplier": 0.1, "mlp_bias": True}
     )
-    floats, quantized = safetensors.torch.load((original / "model.safetensors").read_bytes()), {}
+    floats, quantized = published.load(original / "model.safetensors"), {}
     for name, tensor in floats.items():
         block = name.rpartition(".block_sparse_moe.")[0] + ".block_sparse_moe.experts"
         if "input_linear" in name:

@@ -181,7 +181,7 @@ def save_layer(
 
 def gpu_buffers(folder, expert, ranks):
     """For each rank, the bytes of its slices of an expert that `save_layer` saved."""
-    tensors, buffers = safetensors.torch.load((folder / "model.safetensors").read_bytes()), [{} for _ in range(ranks)]
+    tensors, buffers = load(folder / "model.safetensors"), [{} for _ in range(ranks)]
     for part in ("weight", "weight_packed", "weight_scale", "weight_scale_inv"):
         names = [f"model.layers.3.mlp.experts.{expert}.{projection}.{part}" for projection in PROJECTIONS]
         if names[0] in tensors:
@@ -193,6 +193,11 @@ def gpu_buffers(folder, expert, ranks):
     return buffers
 
 
+def load(path):
+    """Sorted by name. The library's own order changes from call to call, and tests derive seeds from the order."""
+    return dict(sorted(safetensors.torch.load(path.read_bytes()).items()))
+
+
 def save(tensors, path):
     safetensors.torch.save_file(
         {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}, path
@@ -201,7 +206,7 @@ def save(tensors, path):
 
 def edit_tensors(path, change):
     """`change` takes the tensors by name, and changes them in place."""
-    tensors = safetensors.torch.load(path.read_bytes())
+    tensors = load(path)
     change(tensors)
     save(tensors, path)
 

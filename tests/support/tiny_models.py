@@ -5,7 +5,6 @@ import shutil
 
 import numpy as np
 import published
-import safetensors.torch
 import torch
 import transformers
 from near_ties import closest_reference
@@ -27,9 +26,9 @@ CHAT_TEMPLATE = (
 
 def as_deepseek_publishes_v4(folder, into):
     """With its own names and keys, and experts in MXFP4. Those of the model in `folder` get the same values."""
-    floats, tensors = safetensors.torch.load((folder / "model.safetensors").read_bytes()), {}
+    floats, tensors = published.load(folder / "model.safetensors"), {}
     names = {"model.": "", "embed_tokens": "embed", "hc_head.hc_": "hc_head_", "attn.norm": "attn.kv_norm"}
-    for name, tensor in sorted(floats.items()):
+    for name, tensor in floats.items():
         for ours, theirs in names.items():
             name = name.replace(ours, theirs)
         if ".experts." in name:
