@@ -13,7 +13,7 @@ from tokenizers import Regex, normalizers
 from ktiree.checkpoints.family import Family, Gguf
 from ktiree.checkpoints.fields import Count, HeadDim, Off, Size, SmallSize, TokenId
 from ktiree.checkpoints.gguf.metadata import Metadata
-from ktiree.modeling.layers import DelayedHyperConnections, Engram, Indexer, SharedCompressedAttention
+from ktiree.modeling.layers import DelayedHyperConnections, Engram, Indexer, SharedCompressedAttention, SigmoidRouter
 from ktiree.modeling.loader import TensorMap
 from ktiree.modeling.spec import Block, Layer, ModelSpec
 from ktiree.text.tokenizer import Tokenizer
@@ -119,6 +119,8 @@ def engrams(c: Config) -> dict[int, Engram]:
 def spec(c: Config) -> ModelSpec:
     require(len(c.compress_ratios) >= c.num_hidden_layers, "compress_ratios must have an entry for each layer")
     tables, experts = engrams(c), deepseek_v4.experts(c, is_hashed=False)
+    assert isinstance(experts.router, SigmoidRouter)
+    experts = dataclasses.replace(experts, router=dataclasses.replace(experts.router, has_image_bias=True))
 
     def layer(index: int) -> Layer:
         blocks = c.layer(attention(c, index), experts).blocks
@@ -170,6 +172,7 @@ def config_from_gguf(m: Metadata) -> Config:
 
 
 NAMES = deepseek_v4.NAMES | {
+    "image_route_bias": ".ffn.gate.bias_vl",
     "index_key": ".attn.indexer.wk",
     "index_key_norm": ".attn.indexer.k_norm",
     "ngram_table": ".engram.embed",
@@ -179,6 +182,7 @@ NAMES = deepseek_v4.NAMES | {
     "ngram_token_map": "engram.token_map",
 }
 GGUF_NAMES = deepseek_v4.GGUF_NAMES | {
+    "image_route_bias": ".exp_probs_b_vl.bias",
     "index_key": ".indexer.attn_k",
     "index_key_norm": ".indexer.k_norm",
     "ngram_table": "per_layer_token_embd",
@@ -186,7 +190,6 @@ GGUF_NAMES = deepseek_v4.GGUF_NAMES | {
     "ngram_query_norm": ".engram_gate",
     "ngram_token_map": "engram.token_map",  # A key of the metadata.
 }
-# Each router has another bias for the tokens of images.
-GGUF = Gguf("deepseek41", config_from_gguf, TensorMap(GGUF_NAMES, unused=(".exp_probs_b_vl.bias",)))
-TENSORS, MODEL_TYPES = TensorMap(NAMES, unused=(".bias_vl",)), ["deepseek_v41", "deepseek_v41_text"]
+GGUF = Gguf("deepseek41", config_from_gguf, TensorMap(GGUF_NAMES))
+TENSORS, MODEL_TYPES = TensorMap(NAMES), ["deepseek_v41", "deepseek_v41_text"]
 FAMILY = Family(MODEL_TYPES, Config, spec, TENSORS, GGUF, from_tokenizer={"engram.token_map": token_map})

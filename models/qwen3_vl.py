@@ -22,9 +22,11 @@ from ktiree.modeling.vision import (
 )
 from ktiree.modeling.vision.layer import COLUMN, ROW
 
+MARKERS = ImageMarkers(placeholder="<|image_pad|>", template_begin="<|vision_start|>", template_end="<|vision_end|>")
+
 
 class PatchesConfig(VisionConfig):
-    """The keys of Qwen's image processor, which MiniMax-M3 has too."""
+    """The keys of Qwen's image processor, which MiniMax-M3 and MiMo have too."""
 
     spatial_merge_size: SmallSize = 2
     temporal_patch_size: SmallSize = 2
@@ -72,9 +74,7 @@ def tower(c: Config, model: ModelSpec) -> VisionTower:
         projector=(Normalize("final_norm", norm), merge, *mlp),
         deepstack_layers=tuple(c.deepstack_visual_indexes),
         deepstack_projector=(merge, Normalize("final_norm", norm), *mlp) if c.deepstack_visual_indexes else (),
-        markers=ImageMarkers(
-            placeholder="<|image_pad|>", template_begin="<|vision_start|>", template_end="<|vision_end|>"
-        ),
+        markers=MARKERS,
         rope_sections=tuple(c.mrope_section or usual_sections),
     )
 

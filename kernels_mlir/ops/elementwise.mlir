@@ -141,6 +141,15 @@ module @elementwise {
     return %hidden : tensor<f32>
   }
 
+  func.func @quick_gelu(%gate: tensor<f32>, %up: tensor<f32>) -> tensor<f32> {
+    %slope = stablehlo.constant dense<1.702> : tensor<f32>
+    %logit = stablehlo.multiply %gate, %slope : tensor<f32>
+    %share = stablehlo.logistic %logit : tensor<f32>
+    %gelu = stablehlo.multiply %gate, %share : tensor<f32>
+    %hidden = stablehlo.multiply %gelu, %up : tensor<f32>
+    return %hidden : tensor<f32>
+  }
+
   func.func private @within(%x: tensor<f32>, %limit: tensor<f32>) -> tensor<f32> {
     %floor = stablehlo.negate %limit : tensor<f32>
     %y = stablehlo.clamp %floor, %x, %limit : tensor<f32>

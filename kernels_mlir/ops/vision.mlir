@@ -45,3 +45,16 @@ util.func private @join_rows(%x: !rows, %count: index) -> !rows {
   %y = flow.tensor.reshape %x : !rows{%T, %H} -> !rows{%rows, %columns}
   util.return %y : !rows
 }
+
+// Gives every token of an image this %id.
+util.func private @with_image_id(%tokens: !integers, %is_image: !integers, %id: i64) -> !integers {
+  {{ m.sizes("%tokens", "!integers", "T") }}
+  %empty = tensor.empty(%T) : !integers
+  %y = linalg.generic {{ loops("t,t->t") }} ins(%tokens, %is_image : !integers, !integers) outs(%empty : !integers) {
+  ^bb0(%token: i64, %flag: i64, %unused: i64):
+    %is_set = arith.trunci %flag : i64 to i1
+    %own = arith.select %is_set, %id, %token : i64
+    linalg.yield %own : i64
+  } -> !integers
+  util.return %y : !integers
+}

@@ -37,9 +37,7 @@ def plan_weights(
         if model.tie_word_embeddings and _has_own_head(w):
             model = dataclasses.replace(model, tie_word_embeddings=False)
         _load_model(w, model)
-        _account_for_other_tensors(
-            [each for each in w.tensors.unread() if not each.endswith(tensor_map.unused)], len(model.layers)
-        )
+        _account_for_other_tensors(w.tensors.unread(), len(model.layers))
     if share is None and (head := find_draft_head(checkpoint)):  # A model that spans hosts does not draft.
         try:
             model = _add_draft_head(w, model, head, weights)

@@ -30,7 +30,7 @@ def find_tower(checkpoint: Checkpoint) -> FoundTower | None:
     vision = next((each for each in families.towers() if config.get("model_type") in each.model_types), None)
     older, newer = (read_json(checkpoint.path / name, optional=True) for name in PROCESSOR_FILES)
     processor = own if isinstance(own := newer.get("image_processor"), dict) else older
-    if not (vision and processor and isinstance(config.get("vision_config"), dict)):
+    if not (vision and (processor or not vision.needs_processor) and isinstance(config.get("vision_config"), dict)):
         return None
     with checkpoint.blamed():
         return FoundTower(checkpoint, vision.describe(config, processor, model))
@@ -79,6 +79,10 @@ class _TowerLoader(WeightLoader):
 
     def __init__(self, tensors: Tensors, tensor_map: TensorMap, width: int, execution: ExecutionContext) -> None:
         super().__init__(tensors, tensor_map, (width, width, 0), None, execution, None)
+        for name in [name for name in tensors.stored if name.endswith((".in_proj_weight", ".in_proj_bias"))]:
+            tensors.stored[".".join(name.rsplit("_", 1))] = tensors.stored.pop(
+                name
+            )  # As torch's own attention has them.
         self._prefix = "model." * any(name.startswith(f"model.{tensor_map.layer_prefix}") for name in tensors.stored)
 
     def in_file(self, name: str) -> str:

@@ -143,6 +143,7 @@ class Vision(Generic[_Config]):
         architectures: The GGUF architectures of the text models that have it.
         gguf_values: Gives the config's fields that an mmproj file has besides the usual ones.
         gguf_tensors: Where that file differs from `GGUF_NAMES`.
+        needs_processor: If false, the makers publish no config for the image processor, and the defaults are right.
     """
 
     model_types: list[str]
@@ -153,6 +154,7 @@ class Vision(Generic[_Config]):
     architectures: list[str]
     gguf_values: Callable[[Mmproj], dict[str, Any]]
     gguf_tensors: Callable[[_Config], TensorMap]
+    needs_processor: bool = True
 
     def describe(self, values: Mapping[str, Any], processor: Mapping[str, Any], model: ModelSpec) -> TowerDescription:
         config = self.config.parse({**values["vision_config"], "model": values, "processor": processor})

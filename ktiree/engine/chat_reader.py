@@ -73,11 +73,10 @@ class ChatReader:
         )
         for tile in tiles.pixels:
             digest.update(np.ascontiguousarray(tile).data)
-        tokens = self._text.tokenizer.encode(tower.markers.spell(tiles, tower.unit), is_raw=False)
-        size = sum(each.size for each in tiles.pixels)
-        if tokens.count(placeholder_id(self._text, tower.markers)) * 3 * tower.unit**2 != size:
+        tokens = self._text.tokenizer.encode(spelt := tower.markers.spell(tiles, tower.unit), is_raw=False)
+        if tokens.count(placeholder_id(self._text, tower.markers)) != spelt.count(tower.markers.placeholder):
             raise CheckpointError(f"the model's tokenizer does not read {tower.markers.placeholder} as one token")
         image = Image(digest.hexdigest(), tiles, tokens)
         if file_hash:
-            self._recent.put(file_hash, image, size)
+            self._recent.put(file_hash, image, sum(each.size for each in tiles.pixels))
         return image

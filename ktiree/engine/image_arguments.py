@@ -16,13 +16,14 @@ class ImageArguments:
 
     def __init__(self, inputs: ImageInputs) -> None:
         self._inputs = inputs
-        self._rope_positions, self._lookahead = ReusableBuffer(np.int64), ReusableBuffer(np.int64)
+        self._rope_positions, self._lookahead, self._is_image = (ReusableBuffer(np.int64) for _ in range(3))
         self._without_images = _with_rows([np.zeros((1, inputs.width))], [np.array([-1])])  # A place that is skipped.
 
     def pack(self, parts: Sequence[Part]) -> dict[str, Buffer]:
         rows, places, offset = [], [], 0
-        lookahead = self._lookahead.with_shape((sum(len(positions) for positions, _ in parts),))
-        lookahead.array[:] = 0
+        shape = (sum(len(positions) for positions, _ in parts),)
+        lookahead, is_image = self._lookahead.with_shape(shape), self._is_image.with_shape(shape)
+        lookahead.array[:] = is_image.array[:] = 0
         for positions, images in parts:
             for placed in images.within(positions.start, positions.stop) if images else ():
                 assert images
@@ -30,10 +31,10 @@ class ImageArguments:
                 rows.append(images.rows[placed][own])
                 places.append(placed.places[own] - positions.start + offset)
                 lookahead.array[places[-1]] = placed.end - 1 - placed.places[own]
+                is_image.array[places[-1]] = 1
             offset += len(positions)
-        arguments = (_with_rows(rows, places) if sum(map(len, rows)) else self._without_images) | {
-            "lookahead": lookahead
-        }
+        arguments = {"lookahead": lookahead, "is_image": is_image}
+        arguments |= _with_rows(rows, places) if sum(map(len, rows)) else self._without_images
         if self._inputs.rope_sections:
             arguments["rope_positions"] = self._pack_rope_positions(parts, offset)
         return arguments

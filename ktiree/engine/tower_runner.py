@@ -1,6 +1,8 @@
 """Calls a vision tower's module."""
 
-from collections.abc import Callable, Generator
+import math
+from collections.abc import Callable, Generator, Iterable, Iterator
+from typing import TypeVar
 
 import numpy as np
 
@@ -8,13 +10,30 @@ from ktiree.bundles.modules import ModelModule
 from ktiree.engine.step_arguments import Arguments
 from ktiree.images.resizing import Tiles
 from ktiree.kvcache.block_tables import blocks_for
-from ktiree.modeling.vision import VisionTower
+from ktiree.modeling.vision import Unfold, VisionTower
+from ktiree.modeling.vision.tower import LEARNED_MARKERS
 from ktiree.runtime.buffers import Array, Buffer, aligned, empty, reserve
 from ktiree.runtime.execution import ExecutionContext
 from ktiree.runtime.process import new_lock
 
 _CHUNK_PATCHES = 1024  # In one call, which other requests' steps wait for.
 _MAX_SCORES = 2**24  # The generic target holds all those of a call at once.
+
+_Result = TypeVar("_Result")
+Calls = Generator[None, None, _Result]  # It yields after each call of the module.
+
+
+class _Chunk:
+    """The patches of one call, with their `positions` in the cache and their `places` in the image."""
+
+    def __init__(self, positions: Array, places: Array, residual: Array) -> None:
+        self.positions = positions
+        self.residual, self.next_residual = _buffer(residual), Buffer(empty(residual.shape, np.float32))
+        self._constants: Arguments = {"places": _buffer(places), "sequences": _buffer(np.zeros_like(positions))}
+
+    def arguments(self, positions: Array) -> Arguments:
+        own = {"residual": self.residual, "next_residual": self.next_residual, "positions": _buffer(positions)}
+        return self._constants | own
 
 
 class TowerRunner:
@@ -33,66 +52,100 @@ class TowerRunner:
             self._compiled = self._compiled or self._load()
             return self._compiled
 
-    def encode(self, tiles: Tiles) -> Generator[None, None, Array]:
+    def encode(self, tiles: Tiles) -> Calls[Array]:
         """Returns an image's rows. It yields after each call of the module, so that steps can run in between."""
         rows = []
         for pixels in tiles.pixels:
             rows.append((yield from self._encode_tile(pixels)))
         return np.concatenate(rows)
 
-    def _encode_tile(self, pixels: Array) -> Generator[None, None, Array]:
-        tower, compiled = self._tower, self.load()
-        patches, places = self._patches(pixels)
+    def _encode_tile(self, pixels: Array) -> Calls[Array]:
+        tower, (patches, places) = self._tower, self._patches(pixels)
         count, grid = len(places), (pixels.shape[0] // tower.patch_size, pixels.shape[1] // tower.patch_size)
-        format = tower.layer.cache.page_format("f16", compiled.target)
-        pages = reserve((1, blocks_for(count), tower.layer.num_heads, format.size), np.uint16, huge_pages=True)
-        cache: Arguments = {"pages": Buffer(pages), "cache_type": format.type_code}
-        cache["block_tables"] = _buffer(np.arange(blocks_for(count))[None])
-
-        def call(name: str, arguments: Arguments) -> None:
-            self._execution.workers.call(compiled.module, name, *compiled.in_order(name, arguments))
-
-        def call_and_swap(name: str, chunk: Arguments, **others: Buffer) -> None:
-            call(name, chunk | others)
-            chunk["residual"], chunk["next_residual"] = chunk["next_residual"], chunk["residual"]
-
-        chunks: list[tuple[Array, Arguments]] = []
-        for own in np.split(np.arange(count), range(size := self._chunk_size(count, compiled), count, size)):
-            chunk = cache | {"places": _buffer(places[own]), "sequences": _buffer(np.zeros_like(own))}
-            chunk |= {
-                name: Buffer(empty((len(own), tower.hidden_size), np.float32)) for name in ("residual", "next_residual")
-            }
-            inputs = {"patches": _buffer(self._normalized(patches[own]))}
+        cache, size, order = self._cache(count), self._chunk_size(count), np.arange(count)
+        chunks = []
+        for own in _split(order, size):
+            chunks.append(chunk := _Chunk(own, places[own], empty((len(own), tower.hidden_size), np.float32)))
+            inputs: Arguments = {"patches": _buffer(self._normalized(patches[own]))}
             if tower.position_table:
                 inputs["table_rows"], inputs["table_weights"] = map(
                     _buffer, tower.position_table.look_up(places[own], grid)
                 )
-            call_and_swap("embed_patches", chunk, **inputs)
-            chunks.append((own, chunk))
+            self._call("embed_patches", inputs | {"next_residual": chunk.residual})
             yield
+
+        def in_order(wanted: Array) -> list[_Chunk]:
+            """Returns the chunks with the patches of these indices, in this order."""
+            if np.array_equal(wanted, order):
+                return chunks
+            residual = np.concatenate([chunk.residual.array for chunk in chunks])[np.argsort(order)]
+            return [_Chunk(own, places[wanted[own]], residual[wanted[own]]) for own in _split(np.arange(count), size)]
 
         # The layer that each projector reads, in the order of their columns.
         sources = dict(zip(tower.projectors, (tower.num_layers - 1, *tower.deepstack_layers), strict=True))
-        results: dict[str, list[Array]] = {prefix: [] for prefix in sources}
+        results, by_rows = {}, order
+        by_columns = order.reshape(grid[0] // tower.merge_size, -1, tower.merge_size**2).swapaxes(0, 1).reshape(-1)
         for layer in range(tower.num_layers):
-            for own, chunk in chunks:
-                call(f"store_{layer}", chunk | {"positions": _buffer(own)})
+            wanted = by_columns if (window := tower.window(layer)) and window.by_columns else by_rows
+            chunks, order = in_order(wanted), wanted
+            yield from self._layer(layer, chunks, cache, count)
+            for prefix in (prefix for prefix, source in sources.items() if source == layer):
+                results[prefix] = yield from self._project(prefix, [each.residual for each in in_order(by_rows)], grid)
+        rows = np.hstack([results[prefix] for prefix in sources])
+        return self._with_marker_rows(rows, math.ceil(len(pixels) / tower.unit)) if tower.has_marker_rows else rows
+
+    def _layer(self, layer: int, chunks: list[_Chunk], cache: Arguments, count: int) -> Calls[None]:
+        for chunk in chunks:
+            self._call(f"store_{layer}", cache | chunk.arguments(chunk.positions))
+            yield
+        for chunk in chunks:
+            # Without a window, each patch attends as the last one would, and so sees all.
+            positions = chunk.positions if self._tower.window(layer) else np.full_like(chunk.positions, count - 1)
+            lookahead = {"lookahead": _buffer(count - 1 - positions)}
+            self._call(f"compute_{layer}", cache | chunk.arguments(positions) | lookahead)
+            yield
+            chunk.residual, chunk.next_residual = chunk.next_residual, chunk.residual
+
+    def _project(self, prefix: str, chunks: Iterable[Buffer], grid: tuple[int, ...]) -> Calls[Array]:
+        for name, stages, _, width in self._tower.sections(prefix):
+            if isinstance(stages[0], Unfold):
+                rows = np.concatenate([chunk.array for chunk in chunks])
+                grid = (kernels := stages[0].gather(rows.reshape(*grid, -1))).shape[:2]
+                chunks = _in_chunks(kernels)
+            results, merged = [], math.prod(stage.merged_rows for stage in stages)
+            for chunk in chunks:
+                results.append(result := Buffer(empty((len(chunk.array) // merged, width), np.float32)))
+                self._call(name, {"residual": chunk, "image_rows": result})
                 yield
-            for own, chunk in chunks:
-                call_and_swap(
-                    f"compute_{layer}", chunk, positions=_buffer(np.full_like(own, count - 1))
-                )  # All see all.
-                yield
-                for prefix in (prefix for prefix, source in sources.items() if source == layer):
-                    results[prefix].append(empty((len(own) // tower.merge_size**2, self._output_size), np.float32))
-                    call(f"{prefix}merge_patches", chunk | {"image_rows": Buffer(results[prefix][-1])})
-                    yield
-        return np.hstack([np.concatenate(parts) for parts in results.values()])
+            chunks = results
+        return np.concatenate([chunk.array for chunk in chunks])
+
+    def _with_marker_rows(self, rows: Array, height: int) -> Array:
+        """Puts the learned rows before the image, after each of its `height` lines of tokens, and after the image."""
+        learned = empty((len(LEARNED_MARKERS), self._output_size), np.float32)
+        self._call("marker_rows", {"positions": _buffer(np.arange(len(learned))), "image_rows": Buffer(learned)})
+        begin, row_end, end = learned
+        return np.vstack([begin, *(part for line in np.split(rows, height) for part in (line, row_end)), end])
+
+    def _call(self, name: str, arguments: Arguments) -> None:
+        compiled = self.load()
+        self._execution.workers.call(compiled.module, name, *compiled.in_order(name, arguments))
+
+    def _cache(self, count: int) -> Arguments:
+        """Allocates the keys and values of so many patches, which each layer uses in turn."""
+        shape, blocks = self._tower.layer.cache, blocks_for(count)
+        format = shape.page_format("f16", self.load().target)
+        pages = reserve((1, blocks, shape.kv_heads, format.size), np.uint16, huge_pages=True)
+        return {
+            "pages": Buffer(pages),
+            "cache_type": format.type_code,
+            "block_tables": _buffer(np.arange(blocks)[None]),
+        }
 
     def _patches(self, pixels: Array) -> tuple[Array, Array]:
         """Returns each patch as [channel, y, x], and its row and column, in the tower's order."""
         size, merge = self._tower.patch_size, self._tower.merge_size
-        rows, columns = (side // self._tower.unit for side in pixels.shape[:2])
+        rows, columns = (side // (size * merge) for side in pixels.shape[:2])
         patches = pixels.reshape(rows, merge, size, columns, merge, size, -1).transpose(0, 3, 1, 4, 6, 2, 5)
         places = np.indices((rows * merge, columns * merge)).reshape(2, rows, merge, columns, merge)
         return patches.reshape(-1, 3, size**2), places.transpose(1, 3, 2, 4, 0).reshape(-1, 2)
@@ -101,11 +154,23 @@ class TowerRunner:
         mean, std = (np.array(each, np.float32)[:, None] for each in (self._tower.image_mean, self._tower.image_std))
         return np.asarray((patches / np.float32(255) - mean) / std).reshape(len(patches), -1)
 
-    def _chunk_size(self, count: int, compiled: ModelModule) -> int:
+    def _chunk_size(self, count: int) -> int:
         """Divides the patches evenly, in whole squares."""
-        most = _CHUNK_PATCHES if compiled.target.tuned else max(1, _MAX_SCORES // (count * self._tower.layer.num_heads))
+        most = (
+            _CHUNK_PATCHES if self.load().target.tuned else max(1, _MAX_SCORES // (count * self._tower.layer.num_heads))
+        )
         square = self._tower.merge_size**2
         return -(-count // (square * -(-count // most))) * square
+
+
+def _split(indices: Array, size: int) -> list[Array]:
+    return np.split(indices, range(size, len(indices), size))
+
+
+def _in_chunks(kernels: Array) -> Iterator[Buffer]:
+    """Copies the view that an `Unfold` gives, a few rows at a time."""
+    for own in _split(np.arange(math.prod(grid := kernels.shape[:2])), _CHUNK_PATCHES):
+        yield _buffer(kernels[np.unravel_index(own, grid)].reshape(len(own), -1))
 
 
 def _buffer(values: Array) -> Buffer:

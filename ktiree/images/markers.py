@@ -1,5 +1,6 @@
 """The special tokens that stand for an image in a prompt. Bundles store these classes by name and field."""
 
+import math
 from dataclasses import dataclass
 
 from ktiree.images.resizing import Tiles
@@ -22,7 +23,7 @@ class ImageMarkers:
 
     def spell(self, tiles: Tiles, unit: int) -> str:
         """Returns the text that replaces the template's placeholder."""
-        rows, columns = (side // unit for side in tiles.pixels[0].shape[:2])
+        rows, columns = (math.ceil(side / unit) for side in tiles.pixels[0].shape[:2])
         return self.begin + self.row_break.join([self.placeholder * columns] * rows) + self.end
 
 
@@ -38,3 +39,14 @@ class TileMarkers(ImageMarkers):
             if column + 1 == tiles.per_row:
                 text += "\n"
         return (text and f"{text}\n") + f"{self.begin}<global-img>{tile}{self.end}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class WindowMarkers(ImageMarkers):
+    """Step's: each tile has markers of its own, and `begin` and `end` are around the whole image that follows them."""
+
+    def spell(self, tiles: Tiles, unit: int) -> str:
+        *parts, whole = (self.placeholder * (len(pixels) // unit) ** 2 for pixels in tiles.pixels)
+        rows = (parts[at : at + tiles.per_row] for at in range(0, len(parts), tiles.per_row or 1))
+        text = self.row_break.join("".join(f"<patch_start>{part}<patch_end>" for part in row) for row in rows)
+        return text + self.begin + whole + self.end

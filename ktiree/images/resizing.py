@@ -1,4 +1,4 @@
-"""The ways in which families fit an image to their tower. Each gives the pixels that transformers' processor does.
+"""The ways in which families fit an image to their tower. Each gives the pixels that its makers' processor does.
 
 A `unit` is the side of the square of pixels that becomes one token. Bundles store these classes by name and field.
 """
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 MAX_IMAGE_TOKENS = 4096  # The tower's time grows with their square, so a larger image is scaled down.
 Resample = Literal[0, 1, 2, 3, 4, 5]  # Pillow's filters, by number.
 LANCZOS: Resample = 1
+BILINEAR: Resample = 2
 BICUBIC: Resample = 3
 
 
@@ -160,6 +161,68 @@ class CutIntoTiles(Resize):
             return Tiles([whole])
         rows, per_row = np.split(np.asarray(image), image.height // size), image.width // size
         return Tiles([*(tile for row in rows for tile in np.split(row, per_row, axis=1)), whole], per_row)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CutIntoWindows(Resize):
+    """Step's: cuts a large or a long image into square windows, each a tile, and adds the whole image as one more."""
+
+    longest_edge: int
+    tile_size: int
+    whole_tile_size: int
+
+    def tiles(self, image: "Image", unit: int) -> Tiles:
+        if min(image.size) < 32 and max(image.size) > 4 * min(image.size):
+            image = image.crop((0, 0, max(image.size), max(image.size)))  # This pads it with black.
+        scale = min(1, self.longest_edge / max(image.size))
+        sides = [max(1, int(side * scale)) for side in (image.height, image.width)]
+        whole = np.asarray(self._resized(self._resized(image, *sides), self.whole_tile_size, self.whole_tile_size))
+        if not (window := self._window(min(sides), max(sides))):
+            return Tiles([whole])
+        # Only a very narrow image has more, and is squeezed.
+        most = max(1, (MAX_IMAGE_TOKENS * unit**2 - self.whole_tile_size**2) // self.tile_size**2)
+        counts = [min(side // window + (side % window > 0.2 * window), most) if side >= window else 1 for side in sides]
+        height, width = (window if side >= window else side for side in sides)
+        image = self._resized(image, counts[0] * height, counts[1] * width)
+        boxes = (
+            (x, y, x + width, y + height) for y in range(0, image.height, height) for x in range(0, image.width, width)
+        )
+        tiles = (np.asarray(self._resized(image.crop(box), self.tile_size, self.tile_size)) for box in boxes)
+        return Tiles([*tiles, whole], counts[1])
+
+    def _window(self, shorter: int, longer: int) -> int:
+        """Returns the side of a window, or 0 if the whole image shows enough."""
+        if longer <= self.whole_tile_size:
+            return shorter if longer > 1.5 * shorter else 0
+        return min(shorter, self.tile_size) if longer > 4 * shorter else self.tile_size
+
+
+@dataclass(frozen=True, kw_only=True)
+class CentreOnGrey(Resize):
+    """DeepSeek-V4.1's: fits the image into a canvas of whole patches. `max_tokens` counts its markers too."""
+
+    patch_size: int
+    min_pixels: int
+    max_tokens: int
+
+    def tiles(self, image: "Image", unit: int) -> Tiles:
+        from PIL import Image, ImageOps
+
+        height, width = self._canvas(image.height, image.width, unit)
+        return Tiles([np.asarray(ImageOps.pad(image, (width, height), Image.Resampling(self.resample), (127,) * 3))])
+
+    def _canvas(self, height: int, width: int, unit: int) -> tuple[int, int]:
+        most, patch = min(self.max_tokens, MAX_IMAGE_TOKENS) - 2, self.patch_size  # Two tokens begin and end it.
+        if (growth := math.sqrt(min(self.min_pixels, MAX_IMAGE_TOKENS * unit**2) / (height * width))) > 1:
+            height, width = int(height * growth), int(width * growth)
+        if math.ceil(height / unit) * (math.ceil(width / unit) + 1) <= most:  # One more token ends each row.
+            return _rounded_up(height, patch), _rounded_up(width, patch)
+        columns = math.sqrt(most / (height / width) + 0.25) - 0.5  # Solves rows * (columns + 1) = most.
+        rows = columns * (height / width)
+        if min(rows, columns) < 1:
+            return (most // 2 * unit, unit) if columns < 1 else (unit, (most - 1) * unit)
+        scale = min(math.floor(columns) * unit / width, math.floor(rows) * unit / height)
+        return max(1, math.floor(height * scale / patch)) * patch, max(1, math.floor(width * scale / patch)) * patch
 
 
 def _rounded_up(size: int, unit: int) -> int:

@@ -35,6 +35,7 @@ ARGUMENTS = {
     "image_places": Argument("i64", ("image_tokens",)),
     "rope_positions": Argument("i64", ("tokens", "rope_axes")),
     "lookahead": Argument("i64", ("tokens",)),
+    "is_image": Argument("i64", ("tokens",)),
     # What a draft head reads and writes
     "hidden_states": Argument("f32", ("tokens", "draft_width")),
     "next_hidden_states": Argument("f32", ("tokens", "draft_width")),

@@ -119,11 +119,17 @@ class LayerCache:
         return rows
 
     def attend_with_lse(
-        self, queries: Value, scale: float, selected: Selected | None = None, *, padding: int = 0
+        self,
+        queries: Value,
+        scale: float,
+        selected: Selected | None = None,
+        *,
+        sinks: Value | None = None,
+        padding: int = 0,
     ) -> list[Value]:
         """Returns the heads and their log-sum-exp. The last `padding` channels of queries and values must be zero."""
         operands = self._attending(scale, selected) | {"padding": padding}
-        return self._b.call("attention", queries, **operands, sinks=self._b.unused(), has_sinks=False)
+        return self._b.call("attention", queries, **operands, sinks=sinks or self._b.unused(), has_sinks=bool(sinks))
 
     def _attending(self, scale: float, selected: Selection | None) -> Operands:
         """Returns the operands of attention to all pages, or in a cache with a `pool_size`, to the `selected` rows."""

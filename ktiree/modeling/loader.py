@@ -40,7 +40,6 @@ class TensorMap:
         norms_add_one: A norm multiplies by 1 plus its tensor.
         has_log_decay: A recurrent layer's decay rates are stored as `A_log`, the logarithm of their negatives.
         qkv_by_rank: A fused FP8 projection holds the queries, keys and values of each tensor-parallel rank in turn.
-        unused: The ends of the names of tensors that text has no use for.
         channel_order: For a vision tower, the channels of a query or key head in the order of its `AxialRope`.
         patch_frames: The frames of a video that a tower's patch embedding takes.
         patch_channels_last: That embedding takes each pixel's colours together.
@@ -53,7 +52,6 @@ class TensorMap:
     norms_add_one: bool = False
     has_log_decay: bool = True
     qkv_by_rank: bool = False
-    unused: tuple[str, ...] = ()
     channel_order: tuple[int, ...] = ()
     patch_frames: int = 1
     patch_channels_last: bool = False

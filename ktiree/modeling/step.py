@@ -73,6 +73,21 @@ class Step:
             return Residual(self._place_image_rows(self._b.add(residual), column))
         return residual
 
+    def is_image(self) -> Value | None:
+        """Returns 1 for each current row that belongs to an image and 0 for the others, or None without a tower."""
+        if not self._images:
+            return None
+        b, flags = self._b, self._b.read("is_image")
+        return b.apply("pick_integers", flags, b.read("logits_indices")) if self._has_dropped_rows else flags
+
+    def zero_for_images(self, x: Value) -> Value:
+        """Clears the rows of the images' tokens."""
+        if not self._images:
+            return x
+        b, places = self._b, self._b.read("image_places")
+        zeros = b.apply("filled", b.size(places, 0), b.size(x, 1), 0.0)
+        return b.convert(b.apply("place_rows", x, zeros, places, 0, False), x.type)
+
     def _place_image_rows(self, x: Value, column: int) -> Value:
         b = self._b
         return b.convert(

@@ -33,8 +33,8 @@ class MoE(Submittable):
 
     Args:
         gate: None for experts that apply their activation to up alone.
-        activation: "silu", "gelu", "gelu_tanh", "relu2", "swiglu_oai", "swiglu_step", or an elementwise `Operator` of
-            gate and up, which is then fused into the matmuls.
+        activation: "silu", "gelu", "gelu_tanh", "quick_gelu", "relu2", "swiglu_oai", "swiglu_step", or an elementwise
+            `Operator` of gate and up, which is then fused into the matmuls.
         swiglu_limit: If positive, the gate is clamped from above, and up on both sides.
         swiglu_alpha: The slope of the sigmoid in "swiglu_oai".
         gate_bias: [E, I], like `up_bias`. `down_bias` [E, H] is added before the routing weight is applied.

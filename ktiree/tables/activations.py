@@ -17,6 +17,7 @@ FUNCTIONS = {
     "relu2": (),
     "swiglu_oai": ("limit", "alpha"),
     "swiglu_step": ("limit",),
+    "quick_gelu": (),
 }
 BUILT_IN = tuple(name for name in FUNCTIONS if name != "custom")
 NAMES = tuple(name for name in BUILT_IN if name != "limited_silu")  # Users write "silu" with a limit.

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 
+import llama_cpp_towers
 import pytest
 import tiny_configs
 import tiny_models
@@ -56,11 +57,16 @@ def test_a_false_manifest_is_refused_before_the_download(bundle, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("family", "sees"), [*((each, False) for each in tiny_configs.CONFIGS), *((each, True) for each in TOWERS)]
+    ("family", "save"),
+    [
+        *((each, tiny_models.save) for each in tiny_configs.CONFIGS),
+        *((each, lambda name, folder: tiny_towers.save(TOWERS[name], folder)) for each in TOWERS),
+        *((each, llama_cpp_towers.save) for each in llama_cpp_towers.PICTURES),
+    ],
 )
-def test_true_descriptions_pass(family, sees, tmp_path):
-    folder = tiny_towers.save(TOWERS[family], tmp_path) if sees else tiny_models.save(family, tmp_path)
-    contents = find_source(folder, "f16", execution_of(None)).contents
+@pytest.mark.filterwarnings("error:the model will take no images")
+def test_true_descriptions_pass(family, save, tmp_path):
+    contents = find_source(save(family, tmp_path), "f16", execution_of(None)).contents
     check_contents(
         dataclasses.replace(contents, model=ModelSpec.from_json(json.loads(json.dumps(contents.model.to_json()))))
     )

@@ -16,9 +16,10 @@ from ktiree.checkpoints.safetensors.vocabulary import read_vocabulary
 
 pytestmark = pytest.mark.exhaustive
 
-# No mmproj file gives the size of Gemma's images, or of Qwen's and MiniMax's unless it is edited.
+# No mmproj file gives the size of Gemma's images and Step's tiles, or of Qwen's and MiniMax's unless it is edited.
 TOWERS = tiny_towers.TOWERS | {
-    "gemma4": tiny_towers.TOWERS["gemma4"]._replace(image_processor=transformers.Gemma4ImageProcessorPil(patch_size=4))
+    "gemma4": tiny_towers.TOWERS["gemma4"]._replace(image_processor=transformers.Gemma4ImageProcessorPil(patch_size=4)),
+    "step3p5": tiny_towers.TOWERS["step3p5"]._replace(image_processor=tiny_towers.StepImageProcessor(patch_size=144)),
 }
 # The keys of the published configs that the converter reads, and transformers does not write.
 PUBLISHED = {

@@ -27,7 +27,9 @@ def saved(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", TOWERS)
-@pytest.mark.exhaustive(when=lambda name: name in ("qwen3_vl_moe", "qwen4_exp", "glm5_next", "minimax_m3_vl"))
+@pytest.mark.exhaustive(
+    when=lambda name: name in ("qwen3_vl_moe", "qwen4_exp", "glm5_next", "minimax_m3_vl", "step3p5")
+)
 @pytest.mark.filterwarnings("error::UserWarning:ktiree")
 def test_two_images_by_prefill_and_decoding_in_any_chunks(saved, name, monkeypatch):
     logits = assert_matches_transformers(model := ktiree.load(saved(name)), TOWERS[name], saved(name))
@@ -76,9 +78,11 @@ def test_pixels_at_any_size(saved, name, width, height):
         find_tower(find_checkpoint(saved(name), progress=False)).description.tower,
         tiny_towers.picture(width, height),
     )
-    (pixels,) = tower.resize.tiles(image, tower.unit).pixels
+    tiles = tower.resize.tiles(image, tower.unit).pixels
     inputs = TOWERS[name].image_processor([image], return_tensors="pt")
-    expected, found = inputs["pixel_values"].numpy(), pixels / 255
+    expected, found = inputs["pixel_values"].numpy(), np.concatenate([each.reshape(-1, 3) for each in tiles]) / 255
+    if "pixel_values_local" in inputs:  # Step's tiles.
+        expected = np.append(expected, inputs["pixel_values_local"])
     if "image_position_ids" in inputs:  # Gemma's are padded, and not normalized.
         expected = expected[inputs["image_position_ids"][..., 0] >= 0]
     else:
@@ -88,7 +92,7 @@ def test_pixels_at_any_size(saved, name, width, height):
 
 
 def test_every_tower_has_a_test():
-    tested = {tower.config.model_type for tower in TOWERS.values()} | {"idefics3"}
+    tested = {tower.config.model_type for tower in TOWERS.values()} | {"idefics3", "mimo_v2", "deepseek_v41"}
     assert [each.model_types for each in families.towers() if tested.isdisjoint(each.model_types)] == []
 
 

@@ -194,8 +194,8 @@ def gpu_buffers(folder, expert, ranks):
 
 
 def load(path):
-    """Sorted by name. The library's own order changes from call to call, and tests derive seeds from the order."""
-    return dict(sorted(safetensors.torch.load(path.read_bytes()).items()))
+    """Returns copies, sorted by name. Tests derive seeds from the order, which is random with safetensors' `load`."""
+    return {name: tensor.clone() for name, tensor in sorted(safetensors.torch.load_file(path).items())}
 
 
 def save(tensors, path):

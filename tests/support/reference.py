@@ -54,6 +54,7 @@ ACTIVATIONS = {
     "silu": lambda g, u: g * sigmoid(g) * u,
     "gelu": lambda g, u: g * (1 + np.vectorize(math.erf)(g / 2**0.5)) / 2 * u,
     "gelu_tanh": lambda g, u: g * (1 + np.tanh((2 / np.pi) ** 0.5 * (g + 0.044715 * g**3))) / 2 * u,
+    "quick_gelu": lambda g, u: g * sigmoid(1.702 * g) * u,
     "relu2": lambda g, u: np.maximum(g, 0) ** 2 * u,
     "swiglu_oai": lambda g, u: np.minimum(g, 1.5) * sigmoid(1.3 * np.minimum(g, 1.5)) * (np.clip(u, -1.5, 1.5) + 1),
     "swiglu_step": lambda g, u: np.minimum(g * sigmoid(g), 1.5) * np.clip(u, -1.5, 1.5),

@@ -19,7 +19,7 @@ import tiny_models
 import torch
 import transformers
 from near_ties import closest_reference
-from PIL import Image
+from PIL import Image, ImageOps
 from reference import assert_rows_close
 from tiny_models import BOUND
 from tokenizers import Tokenizer
@@ -74,6 +74,40 @@ class KimiImageProcessor(NamedTuple):
             patches.append(torch.tensor(pixels).unfold(0, size, size).unfold(1, size, size).flatten(0, 1))
             grids.append([1, outer[0] // size, outer[1] // size])
         return {"pixel_values": torch.cat(patches).float(), "image_grid_thw": torch.tensor(grids)}
+
+
+class StepImageProcessor(NamedTuple):
+    """transformers' plan of tiles, carried out by Pillow."""
+
+    patch_size: int = 48
+    side: int = 64
+    max_image_size: int = 300
+
+    def to_dict(self):
+        return self._asdict() | NORMALIZED | {"size": {"height": self.side, "width": self.side}}
+
+    def __call__(self, images, **_):
+        file = "step3p7/image_processing_step3p7.py"
+        planner = SimpleNamespace(_is_extreme_aspect=in_transformers(file, "_is_extreme_aspect"), **self._asdict())
+        wholes, tiles, counts, newlines = [], [], [], []
+        for image in images:
+            plan = in_transformers(file, "_plan_patches")(planner, *image.size, self.side, self.patch_size)
+            shrunk, stretched, window, columns, rows, is_padded = plan
+            if is_padded:
+                image = ImageOps.pad(image, (max(image.size),) * 2, centering=(0, 0))
+            wholes.append(self._normalized(image.resize(shrunk, Image.BILINEAR), self.side))
+            pixels = np.asarray(image.resize(stretched, Image.BILINEAR))
+            for row, column in np.ndindex(rows, columns):
+                part = pixels[row * window :, column * window :][:window, :window]
+                tiles.append(self._normalized(Image.fromarray(part), self.patch_size))
+            counts.append(rows * columns)
+            newlines.append([column == columns - 1 and row < rows - 1 for row, column in np.ndindex(rows, columns)])
+        inputs = {"pixel_values": torch.stack(wholes), "num_local_patches": counts, "patch_newline_masks": newlines}
+        return inputs | ({"pixel_values_local": torch.stack(tiles)} if tiles else {})
+
+    def _normalized(self, image, side):
+        pixels = np.asarray(image.resize((side, side), Image.BILINEAR)) / 255
+        return torch.tensor((pixels - NORMALIZED["image_mean"]) / NORMALIZED["image_std"]).permute(2, 0, 1).float()
 
 
 def text_of(family, **changes):
@@ -168,6 +202,17 @@ TOWERS = {
         transformers.Glm5NextImageProcessorPil(patch_size=6, min_image_tokens=16, max_image_tokens=60, **NORMALIZED),
         "glm5_next",
     ),
+    "step3p5": Tower(
+        transformers.Step3p7Config(
+            text_config=text_of("step3p5"),
+            vision_config=LAYERS | {"hidden_size": 48, "mlp_ratio": 1.5, "patch_size": 4, "image_size": 64},
+            image_token_id=PLACEHOLDER,
+        ),
+        ["<im_patch>", "<im_start>", "<im_end>", "<patch_start>", "<patch_end>", "<patch_newline>"],
+        "<im_patch>",
+        StepImageProcessor(),
+        "step3p7",
+    ),
 }
 
 
@@ -209,6 +254,10 @@ def _as_moonshot_names_them(tensors):
         tensors[new.replace("model.mm_projector", "mm_projector")] = tensors.pop(name)
 
 
+def template_with(image):
+    return TEMPLATE.replace("IMAGE", "{{ " + json.dumps(image) + " }}")
+
+
 def save(tower, folder, *, seed=0):
     model = tiny_models.random_model(copy.deepcopy(tower.config), seed)
     for key, tensor in model.state_dict().items():
@@ -223,9 +272,8 @@ def save(tower, folder, *, seed=0):
     model.save_pretrained(folder)
     if tower.config.model_type == "kimi_k25":
         published.edit_tensors(folder / "model.safetensors", _as_moonshot_names_them)
-    template = TEMPLATE.replace("IMAGE", "{{ " + json.dumps(tower.in_template) + " }}")
     unused = [f"<unused{index}>" for index in range(PLACEHOLDER + len(tower.markers), VOCABULARY)]
-    tiny_models.save_tokenizer(folder, tower.markers + unused, template)
+    tiny_models.save_tokenizer(folder, tower.markers + unused, template_with(tower.in_template))
     (folder / "preprocessor_config.json").write_text(json.dumps(tower.image_processor.to_dict()))
     return folder
 
@@ -242,6 +290,9 @@ def reference_inputs(tower, folder, messages=CHAT):
     vars(processor).update(boi_token=first, eoi_token=second, image_break_token=first, image_end_token=second)
     vars(processor).update(IMAGE_TOKEN=placeholder, VISION_START_TOKEN=first, VISION_END_TOKEN=second)
     vars(processor).update(patch_size=6, spatial_merge_size=2)
+    if isinstance(sizes := tower.image_processor, StepImageProcessor):
+        whole, tile = (placeholder * (side // 16) ** 2 for side in (sizes.side, sizes.patch_size))
+        vars(processor).update(image_feature_placeholder=whole, patch_feature_placeholder=tile)
     spell = in_transformers(f"{tower.processor}/processing_{tower.processor}.py", "replace_image_token")
     spelt = (spell(processor, inputs, index) for index in range(len(images)))
     for message in messages:

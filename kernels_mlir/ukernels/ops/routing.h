@@ -129,9 +129,12 @@ INLINE void keep_best_groups(float* scores, Size groups, Size size, Size kept, f
   }
 }
 
-// DeepSeek-V3's routing. The bias steers the choice of experts, but not their weights.
-MICROKERNEL(sigmoid_routes, ROUTER, Size groups, Size kept_groups, float scale,
-            SCRATCH float shares[T][round_up(E, 16)], SCRATCH float marks[T][groups], ELEMENTWISE(route_score)) {
+// DeepSeek-V3's routing. The bias steers the choice of experts, but not their weights. With
+// `has_image_bias`, a second one follows it, for the tokens of images.
+MICROKERNEL(sigmoid_routes, ROUTER, Size groups, Size kept_groups, float scale, bool has_image_bias,
+            const int64_t is_image[], SCRATCH float shares[T][round_up(E, 16)], SCRATCH float marks[T][groups],
+            ELEMENTWISE(route_score)) {
+  if (has_image_bias && is_image[row]) bias += E;
   ROLLED for (Size at = 0; at < E; at += 16) {
     const f32x16 share = apply(route_score, add_parts(0, products[row], parts, columns / parts, at));
     store_16(&shares[row][at], share), store_16(&scores[row][at], share + load_16_within(bias + at, E - at, 0));

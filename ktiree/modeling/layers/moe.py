@@ -52,7 +52,7 @@ class MoE(Op):
         shared = self.shared_expert.compute(b, x, "shared_") if self.shared_expert else None
         gates = b.apply("row_gates", x, b.vector("shared_router")) if shared and self.shared_expert_gate else None
         return self._add_experts(
-            b, step, residual._replace(dense=shared, dense_scales=gates), x, self.router.route(b, x)
+            b, step, residual._replace(dense=shared, dense_scales=gates), x, self.router.route(b, step, x)
         )
 
     def _add_experts(self, b: ModelBuilder, step: Step, residual: Residual, x: Value, routes: Routes) -> Residual:
@@ -107,7 +107,7 @@ class ParallelMoE(MoE):
         return "experts_norm"
 
     def forward(self, b: ModelBuilder, step: Step, x: Value, residual: Residual) -> Residual:
-        routes = self.router.route(b, b.rms_norm(residual.value, "router_norm", self.norm))
+        routes = self.router.route(b, step, b.rms_norm(residual.value, "router_norm", self.norm))
         experts = self._add_experts(b, step, Residual(residual.value), x, routes)
         unchanged, zeros = experts.value, b.filled(experts.value, b.hidden_size)
         _, routed = b.add_and_norm(experts._replace(value=zeros), "experts_post_norm", self.norm)
@@ -136,7 +136,7 @@ class LatentMoE(MoE):
         return self.latent_size
 
     def forward(self, b: ModelBuilder, step: Step, x: Value, residual: Residual) -> Residual:
-        shared, routes = self.shared_expert.compute(b, x, "shared_"), self.router.route(b, x)
+        shared, routes = self.shared_expert.compute(b, x, "shared_"), self.router.route(b, step, x)
         latents = b.with_quantized(b.linear(x, "latent_down"), "up")
         with b.resized(self.latent_size):
             total = b.add(self._add_experts(b, step, Residual(b.filled(x, self.latent_size)), latents, routes))

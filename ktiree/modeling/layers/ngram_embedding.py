@@ -18,6 +18,8 @@ from ktiree.weights.matrix import Matrix, concatenate_rows
 from ktiree.weights.pack import plan_import
 from ktiree.weights.packing import padded
 
+_NO_TOKEN = 2**23  # No vocabulary has this id.
+
 
 @dataclass(frozen=True, kw_only=True)
 class NgramEmbedding(Op):
@@ -46,7 +48,9 @@ class NgramEmbedding(Op):
     def forward(self, b: ModelBuilder, step: Step, x: Value, residual: Residual) -> Residual:
         width = x.shape[1] or 0
         hashing = (b.integers(f"ngram_{role}") for role in ("multipliers", "head_sizes", "head_starts"))
-        rows = step.scan("ngram_tokens", "hash_ngrams", b.read("tokens"), *hashing, self.eos_token_id, True)
+        rows = step.scan(
+            "ngram_tokens", "hash_ngrams", b.read("tokens"), *hashing, self.eos_token_id, self.eos_token_id
+        )
         gates, found = _look_up(b, x, rows, self.num_heads, self.head_dim, self.norm)
         values = b.add(Residual(b.filled(x, width), 1.0, gates, found))
         normed = norm_each_stream(b, values, "ngram_value_norm", self.norm)
@@ -103,9 +107,11 @@ class Engram(Op):
         starts = list(itertools.accumulate(self.head_sizes[:-1], initial=self.first_row))
         hashing = (b.constant(each, tensor("i64", len(each))) for each in (self.multipliers, self.head_sizes, starts))
         tokens = b.apply("pick_integers", b.integers("ngram_token_map"), b.read("tokens"))
-        rows = step.scan("ngram_tokens", "hash_ngrams", tokens, *hashing, self.pad_token_id, False)
+        if is_image := step.is_image():  # No n-gram reaches back into an image, and its own tokens look up nothing.
+            tokens = b.apply("with_image_id", tokens, is_image, _NO_TOKEN)
+        rows = step.scan("ngram_tokens", "hash_ngrams", tokens, *hashing, self.pad_token_id, _NO_TOKEN)
         gates, found = _look_up(b, x, rows, len(self.head_sizes), self.head_dim, self.norm)
-        return residual._replace(multiplier=1.0, stream_weights=gates, dense=found)
+        return residual._replace(multiplier=1.0, stream_weights=step.zero_for_images(gates), dense=found)
 
     def load_weights(self, w: WeightLoader) -> None:
         table, end = w.table(NGRAM_TABLE, self.head_dim), self.first_row + sum(self.head_sizes)

@@ -5,11 +5,14 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
+
 from ktiree.modeling.builder import Operand
 from ktiree.modeling.kernels import Kernels
 from ktiree.modeling.loader import WeightLoader
-from ktiree.modeling.mlir import Value
+from ktiree.modeling.mlir import Value, tensor
 from ktiree.modeling.operators import ModelBuilder, Routes
+from ktiree.modeling.step import Step
 from ktiree.tables.layouts import PADDING
 from ktiree.utils.arguments import require
 from ktiree.weights.pack import plan_as
@@ -34,10 +37,10 @@ class Router(abc.ABC):
         """Names the function that turns logits into scores."""
 
     @abc.abstractmethod
-    def _choose(self, b: ModelBuilder, x: Value) -> Routes: ...
+    def _choose(self, b: ModelBuilder, step: Step, x: Value) -> Routes: ...
 
-    def route(self, b: ModelBuilder, x: Value) -> Routes:
-        routes = self._choose(b, x)
+    def route(self, b: ModelBuilder, step: Step, x: Value) -> Routes:
+        routes = self._choose(b, step, x)
         return routes._replace(weights=b.with_shape(routes.weights, None, self.top_k))
 
     def load_weights(self, w: WeightLoader) -> None:
@@ -64,7 +67,7 @@ class SoftmaxRouter(Router):
     bias: bool = False
     per_expert_scale: bool = False  # Each expert has a learned factor for its weight.
 
-    def _choose(self, b: ModelBuilder, x: Value) -> Routes:
+    def _choose(self, b: ModelBuilder, step: Step, x: Value) -> Routes:
         routes = self._fused(b, x, "softmax_routes", b.vector("router_bias") if self.bias else b.unused(), self.bias)
         weights = routes.weights if self.scale == 1 else b.apply("scale_routes", routes.weights, False, self.scale)
         if self.per_expert_scale:
@@ -86,6 +89,7 @@ class SigmoidRouter(Router):
     n_group: int = 1
     topk_group: int = 1
     scoring_func: Literal["sigmoid", "sqrtsoftplus"] = "sigmoid"
+    has_image_bias: bool = False  # The tokens of images have a bias of their own, unless the file lacks it.
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -98,11 +102,19 @@ class SigmoidRouter(Router):
     def add_kernels(self, kernels: Kernels) -> None:
         kernels.route_score = _SCORING_KERNELS[self.scoring_func]
 
-    def _choose(self, b: ModelBuilder, x: Value) -> Routes:
-        return self._fused(b, x, "sigmoid_routes", b.vector("route_bias"), self.n_group, self.topk_group, self.scale)
+    def _choose(self, b: ModelBuilder, step: Step, x: Value) -> Routes:
+        is_image = step.is_image() if self.has_image_bias else None
+        images = bool(is_image), is_image or b.constant([0, 1], tensor("i64", 2))
+        return self._fused(
+            b, x, "sigmoid_routes", b.vector("route_bias"), self.n_group, self.topk_group, self.scale, *images
+        )
 
     def load_weights(self, w: WeightLoader) -> None:
-        w.add_vector("route_bias", self.num_experts)
+        biases = [w.values("route_bias", self.num_experts)]
+        if self.has_image_bias:
+            is_stored = w.stems("image_route_bias")[0] in w.tensors.stored
+            biases.append(w.values("image_route_bias", self.num_experts) if is_stored else biases[0])
+        w.add_values("route_bias", np.stack(biases))
         super().load_weights(w)
 
 
@@ -115,7 +127,7 @@ class HashRouter(Router):
     def add_kernels(self, kernels: Kernels) -> None:
         kernels.route_score = _SCORING_KERNELS[self.scoring_func]
 
-    def _choose(self, b: ModelBuilder, x: Value) -> Routes:
+    def _choose(self, b: ModelBuilder, step: Step, x: Value) -> Routes:
         table = b.read("tokens"), b.integers("route_table"), self.top_k
         ids, scores = b.call("listed_routes", b.linear(x, "router"), *table)
         return Routes(ids, b.apply("scale_routes", scores, self.renormalize, self.scale))

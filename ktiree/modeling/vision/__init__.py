@@ -1,16 +1,27 @@
 """A vision tower, which turns an image into rows that take the place of some tokens' embeddings."""
 
-from ktiree.images.markers import ImageMarkers, TileMarkers
-from ktiree.images.resizing import CutIntoTiles, FillTokens, FitCanvas, RoundWithinArea, ShrinkAndPad, ShrinkToEdge
-from ktiree.modeling.vision.layer import AxialRope, VisionLayer
+from ktiree.images.markers import ImageMarkers, TileMarkers, WindowMarkers
+from ktiree.images.resizing import (
+    CentreOnGrey,
+    CutIntoTiles,
+    CutIntoWindows,
+    FillTokens,
+    FitCanvas,
+    RoundWithinArea,
+    ShrinkAndPad,
+    ShrinkToEdge,
+)
+from ktiree.modeling.vision.layer import AxialRope, PatchWindow, VisionLayer
 from ktiree.modeling.vision.positions import InterpolatedTable, TableForEachAxis
-from ktiree.modeling.vision.stages import Activate, FeedForward, Linear, Merge, Norm, Normalize, Pool
+from ktiree.modeling.vision.stages import Activate, FeedForward, Linear, Merge, Norm, Normalize, Pool, Unfold
 from ktiree.modeling.vision.tower import VisionTower
 
 __all__ = [
     "Activate",
     "AxialRope",
+    "CentreOnGrey",
     "CutIntoTiles",
+    "CutIntoWindows",
     "FeedForward",
     "FillTokens",
     "FitCanvas",
@@ -20,12 +31,15 @@ __all__ = [
     "Merge",
     "Norm",
     "Normalize",
+    "PatchWindow",
     "Pool",
     "RoundWithinArea",
     "ShrinkAndPad",
     "ShrinkToEdge",
     "TableForEachAxis",
     "TileMarkers",
+    "Unfold",
     "VisionLayer",
     "VisionTower",
+    "WindowMarkers",
 ]

@@ -26,10 +26,11 @@ class PositionTable(abc.ABC):
 
 @dataclass(frozen=True, kw_only=True)
 class InterpolatedTable(PositionTable):
-    """A square table that is stretched over the image: bilinearly from corner to corner, or else bicubically."""
+    """A square table that is stretched over the image, bilinearly or bicubically."""
 
     side: int
     is_bicubic: bool = False
+    align_corners: bool = True  # As in torch, but a bicubic table never does.
 
     def read(self, w: WeightLoader) -> Array:
         return w.reshaped("position_table", self.side**2, w.hidden_size)
@@ -41,11 +42,11 @@ class InterpolatedTable(PositionTable):
         return indices.reshape(len(places), -1), weights.reshape(len(places), -1)
 
     def _taps(self, places: Array, count: int) -> tuple[Array, Array]:
-        if self.is_bicubic:
-            centres, offsets = (places + 0.5) * self.side / count - 0.5, np.arange(-1, 3)
+        if self.align_corners and not self.is_bicubic:
+            centres = places * (self.side - 1) / max(count - 1, 1)
         else:
-            centres, offsets = places * (self.side - 1) / max(count - 1, 1), np.arange(2)
-        taps = np.floor(centres)[:, None] + offsets
+            centres = (places + 0.5) * self.side / count - 0.5
+        taps = np.floor(centres)[:, None] + (np.arange(-1, 3) if self.is_bicubic else np.arange(2))
         distance = np.abs(centres[:, None] - taps)
         near = ((_CUBIC + 2) * distance - (_CUBIC + 3)) * distance**2 + 1
         far = _CUBIC * (((distance - 5) * distance + 8) * distance - 4)

@@ -3,12 +3,13 @@
 from ktiree.modeling.layer_cache import LayerCache, Operands
 from ktiree.modeling.mlir import INDEX, Type, Value, tensor
 from ktiree.modeling.operators import ModelBuilder, Residual
+from ktiree.modeling.vision.layer import PatchWindow
 from ktiree.modeling.vision.stages import Stage
-from ktiree.modeling.vision.tower import VisionTower
+from ktiree.modeling.vision.tower import LEARNED_MARKERS, VisionTower
 
 
 def emit_tower(b: ModelBuilder, tower: VisionTower, output_size: int) -> None:
-    """Emits `embed_patches`, `store_N` and `compute_N` for each layer, and `merge_patches` for each projector."""
+    """Emits `embed_patches`, `store_N` and `compute_N` for each layer, and each section of each projector."""
     types = _argument_types(tower, output_size)
 
     b.begin("embed_patches", types)
@@ -21,21 +22,29 @@ def emit_tower(b: ModelBuilder, tower: VisionTower, output_size: int) -> None:
 
     for index in range(tower.num_layers):
         b.begin(f"store_{index}", types)
-        cache = _cache(b, tower)
+        cache = _cache(b, tower, None)
         with b.layer(index):
             tower.layer.store(b, cache, b.read("residual"))
         b.end()
 
         b.begin(f"compute_{index}", types)
-        cache = _cache(b, tower)
+        cache = _cache(b, tower, window := tower.window(index))
         with b.layer(index):
-            x = tower.layer.forward(b, cache, b.read("residual"))
+            x = tower.layer.forward(b, cache, b.read("residual"), window)
         b.write("next_residual", x)
         b.end()
 
-    for prefix, stages in tower.projectors.items():
-        b.begin(f"{prefix}merge_patches", types)
-        b.write("image_rows", _through(b, stages, prefix, b.read("residual")))
+    for prefix in tower.projectors:
+        for name, stages, inputs, outputs in tower.sections(prefix):
+            b.begin(name, {"residual": tensor("f32", None, inputs), "image_rows": tensor("f32", None, outputs)})
+            b.write("image_rows", _through(b, stages, prefix, b.read("residual")))
+            b.end()
+
+    if tower.has_marker_rows:
+        b.begin("marker_rows", types)
+        b.write(
+            "image_rows", b.take_rows(b.vector("marker_rows", len(LEARNED_MARKERS), output_size), b.read("positions"))
+        )
         b.end()
 
 
@@ -48,18 +57,20 @@ def _argument_types(tower: VisionTower, output_size: int) -> dict[str, Type]:
         "places": tensor("i64", None, 2),
         "sequences": tensor("i64", None),
         "positions": tensor("i64", None),
+        "lookahead": tensor("i64", None),
         "block_tables": tensor("i64", None, None),
-        "pages": tensor("i16", 1, None, tower.layer.num_heads, None),
+        "pages": tensor("i16", 1, None, tower.layer.kv_heads, None),
         "cache_type": INDEX,
         "next_residual": tensor("f32", None, tower.hidden_size),
         "image_rows": tensor("f32", None, output_size),
     }
 
 
-def _cache(b: ModelBuilder, tower: VisionTower) -> LayerCache:
+def _cache(b: ModelBuilder, tower: VisionTower, window: PatchWindow | None) -> LayerCache:
     addressing: Operands = {"layer": 0, "tables": b.read("block_tables"), "bits": b.read("cache_type")}
     addressing |= {name: b.read(name) for name in ("sequences", "positions")}
-    return LayerCache(b, tower.layer.cache, 0, addressing, b.apply("worker_count"), sparse=False)
+    shape, ahead = tower.layer.cache._replace(window=window.radius + 1 if window else 0), window.radius if window else 0
+    return LayerCache(b, shape, 0, addressing, b.apply("worker_count"), sparse=False, max_lookahead=ahead)
 
 
 def _through(b: ModelBuilder, stages: tuple[Stage, ...], prefix: str, x: Value) -> Value:

@@ -1,17 +1,21 @@
 """The small steps before and after a tower's layers. A family lists them to describe its projector."""
 
 import abc
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from ktiree.modeling.kernels import Kernels
 from ktiree.modeling.layers import MLP
 from ktiree.modeling.loader import WeightLoader
 from ktiree.modeling.mlir import Value
 from ktiree.modeling.operators import ModelBuilder, Residual, RMSNorm
+from ktiree.runtime.buffers import Array
 from ktiree.tables.activations import Activation
+from ktiree.utils.arguments import require
 
 NormRole = Literal["embedding_norm", "final_norm", "projector_norm"]
 LinearRole = Literal["merger", "projector_up", "projector_down", "merged_up", "merged_down"]
@@ -39,8 +43,10 @@ class Norm:
 class Stage(abc.ABC):
     """Subclasses are frozen dataclasses. A `prefix` goes before the roles of their weights."""
 
-    def load_weights(self, w: WeightLoader, prefix: str, width: int) -> int:
-        """Loads its weights for rows of this width, and returns the width of its result."""
+    def load_weights(self, w: WeightLoader, prefix: str, width: int) -> None:  # noqa: B027 (some have none)
+        """Loads its weights for rows of this width."""
+
+    def output_width(self, width: int) -> int:
         return width
 
     @abc.abstractmethod
@@ -61,12 +67,11 @@ class Normalize(Stage):
     norm: Norm
     has_weight: bool = True
 
-    def load_weights(self, w: WeightLoader, prefix: str, width: int) -> int:
+    def load_weights(self, w: WeightLoader, prefix: str, width: int) -> None:
         if self.has_weight:
             self.norm.load_weights(w, prefix + self.role, width)
         else:
             w.add_values(prefix + self.role, np.ones(width))
-        return width
 
     def apply(self, b: ModelBuilder, prefix: str, x: Value) -> Value:
         return self.norm.apply(b, Residual(x), prefix + self.role)[1]
@@ -78,9 +83,11 @@ class Linear(Stage):
     outputs: int
     bias: bool = True
 
-    def load_weights(self, w: WeightLoader, prefix: str, width: int) -> int:
+    def load_weights(self, w: WeightLoader, prefix: str, width: int) -> None:
         w.flatten(prefix + self.role)
         w.add_linear(prefix + self.role, self.outputs, width, bias=self.bias)
+
+    def output_width(self, width: int) -> int:
         return self.outputs
 
     def apply(self, b: ModelBuilder, prefix: str, x: Value) -> Value:
@@ -105,9 +112,8 @@ class FeedForward(Stage):
 
     mlp: MLP
 
-    def load_weights(self, w: WeightLoader, prefix: str, width: int) -> int:
+    def load_weights(self, w: WeightLoader, prefix: str, width: int) -> None:
         self.mlp.load_weights(w, f"{prefix}projector_", width)
-        return width
 
     def add_kernels(self, kernels: Kernels) -> None:
         self.mlp.add_kernels(kernels)
@@ -128,7 +134,7 @@ class Merge(Stage):
     def merged_rows(self) -> int:
         return self.count
 
-    def load_weights(self, w: WeightLoader, prefix: str, width: int) -> int:
+    def output_width(self, width: int) -> int:
         return self.count * width
 
     def apply(self, b: ModelBuilder, prefix: str, x: Value) -> Value:
@@ -137,6 +143,32 @@ class Merge(Stage):
             return joined
         swapped = b.apply("swap_inner_axes", b.heads(joined, self.count).values)
         return b.convert(b.apply("join_heads", swapped), joined.type)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Unfold(Stage):
+    """Joins the rows under each place of a square kernel, channel first. With a `Linear`, it makes a convolution.
+
+    Kernels may overlap, and so need rows of other chunks. The runner therefore does this between two calls.
+    """
+
+    size: int
+    stride: int
+    padding: int = 0  # Of zeros, above and on the left. The other two sides get as many as the last kernels need.
+
+    def __post_init__(self) -> None:
+        require(min(self.size, self.stride) > 0 and self.padding < self.size <= 64, "the tower's kernel is invalid")
+
+    def output_width(self, width: int) -> int:
+        return self.size**2 * width
+
+    def apply(self, b: ModelBuilder, prefix: str, x: Value) -> Value:
+        return x
+
+    def gather(self, grid: Array) -> Array:
+        """Turns [rows, columns, channels] into a view [fewer rows, fewer columns, channels, size, size]."""
+        padded = np.pad(grid, [(self.padding, self.size - 1 - self.padding)] * 2 + [(0, 0)])
+        return sliding_window_view(padded, (self.size, self.size), (0, 1))[:: self.stride, :: self.stride]
 
 
 @dataclass(frozen=True)
@@ -150,14 +182,35 @@ class Pool(Stage):
     def merged_rows(self) -> int:
         return self.count
 
-    def load_weights(self, w: WeightLoader, prefix: str, width: int) -> int:
+    def load_weights(self, w: WeightLoader, prefix: str, width: int) -> None:
         scale = w.values("pool_scale", width) if self.standardize else np.ones(width)
         bias = w.values("pool_shift", width) if self.standardize else np.zeros(width)
         w.add_values(f"{prefix}pool_scale", scale * width**0.5 / self.count)
         w.add_values(f"{prefix}pool_shift", -bias * scale)
-        return width
 
     def apply(self, b: ModelBuilder, prefix: str, x: Value) -> Value:
         sums = b.apply("sum_heads", b.heads(Merge(self.count).apply(b, prefix, x), self.count).values)
         scaled = b.apply("scale_columns", sums, b.vector(f"{prefix}pool_scale"))
         return b.convert(b.apply("add_bias", scaled, b.vector(f"{prefix}pool_shift")), x.type)
+
+
+class Section(NamedTuple):
+    """The stages of a projector that one entry point computes. Only the first can be an `Unfold`."""
+
+    entry_point: str
+    stages: tuple[Stage, ...]
+    input_width: int  # After that `Unfold`.
+    output_width: int
+
+
+def split_into_sections(stages: Sequence[Stage], name: str, width: int) -> list[Section]:
+    """Cuts a projector before each `Unfold`. It takes rows of this `width`."""
+    sections: list[Section] = []
+    for stage in stages:
+        before, width = width, stage.output_width(width)
+        if isinstance(stage, Unfold):
+            sections.append(Section(f"{name}_{len(sections)}" if sections else name, (stage,), width, width))
+        else:
+            last = sections.pop() if sections else Section(name, (), before, width)
+            sections.append(last._replace(stages=(*last.stages, stage), output_width=width))
+    return sections

@@ -3,28 +3,31 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
+
 from ktiree.images.markers import ImageMarkers
 from ktiree.images.resizing import FillTokens, Resize
 from ktiree.kvcache.manager import SMALL_STEP_TOKENS
 from ktiree.modeling.arguments import ImageInputs
 from ktiree.modeling.kernels import Kernels
 from ktiree.modeling.loader import WeightLoader
-from ktiree.modeling.vision.layer import VisionLayer
+from ktiree.modeling.vision.layer import PatchWindow, VisionLayer
 from ktiree.modeling.vision.positions import PositionTable
-from ktiree.modeling.vision.stages import Stage
+from ktiree.modeling.vision.stages import Section, Stage, Unfold, split_into_sections
 from ktiree.runtime.buffers import Array
 from ktiree.utils.arguments import require
 from ktiree.weights.matrix import float_matrix
 from ktiree.weights.pack import plan_as
 
 CHANNELS = 3
+LEARNED_MARKERS = ("image_begin", "image_row_end", "image_end")
 # An image whose tokens see each other must fit any step, together with a token that is computed again.
 MAX_BIDIRECTIONAL_TOKENS = SMALL_STEP_TOKENS - 1
 
 
 @dataclass(frozen=True, kw_only=True)
 class VisionTower:
-    """Patches go through it by squares of `merge_size`, row by row, and each square becomes one token."""
+    """Patches go through it by squares of `merge_size`, row by row, and its projector makes one row of each."""
 
     resize: Resize
     image_mean: tuple[float, ...]
@@ -37,11 +40,13 @@ class VisionTower:
     before_layers: tuple[Stage, ...] = ()
     num_layers: int
     layer: VisionLayer
+    windows: tuple[PatchWindow | None, ...] = ()  # For each layer, if any has one.
     projector: tuple[Stage, ...]
     # Qwen3-VL's "deepstack": the results of these layers are projected too, and added after the first text layers.
     deepstack_layers: tuple[int, ...] = ()
     deepstack_projector: tuple[Stage, ...] = ()
     markers: ImageMarkers
+    has_marker_rows: bool = False  # Its weights have a row for each of `LEARNED_MARKERS`, which are placeholders too.
     rope_sections: tuple[int, ...] = ()  # For M-RoPE: how many of the text's pairs follow time, rows and columns.
     is_bidirectional: bool = False  # In the text's sliding layers, an image's tokens all see each other.
 
@@ -58,11 +63,20 @@ class VisionTower:
         merged = [(self.before_layers, 1), *((stages, self.merge_size**2) for stages in self.projectors.values())]
         fits = all(math.prod(stage.merged_rows for stage in stages) == count for stages, count in merged)
         require(fits, "the projector must merge each square of patches once")
+        require(len(self.windows) in (0, self.num_layers), "the tower needs a kind of attention for each layer")
+        others = *self.before_layers, *self.deepstack_projector
+        can_unfold = self.merge_size == 1 and not self.deepstack_layers
+        require(
+            not _strides(others if can_unfold else others + self.projector), "the tower cannot have a convolution there"
+        )
 
     @property
     def unit(self) -> int:
         """Returns the side, in pixels, of the square that becomes one token."""
-        return self.patch_size * self.merge_size
+        return self.patch_size * self.merge_size * math.prod(_strides(self.projector))
+
+    def window(self, layer: int) -> PatchWindow | None:
+        return self.windows[layer] if self.windows else None
 
     @property
     def patch_width(self) -> int:
@@ -73,6 +87,9 @@ class VisionTower:
         """Maps the prefix of each projector's roles to its stages, in the order of their columns in an image's rows."""
         others = {f"deepstack{index}_": self.deepstack_projector for index in range(len(self.deepstack_layers))}
         return {"": self.projector} | others
+
+    def sections(self, prefix: str) -> list[Section]:
+        return split_into_sections(self.projectors[prefix], f"{prefix}merge_patches", self.hidden_size)
 
     def inputs(self, hidden_size: int, pool_size: int) -> ImageInputs:
         lookahead = MAX_BIDIRECTIONAL_TOKENS if self.is_bidirectional else 0
@@ -91,13 +108,16 @@ class VisionTower:
         if self.position_table:
             w.add_values("position_table", self.position_table.read(w))
         for w.layer in range(self.num_layers):
-            self.layer.load_weights(w)
+            self.layer.load_weights(w, self.window(w.layer))
         w.layer = None
+        if self.has_marker_rows:
+            w.add_values("marker_rows", np.stack([w.values(role, output_size) for role in LEARNED_MARKERS]))
         ends = [("", self.before_layers, self.hidden_size)]
         for prefix, stages, wanted in ends + [(*each, output_size) for each in self.projectors.items()]:
             width = self.hidden_size
             for stage in stages:
-                width = stage.load_weights(w, prefix, width)
+                stage.load_weights(w, prefix, width)
+                width = stage.output_width(width)
             require(width == wanted, f"the vision tower gives rows of {width}, and the model takes {wanted}")
 
     def _patch_matrix(self, w: WeightLoader) -> Array:
@@ -109,3 +129,7 @@ class VisionTower:
         if "second_frame" in w.map.names:
             matrix += w.reshaped("second_frame", *matrix.shape)
         return matrix
+
+
+def _strides(stages: tuple[Stage, ...]) -> list[int]:
+    return [stage.stride for stage in stages if isinstance(stage, Unfold)]
