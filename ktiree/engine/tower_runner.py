@@ -27,7 +27,7 @@ class _Chunk:
     """The patches of one call, with their `positions` in the cache and their `places` in the image."""
 
     def __init__(self, positions: Array, places: Array, residual: Array) -> None:
-        self.positions = positions
+        self.positions, self.places = positions, places
         self.residual, self.next_residual = _buffer(residual), Buffer(empty(residual.shape, np.float32))
         self._constants: Arguments = {"places": _buffer(places), "sequences": _buffer(np.zeros_like(positions))}
 
@@ -62,9 +62,8 @@ class TowerRunner:
     def _encode_tile(self, pixels: Array) -> Calls[Array]:
         tower, (patches, places) = self._tower, self._patches(pixels)
         count, grid = len(places), (pixels.shape[0] // tower.patch_size, pixels.shape[1] // tower.patch_size)
-        cache, size, order = self._cache(count), self._chunk_size(count), np.arange(count)
-        chunks = []
-        for own in _split(order, size):
+        chunks, cache = [], self._cache(count)
+        for own in _split(np.arange(count), self._chunk_size(count)):
             chunks.append(chunk := _Chunk(own, places[own], empty((len(own), tower.hidden_size), np.float32)))
             inputs: Arguments = {"patches": _buffer(self._normalized(patches[own]))}
             if tower.position_table:
@@ -74,25 +73,28 @@ class TowerRunner:
             self._call("embed_patches", inputs | {"next_residual": chunk.residual})
             yield
 
-        def in_order(wanted: Array) -> list[_Chunk]:
-            """Returns the chunks with the patches of these indices, in this order."""
-            if np.array_equal(wanted, order):
-                return chunks
-            residual = np.concatenate([chunk.residual.array for chunk in chunks])[np.argsort(order)]
-            return [_Chunk(own, places[wanted[own]], residual[wanted[own]]) for own in _split(np.arange(count), size)]
-
         # The layer that each projector reads, in the order of their columns.
         sources = dict(zip(tower.projectors, (tower.num_layers - 1, *tower.deepstack_layers), strict=True))
-        results, by_rows = {}, order
-        by_columns = order.reshape(grid[0] // tower.merge_size, -1, tower.merge_size**2).swapaxes(0, 1).reshape(-1)
+        results = {}
         for layer in range(tower.num_layers):
-            wanted = by_columns if (window := tower.window(layer)) and window.by_columns else by_rows
-            chunks, order = in_order(wanted), wanted
+            if window := tower.window(layer):
+                chunks = self._reordered(chunks, by_columns=window.by_columns)
             yield from self._layer(layer, chunks, cache, count)
             for prefix in (prefix for prefix, source in sources.items() if source == layer):
-                results[prefix] = yield from self._project(prefix, [each.residual for each in in_order(by_rows)], grid)
+                residuals = [chunk.residual for chunk in self._reordered(chunks, by_columns=False)]
+                results[prefix] = yield from self._project(prefix, residuals, grid)
         rows = np.hstack([results[prefix] for prefix in sources])
         return self._with_marker_rows(rows, math.ceil(len(pixels) / tower.unit)) if tower.has_marker_rows else rows
+
+    def _reordered(self, chunks: list[_Chunk], *, by_columns: bool) -> list[_Chunk]:
+        """Puts the squares of patches row by row, or column by column. The patches within one keep their order."""
+        places = np.concatenate([chunk.places for chunk in chunks])
+        rows, columns = places.T // self._tower.merge_size
+        order = np.lexsort((rows, columns) if by_columns else (columns, rows))
+        if np.array_equal(order, np.arange(len(order))):
+            return chunks
+        places, residual = places[order], np.concatenate([chunk.residual.array for chunk in chunks])[order]
+        return [_Chunk(each.positions, places[each.positions], residual[each.positions]) for each in chunks]
 
     def _layer(self, layer: int, chunks: list[_Chunk], cache: Arguments, count: int) -> Calls[None]:
         for chunk in chunks:

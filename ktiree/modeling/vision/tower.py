@@ -27,7 +27,7 @@ MAX_BIDIRECTIONAL_TOKENS = SMALL_STEP_TOKENS - 1
 
 @dataclass(frozen=True, kw_only=True)
 class VisionTower:
-    """Patches go through it by squares of `merge_size`, row by row, and its projector makes one row of each."""
+    """Patches go through it by squares of `merge_size`, row by row, which a projector then joins into tokens."""
 
     resize: Resize
     image_mean: tuple[float, ...]
