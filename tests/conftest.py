@@ -65,8 +65,11 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_generate_tests(metafunc):
+    # Each stand-in costs a minute of compiling, so only that of the newest target is not a variation.
     stand_ins = [
-        pytest.param(target, marks=[pytest.mark.exhaustive] * (original in runnable_targets()))
+        pytest.param(
+            target, marks=[pytest.mark.exhaustive] * (original in runnable_targets() or not original.multiplies_bf16)
+        )
         for target, original in STAND_INS.items()
     ]
     fixtures = {
