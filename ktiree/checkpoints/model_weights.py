@@ -47,6 +47,8 @@ def plan_weights(
             warn(f"the model will decode without its draft head: {error}")
     try:
         if share is None and (found := find_tower(checkpoint)):
+            if w.missing_for_images:
+                raise CheckpointError(f"{checkpoint.path}: there is no tensor {w.missing_for_images[0]}")
             with found.checkpoint.blamed():
                 seeing = dataclasses.replace(model, vision=found.description.tower)
             _add_tower_weights(w, plan_tower(found, model, weights, execution))

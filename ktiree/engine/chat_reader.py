@@ -73,8 +73,8 @@ class ChatReader:
         )
         for tile in tiles.pixels:
             digest.update(np.ascontiguousarray(tile).data)
-        tokens = self._text.tokenizer.encode(spelt := tower.markers.spell(tiles, tower.unit), is_raw=False)
-        if tokens.count(placeholder_id(self._text, tower.markers)) != spelt.count(tower.markers.placeholder):
+        tokens = self._text.tokenizer.encode(tower.markers.spell(tiles, tower.unit), is_raw=False)
+        if tokens.count(placeholder_id(self._text, tower.markers)) != tower.num_rows(tiles):
             raise CheckpointError(f"the model's tokenizer does not read {tower.markers.placeholder} as one token")
         image = Image(digest.hexdigest(), tiles, tokens)
         if file_hash:

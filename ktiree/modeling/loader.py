@@ -64,6 +64,7 @@ class WeightLoader:
         vectors: The norm weights, biases and other small tensors that have been added, by their names in the model.
         plans: How each matrix that has been added will be packed.
         first_layer: The `layer` that the file numbers 0. Some files number a draft head's layers apart.
+        missing_for_images: The tensors that the file lacks, and that the text layers need only for images.
     """
 
     def __init__(
@@ -80,6 +81,7 @@ class WeightLoader:
         self.expert_format, self.dense_format = formats_of(weights)
         self.layer: int | None = None
         self.first_layer = 0
+        self.missing_for_images: list[str] = []
         self.vectors: dict[str, Array] = {}
         self.plans: dict[str, Plan] = {}
         # A multimodal checkpoint has its text model at one of two depths, and some checkpoints leave out "model.".

@@ -1,10 +1,13 @@
 """The vision towers that transformers lacks, against llama.cpp."""
 
+import dataclasses
 import functools
+import shutil
 
 import llama_cpp_source
 import llama_cpp_towers
 import numpy as np
+import published
 import pytest
 import tiny_models
 import tiny_towers
@@ -82,3 +85,22 @@ def test_deepseeks_tokens_at_any_size(saved):
     tower = find_tower(find_checkpoint(saved("deepseek_v41"), progress=False)).description.tower
     texts = (tower.markers.spell(tower.resize.tiles(Image.new("RGB", size), tower.unit), tower.unit) for size in SIZES)
     assert [text.count(tower.markers.placeholder) for text in texts] == EXPECTED["deepseek_v41_tokens"].tolist()
+
+
+@pytest.mark.exhaustive
+def test_deepseek_without_its_routers_bias_for_images_reads_only_text(saved, tmp_path):
+    folder = shutil.copytree(saved("deepseek_v41"), tmp_path / "model")
+    published.edit_tensors(folder / "model.safetensors", lambda tensors: tensors.pop("layers.2.ffn.gate.bias_vl"))
+    with pytest.warns(UserWarning, match=r"no images: .* no tensor layers\.2\.ffn\.gate\.bias_vl"):
+        model = ktiree.load(folder)
+    assert_same_bits(model.logits([1, 2, 3]), ktiree.load(saved("deepseek_v41")).logits([1, 2, 3]))
+    with pytest.raises(ktiree.ArgumentError, match="this model reads only text"):
+        model.chat(chat("deepseek_v41"))
+
+
+@pytest.mark.exhaustive
+def test_markers_that_do_not_fit_the_towers_rows_are_refused(saved):
+    chats = (model := ktiree.load(saved("deepseek_v41")))._parts.chats
+    chats.tower = dataclasses.replace(chats.tower, has_marker_rows=False)
+    with pytest.raises(ktiree.CheckpointError, match="as one token"):
+        model.chat(chat("deepseek_v41"))

@@ -89,7 +89,7 @@ class SigmoidRouter(Router):
     n_group: int = 1
     topk_group: int = 1
     scoring_func: Literal["sigmoid", "sqrtsoftplus"] = "sigmoid"
-    has_image_bias: bool = False  # The tokens of images have a bias of their own, unless the file lacks it.
+    has_image_bias: bool = False  # The tokens of images have a bias of their own.
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -111,9 +111,11 @@ class SigmoidRouter(Router):
 
     def load_weights(self, w: WeightLoader) -> None:
         biases = [w.values("route_bias", self.num_experts)]
-        if self.has_image_bias:
-            is_stored = w.stems("image_route_bias")[0] in w.tensors.stored
-            biases.append(w.values("image_route_bias", self.num_experts) if is_stored else biases[0])
+        if self.has_image_bias and (name := w.stems("image_route_bias")[0]) not in w.tensors.stored:
+            w.missing_for_images.append(name)
+            biases.append(np.zeros(self.num_experts))  # It is never read, as the model then gets no tower.
+        elif self.has_image_bias:
+            biases.append(w.values("image_route_bias", self.num_experts))
         w.add_values("route_bias", np.stack(biases))
         super().load_weights(w)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ktiree.images.markers import ImageMarkers
-from ktiree.images.resizing import FillTokens, Resize
+from ktiree.images.resizing import FillTokens, Resize, Tiles
 from ktiree.kvcache.manager import SMALL_STEP_TOKENS
 from ktiree.modeling.arguments import ImageInputs
 from ktiree.modeling.kernels import Kernels
@@ -74,6 +74,11 @@ class VisionTower:
     def unit(self) -> int:
         """Returns the side, in pixels, of the square that becomes one token."""
         return self.patch_size * self.merge_size * math.prod(_strides(self.projector))
+
+    def num_rows(self, tiles: Tiles) -> int:
+        """Counts the rows that it makes of an image, each of which needs a placeholder in the prompt."""
+        grids = ([math.ceil(side / self.unit) for side in pixels.shape[:2]] for pixels in tiles.pixels)
+        return sum(height * (width + 1) + 2 if self.has_marker_rows else height * width for height, width in grids)
 
     def window(self, layer: int) -> PatchWindow | None:
         return self.windows[layer] if self.windows else None
