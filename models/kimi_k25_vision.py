@@ -59,7 +59,7 @@ def tower(c: Config, model: ModelSpec) -> VisionTower:
             patch_size=c.patch_size, max_patches=c.max_patches, max_side=c.max_side, resample=c.resample
         ),
         merge_size=merge,
-        position_table=InterpolatedTable(side=c.pos_emb_height, is_bicubic=True),
+        position_table=InterpolatedTable(side=c.pos_emb_height, is_bicubic=True, align_corners=False),
         layer=VisionLayer(**c.heads, norm=norm, mlp=c.mlp(gated=False, bias=True), rope=rope, attention_bias=True),
         projector=(
             Normalize("final_norm", norm),

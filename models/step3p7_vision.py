@@ -9,7 +9,8 @@ from ktiree.modeling.loader import TensorMap
 from ktiree.modeling.spec import ModelSpec
 from ktiree.modeling.vision import (
     AxialRope,
-    CutIntoWindows,
+    CropMarkers,
+    CutIntoCrops,
     InterpolatedTable,
     Linear,
     Norm,
@@ -17,7 +18,6 @@ from ktiree.modeling.vision import (
     Unfold,
     VisionLayer,
     VisionTower,
-    WindowMarkers,
 )
 from ktiree.modeling.vision.layer import COLUMN, ROW
 from ktiree.utils.arguments import multiple, require
@@ -59,7 +59,7 @@ def tower(c: Config, model: ModelSpec) -> VisionTower:
     mlp = c.mlp(gated=False, bias=True, size=c.intermediate_size or round(c.hidden_size * c.mlp_ratio))
     rope = AxialRope.of([(axis, frequency) for axis in (COLUMN, ROW) for frequency in c.frequencies()])
     return c.tower(
-        resize=CutIntoWindows(
+        resize=CutIntoCrops(
             longest_edge=c.longest_edge, tile_size=tile_size, whole_tile_size=c.image_size, resample=c.resample
         ),
         merge_size=1,
@@ -72,9 +72,7 @@ def tower(c: Config, model: ModelSpec) -> VisionTower:
             *(halving, Linear("projector_up", 4 * c.hidden_size)),
             Linear("projector_down", model.hidden_size, c.projector_bias),
         ),
-        markers=WindowMarkers(
-            placeholder="<im_patch>", begin="<im_start>", end="<im_end>", row_break="<patch_newline>"
-        ),
+        markers=CropMarkers(placeholder="<im_patch>", begin="<im_start>", end="<im_end>", row_break="<patch_newline>"),
     )
 
 

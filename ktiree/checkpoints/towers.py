@@ -79,10 +79,9 @@ class _TowerLoader(WeightLoader):
 
     def __init__(self, tensors: Tensors, tensor_map: TensorMap, width: int, execution: ExecutionContext) -> None:
         super().__init__(tensors, tensor_map, (width, width, 0), None, execution, None)
+        # torch's MultiheadAttention has an underscore where other modules have a dot.
         for name in [name for name in tensors.stored if name.endswith((".in_proj_weight", ".in_proj_bias"))]:
-            tensors.stored[".".join(name.rsplit("_", 1))] = tensors.stored.pop(
-                name
-            )  # As torch's own attention has them.
+            tensors.stored[name.replace(".in_proj_", ".in_proj.")] = tensors.stored.pop(name)
         self._prefix = "model." * any(name.startswith(f"model.{tensor_map.layer_prefix}") for name in tensors.stored)
 
     def in_file(self, name: str) -> str:

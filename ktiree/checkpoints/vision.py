@@ -143,7 +143,7 @@ class Vision(Generic[_Config]):
         architectures: The GGUF architectures of the text models that have it.
         gguf_values: Gives the config's fields that an mmproj file has besides the usual ones.
         gguf_tensors: Where that file differs from `GGUF_NAMES`.
-        needs_processor: If false, the makers publish no config for the image processor, and the defaults are right.
+        needs_processor: If false, the checkpoint may lack a config for the image processor, as the defaults are right.
     """
 
     model_types: list[str]

@@ -112,8 +112,8 @@ class TowerRunner:
         for name, stages, _, width in self._tower.sections(prefix):
             if isinstance(stages[0], Unfold):
                 rows = np.concatenate([chunk.array for chunk in chunks])
-                grid = (kernels := stages[0].gather(rows.reshape(*grid, -1))).shape[:2]
-                chunks = _in_chunks(kernels)
+                grid = (unfolded := stages[0].gather(rows.reshape(*grid, -1))).shape[:2]
+                chunks = _in_chunks(unfolded)
             results, merged = [], math.prod(stage.merged_rows for stage in stages)
             for chunk in chunks:
                 results.append(result := Buffer(empty((len(chunk.array) // merged, width), np.float32)))
@@ -169,10 +169,10 @@ def _split(indices: Array, size: int) -> list[Array]:
     return np.split(indices, range(size, len(indices), size))
 
 
-def _in_chunks(kernels: Array) -> Iterator[Buffer]:
+def _in_chunks(unfolded: Array) -> Iterator[Buffer]:
     """Copies the view that an `Unfold` gives, a few rows at a time."""
-    for own in _split(np.arange(math.prod(grid := kernels.shape[:2])), _CHUNK_PATCHES):
-        yield _buffer(kernels[np.unravel_index(own, grid)].reshape(len(own), -1))
+    for own in _split(np.arange(math.prod(grid := unfolded.shape[:2])), _CHUNK_PATCHES):
+        yield _buffer(unfolded[np.unravel_index(own, grid)].reshape(len(own), -1))
 
 
 def _buffer(values: Array) -> Buffer:

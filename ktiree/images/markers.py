@@ -42,7 +42,7 @@ class TileMarkers(ImageMarkers):
 
 
 @dataclass(frozen=True, kw_only=True)
-class WindowMarkers(ImageMarkers):
+class CropMarkers(ImageMarkers):
     """Step's: each tile has markers of its own, and `begin` and `end` are around the whole image that follows them."""
 
     def spell(self, tiles: Tiles, unit: int) -> str:

@@ -164,8 +164,8 @@ class CutIntoTiles(Resize):
 
 
 @dataclass(frozen=True, kw_only=True)
-class CutIntoWindows(Resize):
-    """Step's: cuts a large or a long image into square windows, each a tile, and adds the whole image as one more."""
+class CutIntoCrops(Resize):
+    """Step's: cuts a large or a long image into square crops, each a tile, and adds the whole image as one more."""
 
     longest_edge: int
     tile_size: int
@@ -177,12 +177,12 @@ class CutIntoWindows(Resize):
         scale = min(1, self.longest_edge / max(image.size))
         sides = [max(1, int(side * scale)) for side in (image.height, image.width)]
         whole = np.asarray(self._resized(self._resized(image, *sides), self.whole_tile_size, self.whole_tile_size))
-        if not (window := self._window(min(sides), max(sides))):
+        if not (crop := self._crop_size(min(sides), max(sides))):
             return Tiles([whole])
-        # Only a very narrow image has more, and is squeezed.
-        most = max(1, (MAX_IMAGE_TOKENS * unit**2 - self.whole_tile_size**2) // self.tile_size**2)
-        counts = [min(side // window + (side % window > 0.2 * window), most) if side >= window else 1 for side in sides]
-        height, width = (window if side >= window else side for side in sides)
+        # A very narrow image would take too many tokens, and is squeezed into fewer crops.
+        most = (MAX_IMAGE_TOKENS * unit**2 - self.whole_tile_size**2) // self.tile_size**2
+        counts = [max(1, min(side // crop + (side % crop > 0.2 * crop), most)) for side in sides]
+        height, width = (min(side, crop) for side in sides)
         image = self._resized(image, counts[0] * height, counts[1] * width)
         boxes = (
             (x, y, x + width, y + height) for y in range(0, image.height, height) for x in range(0, image.width, width)
@@ -190,8 +190,8 @@ class CutIntoWindows(Resize):
         tiles = (np.asarray(self._resized(image.crop(box), self.tile_size, self.tile_size)) for box in boxes)
         return Tiles([*tiles, whole], counts[1])
 
-    def _window(self, shorter: int, longer: int) -> int:
-        """Returns the side of a window, or 0 if the whole image shows enough."""
+    def _crop_size(self, shorter: int, longer: int) -> int:
+        """Returns the side of a crop, or 0 if the whole image shows enough."""
         if longer <= self.whole_tile_size:
             return shorter if longer > 1.5 * shorter else 0
         return min(shorter, self.tile_size) if longer > 4 * shorter else self.tile_size

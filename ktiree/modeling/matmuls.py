@@ -54,10 +54,10 @@ class MatmulBuilder(Builder):
     def vector_length(self, role: str) -> int:
         return self._parameters.vectors[self._prefix + role]
 
-    def unused(self, rank: int = 1) -> Value:
+    def unused(self, rank: int = 1, element: str = "f32") -> Value:
         """Returns a constant for an optional operand that a kernel will not read."""
         # IREE would fill in a constant of equal values on every call.
-        return self.constant([0.0, 1.0], tensor("f32", *[1] * (rank - 1), 2))
+        return self.constant([0, 1], tensor(element, *[1] * (rank - 1), 2))
 
     def integers(self, role: str) -> Value:
         return self.parameter(self._prefix + role, tensor("i64", self.vector_length(role) // 2))

@@ -16,7 +16,7 @@ RESIZES = [
     (resizing.FitCanvas(min_tokens=16, max_tokens=ANY), 28),
     (resizing.ShrinkToEdge(longest_edge=ANY), 28),
     (resizing.CutIntoTiles(longest_edge=ANY, tile_size=512), 64),
-    (resizing.CutIntoWindows(longest_edge=3024, tile_size=504, whole_tile_size=728), 56),
+    (resizing.CutIntoCrops(longest_edge=3024, tile_size=504, whole_tile_size=728), 56),
     (resizing.CentreOnGrey(patch_size=14, min_pixels=544**2, max_tokens=ANY), 42),
 ]
 # These come after the scaling, as in their makers' processors: a row and a column of padding, and the whole image.

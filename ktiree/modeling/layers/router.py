@@ -10,7 +10,7 @@ import numpy as np
 from ktiree.modeling.builder import Operand
 from ktiree.modeling.kernels import Kernels
 from ktiree.modeling.loader import WeightLoader
-from ktiree.modeling.mlir import Value, tensor
+from ktiree.modeling.mlir import Value
 from ktiree.modeling.operators import ModelBuilder, Routes
 from ktiree.modeling.step import Step
 from ktiree.tables.layouts import PADDING
@@ -104,7 +104,7 @@ class SigmoidRouter(Router):
 
     def _choose(self, b: ModelBuilder, step: Step, x: Value) -> Routes:
         is_image = step.is_image() if self.has_image_bias else None
-        images = bool(is_image), is_image or b.constant([0, 1], tensor("i64", 2))
+        images = bool(is_image), is_image or b.unused(element="i64")
         return self._fused(
             b, x, "sigmoid_routes", b.vector("route_bias"), self.n_group, self.topk_group, self.scale, *images
         )

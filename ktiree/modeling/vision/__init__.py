@@ -1,10 +1,10 @@
 """A vision tower, which turns an image into rows that take the place of some tokens' embeddings."""
 
-from ktiree.images.markers import ImageMarkers, TileMarkers, WindowMarkers
+from ktiree.images.markers import CropMarkers, ImageMarkers, TileMarkers
 from ktiree.images.resizing import (
     CentreOnGrey,
+    CutIntoCrops,
     CutIntoTiles,
-    CutIntoWindows,
     FillTokens,
     FitCanvas,
     RoundWithinArea,
@@ -20,8 +20,9 @@ __all__ = [
     "Activate",
     "AxialRope",
     "CentreOnGrey",
+    "CropMarkers",
+    "CutIntoCrops",
     "CutIntoTiles",
-    "CutIntoWindows",
     "FeedForward",
     "FillTokens",
     "FitCanvas",
@@ -41,5 +42,4 @@ __all__ = [
     "Unfold",
     "VisionLayer",
     "VisionTower",
-    "WindowMarkers",
 ]

@@ -30,7 +30,7 @@ class InterpolatedTable(PositionTable):
 
     side: int
     is_bicubic: bool = False
-    align_corners: bool = True  # As in torch, but a bicubic table never does.
+    align_corners: bool = True  # As in torch's `interpolate`.
 
     def read(self, w: WeightLoader) -> Array:
         return w.reshaped("position_table", self.side**2, w.hidden_size)
@@ -42,7 +42,7 @@ class InterpolatedTable(PositionTable):
         return indices.reshape(len(places), -1), weights.reshape(len(places), -1)
 
     def _taps(self, places: Array, count: int) -> tuple[Array, Array]:
-        if self.align_corners and not self.is_bicubic:
+        if self.align_corners:
             centres = places * (self.side - 1) / max(count - 1, 1)
         else:
             centres = (places + 0.5) * self.side / count - 0.5

@@ -69,7 +69,9 @@ def _argument_types(tower: VisionTower, output_size: int) -> dict[str, Type]:
 def _cache(b: ModelBuilder, tower: VisionTower, window: PatchWindow | None) -> LayerCache:
     addressing: Operands = {"layer": 0, "tables": b.read("block_tables"), "bits": b.read("cache_type")}
     addressing |= {name: b.read(name) for name in ("sequences", "positions")}
-    shape, ahead = tower.layer.cache._replace(window=window.radius + 1 if window else 0), window.radius if window else 0
+    shape, ahead = tower.layer.cache, 0
+    if window:  # A sliding window covers the patch and those before it, and the lookahead those after it.
+        shape, ahead = shape._replace(window=window.radius + 1), window.radius
     return LayerCache(b, shape, 0, addressing, b.apply("worker_count"), sparse=False, max_lookahead=ahead)
 
 

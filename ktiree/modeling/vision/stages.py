@@ -147,17 +147,20 @@ class Merge(Stage):
 
 @dataclass(frozen=True, kw_only=True)
 class Unfold(Stage):
-    """Joins the rows under each place of a square kernel, channel first. With a `Linear`, it makes a convolution.
+    """torch's `unfold`, or im2col: joins each square neighbourhood of rows into one, channel first.
 
-    Kernels may overlap, and so need rows of other chunks. The runner therefore does this between two calls.
+    With a `Linear` after it, it makes a convolution. Neighbourhoods may reach into other chunks, so the runner gathers
+    them between two calls.
     """
 
     size: int
     stride: int
-    padding: int = 0  # Of zeros, above and on the left. The other two sides get as many as the last kernels need.
+    padding: int = 0  # Of zeros, above and on the left. The other two sides get as many as the last squares need.
 
     def __post_init__(self) -> None:
-        require(min(self.size, self.stride) > 0 and self.padding < self.size <= 64, "the tower's kernel is invalid")
+        require(
+            min(self.size, self.stride) > 0 and self.padding < self.size <= 64, "the tower's convolution is invalid"
+        )
 
     def output_width(self, width: int) -> int:
         return self.size**2 * width
